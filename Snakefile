@@ -1,0 +1,54 @@
+"""Shardline: from raw files to a trained, scored and auditable model."""
+
+from snakemake.utils import min_version
+
+from workflow_lib.controller.pipeline import Pipeline
+from workflow_lib.core.settings import NAME_PATTERN
+from workflow_lib.formats.base import SPLIT_PATTERN
+
+min_version("9.27")
+
+pipeline = Pipeline(workflow)
+layout = pipeline.layout
+run_files = layout.run("{run}")
+STAGE = pipeline.command()
+LAUNCHER = pipeline.command(in_container=False)
+
+
+wildcard_constraints:
+    dataset=NAME_PATTERN,
+    run=NAME_PATTERN,
+    source=NAME_PATTERN,
+    encoding=NAME_PATTERN,
+    split=SPLIT_PATTERN,
+    part=r"\d+",
+    sha256="[0-9a-f]{64}",
+
+
+include: "rules/fetch.smk"
+include: "rules/data.smk"
+include: "rules/train.smk"
+include: "rules/evaluate.smk"
+
+
+rule all:
+    default_target: True
+    input:
+        pipeline.finished(),
+
+
+rule prepare:
+    input:
+        pipeline.prepared(),
+
+
+onstart:
+    pipeline.on_start()
+
+
+onsuccess:
+    pipeline.on_success()
+
+
+onerror:
+    pipeline.on_error()

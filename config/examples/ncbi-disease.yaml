@@ -1,0 +1,26 @@
+# Disease mentions in PubMed abstracts: the NCBI disease corpus (US National Library of Medicine, public
+# domain), in Sampo Pyysalo's CoNLL conversion.
+#
+#   snakemake --cores 2 --configfile config/examples/ncbi-disease.yaml
+
+datasets:
+  ncbi:
+    format: conll
+    splits:
+      train:
+        url: https://raw.githubusercontent.com/spyysalo/ncbi-disease/5a266c6fc76fb2b5184cfa397ff0a5ecdb133aec/conll/train.tsv
+        sha256: 5f87b0de649eccff21e6d6e49e304aace808056ecae55225ea31602192517be9
+      validation:
+        url: https://raw.githubusercontent.com/spyysalo/ncbi-disease/5a266c6fc76fb2b5184cfa397ff0a5ecdb133aec/conll/devel.tsv
+        sha256: b4e1e7efcc2a35047bf2f3d281648357470e674f555d4a26a0049ac37d59cc61
+      test:
+        url: https://raw.githubusercontent.com/spyysalo/ncbi-disease/5a266c6fc76fb2b5184cfa397ff0a5ecdb133aec/conll/test.tsv
+        sha256: 8f088ce45dc4746592188f9e69de3d89d87f3bb8f0ed8c4a287d018123fa148d
+
+runs:
+  ncbi:
+    model: {name: sentence-transformers/all-MiniLM-L6-v2}
+    task: {kind: ner}
+    data: {datasets: [ncbi]}
+    batching: {strategy: packed, global_batch_size: 32, cutoff_len: 256}
+    training: {epochs: 3, learning_rate: 1e-4, warmup_ratio: 0.1, schedule: linear}

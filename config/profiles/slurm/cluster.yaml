@@ -1,0 +1,20 @@
+# Your cluster, for every config in this folder. All keys are optional.
+
+account: null
+cpu_partition: null
+gpu_partition: null
+
+setup: null  # a bash script that every job sources first: module load, NCCL variables
+container: null  # such as: apptainer exec --nv image.sif
+
+cpu_jobs:
+  time: 2h
+  memory_gb: 4
+
+gpu_jobs:  # a run's `resources` block overrides these
+  time: 4h  # of one attempt; a longer training is resubmitted
+  # memory_gb: 64
+  # cpus_per_rank: 8
+  # gpu_type: a100
+  # qos: normal
+  # gpus_per_node: 0  # on a cluster without GPUs

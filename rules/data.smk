@@ -1,0 +1,94 @@
+# From raw files to validated shards and the token cache.
+
+
+rule convert:
+    """One part of a split's raw records, as WebDataset tars."""
+    input:
+        pipeline.inputs("convert"),
+    output:
+        layout.converted_part("{dataset}", "{split}", "{part}"),
+    log:
+        layout.log("convert", "{dataset}", "{split}", "{part}"),
+    benchmark:
+        layout.benchmark("convert", "{dataset}", "{split}", "{part}")
+    resources:
+        **pipeline.resources(),
+    params:
+        job=pipeline.param("convert"),
+    shell:
+        "{STAGE} convert dataset={wildcards.dataset:q} split={wildcards.split:q} part={wildcards.part:q}"
+        " --log {log:q}"
+
+
+rule manifest:
+    """Joins the parts of a split."""
+    input:
+        pipeline.inputs("manifest"),
+    output:
+        layout.manifest("{dataset}", "{split}"),
+    log:
+        layout.log("manifest", "{dataset}", "{split}"),
+    benchmark:
+        layout.benchmark("manifest", "{dataset}", "{split}")
+    localrule: True
+    params:
+        job=pipeline.param("manifest"),
+    shell:
+        "{STAGE} manifest dataset={wildcards.dataset:q} split={wildcards.split:q} --log {log:q}"
+
+
+rule validate_part:
+    """Reads one part's shards back."""
+    input:
+        pipeline.inputs("validate_part"),
+    output:
+        layout.validated_part("{dataset}", "{split}", "{part}"),
+        layout.fingerprints("{dataset}", "{split}", "{part}"),
+    log:
+        layout.log("validate_part", "{dataset}", "{split}", "{part}"),
+    benchmark:
+        layout.benchmark("validate_part", "{dataset}", "{split}", "{part}")
+    resources:
+        **pipeline.resources(),
+    params:
+        job=pipeline.param("validate_part"),
+    shell:
+        "{STAGE} validate_part dataset={wildcards.dataset:q} split={wildcards.split:q} part={wildcards.part:q}"
+        " --log {log:q}"
+
+
+rule validate:
+    """Judges a dataset. The output is a stamp, so that validation.json outlives a failure."""
+    input:
+        pipeline.inputs("validate"),
+    output:
+        layout.validation_stamp("{dataset}"),
+    log:
+        layout.log("validate", "{dataset}"),
+    benchmark:
+        layout.benchmark("validate", "{dataset}")
+    resources:
+        **pipeline.resources(),
+    params:
+        job=pipeline.param("validate"),
+    shell:
+        "{STAGE} validate dataset={wildcards.dataset:q} --log {log:q}"
+
+
+rule encode:
+    """One part of a split, as tokens."""
+    input:
+        pipeline.inputs("encode"),
+    output:
+        layout.encoded_part("{dataset}", "{encoding}", "{split}", "{part}"),
+    log:
+        layout.log("encode", "{dataset}", "{encoding}", "{split}", "{part}"),
+    benchmark:
+        layout.benchmark("encode", "{dataset}", "{encoding}", "{split}", "{part}")
+    resources:
+        **pipeline.resources(),
+    params:
+        job=pipeline.param("encode"),
+    shell:
+        "{STAGE} encode dataset={wildcards.dataset:q} encoding={wildcards.encoding:q} split={wildcards.split:q} part={wildcards.part:q}"
+        " --log {log:q}"

@@ -1,0 +1,72 @@
+# From a model to predictions, scores and reports.
+
+
+rule predict:
+    """The final model's predictions for one held-out split."""
+    input:
+        pipeline.inputs("predict"),
+    output:
+        run_files.predictions("{dataset}", "{split}"),
+    log:
+        layout.log("predict", "{run}", "{dataset}", "{split}"),
+    benchmark:
+        layout.benchmark("predict", "{run}", "{dataset}", "{split}")
+    threads: pipeline.all_cores
+    resources:
+        **pipeline.resources("predict"),
+    params:
+        job=pipeline.param("predict"),
+    shell:
+        "{STAGE} predict run={wildcards.run:q} dataset={wildcards.dataset:q} split={wildcards.split:q}"
+        " --log {log:q} --cpus {threads}"
+
+
+rule score:
+    """Metrics against the gold records."""
+    input:
+        pipeline.inputs("score"),
+    output:
+        run_files.metrics,
+    log:
+        layout.log("score", "{run}"),
+    benchmark:
+        layout.benchmark("score", "{run}")
+    localrule: True
+    params:
+        job=pipeline.param("score"),
+    shell:
+        "{STAGE} score run={wildcards.run:q} --log {log:q}"
+
+
+rule report:
+    """One run's page."""
+    input:
+        pipeline.inputs("report"),
+    output:
+        run_files.report,
+    log:
+        layout.log("report", "{run}"),
+    benchmark:
+        layout.benchmark("report", "{run}")
+    localrule: True
+    params:
+        job=pipeline.param("report"),
+    shell:
+        "{STAGE} report run={wildcards.run:q} --log {log:q}"
+
+
+rule compare:
+    """The page of all runs."""
+    input:
+        pipeline.inputs("compare"),
+    output:
+        layout.report,
+    log:
+        layout.log("compare"),
+    benchmark:
+        layout.benchmark("compare")
+    localrule: True
+    params:
+        job=pipeline.param("compare"),
+    shell:
+        "{STAGE} compare --log {log:q}"

@@ -1,0 +1,46 @@
+# The only rules that use the network. They stay local, since compute nodes often have none.
+
+
+rule fetch:
+    """A raw file, by its sha256."""
+    output:
+        layout.download("{sha256}"),
+    log:
+        layout.log("fetch", "{sha256}"),
+    benchmark:
+        layout.benchmark("fetch", "{sha256}")
+    localrule: True
+    params:
+        job=pipeline.param("fetch"),
+    shell:
+        "{STAGE} fetch sha256={wildcards.sha256:q} --log {log:q}"
+
+
+rule fetch_weights:
+    """A model's config and weights."""
+    output:
+        layout.weights("{source}"),
+    log:
+        layout.log("fetch_weights", "{source}"),
+    benchmark:
+        layout.benchmark("fetch_weights", "{source}")
+    localrule: True
+    params:
+        job=pipeline.param("fetch_weights"),
+    shell:
+        "{STAGE} fetch_weights source={wildcards.source:q} --log {log:q}"
+
+
+rule fetch_tokenizer:
+    """A model's tokenizer."""
+    output:
+        layout.tokenizer("{source}"),
+    log:
+        layout.log("fetch_tokenizer", "{source}"),
+    benchmark:
+        layout.benchmark("fetch_tokenizer", "{source}")
+    localrule: True
+    params:
+        job=pipeline.param("fetch_tokenizer"),
+    shell:
+        "{STAGE} fetch_tokenizer source={wildcards.source:q} --log {log:q}"

@@ -1,0 +1,95 @@
+# From the token cache to a model. Checkpoints are never outputs, which Snakemake would delete.
+
+
+rule analyze:
+    """Length statistics and forecasts."""
+    input:
+        pipeline.inputs("analyze"),
+    output:
+        run_files.lengths,
+        run_files.lengths_plot,
+    log:
+        layout.log("analyze", "{run}"),
+    benchmark:
+        layout.benchmark("analyze", "{run}")
+    resources:
+        **pipeline.resources(),
+    params:
+        job=pipeline.param("analyze"),
+    shell:
+        "{STAGE} analyze run={wildcards.run:q} --log {log:q}"
+
+
+rule plan:
+    """Every step of the run, and its identity."""
+    input:
+        pipeline.inputs("plan"),
+    output:
+        run_files.plan,
+    log:
+        layout.log("plan", "{run}"),
+    benchmark:
+        layout.benchmark("plan", "{run}")
+    resources:
+        **pipeline.resources(),
+    params:
+        job=pipeline.param("plan"),
+    shell:
+        "{STAGE} plan run={wildcards.run:q} --log {log:q}"
+
+
+rule stage:
+    """The blocks that each lane needs on a node's disk."""
+    input:
+        pipeline.inputs("stage"),
+    output:
+        run_files.staging,
+    log:
+        layout.log("stage", "{run}"),
+    benchmark:
+        layout.benchmark("stage", "{run}")
+    resources:
+        **pipeline.resources(),
+    params:
+        job=pipeline.param("stage"),
+    shell:
+        "{STAGE} stage run={wildcards.run:q} --log {log:q}"
+
+
+rule train:
+    """Stages the data on each node and trains, from the newest whole checkpoint."""
+    input:
+        pipeline.inputs("train"),
+    output:
+        directory(run_files.model),
+        run_files.steps,
+    log:
+        layout.log("train", "{run}"),
+    benchmark:
+        layout.benchmark("train", "{run}")
+    threads: pipeline.all_cores
+    resources:
+        **pipeline.resources("train"),
+    params:
+        job=pipeline.param("train"),
+    shell:
+        "{LAUNCHER} train run={wildcards.run:q} --log {log:q} --cpus {threads}"
+
+
+rule trial:
+    """A rehearsal of the run, for `shardline trial`."""
+    input:
+        pipeline.inputs("trial"),
+    output:
+        run_files.trial,
+    log:
+        layout.log("trial", "{run}"),
+    benchmark:
+        layout.benchmark("trial", "{run}")
+    threads: pipeline.all_cores
+    resources:
+        **pipeline.resources("trial"),
+    params:
+        job=pipeline.param("trial"),
+    shell:
+        "{LAUNCHER} trial run={wildcards.run:q} --log {log:q} --cpus {threads}"

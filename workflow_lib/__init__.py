@@ -1,0 +1,1 @@
+"""Shardline. The public Python interface is `workflow_lib.api`."""

@@ -1,0 +1,32 @@
+"""Shardline's public Python interface: a prepared run, for a training loop of your own."""
+
+from pathlib import Path
+
+from workflow_lib.batching.generator import BatchGenerator, Step
+from workflow_lib.batching.placement import Topology
+from workflow_lib.config.loading import load_config
+from workflow_lib.core.errors import ShardlineError
+from workflow_lib.core.layout import Layout
+from workflow_lib.tasks.learner import TaskModel
+from workflow_lib.training import trainer
+from workflow_lib.training.store import Store
+
+__all__ = ["BatchGenerator", "PreparedRun", "ShardlineError", "Step"]
+
+
+class PreparedRun:
+    """A run of the config, as `snakemake prepare` last planned it."""
+
+    def __init__(self, name: str, configfile: str | Path | None = None) -> None:
+        config = load_config([Path(configfile)] if configfile else [])
+        self._batching = config.run(name).batching
+        self._store = Store.of_run(Layout(Path(config.results)), name)
+
+    def batches(self, rank: int = 0, world_size: int = 1) -> BatchGenerator:
+        return trainer.open_batches(self._store, self._batching, rank, Topology(world_size))
+
+    def model(self) -> TaskModel:
+        """Untrained, on CPU. `model(micro_batch).loss` is the summed loss; `model.net` is the transformers model."""
+        if self._batching.packed:
+            trainer.verify_packing(self._store, "cpu")
+        return trainer.build_model(self._store, self._batching.packed)

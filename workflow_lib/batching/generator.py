@@ -1,0 +1,116 @@
+"""`BatchGenerator`: executes a plan on one rank."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from workflow_lib.batching.placement import Topology, place
+from workflow_lib.batching.plan import Plan
+from workflow_lib.batching.prefetch import prefetch
+from workflow_lib.batching.settings import BatchingSettings
+from workflow_lib.core.errors import ShardlineError
+from workflow_lib.shards.cache import INPUT_IDS, Sample
+
+Batch = dict[str, Any]
+
+
+def to_device(batch: Batch, device: torch.device | str) -> Batch:
+    """Arrays become tensors there. Other values, such as the packed lengths, stay as they are."""
+    return {
+        name: torch.as_tensor(value, device=device) if isinstance(value, np.ndarray | torch.Tensor) else value
+        for name, value in batch.items()
+    }
+
+
+@dataclass(frozen=True)
+class Step:
+    """One optimizer step on one rank. Iterate over it for the micro-batches."""
+
+    number: int
+    micro_batches: list[Batch]
+    targets: int
+    """Loss terms in the whole step, over all ranks. Divide each summed loss by it."""
+    keys: list[str]
+    """Of the samples that this rank loaded."""
+    tokens: int
+    """In those samples, without padding."""
+
+    def __iter__(self) -> Iterator[Batch]:
+        return iter(self.micro_batches)
+
+    def __len__(self) -> int:
+        return len(self.micro_batches)
+
+    def __getitem__(self, index: int) -> Batch:
+        return self.micro_batches[index]
+
+    def to(self, device: torch.device | str, non_blocking: bool = False) -> Self:
+        return replace(self, micro_batches=[to_device(batch, device) for batch in self])
+
+
+class BatchGenerator:
+    """Gives this rank's share of every step of the run, all epochs included. Its state is a step number."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        read: Callable[[int], Sample],
+        collate: Callable[[Sequence[Sample]], Batch],
+        settings: BatchingSettings,
+        *,
+        rank: int,
+        topology: Topology,
+        identity: str,
+    ) -> None:
+        if not 0 <= rank < topology.ranks:
+            raise ShardlineError(f"Rank {rank} is not one of {topology.ranks}. Ranks are counted from 0.")
+        self._plan = plan
+        self._read = read
+        self._collate = collate
+        self._settings = settings
+        self._rank = rank
+        self._topology = topology
+        self._identity = identity
+        self._done = 0
+
+    def __len__(self) -> int:
+        return self._plan.steps
+
+    def __iter__(self) -> Iterator[Step]:
+        """Goes on after the last step that it gave."""
+        for step in prefetch(self.load, range(self._done + 1, len(self) + 1), self._settings.workers):
+            self._done = step.number
+            yield step.to("cpu")
+
+    def load(self, number: int) -> Step:
+        """Any one step, as NumPy arrays, without moving the generator."""
+        placed = place(self._plan, number, self._topology, self._settings)[self._rank]
+        batches = [[self._read(sample) for sample in batch] for batch in placed]
+        samples = [sample for batch in batches for sample in batch]
+        return Step(
+            number=number,
+            micro_batches=[self._collate(batch) for batch in batches],
+            targets=int(self._plan.targets[self._plan.samples(number)].sum()),
+            keys=[sample.key for sample in samples],
+            tokens=sum(len(sample.fields[INPUT_IDS]) for sample in samples),
+        )
+
+    def seek(self, steps_done: int) -> None:
+        if not 0 <= steps_done <= len(self):
+            raise ShardlineError(f"Step {steps_done} is outside the plan's {len(self)} steps.")
+        self._done = steps_done
+
+    def state_dict(self) -> dict[str, Any]:
+        """The same on every rank, and valid for any other number of ranks and workers."""
+        return {"format_version": 1, "identity": self._identity, "step": self._done}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state["identity"] != self._identity:
+            raise ShardlineError(
+                f"This state belongs to the run {state['identity']}, not to {self._identity}: "
+                "the data or the settings have changed. Restore them, or start from step 1."
+            )
+        self.seek(state["step"])

@@ -1,0 +1,110 @@
+"""Length statistics, and what each strategy would cost."""
+
+from collections.abc import Iterable
+from typing import Self, get_args
+
+import numpy as np
+
+from workflow_lib.batching.placement import Topology, cost, place
+from workflow_lib.batching.plan import Corpus, make_plan
+from workflow_lib.batching.settings import BatchingSettings, Strategy
+from workflow_lib.core.settings import Frozen, Stored
+from workflow_lib.shards.cache import Array
+
+FORECAST_STEPS = 500
+FORECAST_RANKS = (2, 8, 64)
+
+
+class SplitLengths(Frozen):
+    dataset: str
+    split: str
+    samples: int
+    tokens: int
+    min: int
+    mean: float
+    median: int
+    p90: int
+    p99: int
+    max: int
+    counts: dict[str, int]
+    """Records, and whatever the task had to split, cut or replace."""
+    histogram: dict[int, int]
+    """Samples of each length."""
+
+    @classmethod
+    def of(cls, dataset: str, split: str, lengths: Array, counts: dict[str, int]) -> Self:
+        values, frequencies = np.unique(lengths, return_counts=True)
+        median, p90, p99 = np.quantile(lengths, [0.5, 0.9, 0.99], method="inverted_cdf").tolist()
+        return cls(
+            dataset=dataset,
+            split=split,
+            samples=len(lengths),
+            tokens=int(lengths.sum()),
+            min=int(values[0]),
+            mean=float(lengths.mean()),
+            median=median,
+            p90=p90,
+            p99=p99,
+            max=int(values[-1]),
+            counts=counts,
+            histogram=dict(zip(values.tolist(), frequencies.tolist(), strict=True)),
+        )
+
+
+class Forecast(Frozen):
+    padding: float
+    """The share of one rank's computed tokens that are padding."""
+    imbalance: dict[int, float]
+    """By number of ranks: the slowest rank's work over the mean rank's."""
+
+
+class Replay(Frozen):
+    share: float
+    """Of the run's samples."""
+    passes: float
+    """How often the run sees each sample, on average."""
+    unseen: int
+
+
+class LengthAnalysis(Stored):
+    cutoff_len: int
+    strategy: Strategy
+    steps: int
+    splits: list[SplitLengths]
+    strategies: dict[Strategy, Forecast]
+    replay: dict[str, Replay]
+    warnings: list[str]
+
+
+def forecast_strategies(corpus: Corpus, settings: BatchingSettings, seed: int) -> dict[Strategy, Forecast]:
+    """By really placing the first epoch's steps, or an even selection of them."""
+    variants = (settings.model_copy(update={"strategy": strategy}) for strategy in get_args(Strategy))
+    return {variant.strategy: _forecast(corpus, variant, seed) for variant in variants}
+
+
+def _forecast(corpus: Corpus, settings: BatchingSettings, seed: int) -> Forecast:
+    plan = make_plan(corpus, settings.step_rule, seed)
+    steps = np.unique(np.linspace(1, plan.steps, FORECAST_STEPS).astype(int)).tolist()
+
+    def computed(batches: Iterable[list[int]]) -> Array:
+        lengths = [plan.lengths[batch] for batch in batches if batch]
+        rows = lengths if settings.packed else [np.full(len(row), row.max()) for row in lengths]
+        return np.concatenate([np.zeros(1, dtype=int), *rows])
+
+    def imbalance(ranks: int) -> float:
+        placed = (place(plan, step, Topology(ranks), settings) for step in steps)
+        work = np.array([[cost(computed(batches)).sum() for batches in step] for step in placed])
+        return float(work.max(axis=1).sum() / work.mean(axis=1).sum())
+
+    real = sum(int(plan.lengths[plan.samples(step)].sum()) for step in steps)
+    total = sum(int(computed(place(plan, step, Topology(1), settings)[0]).sum()) for step in steps)
+    usable = [ranks for ranks in FORECAST_RANKS if ranks <= settings.global_batch_size]
+    return Forecast(padding=1 - real / total, imbalance={ranks: imbalance(ranks) for ranks in usable})
+
+
+def forecast_replay(order: Array, sizes: dict[str, int]) -> dict[str, Replay]:
+    visits = np.split(np.bincount(order, minlength=sum(sizes.values())), np.cumsum(list(sizes.values()))[:-1])
+    return {
+        name: Replay(share=seen.sum() / len(order), passes=seen.mean(), unseen=int((seen == 0).sum()))
+        for name, seen in zip(sizes, visits, strict=True)
+    }

@@ -1,0 +1,79 @@
+"""The order of an epoch: pure functions of sizes, weights and the seed."""
+
+import heapq
+from collections.abc import Sequence
+
+import numpy as np
+
+from workflow_lib.batching.settings import StepRule
+from workflow_lib.core.digests import derive_seed
+from workflow_lib.shards.cache import Array
+
+BLOCKS_PER_LANE = 16
+STEPS_PER_BUCKET_WINDOW = 50
+
+
+def permutation(size: int, *key: int | str) -> Array:
+    # NumPy promises to keep RandomState's stream, unlike Generator's. A plan must outlive upgrades.
+    return np.random.RandomState(np.random.PCG64(derive_seed(*key))).permutation(size)
+
+
+def epoch_quotas(sizes: Sequence[int], weights: Sequence[float] | None) -> list[int]:
+    """Samples per epoch from each dataset. An epoch is as long as all datasets together."""
+    if weights is None:
+        return list(sizes)
+    bounds = np.rint(np.cumsum(weights) / sum(weights) * sum(sizes)).astype(int)
+    return [int(quota) for quota in np.diff(bounds, prepend=0)]
+
+
+def draw(size: int, quota: int, seed: int, epoch: int, dataset: int) -> Array:
+    """Whole passes, then a draw that goes on where the last epoch's ended, so all samples get their turn."""
+    passes, extra = divmod(quota, size)
+    parts = [permutation(size, seed, "pass", epoch, dataset, number) for number in range(passes)]
+    if extra:
+        turns = permutation(size, seed, "turns", dataset)[(epoch * extra + np.arange(extra)) % size]
+        parts.append(turns[permutation(extra, seed, "extra", epoch, dataset)])
+    return np.concatenate(parts) if parts else np.empty(0, dtype=np.int64)
+
+
+def interleave(streams: Sequence[Array]) -> Array:
+    """Keeps each stream's order, and spreads each one evenly over the result."""
+    if len(streams) == 1:
+        return streams[0]
+    positions = np.concatenate([(np.arange(len(stream)) + 0.5) / max(len(stream), 1) for stream in streams])
+    return np.concatenate(streams)[np.argsort(positions, kind="stable")]
+
+
+def deal_blocks(chunks: Sequence[Sequence[int]], lanes: int, seed: int) -> tuple[Array, Array]:
+    """Cuts each dataset's chunks into blocks. Returns the blocks' bounds, and each one's lane."""
+    sizes, dealt, totals = list[int](), list[int](), [0] * lanes
+    for dataset, chunk_sizes in enumerate(chunks):
+        most = max(chunk_sizes) if lanes == 1 else max(1, sum(chunk_sizes) // (lanes * BLOCKS_PER_LANE))
+        blocks = [min(most, chunk - start) for chunk in chunk_sizes for start in range(0, chunk, most)]
+        block_lanes = [0] * len(blocks)
+        # Each lane gets its share of every dataset; ties go to the lane with least of the earlier ones.
+        emptiest = sorted((0, total, lane) for lane, total in enumerate(totals))
+        for block in permutation(len(blocks), seed, "blocks", dataset).tolist():
+            held, earlier, lane = emptiest[0]
+            heapq.heapreplace(emptiest, (held + blocks[block], earlier, lane))
+            block_lanes[block] = lane
+            totals[lane] += blocks[block]
+        sizes += blocks
+        dealt += block_lanes
+    return np.cumsum([0, *sizes]), np.array(dealt, dtype=np.int64)
+
+
+def spread_lanes(order: Array, lane_of: Array, lanes: int) -> Array:
+    """Reorders an epoch so that any stretch of it draws from the lanes in proportion to their size."""
+    bounds = np.cumsum(np.bincount(lane_of, minlength=lanes))[:-1]
+    return interleave(np.split(order[np.argsort(lane_of, kind="stable")], bounds))
+
+
+def bucket(order: Array, lane_of: Array, lengths: Array, rule: StepRule, seed: int, epoch: int) -> Array:
+    """Sorts by length within windows of steps, each lane keeping its places, then shuffles the full steps."""
+    window = np.arange(len(order)) // (rule.size * STEPS_PER_BUCKET_WINDOW)
+    bucketed = np.empty_like(order)
+    bucketed[np.lexsort((lane_of, window))] = order[np.lexsort((lengths[order], lane_of, window))]
+    full_steps = bucketed[: len(order) // rule.size * rule.size].reshape(-1, rule.size)
+    full_steps[:] = full_steps[permutation(len(full_steps), seed, "steps", epoch)]
+    return bucketed

@@ -1,0 +1,41 @@
+"""Puts the commands together. Exit 0 is fine, 1 a problem found, 2 wrong usage."""
+
+import sys
+from importlib import metadata
+from typing import Annotated
+
+import typer
+
+from workflow_lib.cli import data, project, runs
+from workflow_lib.core.console import console, log_to_console
+from workflow_lib.core.errors import ShardlineError, describe
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(project.init)
+app.command()(data.validate)
+app.command()(data.score)
+app.command()(runs.peek)
+app.command()(runs.trial)
+app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(project.submit)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"shardline {metadata.version('shardline')}")
+        raise typer.Exit
+
+
+@app.callback()
+def shardline(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Tools around the workflow. The workflow itself is `snakemake --cores 2`, or `snakemake --profile slurm`."""
+
+
+def main() -> None:
+    log_to_console()
+    try:
+        app()
+    except (ShardlineError, OSError) as error:
+        console.print(f"Error: {describe(error)}", style="bold red")
+        sys.exit(1)

@@ -1,0 +1,1 @@
+"""The whole config: its schema, loading and checks."""

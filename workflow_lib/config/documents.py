@@ -1,0 +1,93 @@
+"""Reads YAML as people mean it, and remembers the line of every key."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+import yaml
+
+from workflow_lib.core.errors import ShardlineError
+
+Keys = tuple[str, ...]
+
+_TAG = "tag:yaml.org,2002:"
+_SCALARS = {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?(0|[1-9][0-9_]*)",
+    "float": r"[-+]?([0-9][0-9_]*\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))([eE][-+]?[0-9]{1,3})?",
+    "merge": r"<<",
+}
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML 1.2's scalars: `1e-4` is a number, while `off`, `no`, `010` and `12:00:00` are text."""
+
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+        None: [(_TAG + kind, re.compile(f"^(?:{pattern})$")) for kind, pattern in _SCALARS.items()]
+    }
+
+
+@dataclass
+class Document:
+    content: dict[str, Any] = field(default_factory=dict)
+    places: dict[Keys, str] = field(default_factory=dict)
+
+    def place(self, keys: Keys) -> str | None:
+        """The file and line of a key, or else of the nearest block around it."""
+        return next((self.places[keys[:n]] for n in range(len(keys), -1, -1) if keys[:n] in self.places), None)
+
+    def merge(self, other: "Document") -> None:
+        _merge(self.content, other.content)
+        self.places |= other.places
+
+    def under(self, key: str) -> "Document":
+        return Document({key: self.content}, {(key, *keys): place for keys, place in self.places.items()})
+
+
+def read_document(path: Path) -> Document:
+    document = Document(places={(): str(path)})
+    try:
+        loader = _Loader(path.read_bytes())
+        if root := loader.get_single_node():
+            _index(root, (), path, document.places)
+            document.content = loader.construct_document(root)
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        began = f", {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""
+        hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        raise ShardlineError(
+            f"{path}:{mark.line + 1 if mark else 1}: is not YAML: {error.problem}{began}.{hint}"
+        ) from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        reason = str(error).splitlines()[0]
+        raise ShardlineError(f"{path} cannot be read as YAML ({reason}). Save it as plain UTF-8 text.") from None
+    if not isinstance(document.content, dict):
+        raise ShardlineError(f"{path} must hold keys and values, starting with `datasets:`.")
+    return document
+
+
+def _index(node: yaml.Node, keys: Keys, path: Path, places: dict[Keys, str]) -> None:
+    if isinstance(node, yaml.SequenceNode):
+        for number, item in enumerate(node.value):
+            places[*keys, str(number)] = f"{path}:{item.start_mark.line + 1}"
+            _index(item, (*keys, str(number)), path, places)
+    elif isinstance(node, yaml.MappingNode):
+        for key, value in node.value:
+            here, place = (*keys, str(key.value)), f"{path}:{key.start_mark.line + 1}"
+            if here in places:
+                raise ShardlineError(f"{place}: {'.'.join(here)} is given twice, first at {places[here]}. Keep one.")
+            if isinstance(key, yaml.ScalarNode) and key.tag != f"{_TAG}merge":
+                key.tag = f"{_TAG}str"  # a run may be called 2024
+            places[here] = place
+            _index(value, here, path, places)
+
+
+def _merge(base: dict[str, Any], update: dict[str, Any]) -> None:
+    for key, value in update.items():
+        if isinstance(value, dict) and isinstance(base.get(key), dict):
+            base[key] = dict(base[key])  # it may be shared, through a YAML anchor
+            _merge(base[key], value)
+        else:
+            base[key] = value

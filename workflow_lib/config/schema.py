@@ -1,0 +1,145 @@
+"""The config's top level and its runs, and the checks that span blocks."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
+
+from workflow_lib.batching.settings import BatchingSettings
+from workflow_lib.config.cluster import ClusterSettings, GpuResources
+from workflow_lib.core.digests import canonical_json
+from workflow_lib.core.errors import ShardlineError, suggest
+from workflow_lib.core.settings import Name, Settings, refuse
+from workflow_lib.formats.base import AnyDataset
+from workflow_lib.models.settings import ModelSettings
+from workflow_lib.staging.settings import StagingSettings
+from workflow_lib.tasks.base import AnyTask
+from workflow_lib.training.engines.base import AnyEngine
+from workflow_lib.training.settings import CheckpointSettings, TrainingSettings, WatchdogSettings
+
+TRAIN = "train"
+
+Problems = dict[tuple[str | int, ...], str]
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _weighted(value: Any) -> Any:
+    names = _listed(value)
+    if not isinstance(names, list):
+        return value
+    if len(set(map(str, names))) < len(names):
+        raise ValueError("names a dataset twice. To see one more often, give weights: {a: 2, b: 1}")
+    return dict.fromkeys(map(str, names))
+
+
+class DataSettings(Settings):
+    datasets: Annotated[dict[str, PositiveFloat | None], BeforeValidator(_weighted), Field(min_length=1)]
+    """What to train on: a list, or `{name: weight}` for each dataset's share of the samples."""
+    evaluate_on: Annotated[list[str], BeforeValidator(_listed)] = Field(default_factory=list)
+    """Further datasets to score. Adding one does not retrain."""
+
+    @model_validator(mode="after")
+    def _weights_for_all_or_none(self) -> Self:
+        if len({weight is None for weight in self.datasets.values()}) > 1:
+            refuse({("datasets",): "give every dataset a weight, or none."})
+        return self
+
+    @property
+    def weights(self) -> list[float] | None:
+        return [weight for weight in self.datasets.values() if weight is not None] or None
+
+    @property
+    def all_datasets(self) -> list[str]:
+        return list(dict.fromkeys([*self.datasets, *self.evaluate_on]))
+
+
+class RunSettings(Settings):
+    model: ModelSettings
+    task: AnyTask
+    data: DataSettings
+    batching: BatchingSettings = BatchingSettings()
+    training: TrainingSettings = TrainingSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    parallel: AnyEngine = Field(default=None, validate_default=True)  # type: ignore[assignment]
+    staging: StagingSettings = StagingSettings()
+    watchdog: WatchdogSettings = WatchdogSettings()
+    resources: GpuResources = GpuResources()
+
+    @model_validator(mode="after")
+    def _every_node_needs_a_lane(self) -> Self:
+        nodes, lanes = self.parallel.nodes, self.batching.lanes
+        if self.staging.partition_by == "local" and nodes > lanes:
+            why = f"`partition_by: local` gives each of {nodes} nodes its own lanes, but there are {lanes}."
+            refuse({("batching", "lanes"): f"{why} Set it to {nodes} or more."})
+        return self
+
+    @property
+    def trained_on(self) -> list[str]:
+        return list(self.data.datasets) if self.training.trains else []
+
+    def deciding_settings(self) -> str:
+        """Two runs that agree on these have one identity."""
+        batching = [self.batching.step_rule.model_dump(), self.batching.cutoff_len]
+        data = [list(self.data.datasets.items()), batching] if self.training.trains else None
+        return canonical_json([self.model_dump(mode="json", include={"model", "task", "training"}), data])
+
+
+class Config(Settings):
+    datasets: dict[Name, AnyDataset]
+    """The raw data, by name."""
+    runs: Annotated[dict[Name, RunSettings], BeforeValidator(lambda runs: runs or {})] = Field(default_factory=dict)
+    """The trainings, by name. With none, the datasets are converted and validated."""
+    results: str = Field(default="results", pattern=r"^[^{}]+$")
+    """Where everything is written."""
+    mirror: str | None = None
+    """A folder that is searched by sha256 before any download."""
+    plugins: Annotated[list[str], BeforeValidator(_listed)] = Field(default_factory=list)
+    """Modules that register formats or tasks."""
+    cluster: ClusterSettings = ClusterSettings()
+    """By default, the content of `slurm/cluster.yaml`."""
+
+    @model_validator(mode="after")
+    def _check_runs(self) -> Self:
+        problems: Problems = {}
+        seen: dict[str, str] = {}
+        for name, run in self.runs.items():
+            problems |= {("runs", name, "data", key): why for key, why in self._data_problems(run).items()}
+            if (twin := seen.setdefault(run.deciding_settings(), name)) != name:
+                problems["runs", name] = (
+                    f"would train exactly what '{twin}' trains: placement and names do not change a result. "
+                    "To train it twice, set `replica: 1` in its `training` block."
+                )
+        if problems:
+            refuse(problems)
+        return self
+
+    def _data_problems(self, run: RunSettings) -> dict[str, str]:
+        problems = {}
+        for name in run.data.all_datasets:
+            key = "datasets" if name in run.data.datasets else "evaluate_on"
+            if name not in self.datasets:
+                problems[key] = f"there is no dataset '{name}'. {suggest(name, self.datasets)}"
+            elif name in run.trained_on:
+                if TRAIN not in self.datasets[name].splits:
+                    problems[key] = f"'{name}' has no `train` split. Add one, or list it under `evaluate_on`."
+            elif set(self.datasets[name].splits) == {TRAIN}:
+                problems[key] = f"'{name}' has nothing to score. Give it a split other than `train`."
+        return problems
+
+    def run(self, name: str) -> RunSettings:
+        if name not in self.runs:
+            raise ShardlineError(f"There is no run '{name}' in the config. {suggest(name, self.runs)}")
+        return self.runs[name]
+
+    def resolved(self, run: str) -> dict[str, Any]:
+        """A config of its own for one run, with every default spelled out and no credential."""
+        names = self.runs[run].data.all_datasets
+        parts = {"datasets": set(names), "runs": {run}, "plugins": True}
+        return self.model_dump(mode="json", include=parts, context={"public": True})  # type: ignore[arg-type]
+
+    def held_out(self, run: str) -> list[tuple[str, str]]:
+        """The datasets and splits that a run is scored on."""
+        names = self.runs[run].data.all_datasets
+        return [(name, split) for name in names for split in self.datasets[name].splits if split != TRAIN]

@@ -1,0 +1,125 @@
+"""The config as the controller froze it, with the digest of every raw input. Jobs read nothing else."""
+
+import json
+import re
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+from workflow_lib.config.schema import Config
+from workflow_lib.core.digests import digest_file, digest_value
+from workflow_lib.core.errors import ShardlineError, suggest
+from workflow_lib.core.files import children, visible_files, write_text
+from workflow_lib.core.layout import Layout
+from workflow_lib.core.plugins import import_plugins
+from workflow_lib.core.settings import Frozen, Stored
+from workflow_lib.formats.base import Download
+from workflow_lib.models.files import model_files
+
+STATE = Path(".snakemake/shardline")
+SETTLED_SECONDS = 2
+"""A file changed more recently could change again within the same clock tick, unnoticed."""
+
+
+class RawInput(Frozen):
+    name: str
+    sha256: str
+    is_download: bool = False
+
+    def path(self, layout: Layout) -> Path:
+        return layout.download(self.sha256) if self.is_download else Path(self.name)
+
+
+class DigestCache:
+    """Hashes a file again only when its status changes. The change time catches a restored mtime."""
+
+    def __init__(self, path: Path = STATE / "digests.json") -> None:
+        self._path = path
+        self._known: dict[str, list[Any]] = {}
+        self._changed = False
+        with suppress(OSError, ValueError):
+            self._known = json.loads(path.read_bytes())
+
+    def digest(self, file: Path) -> str:
+        status, key = file.stat(), str(file.absolute())
+        signature = [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
+        if self._known.get(key, [None])[0] == signature:
+            return str(self._known[key][1])
+        digest = digest_file(file)
+        if time.time() - status.st_ctime > SETTLED_SECONDS:
+            self._known[key], self._changed = [signature, digest], True
+        return digest
+
+    def save(self) -> None:
+        if self._changed:
+            write_text(self._path, json.dumps(self._known))
+
+
+class Snapshot(Stored):
+    config: Config
+    raw: dict[str, dict[str, list[RawInput]]]
+    """By dataset and split."""
+    model_folders: dict[str, dict[str, str]]
+    """The digests of the files in each model or tokenizer that is a folder."""
+
+    @classmethod
+    def take(cls, config: Config, digests: DigestCache) -> Self:
+        problems: list[str] = []
+        raw = {
+            name: {
+                split: _resolve(sources, f"datasets.{name}.splits.{split}", digests, problems)
+                for split, sources in dataset.splits.items()
+            }
+            for name, dataset in config.datasets.items()
+        }
+        folders = {}
+        for name, run in config.runs.items():
+            for key, source in (("name", run.model.name), ("tokenizer", run.model.tokenizer)):
+                if source and Path(source).is_dir():
+                    folders[source] = {path.name: digests.digest(path) for path in model_files(Path(source))}
+                elif source and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source):
+                    problems.append(f"runs.{name}.model.{key}: {_missing(source, 'folder')}")
+        if config.cluster.setup and not Path(config.cluster.setup).is_file():
+            problems.append(f"cluster.setup: {_missing(config.cluster.setup, 'file')}")
+        if problems:
+            raise ShardlineError("\n".join(problems))
+        return cls(config=config, raw=raw, model_folders=folders)
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(Path(self.config.results))
+
+    def freeze(self) -> Path:
+        path = STATE / "snapshots" / f"{digest_value(self.model_dump_json())[:16]}.json"
+        if not path.exists():
+            self.write(path)
+        return path
+
+    @classmethod
+    def thaw(cls, path: Path) -> Self:
+        import_plugins(json.loads(path.read_bytes())["config"]["plugins"])
+        return cls.read(path)
+
+
+def _resolve(sources: list[str | Download], key: str, digests: DigestCache, problems: list[str]) -> list[RawInput]:
+    inputs = []
+    for source in sources:
+        if isinstance(source, Download):
+            inputs.append(RawInput(name=source.public_url, sha256=source.sha256, is_download=True))
+            continue
+        path = Path(source).expanduser()
+        if not path.exists():
+            problems.append(f"{key}: {_missing(source, 'file or folder')}")
+        elif not (files := visible_files(path) if path.is_dir() else [path]):
+            problems.append(f"{key}: the folder {source} is empty. Put the raw files in it.")
+        else:
+            inputs += [RawInput(name=str(file), sha256=digests.digest(file)) for file in files]
+    return inputs
+
+
+def _missing(name: str, kind: str) -> str:
+    path = Path(name)
+    neighbours = [child.name for child in children(path.parent)] if path.parent.is_dir() else []
+    hint = suggest(path.name, neighbours) if neighbours else ""
+    return f"there is no {kind} {name}. {hint if 'mean' in hint else f'Paths are relative to {Path.cwd()}.'}"

@@ -1,0 +1,1 @@
+"""What the controlling `snakemake` process does around the rules."""

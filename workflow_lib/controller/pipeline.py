@@ -1,0 +1,113 @@
+"""The one object that the Snakefile and the rules talk to."""
+
+import shlex
+import sys
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from snakemake.io import ancient
+
+from workflow_lib.config.loading import load_config
+from workflow_lib.config.snapshot import DigestCache, Snapshot
+from workflow_lib.controller import recovery, resources, summary
+from workflow_lib.controller.resubmission import Resubmission, decide_retries
+from workflow_lib.controller.shard_watch import check_shards
+from workflow_lib.core import slurm
+from workflow_lib.core.console import console
+from workflow_lib.core.errors import ShardlineError, describe
+from workflow_lib.stages.jobs import JOBS, Job
+
+
+class Pipeline:
+    def __init__(self, workflow: Any) -> None:
+        self._workflow = workflow
+        self._slurm_job = slurm.current_job()  # the executor will clear SLURM's variables
+        try:
+            self._snapshot, self._frozen = self._freeze() if workflow.is_main_process else self._thaw()
+        except (ShardlineError, OSError) as error:
+            console.print(f"Error: {describe(error)}", style="bold red")
+            sys.exit(1)
+        self.layout = self._snapshot.layout
+        self._job = cache(self._make_job)
+
+    def inputs(self, stage: str) -> Callable[[Any], list[Any]]:
+        def files(wildcards: Any) -> list[Any]:
+            job = self._job(stage, **dict(wildcards.items()))
+            return [
+                *map(str, job.inputs(self.layout)),
+                *(ancient(str(path)) for path in job.gates(self.layout)),
+            ]
+
+        return files
+
+    def param(self, stage: str) -> Callable[[Any], str]:
+        return lambda wildcards: self._job(stage, **dict(wildcards.items())).param()
+
+    def resources(self, stage: str = "cpu") -> dict[str, Callable[[Any], Any]]:
+        return resources.for_rule(self._snapshot, stage)
+
+    def all_cores(self, wildcards: Any) -> int:
+        """On a cluster the allocation decides instead."""
+        return int(self._workflow.cores) if self._workflow.local_exec and self._workflow.is_main_process else 1
+
+    def command(self, *, in_container: bool = True) -> str:
+        """Every shell line starts with this. Only a cluster job's own Snakemake adds the site's set-up."""
+        stage = [sys.executable, "-m", "workflow_lib.stages", str(self._frozen)]
+        if not self._workflow.remote_exec:
+            return f"exec {shlex.join(stage)}"
+        cluster = self._snapshot.config.cluster
+        # `module` and conda's scripts read unset variables.
+        setup = f"set +u; source {shlex.quote(str(Path(cluster.setup).absolute()))}; " if cluster.setup else ""
+        container = f"{cluster.container} " if cluster.container and in_container else ""
+        return f"{setup}exec {container}{shlex.join(stage)} --on-cluster"
+
+    def prepared(self) -> list[str]:
+        layout, config = self.layout, self._snapshot.config
+        manifests = [layout.manifest(name, split) for name, data in config.datasets.items() for split in data.splits]
+        runs = [path for name in config.runs for path in (layout.run(name).lengths, layout.run(name).staging)]
+        return [str(path) for path in (*manifests, *map(layout.validation_stamp, config.datasets), *runs)]
+
+    def finished(self) -> list[str]:
+        """Every promised file, so that Snakemake makes a deleted one again."""
+        config, paths = self._snapshot.config, list[Path]()
+        for name in config.runs:
+            run = self.layout.run(name)
+            predictions = [run.predictions(*split) for split in config.held_out(name)]
+            paths += [run.plan, run.model, run.steps, *predictions, run.metrics, run.report]
+        return [*self.prepared(), *map(str, paths), *([str(self.layout.report)] if config.runs else [])]
+
+    def on_start(self) -> None:
+        recovery.register(self._slurm_job, submits=self._workflow.non_local_exec)
+        if self._workflow.non_local_exec:
+            decide_retries("train", Resubmission(self.layout).allows)
+
+    def on_success(self) -> None:
+        summary.print_results(self._snapshot)
+
+    def on_error(self) -> None:
+        summary.print_failures([Path(log) for job in self._workflow.scheduler.failed for log in job.log])
+
+    def _make_job(self, stage: str, **wildcards: str) -> Job:
+        return JOBS[stage].of(self._snapshot, **wildcards)
+
+    def _freeze(self) -> tuple[Snapshot, Path]:
+        settings, digests = self._workflow.config_settings, DigestCache()
+        recovery.recover()
+        files = [_as_typed(Path(file)) for file in settings.configfiles]
+        snapshot = Snapshot.take(load_config(files, settings.config), digests)
+        check_shards(snapshot, digests)
+        digests.save()
+        frozen = snapshot.freeze()
+        # Snakemake hands its config files on to the jobs. This way they get the frozen one, not the live ones.
+        settings.configfiles = [frozen.absolute()]
+        return snapshot, frozen
+
+    def _thaw(self) -> tuple[Snapshot, Path]:
+        frozen = Path(self._workflow.config_settings.configfiles[0])
+        return Snapshot.thaw(frozen), frozen
+
+
+def _as_typed(path: Path) -> Path:
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

@@ -1,0 +1,31 @@
+"""Project folders that run the installed workflow."""
+
+import os
+from pathlib import Path
+
+from workflow_lib.core.digests import PACKAGE
+from workflow_lib.core.errors import ShardlineError
+from workflow_lib.core.files import copy_file, visible_files, write_text
+
+WORKFLOW = PACKAGE / "bundled" if (PACKAGE / "bundled").is_dir() else PACKAGE.parent
+"""Holds the Snakefile and what goes with it: inside the package for a wheel, beside it for a checkout."""
+SNAKEFILE = str(WORKFLOW / "Snakefile")
+
+_PROJECT_SNAKEFILE = '''\
+"""Runs the installed Shardline on config/config.yaml. Rules of your own can go below."""
+
+from workflow_lib.controller.project import SNAKEFILE
+
+
+include: SNAKEFILE
+'''
+
+
+def create_project(folder: Path) -> None:
+    files = [path.relative_to(WORKFLOW) for name in ("config", "profiles") for path in visible_files(WORKFLOW / name)]
+    if taken := [name for name in ("Snakefile", "slurm", *files) if os.path.lexists(folder / name)]:
+        raise ShardlineError(f"{folder / taken[0]} exists already, and nothing was written. Choose another folder.")
+    for name in files:
+        copy_file(WORKFLOW / name, folder / name)
+    write_text(folder / "Snakefile", _PROJECT_SNAKEFILE)
+    (folder / "slurm").symlink_to("config/profiles/slurm", target_is_directory=True)

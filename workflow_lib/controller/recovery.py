@@ -1,0 +1,65 @@
+"""Picks up after a controlling `snakemake` that was killed."""
+
+import atexit
+from pathlib import Path
+
+from workflow_lib.config.snapshot import STATE
+from workflow_lib.core import slurm
+from workflow_lib.core.console import console
+from workflow_lib.core.errors import ShardlineError
+from workflow_lib.core.files import children, remove_folder
+from workflow_lib.core.processes import Owner
+from workflow_lib.core.settings import Stored
+
+CONTROLLERS = STATE / "controllers"
+SNAKEMAKE_LOCKS = Path(".snakemake/locks")
+
+
+class Controller(Stored):
+    process: Owner
+    submits: bool
+
+
+def register(slurm_job: str | None, submits: bool) -> None:
+    """Leaves a record that only a kill fails to remove."""
+    me = Owner.me(slurm_job)
+    path = CONTROLLERS / f"{me.host}-{me.pid}.json"
+    Controller(process=me, submits=submits).write(path)
+    atexit.register(path.unlink, missing_ok=True)
+
+
+def workflow_jobs() -> list[slurm.QueuedJob]:
+    """The live jobs that a Snakemake in this folder submitted."""
+    here = Path.cwd().resolve()
+    return [job for job in slurm.live_jobs() if job.comment.startswith("rule_") and job.workdir.resolve() == here]
+
+
+def recover() -> None:
+    """Clears a dead controller's lock, once none of its jobs could still write."""
+    recorded = {path: Controller.read(path) for path in children(CONTROLLERS) if path.suffix == ".json"}
+    owners = [controller.process for controller in recorded.values()]
+    if not owners:
+        return
+    if alive := [owner for owner in owners if not owner.is_gone()]:
+        if children(SNAKEMAKE_LOCKS):
+            console.print(
+                f"This folder is in use by snakemake, {alive[0]}. "
+                "If that is gone, check `squeue --me` for its jobs, then run `snakemake --unlock`.",
+                style="yellow",
+            )
+            return
+    elif any(controller.submits for controller in recorded.values()) and (jobs := workflow_jobs()):
+        ids = " ".join(job.id for job in jobs)
+        raise ShardlineError(
+            f"The last snakemake here ({owners[0]}) was killed, and these jobs of it still run:\n"
+            + "".join(f"  {job.id}  {job.state.lower()}  {job.comment.removeprefix('rule_')}\n" for job in jobs)
+            + "Nothing is lost. To go on, do one of these:\n"
+            "  - run `shardline submit`, which waits for them and then carries on by itself;\n"
+            "  - wait for them, and run this command again;\n"
+            f"  - end them with `scancel {ids}` (a training saves first), and run this command again."
+        )
+    else:
+        console.print("The last snakemake here was killed. Clearing its lock and going on.", style="yellow")
+        remove_folder(SNAKEMAKE_LOCKS)
+    for path in recorded:
+        path.unlink(missing_ok=True)

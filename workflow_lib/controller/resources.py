@@ -1,0 +1,57 @@
+"""What each rule asks SLURM for, in the words of Snakemake's executor."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from workflow_lib.config.cluster import Allocation
+from workflow_lib.config.snapshot import Snapshot
+from workflow_lib.training.store import Store
+
+TRIAL_MINUTES = 20
+NO_OP_MINUTES = 10
+
+
+def allocation_for(snapshot: Snapshot, stage: str, run: str | None) -> Allocation:
+    cluster = snapshot.config.cluster
+    if run is None or stage == "cpu":
+        return cluster.cpu_allocation()
+    settings = snapshot.config.runs[run]
+    wanted = cluster.allocate(settings.resources, settings.parallel, one_rank=stage == "predict")
+    if stage == "trial":
+        return replace(wanted, minutes=min(wanted.minutes, TRIAL_MINUTES))
+    if stage == "train":
+        # Snakemake asks again when the job is ready, and by then `plan` has run.
+        store = Store.planned(snapshot.layout, run)
+        if not settings.training.trains:
+            return cluster.cpu_allocation()
+        if store and store.finished:
+            return replace(cluster.cpu_allocation(), minutes=min(cluster.cpu_jobs.time, NO_OP_MINUTES))
+    return wanted
+
+
+def executor_resources(allocation: Allocation) -> dict[str, Any]:
+    gpu = ":".join(filter(None, ["gpu", allocation.gpu_type, str(allocation.gpus)]))
+    spans_nodes = allocation.nodes > 1
+    return {
+        "runtime": allocation.minutes,
+        "mem_mb": round(allocation.memory_gb * 1000),
+        "cpus_per_task": allocation.cpus,
+        "slurm_account": allocation.account,
+        "slurm_partition": allocation.partition,
+        "qos": allocation.qos,
+        "gres": gpu if allocation.gpus else None,
+        "tasks_per_gpu": 0 if allocation.gpus else None,  # or the rule would run once for each GPU
+        "nodes": allocation.nodes,
+        # `mpi` makes the executor leave srun to us. It refuses that for a single task.
+        "mpi": "srun" if spans_nodes else None,
+        "tasks": allocation.nodes if spans_nodes else None,
+    }
+
+
+def for_rule(snapshot: Snapshot, stage: str) -> dict[str, Callable[[Any], Any]]:
+    def resource(name: str, wildcards: Any) -> Any:
+        return executor_resources(allocation_for(snapshot, stage, wildcards.get("run")))[name]
+
+    return {name: partial(resource, name) for name in executor_resources(snapshot.config.cluster.cpu_allocation())}

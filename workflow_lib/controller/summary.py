@@ -1,0 +1,38 @@
+"""The last thing that a workflow prints."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from workflow_lib.config.snapshot import Snapshot
+from workflow_lib.core.console import console
+from workflow_lib.report.results import RunResults
+
+
+def print_results(snapshot: Snapshot) -> None:
+    layout, config = snapshot.layout, snapshot.config
+    for name, settings in config.runs.items():
+        run = RunResults(name, layout, settings.task)
+        if run.is_current:
+            console.print(f"\n{name}", style="bold")
+            width = max(map(len, ["report", *run.headlines]))
+            for split, scores in run.headlines.items():
+                console.print(
+                    f"  {split:<{width}}  " + "  ".join(f"{key} {value:.4f}" for key, value in scores.items())
+                )
+            console.print(f"  {'model':<{width}}  {run.files.model}\n  {'report':<{width}}  {run.files.report}")
+        elif run.files.staging.exists():
+            console.print(f"\n{name} is prepared. See what it will be fed with `shardline peek {name}`.")
+    if len(config.runs) > 1 and layout.report.exists():
+        console.print(f"\nAll runs: {layout.report}")
+    if not config.runs:
+        console.print(f"\nThe config has no runs. The shards are in {layout.root / 'datasets'}.")
+
+
+def print_failures(logs: Sequence[Path]) -> None:
+    """Repeats each failed stage's own error, which Snakemake's output has scrolled away or never showed."""
+    for log in logs:
+        text = log.read_text(encoding="utf-8", errors="replace") if log.exists() else ""
+        if error := re.search(r"^[\d :-]{19} (Error: .*)", text, re.MULTILINE | re.DOTALL):
+            console.print(f"\n{error[1].rstrip()}", style="bold red")
+            console.print(f"(from {log})")

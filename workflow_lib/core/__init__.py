@@ -1,0 +1,1 @@
+"""What every layer shares: records, errors, digests, atomic files, settings and the registry."""

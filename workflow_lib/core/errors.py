@@ -1,0 +1,23 @@
+"""Errors that a user can fix, and so are shown without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class ShardlineError(Exception):
+    """The message names the place and the fix."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or all of them."""
+    known = sorted(choices)
+    if nearest := difflib.get_close_matches(word.lower(), known, n=1):
+        return f"Did you mean '{nearest[0]}'?"
+    return f"Choose from: {', '.join(known)}." if known else "None is defined."
+
+
+def describe(error: ShardlineError | OSError) -> str:
+    """An operating system error is a problem with the user's files or disk, not a bug."""
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
+    return str(error)

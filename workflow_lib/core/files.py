@@ -1,0 +1,110 @@
+"""Files and folders that appear whole or not at all."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+PARTIAL = ".partial"
+
+
+def partial_name(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL}")
+
+
+@contextmanager
+def atomic_file(path: Path) -> Iterator[BinaryIO]:
+    """Renaming, unlike rewriting, also leaves the store's hard links to the old file alone."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = partial_name(path)
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_file(path) as file:
+        file.write(text.encode())
+
+
+@contextmanager
+def atomic_folder(path: Path, *, replace: bool = True) -> Iterator[Path]:
+    """Without `replace`, a folder that another process finished first is kept."""
+    partial = partial_name(path)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        if replace:
+            remove_folder(path)
+        try:
+            partial.rename(path)
+        except OSError:
+            if replace or not path.is_dir():
+                raise
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def remove_folder(path: Path) -> None:
+    """Renames first, so that a kill cannot leave half a folder under its real name."""
+    if path.exists():
+        shutil.rmtree(path.rename(partial_name(path)))
+
+
+def remove_partials(folder: Path, prefix: str = "") -> None:
+    """Clears what killed writers left. The caller must be the only writer of those names."""
+    for path in children(folder):
+        if path.name.startswith(f".{prefix}") and path.name.endswith(PARTIAL):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def children(folder: Path) -> list[Path]:
+    """Sorted, and empty for a missing folder. Uses scandir, since glob hangs on DAOS mounts."""
+    try:
+        with os.scandir(folder) as entries:
+            return sorted(Path(entry.path) for entry in entries)
+    except FileNotFoundError:
+        return []
+
+
+def visible_files(folder: Path) -> list[Path]:
+    """Every file below a folder, without the hidden ones that editors and file managers leave."""
+    found = []
+    for path in children(folder):
+        if not path.name.startswith("."):
+            found += visible_files(path) if path.is_dir() else [path]
+    return found
+
+
+def copy_file(source: Path, target: Path) -> None:
+    with source.open("rb") as original, atomic_file(target) as copy:
+        shutil.copyfileobj(original, copy)
+
+
+def link_file(source: Path, target: Path) -> None:
+    """A hard link, or a copy where the filesystem refuses one."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(source.resolve(), target)
+    except OSError:
+        copy_file(source, target)
+
+
+def sync(path: Path) -> None:
+    """Flushes a file, or a folder's entries, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,59 @@
+"""Problems found in data, each with its place."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Literal, Self
+
+from pydantic import Field
+
+from workflow_lib.core.settings import Frozen
+
+LISTED_PER_KIND = 10
+
+Severity = Literal["error", "warning"]
+
+
+class Finding(Frozen):
+    severity: Severity
+    kind: str
+    place: str
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.place}: {self.message}"
+
+
+class Findings(Frozen):
+    """Lists the first few of each kind and counts them all, so a wholly bad file stays readable."""
+
+    listed: list[Finding] = Field(default_factory=list)
+    totals: Counter[str] = Field(default_factory=Counter)
+
+    def error(self, kind: str, place: str, message: str) -> None:
+        self.add("error", kind, place, message)
+
+    def warn(self, kind: str, place: str, message: str) -> None:
+        self.add("warning", kind, place, message)
+
+    def add(self, severity: Severity, kind: str, place: str, message: str) -> None:
+        self.totals[kind] += 1
+        if self.totals[kind] <= LISTED_PER_KIND:
+            self.listed.append(Finding(severity=severity, kind=kind, place=place, message=message))
+
+    @classmethod
+    def merge(cls, many: Iterable["Findings"]) -> Self:
+        merged, totals = cls(), Counter[str]()
+        for findings in many:
+            totals += findings.totals
+            for finding in findings.listed:
+                merged.add(finding.severity, finding.kind, finding.place, finding.message)
+        return cls(listed=merged.listed, totals=totals)
+
+    def of(self, severity: Severity) -> list[Finding]:
+        """With one last entry for each kind that has more than were listed."""
+        chosen = [finding for finding in self.listed if finding.severity == severity]
+        for kind, listed in Counter(finding.kind for finding in chosen).items():
+            if unlisted := self.totals[kind] - listed:
+                message = f"{unlisted:,} more of the kind '{kind}'"
+                chosen.append(Finding(severity=severity, kind=kind, place="and", message=message))
+        return chosen

@@ -1,0 +1,86 @@
+"""Where everything lives under `results/`. Rules pass wildcards where stages pass names."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from workflow_lib.core.files import children
+
+
+@dataclass(frozen=True)
+class Layout:
+    root: Path
+
+    def download(self, sha256: str) -> Path:
+        return self.root / "downloads" / sha256
+
+    def weights(self, source: str) -> Path:
+        return self.root / "models" / source / "weights" / "receipt.json"
+
+    def tokenizer(self, source: str) -> Path:
+        return self.root / "models" / source / "tokenizer" / "receipt.json"
+
+    def pin(self, source: str) -> Path:
+        return self.root / "models" / source / "commit"
+
+    def shards(self, dataset: str, split: str) -> Path:
+        return self.root / "datasets" / dataset / split
+
+    def manifest(self, dataset: str, split: str) -> Path:
+        return self.shards(dataset, split) / "manifest.json"
+
+    def converted_part(self, dataset: str, split: str, part: int | str) -> Path:
+        return self.shards(dataset, split) / "parts" / f"{part}.converted.json"
+
+    def validated_part(self, dataset: str, split: str, part: int | str) -> Path:
+        return self.shards(dataset, split) / "parts" / f"{part}.validated.json"
+
+    def fingerprints(self, dataset: str, split: str, part: int | str) -> Path:
+        return self.shards(dataset, split) / "parts" / f"{part}.fingerprints.npy"
+
+    def validation(self, dataset: str) -> Path:
+        return self.root / "datasets" / dataset / "validation.json"
+
+    def validation_stamp(self, dataset: str) -> Path:
+        return self.root / "datasets" / dataset / ".valid"
+
+    def tokens(self, dataset: str, encoding: str, split: str) -> Path:
+        return self.root / "tokens" / dataset / encoding / split
+
+    def encoded_part(self, dataset: str, encoding: str, split: str, part: int | str) -> Path:
+        return self.tokens(dataset, encoding, split) / f"{part}.encoded.json"
+
+    def store(self, identity: str) -> Path:
+        return self.root / "store" / identity
+
+    def stores(self) -> list[Path]:
+        return children(self.root / "store")
+
+    def run(self, name: str) -> "RunLayout":
+        return RunLayout(self.root / "runs" / name)
+
+    def log(self, *names: str) -> Path:
+        return self.root.joinpath("logs", *names[:-1], f"{names[-1]}.log")
+
+    def benchmark(self, *names: str) -> Path:
+        return self.root.joinpath("benchmarks", *names[:-1], f"{names[-1]}.tsv")
+
+    @property
+    def report(self) -> Path:
+        return self.root / "report.html"
+
+
+class RunLayout:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.lengths = root / "lengths.json"
+        self.lengths_plot = root / "lengths.svg"
+        self.plan = root / "plan.json"
+        self.staging = root / "staging.json"
+        self.trial = root / "trial.json"
+        self.steps = root / "steps.jsonl"
+        self.model = root / "model"
+        self.metrics = root / "metrics.json"
+        self.report = root / "report.html"
+
+    def predictions(self, dataset: str, split: str) -> Path:
+        return self.root / "predictions" / f"{dataset}.{split}.jsonl"

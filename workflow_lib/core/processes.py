@@ -1,0 +1,67 @@
+"""Knowing whether a process lives, and not outliving a parent."""
+
+import os
+import socket
+import threading
+import time
+from contextlib import suppress
+from typing import Self
+
+import psutil
+
+from workflow_lib.core import slurm
+from workflow_lib.core.settings import Stored
+
+
+class Owner(Stored):
+    """A process, described so that another one, on any node, can tell whether it is gone."""
+
+    host: str
+    pid: int
+    started: float
+    job: str | None
+    job_started: str | None
+
+    @classmethod
+    def me(cls, job: str | None) -> Self:
+        return cls(
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            started=_start_time(psutil.Process()),
+            job=job,
+            job_started=slurm.running_since(job) if job else None,
+        )
+
+    def is_gone(self) -> bool:
+        """True only when that is known: a process on another host, outside SLURM, may live."""
+        if self.job:
+            with suppress(slurm.SlurmError):
+                if slurm.running_since(self.job) != self.job_started:
+                    return True
+        if self.host != socket.gethostname():
+            return False
+        try:
+            process = psutil.Process(self.pid)
+            return process.status() == psutil.STATUS_ZOMBIE or abs(_start_time(process) - self.started) > 1
+        except psutil.NoSuchProcess:
+            return True
+
+    def __str__(self) -> str:
+        process = f"process {self.pid} on {self.host}"
+        return f"SLURM job {self.job} ({process})" if self.job else process
+
+
+def _start_time(process: psutil.Process) -> float:
+    """Since boot, so that setting the clock does not make a live process look like a new one."""
+    return process.create_time() - psutil.boot_time()
+
+
+def exit_with_parent(parent: int) -> None:
+    """A killed launcher must not leave ranks or workers running, even if it died while they started."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    threading.Thread(target=watch, name="exit-with-parent", daemon=True).start()

@@ -1,0 +1,57 @@
+"""One name picks a settings class, and that class imports its heavy code late."""
+
+import importlib
+import inspect
+import pkgutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from workflow_lib.core.errors import suggest
+from workflow_lib.core.settings import Settings, refuse
+
+Base = TypeVar("Base", bound=Settings)
+Entry = TypeVar("Entry", bound=type[Settings])
+
+
+class Registry(Generic[Base]):
+    """Built-in entries are the folders of `package`, so adding one touches no other file."""
+
+    def __init__(self, package: str, key: str, default: str | None = None) -> None:
+        self._package = package
+        self._key = key
+        self._default = default
+        self._entries: dict[str, Any] = {}
+
+    def register(self, name: str) -> Callable[[Entry], Entry]:
+        def add(entry: Entry) -> Entry:
+            if self._entries.setdefault(name, entry) is not entry:
+                raise ValueError(f"The {self._key} '{name}' is registered twice.")
+            return entry
+
+        return add
+
+    def entries(self) -> dict[str, type[Base]]:
+        for module in pkgutil.iter_modules(importlib.import_module(self._package).__path__):
+            if module.ispkg:
+                importlib.import_module(f"{self._package}.{module.name}")
+        return self._entries
+
+    def parse(self, block: Any) -> Any:
+        """A pydantic validator: the block as the settings class that it names."""
+        block = {} if block is None else block
+        if not isinstance(block, dict):
+            return block
+        entries = self.entries()
+        name = block.get(self._key, self._default)
+        if name is None:
+            refuse({(self._key,): f"is required. {suggest('', entries)}"})
+        if str(name) not in entries:
+            refuse({(self._key,): f"'{name}' is not known. {suggest(str(name), entries)}"})
+        return entries[name].model_validate({**block, self._key: name})
+
+
+def code_of(entry: Settings) -> Path:
+    """The folder, or for a plugin perhaps the file, that holds a registered entry's code."""
+    file = Path(inspect.getfile(type(entry)))
+    return file.parent if file.name == "__init__.py" else file

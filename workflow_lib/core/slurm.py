@@ -1,0 +1,67 @@
+"""The few questions that Shardline asks SLURM."""
+
+import getpass
+import os
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from workflow_lib.core.errors import ShardlineError
+
+
+class SlurmError(ShardlineError):
+    pass
+
+
+@dataclass(frozen=True)
+class QueuedJob:
+    id: str
+    state: str
+    comment: str
+    workdir: Path
+
+
+def call(*command: str, stdin: str | None = None) -> str:
+    try:
+        done = subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=120)
+    except (FileNotFoundError, subprocess.TimeoutExpired) as error:
+        raise SlurmError(f"`{command[0]}` cannot be reached. Run this on the cluster's login node.") from error
+    if done.returncode:
+        raise SlurmError(f"`{command[0]}` failed: {done.stderr.strip()}")
+    return done.stdout.strip()
+
+
+def current_job() -> str | None:
+    return os.environ.get("SLURM_JOB_ID")
+
+
+def live_jobs() -> list[QueuedJob]:
+    """This user's jobs that wait, run or are still being cleaned up."""
+    rows = call("squeue", "--noheader", "--all", f"--user={getpass.getuser()}", "--format=%i|%T|%k|%Z")
+    cells = [row.split("|", 3) for row in rows.splitlines()]
+    return [QueuedJob(id, state, comment, Path(workdir)) for id, state, comment, workdir in cells]
+
+
+def running_since(job: str) -> str | None:
+    """When the job last started, or None once it has no processes. A requeue keeps the id, not this."""
+    try:
+        row = call("squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T|%S")
+    except SlurmError as error:
+        if "Invalid job id" in str(error):
+            return None
+        raise
+    state, _, start = row.partition("|")
+    return start if state in ("RUNNING", "COMPLETING", "CONFIGURING", "SUSPENDED", "STOPPED") else None
+
+
+def seconds_left(job: str) -> int | None:
+    """None for a job with no time limit."""
+    left = call("squeue", "--noheader", f"--jobs={job}", "--format=%L")
+    return parse_duration(left) if left[:1].isdigit() else None
+
+
+def parse_duration(text: str) -> int:
+    """Seconds, from squeue's `[days-][hours:]minutes:seconds`."""
+    days, _, clock = text.rpartition("-")
+    seconds = sum(int(number) * 60**power for power, number in enumerate(reversed(clock.split(":"))))
+    return int(days or 0) * 86_400 + seconds

@@ -1,0 +1,1 @@
+"""One reader per raw format, each in a folder of its own."""

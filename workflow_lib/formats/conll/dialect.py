@@ -1,0 +1,87 @@
+"""Works out a CoNLL file's columns and tag scheme from its first sentences."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from workflow_lib.formats.base import UnreadableFile
+from workflow_lib.formats.conll import ConllSettings
+from workflow_lib.tagging.schemes import SCHEMES, Scheme, detect_scheme, is_tag
+
+_SYNTACTIC_CHUNKS = {"NP", "VP", "PP", "ADJP", "ADVP", "SBAR", "PRT", "CONJP", "INTJ", "LST", "UCP"}
+_COMMENT = re.compile(r"#+( |$)|#\S+ ?=|#(begin|end) document")
+
+Rows = Sequence[list[str]]
+
+
+@dataclass(frozen=True)
+class Dialect:
+    columns: int
+    word_column: int
+    tag_column: int
+    scheme: Scheme
+
+    def __str__(self) -> str:
+        return (
+            f"{self.scheme.name} tags in column {self.tag_column + 1} of {self.columns}, "
+            f"words in column {self.word_column + 1}"
+        )
+
+
+def split_cells(line: str) -> list[str]:
+    """By tabs where there are any, else by ASCII spaces: other white space can be a word."""
+    line = line.rstrip(" \t")
+    if "\t" in line:
+        first, *others = line.split("\t")
+        return [first.strip(" ") or first[:1], *(cell for other in others if (cell := other.strip(" ")))]
+    return [cell for cell in line.split(" ") if cell]
+
+
+def is_comment(line: str) -> bool:
+    """`# sent_id = 4` is one. A hashtag or `#` with a tag beside it is a word."""
+    if not _COMMENT.match(line):
+        return False
+    return "\t" not in line and ("=" in line or not is_tag(split_cells(line)[-1]))
+
+
+def detect_dialect(sentences: Sequence[Rows], settings: ConllSettings, place: str) -> Dialect:
+    widths = Counter(len(row) for rows in sentences for row in rows if any(map(is_tag, row[1:])))
+    widths = widths or Counter(len(row) for rows in sentences for row in rows)
+    columns = widths.most_common(1)[0][0]
+    if columns < 2:
+        raise UnreadableFile(place, "has one column. Put a tab or a space between each word and its tag.")
+    for key, column in (("word_column", settings.word_column), ("tag_column", settings.tag_column)):
+        if column and column > columns:
+            raise UnreadableFile(place, f"has {columns} columns, but `{key}` is {column}.")
+
+    regular = [kept for rows in sentences if (kept := [row for row in rows if len(row) == columns])]
+    word = settings.word_column - 1 if settings.word_column else _word_column(regular, columns)
+    tag = settings.tag_column - 1 if settings.tag_column else _tag_column(regular, columns, word, place)
+    tags = ([row[tag] for row in rows if is_tag(row[tag])] for rows in regular)
+    return Dialect(columns, word, tag, SCHEMES[settings.scheme] if settings.scheme else detect_scheme(tags))
+
+
+def _word_column(sentences: Sequence[Rows], columns: int) -> int:
+    cells = [row[0] for rows in sentences for row in rows]
+    numbered = columns > 2 and sum(cell.isdigit() for cell in cells) > 0.9 * len(cells)
+    return int(numbered)
+
+
+def _tag_column(sentences: Sequence[Rows], columns: int, word: int, place: str) -> int:
+    cells = {column: [row[column] for rows in sentences for row in rows] for column in range(columns)}
+    tagged = [column for column, values in cells.items() if 2 * sum(map(is_tag, values)) >= len(values)]
+    if tagged == [word]:
+        raise UnreadableFile(place, f"has its tags in column {word + 1}. Set `word_column` and `tag_column`.")
+    candidates = [column for column in tagged if column != word]
+    if len(candidates) > 1:  # CoNLL-2003 has phrase chunks beside its entities
+        candidates = [column for column in candidates if not _holds_chunks(cells[column])] or candidates
+    if len(candidates) > 1:
+        numbers = " and ".join(str(column + 1) for column in candidates)
+        raise UnreadableFile(place, f"has tags in columns {numbers}. Choose one with `tag_column`.")
+    return candidates[0] if candidates else columns - 1
+
+
+def _holds_chunks(tags: list[str]) -> bool:
+    labels = {tag[2:] for tag in tags} - {""}
+    return bool(labels) and labels <= _SYNTACTIC_CHUNKS

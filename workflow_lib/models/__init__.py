@@ -1,0 +1,1 @@
+"""Pretrained models: fetching, loading and packing. Tasks put their heads on these."""

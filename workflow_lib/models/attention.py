@@ -1,0 +1,89 @@
+"""Attention over a packed row, in which no sample sees another."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import AttentionInterface
+
+PACKED_ATTENTION = "shardline_packed"
+SHORTEST_IN_GROUP = 0.75
+"""Of the group's longest sample. Bounds the padding; a row then needs few attention calls, not one a sample."""
+
+
+@dataclass(frozen=True)
+class Group:
+    samples: int
+    width: int
+    is_real: Tensor | None
+
+
+class PackedRow:
+    """Samples of similar length attend in one padded call, so memory is linear in the row's length."""
+
+    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
+        sizes = np.array(lengths)
+        starts = np.cumsum(sizes) - sizes
+        self.groups: list[Group] = []
+        slots, real = [], []
+        waiting = np.argsort(-sizes, kind="stable")
+        while len(waiting):
+            width = int(sizes[waiting[0]])
+            members, waiting = np.split(waiting, [(sizes[waiting] >= SHORTEST_IN_GROUP * width).sum()])
+            is_real = np.arange(width) < sizes[members, None]
+            slots.append((starts[members, None] + np.arange(width) * is_real).ravel())
+            real.append(is_real.ravel())
+            mask = None if is_real.all() else torch.as_tensor(is_real[:, None, None], device=device)
+            self.groups.append(Group(len(members), width, mask))
+        source, kept = np.concatenate(slots), np.flatnonzero(np.concatenate(real))
+        self._source = torch.as_tensor(source, device=device)
+        self._slot_of_token = torch.as_tensor(kept[np.argsort(source[kept])], device=device)
+
+    def spread(self, states: Tensor) -> list[Tensor]:
+        """From (1, heads, tokens, size) to a (samples, heads, width, size) for each group."""
+        padded = states[0].transpose(0, 1).index_select(0, self._source)
+        parts = padded.split([group.samples * group.width for group in self.groups])
+        return [
+            part.unflatten(0, (group.samples, group.width)).transpose(1, 2)
+            for group, part in zip(self.groups, parts, strict=True)
+        ]
+
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        """Back to (1, tokens, heads, size), as transformers expects of an attention function."""
+        padded = torch.cat([part.transpose(1, 2).flatten(0, 1) for part in parts])
+        return padded.index_select(0, self._slot_of_token)[None]
+
+
+def packed_attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    packed_row: PackedRow,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    causal = bool(getattr(module, "is_causal", False))
+    parts = [
+        functional.scaled_dot_product_attention(
+            *states,
+            # Padding comes last, so causal attention never reaches it.
+            attn_mask=None if causal else group.is_real,
+            is_causal=causal,
+            dropout_p=dropout,
+            scale=scaling,
+            enable_gqa=query.shape[1] != key.shape[1],
+        )
+        for group, *states in zip(packed_row.groups, *map(packed_row.spread, (query, key, value)), strict=True)
+    ]
+    return packed_row.join(parts), None
+
+
+AttentionInterface.register(PACKED_ATTENTION, packed_attention)

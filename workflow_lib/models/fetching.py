@@ -1,0 +1,84 @@
+"""Brings a model's weights and tokenizer from the hub or a folder into `results/`."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+from transformers import AutoConfig, AutoTokenizer
+
+from workflow_lib.core.digests import digest_folder
+from workflow_lib.core.errors import ShardlineError
+from workflow_lib.core.files import atomic_folder, copy_file, link_file, write_text
+from workflow_lib.models.files import TOKENIZER_FILES, WEIGHT_FILES, model_files
+from workflow_lib.models.settings import RECEIPT, ModelSource, TokenizerReceipt, WeightsReceipt
+
+UNLIMITED_LENGTH = 10**9
+
+
+def fetch_weights(source: ModelSource, target: Path, pin: Path) -> WeightsReceipt:
+    origin, commit = _locate(source, WEIGHT_FILES, pin)
+    files = model_files(origin, WEIGHT_FILES)
+    if not any(path.suffix == ".safetensors" for path in files):
+        raise ShardlineError(
+            f"The model '{source.name}' has no model.safetensors, and pickled weights are not loaded. "
+            "Load it with transformers, `save_pretrained` it to a folder, and name that folder."
+        )
+    with atomic_folder(target) as folder:
+        for path in files:
+            # The hub's cache never rewrites a file. A user's folder may, and a hard link would follow.
+            (link_file if commit else copy_file)(path, folder / path.name)
+        with _explained(f"The config of the model '{source.name}'"):
+            config = json.loads(AutoConfig.from_pretrained(folder).to_json_string(use_diff=False))
+        config.pop("_name_or_path", None)
+        receipt = WeightsReceipt(name=source.name, commit=commit, files=digest_folder(folder), config=config)
+        receipt.write(folder / RECEIPT)
+    return receipt
+
+
+def fetch_tokenizer(source: ModelSource, target: Path, pin: Path) -> TokenizerReceipt:
+    """Saved as `tokenizer.json` whatever form it came in, so that `encode` needs no transformers."""
+    origin, commit = _locate(source, TOKENIZER_FILES, pin)
+    with _explained(f"The tokenizer of '{source.name}'"):
+        tokenizer = AutoTokenizer.from_pretrained(origin)
+    if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise ShardlineError(f"'{source.name}' has no usable tokenizer files. Name others with model.tokenizer.")
+    with atomic_folder(target) as folder:
+        tokenizer.save_pretrained(folder)
+        fillers = [tokenizer.unk_token_id, tokenizer.eos_token_id, 0]
+        unknown_id = next(token for token in fillers if token is not None)
+        receipt = TokenizerReceipt(
+            name=source.name,
+            commit=commit,
+            files=digest_folder(folder),
+            vocabulary=len(tokenizer),
+            pad_id=unknown_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
+            unknown_id=unknown_id,
+            max_length=tokenizer.model_max_length if tokenizer.model_max_length < UNLIMITED_LENGTH else None,
+        )
+        receipt.write(folder / RECEIPT)
+
+    return receipt
+
+
+def _locate(source: ModelSource, patterns: list[str], pin: Path) -> tuple[Path, str | None]:
+    if source.is_folder:
+        return Path(source.name), None
+    revision = pin.read_text().strip() if pin.exists() else source.revision
+    with _explained(f"'{source.name}' is not a folder here, and as a Hugging Face model it"):
+        snapshot = Path(snapshot_download(source.name, revision=revision, allow_patterns=patterns))
+    write_text(pin, f"{snapshot.name}\n")
+    return snapshot, snapshot.name
+
+
+@contextmanager
+def _explained(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the hub and transformers share no base class
+        reason = " ".join(str(error).split())[:400]
+        raise ShardlineError(
+            f"{subject} could not be loaded: {reason}\n"
+            "Check the name in the run's `model` block. A hub model needs the network, and HF_TOKEN if it is gated."
+        ) from error

@@ -1,0 +1,52 @@
+"""Builds a transformers model from fetched weights."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, PreTrainedModel
+from transformers.utils import logging as transformers_logging
+
+from workflow_lib.core.errors import ShardlineError
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    folder: Path
+    overrides: dict[str, Any] = field(default_factory=dict)
+
+    def load(self, auto_class: Any, **head_config: Any) -> PreTrainedModel:
+        """In fp32. Only the head may be new: a backbone left at random would train without complaint."""
+        transformers_logging.set_verbosity_error()
+        transformers_logging.disable_progress_bar()
+        config = AutoConfig.from_pretrained(self.folder, **self.overrides)
+        config.update(head_config)
+        if type(config) not in auto_class._model_mapping:
+            raise ShardlineError(
+                f"transformers has no {auto_class.__name__} for models of the type '{config.model_type}'. "
+                "Choose another model.name for this task."
+            )
+        model: PreTrainedModel
+        model, loaded = auto_class.from_pretrained(
+            self.folder,
+            config=config,
+            dtype=torch.float32,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+        fresh = [*loaded["missing_keys"], *(name for name, *_ in loaded["mismatched_keys"])]
+        if lost := sorted(name for name in fresh if name.startswith(f"{model.base_model_prefix}.")):
+            raise ShardlineError(
+                f"The pretrained weights lack {lost[0]} and {len(lost) - 1} more, or have other shapes. "
+                "Check that model.overrides does not change the model's size."
+            )
+        return model
+
+
+def reset_head(model: PreTrainedModel) -> None:
+    for child in model.children():
+        if child is not model.base_model:
+            for module in child.modules():
+                if isinstance(module, torch.nn.Linear):
+                    module.reset_parameters()

@@ -1,0 +1,42 @@
+"""Lays token sequences out as a model's input: in one packed row, or in padded rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from workflow_lib.shards.cache import Array
+
+
+@dataclass(frozen=True)
+class Rows:
+    packed: bool
+    pad_id: int
+
+    def lay_out(self, sequences: Sequence[Array]) -> tuple[dict[str, Any], Array]:
+        """The inputs, and where each sequence starts in the flattened output.
+
+        With no sequences it gives one token to run on, so that an idle rank still joins the collectives.
+        """
+        filled = sequences or [np.array([self.pad_id])]
+        lengths = np.array([len(sequence) for sequence in filled])
+        tokens = np.concatenate(filled).astype(np.int64)
+        inputs: dict[str, Any]
+        if self.packed:
+            starts = np.cumsum(lengths) - lengths
+            positions = np.arange(len(tokens)) - np.repeat(starts, lengths)
+            inputs = {
+                "input_ids": tokens[None],
+                "position_ids": positions[None],
+                "lengths": tuple(lengths.tolist()),
+            }
+        else:
+            is_real = np.arange(lengths.max()) < lengths[:, None]
+            starts = np.arange(len(filled)) * lengths.max()
+            inputs = {
+                "input_ids": np.full(is_real.shape, self.pad_id),
+                "attention_mask": is_real.astype(np.int64),
+            }
+            inputs["input_ids"][is_real] = tokens
+        return inputs, starts[: len(sequences)]

@@ -1,0 +1,100 @@
+"""Plots as SVG text, the same bytes for the same data."""
+
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from workflow_lib.batching.lengths import LengthAnalysis
+from workflow_lib.shards.cache import Array
+
+MOST_POINTS = 400
+MOST_BINS = 60
+SMOOTHED_POINTS = 60
+
+matplotlib.rcParams.update(
+    {
+        "svg.fonttype": "none",
+        "svg.hashsalt": "shardline",
+        "font.size": 9,
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+        "axes.titlelocation": "left",
+        "legend.frameon": False,
+    }
+)
+
+Steps = Sequence[Mapping[str, Any]]
+
+
+def lengths_plot(analysis: LengthAnalysis) -> str:
+    figure, (shares, cumulative) = _panels("Sample lengths", "Share of samples up to a length")
+    longest = max(split.max for split in analysis.splits)
+    width = -(-longest // MOST_BINS)
+    edges = np.arange(0, longest + 2 * width, width) + 0.5
+    for split in analysis.splits:
+        lengths, counts = np.array(list(split.histogram.items())).T
+        label = f"{split.dataset}/{split.split}"
+        shares.stairs(
+            np.histogram(lengths, edges, weights=counts)[0] / split.samples, edges, label=label, linewidth=1.3
+        )
+        cumulative.step(lengths, np.cumsum(counts) / split.samples, where="post", label=label)
+    if analysis.cutoff_len < 1.5 * longest:
+        cumulative.axvline(analysis.cutoff_len, color="grey", linestyle=":", label="cutoff_len")
+    for axes in (shares, cumulative):
+        axes.set_xlabel("tokens")
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    cumulative.legend()
+    return _svg(figure)
+
+
+def training_plot(steps: Steps) -> str:
+    figure, (loss, rate, speed) = _panels("Loss", "Learning rate", "Tokens a second")
+    loss.plot(*_curve(steps, "loss", MOST_POINTS), alpha=0.3, linewidth=0.8)
+    loss.plot(*_curve(steps, "loss", SMOOTHED_POINTS), color="C0")
+    loss.set_yscale("log")
+    rate.plot(*_curve(steps, "learning_rate", MOST_POINTS))
+    rate.ticklabel_format(axis="y", style="sci", scilimits=(0, 0))
+    rate.set_title("Learning rate", loc="right")
+    rate.set_title("")
+    numbers, tokens = _curve(steps, "tokens", SMOOTHED_POINTS)
+    speed.plot(numbers, tokens / _curve(steps, "seconds", SMOOTHED_POINTS)[1])
+    speed.set_ylim(bottom=0)
+    for axes in (loss, rate, speed):
+        axes.set_xlabel("step")
+    return _svg(figure)
+
+
+def losses_plot(runs: Mapping[str, Steps]) -> str:
+    figure, (loss,) = _panels("Training loss")
+    for name, steps in runs.items():
+        loss.plot(*_curve(steps, "loss", SMOOTHED_POINTS), label=name)
+    loss.set(xlabel="step", yscale="log")
+    loss.legend()
+    return _svg(figure)
+
+
+def _curve(steps: Steps, key: str, points: int) -> tuple[Array, Array]:
+    """Means over equal stretches of steps."""
+    table = np.array([(step["step"], step[key]) for step in steps], dtype=float)
+    means = np.array([stretch.mean(axis=0) for stretch in np.array_split(table, min(points, len(table)))])
+    return means[:, 0], means[:, 1]
+
+
+def _panels(*titles: str) -> tuple[Figure, list[Axes]]:
+    figure = Figure(figsize=(9.6, 2.9), layout="constrained")
+    panels = list(figure.subplots(1, len(titles), squeeze=False)[0])
+    for axes, title in zip(panels, titles, strict=True):
+        axes.set_title(title)
+    return figure, panels
+
+
+def _svg(figure: Figure) -> str:
+    text = io.StringIO()
+    figure.savefig(text, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+    return "<svg" + text.getvalue().partition("<svg")[2]

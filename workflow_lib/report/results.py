@@ -1,0 +1,52 @@
+"""A finished run's files, read for showing."""
+
+import json
+from functools import cached_property
+from typing import Any
+
+from workflow_lib.core.layout import Layout
+from workflow_lib.tasks.base import TaskSettings
+from workflow_lib.training.provenance import PROVENANCE, Provenance
+from workflow_lib.training.steplog import read_lines
+
+
+class RunResults:
+    def __init__(self, name: str, layout: Layout, task: TaskSettings) -> None:
+        self.name = name
+        self.files = layout.run(name)
+        self._scorer = task.scorer()
+
+    @property
+    def is_current(self) -> bool:
+        """False where the run has been planned anew since its report was made."""
+        plan, report = self.files.plan, self.files.report
+        return plan.exists() and report.exists() and report.stat().st_mtime >= plan.stat().st_mtime
+
+    @cached_property
+    def provenance(self) -> Provenance:
+        return Provenance.read(self.files.model / PROVENANCE)
+
+    @cached_property
+    def steps(self) -> list[dict[str, Any]]:
+        return list(read_lines(self.files.steps))
+
+    @property
+    def seconds(self) -> float:
+        return float(sum(step["seconds"] for step in self.steps))
+
+    @property
+    def tokens_per_second(self) -> float:
+        return sum(step["tokens"] for step in self.steps) / self.seconds if self.steps else 0
+
+    @property
+    def headlines(self) -> dict[str, dict[str, float]]:
+        return {split: self._scorer.headline(scores) for split, scores in self._metrics.items()}
+
+    @property
+    def breakdowns(self) -> dict[str, dict[str, dict[str, float]]]:
+        return {split: self._scorer.breakdown(scores) for split, scores in self._metrics.items()}
+
+    @cached_property
+    def _metrics(self) -> dict[str, Any]:
+        metrics = json.loads(self.files.metrics.read_bytes())
+        return {f"{dataset}/{split}": scores for dataset, splits in metrics.items() for split, scores in splits.items()}

@@ -1,0 +1,1 @@
+"""WebDataset shards and the token cache: write, index, read and validate."""

@@ -1,0 +1,183 @@
+"""The token cache: a chunk per shard, and in each chunk one ragged array per field."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workflow_lib.core.digests import changed_files, digest_file, digest_value
+from workflow_lib.core.errors import ShardlineError
+from workflow_lib.core.files import remove_partials
+from workflow_lib.core.records import record_key
+from workflow_lib.core.settings import Frozen, Stored
+from workflow_lib.shards.indexed import HEADER, LENGTH_DTYPE, write_indexed
+from workflow_lib.shards.manifest import RawFile
+
+INPUT_IDS = "input_ids"
+TARGETS = "targets"
+"""One number: how many terms the sample adds to the loss."""
+ORIGIN = "origin"
+
+Array = NDArray[Any]
+Fields = Mapping[str, Sequence[int]]
+
+
+class Origin(NamedTuple):
+    record: int
+    window: int
+    """A record longer than the cutoff becomes several samples."""
+    file: int
+    line: int
+
+
+class Chunk(Frozen):
+    name: str
+    samples: int
+    files: dict[str, str]
+
+
+class Extent(Frozen):
+    """A run of bytes in one file."""
+
+    file: str
+    offset: int
+    size: int
+
+
+class Cache(Stored):
+    """One split, or one part of it, as one tokenizer and task encoded it."""
+
+    dataset: str
+    split: str
+    sources: list[RawFile]
+    labels: list[str]
+    """What the label numbers in the fields mean."""
+    dtypes: dict[str, str]
+    chunks: list[Chunk]
+    counts: Counter[str]
+    """Records, and whatever the task had to split, cut or replace."""
+
+    @classmethod
+    def merge(cls, parts: Sequence[Self]) -> Self:
+        chunks = sorted((chunk for part in parts for chunk in part.chunks), key=lambda chunk: chunk.name)
+        counts = sum((part.counts for part in parts), Counter[str]())
+        return parts[0].model_copy(update={"chunks": chunks, "counts": counts})
+
+    @property
+    def samples(self) -> int:
+        return sum(chunk.samples for chunk in self.chunks)
+
+    @property
+    def files(self) -> dict[str, str]:
+        return {name: digest for chunk in self.chunks for name, digest in chunk.files.items()}
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    fields: dict[str, Array]
+    cache: Cache
+
+    @property
+    def origin(self) -> Origin:
+        return Origin(*self.fields[ORIGIN].tolist())
+
+    @property
+    def key(self) -> str:
+        origin = self.origin
+        window = f"#{origin.window}" if origin.window else ""
+        return f"{self.cache.dataset}/{self.cache.split}/{record_key(origin.record)}{window}"
+
+    @property
+    def source(self) -> str:
+        origin = self.origin
+        return f"{self.cache.sources[origin.file].name}:{origin.line}"
+
+
+def write_chunk(folder: Path, name: str, samples: Sequence[Fields], dtypes: Mapping[str, str]) -> Chunk:
+    remove_partials(folder, name)
+    for field, dtype in dtypes.items():
+        write_indexed(folder / f"{name}.{field}", [sample[field] for sample in samples], dtype)
+    files = [f"{name}.{field}.{suffix}" for field in dtypes for suffix in ("bin", "idx")]
+    return Chunk(name=name, samples=len(samples), files={file: digest_file(folder / file) for file in files})
+
+
+class SampleRange:
+    """Consecutive samples, read from a pair of buffers (lengths, values) for each field."""
+
+    def __init__(self, cache: Cache, buffers: Sequence[Array]) -> None:
+        self._cache = cache
+        self._fields = {
+            field: (np.concatenate([[0], np.cumsum(lengths.view(LENGTH_DTYPE))]), values.view(dtype))
+            for (field, dtype), lengths, values in zip(cache.dtypes.items(), buffers[::2], buffers[1::2], strict=True)
+        }
+
+    def __getitem__(self, index: int) -> Sample:
+        fields = {field: values[at[index] : at[index + 1]] for field, (at, values) in self._fields.items()}
+        return Sample(fields, self._cache)
+
+
+def map_extent(folder: Path, extent: Extent) -> Array:
+    if not extent.size:
+        return np.empty(0, dtype=np.uint8)
+    return np.asarray(np.memmap(folder / extent.file, mode="r", offset=extent.offset, shape=extent.size))
+
+
+@dataclass(frozen=True)
+class CacheReader:
+    folder: Path
+    cache: Cache
+
+    def verify(self) -> None:
+        if changed := changed_files(self.folder, self.cache.files):
+            raise ShardlineError(
+                f"{self.folder / changed[0]} is missing or damaged. "
+                "Rebuild the token cache with `snakemake --forcerun encode`."
+            )
+
+    def lengths(self, field: str = INPUT_IDS) -> Array:
+        return np.concatenate([self._lengths(chunk, field) for chunk in self.cache.chunks])
+
+    def values(self, field: str) -> Array:
+        """Every sample's values, back to back."""
+        files = [self.folder / f"{chunk.name}.{field}.bin" for chunk in self.cache.chunks]
+        return np.concatenate([np.fromfile(file, dtype=self.cache.dtypes[field]) for file in files])
+
+    def content_digest(self) -> str:
+        """Of what a model would learn from: not of names, line numbers or how it is cut into files."""
+        digests = {}
+        for field in self.cache.dtypes.keys() - {ORIGIN}:
+            digest = hashlib.sha256(self.lengths(field).tobytes())
+            for chunk in self.cache.chunks:
+                digest.update((self.folder / f"{chunk.name}.{field}.bin").read_bytes())
+            digests[field] = digest.hexdigest()
+        return digest_value([digests, self.cache.labels])
+
+    def extents(self, chunk: Chunk, start: int, stop: int) -> list[Extent]:
+        """The bytes that `SampleRange` needs for these samples of a chunk."""
+        extents = []
+        for field, dtype in self.cache.dtypes.items():
+            sizes = self._lengths(chunk, field).astype(np.int64) * np.dtype(dtype).itemsize
+            prefix, width = f"{chunk.name}.{field}", LENGTH_DTYPE.itemsize
+            extents += [
+                Extent(file=f"{prefix}.idx", offset=HEADER.size + start * width, size=(stop - start) * width),
+                Extent(file=f"{prefix}.bin", offset=int(sizes[:start].sum()), size=int(sizes[start:stop].sum())),
+            ]
+        return extents
+
+    def read_chunk(self, chunk: Chunk) -> list[Sample]:
+        buffers = [map_extent(self.folder, extent) for extent in self.extents(chunk, 0, chunk.samples)]
+        samples = SampleRange(self.cache, buffers)
+        return [samples[index] for index in range(chunk.samples)]
+
+    def __iter__(self) -> Iterator[Sample]:
+        for chunk in self.cache.chunks:
+            yield from self.read_chunk(chunk)
+
+    def _lengths(self, chunk: Chunk, field: str) -> Array:
+        path = self.folder / f"{chunk.name}.{field}.idx"
+        return np.fromfile(path, dtype=LENGTH_DTYPE, count=chunk.samples, offset=HEADER.size)

@@ -1,0 +1,53 @@
+"""What a folder of shards holds, and what it was made from."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Self, TypeVar
+
+from workflow_lib.core.findings import Findings
+from workflow_lib.core.settings import Frozen, Stored
+
+MANIFEST = "manifest.json"
+
+Item = TypeVar("Item")
+
+
+class RawFile(Frozen):
+    name: str
+    """The path or URL, as the config gives it."""
+    sha256: str
+
+
+class Shard(Frozen):
+    name: str
+    samples: int
+    bytes: int
+    sha256: str
+
+
+class Manifest(Stored):
+    samples: int
+    shards: list[Shard]
+    sources: list[RawFile]
+    labels: dict[str, int]
+    """How often each label occurs, in sorted order."""
+    notes: list[str]
+    """What the reader detected, such as columns and tag scheme."""
+    findings: Findings
+    """From reading the raw files. A record with an error is in no shard, and validation fails."""
+
+    @classmethod
+    def merge(cls, parts: Sequence["Manifest"]) -> Self:
+        labels = sum((Counter(part.labels) for part in parts), Counter[str]())
+        return cls(
+            samples=sum(part.samples for part in parts),
+            shards=sorted((shard for part in parts for shard in part.shards), key=lambda shard: shard.name),
+            sources=parts[0].sources,
+            labels=dict(sorted(labels.items())),
+            notes=parts[0].notes,
+            findings=Findings.merge(part.findings for part in parts),
+        )
+
+
+def share(items: Sequence[Item], part: int, parts: int) -> Sequence[Item]:
+    return items[part::parts]

@@ -1,0 +1,47 @@
+"""What every rule's shell line runs: `python -m workflow_lib.stages SNAPSHOT STAGE [wildcard=value ...]`."""
+
+import argparse
+import logging
+import sys
+from pathlib import Path
+
+from workflow_lib.config.snapshot import Snapshot
+from workflow_lib.core.console import log_to_console, log_to_file
+from workflow_lib.core.errors import ShardlineError, describe
+from workflow_lib.stages.jobs import JOBS, Context
+
+log = logging.getLogger("workflow_lib.stages")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("snapshot", type=Path)
+    parser.add_argument("stage", choices=JOBS)
+    parser.add_argument("wildcards", nargs="*")
+    parser.add_argument("--log", type=Path, required=True)
+    parser.add_argument("--cpus", type=int, default=1)
+    parser.add_argument("--on-cluster", action="store_true")
+    arguments = parser.parse_intermixed_args()
+
+    log_to_console()
+    with log_to_file(arguments.log):
+        try:
+            snapshot = Snapshot.thaw(arguments.snapshot)
+            job = JOBS[arguments.stage].of(snapshot, **dict(pair.split("=", 1) for pair in arguments.wildcards))
+            job.execute(Context(snapshot.layout, arguments.cpus, arguments.on_cluster))
+        except (ShardlineError, OSError) as error:
+            log.error("%s", describe(error))
+            return 1
+        except KeyboardInterrupt:
+            return 130
+        except Exception:
+            log.exception(
+                "The stage '%s' failed unexpectedly. This is a bug, in Shardline or a plugin.",
+                arguments.stage,
+            )
+            return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

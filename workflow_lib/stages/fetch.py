@@ -1,0 +1,68 @@
+"""Gets a raw file by its sha256: from the mirror if it is there, else from its URL."""
+
+import hashlib
+import http.client
+import logging
+from pathlib import Path
+from typing import BinaryIO
+from urllib.parse import urlsplit
+
+import requests
+
+from workflow_lib.core.digests import digest_file
+from workflow_lib.core.errors import ShardlineError
+from workflow_lib.core.files import atomic_file, copy_file, visible_files
+from workflow_lib.formats.base import Download
+from workflow_lib.stages.jobs import Context
+from workflow_lib.stages.jobs.sources import FetchJob
+
+TIMEOUT_SECONDS = 60
+TRIES = 3
+
+log = logging.getLogger(__name__)
+
+
+def fetch(job: FetchJob, context: Context) -> None:
+    target, download = context.layout.download(job.sha256), job.download
+    if job.mirror and (found := _search(job.mirror, download)):
+        copy_file(found, target)
+        log.info("Took %s from the mirror: %s.", download.public_url, found)
+        return
+    log.info("Downloading %s%s.", download.public_url, ", which the mirror lacks" if job.mirror else "")
+    with atomic_file(target) as file:
+        if (digest := _download(download, file)) != job.sha256:
+            raise ShardlineError(
+                f"{download.public_url} has the sha256 {digest}, but the config says {job.sha256}. "
+                "Check the URL; if the file has changed on purpose, update `sha256`."
+            )
+
+
+def _search(mirror: Path, download: Download) -> Path | None:
+    if not mirror.is_dir():
+        raise ShardlineError(f"mirror: there is no folder {mirror}. Correct the path, or remove the key.")
+    likely = (download.sha256, Path(urlsplit(download.url).path).name)
+    files = sorted(visible_files(mirror), key=lambda path: path.name not in likely)
+    return next((path for path in files if digest_file(path) == download.sha256), None)
+
+
+def _download(download: Download, file: BinaryIO) -> str:
+    for _ in range(TRIES):
+        digest = hashlib.sha256()
+        file.seek(0)
+        file.truncate()
+        try:
+            with requests.get(download.url, stream=True, timeout=TIMEOUT_SECONDS) as response:
+                if response.ok:
+                    for piece in response.iter_content(1 << 20):
+                        digest.update(piece)
+                        file.write(piece)
+                    return digest.hexdigest()
+                reason = f"HTTP {response.status_code} {response.reason}"
+                if response.status_code < http.client.INTERNAL_SERVER_ERROR:
+                    break
+        except requests.RequestException as error:
+            reason = type(error).__name__  # its text would repeat the URL, with any token in it
+    raise ShardlineError(
+        f"{download.public_url} could not be downloaded ({reason}). Check the URL and the network, "
+        "or put the file in a folder and name that folder as `mirror`."
+    )

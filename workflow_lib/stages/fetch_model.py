@@ -1,0 +1,21 @@
+"""Gets a model's weights and its tokenizer. They are apart so that each can be shared, or changed, alone."""
+
+import logging
+
+from workflow_lib.models import fetching
+from workflow_lib.stages.jobs import Context
+from workflow_lib.stages.jobs.sources import FetchTokenizerJob, FetchWeightsJob
+
+log = logging.getLogger(__name__)
+
+
+def fetch_weights(job: FetchWeightsJob, context: Context) -> None:
+    layout, slug = context.layout, job.source.slug
+    receipt = fetching.fetch_weights(job.source, layout.weights(slug).parent, layout.pin(slug))
+    log.info("Fetched the weights of %s.", receipt)
+
+
+def fetch_tokenizer(job: FetchTokenizerJob, context: Context) -> None:
+    layout, slug = context.layout, job.source.slug
+    receipt = fetching.fetch_tokenizer(job.source, layout.tokenizer(slug).parent, layout.pin(slug))
+    log.info("Fetched the tokenizer of %s.", receipt)

@@ -1,0 +1,167 @@
+"""Jobs that turn a dataset's raw files into shards and tokens."""
+
+from pathlib import Path
+from typing import Self
+
+from workflow_lib.config.schema import RunSettings
+from workflow_lib.config.snapshot import RawInput, Snapshot
+from workflow_lib.core.digests import digest_value
+from workflow_lib.core.layout import Layout
+from workflow_lib.core.registry import code_of
+from workflow_lib.core.settings import Frozen
+from workflow_lib.formats.base import AnyDataset
+from workflow_lib.models.settings import ModelSource
+from workflow_lib.shards.cache import Cache, CacheReader
+from workflow_lib.stages.jobs.base import Job
+from workflow_lib.tasks.base import AnyTask
+
+
+class Split(Frozen):
+    dataset: str
+    name: str
+    parts: int
+
+    @classmethod
+    def of(cls, snapshot: Snapshot, dataset: str, split: str) -> Self:
+        return cls(dataset=dataset, name=split, parts=snapshot.config.datasets[dataset].parts)
+
+    def shards(self, layout: Layout) -> Path:
+        return layout.shards(self.dataset, self.name)
+
+    def manifest(self, layout: Layout) -> Path:
+        return layout.manifest(self.dataset, self.name)
+
+    def __str__(self) -> str:
+        return f"{self.dataset}/{self.name}"
+
+
+class Encoding(Frozen):
+    """All that decides a token cache, beside the data. Runs that agree on it share one."""
+
+    tokenizer: ModelSource
+    task: AnyTask
+    cutoff_len: int
+
+    @classmethod
+    def of(cls, run: RunSettings) -> Self:
+        return cls(
+            tokenizer=run.model.tokenizer_source,
+            task=run.task.for_encoding(),
+            cutoff_len=run.batching.cutoff_len,
+        )
+
+    @property
+    def slug(self) -> str:
+        return f"{self.task.kind}-{digest_value(self.model_dump(mode='json', exclude_defaults=True))[:10]}"
+
+    def parts(self, layout: Layout, split: Split) -> list[Path]:
+        return [layout.encoded_part(split.dataset, self.slug, split.name, part) for part in range(split.parts)]
+
+    def reader(self, layout: Layout, split: Split) -> CacheReader:
+        parts = self.parts(layout, split)
+        return CacheReader(parts[0].parent, Cache.merge([Cache.read(part) for part in parts]))
+
+
+class ConvertJob(Job):
+    stage = "convert"
+    module = "convert"
+    modules = (
+        "stages/convert.py",
+        "formats/reading.py",
+        "formats/text.py",
+        "shards/tars.py",
+        "core/records.py",
+        "tagging",
+    )
+
+    split: Split
+    part: int
+    settings: AnyDataset
+    files: list[RawInput]
+
+    @classmethod
+    def of(cls, snapshot: Snapshot, dataset: str, split: str, part: str) -> Self:
+        files = snapshot.raw[dataset][split]
+        # Only this split's files, so that a change to another does not convert this one again.
+        settings = snapshot.config.datasets[dataset].model_copy(update={"splits": {}})
+        return cls(split=Split.of(snapshot, dataset, split), part=part, settings=settings, files=files)
+
+    def gates(self, layout: Layout) -> list[Path]:
+        return [file.path(layout) for file in self.files]
+
+    def selected_code(self) -> list[Path]:
+        return [code_of(self.settings)]
+
+
+class ManifestJob(Job):
+    stage = "manifest"
+    module = "convert"
+    modules = ("shards/manifest.py",)
+
+    split: Split
+
+    @classmethod
+    def of(cls, snapshot: Snapshot, dataset: str, split: str) -> Self:
+        return cls(split=Split.of(snapshot, dataset, split))
+
+    def inputs(self, layout: Layout) -> list[Path]:
+        return [layout.converted_part(self.split.dataset, self.split.name, part) for part in range(self.split.parts)]
+
+
+class ValidatePartJob(Job):
+    stage = "validate_part"
+    module = "validate"
+    modules = ("shards/inspection.py", "shards/census.py")
+
+    split: Split
+    part: int
+
+    @classmethod
+    def of(cls, snapshot: Snapshot, dataset: str, split: str, part: str) -> Self:
+        return cls(split=Split.of(snapshot, dataset, split), part=part)
+
+    def inputs(self, layout: Layout) -> list[Path]:
+        return [self.split.manifest(layout)]
+
+
+class ValidateJob(Job):
+    stage = "validate"
+    module = "validate"
+    modules = ("stages/validate.py", "shards/census.py", "shards/validation.py")
+
+    dataset: str
+    splits: list[Split]
+    labels_declared: bool
+
+    @classmethod
+    def of(cls, snapshot: Snapshot, dataset: str) -> Self:
+        settings = snapshot.config.datasets[dataset]
+        splits = [Split.of(snapshot, dataset, split) for split in settings.splits]
+        return cls(dataset=dataset, splits=splits, labels_declared=settings.labels is not None)
+
+    def inputs(self, layout: Layout) -> list[Path]:
+        return [layout.validated_part(self.dataset, s.name, part) for s in self.splits for part in range(s.parts)]
+
+
+class EncodeJob(Job):
+    stage = "encode"
+    module = "encode"
+    modules = ("stages/encode.py", "shards/indexed.py", "models/tokenizer.py")
+
+    split: Split
+    part: int
+    encoding: Encoding
+
+    @classmethod
+    def of(cls, snapshot: Snapshot, dataset: str, encoding: str, split: str, part: str) -> Self:
+        chosen = next(each for each in map(Encoding.of, snapshot.config.runs.values()) if each.slug == encoding)
+        return cls(split=Split.of(snapshot, dataset, split), part=part, encoding=chosen)
+
+    def inputs(self, layout: Layout) -> list[Path]:
+        return [self.split.manifest(layout), layout.tokenizer(self.encoding.tokenizer.slug)]
+
+    def gates(self, layout: Layout) -> list[Path]:
+        return [layout.validation_stamp(self.split.dataset)]
+
+    def selected_code(self) -> list[Path]:
+        return self.encoding.task.code("encode")

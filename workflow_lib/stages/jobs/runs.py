@@ -1,0 +1,253 @@
+"""Jobs that belong to one run."""
+
+from pathlib import Path
+from typing import Any, Self
+
+from workflow_lib.batching.settings import BatchingSettings, StepRule
+from workflow_lib.config.cluster import Allocation, ClusterSettings
+from workflow_lib.config.schema import TRAIN, RunSettings
+from workflow_lib.config.snapshot import Snapshot
+from workflow_lib.core.digests import PACKAGE, digest_code
+from workflow_lib.core.layout import Layout
+from workflow_lib.core.registry import code_of
+from workflow_lib.core.settings import Frozen
+from workflow_lib.models.settings import ModelSettings
+from workflow_lib.stages.jobs.base import Job, no_rerun
+from workflow_lib.stages.jobs.data import Encoding, Split
+from workflow_lib.tasks.base import AnyTask
+from workflow_lib.training.settings import TrainingSettings
+from workflow_lib.training.spec import RESULT_VERSION
+
+
+class Mixture(Frozen):
+    """A run's training data."""
+
+    splits: list[Split]
+    weights: list[float] | None
+    encoding: Encoding
+
+    @classmethod
+    def of(cls, snapshot: Snapshot, run: RunSettings) -> Self:
+        splits = [Split.of(snapshot, dataset, TRAIN) for dataset in run.trained_on]
+        return cls(splits=splits, weights=run.data.weights if splits else None, encoding=Encoding.of(run))
+
+    def parts(self, layout: Layout) -> list[Path]:
+        return [part for split in self.splits for part in self.encoding.parts(layout, split)]
+
+
+def _held_out(snapshot: Snapshot, run: str) -> list[Split]:
+    return [Split.of(snapshot, dataset, split) for dataset, split in snapshot.config.held_out(run)]
+
+
+class AnalyzeJob(Job):
+    stage = "analyze"
+    module = "analyze"
+    modules = ("stages/analyze.py", "batching/lengths.py", "batching/placement.py", "report/plots.py")
+
+    run: str
+    mixture: Mixture
+    held_out: list[Split]
+    batching: BatchingSettings = no_rerun()
+    strategy: str
+    step_rule: StepRule
+    seed: int
+    epochs: int | None
+    max_steps: int | None
+
+    @classmethod
+    def of(cls, snapshot: Snapshot, run: str) -> Self:
+        settings = snapshot.config.runs[run]
+        batching, training = settings.batching, settings.training
+        return cls(
+            run=run,
+            mixture=Mixture.of(snapshot, settings),
+            held_out=_held_out(snapshot, run),
+            batching=batching.model_copy(update={"micro_batch_size": None, "micro_batch_tokens": 2**62}),
+            strategy=batching.strategy,
+            step_rule=batching.step_rule,
+            seed=training.seed,
+            epochs=training.epochs,
+            max_steps=training.max_steps,
+        )
+
+    def inputs(self, layout: Layout) -> list[Path]:
+        held_out = [part for split in self.held_out for part in self.mixture.encoding.parts(layout, split)]
+        return self.mixture.parts(layout) + held_out
+
+
+class PlanJob(Job):
+    stage = "plan"
+    module = "plan"
+    modules = ("stages/plan.py", "batching/order.py", "batching/plan.py", "training/spec.py")
+
+    run: str
+    mixture: Mixture
+    validated: list[str]
+    model: ModelSettings
+    task: AnyTask
+    step_rule: StepRule
+    training: TrainingSettings
+    plugin_code: str | None
+    result_version: tuple[int, int]
+    config: dict[str, Any] = no_rerun()
+
+    @classmethod
+    def of(cls, snapshot: Snapshot, run: str) -> Self:
+        settings = snapshot.config.runs[run]
+        code = code_of(settings.task)
+        return cls(
+            run=run,
+            mixture=Mixture.of(snapshot, settings),
+            validated=settings.data.all_datasets,
+            model=settings.model,
+            task=settings.task,
+            step_rule=settings.batching.step_rule,
+            training=settings.training,
+            plugin_code=None if code.is_relative_to(PACKAGE) else digest_code([code]),
+            result_version=(RESULT_VERSION, settings.task.result_version),
+            config=snapshot.config.resolved(run),
+        )
+
+    def inputs(self, layout: Layout) -> list[Path]:
+        base = [
+            layout.weights(self.model.weights_source.slug),
+            layout.tokenizer(self.model.tokenizer_source.slug),
+        ]
+        return [*self.mixture.parts(layout), *base]
+
+    def gates(self, layout: Layout) -> list[Path]:
+        return [layout.validation_stamp(dataset) for dataset in self.validated]
+
+    def selected_code(self) -> list[Path]:
+        return self.task.code("head")
+
+
+class StageJob(Job):
+    stage = "stage"
+    module = "stage"
+    modules = ("stages/stage.py",)
+
+    run: str
+
+    @classmethod
+    def of(cls, snapshot: Snapshot, run: str) -> Self:
+        return cls(run=run)
+
+    def inputs(self, layout: Layout) -> list[Path]:
+        return [layout.run(self.run).plan]
+
+    def gates(self, layout: Layout) -> list[Path]:
+        return [layout.run(self.run).lengths]  # its warnings come before any GPU is asked for
+
+
+class TrainJob(Job):
+    """Its param is empty. What decides the result is in the plan's identity, and nothing else retrains."""
+
+    stage = "train"
+    module = "train"
+
+    run: str
+    settings: RunSettings = no_rerun()
+    cluster: ClusterSettings = no_rerun()
+    plugins: list[str] = no_rerun()
+
+    @classmethod
+    def of(cls, snapshot: Snapshot, run: str) -> Self:
+        config = snapshot.config
+        return cls(run=run, settings=config.runs[run], cluster=config.cluster, plugins=config.plugins)
+
+    def inputs(self, layout: Layout) -> list[Path]:
+        return [layout.run(self.run).plan, layout.run(self.run).staging]
+
+
+class TrialJob(TrainJob):
+    stage = "trial"
+
+
+class PredictJob(Job):
+    stage = "predict"
+    module = "predict"
+    modules = ("stages/predict.py", "training/inference.py")
+
+    run: str
+    split: Split
+    encoding: Encoding
+    task: AnyTask
+    device: str = no_rerun()
+    allocation: Allocation = no_rerun()
+
+    @classmethod
+    def of(cls, snapshot: Snapshot, run: str, dataset: str, split: str) -> Self:
+        settings = snapshot.config.runs[run]
+        return cls(
+            run=run,
+            split=Split.of(snapshot, dataset, split),
+            encoding=Encoding.of(settings),
+            task=settings.task,
+            device=settings.parallel.device,
+            allocation=snapshot.config.cluster.allocate(settings.resources, settings.parallel, one_rank=True),
+        )
+
+    def inputs(self, layout: Layout) -> list[Path]:
+        return [
+            layout.run(self.run).model,
+            self.split.manifest(layout),
+            *self.encoding.parts(layout, self.split),
+        ]
+
+    def selected_code(self) -> list[Path]:
+        return self.task.code("model", "decode")
+
+
+class ScoreJob(Job):
+    stage = "score"
+    module = "score"
+    modules = ("stages/score.py", "scoring")
+
+    run: str
+    task: AnyTask
+    splits: list[Split]
+
+    @classmethod
+    def of(cls, snapshot: Snapshot, run: str) -> Self:
+        return cls(run=run, task=snapshot.config.runs[run].task, splits=_held_out(snapshot, run))
+
+    def inputs(self, layout: Layout) -> list[Path]:
+        return [layout.run(self.run).predictions(split.dataset, split.name) for split in self.splits]
+
+    def selected_code(self) -> list[Path]:
+        return self.task.code("score")
+
+
+class ReportJob(Job):
+    stage = "report"
+    module = "report"
+    modules = ("stages/report.py", "report")
+
+    run: str
+    task: AnyTask
+    datasets: list[str]
+
+    @classmethod
+    def of(cls, snapshot: Snapshot, run: str) -> Self:
+        settings = snapshot.config.runs[run]
+        return cls(run=run, task=settings.task, datasets=settings.data.all_datasets)
+
+    def inputs(self, layout: Layout) -> list[Path]:
+        run = layout.run(self.run)
+        return [run.metrics, run.lengths, run.steps, run.model, *map(layout.validation_stamp, self.datasets)]
+
+
+class CompareJob(Job):
+    stage = "compare"
+    module = "report"
+    modules = ("stages/report.py", "report")
+
+    tasks: dict[str, AnyTask]
+
+    @classmethod
+    def of(cls, snapshot: Snapshot) -> Self:
+        return cls(tasks={name: run.task for name, run in snapshot.config.runs.items()})
+
+    def inputs(self, layout: Layout) -> list[Path]:
+        return [layout.run(name).report for name in self.tasks]

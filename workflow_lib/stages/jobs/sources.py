@@ -1,0 +1,59 @@
+"""Jobs that bring things in from outside."""
+
+from pathlib import Path
+from typing import Self
+
+from workflow_lib.config.snapshot import Snapshot
+from workflow_lib.formats.base import Download
+from workflow_lib.models.files import TOKENIZER_FILES, WEIGHT_FILES, is_one_of
+from workflow_lib.models.settings import ModelSource
+from workflow_lib.stages.jobs.base import Job, no_rerun
+
+
+class FetchJob(Job):
+    stage = "fetch"
+    module = "fetch"
+
+    sha256: str
+    download: Download = no_rerun()
+    mirror: Path | None = no_rerun()
+
+    @classmethod
+    def of(cls, snapshot: Snapshot, sha256: str) -> Self:
+        config = snapshot.config
+        sources = (source for data in config.datasets.values() for split in data.splits.values() for source in split)
+        download = next(source for source in sources if isinstance(source, Download) and source.sha256 == sha256)
+        return cls(sha256=sha256, download=download, mirror=config.mirror and Path(config.mirror).expanduser())
+
+
+class _ModelJob(Job):
+    module = "fetch_model"
+    modules = ("models/fetching.py",)
+
+    source: ModelSource
+    files: dict[str, str] | None
+    """Where the source is a folder."""
+
+    @classmethod
+    def _of(cls, snapshot: Snapshot, slug: str, patterns: list[str]) -> Self:
+        models = [run.model for run in snapshot.config.runs.values()]
+        source = next(s for model in models for s in (model.weights_source, model.tokenizer_source) if s.slug == slug)
+        folder = snapshot.model_folders.get(source.name)
+        files = folder and {name: digest for name, digest in folder.items() if is_one_of(name, patterns)}
+        return cls(source=source, files=files)
+
+
+class FetchWeightsJob(_ModelJob):
+    stage = "fetch_weights"
+
+    @classmethod
+    def of(cls, snapshot: Snapshot, source: str) -> Self:
+        return cls._of(snapshot, source, WEIGHT_FILES)
+
+
+class FetchTokenizerJob(_ModelJob):
+    stage = "fetch_tokenizer"
+
+    @classmethod
+    def of(cls, snapshot: Snapshot, source: str) -> Self:
+        return cls._of(snapshot, source, TOKENIZER_FILES)

@@ -1,0 +1,54 @@
+"""Reads every shard back, then judges the dataset as a whole."""
+
+import logging
+
+import numpy as np
+
+from workflow_lib.core.errors import ShardlineError
+from workflow_lib.core.files import atomic_file, write_text
+from workflow_lib.shards.census import Census, SplitCensus
+from workflow_lib.shards.manifest import Manifest, share
+from workflow_lib.shards.tars import rebuild_advice
+from workflow_lib.shards.validation import ValidationReport, census_of_shards
+from workflow_lib.stages.jobs import Context
+from workflow_lib.stages.jobs.data import ValidateJob, ValidatePartJob
+
+log = logging.getLogger(__name__)
+
+
+def validate_part(job: ValidatePartJob, context: Context) -> None:
+    layout, split = context.layout, job.split
+    shards = share(Manifest.read(split.manifest(layout)).shards, job.part, split.parts)
+    census, fingerprints = census_of_shards(split.shards(layout), shards)
+    with atomic_file(layout.fingerprints(split.dataset, split.name, job.part)) as file:
+        np.save(file, fingerprints)
+    census.write(layout.validated_part(split.dataset, split.name, job.part))
+
+
+def validate(job: ValidateJob, context: Context) -> None:
+    layout = context.layout
+    manifests, splits = [], {}
+    for split in job.splits:
+        manifests.append(manifest := Manifest.read(split.manifest(layout)))
+        parts = [(job.dataset, split.name, part) for part in range(split.parts)]
+        splits[split.name] = SplitCensus(
+            Census.merge([Census.read(layout.validated_part(*part)) for part in parts]),
+            np.concatenate([np.load(layout.fingerprints(*part)) for part in parts]),
+            [source.name for source in manifest.sources],
+        )
+    notes = [note for manifest in manifests for note in manifest.notes]
+    report = ValidationReport.of(splits, [manifest.findings for manifest in manifests], notes, job.labels_declared)
+    report.write(layout.validation(job.dataset))
+
+    for warning in report.warnings:
+        log.warning("%s", warning)
+    if report.errors:
+        damaged = [split for split in job.splits if splits[split.name].census.findings.of("error")]
+        lines = [
+            f"The dataset '{job.dataset}' is not fit to use.",
+            *(f"  {error}" for error in report.errors),
+        ]
+        lines += [rebuild_advice(split.shards(layout)) for split in damaged]
+        raise ShardlineError("\n".join([*lines, f"The report is {layout.validation(job.dataset)}."]))
+    log.info("%s is valid: %s.", job.dataset, report.totals())
+    write_text(layout.validation_stamp(job.dataset), report.model_dump_json())

@@ -1,0 +1,1 @@
+"""Copies of the training data on each node's own disk."""

@@ -1,0 +1,99 @@
+"""Blocks, the unit of copying: what each one holds, and how samples are read from them."""
+
+import hashlib
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+
+from workflow_lib.core.errors import ShardlineError
+from workflow_lib.core.settings import Frozen, Stored
+from workflow_lib.shards.cache import Array, Cache, CacheReader, Extent, Sample, SampleRange, map_extent
+
+OPEN_BLOCKS = 256
+"""Each open block holds file descriptors, of which a process may have as few as 1,024."""
+
+
+class Block(Frozen):
+    """Consecutive samples of one dataset. Its staged copy is its extents, back to back."""
+
+    dataset: int
+    first_sample: int
+    lane: int
+    extents: list[Extent]
+    bytes: int
+    sha256: str
+
+
+class StagingManifest(Stored):
+    blocks: list[Block]
+
+
+def describe_blocks(readers: Sequence[CacheReader], bounds: Array, lanes: Array) -> StagingManifest:
+    chunks = [(dataset, chunk) for dataset, reader in enumerate(readers) for chunk in reader.cache.chunks]
+    chunk_starts = [0, *accumulate(chunk.samples for _, chunk in chunks)]
+    blocks = []
+    for start, stop, lane in zip(bounds[:-1].tolist(), bounds[1:].tolist(), lanes.tolist(), strict=True):
+        number = bisect_right(chunk_starts, start) - 1
+        dataset, chunk = chunks[number]
+        reader = readers[dataset]
+        extents = reader.extents(chunk, start - chunk_starts[number], stop - chunk_starts[number])
+        content = b"".join(map_extent(reader.folder, extent).data for extent in extents)
+        digest = hashlib.sha256(content).hexdigest()
+        blocks.append(
+            Block(
+                dataset=dataset,
+                first_sample=start,
+                lane=lane,
+                extents=extents,
+                bytes=len(content),
+                sha256=digest,
+            )
+        )
+    return StagingManifest(blocks=blocks)
+
+
+def read_verified(folder: Path, block: Block) -> bytes:
+    content = b"".join(_read_extents(folder, block))
+    if hashlib.sha256(content).hexdigest() != block.sha256:
+        chunk = folder / block.extents[0].file.partition(".")[0]
+        raise ShardlineError(
+            f"{chunk}.* no longer holds the data that was planned. "
+            "Restore it with `snakemake --forcerun encode`; the checkpoints are kept."
+        )
+    return content
+
+
+def _read_extents(folder: Path, block: Block) -> Iterator[bytes]:
+    for extent in block.extents:
+        with (folder / extent.file).open("rb") as file:
+            file.seek(extent.offset)
+            yield file.read(extent.size)
+
+
+class BlockReader:
+    """Samples by their number in the plan, from the staged copies or else in place."""
+
+    def __init__(self, readers: Sequence[CacheReader], blocks: Sequence[Block], staged: Path | None) -> None:
+        self._folders = [reader.folder for reader in readers]
+        self._caches: list[Cache] = [reader.cache for reader in readers]
+        self._blocks = blocks
+        self._starts = [block.first_sample for block in blocks]
+        self._staged = staged
+        self._open = lru_cache(OPEN_BLOCKS)(self._map)
+
+    def __call__(self, sample: int) -> Sample:
+        number = bisect_right(self._starts, sample) - 1
+        return self._open(number)[sample - self._starts[number]]
+
+    def _map(self, number: int) -> SampleRange:
+        block = self._blocks[number]
+        if self._staged:
+            whole = map_extent(self._staged, Extent(file=block.sha256, offset=0, size=block.bytes))
+            buffers = np.split(whole, list(accumulate(extent.size for extent in block.extents))[:-1])
+        else:
+            buffers = [map_extent(self._folders[block.dataset], extent) for extent in block.extents]
+        return SampleRange(self._caches[block.dataset], buffers)

@@ -1,0 +1,78 @@
+"""Tag schemes: which prefixes exist, and what each means."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+OUTSIDE = "O"
+
+SchemeName = Literal["IO", "IOB1", "BIO", "BIOS", "BIOES", "BILOU", "BMES"]
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """The prefix of an entity's first, middle and last word, and of an entity of one word."""
+
+    name: SchemeName
+    first: str
+    middle: str
+    last: str
+    single: str
+
+    @property
+    def prefixes(self) -> set[str]:
+        boundary = {"B"} if self.name == "IOB1" else set()
+        return {self.first, self.middle, self.last, self.single} | boundary
+
+    def prefixes_for(self, length: int) -> list[str]:
+        return [self.single] if length == 1 else [self.first, *[self.middle] * (length - 2), self.last]
+
+
+SCHEMES: dict[str, Scheme] = {
+    scheme.name: scheme
+    for scheme in (
+        Scheme("IO", "I", "I", "I", "I"),
+        Scheme("IOB1", "I", "I", "I", "I"),
+        Scheme("BIO", "B", "I", "I", "B"),
+        Scheme("BIOS", "B", "I", "I", "S"),
+        Scheme("BIOES", "B", "I", "E", "S"),
+        Scheme("BILOU", "B", "I", "L", "U"),
+        Scheme("BMES", "B", "M", "E", "S"),
+    )
+}
+BIO = SCHEMES["BIO"]
+PREFIXES = frozenset().union(*(scheme.prefixes for scheme in SCHEMES.values()))
+
+
+def is_tag(text: str) -> bool:
+    return text == OUTSIDE or (len(text) > 2 and text[0] in PREFIXES and text[1] == "-" and " " not in text)
+
+
+def scheme_of_head(tags: Iterable[str]) -> Scheme:
+    """The smallest scheme that has all of a model's tags."""
+    prefixes = {tag[0] for tag in tags if tag != OUTSIDE}
+    fitting = (scheme for scheme in SCHEMES.values() if scheme.name != "IOB1" and prefixes <= scheme.prefixes)
+    return next(fitting, BIO)
+
+
+def detect_scheme(sentences: Iterable[Sequence[str]]) -> Scheme:
+    """The scheme that explains most tags, so that one stray prefix is reported, not adopted."""
+    counts = dict.fromkeys(PREFIXES, 0)
+    opened_by_inside = needless_begins = 0
+    for tags in sentences:
+        for previous, tag in zip([OUTSIDE, *tags], tags, strict=False):
+            if tag != OUTSIDE:
+                counts[tag[0]] += 1
+                if tag[2:] != previous[2:]:
+                    opened_by_inside += tag[0] == "I"
+                    needless_begins += tag[0] == "B"
+    closers = counts["E"] + counts["L"]
+    if 2 * closers > counts["B"] or counts["M"] > counts["I"]:
+        if counts["L"] > counts["E"]:
+            return SCHEMES["BILOU"]
+        return SCHEMES["BMES" if counts["M"] > counts["I"] else "BIOES"]
+    if 20 * (counts["S"] + counts["U"]) > counts["B"]:
+        return SCHEMES["BILOU" if counts["U"] > counts["S"] else "BIOS"]
+    if opened_by_inside > needless_begins:
+        return SCHEMES["IOB1" if counts["B"] else "IO"]
+    return BIO

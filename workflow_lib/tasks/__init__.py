@@ -1,0 +1,1 @@
+"""One folder per task: its settings, encoding, model, loss, decoding and scoring."""

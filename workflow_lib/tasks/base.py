@@ -1,0 +1,94 @@
+"""What the pipeline asks of a task. Nothing here imports torch."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
+
+from pydantic import BeforeValidator, SerializeAsAny
+
+from workflow_lib.core.records import Record
+from workflow_lib.core.registry import Registry, code_of
+from workflow_lib.core.settings import Frozen, Settings
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+    from workflow_lib.models.settings import TokenizerReceipt
+    from workflow_lib.shards.cache import Fields, Sample
+    from workflow_lib.tasks.learner import Learner
+
+
+class Head(Frozen):
+    labels: list[str]
+    """What each output means."""
+    inherited: bool
+    """Whether the base model's own head is kept."""
+
+
+class Encoder(ABC):
+    """Turns records into integer fields for the token cache."""
+
+    dtypes: dict[str, str]
+    counts: Counter[str]
+    """Whatever had to be split, cut or replaced so far."""
+
+    @abstractmethod
+    def encode(self, records: Sequence[Record]) -> Iterator[list[Fields]]:
+        """The samples of each record. Each has `input_ids` and `targets`."""
+
+    @abstractmethod
+    def trained_text(self, sample: Sample) -> str:
+        """What the loss is taken on, for a person to read."""
+
+
+class Scorer(ABC):
+    @abstractmethod
+    def score(self, gold: Iterable[Record], predictions: Path) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def headline(self, metrics: dict[str, Any]) -> dict[str, float]:
+        """The few numbers for a summary, the main one first."""
+
+    @abstractmethod
+    def breakdown(self, metrics: dict[str, Any]) -> dict[str, dict[str, float]]:
+        """Rows of a table for the report."""
+
+
+class TaskSettings(Settings):
+    result_version: ClassVar[int] = 1
+    """Raised when a change to the task's code changes what it learns."""
+    encoding_keys: ClassVar[tuple[str, ...]] = ()
+    """The settings that `encoder` reads. Runs that agree on them share a token cache."""
+
+    kind: str
+    """The task."""
+
+    def for_encoding(self) -> Self:
+        return self.model_validate({key: getattr(self, key) for key in ("kind", *self.encoding_keys)})
+
+    def code(self, *modules: str) -> list[Path]:
+        """These modules of the task's folder, or all its code where it is laid out otherwise."""
+        home = code_of(self)
+        paths = [home / f"{module}.py" for module in modules]
+        return paths if all(path.is_file() for path in paths) else [home]
+
+    def encoder(self, tokenizer: Tokenizer, receipt: TokenizerReceipt, labels: list[str], cutoff_len: int) -> Encoder:
+        raise NotImplementedError
+
+    def head(self, base_config: dict[str, Any], labels: list[str] | None) -> Head:
+        """For the training labels, or None where the model is only scored."""
+        raise NotImplementedError
+
+    def learner(self, head: Head) -> Learner:
+        raise NotImplementedError
+
+    def scorer(self) -> Scorer:
+        raise NotImplementedError
+
+
+TASKS = Registry[TaskSettings]("workflow_lib.tasks", key="kind")
+AnyTask = Annotated[SerializeAsAny[TaskSettings], BeforeValidator(TASKS.parse)]

@@ -1,0 +1,36 @@
+"""From each word's probabilities to entities, written as span JSONL and as CoNLL."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from workflow_lib.core.files import atomic_file
+from workflow_lib.core.records import Record
+from workflow_lib.shards.cache import Array
+from workflow_lib.tagging.schemes import scheme_of_head
+from workflow_lib.tagging.spans import tagged_text
+
+
+def write_predictions(results: Iterable[tuple[Record, str, list[Array]]], tag_names: list[str], path: Path) -> None:
+    scheme = scheme_of_head(tag_names)
+    with atomic_file(path) as jsonl, atomic_file(path.with_suffix(".conll")) as conll:
+        for record, source, windows in results:
+            probabilities = np.concatenate(windows)
+            words, confidence = record.content.words, probabilities.max(axis=1)
+            tags = [tag_names[number] for number in probabilities.argmax(axis=1)]
+            text = tagged_text(words, tags, scheme)
+            spans = [
+                span._asdict()
+                | {
+                    "text": " ".join(words[span.start : span.end]),
+                    "confidence": round(float(confidence[span.start : span.end].mean()), 4),
+                    "well_formed": span not in text.ill_formed,
+                }
+                for span in text.spans
+            ]
+            line = json.dumps({"source": source, "words": words, "spans": spans}, ensure_ascii=False)
+            jsonl.write(f"{line}\n".encode())
+            rows = "".join(f"{word}\t{tag}\n" for word, tag in zip(words, tags, strict=True))
+            conll.write(f"{rows}\n".encode())

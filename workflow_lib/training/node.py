@@ -1,0 +1,93 @@
+"""One machine's part in an attempt: stages its data, then runs its ranks through torchrun."""
+
+import argparse
+import logging
+import os
+import signal
+import socket
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from workflow_lib.core.errors import ShardlineError
+from workflow_lib.core.processes import exit_with_parent
+from workflow_lib.training import events
+from workflow_lib.training.attempts import Attempt, Orders
+from workflow_lib.training.node_data import staged_data
+from workflow_lib.training.pulse import Position, PulseBoard
+from workflow_lib.training.watchdog import HEARTBEAT_SECONDS
+
+
+def run_node(attempt: Attempt, orders: Orders, node: int, host: str) -> None:
+    # Imported once TERM is handled: torch takes seconds to load.
+    from workflow_lib.training.torchrun import run_ranks
+    from workflow_lib.training.world import choose_device
+
+    parallel = orders.placement.parallel
+    choose_device(parallel.device, parallel.ranks_per_node, orders.placement.given_gpus)
+    with tempfile.NamedTemporaryFile(prefix="shardline-pulse-") as pulse:
+        board = PulseBoard.create(Path(pulse.name), parallel.ranks_per_node)
+        threading.Thread(target=_send_heartbeats, args=(board, node, host), daemon=True).start()
+        with staged_data(orders, node, host, _staging_pulse(board)) as staged:
+            for rank in range(parallel.ranks_per_node):
+                board.write(rank, Position(0, 0, "start"))
+            arguments = [str(attempt.root), "--pulse", pulse.name, "--parent", str(os.getpid())]
+            run_ranks(attempt, orders, node, [*arguments, *(["--staged", str(staged)] if staged else [])])
+
+
+def _staging_pulse(board: PulseBoard) -> Callable[[], None]:
+    def beat() -> None:
+        for rank, position in enumerate(board.read()):
+            board.write(rank, Position(position.beat + 1, 0, "staging"))
+
+    beat()
+    return beat
+
+
+def _send_heartbeats(board: PulseBoard, node: int, host: str) -> None:
+    while True:
+        positions = board.read()
+        by_rank = dict(enumerate(positions, start=node * len(positions)))
+        events.send("heartbeat", node=node, host=host, positions=by_rank, frozen=_frozen_ranks())
+        time.sleep(HEARTBEAT_SECONDS)
+
+
+def _frozen_ranks() -> list[int]:
+    frozen = []
+    for child in psutil.Process().children():
+        with suppress(psutil.Error, KeyError):
+            if child.status() in (psutil.STATUS_STOPPED, psutil.STATUS_DISK_SLEEP):
+                frozen.append(int(child.environ()["RANK"]))
+    return frozen
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("attempt", type=Path)
+    parser.add_argument("--parent", type=int, default=os.getppid())
+    arguments = parser.parse_args()
+    attempt = Attempt(arguments.attempt)
+    signal.signal(signal.SIGTERM, lambda *_: attempt.stop_request.touch())
+    exit_with_parent(arguments.parent)
+    events.open_channel()
+    logging.getLogger("torch").setLevel(logging.CRITICAL)
+    host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+    try:
+        orders = attempt.read_orders()
+        node = int(os.environ["SLURM_NODEID"]) if orders.placement.parallel.nodes > 1 else 0
+        run_node(attempt, orders, node, host)
+    except KeyboardInterrupt:
+        sys.exit(1)
+    except (ShardlineError, OSError) as error:
+        events.send_failure(f"Node {host}", error)
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

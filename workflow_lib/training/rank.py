@@ -1,0 +1,60 @@
+"""The process that torchrun starts for each rank."""
+
+import argparse
+import os
+import signal
+import sys
+import threading
+import traceback
+from pathlib import Path
+
+
+def main() -> None:
+    # First of all, since the imports take seconds and SLURM's TERM reaches every process.
+    terminated = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: terminated.set())
+    parser = argparse.ArgumentParser()
+    parser.add_argument("attempt", type=Path)
+    parser.add_argument("--pulse", type=Path, required=True)
+    parser.add_argument("--parent", type=int, required=True)
+    parser.add_argument("--staged", type=Path)
+    arguments = parser.parse_args()
+
+    from workflow_lib.core.processes import exit_with_parent
+    from workflow_lib.training import events
+    from workflow_lib.training.attempts import Attempt
+    from workflow_lib.training.pulse import Pulse, PulseBoard
+
+    exit_with_parent(arguments.parent)
+    events.open_channel()
+    attempt, rank, pulse, status = Attempt(arguments.attempt), int(os.environ["RANK"]), None, 1
+    try:
+        with attempt.rank_log(rank).open("ab") as log:
+            for stream in (sys.stdout, sys.stderr):
+                os.dup2(log.fileno(), stream.fileno())
+        orders = attempt.read_orders()
+        placement = orders.placement
+        pulse = Pulse(PulseBoard(arguments.pulse), int(os.environ["LOCAL_RANK"]), placement.watchdog)
+
+        from workflow_lib.training.loop import run_rank
+        from workflow_lib.training.torchrun import UNTIL_THE_WATCHDOG
+        from workflow_lib.training.world import World, choose_device
+
+        device = choose_device(placement.parallel.device, placement.parallel.ranks_per_node, placement.given_gpus)
+        world = World.join(device, UNTIL_THE_WATCHDOG)
+        kind, message = run_rank(attempt, orders, world, pulse, arguments.staged, terminated)
+        if world.leads:
+            events.send("ending", kind=kind, message=message)
+        world.barrier()
+        status = 0
+    except BaseException as error:
+        where = f", step {pulse.position.step}, phase '{pulse.position.phase}'" if pulse and pulse.position.step else ""
+        events.send_failure(f"Rank {rank}{where}", error)
+        traceback.print_exc()
+    finally:
+        # No clean-up: after an error any further collective could hang, and so could a library's exit hook.
+        os._exit(status)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+"""The learning rate as a pure function of the step, so that it needs no state."""
+
+import math
+
+from workflow_lib.training.settings import TrainingSettings
+
+
+def learning_rate(settings: TrainingSettings, step: int, steps: int) -> float:
+    """For a step counted from 1. As in transformers, a warmup starts from zero."""
+    peak, floor, done = settings.learning_rate, settings.min_learning_rate, step - 1
+    warmup = math.ceil(settings.warmup_ratio * steps) if settings.warmup_steps is None else settings.warmup_steps
+    horizon = settings.decay_steps or math.ceil(settings.decay_ratio * steps)
+    if settings.schedule == "constant":
+        return peak
+    if done < warmup:
+        return peak * done / warmup
+    if settings.schedule == "inverse_sqrt":
+        return max(floor, peak * math.sqrt(max(warmup, 1) / max(min(done, horizon), 1)))
+    progress = min(1.0, (done - warmup) / max(1, horizon - warmup))
+    return floor + (peak - floor) * _remaining(settings, progress)
+
+
+def _remaining(settings: TrainingSettings, progress: float) -> float:
+    match settings.schedule:
+        case "linear":
+            return 1 - progress
+        case "polynomial":
+            return float((1 - progress) ** settings.power)
+        case "cosine":
+            return (1 + math.cos(math.pi * progress)) / 2
+        case "cosine_with_restarts":
+            return 0.0 if progress == 1 else (1 + math.cos(math.pi * (settings.cycles * progress % 1))) / 2
+        case "warmup_stable_decay":
+            return min(1.0, (1 - progress) / settings.cooldown_ratio)
+        case _:
+            return 1.0

@@ -1,0 +1,63 @@
+"""What a run is, and the identity that follows from it."""
+
+from typing import Any
+
+from workflow_lib.core.digests import digest_value
+from workflow_lib.core.settings import Frozen, Stored
+from workflow_lib.models.settings import TokenizerReceipt, WeightsReceipt
+from workflow_lib.shards.cache import Cache
+from workflow_lib.tasks.base import AnyTask, Head
+from workflow_lib.training.settings import TrainingSettings
+
+RESULT_VERSION = 1
+"""Raised when a change to the loop changes its numbers. The stored loss curves in the tests say when."""
+
+
+class TrainingData(Frozen):
+    cache: Cache
+    content: str
+    """A digest of the tokens and labels alone."""
+
+
+class RunSpec(Stored):
+    data: list[TrainingData]
+    plan: str
+    steps: int
+    longest: int
+    """The most tokens in a training sample."""
+    weights: WeightsReceipt
+    overrides: dict[str, Any]
+    tokenizer: TokenizerReceipt
+    task: AnyTask
+    head: Head
+    training: TrainingSettings
+    plugin_code: str | None
+    config: dict[str, Any]
+    """The run and its datasets, resolved, as they stood when the identity was first planned."""
+
+    @property
+    def identity(self) -> str:
+        """Of what decides the result. Defaults are left out, so a new setting changes no old identity."""
+        return digest_value(
+            {
+                "data": [data.content for data in self.data],
+                "plan": self.plan,
+                "weights": self.weights.files,
+                "overrides": self.overrides,
+                "tokenizer": self.tokenizer.files["tokenizer.json"],
+                "task": self.task.model_dump(mode="json", exclude_defaults=True),
+                "head": self.head.model_dump(),
+                "training": self.training.model_dump(mode="json", exclude_defaults=True),
+                "plugin_code": self.plugin_code,
+                "result_version": [RESULT_VERSION, self.task.result_version],
+            }
+        )[:16]
+
+
+class PlanReceipt(Stored):
+    """A run's `plan.json`: the way from its name to its place in the store."""
+
+    identity: str
+    steps: int
+    samples: int
+    tokens: int
