@@ -17,7 +17,7 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
     """Make a project folder with a config, sample data and the slurm profile."""
     create_project(folder)
     out.print(
-        f"Made a project in {folder}. Next:\n\n"
+        f"Made a project in {folder.absolute()}. Next:\n\n"
         f"  cd {shlex.quote(str(folder))}\n"
         "  snakemake --cores 2          # trains and scores the sample, on this machine\n"
         "  snakemake --profile slurm    # on a cluster, once slurm/cluster.yaml is filled in\n\n"

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AttentionInterface
 
+from workflow_lib.models.dropout import dropout as fast_dropout
+
 PACKED_ATTENTION = "shardline_packed"
 SHORTEST_IN_GROUP = 0.75
 """Of the group's longest sample. Bounds the padding; a row then needs few attention calls, not one a sample."""
@@ -71,8 +73,11 @@ def packed_attention(
     **_: Any,
 ) -> tuple[Tensor, None]:
     causal = bool(getattr(module, "is_causal", False))
+    attend = (
+        _attend_with_fast_dropout if dropout and query.device.type == "cpu" else functional.scaled_dot_product_attention
+    )
     parts = [
-        functional.scaled_dot_product_attention(
+        attend(
             *states,
             # Padding comes last, so causal attention never reaches it.
             attn_mask=None if causal else group.is_real,
@@ -84,6 +89,27 @@ def packed_attention(
         for group, *states in zip(packed_row.groups, *map(packed_row.spread, (query, key, value)), strict=True)
     ]
     return packed_row.join(parts), None
+
+
+def _attend_with_fast_dropout(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    attn_mask: Tensor | None,
+    is_causal: bool,
+    dropout_p: float,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Tensor:
+    """torch has no fused CPU kernel with dropout either, so spelling it out loses nothing."""
+    if enable_gqa:
+        key, value = (states.repeat_interleave(query.shape[1] // states.shape[1], dim=1) for states in (key, value))
+    scores = (query * (scale or query.shape[-1] ** -0.5)) @ key.mT
+    visible = torch.ones(scores.shape[-2:], dtype=torch.bool).tril() if is_causal else attn_mask
+    if visible is not None:
+        scores += torch.where(visible, 0.0, -torch.inf)
+    return fast_dropout(scores.softmax(-1), dropout_p) @ value
 
 
 AttentionInterface.register(PACKED_ATTENTION, packed_attention)

@@ -1,11 +1,13 @@
 """Brings a model's weights and tokenizer from the hub or a folder into `results/`."""
 
 import json
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils.tqdm import disable_progress_bars
 from transformers import AutoConfig, AutoTokenizer
 
 from workflow_lib.core.digests import digest_folder
@@ -65,6 +67,8 @@ def fetch_tokenizer(source: ModelSource, target: Path, pin: Path) -> TokenizerRe
 def _locate(source: ModelSource, patterns: list[str], pin: Path) -> tuple[Path, str | None]:
     if source.is_folder:
         return Path(source.name), None
+    if not sys.stderr.isatty():
+        disable_progress_bars()
     revision = pin.read_text().strip() if pin.exists() else source.revision
     with _explained(f"'{source.name}' is not a folder here, and as a Hugging Face model it"):
         snapshot = Path(snapshot_download(source.name, revision=revision, allow_patterns=patterns))

@@ -12,6 +12,7 @@ from workflow_lib.batching.settings import BatchingSettings
 from workflow_lib.core.digests import derive_seed, digest_folder
 from workflow_lib.core.files import atomic_folder, copy_file
 from workflow_lib.core.units import plural
+from workflow_lib.models.dropout import use_fast_dropout
 from workflow_lib.models.loading import Pretrained
 from workflow_lib.models.packing import check_packing, enable_packing
 from workflow_lib.models.rows import Rows
@@ -34,6 +35,7 @@ def build_model(store: Store, packed: bool) -> TaskModel:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(derive_seed(spec.training.seed, "head"))
         model = spec.task.learner(spec.head).build_model(Pretrained(store.weights, spec.overrides))
+    use_fast_dropout(model)
     if packed:
         enable_packing(model.net)
     return model.train()

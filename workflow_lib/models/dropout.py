@@ -1,0 +1,31 @@
+"""Dropout for the CPU, where torch's own spends a tenth of a training step drawing random numbers."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+_LEVELS = 2**16
+
+
+def dropout(states: Tensor, probability: float) -> Tensor:
+    """Draws 16 bits an element, from a generator that torch's seeds, so seeding and recompute work as ever."""
+    threshold = round(probability * _LEVELS)
+    if states.device.type != "cpu" or not 0 < threshold < _LEVELS:
+        return functional.dropout(states, probability)
+    bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(-(-states.numel() // 4))
+    kept = bits.view(np.uint16)[: states.numel()] >= threshold
+    mask = np.multiply(kept, _LEVELS / (_LEVELS - threshold), dtype=np.float32)
+    return states * torch.from_numpy(mask).view(states.shape).to(states.dtype)
+
+
+class Dropout(nn.Dropout):
+    def forward(self, input: Tensor) -> Tensor:
+        return dropout(input, self.p) if self.training else input
+
+
+def use_fast_dropout(model: nn.Module) -> None:
+    for parent in list(model.modules()):
+        for name, child in parent.named_children():
+            if type(child) is nn.Dropout:
+                setattr(parent, name, Dropout(child.p).train(child.training))
