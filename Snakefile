@@ -1,4 +1,4 @@
-"""Shardline: from raw files to a trained, scored and auditable model."""
+# Shardline: from raw files to a trained, scored and auditable model.
 
 from snakemake.utils import min_version
 
@@ -11,8 +11,7 @@ min_version("9.27")
 pipeline = Pipeline(workflow)
 layout = pipeline.layout
 run_files = layout.run("{run}")
-STAGE = pipeline.command()
-LAUNCHER = pipeline.command(in_container=False)
+shell.prefix(pipeline.shell_prefix())
 
 
 wildcard_constraints:

@@ -11,13 +11,14 @@ rule convert:
         layout.log("convert", "{dataset}", "{split}", "{part}"),
     benchmark:
         layout.benchmark("convert", "{dataset}", "{split}", "{part}")
+    conda:
+        pipeline.conda_environment
     resources:
         **pipeline.resources(),
     params:
         job=pipeline.param("convert"),
     shell:
-        "{STAGE} convert dataset={wildcards.dataset:q} split={wildcards.split:q} part={wildcards.part:q}"
-        " --log {log:q}"
+        "stage convert dataset={wildcards.dataset:q} split={wildcards.split:q} part={wildcards.part:q}" " --log {log:q}"
 
 
 rule manifest:
@@ -31,10 +32,12 @@ rule manifest:
     benchmark:
         layout.benchmark("manifest", "{dataset}", "{split}")
     localrule: True
+    conda:
+        pipeline.conda_environment
     params:
         job=pipeline.param("manifest"),
     shell:
-        "{STAGE} manifest dataset={wildcards.dataset:q} split={wildcards.split:q} --log {log:q}"
+        "stage manifest dataset={wildcards.dataset:q} split={wildcards.split:q} --log {log:q}"
 
 
 rule validate_part:
@@ -48,12 +51,14 @@ rule validate_part:
         layout.log("validate_part", "{dataset}", "{split}", "{part}"),
     benchmark:
         layout.benchmark("validate_part", "{dataset}", "{split}", "{part}")
+    conda:
+        pipeline.conda_environment
     resources:
         **pipeline.resources(),
     params:
         job=pipeline.param("validate_part"),
     shell:
-        "{STAGE} validate_part dataset={wildcards.dataset:q} split={wildcards.split:q} part={wildcards.part:q}"
+        "stage validate_part dataset={wildcards.dataset:q} split={wildcards.split:q} part={wildcards.part:q}"
         " --log {log:q}"
 
 
@@ -67,12 +72,14 @@ rule validate:
         layout.log("validate", "{dataset}"),
     benchmark:
         layout.benchmark("validate", "{dataset}")
+    conda:
+        pipeline.conda_environment
     resources:
         **pipeline.resources(),
     params:
         job=pipeline.param("validate"),
     shell:
-        "{STAGE} validate dataset={wildcards.dataset:q} --log {log:q}"
+        "stage validate dataset={wildcards.dataset:q} --log {log:q}"
 
 
 rule encode:
@@ -85,10 +92,12 @@ rule encode:
         layout.log("encode", "{dataset}", "{encoding}", "{split}", "{part}"),
     benchmark:
         layout.benchmark("encode", "{dataset}", "{encoding}", "{split}", "{part}")
+    conda:
+        pipeline.conda_environment
     resources:
         **pipeline.resources(),
     params:
         job=pipeline.param("encode"),
     shell:
-        "{STAGE} encode dataset={wildcards.dataset:q} encoding={wildcards.encoding:q} split={wildcards.split:q} part={wildcards.part:q}"
+        "stage encode dataset={wildcards.dataset:q} encoding={wildcards.encoding:q} split={wildcards.split:q} part={wildcards.part:q}"
         " --log {log:q}"

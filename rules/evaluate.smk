@@ -11,13 +11,15 @@ rule predict:
         layout.log("predict", "{run}", "{dataset}", "{split}"),
     benchmark:
         layout.benchmark("predict", "{run}", "{dataset}", "{split}")
+    conda:
+        pipeline.conda_environment
     threads: pipeline.all_cores
     resources:
         **pipeline.resources("predict"),
     params:
         job=pipeline.param("predict"),
     shell:
-        "{STAGE} predict run={wildcards.run:q} dataset={wildcards.dataset:q} split={wildcards.split:q}"
+        "stage predict run={wildcards.run:q} dataset={wildcards.dataset:q} split={wildcards.split:q}"
         " --log {log:q} --cpus {threads}"
 
 
@@ -32,10 +34,12 @@ rule score:
     benchmark:
         layout.benchmark("score", "{run}")
     localrule: True
+    conda:
+        pipeline.conda_environment
     params:
         job=pipeline.param("score"),
     shell:
-        "{STAGE} score run={wildcards.run:q} --log {log:q}"
+        "stage score run={wildcards.run:q} --log {log:q}"
 
 
 rule report:
@@ -49,10 +53,12 @@ rule report:
     benchmark:
         layout.benchmark("report", "{run}")
     localrule: True
+    conda:
+        pipeline.conda_environment
     params:
         job=pipeline.param("report"),
     shell:
-        "{STAGE} report run={wildcards.run:q} --log {log:q}"
+        "stage report run={wildcards.run:q} --log {log:q}"
 
 
 rule compare:
@@ -66,7 +72,9 @@ rule compare:
     benchmark:
         layout.benchmark("compare")
     localrule: True
+    conda:
+        pipeline.conda_environment
     params:
         job=pipeline.param("compare"),
     shell:
-        "{STAGE} compare --log {log:q}"
+        "stage compare --log {log:q}"

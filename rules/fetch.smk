@@ -10,10 +10,12 @@ rule fetch:
     benchmark:
         layout.benchmark("fetch", "{sha256}")
     localrule: True
+    conda:
+        pipeline.conda_environment
     params:
         job=pipeline.param("fetch"),
     shell:
-        "{STAGE} fetch sha256={wildcards.sha256:q} --log {log:q}"
+        "stage fetch sha256={wildcards.sha256:q} --log {log:q}"
 
 
 rule fetch_weights:
@@ -25,10 +27,12 @@ rule fetch_weights:
     benchmark:
         layout.benchmark("fetch_weights", "{source}")
     localrule: True
+    conda:
+        pipeline.conda_environment
     params:
         job=pipeline.param("fetch_weights"),
     shell:
-        "{STAGE} fetch_weights source={wildcards.source:q} --log {log:q}"
+        "stage fetch_weights source={wildcards.source:q} --log {log:q}"
 
 
 rule fetch_tokenizer:
@@ -40,7 +44,9 @@ rule fetch_tokenizer:
     benchmark:
         layout.benchmark("fetch_tokenizer", "{source}")
     localrule: True
+    conda:
+        pipeline.conda_environment
     params:
         job=pipeline.param("fetch_tokenizer"),
     shell:
-        "{STAGE} fetch_tokenizer source={wildcards.source:q} --log {log:q}"
+        "stage fetch_tokenizer source={wildcards.source:q} --log {log:q}"

@@ -12,12 +12,14 @@ rule analyze:
         layout.log("analyze", "{run}"),
     benchmark:
         layout.benchmark("analyze", "{run}")
+    conda:
+        pipeline.conda_environment
     resources:
         **pipeline.resources(),
     params:
         job=pipeline.param("analyze"),
     shell:
-        "{STAGE} analyze run={wildcards.run:q} --log {log:q}"
+        "stage analyze run={wildcards.run:q} --log {log:q}"
 
 
 rule plan:
@@ -30,12 +32,14 @@ rule plan:
         layout.log("plan", "{run}"),
     benchmark:
         layout.benchmark("plan", "{run}")
+    conda:
+        pipeline.conda_environment
     resources:
         **pipeline.resources(),
     params:
         job=pipeline.param("plan"),
     shell:
-        "{STAGE} plan run={wildcards.run:q} --log {log:q}"
+        "stage plan run={wildcards.run:q} --log {log:q}"
 
 
 rule stage:
@@ -48,12 +52,14 @@ rule stage:
         layout.log("stage", "{run}"),
     benchmark:
         layout.benchmark("stage", "{run}")
+    conda:
+        pipeline.conda_environment
     resources:
         **pipeline.resources(),
     params:
         job=pipeline.param("stage"),
     shell:
-        "{STAGE} stage run={wildcards.run:q} --log {log:q}"
+        "stage stage run={wildcards.run:q} --log {log:q}"
 
 
 rule train:
@@ -67,13 +73,15 @@ rule train:
         layout.log("train", "{run}"),
     benchmark:
         layout.benchmark("train", "{run}")
+    conda:
+        pipeline.conda_environment
     threads: pipeline.all_cores
     resources:
         **pipeline.resources("train"),
     params:
         job=pipeline.param("train"),
     shell:
-        "{LAUNCHER} train run={wildcards.run:q} --log {log:q} --cpus {threads}"
+        "launch train run={wildcards.run:q} --log {log:q} --cpus {threads}"
 
 
 rule trial:
@@ -86,10 +94,12 @@ rule trial:
         layout.log("trial", "{run}"),
     benchmark:
         layout.benchmark("trial", "{run}")
+    conda:
+        pipeline.conda_environment
     threads: pipeline.all_cores
     resources:
         **pipeline.resources("trial"),
     params:
         job=pipeline.param("trial"),
     shell:
-        "{LAUNCHER} trial run={wildcards.run:q} --log {log:q} --cpus {threads}"
+        "launch trial run={wildcards.run:q} --log {log:q} --cpus {threads}"

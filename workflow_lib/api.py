@@ -20,7 +20,7 @@ class PreparedRun:
     def __init__(self, name: str, configfile: str | Path | None = None) -> None:
         config = load_config([Path(configfile)] if configfile else [])
         self._batching = config.run(name).batching
-        self._store = Store.of_run(Layout(Path(config.results)), name)
+        self._store = Store.of_run(Layout(Path(config.results).absolute()), name)
 
     def batches(self, rank: int = 0, world_size: int = 1) -> BatchGenerator:
         return trainer.open_batches(self._store, self._batching, rank, Topology(world_size))

@@ -62,7 +62,7 @@ class RunSettings(Settings):
     batching: BatchingSettings = BatchingSettings()
     training: TrainingSettings = TrainingSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
-    parallel: AnyEngine = Field(default=None, validate_default=True)  # type: ignore[assignment]
+    parallel: AnyEngine = Field(default=None, validate_default=True)
     staging: StagingSettings = StagingSettings()
     watchdog: WatchdogSettings = WatchdogSettings()
     resources: GpuResources = GpuResources()

@@ -52,16 +52,22 @@ class Pipeline:
         """On a cluster the allocation decides instead."""
         return int(self._workflow.cores) if self._workflow.local_exec and self._workflow.is_main_process else 1
 
-    def command(self, *, in_container: bool = True) -> str:
-        """Every shell line starts with this. Only a cluster job's own Snakemake adds the site's set-up."""
-        stage = [sys.executable, "-m", "workflow_lib.stages", str(self._frozen)]
-        if not self._workflow.remote_exec:
-            return f"exec {shlex.join(stage)}"
-        cluster = self._snapshot.config.cluster
-        # `module` and conda's scripts read unset variables.
-        setup = f"set +u; source {shlex.quote(str(Path(cluster.setup).absolute()))}; " if cluster.setup else ""
-        container = f"{cluster.container} " if cluster.container and in_container else ""
-        return f"{setup}exec {container}{shlex.join(stage)} --on-cluster"
+    def shell_prefix(self) -> str:
+        """Defines the two commands of the rules' shell lines. `launch` stays outside the container, with srun."""
+        python = shlex.join([sys.executable, "-m", "workflow_lib.stages", str(self._frozen)])
+        cluster, setup, container = self._snapshot.config.cluster, "", ""
+        if self._workflow.remote_exec:
+            python += " --on-cluster"
+            container = cluster.container or ""
+            setup = f"source {shlex.quote(str(Path(cluster.setup).absolute()))};" if cluster.setup else ""
+        # No `set -u`: `module` and conda's scripts read unset variables.
+        prefix = f'set -eo pipefail; {setup} stage() {{ exec {container} {python} "$@"; }}; '
+        prefix += f'launch() {{ exec {python} "$@"; }}; '
+        return prefix.replace("{", "{{").replace("}", "}}")
+
+    def conda_environment(self, wildcards: Any) -> str | None:
+        """Every rule runs where Shardline is installed. With `--use-conda`, that environment is activated too."""
+        return sys.prefix if Path(sys.prefix, "conda-meta").is_dir() else None
 
     def prepared(self) -> list[str]:
         layout, config = self.layout, self._snapshot.config

@@ -23,7 +23,7 @@ include: SNAKEFILE
 
 def create_project(folder: Path) -> None:
     files = [path.relative_to(WORKFLOW) for name in ("config", "profiles") for path in visible_files(WORKFLOW / name)]
-    if taken := [name for name in ("Snakefile", "slurm", *files) if os.path.lexists(folder / name)]:
+    if taken := [name for name in (Path("Snakefile"), Path("slurm"), *files) if os.path.lexists(folder / name)]:
         raise ShardlineError(f"{folder / taken[0]} exists already, and nothing was written. Choose another folder.")
     for name in files:
         copy_file(WORKFLOW / name, folder / name)

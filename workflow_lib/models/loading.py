@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from transformers import AutoConfig, PreTrainedModel
@@ -27,7 +27,6 @@ class Pretrained:
                 f"transformers has no {auto_class.__name__} for models of the type '{config.model_type}'. "
                 "Choose another model.name for this task."
             )
-        model: PreTrainedModel
         model, loaded = auto_class.from_pretrained(
             self.folder,
             config=config,
@@ -41,7 +40,7 @@ class Pretrained:
                 f"The pretrained weights lack {lost[0]} and {len(lost) - 1} more, or have other shapes. "
                 "Check that model.overrides does not change the model's size."
             )
-        return model
+        return cast(PreTrainedModel, model)
 
 
 def reset_head(model: PreTrainedModel) -> None:

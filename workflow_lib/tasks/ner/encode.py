@@ -94,6 +94,7 @@ class NerEncoder(Encoder):
     def _pieces(self, encoding: Encoding, words: int) -> list[list[int]]:
         pieces: list[list[int]] = [[] for _ in range(words)]
         for token, word in zip(encoding.ids, encoding.word_ids, strict=True):
+            assert word is not None, "only special tokens have no word, and none was added"
             pieces[word].append(token)
         for word_pieces in pieces:
             if not word_pieces:

@@ -1,0 +1,219 @@
+"""`snakemake --profile slurm` on the real cluster. It has no network, as compute nodes often have none."""
+
+import json
+import os
+import re
+import shutil
+import signal
+
+import pytest
+import yaml
+from huggingface_hub import snapshot_download
+
+from tests.cluster.slurm import Cluster
+from tests.support.project import NO_DROPOUT, assert_agree, merged, wait_for
+from workflow_lib.controller.project import WORKFLOW
+from workflow_lib.models.files import TOKENIZER_FILES, WEIGHT_FILES
+from workflow_lib.training.attempts import Outcome
+
+pytestmark = pytest.mark.slurm
+
+SITE = {"cpu_partition": "cpu", "gpu_partition": "gpu", "gpu_jobs": {"cpus_per_rank": 1}}
+PROFILE = [
+    "--profile",
+    "slurm",
+    "--slurm-init-seconds-before-status-checks",
+    "1",
+    "--seconds-between-status-checks",
+    "1",
+]
+TRAINED = "results/runs/tagger/steps.jsonl"
+TWO_NODES = {"parallel": {"nodes": 2}, "resources": {"gpus_per_node": 1}}
+
+
+def start_cluster(tmp_path_factory, **options):
+    if os.geteuid() or not shutil.which("slurmctld", path=f"{os.environ['PATH']}:/usr/sbin"):
+        pytest.skip("needs root and SLURM: make test-slurm")
+    return Cluster(tmp_path_factory.mktemp("cluster"), **options)
+
+
+@pytest.fixture(scope="module")
+def shared_cluster(tmp_path_factory):
+    with start_cluster(tmp_path_factory) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(shared_cluster):
+    yield shared_cluster
+    shared_cluster.cancel_everything()
+
+
+def move_to(cluster, project, **site):
+    project.prefix, project.env = [*cluster.prefix, f"--wdns={project.root}"], cluster.env
+    project.write("slurm/cluster.yaml", yaml.safe_dump(merged(SITE, site)))
+    return project
+
+
+def prepare(project):
+    """Without the queue, which the first test covers: each job there starts Snakemake twice more."""
+    project.prepare().execute("analyze", run="tagger")
+    project.snakemake("--touch", "prepare")
+    return project
+
+
+def submit(project, *arguments):
+    return project.start("snakemake", *arguments, *PROFILE)
+
+
+def jobs_of(cluster, project, rule=""):
+    return [job for job in cluster.jobs(f"rule_{rule}") if job["workdir"] == str(project.root)]
+
+
+def assert_every_step_once(project, steps):
+    assert [step["step"] for step in project.steps()] == list(range(1, steps + 1))
+
+
+def test_the_default_config_runs_from_a_fresh_folder(cluster, project):
+    default = (WORKFLOW / "config/config.yaml").read_text()
+    snapshot_download(
+        yaml.safe_load(default)["runs"]["tagger"]["model"]["name"], allow_patterns=WEIGHT_FILES + TOKENIZER_FILES
+    )
+    project.finish(project.start("shardline", "init", "fresh"))
+    project.root /= "fresh"
+    move_to(cluster, project, account="lab", gpu_jobs={"gpus_per_node": 0, "cpus_per_rank": 2})
+    assert (project.root / "config/config.yaml").read_text() == default
+    project.finish(submit(project), seconds=1200)
+
+    metrics = json.loads((project.root / "results/runs/tagger/metrics.json").read_text())
+    assert metrics["sample"]["test"]["lenient"]["f1"] > 0.75
+    jobs = jobs_of(cluster, project)
+    assert {job["comment"].removeprefix("rule_").partition("_wildcards")[0] for job in jobs} == {
+        *("convert", "validate_part", "validate", "encode", "analyze", "plan", "stage", "train", "predict")
+    }
+    assert {(job["state"], job["partition"], job["account"]) for job in jobs} == {("COMPLETED", "cpu", "lab")}
+    assert "Nothing to be done" in project.finish(submit(project))
+
+
+def test_two_nodes_of_two_ranks_agree_with_one_rank_and_stage_only_their_half(cluster, make_project, tmp_path):
+    lanes = {**NO_DROPOUT, "batching": {"lanes": 2}}
+    alone = make_project("alone", **lanes).prepare().train()
+    project = make_project("spread", **lanes).with_plugin(record=True)
+    project.write("modules.sh", 'export FROM_SETUP="yes$NEVER_SET"\n')
+    move_to(cluster, project, setup="modules.sh", container="unshare --ipc env IN_CONTAINER=yes").configure(
+        parallel={"nodes": 2, "ranks_per_node": 2},
+        resources={"gpus_per_node": 2, "gpu_type": "fake", "time": "30m", "memory_gb": 3},
+        staging={"partition_by": "local", "dir": f"{tmp_path}/disks/$SLURMD_NODENAME"},
+    )
+    prepare(project).finish(submit(project))
+    assert_agree(project.steps(), alone.steps())
+    (job,) = jobs_of(cluster, project, "train")
+    assert [job[key] for key in ("partition", "nodes", "gres", "limit", "memory")] == [
+        "gpu",
+        "2",
+        "gres:gpu:fake:2",
+        "30:00",
+        "3000M",
+    ]
+    assert {(job["nodes"], job["gres"]) for job in jobs_of(cluster, project, "predict")} == {("1", "gres:gpu:fake:1")}
+
+    total = sum(block["bytes"] for block in json.loads(project.files.staging.read_text())["blocks"])
+    sizes = [
+        sum(path.stat().st_size for path in (tmp_path / "disks" / node).glob("*/blocks/*")) for node in ("n1", "n2")
+    ]
+    assert sum(sizes) == total
+    assert all(0.4 < size / total < 0.6 for size in sizes)
+    for rank, node in enumerate(["n1", "n1", "n2", "n2"]):
+        facts = json.loads((project.root / f"rank-{rank}.json").read_text())
+        assert set(re.findall(r"/disks/(\w+)/", facts["maps"])) == {node}
+        assert f"{project.store.root}/data" not in facts["maps"]
+        variables = ("SLURMD_NODENAME", "WORLD_SIZE", "CUDA_VISIBLE_DEVICES", "FROM_SETUP", "IN_CONTAINER")
+        assert [facts["env"][name] for name in variables] == [node, "4", "0,1", "yes", "yes"]
+
+    project.configure(training={"learning_rate": 1e-3}).finish(submit(project, TRAINED))
+    assert project.attempts()[0].log.read_text().count("copied 0 B and reused") == 2
+
+    project.configure(training={"learning_rate": 3e-3}).finish(submit(project, TRAINED))
+    last = jobs_of(cluster, project, "train")[-1]
+    assert [last[key] for key in ("partition", "nodes", "gres")] == ["cpu", "1", "N/A"], (
+        "a finished run asks for no GPU"
+    )
+    assert project.outcomes() == ["finished"]
+
+
+def test_a_preempted_training_finishes_from_the_one_command(cluster, project):
+    move_to(cluster, project).configure(**TWO_NODES, batching={"workers": 1}).with_plugin(sleep=1)
+    controller = submit(prepare(project), TRAINED)
+    wait_for(lambda: project.steps_so_far() >= 4, "step 4")
+    # Jobs read the frozen config, so not even this reaches the requeued one.
+    project.write("config/config.yaml", "broken: [")
+    cluster.call("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=sleep 2")
+    wait_for(lambda: project.outcomes()[0], "the attempt to end")
+    project.set_faults()
+    project.finish(controller)
+
+    first = Outcome.read(project.attempts()[0].outcome)
+    assert (project.outcomes(), len(jobs_of(cluster, project, "train"))) == (["stopped", "finished"], 1)
+    assert "TERM" in first.message
+    assert [stretch["first_step"] for stretch in project.provenance()["stretches"]] == [1, first.last_checkpoint + 1]
+    assert_every_step_once(project, 20)
+
+
+def test_a_training_and_its_controller_both_outlast_their_time_limits(cluster, project):
+    move_to(cluster, project, controller_time="2m").configure(resources={"time": "1m"}, training={"epochs": 9})
+    prepare(project.with_plugin(sleep=1))
+    assert "Submitted the controller as job" in project.finish(
+        project.start("shardline", "submit", TRAINED, *PROFILE[2:])
+    )
+    assert "already controls this folder" in project.finish(project.start("shardline", "submit"), status=1)
+    wait_for(lambda: not cluster.call("squeue", "-h"), "the workflow to end", seconds=900)
+
+    log = (project.root / "shardline-controller.log").read_text()
+    assert_every_step_once(project, 90)
+    assert "Resubmitting, to go on after step" in log
+    assert "takes over" in log
+    *unfinished, last = project.outcomes()
+    assert (set(unfinished), last) == ({"stopped"}, "finished")
+    assert "time limit" in Outcome.read(project.attempts()[0].outcome).message
+    assert "TIMEOUT" not in {job["state"] for job in cluster.jobs()}
+
+
+def test_after_the_controller_is_killed_the_user_is_told_what_runs_and_no_twin_starts(cluster, project):
+    controller = submit(prepare(move_to(cluster, project).with_plugin(sleep=2)), TRAINED)
+    wait_for(lambda: project.steps_so_far() >= 2, "step 2")
+    os.killpg(controller.pid, signal.SIGKILL)
+    controller.wait()
+    (job,) = jobs_of(cluster, project, "train")
+    output = project.finish(submit(project, TRAINED), status=1)
+    assert f"{job['id']}  running  train_wildcards_tagger" in output
+    assert f"scancel {job['id']}" in output
+    assert f"SLURM job {job['id']} " in project.finish(project.start_stage(), status=1)
+
+    cluster.cancel_everything()
+    project.set_faults()
+    assert "Clearing its lock" in project.finish(submit(project, TRAINED))
+    assert project.outcomes() == ["stopped", "finished"]
+    assert_every_step_once(project, 20)
+
+
+def test_a_job_that_was_given_gpus_and_sees_none_fails_once(cluster, project):
+    move_to(cluster, project).configure(parallel={"device": "auto", "nodes": 2})
+    output = prepare(project).finish(submit(project, TRAINED), status=1)
+    assert re.search(r"tagger failed, and is not resubmitted:\nNode n\d: This job was given GPUs, but torch", output)
+    assert (project.outcomes(), len(jobs_of(cluster, project, "train"))) == (["failed"], 1)
+
+
+def test_a_stall_on_another_node_is_named_and_tried_only_twice_without_progress(cluster, project):
+    move_to(cluster, project).configure(**TWO_NODES, watchdog={"step_minutes": 0.1}).with_plugin(rank=1, hang_at=1)
+    output = prepare(project).finish(submit(project, TRAINED), status=1)
+    assert "2 attempts in a row saved no new checkpoint" in output
+    assert "Rank 1 on n2 is stuck at step 1, phase 'forward'" in output
+    assert project.outcomes() == ["stalled", "stalled"]
+
+
+def test_a_trial_runs_on_a_cluster_with_an_accounting_database(tmp_path_factory, project):
+    with start_cluster(tmp_path_factory, accounting=True) as cluster:
+        move_to(cluster, project, account="lab").configure(**merged(TWO_NODES, {"resources": {"qos": "long"}}))
+        assert "The trial of tagger passed" in prepare(project).finish(project.start("shardline", "trial", "tagger"))
+        columns = "--format=account,qos,partition,nnodes,timelimit,state"
+        assert cluster.call("sacct", "-nPX", columns) == "lab|long|gpu|2|00:20:00|COMPLETED"

@@ -1,0 +1,65 @@
+import logging
+import os
+import tempfile
+from pathlib import Path
+
+# Before torch is imported: tests run side by side, and bit-for-bit results need a fixed thread count.
+os.environ["OMP_NUM_THREADS"] = "1"
+
+import pytest
+from hypothesis import settings
+
+pytest.register_assert_rewrite("tests.support", "tests.cluster")
+
+from tests.support.cli import shardline  # noqa: E402, F401 - a fixture
+from tests.support.models import save_tiny_model  # noqa: E402
+from tests.support.project import Project  # noqa: E402
+
+settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
+settings.load_profile("repeatable")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--corpora", default="", help="the folder that holds the public corpora")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"CI allows no skipped test: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def corpora(request):
+    folder = request.config.getoption("--corpora")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("give the corpora's folder: make test-corpora CORPORA=...")
+    return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def tiny_bert(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("models") / "tiny-bert", "bert")
+
+
+@pytest.fixture
+def make_project(tmp_path, tiny_bert, monkeypatch):
+    """Each project has a store of its own. The node cache is the test's own too."""
+    (tmp_path / "tmp").mkdir()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    return lambda name, **blocks: Project(tmp_path / name, tiny_bert).configure(**blocks)
+
+
+@pytest.fixture
+def project(make_project):
+    return make_project("project")
+
+
+@pytest.fixture(autouse=True)
+def _logs_reach_caplog(caplog):
+    logger = logging.getLogger("workflow_lib")
+    logger.handlers, logger.propagate = [], True
+    caplog.set_level(logging.INFO, logger="workflow_lib")

@@ -1,0 +1,268 @@
+"""A project folder for a test: through the real commands, or stage by stage in this process."""
+
+import contextlib
+import copy
+import json
+import os
+import re
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import torch
+import yaml
+from safetensors.torch import load_file
+
+from tests.support.models import SAMPLE
+from workflow_lib.config.loading import load_config
+from workflow_lib.config.snapshot import DigestCache, Snapshot
+from workflow_lib.controller.project import create_project
+from workflow_lib.core.errors import ShardlineError
+from workflow_lib.core.layout import Layout
+from workflow_lib.stages import train as train_stage
+from workflow_lib.stages.jobs import JOBS, Context
+from workflow_lib.stages.jobs.data import Encoding
+from workflow_lib.training.attempts import Attempt, Outcome
+from workflow_lib.training.loop import run_rank
+from workflow_lib.training.node_data import staged_data
+from workflow_lib.training.pulse import Pulse
+from workflow_lib.training.steplog import read_lines
+from workflow_lib.training.store import Store
+from workflow_lib.training.world import World
+
+BIN = Path(sys.executable).parent
+NO_DROPOUT = {"model": {"overrides": {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}}}
+SENTENCES = {"train": 73, "validation": 9, "test": 14}
+"""In steps of 8, an epoch has 10 steps, and its last has one sample."""
+
+
+def sample_text(split, count, start=0):
+    return "".join(f"{block}\n\n" for block in (SAMPLE / f"{split}.tsv").read_text().split("\n\n")[start:][:count])
+
+
+def merged(base, update):
+    result = copy.deepcopy(base)
+    for key, value in update.items():
+        nested = isinstance(value, dict) and isinstance(result.get(key), dict)
+        result[key] = merged(result[key], value) if nested else value
+    return result
+
+
+def in_this_process(terminated=None):
+    """A launcher that runs the one rank here, without the seconds that starting torch takes."""
+
+    def launch(attempt, orders, progress):
+        with staged_data(orders, 0, "here", lambda: None) as staged:
+            pulse = Pulse(None, 0, orders.placement.watchdog)
+            return run_rank(attempt, orders, World(torch.device("cpu")), pulse, staged, terminated or threading.Event())
+
+    return launch
+
+
+def one_step(project):
+    """An attempt that is told to end as soon as it starts."""
+    (terminated := threading.Event()).set()
+    with contextlib.suppress(ShardlineError):
+        project.train(in_this_process(terminated))
+    assert project.outcomes()[-1] in ("stopped", "finished")
+    return project
+
+
+def wait_for(condition, what, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.05)
+    return result
+
+
+def assert_agree(ours, theirs):
+    """As the design defines it, and gradient norms too."""
+    assert len(ours) == len(theirs) >= 20
+    for one, other in zip(ours, theirs, strict=True):
+        assert (one["step"], one["batch_digest"]) == (other["step"], other["batch_digest"])
+        assert abs(one["loss"] - other["loss"]) < 1e-4, (one, other)
+        assert abs(one["grad_norm"] - other["grad_norm"]) < 1e-3 * other["grad_norm"], (one, other)
+
+
+def assert_same_bits(project, other):
+    ours, theirs = project.weights(), other.weights()
+    assert ours.keys() == theirs.keys()
+    assert all(torch.equal(ours[name], theirs[name]) for name in ours)
+    assert [{**step, "seconds": 0} for step in project.steps()] == [{**step, "seconds": 0} for step in other.steps()]
+
+
+class Project:
+    def __init__(self, root, model):
+        self.root = root
+        self.layout = Layout(root / "results")
+        self.prefix, self.env = [], {}
+        create_project(root)
+        for split, count in SENTENCES.items():
+            self.write(f"data/{split}.tsv", sample_text(split, count))
+        self.config = {
+            "datasets": {"news": {"format": "conll", "splits": {split: f"data/{split}.tsv" for split in SENTENCES}}},
+            "runs": {
+                "tagger": {
+                    "model": {"name": str(model)},
+                    "task": {"kind": "ner"},
+                    "data": {"datasets": ["news"]},
+                    "batching": {"global_batch_size": 8, "cutoff_len": 128, "workers": 0},
+                    "training": {"epochs": 2, "learning_rate": 3e-3},
+                    "parallel": {"device": "cpu"},
+                }
+            },
+        }
+
+    def write(self, name, text):
+        (self.root / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.root / name).write_text(text)
+        return self.root / name
+
+    def configure(self, top=None, **blocks):
+        """Merges `blocks` into the run, and `top` into the whole config."""
+        self.config = merged(self.config, merged(top or {}, {"runs": {"tagger": blocks}}))
+        self.write("config/config.yaml", yaml.safe_dump(self.config, sort_keys=False))
+        return self
+
+    def with_plugin(self, **faults):
+        """Trains with the task in `faulty.py`, which misbehaves on cue."""
+        self.write("faulty.py", Path(__file__).with_name("faulty.py").read_text())
+        self.set_faults(**faults)
+        return self.configure({"plugins": ["faulty"]}, task={"kind": "faulty_ner"})
+
+    def set_faults(self, **faults):
+        self.write("faults.json", json.dumps(faults))
+
+    # The real commands
+
+    def start(self, program, *arguments):
+        """Its output goes to `process.log`."""
+        log = self.root / f"{Path(program).name}-{time.monotonic_ns()}.out"
+        env = os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}", "COLUMNS": "200"} | self.env
+        with log.open("w") as file:
+            process = subprocess.Popen(
+                [*self.prefix, program, *map(str, arguments)],
+                cwd=self.root, env=env, stdin=subprocess.DEVNULL, stdout=file, stderr=file,
+                start_new_session=True,
+            )
+        process.log = log
+        return process
+
+    def finish(self, process, status=0, seconds=600):
+        try:
+            process.wait(seconds)
+        finally:
+            if process.poll() is None:
+                os.killpg(process.pid, 9)
+        output = process.log.read_text()
+        assert process.returncode == status, output
+        return output
+
+    def snakemake(self, *arguments, status=0):
+        return self.finish(self.start("snakemake", *arguments, "--cores", "2"), status)
+
+    def would_run(self, *arguments):
+        """The rules that a dry run lists, each with its wildcards' values."""
+        blocks = re.findall(r"^(?:local)?rule (\w+):\n((?: +.*\n)*)", self.snakemake("-n", *arguments), re.MULTILINE)
+        jobs = [(rule, re.search(r"wildcards: (.*)", block)) for rule, block in blocks if rule != "all"]
+        wanted = r"(?:dataset|split|run)=([^,]+)"
+        return {" ".join([rule, *(sorted(re.findall(wanted, match[1])) if match else [])]) for rule, match in jobs}
+
+    def start_stage(self, stage="train"):
+        """As its rule's shell line would."""
+        with contextlib.chdir(self.root):
+            frozen = self.snapshot().freeze()
+        arguments = [frozen, stage, "run=tagger", "--log", f"{stage}.log"]
+        return self.start(sys.executable, "-m", "workflow_lib.stages", *arguments)
+
+    # Stage by stage, in this process
+
+    def snapshot(self):
+        with contextlib.chdir(self.root):
+            return Snapshot.take(load_config(), DigestCache())
+
+    def execute(self, stage, snapshot=None, **wildcards):
+        snapshot = snapshot or self.snapshot()
+        with contextlib.chdir(self.root):
+            JOBS[stage].of(snapshot, **wildcards).execute(Context(snapshot.layout))
+
+    def parts(self):
+        datasets = self.snapshot().config.datasets.items()
+        return [
+            {"dataset": name, "split": split, "part": str(part)}
+            for name, dataset in datasets
+            for split in dataset.splits
+            for part in range(dataset.parts)
+        ]
+
+    def convert(self):
+        snapshot, parts = self.snapshot(), self.parts()
+        for part in parts:
+            self.execute("convert", snapshot, **part)
+        for dataset, split in dict.fromkeys((part["dataset"], part["split"]) for part in parts):
+            self.execute("manifest", snapshot, dataset=dataset, split=split)
+        return self
+
+    def validate(self):
+        snapshot = self.snapshot()
+        for part in self.parts():
+            self.execute("validate_part", snapshot, **part)
+        for dataset in snapshot.config.datasets:
+            self.execute("validate", snapshot, dataset=dataset)
+        return self
+
+    def prepare(self):
+        snapshot = self.convert().validate().snapshot()
+        for name, run in snapshot.config.runs.items():
+            self.execute("fetch_weights", snapshot, source=run.model.weights_source.slug)
+            self.execute("fetch_tokenizer", snapshot, source=run.model.tokenizer_source.slug)
+            for part in self.parts():
+                self.execute("encode", snapshot, encoding=Encoding.of(run).slug, **part)
+            self.execute("plan", snapshot, run=name)
+            self.execute("stage", snapshot, run=name)
+        return self
+
+    def train(self, launcher=None, run="tagger"):
+        snapshot = self.snapshot()
+        with contextlib.chdir(self.root):
+            job = JOBS["train"].of(snapshot, run=run)
+            train_stage.train(job, Context(snapshot.layout), launcher or in_this_process())
+        return self
+
+    def evaluate(self):
+        snapshot = self.snapshot()
+        for dataset, split in snapshot.config.held_out("tagger"):
+            self.execute("predict", snapshot, run="tagger", dataset=dataset, split=split)
+        self.execute("score", snapshot, run="tagger")
+        return json.loads(self.files.metrics.read_text())
+
+    # What it left
+
+    @property
+    def files(self):
+        return self.layout.run("tagger")
+
+    @property
+    def store(self):
+        return Store.of_run(self.layout, "tagger")
+
+    def steps(self):
+        return list(read_lines(self.files.steps))
+
+    def steps_so_far(self):
+        return len(list(read_lines(self.store.steps))) if self.files.plan.exists() else 0
+
+    def weights(self):
+        return load_file(self.files.model / "model.safetensors")
+
+    def provenance(self):
+        return json.loads((self.files.model / "provenance.json").read_text())
+
+    def attempts(self):
+        return Attempt.all(self.store.attempts)
+
+    def outcomes(self):
+        return [Outcome.read(one.outcome).kind if one.outcome.exists() else None for one in self.attempts()]

@@ -1,0 +1,66 @@
+"""Real corpora, against their published counts and scores."""
+
+import json
+
+import pytest
+import yaml
+
+from workflow_lib.controller.project import WORKFLOW
+
+pytestmark = pytest.mark.corpora
+
+COUNTS = {
+    "ncbi-disease/train.tsv": (5432, 136086, 5145),
+    "ncbi-disease/devel.tsv": (923, 23969, 787),
+    "ncbi-disease/test.tsv": (940, 24497, 960),
+    "wnut17/wnut17train.conll": (3394, 62730, 1975),
+    "wnut17/emerging.dev.conll": (1009, 15733, 836),
+    "wnut17/emerging.test.annotated": (1287, 23394, 1079),
+    "resume-ner/train.char.bmes": (3821, 124099, 13440),
+    "resume-ner/dev.char.bmes": (463, 13890, 1497),
+    "resume-ner/test.char.bmes": (477, 15100, 1630),
+}
+WNUT_F1 = {
+    "uh_ritual": ("41.86", "41.86"),
+    "spinningbytes.txt": ("40.78", "41.31"),
+    "arcada": ("39.98", "39.98"),
+    "drexel_cci": ("26.30", "26.30"),
+}
+
+
+def counts(report):
+    return report["samples"], report["tokens"], report["entities"]
+
+
+@pytest.mark.parametrize("name", COUNTS)
+def test_counts_are_the_published_ones(shardline, corpora, name):
+    result = shardline("validate", corpora / name, "--json")
+    assert (result.status, counts(result.json)) == (0, COUNTS[name])
+
+
+@pytest.mark.parametrize("name", WNUT_F1)
+def test_the_wnut_submissions_score_as_published(shardline, corpora, name):
+    folder = corpora / "wnut17"
+    scores = shardline("score", folder / "emerging.test.annotated", folder / "submissions" / name, "--json").json
+    assert tuple(f"{100 * scores[mode]['f1']:.2f}" for mode in ("lenient", "strict")) == WNUT_F1[name]
+
+
+@pytest.mark.parametrize(("example", "folder"), [("ncbi-disease", "ncbi-disease"), ("wnut17", "wnut17")])
+def test_the_examples_run_from_the_mirror_with_every_entity_scored(project, corpora, example, folder):
+    config = yaml.safe_load((WORKFLOW / f"config/examples/{example}.yaml").read_text())
+    (dataset,) = config["datasets"]
+    (run,) = config["runs"].values()
+    run["model"]["name"] = "google/bert_uncased_L-2_H-128_A-2"
+    run["training"] = {"max_steps": 10}
+    project.write(
+        "example.yaml", yaml.safe_dump({**config, "runs": {"tagger": run}, "mirror": str(corpora)}, sort_keys=False)
+    )
+    project.snakemake("--configfile", "example.yaml")
+
+    expected = [found for name, found in COUNTS.items() if name.startswith(folder)]
+    report = json.loads(project.layout.validation(dataset).read_text())
+    assert [counts(split) for split in report["splits"].values()] == expected
+    assert project.store.plan.targets.sum() == expected[0][1]
+    metrics = json.loads(project.files.metrics.read_text())[dataset]
+    assert [scores["lenient"]["support"] for scores in metrics.values()] == [found[2] for found in expected[1:]]
+    assert len(project.provenance()["weights"]["commit"]) == 40

@@ -1,0 +1,31 @@
+import re
+
+import pytest
+
+from workflow_lib.config.reference import reference
+from workflow_lib.controller.project import WORKFLOW
+
+PAGES = [WORKFLOW / "README.md", *sorted(WORKFLOW.glob("docs/*.md"))]
+LOOPS = re.findall(r"```python\n(.*?)```", (WORKFLOW / "docs/own-loop.md").read_text(), re.DOTALL)
+
+
+def test_the_config_reference_is_current():
+    assert (WORKFLOW / "docs/configuration.md").read_text() == reference(), "run `make docs`"
+    assert "| None" not in reference(), "every setting needs a docstring"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("code", LOOPS, ids=["plain", "accelerate", "lightning"])
+def test_the_documented_loops_train_every_step(project, monkeypatch, code):
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    monkeypatch.chdir(project.configure(batching={"workers": 1, "micro_batch_size": 5}).prepare().root)
+    steps = []
+    with register_optimizer_step_post_hook(lambda *_: steps.append(1)):
+        exec(code, {})
+    assert len(steps) == 20

@@ -1,0 +1,123 @@
+import json
+from itertools import accumulate
+
+import pytest
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+
+from tests.support.models import save_tiny_model
+from tests.support.project import sample_text
+from workflow_lib.core.errors import ShardlineError
+from workflow_lib.core.records import Record, TaggedText
+from workflow_lib.models.rows import Rows
+from workflow_lib.models.settings import TokenizerReceipt
+from workflow_lib.models.tokenizer import open_tokenizer
+from workflow_lib.tasks.ner.encode import NerEncoder, plan_windows
+
+RECEIPT = TokenizerReceipt(name="", commit=None, files={}, vocabulary=999, pad_id=0, unknown_id=1, max_length=None)
+
+
+def encode(tokenizer, words, cutoff_len=64):
+    encoder = NerEncoder(tokenizer, RECEIPT, [], cutoff_len, 0.125)
+    return next(encoder.encode([Record(0, 0, 1, TaggedText(words, [], []))])), +encoder.counts
+
+
+@given(data=st.data(), room=st.integers(1, 30), share=st.floats(0, 0.4))
+def test_windows_own_every_word_once_and_fit(data, room, share):
+    bounds = [0, *accumulate(data.draw(st.lists(st.integers(1, room), min_size=1, max_size=60)))]
+    windows = list(plan_windows(bounds, room, int(room * share)))
+    assert [word for window in windows for word in window.owned] == list(range(len(bounds) - 1))
+    for seen, owned in windows:
+        assert seen.start <= owned.start < owned.stop <= seen.stop
+        assert bounds[seen.stop] - bounds[seen.start] <= room
+    assert (len(windows) == 1) == (bounds[-1] <= room)
+
+
+@pytest.mark.parametrize("splitter", [pre_tokenizers.ByteLevel(add_prefix_space=False), pre_tokenizers.Metaspace()])
+def test_words_get_the_pieces_that_they_have_in_running_text(splitter):
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = splitter
+    tokenizer.train_from_iterator(["a cat in Oslo", "Oslo is in it"], trainers.BpeTrainer(show_progress=False))
+    (sample,), _ = encode(tokenizer, ["in", "Oslo"])
+    assert (sample["input_ids"], sample["word_starts"]) == (
+        tokenizer.encode("in Oslo").ids,
+        [0, len(tokenizer.encode("in"))],
+    )
+
+
+def test_odd_words_keep_their_place_and_are_counted(tiny_bert):
+    tokenizer = open_tokenizer(tiny_bert)
+    samples, counts = encode(tokenizer, ["\u200b", "[SEP]", "q" * 50], cutoff_len=16)
+    assert sum(len(sample["word_starts"]) for sample in samples) == 3
+    assert all(sample["input_ids"].count(tokenizer.token_to_id("[SEP]")) == 1 for sample in samples)
+    assert counts == {
+        "words with no token, given the unknown token": 1,
+        "words cut to cutoff_len": 1,
+        "records split into windows": 1,
+    }
+
+
+def test_long_text_is_trained_predicted_and_scored_whole(project):
+    long = "".join("Oslo\tB-LOC\n" if number in (2, 290) else "the\tO\n" for number in range(300))
+    project.write("data/test.tsv", long)
+    project.write("data/train.tsv", sample_text("train", 20) + long)
+    metrics = project.configure(batching={"cutoff_len": 64}).prepare().train().evaluate()
+    (prediction,) = map(json.loads, project.files.predictions("news", "test").read_text().splitlines())
+    words = sum(bool(line) for line in (project.root / "data/train.tsv").read_text().splitlines())
+    assert (metrics["news"]["test"]["lenient"]["support"], len(prediction["words"])) == (2, 300)
+    assert project.store.plan.targets.sum() == words
+
+
+def test_a_tiny_model_learns_its_data_and_transformers_pipeline_agrees(project, shardline):
+    project.write("data/train.tsv", text := sample_text("train", 16))
+    project.write("data/validation.tsv", text)
+    metrics = project.configure(training={"epochs": 60, "learning_rate": 1e-2}).prepare().train().evaluate()
+    assert metrics["news"]["validation"]["strict"]["f1"] == 1
+
+    predictions = project.files.predictions("news", "test")
+    scored = shardline("score", project.root / "data/test.tsv", predictions.with_suffix(".conll"), "--json")
+    assert scored.json == metrics["news"]["test"]
+    assert 0 < scored.json["lenient"]["f1"] < 1
+
+    tagger = transformers.pipeline("token-classification", str(project.files.model), aggregation_strategy="first")
+    rows = [json.loads(line) for line in project.files.predictions("news", "validation").read_text().splitlines()]
+    for row in filter(lambda row: all(word.isalnum() or len(word) == 1 for word in row["words"]), rows):
+        sentence = " ".join(row["words"])
+        found = [(entity["entity_group"], sentence[entity["start"] : entity["end"]]) for entity in tagger(sentence)]
+        assert found == [(span["label"], span["text"]) for span in row["spans"]]
+
+
+def test_max_steps_zero_scores_a_model_as_it_is(make_project):
+    trained = make_project("trained", training={"epochs": 10, "learning_rate": 1e-2}).prepare().train()
+    scored = make_project("scored", model={"name": str(trained.files.model)}, training={"epochs": None, "max_steps": 0})
+    del scored.config["datasets"]["news"]["splits"]["train"]
+    assert scored.configure().prepare().train().evaluate() == trained.evaluate()
+    assert (scored.steps(), scored.provenance()["stretches"]) == ([], [])
+
+
+def test_max_steps_zero_needs_a_trained_head(project):
+    with pytest.raises(ShardlineError, match=r"runs.tagger: training.max_steps is 0, but the model has no trained"):
+        project.configure(training={"epochs": None, "max_steps": 0}).prepare()
+
+
+@pytest.mark.parametrize(("third", "inherited"), [("PER", True), ("DRUG", False)])
+def test_a_head_is_kept_only_for_the_same_tags(project, tmp_path, third, inherited):
+    tags = [*(f"{prefix}-{label}" for label in (third, "ORG", "LOC") for prefix in "IB"), "O"]
+    base = save_tiny_model(
+        tmp_path / "base", "bert", transformers.AutoModelForTokenClassification, id2label=dict(enumerate(tags))
+    )
+    project.configure(model={"name": str(base)}, training={"epochs": None, "max_steps": 1}).prepare().train()
+    before = transformers.AutoModelForTokenClassification.from_pretrained(base).classifier.weight
+    assert project.weights()["classifier.weight"].equal(before) == inherited  # the first step's rate is 0
+    assert (project.provenance()["labels"] == tags) == inherited
+
+
+def test_datasets_with_other_labels_mix(project):
+    project.write("data/drugs.tsv", "take\tO\naspirin\tS-DRUG\n\nsee\tO\nDr\tO\nAna\tB-PER\nLee\tE-PER\n")
+    project.configure({"datasets": {"drugs": {"format": "conll", "splits": {"train": "data/drugs.tsv"}}}})
+    store = project.configure(data={"datasets": ["news", "drugs"]}).prepare().store
+    learner, read = store.spec.task.learner(store.spec.head), store.sample_reader()
+    labels = learner.collate([read(73), read(74)], Rows(packed=True, pad_id=0))["labels"]
+    assert [store.spec.head.labels[label] for label in labels] == ["O", "B-DRUG", "O", "O", "B-PER", "I-PER"]

@@ -1,0 +1,88 @@
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from tests.support.models import save_tiny_model
+from workflow_lib.batching.generator import to_device
+from workflow_lib.core.errors import ShardlineError
+from workflow_lib.models import attention
+from workflow_lib.models.dropout import dropout
+from workflow_lib.models.loading import Pretrained
+from workflow_lib.models.packing import check_packing, enable_packing, model_inputs
+from workflow_lib.models.rows import Rows
+
+
+def load(folder, family):
+    return Pretrained(save_tiny_model(folder, family)).load(transformers.AutoModelForTokenClassification).eval()
+
+
+def packed_logits(model, sequences):
+    batch, _ = Rows(packed=True, pad_id=0).lay_out(sequences)
+    return model(**model_inputs(model, to_device(batch, "cpu"))).logits[0].split(list(map(len, sequences)))
+
+
+@pytest.mark.parametrize("family", ["bert", "roberta", "distilbert", "electra", "gpt2", "llama"])
+def test_packed_samples_give_what_each_gives_alone(tmp_path, family):
+    model = load(tmp_path, family)
+    sequences = [np.random.default_rng(length).integers(5, 99, length) for length in (9, 30, 8, 1, 27, 9)]
+    alone = [model(torch.as_tensor(sequence)[None]).logits[0] for sequence in sequences]
+    check_packing(model, family, longest=64, pad_id=0)
+    packed = packed_logits(model, sequences)
+    torch.testing.assert_close(packed, tuple(alone), atol=1e-5, rtol=0)
+
+    gradients = [torch.autograd.grad(torch.cat(side).square().sum(), model.parameters()) for side in (packed, alone)]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
+    changed = packed_logits(model, [sequences[0][::-1], *sequences[1:]])
+    assert all(map(torch.equal, changed[1:], packed[1:]))
+
+
+@pytest.mark.parametrize("family", ["modernbert", "convbert", "mpnet"])
+def test_a_model_that_cannot_pack_stops_with_advice(tmp_path, family):
+    with pytest.raises(ShardlineError, match=rf"(?s){family} cannot .*Set batching.strategy to `bucketed`"):
+        check_packing(load(tmp_path, family), family, longest=64, pad_id=1 if family == "mpnet" else 0)
+
+
+def test_training_refuses_such_a_model_before_its_first_step_and_bucketed_works(project, tmp_path):
+    project.configure(model={"name": str(save_tiny_model(tmp_path / "local", "modernbert"))}).prepare()
+    with pytest.raises(ShardlineError, match="cannot pack"):
+        project.train()
+    assert project.steps_so_far() == 0
+    assert len(project.configure(batching={"strategy": "bucketed"}).prepare().train().steps()) == 20
+
+
+def test_memory_is_linear_in_the_length_of_the_packed_row(tmp_path):
+    model = load(tmp_path, "bert").train()
+    enable_packing(model)
+
+    def allocated(samples):
+        with torch.profiler.profile(profile_memory=True) as profile:
+            torch.cat(
+                packed_logits(model, [np.full(20 + number % 20, 7) for number in range(samples)])
+            ).sum().backward()
+        return sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
+
+    assert allocated(320) < 8.2 * allocated(40)
+
+
+@pytest.mark.parametrize(("causal", "key_heads"), [(False, 4), (True, 2)])
+def test_attention_with_dropout_is_the_same_attention(monkeypatch, causal, key_heads):
+    monkeypatch.setattr(attention, "fast_dropout", lambda weights, probability: weights)
+    module, row = torch.nn.Module(), attention.PackedRow([9, 8, 3], torch.device("cpu"))
+    module.is_causal = causal
+    states = [torch.randn(1, heads, 20, 8) for heads in (4, key_heads, key_heads)]
+    plain, spelled_out = (
+        attention.packed_attention(module, *states, None, packed_row=row, dropout=p) for p in (0, 0.1)
+    )
+    torch.testing.assert_close(spelled_out, plain)
+
+
+def test_fast_dropout_keeps_its_share_and_the_mean_and_follows_the_seed():
+    def draw(seed):
+        torch.manual_seed(seed)
+        return dropout(torch.ones(1001, 999), 0.1)
+
+    assert (draw(0) == 0).float().mean() == pytest.approx(0.1, abs=0.002)
+    assert draw(0).mean() == pytest.approx(1, abs=0.002)
+    assert torch.equal(draw(0), draw(0))
+    assert not torch.equal(draw(0), draw(1))

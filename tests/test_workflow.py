@@ -1,0 +1,136 @@
+"""Through the real `snakemake`."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.project import Project, sample_text
+from workflow_lib.controller.project import WORKFLOW
+
+AFTER_TRAINING = {
+    "predict news tagger test",
+    "predict news tagger validation",
+    "score tagger",
+    "report tagger",
+    "compare",
+}
+FROM_PLAN = {"plan tagger", "stage tagger", "train tagger"} | AFTER_TRAINING
+
+
+def test_one_command_runs_everything_and_a_second_nothing(make_project):
+    project = make_project("a project's 数据")
+    project.write("data/train.tsv", sample_text("train", 73) + "<script>alert(1)</script>\tB-<i>\n")
+    project.write("data/test.tsv", sample_text("test", 14) + "x\tB-<i>\n")
+    output = project.snakemake()
+    f1 = json.loads(project.files.metrics.read_text())["news"]["test"]["lenient"]["f1"]
+    for line in (f"F1 {f1:.4f}", "results/runs/tagger/model", "results/runs/tagger/report.html"):
+        assert line in output.rpartition("steps (100%) done")[2]
+    assert "step 20/20" in (project.layout.log("train", "tagger")).read_text()
+    lengths = json.loads(project.files.lengths.read_text())
+    assert 2 * lengths["splits"][0]["tokens"] == sum(step["tokens"] for step in project.steps())
+    page = project.files.report.read_text()
+    assert (page.count("<svg"), "&lt;i&gt;" in page, "<i>" in page) == (2, True, False)
+    assert "Nothing to be done" in project.snakemake()
+
+
+def test_bad_data_stops_before_training_and_the_report_survives(project):
+    project.write("data/train.tsv", "a\tO\nb\n\nc\tX-PER\n\nd\tO\n")
+    project.write("data/test.tsv", "")
+    closing = project.snakemake(status=1).rpartition("Error in rule validate")[2]
+    places = ["data/train.tsv:2", "data/train.tsv:4", "data/test.tsv"]
+    assert [error["place"] for error in json.loads(project.layout.validation("news").read_text())["errors"]] == places
+    assert all(f"{place}: " in closing for place in places)
+    assert "Traceback" not in closing
+    assert not (project.layout.root / "store").exists()
+
+
+def test_a_mistyped_key_stops_at_once_with_no_traceback(project):
+    output = project.configure(training={"epoch": 2}).snakemake(status=1)
+    assert "runs.tagger.training.epoch: unknown key. Did you mean 'epochs'?" in output
+    assert "Traceback" not in output
+
+
+def test_reading_the_snakefile_imports_neither_torch_nor_transformers(project):
+    project.env["PYTHONPROFILEIMPORTTIME"] = "1"
+    imported = {line.rpartition("|")[2].strip() for line in project.snakemake("-n").splitlines()}
+    assert "workflow_lib.controller.pipeline" in imported
+    assert not imported & {"torch", "transformers", "matplotlib"}
+
+
+@pytest.mark.slow
+def test_only_what_changed_reruns(project, tmp_path, tiny_bert):
+    # A copy of the code, so that the test can edit it.
+    code = tmp_path / "code"
+    for name in ("workflow_lib", "rules"):
+        shutil.copytree(WORKFLOW / name, code / name)
+    shutil.copy(WORKFLOW / "Snakefile", code)
+    project.env["PYTHONPATH"] = str(code)
+    project.snakemake()
+    first = project.store
+
+    def after_editing(path, old, new):
+        text, status = path.read_text(), path.stat()
+        assert old in text
+        path.write_text(text.replace(old, new, 1))
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+        jobs = project.would_run()
+        path.write_text(text)
+        return jobs
+
+    def of_split(split):
+        stages = {f"{rule} news {split}" for rule in ("convert", "manifest", "validate_part", "encode")}
+        return stages | {"validate news", "analyze tagger"}
+
+    (project.root / "data/train.tsv").touch()
+    project.configure({"cluster": {"gpu_partition": "other"}}, parallel={"nodes": 2}, batching={"micro_batch_size": 2})
+    assert after_editing(code / "workflow_lib/stages/convert.py", "def convert", "# A comment.\ndef convert") == set()
+    assert after_editing(code / "workflow_lib/training/loop.py", "return None", "return") == set()
+    assert after_editing(project.root / "data/train.tsv", "B-PER", "B-ORG") == of_split("train") | FROM_PLAN
+    assert after_editing(project.root / "data/test.tsv", "B-PER", "B-ORG") == of_split("test") | {
+        *("predict news tagger test", "score tagger", "report tagger", "compare")
+    }
+    assert after_editing(code / "workflow_lib/scoring/entities.py", "0.0", "0") == {
+        "score tagger",
+        "report tagger",
+        "compare",
+    }
+    config = project.root / "config/config.yaml"
+    assert after_editing(config, "0.003", "0.001") == FROM_PLAN
+    tokenizer = shutil.copytree(tiny_bert, tmp_path / "tokenizer")
+    assert after_editing(config, "model:", f"model:\n      tokenizer: {tokenizer}") == FROM_PLAN | {
+        *("fetch_tokenizer", "analyze tagger", "encode news train", "encode news validation", "encode news test")
+    }
+    second = project.config["runs"]["tagger"] | {"training": {"seed": 1}}
+    assert after_editing(config, "runs:", f"runs:\n  new: {json.dumps(second)}") == {
+        *(job.replace("tagger", "new") for job in FROM_PLAN | {"analyze tagger"})
+    }
+
+    project.configure(training={"learning_rate": 1e-3}).snakemake(project.files.steps.relative_to(project.root))
+    assert project.provenance()["identity"] != first.identity
+    project.write("data/other.tsv", sample_text("test", 5, start=50))
+    project.configure({"datasets": {"other": {"format": "conll", "splits": {"test": "data/other.tsv"}}}})
+    project.configure(training={"learning_rate": 3e-3}, data={"evaluate_on": ["other"]}).snakemake()
+    assert (project.provenance()["identity"], project.outcomes()) == (first.identity, ["finished"])
+    assert list(json.loads(project.files.metrics.read_text())) == ["news", "other"]
+
+    shard = project.layout.shards("news", "train") / "shard-000000.tar"
+    shard.write_bytes(shard.read_bytes().replace(b"words", b"wordz", 1))
+    assert "shard-000000.tar is damaged" in project.snakemake(status=1)
+    shutil.rmtree(shard.parent)
+    assert "tagger is already trained" in project.snakemake(project.files.steps.relative_to(project.root))
+
+
+@pytest.mark.slow
+def test_the_wheel_carries_the_workflow(tmp_path, tiny_bert):
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path / "site"]
+    subprocess.run([*pip, WORKFLOW], check=True)
+    outside = Project(tmp_path / "outside", tiny_bert)
+    outside.env["PYTHONPATH"] = str(tmp_path / "site")
+    outside.finish(outside.start("shardline", "init", "new"))
+    outside.root /= "new"
+    assert "train tagger" in outside.would_run()
+    assert (tmp_path / "site/workflow_lib/bundled/config/sample/train.tsv").is_file()
