@@ -73,6 +73,7 @@ def test_long_text_is_trained_predicted_and_scored_whole(project):
 def test_a_tiny_model_learns_its_data_and_transformers_pipeline_agrees(project, shardline):
     project.write("data/train.tsv", text := sample_text("train", 16))
     project.write("data/validation.tsv", text)
+    project.write("data/test.tsv", sample_text("train", 16, start=8))
     metrics = project.configure(training={"epochs": 60, "learning_rate": 1e-2}).prepare().train().evaluate()
     assert metrics["news"]["validation"]["strict"]["f1"] == 1
 

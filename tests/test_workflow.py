@@ -117,6 +117,11 @@ def test_only_what_changed_reruns(project, tmp_path, tiny_bert):
     assert (project.provenance()["identity"], project.outcomes()) == (first.identity, ["finished"])
     assert list(json.loads(project.files.metrics.read_text())) == ["news", "other"]
 
+    (project.root / ".snakemake").rename(project.root / "lost")
+    assert project.would_run() >= FROM_PLAN, "with no records, nothing may be taken as current"
+    shutil.rmtree(project.root / ".snakemake")
+    (project.root / "lost").rename(project.root / ".snakemake")
+
     shard = project.layout.shards("news", "train") / "shard-000000.tar"
     shard.write_bytes(shard.read_bytes().replace(b"words", b"wordz", 1))
     assert "shard-000000.tar is damaged" in project.snakemake(status=1)

@@ -150,6 +150,7 @@ class Cluster:
         wait_for(lambda: self.call("munge", "-n", check=False), "munge", 30)
         if self._accounting:
             database = [f"--datadir={self.root}/database", "--socket=/run/mariadb.sock", "--bind-address=127.0.0.1"]
+            self.call("mariadb-install-db", "--no-defaults", "--user=root", "--force", database[0])
             self._daemon("mariadbd", "--no-defaults", "--user=root", "--skip-grant-tables", *database)
             self._daemon("slurmdbd", "-D")
             wait_for(lambda: "normal" in self.call("sacctmgr", "-n", "list", "qos", check=False), "slurmdbd", 90)

@@ -57,8 +57,7 @@ def move_to(cluster, project, **site):
 
 def prepare(project):
     """Without the queue, which the first test covers: each job there starts Snakemake twice more."""
-    project.prepare().execute("analyze", run="tagger")
-    project.snakemake("--touch", "prepare")
+    project.snakemake("prepare")
     return project
 
 

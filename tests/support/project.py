@@ -145,7 +145,11 @@ class Project:
         with log.open("w") as file:
             process = subprocess.Popen(
                 [*self.prefix, program, *map(str, arguments)],
-                cwd=self.root, env=env, stdin=subprocess.DEVNULL, stdout=file, stderr=file,
+                cwd=self.root,
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=file,
                 start_new_session=True,
             )
         process.log = log

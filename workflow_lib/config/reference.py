@@ -23,11 +23,19 @@ An unknown or repeated key is an error. Scalars follow YAML 1.2, so `1e-4` is a 
 `make docs` generates this page from the settings classes.
 """
 
-_REGISTRIES: dict[type[Settings], Registry[Any]] = {DatasetSettings: FORMATS, TaskSettings: TASKS, ParallelSettings: ENGINES}
+_REGISTRIES: dict[type[Settings], Registry[Any]] = {
+    DatasetSettings: FORMATS,
+    TaskSettings: TASKS,
+    ParallelSettings: ENGINES,
+}
 
 
 def reference() -> str:
-    sections = [*_sections("", Config), *_sections("datasets.NAME", DatasetSettings), *_sections("runs.NAME", RunSettings)]
+    sections = [
+        *_sections("", Config),
+        *_sections("datasets.NAME", DatasetSettings),
+        *_sections("runs.NAME", RunSettings),
+    ]
     return "\n".join([INTRODUCTION, *sections])
 
 

@@ -10,13 +10,15 @@ from typing import Any
 from snakemake.io import ancient
 
 from workflow_lib.config.loading import load_config
-from workflow_lib.config.snapshot import DigestCache, Snapshot
+from workflow_lib.config.snapshot import STATE, DigestCache, Snapshot
 from workflow_lib.controller import recovery, resources, summary
 from workflow_lib.controller.resubmission import Resubmission, decide_retries
 from workflow_lib.controller.shard_watch import check_shards
 from workflow_lib.core import slurm
 from workflow_lib.core.console import console
+from workflow_lib.core.digests import digest_value
 from workflow_lib.core.errors import ShardlineError, describe
+from workflow_lib.core.files import write_text
 from workflow_lib.stages.jobs import JOBS, Job
 
 
@@ -31,14 +33,17 @@ class Pipeline:
             sys.exit(1)
         self.layout = self._snapshot.layout
         self._job = cache(self._make_job)
+        # Where Snakemake has no record of a job, it assumes that its params are unchanged. So every job
+        # depends on a file as old as the records, and reruns if `.snakemake` was lost or the results moved.
+        self._records_began = STATE / f"records-{digest_value(str(self.layout.root))[:8]}"
+        if not self._records_began.exists():
+            write_text(self._records_began, "")
 
     def inputs(self, stage: str) -> Callable[[Any], list[Any]]:
         def files(wildcards: Any) -> list[Any]:
             job = self._job(stage, **dict(wildcards.items()))
-            return [
-                *map(str, job.inputs(self.layout)),
-                *(ancient(str(path)) for path in job.gates(self.layout)),
-            ]
+            inputs = [*job.inputs(self.layout), *([] if job.is_pinned else [self._records_began])]
+            return [*map(str, inputs), *(ancient(str(path)) for path in job.gates(self.layout))]
 
         return files
 

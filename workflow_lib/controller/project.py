@@ -16,8 +16,7 @@ _PROJECT_SNAKEFILE = '''\
 
 from workflow_lib.controller.project import SNAKEFILE
 
-
-include: SNAKEFILE
+workflow.include(SNAKEFILE, overwrite_default_target=True)
 '''
 
 

@@ -11,8 +11,9 @@ class ShardlineError(Exception):
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice, or all of them."""
     known = sorted(choices)
-    if nearest := difflib.get_close_matches(word.lower(), known, n=1):
-        return f"Did you mean '{nearest[0]}'?"
+    by_lower = {choice.lower(): choice for choice in known}
+    if nearest := difflib.get_close_matches(word.lower(), by_lower, n=1):
+        return f"Did you mean '{by_lower[nearest[0]]}'?"
     return f"Choose from: {', '.join(known)}." if known else "None is defined."
 
 

@@ -86,8 +86,10 @@ def supervise(
             kind, message = "failed", describe(error)
     last = max(store.checkpoint_steps(), default=0)
     outcome = Outcome(kind=kind, message=message, first_checkpoint=first, last_checkpoint=last)
-    with suppress(OSError):  # on a full disk, the error that matters is the one in `outcome`
+    try:
         outcome.write(attempt.outcome)
+    except OSError:  # on a full disk, deleting still releases the lease
+        attempt.owner.unlink()
     return attempt, outcome
 
 

@@ -43,6 +43,11 @@ class Job(Frozen):
         if "stage" in vars(cls):
             JOBS[cls.stage] = cls
 
+    @property
+    def is_pinned(self) -> bool:
+        """Whether its output's path alone says what that holds."""
+        return False
+
     def inputs(self, layout: Layout) -> list[Path]:
         return []
 

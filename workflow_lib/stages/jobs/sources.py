@@ -18,6 +18,10 @@ class FetchJob(Job):
     download: Download = no_rerun()
     mirror: Path | None = no_rerun()
 
+    @property
+    def is_pinned(self) -> bool:
+        return True
+
     @classmethod
     def of(cls, snapshot: Snapshot, sha256: str) -> Self:
         config = snapshot.config
@@ -33,6 +37,10 @@ class _ModelJob(Job):
     source: ModelSource
     files: dict[str, str] | None
     """Where the source is a folder."""
+
+    @property
+    def is_pinned(self) -> bool:
+        return self.files is None
 
     @classmethod
     def _of(cls, snapshot: Snapshot, slug: str, patterns: list[str]) -> Self:
