@@ -53,6 +53,7 @@ docs: $(READY)
 bench: $(READY)
 	python benchmarks/ner_throughput.py $(MIRROR)
 	python benchmarks/ner_quality.py $(MIRROR)
+	python benchmarks/engine_memory.py
 
 pins: $(READY)
 	pip freeze --exclude-editable | sed 's/+cpu$$//' | grep -viE '^(nvidia|cuda|triton)' > envs/constraints.txt

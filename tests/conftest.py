@@ -5,6 +5,8 @@ from pathlib import Path
 
 # Before torch is imported: tests run side by side, and bit-for-bit results need a fixed thread count.
 os.environ["OMP_NUM_THREADS"] = "1"
+# DeepSpeed's kernels are built once for all tests.
+os.environ.setdefault("TORCH_EXTENSIONS_DIR", str(Path(__file__).parents[1] / ".ops_cache"))
 
 import pytest
 from hypothesis import settings

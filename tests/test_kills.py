@@ -1,7 +1,6 @@
 """KILL at seeded random moments, then a rerun: always the uninterrupted run's weights, with dropout on."""
 
 import importlib
-import multiprocessing
 import os
 import random
 import signal
@@ -11,6 +10,7 @@ import psutil
 import pytest
 
 from tests.support.project import assert_same_bits, wait_for
+from tests.support.ranks import processes
 
 pytestmark = pytest.mark.slow
 
@@ -25,12 +25,9 @@ MOMENTS = {
     "mid-copy": ("pathlib:Path", "write_bytes", range(2, 20)),
     "mid-step": ("workflow_lib.training.trainer:Trainer", "train_step", range(3, 20)),
     "mid-save": ("workflow_lib.training.trainer", "write_checkpoint", range(3, 8)),
-    "mid-prune": ("workflow_lib.training.store", "remove_folder", range(2, 5)),
-    "at an epoch's end": ("workflow_lib.training.leader:Leader", "record", [10, 20]),
+    "mid-prune": ("workflow_lib.training.leader", "remove_folder", range(2, 5)),
+    "at an epoch's end": ("workflow_lib.training.leader:Leader", "stepped", [10, 20]),
 }
-
-processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload(["tests.support.project", "transformers.models.bert.modeling_bert"])
 
 
 def die():

@@ -12,7 +12,7 @@ from workflow_lib.controller.resubmission import Resubmission
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.processes import Owner
 from workflow_lib.training.attempts import Attempt
-from workflow_lib.training.leader import EXIT_SECONDS, SaveClock
+from workflow_lib.training.save_clock import EXIT_SECONDS, SaveClock
 
 
 def test_stopping_at_every_step_of_three_epochs_ends_in_the_same_bits(make_project):

@@ -8,7 +8,7 @@ from workflow_lib.config.loading import load_config
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.layout import Layout
 from workflow_lib.tasks.learner import TaskModel
-from workflow_lib.training import trainer
+from workflow_lib.training import assembly
 from workflow_lib.training.store import Store
 
 __all__ = ["BatchGenerator", "PreparedRun", "ShardlineError", "Step"]
@@ -23,10 +23,10 @@ class PreparedRun:
         self._store = Store.of_run(Layout(Path(config.results).absolute()), name)
 
     def batches(self, rank: int = 0, world_size: int = 1) -> BatchGenerator:
-        return trainer.open_batches(self._store, self._batching, rank, Topology(world_size))
+        return assembly.open_batches(self._store, self._batching, rank, Topology(world_size))
 
     def model(self) -> TaskModel:
         """Untrained, on CPU. `model(micro_batch).loss` is the summed loss; `model.net` is the transformers model."""
         if self._batching.packed:
-            trainer.verify_packing(self._store, "cpu")
-        return trainer.build_model(self._store, self._batching.packed)
+            assembly.verify_packing(self._store, "cpu")
+        return assembly.build_model(self._store, self._batching.packed)

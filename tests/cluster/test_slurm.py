@@ -140,6 +140,15 @@ def test_two_nodes_of_two_ranks_agree_with_one_rank_and_stage_only_their_half(cl
     assert project.outcomes() == ["finished"]
 
 
+def test_deepspeed_on_two_nodes_agrees_with_one_rank(cluster, make_project):
+    project = move_to(cluster, make_project("spread", **NO_DROPOUT, **TWO_NODES))
+    project.configure(parallel={"engine": "deepspeed", "zero_stage": 3, "optimizer": "torch"})
+    prepare(project).finish(submit(project, TRAINED))
+    assert_agree(project.steps(), make_project("alone", **NO_DROPOUT).prepare().train().steps())
+    (stretch,) = project.provenance()["stretches"]
+    assert (stretch["parallel"]["engine"], stretch["parallel"]["nodes"]) == ("deepspeed", 2)
+
+
 def test_a_preempted_training_finishes_from_the_one_command(cluster, project):
     move_to(cluster, project).configure(**TWO_NODES, batching={"workers": 1}).with_plugin(sleep=1)
     controller = submit(prepare(project), TRAINED)

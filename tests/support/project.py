@@ -220,11 +220,11 @@ class Project:
 
     def prepare(self):
         snapshot = self.convert().validate().snapshot()
-        for name, run in snapshot.config.runs.items():
-            self.execute("fetch_weights", snapshot, source=run.model.weights_source.slug)
-            self.execute("fetch_tokenizer", snapshot, source=run.model.tokenizer_source.slug)
+        for name in snapshot.config.runs:
+            self.execute("fetch_weights", snapshot, source=snapshot.config.weights_source(name).slug)
+            self.execute("fetch_tokenizer", snapshot, source=snapshot.config.tokenizer_source(name).slug)
             for part in self.parts():
-                self.execute("encode", snapshot, encoding=Encoding.of(run).slug, **part)
+                self.execute("encode", snapshot, encoding=Encoding.of(snapshot.config, name).slug, **part)
             self.execute("plan", snapshot, run=name)
             self.execute("stage", snapshot, run=name)
         return self

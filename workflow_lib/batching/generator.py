@@ -1,6 +1,6 @@
 """`BatchGenerator`: executes a plan on one rank."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -79,7 +79,7 @@ class BatchGenerator:
     def __len__(self) -> int:
         return self._plan.steps
 
-    def __iter__(self) -> Iterator[Step]:
+    def __iter__(self) -> Generator[Step, None, None]:
         """Goes on after the last step that it gave."""
         for step in prefetch(self.load, range(self._done + 1, len(self) + 1), self._settings.workers):
             self._done = step.number

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import Self
 
@@ -50,6 +51,8 @@ class Plan:
     targets: Array
     block_bounds: Array
     block_lanes: Array
+    earlier_visits: Array
+    """How often each sample had come up in the plans that this one continues. Otherwise a single zero."""
 
     @property
     def steps(self) -> int:
@@ -65,7 +68,7 @@ class Plan:
         return np.asarray(self.block_lanes[self.blocks_of(samples)])
 
     def sum_per_step(self, per_sample: Array) -> Array:
-        return np.add.reduceat(per_sample[self.order], self.step_bounds[:-1], dtype=np.int64)
+        return np.diff(np.append(0, np.cumsum(per_sample[self.order], dtype=np.int64))[self.step_bounds])
 
     @cached_property
     def digest(self) -> str:
@@ -99,7 +102,8 @@ def make_plan(
     lane_of = np.repeat(block_lanes.astype(np.int32), np.diff(block_bounds))
     order = np.empty(epochs * per_epoch, dtype=np.uint32 if per_epoch < 2**32 else np.int64)
     for epoch in range(epochs):
-        order[epoch * per_epoch : (epoch + 1) * per_epoch] = _epoch_order(corpus, rule, lane_of, seed, epoch)
+        arranged = arrange(_draws(corpus, seed, epoch), corpus, rule, lane_of, seed, epoch)
+        order[epoch * per_epoch : (epoch + 1) * per_epoch] = arranged
     step_bounds = np.append(np.add.outer(np.arange(epochs) * per_epoch, starts), len(order))[: steps + 1]
     epoch_ends = np.arange(1, epochs + 1) * len(starts)
     return Plan(
@@ -110,18 +114,19 @@ def make_plan(
         targets=corpus.targets,
         block_bounds=block_bounds,
         block_lanes=block_lanes,
+        earlier_visits=np.zeros(1, dtype=np.int64),
     )
 
 
-def _epoch_order(corpus: Corpus, rule: StepRule, lane_of: Array, seed: int, epoch: int) -> Array:
-    sizes = corpus.sizes
-    quotas = ordering.epoch_quotas(sizes, corpus.weights)
-    order = ordering.interleave(
-        [
-            sum(sizes[:dataset]) + ordering.draw(size, quota, seed, epoch, dataset)
-            for dataset, (size, quota) in enumerate(zip(sizes, quotas, strict=True))
-        ]
-    )
+def _draws(corpus: Corpus, seed: int, epoch: int) -> list[Array]:
+    quotas = enumerate(ordering.epoch_quotas(corpus.sizes, corpus.weights))
+    return [ordering.draw(corpus.sizes[dataset], quota, seed, epoch, dataset) for dataset, quota in quotas]
+
+
+def arrange(draws: list[Array], corpus: Corpus, rule: StepRule, lane_of: Array, seed: int, epoch: int) -> Array:
+    """An epoch's order, from its draw of each dataset."""
+    firsts = accumulate(corpus.sizes, initial=0)
+    order = ordering.interleave([first + draw for first, draw in zip(firsts, draws, strict=False)])
     if rule.lanes > 1:
         order = ordering.spread_lanes(order, lane_of[order], rule.lanes)
     if rule.bucketed:

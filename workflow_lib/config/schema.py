@@ -10,11 +10,11 @@ from workflow_lib.core.digests import canonical_json
 from workflow_lib.core.errors import ShardlineError, suggest
 from workflow_lib.core.settings import Name, Settings, refuse
 from workflow_lib.formats.base import AnyDataset
-from workflow_lib.models.settings import ModelSettings
+from workflow_lib.models.settings import ModelSettings, ModelSource
 from workflow_lib.staging.settings import StagingSettings
 from workflow_lib.tasks.base import AnyTask
 from workflow_lib.training.engines.base import AnyEngine
-from workflow_lib.training.settings import CheckpointSettings, TrainingSettings, WatchdogSettings
+from workflow_lib.training.settings import CheckpointSettings, TrainingSettings, ValidationSettings, WatchdogSettings
 
 TRAIN = "train"
 
@@ -61,6 +61,7 @@ class RunSettings(Settings):
     data: DataSettings
     batching: BatchingSettings = BatchingSettings()
     training: TrainingSettings = TrainingSettings()
+    validation: ValidationSettings | None = None
     checkpoint: CheckpointSettings = CheckpointSettings()
     parallel: AnyEngine = Field(default=None, validate_default=True)
     staging: StagingSettings = StagingSettings()
@@ -68,11 +69,22 @@ class RunSettings(Settings):
     resources: GpuResources = GpuResources()
 
     @model_validator(mode="after")
-    def _every_node_needs_a_lane(self) -> Self:
-        nodes, lanes = self.parallel.nodes, self.batching.lanes
-        if self.staging.partition_by == "local" and nodes > lanes:
-            why = f"`partition_by: local` gives each of {nodes} nodes its own lanes, but there are {lanes}."
-            refuse({("batching", "lanes"): f"{why} Set it to {nodes} or more."})
+    def _blocks_agree(self) -> Self:
+        conflicts = self.parallel.conflicts(self.training, self.batching)
+        problems: Problems = {("parallel", key): why for key, why in conflicts.items()}
+        groups, lanes = self.parallel.data_groups, self.batching.lanes
+        if self.staging.partition_by == "local" and groups > lanes:
+            why = f"`partition_by: local` gives each of {groups} nodes its own lanes, but there are {lanes}."
+            problems["batching", "lanes"] = f"{why} Set it to {groups} or more."
+        if self.checkpoint.keep_best and not self.validation:
+            problems["checkpoint", "keep_best"] = "needs scores to rank by. Add a `validation` block to the run."
+        if self.validation and not self.training.trains:
+            problems["validation",] = "has no training to watch, with `max_steps: 0`. Remove it."
+        metrics = [*self.task.metrics, "loss"]
+        if self.validation and (metric := self.validation.metric) and metric not in metrics:
+            problems["validation", "metric"] = f"'{metric}' is not measured by this task. {suggest(metric, metrics)}"
+        if problems:
+            refuse(problems)
         return self
 
     @property
@@ -83,7 +95,8 @@ class RunSettings(Settings):
         """Two runs that agree on these have one identity."""
         batching = [self.batching.step_rule.model_dump(), self.batching.cutoff_len]
         data = [list(self.data.datasets.items()), batching] if self.training.trains else None
-        return canonical_json([self.model_dump(mode="json", include={"model", "task", "training"}), data])
+        picks = ["validation"] if self.validation and self.validation.picks_the_model else []
+        return canonical_json([self.model_dump(mode="json", include={"model", "task", "training", *picks}), data])
 
 
 class Config(Settings):
@@ -106,6 +119,13 @@ class Config(Settings):
         seen: dict[str, str] = {}
         for name, run in self.runs.items():
             problems |= {("runs", name, "data", key): why for key, why in self._data_problems(run).items()}
+            if run.validation and ("runs", name, "data", "datasets") not in problems and not self.validated_on(name):
+                why = f"no training dataset has a held-out split '{run.validation.split}'. Add one, or name another."
+                problems["runs", name, "validation", "split"] = why
+            if self._starts_from_itself(name):
+                problems["runs", name, "model", "name"] = (
+                    "leads back to this run. One of them needs a pretrained model."
+                )
             if (twin := seen.setdefault(run.deciding_settings(), name)) != name:
                 problems["runs", name] = (
                     f"would train exactly what '{twin}' trains: placement and names do not change a result. "
@@ -127,6 +147,33 @@ class Config(Settings):
             elif set(self.datasets[name].splits) == {TRAIN}:
                 problems[key] = f"'{name}' has nothing to score. Give it a split other than `train`."
         return problems
+
+    def _starts_from_itself(self, run: str) -> bool:
+        line = [run]
+        while (base := self.base_run(line[-1])) and base not in line:
+            line.append(base)
+        return base == run
+
+    def base_run(self, run: str) -> str | None:
+        """The other run whose model this one starts from."""
+        name = self.runs[run].model.name
+        return name if name in self.runs and name != run else None
+
+    def weights_source(self, run: str) -> ModelSource:
+        model = self.runs[run].model
+        return ModelSource(name=model.name, revision=model.revision, is_run=self.base_run(run) is not None)
+
+    def tokenizer_source(self, run: str) -> ModelSource:
+        """A base run's own source, so that encoding need not wait for its training."""
+        if name := self.runs[run].model.tokenizer:
+            return ModelSource(name=name)
+        return self.tokenizer_source(base) if (base := self.base_run(run)) else self.weights_source(run)
+
+    def validated_on(self, run: str) -> list[tuple[str, str]]:
+        """The datasets and splits that a run is scored on while it trains."""
+        settings = self.runs[run]
+        split = settings.validation.split if settings.validation else TRAIN
+        return [(name, split) for name in settings.trained_on if split != TRAIN and split in self.datasets[name].splits]
 
     def run(self, name: str) -> RunSettings:
         if name not in self.runs:

@@ -16,6 +16,7 @@ from workflow_lib.core.plugins import import_plugins
 from workflow_lib.core.settings import Frozen, Stored
 from workflow_lib.formats.base import Download
 from workflow_lib.models.files import model_files
+from workflow_lib.training.provenance import PROVENANCE
 
 STATE = Path(".snakemake/shardline")
 SETTLED_SECONDS = 2
@@ -62,6 +63,8 @@ class Snapshot(Stored):
     """By dataset and split."""
     model_folders: dict[str, dict[str, str]]
     """The digests of the files in each model or tokenizer that is a folder."""
+    resume_points: dict[str, str]
+    """By run: the digest of the provenance of the checkpoint that `resume_from` names."""
 
     @classmethod
     def take(cls, config: Config, digests: DigestCache) -> Self:
@@ -73,8 +76,12 @@ class Snapshot(Stored):
             }
             for name, dataset in config.datasets.items()
         }
-        folders = {}
+        folders, points = {}, {}
         for name, run in config.runs.items():
+            if (point := run.training.resume_from) and (record := Path(point, PROVENANCE)).is_file():
+                points[name] = digests.digest(record)
+            elif point:
+                problems.append(f"runs.{name}.training.resume_from: {_missing(point, 'checkpoint')}")
             for key, source in (("name", run.model.name), ("tokenizer", run.model.tokenizer)):
                 if source and Path(source).is_dir():
                     folders[source] = {path.name: digests.digest(path) for path in model_files(Path(source))}
@@ -84,7 +91,7 @@ class Snapshot(Stored):
             problems.append(f"cluster.setup: {_missing(config.cluster.setup, 'file')}")
         if problems:
             raise ShardlineError("\n".join(problems))
-        return cls(config=config, raw=raw, model_folders=folders)
+        return cls(config=config, raw=raw, model_folders=folders, resume_points=points)
 
     @property
     def layout(self) -> Layout:

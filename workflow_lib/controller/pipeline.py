@@ -19,6 +19,7 @@ from workflow_lib.core.console import console
 from workflow_lib.core.digests import digest_value
 from workflow_lib.core.errors import ShardlineError, describe
 from workflow_lib.core.files import write_text
+from workflow_lib.models.settings import WeightsReceipt
 from workflow_lib.stages.jobs import JOBS, Job
 
 
@@ -77,7 +78,9 @@ class Pipeline:
     def prepared(self) -> list[str]:
         layout, config = self.layout, self._snapshot.config
         manifests = [layout.manifest(name, split) for name, data in config.datasets.items() for split in data.splits]
-        runs = [path for name in config.runs for path in (layout.run(name).lengths, layout.run(name).staging)]
+        # A run that starts from another cannot be planned until that one is trained.
+        runs = [layout.run(name).staging for name in config.runs if not config.base_run(name)]
+        runs += [layout.run(name).lengths for name in config.runs]
         return [str(path) for path in (*manifests, *map(layout.validation_stamp, config.datasets), *runs)]
 
     def finished(self) -> list[str]:
@@ -86,7 +89,7 @@ class Pipeline:
         for name in config.runs:
             run = self.layout.run(name)
             predictions = [run.predictions(*split) for split in config.held_out(name)]
-            paths += [run.plan, run.model, run.steps, *predictions, run.metrics, run.report]
+            paths += [run.plan, run.staging, run.model, run.steps, *predictions, run.metrics, run.report]
         return [*self.prepared(), *map(str, paths), *([str(self.layout.report)] if config.runs else [])]
 
     def on_start(self) -> None:
@@ -110,6 +113,7 @@ class Pipeline:
         snapshot = Snapshot.take(load_config(files, settings.config), digests)
         check_shards(snapshot, digests)
         digests.save()
+        _check_placements(snapshot)
         frozen = snapshot.freeze()
         # Snakemake hands its config files on to the jobs. This way they get the frozen one, not the live ones.
         settings.configfiles = [frozen.absolute()]
@@ -118,6 +122,13 @@ class Pipeline:
     def _thaw(self) -> tuple[Snapshot, Path]:
         frozen = Path(self._workflow.config_settings.configfiles[0])
         return Snapshot.thaw(frozen), frozen
+
+
+def _check_placements(snapshot: Snapshot) -> None:
+    """`stage` checks a new run's. But a changed `parallel` block reruns no CPU stage, so it is checked here."""
+    for name, run in snapshot.config.runs.items():
+        if (receipt := snapshot.layout.weights(snapshot.config.weights_source(name).slug)).exists():
+            run.parallel.check_model(name, WeightsReceipt.read(receipt).config | run.model.overrides)
 
 
 def _as_typed(path: Path) -> Path:

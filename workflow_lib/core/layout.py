@@ -78,6 +78,8 @@ class RunLayout:
         self.staging = root / "staging.json"
         self.trial = root / "trial.json"
         self.steps = root / "steps.jsonl"
+        self.validations = root / "validation.jsonl"
+        self.tensorboard = root / "tensorboard"
         self.model = root / "model"
         self.metrics = root / "metrics.json"
         self.report = root / "report.html"

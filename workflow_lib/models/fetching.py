@@ -19,8 +19,9 @@ from workflow_lib.models.settings import RECEIPT, ModelSource, TokenizerReceipt,
 UNLIMITED_LENGTH = 10**9
 
 
-def fetch_weights(source: ModelSource, target: Path, pin: Path) -> WeightsReceipt:
-    origin, commit = _locate(source, WEIGHT_FILES, pin)
+def fetch_weights(source: ModelSource, target: Path, pin: Path, trained: tuple[Path, str] | None) -> WeightsReceipt:
+    """`trained` is the folder and identity of the model, where the source is a run."""
+    origin, commit = (trained[0], None) if trained else _locate(source, WEIGHT_FILES, pin)
     files = model_files(origin, WEIGHT_FILES)
     if not any(path.suffix == ".safetensors" for path in files):
         raise ShardlineError(
@@ -29,12 +30,14 @@ def fetch_weights(source: ModelSource, target: Path, pin: Path) -> WeightsReceip
         )
     with atomic_folder(target) as folder:
         for path in files:
-            # The hub's cache never rewrites a file. A user's folder may, and a hard link would follow.
-            (link_file if commit else copy_file)(path, folder / path.name)
+            # The hub's cache and the store never rewrite a file. A user's folder may, and a hard link would follow.
+            (link_file if commit or trained else copy_file)(path, folder / path.name)
         with _explained(f"The config of the model '{source.name}'"):
             config = json.loads(AutoConfig.from_pretrained(folder).to_json_string(use_diff=False))
         config.pop("_name_or_path", None)
-        receipt = WeightsReceipt(name=source.name, commit=commit, files=digest_folder(folder), config=config)
+        receipt = WeightsReceipt(
+            name=source.name, commit=commit, identity=trained and trained[1], files=digest_folder(folder), config=config
+        )
         receipt.write(folder / RECEIPT)
     return receipt
 

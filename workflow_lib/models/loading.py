@@ -15,6 +15,8 @@ from workflow_lib.core.errors import ShardlineError
 class Pretrained:
     folder: Path
     overrides: dict[str, Any] = field(default_factory=dict)
+    hollow: bool = False
+    """Only the structure is wanted, and no weights are read."""
 
     def load(self, auto_class: Any, **head_config: Any) -> PreTrainedModel:
         """In fp32. Only the head may be new: a backbone left at random would train without complaint."""
@@ -27,6 +29,8 @@ class Pretrained:
                 f"transformers has no {auto_class.__name__} for models of the type '{config.model_type}'. "
                 "Choose another model.name for this task."
             )
+        if self.hollow:
+            return cast(PreTrainedModel, auto_class.from_config(config, dtype=torch.float32))
         model, loaded = auto_class.from_pretrained(
             self.folder,
             config=config,

@@ -15,21 +15,22 @@ RECEIPT = "receipt.json"
 class ModelSource(Frozen):
     name: str
     revision: str | None = None
+    is_run: bool = False
 
     @property
     def is_folder(self) -> bool:
-        return Path(self.name).is_dir()
+        return not self.is_run and Path(self.name).is_dir()
 
     @property
     def slug(self) -> str:
         """A folder name that people can recognise, and that two sources never share."""
         readable = re.sub(r"[^A-Za-z0-9_.-]+", "-", Path(self.name).name).strip("-._") or "model"
-        return f"{readable}-{digest_value([self.name, self.revision])[:8]}"
+        return f"{readable}-{digest_value([self.name, self.revision, self.is_run])[:8]}"
 
 
 class ModelSettings(Settings):
     name: str = Field(min_length=1)
-    """A Hugging Face model, or a folder that holds one."""
+    """A Hugging Face model, a folder that holds one, or another run, which then trains first."""
     revision: str | None = None
     """A hub branch, tag or commit. The commit that the first fetch finds stays pinned."""
     tokenizer: str | None = None
@@ -37,18 +38,11 @@ class ModelSettings(Settings):
     overrides: dict[str, Any] = Field(default_factory=dict)
     """Keys of the model's own config, such as `hidden_dropout_prob`."""
 
-    @property
-    def weights_source(self) -> ModelSource:
-        return ModelSource(name=self.name, revision=self.revision)
-
-    @property
-    def tokenizer_source(self) -> ModelSource:
-        return ModelSource(name=self.tokenizer) if self.tokenizer else self.weights_source
-
 
 class Receipt(Stored):
     name: str
     commit: str | None
+    identity: str | None = None
     files: dict[str, str]
 
     def __str__(self) -> str:

@@ -5,13 +5,16 @@ import logging
 from workflow_lib.models import fetching
 from workflow_lib.stages.jobs import Context
 from workflow_lib.stages.jobs.sources import FetchTokenizerJob, FetchWeightsJob
+from workflow_lib.training.store import Store
 
 log = logging.getLogger(__name__)
 
 
 def fetch_weights(job: FetchWeightsJob, context: Context) -> None:
     layout, slug = context.layout, job.source.slug
-    receipt = fetching.fetch_weights(job.source, layout.weights(slug).parent, layout.pin(slug))
+    store = Store.of_run(layout, job.source.name) if job.source.is_run else None
+    trained = store and (store.model, store.identity)
+    receipt = fetching.fetch_weights(job.source, layout.weights(slug).parent, layout.pin(slug), trained)
     log.info("Fetched the weights of %s.", receipt)
 
 

@@ -1,15 +1,21 @@
 """Works out every step of a run and its identity, and gives that identity a place in the store."""
 
 import logging
+from pathlib import Path
 
+from workflow_lib.batching.continuation import continue_plan
 from workflow_lib.batching.order import epoch_quotas
 from workflow_lib.batching.plan import Corpus, make_plan
 from workflow_lib.core.errors import ShardlineError
+from workflow_lib.core.layout import Layout
 from workflow_lib.core.units import plural
 from workflow_lib.models.files import check_fit
 from workflow_lib.models.settings import TokenizerReceipt, WeightsReceipt
+from workflow_lib.shards.cache import CacheReader
+from workflow_lib.stages.continuation import ResumePoint
 from workflow_lib.stages.jobs import Context
 from workflow_lib.stages.jobs.runs import PlanJob
+from workflow_lib.training.monitor import Monitor
 from workflow_lib.training.spec import PlanReceipt, RunSpec, TrainingData
 from workflow_lib.training.store import Store
 
@@ -17,50 +23,74 @@ log = logging.getLogger(__name__)
 
 
 def plan(job: PlanJob, context: Context) -> None:
-    layout, mixture, training = context.layout, job.mixture, job.training
-    weights_path = layout.weights(job.model.weights_source.slug)
-    tokenizer_path = layout.tokenizer(job.model.tokenizer_source.slug)
-    weights, tokenizer = WeightsReceipt.read(weights_path), TokenizerReceipt.read(tokenizer_path)
-    readers = [mixture.encoding.reader(layout, split) for split in mixture.splits]
-    for reader in readers:
-        reader.verify()
-    corpus = Corpus.of(readers, mixture.weights)
-    labels = sorted({label for reader in readers for label in reader.cache.labels})
     try:
-        check_fit(job.model, weights, tokenizer, mixture.encoding.cutoff_len)
-        head = job.task.head(weights.config | job.model.overrides, labels if training.trains else None)
-        _check_corpus(job, corpus)
+        store = _plan(job, context.layout)
     except ShardlineError as error:
         raise ShardlineError(f"runs.{job.run}: {error}") from None
+    spec, order = store.spec, store.plan.order
+    tokens = int(store.plan.lengths[order].sum())
+    receipt = PlanReceipt(identity=store.identity, steps=spec.steps, samples=len(order), tokens=tokens)
+    receipt.write(context.layout.run(job.run).plan)
 
-    steps = make_plan(corpus, job.step_rule, training.seed, epochs=training.epochs, max_steps=training.max_steps)
+    per_epoch = -(-len(store.plan.lengths) // job.step_rule.size)
+    start = "the model's own head" if spec.head.inherited else f"a new head with {len(spec.head.labels)} outputs"
+    if spec.parent:
+        start = f"going on after step {spec.parent.step:,} of {spec.parent.identity}"
+        start += f", stepping over {plural(spec.training.skip_steps, 'step')}" * bool(spec.training.skip_steps)
+    counts = (plural(spec.steps, "step"), f"{per_epoch:,}", plural(len(order), "sample"), plural(tokens, "token"))
+    log.info("%s is %s: %s (%s an epoch), %s, %s; %s.", job.run, store.identity, *counts, start)
+
+
+def _plan(job: PlanJob, layout: Layout) -> Store:
+    mixture, training = job.mixture, job.training
+    weights_path, tokenizer_path = layout.weights(job.weights.slug), layout.tokenizer(mixture.encoding.tokenizer.slug)
+    weights, tokenizer = WeightsReceipt.read(weights_path), TokenizerReceipt.read(tokenizer_path)
+    check_fit(job.model, weights, tokenizer, mixture.encoding.cutoff_len)
+    readers = [mixture.encoding.reader(layout, split) for split in mixture.splits]
+    held_out = [mixture.encoding.reader(layout, split) for split in job.validation_splits]
+    data, corpus = list(map(_describe, readers)), Corpus.of(readers, mixture.weights)
+    _check_corpus(job, corpus)
+    labels = sorted({label for reader in readers for label in reader.cache.labels})
+    monitor = None
+    if job.validation:
+        metric = job.validation.metric or job.task.metrics[0]
+        monitor = Monitor(settings=job.validation, metric=metric, data=list(map(_describe, held_out)))
+
+    point = ResumePoint(Path(training.resume_from)) if training.resume_from else None
+    if point:
+        past = point.past(data, training.skip_steps)
+        steps = continue_plan(corpus, job.step_rule, training.seed, past, training.epochs, training.max_steps)
+    else:
+        steps = make_plan(corpus, job.step_rule, training.seed, epochs=training.epochs, max_steps=training.max_steps)
     spec = RunSpec(
-        data=[TrainingData(cache=reader.cache, content=reader.content_digest()) for reader in readers],
+        data=data,
         plan=steps.digest,
         steps=steps.steps,
-        longest=int(corpus.lengths.max(initial=0)),
+        longest=max((int(reader.lengths().max()) for reader in [*readers, *held_out]), default=0),
         weights=weights,
         overrides=job.model.overrides,
         tokenizer=tokenizer,
         task=job.task,
-        head=head,
+        head=job.task.head(weights.config | job.model.overrides, labels if training.trains else None),
         training=training,
+        selection=monitor and monitor.selection,
+        parent=point and point.parent,
         plugin_code=job.plugin_code,
         config=job.config,
     )
+    if point:
+        point.check_same_model(spec)
+
     store = Store(layout.store(spec.identity))
-    store.create(spec, steps, [reader.folder for reader in readers], weights_path.parent, tokenizer_path.parent)
-    tokens = int(corpus.lengths[steps.order].sum())
-    PlanReceipt(identity=spec.identity, steps=steps.steps, samples=len(steps.order), tokens=tokens).write(
-        layout.run(job.run).plan
-    )
-    per_epoch = -(-sum(corpus.sizes) // job.step_rule.size)
-    log.info(
-        "%s is %s: %s (%s an epoch), %s, %s; %s.",
-        *(job.run, spec.identity, plural(steps.steps, "step"), f"{per_epoch:,}"),
-        *(plural(len(steps.order), "sample"), plural(tokens, "token")),
-        "the model's own head" if head.inherited else f"a new head with {plural(len(head.labels), 'output')}",
-    )
+    origins = [weights_path.parent, tokenizer_path.parent, *([point.folder] if point else [])]
+    store.create(spec, steps, [*origins, *(reader.folder for reader in readers)])
+    store.set_monitor(monitor, [reader.folder for reader in held_out])
+    return store
+
+
+def _describe(reader: CacheReader) -> TrainingData:
+    reader.verify()
+    return TrainingData(cache=reader.cache, content=reader.content_digest())
 
 
 def _check_corpus(job: PlanJob, corpus: Corpus) -> None:

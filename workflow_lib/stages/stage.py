@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 
 def stage(job: StageJob, context: Context) -> None:
     store = Store.of_run(context.layout, job.run)
+    job.parallel.check_model(job.run, store.spec.weights.config | store.spec.overrides)
     for reader in store.data:
         reader.verify()
     manifest = describe_blocks(store.data, store.plan.block_bounds, store.plan.block_lanes)

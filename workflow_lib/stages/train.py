@@ -1,6 +1,7 @@
 """Trains a run's identity unless that is finished, and shows the result under the run's name."""
 
 import logging
+import os
 import shlex
 
 from workflow_lib.core import slurm
@@ -17,6 +18,8 @@ log = logging.getLogger(__name__)
 
 def train(job: TrainJob, context: Context, launcher: Launcher = launch) -> None:
     store, run = Store.of_run(context.layout, job.run), context.layout.run(job.run)
+    run.tensorboard.unlink(missing_ok=True)
+    run.tensorboard.symlink_to(os.path.relpath(store.tensorboard, run.root))
     if store.finished:
         log.info("%s is already trained, as %s. Nothing to do.", job.run, store.root)
     else:
@@ -27,6 +30,9 @@ def train(job: TrainJob, context: Context, launcher: Launcher = launch) -> None:
         for path in children(store.model):
             # Small files are copied, so that editing one here cannot reach the store.
             (link_file if path.suffix == ".safetensors" else copy_file)(path, folder / path.name)
+    run.validations.unlink(missing_ok=True)
+    if store.validations.exists() and store.validations.stat().st_size:
+        copy_file(store.validations, run.validations)
     copy_file(store.steps, run.steps)
 
 

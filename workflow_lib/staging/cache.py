@@ -54,13 +54,18 @@ def cache_root(settings: StagingSettings) -> Path:
     return Path(folder).absolute() / f"shardline-{os.getuid()}"
 
 
+def make_private_folder(root: Path) -> Path:
+    root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    status = root.lstat()
+    if status.st_uid != os.getuid() or not stat.S_ISDIR(status.st_mode):
+        raise ShardlineError(f"{root} is not a folder of your own. Remove it, or set another staging.dir.")
+    root.chmod(0o700)
+    return root
+
+
 class NodeCache:
     def __init__(self, root: Path, max_bytes: float | None = None) -> None:
-        root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        status = root.lstat()
-        if status.st_uid != os.getuid() or not stat.S_ISDIR(status.st_mode):
-            raise ShardlineError(f"{root} is not a folder of your own. Remove it, or set another staging.dir.")
-        root.chmod(0o700)
+        make_private_folder(root)
         self.blocks, self._holds, self._locks = folders = [root / name for name in ("blocks", "holds", "locks")]
         for folder in folders:
             folder.mkdir(exist_ok=True)

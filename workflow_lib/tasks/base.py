@@ -61,6 +61,8 @@ class Scorer(ABC):
 class TaskSettings(Settings):
     result_version: ClassVar[int] = 1
     """Raised when a change to the task's code changes what it learns."""
+    metrics: ClassVar[tuple[str, ...]] = ("loss",)
+    """What `Learner.measure` gives, the default first. Higher is better, except for the loss."""
     encoding_keys: ClassVar[tuple[str, ...]] = ()
     """The settings that `encoder` reads. Runs that agree on them share a token cache."""
 

@@ -45,6 +45,10 @@ class Learner(ABC):
     def split_scores(self, samples: Sequence[Sample], scores: Tensor) -> list[Any]:
         """A micro-batch's scores as one small, picklable value per sample."""
 
+    def measure(self, samples: Sequence[Sample], results: Sequence[Any]) -> dict[str, float]:
+        """The task's `metrics` during training, from samples in source order and their `split_scores`."""
+        return {}
+
     @abstractmethod
     def write_predictions(self, results: Iterable[tuple[Record, str, list[Any]]], path: Path) -> None:
         """From each record, its source, and the values of its samples."""

@@ -37,7 +37,7 @@ class Placement(Frozen):
 
     @property
     def topology(self) -> Topology:
-        groups = self.parallel.nodes if self.staging.partition_by == "local" else 1
+        groups = self.parallel.data_groups if self.staging.partition_by == "local" else 1
         return Topology(self.parallel.data_ranks, groups)
 
 

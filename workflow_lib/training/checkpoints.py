@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.api import CheckpointException
@@ -38,10 +39,32 @@ def write_checkpoint(
     world.barrier()
 
 
-def read_checkpoint(folder: Path, state: Tensors) -> None:
-    """Fills the given tensors. Each rank reads for itself, so ranks may ask for different ones."""
-    with _explained(f"Loading {folder}"):
-        dcp.load(state, checkpoint_id=folder, no_dist=True)
+def write_tensors(folder: Path, tensors: Tensors) -> None:
+    """By one rank alone, for the others to read their parts of."""
+    try:
+        with _explained(f"Writing {folder}"):
+            dcp.save(tensors, storage_writer=dcp.FileSystemWriter(folder, sync_files=False), no_dist=True)
+    except (ShardlineError, OSError):
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+
+
+class CheckpointReader(dcp.FileSystemReader):
+    """Fills the tensors that it is called with. Each rank reads for itself, so ranks may ask for different ones."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self._metadata: dcp.Metadata | None = None
+
+    def read_metadata(self, *arguments: Any, **keywords: Any) -> dcp.Metadata:
+        """Once, since DeepSpeed's state is read a parameter at a time."""
+        self._metadata = self._metadata or super().read_metadata(*arguments, **keywords)
+        return self._metadata
+
+    def __call__(self, tensors: Tensors) -> None:
+        if tensors:
+            with _explained(f"Loading {self.path}"):
+                dcp.load(tensors, storage_reader=self, no_dist=True)
 
 
 def _writer(path: Path) -> int:

@@ -1,157 +1,81 @@
-"""What rank 0 does between steps: keeps the records, and decides when all ranks save or stop."""
+"""What rank 0 decides between steps: when all ranks save or stop, and which checkpoints stay."""
 
-import math
 import time
-from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass
 
-from workflow_lib.core.errors import ShardlineError
-from workflow_lib.core.files import sync
-from workflow_lib.core.settings import Stored
+from workflow_lib.core.files import remove_folder
 from workflow_lib.core.units import human_seconds
-from workflow_lib.training import events
 from workflow_lib.training.attempts import Attempt, Orders
-from workflow_lib.training.steplog import StepLog, batch_digest
+from workflow_lib.training.journal import Journal, RankReport
+from workflow_lib.training.provenance import PROVENANCE, Provenance
+from workflow_lib.training.save_clock import SaveClock, SaveTime
 from workflow_lib.training.store import Store
-from workflow_lib.training.stragglers import StragglerWatch
-
-EXIT_SECONDS = 15
-"""For the processes to end, and for clocks that differ."""
-NAMED_SAMPLES = 16
-
-
-@dataclass(frozen=True)
-class RankReport:
-    keys: list[str]
-    tokens: int
-    loss: float
-    seconds: dict[str, float]
-    terminated: bool
 
 
 @dataclass(frozen=True)
 class Decision:
     save: bool = False
+    resumable: bool = True
+    final: bool = False
     stop: str | None = None
     """Why training stops unfinished."""
-
-
-class SaveTime(Stored):
-    seconds: float
-
-
-class SaveClock:
-    """Knows when a timed save is due, and when the job has just enough time left for a last one."""
-
-    def __init__(
-        self,
-        every_minutes: float | None,
-        deadline: float | None,
-        save_seconds: float | None,
-        clock: Callable[[], float] = time.time,
-    ) -> None:
-        self._interval = 60 * every_minutes if every_minutes else math.inf
-        self._deadline = deadline
-        self._clock = clock
-        self._last_save = clock()
-        self._step_seconds: deque[float] = deque([0.0], maxlen=20)
-        self.save_seconds = save_seconds
-
-    @property
-    def margin(self) -> float:
-        return 2 * ((self.save_seconds or 0) + max(self._step_seconds)) + EXIT_SECONDS
-
-    def stepped(self, seconds: float) -> None:
-        self._step_seconds.append(seconds)
-
-    def saved(self, seconds: float) -> None:
-        self._last_save = self._clock()
-        self.save_seconds = seconds
-
-    def save_is_due(self) -> bool:
-        """Under a time limit the first save comes at once, since the margin needs its measure."""
-        unmeasured = self._deadline is not None and self.save_seconds is None
-        return unmeasured or self._clock() - self._last_save >= self._interval
-
-    def time_is_up(self) -> bool:
-        return self._deadline is not None and self._clock() + self.margin >= self._deadline
 
 
 class Leader:
     def __init__(self, store: Store, attempt: Attempt, orders: Orders) -> None:
         self._store = store
         self._attempt = attempt
-        self._policy = orders.placement.checkpoint
-        self._steps = StepLog(store.steps, orders.resume_step)
-        self._rank_times = StepLog(attempt.rank_times, 0)
-        self._stragglers = StragglerWatch()
+        self._policy = policy = orders.placement.checkpoint
+        self._journal = Journal(store, attempt, orders.resume_step)
+        self._ranking = store.ranking()
+        self._keep_best = max(policy.keep_best, bool(store.monitor and store.monitor.settings.final == "best"))
+        epochs = policy.every_epochs
+        self._epoch_saves = set(store.plan.epoch_ends[epochs - 1 :: epochs].tolist() if epochs else ())
         measured = SaveTime.read(store.save_time).seconds if store.save_time.exists() else None
-        self._clock = SaveClock(self._policy.every_minutes, orders.deadline, measured)
-        self._step_began = time.perf_counter()
+        self._clock = SaveClock(policy.every_minutes, orders.deadline, measured)
+        self._lap_began = time.perf_counter()
 
-    def record(self, step: int, targets: int, rate: float, grad_norm: float, reports: list[RankReport]) -> None:
-        now = time.perf_counter()
-        seconds, self._step_began = now - self._step_began, now
-        keys = [key for report in reports for key in report.keys]
-        loss = sum(report.loss for report in reports) / targets
-        if not math.isfinite(loss) or not math.isfinite(grad_norm):
-            raise ShardlineError(self._diverged(step, loss, grad_norm))
-        tokens = sum(report.tokens for report in reports)
-        self._steps.append(
-            {
-                "step": step,
-                "loss": loss,
-                "learning_rate": rate,
-                "grad_norm": grad_norm,
-                "samples": len(keys),
-                "tokens": tokens,
-                "consumed_samples": int(self._store.plan.step_bounds[step]),
-                "seconds": round(seconds, 6),
-                "batch_digest": batch_digest(keys),
-            }
-        )
-        self._record_ranks(step, reports, seconds)
-        self._clock.stepped(seconds)
-        events.send("step", step=step, loss=loss, tokens=tokens, seconds=seconds)
+    def stepped(self, step: int, targets: int, rate: float, grad_norm: float | None, reports: list[RankReport]) -> None:
+        self._clock.stepped(seconds := self._lap())
+        self._journal.step(step, targets, rate, grad_norm, reports, seconds)
+
+    def validated(self, step: int, data: str, scores: dict[str, float]) -> None:
+        self._journal.validation(step, data, scores)
+        self._ranking = self._store.ranking()
+        self._clock.validation_seconds = self._lap()
 
     def decide(self, step: int, reports: list[RankReport]) -> Decision:
-        stop = None
-        if step == self._store.spec.steps:
-            return Decision(save=True)
+        policy, monitor = self._policy, self._store.monitor
+        final = step == self._store.spec.steps or bool(monitor and monitor.is_out_of_patience(self._ranking))
+        stop = None if final else self._reason_to_stop(reports)
+        to_resume = bool(stop) or self._clock.save_is_due()
+        by_count = step in self._epoch_saves or bool(policy.every_steps and step % policy.every_steps == 0)
+        save = to_resume or final or by_count or step in self._ranking[: self._keep_best]
+        if save:
+            self._journal.flush()
+        return Decision(save, to_resume or not policy.weights_only, final, stop)
+
+    def saved(self, resumable: bool) -> None:
+        if resumable:
+            self._clock.saved(seconds := self._lap())
+            SaveTime(seconds=seconds).write(self._store.save_time)
+        self._prune()
+        self._lap()
+
+    def _reason_to_stop(self, reports: list[RankReport]) -> str | None:
         if any(report.terminated for report in reports) or self._attempt.stop_request.exists():
-            stop = "it was told to end (TERM)"
-        elif self._clock.time_is_up():
-            stop = f"the job's time limit is within {human_seconds(self._clock.margin)}"
-        every = self._policy.every_steps
-        return Decision(bool(stop) or bool(every and step % every == 0) or self._clock.save_is_due(), stop)
+            return "it was told to end (TERM)"
+        if self._clock.time_is_up():
+            return f"the job's time limit is within {human_seconds(self._clock.margin)}"
+        return None
 
-    def before_save(self) -> None:
-        sync(self._store.steps)
+    def _prune(self) -> None:
+        store, steps = self._store, self._store.checkpoint_steps()
+        kept = {*steps[-self._policy.keep_last :], *self._ranking[: self._keep_best]}
+        resumable = (step for step in reversed(steps) if Provenance.read(store.checkpoint(step) / PROVENANCE).resumable)
+        for step in set(steps) - kept - {next(resumable, None)}:
+            remove_folder(store.checkpoint(step))
 
-    def after_save(self, seconds: float) -> None:
-        self._store.prune(self._policy.keep_last)
-        self._clock.saved(seconds)
-        SaveTime(seconds=seconds).write(self._store.save_time)
-        self._step_began = time.perf_counter()
-
-    def _record_ranks(self, step: int, reports: list[RankReport], seconds: float) -> None:
-        def spent(*phases: str) -> list[float]:
-            return [round(sum(report.seconds.get(phase, 0) for phase in phases), 6) for report in reports]
-
-        data, forward, tokens = spent("data"), spent("forward"), [report.tokens for report in reports]
-        whole = spent("data", "forward", "backward", "update")
-        self._rank_times.append(
-            {"step": step, "seconds": whole, "data_wait": data, "forward": forward, "tokens": tokens}
-        )
-        self._stragglers.observe(data, forward, tokens, seconds)
-
-    def _diverged(self, step: int, loss: float, grad_norm: float) -> str:
-        read, samples = self._store.sample_reader(), self._store.plan.samples(step).tolist()
-        sources = [read(sample).source for sample in samples[:NAMED_SAMPLES]]
-        more = f" and {len(samples) - len(sources)} more" if len(samples) > len(sources) else ""
-        return (
-            f"The loss is {loss:.4g} and the gradient norm {grad_norm:.4g}, so training stops; nothing of this step "
-            f"was saved. Its samples are {', '.join(sources)}{more}. "
-            f"See them with `shardline peek RUN --step {step}`, or lower training.learning_rate."
-        )
+    def _lap(self) -> float:
+        began, self._lap_began = self._lap_began, time.perf_counter()
+        return self._lap_began - began

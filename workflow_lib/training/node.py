@@ -30,7 +30,7 @@ def run_node(attempt: Attempt, orders: Orders, node: int, host: str) -> None:
     from workflow_lib.training.world import choose_device
 
     parallel = orders.placement.parallel
-    choose_device(parallel.device, parallel.ranks_per_node, orders.placement.given_gpus)
+    parallel.prepare_node(choose_device(parallel.device, parallel.ranks_per_node, orders.placement.given_gpus))
     with tempfile.NamedTemporaryFile(prefix="shardline-pulse-") as pulse:
         board = PulseBoard.create(Path(pulse.name), parallel.ranks_per_node)
         threading.Thread(target=_send_heartbeats, args=(board, node, host), daemon=True).start()

@@ -1,16 +1,15 @@
-"""AdamW's parameter groups, and its state by parameter name."""
+"""AdamW's parameter groups, its gradients, and the names of its state in a checkpoint."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from workflow_lib.training.settings import TrainingSettings
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
-UPDATES = "optimizer_updates"
-"""Adam's own step count. It lags the run's where fp16 skipped a step."""
 
 
 def weight_key(name: str) -> str:
@@ -21,23 +20,39 @@ def moment_key(name: str, moment: str) -> str:
     return f"optimizer.{name}.{moment}"
 
 
-def spared_from_decay(net: nn.Module) -> set[str]:
-    """Biases and norms' gains, known by being vectors: names such as `ln_f` and `norm` vary by family."""
-    return {name for name, weight in net.named_parameters() if len(getattr(weight, "ds_shape", weight.shape)) < 2}
+class Counters(NamedTuple):
+    updates: int = 0
+    """Adam's own step count. It lags the run's where fp16 skipped a step."""
+    loss_scale: float = 0.0
+    steps_at_scale: int = 0
+
+    def to_tensors(self) -> dict[str, Tensor]:
+        return {name: torch.tensor(value, dtype=torch.float64) for name, value in self._asdict().items()}
+
+    @classmethod
+    def from_tensors(cls, state: Mapping[str, Tensor]) -> "Counters":
+        updates, scale, steps = (float(state[name]) for name in cls._fields)
+        return cls(int(updates), scale, int(steps))
 
 
-def parameter_groups(
-    named: Iterable[tuple[str, nn.Parameter]], spared: set[str], settings: TrainingSettings
-) -> list[dict[str, Any]]:
-    groups: dict[float, list[nn.Parameter]] = {}
-    for name, weight in named:
+def parameter_groups(weights: Iterable[nn.Parameter], settings: TrainingSettings) -> list[dict[str, Any]]:
+    """Vectors, which are the biases and the norms' gains, are spared decay: their names vary by family."""
+    groups: dict[tuple[float, object], list[nn.Parameter]] = {}
+    for weight in weights:
         if weight.requires_grad:
-            groups.setdefault(0.0 if name in spared else settings.weight_decay, []).append(weight)
-    return [{"params": weights, "weight_decay": decay} for decay, weights in groups.items()]
+            is_vector = len(getattr(weight, "ds_shape", weight.shape)) < 2  # ZeRO-3 empties the tensor itself
+            mesh = weight.device_mesh if isinstance(weight, DTensor) else None  # one fused call takes one mesh
+            groups.setdefault((0.0 if is_vector else settings.weight_decay, mesh), []).append(weight)
+    return [{"params": members, "weight_decay": decay} for (decay, _), members in groups.items()]
 
 
 def torch_adamw(groups: list[dict[str, Any]], settings: TrainingSettings) -> torch.optim.AdamW:
     return torch.optim.AdamW(groups, settings.learning_rate, settings.betas, settings.epsilon, fused=True)
+
+
+def fresh_state(weight: Tensor, step: Tensor | int) -> dict[str, Any]:
+    """Optimizers make it at their first step, but a checkpoint is loaded into it before that."""
+    return {"step": step, **{moment: torch.zeros_like(weight) for moment in MOMENTS}}
 
 
 def set_learning_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:
@@ -45,24 +60,32 @@ def set_learning_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:
         group["lr"] = rate
 
 
-def allocate_state(optimizer: torch.optim.Optimizer) -> None:
-    """torch would wait for the first step, but a checkpoint is loaded into it before that."""
-    for group in optimizer.param_groups:
-        for weight in group["params"]:
-            moments = {moment: torch.zeros_like(weight) for moment in MOMENTS}
-            optimizer.state[weight] = {"step": torch.zeros((), device=weight.device), **moments}
+def gradients_of(weights: Iterable[nn.Parameter]) -> list[Tensor]:
+    """Zeros for a weight that the step did not use, so that all share one step count, as under ZeRO."""
+    gradients = []
+    for weight in weights:
+        if weight.grad is None:
+            weight.grad = torch.zeros_like(weight)
+        gradients.append(weight.grad)
+    return gradients
 
 
-def named_state(named: Iterable[tuple[str, nn.Parameter]], optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
-    """The live tensors, so that loading into them restores the training."""
-    state = {UPDATES: next(iter(optimizer.state.values()))["step"].cpu().clone()}
-    for name, weight in named:
-        state[weight_key(name)] = weight.detach()
-        if weight.requires_grad:
-            state |= {moment_key(name, moment): optimizer.state[weight][moment] for moment in MOMENTS}
-    return state
+def local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def set_updates(optimizer: torch.optim.Optimizer, updates: Tensor) -> None:
-    for state in optimizer.state.values():
-        state["step"].copy_(updates)
+def clip_factor(norm: float, limit: float | None) -> float:
+    return min(1.0, limit / (norm + 1e-6)) if limit else 1.0
+
+
+def multiply(gradients: list[Tensor], factor: float) -> None:
+    if factor != 1:
+        torch._foreach_mul_([local(gradient) for gradient in gradients], factor)
+
+
+def distributed_norm(pieces: Iterable[tuple[Tensor, int]], device: torch.device) -> float:
+    """Over all ranks, from each one's pieces and the number of ranks that hold that same piece."""
+    squares = [torch.linalg.vector_norm(piece).to(device).square() / copies for piece, copies in pieces]
+    total = torch.stack(squares).sum()
+    torch.distributed.all_reduce(total)
+    return float(total.sqrt())

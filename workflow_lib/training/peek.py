@@ -19,6 +19,10 @@ def peek_step(store: Store, step: int) -> list[Peeked]:
     spec = store.spec
     if not 1 <= step <= spec.steps:
         raise ShardlineError(f"There is no step {step:,}: the run has {spec.steps:,}.")
+    if spec.parent and step <= spec.parent.step:
+        raise ShardlineError(
+            f"This run starts at step {spec.parent.step + 1:,}; earlier ones are {spec.parent.identity}'s."
+        )
     tokenizer = open_tokenizer(store.tokenizer)
     encoder = spec.task.encoder(tokenizer, spec.tokenizer, [], spec.longest)
     return [

@@ -9,7 +9,7 @@ from workflow_lib.core.digests import PACKAGE, digest_code
 from workflow_lib.core.settings import Frozen, Stored
 from workflow_lib.models.settings import Receipt
 from workflow_lib.shards.manifest import RawFile
-from workflow_lib.training.spec import RunSpec
+from workflow_lib.training.spec import Parent, RunSpec
 
 PROVENANCE = "provenance.json"
 PACKAGES = ("shardline", "torch", "transformers", "tokenizers", "deepspeed", "numpy", "snakemake")
@@ -58,9 +58,15 @@ class Provenance(Stored):
     step: int
     steps: int
     consumed_samples: int
+    resumable: bool
+    """Whether it holds the optimizer's state."""
+    final: bool
+    """Whether training ended here, at its last step or early."""
+    resumed_from: Parent | None
     plan: str
     datasets: list[DatasetOrigin]
     weights: Receipt
+    """With `identity`, where they are another run's."""
     tokenizer: Receipt
     labels: list[str]
     config: dict[str, Any]
@@ -69,12 +75,11 @@ class Provenance(Stored):
     """The digest of every other file in this folder."""
 
     @classmethod
-    def of(cls, spec: RunSpec, step: int, consumed: int, stretches: list[Stretch], files: dict[str, str]) -> Self:
+    def of(cls, spec: RunSpec, **facts: Any) -> Self:
         return cls(
             identity=spec.identity,
-            step=step,
             steps=spec.steps,
-            consumed_samples=consumed,
+            resumed_from=spec.parent,
             plan=spec.plan,
             datasets=[
                 DatasetOrigin(
@@ -89,8 +94,7 @@ class Provenance(Stored):
             tokenizer=spec.tokenizer,
             labels=spec.head.labels,
             config=spec.config,
-            stretches=stretches,
-            files=files,
+            **facts,
         )
 
 

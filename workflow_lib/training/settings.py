@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from workflow_lib.core.patterns import Patterns
 from workflow_lib.core.settings import Settings, refuse
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -60,6 +61,12 @@ class TrainingSettings(Settings):
     """Gradients are clipped to this norm. `null` turns it off."""
     precision: Literal["auto"] | Precision = "auto"
     """`auto` is bf16 on a GPU that has it, else fp32. Checkpoints are fp32 in any case."""
+    freeze: Patterns = Field(default_factory=list)
+    """Patterns of modules that are not trained."""
+    resume_from: str | None = None
+    """Another identity's `step-N` folder, to go on from with its optimizer state and the samples it had not seen."""
+    skip_steps: NonNegativeInt = 0
+    """With `resume_from`: how many of that run's next steps to leave out, as after a loss spike."""
     seed: NonNegativeInt = 0
     """Decides the order of the data, the new head and dropout."""
     replica: NonNegativeInt = 0
@@ -81,6 +88,10 @@ class TrainingSettings(Settings):
         for steps, ratio in (("warmup_steps", "warmup_ratio"), ("decay_steps", "decay_ratio")):
             if getattr(self, steps) is not None and getattr(self, ratio) != type(self).model_fields[ratio].default:
                 refuse({(steps,): f"give `{steps}` or `{ratio}`, not both."})
+        if self.skip_steps and not self.resume_from:
+            refuse({("skip_steps",): "counts from a checkpoint. Name one with `resume_from`."})
+        if self.resume_from and not self.trains:
+            refuse({("max_steps",): "is 0, which leaves `resume_from` nothing to train."})
         if self.min_learning_rate > self.learning_rate:
             refuse({("min_learning_rate",): "is above `learning_rate`. Lower it."})
         return self
@@ -90,13 +101,38 @@ class TrainingSettings(Settings):
         return self.max_steps != 0
 
 
+class ValidationSettings(Settings):
+    """Without this block, held-out data is scored only after training."""
+
+    split: str = "validation"
+    """Of the training datasets that have it."""
+    every_steps: PositiveInt | None = None
+    """By default, at the end of each epoch. The last step is always validated."""
+    metric: str | None = None
+    """`loss`, or one of the task's: for NER `f1` (the default), `precision` or `recall`."""
+    patience: PositiveInt | None = None
+    """Stops early after this many validations with no new best."""
+    final: Literal["last", "best"] = "last"
+    """Which step becomes the model."""
+
+    @property
+    def picks_the_model(self) -> bool:
+        return self.patience is not None or self.final == "best"
+
+
 class CheckpointSettings(Settings):
     every_steps: PositiveInt | None = None
     """Saves at every multiple of this step."""
+    every_epochs: PositiveInt | None = None
+    """Saves at the end of every such epoch."""
     every_minutes: PositiveFloat | None = 30
     """Saves when the last save is this old."""
     keep_last: PositiveInt = 2
     """How many of the newest checkpoints stay. With 2, a damaged one has one to fall back to."""
+    keep_best: NonNegativeInt = 0
+    """How many of the best-validated steps are saved and stay, beside those."""
+    weights_only: bool = False
+    """Leaves the optimizer's state out, except when saving by the clock or for an interruption."""
 
 
 class WatchdogSettings(Settings):

@@ -19,6 +19,15 @@ class TrainingData(Frozen):
     """A digest of the tokens and labels alone."""
 
 
+class Parent(Frozen):
+    """The checkpoint of another identity that a run goes on from."""
+
+    identity: str
+    step: int
+    consumed_samples: int
+    files: dict[str, str]
+
+
 class RunSpec(Stored):
     data: list[TrainingData]
     plan: str
@@ -31,9 +40,16 @@ class RunSpec(Stored):
     task: AnyTask
     head: Head
     training: TrainingSettings
+    selection: str | None
+    """A digest of the validation data and rule, where they pick the model."""
+    parent: Parent | None
     plugin_code: str | None
     config: dict[str, Any]
     """The run and its datasets, resolved, as they stood when the identity was first planned."""
+
+    @property
+    def inherited_steps(self) -> int:
+        return self.parent.step if self.parent else 0
 
     @property
     def identity(self) -> str:
@@ -47,7 +63,9 @@ class RunSpec(Stored):
                 "tokenizer": self.tokenizer.files["tokenizer.json"],
                 "task": self.task.model_dump(mode="json", exclude_defaults=True),
                 "head": self.head.model_dump(),
-                "training": self.training.model_dump(mode="json", exclude_defaults=True),
+                "training": self.training.model_dump(mode="json", exclude_defaults=True, exclude={"resume_from"}),
+                "selection": self.selection,
+                "parent": self.parent and [self.parent.identity, self.parent.step],
                 "plugin_code": self.plugin_code,
                 "result_version": [RESULT_VERSION, self.task.result_version],
             }

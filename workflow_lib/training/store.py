@@ -8,15 +8,17 @@ from pathlib import Path
 from typing import Self
 
 from workflow_lib.batching.plan import Plan
-from workflow_lib.core.digests import changed_files
+from workflow_lib.core.digests import changed_files, digest_value
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.core.files import atomic_folder, children, link_file, partial_name, remove_folder
+from workflow_lib.core.files import atomic_folder, children, copy_file, link_file, partial_name, remove_folder
 from workflow_lib.core.layout import Layout
 from workflow_lib.core.settings import DamagedFile
 from workflow_lib.shards.cache import CacheReader
 from workflow_lib.staging.blocks import BlockReader, StagingManifest
-from workflow_lib.training.provenance import PROVENANCE, Provenance
+from workflow_lib.training.monitor import Monitor
+from workflow_lib.training.provenance import PROVENANCE, Provenance, Stretch
 from workflow_lib.training.spec import PlanReceipt, RunSpec
+from workflow_lib.training.steplog import StepLog, read_lines
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +34,10 @@ class Store:
         self.attempts = root / "attempts"
         self.trials = root / "trials"
         self.save_time = root / "save-time.json"
+        self.validations = root / "validation.jsonl"
+        self.tensorboard = root / "tensorboard"
         self.model = root / "model"
+        self._monitor = root / "monitor.json"
 
     @classmethod
     def planned(cls, layout: Layout, run: str) -> Self | None:
@@ -47,31 +52,44 @@ class Store:
             raise ShardlineError(f"{store.root} is gone. Restore it, or start afresh: `snakemake --forcerun plan`.")
         return store
 
-    def create(self, spec: RunSpec, plan: Plan, data: Sequence[Path], weights: Path, tokenizer: Path) -> None:
-        """An identity that exists is kept as it is, except that damaged inputs are restored."""
-        origins = [weights, tokenizer, *data]
-        if not self.root.exists():
-            with atomic_folder(self.root, replace=False) as folder:
-                draft = Store(folder)
-                spec.write(draft.record)
-                plan.save(folder / "plan")
-                for origin, (target, files) in zip(origins, draft._inputs(), strict=True):
-                    for name in files:
-                        link_file(origin / name, target / name)
-            return
-        for origin, (target, files) in zip(origins, self._inputs(), strict=True):
-            for name in changed_files(target, files):
-                if not changed_files(origin, {name: files[name]}):
-                    log.warning("Restoring %s, which was damaged.", target / name)
-                    link_file(origin / name, fresh := partial_name(target / name))
-                    fresh.replace(target / name)
+    def create(self, spec: RunSpec, plan: Plan, origins: Sequence[Path]) -> None:
+        """`origins` are the folders of the weights, the tokenizer, any parent checkpoint, and each dataset.
 
-    def verify_base(self) -> None:
-        for folder, files in self._inputs()[:2]:
+        An identity that exists is kept as it is, except that damaged inputs are restored.
+        """
+        if self.root.exists():
+            for origin, (target, files) in zip(origins, self._inputs(), strict=True):
+                _provide(origin, target, files)
+            return
+        with atomic_folder(self.root, replace=False) as folder:
+            draft = Store(folder)
+            spec.write(draft.record)
+            plan.save(folder / "plan")
+            for origin, (target, files) in zip(origins, draft._inputs(), strict=True):
+                for name in files:
+                    link_file(origin / name, target / name)
+            draft.steps.touch()
+            if spec.parent:
+                copy_file(origins[2] / PROVENANCE, draft.checkpoint(spec.parent.step) / PROVENANCE)
+                copy_file(Store(origins[2].resolve().parent).steps, draft.steps)
+                StepLog(draft.steps, spec.parent.step)
+
+    def set_monitor(self, monitor: Monitor | None, origins: Sequence[Path]) -> None:
+        if monitor is None:
+            self._monitor.unlink(missing_ok=True)
+            return
+        for origin, reader in zip(origins, self.validation_data(monitor), strict=True):
+            _provide(origin, reader.folder, reader.cache.files)
+        monitor.write(self._monitor)
+
+    def verify_inputs(self) -> None:
+        """All but the training data, which each node checks as it stages it."""
+        held_out = self.validation_data(self.monitor) if self.monitor else []
+        for folder, files in [*self._base(), *((reader.folder, reader.cache.files) for reader in held_out)]:
             if changed := changed_files(folder, files):
                 raise ShardlineError(
                     f"{folder / changed[0]} is missing or damaged. "
-                    "Restore it with `snakemake --forcerun fetch_weights fetch_tokenizer`."
+                    "Restore it with `snakemake --forcerun fetch_weights fetch_tokenizer encode`."
                 )
 
     def verify_model(self) -> None:
@@ -106,31 +124,80 @@ class Store:
             raise ShardlineError("The run is planned but not staged. Finish with `snakemake --cores 2 prepare`.")
         return BlockReader(self.data, StagingManifest.read(self.staging).blocks, staged)
 
+    @cached_property
+    def monitor(self) -> Monitor | None:
+        return Monitor.read(self._monitor) if self._monitor.exists() else None
+
+    def validation_data(self, monitor: Monitor) -> list[CacheReader]:
+        caches = [data.cache for data in monitor.data]
+        return [CacheReader(self.root / "validation" / digest_value(cache.files)[:16], cache) for cache in caches]
+
+    def ranking(self) -> list[int]:
+        """The validated steps, best first."""
+        return self.monitor.ranking(read_lines(self.validations)) if self.monitor else []
+
+    def consumed_samples(self, step: int) -> int:
+        return (self.spec.parent.consumed_samples if self.spec.parent else 0) + int(self.plan.step_bounds[step])
+
+    def provenance(
+        self, step: int, stretches: list[Stretch], resumable: bool, final: bool, files: dict[str, str]
+    ) -> Provenance:
+        consumed = self.consumed_samples(step)
+        return Provenance.of(
+            self.spec,
+            step=step,
+            consumed_samples=consumed,
+            stretches=stretches,
+            resumable=resumable,
+            final=final,
+            files=files,
+        )
+
     def checkpoint(self, step: int) -> Path:
-        return self.root / f"step-{step}"
+        return self.root / ("parent" if step and step == self.spec.inherited_steps else f"step-{step}")
 
     def checkpoint_steps(self) -> list[int]:
         matches = (re.fullmatch(r"step-(\d+)", path.name) for path in children(self.root))
         return sorted(int(match[1]) for match in matches if match)
 
-    def newest_whole_checkpoint(self) -> int:
-        """Its step, or 0. Damaged ones are set aside, not deleted. Only the lease's holder may call this."""
+    def training_ended_at(self, step: int) -> bool:
+        if step == self.spec.inherited_steps:
+            return step == self.spec.steps
+        return Provenance.read(self.checkpoint(step) / PROVENANCE).final
+
+    def rewind(self) -> int:
+        """The step to go on from. Only the lease's holder may call this.
+
+        Damaged checkpoints are set aside, not deleted. Weights saved after that step will be made again.
+        """
         for step in reversed(self.checkpoint_steps()):
             folder = self.checkpoint(step)
-            if not (damage := checkpoint_damage(folder)):
+            if damage := checkpoint_damage(folder):
+                aside = folder.rename(folder.with_name(f"{folder.name}.damaged-{len(children(self.attempts))}"))
+                log.warning("The checkpoint %s is damaged (%s). Moved to %s; falling back.", folder, damage, aside.name)
+            elif (made := Provenance.read(folder / PROVENANCE)).resumable or made.final:
                 return step
-            aside = folder.with_name(f"{folder.name}.damaged-{len(children(self.attempts))}")
-            folder.rename(aside)
-            log.warning("The checkpoint %s is damaged (%s). Moved to %s; falling back.", folder, damage, aside.name)
-        return 0
+            else:
+                remove_folder(folder)
+        return self.spec.inherited_steps
 
-    def prune(self, keep_last: int) -> None:
-        for step in self.checkpoint_steps()[:-keep_last]:
-            remove_folder(self.checkpoint(step))
+    def _base(self) -> list[tuple[Path, dict[str, str]]]:
+        spec = self.spec
+        parent = [(self.checkpoint(spec.parent.step), spec.parent.files)] if spec.parent else []
+        return [(self.weights, spec.weights.files), (self.tokenizer, spec.tokenizer.files), *parent]
 
     def _inputs(self) -> list[tuple[Path, dict[str, str]]]:
-        base = [(self.weights, self.spec.weights.files), (self.tokenizer, self.spec.tokenizer.files)]
-        return base + [(reader.folder, reader.cache.files) for reader in self.data]
+        return self._base() + [(reader.folder, reader.cache.files) for reader in self.data]
+
+
+def _provide(origin: Path, target: Path, files: dict[str, str]) -> None:
+    """Links each file that the target lacks whole, where the origin has it whole."""
+    for name in changed_files(target, files):
+        if not changed_files(origin, {name: files[name]}):
+            if (target / name).exists():
+                log.warning("Restoring %s, which was damaged.", target / name)
+            link_file(origin / name, fresh := partial_name(target / name))
+            fresh.replace(target / name)
 
 
 def checkpoint_damage(folder: Path) -> str | None:

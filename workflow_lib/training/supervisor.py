@@ -73,12 +73,12 @@ def supervise(
 ) -> tuple[Attempt, Outcome]:
     """A trial has attempts of its own, and leaves the training's alone."""
     attempt = Attempt.claim(store.trials if trial else store.attempts, Owner.me(placement.slurm_job))
-    first = 0
+    first = store.spec.inherited_steps
     with log_to_file(attempt.log):
         try:
             if not trial:
                 remove_partials(store.root)
-                first = store.newest_whole_checkpoint()
+                first = store.rewind()
             orders = _prepare(store, attempt, placement, first, trial)
             with TrainingProgress(name, first, store.spec.steps) as progress:
                 kind, message = launcher(attempt, orders, progress)
@@ -94,7 +94,7 @@ def supervise(
 
 
 def _prepare(store: Store, attempt: Attempt, placement: Placement, resume_step: int, trial: bool) -> Orders:
-    store.verify_base()
+    store.verify_inputs()
     left = slurm.seconds_left(placement.slurm_job) if placement.slurm_job else None
     orders = Orders(
         store=store.root.absolute(),

@@ -1,58 +1,27 @@
 """One rank's model, data and checkpoints, put together from the store."""
 
+import gc
 import logging
 from functools import partial
 from pathlib import Path
 
 import torch
 
-from workflow_lib.batching.generator import BatchGenerator, Step
-from workflow_lib.batching.placement import Topology
-from workflow_lib.batching.settings import BatchingSettings
-from workflow_lib.core.digests import derive_seed, digest_folder
-from workflow_lib.core.files import atomic_folder, copy_file
+from workflow_lib.batching.generator import Step
+from workflow_lib.core.digests import derive_seed
+from workflow_lib.core.files import remove_folder
 from workflow_lib.core.units import plural
-from workflow_lib.models.dropout import use_fast_dropout
-from workflow_lib.models.loading import Pretrained
-from workflow_lib.models.packing import check_packing, enable_packing
-from workflow_lib.models.rows import Rows
-from workflow_lib.tasks.learner import TaskModel
+from workflow_lib.models.modules import freeze, recompute
+from workflow_lib.training.assembly import build_model, model_tensors, open_batches, stored_buffers, verify_packing
 from workflow_lib.training.attempts import Attempt, Orders
-from workflow_lib.training.checkpoints import read_checkpoint, write_checkpoint
+from workflow_lib.training.checkpoints import CheckpointReader, write_checkpoint, write_tensors
 from workflow_lib.training.engines.interface import Engine, Setup, Update
-from workflow_lib.training.optimizer import weight_key
 from workflow_lib.training.provenance import PROVENANCE, Provenance, Software, Stretch
 from workflow_lib.training.pulse import Phase, Pulse
 from workflow_lib.training.store import Store
 from workflow_lib.training.world import World, choose_precision, device_name
 
 log = logging.getLogger(__name__)
-
-
-def build_model(store: Store, packed: bool) -> TaskModel:
-    """The run's starting point: the same weights on every call and every rank."""
-    spec = store.spec
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(derive_seed(spec.training.seed, "head"))
-        model = spec.task.learner(spec.head).build_model(Pretrained(store.weights, spec.overrides))
-    use_fast_dropout(model)
-    if packed:
-        enable_packing(model.net)
-    return model.train()
-
-
-def verify_packing(store: Store, device: torch.device | str) -> None:
-    net = build_model(store, packed=False).to(device).net
-    check_packing(net, store.spec.weights.name, store.spec.longest, store.spec.tokenizer.pad_id)
-
-
-def open_batches(
-    store: Store, settings: BatchingSettings, rank: int, topology: Topology, staged: Path | None = None
-) -> BatchGenerator:
-    spec = store.spec
-    collate = partial(spec.task.learner(spec.head).collate, rows=Rows(settings.packed, spec.tokenizer.pad_id))
-    read = store.sample_reader(staged)
-    return BatchGenerator(store.plan, read, collate, settings, rank=rank, topology=topology, identity=store.identity)
 
 
 class Trainer:
@@ -63,13 +32,15 @@ class Trainer:
         self.store = store = Store(orders.store)
         self.world = world
         self.pulse = pulse
-        self._placement = placement = orders.placement
+        self.placement = placement = orders.placement
+        self.data_rank = placement.parallel.data_rank(world.rank)
+        self.speaks = placement.parallel.speaks_for_share(world.rank)
+        self.batches = open_batches(store, placement.batching, self.data_rank, placement.topology, staged)
+        self.batches.seek(orders.resume_step)
+        self._scratch = store.root / f".start-{attempt.number}{'-trial' * orders.trial}.partial"
         self._precision = choose_precision(store.spec.training.precision, world.device)
-        self._data_rank = placement.parallel.data_rank(world.rank)
-        self.batches = open_batches(store, placement.batching, self._data_rank, placement.topology, staged)
-
-        resumed = store.checkpoint(orders.resume_step) / PROVENANCE
-        self._earlier = Provenance.read(resumed).stretches if orders.resume_step else []
+        self._resumed = store.checkpoint(orders.resume_step) if orders.resume_step else None
+        self._earlier = Provenance.read(self._resumed / PROVENANCE).stretches if self._resumed else []
         self._stretch = Stretch(
             attempt=attempt.number,
             first_step=orders.resume_step + 1,
@@ -83,53 +54,54 @@ class Trainer:
         )
 
     def start(self) -> None:
-        placement, spec, packed = self._placement, self.store.spec, self._placement.batching.packed
-        if self.world.leads:
-            ranks = plural(self.world.size, "rank")
-            facts = (placement.parallel.engine, ranks, self._stretch.device, self._precision)
-            log.info("Training with %s on %s (%s, %s), %s.", *facts, placement.batching.strategy)
-            if packed:
-                verify_packing(self.store, self.world.device)
-        setup = Setup(partial(build_model, self.store, packed), spec.training, self._precision, self.world)
-        self.engine = placement.parallel.start(setup)
+        """Ranks build the model without weights, and read only their part of it from a checkpoint."""
+        placement, store, world = self.placement, self.store, self.world
+        model = build_model(store, placement.batching.packed, hollow=True)
+        freeze(model.net, store.spec.training.freeze)
+        recompute(model.net, placement.parallel.recompute)
+        if world.leads:
+            self._check_and_unpack_base()
+        world.barrier()
+        self.engine = placement.parallel.start(Setup(model, store.spec.training, self._precision, world))
+        self._net = model.net
+        self.load(self._resumed or self._scratch, with_optimizer=self._resumed is not None)
+        world.barrier()
+        if world.leads:
+            remove_folder(self._scratch)
 
     def train_step(self, step: Step, rate: float) -> Update:
         device, seed = self.world.device, self.store.spec.training.seed
+        # Ranks that split a layer must drop the same activations.
+        drawer = self.world.rank // self.placement.parallel.tensor_parallel_size
 
         def enter(phase: Phase, micro_batch: int) -> None:
             if phase == "forward":
-                torch.manual_seed(derive_seed(seed, "dropout", step.number, self._data_rank, micro_batch))
+                torch.manual_seed(derive_seed(seed, "dropout", step.number, drawer, micro_batch))
             elif phase == "backward" and device.type == "cuda" and self.world.size > 1:
                 torch.cuda.current_stream().synchronize()  # so that the forward time can show a straggler
             self.pulse.enter(phase, step.number)
 
         return self.engine.train_step(step.to(device), rate, enter)
 
-    def save(self, folder: Path, step: int) -> None:
+    def save(self, folder: Path, step: int, *, resumable: bool = True, final: bool = False) -> None:
         self.pulse.enter("save")
-        state = self.engine.state() | {"step": torch.tensor(step)}
-        write_checkpoint(folder, state, self.world, partial(self._provenance, step))
-
-    def load(self, folder: Path) -> None:
-        self.pulse.enter("load")
-        self.engine.restore(partial(read_checkpoint, folder))
-
-    def export(self, step: int) -> None:
-        """Through the checkpoint, so that every engine exports alike. The folder marks the run as finished."""
-        self.pulse.enter("save")
-        if not self.world.leads:
-            return
-        store, net = self.store, build_model(self.store, packed=False).net
-        if step:
-            weights = {weight_key(name): weight.detach() for name, weight in net.named_parameters()}
-            read_checkpoint(store.checkpoint(step), weights)
-        with atomic_folder(store.model, replace=False) as folder:
-            net.save_pretrained(folder)
-            for name in store.spec.tokenizer.files:
-                copy_file(store.tokenizer / name, folder / name)
-            self._provenance(step, digest_folder(folder)).write(folder / PROVENANCE)
-
-    def _provenance(self, step: int, files: dict[str, str]) -> Provenance:
+        state = self.engine.state(resumable) | stored_buffers(self._net) | {"step": torch.tensor(step)}
         stretches = [*self._earlier, self._stretch.model_copy(update={"last_step": step})]
-        trained = [stretch for stretch in stretches if stretch.first_step <= stretch.last_step]
-        return Provenance.of(self.store.spec, step, int(self.store.plan.step_bounds[step]), trained, files)
+        write_checkpoint(folder, state, self.world, partial(self.store.provenance, step, stretches, resumable, final))
+
+    def load(self, folder: Path, with_optimizer: bool = True) -> None:
+        self.pulse.enter("load")
+        read = CheckpointReader(folder)
+        self.engine.restore(read, with_optimizer)
+        read(stored_buffers(self._net))
+
+    def _check_and_unpack_base(self) -> None:
+        """The one place where a whole model is held, by one rank and only until training starts."""
+        parallel, batching = self.placement.parallel, self.placement.batching
+        facts = (parallel.engine, plural(self.world.size, "rank"), self._stretch.device, self._precision)
+        log.info("Training with %s on %s (%s, %s), %s.", *facts, batching.strategy)
+        if batching.packed:
+            verify_packing(self.store, self.world.device)
+        if not self._resumed:
+            write_tensors(self._scratch, model_tensors(build_model(self.store, packed=False).net))
+        gc.collect()

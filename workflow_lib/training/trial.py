@@ -22,13 +22,14 @@ def rehearse(trainer: Trainer, attempt: Attempt) -> Ending:
     plan, spec, world = trainer.store.plan, trainer.store.spec, trainer.world
     work = plan.sum_per_step(np.ceil(cost(plan.lengths)).astype(np.int64))
     heaviest = int(work.argmax()) + 1
-    ordinary = np.linspace(1, plan.steps, ORDINARY_STEPS).astype(int).tolist()
+    ordinary = np.linspace(spec.inherited_steps + 1, plan.steps, ORDINARY_STEPS).astype(int).tolist()
 
     def run(number: int) -> tuple[float, float]:
         """The step's loss over all ranks, and its seconds."""
         step, began = trainer.batches.load(number), time.perf_counter()
         update = trainer.train_step(step, learning_rate(spec.training, number, spec.steps))
-        return world.broadcast(sum(world.gather(update.loss))) / step.targets, time.perf_counter() - began
+        loss = world.broadcast(sum(world.gather(update.loss if trainer.speaks else 0)))
+        return loss / step.targets, time.perf_counter() - began
 
     trainer.start()
     run(heaviest)  # the second time, the optimizer's state and the kernels are there

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Self
 
-from workflow_lib.config.schema import RunSettings
+from workflow_lib.config.schema import Config
 from workflow_lib.config.snapshot import RawInput, Snapshot
 from workflow_lib.core.digests import digest_value
 from workflow_lib.core.layout import Layout
@@ -43,11 +43,12 @@ class Encoding(Frozen):
     cutoff_len: int
 
     @classmethod
-    def of(cls, run: RunSettings) -> Self:
+    def of(cls, config: Config, run: str) -> Self:
+        settings = config.runs[run]
         return cls(
-            tokenizer=run.model.tokenizer_source,
-            task=run.task.for_encoding(),
-            cutoff_len=run.batching.cutoff_len,
+            tokenizer=config.tokenizer_source(run),
+            task=settings.task.for_encoding(),
+            cutoff_len=settings.batching.cutoff_len,
         )
 
     @property
@@ -154,7 +155,8 @@ class EncodeJob(Job):
 
     @classmethod
     def of(cls, snapshot: Snapshot, dataset: str, encoding: str, split: str, part: str) -> Self:
-        chosen = next(each for each in map(Encoding.of, snapshot.config.runs.values()) if each.slug == encoding)
+        encodings = (Encoding.of(snapshot.config, run) for run in snapshot.config.runs)
+        chosen = next(each for each in encodings if each.slug == encoding)
         return cls(split=Split.of(snapshot, dataset, split), part=part, encoding=chosen)
 
     def inputs(self, layout: Layout) -> list[Path]:

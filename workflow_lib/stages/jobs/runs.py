@@ -11,11 +11,12 @@ from workflow_lib.core.digests import PACKAGE, digest_code
 from workflow_lib.core.layout import Layout
 from workflow_lib.core.registry import code_of
 from workflow_lib.core.settings import Frozen
-from workflow_lib.models.settings import ModelSettings
+from workflow_lib.models.settings import ModelSettings, ModelSource
 from workflow_lib.stages.jobs.base import Job, no_rerun
 from workflow_lib.stages.jobs.data import Encoding, Split
 from workflow_lib.tasks.base import AnyTask
-from workflow_lib.training.settings import TrainingSettings
+from workflow_lib.training.engines.base import AnyEngine
+from workflow_lib.training.settings import TrainingSettings, ValidationSettings
 from workflow_lib.training.spec import RESULT_VERSION
 
 
@@ -27,9 +28,11 @@ class Mixture(Frozen):
     encoding: Encoding
 
     @classmethod
-    def of(cls, snapshot: Snapshot, run: RunSettings) -> Self:
-        splits = [Split.of(snapshot, dataset, TRAIN) for dataset in run.trained_on]
-        return cls(splits=splits, weights=run.data.weights if splits else None, encoding=Encoding.of(run))
+    def of(cls, snapshot: Snapshot, run: str) -> Self:
+        settings = snapshot.config.runs[run]
+        splits = [Split.of(snapshot, dataset, TRAIN) for dataset in settings.trained_on]
+        weights = settings.data.weights if splits else None
+        return cls(splits=splits, weights=weights, encoding=Encoding.of(snapshot.config, run))
 
     def parts(self, layout: Layout) -> list[Path]:
         return [part for split in self.splits for part in self.encoding.parts(layout, split)]
@@ -60,7 +63,7 @@ class AnalyzeJob(Job):
         batching, training = settings.batching, settings.training
         return cls(
             run=run,
-            mixture=Mixture.of(snapshot, settings),
+            mixture=Mixture.of(snapshot, run),
             held_out=_held_out(snapshot, run),
             batching=batching.model_copy(update={"micro_batch_size": None, "micro_batch_tokens": 2**62}),
             strategy=batching.strategy,
@@ -78,15 +81,26 @@ class AnalyzeJob(Job):
 class PlanJob(Job):
     stage = "plan"
     module = "plan"
-    modules = ("stages/plan.py", "batching/order.py", "batching/plan.py", "training/spec.py")
+    modules = (
+        "stages/plan.py",
+        "batching/order.py",
+        "batching/plan.py",
+        "batching/continuation.py",
+        "training/spec.py",
+    )
 
     run: str
     mixture: Mixture
     validated: list[str]
     model: ModelSettings
+    weights: ModelSource
     task: AnyTask
     step_rule: StepRule
     training: TrainingSettings
+    validation: ValidationSettings | None
+    validation_splits: list[Split]
+    resume_point: str | None
+    """A digest of the checkpoint that `resume_from` names."""
     plugin_code: str | None
     result_version: tuple[int, int]
     config: dict[str, Any] = no_rerun()
@@ -97,9 +111,13 @@ class PlanJob(Job):
         code = code_of(settings.task)
         return cls(
             run=run,
-            mixture=Mixture.of(snapshot, settings),
+            mixture=Mixture.of(snapshot, run),
             validated=settings.data.all_datasets,
             model=settings.model,
+            weights=snapshot.config.weights_source(run),
+            validation=settings.validation,
+            validation_splits=[Split.of(snapshot, *split) for split in snapshot.config.validated_on(run)],
+            resume_point=snapshot.resume_points.get(run),
             task=settings.task,
             step_rule=settings.batching.step_rule,
             training=settings.training,
@@ -109,11 +127,10 @@ class PlanJob(Job):
         )
 
     def inputs(self, layout: Layout) -> list[Path]:
-        base = [
-            layout.weights(self.model.weights_source.slug),
-            layout.tokenizer(self.model.tokenizer_source.slug),
-        ]
-        return [*self.mixture.parts(layout), *base]
+        encoding = self.mixture.encoding
+        held_out = [part for split in self.validation_splits for part in encoding.parts(layout, split)]
+        base = [layout.weights(self.weights.slug), layout.tokenizer(encoding.tokenizer.slug)]
+        return [*self.mixture.parts(layout), *held_out, *base]
 
     def gates(self, layout: Layout) -> list[Path]:
         return [layout.validation_stamp(dataset) for dataset in self.validated]
@@ -128,10 +145,11 @@ class StageJob(Job):
     modules = ("stages/stage.py",)
 
     run: str
+    parallel: AnyEngine = no_rerun()
 
     @classmethod
     def of(cls, snapshot: Snapshot, run: str) -> Self:
-        return cls(run=run)
+        return cls(run=run, parallel=snapshot.config.runs[run].parallel)
 
     def inputs(self, layout: Layout) -> list[Path]:
         return [layout.run(self.run).plan]
@@ -182,7 +200,7 @@ class PredictJob(Job):
         return cls(
             run=run,
             split=Split.of(snapshot, dataset, split),
-            encoding=Encoding.of(settings),
+            encoding=Encoding.of(snapshot.config, run),
             task=settings.task,
             device=settings.parallel.device,
             allocation=snapshot.config.cluster.allocate(settings.resources, settings.parallel, one_rank=True),

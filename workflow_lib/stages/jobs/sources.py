@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Self
 
 from workflow_lib.config.snapshot import Snapshot
+from workflow_lib.core.layout import Layout
 from workflow_lib.formats.base import Download
 from workflow_lib.models.files import TOKENIZER_FILES, WEIGHT_FILES, is_one_of
 from workflow_lib.models.settings import ModelSource
@@ -40,12 +41,15 @@ class _ModelJob(Job):
 
     @property
     def is_pinned(self) -> bool:
-        return self.files is None
+        return self.files is None and not self.source.is_run
 
     @classmethod
     def _of(cls, snapshot: Snapshot, slug: str, patterns: list[str]) -> Self:
-        models = [run.model for run in snapshot.config.runs.values()]
-        source = next(s for model in models for s in (model.weights_source, model.tokenizer_source) if s.slug == slug)
+        config = snapshot.config
+        sources = (
+            source for run in config.runs for source in (config.weights_source(run), config.tokenizer_source(run))
+        )
+        source = next(source for source in sources if source.slug == slug)
         folder = snapshot.model_folders.get(source.name)
         files = folder and {name: digest for name, digest in folder.items() if is_one_of(name, patterns)}
         return cls(source=source, files=files)
@@ -57,6 +61,9 @@ class FetchWeightsJob(_ModelJob):
     @classmethod
     def of(cls, snapshot: Snapshot, source: str) -> Self:
         return cls._of(snapshot, source, WEIGHT_FILES)
+
+    def inputs(self, layout: Layout) -> list[Path]:
+        return [layout.run(self.source.name).model] if self.source.is_run else []
 
 
 class FetchTokenizerJob(_ModelJob):

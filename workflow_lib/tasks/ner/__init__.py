@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 @TASKS.register("ner")
 class NerSettings(TaskSettings):
+    metrics = ("f1", "precision", "recall")
     encoding_keys = ("window_context",)
 
     decode_type: Literal["linear"] = "linear"

@@ -1,16 +1,34 @@
 """From each word's probabilities to entities, written as span JSONL and as CoNLL."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 import numpy as np
 
 from workflow_lib.core.files import atomic_file
-from workflow_lib.core.records import Record
-from workflow_lib.shards.cache import Array
+from workflow_lib.core.records import Record, Span, TaggedText
+from workflow_lib.shards.cache import Array, Sample
 from workflow_lib.tagging.schemes import scheme_of_head
-from workflow_lib.tagging.spans import tagged_text
+from workflow_lib.tagging.spans import lenient_spans, tagged_text
+from workflow_lib.tasks.ner.encode import sample_spans
+
+
+def gold_and_predicted(
+    samples: Sequence[Sample], results: Sequence[Array], tag_names: list[str]
+) -> Iterator[tuple[TaggedText, TaggedText]]:
+    """Record by record, with its windows joined. The token cache has no words, and scoring needs none."""
+    starts = [number for number, sample in enumerate(samples) if sample.origin.window == 0]
+    for start, stop in pairwise([*starts, len(samples)]):
+        offsets = accumulate(map(len, results[start:stop]), initial=0)
+        gold = {
+            Span(label, first + offset, last + offset)
+            for sample, offset in zip(samples[start:stop], offsets, strict=False)
+            for label, first, last in sample_spans(sample)
+        }
+        tags = [tag_names[number] for number in np.concatenate(results[start:stop]).argmax(axis=1)]
+        yield TaggedText([], list(gold), []), TaggedText([], lenient_spans(tags), [])
 
 
 def write_predictions(results: Iterable[tuple[Record, str, list[Array]]], tag_names: list[str], path: Path) -> None:

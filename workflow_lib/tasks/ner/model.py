@@ -14,11 +14,12 @@ from workflow_lib.core.records import Record
 from workflow_lib.models.loading import Pretrained, reset_head
 from workflow_lib.models.packing import model_inputs
 from workflow_lib.models.rows import Rows
+from workflow_lib.scoring.entities import score_entities
 from workflow_lib.shards.cache import INPUT_IDS, Array, Sample
 from workflow_lib.tagging.schemes import OUTSIDE
 from workflow_lib.tasks.base import Head
 from workflow_lib.tasks.learner import Learner, Output, TaskModel
-from workflow_lib.tasks.ner.decode import write_predictions
+from workflow_lib.tasks.ner.decode import gold_and_predicted, write_predictions
 from workflow_lib.tasks.ner.encode import WORD_STARTS, sample_spans
 
 IGNORED = -100
@@ -57,6 +58,10 @@ class NerLearner(Learner):
     def split_scores(self, samples: Sequence[Sample], scores: Tensor) -> list[Any]:
         words = [len(sample.fields[WORD_STARTS]) for sample in samples]
         return [part.numpy() for part in scores.softmax(-1).cpu().split(words)]
+
+    def measure(self, samples: Sequence[Sample], results: Sequence[Any]) -> dict[str, float]:
+        scores = score_entities(gold_and_predicted(samples, results, self._head.labels))["lenient"]
+        return {name: scores[name] for name in ("f1", "precision", "recall")}
 
     def write_predictions(self, results: Iterable[tuple[Record, str, list[Any]]], path: Path) -> None:
         write_predictions(results, self._head.labels, path)

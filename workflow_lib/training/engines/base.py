@@ -2,26 +2,49 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Annotated, Literal, Self
+import math
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, PositiveInt, SerializeAsAny
+from pydantic import BeforeValidator, Field, PositiveInt, SerializeAsAny, model_validator
 
+from workflow_lib.batching.settings import BatchingSettings
+from workflow_lib.core.errors import ShardlineError
+from workflow_lib.core.patterns import Patterns
 from workflow_lib.core.registry import Registry
-from workflow_lib.core.settings import Settings
+from workflow_lib.core.settings import Settings, refuse
+from workflow_lib.training.settings import TrainingSettings
 
 if TYPE_CHECKING:
     from workflow_lib.training.engines.interface import Engine, Setup
 
 
 class ParallelSettings(Settings):
-    engine: str
-    """How ranks share the work."""
+    """Ranks are numbered with the tensor index running fastest, then the data index, then the pipeline stage."""
+
+    engine: str = "ddp"
+    """How ranks share the work: `ddp`, `deepspeed` or `fsdp2`."""
     nodes: PositiveInt = 1
     """Machines in the job. Outside SLURM, one is used."""
     ranks_per_node: PositiveInt = 1
     """GPUs on each, or on CPU, processes."""
     device: Literal["auto", "cuda", "cpu"] = "auto"
     """`auto` is CUDA where there is one. A SLURM job that was given GPUs must see them."""
+    tensor_parallel_size: PositiveInt = 1
+    """Ranks of one node that split each layer. With `deepspeed` or `fsdp2`."""
+    pipeline_parallel_size: PositiveInt = 1
+    """Stages that the layers are dealt to. With `deepspeed`."""
+    recompute: Patterns = Field(default_factory=list)
+    """Patterns of modules whose activations are computed again in the backward pass, not kept."""
+
+    @model_validator(mode="after")
+    def _sizes_divide(self) -> Self:
+        tensor, pipeline = self.tensor_parallel_size, self.pipeline_parallel_size
+        if self.ranks_per_node % tensor:
+            why = f"must divide ranks_per_node ({self.ranks_per_node}), since a layer is split within one node."
+            refuse({("tensor_parallel_size",): why})
+        if self.ranks % (tensor * pipeline):
+            refuse({("pipeline_parallel_size",): f"must divide the number of ranks ({self.ranks // tensor})."})
+        return self
 
     @property
     def ranks(self) -> int:
@@ -30,13 +53,41 @@ class ParallelSettings(Settings):
     @property
     def data_ranks(self) -> int:
         """How many different shares of each step there are."""
-        return self.ranks
+        return self.ranks // (self.tensor_parallel_size * self.pipeline_parallel_size)
+
+    @property
+    def data_groups(self) -> int:
+        """How many sets of nodes need different data. Pipeline stages on other nodes need the same."""
+        stages = self.pipeline_parallel_size
+        return self.nodes // stages if self.nodes % stages == 0 else 1
 
     def data_rank(self, rank: int) -> int:
-        return rank
+        return rank // self.tensor_parallel_size % self.data_ranks
+
+    def speaks_for_share(self, rank: int) -> bool:
+        """Of the ranks that work on one share of a step, the one whose loss and samples are counted."""
+        last_stage = rank >= self.ranks - self.ranks // self.pipeline_parallel_size
+        return last_stage and rank % self.tensor_parallel_size == 0
 
     def on_one_node(self) -> Self:
-        return self.model_copy(update={"nodes": 1})
+        stages = math.gcd(self.pipeline_parallel_size, self.ranks_per_node // self.tensor_parallel_size)
+        return self.model_copy(update={"nodes": 1, "pipeline_parallel_size": stages})
+
+    def conflicts(self, training: TrainingSettings, batching: BatchingSettings) -> dict[str, str]:
+        """Why a key of this block cannot go with the run's other blocks."""
+        return {}
+
+    def check_model(self, run: str, config: dict[str, Any]) -> None:
+        for key in ("num_attention_heads", "num_key_value_heads", "intermediate_size"):
+            if (config.get(key) or 0) % self.tensor_parallel_size:
+                raise ShardlineError(
+                    f"runs.{run}.parallel.tensor_parallel_size must divide the model's {key} ({config[key]})."
+                )
+        if self.pipeline_parallel_size > (layers := config.get("num_hidden_layers", math.inf)):
+            raise ShardlineError(f"runs.{run}.parallel.pipeline_parallel_size exceeds the model's {layers} layers.")
+
+    def prepare_node(self, device: str) -> None:
+        """Runs once on each node, before staging."""
 
     def start(self, setup: Setup) -> Engine:
         raise NotImplementedError

@@ -1,15 +1,15 @@
 """All that the loop knows of an engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from workflow_lib.batching.generator import Step
-from workflow_lib.tasks.learner import TaskModel
+from workflow_lib.batching.generator import Batch, Step
+from workflow_lib.tasks.learner import Output, TaskModel
 from workflow_lib.training.pulse import Phase
 from workflow_lib.training.settings import Precision, TrainingSettings
 from workflow_lib.training.world import World
@@ -17,13 +17,16 @@ from workflow_lib.training.world import World
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 Tensors = dict[str, Tensor]
+Read = Callable[[Tensors], None]
+"""Fills the tensors that it is given from a checkpoint."""
 Enter = Callable[[Phase, int], None]
 """To be called with each phase and its micro-batch. It seeds dropout, and feeds the watchdog."""
 
 
 @dataclass(frozen=True)
 class Setup:
-    build_model: Callable[[], TaskModel]
+    model: TaskModel
+    """On the meta device. The engine allocates this rank's part, and `restore` fills it."""
     training: TrainingSettings
     precision: Precision
     world: World
@@ -31,9 +34,9 @@ class Setup:
 
 class Update(NamedTuple):
     loss: float
-    """This rank's part of the step's summed loss."""
-    grad_norm: float
-    """Of the whole model's gradient, before clipping."""
+    """Summed over this rank's share of the step."""
+    grad_norm: float | None
+    """Of the whole model's gradient, before clipping. None where fp16 overflowed, and the step was skipped."""
 
 
 class Engine(ABC):
@@ -42,13 +45,20 @@ class Engine(ABC):
         """Follows the gradient of all ranks' summed loss, divided by `step.targets`."""
 
     @abstractmethod
-    def state(self) -> Tensors:
-        """fp32 weights and Adam's state, by parameter name. A rank's part of a tensor is a DTensor."""
+    def evaluate(self, batches: Sequence[Batch]) -> list[Output]:
+        """Without dropout or gradients. Empty on a pipeline stage other than the last."""
 
     @abstractmethod
-    def restore(self, read: Callable[[Tensors], None]) -> None:
-        """`read` fills the tensors that it is given from the checkpoint."""
+    def state(self, with_optimizer: bool) -> Tensors:
+        """In fp32, by parameter name. Between them the ranks give every tensor, whole or as DTensors."""
+
+    @abstractmethod
+    def restore(self, read: Read, with_optimizer: bool) -> None: ...
 
 
-def autocast(device: torch.device, precision: Precision) -> torch.autocast:
-    return torch.autocast(device.type, DTYPES[precision], enabled=precision != "fp32")
+def evaluate_with(model: torch.nn.Module, batches: Sequence[Batch]) -> list[Output]:
+    model.eval()
+    with torch.no_grad():
+        outputs = [model(batch) for batch in batches]
+    model.train()
+    return outputs

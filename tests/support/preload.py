@@ -1,0 +1,9 @@
+"""What forked test processes find imported."""
+
+import transformers.models.bert.modeling_bert
+import transformers.models.llama.modeling_llama  # noqa: F401
+
+import workflow_lib.training.engines.fsdp2.engine  # noqa: F401
+from workflow_lib.training.engines.deepspeed.native_ops import import_deepspeed
+
+import_deepspeed("cpu")

@@ -1,0 +1,64 @@
+"""Real ranks on gloo, forked from one process that has the imports done. torchrun has tests of its own."""
+
+import logging
+import multiprocessing
+import os
+import socket
+import threading
+import traceback
+from datetime import timedelta
+
+from workflow_lib.core.errors import ShardlineError
+from workflow_lib.training import journal
+from workflow_lib.training.loop import run_rank
+from workflow_lib.training.pulse import Pulse
+from workflow_lib.training.world import World
+
+processes = multiprocessing.get_context("forkserver")
+processes.set_forkserver_preload(["tests.support.preload"])
+
+
+def forked(stop_after=None, **environment):
+    """A launcher. With `stop_after`, the ranks are told to end during that step."""
+
+    def launch(attempt, orders, progress):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        size, messages = orders.placement.parallel.ranks, processes.Queue()
+        shared = (
+            os.environ | environment | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(size)}
+        )
+        arguments = (attempt.root.absolute(), os.getcwd(), shared, stop_after, messages)
+        ranks = [processes.Process(target=_rank, args=(rank, *arguments), daemon=True) for rank in range(size)]
+        for rank in ranks:
+            rank.start()
+        try:
+            while isinstance(message := messages.get(timeout=300), str):
+                logging.getLogger("workflow_lib").info(message)
+            return message
+        finally:
+            for rank in ranks:
+                rank.kill()
+
+    return launch
+
+
+def _rank(rank, root, folder, environment, stop_after, messages):
+    from workflow_lib.training.attempts import Attempt
+
+    os.chdir(folder)
+    os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo")
+    handler, logger = logging.Handler(), logging.getLogger("workflow_lib")
+    handler.emit = lambda record: messages.put(record.getMessage())
+    logger.handlers = [handler]
+    logger.setLevel(logging.INFO)
+    attempt = Attempt(root)
+    journal.events.send = lambda event, step, **_: step == stop_after and attempt.stop_request.touch()
+    try:
+        orders, world = attempt.read_orders(), World.join("cpu", timedelta(seconds=280))
+        ending = run_rank(attempt, orders, world, Pulse(None, rank, orders.placement.watchdog), None, threading.Event())
+        if world.leads:
+            messages.put(ending)
+    except Exception as error:
+        messages.put(("failed", str(error) if isinstance(error, ShardlineError) else traceback.format_exc()))
+    threading.Event().wait()  # until killed, so that no rank loses a peer

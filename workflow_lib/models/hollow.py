@@ -1,0 +1,29 @@
+"""Models without weights, so that a rank allocates only the part that it will hold."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+
+@contextmanager
+def without_weights() -> Iterator[None]:
+    """Parameters go to the meta device. Buffers stay real: positions and rotary tables are in no checkpoint."""
+
+    def to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter:
+        return weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
+
+    with register_module_parameter_registration_hook(to_meta):
+        yield
+
+
+def allocate(model: nn.Module, device: torch.device | str) -> None:
+    """Gives the parameters memory, still unwritten, and keeps tied ones tied."""
+    fresh: dict[nn.Parameter, nn.Parameter] = {}
+    for module in model.modules():
+        for name, weight in list(module.named_parameters(recurse=False)):
+            if weight not in fresh:
+                fresh[weight] = nn.Parameter(torch.empty_like(weight, device=device), weight.requires_grad)
+            setattr(module, name, fresh[weight])

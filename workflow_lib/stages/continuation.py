@@ -1,0 +1,69 @@
+"""For `plan`: finds the checkpoint that `resume_from` names, and checks that this run can go on from it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from workflow_lib.batching.continuation import Past, past_of
+from workflow_lib.core.errors import ShardlineError
+from workflow_lib.training.provenance import PROVENANCE, Provenance
+from workflow_lib.training.spec import Parent, RunSpec, TrainingData
+from workflow_lib.training.store import Store, checkpoint_damage
+
+
+class ResumePoint:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.store = Store(folder.resolve().parent)
+        if not self.store.record.exists():
+            raise ShardlineError(
+                f"training.resume_from: {folder} is not in its store, whose plan says what it has seen."
+            )
+        if damage := checkpoint_damage(folder):
+            raise ShardlineError(f"training.resume_from: {folder} is damaged: {damage}. Name an earlier checkpoint.")
+        self._made = Provenance.read(folder / PROVENANCE)
+        if not self._made.resumable:
+            raise ShardlineError(
+                f"training.resume_from: {folder} holds weights only. Name a `step-N` folder with optimizer state, "
+                "or start afresh from a finished model with model.name."
+            )
+
+    @property
+    def parent(self) -> Parent:
+        made = self._made
+        return Parent(identity=made.identity, step=made.step, consumed_samples=made.consumed_samples, files=made.files)
+
+    def past(self, data: Sequence[TrainingData], skipped: int) -> Past:
+        """Datasets are matched by content, so one that has changed counts as new."""
+        spec = self.store.spec
+        if skipped > (left := spec.steps - self._made.step):
+            raise ShardlineError(f"training.skip_steps is {skipped}, but that run had only {left} steps left.")
+        past = past_of(self.store.plan, self._made.step, skipped)
+        visits = np.split(past.visits, np.cumsum([old.cache.samples for old in spec.data])[:-1])
+        known = {old.content: seen for old, seen in zip(spec.data, visits, strict=True)}
+        matched = [known.get(new.content, np.zeros(new.cache.samples, dtype=np.int64)) for new in data]
+        return replace(past, visits=np.concatenate(matched))
+
+    def check_same_model(self, spec: RunSpec) -> None:
+        def shape(run: RunSpec) -> dict[str, object]:
+            return {
+                "model.name": run.weights.files,
+                "model.tokenizer": run.tokenizer.files["tokenizer.json"],
+                "task": run.task,
+                "set of labels": run.head.labels,
+                "training.freeze": run.training.freeze,
+            }
+
+        for what, theirs in shape(self.store.spec).items():
+            if shape(spec)[what] != theirs:
+                raise ShardlineError(
+                    f"training.resume_from: {self.folder} was trained with another {what}, so its weights and "
+                    "optimizer state do not fit. Use the same, or start from its final model with model.name."
+                )
+        if spec.steps <= self._made.step:
+            raise ShardlineError(
+                f"training.resume_from is at step {self._made.step}, which leaves nothing to train. "
+                "Raise `epochs` or `max_steps`: they count from the very start."
+            )

@@ -1,0 +1,86 @@
+"""DeepSpeed: ZeRO, offload, and tensor or pipeline parallelism."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from workflow_lib.batching.settings import BatchingSettings
+from workflow_lib.core.settings import refuse
+from workflow_lib.training.engines.base import ENGINES, ParallelSettings
+from workflow_lib.training.engines.deepspeed.config import user_conflicts
+from workflow_lib.training.settings import TrainingSettings
+
+if TYPE_CHECKING:
+    from workflow_lib.training.engines.interface import Engine, Setup
+
+
+@ENGINES.register("deepspeed")
+class DeepSpeedSettings(ParallelSettings):
+    zero_stage: Literal[0, 1, 2, 3] = 1
+    """What is sharded: nothing, the optimizer's state, gradients too, or weights too."""
+    offload_optimizer: bool = False
+    """Keeps the optimizer's state, and its step, on the host."""
+    offload_parameters: bool = False
+    """Keeps the weights on the host. Needs stage 3."""
+    optimizer: Literal["auto", "torch"] = "auto"
+    """`auto` builds DeepSpeed's own Adam where it can. `torch` builds nothing."""
+    deepspeed_config: dict[str, Any] = Field(default_factory=dict)
+    """A DeepSpeed JSON file of your own, or its content. It is merged in, and must not contradict the run."""
+
+    @field_validator("deepspeed_config", mode="before")
+    @classmethod
+    def _read_file(cls, value: Any) -> Any:
+        """Now, so that jobs get the content that the controller saw."""
+        try:
+            return json.loads(Path(value).read_bytes()) if isinstance(value, str) else value
+        except OSError as error:
+            raise ValueError(f"{value} cannot be read ({error.strerror}). Correct the path") from None
+        except ValueError as error:
+            raise ValueError(f"{value} is not JSON: {error}") from None
+
+    @model_validator(mode="after")
+    def _can_work(self) -> Self:
+        piped = self.pipeline_parallel_size > 1
+        if importlib.util.find_spec("deepspeed") is None:
+            refuse({("engine",): "DeepSpeed is not installed. In Shardline's clone, run `pip install '.[deepspeed]'`."})
+        if self.offload_optimizer and not self.zero_stage:
+            refuse({("offload_optimizer",): "is a part of ZeRO. Set `zero_stage` to 1 or more."})
+        if self.offload_parameters and self.zero_stage < 3:
+            refuse({("offload_parameters",): "needs sharded weights. Set `zero_stage: 3`."})
+        if piped and self.zero_stage > 1:
+            why = "a pipeline accumulates whole gradients, which stages 2 and 3 shard. Set it to 0 or 1."
+            refuse({("zero_stage",): why})
+        if piped and self.offload_optimizer:
+            refuse({("offload_optimizer",): "DeepSpeed's pipeline engine bypasses the hooks that offload needs."})
+        if piped and self.tensor_parallel_size > 1:
+            why = "DeepSpeed's pipeline engine and its AutoTP each lay out the ranks alone. Use one of the two."
+            refuse({("pipeline_parallel_size",): why})
+        return self
+
+    def conflicts(self, training: TrainingSettings, batching: BatchingSettings) -> dict[str, str]:
+        if training.precision == "fp16" and not self.zero_stage:
+            return {"zero_stage": "stage 0 keeps no fp32 copy that loss scaling could update. Set it to 1 for fp16."}
+        if training.precision == "fp16" and self.device == "cpu":
+            return {"device": "DeepSpeed does not run fp16 on CPU. Use bf16, or another engine."}
+        found = user_conflicts(self, training, batching)
+        return {"deepspeed_config": " ".join(found)} if found else {}
+
+    def prepare_node(self, device: str) -> None:
+        from workflow_lib.training.engines.deepspeed.native_ops import prepare_node
+
+        prepare_node(self, device)
+
+    def start(self, setup: Setup) -> Engine:
+        from workflow_lib.training.engines.deepspeed.native_ops import import_deepspeed
+
+        import_deepspeed(setup.world.device.type)
+
+        from workflow_lib.training.engines.deepspeed.engine import DeepSpeedEngine
+        from workflow_lib.training.engines.deepspeed.pipeline import PipelineEngine
+
+        return (PipelineEngine if self.pipeline_parallel_size > 1 else DeepSpeedEngine)(setup, self)

@@ -1,0 +1,126 @@
+"""DeepSpeed's JSON: what the run's settings fix in it, and how a user's own is merged in."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from workflow_lib.batching.settings import BatchingSettings
+from workflow_lib.training.loss_scale import FIRST_SCALE, GROWTH_STEPS
+from workflow_lib.training.settings import Precision, TrainingSettings
+
+if TYPE_CHECKING:
+    from workflow_lib.training.engines.deepspeed import DeepSpeedSettings
+
+Flat = dict[str, Any]
+"""By dotted path."""
+
+_OURS_ALONE = {
+    "scheduler": "training.schedule",
+    "optimizer": "the `training` block",
+    "gradient_accumulation_steps": "batching.micro_batch_size",
+    "managed_gradient_accumulation": "batching.micro_batch_size",
+    "activation_checkpointing": "parallel.recompute",
+    "tensor_parallel": "parallel.tensor_parallel_size",
+    "torch_autocast": "training.precision",
+    "amp": "training.precision",
+}
+"""Blocks whose job the run does itself, with where to say it instead."""
+
+
+def user_conflicts(settings: DeepSpeedSettings, training: TrainingSettings, batching: BatchingSettings) -> list[str]:
+    """`"auto"` never conflicts, as in transformers."""
+    fixed = {
+        "zero_optimization.stage": ("parallel.zero_stage", settings.zero_stage),
+        "zero_optimization.offload_optimizer.device": ("parallel.offload_optimizer", _host(settings.offload_optimizer)),
+        "zero_optimization.offload_param.device": ("parallel.offload_parameters", _host(settings.offload_parameters)),
+        "tensor_parallel.autotp_size": ("parallel.tensor_parallel_size", settings.tensor_parallel_size),
+        "bf16.enabled": ("training.precision", training.precision == "bf16"),
+        "fp16.enabled": ("training.precision", training.precision == "fp16"),
+        "gradient_clipping": ("training.max_grad_norm", training.max_grad_norm or 0),
+        "train_batch_size": ("batching.global_batch_size", batching.global_batch_size),
+        "train_micro_batch_size_per_gpu": ("batching.micro_batch_size", batching.micro_batch_size),
+        "optimizer.params.lr": ("training.learning_rate", training.learning_rate),
+        "optimizer.params.betas": ("training.betas", list(training.betas)),
+        "optimizer.params.eps": ("training.epsilon", training.epsilon),
+        "optimizer.params.weight_decay": ("training.weight_decay", training.weight_decay),
+    }
+    found = []
+    for path, value in _stated(settings.deepspeed_config).items():
+        block = path.partition(".")[0]
+        if path in fixed:
+            key, ours = fixed[path]
+            if value != ours:
+                found.append(
+                    f"{path} is {json.dumps(value)}, but {key} makes it {json.dumps(ours)}. Change one of them."
+                )
+        elif block in _OURS_ALONE and (path, value) not in (("optimizer.type", "AdamW"), ("optimizer.type", "Adam")):
+            found.append(f"{path} cannot be set here: remove it, and use {_OURS_ALONE[block]}.")
+    return found
+
+
+def deepspeed_config(
+    settings: DeepSpeedSettings, training: TrainingSettings, precision: Precision, on_gpu: bool
+) -> Flat:
+    zero = settings.zero_stage > 0
+    ours: Flat = {
+        # Micro-batches vary in size and number. The engine scales the loss itself, and ends each step.
+        "train_micro_batch_size_per_gpu": 1,
+        "train_batch_size": settings.data_ranks,
+        "managed_gradient_accumulation": settings.pipeline_parallel_size > 1,
+        # Without ZeRO, DeepSpeed reports no norm and clips a pipeline wrongly, so the engine clips.
+        "gradient_clipping": (training.max_grad_norm or 0) if zero else 0,
+        "zero_optimization.stage": settings.zero_stage,
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+        "bf16.enabled": zero and precision == "bf16",
+        "fp16.enabled": precision == "fp16",
+    }
+    defaults: Flat = {
+        "fp16.initial_scale_power": FIRST_SCALE.bit_length() - 1,
+        "fp16.loss_scale_window": GROWTH_STEPS,
+        "fp16.hysteresis": 1,
+    }
+    if not zero and precision == "bf16":  # DeepSpeed's own bf16 would keep no fp32 weights at stage 0
+        ours |= {"torch_autocast.enabled": True, "torch_autocast.dtype": "bfloat16"}
+    for block, offloaded in (
+        ("offload_optimizer", settings.offload_optimizer),
+        ("offload_param", settings.offload_parameters),
+    ):
+        if offloaded:
+            ours[f"zero_optimization.{block}.device"] = "cpu"
+            defaults[f"zero_optimization.{block}.pin_memory"] = on_gpu
+    theirs = {
+        path: value
+        for path, value in _stated(settings.deepspeed_config).items()
+        if path.partition(".")[0] not in _OURS_ALONE
+    }
+    return _nested(defaults | theirs | ours)
+
+
+def _host(offloaded: bool) -> str:
+    return "cpu" if offloaded else "none"
+
+
+def _stated(config: dict[str, Any]) -> Flat:
+    return {path: value for path, value in _leaves(config, "") if value != "auto"}
+
+
+def _leaves(block: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, value in block.items():
+        if isinstance(value, dict):
+            yield from _leaves(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _nested(flat: Flat) -> dict[str, Any]:
+    config: dict[str, Any] = {}
+    for path, value in flat.items():
+        *blocks, key = path.split(".")
+        target = config
+        for block in blocks:
+            target = target.setdefault(block, {})
+        target[key] = value
+    return config
