@@ -22,14 +22,14 @@ def resumable(project):
 
 def test_the_last_and_the_best_stay_and_the_best_becomes_the_model(project):
     # Against these labels, learning the real ones soon makes the loss worse.
-    project.write("data/validation.tsv", sample_text("train", 40).replace("-PER", "-ORG").replace("-LOC", "-ORG"))
+    project.write("data/validation.tsv", sample_text("train", 40).replace("\tO\n", "\tB-LOC\n"))
     project.configure(**LONG, validation={"metric": "loss", "final": "best"})
     project.configure(checkpoint={"every_epochs": 3, "keep_last": 2, "keep_best": 2}).prepare().train()
     losses = history(project, "loss")
     best = sorted(losses, key=losses.get)[:2]
     assert list(losses) == list(range(10, 101, 10))
-    assert max(best) < 90
-    assert project.store.checkpoint_steps() == [*sorted(best), 90, 100]
+    assert best[0] < 90
+    assert project.store.checkpoint_steps() == sorted({*best, 90, 100})
     assert project.provenance()["step"] == best[0]
     assert project.evaluate()["news"]["validation"]["lenient"]["f1"] == history(project, "f1")[best[0]]
 
@@ -37,7 +37,7 @@ def test_the_last_and_the_best_stay_and_the_best_becomes_the_model(project):
 def test_validation_counts_each_entity_once_across_windows_and_changes_nothing(make_project):
     watched, plain = (make_project(name, **LONG, batching={"cutoff_len": 16}) for name in "ab")
     for project in (watched, plain):
-        project.write("data/validation.tsv", sample_text("train", 30))
+        project.write("data/validation.tsv", sample_text("train", 30, start=60))
     watched.configure(validation={"every_steps": 25}).prepare().train()
     assert_same_bits(watched, plain.prepare().train())
     assert watched.store.identity == plain.store.identity

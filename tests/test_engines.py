@@ -1,5 +1,6 @@
 """Every engine and layout, against training in one process."""
 
+import functools
 import json
 import re
 
@@ -80,6 +81,7 @@ def blocks(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory, tiny_bert, blocks):
+    @functools.cache
     def trained(family, **training):
         project = Project(tmp_path_factory.mktemp("alone"), tiny_bert).configure(**blocks[family])
         return project.configure(training=training, staging={"partition_by": "off"}).prepare().train()
@@ -96,7 +98,7 @@ def assert_same_training(project, reference):
     assert_agree(project.steps(), reference.steps())
     torch.testing.assert_close(logits(project), logits(reference), atol=2e-4, rtol=0)
     ours, theirs = (list(read_lines(side.files.validations)) for side in (project, reference))
-    assert [(line["step"], line["samples"]) for line in ours] == [(7, 9), (14, 9), (20, 9)]
+    assert [(line["step"], line["samples"]) for line in ours] == [(7, 10), (14, 10), (20, 10)]  # one in two windows
     assert ours == [pytest.approx(line, abs=1e-4) for line in theirs]
 
 
@@ -163,7 +165,7 @@ def test_with_dropout_a_resume_is_bit_for_bit(make_project, parallel):
     ids=name,
 )
 def test_frozen_modules_stay_as_they_were(make_project, blocks, alone, parallel):
-    frozen = ["bert.embeddings", "bert.encoder.layer.{0-0}"]
+    frozen = ("bert.embeddings", "bert.encoder.layer.{0-0}")
     project = make_project("frozen", **blocks["bert"]).configure(training={"freeze": frozen}).prepare()
     stop(project, parallel | {"recompute": LAYERS["bert"]}, after=8)
     assert_same_training(project.train(forked()), alone("bert", freeze=frozen))

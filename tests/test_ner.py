@@ -90,6 +90,17 @@ def test_a_tiny_model_learns_its_data_and_transformers_pipeline_agrees(project, 
         assert found == [(span["label"], span["text"]) for span in row["spans"]]
 
 
+def test_constrained_decoding_leaves_no_ill_formed_entity_and_does_not_retrain(project):
+    def ill_formed():
+        project.evaluate()
+        return project.files.predictions("news", "test").read_text().count('"well_formed": false')
+
+    project.configure(training={"learning_rate": 1e-6}).prepare().train()
+    assert ill_formed() > 0
+    assert project.configure(task={"constrained": True}).prepare().store.finished
+    assert ill_formed() == 0
+
+
 def test_max_steps_zero_scores_a_model_as_it_is(make_project):
     trained = make_project("trained", training={"epochs": 10, "learning_rate": 1e-2}).prepare().train()
     scored = make_project("scored", model={"name": str(trained.files.model)}, training={"epochs": None, "max_steps": 0})

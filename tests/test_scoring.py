@@ -1,3 +1,6 @@
+from itertools import product
+
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -6,6 +9,7 @@ from seqeval import scheme as oracle_schemes
 
 from workflow_lib.core.records import Span
 from workflow_lib.scoring.entities import score_entities
+from workflow_lib.tagging.paths import BestPath
 from workflow_lib.tagging.schemes import SCHEMES
 from workflow_lib.tagging.spans import spans_to_tags, tagged_text
 
@@ -58,3 +62,15 @@ def test_spans_survive_every_scheme_that_can_part_neighbours(scheme):
     spans = [Span("X", 0, 1), Span("X", 1, 4), Span("Y", 4, 6), Span("X", 7, 8)]
     text = tagged_text(["w"] * 8, spans_to_tags(spans, 8, SCHEMES[scheme]), SCHEMES[scheme])
     assert (text.spans, text.ill_formed) == (spans, [])
+
+
+@pytest.mark.parametrize("name", ["IO", "BIO", "BIOS", "BIOES", "BILOU", "BMES"])
+def test_the_best_path_is_the_likeliest_well_formed_one(name):
+    scheme = SCHEMES[name]
+    tags = ["O", *(f"{prefix}-{label}" for prefix in sorted(scheme.prefixes) for label in "XY")]
+    for seed, words in enumerate([1, 2, 3, 4] * 2):
+        probabilities = np.random.default_rng(seed).dirichlet(np.ones(len(tags)), words)
+        paths = product(range(len(tags)), repeat=words)
+        sound = [path for path in paths if not tagged_text([], [tags[tag] for tag in path], scheme).ill_formed]
+        best = max(sound, key=lambda path: probabilities[range(words), path].prod())
+        assert BestPath(tags, scheme)(probabilities) == list(best)

@@ -48,8 +48,11 @@ class Pretrained:
 
 
 def reset_head(model: PreTrainedModel) -> None:
+    """As transformers starts a head that the weights lack."""
     for child in model.children():
         if child is not model.base_model:
             for module in child.modules():
                 if isinstance(module, torch.nn.Linear):
-                    module.reset_parameters()
+                    torch.nn.init.normal_(module.weight, std=getattr(model.config, "initializer_range", 0.02))
+                    if module.bias is not None:
+                        torch.nn.init.zeros_(module.bias)

@@ -65,12 +65,17 @@ class TaskSettings(Settings):
     """What `Learner.measure` gives, the default first. Higher is better, except for the loss."""
     encoding_keys: ClassVar[tuple[str, ...]] = ()
     """The settings that `encoder` reads. Runs that agree on them share a token cache."""
+    prediction_keys: ClassVar[tuple[str, ...]] = ()
+    """The settings that only `predict` reads. Changing one does not retrain."""
 
     kind: str
     """The task."""
 
     def for_encoding(self) -> Self:
         return self.model_validate({key: getattr(self, key) for key in ("kind", *self.encoding_keys)})
+
+    def for_training(self) -> Self:
+        return self.model_validate(self.model_dump(exclude=set(self.prediction_keys)))
 
     def code(self, *modules: str) -> list[Path]:
         """These modules of the task's folder, or all its code where it is laid out otherwise."""

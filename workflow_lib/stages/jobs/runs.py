@@ -118,7 +118,7 @@ class PlanJob(Job):
             validation=settings.validation,
             validation_splits=[Split.of(snapshot, *split) for split in snapshot.config.validated_on(run)],
             resume_point=snapshot.resume_points.get(run),
-            task=settings.task,
+            task=settings.task.for_training(),
             step_rule=settings.batching.step_rule,
             training=settings.training,
             plugin_code=None if code.is_relative_to(PACKAGE) else digest_code([code]),
@@ -185,7 +185,7 @@ class TrialJob(TrainJob):
 class PredictJob(Job):
     stage = "predict"
     module = "predict"
-    modules = ("stages/predict.py", "training/inference.py")
+    modules = ("stages/predict.py", "training/inference.py", "tagging")
 
     run: str
     split: Split

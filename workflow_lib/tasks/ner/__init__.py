@@ -19,9 +19,12 @@ if TYPE_CHECKING:
 class NerSettings(TaskSettings):
     metrics = ("f1", "precision", "recall")
     encoding_keys = ("window_context",)
+    prediction_keys = ("constrained",)
 
     decode_type: Literal["linear"] = "linear"
     """The head. `linear` tags each word on its own."""
+    constrained: bool = False
+    """Predicts the likeliest well-formed tags of a sentence, in place of each word's likeliest tag."""
     window_context: float = Field(default=0.125, ge=0, le=0.4)
     """For text longer than `cutoff_len`: the share of a window, on each side, that is only context."""
 
@@ -38,7 +41,7 @@ class NerSettings(TaskSettings):
     def learner(self, head: Head) -> Learner:
         from workflow_lib.tasks.ner.model import NerLearner
 
-        return NerLearner(head)
+        return NerLearner(head, self.constrained)
 
     def scorer(self) -> Scorer:
         from workflow_lib.tasks.ner.score import NerScorer

@@ -10,6 +10,7 @@ import numpy as np
 from workflow_lib.core.files import atomic_file
 from workflow_lib.core.records import Record, Span, TaggedText
 from workflow_lib.shards.cache import Array, Sample
+from workflow_lib.tagging.paths import BestPath
 from workflow_lib.tagging.schemes import scheme_of_head
 from workflow_lib.tagging.spans import lenient_spans, tagged_text
 from workflow_lib.tasks.ner.encode import sample_spans
@@ -31,13 +32,17 @@ def gold_and_predicted(
         yield TaggedText([], list(gold), []), TaggedText([], lenient_spans(tags), [])
 
 
-def write_predictions(results: Iterable[tuple[Record, str, list[Array]]], tag_names: list[str], path: Path) -> None:
+def write_predictions(
+    results: Iterable[tuple[Record, str, list[Array]]], tag_names: list[str], constrained: bool, path: Path
+) -> None:
     scheme = scheme_of_head(tag_names)
+    best_path = BestPath(tag_names, scheme)
     with atomic_file(path) as jsonl, atomic_file(path.with_suffix(".conll")) as conll:
         for record, source, windows in results:
             probabilities = np.concatenate(windows)
-            words, confidence = record.content.words, probabilities.max(axis=1)
-            tags = [tag_names[number] for number in probabilities.argmax(axis=1)]
+            chosen = best_path(probabilities) if constrained else probabilities.argmax(axis=1).tolist()
+            words, confidence = record.content.words, probabilities[np.arange(len(chosen)), chosen]
+            tags = [tag_names[number] for number in chosen]
             text = tagged_text(words, tags, scheme)
             spans = [
                 span._asdict()

@@ -33,8 +33,9 @@ class Tagger(TaskModel):
 
 
 class NerLearner(Learner):
-    def __init__(self, head: Head) -> None:
+    def __init__(self, head: Head, constrained: bool = False) -> None:
         self._head = head
+        self._constrained = constrained
         self._tag_ids = {tag: number for number, tag in enumerate(head.labels)}
 
     def build_model(self, base: Pretrained) -> TaskModel:
@@ -64,7 +65,7 @@ class NerLearner(Learner):
         return {name: scores[name] for name in ("f1", "precision", "recall")}
 
     def write_predictions(self, results: Iterable[tuple[Record, str, list[Any]]], path: Path) -> None:
-        write_predictions(results, self._head.labels, path)
+        write_predictions(results, self._head.labels, self._constrained, path)
 
     def _labels(self, sample: Sample) -> Array:
         """Held-out data may have entities that the head lacks. They count as missed, but add no loss."""

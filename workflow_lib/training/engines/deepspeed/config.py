@@ -67,7 +67,7 @@ def deepspeed_config(
     ours: Flat = {
         # Micro-batches vary in size and number. The engine scales the loss itself, and ends each step.
         "train_micro_batch_size_per_gpu": 1,
-        "train_batch_size": settings.data_ranks,
+        "gradient_accumulation_steps": 1,
         "managed_gradient_accumulation": settings.pipeline_parallel_size > 1,
         # Without ZeRO, DeepSpeed reports no norm and clips a pipeline wrongly, so the engine clips.
         "gradient_clipping": (training.max_grad_norm or 0) if zero else 0,
@@ -96,6 +96,7 @@ def deepspeed_config(
         for path, value in _stated(settings.deepspeed_config).items()
         if path.partition(".")[0] not in _OURS_ALONE
     }
+    theirs.pop("train_batch_size", None)  # checked against the run's, but DeepSpeed counts in micro-batches of 1
     return _nested(defaults | theirs | ours)
 
 
