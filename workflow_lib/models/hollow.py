@@ -15,7 +15,7 @@ def without_weights() -> Iterator[None]:
     def to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter:
         return weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
 
-    with register_module_parameter_registration_hook(to_meta):
+    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]  # hooks may return a value
         yield
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
 
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.models.modules import layer_stack, select
@@ -54,7 +54,7 @@ class Fsdp2Engine(NativeEngine):
 
 
 def _split_layers(net: nn.Module, mesh: DeviceMesh) -> None:
-    styles = {
+    styles: dict[str, ParallelStyle] = {
         name: ColwiseParallel() if by == BY_OUTPUT else RowwiseParallel() for name, by in tensor_plan(net).items()
     }
     parallelize_module(net, mesh, styles, src_data_rank=None)
