@@ -82,7 +82,7 @@ class DeepSpeedEngine(Engine):
         total = torch.zeros((), device=self._setup.world.device)
         for index, batch in enumerate(step):
             enter("forward", index)
-            loss = self._engine(batch).loss
+            loss = self._engine(batch=batch).loss  # AutoTP's check that its ranks' inputs agree needs a keyword
             enter("backward", index)
             self._engine.backward(loss * (self._settings.data_ranks / step.targets), scale_wrt_gas=False)
             total += loss.detach()
