@@ -4,7 +4,7 @@ from snakemake.utils import min_version
 
 from workflow_lib.controller.pipeline import Pipeline
 from workflow_lib.core.settings import NAME_PATTERN
-from workflow_lib.formats.base import SPLIT_PATTERN
+from workflow_lib.formats.sources import SPLIT_PATTERN
 
 min_version("9.27")
 

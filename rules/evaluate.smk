@@ -24,11 +24,12 @@ rule predict:
 
 
 rule score:
-    """Metrics against the gold records."""
+    """Metrics against the gold records, and an analysis of the mistakes."""
     input:
         pipeline.inputs("score"),
     output:
         run_files.metrics,
+        run_files.analysis,
     log:
         layout.log("score", "{run}"),
     benchmark:

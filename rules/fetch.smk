@@ -19,7 +19,9 @@ rule fetch:
 
 
 rule fetch_weights:
-    """A model's config and weights."""
+    """A model's config and weights. Those of another run wait for its training."""
+    input:
+        pipeline.inputs("fetch_weights"),
     output:
         layout.weights("{source}"),
     log:
@@ -37,6 +39,8 @@ rule fetch_weights:
 
 rule fetch_tokenizer:
     """A model's tokenizer."""
+    input:
+        pipeline.inputs("fetch_tokenizer"),
     output:
         layout.tokenizer("{source}"),
     log:

@@ -38,6 +38,7 @@ def test_validation_counts_each_entity_once_across_windows_and_changes_nothing(m
     watched, plain = (make_project(name, **LONG, batching={"cutoff_len": 16}) for name in "ab")
     for project in (watched, plain):
         project.write("data/validation.tsv", sample_text("train", 30, start=60))
+        project.configure(training={"learning_rate": 3e-3, "head_learning_rate": 3e-2})
     watched.configure(validation={"every_steps": 25}).prepare().train()
     assert_same_bits(watched, plain.prepare().train())
     assert watched.store.identity == plain.store.identity

@@ -37,10 +37,16 @@ def test_validate_counts_a_raw_file_and_its_shards_alike(shardline, project):
     [
         (["validate", "bad.tsv"], 1, "bad.tsv:2: has 1 column"),
         (["validate", "absent.tsv"], 1, "There is no file or folder absent.tsv"),
-        (["validate", "data"], 1, "holds no .tar shards"),
+        (["validate", "empty"], 1, "holds no .tar shards"),
+        (["validate", "bad.tsv", "--set", "parts=many"], 2, "--set parts"),
+        (["validate", "data/test.tsv", "--format", "brat"], 1, "holds no brat files"),
+        (["predict", "taggr", "x"], 1, "Did you mean 'tagger'?"),
+        (["predict", "tagger", "x"], 1, "The run 'tagger' has no model yet"),
+        (["predict", "./data", "x"], 1, "data holds no model"),
+        (["predict", "./data", "bad.tsv"], 2, "give --file bad.tsv"),
         (["validate", "bad.tsv", "--format", "conl"], 2, "Did you mean 'conll'?"),
-        (["validate"], 2, "Missing argument"),
-        (["score", "data/test.tsv", "absent.tsv"], 1, "absent.tsv: No such file or directory"),
+        (["validate"], 2, "Give either a PATH or --tags"),
+        (["score", "data/test.tsv", "absent.tsv"], 1, "There is no file or folder absent.tsv"),
         (["score", "data/test.tsv", "bad.tsv"], 1, "bad.tsv:2"),
         (["score", "data/test.tsv", "data/train.tsv"], 1, "Sentence 1 differs in length: data/test.tsv:1 has"),
         (["peek", "taggr"], 1, "Did you mean 'tagger'?"),
@@ -50,6 +56,7 @@ def test_validate_counts_a_raw_file_and_its_shards_alike(shardline, project):
 )
 def test_a_mistake_gets_a_message_and_its_exit_status(shardline, project, arguments, status, message):
     project.write("bad.tsv", "a\tO\nb\n")
+    (project.root / "empty").mkdir()
     result = shardline(*arguments)
     assert (result.status, message in result.out + result.err) == (status, True), result
 
@@ -61,6 +68,42 @@ def test_score_warns_apart_from_its_json_where_words_differ(shardline, project):
     assert (result.json["lenient"]["f1"], result.json["strict"]["f1"]) == (1, pytest.approx(2 / 3))
     assert "guess:3: '&' is 'and' at gold:3" in result.err
     assert shardline("score", "gold", "guess").out.split("\n")[1].split() == ["lenient", *["100.00"] * 3, "2"]
+
+
+def test_score_pairs_any_two_formats_and_tests_two_systems(shardline, project):
+    project.write(
+        "gold.conll", "".join(f"# doc_id = {n // 2}\nAna\tB-PER\nin\tO\nNew-York\tB-LOC\n\n" for n in range(8))
+    )
+    for name, entities in (("right", [[0, 3, "PER"], [7, 15, "LOC"]]), ("half", [[0, 3, "PER"], [7, 10, "LOC"]])):
+        project.write(f"{name}.jsonl", f"{json.dumps({'text': 'Ana in New-York', 'label': entities})}\n" * 8)
+    result = shardline(
+        "score", "gold.conll", "half.jsonl", "--against", "right.jsonl", "--group-by", "document", "--json"
+    )
+    assert [result.json[mode]["f1"] for mode in ("lenient", "strict", "overlap")] == [0.5, 0.5, 1]
+    assert (result.err, result.json["bootstrap"]["units"]) == ("", 4)
+    test = result.json["against"]["lenient"]
+    assert (test["difference"], test["p_value"]) == (-0.5, pytest.approx(2 / 2**4, abs=0.01))
+    project.write("short.jsonl", '{"text": "Ana in York", "label": []}\n' * 8)
+    assert (
+        "gold.conll:2 has 13 characters, but short.jsonl:1 has 9" in shardline("score", "gold.conll", "short.jsonl").err
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "printed"),
+    [
+        (["B-X,I-X,O,B-Y"], 0, "  X 0 2\n  Y 3 4\n"),
+        (["B-a-b, M-a-b, E-a-b"], 0, "  a-b 0 3\n"),
+        (["O,I-X"], 1, "position 1 (from 0): 'I-X' does not open an entity in BIO"),
+        (["I-X,B-X", "--scheme", "iob1"], 0, "  X 0 1\n  X 1 2\n"),
+        (["B-X,I-Y"], 1, "position 1 (from 0): 'I-Y' does not open"),
+        (["B-X,I-X,O", "--scheme", "bioes"], 1, "position 1 (from 0): the X that opens at 0 needs 'E-X' here"),
+        (["O,O,LOC"], 1, "position 2 (from 0): 'LOC' is not a BIO tag"),
+    ],
+)
+def test_validate_prints_a_tag_sequences_spans_or_its_bad_position(shardline, arguments, status, printed):
+    result = shardline("validate", "--tags", *arguments)
+    assert (result.status, printed in result.out) == (status, True), result
 
 
 def test_peek_shows_what_the_step_really_trained_on(shardline, project):

@@ -40,6 +40,9 @@ def read(folder, content, **options):
         "Ana B-PER\nMüller E-PER\nleft O\n\nOslo S-LOC\n. O\n",
         "Ana B-PER\nMüller L-PER\nleft O\n\nOslo U-LOC\n. O\n",
         "Ana I-PER\nMüller I-PER\nleft O\n\nOslo I-LOC\n. O\n",
+        "Ana B-PER\nMüller I-PER\nleft O\n\nOslo S-LOC\n. O\n",
+        "1-2\tAnaMüller\t_\n1\tAna\tB-PER\n2\tMüller\tI-PER\n3\tleft\tO\n\n1\tOslo\tB-LOC\n2\t.\tO\n",
+        "#begin document (a); part 0\n" + CLEAN + "#end document\n",
     ],
 )
 def test_the_forms_that_people_save_read_alike(tmp_path, content):
@@ -61,6 +64,7 @@ def test_hashtags_are_words_and_comments_are_counted(tmp_path):
 
 def test_white_space_can_be_a_word_or_part_of_one(tmp_path):
     assert read(tmp_path, "甲 B-ORG\n\u3000 M-ORG\n乙 E-ORG\n")[0] == [(["甲", "\u3000", "乙"], [Span("ORG", 0, 3)])]
+    assert read(tmp_path, "甲 B-ORG\n  M-ORG\n乙 E-ORG\n")[0] == [(["甲", " ", "乙"], [Span("ORG", 0, 3)])]
     assert read(tmp_path, "Port Elm\tB-LOC\n\u00a0\tO\n \tO\n")[0] == [
         (["Port Elm", "\u00a0", " "], [Span("LOC", 0, 1)])
     ]
@@ -84,6 +88,7 @@ def test_white_space_can_be_a_word_or_part_of_one(tmp_path):
         (CLEAN + "x\tI-LOC\n", {"ill_formed": "fail"}, "f.tsv:7: 'I-LOC' is not a whole BIO entity"),
         ("a\tB-PER\tB-LOC\n", {}, "f.tsv:1: has tags in columns 2 and 3. Choose one with `tag_column`"),
         ("B-PER\tAna\nO\tleft\n", {}, "f.tsv:1: has its tags in column 1"),
+        ("bc/1 0 Ana B-PER\nbc/1 1 has O\nbc/1 2 left O\n", {}, "f.tsv:1: has ids or numbers in column 1 of 4"),
         ("Ana,B-PER\n", {}, "f.tsv:1: has one column"),
         (CLEAN, {"tag_column": 3}, "f.tsv:1: has 2 columns, but `tag_column` is 3"),
         (b"\x1f\x8b\x08\x00", {}, "f.tsv: is a gzip file"),

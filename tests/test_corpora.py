@@ -5,7 +5,9 @@ import json
 import pytest
 import yaml
 
+from workflow_lib.config.loading import load_config
 from workflow_lib.controller.project import WORKFLOW
+from workflow_lib.core.digests import digest_file
 
 pytestmark = pytest.mark.corpora
 
@@ -45,8 +47,16 @@ def test_the_wnut_submissions_score_as_published(shardline, corpora, name):
     assert tuple(f"{100 * scores[mode]['f1']:.2f}" for mode in ("lenient", "strict")) == WNUT_F1[name]
 
 
-@pytest.mark.parametrize(("example", "folder"), [("ncbi-disease", "ncbi-disease"), ("wnut17", "wnut17")])
-def test_the_examples_run_from_the_mirror_with_every_entity_scored(project, corpora, example, folder):
+@pytest.mark.parametrize("example", sorted(path.stem for path in (WORKFLOW / "config/examples").iterdir()))
+def test_the_examples_are_valid_and_pin_the_published_files(corpora, example):
+    (dataset,) = load_config([WORKFLOW / f"config/examples/{example}.yaml"]).datasets.values()
+    for (download,) in dataset.splits.values():
+        (path,) = corpora.glob(f"*/{download.url.rpartition('/')[2]}")
+        assert digest_file(path) == download.sha256
+
+
+@pytest.mark.parametrize("example", ["ncbi-disease", "resume-ner"])
+def test_the_examples_run_from_the_mirror_with_every_entity_scored(project, corpora, example):
     config = yaml.safe_load((WORKFLOW / f"config/examples/{example}.yaml").read_text())
     (dataset,) = config["datasets"]
     (run,) = config["runs"].values()
@@ -57,7 +67,7 @@ def test_the_examples_run_from_the_mirror_with_every_entity_scored(project, corp
     )
     project.snakemake("--configfile", "example.yaml")
 
-    expected = [found for name, found in COUNTS.items() if name.startswith(folder)]
+    expected = [found for name, found in COUNTS.items() if name.startswith(example)]
     report = json.loads(project.layout.validation(dataset).read_text())
     assert [counts(split) for split in report["splits"].values()] == expected
     assert project.store.plan.targets.sum() == expected[0][1]

@@ -137,7 +137,7 @@ def test_recompute_changes_no_bit_even_with_dropout(make_project):
 @pytest.mark.parametrize("family", ["gpt2", "llama", "bert"])
 def test_decay_spares_biases_and_norms_whatever_they_are_called(tmp_path, family):
     model = transformers.AutoModel.from_pretrained(save_tiny_model(tmp_path, family))
-    groups = parameter_groups(model.parameters(), TrainingSettings(weight_decay=0.1))
+    groups = parameter_groups(model, TrainingSettings(weight_decay=0.1))
     spared = {weight for group in groups if not group["weight_decay"] for weight in group["params"]}
     norms = {weight for module in model.modules() if "Norm" in type(module).__name__ for weight in module.parameters()}
     assert spared == norms | {weight for name, weight in model.named_parameters() if name.endswith("bias")}

@@ -172,6 +172,24 @@ def test_frozen_modules_stay_as_they_were(make_project, blocks, alone, parallel)
 
 
 @pytest.mark.parametrize(
+    ("head", "parallel"),
+    [
+        ("crf", zero(3, 2)),
+        ("crf", zero(1, 2, pipeline_parallel_size=2)),
+        ("span", zero(2, 2)),
+        ("biaffine", zero(3, 2)),
+        ("biaffine", fsdp2(2)),
+    ],
+    ids=name,
+)
+def test_a_head_with_a_rate_of_its_own_agrees_on_sharded_engines(make_project, blocks, head, parallel):
+    own = merged(blocks["bert"], {"task": {"decode_type": head}, "training": {"head_learning_rate": 1e-2}})
+    project = make_project("spread", **own).prepare()
+    stop(project, parallel, after=8)
+    assert_same_training(project.train(forked()), make_project("alone", **own).prepare().train())
+
+
+@pytest.mark.parametrize(
     ("precision", "parallel"),
     [
         *(("bf16", parallel) for parallel in (ddp(2), zero(0, 2), zero(2, 2), zero(3, 2), fsdp2(2))),
@@ -198,7 +216,10 @@ def test_half_precision_stays_near_fp32_and_keeps_fp32_weights(make_project, blo
 def test_with_no_compiler_deepspeed_still_trains_and_says_why(
     make_project, blocks, alone, monkeypatch, tmp_path, caplog
 ):
-    own = {"zero_optimization": {"stage": "auto", "reduce_bucket_size": 5000}, "steps_per_print": 1}
+    own = {
+        "zero_optimization": {"stage": "auto", "reduce_bucket_size": 5000},
+        "csv_monitor": {"enabled": True, "output_path": "monitored"},
+    }
     project = make_project("bare", **blocks["bert"])
     project.write("own.json", json.dumps(own))
     project.configure(
@@ -208,4 +229,4 @@ def test_with_no_compiler_deepspeed_still_trains_and_says_why(
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path / "never built"))
     assert_same_training(project.train(launch), alone("bert"))
     assert re.search(r"(?s)DeepSpeedCPUAdam cannot be built on .*staged to.*torch's fused AdamW, because", caplog.text)
-    assert "step=20" in project.attempts()[0].rank_log(0).read_text(), "the user's own JSON took effect"
+    assert list(project.root.glob("monitored/*/*.csv")), "the user's own JSON took effect"

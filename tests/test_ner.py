@@ -1,11 +1,11 @@
 import json
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import pytest
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from tests.support.models import save_tiny_model
 from tests.support.project import sample_text
@@ -47,10 +47,31 @@ def test_words_get_the_pieces_that_they_have_in_running_text(splitter):
     )
 
 
+@pytest.mark.parametrize(
+    "splitter",
+    [
+        pre_tokenizers.BertPreTokenizer(),
+        pre_tokenizers.ByteLevel(add_prefix_space=False),
+        pre_tokenizers.Metaspace(),
+        pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]),
+    ],
+    ids=["wordpiece", "byte-level", "llama", "sentencepiece"],
+)
+def test_each_chinese_character_is_labelled_on_its_own_token_with_no_space_added(splitter):
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = splitter
+    tokenizer.train_from_iterator(["去黄山3号", "a in it"], trainers.BpeTrainer(show_progress=False))
+    (sample,), _ = encode(tokenizer, list("山黄去3"))
+    pieces = [tokenizer.id_to_token(token) for token in sample["input_ids"]]
+    words = ["".join(pieces[start:end]) for start, end in pairwise([*sample["word_starts"], len(pieces)])]
+    as_bytes = isinstance(splitter, pre_tokenizers.ByteLevel)
+    assert [decoders.ByteLevel().decode([word]) if as_bytes else word for word in words] == list("山黄去3")
+
+
 def test_odd_words_keep_their_place_and_are_counted(tiny_bert):
     tokenizer = open_tokenizer(tiny_bert)
     samples, counts = encode(tokenizer, ["\u200b", "[SEP]", "q" * 50], cutoff_len=16)
-    assert sum(len(sample["word_starts"]) for sample in samples) == 3
+    assert sum(sample["targets"][0] for sample in samples) == 3
     assert all(sample["input_ids"].count(tokenizer.token_to_id("[SEP]")) == 1 for sample in samples)
     assert counts == {
         "words with no token, given the unknown token": 1,
@@ -59,7 +80,9 @@ def test_odd_words_keep_their_place_and_are_counted(tiny_bert):
     }
 
 
-def test_long_text_is_trained_predicted_and_scored_whole(project):
+@pytest.mark.parametrize("head", ["linear", "crf", "span", "biaffine"])
+def test_long_text_is_trained_predicted_and_scored_whole(project, head):
+    project.configure(task={"decode_type": head})
     long = "".join("Oslo\tB-LOC\n" if number in (2, 290) else "the\tO\n" for number in range(300))
     project.write("data/test.tsv", long)
     project.write("data/train.tsv", sample_text("train", 20) + long)
@@ -74,7 +97,7 @@ def test_a_tiny_model_learns_its_data_and_transformers_pipeline_agrees(project, 
     project.write("data/train.tsv", text := sample_text("train", 16))
     project.write("data/validation.tsv", text)
     project.write("data/test.tsv", sample_text("train", 16, start=8))
-    metrics = project.configure(training={"epochs": 60, "learning_rate": 1e-2}).prepare().train().evaluate()
+    metrics = project.configure(training={"epochs": 60, "head_learning_rate": 3e-2}).prepare().train().evaluate()
     assert metrics["news"]["validation"]["strict"]["f1"] == 1
 
     predictions = project.files.predictions("news", "test")
@@ -110,7 +133,7 @@ def test_max_steps_zero_scores_a_model_as_it_is(make_project):
 
 
 def test_max_steps_zero_needs_a_trained_head(project):
-    with pytest.raises(ShardlineError, match=r"runs.tagger: training.max_steps is 0, but the model has no trained"):
+    with pytest.raises(ShardlineError, match=r"runs.tagger: The model has no trained NER head"):
         project.configure(training={"epochs": None, "max_steps": 0}).prepare()
 
 

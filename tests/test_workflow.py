@@ -88,7 +88,7 @@ def test_only_what_changed_reruns(project, tmp_path, tiny_bert):
     (project.root / "data/train.tsv").touch()
     project.configure({"cluster": {"gpu_partition": "other"}}, parallel={"nodes": 2}, batching={"micro_batch_size": 2})
     assert after_editing(code / "workflow_lib/stages/convert.py", "def convert", "# A comment.\ndef convert") == set()
-    assert after_editing(code / "workflow_lib/training/loop.py", "return None", "return") == set()
+    assert after_editing(code / "workflow_lib/training/loop.py", "Stopped early", "Ended early") == set()
     assert after_editing(project.root / "data/train.tsv", "B-PER", "B-ORG") == of_split("train") | FROM_PLAN
     assert after_editing(project.root / "data/test.tsv", "B-PER", "B-ORG") == of_split("test") | {
         *("predict news tagger test", "score tagger", "report tagger", "compare")
@@ -100,6 +100,7 @@ def test_only_what_changed_reruns(project, tmp_path, tiny_bert):
     }
     config = project.root / "config/config.yaml"
     assert after_editing(config, "0.003", "0.001") == FROM_PLAN
+    assert after_editing(config, "kind: ner", "kind: ner\n      constrained: true") == AFTER_TRAINING
     tokenizer = shutil.copytree(tiny_bert, tmp_path / "tokenizer")
     assert after_editing(config, "model:", f"model:\n      tokenizer: {tokenizer}") == FROM_PLAN | {
         *("fetch_tokenizer", "analyze tagger", "encode news train", "encode news validation", "encode news test")

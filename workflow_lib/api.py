@@ -1,4 +1,4 @@
-"""Shardline's public Python interface: a prepared run, for a training loop of your own."""
+"""Shardline's public Python interface: a prepared run for a loop of your own, prediction, and entity scores."""
 
 from pathlib import Path
 
@@ -7,11 +7,22 @@ from workflow_lib.batching.placement import Topology
 from workflow_lib.config.loading import load_config
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.layout import Layout
+from workflow_lib.scoring.accumulators import EntityScore, SeqEntityScore, get_entities
 from workflow_lib.tasks.learner import TaskModel
 from workflow_lib.training import assembly
 from workflow_lib.training.store import Store
+from workflow_lib.training.text_inference import TextPredictor
 
-__all__ = ["BatchGenerator", "PreparedRun", "ShardlineError", "Step"]
+__all__ = [
+    "BatchGenerator",
+    "EntityScore",
+    "PreparedRun",
+    "SeqEntityScore",
+    "ShardlineError",
+    "Step",
+    "TextPredictor",
+    "get_entities",
+]
 
 
 class PreparedRun:

@@ -21,7 +21,7 @@ class FaultySettings(NerSettings):
                 model.register_forward_pre_hook(Saboteur())
                 return model
 
-        return FaultyLearner(head)
+        return FaultyLearner(self, head)
 
 
 class Saboteur:

@@ -198,7 +198,7 @@ class Project:
         return [
             {"dataset": name, "split": split, "part": str(part)}
             for name, dataset in datasets
-            for split in dataset.splits
+            for split in dataset.sources
             for part in range(dataset.parts)
         ]
 
@@ -236,12 +236,12 @@ class Project:
             train_stage.train(job, Context(snapshot.layout), launcher or in_this_process())
         return self
 
-    def evaluate(self):
+    def evaluate(self, run="tagger"):
         snapshot = self.snapshot()
-        for dataset, split in snapshot.config.held_out("tagger"):
-            self.execute("predict", snapshot, run="tagger", dataset=dataset, split=split)
-        self.execute("score", snapshot, run="tagger")
-        return json.loads(self.files.metrics.read_text())
+        for dataset, split in snapshot.config.held_out(run):
+            self.execute("predict", snapshot, run=run, dataset=dataset, split=split)
+        self.execute("score", snapshot, run=run)
+        return json.loads(self.layout.run(run).metrics.read_text())
 
     # What it left
 

@@ -1,106 +1,95 @@
-"""`shardline validate` and `shardline score`."""
+"""`shardline validate`."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from workflow_lib.cli.common import (
-    AsJson,
-    Encoding,
-    Scheme,
-    TagColumn,
-    WordColumn,
-    dataset_settings,
-    out,
-    print_json,
-    print_table,
-)
-from workflow_lib.core.console import console
+from workflow_lib.cli.common import AsJson, out, print_json
+from workflow_lib.cli.reading import Encoding, Format, GroupBy, Options, Scheme, TagColumn, WordColumn, dataset_settings
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import visible_files
-from workflow_lib.core.findings import Findings
-from workflow_lib.formats.conll import ConllSettings
-from workflow_lib.formats.conll.pairing import pair_files
+from workflow_lib.formats.entities import TagSettings
 from workflow_lib.formats.reading import validate_raw
-from workflow_lib.scoring.entities import score_entities
-from workflow_lib.shards.validation import validate_shards
+from workflow_lib.shards.manifest import MANIFEST
+from workflow_lib.shards.validation import ValidationReport, validate_shards
+from workflow_lib.tagging.schemes import SCHEMES, detect_scheme, is_tag
+from workflow_lib.tagging.spans import first_fault, lenient_spans
 
 
 def validate(
-    path: Annotated[Path, typer.Argument(help="A raw file, or a folder of shards.")],
-    format: Annotated[str | None, typer.Option(help="Of raw files; conll by default.", show_default=False)] = None,
+    path: Annotated[Path | None, typer.Argument(help="Raw files, or a folder of shards.", show_default=False)] = None,
+    tags: Annotated[
+        str | None, typer.Option(help="In place of a path: one sequence, such as B-X,I-X,O.", show_default=False)
+    ] = None,
+    format: Format = None,
     encoding: Encoding = None,
     scheme: Scheme = None,
     word_column: WordColumn = None,
     tag_column: TagColumn = None,
+    group_by: GroupBy = None,
+    options: Options = None,
     as_json: AsJson = False,
 ) -> None:
-    """Check a raw file or a folder of shards, and count what it holds."""
+    """Check raw files, a folder of shards or a sequence of tags, and count what it holds."""
+    if tags is not None and path is None:
+        _validate_tags(tags, scheme, as_json)
+        return
+    if path is None or tags is not None:
+        raise typer.BadParameter("Give either a PATH or --tags.")
     if not path.exists():
         raise ShardlineError(f"There is no file or folder {path}.")
-    if format is None and (path.is_dir() or path.suffix == ".tar"):
+    if format is None and _holds_shards(path):
         report = validate_shards(path)
     else:
-        options = {
-            "encoding": encoding,
-            "scheme": scheme,
-            "word_column": word_column,
-            "tag_column": tag_column,
-        }
-        settings = dataset_settings(format or "conll", **options)
-        if not (files := visible_files(path) if path.is_dir() else [path]):
-            raise ShardlineError(f"The folder {path} is empty.")
-        report = validate_raw(settings, files)
+        columns = {"word_column": word_column, "tag_column": tag_column}
+        settings = dataset_settings(
+            path, format, options, encoding=encoding, scheme=scheme, group_by=group_by, **columns
+        )
+        report = validate_raw(settings, path)
 
     if as_json:
         print_json(report.model_dump(mode="json"))
     else:
-        for note in report.notes:
-            out.print(note)
-        out.print(report.totals())
-        if report.labels:
-            out.print("labels: " + ", ".join(f"{label} {count:,}" for label, count in report.labels.items()))
-        for warning in report.warnings:
-            out.print(f"Warning: {warning}", style="yellow")
-        for error in report.errors:
-            out.print(f"Error: {error}", style="red")
-        out.print("Not valid." if report.errors else "Valid.", style="bold")
+        _print_report(report)
     raise typer.Exit(bool(report.errors))
 
 
-def score(
-    gold: Annotated[Path, typer.Argument(help="A CoNLL file with the right tags.")],
-    predicted: Annotated[Path, typer.Argument(help="The same words, with a system's tags.")],
-    encoding: Encoding = None,
-    scheme: Scheme = None,
-    word_column: WordColumn = None,
-    tag_column: TagColumn = None,
-    as_json: AsJson = False,
-) -> None:
-    """Entity-level precision, recall and F1: lenient (as conlleval) and strict."""
-    settings = dataset_settings(
-        "conll", encoding=encoding, scheme=scheme, word_column=word_column, tag_column=tag_column
-    )
-    assert isinstance(settings, ConllSettings)
-    warnings = Findings()
-    scores = score_entities(pair_files(gold, predicted, settings, warnings))
-    for warning in warnings.of("warning"):
-        console.print(f"Warning: {warning}", style="yellow")
+def _holds_shards(path: Path) -> bool:
+    """An empty folder is taken for one whose shards are missing."""
+    files = visible_files(path) if path.is_dir() else [path]
+    return not files or any(file.suffix == ".tar" or file.name == MANIFEST for file in files)
+
+
+def _print_report(report: ValidationReport) -> None:
+    for note in report.notes:
+        out.print(note)
+    out.print(report.totals())
+    if report.labels:
+        out.print("labels: " + ", ".join(f"{label} {count:,}" for label, count in report.labels.items()))
+    for warning in report.warnings:
+        out.print(f"Warning: {warning}", style="yellow")
+    for error in report.errors:
+        out.print(f"Error: {error}", style="red")
+    out.print("Not valid." if report.errors else "Valid.", style="bold")
+
+
+def _validate_tags(listed: str, given_scheme: str | None, as_json: bool) -> None:
+    tags = [tag.strip() for tag in listed.split(",")] if "," in listed else listed.split() or [""]
+    settings = dataset_settings(Path(), "conll", None, scheme=given_scheme)
+    assert isinstance(settings, TagSettings)
+    scheme = SCHEMES[settings.scheme] if settings.scheme else detect_scheme([list(filter(is_tag, tags))])
+    if not settings.scheme and scheme.name in ("IO", "IOB1"):  # one sequence is too little to tell that from broken BIO
+        scheme = SCHEMES["BIO"]
+    fault = first_fault(tags, scheme)
+    spans = [] if fault else [span._asdict() for span in lenient_spans(tags)]
     if as_json:
-        print_json(scores)
-        return
-    rows = []
-    for mode, total in scores.items():
-        for name, row in {
-            mode: total,
-            **{f"  {label}": row for label, row in total["by_type"].items()},
-        }.items():
-            rows.append(
-                [
-                    name,
-                    *(f"{100 * row[key]:.2f}" for key in ("precision", "recall", "f1")),
-                    f"{row['support']:,}",
-                ]
-            )
-    print_table(["", "precision", "recall", "F1", "support"], rows)
+        errors = [{"position": fault[0], "message": fault[1]}] if fault else []
+        print_json({"scheme": scheme.name, "tags": tags, "spans": spans, "errors": errors})
+    elif fault:
+        out.print(f"Error: position {fault[0]} (from 0): {fault[1]} For another scheme, give --scheme.", style="red")
+    else:
+        out.print(f"Valid {scheme.name}. Spans, from 0 with the end left out:" if spans else "Valid, with no spans.")
+        for span in spans:
+            out.print("  {label} {start} {end}".format(**span))
+    raise typer.Exit(bool(fault))

@@ -6,14 +6,15 @@ from typing import Annotated
 
 import typer
 
-from workflow_lib.cli import data, project, runs
+from workflow_lib.cli import data, predicting, project, runs, scoring
 from workflow_lib.core.console import console, log_to_console
 from workflow_lib.core.errors import ShardlineError, describe
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(project.init)
 app.command()(data.validate)
-app.command()(data.score)
+app.command()(scoring.score)
+app.command()(predicting.predict)
 app.command()(runs.peek)
 app.command()(runs.trial)
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(project.submit)

@@ -44,12 +44,25 @@ def _sections(path: str, block: type[Settings]) -> Iterator[str]:
     if plain := {name: field for name, field in block.model_fields.items() if name not in nested}:
         yield _table(f"## `{path}`" if path else "## Top level", plain)
     if block in _REGISTRIES:
-        for name, entry in sorted(_REGISTRIES[block].entries().items()):
-            own = {key: field for key, field in entry.model_fields.items() if key not in block.model_fields}
-            if own and entry.__module__.startswith("workflow_lib."):
-                yield _table(f"### With `{name}`", own)
+        yield from _entry_sections(block)
     for name, inner in nested.items():
         yield from _sections(f"{path}.{name}".lstrip("."), inner)
+
+
+def _entry_sections(block: type[Settings]) -> Iterator[str]:
+    """Each key once, under all the entries that have it."""
+    owners: dict[tuple[str, str | None], tuple[FieldInfo, list[str]]] = {}
+    for name, entry in sorted(_REGISTRIES[block].entries().items()):
+        for key, field in entry.model_fields.items():
+            if key not in block.model_fields and entry.__module__.startswith("workflow_lib."):
+                inner = _block_in(field)
+                flat = {f"{key}.{sub}": each for sub, each in inner.model_fields.items()} if inner else {key: field}
+                for path, each in flat.items():
+                    owners.setdefault((path, each.description), (each, []))[1].append(f"`{name}`")
+    tables: dict[str, dict[str, FieldInfo]] = {}
+    for (path, _), (field, names) in owners.items():
+        tables.setdefault(", ".join(names), {})[path] = field
+    yield from (_table(f"### With {names}", fields) for names, fields in tables.items())
 
 
 def _block_in(field: FieldInfo) -> type[Settings] | None:

@@ -9,14 +9,12 @@ from workflow_lib.config.cluster import ClusterSettings, GpuResources
 from workflow_lib.core.digests import canonical_json
 from workflow_lib.core.errors import ShardlineError, suggest
 from workflow_lib.core.settings import Name, Settings, refuse
-from workflow_lib.formats.base import AnyDataset
+from workflow_lib.formats.base import TRAIN, AnyDataset
 from workflow_lib.models.settings import ModelSettings, ModelSource
 from workflow_lib.staging.settings import StagingSettings
 from workflow_lib.tasks.base import AnyTask
 from workflow_lib.training.engines.base import AnyEngine
 from workflow_lib.training.settings import CheckpointSettings, TrainingSettings, ValidationSettings, WatchdogSettings
-
-TRAIN = "train"
 
 Problems = dict[tuple[str | int, ...], str]
 
@@ -142,9 +140,9 @@ class Config(Settings):
             if name not in self.datasets:
                 problems[key] = f"there is no dataset '{name}'. {suggest(name, self.datasets)}"
             elif name in run.trained_on:
-                if TRAIN not in self.datasets[name].splits:
+                if TRAIN not in self.datasets[name].sources:
                     problems[key] = f"'{name}' has no `train` split. Add one, or list it under `evaluate_on`."
-            elif set(self.datasets[name].splits) == {TRAIN}:
+            elif set(self.datasets[name].sources) == {TRAIN}:
                 problems[key] = f"'{name}' has nothing to score. Give it a split other than `train`."
         return problems
 
@@ -173,7 +171,9 @@ class Config(Settings):
         """The datasets and splits that a run is scored on while it trains."""
         settings = self.runs[run]
         split = settings.validation.split if settings.validation else TRAIN
-        return [(name, split) for name in settings.trained_on if split != TRAIN and split in self.datasets[name].splits]
+        return [
+            (name, split) for name in settings.trained_on if split != TRAIN and split in self.datasets[name].sources
+        ]
 
     def run(self, name: str) -> RunSettings:
         if name not in self.runs:
@@ -189,4 +189,4 @@ class Config(Settings):
     def held_out(self, run: str) -> list[tuple[str, str]]:
         """The datasets and splits that a run is scored on."""
         names = self.runs[run].data.all_datasets
-        return [(name, split) for name in names for split in self.datasets[name].splits if split != TRAIN]
+        return [(name, split) for name in names for split in self.datasets[name].sources if split != TRAIN]

@@ -10,11 +10,12 @@ from typing import Any, Self
 from workflow_lib.config.schema import Config
 from workflow_lib.core.digests import digest_file, digest_value
 from workflow_lib.core.errors import ShardlineError, suggest
-from workflow_lib.core.files import children, visible_files, write_text
+from workflow_lib.core.files import children, write_text
 from workflow_lib.core.layout import Layout
 from workflow_lib.core.plugins import import_plugins
 from workflow_lib.core.settings import Frozen, Stored
-from workflow_lib.formats.base import Download
+from workflow_lib.formats.base import DatasetSettings
+from workflow_lib.formats.sources import Download
 from workflow_lib.models.files import model_files
 from workflow_lib.training.provenance import PROVENANCE
 
@@ -71,8 +72,14 @@ class Snapshot(Stored):
         problems: list[str] = []
         raw = {
             name: {
-                split: _resolve(sources, f"datasets.{name}.splits.{split}", digests, problems)
-                for split, sources in dataset.splits.items()
+                split: _resolve(
+                    dataset,
+                    sources,
+                    f"datasets.{name}.splits{f'.{split}' * (split in dataset.splits)}",
+                    digests,
+                    problems,
+                )
+                for split, sources in dataset.sources.items()
             }
             for name, dataset in config.datasets.items()
         }
@@ -90,7 +97,7 @@ class Snapshot(Stored):
         if config.cluster.setup and not Path(config.cluster.setup).is_file():
             problems.append(f"cluster.setup: {_missing(config.cluster.setup, 'file')}")
         if problems:
-            raise ShardlineError("\n".join(problems))
+            raise ShardlineError("\n".join(dict.fromkeys(problems)))
         return cls(config=config, raw=raw, model_folders=folders, resume_points=points)
 
     @property
@@ -109,17 +116,24 @@ class Snapshot(Stored):
         return cls.read(path)
 
 
-def _resolve(sources: list[str | Download], key: str, digests: DigestCache, problems: list[str]) -> list[RawInput]:
+def _resolve(
+    dataset: DatasetSettings, sources: list[str | Download], key: str, digests: DigestCache, problems: list[str]
+) -> list[RawInput]:
     inputs = []
     for source in sources:
         if isinstance(source, Download):
             inputs.append(RawInput(name=source.public_url, sha256=source.sha256, is_download=True))
             continue
         path = Path(source).expanduser()
-        if not path.exists():
-            problems.append(f"{key}: {_missing(source, 'file or folder')}")
-        elif not (files := visible_files(path) if path.is_dir() else [path]):
-            problems.append(f"{key}: the folder {source} is empty. Put the raw files in it.")
+        try:
+            if not path.exists():
+                raise ShardlineError(_missing(source, "file or folder"))
+            if not (files := dataset.files_of(path)):
+                raise ShardlineError(
+                    f"{source} holds no {dataset.format} files. Put them there, or name another place."
+                )
+        except ShardlineError as error:
+            problems.append(f"{key}: {error}")
         else:
             inputs += [RawInput(name=str(file), sha256=digests.digest(file)) for file in files]
     return inputs

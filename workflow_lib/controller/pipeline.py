@@ -77,7 +77,7 @@ class Pipeline:
 
     def prepared(self) -> list[str]:
         layout, config = self.layout, self._snapshot.config
-        manifests = [layout.manifest(name, split) for name, data in config.datasets.items() for split in data.splits]
+        manifests = [layout.manifest(name, split) for name, data in config.datasets.items() for split in data.sources]
         # A run that starts from another cannot be planned until that one is trained.
         runs = [layout.run(name).staging for name in config.runs if not config.base_run(name)]
         runs += [layout.run(name).lengths for name in config.runs]

@@ -10,7 +10,7 @@ def check_shards(snapshot: Snapshot, digests: DigestCache) -> None:
     """Tars are not declared outputs, so Snakemake cannot see this. Only a tar that was touched is hashed."""
     layout = snapshot.layout
     for dataset, settings in snapshot.config.datasets.items():
-        for split in settings.splits:
+        for split in settings.sources:
             path, folder = layout.manifest(dataset, split), layout.shards(dataset, split)
             parts = [layout.converted_part(dataset, split, part) for part in range(settings.parts)]
             if not all(file.exists() for file in (path, *parts)):

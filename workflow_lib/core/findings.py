@@ -40,14 +40,17 @@ class Findings(Frozen):
         if self.totals[kind] <= LISTED_PER_KIND:
             self.listed.append(Finding(severity=severity, kind=kind, place=place, message=message))
 
+    def add_all(self, other: "Findings") -> None:
+        for finding in other.listed:
+            self.add(finding.severity, finding.kind, finding.place, finding.message)
+        self.totals.update(other.totals - Counter(finding.kind for finding in other.listed))
+
     @classmethod
     def merge(cls, many: Iterable["Findings"]) -> Self:
-        merged, totals = cls(), Counter[str]()
+        merged = cls()
         for findings in many:
-            totals += findings.totals
-            for finding in findings.listed:
-                merged.add(finding.severity, finding.kind, finding.place, finding.message)
-        return cls(listed=merged.listed, totals=totals)
+            merged.add_all(findings)
+        return merged
 
     def of(self, severity: Severity) -> list[Finding]:
         """With one last entry for each kind that has more than were listed."""

@@ -82,6 +82,7 @@ class RunLayout:
         self.tensorboard = root / "tensorboard"
         self.model = root / "model"
         self.metrics = root / "metrics.json"
+        self.analysis = root / "analysis.json"
         self.report = root / "report.html"
 
     def predictions(self, dataset: str, split: str) -> Path:

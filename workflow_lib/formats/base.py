@@ -1,30 +1,25 @@
 """What every format shares: a dataset's settings, and the reader's interface."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Generic, TypeVar
-from urllib.parse import urlsplit
+from typing import Annotated, Any, Generic, NamedTuple, Self, TypeVar
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    PositiveInt,
-    SerializationInfo,
-    SerializeAsAny,
-    StringConstraints,
-    field_serializer,
-    field_validator,
-)
+from pydantic import BeforeValidator, PositiveInt, SerializeAsAny, field_validator, model_validator
 
+from workflow_lib.core.files import visible_files
 from workflow_lib.core.findings import Findings
 from workflow_lib.core.records import TaggedText
 from workflow_lib.core.registry import Registry
-from workflow_lib.core.settings import Settings
+from workflow_lib.core.settings import Settings, refuse
+from workflow_lib.formats.division import Division
+from workflow_lib.formats.labels import read_label_types
+from workflow_lib.formats.sources import Source, Sources, SplitName
 
-SPLIT_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_-]*"
-"""No dot, so that `<dataset>.<split>` reads one way."""
+TRAIN = "train"
+DOCUMENT = "document"
 
 Raw = TypeVar("Raw")
 
@@ -35,6 +30,12 @@ class Entry(Generic[Raw]):
     raw: Raw
 
 
+class Parsed(NamedTuple):
+    content: TaggedText
+    facts: Mapping[str, Any]
+    """What `group_by` may name: `document` where that is known, and the record's other fields."""
+
+
 class Reader(ABC, Generic[Raw]):
     """Reads one file in two steps, so that a job can pass over other jobs' records cheaply."""
 
@@ -42,13 +43,15 @@ class Reader(ABC, Generic[Raw]):
         self.path = path
         self.name = name
         """What messages call the file."""
+        self.counts = Counter[str]()
+        """What `entries` passed over or treated specially, by its singular noun."""
 
     @abstractmethod
     def entries(self) -> Iterator[Entry[Raw]]:
         """Finds each record. Raises `UnreadableFile` where the file as a whole makes no sense."""
 
     @abstractmethod
-    def parse(self, entry: Entry[Raw], findings: Findings) -> TaggedText | None:
+    def parse(self, entry: Entry[Raw], findings: Findings) -> Parsed | None:
         """None only after adding an error to `findings`."""
 
     @abstractmethod
@@ -56,54 +59,17 @@ class Reader(ABC, Generic[Raw]):
         """What was detected, once the file has been read."""
 
 
-class UnreadableFile(Exception):
-    def __init__(self, place: str, message: str) -> None:
-        super().__init__(f"{place}: {message}")
-        self.place = place
-        self.message = message
-
-
-class Download(Settings):
-    url: Annotated[str, StringConstraints(pattern=r"^https?://")]
-    sha256: Annotated[str, StringConstraints(pattern=r"^[0-9a-fA-F]{64}$", to_lower=True)]
-
-    @property
-    def public_url(self) -> str:
-        """Without the user, password and query, where tokens travel."""
-        parts = urlsplit(self.url)
-        return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
-
-    @field_serializer("url")
-    def _hide_credentials(self, url: str, info: SerializationInfo) -> str:
-        return self.public_url if info.context and info.context.get("public") else url
-
-
-def _source(value: Any) -> Any:
-    """Validated by its shape, so that a mistake gives one error and not one for each alternative."""
-    if isinstance(value, dict):
-        return Download.model_validate(value)
-    if isinstance(value, Download):
-        return value
-    if not isinstance(value, str) or not value or "://" in value:
-        raise ValueError("give a file, a folder, or {url: ..., sha256: ...}")
-    return value
-
-
-Source = Annotated[str | Download, BeforeValidator(_source)]
-Sources = Annotated[
-    list[Source],
-    BeforeValidator(lambda value: value if isinstance(value, list) else [value]),
-    Field(min_length=1),
-]
-
-
 class DatasetSettings(Settings):
     format: str
     """The raw files' format."""
-    splits: dict[Annotated[str, StringConstraints(pattern=f"^{SPLIT_PATTERN}$")], Sources]
+    splits: dict[SplitName, Sources]
     """Each a file, a folder, `{url, sha256}` or a list of those. `train` is trained on; the others are scored."""
-    labels: list[str] | None = None
-    """Every label that may occur. By default, those of the train split."""
+    divide: Division | None = None
+    """Generates splits from `train`, or from the only split: `8,1,1`, or `{train: 9, validation: 1}`."""
+    group_by: str | None = None
+    """`document`, or a field such as a patient id. A group stays whole in `divide`, leak checks and the bootstrap."""
+    labels: Annotated[list[str] | None, BeforeValidator(read_label_types)] = None
+    """Every label that may occur, or a file with one a line. By default, those of the train split."""
     parts: PositiveInt = 1
     """How many jobs share each split. Shards and keys do not depend on it."""
     shard_samples: PositiveInt = 10_000
@@ -116,7 +82,30 @@ class DatasetSettings(Settings):
             raise ValueError("name at least one split, such as `train: data/train.tsv`")
         return splits
 
-    def reader(self, path: Path, name: str) -> Reader[Any]:
+    @model_validator(mode="after")
+    def _can_be_divided(self) -> Self:
+        if self.divide and len(self.splits) > 1:
+            if TRAIN not in self.splits:
+                refuse({("divide",): "needs one split to divide. Call it `train`."})
+            if given := sorted(self.divide.keys() & self.splits.keys() - {TRAIN}):
+                refuse({("divide",): f"would make `{given[0]}`, which `splits` gives already. Leave it out of one."})
+        return self
+
+    @property
+    def sources(self) -> dict[str, list[Source]]:
+        """Of every split, generated ones too."""
+        if not self.divide:
+            return self.splits
+        whole = TRAIN if TRAIN in self.splits else next(iter(self.splits))
+        others = {name: sources for name, sources in self.splits.items() if name != whole}
+        return dict.fromkeys(self.divide, self.splits[whole]) | others
+
+    def files_of(self, source: Path) -> list[Path]:
+        """Every file that reading a file or folder depends on."""
+        return visible_files(source) if source.is_dir() else [source]
+
+    def reader(self, path: Path, name: str) -> Reader[Any] | None:
+        """None for a file that is read along with another."""
         raise NotImplementedError
 
 

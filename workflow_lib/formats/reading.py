@@ -1,11 +1,17 @@
 """Raw files to records, for any format."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
+from workflow_lib.core.errors import ShardlineError, suggest
 from workflow_lib.core.findings import Findings
 from workflow_lib.core.records import Record
-from workflow_lib.formats.base import DatasetSettings, UnreadableFile
+from workflow_lib.core.units import plural
+from workflow_lib.formats.base import DOCUMENT, DatasetSettings, Entry, Reader
+from workflow_lib.formats.division import split_for
+from workflow_lib.formats.text import UnreadableFile
 from workflow_lib.shards.census import Census, SplitCensus
 from workflow_lib.shards.validation import ValidationReport
 
@@ -13,31 +19,98 @@ from workflow_lib.shards.validation import ValidationReport
 class SplitReader:
     """Reads a split's files in order, and gathers findings and notes as it goes."""
 
-    def __init__(self, settings: DatasetSettings, files: Sequence[tuple[Path, str]]) -> None:
-        self._readers = [settings.reader(path, name) for path, name in files]
+    def __init__(self, settings: DatasetSettings, files: Sequence[tuple[Path, str]], split: str | None = None) -> None:
+        self._readers = {file: reader for file, named in enumerate(files) if (reader := settings.reader(*named))}
+        self._group_by = settings.group_by
+        self._split = split
+        self._shares = settings.divide if split in (settings.divide or ()) else None
+        self._described: dict[str, list[Reader[Any]]] = {}
         self.findings = Findings()
-        self.notes: list[str] = []
 
     def records(self, wanted: Callable[[int], bool] = lambda number: True) -> Iterator[Record]:
         """Those whose number is wanted. A file's own errors go to whoever wants record 0, so they come once."""
-        number = 0
-        for file, reader in enumerate(self._readers):
-            first = number
+        number, reports_files = 0, wanted(0) and self._is_mine(None)
+        for file, reader in self._readers.items():
             try:
-                for entry in reader.entries():
-                    if wanted(number) and (content := reader.parse(entry, self.findings)):
-                        yield Record(number, file, entry.line, content)
+                for entry in self._entries(reader):
+                    if self._shares:  # only its content says whose it is, so its findings must wait
+                        record = self._record(number, file, entry, findings := Findings())
+                        if not self._is_mine(record):
+                            continue
+                        if wanted(number):
+                            self.findings.add_all(findings)
+                    else:
+                        record = self._record(number, file, entry, self.findings) if wanted(number) else None
+                    if record and wanted(number):
+                        yield record
                     number += 1
-                if number == first:
-                    raise UnreadableFile(reader.name, "holds no records. Fill it, or take it out of the config.")
-                self.notes.append(f"{reader.name}: {reader.describe()}")
             except UnreadableFile as error:
-                if wanted(0):
+                if reports_files:
                     self.findings.error("unreadable file", error.place, error.message)
+        if self._shares and not number and wanted(0) and self._described:
+            message = f"`divide` gives '{self._split}' nothing. Raise its share, or make `group_by` finer."
+            self.findings.error("empty split", next(iter(self._readers.values())).name, message)
+
+    @property
+    def notes(self) -> list[str]:
+        """A line for all the files that were read alike."""
+        notes = []
+        for description, readers in self._described.items() if self._is_mine(None) else ():
+            others = f" and {len(readers) - 1:,} more" if len(readers) > 1 else ""
+            counts = sum((reader.counts for reader in readers), Counter[str]())
+            facts = [description, *(plural(count, noun) for noun, count in counts.items())]
+            notes.append(f"{readers[0].name}{others}: {', '.join(facts)}")
+        return notes
+
+    def _entries(self, reader: Reader[Any]) -> Iterator[Entry[Any]]:
+        entries = reader.entries()
+        if (first := next(entries, None)) is None:
+            raise UnreadableFile(reader.name, "holds no records. Fill it, or take it out of the config.")
+        yield first
+        yield from entries
+        self._described.setdefault(reader.describe(), []).append(reader)
+
+    def _record(self, number: int, file: int, entry: Entry[Any], findings: Findings) -> Record | None:
+        reader = self._readers[file]
+        if not (parsed := reader.parse(entry, findings)):
+            return None
+        group = _as_id(parsed.facts.get(self._group_by)) if self._group_by else None
+        if self._group_by and group is None:
+            known = [name for name, value in parsed.facts.items() if _as_id(value)]
+            message = f"has no `{self._group_by}`, which `group_by` names. {suggest(self._group_by, known)}"
+            findings.error("no group", f"{reader.name}:{entry.line}", message)
+            return None
+        return Record(number, file, entry.line, parsed.content, _as_id(parsed.facts.get(DOCUMENT)), group)
+
+    def _is_mine(self, record: Record | None) -> bool:
+        """Of generated splits, the first answers for whatever is no record."""
+        if not self._shares:
+            return True
+        owner = split_for(record.group or record.content.text, self._shares) if record else next(iter(self._shares))
+        return owner == self._split
 
 
-def validate_raw(settings: DatasetSettings, files: Sequence[Path]) -> ValidationReport:
-    reader = SplitReader(settings, [(path, str(path)) for path in files])
+def _as_id(value: Any) -> str | None:
+    """7, 7.0 and "7" are one patient."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return (
+        (str(value).strip().encode(errors="backslashreplace").decode() or None)
+        if isinstance(value, str | int)
+        else None
+    )
+
+
+def open_files(settings: DatasetSettings, source: Path) -> tuple[SplitReader, list[str]]:
+    """For a file or folder outside any config: its reader, and the names that a record's `file` counts in."""
+    if not source.exists():
+        raise ShardlineError(f"There is no file or folder {source}.")
+    if not (files := settings.files_of(source)):
+        raise ShardlineError(f"{source} holds no {settings.format} files.")
+    return SplitReader(settings, [(path, str(path)) for path in files]), [str(path) for path in files]
+
+
+def validate_raw(settings: DatasetSettings, source: Path) -> ValidationReport:
+    reader, names = open_files(settings, source)
     census, fingerprints = Census.take(reader.records(), Findings())
-    split = SplitCensus(census, fingerprints, [str(path) for path in files])
-    return ValidationReport.of({"all": split}, [reader.findings], reader.notes)
+    return ValidationReport.of({"all": SplitCensus(census, fingerprints, names)}, [reader.findings], reader.notes)

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils.tqdm import disable_progress_bars
@@ -45,26 +46,31 @@ def fetch_weights(source: ModelSource, target: Path, pin: Path, trained: tuple[P
 def fetch_tokenizer(source: ModelSource, target: Path, pin: Path) -> TokenizerReceipt:
     """Saved as `tokenizer.json` whatever form it came in, so that `encode` needs no transformers."""
     origin, commit = _locate(source, TOKENIZER_FILES, pin)
-    with _explained(f"The tokenizer of '{source.name}'"):
-        tokenizer = AutoTokenizer.from_pretrained(origin)
-    if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise ShardlineError(f"'{source.name}' has no usable tokenizer files. Name others with model.tokenizer.")
+    tokenizer = load_tokenizer(origin, source.name)
     with atomic_folder(target) as folder:
         tokenizer.save_pretrained(folder)
-        fillers = [tokenizer.unk_token_id, tokenizer.eos_token_id, 0]
-        unknown_id = next(token for token in fillers if token is not None)
-        receipt = TokenizerReceipt(
-            name=source.name,
-            commit=commit,
-            files=digest_folder(folder),
-            vocabulary=len(tokenizer),
-            pad_id=unknown_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
-            unknown_id=unknown_id,
-            max_length=tokenizer.model_max_length if tokenizer.model_max_length < UNLIMITED_LENGTH else None,
-        )
+        receipt = describe_tokenizer(tokenizer, name=source.name, commit=commit, files=digest_folder(folder))
         receipt.write(folder / RECEIPT)
-
     return receipt
+
+
+def load_tokenizer(folder: Path, name: str) -> Any:
+    with _explained(f"The tokenizer of '{name}'"):
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+    if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise ShardlineError(f"'{name}' has no usable tokenizer files. Name others with model.tokenizer.")
+    return tokenizer
+
+
+def describe_tokenizer(tokenizer: Any, **origin: Any) -> TokenizerReceipt:
+    unknown_id = next(token for token in (tokenizer.unk_token_id, tokenizer.eos_token_id, 0) if token is not None)
+    return TokenizerReceipt(
+        vocabulary=len(tokenizer),
+        pad_id=unknown_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
+        unknown_id=unknown_id,
+        max_length=tokenizer.model_max_length if tokenizer.model_max_length < UNLIMITED_LENGTH else None,
+        **origin,
+    )
 
 
 def _locate(source: ModelSource, patterns: list[str], pin: Path) -> tuple[Path, str | None]:

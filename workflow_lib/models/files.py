@@ -2,6 +2,7 @@
 
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
 from workflow_lib.core.errors import ShardlineError, suggest
 from workflow_lib.core.files import children
@@ -33,6 +34,13 @@ def model_files(folder: Path, patterns: list[str] = WEIGHT_FILES + TOKENIZER_FIL
     return [path for path in children(folder) if path.is_file() and is_one_of(path.name, patterns)]
 
 
+def most_tokens(config: dict[str, Any], tokenizer: TokenizerReceipt) -> int | None:
+    positions: int | None = config.get("max_position_embeddings") or config.get("n_positions")
+    if positions and tokenizer.max_length == positions - 2:
+        return positions - 2  # RoBERTa and its kin start counting at 2
+    return positions
+
+
 def check_fit(model: ModelSettings, weights: WeightsReceipt, tokenizer: TokenizerReceipt, cutoff_len: int) -> None:
     for key in model.overrides:
         if key not in weights.config:
@@ -45,10 +53,7 @@ def check_fit(model: ModelSettings, weights: WeightsReceipt, tokenizer: Tokenize
             f"The tokenizer of {tokenizer.name} has {tokenizer.vocabulary:,} tokens, but {model.name} has "
             f"embeddings for {config['vocab_size']:,}. Set model.tokenizer to the one that it was trained with."
         )
-    positions = config.get("max_position_embeddings") or config.get("n_positions")
-    if positions and tokenizer.max_length == positions - 2:
-        positions -= 2  # RoBERTa and its kin start counting at 2
-    if positions and cutoff_len > positions:
+    if (positions := most_tokens(config, tokenizer)) and cutoff_len > positions:
         raise ShardlineError(
             f"batching.cutoff_len is {cutoff_len}, but {model.name} has {positions} positions. "
             f"Set it to {positions} or less; longer text is split into windows."

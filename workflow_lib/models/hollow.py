@@ -19,11 +19,11 @@ def without_weights() -> Iterator[None]:
         yield
 
 
-def allocate(model: nn.Module, device: torch.device | str) -> None:
+def allocate(model: nn.Module, device: torch.device | str, dtype: torch.dtype = torch.float32) -> None:
     """Gives the parameters memory, still unwritten, and keeps tied ones tied."""
     fresh: dict[nn.Parameter, nn.Parameter] = {}
     for module in model.modules():
         for name, weight in list(module.named_parameters(recurse=False)):
             if weight not in fresh:
-                fresh[weight] = nn.Parameter(torch.empty_like(weight, device=device), weight.requires_grad)
+                fresh[weight] = nn.Parameter(torch.empty_like(weight, device=device, dtype=dtype), weight.requires_grad)
             setattr(module, name, fresh[weight])

@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
+from safetensors import safe_open
 from transformers import AutoConfig, PreTrainedModel
 from transformers.utils import logging as transformers_logging
 
 from workflow_lib.core.errors import ShardlineError
+from workflow_lib.core.files import children
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,26 @@ class Pretrained:
                 "Check that model.overrides does not change the model's size."
             )
         return cast(PreTrainedModel, model)
+
+    def fill(self, module: torch.nn.Module, name: str) -> None:
+        """Reads the weights of a module that a task added under `name`, which transformers passes over."""
+        if self.hollow:
+            return
+        found: dict[str, torch.Tensor] = {}
+        for path in children(self.folder):
+            if path.suffix == ".safetensors":
+                with safe_open(path, "pt") as file:
+                    stored = file.keys()
+                    found |= {
+                        key: file.get_tensor(f"{name}.{key}")
+                        for key in module.state_dict()
+                        if f"{name}.{key}" in stored
+                    }
+        if lost := module.load_state_dict(found, strict=False).missing_keys:
+            raise ShardlineError(
+                f"The model in {self.folder} lacks {name}.{lost[0]}, as it would after a save by plain transformers. "
+                "Use the folder that Shardline exported."
+            )
 
 
 def reset_head(model: PreTrainedModel) -> None:

@@ -6,7 +6,10 @@ from tokenizers import Tokenizer
 
 
 def open_tokenizer(folder: Path) -> Tokenizer:
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    return prepare_tokenizer(Tokenizer.from_file(str(folder / "tokenizer.json")))
+
+
+def prepare_tokenizer(tokenizer: Tokenizer) -> Tokenizer:
     # Some tokenizer files ask for both, and would cut text in silence.
     tokenizer.no_truncation()
     tokenizer.no_padding()

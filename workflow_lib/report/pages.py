@@ -1,6 +1,7 @@
 """Self-contained HTML pages: no script, no request, and users' text stays text."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -9,7 +10,17 @@ from workflow_lib.batching.lengths import LengthAnalysis
 from workflow_lib.core.units import human_seconds
 from workflow_lib.report import plots
 from workflow_lib.report.results import RunResults
+from workflow_lib.scoring.resampling import Comparison
 from workflow_lib.shards.validation import ValidationReport
+
+
+class Contest(NamedTuple):
+    """A run against the best one on a split."""
+
+    split: str
+    run: str
+    best: str
+    test: Comparison
 
 
 def _number(value: float | None) -> str:
@@ -40,7 +51,7 @@ def run_page(run: RunResults, datasets: Mapping[str, ValidationReport]) -> str:
     )
 
 
-def comparison_page(runs: Sequence[RunResults]) -> str:
+def comparison_page(runs: Sequence[RunResults], contests: Sequence[Contest]) -> str:
     main = {
         run.name: {f"{split} {next(iter(row))}": next(iter(row.values())) for split, row in run.headlines.items()}
         for run in runs
@@ -49,6 +60,7 @@ def comparison_page(runs: Sequence[RunResults]) -> str:
     return _templates.get_template("comparison.html").render(
         runs=runs,
         main=main,
+        contests=contests,
         columns=list(dict.fromkeys(column for scores in main.values() for column in scores)),
         losses_plot=plots.losses_plot(trained) if trained else None,
     )

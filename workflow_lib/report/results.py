@@ -2,6 +2,7 @@
 
 import json
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from workflow_lib.core.layout import Layout
@@ -14,7 +15,7 @@ class RunResults:
     def __init__(self, name: str, layout: Layout, task: TaskSettings) -> None:
         self.name = name
         self.files = layout.run(name)
-        self._scorer = task.scorer()
+        self.scorer = task.scorer()
 
     @property
     def is_current(self) -> bool:
@@ -40,13 +41,25 @@ class RunResults:
 
     @property
     def headlines(self) -> dict[str, dict[str, float]]:
-        return {split: self._scorer.headline(scores) for split, scores in self._metrics.items()}
+        return {split: self.scorer.headline(scores) for split, scores in self._metrics.items()}
 
     @property
     def breakdowns(self) -> dict[str, dict[str, dict[str, float]]]:
-        return {split: self._scorer.breakdown(scores) for split, scores in self._metrics.items()}
+        return {split: self.scorer.breakdown(scores) for split, scores in self._metrics.items()}
+
+    @property
+    def intervals(self) -> dict[str, list[float] | None]:
+        return {split: self.scorer.interval(scores) for split, scores in self._metrics.items()}
+
+    @property
+    def analyses(self) -> dict[str, Any]:
+        return _by_split(self.files.analysis)
 
     @cached_property
     def _metrics(self) -> dict[str, Any]:
-        metrics = json.loads(self.files.metrics.read_bytes())
-        return {f"{dataset}/{split}": scores for dataset, splits in metrics.items() for split, scores in splits.items()}
+        return _by_split(self.files.metrics)
+
+
+def _by_split(path: Path) -> dict[str, Any]:
+    datasets = json.loads(path.read_bytes())
+    return {f"{dataset}/{split}": content for dataset, splits in datasets.items() for split, content in splits.items()}

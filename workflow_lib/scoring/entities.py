@@ -1,47 +1,110 @@
-"""Entity-level precision, recall and F1: an entity counts when type, start and end all match."""
+"""Entity-level scores. An entity counts when type, start and end all match, or for `overlap`, when it touches."""
 
-from collections import Counter
-from collections.abc import Iterable
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
+from statistics import fmean
+from typing import Any, NamedTuple
 
-from workflow_lib.core.records import Span, TaggedText
+from workflow_lib.core.records import Record, Span, TaggedText
+from workflow_lib.scoring.resampling import CONFIDENCE, RESAMPLES, Comparison, f1_interval, paired_test
+
+EXACT_MODES = ("lenient", "strict")
 
 
-class _Tally:
+class Pair(NamedTuple):
+    gold: Record
+    predicted: TaggedText
+
+
+class Tally:
     def __init__(self) -> None:
         self.gold = Counter[str]()
         self.predicted = Counter[str]()
         self.correct = Counter[str]()
 
-    def add(self, gold: set[Span], predicted: set[Span]) -> None:
-        self.gold.update(span.label for span in gold)
-        self.predicted.update(span.label for span in predicted)
-        self.correct.update(span.label for span in gold & predicted)
+    def add(self, gold: Collection[Span], predicted: Collection[Span], correct: Collection[Span]) -> None:
+        for counter, spans in ((self.gold, gold), (self.predicted, predicted), (self.correct, correct)):
+            counter.update(span.label for span in spans)
 
-    def scores(self) -> dict[str, Any]:
-        by_type = {
-            label: _scores(self.correct[label], self.predicted[label], self.gold[label])
-            for label in sorted(self.gold | self.predicted)
+    def micro(self) -> dict[str, Any]:
+        return _scores(self.correct.total(), self.predicted.total(), self.gold.total())
+
+    def by_type(self) -> dict[str, dict[str, Any]]:
+        labels = sorted(self.gold | self.predicted)
+        return {label: _scores(self.correct[label], self.predicted[label], self.gold[label]) for label in labels}
+
+    def macro(self) -> dict[str, Any]:
+        rows = list(self.by_type().values()) or [self.micro()]
+        means = {key: fmean(row[key] for row in rows) for key in ("precision", "recall", "f1")}
+        return {**means, "support": self.gold.total()}
+
+
+class _Mode(Tally):
+    """Also counts by group, which is what the bootstrap draws."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.groups = defaultdict[str | int, list[int]](lambda: [0, 0])
+
+    def add_record(self, record: Record, gold: set[Span], predicted: set[Span], correct: Collection[Span]) -> None:
+        self.add(gold, predicted, correct)
+        counts = self.groups[record.number if record.group is None else record.group]
+        counts[0] += len(correct)
+        counts[1] += len(gold) + len(predicted)
+
+
+def score_entities(pairs: Iterable[Pair]) -> dict[str, Any]:
+    modes = _tally(pairs)
+    scores = {
+        name: {
+            **mode.micro(),
+            "f1_interval": f1_interval(list(mode.groups.values())),
+            "macro": mode.macro(),
+            "by_type": mode.by_type(),
         }
-        return {
-            **_scores(self.correct.total(), self.predicted.total(), self.gold.total()),
-            "by_type": by_type,
-        }
+        for name, mode in modes.items()
+    }
+    groups = modes["lenient"].groups
+    unit = "group" if any(isinstance(group, str) for group in groups) else "sentence"
+    return scores | {"bootstrap": {"unit": unit, "units": len(groups), "resamples": RESAMPLES, "level": CONFIDENCE}}
 
 
-def _scores(correct: int, predicted: int, gold: int) -> dict[str, float]:
+def compare_entities(ours: Iterable[Pair], theirs: Iterable[Pair]) -> dict[str, Comparison]:
+    """Two systems on the same gold records."""
+    left, right = _tally(ours), _tally(theirs)
+    return {mode: paired_test(*(list(side[mode].groups.values()) for side in (left, right))) for mode in EXACT_MODES}
+
+
+def match_overlaps(gold: Iterable[Span], predicted: Iterable[Span]) -> list[Span]:
+    """The most gold spans that can each have a predicted one of their type, all to itself, that overlaps them."""
+    waiting = sorted([*((span.end, True, span) for span in gold), *((span.end, False, span) for span in predicted)])
+    matched = []
+    while waiting:
+        _, is_gold, span = waiting.pop(0)
+        for number, (_, other_is_gold, other) in enumerate(waiting):
+            if other_is_gold != is_gold and other.label == span.label and other.overlaps(span):
+                matched.append(span if is_gold else other)
+                del waiting[number]
+                break
+    return matched
+
+
+def _tally(pairs: Iterable[Pair]) -> dict[str, _Mode]:
+    """Strict leaves out ill-formed spans on both sides."""
+    modes = {name: _Mode() for name in (*EXACT_MODES, "overlap")}
+    for record, prediction in pairs:
+        gold, predicted = set(record.content.spans), set(prediction.spans)
+        modes["lenient"].add_record(record, gold, predicted, gold & predicted)
+        modes["overlap"].add_record(record, gold, predicted, match_overlaps(gold, predicted))
+        gold, predicted = gold - set(record.content.ill_formed), predicted - set(prediction.ill_formed)
+        modes["strict"].add_record(record, gold, predicted, gold & predicted)
+    return modes
+
+
+def _scores(correct: int, predicted: int, gold: int) -> dict[str, Any]:
     return {
         "precision": correct / predicted if predicted else 0.0,
         "recall": correct / gold if gold else 0.0,
         "f1": 2 * correct / (predicted + gold) if correct else 0.0,
         "support": gold,
     }
-
-
-def score_entities(pairs: Iterable[tuple[TaggedText, TaggedText]]) -> dict[str, Any]:
-    """Micro-averaged over (gold, predicted) sentences. Strict leaves out ill-formed spans on both sides."""
-    lenient, strict = _Tally(), _Tally()
-    for gold, predicted in pairs:
-        lenient.add(set(gold.spans), set(predicted.spans))
-        strict.add(set(gold.spans) - set(gold.ill_formed), set(predicted.spans) - set(predicted.ill_formed))
-    return {"lenient": lenient.scores(), "strict": strict.scores()}

@@ -6,7 +6,7 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import combinations, product
 from typing import Self
 
 import numpy as np
@@ -19,7 +19,8 @@ from workflow_lib.core.settings import Stored
 from workflow_lib.core.units import plural
 
 Fingerprints = NDArray[np.int64]
-"""A row per record: a hash of its text, its file and its line."""
+"""A row per record: a hash of its text, a hash of its group or else 0, its file and its line."""
+TEXT, GROUP = 0, 1
 
 
 class Census(Stored):
@@ -38,10 +39,10 @@ class Census(Stored):
                 labels[label] += 1
                 if label not in first_use:
                     first_use[label] = (record.file, record.line)
-            digest = hashlib.blake2b(record.content.text.encode(), digest_size=8).digest()
-            rows.extend((int.from_bytes(digest, signed=True), record.file, record.line))
+            group = _hash(record.group) if record.group else 0
+            rows.extend((_hash("".join(record.content.words)), group, record.file, record.line))
         census = cls(counts=counts, labels=labels, first_use=first_use, findings=findings)
-        return census, np.array(rows, dtype=np.int64).reshape(-1, 3)
+        return census, np.array(rows, dtype=np.int64).reshape(-1, 4)
 
     @classmethod
     def merge(cls, parts: Sequence["Census"]) -> Self:
@@ -67,11 +68,15 @@ class SplitCensus:
         return f"{self.files[file]}:{line}"
 
     def place_of_row(self, row: int) -> str:
-        return self.place(*self.fingerprints[row, 1:])
+        return self.place(*self.fingerprints[row, 2:])
+
+
+def _hash(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), signed=True)
 
 
 def find_duplicates(split: SplitCensus, findings: Findings) -> None:
-    _, first, group = np.unique(split.fingerprints[:, 0], return_index=True, return_inverse=True)
+    _, first, group = np.unique(split.fingerprints[:, TEXT], return_index=True, return_inverse=True)
     repeats = np.flatnonzero(first[group] != np.arange(len(group)))
     if len(repeats):
         original = split.place_of_row(first[group[repeats[0]]])
@@ -81,13 +86,20 @@ def find_duplicates(split: SplitCensus, findings: Findings) -> None:
 
 def find_leaks(splits: Mapping[str, SplitCensus], findings: Findings) -> None:
     train_first = sorted(splits, key=lambda name: name != "train")
-    for earlier, later in combinations(train_first, 2):
-        known, hashes = splits[earlier].fingerprints[:, 0], splits[later].fingerprints[:, 0]
-        leaked = np.flatnonzero(np.isin(hashes, known))
+    for (earlier, later), (column, what) in product(combinations(train_first, 2), [(TEXT, "text"), (GROUP, "group")]):
+        known, hashes = splits[earlier].fingerprints[:, column], splits[later].fingerprints[:, column]
+        leaked = np.flatnonzero(np.isin(hashes, known) & (hashes != 0))
         if len(leaked):
             twin = splits[earlier].place_of_row(int(np.argmax(known == hashes[leaked[0]])))
-            message = f"same text as {twin} ({len(leaked):,} of {len(hashes):,} in {later} also in {earlier})"
+            message = f"same {what} as {twin} ({len(leaked):,} of {len(hashes):,} in {later} also in {earlier})"
             findings.warn("leak", splits[later].place_of_row(leaked[0]), message)
+
+
+def find_lone_group(split: SplitCensus, findings: Findings) -> None:
+    groups = split.fingerprints[:, GROUP]
+    if len(groups) > 1 and groups[0] and (groups == groups[0]).all():
+        message = f"all {len(groups):,} records from here on are one group, so their F1 gets no interval"
+        findings.warn("one group", split.place_of_row(0), f"{message}. Check the document markers, or `group_by`.")
 
 
 def find_lookalike_labels(split: SplitCensus, findings: Findings) -> None:

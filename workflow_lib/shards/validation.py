@@ -39,6 +39,7 @@ class ValidationReport(Stored):
             checks.find_untrained_labels(splits, findings)
         for split in splits.values():
             checks.find_duplicates(split, findings)
+            checks.find_lone_group(split, findings)
             if not labels_declared:
                 checks.find_lookalike_labels(split, findings)
         checks.find_leaks(splits, findings)
@@ -88,7 +89,7 @@ def _validate_bare_tars(folder: Path) -> ValidationReport:
     if tars := _tars(folder):
         findings.warn("no manifest", str(folder), f"has no {MANIFEST}, so only the tars' structure was checked")
     else:
-        findings.error("no shards", str(folder), "holds no .tar shards. For a folder of raw files, give --format.")
+        findings.error("no shards", str(folder), "holds no .tar shards, and no raw files.")
     samples = sum(1 for tar in tars for _ in read_samples(tar, findings))
     census, fingerprints = Census.take([], findings)
     counted = census.model_copy(update={"counts": Counter(samples=samples)})

@@ -40,7 +40,10 @@ def analyze(job: AnalyzeJob, context: Context) -> None:
         splits=splits,
         strategies=strategies,
         replay=replay,
-        warnings=list(_warnings(splits, strategies.get(job.batching.strategy), replay)),
+        warnings=[
+            *(warning for reader in readers for warning in job.task.data_warnings(reader)),
+            *_warnings(splits, strategies.get(job.batching.strategy), replay),
+        ],
     )
     write_text(layout.run(job.run).lengths_plot, lengths_plot(analysis))
     analysis.write(layout.run(job.run).lengths)

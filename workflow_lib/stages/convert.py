@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 def convert(job: ConvertJob, context: Context) -> None:
     layout, split, size = context.layout, job.split, job.settings.shard_samples
-    reader = SplitReader(job.settings, [(file.path(layout), file.name) for file in job.files])
+    reader = SplitReader(job.settings, [(file.path(layout), file.name) for file in job.files], split.name)
     labels = Counter[str]()
 
     def counted(records: Iterable[Record]) -> Iterator[Record]:

@@ -12,7 +12,7 @@ import requests
 from workflow_lib.core.digests import digest_file
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import atomic_file, copy_file, visible_files
-from workflow_lib.formats.base import Download
+from workflow_lib.formats.sources import Download
 from workflow_lib.stages.jobs import Context
 from workflow_lib.stages.jobs.sources import FetchJob
 

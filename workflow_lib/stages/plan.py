@@ -33,7 +33,7 @@ def plan(job: PlanJob, context: Context) -> None:
     receipt.write(context.layout.run(job.run).plan)
 
     per_epoch = -(-len(store.plan.lengths) // job.step_rule.size)
-    start = "the model's own head" if spec.head.inherited else f"a new head with {len(spec.head.labels)} outputs"
+    start = "the model's own head" if spec.head.inherited else "a new head"
     if spec.parent:
         start = f"going on after step {spec.parent.step:,} of {spec.parent.identity}"
         start += f", stepping over {plural(spec.training.skip_steps, 'step')}" * bool(spec.training.skip_steps)
@@ -50,7 +50,6 @@ def _plan(job: PlanJob, layout: Layout) -> Store:
     held_out = [mixture.encoding.reader(layout, split) for split in job.validation_splits]
     data, corpus = list(map(_describe, readers)), Corpus.of(readers, mixture.weights)
     _check_corpus(job, corpus)
-    labels = sorted({label for reader in readers for label in reader.cache.labels})
     monitor = None
     if job.validation:
         metric = job.validation.metric or job.task.metrics[0]
@@ -71,7 +70,7 @@ def _plan(job: PlanJob, layout: Layout) -> Store:
         overrides=job.model.overrides,
         tokenizer=tokenizer,
         task=job.task,
-        head=job.task.head(weights.config | job.model.overrides, labels if training.trains else None),
+        head=job.task.head(weights.config | job.model.overrides, readers),
         training=training,
         selection=monitor and monitor.selection,
         parent=point and point.parent,

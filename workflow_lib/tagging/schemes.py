@@ -45,7 +45,11 @@ PREFIXES = frozenset().union(*(scheme.prefixes for scheme in SCHEMES.values()))
 
 
 def is_tag(text: str) -> bool:
-    return text == OUTSIDE or (len(text) > 2 and text[0] in PREFIXES and text[1] == "-" and " " not in text)
+    """A type may hold spaces, but "B-LOC O" is two columns."""
+    if text == OUTSIDE:
+        return True
+    is_one = " " not in text or not any(map(is_tag, text.split()[1:]))
+    return len(text) > 2 and text[0] in PREFIXES and text[1] == "-" and text[2] != " " and is_one
 
 
 def scheme_of_head(tags: Iterable[str]) -> Scheme:

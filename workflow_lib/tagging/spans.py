@@ -2,11 +2,21 @@
 
 from collections.abc import Iterable, Sequence
 
-from workflow_lib.core.records import Span, TaggedText
-from workflow_lib.tagging.schemes import OUTSIDE, Scheme
+from workflow_lib.core.records import Span, TaggedText, in_order
+from workflow_lib.tagging.schemes import OUTSIDE, Scheme, is_tag
 
 _OPENERS = frozenset("BSU")
 _CLOSERS = frozenset("ELSU")
+
+
+def tag_problem(tag: str, scheme: Scheme | None) -> str | None:
+    """Why the tag is none of the scheme's, or with no scheme, no tag at all."""
+    if tag == OUTSIDE or (is_tag(tag) and (scheme is None or tag[0] in scheme.prefixes)):
+        return None
+    if scheme is None:
+        return f"'{tag}' is not a tag, such as B-PER or O."
+    forms = ", ".join(f"{prefix}-TYPE" for prefix in sorted(scheme.prefixes))
+    return f"'{tag}' is not a {scheme.name} tag ({forms} or O)."
 
 
 def lenient_spans(tags: Sequence[str]) -> list[Span]:
@@ -35,16 +45,42 @@ def is_well_formed(span: Span, tags: Sequence[str], scheme: Scheme) -> bool:
     return prefixes == scheme.prefixes_for(len(prefixes))
 
 
+def first_fault(tags: Sequence[str], scheme: Scheme) -> tuple[int, str] | None:
+    """The position at which a sequence stops being well formed, and why."""
+    for position, tag in enumerate(tags):
+        if problem := tag_problem(tag, scheme):
+            return position, problem
+    for label, start, end in tagged_text([], tags, scheme).ill_formed:
+        given, expected = tags[start:end], spans_to_tags([Span(label, 0, end - start)], end - start, scheme)
+        if given[0][0] not in (scheme.first, scheme.single):
+            return start, f"'{given[0]}' does not open an entity in {scheme.name}, and no {label} is open."
+        offset = next((at for at in range(len(given)) if given[at] != expected[at]), 0)
+        needs = f"needs '{expected[offset]}' here in {scheme.name}, not '{given[offset]}'"
+        return start + offset, f"the {label} that opens at {start} {needs}."
+    return None
+
+
 def tagged_text(words: list[str], tags: Sequence[str], scheme: Scheme) -> TaggedText:
     spans = lenient_spans(tags)
     return TaggedText(words, spans, [span for span in spans if not is_well_formed(span, tags, scheme)])
 
 
+def outermost(spans: Iterable[Span]) -> list[Span]:
+    """Leaves out each span that starts inside an earlier or a longer one."""
+    kept: list[Span] = []
+    for span in in_order(spans):
+        if not kept or span.start >= kept[-1].end:
+            kept.append(span)
+    return kept
+
+
 def spans_to_tags(spans: Iterable[Span], length: int, scheme: Scheme) -> list[str]:
+    """The spans must not overlap. One may reach beyond either end, as in a window."""
     tags = [OUTSIDE] * length
     for label, start, end in sorted(spans, key=lambda span: span.start):
         prefixes = scheme.prefixes_for(end - start)
-        if scheme.name == "IOB1" and start and tags[start - 1][2:] == label:
+        if scheme.name == "IOB1" and start > 0 and tags[start - 1][2:] == label:
             prefixes[0] = "B"
-        tags[start:end] = [f"{prefix}-{label}" for prefix in prefixes]
+        for position in range(max(start, 0), min(end, length)):
+            tags[position] = f"{prefixes[position - start]}-{label}"
     return tags

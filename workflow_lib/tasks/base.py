@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
-from pydantic import BeforeValidator, SerializeAsAny
+from pydantic import BeforeValidator, Field, SerializeAsAny
 
 from workflow_lib.core.records import Record
 from workflow_lib.core.registry import Registry, code_of
@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
     from workflow_lib.models.settings import TokenizerReceipt
-    from workflow_lib.shards.cache import Fields, Sample
+    from workflow_lib.scoring.resampling import Comparison
+    from workflow_lib.shards.cache import CacheReader, Fields, Sample
     from workflow_lib.tasks.learner import Learner
 
 
@@ -27,6 +28,8 @@ class Head(Frozen):
     """What each output means."""
     inherited: bool
     """Whether the base model's own head is kept."""
+    details: dict[str, Any] = Field(default_factory=dict)
+    """Whatever else the task fitted to the training data."""
 
 
 class Encoder(ABC):
@@ -46,8 +49,23 @@ class Encoder(ABC):
 
 
 class Scorer(ABC):
+    analysis_template: ClassVar[str | None] = None
+    """In `report/templates`: shows what `analyse` gives."""
+
     @abstractmethod
     def score(self, gold: Iterable[Record], predictions: Path) -> dict[str, Any]: ...
+
+    def analyse(self, gold: Iterable[Record], predictions: Path, trained_on: Iterable[Record]) -> dict[str, Any]:
+        """What went wrong, for the report."""
+        return {}
+
+    def compare(self, gold: Iterable[Record], predictions: Path, others: Path) -> Comparison | None:
+        """A paired test of the main number."""
+        return None
+
+    def interval(self, metrics: dict[str, Any]) -> list[float] | None:
+        """The main number's confidence interval."""
+        return None
 
     @abstractmethod
     def headline(self, metrics: dict[str, Any]) -> dict[str, float]:
@@ -78,16 +96,20 @@ class TaskSettings(Settings):
         return self.model_validate(self.model_dump(exclude=set(self.prediction_keys)))
 
     def code(self, *modules: str) -> list[Path]:
-        """These modules of the task's folder, or all its code where it is laid out otherwise."""
+        """These files and folders of the task's, or all its code where it is laid out otherwise."""
         home = code_of(self)
-        paths = [home / f"{module}.py" for module in modules]
-        return paths if all(path.is_file() for path in paths) else [home]
+        paths = [home / module for module in modules]
+        return paths if all(path.exists() for path in paths) else [home]
 
     def encoder(self, tokenizer: Tokenizer, receipt: TokenizerReceipt, labels: list[str], cutoff_len: int) -> Encoder:
         raise NotImplementedError
 
-    def head(self, base_config: dict[str, Any], labels: list[str] | None) -> Head:
-        """For the training labels, or None where the model is only scored."""
+    def data_warnings(self, data: CacheReader) -> Iterator[str]:
+        """What these settings cannot do with a split."""
+        return iter(())
+
+    def head(self, base_config: dict[str, Any], data: Sequence[CacheReader]) -> Head:
+        """For the training data. With none, the model's own."""
         raise NotImplementedError
 
     def learner(self, head: Head) -> Learner:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from workflow_lib.batching.generator import Batch
-from workflow_lib.core.records import Record
+from workflow_lib.core.records import Record, TaggedText
 from workflow_lib.models.loading import Pretrained
 from workflow_lib.models.rows import Rows
 from workflow_lib.shards.cache import Sample
@@ -18,7 +18,8 @@ from workflow_lib.shards.cache import Sample
 class Output(NamedTuple):
     loss: Tensor
     """Summed over the batch's targets, never averaged."""
-    scores: Tensor
+    scores: tuple[Tensor, ...]
+    """Detached. What predictions are made from."""
 
 
 class TaskModel(nn.Module):
@@ -42,7 +43,7 @@ class Learner(ABC):
         """NumPy arrays. With no samples, a batch whose loss is zero."""
 
     @abstractmethod
-    def split_scores(self, samples: Sequence[Sample], scores: Tensor) -> list[Any]:
+    def split_scores(self, samples: Sequence[Sample], scores: Sequence[Tensor]) -> list[Any]:
         """A micro-batch's scores as one small, picklable value per sample."""
 
     def measure(self, samples: Sequence[Sample], results: Sequence[Any]) -> dict[str, float]:
@@ -52,3 +53,11 @@ class Learner(ABC):
     @abstractmethod
     def write_predictions(self, results: Iterable[tuple[Record, str, list[Any]]], path: Path) -> None:
         """From each record, its source, and the values of its samples."""
+
+    @abstractmethod
+    def read_text(self, text: str) -> TaggedText:
+        """New text as a record's content."""
+
+    @abstractmethod
+    def answer(self, content: TaggedText, results: list[Any]) -> dict[str, Any]:
+        """What `shardline predict` says of that text, from the values of its samples."""

@@ -35,15 +35,21 @@ class Counters(NamedTuple):
         return cls(int(updates), scale, int(steps))
 
 
-def parameter_groups(weights: Iterable[nn.Parameter], settings: TrainingSettings) -> list[dict[str, Any]]:
+def parameter_groups(net: Any, settings: TrainingSettings) -> list[dict[str, Any]]:
     """Vectors, which are the biases and the norms' gains, are spared decay: their names vary by family."""
-    groups: dict[tuple[float, object], list[nn.Parameter]] = {}
-    for weight in weights:
+    groups: dict[tuple[float, float, object], list[nn.Parameter]] = {}
+    backbone = set(net.base_model.parameters())
+    head_factor = (settings.head_learning_rate or settings.learning_rate) / settings.learning_rate
+    for weight in net.parameters():
         if weight.requires_grad:
             is_vector = len(getattr(weight, "ds_shape", weight.shape)) < 2  # ZeRO-3 empties the tensor itself
             mesh = weight.device_mesh if isinstance(weight, DTensor) else None  # one fused call takes one mesh
-            groups.setdefault((0.0 if is_vector else settings.weight_decay, mesh), []).append(weight)
-    return [{"params": members, "weight_decay": decay} for (decay, _), members in groups.items()]
+            decay, factor = 0.0 if is_vector else settings.weight_decay, 1.0 if weight in backbone else head_factor
+            groups.setdefault((decay, factor, mesh), []).append(weight)
+    return [
+        {"params": members, "weight_decay": decay, "rate_factor": factor}
+        for (decay, factor, _), members in groups.items()
+    ]
 
 
 def torch_adamw(groups: list[dict[str, Any]], settings: TrainingSettings) -> torch.optim.AdamW:
@@ -57,7 +63,7 @@ def fresh_state(weight: Tensor, step: Tensor | int) -> dict[str, Any]:
 
 def set_learning_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:
     for group in optimizer.param_groups:
-        group["lr"] = rate
+        group["lr"] = rate * group["rate_factor"]
 
 
 def gradients_of(weights: Iterable[nn.Parameter]) -> list[Tensor]:

@@ -33,6 +33,8 @@ class TrainingSettings(Settings):
     """Optimizer steps, in place of `epochs`. With 0 the model is scored as it is."""
     learning_rate: PositiveFloat = 5e-5
     """The peak rate."""
+    head_learning_rate: PositiveFloat | None = None
+    """The peak rate of the parameters outside the pretrained backbone. They follow the same schedule."""
     schedule: Schedule = "linear"
     """How the rate moves after the warmup."""
     warmup_ratio: Share = 0.1

@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from workflow_lib.formats.base import UnreadableFile
 from workflow_lib.formats.conll import ConllSettings
+from workflow_lib.formats.text import UnreadableFile
 from workflow_lib.tagging.schemes import SCHEMES, Scheme, detect_scheme, is_tag
 
 _SYNTACTIC_CHUNKS = {"NP", "VP", "PP", "ADJP", "ADVP", "SBAR", "PRT", "CONJP", "INTJ", "LST", "UCP"}
-_COMMENT = re.compile(r"#+( |$)|#\S+ ?=|#(begin|end) document")
+_NUMBER = re.compile(r"\d+([-.]\d+)?")
 
 Rows = Sequence[list[str]]
 
@@ -21,6 +21,10 @@ class Dialect:
     word_column: int
     tag_column: int
     scheme: Scheme
+
+    def spans_words(self, cells: list[str]) -> bool:
+        """CoNLL-U's lines for a contraction (`3-4`) or an elided word (`5.1`), which have no tag of their own."""
+        return self.word_column == 1 and cells[self.tag_column] == "_" and bool(re.fullmatch(r"\d+[-.]\d+", cells[0]))
 
     def __str__(self) -> str:
         return (
@@ -35,14 +39,8 @@ def split_cells(line: str) -> list[str]:
     if "\t" in line:
         first, *others = line.split("\t")
         return [first.strip(" ") or first[:1], *(cell for other in others if (cell := other.strip(" ")))]
-    return [cell for cell in line.split(" ") if cell]
-
-
-def is_comment(line: str) -> bool:
-    """`# sent_id = 4` is one. A hashtag or `#` with a tag beside it is a word."""
-    if not _COMMENT.match(line):
-        return False
-    return "\t" not in line and ("=" in line or not is_tag(split_cells(line)[-1]))
+    cells = [cell for cell in line.split(" ") if cell]
+    return [" ", *cells] if len(cells) == 1 and line.startswith("  ") and is_tag(cells[0]) else cells
 
 
 def detect_dialect(sentences: Sequence[Rows], settings: ConllSettings, place: str) -> Dialect:
@@ -56,16 +54,26 @@ def detect_dialect(sentences: Sequence[Rows], settings: ConllSettings, place: st
             raise UnreadableFile(place, f"has {columns} columns, but `{key}` is {column}.")
 
     regular = [kept for rows in sentences if (kept := [row for row in rows if len(row) == columns])]
-    word = settings.word_column - 1 if settings.word_column else _word_column(regular, columns)
+    word = settings.word_column - 1 if settings.word_column else _word_column(regular, columns, place)
     tag = settings.tag_column - 1 if settings.tag_column else _tag_column(regular, columns, word, place)
     tags = ([row[tag] for row in rows if is_tag(row[tag])] for rows in regular)
     return Dialect(columns, word, tag, SCHEMES[settings.scheme] if settings.scheme else detect_scheme(tags))
 
 
-def _word_column(sentences: Sequence[Rows], columns: int) -> int:
-    cells = [row[0] for rows in sentences for row in rows]
-    numbered = columns > 2 and sum(cell.isdigit() for cell in cells) > 0.9 * len(cells)
-    return int(numbered)
+def _word_column(sentences: Sequence[Rows], columns: int, place: str) -> int:
+    def holds_numbers(column: int) -> bool:
+        cells = [row[column] for rows in sentences for row in rows]
+        return sum(bool(_NUMBER.fullmatch(cell)) for cell in cells) > 0.9 * len(cells)
+
+    if columns == 2:
+        return 0
+    word = int(holds_numbers(0))
+    longer = [{row[word] for row in rows} for rows in sentences if len(rows) > 2]
+    if holds_numbers(word) or 2 * sum(len(cells) == 1 for cells in longer) > len(longer):
+        raise UnreadableFile(
+            place, f"has ids or numbers in column {word + 1} of {columns}, not words. Set `word_column`."
+        )
+    return word
 
 
 def _tag_column(sentences: Sequence[Rows], columns: int, word: int, place: str) -> int:

@@ -5,7 +5,7 @@ from typing import Self
 
 from workflow_lib.config.schema import Config
 from workflow_lib.config.snapshot import RawInput, Snapshot
-from workflow_lib.core.digests import digest_value
+from workflow_lib.core.digests import PACKAGE, digest_value
 from workflow_lib.core.layout import Layout
 from workflow_lib.core.registry import code_of
 from workflow_lib.core.settings import Frozen
@@ -68,11 +68,8 @@ class ConvertJob(Job):
     module = "convert"
     modules = (
         "stages/convert.py",
-        "formats/reading.py",
-        "formats/text.py",
-        "shards/tars.py",
-        "core/records.py",
-        "tagging",
+        *("formats/reading.py", "formats/text.py", "formats/entities.py", "formats/division.py"),
+        *("shards/tars.py", "core/records.py", "core/words.py", "tagging/schemes.py", "tagging/spans.py"),
     )
 
     split: Split
@@ -137,7 +134,7 @@ class ValidateJob(Job):
     @classmethod
     def of(cls, snapshot: Snapshot, dataset: str) -> Self:
         settings = snapshot.config.datasets[dataset]
-        splits = [Split.of(snapshot, dataset, split) for split in settings.splits]
+        splits = [Split.of(snapshot, dataset, split) for split in settings.sources]
         return cls(dataset=dataset, splits=splits, labels_declared=settings.labels is not None)
 
     def inputs(self, layout: Layout) -> list[Path]:
@@ -166,4 +163,4 @@ class EncodeJob(Job):
         return [layout.validation_stamp(self.split.dataset)]
 
     def selected_code(self) -> list[Path]:
-        return self.encoding.task.code("encode")
+        return [*self.encoding.task.code("encode.py", "pieces.py"), PACKAGE / "core/words.py"]

@@ -5,12 +5,13 @@ from typing import Any, Self
 
 from workflow_lib.batching.settings import BatchingSettings, StepRule
 from workflow_lib.config.cluster import Allocation, ClusterSettings
-from workflow_lib.config.schema import TRAIN, RunSettings
+from workflow_lib.config.schema import RunSettings
 from workflow_lib.config.snapshot import Snapshot
 from workflow_lib.core.digests import PACKAGE, digest_code
 from workflow_lib.core.layout import Layout
 from workflow_lib.core.registry import code_of
 from workflow_lib.core.settings import Frozen
+from workflow_lib.formats.base import TRAIN
 from workflow_lib.models.settings import ModelSettings, ModelSource
 from workflow_lib.stages.jobs.base import Job, no_rerun
 from workflow_lib.stages.jobs.data import Encoding, Split
@@ -50,6 +51,7 @@ class AnalyzeJob(Job):
     run: str
     mixture: Mixture
     held_out: list[Split]
+    task: AnyTask
     batching: BatchingSettings = no_rerun()
     strategy: str
     step_rule: StepRule
@@ -65,6 +67,7 @@ class AnalyzeJob(Job):
             run=run,
             mixture=Mixture.of(snapshot, run),
             held_out=_held_out(snapshot, run),
+            task=settings.task.for_training(),
             batching=batching.model_copy(update={"micro_batch_size": None, "micro_batch_tokens": 2**62}),
             strategy=batching.strategy,
             step_rule=batching.step_rule,
@@ -136,7 +139,7 @@ class PlanJob(Job):
         return [layout.validation_stamp(dataset) for dataset in self.validated]
 
     def selected_code(self) -> list[Path]:
-        return self.task.code("head")
+        return self.task.code("head.py", "survey.py")
 
 
 class StageJob(Job):
@@ -214,7 +217,7 @@ class PredictJob(Job):
         ]
 
     def selected_code(self) -> list[Path]:
-        return self.task.code("model", "decode")
+        return self.task.code("model.py", "heads", "predictions.py")
 
 
 class ScoreJob(Job):
@@ -225,16 +228,19 @@ class ScoreJob(Job):
     run: str
     task: AnyTask
     splits: list[Split]
+    trained_on: list[Split]
 
     @classmethod
     def of(cls, snapshot: Snapshot, run: str) -> Self:
-        return cls(run=run, task=snapshot.config.runs[run].task, splits=_held_out(snapshot, run))
+        task, trained_on = snapshot.config.runs[run].task, Mixture.of(snapshot, run).splits
+        return cls(run=run, task=task, splits=_held_out(snapshot, run), trained_on=trained_on)
 
     def inputs(self, layout: Layout) -> list[Path]:
-        return [layout.run(self.run).predictions(split.dataset, split.name) for split in self.splits]
+        predictions = [layout.run(self.run).predictions(split.dataset, split.name) for split in self.splits]
+        return [*predictions, *(split.manifest(layout) for split in self.trained_on)]
 
     def selected_code(self) -> list[Path]:
-        return self.task.code("score")
+        return self.task.code("score.py")
 
 
 class ReportJob(Job):
@@ -253,7 +259,8 @@ class ReportJob(Job):
 
     def inputs(self, layout: Layout) -> list[Path]:
         run = layout.run(self.run)
-        return [run.metrics, run.lengths, run.steps, run.model, *map(layout.validation_stamp, self.datasets)]
+        stamps = map(layout.validation_stamp, self.datasets)
+        return [run.metrics, run.analysis, run.lengths, run.steps, run.model, *stamps]
 
 
 class CompareJob(Job):
@@ -262,10 +269,14 @@ class CompareJob(Job):
     modules = ("stages/report.py", "report")
 
     tasks: dict[str, AnyTask]
+    held_out: dict[str, list[Split]]
 
     @classmethod
     def of(cls, snapshot: Snapshot) -> Self:
-        return cls(tasks={name: run.task for name, run in snapshot.config.runs.items()})
+        runs = snapshot.config.runs
+        return cls(
+            tasks={name: runs[name].task for name in runs}, held_out={name: _held_out(snapshot, name) for name in runs}
+        )
 
     def inputs(self, layout: Layout) -> list[Path]:
         return [layout.run(name).report for name in self.tasks]

@@ -5,7 +5,7 @@ from typing import Self
 
 from workflow_lib.config.snapshot import Snapshot
 from workflow_lib.core.layout import Layout
-from workflow_lib.formats.base import Download
+from workflow_lib.formats.sources import Download
 from workflow_lib.models.files import TOKENIZER_FILES, WEIGHT_FILES, is_one_of
 from workflow_lib.models.settings import ModelSource
 from workflow_lib.stages.jobs.base import Job, no_rerun

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
+from workflow_lib.core.settings import refuse
 from workflow_lib.tasks.base import TASKS, Encoder, Head, Scorer, TaskSettings
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
     from workflow_lib.models.settings import TokenizerReceipt
+    from workflow_lib.shards.cache import CacheReader
     from workflow_lib.tasks.learner import Learner
+
+DecodeType = Literal["linear", "crf", "span", "biaffine"]
+LossType = Literal["ce", "focal", "lsr"]
 
 
 @TASKS.register("ner")
@@ -21,27 +27,50 @@ class NerSettings(TaskSettings):
     encoding_keys = ("window_context",)
     prediction_keys = ("constrained",)
 
-    decode_type: Literal["linear"] = "linear"
-    """The head. `linear` tags each word on its own."""
+    decode_type: DecodeType = "linear"
+    """The head. `span` and `biaffine` can find entities inside entities."""
+    loss_type: LossType = "ce"
+    """Cross entropy, focal loss (gamma 2), or label smoothing (0.1). `crf` has its own likelihood."""
+    scheme: Literal["BIO", "BIOES"] = "BIO"
+    """The tags that `linear` and `crf` learn, whatever the files use. `transformers.pipeline` reads only BIO."""
     constrained: bool = False
-    """Predicts the likeliest well-formed tags of a sentence, in place of each word's likeliest tag."""
+    """For `linear`: predicts the likeliest well-formed tags of a sentence, in place of each word's likeliest tag."""
+    out_of_reach: Literal["fail", "warn"] = "fail"
+    """For training entities that the head cannot represent, such as nested ones under `linear`."""
     window_context: float = Field(default=0.125, ge=0, le=0.4)
     """For text longer than `cutoff_len`: the share of a window, on each side, that is only context."""
+
+    @model_validator(mode="after")
+    def _suit_the_head(self) -> Self:
+        head = self.decode_type
+        if head == "crf" and self.loss_type != "ce":
+            refuse({("loss_type",): "a CRF is trained on the likelihood of whole sentences. Remove this key."})
+        if head != "linear" and self.constrained:
+            refuse({("constrained",): f"`{head}` never predicts an ill-formed entity. Remove this key."})
+        if head in ("span", "biaffine") and self.scheme != "BIO":
+            refuse({("scheme",): f"`{head}` predicts spans, not tags. Remove this key."})
+        return self
 
     def encoder(self, tokenizer: Tokenizer, receipt: TokenizerReceipt, labels: list[str], cutoff_len: int) -> Encoder:
         from workflow_lib.tasks.ner.encode import NerEncoder
 
         return NerEncoder(tokenizer, receipt, labels, cutoff_len, self.window_context)
 
-    def head(self, base_config: dict[str, Any], labels: list[str] | None) -> Head:
+    def data_warnings(self, data: CacheReader) -> Iterator[str]:
+        from workflow_lib.tasks.ner.survey import Survey
+
+        if problem := Survey(data).out_of_reach(self.decode_type):
+            yield f"{problem} They still count in the scores."
+
+    def head(self, base_config: dict[str, Any], data: Sequence[CacheReader]) -> Head:
         from workflow_lib.tasks.ner.head import choose_head
 
-        return choose_head(base_config, labels)
+        return choose_head(self, base_config, data)
 
     def learner(self, head: Head) -> Learner:
         from workflow_lib.tasks.ner.model import NerLearner
 
-        return NerLearner(head, self.constrained)
+        return NerLearner(self, head)
 
     def scorer(self) -> Scorer:
         from workflow_lib.tasks.ner.score import NerScorer

@@ -1,24 +1,80 @@
-"""Which tags a run's model predicts."""
+"""Which head a run's model has, and what each of its outputs means."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.tagging.schemes import OUTSIDE, is_tag
+from workflow_lib.core.settings import Frozen
+from workflow_lib.shards.cache import CacheReader
+from workflow_lib.tagging.schemes import OUTSIDE, SCHEMES, is_tag
 from workflow_lib.tasks.base import Head
+from workflow_lib.tasks.ner import DecodeType, NerSettings
+from workflow_lib.tasks.ner.survey import Survey
+
+CONFIG_KEY = "shardline_head"
+"""In an exported model's config. A model without it is a plain transformers tagger."""
+BIAFFINE_SIZE = 128
 
 
-def choose_head(base_config: dict[str, Any], labels: list[str] | None) -> Head:
-    """Keeps the base model's head, in its own order, where it has exactly the tags that are needed."""
-    id2label = base_config.get("id2label") or {}
-    own = [id2label[number] for number in sorted(id2label, key=int)]
-    if labels is None:
-        if not own or not all(map(is_tag, own)):
+class HeadShape(Frozen):
+    decode_type: DecodeType = "linear"
+    types: list[str]
+    widest: int = 0
+    """For `span` and `biaffine`: the most words in a training entity, and so in a predicted one."""
+    overlapping: bool = False
+    """For those too: whether training entities overlap, and so predicted ones may."""
+
+    def can_learn(self, needed: "HeadShape") -> bool:
+        sizes = {"widest"}
+        return self.model_dump(exclude=sizes) == needed.model_dump(exclude=sizes) and self.widest >= needed.widest
+
+
+def choose_head(settings: NerSettings, base_config: dict[str, Any], data: Sequence[CacheReader]) -> Head:
+    """Keeps the base model's head where it is of the same kind, for exactly the same labels."""
+    own = _own_head(base_config)
+    if not data:
+        if own is None:
+            labels = list((base_config.get("id2label") or {}).values())[:5]
             raise ShardlineError(
-                "training.max_steps is 0, but the model has no trained NER head to score: its labels are "
-                f"{own[:5]}, not tags such as B-PER. Name a trained tagger, or train for some steps."
+                f"The model has no trained NER head: its labels are {labels}, not tags such as B-PER. "
+                "Name a trained tagger, or train this one for some steps."
             )
-        return Head(labels=own, inherited=True)
-    if not labels:
-        raise ShardlineError("The training data holds no entity. Check the dataset's `tag_column`.")
-    needed = [OUTSIDE, *(f"{prefix}-{label}" for label in labels for prefix in "BI")]
-    return Head(labels=own, inherited=True) if set(own) == set(needed) else Head(labels=needed, inherited=False)
+        return own
+    shape = _needed_shape(settings, data)
+    labels = _output_names(shape, settings)
+    if own and set(own.labels) == set(labels) and HeadShape(**own.details).can_learn(shape):
+        return own
+    return Head(labels=labels, inherited=False, details=shape.model_dump(exclude_defaults=True))
+
+
+def _own_head(config: dict[str, Any]) -> Head | None:
+    id2label = config.get("id2label") or {}
+    labels = [id2label[number] for number in sorted(id2label, key=int)]
+    if CONFIG_KEY in config:
+        return Head(labels=labels, inherited=True, details=config[CONFIG_KEY])
+    if labels and all(map(is_tag, labels)):
+        return Head(labels=labels, inherited=True, details={"types": sorted({tag[2:] for tag in labels} - {""})})
+    return None
+
+
+def _needed_shape(settings: NerSettings, data: Sequence[CacheReader]) -> HeadShape:
+    if not (types := sorted({label for reader in data for label in reader.cache.labels})):
+        raise ShardlineError("The training data holds no entity. Check the dataset's `tag_column` or `fields`.")
+    surveys, head = list(map(Survey, data)), settings.decode_type
+    for survey in surveys:
+        if settings.out_of_reach == "fail" and (problem := survey.out_of_reach(head)):
+            raise ShardlineError(f"{problem} To train without them, set `out_of_reach: warn` in the `task` block.")
+    if head in ("linear", "crf"):
+        return HeadShape(decode_type=head, types=types)
+    widest, overlapping = max(survey.widest for survey in surveys), any(survey.has_overlaps for survey in surveys)
+    return HeadShape(decode_type=head, types=types, widest=widest, overlapping=overlapping)
+
+
+def _output_names(shape: HeadShape, settings: NerSettings) -> list[str]:
+    """Of the transformers model's classifier, which every head starts with."""
+    if shape.decode_type == "span":
+        return [f"{edge} of {label}" for edge in ("start", "end") for label in shape.types]
+    if shape.decode_type == "biaffine":
+        return [f"{edge} feature {number}" for edge in ("start", "end") for number in range(BIAFFINE_SIZE)]
+    prefixes = sorted(SCHEMES[settings.scheme].prefixes)
+    return [OUTSIDE, *(f"{prefix}-{label}" for label in shape.types for prefix in prefixes)]

@@ -1,77 +1,106 @@
-"""The tagger: its batches, its loss and its scores."""
+"""The tagger: a transformers token classifier, and one of the heads on its outputs."""
 
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.nn import functional
-from transformers import AutoModelForTokenClassification
+from transformers import AutoModelForTokenClassification, PreTrainedModel
 
 from workflow_lib.batching.generator import Batch
-from workflow_lib.core.records import Record
+from workflow_lib.core.records import Record, Span, TaggedText
 from workflow_lib.models.loading import Pretrained, reset_head
 from workflow_lib.models.packing import model_inputs
 from workflow_lib.models.rows import Rows
-from workflow_lib.scoring.entities import score_entities
+from workflow_lib.scoring.accumulators import EntityScore
 from workflow_lib.shards.cache import INPUT_IDS, Array, Sample
-from workflow_lib.tagging.schemes import OUTSIDE
 from workflow_lib.tasks.base import Head
 from workflow_lib.tasks.learner import Learner, Output, TaskModel
-from workflow_lib.tasks.ner.decode import gold_and_predicted, write_predictions
-from workflow_lib.tasks.ner.encode import WORD_STARTS, sample_spans
+from workflow_lib.tasks.ner import NerSettings
+from workflow_lib.tasks.ner.encode import Words
+from workflow_lib.tasks.ner.head import CONFIG_KEY, HeadShape
+from workflow_lib.tasks.ner.heads import HEADS
+from workflow_lib.tasks.ner.heads.base import NerHead, join
+from workflow_lib.tasks.ner.predictions import Prediction, write_predictions
 
-IGNORED = -100
+LAYER = "entity_head"
+"""The name of a head's own parameters in the transformers model, and so in checkpoints and the export."""
+
+Scores = tuple[Array, ...]
 
 
 class Tagger(TaskModel):
+    def __init__(self, net: PreTrainedModel, head: NerHead) -> None:
+        super().__init__(net)
+        self._head = head
+
     def forward(self, batch: Batch) -> Output:
-        logits = self.net(**model_inputs(self.net, batch)).logits
-        scores = logits.flatten(0, 1)[batch["word_positions"]].float()
-        return Output(functional.cross_entropy(scores, batch["labels"], ignore_index=IGNORED, reduction="sum"), scores)
+        rows = self.net(**model_inputs(self.net, batch)).logits.flatten(0, 1)[batch["word_positions"]]
+        return self._head.forward(rows, batch, getattr(self.net, LAYER, None))
 
 
 class NerLearner(Learner):
-    def __init__(self, head: Head, constrained: bool = False) -> None:
-        self._head = head
-        self._constrained = constrained
-        self._tag_ids = {tag: number for number, tag in enumerate(head.labels)}
+    def __init__(self, settings: NerSettings, head: Head) -> None:
+        self._spec = head
+        shape = HeadShape(**head.details)
+        self._head = HEADS[shape.decode_type](settings, head.labels, shape)
 
     def build_model(self, base: Pretrained) -> TaskModel:
-        id2label = dict(enumerate(self._head.labels))
-        net = base.load(AutoModelForTokenClassification, id2label=id2label, label2id=self._tag_ids)
-        if not self._head.inherited:  # a head of the same size, for other tags, would have been loaded
-            reset_head(net)
-        return Tagger(net)
+        return self._assemble(base, self._spec.inherited)
 
     def load_model(self, trained: Pretrained) -> TaskModel:
-        return Tagger(trained.load(AutoModelForTokenClassification))
+        return self._assemble(trained, has_head=True)
 
     def collate(self, samples: Sequence[Sample], rows: Rows) -> Batch:
-        batch, starts = rows.lay_out([sample.fields[INPUT_IDS] for sample in samples])
-        positions = [start + sample.fields[WORD_STARTS] for start, sample in zip(starts, samples, strict=True)]
-        nothing = np.empty(0, dtype=np.int64)
-        batch["word_positions"] = np.concatenate([nothing, *positions])
-        batch["labels"] = np.concatenate([nothing, *map(self._labels, samples)])
-        return batch
+        batch, offsets = rows.lay_out([sample.fields[INPUT_IDS] for sample in samples])
+        words = list(map(Words.of, samples))
+        starts = (each.starts if self._head.reads_context else each.starts[: each.owned] for each in words)
+        positions = join(offset + own for offset, own in zip(offsets, starts, strict=True))
+        return batch | {"word_positions": positions} | self._head.targets(words)
 
-    def split_scores(self, samples: Sequence[Sample], scores: Tensor) -> list[Any]:
-        words = [len(sample.fields[WORD_STARTS]) for sample in samples]
-        return [part.numpy() for part in scores.softmax(-1).cpu().split(words)]
+    def split_scores(self, samples: Sequence[Sample], scores: Sequence[Tensor]) -> list[Scores]:
+        rows, *shared = (tensor.cpu().numpy() for tensor in scores)
+        ends = np.cumsum([Words.of(sample).owned for sample in samples])
+        return [(own, *shared) for own in np.split(rows, ends[:-1])]
 
-    def measure(self, samples: Sequence[Sample], results: Sequence[Any]) -> dict[str, float]:
-        scores = score_entities(gold_and_predicted(samples, results, self._head.labels))["lenient"]
-        return {name: scores[name] for name in ("f1", "precision", "recall")}
+    def measure(self, samples: Sequence[Sample], results: Sequence[Scores]) -> dict[str, float]:
+        words, score = list(map(Words.of, samples)), EntityScore()
+        firsts = [number for number, each in enumerate(words) if not each.before]
+        for first, stop in pairwise([*firsts, len(words)]):
+            gold = [
+                Span(label, start + window.before, end + window.before)
+                for window in words[first:stop]
+                for label, start, end in window.spans
+            ]
+            score.update(gold, self._decode(results[first:stop]).confidences)
+        return {name: score.result()[0][name] for name in NerSettings.metrics}
 
-    def write_predictions(self, results: Iterable[tuple[Record, str, list[Any]]], path: Path) -> None:
-        write_predictions(results, self._head.labels, self._constrained, path)
+    def write_predictions(self, results: Iterable[tuple[Record, str, list[Scores]]], path: Path) -> None:
+        write_predictions(((record, source, self._decode(windows)) for record, source, windows in results), path)
 
-    def _labels(self, sample: Sample) -> Array:
-        """Held-out data may have entities that the head lacks. They count as missed, but add no loss."""
-        labels = np.full(len(sample.fields[WORD_STARTS]), self._tag_ids.get(OUTSIDE, IGNORED))
-        for label, start, end in sample_spans(sample):
-            labels[max(start, 0) : end] = self._tag_ids.get(f"I-{label}", IGNORED)
-            if start >= 0:
-                labels[start] = self._tag_ids.get(f"B-{label}", IGNORED)
-        return labels
+    def read_text(self, text: str) -> TaggedText:
+        return TaggedText.of_running_text(text)
+
+    def answer(self, content: TaggedText, results: list[Scores]) -> dict[str, Any]:
+        return {"entities": self._decode(results).in_characters(content) if results else []}
+
+    def _decode(self, windows: Sequence[Scores]) -> Prediction:
+        return self._head.decode(np.concatenate([rows for rows, *_ in windows]), *windows[0][1:])
+
+    def _assemble(self, source: Pretrained, has_head: bool) -> Tagger:
+        outputs = self._spec.labels
+        net = source.load(
+            AutoModelForTokenClassification,
+            id2label=dict(enumerate(outputs)),
+            label2id={name: number for number, name in enumerate(outputs)},
+            **{CONFIG_KEY: self._spec.details},
+        )
+        if not has_head:  # a classifier of the same size, for other labels, would have been loaded
+            reset_head(net)
+        if layer := self._head.layer():
+            net.add_module(LAYER, layer)
+            if has_head:
+                source.fill(layer, LAYER)
+        return Tagger(net, self._head)

@@ -1,18 +1,29 @@
 """Scores predicted entities against the gold records, which no tokenizer has touched."""
 
-import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from workflow_lib.core.records import Record, Span, TaggedText
-from workflow_lib.scoring.entities import score_entities
+from workflow_lib.core.records import Record
+from workflow_lib.scoring.entities import Pair, compare_entities, score_entities
+from workflow_lib.scoring.mistakes import analyse_mistakes
+from workflow_lib.scoring.resampling import Comparison
 from workflow_lib.tasks.base import Scorer
+from workflow_lib.tasks.ner.predictions import read_predictions
 
 
 class NerScorer(Scorer):
+    analysis_template = "entity_mistakes.html"
+
     def score(self, gold: Iterable[Record], predictions: Path) -> dict[str, Any]:
-        return score_entities(zip((record.content for record in gold), _read(predictions), strict=True))
+        return score_entities(_pairs(gold, predictions))
+
+    def compare(self, gold: Iterable[Record], predictions: Path, others: Path) -> Comparison:
+        records = list(gold)
+        return compare_entities(_pairs(records, predictions), _pairs(records, others))["lenient"]
+
+    def analyse(self, gold: Iterable[Record], predictions: Path, trained_on: Iterable[Record]) -> dict[str, Any]:
+        return analyse_mistakes(_pairs(gold, predictions), (record.content for record in trained_on))
 
     def headline(self, metrics: dict[str, Any]) -> dict[str, float]:
         lenient = metrics["lenient"]
@@ -23,12 +34,17 @@ class NerScorer(Scorer):
             "strict F1": metrics["strict"]["f1"],
         }
 
+    def interval(self, metrics: dict[str, Any]) -> list[float] | None:
+        interval: list[float] | None = metrics["lenient"]["f1_interval"]
+        return interval
+
     def breakdown(self, metrics: dict[str, Any]) -> dict[str, dict[str, float]]:
-        return dict(metrics["lenient"]["by_type"])
+        lenient = metrics["lenient"]
+        totals = {"macro average": lenient["macro"], "any overlap": metrics["overlap"]}
+        columns = ("precision", "recall", "f1", "support")
+        return {name: {key: row[key] for key in columns} for name, row in (lenient["by_type"] | totals).items()}
 
 
-def _read(path: Path) -> Iterator[TaggedText]:
-    with path.open("rb") as lines:
-        for row in map(json.loads, lines):
-            spans = {Span(span["label"], span["start"], span["end"]): span["well_formed"] for span in row["spans"]}
-            yield TaggedText(row["words"], list(spans), [span for span, sound in spans.items() if not sound])
+def _pairs(gold: Iterable[Record], predictions: Path) -> Iterator[Pair]:
+    for record, predicted in zip(gold, read_predictions(predictions), strict=True):
+        yield Pair(record, predicted)

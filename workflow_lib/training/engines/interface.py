@@ -59,6 +59,6 @@ class Engine(ABC):
 def evaluate_with(model: torch.nn.Module, batches: Sequence[Batch]) -> list[Output]:
     model.eval()
     with torch.no_grad():
-        outputs = [model(batch=batch) for batch in batches]
+        outputs = [model(batch) for batch in batches]
     model.train()
     return outputs

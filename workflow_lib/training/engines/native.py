@@ -23,9 +23,7 @@ class NativeEngine(Engine):
         self._data_ranks = data_ranks
         self._named = dict(setup.model.net.named_parameters())
         self._trained = {name: weight for name, weight in self._named.items() if weight.requires_grad}
-        self._optimizer = optim.torch_adamw(
-            optim.parameter_groups(self._named.values(), setup.training), setup.training
-        )
+        self._optimizer = optim.torch_adamw(optim.parameter_groups(setup.model.net, setup.training), setup.training)
         self._scale = LossScale(enabled=setup.precision == "fp16")
         for weight in self._trained.values():
             self._optimizer.state[weight] = optim.fresh_state(weight, torch.zeros((), device=weight.device))

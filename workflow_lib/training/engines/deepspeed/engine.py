@@ -20,7 +20,7 @@ from workflow_lib.training.engines.deepspeed import DeepSpeedSettings
 from workflow_lib.training.engines.deepspeed.config import deepspeed_config
 from workflow_lib.training.engines.deepspeed.native_ops import build_failure, wanted_adam
 from workflow_lib.training.engines.deepspeed.state import ZeroState
-from workflow_lib.training.engines.interface import Engine, Enter, Read, Setup, Tensors, Update, evaluate_with
+from workflow_lib.training.engines.interface import DTYPES, Engine, Enter, Read, Setup, Tensors, Update, evaluate_with
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ class DeepSpeedEngine(Engine):
         def make_optimizer(_: Any) -> torch.optim.Optimizer:
             """Late, since tensor parallelism replaces the parameters."""
             training = setup.training
-            groups = optim.parameter_groups(net.parameters(), training)
+            groups = optim.parameter_groups(net, training)
             if adam is None:
                 return optim.torch_adamw(groups, training)
             kind = getattr(deepspeed.ops.adam, adam)
@@ -55,6 +55,8 @@ class DeepSpeedEngine(Engine):
             if not settings.deepspeed_config:
                 raise
             raise ShardlineError(f"DeepSpeed refuses parallel.deepspeed_config: {error}") from error
+        if self._plan:  # its check that a group's ranks get the same input fails on a dict. The plan ensures that.
+            self._engine.first_dataloader_check.remove()
         self._state = ZeroState(self._engine, net, settings, self._plan, world)
         if not settings.zero_stage:
             self._engine.basic_optimizer.register_step_pre_hook(self._clip)
@@ -62,8 +64,10 @@ class DeepSpeedEngine(Engine):
     def _module(self, config: dict[str, Any]) -> nn.Module:
         """Host memory that is never written costs nothing, so only what DeepSpeed keeps becomes real."""
         model = self._setup.model
-        allocate(model, "cpu")
-        if self._settings.zero_stage == 3 and not self._plan:
+        sharded = self._settings.zero_stage == 3 and not self._plan
+        # DeepSpeed casts a whole model to the run's precision, but leaves a sharded one as it finds it.
+        allocate(model, "cpu", DTYPES[self._setup.precision if sharded else "fp32"])
+        if sharded:
             deepspeed.zero.Init(module=model, config_dict_or_path=config)
             for module in model.modules():  # DeepSpeed leaves the buffers of a sharded model where they are
                 for name, buffer in module.named_buffers(recurse=False):
@@ -82,7 +86,7 @@ class DeepSpeedEngine(Engine):
         total = torch.zeros((), device=self._setup.world.device)
         for index, batch in enumerate(step):
             enter("forward", index)
-            loss = self._engine(batch=batch).loss  # AutoTP's check that its ranks' inputs agree needs a keyword
+            loss = self._engine(batch).loss
             enter("backward", index)
             self._engine.backward(loss * (self._settings.data_ranks / step.targets), scale_wrt_gas=False)
             total += loss.detach()

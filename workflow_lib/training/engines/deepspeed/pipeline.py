@@ -38,7 +38,7 @@ class _Stage(nn.Module):
             output: Output = self.model(batch)
         except StageEnded as ended:
             return ended.activations.contiguous()
-        self.outputs.append(Output(output.loss.detach(), output.scores.detach()))
+        self.outputs.append(Output(output.loss.detach(), output.scores))
         return output.loss * self._loss_factor
 
 

@@ -1,0 +1,77 @@
+"""`shardline predict`."""
+
+import io
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from workflow_lib.cli.common import ConfigFiles, out
+from workflow_lib.cli.reading import Encoding, dataset_settings
+from workflow_lib.config.loading import DEFAULT_CONFIG, load_config
+from workflow_lib.core.errors import ShardlineError
+from workflow_lib.core.layout import Layout
+from workflow_lib.formats.text import decode_lines, read_lines
+from workflow_lib.tasks.base import TaskSettings
+
+
+def predict(
+    run_or_model: Annotated[str, typer.Argument(help="A run of the config, or a model's folder.")],
+    texts: Annotated[
+        list[str] | None,
+        typer.Argument(help="Each is one text. By default, the lines of standard input.", show_default=False),
+    ] = None,
+    file: Annotated[Path | None, typer.Option(help="Read the lines of this file.", show_default=False)] = None,
+    encoding: Encoding = None,
+    device: Annotated[str, typer.Option(help="auto, cuda or cpu.")] = "auto",
+    configfile: ConfigFiles = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each text.")] = False,
+) -> None:
+    """Run a trained model on plain text. Offsets count characters from 0, and the end is left out."""
+    if texts and file:
+        raise typer.BadParameter("Give texts or --file, not both.")
+    if device not in ("auto", "cuda", "cpu"):
+        raise typer.BadParameter("is not auto, cuda or cpu.", param_hint="--device")
+    dataset_settings(Path(), "conll", None, encoding=encoding)  # refuses an unknown one
+    folder, task = _find_model(run_or_model, configfile or [])
+    lines = list(_lines(texts, file, encoding or "utf-8"))
+
+    from workflow_lib.training.text_inference import TextPredictor  # torch takes seconds to import
+
+    for answer in TextPredictor(folder, device=device, task=task)(lines):
+        if as_json:
+            print(json.dumps(answer, ensure_ascii=False))
+        else:
+            _print_answer(answer)
+
+
+def _find_model(name: str, configfiles: list[Path]) -> tuple[Path, TaskSettings | None]:
+    if (Path(name) / "config.json").is_file() or "/" in name or not (configfiles or DEFAULT_CONFIG.is_file()):
+        return Path(name), None
+    config = load_config(configfiles)
+    task, folder = config.run(name).task, Layout(Path(config.results)).run(name).model
+    if not folder.is_dir():
+        raise ShardlineError(f"The run '{name}' has no model yet. Train it with `snakemake --cores 2`.")
+    return folder, task
+
+
+def _lines(texts: list[str] | None, file: Path | None, encoding: str) -> Iterator[str]:
+    if texts:
+        if len(texts) == 1 and "\n" not in texts[0] and len(texts[0]) < 256 and Path(texts[0]).is_file():
+            raise typer.BadParameter(f"{texts[0]} is a file. To read it, give --file {texts[0]}.")
+        yield from (text.encode(errors="replace").decode() for text in texts)
+    elif file:
+        yield from (line for _, line in read_lines(file, str(file), encoding))
+    elif sys.stdin.isatty():
+        raise typer.BadParameter("Give some text, or --file, or pipe lines in.")
+    else:
+        yield from (line for _, line in decode_lines(io.BytesIO(sys.stdin.buffer.read()), "standard input", encoding))
+
+
+def _print_answer(answer: dict[str, Any]) -> None:
+    out.print(answer["text"], style="bold")
+    for entity in answer["entities"]:
+        out.print("  {start:>4} {end:>4}  {confidence:.2f}  {label}  {text}".format(**entity))

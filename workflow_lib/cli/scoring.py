@@ -1,0 +1,78 @@
+"""`shardline score`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from workflow_lib.cli.common import AsJson, out, print_json, print_table
+from workflow_lib.cli.reading import Encoding, Format, GroupBy, Options, Scheme, TagColumn, WordColumn, dataset_settings
+from workflow_lib.core.console import console
+from workflow_lib.core.findings import Findings
+from workflow_lib.core.units import plural
+from workflow_lib.formats.pairing import pair_files, read_file
+from workflow_lib.scoring.entities import EXACT_MODES, Pair, compare_entities, score_entities
+
+
+def score(
+    gold: Annotated[Path, typer.Argument(help="The right entities: CoNLL, span JSONL, or any other format.")],
+    predicted: Annotated[Path, typer.Argument(help="The same sentences, with a system's entities.")],
+    against: Annotated[
+        Path | None, typer.Option(help="A second system's file, for a paired test.", show_default=False)
+    ] = None,
+    group_by: GroupBy = None,
+    format: Format = None,
+    encoding: Encoding = None,
+    scheme: Scheme = None,
+    word_column: WordColumn = None,
+    tag_column: TagColumn = None,
+    options: Options = None,
+    as_json: AsJson = False,
+) -> None:
+    """Entity-level precision, recall and F1: lenient (as conlleval), strict and by overlap.
+
+    The reading options are for GOLD. Encoding, scheme and columns also hold for a prediction that has its suffix.
+    """
+    shared = {"encoding": encoding, "scheme": scheme, "word_column": word_column, "tag_column": tag_column}
+    expected = read_file(gold, dataset_settings(gold, format, options, group_by=group_by, **shared))
+    warnings = Findings()
+
+    def pairs(path: Path) -> list[Pair]:
+        settings = (
+            dataset_settings(path, format, None, **shared)
+            if path.suffix == gold.suffix
+            else dataset_settings(path, None, None)
+        )
+        return pair_files(expected, read_file(path, settings), warnings)
+
+    ours = pairs(predicted)
+    scores = score_entities(ours)
+    if against:
+        scores["against"] = {mode: test.model_dump() for mode, test in compare_entities(ours, pairs(against)).items()}
+    for warning in warnings.of("warning"):
+        console.print(f"Warning: {warning}", style="yellow")
+    if as_json:
+        print_json(scores)
+    else:
+        _print_scores(scores, group_by or "sentence")
+
+
+def _print_scores(scores: dict[str, Any], unit: str) -> None:
+    rows = []
+    for mode in (*EXACT_MODES, "overlap"):
+        total = scores[mode]
+        types = {**total["by_type"], "macro average": total["macro"]} if mode in EXACT_MODES else {}
+        for name, row in [(mode, total), *((f"  {label}", row) for label, row in types.items())]:
+            shares = (f"{100 * row[key]:.2f}" for key in ("precision", "recall", "f1"))
+            rows.append([name, *shares, f"{row['support']:,}", _range(row.get("f1_interval"), "")])
+    print_table(["", "precision", "recall", "F1", "support", "95% interval"], rows)
+    out.print(f"Intervals are by a bootstrap over {plural(scores['bootstrap']['units'], unit)}.", style="dim")
+    for mode, test in scores.get("against", {}).items():
+        interval = f" ({_range(test['interval'], '+')})" if test["interval"] else ""
+        out.print(
+            f"{mode} F1 less the other system's: {100 * test['difference']:+.2f}{interval}, p = {test['p_value']:.4f}"
+        )
+
+
+def _range(bounds: list[float] | None, sign: str) -> str:
+    return " to ".join(f"{100 * bound:{sign}.2f}" for bound in bounds or ())

@@ -1,0 +1,33 @@
+"""`divide`: generated splits, by a hash of each record, so that adding data moves no old record."""
+
+from bisect import bisect_right
+from itertools import accumulate
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, PositiveFloat
+
+from workflow_lib.core.digests import derive_seed
+from workflow_lib.formats.sources import SplitName
+
+USUAL_SPLITS = ("train", "validation", "test")
+_HASHES = 16**15
+
+
+def _shares(value: Any) -> Any:
+    if not isinstance(value, str | list):
+        return value
+    try:
+        shares = [float(share) for share in (value.replace("/", ",").split(",") if isinstance(value, str) else value)]
+    except (TypeError, ValueError):
+        shares = []
+    if not 2 <= len(shares) <= len(USUAL_SPLITS):
+        raise ValueError("give shares for train, validation and test, such as `8,1,1`, or `{train: 9, test: 1}`")
+    return {name: share for name, share in zip(USUAL_SPLITS, shares, strict=False) if share}
+
+
+Division = Annotated[dict[SplitName, PositiveFloat], BeforeValidator(_shares), Field(min_length=2)]
+
+
+def split_for(key: str, shares: dict[str, float]) -> str:
+    point = derive_seed("divide", key) / _HASHES * sum(shares.values())
+    return list(shares)[bisect_right(list(accumulate(shares.values()))[:-1], point)]

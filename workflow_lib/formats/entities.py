@@ -1,0 +1,128 @@
+"""What the readers of entities share: their settings, and the checks on gold tags and character spans."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Literal, NamedTuple
+
+from pydantic import field_validator
+
+from workflow_lib.core.errors import suggest
+from workflow_lib.core.findings import Findings
+from workflow_lib.core.records import Span, TaggedText
+from workflow_lib.core.words import find_words
+from workflow_lib.formats.base import DatasetSettings
+from workflow_lib.tagging.schemes import OUTSIDE, Scheme, SchemeName
+from workflow_lib.tagging.spans import tag_problem, tagged_text
+
+SENTENCES_FOR_DETECTION = 5_000
+
+
+class EntitySettings(DatasetSettings):
+    encoding: str = "utf-8"
+    """Of text files that have no byte-order mark."""
+    ill_formed: Literal["repair", "fail"] = "repair"
+    """For gold such as `I-X` after `O`, or a span that ends in a space: repair it, warn and count, or stop."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_text_encoding(cls, encoding: str) -> str:
+        try:
+            "".encode(encoding)
+        except LookupError:
+            raise ValueError(f"'{encoding}' is not a text encoding. Try utf-8, cp1252 or gb18030") from None
+        return encoding
+
+
+class TagSettings(EntitySettings):
+    scheme: SchemeName | None = None
+    """The tag scheme. Detected by default."""
+
+    @field_validator("scheme", mode="before")
+    @classmethod
+    def _by_any_name(cls, name: object) -> object:
+        others = {"IOB2": "BIO", "IOBES": "BIOES", "BMEOS": "BMES", "BILUO": "BILOU"}
+        return others.get(name.upper(), name.upper()) if isinstance(name, str) else name
+
+
+class Mention(NamedTuple):
+    """A span in characters, as a file gives it."""
+
+    span: Span
+    place: str
+    surface: str | None = None
+
+
+class GoldChecker:
+    """Each method gives None after adding an error to the findings."""
+
+    def __init__(self, settings: EntitySettings, findings: Findings) -> None:
+        self._settings = settings
+        self._findings = findings
+
+    def from_tags(
+        self, words: list[str], tags: Sequence[str], scheme: Scheme, place: Callable[[int], str]
+    ) -> TaggedText | None:
+        known = [self.is_known_tag(tag, scheme, place(number)) for number, tag in enumerate(tags) if tag != OUTSIDE]
+        if not all(known):
+            return None
+        text = tagged_text(words, tags, scheme)
+        for label, start, end in text.ill_formed:
+            fault = f"'{' '.join(tags[start:end])}' is not a whole {scheme.name} entity"
+            self.ill_formed(place(start), fault, f"Read as one {label}")
+        return text
+
+    def from_characters(self, text: str, mentions: Iterable[Mention]) -> TaggedText | None:
+        edges = {edge for word in find_words(text) for edge in word}
+        spans: list[Span | None] = []
+        for mention in mentions:
+            span = self._trimmed(text, mention)
+            if span and span in spans:
+                self.ill_formed(
+                    mention.place, f"the {span.label} '{text[span.start : span.end]}' is given twice", "Read once"
+                )
+                continue
+            if span and not {span.start, span.end} <= edges:
+                message = (
+                    f"the {span.label} '{text[span.start : span.end]}' starts or ends inside a word, which is split "
+                    "there. If many do, check that offsets count characters and that the end is exclusive."
+                )
+                self._findings.warn("entity inside a word", mention.place, message)
+            spans.append(span)
+        return None if None in spans else TaggedText.of_running_text(text, filter(None, spans))
+
+    def is_known_tag(self, tag: str, scheme: Scheme, place: str) -> bool:
+        if problem := tag_problem(tag, scheme):
+            self._findings.error("unknown tag", place, f"{problem} Correct it, or set `scheme`.")
+            return False
+        return tag == OUTSIDE or self.is_known_label(tag[2:], place)
+
+    def is_known_label(self, label: str, place: str) -> bool:
+        labels = self._settings.labels
+        if labels is not None and label not in labels:
+            message = f"'{label}' is not among the dataset's `labels`. {suggest(label, labels)}"
+            self._findings.error("unknown tag", place, message)
+        return labels is None or label in labels
+
+    def ill_formed(self, place: str, fault: str, repair: str) -> None:
+        if self._settings.ill_formed == "fail":
+            self._findings.error("ill-formed entity", place, f"{fault}. Correct it, or set `ill_formed: repair`.")
+        else:
+            self._findings.warn("ill-formed entity", place, f"{fault}. {repair}.")
+
+    def _trimmed(self, text: str, mention: Mention) -> Span | None:
+        (label, start, end), place, surface = mention
+        covered, fault = text[max(start, 0) : end], None
+        if not 0 <= start < end <= len(text):
+            fault = f"is empty, or lies outside the text's {len(text)} characters"
+        elif surface is not None and covered.split() != surface.split():
+            fault = f"covers '{covered}', not '{surface}'"
+        elif not covered.strip():
+            fault = "covers only white space"
+        if fault:
+            self._findings.error(
+                "bad offsets", place, f"the {label} from {start} to {end} {fault}. Correct its offsets."
+            )
+            return None
+        if covered != covered.strip():
+            self.ill_formed(place, f"the {label} {covered!r} starts or ends with white space", "Read without it")
+        start += len(covered) - len(covered.lstrip())
+        return Span(label, start, start + len(covered.strip())) if self.is_known_label(label, place) else None

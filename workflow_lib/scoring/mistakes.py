@@ -1,0 +1,90 @@
+"""Error analysis for entities: what kind each mistake is, which types are confused, and what was new."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from workflow_lib.core.records import Span, TaggedText, in_order
+from workflow_lib.scoring.entities import Pair, Tally
+
+KINDS = ("wrong type", "wrong boundary", "missed", "spurious")
+NOTHING = ""
+"""In the confusion matrix: no entity on that side."""
+EXAMPLES_PER_KIND = 25
+CONTEXT_CHARACTERS = 90
+
+_PAIRINGS: list[tuple[str, Callable[[Span, Span], bool]]] = [
+    ("correct", lambda gold, found: gold == found),
+    ("wrong type", lambda gold, found: gold[1:] == found[1:]),
+    ("wrong boundary", lambda gold, found: gold.label == found.label and gold.overlaps(found)),
+    ("wrong type", Span.overlaps),
+]
+"""Closest first. Each span is paired once."""
+
+
+class Outcome(NamedTuple):
+    kind: str
+    gold: Span | None
+    predicted: Span | None
+
+
+def classify(gold: Iterable[Span], predicted: Iterable[Span]) -> Iterator[Outcome]:
+    expected, found = in_order(set(gold)), in_order(set(predicted))
+    for kind, belong_together in _PAIRINGS:
+        for span in list(expected):
+            if partner := next((other for other in found if belong_together(span, other)), None):
+                expected.remove(span)
+                found.remove(partner)
+                yield Outcome(kind, span, partner)
+    yield from (Outcome("missed", span, None) for span in expected)
+    yield from (Outcome("spurious", None, span) for span in found)
+
+
+def analyse_mistakes(pairs: Iterable[Pair], trained_on: Iterable[TaggedText]) -> dict[str, Any]:
+    known = {_name(text, span) for text in trained_on for span in text.spans}
+    kinds, confusion = Counter(dict.fromkeys(("correct", *KINDS), 0)), Counter[tuple[str, str]]()
+    examples: dict[str, list[dict[str, Any]]] = {kind: [] for kind in KINDS}
+    novelty = {"seen": Tally(), "unseen": Tally()}
+    for record, prediction in pairs:
+        text = record.content
+        for outcome in classify(text.spans, prediction.spans):
+            kind, gold, predicted = outcome
+            kinds[kind] += 1
+            confusion[gold.label if gold else NOTHING, predicted.label if predicted else NOTHING] += 1
+            if kind in examples and len(examples[kind]) < EXAMPLES_PER_KIND:
+                examples[kind].append({"file": record.file, "line": record.line, **_excerpts(text, outcome)})
+        for name, tally in novelty.items():
+            expected, found = (
+                {span for span in spans if (_name(text, span) in known) == (name == "seen")}
+                for spans in (text.spans, prediction.spans)
+            )
+            tally.add(expected, found, expected & found)
+    labels = [*sorted({label for cell in confusion for label in cell} - {NOTHING}), NOTHING]
+    return {
+        "kinds": dict(kinds),
+        "confusion": {gold: {predicted: confusion[gold, predicted] for predicted in labels} for gold in labels},
+        "novelty": {name: tally.micro() for name, tally in novelty.items()} if known else {},
+        "examples": examples,
+    }
+
+
+def _name(text: TaggedText, span: Span) -> str:
+    """Whatever its type, case or division into words."""
+    return "".join(text.words[span.start : span.end]).casefold()
+
+
+def _excerpts(text: TaggedText, outcome: Outcome) -> dict[str, Any]:
+    """The same stretch of the sentence for each side that has a span, cut into before, inside and after it."""
+    sides = {"gold": outcome.gold, "predicted": outcome.predicted}
+    marked = {side: text.in_characters(span) for side, span in sides.items() if span}
+    first = max(0, min(span.start for span in marked.values()) - CONTEXT_CHARACTERS)
+    last = max(span.end for span in marked.values()) + CONTEXT_CHARACTERS
+    return {
+        side: {
+            "before": "…" * (first > 0) + text.text[first:start],
+            "text": text.text[start:end],
+            "after": text.text[end:last] + "…" * (last < len(text.text)),
+            "label": label,
+        }
+        for side, (label, start, end) in marked.items()
+    }

@@ -1,0 +1,39 @@
+"""Chooses entities from a band of scores: one for each first word, width and type."""
+
+import numpy as np
+
+from workflow_lib.core.records import Span
+from workflow_lib.shards.cache import Array
+
+PRIOR = -4.0
+"""Added to every log-odds, so that a new head starts out knowing that entities are rare."""
+
+
+def positive(gains: Array, types: list[str]) -> dict[Span, float]:
+    cells = np.argwhere(gains > 0).tolist()
+    return {
+        Span(types[label], start, start + extra + 1): float(gains[start, extra, label])
+        for start, extra, label in cells
+        if start + extra < len(gains)
+    }
+
+
+def best_disjoint(gains: dict[Span, float]) -> list[Span]:
+    """The spans of greatest total gain that do not overlap."""
+    ending_at: dict[int, list[Span]] = {}
+    for span in gains:
+        ending_at.setdefault(span.end, []).append(span)
+    best: list[tuple[float, Span | None]] = [(0.0, None)]
+    for end in range(1, max(ending_at, default=0) + 1):
+        taking = ((best[span.start][0] + gains[span], span) for span in ending_at.get(end, ()))
+        best.append(max([(best[-1][0], None), *taking], key=lambda way: way[0]))
+    chosen, end = [], len(best) - 1
+    while end:
+        last = best[end][1]
+        chosen += [last] if last else []
+        end = last.start if last else end - 1
+    return chosen
+
+
+def sigmoid(logit: float) -> float:
+    return float(np.exp(-np.logaddexp(0, -logit)))

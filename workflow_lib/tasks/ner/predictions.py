@@ -1,0 +1,59 @@
+"""Predicted entities, and their files: span JSONL and, where no two overlap, CoNLL."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from workflow_lib.core.files import atomic_file
+from workflow_lib.core.records import Record, Span, TaggedText, are_flat, in_order
+from workflow_lib.tagging.schemes import BIO
+from workflow_lib.tagging.spans import spans_to_tags
+
+_NO_BREAKS = str.maketrans("\t\r\n", "   ")
+
+
+@dataclass(frozen=True)
+class Prediction:
+    confidences: dict[Span, float]
+    ill_formed: list[Span] = field(default_factory=list)
+    tags: list[str] | None = None
+    """As the head gave them, where it gives tags."""
+
+    def in_words(self, text: TaggedText) -> list[dict[str, Any]]:
+        return [
+            {**span._asdict(), **self._facts(span, text), "well_formed": span not in self.ill_formed}
+            for span in in_order(self.confidences)
+        ]
+
+    def in_characters(self, text: TaggedText) -> list[dict[str, Any]]:
+        return [
+            {**text.in_characters(span)._asdict(), **self._facts(span, text)} for span in in_order(self.confidences)
+        ]
+
+    def _facts(self, span: Span, text: TaggedText) -> dict[str, Any]:
+        return {"text": text.surface(span), "confidence": round(self.confidences[span], 4)}
+
+
+def write_predictions(results: Iterable[tuple[Record, str, Prediction]], path: Path) -> None:
+    flat = True
+    with atomic_file(path) as jsonl, atomic_file(path.with_suffix(".conll")) as conll:
+        for record, source, prediction in results:
+            text, spans = record.content, prediction.confidences
+            row = {"source": source, "document": record.document, "words": text.words, "gaps": text.gaps}
+            known = {key: value for key, value in row.items() if value is not None}
+            jsonl.write(f"{json.dumps(known | {'spans': prediction.in_words(text)}, ensure_ascii=False)}\n".encode())
+            if flat := flat and are_flat(spans):
+                tags = prediction.tags or spans_to_tags(spans, len(text.words), BIO)
+                words = (word.translate(_NO_BREAKS) for word in text.words)
+                conll.write("".join([*map("{}\t{}\n".format, words, tags), "\n"]).encode())
+    if not flat:
+        path.with_suffix(".conll").unlink()
+
+
+def read_predictions(path: Path) -> Iterator[TaggedText]:
+    with path.open("rb") as lines:
+        for row in map(json.loads, lines):
+            spans = {Span(span["label"], span["start"], span["end"]): span["well_formed"] for span in row["spans"]}
+            yield TaggedText(row["words"], list(spans), [span for span, sound in spans.items() if not sound])
