@@ -20,6 +20,13 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+def test_the_documented_predictions_run(project, monkeypatch, capsys):
+    monkeypatch.chdir(project.prepare().train().root)
+    for code in re.findall(r"```python\n(.*?)```", (WORKFLOW / "docs/ner.md").read_text(), re.DOTALL):
+        exec(code, {})
+    assert "{'text': 'Marta Okafor flew to Lisbon.', 'entities': [" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("code", LOOPS, ids=["plain", "accelerate", "lightning"])
 def test_the_documented_loops_train_every_step(project, monkeypatch, code):
     from torch.optim.optimizer import register_optimizer_step_post_hook
