@@ -70,6 +70,27 @@ def test_score_warns_apart_from_its_json_where_words_differ(shardline, project):
     assert shardline("score", "gold", "guess").out.split("\n")[1].split() == ["lenient", *["100.00"] * 3, "2"]
 
 
+@pytest.mark.parametrize(
+    ("gold", "predicted", "options", "strict", "said"),
+    [
+        ("B-X I-X E-X O S-Y", "B-X I-X I-X O S-Y", [], 2 / 3, "guess: BIOES tags"),
+        ("B-X E-X B-X E-X B-X E-X", "B-X E-X B-X I-X B-X I-X", [], 0.5, "guess: BIOES tags"),
+        ("B-X M-X E-X", "B-X M-X M-X", [], 0, "guess: BMES tags"),
+        ("B-X I-X E-X", "B-X I-X I-X", [], 1, "guess: has BIO tags, and the gold BIOES"),
+        ("B-X I-X E-X", "B-X I-X I-X", ["--set-predicted", "scheme=bioes"], 0, "guess: BIOES tags"),
+        ("B-X O", "B-X\tO O\tB-Y", ["--set-predicted", "tag_column=3"], 0, "guess: BIO tags in column 3"),
+        ("B-X O B-X O I-X", "B-X O B-X O O", [], 1, "Warning: gold:5: 'I-X' is not a whole BIO entity"),
+    ],
+)
+def test_score_reads_a_system_in_the_golds_scheme_and_says_so(
+    shardline, project, gold, predicted, options, strict, said
+):
+    for name, tags in (("gold", gold), ("guess", predicted)):
+        project.write(name, "".join(f"w\t{tag}\n" for tag in tags.split(" ")))
+    result = shardline("score", "gold", "guess", "--json", *options)
+    assert (result.json["strict"]["f1"], said in result.err) == (strict, True), result
+
+
 def test_score_pairs_any_two_formats_and_tests_two_systems(shardline, project):
     project.write(
         "gold.conll", "".join(f"# doc_id = {n // 2}\nAna\tB-PER\nin\tO\nNew-York\tB-LOC\n\n" for n in range(8))
@@ -80,7 +101,7 @@ def test_score_pairs_any_two_formats_and_tests_two_systems(shardline, project):
         "score", "gold.conll", "half.jsonl", "--against", "right.jsonl", "--group-by", "document", "--json"
     )
     assert [result.json[mode]["f1"] for mode in ("lenient", "strict", "overlap")] == [0.5, 0.5, 1]
-    assert (result.err, result.json["bootstrap"]["units"]) == ("", 4)
+    assert (result.json["bootstrap"]["units"], "half.jsonl: character spans in `label`" in result.err) == (4, True)
     test = result.json["against"]["lenient"]
     assert (test["difference"], test["p_value"]) == (-0.5, pytest.approx(2 / 2**4, abs=0.01))
     project.write("short.jsonl", '{"text": "Ana in York", "label": []}\n' * 8)
@@ -98,6 +119,7 @@ def test_score_pairs_any_two_formats_and_tests_two_systems(shardline, project):
         (["I-X,B-X", "--scheme", "iob1"], 0, "  X 0 1\n  X 1 2\n"),
         (["B-X,I-Y"], 1, "position 1 (from 0): 'I-Y' does not open"),
         (["B-X,I-X,O", "--scheme", "bioes"], 1, "position 1 (from 0): the X that opens at 0 needs 'E-X' here"),
+        (["B-X,I-X,E-X,B-X,I-X"], 1, "position 4 (from 0): the X that opens at 3 needs 'E-X'"),
         (["O,O,LOC"], 1, "position 2 (from 0): 'LOC' is not a BIO tag"),
     ],
 )

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -24,6 +26,10 @@ def read(folder, content, **options):
         CLEAN.rstrip(),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
+        CLEAN.replace("\n", "\r\r\n"),
+        CLEAN.replace("\n", "\u00a0\n").replace("-PER", "-PER\u200b") + "\x1a",
+        "#\tsource\t[2009]\n#no tags here\n#key=value\n" + CLEAN,
+        "t1\tAna\tB-PER\nt2\tMüller\tI-PER\nt3\tleft\tO\n\nt4\tOslo\tB-LOC\nt5\t.\tO\n",
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
         CLEAN.replace("\t", " "),
@@ -62,6 +68,19 @@ def test_hashtags_are_words_and_comments_are_counted(tmp_path):
     assert reader.notes[0].endswith("1 comment")
 
 
+def test_a_first_word_that_looks_like_a_fact_is_kept(tmp_path):
+    assert read(tmp_path, "#a=b\tB-X\n\n#a=b B-X\n")[0] == [(["#a=b"], [Span("X", 0, 1)])] * 2
+
+
+def test_tags_may_lack_a_prefix_or_a_type_where_the_config_says_so(tmp_path):
+    assert read(tmp_path, re.sub("[BI]-", "", CLEAN), scheme="IO")[0] == EXPECTED
+    assert read(tmp_path, "a B\nb I\nc B\nd O\n", entity_type="X")[0][0][1] == [Span("X", 0, 2), Span("X", 2, 3)]
+
+
+def test_a_spreadsheets_quotes_are_pointed_out(tmp_path):
+    assert read(tmp_path, '"\tO\n""""\tO\n"1,000"\tO\n')[1].findings.totals == {"quoted word": 2}
+
+
 def test_white_space_can_be_a_word_or_part_of_one(tmp_path):
     assert read(tmp_path, "甲 B-ORG\n\u3000 M-ORG\n乙 E-ORG\n")[0] == [(["甲", "\u3000", "乙"], [Span("ORG", 0, 3)])]
     assert read(tmp_path, "甲 B-ORG\n  M-ORG\n乙 E-ORG\n")[0] == [(["甲", " ", "乙"], [Span("ORG", 0, 3)])]
@@ -89,6 +108,11 @@ def test_white_space_can_be_a_word_or_part_of_one(tmp_path):
         ("a\tB-PER\tB-LOC\n", {}, "f.tsv:1: has tags in columns 2 and 3. Choose one with `tag_column`"),
         ("B-PER\tAna\nO\tleft\n", {}, "f.tsv:1: has its tags in column 1"),
         ("bc/1 0 Ana B-PER\nbc/1 1 has O\nbc/1 2 left O\n", {}, "f.tsv:1: has ids or numbers in column 1 of 4"),
+        (CLEAN + "x\tB-PER|B-ORG\n", {}, "f.tsv:7: 'B-PER|B-ORG' is not a BIO tag"),
+        (CLEAN + "x\tB-O\n", {}, "f.tsv:7: has an entity of the type O"),
+        (CLEAN.replace("\n", "\n\n"), {}, "f.tsv:1: has a blank line after every word"),
+        (CLEAN, {"encoding": "cp1252"}, "f.tsv: is UTF-8, but `encoding` is cp1252"),
+        ("word\ttag\n" + CLEAN, {}, "f.tsv:1: 'tag' is not a BIO tag (B-TYPE, I-TYPE or O). If this line is a header"),
         ("Ana,B-PER\n", {}, "f.tsv:1: has one column"),
         (CLEAN, {"tag_column": 3}, "f.tsv:1: has 2 columns, but `tag_column` is 3"),
         (b"\x1f\x8b\x08\x00", {}, "f.tsv: is a gzip file"),

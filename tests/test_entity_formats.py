@@ -107,18 +107,27 @@ def test_any_running_text_is_kept_to_the_character(text):
         ({"text": TEXT, "tokens": WORDS, "spans": SPANS}, "f.jsonl:1: has both `tokens` and `text`"),
         ({"tokens": WORDS, "tags": TAGS, "ner_tags": TAGS}, "f.jsonl:1: has tags in both `ner_tags` and `tags`"),
         ({"tokens": WORDS, "tags": TAGS[:4]}, "f.jsonl:1: has 5 words but 4 tags"),
-        ({"tokens": WORDS, "tags": [0] * 5}, "f.jsonl:1: has tags in `tags` that are not text"),
+        ({"tokens": WORDS, "tags": [0] * 5}, "f.jsonl:1: has tags in `tags` that are not names"),
         ({"tokens": WORDS, "tags": [*TAGS[:4], "LOC"]}, "f.jsonl:1, word 5: 'LOC' is not a BIO tag"),
         ({"text": TEXT, "label": [[16, 30, "LOC"]]}, "f.jsonl:1: the LOC from 16 to 30 is empty, or lies outside"),
         ({"text": TEXT, "label": {"LOC": {"Oslo": [[15, 18]]}}}, "f.jsonl:1: the LOC from 15 to 19 covers ' Osl', not"),
         ({"text": TEXT, "label": [[0, 3]]}, "f.jsonl:1: has the entity [0, 3]"),
-        ({"text": " ", "label": []}, "f.jsonl:1: has no text"),
+        ({"tokens": WORDS, "ner_tags": TAGS, "predictions": TAGS}, "f.jsonl:1: has tags in both"),
+        ({"text": " ", "label": SPANS}, "f.jsonl:1: has no text"),
         ({"text": "a \ud83d", "label": []}, "f.jsonl:1: holds half of a character"),
         ({"words": WORDS, "spans": SPANS[:1]}, "f.jsonl:1: has the span ['PER', 0, 10] outside its 5 words"),
     ],
 )
 def test_bad_or_ambiguous_json_names_its_line(tmp_path, content, message):
     assert [error[: len(message)] for error in said(read_jsonl(tmp_path, content)[1], "error")] == [message]
+
+
+def test_empty_and_unaccepted_records_are_left_out_and_counted(tmp_path):
+    row = json.loads(DOCCANO) | {"meta": {"patient": 7}}
+    rows = [{"text": "", "label": []}, row | {"answer": "reject"}, row | {"answer": "accept"}]
+    found, reader = read_jsonl(tmp_path, "\n".join(map(json.dumps, rows)), group_by="meta.patient")
+    assert (found, reader.read[0].group) == ([FOUND], "7")
+    assert reader.notes[0].endswith("1 empty record, 1 unaccepted Prodigy record")
 
 
 def test_sloppy_spans_are_repaired_aloud_or_refused(tmp_path):
@@ -143,7 +152,8 @@ VALUES = st.recursive(
 )
 def test_any_json_gives_sound_records_or_a_located_error(tmp_path_factory, rows):
     found, reader = read_jsonl(tmp_path_factory.getbasetemp(), "\n".join(map(json.dumps, rows)))
-    assert len(found) == len(rows) or said(reader, "error")[0].startswith("f.jsonl:")
+    empty = sum(row.get("text") in ([], "", " ") or row.get("tokens") in ([], "", " ") for row in rows)
+    assert len(found) >= max(1, len(rows) - empty) or said(reader, "error")[0].startswith("f.jsonl")
     assert not [problem for record in reader.read for problem in record.content.problems()]
 
 
@@ -212,7 +222,7 @@ def test_bmes_files_are_checked_against_a_labels_file_where_there_is_one(tmp_pat
     (tmp_path / "labels.txt").write_bytes("[PAD]\r\nO\r\nB-LOC\r\nI-LOC \r\n\r\nNAMES\r\n".encode("utf-8-sig"))
     for source in (tmp_path, tmp_path / "train.all.bmes"):
         assert said(read(source, "bmes")[1], "error") == [
-            "train.all.bmes:6: 'NAME' is not among the dataset's `labels`. Did you mean 'NAMES'?"
+            "train.all.bmes:6: 'NAME' is not among the dataset's `labels` (or its labels.txt). Did you mean 'NAMES'?"
         ]
 
 
@@ -222,6 +232,8 @@ def test_conll_sentences_keep_their_document_and_its_facts(tmp_path):
     )
     documents = [record.document for record in read(tmp_path / "f", "conll")[1].read]
     assert (documents[:3], documents[3] == documents[4] != "b") == (["a", "a", "b"], True)
+    (tmp_path / "same start").write_text("-DOCSTART- O\n\nx O\n\ny O\n\n-DOCSTART- O\n\nx O\n\nz O\n")
+    assert len({record.document for record in read(tmp_path / "same start", "conll")[1].read}) == 2
     reader = read(tmp_path / "f", "conll", group_by="patient")[1]
     assert [record.group for record in reader.read] == ["7", "7", "8"]
     assert said(reader, "error")[0].startswith("f:13: has no `patient`")
@@ -237,7 +249,7 @@ def visits(project, patients, **options):
     return project.configure()
 
 
-def test_generated_splits_keep_groups_whole_and_move_no_old_record(project):
+def test_generated_splits_keep_groups_whole_and_move_no_old_record(project, shardline):
     def divided(patients, **options):
         visits(project, patients, divide="6,2,2", group_by="patient", **options).convert().validate()
         folders = {split: project.layout.shards("news", split) for split in ("train", "validation", "test")}
@@ -252,6 +264,8 @@ def test_generated_splits_keep_groups_whole_and_move_no_old_record(project):
     assert json.loads(project.layout.validation("news").read_text())["warnings"] == []
     scores = project.configure(training={"epochs": None, "max_steps": 1}).prepare().train().evaluate()["news"]["test"]
     assert (scores["bootstrap"]["unit"], 4 * scores["bootstrap"]["units"]) == ("group", scores["lenient"]["support"])
+    gold, predicted = project.layout.shards("news", "test"), project.files.predictions("news", "test")
+    assert shardline("score", gold, predicted, "--json").json == scores
 
 
 def test_an_empty_generated_split_and_a_group_in_two_splits_are_reported(project, caplog):

@@ -13,7 +13,7 @@ from workflow_lib.formats.entities import TagSettings
 from workflow_lib.formats.reading import validate_raw
 from workflow_lib.shards.manifest import MANIFEST
 from workflow_lib.shards.validation import ValidationReport, validate_shards
-from workflow_lib.tagging.schemes import SCHEMES, detect_scheme, is_tag
+from workflow_lib.tagging.schemes import SCHEMES, is_tag, scheme_of_head
 from workflow_lib.tagging.spans import first_fault, lenient_spans
 
 
@@ -78,9 +78,7 @@ def _validate_tags(listed: str, given_scheme: str | None, as_json: bool) -> None
     tags = [tag.strip() for tag in listed.split(",")] if "," in listed else listed.split() or [""]
     settings = dataset_settings(Path(), "conll", None, scheme=given_scheme)
     assert isinstance(settings, TagSettings)
-    scheme = SCHEMES[settings.scheme] if settings.scheme else detect_scheme([list(filter(is_tag, tags))])
-    if not settings.scheme and scheme.name in ("IO", "IOB1"):  # one sequence is too little to tell that from broken BIO
-        scheme = SCHEMES["BIO"]
+    scheme = SCHEMES[settings.scheme] if settings.scheme else scheme_of_head(["B-X", *filter(is_tag, tags)])
     fault = first_fault(tags, scheme)
     spans = [] if fault else [span._asdict() for span in lenient_spans(tags)]
     if as_json:

@@ -1,5 +1,6 @@
 """Puts the commands together. Exit 0 is fine, 1 a problem found, 2 wrong usage."""
 
+import io
 import sys
 from importlib import metadata
 from typing import Annotated
@@ -34,6 +35,8 @@ def shardline(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # batch jobs often have an ASCII locale
+        sys.stdout.reconfigure(encoding="utf-8")
     log_to_console()
     try:
         app()

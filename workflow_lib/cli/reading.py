@@ -28,6 +28,9 @@ def dataset_settings(path: Path, format: str | None, options: list[str] | None, 
     """A bad option is wrong usage."""
     format = format or guess_format(path)
     given = {key: value for key, value in named.items() if value is not None} | dict(map(_pair, options or ()))
+    if "divide" in given:
+        why = "works only in a config. For a generated split, name its folder under results/datasets."
+        raise typer.BadParameter(why, param_hint="--set divide")
     try:
         settings: DatasetSettings = FORMATS.parse({"format": format, "splits": {"given": str(path)}, **given})
     except ValidationError as error:

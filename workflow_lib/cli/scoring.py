@@ -8,10 +8,12 @@ import typer
 from workflow_lib.cli.common import AsJson, out, print_json, print_table
 from workflow_lib.cli.reading import Encoding, Format, GroupBy, Options, Scheme, TagColumn, WordColumn, dataset_settings
 from workflow_lib.core.console import console
-from workflow_lib.core.findings import Findings
 from workflow_lib.core.units import plural
-from workflow_lib.formats.pairing import pair_files, read_file
+from workflow_lib.formats.pairing import pair_files, read_file, read_prediction
 from workflow_lib.scoring.entities import EXACT_MODES, Pair, compare_entities, score_entities
+
+SCORED_AS_MISTAKES = ("ill-formed entity",)
+"""In a system's file these are what strict scoring is for, and no reason to warn."""
 
 
 def score(
@@ -27,34 +29,40 @@ def score(
     word_column: WordColumn = None,
     tag_column: TagColumn = None,
     options: Options = None,
+    predicted_options: Annotated[
+        list[str] | None,
+        typer.Option("--set-predicted", help="As --set, for the systems' files: tag_column=3.", show_default=False),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Entity-level precision, recall and F1: lenient (as conlleval), strict and by overlap.
 
-    The reading options are for GOLD. Encoding, scheme and columns also hold for a prediction that has its suffix.
+    The options for reading are for GOLD, which may also be a split's folder of shards.
     """
-    shared = {"encoding": encoding, "scheme": scheme, "word_column": word_column, "tag_column": tag_column}
-    expected = read_file(gold, dataset_settings(gold, format, options, group_by=group_by, **shared))
-    warnings = Findings()
+    named = {"encoding": encoding, "scheme": scheme, "word_column": word_column, "tag_column": tag_column}
+    expected = read_file(gold, dataset_settings(gold, format, options, group_by=group_by, **named)).checked()
+    files = [expected]
 
     def pairs(path: Path) -> list[Pair]:
-        settings = (
-            dataset_settings(path, format, None, **shared)
-            if path.suffix == gold.suffix
-            else dataset_settings(path, None, None)
-        )
-        return pair_files(expected, read_file(path, settings), warnings)
+        settings = dataset_settings(path, None, predicted_options).model_copy(update={"labels": None})
+        found = read_prediction(path, settings, expected)
+        files.append(found.checked(f"To set a key for {path}, give --set-predicted KEY=VALUE."))
+        return pair_files(expected, found)
 
     ours = pairs(predicted)
     scores = score_entities(ours)
     if against:
         scores["against"] = {mode: test.model_dump() for mode, test in compare_entities(ours, pairs(against)).items()}
-    for warning in warnings.of("warning"):
-        console.print(f"Warning: {warning}", style="yellow")
+    for file in files:
+        for note in file.notes:
+            console.print(note, style="dim")
+        for warning in file.findings.of("warning"):
+            if file is expected or warning.kind not in SCORED_AS_MISTAKES:
+                console.print(f"Warning: {warning}", style="yellow")
     if as_json:
         print_json(scores)
     else:
-        _print_scores(scores, group_by or "sentence")
+        _print_scores(scores, group_by or scores["bootstrap"]["unit"])
 
 
 def _print_scores(scores: dict[str, Any], unit: str) -> None:

@@ -20,7 +20,7 @@ class Finding(Frozen):
     message: str
 
     def __str__(self) -> str:
-        return f"{self.place}: {self.message}"
+        return f"{self.place}: {self.message}" if self.place else self.message
 
 
 class Findings(Frozen):
@@ -58,5 +58,5 @@ class Findings(Frozen):
         for kind, listed in Counter(finding.kind for finding in chosen).items():
             if unlisted := self.totals[kind] - listed:
                 message = f"{unlisted:,} more of the kind '{kind}'"
-                chosen.append(Finding(severity=severity, kind=kind, place="and", message=message))
+                chosen.append(Finding(severity=severity, kind=kind, place="", message=message))
         return chosen

@@ -17,9 +17,12 @@ from workflow_lib.core.settings import Settings, refuse
 from workflow_lib.formats.division import Division
 from workflow_lib.formats.labels import read_label_types
 from workflow_lib.formats.sources import Source, Sources, SplitName
+from workflow_lib.tagging.schemes import Scheme
 
 TRAIN = "train"
 DOCUMENT = "document"
+EMPTY = "empty record"
+"""One with no text and no entities. It is counted and left out, which loses nothing."""
 
 Raw = TypeVar("Raw")
 
@@ -45,6 +48,8 @@ class Reader(ABC, Generic[Raw]):
         """What messages call the file."""
         self.counts = Counter[str]()
         """What `entries` passed over or treated specially, by its singular noun."""
+        self.scheme: Scheme | None = None
+        """For a file of tags, once `entries` has given its first record."""
 
     @abstractmethod
     def entries(self) -> Iterator[Entry[Raw]]:
@@ -67,7 +72,7 @@ class DatasetSettings(Settings):
     divide: Division | None = None
     """Generates splits from `train`, or from the only split: `8,1,1`, or `{train: 9, validation: 1}`."""
     group_by: str | None = None
-    """`document`, or a field such as a patient id. A group stays whole in `divide`, leak checks and the bootstrap."""
+    """`document`, or a field such as `meta.patient`. A group stays whole in `divide`, leak checks and the bootstrap."""
     labels: Annotated[list[str] | None, BeforeValidator(read_label_types)] = None
     """Every label that may occur, or a file with one a line. By default, those of the train split."""
     parts: PositiveInt = 1

@@ -20,8 +20,8 @@ def _shares(value: Any) -> Any:
         shares = [float(share) for share in (value.replace("/", ",").split(",") if isinstance(value, str) else value)]
     except (TypeError, ValueError):
         shares = []
-    if not 2 <= len(shares) <= len(USUAL_SPLITS):
-        raise ValueError("give shares for train, validation and test, such as `8,1,1`, or `{train: 9, test: 1}`")
+    if len(shares) > len(USUAL_SPLITS) or sum(share > 0 for share in shares) < 2:
+        raise ValueError('give shares for two or all of train, validation and test, such as "8,1,1" in quotes')
     return {name: share for name, share in zip(USUAL_SPLITS, shares, strict=False) if share}
 
 

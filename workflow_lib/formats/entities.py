@@ -1,16 +1,16 @@
 """What the readers of entities share: their settings, and the checks on gold tags and character spans."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
-from pydantic import field_validator
+from pydantic import BeforeValidator, Field, field_validator
 
 from workflow_lib.core.errors import suggest
 from workflow_lib.core.findings import Findings
 from workflow_lib.core.records import Span, TaggedText
 from workflow_lib.core.words import find_words
 from workflow_lib.formats.base import DatasetSettings
-from workflow_lib.tagging.schemes import OUTSIDE, Scheme, SchemeName
+from workflow_lib.tagging.schemes import OUTSIDE, PREFIXES, Scheme, SchemeName, is_tag, scheme_name
 from workflow_lib.tagging.spans import tag_problem, tagged_text
 
 SENTENCES_FOR_DETECTION = 5_000
@@ -33,14 +33,26 @@ class EntitySettings(DatasetSettings):
 
 
 class TagSettings(EntitySettings):
-    scheme: SchemeName | None = None
-    """The tag scheme. Detected by default."""
+    scheme: Annotated[SchemeName | None, BeforeValidator(scheme_name)] = None
+    """The tag scheme. Detected by default. With `IO`, tags may be bare types such as `PER`."""
+    entity_type: Annotated[str, Field(min_length=1)] | None = None
+    """For tags that are only `B`, `I` and `O`: the type that they all stand for."""
 
-    @field_validator("scheme", mode="before")
-    @classmethod
-    def _by_any_name(cls, name: object) -> object:
-        others = {"IOB2": "BIO", "IOBES": "BIOES", "BMEOS": "BMES", "BILUO": "BILOU"}
-        return others.get(name.upper(), name.upper()) if isinstance(name, str) else name
+    def spelled_out(self, tag: str) -> str:
+        """With `scheme: IO` a tag may be a bare type, and with `entity_type` a bare prefix."""
+        if self.entity_type and tag in PREFIXES:
+            return f"{tag}-{self.entity_type}"
+        return f"I-{tag}" if self.scheme == "IO" and not is_tag(tag) else tag
+
+
+def _advice(tag: str) -> str:
+    if tag.lower() in ("tag", "tags", "label", "labels", "ner", "ner_tag", "ner_tags"):
+        return "If this line is a header, delete it."
+    if tag in PREFIXES:
+        return "If no tag has a type, name one with `entity_type`."
+    if tag.isalpha():
+        return "Correct it. If all tags are bare types, set `scheme: IO`."
+    return "Correct it, or set `scheme`." if is_tag(tag) else "Correct it, so that the word has one tag."
 
 
 class Mention(NamedTuple):
@@ -91,14 +103,17 @@ class GoldChecker:
 
     def is_known_tag(self, tag: str, scheme: Scheme, place: str) -> bool:
         if problem := tag_problem(tag, scheme):
-            self._findings.error("unknown tag", place, f"{problem} Correct it, or set `scheme`.")
+            self._findings.error("unknown tag", place, f"{problem} {_advice(tag)}")
             return False
         return tag == OUTSIDE or self.is_known_label(tag[2:], place)
 
     def is_known_label(self, label: str, place: str) -> bool:
         labels = self._settings.labels
+        if label == OUTSIDE:
+            self._findings.error("unknown tag", place, "has an entity of the type O, which means none. Remove it.")
+            return False
         if labels is not None and label not in labels:
-            message = f"'{label}' is not among the dataset's `labels`. {suggest(label, labels)}"
+            message = f"'{label}' is not among the dataset's `labels` (or its labels.txt). {suggest(label, labels)}"
             self._findings.error("unknown tag", place, message)
         return labels is None or label in labels
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from itertools import accumulate, zip_longest
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.findings import Findings
@@ -13,38 +13,61 @@ from workflow_lib.formats.conll import ConllSettings
 from workflow_lib.formats.entities import TagSettings
 from workflow_lib.formats.reading import open_files
 from workflow_lib.scoring.entities import Pair
+from workflow_lib.shards.manifest import MANIFEST, Manifest
+from workflow_lib.shards.tars import read_split
+from workflow_lib.tagging.schemes import BIO, Scheme
 
 
 class ReadFile(NamedTuple):
     path: Path
-    settings: DatasetSettings
     records: list[Record]
     names: list[str]
     notes: list[str]
+    findings: Findings
+    schemes: set[Scheme]
+    has_word_lines: bool = False
 
     def place(self, record: Record, word: int = 0) -> str:
-        by_line = isinstance(self.settings, ConllSettings) and record.content.gaps is None
-        return f"{self.names[record.file]}:{record.line + word * by_line}"
+        return f"{self.names[record.file]}:{record.line + word * (self.has_word_lines and not record.content.gaps)}"
 
-    def uses(self, *schemes: str) -> bool:
-        return any(f": {scheme} tags in " in note for note in self.notes for scheme in schemes)
+    def checked(self, advice: str = "") -> Self:
+        if errors := self.findings.of("error"):
+            raise ShardlineError("\n".join([*map(str, errors), *filter(None, [advice])]))
+        return self
 
 
 def read_file(path: Path, settings: DatasetSettings) -> ReadFile:
+    """Raw files, or a split's folder of shards."""
+    if (path / MANIFEST).is_file():
+        names = [source.name for source in Manifest.read(path / MANIFEST).sources]
+        return ReadFile(path, list(read_split(path)), names, [], Findings(), set())
     reader, names = open_files(settings, path)
     records = list(reader.records())
-    if errors := reader.findings.of("error"):
-        raise ShardlineError("\n".join(map(str, errors)))
-    return ReadFile(path, settings, records, names, reader.notes)
+    by_line = isinstance(settings, ConllSettings)
+    return ReadFile(path, records, names, reader.notes, reader.findings, reader.schemes, by_line)
 
 
-def pair_files(gold: ReadFile, predicted: ReadFile, warnings: Findings) -> list[Pair]:
-    """By position. Words that differ give warnings; lengths that differ are an error."""
-    # A system that opens its entities with I- has broken BIO, not switched to IOB1.
-    settings = predicted.settings
-    if gold.uses("BIO") and predicted.uses("IO", "IOB1") and isinstance(settings, TagSettings):
-        predicted = read_file(predicted.path, settings.model_copy(update={"scheme": "BIO"}))
+def read_prediction(path: Path, settings: DatasetSettings, gold: ReadFile) -> ReadFile:
+    """In the gold's scheme where its tags fit that: a system that leaves entities open has not changed scheme."""
+    found = read_file(path, settings)
+    if (
+        not isinstance(settings, TagSettings)
+        or settings.scheme
+        or len(gold.schemes) != 1
+        or found.schemes <= gold.schemes
+    ):
+        return found
+    (scheme,) = gold.schemes
+    if found.schemes == {BIO} and not found.findings.of("error"):
+        message = f"has BIO tags, and the gold {scheme.name}. If it was meant to be {scheme.name}, set its `scheme`."
+        found.findings.warn("other scheme", str(path), message)
+        return found
+    alike = read_file(path, settings.model_copy(update={"scheme": scheme.name}))
+    return found if alike.findings.of("error") else alike
 
+
+def pair_files(gold: ReadFile, predicted: ReadFile) -> list[Pair]:
+    """By position. Words that differ add to the prediction's warnings; lengths that differ are an error."""
     pairs = []
     for number, (left, right) in enumerate(zip_longest(gold.records, predicted.records), start=1):
         unit = "word"
@@ -58,7 +81,7 @@ def pair_files(gold: ReadFile, predicted: ReadFile, warnings: Findings) -> list[
         for offset, (word, other) in enumerate(zip(left.content.words, right.content.words, strict=True)):
             if word != other:
                 message = f"'{other}' is '{word}' at {gold.place(left, offset)}"
-                warnings.warn(f"different {unit}", predicted.place(right, offset), message)
+                predicted.findings.warn(f"different {unit}", predicted.place(right, offset), message)
         pairs.append(Pair(left, right.content))
     return pairs
 

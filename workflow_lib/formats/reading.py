@@ -1,7 +1,7 @@
 """Raw files to records, for any format."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +9,12 @@ from workflow_lib.core.errors import ShardlineError, suggest
 from workflow_lib.core.findings import Findings
 from workflow_lib.core.records import Record
 from workflow_lib.core.units import plural
-from workflow_lib.formats.base import DOCUMENT, DatasetSettings, Entry, Reader
+from workflow_lib.formats.base import DOCUMENT, EMPTY, DatasetSettings, Entry, Reader
 from workflow_lib.formats.division import split_for
 from workflow_lib.formats.text import UnreadableFile
 from workflow_lib.shards.census import Census, SplitCensus
 from workflow_lib.shards.validation import ValidationReport
+from workflow_lib.tagging.schemes import Scheme
 
 
 class SplitReader:
@@ -47,8 +48,10 @@ class SplitReader:
             except UnreadableFile as error:
                 if reports_files:
                     self.findings.error("unreadable file", error.place, error.message)
-        if self._shares and not number and wanted(0) and self._described:
-            message = f"`divide` gives '{self._split}' nothing. Raise its share, or make `group_by` finer."
+        if not number and wanted(0) and self._described:
+            message = "and the split's other files hold only empty records. Fill them."
+            if self._shares:
+                message = f"`divide` gives '{self._split}' nothing. Raise its share, or make `group_by` finer."
             self.findings.error("empty split", next(iter(self._readers.values())).name, message)
 
     @property
@@ -62,11 +65,16 @@ class SplitReader:
             notes.append(f"{readers[0].name}{others}: {', '.join(facts)}")
         return notes
 
+    @property
+    def schemes(self) -> set[Scheme]:
+        return {reader.scheme for reader in self._readers.values() if reader.scheme}
+
     def _entries(self, reader: Reader[Any]) -> Iterator[Entry[Any]]:
         entries = reader.entries()
-        if (first := next(entries, None)) is None:
+        if first := next(entries, None):
+            yield first
+        elif not reader.counts[EMPTY]:
             raise UnreadableFile(reader.name, "holds no records. Fill it, or take it out of the config.")
-        yield first
         yield from entries
         self._described.setdefault(reader.describe(), []).append(reader)
 
@@ -74,9 +82,10 @@ class SplitReader:
         reader = self._readers[file]
         if not (parsed := reader.parse(entry, findings)):
             return None
-        group = _as_id(parsed.facts.get(self._group_by)) if self._group_by else None
+        facts = dict(_flattened(parsed.facts)) if self._group_by else {}
+        group = _as_id(facts.get(self._group_by or ""))
         if self._group_by and group is None:
-            known = [name for name, value in parsed.facts.items() if _as_id(value)]
+            known = [name for name, value in facts.items() if _as_id(value)]
             message = f"has no `{self._group_by}`, which `group_by` names. {suggest(self._group_by, known)}"
             findings.error("no group", f"{reader.name}:{entry.line}", message)
             return None
@@ -94,11 +103,14 @@ def _as_id(value: Any) -> str | None:
     """7, 7.0 and "7" are one patient."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    return (
-        (str(value).strip().encode(errors="backslashreplace").decode() or None)
-        if isinstance(value, str | int)
-        else None
-    )
+    if not isinstance(value, str | int):
+        return None
+    return str(value).strip().encode(errors="backslashreplace").decode() or None
+
+
+def _flattened(facts: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in facts.items():
+        yield from _flattened(value, f"{prefix}{name}.") if isinstance(value, dict) else [(f"{prefix}{name}", value)]
 
 
 def open_files(settings: DatasetSettings, source: Path) -> tuple[SplitReader, list[str]]:

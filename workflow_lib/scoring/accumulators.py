@@ -6,7 +6,7 @@ from typing import Any
 from workflow_lib.core.errors import ShardlineError, suggest
 from workflow_lib.core.records import Span
 from workflow_lib.scoring.entities import Tally
-from workflow_lib.tagging.schemes import SCHEMES, detect_scheme
+from workflow_lib.tagging.schemes import SCHEMES, detect_scheme, scheme_name
 from workflow_lib.tagging.spans import tag_problem, tagged_text
 
 Labels = Mapping[Any, str] | Sequence[str]
@@ -27,9 +27,9 @@ def get_entities(
     tags = [_tag(item, position, id2label) for position, item in enumerate(seq)]
     if markup is None and strict:
         raise ShardlineError("Strict reading needs the scheme. Give `markup`, such as 'bio' or 'bioes'.")
-    if markup and markup.upper() not in SCHEMES:
+    scheme = SCHEMES.get(str(scheme_name(markup)))
+    if markup and not scheme:
         raise ShardlineError(f"markup '{markup}' is not a tag scheme. {suggest(markup, map(str.lower, SCHEMES))}")
-    scheme = SCHEMES[markup.upper()] if markup else None
     if scheme and middle_prefix != "I-":
         tags = [f"{scheme.middle}-{tag[2:]}" if tag.startswith(middle_prefix) else tag for tag in tags]
     for position, tag in enumerate(tags):

@@ -8,6 +8,7 @@ from typing import Self
 from workflow_lib.core.files import children
 from workflow_lib.core.findings import Finding, Findings
 from workflow_lib.core.settings import Stored
+from workflow_lib.core.units import plural
 from workflow_lib.shards import census as checks
 from workflow_lib.shards.census import Census, Fingerprints, SplitCensus
 from workflow_lib.shards.inspection import inspect_shard, read_samples
@@ -55,8 +56,8 @@ class ValidationReport(Stored):
         )
 
     def totals(self) -> str:
-        counts = {"samples": self.samples, "words": self.tokens, "entities": self.entities}
-        return ", ".join(f"{count:,} {name}" for name, count in counts.items() if count is not None)
+        counts = {"sample": self.samples, "word": self.tokens, "entity": self.entities}
+        return ", ".join(plural(count, name) for name, count in counts.items() if count is not None)
 
 
 def census_of_shards(folder: Path, shards: Sequence[Shard]) -> tuple[Census, Fingerprints]:

@@ -1,5 +1,6 @@
 """Tag schemes: which prefixes exist, and what each means."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -42,14 +43,22 @@ SCHEMES: dict[str, Scheme] = {
 }
 BIO = SCHEMES["BIO"]
 PREFIXES = frozenset().union(*(scheme.prefixes for scheme in SCHEMES.values()))
+_SECOND_TAG = re.compile(f"^.- |[ |;,+](O$|[{''.join(sorted(PREFIXES))}]-)")
 
 
 def is_tag(text: str) -> bool:
-    """A type may hold spaces, but "B-LOC O" is two columns."""
+    """A type may hold spaces, but "B-LOC O" and "B-LOC|I-ORG" are two tags."""
     if text == OUTSIDE:
         return True
-    is_one = " " not in text or not any(map(is_tag, text.split()[1:]))
-    return len(text) > 2 and text[0] in PREFIXES and text[1] == "-" and text[2] != " " and is_one
+    return (
+        len(text) > 2 and text[0] in PREFIXES and text[1] == "-" and text.isprintable() and not _SECOND_TAG.search(text)
+    )
+
+
+def scheme_name(name: object) -> object:
+    """Ours for a scheme, from any of its usual names in any case."""
+    others = {"IOB2": "BIO", "IOBES": "BIOES", "BMEOS": "BMES", "BILUO": "BILOU"}
+    return others.get(name.upper(), name.upper()) if isinstance(name, str) else name
 
 
 def scheme_of_head(tags: Iterable[str]) -> Scheme:

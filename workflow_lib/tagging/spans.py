@@ -14,9 +14,9 @@ def tag_problem(tag: str, scheme: Scheme | None) -> str | None:
     if tag == OUTSIDE or (is_tag(tag) and (scheme is None or tag[0] in scheme.prefixes)):
         return None
     if scheme is None:
-        return f"'{tag}' is not a tag, such as B-PER or O."
+        return f"{tag!r} is not a tag, such as B-PER or O."
     forms = ", ".join(f"{prefix}-TYPE" for prefix in sorted(scheme.prefixes))
-    return f"'{tag}' is not a {scheme.name} tag ({forms} or O)."
+    return f"{tag!r} is not {'an' if scheme.name[0] == 'I' else 'a'} {scheme.name} tag ({forms} or O)."
 
 
 def lenient_spans(tags: Sequence[str]) -> list[Span]:

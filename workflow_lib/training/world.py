@@ -19,11 +19,11 @@ def choose_device(wanted: str, ranks: int, given_gpus: bool) -> Literal["cpu", "
         return "cpu"
     visible = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if not visible and (given_gpus or wanted == "cuda"):
-        why = "This job was given GPUs" if given_gpus else "parallel.device is cuda"
+        why = "This job was given GPUs" if given_gpus else "The device is to be cuda"
         build = "this torch is built without CUDA" if torch.version.cuda is None else "check the driver and modules"
         raise ShardlineError(
             f"{why}, but torch {torch.__version__} sees none ({build}). "
-            "To run on CPU, set `device: cpu` in the run's `parallel` block."
+            "To run on CPU, set `device: cpu` in the run's `parallel` block, or for `shardline predict`, `--device cpu`."
         )
     if 0 < visible < ranks:
         raise ShardlineError(f"parallel.ranks_per_node is {ranks}, but this node shows {visible} GPU(s). Lower it.")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from workflow_lib.core.findings import Findings
 from workflow_lib.core.records import Span
-from workflow_lib.formats.base import DOCUMENT, Entry, Parsed, Reader
+from workflow_lib.formats.base import DOCUMENT, EMPTY, Entry, Parsed, Reader
 from workflow_lib.formats.brat import ANNOTATIONS, TEXT, BratSettings
 from workflow_lib.formats.entities import GoldChecker, Mention
 from workflow_lib.formats.text import UnreadableFile, read_lines
@@ -48,6 +48,7 @@ class BratReader(Reader[Passage]):
         text = self._text_as_annotated(annotations)
         waiting = sorted((self._joined(annotation, text) for annotation in annotations), key=lambda one: one.fragments)
         self.counts["discontinuous span"] = sum(len(annotation.fragments) > 1 for annotation in waiting)
+        self.counts[EMPTY] = int(not text.strip())
         first, start, own = 1, 0, list[Annotation]()
         for number, line in enumerate(_LINE.finditer(text), start=1):
             while waiting and waiting[0].fragments[0][0] < line.end():

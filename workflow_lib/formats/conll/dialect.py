@@ -10,7 +10,9 @@ from workflow_lib.formats.text import UnreadableFile
 from workflow_lib.tagging.schemes import SCHEMES, Scheme, detect_scheme, is_tag
 
 _SYNTACTIC_CHUNKS = {"NP", "VP", "PP", "ADJP", "ADVP", "SBAR", "PRT", "CONJP", "INTJ", "LST", "UCP"}
-_NUMBER = re.compile(r"\d+([-.]\d+)?")
+_NUMBER = re.compile(r"[A-Za-z_]{0,3}\d+([-._][A-Za-z]?\d+)*")
+STRAY = " \t\u00a0\u3000\u200b\ufeff\x1a"
+"""What editors leave, unseen, at the end of a line."""
 
 Rows = Sequence[list[str]]
 
@@ -35,7 +37,7 @@ class Dialect:
 
 def split_cells(line: str) -> list[str]:
     """By tabs where there are any, else by ASCII spaces: other white space can be a word."""
-    line = line.rstrip(" \t")
+    line = line.rstrip(STRAY)
     if "\t" in line:
         first, *others = line.split("\t")
         return [first.strip(" ") or first[:1], *(cell for other in others if (cell := other.strip(" ")))]
@@ -56,7 +58,10 @@ def detect_dialect(sentences: Sequence[Rows], settings: ConllSettings, place: st
     regular = [kept for rows in sentences if (kept := [row for row in rows if len(row) == columns])]
     word = settings.word_column - 1 if settings.word_column else _word_column(regular, columns, place)
     tag = settings.tag_column - 1 if settings.tag_column else _tag_column(regular, columns, word, place)
-    tags = ([row[tag] for row in rows if is_tag(row[tag])] for rows in regular)
+    tags = [list(filter(is_tag, (settings.spelled_out(row[tag]) for row in rows))) for rows in regular]
+    goes_on = any(own[0] in "IMEL" for sentence in tags for own in sentence)
+    if goes_on and len(sentences) > 2 and all(len(rows) == 1 for rows in sentences):
+        raise UnreadableFile(place, "has a blank line after every word. Leave one only after each sentence.")
     return Dialect(columns, word, tag, SCHEMES[settings.scheme] if settings.scheme else detect_scheme(tags))
 
 

@@ -23,7 +23,7 @@ class FieldNames(Settings):
     spans: str | None = None
     """The entities. By default `spans`, `entities`, `label` or the like."""
     document: str | None = None
-    """The document's id. By default `document`, `doc_id` or the like, else `id`."""
+    """The document's id. By default `document`, `doc_id` or the like, or for running text `id`."""
 
 
 class RowSettings(TagSettings):

@@ -12,7 +12,7 @@ Row = Mapping[str, Any]
 
 _USUAL_NAMES = {
     "words": ("tokens", "words"),
-    "tags": ("ner_tags", "tags", "labels", "label", "ner", "ner_labels"),
+    "tags": ("ner_tags", "tags", "labels", "label", "ner", "ner_labels", "predictions", "predicted", "pred_tags"),
     "text": ("text", "sentence", "data", "content"),
     "spans": ("spans", "entities", "ents", "label", "labels"),
     "document": ("document", "document_id", "doc_id", "docid", "doc_key", "id"),
@@ -68,6 +68,8 @@ def detect_layout(rows: Sequence[Row], given: FieldNames) -> Layout:
         return next(iter(found), None)
 
     words, document = only("words"), next(iter(find("document")), None)
+    if words and not given.document and (document or "").lower() == "id":
+        document = None  # it numbers sentences, where doccano's numbers documents
     if words and not given.spans and (tags := only("tags")):
         return Layout(words=words, tags=tags, document=document)
     text, spans = None if given.words else only("text"), only("spans")

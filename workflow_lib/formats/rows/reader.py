@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from workflow_lib.core.findings import Findings
 from workflow_lib.core.records import TaggedText, in_order
-from workflow_lib.formats.base import DOCUMENT, Entry, Parsed, Reader
+from workflow_lib.formats.base import DOCUMENT, EMPTY, Entry, Parsed, Reader
 from workflow_lib.formats.entities import SENTENCES_FOR_DETECTION, GoldChecker, Mention
 from workflow_lib.formats.rows import RowSettings
 from workflow_lib.formats.rows.layouts import Layout, Row, RowError, detect_layout, read_spans
@@ -46,7 +46,11 @@ class RowReader(Reader[Any]):
                 self._detect([entry.raw for entry in first])
             except RowError as error:
                 raise UnreadableFile(f"{self.name}:{first[0].line}", str(error)) from None
-            yield from chain(first, rows)
+            for entry in chain(first, rows):
+                if reason := self._reason_to_pass(entry.raw):
+                    self.counts[reason] += 1
+                else:
+                    yield entry
 
     def parse(self, entry: Entry[Any], findings: Findings) -> Parsed | None:
         row, place, layout = entry.raw, f"{self.name}:{entry.line}", self._layout
@@ -66,6 +70,15 @@ class RowReader(Reader[Any]):
     def describe(self) -> str:
         return f"{self._scheme.name} {self._layout}" if self._layout.tags else str(self._layout)
 
+    def _reason_to_pass(self, row: Row | BadRow) -> str | None:
+        if isinstance(row, BadRow):
+            return None
+        if row.get("answer") in ("reject", "ignore"):
+            return "unaccepted Prodigy record"
+        text, entities = row.get(self._layout.text or self._layout.words or ""), self._layout.tags or self._layout.spans
+        is_empty = text == [] or (isinstance(text, str) and not text.strip())
+        return EMPTY if is_empty and not row.get(entities or "") else None
+
     def _detect(self, first: list[Any]) -> None:
         if not (rows := [row for row in first if not isinstance(row, BadRow)]):
             raise RowError(first[0].message)
@@ -74,6 +87,7 @@ class RowReader(Reader[Any]):
             with suppress(RowError):  # `parse` reports it, at its own line
                 sentences.append(list(filter(is_tag, self._tags(row))))
         self._scheme = SCHEMES[self.settings.scheme] if self.settings.scheme else detect_scheme(sentences)
+        self.scheme = self._scheme if self._layout.tags else None
 
     def _content(self, row: Row, place: str, checker: GoldChecker) -> TaggedText | None:
         layout = self._layout
@@ -113,14 +127,15 @@ class RowReader(Reader[Any]):
         key = self._layout.tags or ""
         if not isinstance(tags := row.get(key), list):
             raise RowError(f"has no list of tags in `{key}`. Give each word one.")
+        tags = [int(tag) if isinstance(tag, str) and tag.isdecimal() and len(tag) < 9 else tag for tag in tags]
         if all(isinstance(tag, str) for tag in tags):
-            return [tag.strip() for tag in tags]
+            return [self.settings.spelled_out(tag.strip()) for tag in tags]
         if not (names := self.settings.tag_names or self.class_labels.get(key)):
-            raise RowError(f"has tags in `{key}` that are not text. If they are numbers, name them with `tag_names`.")
+            raise RowError(f"has tags in `{key}` that are not names. If they are numbers, name them with `tag_names`.")
         for tag in tags:
             if type(tag) is not int or not 0 <= tag < len(names):
                 raise RowError(f"has the tag {tag!r}, but the {len(names)} names go from 0 to {len(names) - 1}.")
-        return [names[tag] for tag in tags]
+        return [self.settings.spelled_out(names[tag]) for tag in tags]
 
 
 def _as_fields(row: Any) -> Any:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from workflow_lib.core.settings import refuse
+from workflow_lib.tagging.schemes import scheme_name
 from workflow_lib.tasks.base import TASKS, Encoder, Head, Scorer, TaskSettings
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ class NerSettings(TaskSettings):
     """The head. `span` and `biaffine` can find entities inside entities."""
     loss_type: LossType = "ce"
     """Cross entropy, focal loss (gamma 2), or label smoothing (0.1). `crf` has its own likelihood."""
-    scheme: Literal["BIO", "BIOES"] = "BIO"
+    scheme: Annotated[Literal["BIO", "BIOES"], BeforeValidator(scheme_name)] = "BIO"
     """The tags that `linear` and `crf` learn, whatever the files use. `transformers.pipeline` reads only BIO."""
     constrained: bool = False
     """For `linear`: predicts the likeliest well-formed tags of a sentence, in place of each word's likeliest tag."""
