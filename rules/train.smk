@@ -62,6 +62,25 @@ rule stage:
         "stage stage run={wildcards.run:q} --log {log:q}"
 
 
+rule check_model:
+    """Whether the run's module patterns and parallel sizes fit the model."""
+    input:
+        pipeline.inputs("check_model"),
+    output:
+        run_files.model_check,
+    log:
+        layout.log("check_model", "{run}"),
+    benchmark:
+        layout.benchmark("check_model", "{run}")
+    localrule: True
+    conda:
+        pipeline.conda_environment
+    params:
+        job=pipeline.param("check_model"),
+    shell:
+        "stage check_model run={wildcards.run:q} --log {log:q}"
+
+
 rule train:
     """Stages the data on each node and trains, from the newest whole checkpoint."""
     input:

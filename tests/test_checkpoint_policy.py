@@ -34,6 +34,22 @@ def test_the_last_and_the_best_stay_and_the_best_becomes_the_model(project):
     assert project.evaluate()["news"]["validation"]["lenient"]["f1"] == history(project, "f1")[best[0]]
 
 
+def test_the_best_step_before_the_resume_point_outlives_a_better_one_that_is_lost(project, monkeypatch):
+    losses = iter([1, 2, 0.5, None, 1.5, 3])
+
+    def validate(trainer, monitor):
+        if (loss := next(losses)) is None:
+            raise ShardlineError("The node went down.")
+        return {"loss": loss}
+
+    monkeypatch.setattr("workflow_lib.training.loop.validate", validate)
+    project.configure(training={"epochs": None, "max_steps": 4}, checkpoint={"weights_only": True, "keep_last": 1})
+    one_step(one_step(project.configure(validation={"metric": "loss", "every_steps": 1, "final": "best"}).prepare()))
+    with pytest.raises(ShardlineError, match="went down"):
+        project.train()
+    assert project.train().provenance()["step"] == 1
+
+
 def test_validation_counts_each_entity_once_across_windows_and_changes_nothing(make_project):
     watched, plain = (make_project(name, **LONG, batching={"cutoff_len": 16}) for name in "ab")
     for project in (watched, plain):

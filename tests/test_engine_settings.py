@@ -25,7 +25,7 @@ DEEPSPEED = {"engine": "deepspeed", "ranks_per_node": 4}
     ("parallel", "message"),
     [
         ({"ranks_per_node": 2, "tensor_parallel_size": 2}, "tensor_parallel_size: `ddp` keeps the whole model"),
-        ({"zero_stage": 2}, "zero_stage: unknown key"),
+        ({"zero_stage": 2}, "zero_stage: unknown key for `engine: ddp`. It belongs to deepspeed"),
         ({"engine": "fsdp"}, "engine: 'fsdp' is not known. Did you mean 'fsdp2'?"),
         (
             {"engine": "fsdp2", "nodes": 2, "tensor_parallel_size": 2},
@@ -49,7 +49,8 @@ DEEPSPEED = {"engine": "deepspeed", "ranks_per_node": 4}
                 ),
                 ({"optimizer": {"params": {"lr": 0.5}}}, "optimizer.params.lr is 0.5, but training.learning_rate"),
                 ({"optimizer": {"type": "Lamb"}}, "optimizer.type cannot be set here"),
-                ({"bf16": {"enabled": True}}, "bf16.enabled is true, but training.precision makes it false"),
+                ({"bf16": {"enabled": False}}, "bf16.enabled would decide the precision. Set training.precision"),
+                ({"zero_optimization": 3}, "zero_optimization should be a block"),
                 ({"train_batch_size": 64}, "train_batch_size is 64, but batching.global_batch_size makes it 8"),
                 ({"scheduler": {"type": "WarmupLR"}}, "scheduler.type cannot be set here: remove it, and use training"),
             ]
@@ -111,11 +112,34 @@ def test_a_malformed_pattern_is_an_error(pattern):
         compile_pattern(pattern)
 
 
-@pytest.mark.parametrize(("block", "key"), [("training", "freeze"), ("parallel", "recompute")])
-def test_each_pattern_must_match_something(project, block, key):
+@pytest.mark.parametrize(("block", "key"), [("training", "freeze"), ("parallel", "recompute"), ("parallel", "wrap")])
+def test_each_pattern_must_match_something_before_the_queue(project, block, key):
+    project.configure(parallel={"engine": "fsdp2"})
     message = f"{block}.{key}: 'encoder.layer.{{*}}' matches no module."
     with pytest.raises(ShardlineError, match=re.escape(message) + r".* bert\.encoder\.layer\.\{\*\}"):
-        project.configure(**{block: {key: ["classifier", "encoder.layer.{*}"]}}).prepare().train()
+        project.configure(**{block: {key: ["classifier", "encoder.layer.{*}"]}}).prepare()
+
+
+def test_layouts_that_the_model_or_the_request_cannot_carry_stop_before_the_queue(make_project, tmp_path):
+    gpt2 = {"name": str(save_tiny_model(tmp_path / "gpt2", "gpt2"))}
+    for number, (blocks, message) in enumerate(
+        [
+            ({"model": gpt2, "parallel": DEEPSPEED | {"tensor_parallel_size": 2}}, "neither BERT's nor Llama's"),
+            (
+                {
+                    "training": {"freeze": ["bert.embeddings", "*.layer.0"]},
+                    "parallel": DEEPSPEED | {"pipeline_parallel_size": 2},
+                },
+                "leaves pipeline stage 0 nothing to train",
+            ),
+            (
+                {"parallel": {"device": "auto", "ranks_per_node": 4}, "resources": {"gpus_per_node": 2}},
+                "4 ranks needs a GPU",
+            ),
+        ]
+    ):
+        with pytest.raises(ShardlineError, match=message):
+            make_project(str(number), **blocks).prepare()
 
 
 def test_freeze_trains_only_the_rest(project):

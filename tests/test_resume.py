@@ -11,8 +11,10 @@ from tests.support.project import assert_same_bits, one_step, sample_text
 from workflow_lib.controller.resubmission import Resubmission
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.processes import Owner
+from workflow_lib.core.slurm import SlurmError
 from workflow_lib.training.attempts import Attempt
 from workflow_lib.training.save_clock import EXIT_SECONDS, SaveClock
+from workflow_lib.training.trainer import Trainer
 
 
 def test_stopping_at_every_step_of_three_epochs_ends_in_the_same_bits(make_project):
@@ -115,6 +117,24 @@ def test_resubmission_goes_on_with_progress_and_ends_after_two_attempts_without(
         attempt()
         answers.append(policy.allows("tagger"))
     assert answers == [True, True, True, True, False]
+
+
+def test_weights_that_no_attempt_can_go_on_from_are_no_progress(project, monkeypatch):
+    policy = Resubmission(project.configure(checkpoint={"weights_only": True, "every_steps": 2}).prepare().layout)
+    train_step = Trainer.train_step
+
+    def until_step_3(trainer, step, rate):
+        if step.number == 3:
+            raise SlurmError("The node went down.")
+        return train_step(trainer, step, rate)
+
+    monkeypatch.setattr(Trainer, "train_step", until_step_3)
+    answers = []
+    for _ in range(2):
+        with pytest.raises(ShardlineError):
+            project.train()
+        answers.append(policy.allows("tagger"))
+    assert (answers, project.outcomes(), project.store.checkpoint_steps()) == ([True, False], ["died"] * 2, [2])
 
 
 def test_resubmission_refuses_after_a_real_error_even_with_progress(project):

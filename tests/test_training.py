@@ -116,7 +116,10 @@ def test_a_finished_identity_is_never_trained_again_and_outlives_its_sources(pro
 
 def test_a_loss_that_is_not_finite_stops_the_run_and_names_the_samples(project):
     project.configure(training={"learning_rate": 1e30, "warmup_ratio": 0}, checkpoint={"every_steps": 1}).prepare()
-    with pytest.raises(ShardlineError, match=r"The loss is nan.*Its samples are data/train.tsv:\d+, .*--step 2"):
+    with pytest.raises(
+        ShardlineError,
+        match=r"The loss is nan.*Its samples are data/train.tsv:\d+, .*--step 2.*step-1` and `skip_steps: 1`",
+    ):
         project.train()
     assert (project.store.checkpoint_steps(), project.outcomes()) == ([1], ["failed"])
 
@@ -158,7 +161,7 @@ def test_a_backbone_is_never_left_at_random_in_silence(project):
 def test_schedules_equal_those_of_transformers(name, ours, theirs):
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
     reference = transformers.get_scheduler(name, optimizer, 10, 50, scheduler_specific_kwargs=theirs).lr_lambdas[0]
-    settings = TrainingSettings(schedule=name, learning_rate=1, warmup_steps=10, **ours)
+    settings = TrainingSettings(schedule=name, learning_rate=1, warmup_steps=10 * (name != "constant"), **ours)
     assert [learning_rate(settings, step + 1, 50) for step in range(50)] == pytest.approx(
         list(map(reference, range(50)))
     )

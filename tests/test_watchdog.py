@@ -24,6 +24,15 @@ def test_the_rank_that_is_behind_is_named_once_its_time_is_up():
     assert "Rank 3 on n2 is stuck at step 7, phase 'data'." in cluster.at(61, *state)
 
 
+def test_in_a_pipeline_the_stage_at_work_is_named_not_those_that_wait_for_it():
+    cluster, state = (
+        Cluster(),
+        [(Position(45, 7, "forward"), Position(44, 7, "pipeline")), [Position(9, 7, "pipeline")] * 2],
+    )
+    cluster.at(0, *state)
+    assert "Rank 0 on n1 is stuck at step 7, phase 'forward'." in cluster.at(61, *state)
+
+
 def test_a_slow_save_and_slow_staging_are_allowed_for():
     cluster, saving = Cluster(), Position(50, 7, "save")
     assert [cluster.at(now, (saving, BEHIND), (BEHIND, BEHIND)) for now in (0, 590)] == [None, None]

@@ -18,7 +18,7 @@ AFTER_TRAINING = {
     "report tagger",
     "compare",
 }
-FROM_PLAN = {"plan tagger", "stage tagger", "train tagger"} | AFTER_TRAINING
+FROM_PLAN = {"plan tagger", "stage tagger", "check_model tagger", "train tagger"} | AFTER_TRAINING
 
 
 def test_one_command_runs_everything_and_a_second_nothing(make_project):
@@ -100,6 +100,7 @@ def test_only_what_changed_reruns(project, tmp_path, tiny_bert):
     }
     config = project.root / "config/config.yaml"
     assert after_editing(config, "0.003", "0.001") == FROM_PLAN
+    assert after_editing(config, "device: cpu", "device: cpu\n      recompute: classifier") == {"check_model tagger"}
     assert after_editing(config, "kind: ner", "kind: ner\n      constrained: true") == AFTER_TRAINING
     tokenizer = shutil.copytree(tiny_bert, tmp_path / "tokenizer")
     assert after_editing(config, "model:", f"model:\n      tokenizer: {tokenizer}") == FROM_PLAN | {

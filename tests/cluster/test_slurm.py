@@ -195,6 +195,7 @@ def test_after_the_controller_is_killed_the_user_is_told_what_runs_and_no_twin_s
     output = project.finish(submit(project, TRAINED), status=1)
     assert f"{job['id']}  running  train_wildcards_tagger" in output
     assert f"scancel {job['id']}" in output
+    project.env = project.env | {"TZ": "Asia/Tokyo", "SLURM_TIME_FORMAT": "relative"}
     assert f"SLURM job {job['id']} " in project.finish(project.start_stage(), status=1)
 
     cluster.cancel_everything()

@@ -227,6 +227,7 @@ class Project:
                 self.execute("encode", snapshot, encoding=Encoding.of(snapshot.config, name).slug, **part)
             self.execute("plan", snapshot, run=name)
             self.execute("stage", snapshot, run=name)
+            self.execute("check_model", snapshot, run=name)
         return self
 
     def train(self, launcher=None, run="tagger"):

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from workflow_lib.core.settings import Settings
 from workflow_lib.core.slurm import parse_duration
@@ -25,6 +25,14 @@ def _minutes(value: Any) -> Any:
 
 
 Minutes = Annotated[PositiveInt, BeforeValidator(_minutes)]
+
+
+def _usable_gpu_type(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_.]+", name):
+        raise ValueError(
+            "Snakemake's executor takes only letters, digits, `_` and `.`. Use `constraint` or `partition`"
+        )
+    return name
 
 
 class CpuResources(Settings):
@@ -47,8 +55,10 @@ class GpuResources(Settings):
     """By default 4."""
     gpus_per_node: NonNegativeInt | None = None
     """By default one for each rank, or none with `device: cpu`. Set 0 on a cluster without GPUs."""
-    gpu_type: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.]+$")] | None = None
+    gpu_type: Annotated[str, AfterValidator(_usable_gpu_type)] | None = None
     """As in `--gres=gpu:TYPE:N`."""
+    constraint: str | None = None
+    """Node features, as in `--constraint`."""
     partition: str | None = None
     """In place of the cluster's `gpu_partition`."""
     qos: str | None = None
@@ -71,6 +81,7 @@ class Allocation:
     cpus: int = 1
     gpus: int = 0
     gpu_type: str | None = None
+    constraint: str | None = None
 
 
 class ClusterSettings(Settings):
@@ -104,7 +115,7 @@ class ClusterSettings(Settings):
             gpus = 0 if parallel.device == "cpu" else ranks
         return Allocation(
             minutes=wanted.time or 4 * 60,
-            memory_gb=wanted.memory_gb or 8 * ranks,
+            memory_gb=wanted.memory_gb or 8 * parallel.ranks_per_node,  # one rank then holds what all of them did
             account=self.account,
             partition=wanted.partition or (self.gpu_partition if gpus else self.cpu_partition),
             qos=wanted.qos,
@@ -112,4 +123,5 @@ class ClusterSettings(Settings):
             cpus=ranks * (wanted.cpus_per_rank or 4),
             gpus=min(gpus, 1) if one_rank else gpus,
             gpu_type=wanted.gpu_type,
+            constraint=wanted.constraint,
         )

@@ -120,6 +120,10 @@ class Config(Settings):
             if run.validation and ("runs", name, "data", "datasets") not in problems and not self.validated_on(name):
                 why = f"no training dataset has a held-out split '{run.validation.split}'. Add one, or name another."
                 problems["runs", name, "validation", "split"] = why
+            gpus, ranks = self.cluster.allocate(run.resources, run.parallel).gpus, run.parallel.ranks_per_node
+            if gpus < ranks and {"cuda": True, "auto": gpus > 0, "cpu": False}[run.parallel.device]:
+                why = f"each of a node's {ranks} ranks needs a GPU, but `gpus_per_node` is {gpus}. Make them agree."
+                problems["runs", name, "parallel", "ranks_per_node"] = why
             if self._starts_from_itself(name):
                 problems["runs", name, "model", "name"] = (
                     "leads back to this run. One of them needs a pretrained model."

@@ -79,7 +79,8 @@ class Pipeline:
         layout, config = self.layout, self._snapshot.config
         manifests = [layout.manifest(name, split) for name, data in config.datasets.items() for split in data.sources]
         # A run that starts from another cannot be planned until that one is trained.
-        runs = [layout.run(name).staging for name in config.runs if not config.base_run(name)]
+        plannable = [layout.run(name) for name in config.runs if not config.base_run(name)]
+        runs = [path for run in plannable for path in (run.staging, run.model_check)]
         runs += [layout.run(name).lengths for name in config.runs]
         return [str(path) for path in (*manifests, *map(layout.validation_stamp, config.datasets), *runs)]
 

@@ -41,6 +41,7 @@ def executor_resources(allocation: Allocation) -> dict[str, Any]:
         "slurm_account": allocation.account,
         "slurm_partition": allocation.partition,
         "qos": allocation.qos,
+        "constraint": allocation.constraint,
         "gres": gpu if allocation.gpus else None,
         "tasks_per_gpu": 0 if allocation.gpus else None,  # or the rule would run once for each GPU
         "nodes": allocation.nodes,

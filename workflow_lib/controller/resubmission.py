@@ -47,7 +47,7 @@ class Resubmission:
 
 
 def _state(store: Store) -> tuple[int, int]:
-    return len(Attempt.all(store.attempts)), max(store.checkpoint_steps(), default=0)
+    return len(Attempt.all(store.attempts)), store.newest_resumable()
 
 
 def decide_retries(rule: str, allows: Callable[[str], bool]) -> None:

@@ -76,6 +76,7 @@ class RunLayout:
         self.lengths_plot = root / "lengths.svg"
         self.plan = root / "plan.json"
         self.staging = root / "staging.json"
+        self.model_check = root / ".model-fits"
         self.trial = root / "trial.json"
         self.steps = root / "steps.jsonl"
         self.validations = root / "validation.jsonl"

@@ -48,6 +48,11 @@ class Registry(Generic[Base]):
             refuse({(self._key,): f"is required. {suggest('', entries)}"})
         if str(name) not in entries:
             refuse({(self._key,): f"'{name}' is not known. {suggest(str(name), entries)}"})
+        for key in block.keys() - entries[name].model_fields.keys():
+            if others := [other for other, entry in entries.items() if key in entry.model_fields]:
+                refuse(
+                    {(key,): f"unknown key for `{self._key}: {name}`. It belongs to {' and '.join(sorted(others))}."}
+                )
         return entries[name].model_validate({**block, self._key: name})
 
 

@@ -2,11 +2,15 @@
 
 import getpass
 import os
+import re
 import subprocess
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
 from workflow_lib.core.errors import ShardlineError
+
+PAUSE_SECONDS = (2, 5, 15)
 
 
 class SlurmError(ShardlineError):
@@ -21,14 +25,19 @@ class QueuedJob:
     workdir: Path
 
 
-def call(*command: str, stdin: str | None = None) -> str:
-    try:
-        done = subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=120)
-    except (FileNotFoundError, subprocess.TimeoutExpired) as error:
-        raise SlurmError(f"`{command[0]}` cannot be reached. Run this on the cluster's login node.") from error
-    if done.returncode:
-        raise SlurmError(f"`{command[0]}` failed: {done.stderr.strip()}")
-    return done.stdout.strip()
+def call(*command: str, stdin: str | None = None, env: dict[str, str] | None = None) -> str:
+    """Asks again while the controller is too busy to answer."""
+    for pause in (*PAUSE_SECONDS, None):
+        try:
+            done = subprocess.run(command, input=stdin, env=env, capture_output=True, text=True, timeout=120)
+        except (FileNotFoundError, subprocess.TimeoutExpired) as error:
+            raise SlurmError(f"`{command[0]}` cannot be reached. Run this on the cluster's login node.") from error
+        if not done.returncode:
+            return done.stdout.strip()
+        if pause is None or not re.search("timed out|temporarily|Unable to contact", done.stderr):
+            break
+        time.sleep(pause)
+    raise SlurmError(f"`{command[0]}` failed: {done.stderr.strip()}")
 
 
 def current_job() -> str | None:
@@ -45,7 +54,8 @@ def live_jobs() -> list[QueuedJob]:
 def running_since(job: str) -> str | None:
     """When the job last started, or None once it has no processes. A requeue keeps the id, not this."""
     try:
-        row = call("squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T|%S")
+        in_seconds = os.environ | {"SLURM_TIME_FORMAT": "%s"}  # so that it reads the same in every time zone
+        row = call("squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T|%S", env=in_seconds)
     except SlurmError as error:
         if "Invalid job id" in str(error):
             return None

@@ -7,8 +7,13 @@ from pathlib import Path
 from workflow_lib.core.files import visible_files
 
 _BY_SUFFIX = {
-    ".ann": "brat", ".arrow": "hf", ".parquet": "hf", ".bmes": "bmes", ".conll": "conll",
-    ".jsonl": "jsonl", ".json": "jsonl",
+    ".ann": "brat",
+    ".arrow": "hf",
+    ".parquet": "hf",
+    ".bmes": "bmes",
+    ".conll": "conll",
+    ".jsonl": "jsonl",
+    ".json": "jsonl",
 }
 """In a folder the first that occurs wins, since other formats come with JSON files about them."""
 _JSON_RECORD = re.compile(rb'[\s\[]*(\{\s*"[^"\n]*"\s*:|\["[^\n]*",\s*\{)')

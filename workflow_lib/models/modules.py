@@ -1,8 +1,9 @@
 """Finds a model's modules by pattern or by role, and freezes or recomputes them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
+from typing import Any
 
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -27,7 +28,9 @@ def layer_stack(net: nn.Module) -> tuple[str, nn.ModuleList]:
     """The model's list of layers, with its name: the list that holds most parameters."""
     stacks = [(name, module) for name, module in net.named_modules() if isinstance(module, nn.ModuleList)]
     if not stacks:
-        raise ShardlineError(f"{type(net).__name__} has no list of layers to split. Use `engine: ddp`.")
+        raise ShardlineError(
+            f"parallel.engine: {type(net).__name__} has no list of layers to split. Use `engine: ddp`."
+        )
     return max(stacks, key=lambda stack: sum(weight.numel() for weight in stack[1].parameters()))
 
 
@@ -40,9 +43,31 @@ def freeze(net: nn.Module, patterns: Iterable[str]) -> None:
 
 def recompute(net: nn.Module, patterns: Iterable[str]) -> None:
     """In place: a wrapper module would change the names that checkpoints are keyed by."""
-    chosen = select(net, patterns, "parallel.recompute")
+    chosen = _select_running(net, patterns, "parallel.recompute")
+    for name, module in chosen.items():
+        if not any(name.startswith(f"{outer}.") for outer in chosen):
+            module.forward = partial(_recomputed, module.forward)
+
+
+def sharded_units(net: nn.Module, patterns: Iterable[str] | None) -> list[nn.Module]:
+    """By default the layers. Children come before their parents, as FSDP requires."""
+    if patterns is None:
+        return list(layer_stack(net)[1])
+    return list(reversed(_select_running(net, patterns, "parallel.wrap").values()))
+
+
+def _select_running(net: nn.Module, patterns: Iterable[str], key: str) -> dict[str, nn.Module]:
+    chosen = select(net, patterns, key)
     for name, module in chosen.items():
         if isinstance(module, nn.ModuleList):
-            raise ShardlineError(f"parallel.recompute: '{name}' is a list, which never runs. Use '{name}.{{*}}'.")
-        if not any(name.startswith(f"{outer}.") for outer in chosen):
-            module.forward = partial(checkpoint, module.forward, use_reentrant=False)
+            raise ShardlineError(f"{key}: '{name}' is a list, which never runs. Use '{name}.{{*}}'.")
+    return chosen
+
+
+def _recomputed(forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """All by position: torch restores a GPU's random state only where it finds a tensor among those."""
+
+    def run(*values: Any) -> Any:
+        return forward(*values[: len(arguments)], **dict(zip(keywords, values[len(arguments) :], strict=True)))
+
+    return checkpoint(run, *arguments, *keywords.values(), use_reentrant=False)

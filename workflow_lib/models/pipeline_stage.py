@@ -34,6 +34,12 @@ class _Later(nn.Module):
 
 
 def keep_stage(net: nn.Module, stage: int, stages: int, incoming: Callable[[], Tensor]) -> None:
+    for name, home in deal_modules(net, stages).items():
+        if home != stage:
+            net.set_submodule(name, _Earlier(incoming) if home < stage else _Later())
+
+
+def deal_modules(net: nn.Module, stages: int) -> dict[str, int]:
     """Layers are dealt evenly. What comes before them goes with the first, and what follows with the last."""
     prefix, layers = layer_stack(net)
     homes = {f"{prefix}.{number}": number * stages // len(layers) for number in range(len(layers))}
@@ -47,9 +53,9 @@ def keep_stage(net: nn.Module, stage: int, stages: int, incoming: Callable[[], T
                 )
     if stray := [name for name, weight in net.named_parameters() if weight not in owners]:
         raise ShardlineError(f"parallel.pipeline_parallel_size: no stage can own {stray[0]}. Set it to 1.")
-    for name, home in homes.items():
-        if home != stage:
-            net.set_submodule(name, _Earlier(incoming) if home < stage else _Later())
+    if idle := set(range(stages)) - {home for weight, home in owners.items() if weight.requires_grad}:
+        raise ShardlineError(f"training.freeze leaves pipeline stage {min(idle)} nothing to train. Use fewer stages.")
+    return homes
 
 
 def _around(net: nn.Module, stack: str) -> Iterator[tuple[str, bool]]:

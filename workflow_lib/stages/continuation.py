@@ -50,6 +50,7 @@ class ResumePoint:
         def shape(run: RunSpec) -> dict[str, object]:
             return {
                 "model.name": run.weights.files,
+                "model.overrides": {key: value for key, value in run.overrides.items() if "drop" not in key},
                 "model.tokenizer": run.tokenizer.files["tokenizer.json"],
                 "task": run.task,
                 "set of labels": run.head.labels,

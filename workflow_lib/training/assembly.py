@@ -14,10 +14,11 @@ from workflow_lib.core.digests import derive_seed
 from workflow_lib.models.dropout import use_fast_dropout
 from workflow_lib.models.hollow import without_weights
 from workflow_lib.models.loading import Pretrained
-from workflow_lib.models.modules import layer_stack
+from workflow_lib.models.modules import freeze, layer_stack, recompute
 from workflow_lib.models.packing import check_packing, enable_packing
 from workflow_lib.models.rows import Rows
 from workflow_lib.tasks.learner import TaskModel
+from workflow_lib.training.engines.base import ParallelSettings
 from workflow_lib.training.optimizer import weight_key
 from workflow_lib.training.store import Store
 
@@ -35,6 +36,14 @@ def build_model(store: Store, packed: bool, *, hollow: bool = False) -> TaskMode
     if packed:
         enable_packing(model.net)
     return model.train()
+
+
+def hollow_model(store: Store, parallel: ParallelSettings, packed: bool) -> TaskModel:
+    """As an engine gets it."""
+    model = build_model(store, packed, hollow=True)
+    freeze(model.net, store.spec.training.freeze)
+    recompute(model.net, parallel.recompute)
+    return model
 
 
 def verify_packing(store: Store, device: torch.device | str) -> None:

@@ -89,7 +89,7 @@ class Journal:
             return [round(sum(report.seconds.get(phase, 0) for phase in phases), 6) for report in reports]
 
         data, forward, tokens = spent("data"), spent("forward"), [report.tokens for report in reports]
-        whole = spent("data", "forward", "backward", "update")
+        whole = spent("data", "forward", "backward", "update", "pipeline")
         self._rank_times.append(
             {"step": step, "seconds": whole, "data_wait": data, "forward": forward, "tokens": tokens}
         )
@@ -98,9 +98,13 @@ class Journal:
     def _diverged(self, step: int, loss: float, grad_norm: float) -> str:
         read, samples = self._store.sample_reader(), self._store.plan.samples(step).tolist()
         sources = [read(sample).source for sample in samples[:NAMED_SAMPLES]]
+        saved = self._store.newest_resumable()
+        past = (
+            f", or step over them with `resume_from: {self._store.checkpoint(saved)}` and `skip_steps: {step - saved}`"
+        )
         more = f" and {len(samples) - len(sources)} more" if len(samples) > len(sources) else ""
         return (
             f"The loss is {loss:.4g} and the gradient norm {grad_norm:.4g}, so training stops, and nothing of "
             f"this step is saved. Its samples are {', '.join(sources)}{more}. See them with `shardline peek RUN "
-            f"--step {step}`. Lower training.learning_rate, or step over them with `resume_from` and `skip_steps`."
+            f"--step {step}`. Lower training.learning_rate{past if saved > self._store.spec.inherited_steps else ''}."
         )

@@ -73,7 +73,10 @@ class Leader:
         store, steps = self._store, self._store.checkpoint_steps()
         kept = {*steps[-self._policy.keep_last :], *self._ranking[: self._keep_best]}
         resumable = (step for step in reversed(steps) if Provenance.read(store.checkpoint(step) / PROVENANCE).resumable)
-        for step in set(steps) - kept - {next(resumable, None)}:
+        resume_step = next(resumable, 0)
+        # After a crash, the later steps are made again and may score worse.
+        best_by_then = [step for step in self._ranking if step <= resume_step][: self._keep_best]
+        for step in set(steps) - kept - {resume_step, *best_by_then}:
             remove_folder(store.checkpoint(step))
 
     def _lap(self) -> float:

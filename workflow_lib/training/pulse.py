@@ -10,7 +10,10 @@ from typing import Literal, NamedTuple, get_args
 
 from workflow_lib.training.settings import WatchdogSettings
 
-Phase = Literal["staging", "start", "load", "data", "forward", "backward", "update", "sync", "validate", "save", "done"]
+Phase = Literal[
+    "staging", "start", "load", "data", "forward", "backward", "update", "pipeline", "sync", "validate", "save", "done"
+]
+"""A pipeline stage is in `pipeline` between its forward passes: in a backward pass, the update, or waiting."""
 PHASES: tuple[Phase, ...] = get_args(Phase)
 
 _SLOT = struct.Struct("qqq")
@@ -18,7 +21,7 @@ _SLOT = struct.Struct("qqq")
 
 class Position(NamedTuple):
     beat: int
-    """Phases entered so far. Ranks enter the same ones, so the lowest is what the others wait for."""
+    """Phases entered so far. Of ranks that do the same work, the lowest is what the others wait for."""
     step: int
     phase: Phase
 

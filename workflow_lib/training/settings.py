@@ -22,6 +22,7 @@ Schedule = Literal[
 ]
 
 DEFAULT_EPOCHS = 3
+DEFAULT_WARMUP = 0.1
 
 
 class TrainingSettings(Settings):
@@ -37,7 +38,7 @@ class TrainingSettings(Settings):
     """The peak rate of the parameters outside the pretrained backbone. They follow the same schedule."""
     schedule: Schedule = "linear"
     """How the rate moves after the warmup."""
-    warmup_ratio: Share = 0.1
+    warmup_ratio: Share = DEFAULT_WARMUP
     """The share of all steps over which the rate rises."""
     warmup_steps: NonNegativeInt | None = None
     """In place of `warmup_ratio`."""
@@ -90,6 +91,8 @@ class TrainingSettings(Settings):
         for steps, ratio in (("warmup_steps", "warmup_ratio"), ("decay_steps", "decay_ratio")):
             if getattr(self, steps) is not None and getattr(self, ratio) != type(self).model_fields[ratio].default:
                 refuse({(steps,): f"give `{steps}` or `{ratio}`, not both."})
+        if self.schedule == "constant" and (self.warmup_steps or self.warmup_ratio not in (0, DEFAULT_WARMUP)):
+            refuse({("schedule",): "`constant` has no warmup. Use `constant_with_warmup`."})
         if self.skip_steps and not self.resume_from:
             refuse({("skip_steps",): "counts from a checkpoint. Name one with `resume_from`."})
         if self.resume_from and not self.trains:
@@ -130,7 +133,7 @@ class CheckpointSettings(Settings):
     every_minutes: PositiveFloat | None = 30
     """Saves when the last save is this old."""
     keep_last: PositiveInt = 2
-    """How many of the newest checkpoints stay. With 2, a damaged one has one to fall back to."""
+    """How many of the newest checkpoints stay. With 2 full ones, a damaged one has one to fall back to."""
     keep_best: NonNegativeInt = 0
     """How many of the best-validated steps are saved and stay, beside those."""
     weights_only: bool = False

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -159,6 +160,14 @@ class Store:
     def checkpoint_steps(self) -> list[int]:
         matches = (re.fullmatch(r"step-(\d+)", path.name) for path in children(self.root))
         return sorted(int(match[1]) for match in matches if match)
+
+    def newest_resumable(self) -> int:
+        """The step that another attempt would go on from, unless its files turn out damaged."""
+        for step in reversed(self.checkpoint_steps()):
+            with suppress(DamagedFile, FileNotFoundError):
+                if (made := Provenance.read(self.checkpoint(step) / PROVENANCE)).resumable or made.final:
+                    return step
+        return 0
 
     def training_ended_at(self, step: int) -> bool:
         if step == self.spec.inherited_steps:

@@ -83,8 +83,8 @@ def supervise(
             with TrainingProgress(name, first, store.spec.steps) as progress:
                 kind, message = launcher(attempt, orders, progress)
         except (ShardlineError, OSError) as error:
-            kind, message = "failed", describe(error)
-    last = max(store.checkpoint_steps(), default=0)
+            kind, message = "died" if isinstance(error, slurm.SlurmError) else "failed", describe(error)
+    last = store.newest_resumable()
     outcome = Outcome(kind=kind, message=message, first_checkpoint=first, last_checkpoint=last)
     try:
         outcome.write(attempt.outcome)

@@ -11,8 +11,14 @@ from workflow_lib.batching.generator import Step
 from workflow_lib.core.digests import derive_seed
 from workflow_lib.core.files import remove_folder
 from workflow_lib.core.units import plural
-from workflow_lib.models.modules import freeze, recompute
-from workflow_lib.training.assembly import build_model, model_tensors, open_batches, stored_buffers, verify_packing
+from workflow_lib.training.assembly import (
+    build_model,
+    hollow_model,
+    model_tensors,
+    open_batches,
+    stored_buffers,
+    verify_packing,
+)
 from workflow_lib.training.attempts import Attempt, Orders
 from workflow_lib.training.checkpoints import CheckpointReader, write_checkpoint, write_tensors
 from workflow_lib.training.engines.interface import Engine, Setup, Update
@@ -56,9 +62,7 @@ class Trainer:
     def start(self) -> None:
         """Ranks build the model without weights, and read only their part of it from a checkpoint."""
         placement, store, world = self.placement, self.store, self.world
-        model = build_model(store, placement.batching.packed, hollow=True)
-        freeze(model.net, store.spec.training.freeze)
-        recompute(model.net, placement.parallel.recompute)
+        model = hollow_model(store, placement.parallel, placement.batching.packed)
         if world.leads:
             self._check_and_unpack_base()
         world.barrier()

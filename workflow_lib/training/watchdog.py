@@ -50,10 +50,11 @@ class Watchdog:
             return f"Node {missing[0]} never started."
         ranks = [(rank, position, beat) for beat in self._latest.values() for rank, position in beat.positions.items()]
 
-        def suspicion(entry: tuple[int, Position, Heartbeat]) -> tuple[bool, bool, bool, int]:
+        def suspicion(entry: tuple[int, Position, Heartbeat]) -> tuple[int, ...]:
             rank, position, beat = entry
             silent = self._clock() - beat.heard > SILENT_SECONDS
-            return silent, rank in beat.frozen, position.phase == "staging", -position.beat
+            at_work = position.phase not in ("pipeline", "sync")
+            return silent, rank in beat.frozen, position.phase == "staging", -position.step, at_work, -position.beat
 
         worst = max(map(suspicion, ranks))
         suspects = sorted((entry for entry in ranks if suspicion(entry) == worst), key=lambda entry: entry[0])

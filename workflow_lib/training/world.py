@@ -23,7 +23,7 @@ def choose_device(wanted: str, ranks: int, given_gpus: bool) -> Literal["cpu", "
         build = "this torch is built without CUDA" if torch.version.cuda is None else "check the driver and modules"
         raise ShardlineError(
             f"{why}, but torch {torch.__version__} sees none ({build}). "
-            "To run on CPU, set `device: cpu` in the run's `parallel` block, or for `shardline predict`, `--device cpu`."
+            "To run on CPU, set `device: cpu` in the run's `parallel` block, or give `predict` --device cpu."
         )
     if 0 < visible < ranks:
         raise ShardlineError(f"parallel.ranks_per_node is {ranks}, but this node shows {visible} GPU(s). Lower it.")

@@ -7,6 +7,8 @@ gpu_partition: null
 setup: null  # a bash script that every job sources first: module load, NCCL variables
 container: null  # such as: apptainer exec --nv image.sif
 
+controller_time: 24h  # of the job that `shardline submit` starts; within cpu_partition's limit
+
 cpu_jobs:
   time: 2h
   memory_gb: 4
@@ -16,5 +18,6 @@ gpu_jobs:  # a run's `resources` block overrides these
   # memory_gb: 64
   # cpus_per_rank: 8
   # gpu_type: a100
+  # constraint: hbm80
   # qos: normal
   # gpus_per_node: 0  # on a cluster without GPUs

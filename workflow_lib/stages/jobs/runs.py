@@ -161,6 +161,25 @@ class StageJob(Job):
         return [layout.run(self.run).lengths]  # its warnings come before any GPU is asked for
 
 
+class CheckModelJob(Job):
+    """Only a gate to `train`, so a changed `parallel` block is checked again and reruns nothing else."""
+
+    stage = "check_model"
+    module = "check_model"
+
+    run: str
+    module_settings: dict[str, Any]
+    parallel: AnyEngine = no_rerun()
+
+    @classmethod
+    def of(cls, snapshot: Snapshot, run: str) -> Self:
+        parallel = snapshot.config.runs[run].parallel
+        return cls(run=run, parallel=parallel, module_settings=parallel.module_settings())
+
+    def inputs(self, layout: Layout) -> list[Path]:
+        return [layout.run(self.run).plan]
+
+
 class TrainJob(Job):
     """Its param is empty. What decides the result is in the plan's identity, and nothing else retrains."""
 
@@ -179,6 +198,9 @@ class TrainJob(Job):
 
     def inputs(self, layout: Layout) -> list[Path]:
         return [layout.run(self.run).plan, layout.run(self.run).staging]
+
+    def gates(self, layout: Layout) -> list[Path]:
+        return [layout.run(self.run).model_check]
 
 
 class TrialJob(TrainJob):

@@ -15,6 +15,8 @@ from workflow_lib.core.settings import Settings, refuse
 from workflow_lib.training.settings import TrainingSettings
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from workflow_lib.training.engines.interface import Engine, Setup
 
 
@@ -85,6 +87,20 @@ class ParallelSettings(Settings):
                 )
         if self.pipeline_parallel_size > (layers := config.get("num_hidden_layers", math.inf)):
             raise ShardlineError(f"runs.{run}.parallel.pipeline_parallel_size exceeds the model's {layers} layers.")
+
+    def module_settings(self) -> dict[str, Any]:
+        """Those that `check_modules` can fault."""
+        keys = {"recompute", "wrap", "tensor_parallel_size", "pipeline_parallel_size"}
+        return self.model_dump(include=keys, exclude_defaults=True)
+
+    def check_modules(self, net: nn.Module) -> None:
+        from workflow_lib.models.pipeline_stage import deal_modules
+        from workflow_lib.models.tensor_plan import tensor_plan
+
+        if self.tensor_parallel_size > 1:
+            tensor_plan(net)
+        if self.pipeline_parallel_size > 1:
+            deal_modules(net, self.pipeline_parallel_size)
 
     def prepare_node(self, device: str) -> None:
         """Runs once on each node, before staging."""

@@ -49,7 +49,12 @@ def user_conflicts(settings: DeepSpeedSettings, training: TrainingSettings, batc
     found = []
     for path, value in _stated(settings.deepspeed_config).items():
         block = path.partition(".")[0]
-        if path in fixed:
+        if any(known.startswith(f"{path}.") for known in fixed):
+            found.append(f"{path} should be a block of settings, but is {json.dumps(value)}.")
+        elif path in ("bf16.enabled", "fp16.enabled") and training.precision == "auto":
+            if value or block == "bf16":
+                found.append(f'{path} would decide the precision. Set training.precision to match, or write "auto".')
+        elif path in fixed:
             key, ours = fixed[path]
             if value != ours:
                 found.append(

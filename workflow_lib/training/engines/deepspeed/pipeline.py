@@ -1,6 +1,6 @@
 """Pipeline parallelism, on DeepSpeed's one-forward-one-backward schedule."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import repeat
 from typing import Any
 
@@ -9,7 +9,6 @@ from deepspeed.pipe import PipelineModule
 from torch import Tensor, nn
 
 from workflow_lib.batching.generator import Batch, Step
-from workflow_lib.core.errors import ShardlineError
 from workflow_lib.models.hollow import allocate
 from workflow_lib.models.pipeline_stage import StageEnded, keep_stage
 from workflow_lib.tasks.learner import Output, TaskModel
@@ -26,20 +25,24 @@ class _Stage(nn.Module):
         self.model = model
         self.outputs: list[Output] = []
 
-    def begin(self, batches: Sequence[Batch], loss_factor: float, on_forward: Callable[[int], None]) -> None:
-        self._batches, self._loss_factor, self._on_forward = enumerate(batches), loss_factor, on_forward
+    def begin(self, batches: Sequence[Batch], loss_factor: float, enter: Enter) -> None:
+        self._batches, self._loss_factor, self._enter = enumerate(batches), loss_factor, enter
+        enter("pipeline", 0)
         self.outputs = []
 
     def forward(self, incoming: Tensor) -> Tensor:
         index, batch = next(self._batches)
-        self._on_forward(index)
+        self._enter("forward", index)
         self._incoming = incoming
         try:
             output: Output = self.model(batch)
         except StageEnded as ended:
-            return ended.activations.contiguous()
-        self.outputs.append(Output(output.loss.detach(), output.scores))
-        return output.loss * self._loss_factor
+            activations = ended.activations.contiguous()
+        else:
+            self.outputs.append(Output(output.loss.detach(), output.scores))
+            activations = output.loss * self._loss_factor
+        self._enter("pipeline", index)
+        return activations
 
 
 class PipelineEngine(DeepSpeedEngine):
@@ -47,8 +50,6 @@ class PipelineEngine(DeepSpeedEngine):
         world, stages = self._setup.world, self._settings.pipeline_parallel_size
         stage = world.rank // self._settings.data_ranks
         self._stage = _Stage(self._setup.model, stage, stages)
-        if not any(weight.requires_grad for weight in self._stage.parameters()):
-            raise ShardlineError(f"training.freeze leaves pipeline stage {stage} nothing to train. Use fewer stages.")
         allocate(self._stage, world.device)
         layers = [self._stage if number == stage else nn.Identity() for number in range(stages)]
         module: nn.Module = PipelineModule(layers, stages, partition_method="uniform", dynamic_shape=True)
@@ -58,12 +59,12 @@ class PipelineEngine(DeepSpeedEngine):
         # DeepSpeed divides the loss by the number of micro-batches, and averages over data-parallel ranks.
         everyones_batches = len(step) * self._settings.data_ranks
         self._engine.set_train_batch_size(everyones_batches)
-        self._stage.begin(step.micro_batches, everyones_batches / step.targets, lambda index: enter("forward", index))
+        self._stage.begin(step.micro_batches, everyones_batches / step.targets, enter)
         self._engine.train_batch(_placeholders())
         return sum(float(output.loss) for output in self._stage.outputs)
 
     def evaluate(self, batches: Sequence[Batch]) -> list[Output]:
-        self._stage.begin(batches, 1.0, lambda index: None)
+        self._stage.begin(batches, 1.0, lambda phase, index: None)
         self._engine.eval_batch(_placeholders(), reduce_output=None, compute_loss=False, num_micro_batches=len(batches))
         return self._stage.outputs
 

@@ -12,6 +12,8 @@ from workflow_lib.core.settings import refuse
 from workflow_lib.training.engines.base import ENGINES, ParallelSettings
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from workflow_lib.training.engines.interface import Engine, Setup
 
 
@@ -38,6 +40,12 @@ class Fsdp2Settings(ParallelSettings):
     def on_one_node(self) -> Self:
         smaller = super().on_one_node()
         return smaller.model_copy(update={"shard_size": math.gcd(self.shard_size or 0, smaller.data_ranks)})
+
+    def check_modules(self, net: nn.Module) -> None:
+        from workflow_lib.models.modules import sharded_units
+
+        super().check_modules(net)
+        sharded_units(net, self.wrap)
 
     def start(self, setup: Setup) -> Engine:
         from workflow_lib.training.engines.fsdp2.engine import Fsdp2Engine

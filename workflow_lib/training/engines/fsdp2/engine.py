@@ -10,8 +10,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
 
-from workflow_lib.core.errors import ShardlineError
-from workflow_lib.models.modules import layer_stack, select
+from workflow_lib.models.modules import sharded_units
 from workflow_lib.models.tensor_plan import BY_OUTPUT, tensor_plan
 from workflow_lib.training import optimizer as optim
 from workflow_lib.training.engines.fsdp2 import Fsdp2Settings
@@ -36,7 +35,7 @@ class Fsdp2Engine(NativeEngine):
             else OffloadPolicy(),
             "reshard_after_forward": settings.reshard_after_forward,
         }
-        for unit in [*_units(model.net, settings), model]:
+        for unit in [*sharded_units(model.net, settings.wrap), model]:
             fully_shard(unit, **options)
 
         buffers = dict(model.named_buffers(remove_duplicate=False))
@@ -58,17 +57,6 @@ def _split_layers(net: nn.Module, mesh: DeviceMesh) -> None:
         name: ColwiseParallel() if by == BY_OUTPUT else RowwiseParallel() for name, by in tensor_plan(net).items()
     }
     parallelize_module(net, mesh, styles, src_data_rank=None)
-
-
-def _units(net: nn.Module, settings: Fsdp2Settings) -> list[nn.Module]:
-    """Children before their parents, as FSDP requires."""
-    if settings.wrap is None:
-        return list(layer_stack(net)[1])
-    chosen = select(net, settings.wrap, "parallel.wrap")
-    for name, module in chosen.items():
-        if isinstance(module, nn.ModuleList):
-            raise ShardlineError(f"parallel.wrap: '{name}' is a list, which never runs. Use '{name}.{{*}}'.")
-    return list(reversed(chosen.values()))
 
 
 def _distinct_pieces(tensor: Tensor) -> int:

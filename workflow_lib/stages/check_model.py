@@ -1,0 +1,19 @@
+"""Tries a run's module patterns and its way of splitting on the model, built without weights, before any queue."""
+
+from workflow_lib.core.errors import ShardlineError
+from workflow_lib.core.files import write_text
+from workflow_lib.stages.jobs import Context
+from workflow_lib.stages.jobs.runs import CheckModelJob
+from workflow_lib.training.store import Store
+
+
+def check_model(job: CheckModelJob, context: Context) -> None:
+    store = Store.of_run(context.layout, job.run)
+    if job.module_settings or store.spec.training.freeze:  # otherwise, spare the login node torch's import
+        from workflow_lib.training.assembly import hollow_model
+
+        try:
+            job.parallel.check_modules(hollow_model(store, job.parallel, packed=False).net)
+        except ShardlineError as error:
+            raise ShardlineError(f"runs.{job.run}.{error}") from None
+    write_text(context.layout.run(job.run).model_check, "")
