@@ -5,6 +5,7 @@ from pathlib import Path
 
 # Before torch is imported: tests run side by side, and bit-for-bit results need a fixed thread count.
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
 # DeepSpeed's kernels are built once for all tests.
 os.environ.setdefault("TORCH_EXTENSIONS_DIR", str(Path(__file__).parents[1] / ".ops_cache"))
 
@@ -14,6 +15,7 @@ from hypothesis import settings
 pytest.register_assert_rewrite("tests.support", "tests.cluster")
 
 from tests.support.cli import shardline  # noqa: E402, F401 - a fixture
+from tests.support.language import save_language_models  # noqa: E402
 from tests.support.models import save_tiny_model  # noqa: E402
 from tests.support.project import Project  # noqa: E402
 
@@ -44,6 +46,11 @@ def corpora(request):
 @pytest.fixture(scope="session")
 def tiny_bert(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("models") / "tiny-bert", "bert")
+
+
+@pytest.fixture(scope="session")
+def language_models(tmp_path_factory):
+    return save_language_models(tmp_path_factory.mktemp("models"))
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from workflow_lib.core.records import Span
+from workflow_lib.core.tagged import Span
 from workflow_lib.formats.conll import ConllSettings
 from workflow_lib.formats.reading import SplitReader
 
@@ -115,7 +115,7 @@ def test_white_space_can_be_a_word_or_part_of_one(tmp_path):
         ("word\ttag\n" + CLEAN, {}, "f.tsv:1: 'tag' is not a BIO tag (B-TYPE, I-TYPE or O). If this line is a header"),
         ("Ana,B-PER\n", {}, "f.tsv:1: has one column"),
         (CLEAN, {"tag_column": 3}, "f.tsv:1: has 2 columns, but `tag_column` is 3"),
-        (b"\x1f\x8b\x08\x00", {}, "f.tsv: is a gzip file"),
+        (b"\x1f\x8b\x08\x00", {}, "f.tsv:1: is compressed, and cut short"),
     ],
 )
 def test_bad_input_names_its_line(tmp_path, content, options, message):

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.core.records import TaggedText
+from workflow_lib.core.tagged import TaggedText
 from workflow_lib.formats.base import FORMATS
 from workflow_lib.formats.reading import open_files
 from workflow_lib.shards.tars import read_split
@@ -119,7 +119,8 @@ def test_any_running_text_is_kept_to_the_character(text):
     ],
 )
 def test_bad_or_ambiguous_json_names_its_line(tmp_path, content, message):
-    assert [error[: len(message)] for error in said(read_jsonl(tmp_path, content)[1], "error")] == [message]
+    errors = said(read_jsonl(tmp_path, content, holds="entities")[1], "error")
+    assert [error[: len(message)] for error in errors] == [message]
 
 
 def test_empty_and_unaccepted_records_are_left_out_and_counted(tmp_path):

@@ -10,7 +10,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from tests.support.models import save_tiny_model
 from tests.support.project import sample_text
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.core.records import Record, TaggedText
+from workflow_lib.core.records import Record
+from workflow_lib.core.tagged import TaggedText
 from workflow_lib.models.rows import Rows
 from workflow_lib.models.settings import TokenizerReceipt
 from workflow_lib.models.tokenizer import open_tokenizer

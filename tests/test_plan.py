@@ -12,9 +12,9 @@ from workflow_lib.batching.plan import Corpus, Plan, make_plan
 from workflow_lib.batching.settings import BatchingSettings, StepRule
 
 
-def corpus_of(chunks, weights=None):
+def corpus_of(chunks, quotas=None):
     lengths = np.random.default_rng(0).lognormal(3, 0.7, sum(map(sum, chunks))).astype(np.int32) + 1
-    return Corpus(chunks, lengths, lengths, weights)
+    return Corpus(chunks, lengths, lengths, quotas)
 
 
 CHUNKS = st.lists(st.lists(st.integers(1, 60), min_size=1, max_size=3), min_size=1, max_size=3)
@@ -69,12 +69,12 @@ def test_lanes_are_even_and_every_step_draws_from_them_evenly(bucketed):
 
 
 def test_weights_are_met_by_whole_passes_and_a_draw_evenly_through_the_epoch():
-    plan = make_plan(corpus_of([[300], [100]], weights=[3, 5]), StepRule(size=8), 0, epochs=2)
+    plan = make_plan(corpus_of([[300], [100]], quotas=[150, 250]), StepRule(size=8), 0, epochs=2)
     for epoch in plan.order.reshape(2, 400):
         visits = np.bincount(epoch, minlength=400)
         assert (Counter(visits[:300].tolist()), Counter(visits[300:].tolist())) == ({0: 150, 1: 150}, {2: 50, 3: 50})
     assert {int((plan.samples(step) < 300).sum()) for step in range(1, 101)} == {3}
-    replay = forecast_replay(plan.order, {"large": 300, "small": 100})
+    replay = forecast_replay(plan, {"large": 300, "small": 100})
     assert [(seen.share, seen.passes, seen.unseen) for seen in replay.values()] == [(3 / 8, 1, 0), (5 / 8, 5, 0)]
 
 

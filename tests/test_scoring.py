@@ -9,7 +9,8 @@ from seqeval import metrics as oracle
 from seqeval import scheme as oracle_schemes
 
 from workflow_lib.api import EntityScore, SeqEntityScore, ShardlineError, get_entities
-from workflow_lib.core.records import Record, Span, TaggedText
+from workflow_lib.core.records import Record
+from workflow_lib.core.tagged import Span, TaggedText
 from workflow_lib.scoring.entities import Pair, match_overlaps, score_entities
 from workflow_lib.scoring.mistakes import analyse_mistakes
 from workflow_lib.scoring.resampling import f1_interval, paired_test

@@ -1,15 +1,21 @@
-"""Shardline's public Python interface: a prepared run for a loop of your own, prediction, and entity scores."""
+"""The public Python interface: a prepared run for a loop of your own, prediction, chat rendering, entity scores."""
 
 from pathlib import Path
 
+import torch
+
 from workflow_lib.batching.generator import BatchGenerator, Step
 from workflow_lib.batching.placement import Topology
+from workflow_lib.chat.renderer import Renderer
 from workflow_lib.config.loading import load_config
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.layout import Layout
+from workflow_lib.models.tokenizer import open_tokenizer
 from workflow_lib.scoring.accumulators import EntityScore, SeqEntityScore, get_entities
 from workflow_lib.tasks.learner import TaskModel
 from workflow_lib.training import assembly
+from workflow_lib.training.baselines import Baselines
+from workflow_lib.training.inference import Predictor
 from workflow_lib.training.store import Store
 from workflow_lib.training.text_inference import TextPredictor
 
@@ -17,6 +23,7 @@ __all__ = [
     "BatchGenerator",
     "EntityScore",
     "PreparedRun",
+    "Renderer",
     "SeqEntityScore",
     "ShardlineError",
     "Step",
@@ -34,10 +41,17 @@ class PreparedRun:
         self._store = Store.of_run(Layout(Path(config.results).absolute()), name)
 
     def batches(self, rank: int = 0, world_size: int = 1) -> BatchGenerator:
+        """For DPO, the first call also scores the samples with the starting model."""
+        if unscored := (baselines := Baselines(store := self._store)).missing():
+            learner, model = store.spec.task.learner(store.spec.head), assembly.build_model(store, packed=False)
+            device = (
+                torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+            )
+            predictor = Predictor(learner, model, open_tokenizer(store.tokenizer), store.spec.tokenizer.pad_id, device)
+            baselines.compute(unscored, predictor.predict)
         return assembly.open_batches(self._store, self._batching, rank, Topology(world_size))
 
     def model(self) -> TaskModel:
         """Untrained, on CPU. `model(micro_batch).loss` is the summed loss; `model.net` is the transformers model."""
-        if self._batching.packed:
-            assembly.verify_packing(self._store, "cpu")
+        assembly.verify_model(self._store, self._batching.packed, "cpu")
         return assembly.build_model(self._store, self._batching.packed)

@@ -35,8 +35,8 @@ def tiny_tokenizer():
     return transformers.BertTokenizer(vocab={token: number for number, token in enumerate(tokens)})
 
 
-def save_tiny_model(folder, family, auto_class=transformers.AutoModel, **settings):
-    tokenizer = tiny_tokenizer()
+def save_tiny_model(folder, family, auto_class=transformers.AutoModel, tokenizer=None, **settings):
+    tokenizer = tokenizer or tiny_tokenizer()
     config = transformers.AutoConfig.for_model(
         family, vocab_size=len(tokenizer), **(SIZES | FAMILIES.get(family, {}) | settings)
     )

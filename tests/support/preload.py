@@ -1,8 +1,10 @@
 """What forked test processes find imported."""
 
 import transformers.models.bert.modeling_bert
-import transformers.models.llama.modeling_llama  # noqa: F401
+import transformers.models.llama.modeling_llama
+import transformers.models.t5.modeling_t5  # noqa: F401
 
+import workflow_lib.models.lora
 import workflow_lib.training.engines.fsdp2.engine  # noqa: F401
 from workflow_lib.training.engines.deepspeed.native_ops import import_deepspeed
 

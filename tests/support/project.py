@@ -218,13 +218,14 @@ class Project:
             self.execute("validate", snapshot, dataset=dataset)
         return self
 
-    def prepare(self):
+    def prepare(self, *runs):
         snapshot = self.convert().validate().snapshot()
-        for name in snapshot.config.runs:
+        for name in runs or snapshot.config.runs:
             self.execute("fetch_weights", snapshot, source=snapshot.config.weights_source(name).slug)
             self.execute("fetch_tokenizer", snapshot, source=snapshot.config.tokenizer_source(name).slug)
             for part in self.parts():
-                self.execute("encode", snapshot, encoding=Encoding.of(snapshot.config, name).slug, **part)
+                if part["dataset"] in snapshot.config.runs[name].data.all_datasets:
+                    self.execute("encode", snapshot, encoding=Encoding.of(snapshot.config, name).slug, **part)
             self.execute("plan", snapshot, run=name)
             self.execute("stage", snapshot, run=name)
             self.execute("check_model", snapshot, run=name)

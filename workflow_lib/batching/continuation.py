@@ -1,13 +1,14 @@
 """A plan that goes on from a point in another, with the samples that the other had not reached."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 
 import numpy as np
 
 from workflow_lib.batching import order as ordering
-from workflow_lib.batching.plan import Corpus, Plan, arrange
+from workflow_lib.batching.mixing import apportion
+from workflow_lib.batching.plan import Corpus, Plan, lay_out
 from workflow_lib.batching.settings import StepRule
 from workflow_lib.shards.cache import Array
 
@@ -34,32 +35,14 @@ def continue_plan(
     corpus: Corpus, rule: StepRule, seed: int, past: Past, epochs: int | None, max_steps: int | None
 ) -> Plan:
     """`epochs` and `max_steps` count from the very start, the past included."""
-    block_bounds, block_lanes = ordering.deal_blocks(corpus.chunks, rule.lanes, seed)
-    lane_of = np.repeat(block_lanes, np.diff(block_bounds))
-    orders, sizes, ends = [np.empty(0, dtype=np.int64)], [0] * past.steps, list(past.epoch_ends)
-    for epoch, draws in _epochs(corpus, seed, past):
-        if (epoch >= (epochs or 0)) if max_steps is None else (len(sizes) >= max_steps):
-            break
-        orders.append(arrange(draws, corpus, rule, lane_of, seed, epoch))
-        sizes += [min(rule.size, len(orders[-1]) - start) for start in range(0, len(orders[-1]), rule.size)]
-        ends.append(len(sizes))
-    step_bounds = np.cumsum([0, *sizes[:max_steps]])
-    return Plan(
-        order=np.concatenate(orders)[: step_bounds[-1]],
-        step_bounds=step_bounds,
-        epoch_ends=np.array([end for end in ends if end < len(step_bounds)], dtype=np.int64),
-        lengths=corpus.lengths,
-        targets=corpus.targets,
-        block_bounds=block_bounds,
-        block_lanes=block_lanes,
-        earlier_visits=past.visits,
-    )
+    plan = lay_out(_epochs(corpus, seed, past), corpus, rule, seed, epochs, max_steps, past.steps, past.epoch_ends)
+    return replace(plan, earlier_visits=past.visits)
 
 
 def _epochs(corpus: Corpus, seed: int, past: Past) -> Iterator[tuple[int, list[Array]]]:
     """Each epoch's draw from each dataset, the least visited samples first."""
     visits = np.split(past.visits.copy(), np.cumsum(corpus.sizes)[:-1])
-    whole = ordering.epoch_quotas(corpus.sizes, corpus.weights)
+    whole = corpus.epoch
     quotas = _rest_of_epoch(corpus, visits, whole) if past.mid_epoch else whole
     for epoch in count(len(past.epoch_ends)):
         draws = []
@@ -75,8 +58,8 @@ def _epochs(corpus: Corpus, seed: int, past: Past) -> Iterator[tuple[int, list[A
 
 
 def _rest_of_epoch(corpus: Corpus, visits: list[Array], whole: list[int]) -> list[int]:
-    if corpus.weights is None:  # whatever has not had its turn: all of a new dataset, none of a finished one
+    if corpus.quotas is None:  # whatever has not had its turn: all of a new dataset, none of a finished one
         most = max(int(seen.max()) for seen in visits)
         return [int((seen < max(most, 1)).sum()) for seen in visits]
     left = sum(whole) - sum(int(seen.sum()) for seen in visits) % sum(whole)
-    return ordering.epoch_quotas([left], corpus.weights)
+    return apportion(left, whole)

@@ -64,6 +64,7 @@ class BatchGenerator:
         rank: int,
         topology: Topology,
         identity: str,
+        seed: int,
     ) -> None:
         if not 0 <= rank < topology.ranks:
             raise ShardlineError(f"Rank {rank} is not one of {topology.ranks}. Ranks are counted from 0.")
@@ -74,6 +75,7 @@ class BatchGenerator:
         self._rank = rank
         self._topology = topology
         self._identity = identity
+        self._seed = seed
         self._done = 0
 
     def __len__(self) -> int:
@@ -88,7 +90,7 @@ class BatchGenerator:
     def load(self, number: int) -> Step:
         """Any one step, as NumPy arrays, without moving the generator."""
         placed = place(self._plan, number, self._topology, self._settings)[self._rank]
-        batches = [[self._read(sample) for sample in batch] for batch in placed]
+        batches = [[replace(self._read(each), draw=(self._seed, number, each)) for each in batch] for batch in placed]
         samples = [sample for batch in batches for sample in batch]
         return Step(
             number=number,

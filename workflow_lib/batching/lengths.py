@@ -5,11 +5,12 @@ from typing import Self, get_args
 
 import numpy as np
 
+from workflow_lib.batching.diagnosis import Suspects
 from workflow_lib.batching.placement import Topology, cost, place
-from workflow_lib.batching.plan import Corpus, make_plan
+from workflow_lib.batching.plan import Corpus, Plan, make_plan
 from workflow_lib.batching.settings import BatchingSettings, Strategy
 from workflow_lib.core.settings import Frozen, Stored
-from workflow_lib.shards.cache import Array
+from workflow_lib.shards.cache import Array, CacheReader
 
 FORECAST_STEPS = 500
 FORECAST_RANKS = (2, 8, 64)
@@ -27,17 +28,20 @@ class SplitLengths(Frozen):
     p99: int
     max: int
     counts: dict[str, int]
-    """Records, and whatever the task had to split, cut or replace."""
+    """Whatever the task had to split, cut, replace or leave out."""
+    places: dict[str, list[str]]
+    """For each count, the first thousand records."""
     histogram: dict[int, int]
     """Samples of each length."""
 
     @classmethod
-    def of(cls, dataset: str, split: str, lengths: Array, counts: dict[str, int]) -> Self:
+    def of(cls, reader: CacheReader) -> Self:
+        cache, lengths = reader.cache, reader.lengths()
         values, frequencies = np.unique(lengths, return_counts=True)
         median, p90, p99 = np.quantile(lengths, [0.5, 0.9, 0.99], method="inverted_cdf").tolist()
         return cls(
-            dataset=dataset,
-            split=split,
+            dataset=cache.dataset,
+            split=cache.split,
             samples=len(lengths),
             tokens=int(lengths.sum()),
             min=int(values[0]),
@@ -46,7 +50,8 @@ class SplitLengths(Frozen):
             p90=p90,
             p99=p99,
             max=int(values[-1]),
-            counts=counts,
+            counts=cache.counts,
+            places={what: cache.places(what) for what in cache.counts},
             histogram=dict(zip(values.tolist(), frequencies.tolist(), strict=True)),
         )
 
@@ -61,6 +66,7 @@ class Forecast(Frozen):
 class Replay(Frozen):
     share: float
     """Of the run's samples."""
+    token_share: float
     passes: float
     """How often the run sees each sample, on average."""
     unseen: int
@@ -73,12 +79,15 @@ class LengthAnalysis(Stored):
     splits: list[SplitLengths]
     strategies: dict[Strategy, Forecast]
     replay: dict[str, Replay]
+    suspects: dict[str, Suspects]
     warnings: list[str]
 
 
 def forecast_strategies(corpus: Corpus, settings: BatchingSettings, seed: int) -> dict[Strategy, Forecast]:
     """By really placing the first epoch's steps, or an even selection of them."""
-    variants = (settings.model_copy(update={"strategy": strategy}) for strategy in get_args(Strategy))
+    variants = (
+        settings.model_copy(update={"strategy": strategy, "drop_last": False}) for strategy in get_args(Strategy)
+    )
     return {variant.strategy: _forecast(corpus, variant, seed) for variant in variants}
 
 
@@ -98,13 +107,19 @@ def _forecast(corpus: Corpus, settings: BatchingSettings, seed: int) -> Forecast
 
     real = sum(int(plan.lengths[plan.samples(step)].sum()) for step in steps)
     total = sum(int(computed(place(plan, step, Topology(1), settings)[0]).sum()) for step in steps)
-    usable = [ranks for ranks in FORECAST_RANKS if ranks <= settings.global_batch_size]
+    usable = [ranks for ranks in FORECAST_RANKS if ranks <= np.diff(plan.step_bounds).max()]
     return Forecast(padding=1 - real / total, imbalance={ranks: imbalance(ranks) for ranks in usable})
 
 
-def forecast_replay(order: Array, sizes: dict[str, int]) -> dict[str, Replay]:
-    visits = np.split(np.bincount(order, minlength=sum(sizes.values())), np.cumsum(list(sizes.values()))[:-1])
+def forecast_replay(plan: Plan, sizes: dict[str, int]) -> dict[str, Replay]:
+    visits, bounds = np.bincount(plan.order, minlength=len(plan.lengths)), np.cumsum(list(sizes.values()))[:-1]
+    tokens = visits * plan.lengths
     return {
-        name: Replay(share=seen.sum() / len(order), passes=seen.mean(), unseen=int((seen == 0).sum()))
-        for name, seen in zip(sizes, visits, strict=True)
+        name: Replay(
+            share=seen.sum() / visits.sum(),
+            token_share=own.sum() / tokens.sum(),
+            passes=seen.mean(),
+            unseen=int((seen == 0).sum()),
+        )
+        for name, seen, own in zip(sizes, np.split(visits, bounds), np.split(tokens, bounds), strict=True)
     }

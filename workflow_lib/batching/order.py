@@ -18,14 +18,6 @@ def permutation(size: int, *key: int | str) -> Array:
     return np.random.RandomState(np.random.PCG64(derive_seed(*key))).permutation(size)
 
 
-def epoch_quotas(sizes: Sequence[int], weights: Sequence[float] | None) -> list[int]:
-    """Samples per epoch from each dataset. An epoch is as long as all datasets together."""
-    if weights is None:
-        return list(sizes)
-    bounds = np.rint(np.cumsum(weights) / sum(weights) * sum(sizes)).astype(int)
-    return [int(quota) for quota in np.diff(bounds, prepend=0)]
-
-
 def draw(size: int, quota: int, seed: int, epoch: int, dataset: int) -> Array:
     """Whole passes, then a draw that goes on where the last epoch's ended, so all samples get their turn."""
     passes, extra = divmod(quota, size)
@@ -69,11 +61,29 @@ def spread_lanes(order: Array, lane_of: Array, lanes: int) -> Array:
     return interleave(np.split(order[np.argsort(lane_of, kind="stable")], bounds))
 
 
-def bucket(order: Array, lane_of: Array, lengths: Array, rule: StepRule, seed: int, epoch: int) -> Array:
+def cut_steps(lengths: Array, rule: StepRule) -> Array:
+    """The size of each step, for samples of these lengths in this order. A step has at least one."""
+    if not rule.tokens:
+        return np.diff(np.append(np.arange(0, len(lengths), rule.size), len(lengths)))
+    totals, bounds = np.append(0, np.cumsum(lengths, dtype=np.int64)), [0]
+    while (start := bounds[-1]) < len(lengths):
+        bounds.append(max(start + 1, int(np.searchsorted(totals, totals[start] + rule.tokens, side="right")) - 1))
+    return np.diff(bounds)
+
+
+def without_short_step(order: Array, lengths: Array, rule: StepRule) -> Array:
+    last = order[len(order) - cut_steps(lengths[order], rule)[-1] :]
+    is_full = lengths[last].sum() >= rule.tokens if rule.tokens else len(last) == rule.size
+    return order if is_full else order[: -len(last)]
+
+
+def bucket(order: Array, lane_of: Array, lengths: Array, rule: StepRule, seed: int, epoch: int) -> tuple[Array, Array]:
     """Sorts by length within windows of steps, each lane keeping its places, then shuffles the full steps."""
-    window = np.arange(len(order)) // (rule.size * STEPS_PER_BUCKET_WINDOW)
+    sizes = cut_steps(lengths[order], rule)
+    window = np.repeat(np.arange(len(sizes)) // STEPS_PER_BUCKET_WINDOW, sizes)
     bucketed = np.empty_like(order)
     bucketed[np.lexsort((lane_of, window))] = order[np.lexsort((lengths[order], lane_of, window))]
-    full_steps = bucketed[: len(order) // rule.size * rule.size].reshape(-1, rule.size)
-    full_steps[:] = full_steps[permutation(len(full_steps), seed, "steps", epoch)]
-    return bucketed
+    sizes = cut_steps(lengths[bucketed], rule)
+    full = len(sizes) - bool(rule.tokens or sizes[-1] < rule.size)
+    turns = np.append(permutation(full, seed, "steps", epoch), np.arange(full, len(sizes)))
+    return bucketed[np.argsort(np.repeat(np.argsort(turns), sizes), kind="stable")], sizes[turns]

@@ -1,10 +1,10 @@
 """The plan: which samples make up every optimizer step of a run."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, count
 from pathlib import Path
 from typing import Self
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from workflow_lib.batching import order as ordering
 from workflow_lib.batching.settings import StepRule
+from workflow_lib.core.errors import ShardlineError
 from workflow_lib.shards.cache import TARGETS, Array, CacheReader
 
 
@@ -23,21 +24,26 @@ class Corpus:
     """For each dataset, the samples in each of its chunks."""
     lengths: Array
     targets: Array
-    weights: Sequence[float] | None = None
+    quotas: Sequence[int] | None = None
+    """The samples that each dataset gives to an epoch. By default, each of its own once."""
 
     @classmethod
-    def of(cls, readers: Sequence[CacheReader], weights: Sequence[float] | None) -> Self:
+    def of(cls, readers: Sequence[CacheReader], quotas: Sequence[int] | None) -> Self:
         nothing = np.empty(0, dtype=np.int32)
         return cls(
             chunks=[[chunk.samples for chunk in reader.cache.chunks] for reader in readers],
             lengths=np.concatenate([nothing, *(reader.lengths() for reader in readers)]),
             targets=np.concatenate([nothing, *(reader.values(TARGETS) for reader in readers)]),
-            weights=weights,
+            quotas=quotas,
         )
 
     @property
     def sizes(self) -> list[int]:
         return [sum(chunks) for chunks in self.chunks]
+
+    @property
+    def epoch(self) -> list[int]:
+        return list(self.quotas or self.sizes)
 
 
 @dataclass(frozen=True)
@@ -89,27 +95,50 @@ class Plan:
         return cls(*(np.asarray(np.load(folder / f"{field.name}.npy", mmap_mode="r")) for field in fields(cls)))
 
 
+Draws = Iterable[tuple[int, list[Array]]]
+"""Each epoch's number, and its samples from each dataset."""
+
+
 def make_plan(
     corpus: Corpus, rule: StepRule, seed: int, *, epochs: int | None = 1, max_steps: int | None = None
 ) -> Plan:
     """With `max_steps`, as many epochs as that takes. No step crosses an epoch."""
-    block_bounds, block_lanes = ordering.deal_blocks(corpus.chunks, rule.lanes, seed)
-    per_epoch = sum(corpus.sizes)
-    starts = np.arange(0, per_epoch, rule.size)
-    steps = (epochs or 0) * len(starts) if max_steps is None else max_steps
-    epochs = -(-steps // len(starts)) if steps else 0
+    datasets = list(enumerate(zip(corpus.sizes, corpus.epoch, strict=True)))
+    draws = (
+        (epoch, [ordering.draw(size, quota, seed, epoch, dataset) for dataset, (size, quota) in datasets])
+        for epoch in count()
+    )
+    return lay_out(draws, corpus, rule, seed, epochs, max_steps)
 
+
+def lay_out(
+    draws: Draws,
+    corpus: Corpus,
+    rule: StepRule,
+    seed: int,
+    epochs: int | None,
+    max_steps: int | None,
+    empty_steps: int = 0,
+    earlier_ends: Sequence[int] = (),
+) -> Plan:
+    block_bounds, block_lanes = ordering.deal_blocks(corpus.chunks, rule.lanes, seed)
     lane_of = np.repeat(block_lanes.astype(np.int32), np.diff(block_bounds))
-    order = np.empty(epochs * per_epoch, dtype=np.uint32 if per_epoch < 2**32 else np.int64)
-    for epoch in range(epochs):
-        arranged = arrange(_draws(corpus, seed, epoch), corpus, rule, lane_of, seed, epoch)
-        order[epoch * per_epoch : (epoch + 1) * per_epoch] = arranged
-    step_bounds = np.append(np.add.outer(np.arange(epochs) * per_epoch, starts), len(order))[: steps + 1]
-    epoch_ends = np.arange(1, epochs + 1) * len(starts)
+    orders = [np.empty(0, dtype=np.uint32 if len(corpus.lengths) < 2**32 else np.int64)]
+    sizes, ends, steps = [np.zeros(empty_steps, dtype=np.int64)], list(earlier_ends), empty_steps
+    for epoch, drawn in draws:
+        if (epoch >= (epochs or 0)) if max_steps is None else (steps >= max_steps):
+            break
+        order, step_sizes = _arrange(drawn, corpus, rule, lane_of, seed, epoch)
+        if not len(order) and sum(map(len, drawn)) >= sum(corpus.epoch):
+            raise ShardlineError("batching.drop_last leaves nothing: an epoch is less than one step. Lower the batch.")
+        orders.append(order.astype(orders[0].dtype))
+        sizes.append(step_sizes)
+        ends.append(steps := steps + len(step_sizes))
+    step_bounds = np.append(0, np.cumsum(np.concatenate(sizes)[:max_steps]))
     return Plan(
-        order=order[: step_bounds[-1]],
+        order=np.concatenate(orders)[: step_bounds[-1]],
         step_bounds=step_bounds,
-        epoch_ends=epoch_ends[epoch_ends <= steps],
+        epoch_ends=np.array([end for end in ends if end < len(step_bounds)], dtype=np.int64),
         lengths=corpus.lengths,
         targets=corpus.targets,
         block_bounds=block_bounds,
@@ -118,17 +147,16 @@ def make_plan(
     )
 
 
-def _draws(corpus: Corpus, seed: int, epoch: int) -> list[Array]:
-    quotas = enumerate(ordering.epoch_quotas(corpus.sizes, corpus.weights))
-    return [ordering.draw(corpus.sizes[dataset], quota, seed, epoch, dataset) for dataset, quota in quotas]
-
-
-def arrange(draws: list[Array], corpus: Corpus, rule: StepRule, lane_of: Array, seed: int, epoch: int) -> Array:
-    """An epoch's order, from its draw of each dataset."""
+def _arrange(
+    draws: list[Array], corpus: Corpus, rule: StepRule, lane_of: Array, seed: int, epoch: int
+) -> tuple[Array, Array]:
+    """An epoch's order, and the sizes of its steps."""
     firsts = accumulate(corpus.sizes, initial=0)
     order = ordering.interleave([first + draw for first, draw in zip(firsts, draws, strict=False)])
     if rule.lanes > 1:
         order = ordering.spread_lanes(order, lane_of[order], rule.lanes)
-    if rule.bucketed:
-        order = ordering.bucket(order, lane_of[order], corpus.lengths, rule, seed, epoch)
-    return order
+    if rule.drop_last and len(order):  # before bucketing, or it would always be the longest that are dropped
+        order = ordering.without_short_step(order, corpus.lengths, rule)
+    if rule.bucketed and len(order):
+        return ordering.bucket(order, lane_of[order], corpus.lengths, rule, seed, epoch)
+    return order, ordering.cut_steps(corpus.lengths[order], rule)

@@ -1,18 +1,22 @@
 """The `batching` block."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from workflow_lib.core.settings import Frozen, Settings
+from workflow_lib.core.settings import Frozen, Settings, refuse
 
 Strategy = Literal["packed", "padded", "bucketed"]
+DEFAULT_BATCH = 32
 
 
 class StepRule(Frozen):
     """The part of the settings that decides which samples share a step."""
 
-    size: int
+    size: int = DEFAULT_BATCH
+    tokens: int | None = None
+    """In place of `size`."""
+    drop_last: bool = False
     lanes: int = 1
     bucketed: bool = False
 
@@ -20,10 +24,14 @@ class StepRule(Frozen):
 class BatchingSettings(Settings):
     strategy: Strategy = "packed"
     """`packed` has no padding. `bucketed` gives each step similar lengths, for models that cannot pack."""
-    global_batch_size: PositiveInt = 32
+    global_batch_size: PositiveInt = DEFAULT_BATCH
     """Samples in an optimizer step, over all ranks."""
+    global_batch_tokens: PositiveInt | None = None
+    """In place of that: a step takes samples for as long as their tokens, without padding, fit in this."""
+    drop_last: bool = False
+    """Leaves out each epoch's last step where it is short."""
     cutoff_len: int = Field(default=512, ge=8)
-    """The most tokens in a sample. Longer text is split into windows."""
+    """The most tokens in a sample. Longer text is split into windows, or where it cannot be, cut and counted."""
     micro_batch_size: PositiveInt | None = None
     """The most samples in one forward pass on one rank."""
     micro_batch_tokens: PositiveInt = 16_384
@@ -33,10 +41,24 @@ class BatchingSettings(Settings):
     workers: NonNegativeInt = 1
     """Processes per rank that prepare steps ahead. With 0, the rank does it itself."""
 
+    @model_validator(mode="after")
+    def _has_one_measure(self) -> Self:
+        if self.global_batch_tokens and self.global_batch_size != DEFAULT_BATCH:
+            refuse({("global_batch_tokens",): "give `global_batch_size` or `global_batch_tokens`, not both."})
+        if self.global_batch_tokens and self.global_batch_tokens < self.cutoff_len:
+            refuse({("global_batch_tokens",): f"is less than one sample may have (`cutoff_len: {self.cutoff_len}`)."})
+        return self
+
     @property
     def packed(self) -> bool:
         return self.strategy == "packed"
 
     @property
     def step_rule(self) -> StepRule:
-        return StepRule(size=self.global_batch_size, lanes=self.lanes, bucketed=self.strategy == "bucketed")
+        return StepRule(
+            size=self.global_batch_size,
+            tokens=self.global_batch_tokens,
+            drop_last=self.drop_last,
+            lanes=self.lanes,
+            bucketed=self.strategy == "bucketed",
+        )

@@ -7,7 +7,6 @@ import typer
 
 from workflow_lib.cli.common import AsJson, out, print_json
 from workflow_lib.cli.reading import Encoding, Format, GroupBy, Options, Scheme, TagColumn, WordColumn, dataset_settings
-from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import visible_files
 from workflow_lib.formats.entities import TagSettings
 from workflow_lib.formats.reading import validate_raw
@@ -37,8 +36,6 @@ def validate(
         return
     if path is None or tags is not None:
         raise typer.BadParameter("Give either a PATH or --tags.")
-    if not path.exists():
-        raise ShardlineError(f"There is no file or folder {path}.")
     if format is None and _holds_shards(path):
         report = validate_shards(path)
     else:

@@ -3,6 +3,7 @@
 import io
 import json
 import sys
+import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,6 +13,7 @@ import typer
 from workflow_lib.cli.common import ConfigFiles, out
 from workflow_lib.cli.reading import Encoding, dataset_settings
 from workflow_lib.config.loading import DEFAULT_CONFIG, load_config
+from workflow_lib.core.console import console
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.layout import Layout
 from workflow_lib.formats.text import decode_lines, read_lines
@@ -27,10 +29,11 @@ def predict(
     file: Annotated[Path | None, typer.Option(help="Read the lines of this file.", show_default=False)] = None,
     encoding: Encoding = None,
     device: Annotated[str, typer.Option(help="auto, cuda or cpu.")] = "auto",
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="For a reply or a continuation.")] = 256,
     configfile: ConfigFiles = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each text.")] = False,
 ) -> None:
-    """Run a trained model on plain text. Offsets count characters from 0, and the end is left out."""
+    """Run a trained model on plain text: entities, a label, a reply or a continuation, as its task has it."""
     if texts and file:
         raise typer.BadParameter("Give texts or --file, not both.")
     if device not in ("auto", "cuda", "cpu"):
@@ -41,11 +44,13 @@ def predict(
 
     from workflow_lib.training.text_inference import TextPredictor  # torch takes seconds to import
 
-    for answer in TextPredictor(folder, device=device, task=task)(lines):
+    for answer in (predictor := TextPredictor(folder, device=device, task=task, max_new_tokens=max_new_tokens))(lines):
         if as_json:
             print(json.dumps(answer, ensure_ascii=False))
         else:
             _print_answer(answer)
+    for what, count in predictor.counts.items():
+        console.print(f"Warning: {what}: {count:,}.", style="yellow")
 
 
 def _find_model(name: str, configfiles: list[Path]) -> tuple[Path, TaskSettings | None]:
@@ -73,5 +78,9 @@ def _lines(texts: list[str] | None, file: Path | None, encoding: str) -> Iterato
 
 def _print_answer(answer: dict[str, Any]) -> None:
     out.print(answer["text"], style="bold")
-    for entity in answer["entities"]:
+    if "label" in answer:
+        out.print("  {confidence:.2f}  {label}".format(**answer))
+    if "output" in answer:
+        out.print(textwrap.indent(answer["output"], "  "))
+    for entity in answer.get("entities", ()):
         out.print("  {start:>4} {end:>4}  {confidence:.2f}  {label}  {text}".format(**entity))

@@ -15,7 +15,9 @@ def _option(help: str, *names: str) -> Any:
     return typer.Option(*names, help=help, show_default=False)
 
 
-Format = Annotated[str | None, _option("conll, bmes, jsonl, brat or hf. By default, what the files look like.")]
+Format = Annotated[
+    str | None, _option("Such as conll, jsonl, csv, text or sharegpt. By default, what the files look like.")
+]
 Encoding = Annotated[str | None, _option("The text encoding, if not UTF-8.")]
 Scheme = Annotated[str | None, _option("The tag scheme. Detected by default.")]
 TagColumn = Annotated[int | None, _option("Counted from 1. Detected by default.")]

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from rich.text import Text
 
 from workflow_lib.cli.common import AsJson, ConfigFiles, out, print_json
 from workflow_lib.config.loading import load_config
@@ -16,6 +17,7 @@ from workflow_lib.training.attempts import TrialReport
 from workflow_lib.training.peek import peek_step
 from workflow_lib.training.store import Store
 
+TRAINED = "green"
 Run = Annotated[str, typer.Argument(help="A run of the config.")]
 
 
@@ -25,16 +27,26 @@ def peek(
     configfile: ConfigFiles = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show what the model is fed at one step, decoded from the very tokens that it trains on."""
+    """Show what the model is fed at one step, decoded from the very tokens that it trains on. Green is trained."""
     config = load_config(configfile or [])
     config.run(run)
     samples = peek_step(Store.of_run(Layout(Path(config.results)), run), step)
     if as_json:
-        print_json([sample._asdict() for sample in samples])
+        print_json([sample.to_json() for sample in samples])
         return
-    for sample in samples:
-        out.print(f"{sample.key}  {sample.source}", style="dim")
-        out.print(f"  fed:      {sample.text}\n  trained:  {sample.trained_text}")
+    for key, sources, (pieces, trained_text) in samples:
+        out.print(f"{key}  {', '.join(sources)}", style="bold")
+        out.print(Text.assemble("  fed:      ", *((_indented(text), TRAINED * trained) for text, trained in pieces)))
+        if not (out.color_system and not out.no_color and "".join(trained_text.split()) == _coloured(pieces)):
+            out.print(Text.assemble("  trained:  ", (_indented(trained_text), TRAINED)))
+
+
+def _indented(text: str) -> str:
+    return text.replace("\n", "\n" + " " * 12)
+
+
+def _coloured(pieces: list[tuple[str, bool]]) -> str:
+    return "".join("".join(text.split()) for text, trained in pieces if trained)
 
 
 def trial(

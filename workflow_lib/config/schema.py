@@ -2,15 +2,17 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
+from workflow_lib.batching.mixing import Blend, leaves
 from workflow_lib.batching.settings import BatchingSettings
 from workflow_lib.config.cluster import ClusterSettings, GpuResources
+from workflow_lib.config.groups import with_groups_filled_in
 from workflow_lib.core.digests import canonical_json
 from workflow_lib.core.errors import ShardlineError, suggest
 from workflow_lib.core.settings import Name, Settings, refuse
 from workflow_lib.formats.base import TRAIN, AnyDataset
-from workflow_lib.models.settings import ModelSettings, ModelSource
+from workflow_lib.models.settings import ModelSettings, ModelSource, TokenizerSource
 from workflow_lib.staging.settings import StagingSettings
 from workflow_lib.tasks.base import AnyTask
 from workflow_lib.training.engines.base import AnyEngine
@@ -23,34 +25,19 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-def _weighted(value: Any) -> Any:
-    names = _listed(value)
-    if not isinstance(names, list):
-        return value
-    if len(set(map(str, names))) < len(names):
-        raise ValueError("names a dataset twice. To see one more often, give weights: {a: 2, b: 1}")
-    return dict.fromkeys(map(str, names))
-
-
 class DataSettings(Settings):
-    datasets: Annotated[dict[str, PositiveFloat | None], BeforeValidator(_weighted), Field(min_length=1)]
-    """What to train on: a list, or `{name: weight}` for each dataset's share of the samples."""
+    datasets: Blend
+    """Datasets or groups to train on: a list, `{name: weight}`, or `{name: {weight or proportion, max_samples}}`."""
     evaluate_on: Annotated[list[str], BeforeValidator(_listed)] = Field(default_factory=list)
-    """Further datasets to score. Adding one does not retrain."""
-
-    @model_validator(mode="after")
-    def _weights_for_all_or_none(self) -> Self:
-        if len({weight is None for weight in self.datasets.values()}) > 1:
-            refuse({("datasets",): "give every dataset a weight, or none."})
-        return self
+    """Further datasets or groups to score. Adding one does not retrain."""
 
     @property
-    def weights(self) -> list[float] | None:
-        return [weight for weight in self.datasets.values() if weight is not None] or None
+    def names(self) -> list[str]:
+        return [name for name, _ in leaves(self.datasets)]
 
     @property
     def all_datasets(self) -> list[str]:
-        return list(dict.fromkeys([*self.datasets, *self.evaluate_on]))
+        return list(dict.fromkeys([*self.names, *self.evaluate_on]))
 
 
 class RunSettings(Settings):
@@ -78,6 +65,12 @@ class RunSettings(Settings):
             problems["checkpoint", "keep_best"] = "needs scores to rank by. Add a `validation` block to the run."
         if self.validation and not self.training.trains:
             problems["validation",] = "has no training to watch, with `max_steps: 0`. Remove it."
+        if self.training.lora and self.parallel.tensor_parallel_size > 1:
+            problems["parallel", "tensor_parallel_size"] = "cannot split LoRA's layers. Use FSDP2 or ZeRO-3 alone."
+        if self.training.lora and not self.model.pretrained:
+            problems["training", "lora"] = "would leave a model's random weights as they are. Remove it."
+        if self.model.chat_template and not self.task.chats:
+            problems["model", "chat_template"] = f"is not used by `kind: {self.task.kind}`. Remove it."
         metrics = [*self.task.metrics, "loss"]
         if self.validation and (metric := self.validation.metric) and metric not in metrics:
             problems["validation", "metric"] = f"'{metric}' is not measured by this task. {suggest(metric, metrics)}"
@@ -87,12 +80,12 @@ class RunSettings(Settings):
 
     @property
     def trained_on(self) -> list[str]:
-        return list(self.data.datasets) if self.training.trains else []
+        return self.data.names if self.training.trains else []
 
     def deciding_settings(self) -> str:
         """Two runs that agree on these have one identity."""
         batching = [self.batching.step_rule.model_dump(), self.batching.cutoff_len]
-        data = [list(self.data.datasets.items()), batching] if self.training.trains else None
+        data = [self.data.model_dump_json(include={"datasets"}), batching] if self.training.trains else None
         picks = ["validation"] if self.validation and self.validation.picks_the_model else []
         return canonical_json([self.model_dump(mode="json", include={"model", "task", "training", *picks}), data])
 
@@ -100,6 +93,8 @@ class RunSettings(Settings):
 class Config(Settings):
     datasets: dict[Name, AnyDataset]
     """The raw data, by name."""
+    groups: dict[Name, Blend] = Field(default_factory=dict)
+    """Mixtures with a name, each written as a run's `data.datasets`, where the name then stands for it."""
     runs: Annotated[dict[Name, RunSettings], BeforeValidator(lambda runs: runs or {})] = Field(default_factory=dict)
     """The trainings, by name. With none, the datasets are converted and validated."""
     results: str = Field(default="results", pattern=r"^[^{}]+$")
@@ -111,9 +106,19 @@ class Config(Settings):
     cluster: ClusterSettings = ClusterSettings()
     """By default, the content of `slurm/cluster.yaml`."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in_groups(cls, config: Any) -> Any:
+        return with_groups_filled_in(config)
+
     @model_validator(mode="after")
     def _check_runs(self) -> Self:
-        problems: Problems = {}
+        problems: Problems = {
+            ("groups", group): self._unknown(name)
+            for group, members in self.groups.items()
+            for name, _ in leaves(members)
+            if name not in self.datasets
+        }
         seen: dict[str, str] = {}
         for name, run in self.runs.items():
             problems |= {("runs", name, "data", key): why for key, why in self._data_problems(run).items()}
@@ -124,6 +129,8 @@ class Config(Settings):
             if gpus < ranks and {"cuda": True, "auto": gpus > 0, "cpu": False}[run.parallel.device]:
                 why = f"each of a node's {ranks} ranks needs a GPU, but `gpus_per_node` is {gpus}. Make them agree."
                 problems["runs", name, "parallel", "ranks_per_node"] = why
+            if self.base_run(name) and not run.model.pretrained:
+                problems["runs", name, "model", "pretrained"] = "would discard what that run learns. Remove this key."
             if self._starts_from_itself(name):
                 problems["runs", name, "model", "name"] = (
                     "leads back to this run. One of them needs a pretrained model."
@@ -140,15 +147,18 @@ class Config(Settings):
     def _data_problems(self, run: RunSettings) -> dict[str, str]:
         problems = {}
         for name in run.data.all_datasets:
-            key = "datasets" if name in run.data.datasets else "evaluate_on"
+            key = "datasets" if name in run.data.names else "evaluate_on"
             if name not in self.datasets:
-                problems[key] = f"there is no dataset '{name}'. {suggest(name, self.datasets)}"
+                problems[key] = self._unknown(name)
             elif name in run.trained_on:
                 if TRAIN not in self.datasets[name].sources:
                     problems[key] = f"'{name}' has no `train` split. Add one, or list it under `evaluate_on`."
             elif set(self.datasets[name].sources) == {TRAIN}:
                 problems[key] = f"'{name}' has nothing to score. Give it a split other than `train`."
         return problems
+
+    def _unknown(self, name: str) -> str:
+        return f"there is no dataset '{name}'. {suggest(name, [*self.datasets, *self.groups])}"
 
     def _starts_from_itself(self, run: str) -> bool:
         line = [run]
@@ -163,13 +173,17 @@ class Config(Settings):
 
     def weights_source(self, run: str) -> ModelSource:
         model = self.runs[run].model
-        return ModelSource(name=model.name, revision=model.revision, is_run=self.base_run(run) is not None)
+        is_run = self.base_run(run) is not None
+        return ModelSource(name=model.name, revision=model.revision, is_run=is_run, pretrained=model.pretrained)
 
-    def tokenizer_source(self, run: str) -> ModelSource:
+    def tokenizer_source(self, run: str) -> TokenizerSource:
         """A base run's own source, so that encoding need not wait for its training."""
-        if name := self.runs[run].model.tokenizer:
-            return ModelSource(name=name)
-        return self.tokenizer_source(base) if (base := self.base_run(run)) else self.weights_source(run)
+        model, base = self.runs[run].model, self.base_run(run)
+        if model.tokenizer:
+            source = TokenizerSource(name=model.tokenizer)
+        else:
+            source = self.tokenizer_source(base) if base else TokenizerSource(name=model.name, revision=model.revision)
+        return source.extended(model, self.runs[run].task.chats)
 
     def validated_on(self, run: str) -> list[tuple[str, str]]:
         """The datasets and splits that a run is scored on while it trains."""

@@ -15,7 +15,7 @@ from workflow_lib.core.layout import Layout
 from workflow_lib.core.plugins import import_plugins
 from workflow_lib.core.settings import Frozen, Stored
 from workflow_lib.formats.base import DatasetSettings
-from workflow_lib.formats.sources import Download
+from workflow_lib.formats.sources import HubSplit, Source
 from workflow_lib.models.files import model_files
 from workflow_lib.training.provenance import PROVENANCE
 
@@ -28,6 +28,8 @@ class RawInput(Frozen):
     name: str
     sha256: str
     is_download: bool = False
+    is_from_hub: bool = False
+    """Then `sha256` is of its settings, not of its content."""
 
     def path(self, layout: Layout) -> Path:
         return layout.download(self.sha256) if self.is_download else Path(self.name)
@@ -117,14 +119,17 @@ class Snapshot(Stored):
 
 
 def _resolve(
-    dataset: DatasetSettings, sources: list[str | Download], key: str, digests: DigestCache, problems: list[str]
+    dataset: DatasetSettings, sources: list[Source], key: str, digests: DigestCache, problems: list[str]
 ) -> list[RawInput]:
     inputs = []
     for source in sources:
-        if isinstance(source, Download):
-            inputs.append(RawInput(name=source.public_url, sha256=source.sha256, is_download=True))
+        if not isinstance(source, str):
+            from_hub = isinstance(source, HubSplit)
+            inputs.append(
+                RawInput(name=source.public_url, sha256=source.sha256, is_download=True, is_from_hub=from_hub)
+            )
             continue
-        path = Path(source).expanduser()
+        path = dataset.locate(source)
         try:
             if not path.exists():
                 raise ShardlineError(_missing(source, "file or folder"))

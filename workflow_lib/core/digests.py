@@ -48,7 +48,7 @@ def derive_seed(*parts: int | str) -> int:
 def digest_code(paths: Iterable[Path]) -> str:
     """Of Python files, or folders of them. Comments, docstrings and layout do not count."""
     files = [file for path in paths for file in (visible_files(path) if path.is_dir() else [path])]
-    return digest_value([_meaning(file) for file in files if file.suffix in (".py", ".html")])
+    return digest_value([_meaning(file) for file in files if file.suffix in (".py", ".html", ".jinja")])
 
 
 @cache

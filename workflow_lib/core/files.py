@@ -101,6 +101,13 @@ def link_file(source: Path, target: Path) -> None:
         copy_file(source, target)
 
 
+def symlink_file(source: Path, target: Path) -> None:
+    """For a file too large to copy, which may be another user's or on another filesystem."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    (fresh := partial_name(target)).symlink_to(source.resolve())
+    fresh.replace(target)
+
+
 def sync(path: Path) -> None:
     """Flushes a file, or a folder's entries, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)

@@ -13,6 +13,9 @@ class Layout:
     def download(self, sha256: str) -> Path:
         return self.root / "downloads" / sha256
 
+    def download_pin(self, sha256: str) -> Path:
+        return self.root / "downloads" / f"{sha256}.commit"
+
     def weights(self, source: str) -> Path:
         return self.root / "models" / source / "weights" / "receipt.json"
 
@@ -31,6 +34,9 @@ class Layout:
     def converted_part(self, dataset: str, split: str, part: int | str) -> Path:
         return self.shards(dataset, split) / "parts" / f"{part}.converted.json"
 
+    def rejected_part(self, dataset: str, split: str, part: int) -> Path:
+        return self.shards(dataset, split) / "parts" / f"{part}.rejects.jsonl"
+
     def validated_part(self, dataset: str, split: str, part: int | str) -> Path:
         return self.shards(dataset, split) / "parts" / f"{part}.validated.json"
 
@@ -39,6 +45,9 @@ class Layout:
 
     def validation(self, dataset: str) -> Path:
         return self.root / "datasets" / dataset / "validation.json"
+
+    def dropped(self, dataset: str) -> Path:
+        return self.root / "datasets" / dataset / "dropped.npy"
 
     def validation_stamp(self, dataset: str) -> Path:
         return self.root / "datasets" / dataset / ".valid"

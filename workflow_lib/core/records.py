@@ -1,124 +1,37 @@
 """What a raw file becomes: records that know their origin and no model."""
 
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import accumulate, pairwise
-from typing import Any, NamedTuple, Self
+from typing import Any, Generic
 
-from workflow_lib.core.words import find_words, infer_gaps
+from typing_extensions import TypeVar
 
+from workflow_lib.core import conversation, tagged  # noqa: F401 - importing them registers their contents
+from workflow_lib.core.content import CONTENTS, Content
 
-class Span(NamedTuple):
-    """An entity from `start` up to, not including, `end`. Counted in words, unless a name says characters."""
-
-    label: str
-    start: int
-    end: int
-
-    def overlaps(self, other: "Span") -> bool:
-        return self.start < other.end and other.start < self.end
-
-
-def in_order(spans: Iterable[Span]) -> list[Span]:
-    """By position, an outer span before those inside it."""
-    return sorted(spans, key=lambda span: (span.start, -span.end, span.label))
-
-
-def are_flat(spans: Iterable[Span]) -> bool:
-    return not any(left.overlaps(right) for left, right in pairwise(in_order(spans)))
-
-
-@dataclass(frozen=True)
-class TaggedText:
-    words: list[str]
-    spans: list[Span]
-    ill_formed: list[Span]
-    """Those of `spans` whose tags broke their scheme. Strict scoring leaves them out."""
-    gaps: list[str] | None = None
-    """The white space before each word, where the source was running text."""
-
-    @classmethod
-    def of_running_text(cls, text: str, character_spans: Iterable[Span] = (), cuts: Iterable[int] = ()) -> Self:
-        """The spans must start and end on something other than white space."""
-        spans = in_order(character_spans)
-        bounds = find_words(text, {*cuts, *(edge for span in spans for edge in (span.start, span.end))})
-        first = {start: number for number, (start, _) in enumerate(bounds)}
-        last = {end: number for number, (_, end) in enumerate(bounds)}
-        return cls(
-            words=[text[start:end] for start, end in bounds],
-            spans=[Span(label, first[start], last[end] + 1) for label, start, end in spans],
-            ill_formed=[],
-            gaps=[text[end:start] for (_, end), (start, _) in pairwise([(0, 0), *bounds])],
-        )
-
-    def to_json(self) -> dict[str, Any]:
-        fields = {"kind": "tagged_text", "words": self.words, "spans": self.spans, "ill_formed": self.ill_formed}
-        return fields if self.gaps is None else {**fields, "gaps": self.gaps}
-
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> Self:
-        spans, ill_formed = ([Span(*span) for span in fields[name]] for name in ("spans", "ill_formed"))
-        return cls(fields["words"], spans, ill_formed, fields.get("gaps"))
-
-    @cached_property
-    def spacing(self) -> list[str]:
-        return infer_gaps(self.words) if self.gaps is None else self.gaps
-
-    @cached_property
-    def text(self) -> str:
-        return "".join(gap + word for gap, word in zip(self.spacing, self.words, strict=True))
-
-    @cached_property
-    def _word_ends(self) -> list[int]:
-        return list(accumulate(len(gap) + len(word) for gap, word in zip(self.spacing, self.words, strict=True)))
-
-    def in_characters(self, span: Span) -> Span:
-        return Span(
-            span.label, self._word_ends[span.start] - len(self.words[span.start]), self._word_ends[span.end - 1]
-        )
-
-    def surface(self, span: Span) -> str:
-        _, start, end = self.in_characters(span)
-        return self.text[start:end]
-
-    @property
-    def labels(self) -> list[str]:
-        return [span.label for span in self.spans]
-
-    def counts(self) -> dict[str, int]:
-        return {"tokens": len(self.words), "entities": len(self.spans)}
-
-    def problems(self) -> Iterator[str]:
-        if not self.words or not all(isinstance(word, str) and word for word in self.words):
-            yield "has no words, or an empty one"
-        if self.gaps is not None and len(self.gaps) != len(self.words):
-            yield f"has {len(self.gaps)} gaps for its {len(self.words)} words"
-        for span in self.spans:
-            if not 0 <= span.start < span.end <= len(self.words):
-                yield f"has the span {list(span)} outside its {len(self.words)} words"
+Held = TypeVar("Held", bound=Content, default=Any, covariant=True)
 
 
 @dataclass(frozen=True, slots=True)
-class Record:
+class Record(Generic[Held]):
     number: int
     """Its position in the split."""
     file: int
     """Which of the split's raw files it is from. Names stay in the manifest, so shards hold no path."""
     line: int
-    content: TaggedText
+    content: Held
     document: str | None = None
     group: str | None = None
     """Its value of the dataset's `group_by`."""
 
     def to_json(self) -> dict[str, Any]:
         ids = {name: value for name, value in (("document", self.document), ("group", self.group)) if value is not None}
-        return {**self.content.to_json(), **ids, "source": {"file": self.file, "line": self.line}}
+        source = {"file": self.file, "line": self.line}
+        return {"kind": self.content.kind, **self.content.to_json(), **ids, "source": source}
 
-    @classmethod
-    def from_json(cls, key: str, fields: dict[str, Any]) -> Self:
-        source, content = fields["source"], TaggedText.from_json(fields)
-        return cls(int(key), source["file"], source["line"], content, fields.get("document"), fields.get("group"))
+    @staticmethod
+    def from_json(key: str, fields: dict[str, Any]) -> "Record":
+        source, content = fields["source"], CONTENTS[fields["kind"]].from_json(fields)
+        return Record(int(key), source["file"], source["line"], content, fields.get("document"), fields.get("group"))
 
 
 def record_key(number: int) -> str:

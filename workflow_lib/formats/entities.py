@@ -3,33 +3,22 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Literal, NamedTuple
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field
 
 from workflow_lib.core.errors import suggest
 from workflow_lib.core.findings import Findings
-from workflow_lib.core.records import Span, TaggedText
+from workflow_lib.core.tagged import Span, TaggedText
 from workflow_lib.core.words import find_words
-from workflow_lib.formats.base import DatasetSettings
+from workflow_lib.formats.base import TextFileSettings
 from workflow_lib.tagging.schemes import OUTSIDE, PREFIXES, Scheme, SchemeName, is_tag, scheme_name
 from workflow_lib.tagging.spans import tag_problem, tagged_text
 
 SENTENCES_FOR_DETECTION = 5_000
 
 
-class EntitySettings(DatasetSettings):
-    encoding: str = "utf-8"
-    """Of text files that have no byte-order mark."""
+class EntitySettings(TextFileSettings):
     ill_formed: Literal["repair", "fail"] = "repair"
     """For gold such as `I-X` after `O`, or a span that ends in a space: repair it, warn and count, or stop."""
-
-    @field_validator("encoding")
-    @classmethod
-    def _is_text_encoding(cls, encoding: str) -> str:
-        try:
-            "".encode(encoding)
-        except LookupError:
-            raise ValueError(f"'{encoding}' is not a text encoding. Try utf-8, cp1252 or gb18030") from None
-        return encoding
 
 
 class TagSettings(EntitySettings):

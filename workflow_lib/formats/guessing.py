@@ -1,32 +1,55 @@
 """Which format a file or folder has, for commands that are given one outside any config."""
 
-import codecs
 import re
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 from workflow_lib.core.files import visible_files
+from workflow_lib.formats.text import UnreadableFile, decode_pieces, plain_suffix
+from workflow_lib.tagging.schemes import is_tag
 
 _BY_SUFFIX = {
     ".ann": "brat",
+    ".idx": "megatron",
+    ".npy": "mmap",
     ".arrow": "hf",
     ".parquet": "hf",
     ".bmes": "bmes",
     ".conll": "conll",
     ".jsonl": "jsonl",
     ".json": "jsonl",
+    ".csv": "csv",
 }
 """In a folder the first that occurs wins, since other formats come with JSON files about them."""
-_JSON_RECORD = re.compile(rb'[\s\[]*(\{\s*"[^"\n]*"\s*:|\["[^\n]*",\s*\{)')
+_JSON_RECORD = re.compile(r'[\s\[]*(\{\s*"[^"\n]*"\s*:|\["[^\n]*",\s*\{)')
+_DICT_RECORD = re.compile(r"\s*\{\s*'[^'\n]*'\s*:")
+_WORDS_IN_PROSE = 6
 
 
 def guess_format(path: Path) -> str:
     files = visible_files(path) if path.is_dir() else [path]
-    suffixes = {file.suffix.lower() for file in files}
+    indexes = (Path(f"{str(path).removesuffix('.bin')}{suffix}") for suffix in (".idx", ".npy"))
+    suffixes = set(map(plain_suffix, [*files, *filter(Path.is_file, indexes)]))
     if known := next((format for suffix, format in _BY_SUFFIX.items() if suffix in suffixes), None):
         return known
     if not files or not files[0].is_file():
         return "conll"
     if files[0].suffix == ".txt" and files[0].with_suffix(".ann").is_file():
         return "brat"
-    with files[0].open("rb") as file:
-        return "jsonl" if _JSON_RECORD.match(file.read(4096).removeprefix(codecs.BOM_UTF8)) else "conll"
+    return _by_content(files[0])
+
+
+def _by_content(path: Path) -> str:
+    lines: list[str] = []
+    with path.open("rb") as file, suppress(UnreadableFile):
+        lines += (piece for _, piece in islice(decode_pieces(file, "", "utf-8", 4096), 50))
+    if _JSON_RECORD.match("".join(lines)):
+        return "jsonl"
+    if _DICT_RECORD.match("".join(lines)):
+        return "dict_lines"
+    rows = [line.split() for line in lines if line.strip() and not line.startswith("#")]
+    has_tags = 2 * sum(any(map(is_tag, row[1:])) for row in rows) > len(rows)
+    if not has_tags and plain_suffix(path) == ".tsv" and rows and any(len(row) > len(rows[0]) + 1 for row in rows):
+        return "tsv"
+    return "text" if not has_tags and any(len(row) >= _WORDS_IN_PROSE for row in rows) else "conll"

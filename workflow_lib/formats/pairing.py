@@ -7,11 +7,13 @@ from typing import NamedTuple, Self
 
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.findings import Findings
-from workflow_lib.core.records import Record, Span, TaggedText
+from workflow_lib.core.records import Record
+from workflow_lib.core.tagged import Span, TaggedText
 from workflow_lib.formats.base import DatasetSettings
 from workflow_lib.formats.conll import ConllSettings
 from workflow_lib.formats.entities import TagSettings
 from workflow_lib.formats.reading import open_files
+from workflow_lib.formats.rows import RowSettings
 from workflow_lib.scoring.entities import Pair
 from workflow_lib.shards.manifest import MANIFEST, Manifest
 from workflow_lib.shards.tars import read_split
@@ -33,6 +35,8 @@ class ReadFile(NamedTuple):
     def checked(self, advice: str = "") -> Self:
         if errors := self.findings.of("error"):
             raise ShardlineError("\n".join([*map(str, errors), *filter(None, [advice])]))
+        if self.records and not isinstance(held := self.records[0].content, TaggedText):
+            raise ShardlineError(f"{self.path} holds {held.noun}, not entities. If it does, give its --format.")
         return self
 
 
@@ -41,6 +45,8 @@ def read_file(path: Path, settings: DatasetSettings) -> ReadFile:
     if (path / MANIFEST).is_file():
         names = [source.name for source in Manifest.read(path / MANIFEST).sources]
         return ReadFile(path, list(read_split(path)), names, [], Findings(), set())
+    if isinstance(settings, RowSettings):
+        settings = settings.model_copy(update={"holds": "entities"})
     reader, names = open_files(settings, path)
     records = list(reader.records())
     by_line = isinstance(settings, ConllSettings)

@@ -1,5 +1,6 @@
 """Raw files to records, for any format."""
 
+import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -13,16 +14,24 @@ from workflow_lib.formats.base import DOCUMENT, EMPTY, DatasetSettings, Entry, R
 from workflow_lib.formats.division import split_for
 from workflow_lib.formats.text import UnreadableFile
 from workflow_lib.shards.census import Census, SplitCensus
-from workflow_lib.shards.validation import ValidationReport
+from workflow_lib.shards.validation import REJECTED, ValidationReport
 from workflow_lib.tagging.schemes import Scheme
 
 
 class SplitReader:
     """Reads a split's files in order, and gathers findings and notes as it goes."""
 
-    def __init__(self, settings: DatasetSettings, files: Sequence[tuple[Path, str]], split: str | None = None) -> None:
+    def __init__(
+        self,
+        settings: DatasetSettings,
+        files: Sequence[tuple[Path, str]],
+        split: str | None = None,
+        keep_reject: Callable[[bytes], object] = lambda line: None,
+    ) -> None:
         self._readers = {file: reader for file, named in enumerate(files) if (reader := settings.reader(*named))}
         self._group_by = settings.group_by
+        self._skips = settings.on_error == "skip"
+        self._keep_reject = keep_reject
         self._split = split
         self._shares = settings.divide if split in (settings.divide or ()) else None
         self._described: dict[str, list[Reader[Any]]] = {}
@@ -34,16 +43,13 @@ class SplitReader:
         for file, reader in self._readers.items():
             try:
                 for entry in self._entries(reader):
-                    if self._shares:  # only its content says whose it is, so its findings must wait
+                    if self._shares or wanted(number):  # in a generated split, only its content says whose it is
                         record = self._record(number, file, entry, findings := Findings())
                         if not self._is_mine(record):
                             continue
                         if wanted(number):
-                            self.findings.add_all(findings)
-                    else:
-                        record = self._record(number, file, entry, self.findings) if wanted(number) else None
-                    if record and wanted(number):
-                        yield record
+                            self._note(findings, reader, entry)
+                            yield from [record] if record else []
                     number += 1
             except UnreadableFile as error:
                 if reports_files:
@@ -76,14 +82,14 @@ class SplitReader:
         elif not reader.counts[EMPTY]:
             raise UnreadableFile(reader.name, "holds no records. Fill it, or take it out of the config.")
         yield from entries
-        self._described.setdefault(reader.describe(), []).append(reader)
+        self._described.setdefault(reader.describe() if first else "no records", []).append(reader)
 
     def _record(self, number: int, file: int, entry: Entry[Any], findings: Findings) -> Record | None:
         reader = self._readers[file]
         if not (parsed := reader.parse(entry, findings)):
             return None
         facts = dict(_flattened(parsed.facts)) if self._group_by else {}
-        group = _as_id(facts.get(self._group_by or ""))
+        group = _as_id(facts.get(self._group_by or "", facts.get(str(self._group_by).lower())))
         if self._group_by and group is None:
             known = [name for name, value in facts.items() if _as_id(value)]
             message = f"has no `{self._group_by}`, which `group_by` names. {suggest(self._group_by, known)}"
@@ -91,11 +97,19 @@ class SplitReader:
             return None
         return Record(number, file, entry.line, parsed.content, _as_id(parsed.facts.get(DOCUMENT)), group)
 
+    def _note(self, findings: Findings, reader: Reader[Any], entry: Entry[Any]) -> None:
+        if self._skips and (errors := findings.of("error")):
+            self.findings.warn(REJECTED, errors[0].place, f"{errors[0].message} It is left out.")
+            reject = {"file": reader.name, "line": entry.line, "error": errors[0].message}
+            self._keep_reject(f"{json.dumps(reject | {'record': reader.as_found(entry)}, default=str)}\n".encode())
+        elif findings.listed:
+            self.findings.add_all(findings)
+
     def _is_mine(self, record: Record | None) -> bool:
         """Of generated splits, the first answers for whatever is no record."""
         if not self._shares:
             return True
-        owner = split_for(record.group or record.content.text, self._shares) if record else next(iter(self._shares))
+        owner = split_for(record.group or record.content.given, self._shares) if record else next(iter(self._shares))
         return owner == self._split
 
 
@@ -115,7 +129,7 @@ def _flattened(facts: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
 
 def open_files(settings: DatasetSettings, source: Path) -> tuple[SplitReader, list[str]]:
     """For a file or folder outside any config: its reader, and the names that a record's `file` counts in."""
-    if not source.exists():
+    if not (source := settings.locate(str(source))).exists():
         raise ShardlineError(f"There is no file or folder {source}.")
     if not (files := settings.files_of(source)):
         raise ShardlineError(f"{source} holds no {settings.format} files.")
@@ -125,4 +139,5 @@ def open_files(settings: DatasetSettings, source: Path) -> tuple[SplitReader, li
 def validate_raw(settings: DatasetSettings, source: Path) -> ValidationReport:
     reader, names = open_files(settings, source)
     census, fingerprints = Census.take(reader.records(), Findings())
-    return ValidationReport.of({"all": SplitCensus(census, fingerprints, names)}, [reader.findings], reader.notes)
+    splits = {"all": SplitCensus(census, fingerprints, names)}
+    return ValidationReport.of(splits, [reader.findings], reader.notes, settings.checks)

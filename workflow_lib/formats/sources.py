@@ -5,6 +5,7 @@ from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, Field, SerializationInfo, StringConstraints, field_serializer
 
+from workflow_lib.core.digests import digest_value
 from workflow_lib.core.settings import Settings
 
 SPLIT_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_-]*"
@@ -28,18 +29,36 @@ class Download(Settings):
         return self.public_url if info.context and info.context.get("public") else url
 
 
+class HubSplit(Settings):
+    """A split of a Hugging Face dataset. The commit that the first fetch finds stays pinned."""
+
+    hub: str
+    split: str
+    config: str | None = None
+    revision: str | None = None
+
+    @property
+    def public_url(self) -> str:
+        return "/".join(filter(None, ["hf://datasets", self.hub, self.config, self.split]))
+
+    @property
+    def sha256(self) -> str:
+        """Of these settings, since the content is not known before it is fetched."""
+        return digest_value(self.model_dump())
+
+
 def _source(value: Any) -> Any:
     """Validated by its shape, so that a mistake gives one error and not one for each alternative."""
     if isinstance(value, dict):
-        return Download.model_validate(value)
-    if isinstance(value, Download):
+        return (HubSplit if "hub" in value else Download).model_validate(value)
+    if isinstance(value, Download | HubSplit):
         return value
     if not isinstance(value, str) or not value or "://" in value:
-        raise ValueError("give a file, a folder, or {url: ..., sha256: ...}")
+        raise ValueError("give a file, a folder, or {url: ..., sha256: ...}, or {hub: ..., split: ...}")
     return value
 
 
-Source = Annotated[str | Download, BeforeValidator(_source)]
+Source = Annotated[str | Download | HubSplit, BeforeValidator(_source)]
 Sources = Annotated[
     list[Source],
     BeforeValidator(lambda value: value if isinstance(value, list) else [value]),

@@ -1,14 +1,20 @@
-"""Lines of a text file, as editors and spreadsheets on any system save them."""
+"""Lines of a text file, as editors and spreadsheets on any system save them, compressed or not."""
 
 import codecs
+import gzip
 import io
 import re
+import zlib
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
+
+import zstandard
 
 from workflow_lib.core.errors import ShardlineError
 
+COMPRESSED_SUFFIXES = (".gz", ".zst", ".zstd")
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -16,7 +22,13 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-_ARCHIVES = {b"\x1f\x8b": "gzip", b"PK\x03\x04": "zip or spreadsheet", b"\x28\xb5\x2f\xfd": "zstd"}
+_GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
+_OTHER_FILES = {
+    b"PK\x03\x04": "a zip file or a spreadsheet. Unpack it, or save it as CSV",
+    b"\xfd7zXZ": "an xz file. Unpack it, or use gzip or zstd",
+    b"BZh91AY": "a bzip2 file. Unpack it, or use gzip or zstd",
+    b"PAR1\x15": "a Parquet file. Set `format: parquet`",
+}
 _SAMPLED_BYTES = 1 << 16
 _UNDECODED = re.compile("[\x00\udc80-\udcff]")
 
@@ -28,34 +40,86 @@ class UnreadableFile(ShardlineError):
         self.message = message
 
 
+def plain_suffix(name: str | Path) -> str:
+    """That of `a.jsonl.gz` is `.jsonl`."""
+    return next((s for s in reversed(Path(str(name).lower()).suffixes) if s not in COMPRESSED_SUFFIXES), "")
+
+
 def read_lines(path: Path, name: str, encoding: str) -> Iterator[tuple[int, str]]:
     with path.open("rb") as file:
         yield from decode_lines(file, name, encoding)
 
 
 def decode_lines(file: BinaryIO, name: str, encoding: str) -> Iterator[tuple[int, str]]:
-    """Numbered from 1, without line ends. A byte-order mark overrules `encoding`."""
-    start = file.read(_SAMPLED_BYTES)
-    file.seek(0)
-    for magic, kind in _ARCHIVES.items():
-        if start.startswith(magic):
-            raise UnreadableFile(name, f"is a {kind} file. Unpack it, or save it as plain text.")
-    encoding = next((marked for mark, marked in _MARKS.items() if start.startswith(mark)), encoding)
-    if not codecs.lookup(encoding).name.startswith("utf") and _is_surely_utf8(start):
-        raise UnreadableFile(name, f"is UTF-8, but `encoding` is {encoding}. Save all its dataset's files as UTF-8.")
-    advice = f"is not {encoding} text. Save the file as UTF-8, or set `encoding` (such as cp1252 or gb18030)."
-    number = 0
+    """Numbered from 1, without line ends."""
+    return ((number, line.rstrip("\r\n")) for number, line in decode_pieces(file, name, encoding))
+
+
+def decode_pieces(file: BinaryIO, name: str, encoding: str, limit: int = -1) -> Iterator[tuple[int, str]]:
+    """Lines with their ends, in pieces where they exceed `limit`. A byte-order mark overrules `encoding`."""
+    number, starts_line = 1, True
     try:
-        with io.TextIOWrapper(file, encoding, errors="surrogateescape", newline="") as lines:
-            for number, line in enumerate(_without_doubled_returns(lines), start=1):
-                if _UNDECODED.search(line):
+        encoding = _encoding_of(_unpacked(file).read(_SAMPLED_BYTES), name, encoding)
+        advice = f"is not {encoding} text. Save the file as UTF-8, or set `encoding` (such as cp1252 or gb18030)."
+        with io.TextIOWrapper(_unpacked(file), encoding, errors="surrogateescape", newline="") as text:
+            for piece in _without_doubled_returns(iter(partial(text.readline, limit), "")):
+                if _UNDECODED.search(piece):
                     raise UnreadableFile(f"{name}:{number}", advice)
                 # Files joined with `cat` have marks in the middle too. A lone one is a word.
-                if line[0] == "\ufeff" and (number == 1 or line[1:2] not in (" ", "\t")):
-                    line = line[1:]
-                yield number, line.rstrip("\r\n")
+                is_marked = starts_line and piece[0] == "\ufeff" and (number == 1 or piece[1:2] not in (" ", "\t"))
+                yield number, piece[is_marked:]
+                number += (starts_line := piece[-1] in "\r\n")
     except UnicodeError as error:
-        raise UnreadableFile(f"{name}:{number + 1}", advice) from error
+        raise UnreadableFile(f"{name}:{number}", advice) from error
+    except (EOFError, gzip.BadGzipFile, zlib.error, zstandard.ZstdError) as error:
+        message = f"is compressed, and cut short or damaged here ({error}). Copy or download it again."
+        raise UnreadableFile(f"{name}:{number}", message) from error
+
+
+def _unpacked(file: BinaryIO) -> Any:
+    """From the file's start."""
+    file.seek(0)
+    magic = file.read(4)
+    file.seek(0)
+    if magic.startswith(_GZIP):
+        return gzip.GzipFile(fileobj=file)
+    return io.BufferedReader(_ZstdFile(file)) if magic == _ZSTD else file
+
+
+class _ZstdFile(io.RawIOBase):
+    """zstandard's own stream reader takes a cut file for a whole one."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._pieces, self._pending = self._unpack(file), memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._pending = self._pending or memoryview(next(filter(None, self._pieces), b""))
+        size = min(len(buffer), len(self._pending))
+        buffer[:size], self._pending = self._pending[:size], self._pending[size:]
+        return size
+
+    @staticmethod
+    def _unpack(file: BinaryIO) -> Iterator[bytes]:
+        frame, unread = None, b""
+        while packed := unread or file.read(1 << 12):
+            frame = frame or zstandard.ZstdDecompressor(max_window_size=2**31).decompressobj()
+            yield frame.decompress(packed)
+            frame, unread = (None, frame.unused_data) if frame.eof else (frame, b"")
+        if frame:
+            raise EOFError("it ends inside a frame")
+
+
+def _encoding_of(start: bytes, name: str, configured: str) -> str:
+    for magic, kind in _OTHER_FILES.items():
+        if start.startswith(magic):
+            raise UnreadableFile(name, f"is {kind}.")
+    encoding = next((marked for mark, marked in _MARKS.items() if start.startswith(mark)), configured)
+    if not codecs.lookup(encoding).name.startswith("utf") and _is_surely_utf8(start):
+        raise UnreadableFile(name, f"is UTF-8, but `encoding` is {encoding}. Save all its dataset's files as UTF-8.")
+    return encoding
 
 
 def _without_doubled_returns(lines: Iterator[str]) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """Attention over a packed row, in which no sample sees another."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch.nn import functional
 from transformers import AttentionInterface
 
 from workflow_lib.models.dropout import dropout as fast_dropout
+from workflow_lib.shards.cache import Array
 
 PACKED_ATTENTION = "shardline_packed"
 SHORTEST_IN_GROUP = 0.75
@@ -27,15 +28,16 @@ class Group:
 class PackedRow:
     """Samples of similar length attend in one padded call, so memory is linear in the row's length."""
 
-    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
+    def __init__(self, lengths: Sequence[int], device: torch.device, like: "PackedRow | None" = None) -> None:
+        """A decoder's row is grouped `like` its encoder's, so that each sample can attend to its source."""
         sizes = np.array(lengths)
         starts = np.cumsum(sizes) - sizes
+        self.longest = int(sizes.max())
         self.groups: list[Group] = []
+        self._members: list[Array] = like._members if like else list(_similar(sizes))
         slots, real = [], []
-        waiting = np.argsort(-sizes, kind="stable")
-        while len(waiting):
-            width = int(sizes[waiting[0]])
-            members, waiting = np.split(waiting, [(sizes[waiting] >= SHORTEST_IN_GROUP * width).sum()])
+        for members in self._members:
+            width = int(sizes[members].max())
             is_real = np.arange(width) < sizes[members, None]
             slots.append((starts[members, None] + np.arange(width) * is_real).ravel())
             real.append(is_real.ravel())
@@ -60,6 +62,13 @@ class PackedRow:
         return padded.index_select(0, self._slot_of_token)[None]
 
 
+def _similar(sizes: Array) -> Iterator[Array]:
+    waiting = np.argsort(-sizes, kind="stable")
+    while len(waiting):
+        members, waiting = np.split(waiting, [(sizes[waiting] >= SHORTEST_IN_GROUP * sizes[waiting[0]]).sum()])
+        yield members
+
+
 def packed_attention(
     module: nn.Module,
     query: Tensor,
@@ -68,27 +77,36 @@ def packed_attention(
     attention_mask: Tensor | None,
     *,
     packed_row: PackedRow,
+    decoder_row: PackedRow | None = None,
+    position_bias: Tensor | None = None,
     dropout: float = 0.0,
     scaling: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     causal = bool(getattr(module, "is_causal", False))
+    asking = decoder_row if decoder_row and getattr(module, "is_decoder", False) else packed_row
+    asked = asking if causal else packed_row
     attend = (
         _attend_with_fast_dropout if dropout and query.device.type == "cpu" else functional.scaled_dot_product_attention
     )
-    parts = [
-        attend(
-            *states,
-            # Padding comes last, so causal attention never reaches it.
-            attn_mask=None if causal else group.is_real,
-            is_causal=causal,
-            dropout_p=dropout,
-            scale=scaling,
-            enable_gqa=query.shape[1] != key.shape[1],
-        )
-        for group, *states in zip(packed_row.groups, *map(packed_row.spread, (query, key, value)), strict=True)
-    ]
-    return packed_row.join(parts), None
+    parts = []
+    for group, *states in zip(asked.groups, asking.spread(query), asked.spread(key), asked.spread(value), strict=True):
+        mask = None if causal else group.is_real  # padding comes last, so causal attention never reaches it
+        if position_bias is not None and asking is asked:
+            bias = position_bias[..., : group.width, : group.width]
+            visible = torch.ones_like(bias[0, 0], dtype=torch.bool).tril() if causal else mask
+            mask = bias if visible is None else torch.where(visible, bias, -torch.inf)
+        options = {"is_causal": causal and mask is None, "enable_gqa": query.shape[1] != key.shape[1]}
+        parts.append(attend(*states, attn_mask=mask, dropout_p=dropout, scale=scaling, **options))
+    return asking.join(parts), None
+
+
+def bound_position_bias(module: Any, arguments: Any, keywords: dict[str, Any]) -> None:
+    """Before T5's attention, which would compute a bias for the whole row's square. The longest sample's will do."""
+    if "packed_row" in keywords and keywords.get("position_bias") is None:
+        longest = keywords["decoder_row" if module.is_decoder else "packed_row"].longest
+        has_own = module.has_relative_attention_bias
+        keywords["position_bias"] = module.compute_bias(longest, longest) if has_own else torch.zeros(())
 
 
 def _attend_with_fast_dropout(
@@ -108,7 +126,7 @@ def _attend_with_fast_dropout(
     scores = (query * (scale or query.shape[-1] ** -0.5)) @ key.mT
     visible = torch.ones(scores.shape[-2:], dtype=torch.bool).tril() if is_causal else attn_mask
     if visible is not None:
-        scores += torch.where(visible, 0.0, -torch.inf)
+        scores += visible if visible.is_floating_point() else torch.where(visible, 0.0, -torch.inf)
     return fast_dropout(scores.softmax(-1), dropout_p) @ value
 
 

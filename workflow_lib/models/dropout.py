@@ -24,6 +24,14 @@ class Dropout(nn.Dropout):
         return dropout(input, self.p) if self.training else input
 
 
+def turn_dropout_off(model: nn.Module) -> None:
+    """Also in training mode. Attention layers keep their rate as a bare number."""
+    for module in model.modules():
+        for name in ("p",) if isinstance(module, nn.Dropout) else ("attention_dropout", "dropout"):
+            if isinstance(getattr(module, name, None), float):
+                setattr(module, name, 0.0)
+
+
 def use_fast_dropout(model: nn.Module) -> None:
     for parent in list(model.modules()):
         for name, child in parent.named_children():

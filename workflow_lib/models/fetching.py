@@ -2,8 +2,9 @@
 
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +15,23 @@ from transformers import AutoConfig, AutoTokenizer
 from workflow_lib.core.digests import digest_folder
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import atomic_folder, copy_file, link_file, write_text
-from workflow_lib.models.files import TOKENIZER_FILES, WEIGHT_FILES, model_files
-from workflow_lib.models.settings import RECEIPT, ModelSource, TokenizerReceipt, WeightsReceipt
+from workflow_lib.models.files import CONFIG_FILES, TOKENIZER_FILES, WEIGHT_FILES, model_files
+from workflow_lib.models.settings import RECEIPT, ModelSource, TokenizerReceipt, TokenizerSource, WeightsReceipt
+from workflow_lib.models.tokenizer import named_tokens, special_tokens
 
 UNLIMITED_LENGTH = 10**9
 
 
 def fetch_weights(source: ModelSource, target: Path, pin: Path, trained: tuple[Path, str] | None) -> WeightsReceipt:
     """`trained` is the folder and identity of the model, where the source is a run."""
-    origin, commit = (trained[0], None) if trained else _locate(source, WEIGHT_FILES, pin)
-    files = model_files(origin, WEIGHT_FILES)
-    if not any(path.suffix == ".safetensors" for path in files):
+    wanted = WEIGHT_FILES if source.pretrained else CONFIG_FILES
+    origin, commit = (trained[0], None) if trained else _locate(source, wanted, pin)
+    files = model_files(origin, wanted)
+    if source.pretrained and not any(path.suffix == ".safetensors" for path in files):
         raise ShardlineError(
             f"The model '{source.name}' has no model.safetensors, and pickled weights are not loaded. "
-            "Load it with transformers, `save_pretrained` it to a folder, and name that folder."
+            "Load it with transformers, `save_pretrained` it to a folder, and name that folder. "
+            "To start from random weights, set `pretrained: false`."
         )
     with atomic_folder(target) as folder:
         for path in files:
@@ -43,18 +47,26 @@ def fetch_weights(source: ModelSource, target: Path, pin: Path, trained: tuple[P
     return receipt
 
 
-def fetch_tokenizer(source: ModelSource, target: Path, pin: Path) -> TokenizerReceipt:
-    """Saved as `tokenizer.json` whatever form it came in, so that `encode` needs no transformers."""
+def fetch_tokenizer(
+    source: TokenizerSource, target: Path, pin: Path, prepare_for_chat: Callable[[Any, str], list[str]]
+) -> TokenizerReceipt:
+    """Saved as `tokenizer.json` whatever form it came in, with the run's added tokens and chat template."""
     origin, commit = _locate(source, TOKENIZER_FILES, pin)
     tokenizer = load_tokenizer(origin, source.name)
+    own, stops = len(tokenizer), []
+    for extension in source.extensions:
+        tokenizer.add_tokens(list(extension.added_tokens))
+        tokenizer.add_tokens(list(extension.special_tokens), special_tokens=True)
+        if extension.chat_template:
+            stops = prepare_for_chat(tokenizer, extension.chat_template)
     with atomic_folder(target) as folder:
         tokenizer.save_pretrained(folder)
-        receipt = describe_tokenizer(tokenizer, name=source.name, commit=commit, files=digest_folder(folder))
-        receipt.write(folder / RECEIPT)
+        facts = {"commit": commit, "files": digest_folder(folder), "added": len(tokenizer) - own}
+        (receipt := describe_tokenizer(tokenizer, stops, source.name, **facts)).write(folder / RECEIPT)
     return receipt
 
 
-def load_tokenizer(folder: Path, name: str) -> Any:
+def load_tokenizer(folder: Path | str, name: str) -> Any:
     with _explained(f"The tokenizer of '{name}'"):
         tokenizer = AutoTokenizer.from_pretrained(folder)
     if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.all_special_ids):
@@ -62,14 +74,25 @@ def load_tokenizer(folder: Path, name: str) -> Any:
     return tokenizer
 
 
-def describe_tokenizer(tokenizer: Any, **origin: Any) -> TokenizerReceipt:
+def describe_tokenizer(tokenizer: Any, stops: list[str], name: str, **origin: Any) -> TokenizerReceipt:
+    """`stops` end a reply, where it is prepared for chat."""
+    backend = tokenizer.backend_tokenizer
     unknown_id = next(token for token in (tokenizer.unk_token_id, tokenizer.eos_token_id, 0) if token is not None)
+    sentinels = (backend.token_to_id(f"<extra_id_{number}>") for number in count())
     return TokenizerReceipt(
+        name=name,
         vocabulary=len(tokenizer),
         pad_id=unknown_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
         unknown_id=unknown_id,
+        eos_id=tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id,
+        mask_id=tokenizer.mask_token_id,
+        special_ids=sorted(special_tokens(backend)),
+        sentinel_ids=list(takewhile(lambda token: token is not None, sentinels)),
+        stop_ids=list(map(backend.token_to_id, stops)),
+        named_tokens=named_tokens(tokenizer),
+        chat_template=tokenizer.chat_template if stops else None,
         max_length=tokenizer.model_max_length if tokenizer.model_max_length < UNLIMITED_LENGTH else None,
-        **origin,
+        **{"commit": None, "files": {}} | origin,
     )
 
 

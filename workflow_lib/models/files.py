@@ -8,8 +8,9 @@ from workflow_lib.core.errors import ShardlineError, suggest
 from workflow_lib.core.files import children
 from workflow_lib.models.settings import ModelSettings, TokenizerReceipt, WeightsReceipt
 
+CONFIG_FILES = ["config.json", "generation_config.json"]
 WEIGHT_FILES = [
-    "config.json",
+    *CONFIG_FILES,
     "model.safetensors",
     "model-*-of-*.safetensors",
     "model.safetensors.index.json",
@@ -48,7 +49,7 @@ def check_fit(model: ModelSettings, weights: WeightsReceipt, tokenizer: Tokenize
                 f"model.overrides.{key} is not a key of {model.name}'s config. {suggest(key, weights.config)}"
             )
     config = weights.config | model.overrides
-    if tokenizer.vocabulary > config.get("vocab_size", tokenizer.vocabulary):
+    if model.pretrained and tokenizer.vocabulary - tokenizer.added > config.get("vocab_size", tokenizer.vocabulary):
         raise ShardlineError(
             f"The tokenizer of {tokenizer.name} has {tokenizer.vocabulary:,} tokens, but {model.name} has "
             f"embeddings for {config['vocab_size']:,}. Set model.tokenizer to the one that it was trained with."
@@ -56,5 +57,5 @@ def check_fit(model: ModelSettings, weights: WeightsReceipt, tokenizer: Tokenize
     if (positions := most_tokens(config, tokenizer)) and cutoff_len > positions:
         raise ShardlineError(
             f"batching.cutoff_len is {cutoff_len}, but {model.name} has {positions} positions. "
-            f"Set it to {positions} or less; longer text is split into windows."
+            f"Set it to {positions} or less."
         )

@@ -11,6 +11,7 @@ from transformers.utils import logging as transformers_logging
 
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import children
+from workflow_lib.models.settings import TokenizerReceipt
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,9 @@ class Pretrained:
     overrides: dict[str, Any] = field(default_factory=dict)
     hollow: bool = False
     """Only the structure is wanted, and no weights are read."""
+    tokenizer: TokenizerReceipt | None = None
+    """Where it has new tokens or ends a reply with its own, the model is fitted to it."""
+    is_random: bool = False
 
     def load(self, auto_class: Any, **head_config: Any) -> PreTrainedModel:
         """In fp32. Only the head may be new: a backbone left at random would train without complaint."""
@@ -31,8 +35,19 @@ class Pretrained:
                 f"transformers has no {auto_class.__name__} for models of the type '{config.model_type}'. "
                 "Choose another model.name for this task."
             )
-        if self.hollow:
-            return cast(PreTrainedModel, auto_class.from_config(config, dtype=torch.float32))
+        vocabulary = self.tokenizer.vocabulary if self.tokenizer else 0
+        if self.hollow or self.is_random:
+            config.vocab_size = max(config.vocab_size, vocabulary)
+            model: PreTrainedModel = auto_class.from_config(config, dtype=torch.float32)
+        else:
+            model = self._read_weights(auto_class, config)
+            if vocabulary > config.vocab_size:
+                model.resize_token_embeddings(vocabulary)
+        if self.tokenizer and self.tokenizer.stop_ids and model.can_generate():
+            model.generation_config.update(eos_token_id=self.tokenizer.stop_ids, pad_token_id=self.tokenizer.pad_id)
+        return model
+
+    def _read_weights(self, auto_class: Any, config: Any) -> PreTrainedModel:
         model, loaded = auto_class.from_pretrained(
             self.folder,
             config=config,
@@ -41,7 +56,8 @@ class Pretrained:
             output_loading_info=True,
         )
         fresh = [*loaded["missing_keys"], *(name for name, *_ in loaded["mismatched_keys"])]
-        if lost := sorted(name for name in fresh if name.startswith(f"{model.base_model_prefix}.")):
+        backbone = "" if model.base_model is model else f"{model.base_model_prefix}."
+        if lost := sorted(name for name in fresh if name.startswith(backbone) and ".pooler." not in name):
             raise ShardlineError(
                 f"The pretrained weights lack {lost[0]} and {len(lost) - 1} more, or have other shapes. "
                 "Check that model.overrides does not change the model's size."

@@ -1,5 +1,6 @@
 """Runs a model on packed or padded rows, and checks that the two give the same result."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,15 +9,22 @@ from transformers import PreTrainedModel
 
 from workflow_lib.batching.generator import Batch, to_device
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.models.attention import PACKED_ATTENTION, PackedRow
+from workflow_lib.models.attention import PACKED_ATTENTION, PackedRow, bound_position_bias
 from workflow_lib.models.rows import Rows
 
 TOLERANCE = 1e-3
-"""Of the outputs' spread. Rounding gives about 1e-5; samples that see each other give 1e-2 or more."""
+"""Of the outputs' size. Rounding gives about 1e-5; samples that see each other give 1e-2 or more."""
+
+Outputs = Callable[[bool], torch.Tensor]
+"""Of some samples, packed or padded."""
 
 
 def enable_packing(model: PreTrainedModel) -> None:
-    model.set_attn_implementation(PACKED_ATTENTION)
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):  # T5's stacks have configs of their own
+            module.set_attn_implementation(PACKED_ATTENTION)
+        elif hasattr(module, "has_relative_attention_bias"):
+            module.register_forward_pre_hook(bound_position_bias, with_kwargs=True)
 
 
 def first_position(model: PreTrainedModel) -> int:
@@ -27,38 +35,49 @@ def first_position(model: PreTrainedModel) -> int:
 
 def model_inputs(model: PreTrainedModel, batch: Batch) -> dict[str, Any]:
     """The keywords for a transformers model, from what `Rows` laid out."""
-    inputs = {"input_ids": batch["input_ids"]}
+    names = ["input_ids", "attention_mask", "decoder_input_ids", "decoder_attention_mask"]
+    names += ["token_type_ids"] * (getattr(model.config, "type_vocab_size", 0) > 1)
+    inputs = {name: batch[name] for name in names if name in batch}
     if getattr(model.config, "use_cache", False):
         inputs["use_cache"] = False
     if "lengths" not in batch:
-        return inputs | {"attention_mask": batch["attention_mask"]}
-    row = PackedRow(batch["lengths"], batch["input_ids"].device)
-    return inputs | {"position_ids": batch["position_ids"] + first_position(model), "packed_row": row}
+        return inputs
+    inputs["packed_row"] = row = PackedRow(batch["lengths"], device := batch["input_ids"].device)
+    if "decoder_lengths" in batch:
+        return inputs | {"decoder_row": PackedRow(batch["decoder_lengths"], device, like=row)}
+    return inputs | {"position_ids": batch["position_ids"] + first_position(model)}
 
 
 @torch.no_grad()
-def check_packing(model: PreTrainedModel, name: str, longest: int, pad_id: int) -> None:
+def check_packing(
+    model: PreTrainedModel, name: str, longest: int, pad_id: int, task_outputs: Outputs | None = None
+) -> None:
     """Most ways to pack are silently wrong on some model family. Leaves the model set to pack."""
     # The run's longest length is among them, since sliding windows only show on long samples.
     lengths = [min(length, longest) for length in (7, longest, 12, 11, 3)]
     usable = np.setdiff1d(np.arange(model.config.vocab_size), [pad_id])
     sequences = [np.random.default_rng(number).choice(usable, length) for number, length in enumerate(lengths)]
 
-    def outputs(packed: bool) -> torch.Tensor:
-        batch, starts = Rows(packed, pad_id).lay_out(sequences)
-        states = model.base_model(**model_inputs(model, to_device(batch, model.device)))[0].flatten(0, 1)
-        return torch.cat([states[start : start + length] for start, length in zip(starts, lengths, strict=True)])
+    def states(packed: bool) -> torch.Tensor:
+        rows, backbone, given = Rows(packed, pad_id), model.base_model, sequences
+        batch, starts = rows.lay_out(given)
+        if model.config.is_encoder_decoder:
+            decoder, starts = rows.lay_out(given := [sequence[:9] for sequence in reversed(sequences)])
+            batch |= {f"decoder_{key}": value for key, value in decoder.items()}
+        found = backbone(**model_inputs(model, to_device(batch, model.device)))[0].flatten(0, 1)
+        return torch.cat([found[start : start + len(ids)] for start, ids in zip(starts, given, strict=True)])
 
     advice = "Set batching.strategy to `bucketed` (nearly as fast) or `padded`."
     model.eval()
-    padded = outputs(packed=False)
+    padded = {outputs: outputs(False) for outputs in filter(None, [states, task_outputs])}
     try:
         enable_packing(model)
-        error = float((outputs(packed=True) - padded).abs().max() / padded.std())
+        error = max(
+            float((run(True) - plain).abs().max() / plain.square().mean().sqrt()) for run, plain in padded.items()
+        )
     except (TypeError, ValueError, RuntimeError, IndexError, KeyError) as failure:
         raise ShardlineError(f"{name} cannot run on packed samples ({failure}). {advice}") from failure
     if not error <= TOLERANCE:
         raise ShardlineError(
-            f"{name} cannot pack: its packed outputs differ from its padded ones by {error:.2g} of their spread. "
-            f"{advice}"
+            f"{name} cannot pack: its packed outputs differ from its padded ones by {error:.2g} of their size. {advice}"
         )

@@ -40,3 +40,6 @@ class Rows:
             }
             inputs["input_ids"][is_real] = tokens
         return inputs, starts[: len(sequences)]
+
+    def token_types(self, types: Sequence[Array]) -> dict[str, Array]:
+        return {"token_type_ids": Rows(self.packed, 0).lay_out(types)[0]["input_ids"]}

@@ -2,20 +2,23 @@
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import Field, PositiveInt, field_validator
 
 from workflow_lib.core.digests import digest_value
+from workflow_lib.core.patterns import Patterns
 from workflow_lib.core.settings import Frozen, Settings, Stored
 
 RECEIPT = "receipt.json"
+Token = Annotated[str, Field(min_length=1)]
 
 
 class ModelSource(Frozen):
     name: str
     revision: str | None = None
     is_run: bool = False
+    pretrained: bool = True
 
     @property
     def is_folder(self) -> bool:
@@ -25,7 +28,46 @@ class ModelSource(Frozen):
     def slug(self) -> str:
         """A folder name that people can recognise, and that two sources never share."""
         readable = re.sub(r"[^A-Za-z0-9_.-]+", "-", Path(self.name).name).strip("-._") or "model"
-        return f"{readable}-{digest_value([self.name, self.revision, self.is_run])[:8]}"
+        return f"{readable}-{digest_value(self.model_dump(exclude_defaults=True))[:8]}"
+
+    @property
+    def origin(self) -> str:
+        """The slug that all sources with this name and revision share, so that they share one pinned commit."""
+        return ModelSource(name=self.name, revision=self.revision).slug
+
+
+class Extension(Frozen):
+    """What one run does to a tokenizer."""
+
+    added_tokens: tuple[str, ...] = ()
+    special_tokens: tuple[str, ...] = ()
+    chat_template: str | None = None
+    """`auto`, `chatml` or a template's source."""
+
+
+class TokenizerSource(ModelSource):
+    extensions: tuple[Extension, ...] = ()
+    """In the order of the runs that build on one another, so that no earlier run's id moves."""
+
+    @property
+    def chats(self) -> bool:
+        return any(each.chat_template for each in self.extensions)
+
+    def extended(self, model: "ModelSettings", chats: bool) -> "TokenizerSource":
+        template = model.chat_template or ("auto" if chats and not self.chats else None)
+        own = Extension(**model.model_dump(include={"added_tokens", "special_tokens"}), chat_template=template)
+        return self if own == Extension() else self.model_copy(update={"extensions": (*self.extensions, own)})
+
+
+class LoraSettings(Settings):
+    rank: PositiveInt = 8
+    """Of each adapter."""
+    alpha: PositiveInt | None = None
+    """An adapter's output is scaled by `alpha / rank`. By default twice the rank."""
+    dropout: float = Field(default=0.0, ge=0, lt=1)
+    """On an adapter's input."""
+    targets: Patterns = Field(default_factory=list)
+    """Patterns of the linear layers that get one. By default, all inside the model's layers."""
 
 
 class ModelSettings(Settings):
@@ -37,6 +79,28 @@ class ModelSettings(Settings):
     """A hub name or folder. By default the model's own."""
     overrides: dict[str, Any] = Field(default_factory=dict)
     """Keys of the model's own config, such as `hidden_dropout_prob`."""
+    pretrained: bool = True
+    """False takes only the model's config, and starts from random weights."""
+    added_tokens: list[Token] = Field(default_factory=list)
+    """New tokens, which are found in any text. Their embeddings start from the mean of the others."""
+    special_tokens: list[Token] = Field(default_factory=list)
+    """New tokens for a template's own use. In the data, their names stay text."""
+    chat_template: str | None = None
+    """`chatml`, a Jinja file, or a template's source. By default the tokenizer's own, or else ChatML."""
+
+    @field_validator("chat_template")
+    @classmethod
+    def _read_template(cls, value: str | None) -> str | None:
+        """Now, so that jobs get the content that the controller saw."""
+        if value is None or value == "chatml" or "{{" in value:
+            return value
+        try:
+            source = Path(value).expanduser().read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeError):
+            source = ""
+        if "{{" not in source:
+            raise ValueError(f"'{value}' is neither `chatml` nor a readable Jinja template. Correct it")
+        return source
 
 
 class Receipt(Stored):
@@ -53,9 +117,23 @@ class WeightsReceipt(Receipt):
     config: dict[str, Any]
     """With its defaults filled in, so that later stages can check it without importing transformers."""
 
+    @property
+    def is_config_alone(self) -> bool:
+        return not any(name.endswith(".safetensors") for name in self.files)
+
 
 class TokenizerReceipt(Receipt):
     vocabulary: int
     pad_id: int
+    added: int = 0
+    """How many of the vocabulary the run added."""
     unknown_id: int
+    eos_id: int | None
+    mask_id: int | None
+    special_ids: list[int]
+    sentinel_ids: list[int]
+    stop_ids: list[int]
+    """What ends a reply, where it is prepared for chat."""
+    named_tokens: dict[str, str]
+    chat_template: str | None
     max_length: int | None

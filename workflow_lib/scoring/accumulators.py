@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from workflow_lib.core.errors import ShardlineError, suggest
-from workflow_lib.core.records import Span
+from workflow_lib.core.tagged import Span
 from workflow_lib.scoring.entities import Tally
 from workflow_lib.tagging.schemes import SCHEMES, detect_scheme, scheme_name
 from workflow_lib.tagging.spans import tag_problem, tagged_text

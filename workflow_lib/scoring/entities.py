@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterable
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from workflow_lib.core.records import Record, Span, TaggedText
+from workflow_lib.core.records import Record
+from workflow_lib.core.tagged import Span, TaggedText
 from workflow_lib.scoring.resampling import CONFIDENCE, RESAMPLES, Comparison, f1_interval, paired_test
 
 EXACT_MODES = ("lenient", "strict")

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from workflow_lib.core.records import Span, TaggedText, in_order
+from workflow_lib.core.tagged import Span, TaggedText, in_order
 from workflow_lib.scoring.entities import Pair, Tally
 
 KINDS = ("wrong type", "wrong boundary", "missed", "spurious")

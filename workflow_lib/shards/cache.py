@@ -4,13 +4,15 @@ import hashlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import Field
 
-from workflow_lib.core.digests import changed_files, digest_file, digest_value
+from workflow_lib.core.digests import changed_files, derive_seed, digest_file, digest_value
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import remove_partials
 from workflow_lib.core.records import record_key
@@ -22,9 +24,14 @@ INPUT_IDS = "input_ids"
 TARGETS = "targets"
 """One number: how many terms the sample adds to the loss."""
 ORIGIN = "origin"
+"""An `Origin` for each record that the sample draws on."""
+PLACES = "places"
+"""Where tokens are read in place: the start and end, in the corpus, of each piece of the sample."""
+NOTED_PLACES = 1000
+SHOWN_PLACES = 10
 
 Array = NDArray[Any]
-Fields = Mapping[str, Sequence[int]]
+Fields = Mapping[str, Sequence[float] | Array]
 
 
 class Origin(NamedTuple):
@@ -39,6 +46,8 @@ class Chunk(Frozen):
     name: str
     samples: int
     files: dict[str, str]
+    corpus: str | None = None
+    """A link to the raw file that holds its tokens, where they are read in place."""
 
 
 class Extent(Frozen):
@@ -60,13 +69,27 @@ class Cache(Stored):
     dtypes: dict[str, str]
     chunks: list[Chunk]
     counts: Counter[str]
-    """Records, and whatever the task had to split, cut or replace."""
+    """Whatever the task had to split, cut, replace or leave out."""
+    noted: dict[str, list[tuple[int, int]]] = Field(default_factory=dict)
+    """The file and line of the first records that each count is of."""
 
     @classmethod
     def merge(cls, parts: Sequence[Self]) -> Self:
         chunks = sorted((chunk for part in parts for chunk in part.chunks), key=lambda chunk: chunk.name)
         counts = sum((part.counts for part in parts), Counter[str]())
-        return parts[0].model_copy(update={"chunks": chunks, "counts": counts})
+        noted = {
+            what: sorted(at for part in parts for at in part.noted.get(what, ()))[:NOTED_PLACES] for what in counts
+        }
+        return parts[0].model_copy(update={"chunks": chunks, "counts": counts, "noted": noted})
+
+    def places(self, what: str) -> list[str]:
+        return [f"{self.sources[file].name}:{line}" for file, line in self.noted.get(what, ())]
+
+    def notes(self) -> Iterator[str]:
+        for what, count in self.counts.items():
+            by_file = groupby(self.noted.get(what, [])[:SHOWN_PLACES], key=lambda place: place[0])
+            files = (f"{self.sources[file].name}:{', '.join(str(line) for _, line in at)}" for file, at in by_file)
+            yield f"{what}: {count:,} ({'; '.join(files)}{', ...' * (count > SHOWN_PLACES)})."
 
     @property
     def samples(self) -> int:
@@ -81,10 +104,16 @@ class Cache(Stored):
 class Sample:
     fields: dict[str, Array]
     cache: Cache
+    draw: tuple[int, ...] = ()
+    """In training: the seed, the step and the sample's number."""
 
     @property
     def origin(self) -> Origin:
-        return Origin(*self.fields[ORIGIN].tolist())
+        return Origin(*self.fields[ORIGIN][: len(Origin._fields)].tolist())
+
+    def random(self) -> np.random.RandomState:
+        """For noise: other at each visit in training, always the same in a held-out split."""
+        return np.random.RandomState(np.random.PCG64(derive_seed("noise", *(self.draw or self.origin[:2]))))
 
     @property
     def key(self) -> str:
@@ -94,16 +123,26 @@ class Sample:
 
     @property
     def source(self) -> str:
-        origin = self.origin
-        return f"{self.cache.sources[origin.file].name}:{origin.line}"
+        """Where it begins."""
+        return self.sources[0]
+
+    @property
+    def sources(self) -> list[str]:
+        origins = self.fields[ORIGIN].reshape(-1, len(Origin._fields)).tolist()
+        return [f"{self.cache.sources[file].name}:{line}" for *_, file, line in origins]
 
 
-def write_chunk(folder: Path, name: str, samples: Sequence[Fields], dtypes: Mapping[str, str]) -> Chunk:
-    remove_partials(folder, name)
+def write_chunk(
+    folder: Path, name: str, samples: Sequence[Fields], dtypes: Mapping[str, str], corpus: tuple[str, str] | None = None
+) -> Chunk:
+    """With the name and digest of a corpus, the tokens are not written: `places` says where they are in that."""
+    remove_partials(folder, f"{name}.")
+    files = []
     for field, dtype in dtypes.items():
-        write_indexed(folder / f"{name}.{field}", [sample[field] for sample in samples], dtype)
-    files = [f"{name}.{field}.{suffix}" for field in dtypes for suffix in ("bin", "idx")]
-    return Chunk(name=name, samples=len(samples), files={file: digest_file(folder / file) for file in files})
+        sequences = [sample[field] for sample in samples]
+        files += write_indexed(folder / f"{name}.{field}", sequences, dtype, values=not corpus or field != INPUT_IDS)
+    digests = {file.name: digest_file(file) for file in files} | dict([corpus] if corpus else [])
+    return Chunk(name=name, samples=len(samples), files=digests, corpus=corpus[0] if corpus else None)
 
 
 class SampleRange:
@@ -118,6 +157,10 @@ class SampleRange:
 
     def __getitem__(self, index: int) -> Sample:
         fields = {field: values[at[index] : at[index + 1]] for field, (at, values) in self._fields.items()}
+        if PLACES in fields:
+            tokens, first = self._fields[INPUT_IDS][1], self._fields[PLACES][1][0]
+            pieces = (fields[PLACES] - first).reshape(-1, 2)
+            fields[INPUT_IDS] = np.concatenate([tokens[start:end] for start, end in pieces])
         return Sample(fields, self._cache)
 
 
@@ -150,24 +193,31 @@ class CacheReader:
     def content_digest(self) -> str:
         """Of what a model would learn from: not of names, line numbers or how it is cut into files."""
         digests = {}
-        for field in self.cache.dtypes.keys() - {ORIGIN}:
+        for field in self.cache.dtypes.keys() - {ORIGIN, PLACES}:
             digest = hashlib.sha256(self.lengths(field).tobytes())
             for chunk in self.cache.chunks:
-                digest.update((self.folder / f"{chunk.name}.{field}.bin").read_bytes())
+                if chunk.corpus and field == INPUT_IDS:
+                    digest.update(b"".join(sample.fields[field].tobytes() for sample in self.read_chunk(chunk)))
+                else:
+                    digest.update((self.folder / f"{chunk.name}.{field}.bin").read_bytes())
             digests[field] = digest.hexdigest()
         return digest_value([digests, self.cache.labels])
 
     def extents(self, chunk: Chunk, start: int, stop: int) -> list[Extent]:
         """The bytes that `SampleRange` needs for these samples of a chunk."""
-        extents = []
+        extents = {}
         for field, dtype in self.cache.dtypes.items():
             sizes = self._lengths(chunk, field).astype(np.int64) * np.dtype(dtype).itemsize
             prefix, width = f"{chunk.name}.{field}", LENGTH_DTYPE.itemsize
-            extents += [
+            extents[field] = [
                 Extent(file=f"{prefix}.idx", offset=HEADER.size + start * width, size=(stop - start) * width),
                 Extent(file=f"{prefix}.bin", offset=int(sizes[:start].sum()), size=int(sizes[start:stop].sum())),
             ]
-        return extents
+        if chunk.corpus:
+            places = map_extent(self.folder, extents[PLACES][1]).view(self.cache.dtypes[PLACES])
+            first, end = (places[[0, -1]] * np.dtype(self.cache.dtypes[INPUT_IDS]).itemsize).tolist()
+            extents[INPUT_IDS][1] = Extent(file=chunk.corpus, offset=first, size=end - first)
+        return [extent for pair in extents.values() for extent in pair]
 
     def read_chunk(self, chunk: Chunk) -> list[Sample]:
         buffers = [map_extent(self.folder, extent) for extent in self.extents(chunk, 0, chunk.samples)]

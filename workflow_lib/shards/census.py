@@ -6,12 +6,13 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import combinations, product
-from typing import Self
+from itertools import combinations, pairwise, product
+from typing import Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from workflow_lib.core.content import CONTENTS
 from workflow_lib.core.errors import suggest
 from workflow_lib.core.findings import Findings
 from workflow_lib.core.records import Record
@@ -19,8 +20,9 @@ from workflow_lib.core.settings import Stored
 from workflow_lib.core.units import plural
 
 Fingerprints = NDArray[np.int64]
-"""A row per record: a hash of its text, a hash of its group or else 0, its file and its line."""
-TEXT, GROUP = 0, 1
+"""A row per record: hashes of its input, of all of it and of its group (or 0), and its number, file and line."""
+TEXT, WHOLE, GROUP, NUMBER, FILE, LINE = range(6)
+Policy = Literal["warn", "fail", "drop"]
 
 
 class Census(Stored):
@@ -28,21 +30,25 @@ class Census(Stored):
     labels: Counter[str]
     first_use: dict[str, tuple[int, int]]
     """The file and line where each label is first seen."""
+    kinds: dict[str, tuple[int, int]]
+    """The same for each kind of content."""
     findings: Findings
 
     @classmethod
     def take(cls, records: Iterable[Record], findings: Findings) -> tuple[Self, Fingerprints]:
         counts, labels, first_use, rows = Counter(samples=0), Counter[str](), {}, array("q")
+        kinds: dict[str, tuple[int, int]] = {}
         for record in records:
+            kinds.setdefault(record.content.kind, (record.file, record.line))
             counts.update(record.content.counts(), samples=1)
             for label in record.content.labels:
                 labels[label] += 1
                 if label not in first_use:
                     first_use[label] = (record.file, record.line)
             group = _hash(record.group) if record.group else 0
-            rows.extend((_hash("".join(record.content.words)), group, record.file, record.line))
-        census = cls(counts=counts, labels=labels, first_use=first_use, findings=findings)
-        return census, np.array(rows, dtype=np.int64).reshape(-1, 4)
+            rows.extend((*map(_hash, record.content.fingerprints), group, record.number, record.file, record.line))
+        census = cls(counts=counts, labels=labels, first_use=first_use, kinds=kinds, findings=findings)
+        return census, np.array(rows, dtype=np.int64).reshape(-1, LINE + 1)
 
     @classmethod
     def merge(cls, parts: Sequence["Census"]) -> Self:
@@ -54,6 +60,7 @@ class Census(Stored):
             counts=counts,
             labels=sum((part.labels for part in parts), Counter[str]()),
             first_use=dict(uses),
+            kinds=dict(sorted((use for part in parts for use in part.kinds.items()), reverse=True)),
             findings=Findings.merge(part.findings for part in parts),
         )
 
@@ -68,37 +75,80 @@ class SplitCensus:
         return f"{self.files[file]}:{line}"
 
     def place_of_row(self, row: int) -> str:
-        return self.place(*self.fingerprints[row, 2:])
+        return self.place(*self.fingerprints[row, FILE:])
 
 
 def _hash(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), signed=True)
 
 
-def find_duplicates(split: SplitCensus, findings: Findings) -> None:
-    _, first, group = np.unique(split.fingerprints[:, TEXT], return_index=True, return_inverse=True)
-    repeats = np.flatnonzero(first[group] != np.arange(len(group)))
+def policy_for(split: str, policy: Policy) -> Policy:
+    """Held-out splits stay as they were published."""
+    return "warn" if policy == "drop" and split != "train" else policy
+
+
+def find_duplicates(split: SplitCensus, findings: Findings, policy: Policy) -> None:
+    repeats, originals = _repeats(split.fingerprints)
     if len(repeats):
-        original = split.place_of_row(first[group[repeats[0]]])
-        message = f"same text as {original} ({plural(len(repeats), 'such repeat')} in this split)"
-        findings.warn("duplicate", split.place_of_row(repeats[0]), message)
+        message = (
+            f"same text as {split.place_of_row(originals[0])} ({plural(len(repeats), 'such repeat')} in this split)"
+        )
+        _report(findings, "duplicate", split.place_of_row(repeats[0]), message, policy)
 
 
-def find_leaks(splits: Mapping[str, SplitCensus], findings: Findings) -> None:
+def find_leaks(splits: Mapping[str, SplitCensus], findings: Findings, policy: Policy) -> None:
     train_first = sorted(splits, key=lambda name: name != "train")
     for (earlier, later), (column, what) in product(combinations(train_first, 2), [(TEXT, "text"), (GROUP, "group")]):
         known, hashes = splits[earlier].fingerprints[:, column], splits[later].fingerprints[:, column]
-        leaked = np.flatnonzero(np.isin(hashes, known) & (hashes != 0))
-        if len(leaked):
+        if len(leaked := _among(hashes, known)):
             twin = splits[earlier].place_of_row(int(np.argmax(known == hashes[leaked[0]])))
             message = f"same {what} as {twin} ({len(leaked):,} of {len(hashes):,} in {later} also in {earlier})"
-            findings.warn("leak", splits[later].place_of_row(leaked[0]), message)
+            _report(findings, "leak", splits[later].place_of_row(leaked[0]), message, policy_for(earlier, policy))
+
+
+def records_to_drop(splits: Mapping[str, SplitCensus], duplicates: Policy, leaks: Policy) -> NDArray[np.int64]:
+    """Their numbers in the train split, sorted."""
+    if "train" not in splits:
+        return np.empty(0, dtype=np.int64)
+    train, rows = splits["train"].fingerprints, [np.empty(0, dtype=np.int64)]
+    if duplicates == "drop":
+        rows.append(_repeats(train)[0])
+    for name, column in product(splits.keys() - {"train"}, (TEXT, GROUP)) if leaks == "drop" else ():
+        rows.append(_among(train[:, column], splits[name].fingerprints[:, column]))
+    return np.unique(train[np.concatenate(rows), NUMBER])
+
+
+def _repeats(fingerprints: Fingerprints) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """The rows that repeat an earlier one, and those earlier ones."""
+    _, first, group = np.unique(fingerprints[:, WHOLE], return_index=True, return_inverse=True)
+    repeats = np.flatnonzero(first[group] != np.arange(len(group)))
+    return repeats, first[group[repeats]]
+
+
+def _among(hashes: NDArray[np.int64], known: NDArray[np.int64]) -> NDArray[np.intp]:
+    return np.flatnonzero(np.isin(hashes, known) & (hashes != 0))
+
+
+def _report(findings: Findings, kind: str, place: str, message: str, policy: Policy) -> None:
+    if policy == "fail":
+        findings.error(kind, place, f"{message}. Remove them, or set `{kind}s: drop`.")
+    else:
+        findings.warn(kind, place, message + "; they are dropped from training" * (policy == "drop"))
+
+
+def find_mixed_kinds(splits: Mapping[str, SplitCensus], findings: Findings) -> None:
+    places = {
+        kind: split.place(*use) for split in reversed(list(splits.values())) for kind, use in split.census.kinds.items()
+    }
+    for (kind, place), (other, elsewhere) in pairwise(places.items()):
+        message = f"holds {CONTENTS[kind].noun}, but {elsewhere} holds {CONTENTS[other].noun}."
+        findings.error("mixed contents", place, f"{message} Give all files the same fields, or set `holds`.")
 
 
 def find_lone_group(split: SplitCensus, findings: Findings) -> None:
     groups = split.fingerprints[:, GROUP]
     if len(groups) > 1 and groups[0] and (groups == groups[0]).all():
-        message = f"all {len(groups):,} records from here on are one group, so their F1 gets no interval"
+        message = f"all {len(groups):,} records from here on are one group, so they get no interval"
         findings.warn("one group", split.place_of_row(0), f"{message}. Check the document markers, or `group_by`.")
 
 
@@ -106,7 +156,12 @@ def find_lookalike_labels(split: SplitCensus, findings: Findings) -> None:
     """A label that is far rarer than one spelled nearly the same is likely a typing error."""
     labels = split.census.labels
     for label, count in labels.items():
-        common = {other.lower(): other for other in labels if labels[other] >= 10 * count}
+        twins = (
+            other for other in labels if other.lower() == label.lower() and (labels[other], other) > (count, label)
+        )
+        common = {
+            other.lower(): other for other in (*(other for other in labels if labels[other] >= 10 * count), *twins)
+        }
         for nearest in difflib.get_close_matches(label.lower(), common, n=1, cutoff=0.8):
             message = f"this sample has the rare label '{label}'. Did you mean '{common[nearest]}'?"
             findings.warn("rare label", split.place(*split.census.first_use[label]), message)

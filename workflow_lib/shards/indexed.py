@@ -1,11 +1,12 @@
-"""Ragged integer arrays in Megatron's `.bin`/`.idx` layout, one document a sequence."""
+"""Ragged arrays in Megatron's `.bin`/`.idx` layout, one document a sequence."""
 
 import struct
 from collections.abc import Sequence
-from itertools import chain
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from workflow_lib.core.files import atomic_file
 
@@ -14,20 +15,50 @@ HEADER = struct.Struct("<9sQBQQ")
 LENGTH_DTYPE = np.dtype("<i4")
 
 _MAGIC = b"MMIDIDX\x00\x00"
-_DTYPE_CODES = {"uint8": 1, "int8": 2, "int16": 3, "int32": 4, "int64": 5, "uint16": 8}
+_DTYPE_CODES = {"uint8": 1, "int8": 2, "int16": 3, "int32": 4, "int64": 5, "float32": 7, "uint16": 8}
+
+
+class Index(NamedTuple):
+    dtype: str
+    lengths: NDArray[Any]
+    starts: NDArray[Any]
+    """In bytes."""
+    documents: NDArray[Any]
+    """The first sequence of each, and then the number of sequences."""
 
 
 def token_dtype(vocabulary: int) -> str:
     return "uint16" if vocabulary < 65_500 else "int32"
 
 
-def write_indexed(prefix: Path, sequences: Sequence[Sequence[int]], dtype: str) -> None:
-    count = len(sequences)
+def open_index(path: Path) -> Index:
+    """Memory-mapped. Raises ValueError for a file that is no whole index of token ids."""
+    raw = np.asarray(np.memmap(path, mode="r"))
+    if len(raw) < HEADER.size or bytes(raw[: len(_MAGIC)]) != _MAGIC:
+        raise ValueError(f"{path.name} is not Megatron's memory-mapped index")
+    _, version, code, sequences, bounds = HEADER.unpack(bytes(raw[: HEADER.size]))
+    dtype = next((name for name, known in _DTYPE_CODES.items() if known == code and "int" in name), None)
+    if version != 1 or dtype is None:
+        raise ValueError(f"{path.name} has version {version} and dtype code {code}, not 1 and that of an integer")
+    ends = np.cumsum([HEADER.size, 4 * sequences, 8 * sequences, 8 * bounds]).tolist()
+    if len(raw) < ends[-1]:
+        raise ValueError(f"{path.name} is cut short")
+    _, lengths, starts, documents, _ = np.split(raw, ends)
+    index = Index(dtype, lengths.view(LENGTH_DTYPE), starts.view("<i8"), documents.view("<i8"))
+    if not bounds or (index.documents[0], index.documents[-1]) != (0, sequences):
+        raise ValueError(f"the documents of {path.name} do not cover its {sequences:,} sequences")
+    return index
+
+
+def write_indexed(prefix: Path, sequences: Sequence[Any], dtype: str, values: bool = True) -> list[Path]:
+    """Returns the files: the `.bin`, where its values are wanted, and the `.idx`."""
+    count, data, index = len(sequences), Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
     lengths = np.fromiter(map(len, sequences), dtype=LENGTH_DTYPE, count=count)
-    values = np.fromiter(chain.from_iterable(sequences), dtype=dtype)
-    starts = (np.cumsum(lengths, dtype="<i8") - lengths) * values.itemsize
-    with atomic_file(Path(f"{prefix}.bin")) as file:
-        file.write(values.tobytes())
-    with atomic_file(Path(f"{prefix}.idx")) as file:
+    starts = (np.cumsum(lengths, dtype="<i8") - lengths) * np.dtype(dtype).itemsize
+    if values:
+        with atomic_file(data) as file:
+            file.writelines(np.asarray(sequence, dtype=dtype).tobytes() for sequence in sequences)
+    with atomic_file(index) as file:
         file.write(HEADER.pack(_MAGIC, 1, _DTYPE_CODES[dtype], count, count + 1))
         file.write(lengths.tobytes() + starts.tobytes() + np.arange(count + 1, dtype="<i8").tobytes())
+    return [data, index] if values else [index]

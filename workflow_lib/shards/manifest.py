@@ -8,6 +8,7 @@ from workflow_lib.core.findings import Findings
 from workflow_lib.core.settings import Frozen, Stored
 
 MANIFEST = "manifest.json"
+REJECTS = "rejects.jsonl"
 
 Item = TypeVar("Item")
 
@@ -16,6 +17,8 @@ class RawFile(Frozen):
     name: str
     """The path or URL, as the config gives it."""
     sha256: str
+    commit: str | None = None
+    """Of a dataset from the hub."""
 
 
 class Shard(Frozen):

@@ -3,7 +3,7 @@
 import io
 import json
 import tarfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -52,7 +52,7 @@ def read_shard(folder: Path, shard: Shard) -> Iterator[Record]:
             yield Record.from_json(member.name.removesuffix(".json"), json.loads(file.read(member.size)))
 
 
-def read_split(folder: Path) -> Iterator[Record]:
+def read_split(folder: Path) -> Generator[Record, None, None]:
     for shard in Manifest.read(folder / MANIFEST).shards:
         yield from read_shard(folder, shard)
 

@@ -1,5 +1,6 @@
 """The validation report, for a dataset, a folder of shards or a raw file."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -7,16 +8,36 @@ from typing import Self
 
 from workflow_lib.core.files import children
 from workflow_lib.core.findings import Finding, Findings
-from workflow_lib.core.settings import Stored
+from workflow_lib.core.settings import Frozen, Stored
 from workflow_lib.core.units import plural
 from workflow_lib.shards import census as checks
-from workflow_lib.shards.census import Census, Fingerprints, SplitCensus
+from workflow_lib.shards.census import Census, Fingerprints, Policy, SplitCensus
 from workflow_lib.shards.inspection import inspect_shard, read_samples
-from workflow_lib.shards.manifest import MANIFEST, Manifest, Shard
+from workflow_lib.shards.manifest import MANIFEST, REJECTS, Manifest, Shard
+
+REJECTED = "rejected record"
+
+
+class Checks(Frozen):
+    """What a dataset's settings say of its validation."""
+
+    labels_declared: bool = False
+    max_rejected: float = math.inf
+    duplicates: Policy = "warn"
+    leaks: Policy = "warn"
+
+    @property
+    def drops(self) -> bool:
+        return "drop" in (self.duplicates, self.leaks)
 
 
 class ValidationReport(Stored):
     samples: int
+    rejected: int
+    """Bad records that `on_error: skip` left out. They are not among the samples."""
+    dropped: int
+    """Samples of the train split that are duplicates or leaks, and are not trained on."""
+    holds: str | None
     tokens: int | None
     entities: int | None
     labels: dict[str, int]
@@ -31,21 +52,29 @@ class ValidationReport(Stored):
         splits: Mapping[str, SplitCensus],
         earlier: Iterable[Findings] = (),
         notes: Iterable[str] = (),
-        labels_declared: bool = False,
+        rules: Checks = Checks(),  # noqa: B008 - frozen
     ) -> Self:
         """Adds the checks that need whole splits to what reading them found."""
         total = Census.merge([split.census for split in splits.values()])
         findings = Findings.merge([*earlier, total.findings])
-        if "train" in splits and not labels_declared and not findings.of("error"):
+        checks.find_mixed_kinds(splits, findings)
+        rejected = findings.totals[REJECTED]
+        if rejected > rules.max_rejected * (1 if rules.max_rejected >= 1 else rejected + total.counts["samples"]):
+            message = f"{rejected:,} of {rejected + total.counts['samples']:,} records are bad, which is more than"
+            findings.error("too many rejects", "", f"{message} `max_rejected: {rules.max_rejected:g}`. See {REJECTS}.")
+        if "train" in splits and not rules.labels_declared and not findings.of("error"):
             checks.find_untrained_labels(splits, findings)
-        for split in splits.values():
-            checks.find_duplicates(split, findings)
+        for name, split in splits.items():
+            checks.find_duplicates(split, findings, checks.policy_for(name, rules.duplicates))
             checks.find_lone_group(split, findings)
-            if not labels_declared:
+            if not rules.labels_declared:
                 checks.find_lookalike_labels(split, findings)
-        checks.find_leaks(splits, findings)
+        checks.find_leaks(splits, findings, rules.leaks)
         return cls(
             samples=total.counts["samples"],
+            rejected=rejected,
+            dropped=len(checks.records_to_drop(splits, rules.duplicates, rules.leaks)),
+            holds=next(iter(total.kinds), None),
             tokens=total.counts.get("tokens"),
             entities=total.counts.get("entities"),
             labels=dict(sorted(total.labels.items())),
@@ -57,7 +86,9 @@ class ValidationReport(Stored):
 
     def totals(self) -> str:
         counts = {"sample": self.samples, "word": self.tokens, "entity": self.entities}
-        return ", ".join(plural(count, name) for name, count in counts.items() if count is not None)
+        counts |= {REJECTED: self.rejected or None}
+        totals = ", ".join(plural(count, name) for name, count in counts.items() if count is not None)
+        return totals + f"; {self.dropped:,} dropped from training" * bool(self.dropped)
 
 
 def census_of_shards(folder: Path, shards: Sequence[Shard]) -> tuple[Census, Fingerprints]:
@@ -82,7 +113,7 @@ def validate_shards(folder: Path) -> ValidationReport:
         earlier.append(manifest.findings)
         notes += manifest.notes
     # The config, which may declare the labels, is not at hand here.
-    return ValidationReport.of(splits, earlier, notes, labels_declared=True)
+    return ValidationReport.of(splits, earlier, notes, Checks(labels_declared=True))
 
 
 def _validate_bare_tars(folder: Path) -> ValidationReport:

@@ -1,8 +1,9 @@
-"""Exact length statistics, and what the run's settings will make of them."""
+"""Exact length statistics, what the run's settings will make of them, and what could flatter its loss."""
 
 import logging
 from collections.abc import Iterator
 
+from workflow_lib.batching.diagnosis import Suspects, diagnose
 from workflow_lib.batching.lengths import (
     Forecast,
     LengthAnalysis,
@@ -11,55 +12,99 @@ from workflow_lib.batching.lengths import (
     forecast_replay,
     forecast_strategies,
 )
-from workflow_lib.batching.plan import Corpus, make_plan
+from workflow_lib.batching.plan import Plan, make_plan
+from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import write_text
+from workflow_lib.core.units import plural
 from workflow_lib.report.plots import lengths_plot
+from workflow_lib.shards.cache import CacheReader
 from workflow_lib.stages.jobs import Context
 from workflow_lib.stages.jobs.runs import AnalyzeJob
 
 WASTEFUL_PADDING = 0.3
+NOTABLE = {"repeated": 0.02, "overlap": 0.02, "templated": 0.1}
+REPLAYED = 1.5
+"""Passes over one dataset, against those over the run's data as a whole."""
 
 log = logging.getLogger(__name__)
 
 
 def analyze(job: AnalyzeJob, context: Context) -> None:
-    layout, mixture = context.layout, job.mixture
-    readers = [mixture.encoding.reader(layout, split) for split in [*mixture.splits, *job.held_out]]
-    splits = [SplitLengths.of(r.cache.dataset, r.cache.split, r.lengths(), r.cache.counts) for r in readers]
-    strategies, replay, steps = {}, {}, 0
-    if mixture.splits:
-        corpus = Corpus.of(readers[: len(mixture.splits)], mixture.weights)
-        plan = make_plan(corpus, job.step_rule, job.seed, epochs=job.epochs, max_steps=job.max_steps)
-        sizes = {split.dataset: size for split, size in zip(mixture.splits, corpus.sizes, strict=True)}
-        replay, steps = forecast_replay(plan.order, sizes), plan.steps
-        strategies = forecast_strategies(corpus, job.batching, job.seed)
-    analysis = LengthAnalysis(
-        cutoff_len=mixture.encoding.cutoff_len,
-        strategy=job.batching.strategy,
-        steps=steps,
-        splits=splits,
-        strategies=strategies,
-        replay=replay,
-        warnings=[
-            *(warning for reader in readers for warning in job.task.data_warnings(reader)),
-            *_warnings(splits, strategies.get(job.batching.strategy), replay),
-        ],
-    )
-    write_text(layout.run(job.run).lengths_plot, lengths_plot(analysis))
-    analysis.write(layout.run(job.run).lengths)
-    for split in splits:
+    try:
+        analysis = _analyze(job, context)
+    except ShardlineError as error:
+        raise ShardlineError(f"runs.{job.run}: {error}") from None
+    files = context.layout.run(job.run)
+    write_text(files.lengths_plot, lengths_plot(analysis))
+    analysis.write(files.lengths)
+    for split in analysis.splits:
         facts = (f"{split.samples:,}", f"{split.tokens:,}", split.median, split.p99, split.max)
         log.info("%s/%s: %s samples, %s tokens; median %d, p99 %d, longest %d.", split.dataset, split.split, *facts)
+    for name, seen in analysis.replay.items() if len(analysis.replay) > 1 else ():
+        shares = (100 * seen.share, 100 * seen.token_share)
+        log.info("%s is %.1f%% of the samples and %.1f%% of the tokens, in %.2f passes.", name, *shares, seen.passes)
     for warning in analysis.warnings:
         log.warning("%s", warning)
 
 
-def _warnings(splits: list[SplitLengths], chosen: Forecast | None, replay: dict[str, Replay]) -> Iterator[str]:
-    for split in splits:
-        for what, count in split.counts.items():
-            yield f"{split.dataset}/{split.split}: {what}: {count:,}."
-    if chosen and chosen.padding > WASTEFUL_PADDING:
+def _analyze(job: AnalyzeJob, context: Context) -> LengthAnalysis:
+    mixture = job.mixture
+    training = [mixture.encoding.reader(context.layout, split) for split in mixture.splits]
+    held_out = [mixture.encoding.reader(context.layout, split) for split in job.held_out]
+    readers, splits = [*training, *held_out], [*mixture.splits, *job.held_out]
+    strategies, replay, suspects, plan_warnings, steps = {}, {}, {}, [], 0
+    if training:
+        corpus = mixture.corpus(training)
+        plan = make_plan(corpus, job.step_rule, job.seed, epochs=job.epochs, max_steps=job.max_steps)
+        sizes = {split.dataset: size for split, size in zip(mixture.splits, corpus.sizes, strict=True)}
+        replay, steps = forecast_replay(plan, sizes), plan.steps
+        strategies = forecast_strategies(corpus, job.batching, job.seed)
+        suspects = dict(zip(map(str, splits), diagnose(training, held_out, job.task.trained_tokens), strict=True))
+        plan_warnings = list(_plan_warnings(plan, sum(corpus.epoch), strategies[job.batching.strategy], replay))
+    return LengthAnalysis(
+        cutoff_len=mixture.encoding.cutoff_len,
+        strategy=job.batching.strategy,
+        steps=steps,
+        splits=list(map(SplitLengths.of, readers)),
+        strategies=strategies,
+        replay=replay,
+        suspects=suspects,
+        warnings=[
+            *(warning for reader in readers for warning in _data_warnings(job, reader)),
+            *plan_warnings,
+            *(warning for split, found in suspects.items() for warning in _suspicions(split, found)),
+        ],
+    )
+
+
+def _data_warnings(job: AnalyzeJob, reader: CacheReader) -> Iterator[str]:
+    yield from job.task.data_warnings(reader)
+    yield from (f"{reader.cache.dataset}/{reader.cache.split}: {line}" for line in reader.cache.notes())
+
+
+def _plan_warnings(plan: Plan, per_epoch: int, chosen: Forecast, replay: dict[str, Replay]) -> Iterator[str]:
+    if chosen.padding > WASTEFUL_PADDING:
         yield f"{chosen.padding:.0%} of the computed tokens will be padding. `strategy: packed` has none."
+    if len(plan.epoch_ends) and (dropped := per_epoch - int(plan.step_bounds[plan.epoch_ends[0]])):
+        yield f"`drop_last` leaves out {plural(dropped, 'sample')} of the first epoch, and others of each later one."
+    overall = len(plan.order) / len(plan.lengths)
     for dataset, seen in replay.items():
         if seen.unseen:
-            yield f"{dataset}: {seen.unseen:,} samples are never trained on, given the run's length and weights."
+            yield f"{dataset}: {plural(seen.unseen, 'sample')} never trained on, given the run's length and mixture."
+        if seen.passes > REPLAYED * max(overall, 1):
+            yield (
+                f"{dataset} is seen {seen.passes:.1f} times, and the data as a whole {overall:.1f} times. "
+                "Its loss will fall as it is memorised. Lower its weight, or cap it with `max_samples`."
+            )
+
+
+def _suspicions(split: str, found: Suspects) -> Iterator[str]:
+    sentences = {
+        "repeated": f"of the samples repeat earlier training samples, first {found.first}. `duplicates: drop` removes "
+        "those within a dataset",
+        "templated": "of the trained text is phrases that many samples share, so the loss will fall early and fast",
+        "overlap": f"of the samples are mostly found in the training data, first {found.first}. Scores on it flatter",
+    }
+    for kind, sentence in sentences.items():
+        if (share := getattr(found, kind) or 0) >= NOTABLE[kind]:
+            yield f"{split}: {share:.0%} {sentence}."

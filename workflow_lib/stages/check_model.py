@@ -9,7 +9,8 @@ from workflow_lib.training.store import Store
 
 def check_model(job: CheckModelJob, context: Context) -> None:
     store = Store.of_run(context.layout, job.run)
-    if job.module_settings or store.spec.training.freeze:  # otherwise, spare the login node torch's import
+    training = store.spec.training
+    if job.module_settings or training.freeze or training.lora:  # otherwise, spare the login node torch's import
         from workflow_lib.training.assembly import hollow_model
 
         try:

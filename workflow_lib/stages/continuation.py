@@ -55,6 +55,7 @@ class ResumePoint:
                 "task": run.task,
                 "set of labels": run.head.labels,
                 "training.freeze": run.training.freeze,
+                "training.lora": run.training.lora,
             }
 
         for what, theirs in shape(self.store.spec).items():

@@ -1,18 +1,22 @@
 """Raw records to shards. Faults in the raw files go into the manifest, for `validate` to report together."""
 
 import logging
+import shutil
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 
+from workflow_lib.config.snapshot import RawInput
 from workflow_lib.core.digests import digest_file
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.core.files import children
+from workflow_lib.core.files import atomic_file, children, remove_partials
+from workflow_lib.core.layout import Layout
 from workflow_lib.core.records import Record
 from workflow_lib.core.units import plural
 from workflow_lib.formats.reading import SplitReader
-from workflow_lib.shards.manifest import Manifest, RawFile
+from workflow_lib.shards.manifest import REJECTS, Manifest, RawFile
 from workflow_lib.shards.tars import index_path, shard_name, write_shard
+from workflow_lib.shards.validation import REJECTED
 from workflow_lib.stages.jobs import Context
 from workflow_lib.stages.jobs.data import ConvertJob, ManifestJob
 
@@ -21,41 +25,58 @@ log = logging.getLogger(__name__)
 
 def convert(job: ConvertJob, context: Context) -> None:
     layout, split, size = context.layout, job.split, job.settings.shard_samples
-    reader = SplitReader(job.settings, [(file.path(layout), file.name) for file in job.files], split.name)
-    labels = Counter[str]()
+    labels, rejects_path = Counter[str](), layout.rejected_part(split.dataset, split.name, job.part)
 
     def counted(records: Iterable[Record]) -> Iterator[Record]:
         for record in records:
             labels.update(record.content.labels)
             yield record
 
-    records = counted(reader.records(lambda number: number // size % split.parts == job.part))
-    shards = [
-        write_shard(split.shards(layout) / shard_name(number), group)
-        for number, group in groupby(records, key=lambda record: record.number // size)
-    ]
-    for file in job.files:
-        if digest_file(file.path(layout)) != file.sha256:
-            fix = f"Delete {file.path(layout)} and rerun." if file.is_download else "Run it again."
-            raise ShardlineError(f"{file.name} has changed since the workflow started. {fix}")
+    remove_partials(rejects_path.parent, rejects_path.name)
+    with atomic_file(rejects_path) as rejects:
+        files = [(file.path(layout), file.name) for file in job.files]
+        reader = SplitReader(job.settings, files, split.name, rejects.write)
+        records = counted(reader.records(lambda number: number // size % split.parts == job.part))
+        shards = [
+            write_shard(split.shards(layout) / shard_name(number), group)
+            for number, group in groupby(records, key=lambda record: record.number // size)
+        ]
     Manifest(
         samples=sum(shard.samples for shard in shards),
         shards=shards,
-        sources=[RawFile(name=file.name, sha256=file.sha256) for file in job.files],
+        sources=[_as_read(file, layout) for file in job.files],
         labels=dict(sorted(labels.items())),
         notes=reader.notes,
         findings=reader.findings,
     ).write(layout.converted_part(split.dataset, split.name, job.part))
 
 
+def _as_read(file: RawInput, layout: Layout) -> RawFile:
+    digest = digest_file(file.path(layout))
+    if file.is_from_hub:
+        return RawFile(name=file.name, sha256=digest, commit=layout.download_pin(file.sha256).read_text().strip())
+    if digest != file.sha256:
+        fix = f"Delete {file.path(layout)} and rerun." if file.is_download else "Run it again."
+        raise ShardlineError(f"{file.name} has changed since the workflow started. {fix}")
+    return RawFile(name=file.name, sha256=digest)
+
+
 def manifest(job: ManifestJob, context: Context) -> None:
-    merged = Manifest.merge([Manifest.read(part) for part in job.inputs(context.layout)])
+    layout, split = context.layout, job.split
+    merged = Manifest.merge([Manifest.read(part) for part in job.inputs(layout)])
     current = {shard.name for shard in merged.shards}
-    for path in children(job.split.shards(context.layout)):
+    for path in children(split.shards(layout)):
         if path.suffix == ".tar" and path.name not in current:  # from when the split was larger
             path.unlink()
             index_path(path).unlink(missing_ok=True)
-    merged.write(job.split.manifest(context.layout))
+    (rejects := split.shards(layout) / REJECTS).unlink(missing_ok=True)
+    if rejected := merged.findings.totals[REJECTED]:
+        with atomic_file(rejects) as whole:
+            for part in range(split.parts):
+                with layout.rejected_part(split.dataset, split.name, part).open("rb") as file:
+                    shutil.copyfileobj(file, whole)
+        log.warning("%s: %s left out, and kept in %s.", split, plural(rejected, "bad record"), rejects)
+    merged.write(split.manifest(layout))
     for note in merged.notes:
         log.info("%s.", note)
-    log.info("%s: %s in %s.", job.split, plural(merged.samples, "record"), plural(len(merged.shards), "shard"))
+    log.info("%s: %s in %s.", split, plural(merged.samples, "record"), plural(len(merged.shards), "shard"))

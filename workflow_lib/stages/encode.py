@@ -1,15 +1,28 @@
 """Shards to the token cache."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import groupby
+from pathlib import Path
 
+import numpy as np
+
+from workflow_lib.core.content import Content
+from workflow_lib.core.errors import ShardlineError
+from workflow_lib.core.files import symlink_file
+from workflow_lib.core.layout import Layout
+from workflow_lib.core.records import Record
 from workflow_lib.core.units import plural
+from workflow_lib.formats.base import TRAIN
 from workflow_lib.models.settings import TokenizerReceipt
 from workflow_lib.models.tokenizer import open_tokenizer
-from workflow_lib.shards.cache import ORIGIN, TARGETS, Cache, Origin, write_chunk
+from workflow_lib.shards.cache import ORIGIN, PLACES, TARGETS, Cache, Chunk, write_chunk
 from workflow_lib.shards.manifest import Manifest, share
-from workflow_lib.shards.tars import read_shard
+from workflow_lib.shards.tars import read_shard, read_split
 from workflow_lib.stages.jobs import Context
 from workflow_lib.stages.jobs.data import EncodeJob
+from workflow_lib.tasks.encoder import Encoder, EncoderSetup
 
 log = logging.getLogger(__name__)
 
@@ -17,29 +30,69 @@ log = logging.getLogger(__name__)
 def encode(job: EncodeJob, context: Context) -> None:
     layout, split, encoding = context.layout, job.split, job.encoding
     manifest, receipt = Manifest.read(split.manifest(layout)), layout.tokenizer(encoding.tokenizer.slug)
-    labels = list(manifest.labels)
-    tokenizer = open_tokenizer(receipt.parent)
-    encoder = encoding.task.encoder(tokenizer, TokenizerReceipt.read(receipt), labels, encoding.cutoff_len)
+    setup = EncoderSetup(
+        open_tokenizer(receipt.parent),
+        TokenizerReceipt.read(receipt),
+        encoding.cutoff_len,
+        labels=list(manifest.labels),
+        for_training=split.name == TRAIN,
+        files=[file.name for file in manifest.sources],
+        example=_first_content(job, layout),
+    )
+    encoder, output = encoding.task.encoder(setup), encoding.parts(layout, split)[job.part]
     dtypes = {**encoder.dtypes, TARGETS: "int32", ORIGIN: "int64"}
-    output = encoding.parts(layout, split)[job.part]
+    dropped = np.load(layout.dropped(split.dataset)) if job.drops else np.empty(0)
 
-    chunks = []
+    chunks: list[Chunk] = []
     for shard in share(manifest.shards, job.part, split.parts):
         records = list(read_shard(split.shards(layout), shard))
-        samples = [
-            {**fields, ORIGIN: Origin(record.number, window, record.file, record.line)}
-            for record, windows in zip(records, encoder.encode(records), strict=True)
-            for window, fields in enumerate(windows)
-        ]
-        chunks.append(write_chunk(output.parent, shard.name.removesuffix(".tar"), samples, dtypes))
+        unwanted = np.isin([record.number for record in records], dropped)
+        for row in np.flatnonzero(unwanted):
+            encoder.note("duplicates and leaks, left out", records[row])
+        kept = [record for record, is_unwanted in zip(records, unwanted, strict=True) if not is_unwanted]
+        chunks += _write(output.parent, shard.name.removesuffix(".tar"), kept, encoder, dtypes, manifest)
     cache = Cache(
         dataset=split.dataset,
         split=split.name,
         sources=manifest.sources,
-        labels=labels,
+        labels=setup.labels,
         dtypes=dtypes,
         chunks=chunks,
-        counts=+encoder.counts,
+        counts=encoder.counts,
+        noted=encoder.noted,
     )
     cache.write(output)
     log.info("%s: encoded %s.", split, plural(cache.samples, "sample"))
+
+
+def _first_content(job: EncodeJob, layout: Layout) -> Content:
+    """Validation has seen to it that the other records are of its kind."""
+    with closing(read_split(job.split.shards(layout))) as records:
+        first, task = next(records, None), job.encoding.task
+    if first is None:
+        raise ShardlineError(f"{job.split} has no record left. See its rejects.jsonl.")
+    if not isinstance(first.content, task.reads):
+        notes = "".join(f"  {note}\n" for note in Manifest.read(job.split.manifest(layout)).notes)
+        raise ShardlineError(
+            f"{job.split} holds {first.content.noun}, but `kind: {task.kind}` takes "
+            f"{' or '.join(kind.noun for kind in task.reads)}. It was read as:\n{notes}"
+            "Change the task, or say what the files hold with the dataset's `format`, `holds` and `fields`."
+        )
+    content: Content = first.content
+    return content
+
+
+def _write(
+    folder: Path, name: str, records: list[Record], encoder: Encoder, dtypes: dict[str, str], manifest: Manifest
+) -> Iterator[Chunk]:
+    """One chunk. Where the tokens stay in their raw files, one for each of those."""
+    in_place = PLACES in dtypes
+    for file, group in groupby(records, key=lambda record: record.file if in_place else 0):
+        if not (samples := encoder.samples(list(group))):
+            continue
+        if in_place:
+            raw = manifest.sources[file]
+            symlink_file(Path(raw.name), folder / (corpus := f"corpus-{raw.sha256[:16]}.bin"))
+            yield write_chunk(folder, f"{name}-{file:06d}", samples, dtypes, (corpus, raw.sha256))
+        else:
+            yield write_chunk(folder, name, samples, dtypes)

@@ -12,7 +12,7 @@ import requests
 from workflow_lib.core.digests import digest_file
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import atomic_file, copy_file, visible_files
-from workflow_lib.formats.sources import Download
+from workflow_lib.formats.sources import Download, HubSplit
 from workflow_lib.stages.jobs import Context
 from workflow_lib.stages.jobs.sources import FetchJob
 
@@ -24,6 +24,11 @@ log = logging.getLogger(__name__)
 
 def fetch(job: FetchJob, context: Context) -> None:
     target, download = context.layout.download(job.sha256), job.download
+    if isinstance(download, HubSplit):
+        from workflow_lib.stages.fetch_dataset import fetch_hub_split  # `datasets` takes seconds to import
+
+        fetch_hub_split(download, target, context.layout.download_pin(job.sha256))
+        return
     if job.mirror and (found := _search(job.mirror, download)):
         copy_file(found, target)
         log.info("Took %s from the mirror: %s.", download.public_url, found)

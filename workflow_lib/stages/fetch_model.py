@@ -2,6 +2,7 @@
 
 import logging
 
+from workflow_lib.chat.templates import prepare_for_chat
 from workflow_lib.models import fetching
 from workflow_lib.stages.jobs import Context
 from workflow_lib.stages.jobs.sources import FetchTokenizerJob, FetchWeightsJob
@@ -14,11 +15,12 @@ def fetch_weights(job: FetchWeightsJob, context: Context) -> None:
     layout, slug = context.layout, job.source.slug
     store = Store.of_run(layout, job.source.name) if job.source.is_run else None
     trained = (store.model, store.identity) if store else None
-    receipt = fetching.fetch_weights(job.source, layout.weights(slug).parent, layout.pin(slug), trained)
+    receipt = fetching.fetch_weights(job.source, layout.weights(slug).parent, layout.pin(job.source.origin), trained)
     log.info("Fetched the weights of %s.", receipt)
 
 
 def fetch_tokenizer(job: FetchTokenizerJob, context: Context) -> None:
     layout, slug = context.layout, job.source.slug
-    receipt = fetching.fetch_tokenizer(job.source, layout.tokenizer(slug).parent, layout.pin(slug))
+    target, pin = layout.tokenizer(slug).parent, layout.pin(job.source.origin)
+    receipt = fetching.fetch_tokenizer(job.source, target, pin, prepare_for_chat)
     log.info("Fetched the tokenizer of %s.", receipt)

@@ -3,8 +3,9 @@
 import logging
 from pathlib import Path
 
+import numpy as np
+
 from workflow_lib.batching.continuation import continue_plan
-from workflow_lib.batching.order import epoch_quotas
 from workflow_lib.batching.plan import Corpus, make_plan
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.layout import Layout
@@ -32,13 +33,15 @@ def plan(job: PlanJob, context: Context) -> None:
     receipt = PlanReceipt(identity=store.identity, steps=spec.steps, samples=len(order), tokens=tokens)
     receipt.write(context.layout.run(job.run).plan)
 
-    per_epoch = -(-len(store.plan.lengths) // job.step_rule.size)
+    ends = store.plan.epoch_ends
+    per_epoch = f"{np.diff(ends, prepend=0)[-1]:,} an epoch" if len(ends) else "less than an epoch"
     start = "the model's own head" if spec.head.inherited else "a new head"
+    start = start if job.model.pretrained else "from random weights"
     if spec.parent:
         start = f"going on after step {spec.parent.step:,} of {spec.parent.identity}"
         start += f", stepping over {plural(spec.training.skip_steps, 'step')}" * bool(spec.training.skip_steps)
-    counts = (plural(spec.steps, "step"), f"{per_epoch:,}", plural(len(order), "sample"), plural(tokens, "token"))
-    log.info("%s is %s: %s (%s an epoch), %s, %s; %s.", job.run, store.identity, *counts, start)
+    counts = (plural(spec.steps, "step"), per_epoch, plural(len(order), "sample"), plural(tokens, "token"))
+    log.info("%s is %s: %s (%s), %s, %s; %s.", job.run, store.identity, *counts, start)
 
 
 def _plan(job: PlanJob, layout: Layout) -> Store:
@@ -48,7 +51,7 @@ def _plan(job: PlanJob, layout: Layout) -> Store:
     check_fit(job.model, weights, tokenizer, mixture.encoding.cutoff_len)
     readers = [mixture.encoding.reader(layout, split) for split in mixture.splits]
     held_out = [mixture.encoding.reader(layout, split) for split in job.validation_splits]
-    data, corpus = list(map(_describe, readers)), Corpus.of(readers, mixture.weights)
+    data, corpus = list(map(_describe, readers)), mixture.corpus(readers)
     _check_corpus(job, corpus)
     monitor = None
     if job.validation:
@@ -61,16 +64,17 @@ def _plan(job: PlanJob, layout: Layout) -> Store:
         steps = continue_plan(corpus, job.step_rule, training.seed, past, training.epochs, training.max_steps)
     else:
         steps = make_plan(corpus, job.step_rule, training.seed, epochs=training.epochs, max_steps=training.max_steps)
+    longest = max((int(reader.lengths().max()) for reader in [*readers, *held_out]), default=0)
     spec = RunSpec(
         data=data,
         plan=steps.digest,
         steps=steps.steps,
-        longest=max((int(reader.lengths().max()) for reader in [*readers, *held_out]), default=0),
+        longest=min(longest, mixture.encoding.cutoff_len),
         weights=weights,
         overrides=job.model.overrides,
         tokenizer=tokenizer,
         task=job.task,
-        head=job.task.head(weights.config | job.model.overrides, readers),
+        head=job.task.head(weights.config | job.model.overrides, readers, tokenizer),
         training=training,
         selection=monitor and monitor.selection,
         parent=point and point.parent,
@@ -95,6 +99,3 @@ def _describe(reader: CacheReader) -> TrainingData:
 def _check_corpus(job: PlanJob, corpus: Corpus) -> None:
     if 0 < (samples := sum(corpus.sizes)) < job.step_rule.lanes:
         raise ShardlineError(f"batching.lanes is {job.step_rule.lanes}, but there are {samples} samples. Lower it.")
-    for split, quota in zip(job.mixture.splits, epoch_quotas(corpus.sizes, corpus.weights), strict=True):
-        if not quota:
-            raise ShardlineError(f"The weight of '{split.dataset}' gives it no sample in an epoch. Raise it.")

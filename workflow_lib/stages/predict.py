@@ -1,14 +1,19 @@
 """Runs the final model over one held-out split."""
 
 import logging
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 from workflow_lib.models.loading import Pretrained
+from workflow_lib.models.tokenizer import open_tokenizer
 from workflow_lib.shards.tars import read_split
 from workflow_lib.stages.jobs import Context
 from workflow_lib.stages.jobs.runs import PredictJob
-from workflow_lib.training.inference import Predictor
+from workflow_lib.tasks.learner import TaskModel
+from workflow_lib.training.assembly import build_model
+from workflow_lib.training.inference import Predictor, by_record
 from workflow_lib.training.store import Store
 from workflow_lib.training.world import choose_device
 
@@ -21,10 +26,13 @@ def predict(job: PredictJob, context: Context) -> None:
     torch.set_num_threads(job.allocation.cpus if context.on_cluster else context.cpus)
     store, reader = Store.of_run(layout, job.run), job.encoding.reader(layout, split)
     reader.verify()
-    learner = job.task.learner(store.spec.head)
-    model = learner.load_model(Pretrained(store.model))
-    results = Predictor(learner, model, store.spec.tokenizer.pad_id, device).by_record(reader)
-    records = read_split(split.shards(layout))
-    path = layout.run(job.run).predictions(split.dataset, split.name)
-    learner.write_predictions(((record, *result) for record, result in zip(records, results, strict=True)), path)
+    learner, tokenizer = job.task.learner(store.spec.head), open_tokenizer(store.tokenizer)
+
+    def run(model: TaskModel, baselines: list[Any] | None = None) -> Iterator[tuple[int, Any]]:
+        return Predictor(learner, model, tokenizer, store.spec.tokenizer.pad_id, device).by_sample(reader, baselines)
+
+    baselines = [result for _, result in run(build_model(store, packed=False))] if job.task.needs_baseline else None
+    results = by_record(read_split(split.shards(layout)), run(learner.load_model(Pretrained(store.model)), baselines))
+    path, files = layout.run(job.run).predictions(split.dataset, split.name), reader.cache.sources
+    learner.write_predictions(((each, f"{files[each.file].name}:{each.line}", own) for each, own in results), path)
     log.info("%s: predicted %s, into %s.", job.run, split, path)

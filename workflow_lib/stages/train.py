@@ -6,7 +6,7 @@ import shlex
 
 from workflow_lib.core import slurm
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.core.files import atomic_folder, children, copy_file, link_file, remove_partials
+from workflow_lib.core.files import atomic_folder, copy_file, link_file, remove_partials, visible_files
 from workflow_lib.stages.jobs import Context
 from workflow_lib.stages.jobs.runs import TrainJob, TrialJob
 from workflow_lib.training.attempts import Attempt, Placement
@@ -27,9 +27,9 @@ def train(job: TrainJob, context: Context, launcher: Launcher = launch) -> None:
     store.verify_model()
     remove_partials(run.root, run.model.name)
     with atomic_folder(run.model) as folder:
-        for path in children(store.model):
+        for path in visible_files(store.model):
             # Small files are copied, so that editing one here cannot reach the store.
-            (link_file if path.suffix == ".safetensors" else copy_file)(path, folder / path.name)
+            (link_file if path.suffix == ".safetensors" else copy_file)(path, folder / path.relative_to(store.model))
     run.validations.unlink(missing_ok=True)
     if store.validations.exists() and store.validations.stat().st_size:
         copy_file(store.validations, run.validations)

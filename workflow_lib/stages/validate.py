@@ -6,7 +6,7 @@ import numpy as np
 
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import atomic_file, write_text
-from workflow_lib.shards.census import Census, SplitCensus
+from workflow_lib.shards.census import NUMBER, Census, SplitCensus, records_to_drop
 from workflow_lib.shards.manifest import Manifest, share
 from workflow_lib.shards.tars import rebuild_advice
 from workflow_lib.shards.validation import ValidationReport, census_of_shards
@@ -31,13 +31,14 @@ def validate(job: ValidateJob, context: Context) -> None:
     for split in job.splits:
         manifests.append(manifest := Manifest.read(split.manifest(layout)))
         parts = [(job.dataset, split.name, part) for part in range(split.parts)]
+        fingerprints = np.concatenate([np.load(layout.fingerprints(*part)) for part in parts])
         splits[split.name] = SplitCensus(
             Census.merge([Census.read(layout.validated_part(*part)) for part in parts]),
-            np.concatenate([np.load(layout.fingerprints(*part)) for part in parts]),
+            fingerprints[np.argsort(fingerprints[:, NUMBER])],
             [source.name for source in manifest.sources],
         )
     notes = [note for manifest in manifests for note in manifest.notes]
-    report = ValidationReport.of(splits, [manifest.findings for manifest in manifests], notes, job.labels_declared)
+    report = ValidationReport.of(splits, [manifest.findings for manifest in manifests], notes, job.checks)
     report.write(layout.validation(job.dataset))
 
     for warning in report.warnings:
@@ -50,5 +51,8 @@ def validate(job: ValidateJob, context: Context) -> None:
         ]
         lines += [rebuild_advice(split.shards(layout)) for split in damaged]
         raise ShardlineError("\n".join([*lines, f"The report is {layout.validation(job.dataset)}."]))
+    if job.checks.drops:
+        with atomic_file(layout.dropped(job.dataset)) as file:
+            np.save(file, records_to_drop(splits, job.checks.duplicates, job.checks.leaks))
     log.info("%s is valid: %s.", job.dataset, report.totals())
     write_text(layout.validation_stamp(job.dataset), report.model_dump_json())

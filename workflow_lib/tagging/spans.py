@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from workflow_lib.core.records import Span, TaggedText, in_order
+from workflow_lib.core.tagged import Span, TaggedText, in_order
 from workflow_lib.tagging.schemes import OUTSIDE, Scheme, is_tag
 
 _OPENERS = frozenset("BSU")

@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
+import json
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, Field, SerializeAsAny
 
+from workflow_lib.core.content import Content
+from workflow_lib.core.digests import PACKAGE
 from workflow_lib.core.records import Record
 from workflow_lib.core.registry import Registry, code_of
 from workflow_lib.core.settings import Frozen, Settings
 
 if TYPE_CHECKING:
-    from tokenizers import Tokenizer
-
     from workflow_lib.models.settings import TokenizerReceipt
     from workflow_lib.scoring.resampling import Comparison
-    from workflow_lib.shards.cache import CacheReader, Fields, Sample
+    from workflow_lib.shards.cache import Array, CacheReader, Sample
+    from workflow_lib.tasks.encoder import Encoder, EncoderSetup
     from workflow_lib.tasks.learner import Learner
 
 
@@ -32,20 +33,9 @@ class Head(Frozen):
     """Whatever else the task fitted to the training data."""
 
 
-class Encoder(ABC):
-    """Turns records into integer fields for the token cache."""
-
-    dtypes: dict[str, str]
-    counts: Counter[str]
-    """Whatever had to be split, cut or replaced so far."""
-
-    @abstractmethod
-    def encode(self, records: Sequence[Record]) -> Iterator[list[Fields]]:
-        """The samples of each record. Each has `input_ids` and `targets`."""
-
-    @abstractmethod
-    def trained_text(self, sample: Sample) -> str:
-        """What the loss is taken on, for a person to read."""
+def read_predictions(path: Path) -> Iterator[dict[str, Any]]:
+    with path.open("rb") as lines:
+        yield from map(json.loads, lines)
 
 
 class Scorer(ABC):
@@ -71,12 +61,20 @@ class Scorer(ABC):
     def headline(self, metrics: dict[str, Any]) -> dict[str, float]:
         """The few numbers for a summary, the main one first."""
 
-    @abstractmethod
     def breakdown(self, metrics: dict[str, Any]) -> dict[str, dict[str, float]]:
         """Rows of a table for the report."""
+        return {}
 
 
 class TaskSettings(Settings):
+    reads: ClassVar[tuple[type[Content], ...]]
+    """What its datasets may hold."""
+    chats: ClassVar[bool] = False
+    """Whether the tokenizer needs a chat template."""
+    needs_baseline: ClassVar[bool] = False
+    """Whether its loss measures against the untrained model's scores."""
+    shared_code: ClassVar[dict[str, tuple[str, ...]]] = {}
+    """For each part that `code` takes: the further modules of the package that it depends on."""
     result_version: ClassVar[int] = 1
     """Raised when a change to the task's code changes what it learns."""
     metrics: ClassVar[tuple[str, ...]] = ("loss",)
@@ -95,20 +93,24 @@ class TaskSettings(Settings):
     def for_training(self) -> Self:
         return self.model_validate(self.model_dump(exclude=set(self.prediction_keys)))
 
-    def code(self, *modules: str) -> list[Path]:
-        """These files and folders of the task's, or all its code where it is laid out otherwise."""
+    def code(self, part: str) -> list[Path]:
+        """What decides the bytes of `encode`, `head`, `model` or `score`: the file of that name, or all of a plugin."""
         home = code_of(self)
-        paths = [home / module for module in modules]
-        return paths if all(path.exists() for path in paths) else [home]
+        own = next((path for path in [home / f"{part}.py", home / "__init__.py"] if path.exists()), home)
+        return [own if home.is_relative_to(PACKAGE) else home, *(PACKAGE / n for n in self.shared_code.get(part, ()))]
 
-    def encoder(self, tokenizer: Tokenizer, receipt: TokenizerReceipt, labels: list[str], cutoff_len: int) -> Encoder:
+    def encoder(self, setup: EncoderSetup) -> Encoder:
         raise NotImplementedError
+
+    def trained_tokens(self, sample: Sample) -> Sequence[Array]:
+        """The stretches of text that the model learns to give, where that is what it learns."""
+        return []
 
     def data_warnings(self, data: CacheReader) -> Iterator[str]:
         """What these settings cannot do with a split."""
         return iter(())
 
-    def head(self, base_config: dict[str, Any], data: Sequence[CacheReader]) -> Head:
+    def head(self, base_config: dict[str, Any], data: Sequence[CacheReader], tokenizer: TokenizerReceipt) -> Head:
         """For the training data. With none, the model's own."""
         raise NotImplementedError
 

@@ -1,18 +1,27 @@
 """The part of a task that needs torch."""
 
+import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tokenizers import Tokenizer
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from workflow_lib.batching.generator import Batch
-from workflow_lib.core.records import Record, TaggedText
+from workflow_lib.core.content import Content
+from workflow_lib.core.files import atomic_file
+from workflow_lib.core.records import Record
 from workflow_lib.models.loading import Pretrained
 from workflow_lib.models.rows import Rows
 from workflow_lib.shards.cache import Sample
+from workflow_lib.tasks.encoder import Encoder
+
+BASELINE = "baseline"
+"""A sample's field, for a task that `needs_baseline`: what `split_scores` gave for the untrained model."""
 
 
 class Output(NamedTuple):
@@ -29,35 +38,56 @@ class TaskModel(nn.Module):
         super().__init__()
         self.net = net
 
+    def check(self, name: str) -> None:
+        """Raises where this kind of model would give a wrong loss in silence."""
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A trained model, for new text."""
+
+    net: PreTrainedModel
+    encoder: Encoder
+    run: Callable[[Sequence[Content]], list[list[Any]]]
+    """For each content, what `Learner.predict` gives for each of its samples."""
+    max_new_tokens: int
+
 
 class Learner(ABC):
     @abstractmethod
     def build_model(self, base: Pretrained) -> TaskModel:
         """For training: the base model with this run's head."""
 
-    @abstractmethod
-    def load_model(self, trained: Pretrained) -> TaskModel: ...
+    def load_model(self, trained: Pretrained) -> TaskModel:
+        return self.build_model(trained)
 
     @abstractmethod
     def collate(self, samples: Sequence[Sample], rows: Rows) -> Batch:
         """NumPy arrays. With no samples, a batch whose loss is zero."""
 
-    @abstractmethod
     def split_scores(self, samples: Sequence[Sample], scores: Sequence[Tensor]) -> list[Any]:
-        """A micro-batch's scores as one small, picklable value per sample."""
+        """A micro-batch's scores as one small, picklable value per sample. By default, the rows of the first."""
+        return list(scores[0].float().cpu().numpy())
 
     def measure(self, samples: Sequence[Sample], results: Sequence[Any]) -> dict[str, float]:
         """The task's `metrics` during training, from samples in source order and their `split_scores`."""
         return {}
 
-    @abstractmethod
+    def predict(self, model: TaskModel, samples: Sequence[Sample], batch: Batch, tokenizer: Tokenizer) -> list[Any]:
+        """A value per sample, after training."""
+        return self.split_scores(samples, model(batch).scores)
+
+    def prediction(self, record: Record, results: list[Any]) -> dict[str, Any]:
+        """A line of the predictions, from the values of a record's samples. It may have none."""
+        raise NotImplementedError
+
     def write_predictions(self, results: Iterable[tuple[Record, str, list[Any]]], path: Path) -> None:
         """From each record, its source, and the values of its samples."""
+        with atomic_file(path) as file:
+            for record, source, values in results:
+                line = json.dumps({"source": source, **self.prediction(record, values)}, ensure_ascii=False)
+                file.write(f"{line}\n".encode())
 
     @abstractmethod
-    def read_text(self, text: str) -> TaggedText:
-        """New text as a record's content."""
-
-    @abstractmethod
-    def answer(self, content: TaggedText, results: list[Any]) -> dict[str, Any]:
-        """What `shardline predict` says of that text, from the values of its samples."""
+    def answer(self, model: Loaded, texts: Sequence[str]) -> Iterator[dict[str, Any]]:
+        """What `shardline predict` says of each text."""

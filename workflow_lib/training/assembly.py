@@ -3,11 +3,14 @@
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from workflow_lib.batching.generator import BatchGenerator
+from workflow_lib.batching.generator import BatchGenerator, to_device
 from workflow_lib.batching.placement import Topology
 from workflow_lib.batching.settings import BatchingSettings
 from workflow_lib.core.digests import derive_seed
@@ -17,25 +20,43 @@ from workflow_lib.models.loading import Pretrained
 from workflow_lib.models.modules import freeze, layer_stack, recompute
 from workflow_lib.models.packing import check_packing, enable_packing
 from workflow_lib.models.rows import Rows
-from workflow_lib.tasks.learner import TaskModel
+from workflow_lib.shards.cache import Sample
+from workflow_lib.tasks.learner import Output, TaskModel
+from workflow_lib.training.baselines import TRAINING, Baselines
 from workflow_lib.training.engines.base import ParallelSettings
-from workflow_lib.training.optimizer import weight_key
+from workflow_lib.training.optimizer import chosen_parameters, weight_key
+from workflow_lib.training.spec import RunSpec
 from workflow_lib.training.store import Store
 
 CHECKED_WHOLE_UP_TO = 10**9
 CHECKED_LAYERS = 6
+CHECKED_AMONG = 100
+"""The shortest two of the run's first samples go through the task's own head, packed and padded."""
 
 
-def build_model(store: Store, packed: bool, *, hollow: bool = False) -> TaskModel:
+def build_model(store: Store, packed: bool, *, hollow: bool = False, with_adapter: bool = True) -> TaskModel:
     """The run's starting point: the same weights on every call, or with `hollow`, none."""
     spec = store.spec
+    base = Pretrained(store.weights, spec.overrides, hollow, spec.tokenizer, is_random=spec.weights.is_config_alone)
     with torch.random.fork_rng(devices=[]), without_weights() if hollow else nullcontext():
         torch.manual_seed(derive_seed(spec.training.seed, "head"))
-        model = spec.task.learner(spec.head).build_model(Pretrained(store.weights, spec.overrides, hollow))
+        model = spec.task.learner(spec.head).build_model(base)
+        if with_adapter:
+            add_adapter(spec, model.net)
     use_fast_dropout(model)
     if packed:
         enable_packing(model.net)
     return model.train()
+
+
+def add_adapter(spec: RunSpec, net: PreTrainedModel) -> Any:
+    """peft's wrapper, or None for a run without LoRA."""
+    if not spec.training.lora:
+        return None
+    from workflow_lib.models.lora import add_lora  # peft takes seconds to import
+
+    train_head = bool(spec.head.labels) or not spec.head.inherited
+    return add_lora(net, spec.training.lora, train_head=train_head, train_embeddings=spec.tokenizer.added > 0)
 
 
 def hollow_model(store: Store, parallel: ParallelSettings, packed: bool) -> TaskModel:
@@ -46,11 +67,22 @@ def hollow_model(store: Store, parallel: ParallelSettings, packed: bool) -> Task
     return model
 
 
-def verify_packing(store: Store, device: torch.device | str) -> None:
-    net: nn.Module = (model := build_model(store, packed=False)).net
-    if sum(weight.numel() for weight in net.parameters()) > CHECKED_WHOLE_UP_TO:  # it may not fit on one device
-        del layer_stack(net)[1][CHECKED_LAYERS:]
-    check_packing(model.to(device).net, store.spec.weights.name, store.spec.longest, store.spec.tokenizer.pad_id)
+def verify_model(store: Store, packed: bool, device: torch.device | str) -> None:
+    """That this kind of model gives the task's loss, and gives the same on packed samples."""
+    spec, model = store.spec, build_model(store, packed=False).eval()
+    if sum(weight.numel() for weight in model.parameters()) > CHECKED_WHOLE_UP_TO:  # it may not fit on one device
+        del layer_stack(model.net)[1][CHECKED_LAYERS:]
+    model.to(device).check(spec.weights.name)
+    first = store.plan.order[:CHECKED_AMONG]
+    samples = list(map(store.sample_reader(), first[np.argsort(store.plan.lengths[first])[:2]].tolist()))
+
+    def scores(packed: bool) -> Tensor:
+        batch = spec.task.learner(spec.head).collate(samples, Rows(packed, spec.tokenizer.pad_id))
+        output: Output = model(to_device(batch, device))
+        return output.scores[0]
+
+    if packed:
+        check_packing(model.net, spec.weights.name, spec.longest, spec.tokenizer.pad_id, scores if samples else None)
 
 
 def open_batches(
@@ -58,8 +90,21 @@ def open_batches(
 ) -> BatchGenerator:
     spec = store.spec
     collate = partial(spec.task.learner(spec.head).collate, rows=Rows(settings.packed, spec.tokenizer.pad_id))
-    read = store.sample_reader(staged)
-    batches = BatchGenerator(store.plan, read, collate, settings, rank=rank, topology=topology, identity=store.identity)
+    stored, baselines = store.sample_reader(staged), Baselines(store)
+
+    def read(number: int) -> Sample:
+        return baselines.attach(TRAINING, number, stored(number))
+
+    batches = BatchGenerator(
+        store.plan,
+        read,
+        collate,
+        settings,
+        rank=rank,
+        topology=topology,
+        identity=store.identity,
+        seed=spec.training.seed,
+    )
     batches.seek(spec.inherited_steps)
     return batches
 
@@ -74,5 +119,6 @@ def stored_buffers(net: nn.Module) -> dict[str, Tensor]:
     }
 
 
-def model_tensors(net: nn.Module) -> dict[str, Tensor]:
-    return {weight_key(name): weight.detach() for name, weight in net.named_parameters()} | stored_buffers(net)
+def model_tensors(net: nn.Module, trained_only: bool = False) -> dict[str, Tensor]:
+    named = chosen_parameters(dict(net.named_parameters()), trained_only)
+    return {weight_key(name): weight.detach() for name, weight in named.items()} | stored_buffers(net)

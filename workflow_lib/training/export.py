@@ -3,7 +3,8 @@
 from workflow_lib.core.digests import digest_folder
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import atomic_folder, copy_file
-from workflow_lib.training.assembly import build_model, model_tensors
+from workflow_lib.models.modules import freeze
+from workflow_lib.training.assembly import add_adapter, build_model, model_tensors
 from workflow_lib.training.checkpoints import CheckpointReader
 from workflow_lib.training.provenance import PROVENANCE, Provenance
 from workflow_lib.training.store import Store, checkpoint_damage
@@ -11,14 +12,23 @@ from workflow_lib.training.store import Store, checkpoint_damage
 
 def export_model(store: Store, step: int) -> None:
     """Its folder marks the run as finished. Step 0 is the base model as it is."""
-    net, source = build_model(store, packed=False).net, store.checkpoint(step)
+    spec, source = store.spec, store.checkpoint(step)
+    net = build_model(store, packed=False, with_adapter=False).net
+    adapted = add_adapter(spec, net) if step else None
     if step:
         if damage := checkpoint_damage(source):
             raise ShardlineError(f"{source} is damaged: {damage}. Restore it, or delete it and the later checkpoints.")
-        CheckpointReader(source)(model_tensors(net))
+        freeze(net, spec.training.freeze)
+        CheckpointReader(source)(model_tensors(net, trained_only=bool(adapted)))
     stretches = Provenance.read(source / PROVENANCE).stretches if step else []
     with atomic_folder(store.model, replace=False) as folder:
+        if adapted:
+            if all("lora_" in name for name, weight in net.named_parameters() if weight.requires_grad):
+                adapted.peft_config["default"].base_model_name_or_path = spec.weights.name
+                adapted.save_pretrained(folder / "adapter", save_embedding_layers=False)
+                (folder / "adapter" / "README.md").unlink(missing_ok=True)  # peft's empty model card
+            net = adapted.merge_and_unload()
         net.save_pretrained(folder)
-        for name in store.spec.tokenizer.files:
+        for name in spec.tokenizer.files:
             copy_file(store.tokenizer / name, folder / name)
         store.provenance(step, stretches, False, True, digest_folder(folder)).write(folder / PROVENANCE)

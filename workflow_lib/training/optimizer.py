@@ -20,6 +20,10 @@ def moment_key(name: str, moment: str) -> str:
     return f"optimizer.{name}.{moment}"
 
 
+def chosen_parameters(named: Mapping[str, nn.Parameter], trained_only: bool) -> dict[str, nn.Parameter]:
+    return {name: weight for name, weight in named.items() if weight.requires_grad or not trained_only}
+
+
 class Counters(NamedTuple):
     updates: int = 0
     """Adam's own step count. It lags the run's where fp16 skipped a step."""

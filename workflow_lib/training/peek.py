@@ -1,18 +1,23 @@
 """A step's samples as text."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.models.tokenizer import open_tokenizer
-from workflow_lib.shards.cache import INPUT_IDS
+from workflow_lib.tasks.encoder import EncoderSetup, Shown
 from workflow_lib.training.store import Store
 
 
 class Peeked(NamedTuple):
     key: str
-    source: str
-    text: str
-    trained_text: str
+    sources: list[str]
+    shown: Shown
+
+    def to_json(self) -> dict[str, object]:
+        text = "".join(piece for piece, _ in self.shown.pieces)
+        fields = {"key": self.key, "source": self.sources[0], "text": text, "trained_text": self.shown.trained_text}
+        return {**fields, **({"sources": self.sources} if len(self.sources) > 1 else {})}
 
 
 def peek_step(store: Store, step: int) -> list[Peeked]:
@@ -23,14 +28,7 @@ def peek_step(store: Store, step: int) -> list[Peeked]:
         raise ShardlineError(
             f"This run starts at step {spec.parent.step + 1:,}; earlier ones are {spec.parent.identity}'s."
         )
-    tokenizer = open_tokenizer(store.tokenizer)
-    encoder = spec.task.encoder(tokenizer, spec.tokenizer, [], spec.longest)
-    return [
-        Peeked(
-            sample.key,
-            sample.source,
-            tokenizer.decode(sample.fields[INPUT_IDS].tolist(), skip_special_tokens=False),
-            encoder.trained_text(sample),
-        )
-        for sample in map(store.sample_reader(), store.plan.samples(step).tolist())
-    ]
+    encoder = spec.task.encoder(EncoderSetup(open_tokenizer(store.tokenizer), spec.tokenizer, spec.longest))
+    read, numbers = store.sample_reader(), store.plan.samples(step).tolist()
+    samples = (replace(read(number), draw=(spec.training.seed, step, number)) for number in numbers)
+    return [Peeked(sample.key, sample.sources, encoder.show(sample)) for sample in samples]

@@ -6,6 +6,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from workflow_lib.core.patterns import Patterns
 from workflow_lib.core.settings import Settings, refuse
+from workflow_lib.models.settings import LoraSettings
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -66,6 +67,7 @@ class TrainingSettings(Settings):
     """`auto` is bf16 on a GPU that has it, else fp32. Checkpoints are fp32 in any case."""
     freeze: Patterns = Field(default_factory=list)
     """Patterns of modules that are not trained."""
+    lora: LoraSettings | None = None
     resume_from: str | None = None
     """Another identity's `step-N` folder, to go on from with its optimizer state and the samples it had not seen."""
     skip_steps: NonNegativeInt = 0
@@ -114,7 +116,7 @@ class ValidationSettings(Settings):
     every_steps: PositiveInt | None = None
     """By default, at the end of each epoch. The last step is always validated."""
     metric: str | None = None
-    """`loss`, or one of the task's: for NER `f1` (the default), `precision` or `recall`."""
+    """`loss`, or one of the task's, such as `f1`, `accuracy` or `reward_accuracy`. By default the task's main one."""
     patience: PositiveInt | None = None
     """Stops early after this many validations with no new best."""
     final: Literal["last", "best"] = "last"

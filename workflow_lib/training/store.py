@@ -11,7 +11,15 @@ from typing import Self
 from workflow_lib.batching.plan import Plan
 from workflow_lib.core.digests import changed_files, digest_value
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.core.files import atomic_folder, children, copy_file, link_file, partial_name, remove_folder
+from workflow_lib.core.files import (
+    atomic_folder,
+    children,
+    copy_file,
+    link_file,
+    partial_name,
+    remove_folder,
+    symlink_file,
+)
 from workflow_lib.core.layout import Layout
 from workflow_lib.core.settings import DamagedFile
 from workflow_lib.shards.cache import CacheReader
@@ -38,6 +46,7 @@ class Store:
         self.validations = root / "validation.jsonl"
         self.tensorboard = root / "tensorboard"
         self.model = root / "model"
+        self.baselines = root / "baselines"
         self._monitor = root / "monitor.json"
 
     @classmethod
@@ -68,7 +77,7 @@ class Store:
             plan.save(folder / "plan")
             for origin, (target, files) in zip(origins, draft._inputs(), strict=True):
                 for name in files:
-                    link_file(origin / name, target / name)
+                    _link(origin / name, target / name)
             draft.steps.touch()
             if spec.parent:
                 copy_file(origins[2] / PROVENANCE, draft.checkpoint(spec.parent.step) / PROVENANCE)
@@ -199,13 +208,18 @@ class Store:
         return self._base() + [(reader.folder, reader.cache.files) for reader in self.data]
 
 
+def _link(source: Path, target: Path) -> None:
+    """A corpus that is read in place stays where it is."""
+    (symlink_file if source.is_symlink() else link_file)(source, target)
+
+
 def _provide(origin: Path, target: Path, files: dict[str, str]) -> None:
     """Links each file that the target lacks whole, where the origin has it whole."""
     for name in changed_files(target, files):
         if not changed_files(origin, {name: files[name]}):
             if (target / name).exists():
                 log.warning("Restoring %s, which was damaged.", target / name)
-            link_file(origin / name, fresh := partial_name(target / name))
+            _link(origin / name, fresh := partial_name(target / name))
             fresh.replace(target / name)
 
 

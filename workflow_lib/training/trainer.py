@@ -2,30 +2,40 @@
 
 import gc
 import logging
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 
-from workflow_lib.batching.generator import Step
+from workflow_lib.batching.generator import Step, to_device
+from workflow_lib.batching.placement import cut, deal, level
 from workflow_lib.core.digests import derive_seed
 from workflow_lib.core.files import remove_folder
 from workflow_lib.core.units import plural
+from workflow_lib.models.rows import Rows
+from workflow_lib.shards.cache import INPUT_IDS, Sample
 from workflow_lib.training.assembly import (
     build_model,
     hollow_model,
     model_tensors,
     open_batches,
     stored_buffers,
-    verify_packing,
+    verify_model,
 )
 from workflow_lib.training.attempts import Attempt, Orders
+from workflow_lib.training.baselines import Baselines
 from workflow_lib.training.checkpoints import CheckpointReader, write_checkpoint, write_tensors
 from workflow_lib.training.engines.interface import Engine, Setup, Update
 from workflow_lib.training.provenance import PROVENANCE, Provenance, Software, Stretch
 from workflow_lib.training.pulse import Phase, Pulse
 from workflow_lib.training.store import Store
 from workflow_lib.training.world import World, choose_precision, device_name
+
+EVALUATED_AT_ONCE = 256
+"""Samples for each rank. Bounds the outputs that are held, and the time between two pulses."""
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +48,9 @@ class Trainer:
         self.store = store = Store(orders.store)
         self.world = world
         self.pulse = pulse
+        self.learner = store.spec.task.learner(store.spec.head)
+        self.baselines = Baselines(store)
+        self._saves_adapter_alone = store.spec.training.lora is not None
         self.placement = placement = orders.placement
         self.data_rank = placement.parallel.data_rank(world.rank)
         self.speaks = placement.parallel.speaks_for_share(world.rank)
@@ -63,12 +76,21 @@ class Trainer:
         """Ranks build the model without weights, and read only their part of it from a checkpoint."""
         placement, store, world = self.placement, self.store, self.world
         model = hollow_model(store, placement.parallel, placement.batching.packed)
+        unscored = world.broadcast(self.baselines.missing() if world.leads else [])
+        needs_base = not self._resumed or self._saves_adapter_alone or bool(unscored)
         if world.leads:
-            self._check_and_unpack_base()
+            self._check_and_unpack_base(needs_base)
         world.barrier()
         self.engine = placement.parallel.start(Setup(model, store.spec.training, self._precision, world))
         self._net = model.net
-        self.load(self._resumed or self._scratch, with_optimizer=self._resumed is not None)
+        if needs_base:
+            self._read(self._scratch, with_optimizer=False, trained_only=False)
+        if unscored:
+            if world.leads:
+                log.info("Scoring %s with the starting model.", plural(sum(len(p.numbers) for p in unscored), "sample"))
+            self.baselines.compute(unscored, lambda samples: self.evaluate(samples)[1])
+        if self._resumed:
+            self.load(self._resumed)
         world.barrier()
         if world.leads:
             remove_folder(self._scratch)
@@ -87,25 +109,57 @@ class Trainer:
 
         return self.engine.train_step(step.to(device), rate, enter)
 
+    def evaluate(self, samples: Sequence[Sample]) -> tuple[float, list[Any]]:
+        """On the leader, the summed loss and each sample's scores. Each counts once, at any world size."""
+        loss, results, size = 0.0, list[Any](), EVALUATED_AT_ONCE * self.placement.parallel.data_ranks
+        for start in range(0, len(samples), size):
+            self.pulse.enter("validate")
+            shares = self.world.gather(list(self._evaluate_share(samples[start : start + size])))
+            loss += sum(batch_loss for share in shares for batch_loss, _ in share)
+            found = {number: result for share in shares for _, batch in share for number, result in batch.items()}
+            results += [found[number] for number in sorted(found)]
+        return loss, results
+
     def save(self, folder: Path, step: int, *, resumable: bool = True, final: bool = False) -> None:
         self.pulse.enter("save")
-        state = self.engine.state(resumable) | stored_buffers(self._net) | {"step": torch.tensor(step)}
+        state = self.engine.state(resumable, self._saves_adapter_alone)
+        state |= stored_buffers(self._net) | {"step": torch.tensor(step)}
         stretches = [*self._earlier, self._stretch.model_copy(update={"last_step": step})]
         write_checkpoint(folder, state, self.world, partial(self.store.provenance, step, stretches, resumable, final))
 
-    def load(self, folder: Path, with_optimizer: bool = True) -> None:
+    def load(self, checkpoint: Path) -> None:
+        self._read(checkpoint, with_optimizer=True, trained_only=self._saves_adapter_alone)
+
+    def _read(self, folder: Path, with_optimizer: bool, trained_only: bool) -> None:
         self.pulse.enter("load")
         read = CheckpointReader(folder)
-        self.engine.restore(read, with_optimizer)
+        self.engine.restore(read, with_optimizer, trained_only)
         read(stored_buffers(self._net))
 
-    def _check_and_unpack_base(self) -> None:
+    def _evaluate_share(self, samples: Sequence[Sample]) -> Iterator[tuple[float, dict[int, Any]]]:
+        """This rank's micro-batches: the loss of each, and its samples' results by their number."""
+        batching = self.placement.batching
+        rows = Rows(batching.packed, self.store.spec.tokenizer.pad_id)
+        lengths = np.array([len(sample.fields[INPUT_IDS]) for sample in samples])
+        hands = deal(np.arange(len(samples)), lengths, self.placement.parallel.data_ranks)
+        mine = level([cut(hand, lengths, batching) for hand in hands])[self.data_rank]
+        chosen = [[samples[number] for number in numbers] for numbers in mine]
+        outputs = self.engine.evaluate(
+            [to_device(self.learner.collate(batch, rows), self.world.device) for batch in chosen]
+        )
+        for numbers, batch, output in zip(mine, chosen, outputs, strict=True) if self.speaks else ():
+            if numbers:
+                yield (
+                    float(output.loss),
+                    dict(zip(numbers, self.learner.split_scores(batch, output.scores), strict=True)),
+                )
+
+    def _check_and_unpack_base(self, unpack: bool) -> None:
         """The one place where a whole model is held, by one rank and only until training starts."""
         parallel, batching = self.placement.parallel, self.placement.batching
         facts = (parallel.engine, plural(self.world.size, "rank"), self._stretch.device, self._precision)
         log.info("Training with %s on %s (%s, %s), %s.", *facts, batching.strategy)
-        if batching.packed:
-            verify_packing(self.store, self.world.device)
-        if not self._resumed:
+        verify_model(self.store, batching.packed, self.world.device)
+        if unpack:
             write_tensors(self._scratch, model_tensors(build_model(self.store, packed=False).net))
         gc.collect()

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from workflow_lib.core.findings import Findings
-from workflow_lib.core.records import Span
+from workflow_lib.core.tagged import Span
 from workflow_lib.formats.base import DOCUMENT, EMPTY, Entry, Parsed, Reader
 from workflow_lib.formats.brat import ANNOTATIONS, TEXT, BratSettings
 from workflow_lib.formats.entities import GoldChecker, Mention

@@ -1,57 +1,139 @@
-"""Records with named fields: JSON lines, and Hugging Face datasets."""
+"""Records with named fields. A format says what file they come in, and their fields say what they hold."""
 
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field
 
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import children
 from workflow_lib.core.settings import Settings
-from workflow_lib.formats.base import FORMATS, Reader
+from workflow_lib.formats.base import FORMATS, Entry, Reader
 from workflow_lib.formats.entities import TagSettings
 from workflow_lib.formats.labels import read_label_file
+from workflow_lib.formats.text import plain_suffix
+
+Holds = Literal["entities", "text", "labels", "examples", "conversations", "preferences"]
+ARROW_SUFFIXES = (".arrow", ".parquet")
 
 
 class FieldNames(Settings):
+    text: str | None = None
+    """Running text. By default `text`, `sentence`, `content` or the like."""
     words: str | None = None
     """The list of words. By default `tokens` or `words`."""
     tags: str | None = None
     """A tag for each word. By default `ner_tags`, `tags`, `labels` or the like."""
-    text: str | None = None
-    """Running text. By default `text`."""
     spans: str | None = None
     """The entities. By default `spans`, `entities`, `label` or the like."""
     document: str | None = None
     """The document's id. By default `document`, `doc_id` or the like, or for running text `id`."""
+    text_pair: str | None = None
+    """The second text of a pair. By default `sentence2`, `hypothesis` or the like."""
+    label: str | None = None
+    """A text's class. By default `label` or `class`."""
+    target: str | None = None
+    """The text that should come out. By default `target`, `summary` or `answer`."""
+    messages: str | None = None
+    """A list of messages. By default `messages` or `conversations`."""
+    system: str | None = None
+    """The system message, where it is not among the messages."""
+    prompt: str | None = None
+    """The user's message. By default `instruction` or `prompt`."""
+    input: str | None = None
+    """What follows the prompt after a blank line, as in Alpaca."""
+    history: str | None = None
+    """Earlier `[user, assistant]` exchanges."""
+    response: str | None = None
+    """The assistant's reply. By default `output`, `response` or `completion`."""
+    chosen: str | None = None
+    """The better reply, or the whole better conversation."""
+    rejected: str | None = None
+    """The worse one."""
+    tools: str | None = None
+    """Tool definitions."""
 
 
 class RowSettings(TagSettings):
+    holds: Holds | None = None
+    """What a record is. By default, what its fields suggest."""
     fields: FieldNames = FieldNames()
+    roles: dict[str, Literal["system", "user", "assistant", "tool"]] = Field(default_factory=dict)
+    """What further speakers' names mean, such as `{patient: user, doctor: assistant}`."""
     tag_names: Annotated[list[str] | None, BeforeValidator(read_label_file)] = None
-    """What tags that are numbers mean, from 0: a list, or a file with one a line. `ClassLabel` tags need none."""
+    """What tags or labels that are numbers mean, from 0: a list, or a file. `ClassLabel` fields need none."""
 
-
-@FORMATS.register("jsonl")
-class JsonlSettings(RowSettings):
     def reader(self, path: Path, name: str) -> Reader[Any]:
-        from workflow_lib.formats.rows.jsonl import JsonlReader
+        from workflow_lib.formats.rows.reader import RowReader
 
-        return JsonlReader(path, name, self)
+        return RowReader(path, name, self)
+
+    def rows(self, reader: Any) -> Iterator[Entry[Any]]:
+        """Of the reader's file: each a dict, or else a `BadRow`."""
+        raise NotImplementedError
 
 
+@FORMATS.register("json")
+@FORMATS.register("jsonl")
+class JsonSettings(RowSettings):
+    def rows(self, reader: Any) -> Iterator[Entry[Any]]:
+        from workflow_lib.formats.rows.jsonl import json_rows
+
+        return json_rows(reader.path, reader.name, self.encoding)
+
+
+@FORMATS.register("dict_lines")
+class DictLineSettings(RowSettings):
+    def rows(self, reader: Any) -> Iterator[Entry[Any]]:
+        from workflow_lib.formats.rows.jsonl import literal_rows
+
+        return literal_rows(reader.path, reader.name, self.encoding)
+
+
+@FORMATS.register("csv")
+@FORMATS.register("tsv")
+class TableSettings(RowSettings):
+    delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
+    """By default a comma, semicolon, tab or bar, whichever the header has."""
+    quoting: bool = True
+    """False where quotation marks are only text, as in many TSV files."""
+    columns: list[str] | None = None
+    """Their names, for a file with no header."""
+
+    def rows(self, reader: Any) -> Iterator[Entry[Any]]:
+        from workflow_lib.formats.rows.tables import table_rows
+
+        return table_rows(reader.path, reader.name, self, reader.counts)
+
+
+@FORMATS.register("parquet")
 @FORMATS.register("hf")
-class HfSettings(RowSettings):
+class ArrowSettings(RowSettings):
     def files_of(self, source: Path) -> list[Path]:
         if (source / "dataset_dict.json").is_file():
             inside = ", ".join(str(path) for path in children(source) if path.is_dir())
             raise ShardlineError(f"{source} holds several splits. Give each of yours one of its folders: {inside}.")
         if not source.is_dir():
             return [source]
-        tables = (path for path in super().files_of(source) if path.suffix in (".arrow", ".parquet"))
+        tables = (path for path in super().files_of(source) if path.suffix in ARROW_SUFFIXES)
         return [path for path in tables if not path.name.startswith("cache-")]  # what `Dataset.map` leaves
 
-    def reader(self, path: Path, name: str) -> Reader[Any]:
-        from workflow_lib.formats.rows.arrow import ArrowReader
+    def rows(self, reader: Any) -> Iterator[Entry[Any]]:
+        from workflow_lib.formats.rows.arrow import arrow_rows
 
-        return ArrowReader(path, name, self)
+        return arrow_rows(reader.path, reader.name, reader.class_labels)
+
+
+@FORMATS.register("alpaca")
+@FORMATS.register("sharegpt")
+@FORMATS.register("messages")
+class ChatSettings(TableSettings):
+    """Conversations or preference pairs, in whichever kind of file its name says."""
+
+    def rows(self, reader: Any) -> Iterator[Entry[Any]]:
+        suffix = plain_suffix(reader.name)
+        if suffix in (".csv", ".tsv"):
+            return super().rows(reader)
+        container = ArrowSettings if suffix in ARROW_SUFFIXES or reader.name.startswith("hf://") else JsonSettings
+        return container.model_construct(encoding=self.encoding).rows(reader)  # type: ignore[call-arg]

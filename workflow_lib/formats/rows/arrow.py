@@ -1,51 +1,63 @@
-"""The files of a Hugging Face dataset, saved or from the hub. Their schema holds the names of `ClassLabel` tags."""
+"""Parquet files, and those of a saved Hugging Face dataset. Their schema holds the names of `ClassLabel` fields."""
 
 import json
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import pyarrow
 from pyarrow import parquet
 
 from workflow_lib.formats.base import Entry
-from workflow_lib.formats.rows.reader import RowReader
 from workflow_lib.formats.text import UnreadableFile
 
 ROWS_AT_ONCE = 1000
 
 
-class ArrowReader(RowReader):
-    """A record's line is its row, counted from 1."""
+def arrow_rows(path: Path, name: str, class_labels: dict[str, list[str]]) -> Iterator[Entry[Any]]:
+    """A record's line is its row, counted from 1. Fills `class_labels` before it gives the first."""
+    try:
+        with path.open("rb") as file:
+            is_parquet = file.read(4) == b"PAR1"
+            file.seek(0)
+            if is_parquet:
+                table = parquet.ParquetFile(file, pre_buffer=False, buffer_size=1 << 20)
+                schema, batches = table.schema_arrow, table.iter_batches(ROWS_AT_ONCE)
+            else:
+                batches = pyarrow.ipc.open_stream(file)
+                schema = batches.schema
+            features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+            class_labels.update(_class_labels(features))
+            encoded = {field for field, feature in features.items() if _holds_json(feature)}
+            rows = (row for batch in batches for row in batch.to_pylist())
+            for number, row in enumerate(rows, start=1):
+                yield Entry(number, row | {field: _decoded(row.get(field), features[field]) for field in encoded})
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        raise UnreadableFile(
+            name,
+            f"is not a whole Arrow or Parquet file ({str(error).strip()[:200]}). "
+            "Name a split's folder from `save_to_disk`, or its Parquet files.",
+        ) from None
 
-    def rows(self) -> Iterator[Entry[Any]]:
-        try:
-            with self.path.open("rb") as file:
-                is_parquet = file.read(4) == b"PAR1"
-                file.seek(0)
-                if is_parquet:
-                    table = parquet.ParquetFile(file)
-                    schema, batches = table.schema_arrow, table.iter_batches(ROWS_AT_ONCE)
-                else:
-                    batches = pyarrow.ipc.open_stream(file)
-                    schema = batches.schema
-                self.class_labels = _class_labels(schema)
-                rows = (row for batch in batches for row in batch.to_pylist())
-                yield from (Entry(number, row) for number, row in enumerate(rows, start=1))
-        except (pyarrow.ArrowException, OSError, ValueError) as error:
-            raise UnreadableFile(
-                self.name,
-                f"is not a whole Arrow or Parquet file ({str(error).strip()[:200]}). "
-                "Name a split's folder from `save_to_disk`, or its Parquet files.",
-            ) from None
+
+def _class_labels(features: dict[str, Any]) -> dict[str, list[str]]:
+    items = {name: _item(feature) or feature for name, feature in features.items()}
+    return {name: item["names"] for name, item in items.items() if item.get("_type") == "ClassLabel"}
 
 
-def _class_labels(schema: Any) -> dict[str, list[str]]:
-    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
-    items = {
-        name: listed[0] if isinstance(listed, list) else listed.get("feature") for name, listed in features.items()
-    }
-    return {
-        name: item["names"]
-        for name, item in items.items()
-        if isinstance(item, dict) and item.get("_type") == "ClassLabel"
-    }
+def _item(feature: Any) -> Any:
+    """What a list holds, or None for anything else."""
+    return feature[0] if isinstance(feature, list) else feature.get("feature")
+
+
+def _holds_json(feature: Any) -> bool:
+    return '"_type": "Json"' in json.dumps(feature)
+
+
+def _decoded(value: Any, feature: Any) -> Any:
+    """`datasets` stores values of mixed shape, such as messages with and without tool calls, as JSON text."""
+    if isinstance(value, list):
+        return [_decoded(item, _item(feature) or {}) for item in value]
+    if isinstance(value, dict):
+        return {key: _decoded(item, feature.get(key, {})) for key, item in value.items()}
+    return json.loads(value) if isinstance(value, str) and feature.get("_type") == "Json" else value

@@ -1,47 +1,107 @@
-"""A JSON value a line, or one JSON array of them."""
+"""A JSON value a line, a JSON array of them, or a Python dict a line. None is held in memory whole."""
 
+import ast
 import json
 import re
+import warnings
 from collections.abc import Iterator
-from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from workflow_lib.formats.base import Entry
-from workflow_lib.formats.rows.reader import BadRow, RowReader
-from workflow_lib.formats.text import UnreadableFile, read_lines
+from workflow_lib.formats.rows.shape import BadRow
+from workflow_lib.formats.text import UnreadableFile, decode_pieces, read_lines
 
+PIECE = 1 << 16
 _ARRAY_OF_RECORDS = re.compile(r"\s*\[\s*($|[\[{\]])")
 _SEPARATOR = re.compile(r"\s*,?\s*")
+_LONGEST_ATOM = 16
+"""An error this near the end of what has been read may only mean that more is to come."""
 
 
-class JsonlReader(RowReader):
-    def rows(self) -> Iterator[Entry[Any]]:
-        lines = ((number, line) for number, line in read_lines(self.path, self.name, self.settings.encoding))
-        number, first = next(((number, line) for number, line in lines if line.strip()), (0, ""))
+def json_rows(path: Path, name: str, encoding: str) -> Iterator[Entry[Any]]:
+    with path.open("rb") as file:
+        pieces = decode_pieces(file, name, encoding, PIECE)
+        number, first = next((piece for piece in pieces if piece[1].strip()), (0, ""))
         if _ARRAY_OF_RECORDS.match(first) or first.strip() == "{":
-            yield from self._spread_over_lines("\n".join([first, *(line for _, line in lines)]), number)
-        else:
-            yield from (Entry(at, _decode(line)) for at, line in chain([(number, first)], lines) if line.strip())
+            yield from _ValueStream(name, number, first, (text for _, text in pieces)).entries()
+            return
+    yield from (Entry(number, _decode(line)) for number, line in read_lines(path, name, encoding) if line.strip())
 
-    def _spread_over_lines(self, text: str, first_line: int) -> Iterator[Entry[Any]]:
-        text = text.rstrip()
-        in_array = text.lstrip().startswith("[")
-        position, line, counted = text.index("[") + 1 if in_array else 0, first_line, 0
-        while (gap := _SEPARATOR.match(text, position)) and text[gap.end() : gap.end() + 2] != "]" * in_array:
-            line, counted = line + text.count("\n", counted, gap.end()), gap.end()
+
+def literal_rows(path: Path, name: str, encoding: str) -> Iterator[Entry[Any]]:
+    return (Entry(number, _literal(line)) for number, line in read_lines(path, name, encoding) if line.strip())
+
+
+class _ValueStream:
+    """Values that spread over lines, or share one."""
+
+    def __init__(self, name: str, line: int, text: str, more: Iterator[str]) -> None:
+        self._name, self._line, self._text, self._at, self._more = name, line, text.lstrip(), 0, more
+
+    def entries(self) -> Iterator[Entry[Any]]:
+        in_array = self._text.startswith("[")
+        self._at += in_array
+        while (ahead := self._next_character()) != "]" * in_array:
+            if not ahead:
+                raise UnreadableFile(f"{self._name}:{self._last}", "is not JSON: the array has no end. Is it cut?")
+            yield Entry(self._line, self._value())
+        self._at += in_array
+        if self._next_character():
+            raise UnreadableFile(f"{self._name}:{self._line}", "goes on after its array. Keep one array in a file.")
+
+    def _next_character(self) -> str:
+        self._last = self._line
+        while (gap := _SEPARATOR.match(self._text, self._at)) and gap.end() == len(self._text) and self._read_on():
+            pass
+        self._advance(gap.end() if gap else self._at)
+        return self._text[self._at : self._at + 1]
+
+    def _value(self) -> Any:
+        while True:
             try:
-                row, position = json.JSONDecoder().raw_decode(text, gap.end())
+                value, end = json.JSONDecoder().raw_decode(self._text, self._at)
+            except json.JSONDecodeError as error:
+                may_go_on = error.pos >= len(self._text) - _LONGEST_ATOM or error.msg.startswith("Unterminated")
+                line = self._line + self._text.count("\n", self._at, error.pos)
+                if not (may_go_on and self._read_on()):
+                    raise UnreadableFile(f"{self._name}:{line}", _explain(error)) from None
             except (ValueError, RecursionError) as error:
-                at = first_line + error.lineno - 1 if isinstance(error, json.JSONDecodeError) else line
-                raise UnreadableFile(f"{self.name}:{at}", _explain(error)) from None
-            yield Entry(line, row)
+                raise UnreadableFile(f"{self._name}:{self._line}", _explain(error)) from None
+            else:
+                self._advance(end)
+                return value
+
+    def _advance(self, position: int) -> None:
+        self._line += self._text.count("\n", self._at, position)
+        self._at = position
+
+    def _read_on(self) -> bool:
+        """At least doubles what is held, so that a long value is not parsed again for each piece."""
+        pieces, wanted = [], max(PIECE, len(self._text) - self._at)
+        while wanted > 0 and (piece := next(self._more, "")):
+            pieces.append(piece)
+            wanted -= len(piece)
+        if pieces:
+            self._text, self._at = "".join([self._text[self._at :], *pieces]), 0
+        return bool(pieces)
 
 
 def _decode(line: str) -> Any:
     try:
         return json.loads(line)
     except (ValueError, RecursionError) as error:
-        return BadRow(_explain(error))
+        is_python = isinstance(_literal(line), dict)
+        return BadRow(_explain(error) + " For Python dicts, set `format: dict_lines`." * is_python, line)
+
+
+def _literal(line: str) -> Any:
+    """Literals alone are read, and nothing is run."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of backslashes that escape nothing
+            return ast.literal_eval(line.strip())
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return BadRow("is not a Python dict of plain values. Write one whole record a line.", line)
 
 
 def _explain(error: Exception) -> str:

@@ -1,141 +1,139 @@
-"""From rows with named fields to tagged text, wherever the rows come from."""
+"""From rows with named fields to records, wherever the rows come from and whatever they hold."""
 
 import re
-from abc import abstractmethod
-from collections.abc import Iterator
-from contextlib import suppress
-from itertools import chain, islice
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+from workflow_lib.core.digests import canonical_json
 from workflow_lib.core.findings import Findings
-from workflow_lib.core.records import TaggedText, in_order
 from workflow_lib.formats.base import DOCUMENT, EMPTY, Entry, Parsed, Reader
-from workflow_lib.formats.entities import SENTENCES_FOR_DETECTION, GoldChecker, Mention
-from workflow_lib.formats.rows import RowSettings
-from workflow_lib.formats.rows.layouts import Layout, Row, RowError, detect_layout, read_spans
+from workflow_lib.formats.entities import SENTENCES_FOR_DETECTION
+from workflow_lib.formats.rows import ChatSettings, Holds, RowSettings
+from workflow_lib.formats.rows.chat import ConversationShape, PreferenceShape
+from workflow_lib.formats.rows.shape import BadRow, Fields, Row, RowError, Shape, is_blank, lowered
+from workflow_lib.formats.rows.tagged import TaggedShape
+from workflow_lib.formats.rows.tagged_layouts import suggests_entities
+from workflow_lib.formats.rows.texts import ExampleShape, LabelShape, TextShape
 from workflow_lib.formats.text import UnreadableFile
-from workflow_lib.tagging.schemes import SCHEMES, Scheme, detect_scheme, is_tag
 
+CHARACTERS_FOR_DETECTION = 4_000_000
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-class BadRow(NamedTuple):
-    """In place of a row that could not be decoded."""
-
-    message: str
-
-
 class RowReader(Reader[Any]):
-    _layout: Layout
-    _scheme: Scheme
+    _shape: Shape
 
     def __init__(self, path: Path, name: str, settings: RowSettings) -> None:
         super().__init__(path, name)
-        self.settings = settings
+        self._settings = settings
         self.class_labels: dict[str, list[str]] = {}
         """By field: the names of its numbers, where the file gives them."""
 
-    @abstractmethod
-    def rows(self) -> Iterator[Entry[Any]]: ...
-
     def entries(self) -> Iterator[Entry[Any]]:
-        rows = (Entry(entry.line, _as_fields(entry.raw)) for entry in self.rows())
-        if first := list(islice(rows, SENTENCES_FOR_DETECTION)):
+        rows = self._filled_rows()
+        if first := list(_first_few(rows)):
             try:
-                self._detect([entry.raw for entry in first])
+                self._shape = self._detect([entry.raw for entry in first])
             except RowError as error:
                 raise UnreadableFile(f"{self.name}:{first[0].line}", str(error)) from None
+            self.scheme = self._shape.scheme
             for entry in chain(first, rows):
-                if reason := self._reason_to_pass(entry.raw):
+                if not isinstance(entry.raw, BadRow) and (reason := self._shape.reason_to_pass(entry.raw)):
                     self.counts[reason] += 1
                 else:
                     yield entry
 
     def parse(self, entry: Entry[Any], findings: Findings) -> Parsed | None:
-        row, place, layout = entry.raw, f"{self.name}:{entry.line}", self._layout
+        row, place = entry.raw, f"{self.name}:{entry.line}"
         try:
             if isinstance(row, BadRow):
                 raise RowError(row.message)
-            if layout.spans and layout.spans not in row:
-                findings.warn("no entities given", place, f"has no `{layout.spans}`. Read as having no entities.")
-            text = self._content(row, place, GoldChecker(self.settings, findings))
-            if text and _SURROGATE.search("".join([*text.words, *text.labels])):
+            content = self._shape.read(row, place, findings)
+            if content and _SURROGATE.search(canonical_json(content.to_json())):
                 raise RowError("holds half of a character (a lone surrogate, such as \\ud83d). Remove it.")
         except RowError as error:
             findings.error("bad record", place, str(error))
             return None
-        return Parsed(text, {**row, DOCUMENT: row.get(layout.document)}) if text else None
+        facts = lowered(row) | row
+        return Parsed(content, {**facts, DOCUMENT: facts.get(self._shape.document)}) if content else None
 
     def describe(self) -> str:
-        return f"{self._scheme.name} {self._layout}" if self._layout.tags else str(self._layout)
+        return str(self._shape)
 
-    def _reason_to_pass(self, row: Row | BadRow) -> str | None:
-        if isinstance(row, BadRow):
-            return None
-        if row.get("answer") in ("reject", "ignore"):
-            return "unaccepted Prodigy record"
-        text, entities = row.get(self._layout.text or self._layout.words or ""), self._layout.tags or self._layout.spans
-        is_empty = text == [] or (isinstance(text, str) and not text.strip())
-        return EMPTY if is_empty and not row.get(entities or "") else None
+    def as_found(self, entry: Entry[Any]) -> Any:
+        return entry.raw.raw if isinstance(entry.raw, BadRow) else entry.raw
 
-    def _detect(self, first: list[Any]) -> None:
+    def _filled_rows(self) -> Iterator[Entry[Any]]:
+        for entry in self._settings.rows(self):
+            if isinstance(row := _as_fields(entry.raw), dict) and all(map(is_blank, row.values())):
+                self.counts[EMPTY] += 1
+            else:
+                yield Entry(entry.line, row)
+
+    def _detect(self, first: list[Any]) -> Shape:
         if not (rows := [row for row in first if not isinstance(row, BadRow)]):
             raise RowError(first[0].message)
-        self._layout, sentences = detect_layout(rows, self.settings.fields), []
-        for row in rows if self._layout.tags else ():
-            with suppress(RowError):  # `parse` reports it, at its own line
-                sentences.append(list(filter(is_tag, self._tags(row))))
-        self._scheme = SCHEMES[self.settings.scheme] if self.settings.scheme else detect_scheme(sentences)
-        self.scheme = self._scheme if self._layout.tags else None
+        settings, fields = self._settings, Fields(rows, self._settings.fields)
+        match settings.holds or _guess(rows, fields, is_chat=isinstance(settings, ChatSettings)):
+            case "entities":
+                return TaggedShape(rows, settings, self.class_labels)
+            case "text":
+                return TextShape(fields)
+            case "labels":
+                return LabelShape(fields, settings, self.class_labels)
+            case "examples":
+                return ExampleShape(fields)
+            case "conversations":
+                return ConversationShape(fields, settings.roles)
+            case "preferences":
+                return PreferenceShape(fields, settings.roles)
 
-    def _content(self, row: Row, place: str, checker: GoldChecker) -> TaggedText | None:
-        layout = self._layout
-        if layout.text:
-            if not isinstance(text := row.get(layout.text), str) or not text.strip():
-                raise RowError(f"has no text in `{layout.text}`. Add it, or delete the record.")
-            given = read_spans(row.get(layout.spans or ""))
-            return checker.from_characters(text, [Mention(span, place, surface) for span, surface, _ in given])
-        words = row.get(layout.words or "")
-        if not isinstance(words, list) or not words or not all(isinstance(word, str) and word for word in words):
-            raise RowError(f"needs a list of words in `{layout.words}`, none of them empty or a bare number.")
-        if not layout.tags:
-            return self._from_word_spans(row, words, place, checker)
-        if len(tags := self._tags(row)) != len(words):
-            raise RowError(f"has {len(words)} words but {len(tags)} tags. Give each word one.")
-        return checker.from_tags(words, tags, self._scheme, lambda word: f"{place}, word {word + 1}")
 
-    def _from_word_spans(self, row: Row, words: list[str], place: str, checker: GoldChecker) -> TaggedText | None:
-        given = list(read_spans(row.get(self._layout.spans or "")))
-        spans, gaps = in_order({each.span for each in given}), row.get("gaps")
-        is_spacing = isinstance(gaps, list) and all(isinstance(gap, str) and not gap.strip() for gap in gaps)
-        text = TaggedText(
-            words, spans, [each.span for each in given if not each.well_formed], gaps if is_spacing else None
-        )
-        if problem := next(text.problems(), None):
-            raise RowError(f"{problem}. Spans count words from 0, and their end is exclusive.")
-        for span, surface, _ in given:
-            if surface is not None and "".join(surface.split()) != "".join(text.surface(span).split()):
-                raise RowError(
-                    f"has the {span.label} '{surface}', but its words are '{text.surface(span)}'. Correct it."
-                )
-        if len(spans) < len(given):
-            checker.ill_formed(place, "an entity is given twice", "Read once")
-        return text if all(checker.is_known_label(span.label, place) for span in spans) else None
+def _guess(rows: Sequence[Row], fields: Fields, is_chat: bool) -> Holds:
+    """What `fields` names comes first, and then the most telling of the usual names."""
+    named = {role for role, name in fields.given if name}
+    telling: dict[Holds, set[str]] = {
+        "preferences": {"chosen", "rejected"},
+        "conversations": {"messages", "response"},
+        "entities": {"words", "tags", "spans"},
+        "labels": {"label"},
+        "examples": {"target"},
+    }
+    if holds := next((holds for holds, roles in telling.items() if roles & named), None):
+        return holds
+    replies = fields.values("response")
+    is_ranked = replies and all(isinstance(reply, list) and len(reply) == 2 for reply in replies)
+    if (fields.find("chosen") and fields.find("rejected")) or (is_ranked and "instruction" in fields.keys):
+        return "preferences"
+    if fields.find("messages") or (replies and fields.find("prompt")):
+        return "conversations"
+    if not is_chat and suggests_entities(rows):
+        return "entities"
+    if fields.find("target") or replies:
+        return "examples"
+    if is_chat:
+        return "conversations"
+    _refuse_wrapped(rows)
+    return "labels" if fields.find("label") else "text"
 
-    def _tags(self, row: Row) -> list[str]:
-        key = self._layout.tags or ""
-        if not isinstance(tags := row.get(key), list):
-            raise RowError(f"has no list of tags in `{key}`. Give each word one.")
-        tags = [int(tag) if isinstance(tag, str) and tag.isdecimal() and len(tag) < 9 else tag for tag in tags]
-        if all(isinstance(tag, str) for tag in tags):
-            return [self.settings.spelled_out(tag.strip()) for tag in tags]
-        if not (names := self.settings.tag_names or self.class_labels.get(key)):
-            raise RowError(f"has tags in `{key}` that are not names. If they are numbers, name them with `tag_names`.")
-        for tag in tags:
-            if type(tag) is not int or not 0 <= tag < len(names):
-                raise RowError(f"has the tag {tag!r}, but the {len(names)} names go from 0 to {len(names) - 1}.")
-        return [self.settings.spelled_out(names[tag]) for tag in tags]
+
+def _refuse_wrapped(rows: Sequence[Row]) -> None:
+    for key, value in rows[0].items() if len(rows) == 1 and "text" not in lowered(rows[0]) else ():
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            raise RowError(f"is one object, with records inside `{key}`. Save that list alone: `jq .{key}`.")
+        if isinstance(value, dict) and "0" in value:
+            raise RowError("has a field for each column. In pandas, save it with `to_json(orient='records')`.")
+
+
+def _first_few(rows: Iterator[Entry[Any]]) -> Iterator[Entry[Any]]:
+    characters = 0
+    for count, entry in enumerate(rows, start=1):
+        yield entry
+        characters += len(str(entry.raw))
+        if count == SENTENCES_FOR_DETECTION or characters > CHARACTERS_FOR_DETECTION:
+            return
 
 
 def _as_fields(row: Any) -> Any:
@@ -144,4 +142,4 @@ def _as_fields(row: Any) -> Any:
             return row
         case [str(text), dict(annotations)]:  # spaCy's training tuples
             return {"text": text, **annotations}
-    return BadRow(f"is {str(row)[:60]!r}, not a record with fields such as `text` or `tokens`.")
+    return BadRow(f"is {str(row)[:60]!r}, not a record with fields such as `text` or `messages`.", str(row))

@@ -5,13 +5,15 @@ from typing import Self
 
 from workflow_lib.config.schema import Config
 from workflow_lib.config.snapshot import RawInput, Snapshot
-from workflow_lib.core.digests import PACKAGE, digest_value
+from workflow_lib.core.digests import digest_value
+from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.layout import Layout
 from workflow_lib.core.registry import code_of
 from workflow_lib.core.settings import Frozen
-from workflow_lib.formats.base import AnyDataset
-from workflow_lib.models.settings import ModelSource
+from workflow_lib.formats.base import TRAIN, AnyDataset
+from workflow_lib.models.settings import TokenizerSource
 from workflow_lib.shards.cache import Cache, CacheReader
+from workflow_lib.shards.validation import Checks
 from workflow_lib.stages.jobs.base import Job
 from workflow_lib.tasks.base import AnyTask
 
@@ -38,7 +40,7 @@ class Split(Frozen):
 class Encoding(Frozen):
     """All that decides a token cache, beside the data. Runs that agree on it share one."""
 
-    tokenizer: ModelSource
+    tokenizer: TokenizerSource
     task: AnyTask
     cutoff_len: int
 
@@ -60,7 +62,11 @@ class Encoding(Frozen):
 
     def reader(self, layout: Layout, split: Split) -> CacheReader:
         parts = self.parts(layout, split)
-        return CacheReader(parts[0].parent, Cache.merge([Cache.read(part) for part in parts]))
+        cache = Cache.merge([Cache.read(part) for part in parts])
+        if not cache.samples:
+            why = "".join(f"\n  {note}" for note in cache.notes())
+            raise ShardlineError(f"No sample of {split} is left, with `cutoff_len: {self.cutoff_len}`. Raise it.{why}")
+        return CacheReader(parts[0].parent, cache)
 
 
 class ConvertJob(Job):
@@ -69,7 +75,8 @@ class ConvertJob(Job):
     modules = (
         "stages/convert.py",
         *("formats/reading.py", "formats/text.py", "formats/entities.py", "formats/division.py"),
-        *("shards/tars.py", "core/records.py", "core/words.py", "tagging/schemes.py", "tagging/spans.py"),
+        *("shards/tars.py", "core/records.py", "core/content.py", "core/conversation.py", "core/tagged.py"),
+        *("core/words.py", "tagging/schemes.py", "tagging/spans.py"),
     )
 
     split: Split
@@ -80,8 +87,7 @@ class ConvertJob(Job):
     @classmethod
     def of(cls, snapshot: Snapshot, dataset: str, split: str, part: str) -> Self:
         files = snapshot.raw[dataset][split]
-        # Only this split's files, so that a change to another does not convert this one again.
-        settings = snapshot.config.datasets[dataset].model_copy(update={"splits": {}})
+        settings = snapshot.config.datasets[dataset].for_conversion()
         return cls(split=Split.of(snapshot, dataset, split), part=part, settings=settings, files=files)
 
     def gates(self, layout: Layout) -> list[Path]:
@@ -129,13 +135,13 @@ class ValidateJob(Job):
 
     dataset: str
     splits: list[Split]
-    labels_declared: bool
+    checks: Checks
 
     @classmethod
     def of(cls, snapshot: Snapshot, dataset: str) -> Self:
         settings = snapshot.config.datasets[dataset]
         splits = [Split.of(snapshot, dataset, split) for split in settings.sources]
-        return cls(dataset=dataset, splits=splits, labels_declared=settings.labels is not None)
+        return cls(dataset=dataset, splits=splits, checks=settings.checks)
 
     def inputs(self, layout: Layout) -> list[Path]:
         return [layout.validated_part(self.dataset, s.name, part) for s in self.splits for part in range(s.parts)]
@@ -144,23 +150,27 @@ class ValidateJob(Job):
 class EncodeJob(Job):
     stage = "encode"
     module = "encode"
-    modules = ("stages/encode.py", "shards/indexed.py", "models/tokenizer.py")
+    modules = ("stages/encode.py", "shards/indexed.py", "models/tokenizer.py", "tasks/encoder.py")
 
     split: Split
     part: int
     encoding: Encoding
+    drops: bool
+    """Whether validation names records to leave out. Then a change to any split bears on this one."""
 
     @classmethod
     def of(cls, snapshot: Snapshot, dataset: str, encoding: str, split: str, part: str) -> Self:
         encodings = (Encoding.of(snapshot.config, run) for run in snapshot.config.runs)
         chosen = next(each for each in encodings if each.slug == encoding)
-        return cls(split=Split.of(snapshot, dataset, split), part=part, encoding=chosen)
+        drops = split == TRAIN and snapshot.config.datasets[dataset].checks.drops
+        return cls(split=Split.of(snapshot, dataset, split), part=part, encoding=chosen, drops=drops)
 
     def inputs(self, layout: Layout) -> list[Path]:
-        return [self.split.manifest(layout), layout.tokenizer(self.encoding.tokenizer.slug)]
+        verdict = [layout.validation_stamp(self.split.dataset)] if self.drops else []
+        return [self.split.manifest(layout), layout.tokenizer(self.encoding.tokenizer.slug), *verdict]
 
     def gates(self, layout: Layout) -> list[Path]:
-        return [layout.validation_stamp(self.split.dataset)]
+        return [] if self.drops else [layout.validation_stamp(self.split.dataset)]
 
     def selected_code(self) -> list[Path]:
-        return [*self.encoding.task.code("encode.py", "pieces.py"), PACKAGE / "core/words.py"]
+        return self.encoding.task.code("encode")

@@ -1,18 +1,23 @@
 """Jobs that belong to one run."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from workflow_lib.batching.mixing import Portion, epoch_quotas
+from workflow_lib.batching.plan import Corpus
 from workflow_lib.batching.settings import BatchingSettings, StepRule
 from workflow_lib.config.cluster import Allocation, ClusterSettings
 from workflow_lib.config.schema import RunSettings
 from workflow_lib.config.snapshot import Snapshot
 from workflow_lib.core.digests import PACKAGE, digest_code
+from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.layout import Layout
 from workflow_lib.core.registry import code_of
 from workflow_lib.core.settings import Frozen
 from workflow_lib.formats.base import TRAIN
 from workflow_lib.models.settings import ModelSettings, ModelSource
+from workflow_lib.shards.cache import CacheReader
 from workflow_lib.stages.jobs.base import Job, no_rerun
 from workflow_lib.stages.jobs.data import Encoding, Split
 from workflow_lib.tasks.base import AnyTask
@@ -25,15 +30,24 @@ class Mixture(Frozen):
     """A run's training data."""
 
     splits: list[Split]
-    weights: list[float] | None
+    blend: dict[str, Portion]
     encoding: Encoding
 
     @classmethod
     def of(cls, snapshot: Snapshot, run: str) -> Self:
         settings = snapshot.config.runs[run]
         splits = [Split.of(snapshot, dataset, TRAIN) for dataset in settings.trained_on]
-        weights = settings.data.weights if splits else None
-        return cls(splits=splits, weights=weights, encoding=Encoding.of(snapshot.config, run))
+        blend = settings.data.datasets if splits else {}
+        return cls(splits=splits, blend=blend, encoding=Encoding.of(snapshot.config, run))
+
+    def corpus(self, readers: Sequence[CacheReader]) -> Corpus:
+        sizes = {split.dataset: reader.cache.samples for split, reader in zip(self.splits, readers, strict=True)}
+        quotas = epoch_quotas(self.blend, sizes)
+        if starved := [name for name, quota in quotas.items() if not quota]:
+            raise ShardlineError(
+                f"The weight or proportion of '{starved[0]}' gives it no sample in an epoch. Raise it."
+            )
+        return Corpus.of(readers, None if quotas == sizes else list(quotas.values()))
 
     def parts(self, layout: Layout) -> list[Path]:
         return [part for split in self.splits for part in self.encoding.parts(layout, split)]
@@ -46,7 +60,13 @@ def _held_out(snapshot: Snapshot, run: str) -> list[Split]:
 class AnalyzeJob(Job):
     stage = "analyze"
     module = "analyze"
-    modules = ("stages/analyze.py", "batching/lengths.py", "batching/placement.py", "report/plots.py")
+    modules = (
+        "stages/analyze.py",
+        "batching/lengths.py",
+        "batching/diagnosis.py",
+        "batching/placement.py",
+        "report/plots.py",
+    )
 
     run: str
     mixture: Mixture
@@ -86,6 +106,7 @@ class PlanJob(Job):
     module = "plan"
     modules = (
         "stages/plan.py",
+        "batching/mixing.py",
         "batching/order.py",
         "batching/plan.py",
         "batching/continuation.py",
@@ -139,7 +160,7 @@ class PlanJob(Job):
         return [layout.validation_stamp(dataset) for dataset in self.validated]
 
     def selected_code(self) -> list[Path]:
-        return self.task.code("head.py", "survey.py")
+        return self.task.code("head")
 
 
 class StageJob(Job):
@@ -239,7 +260,7 @@ class PredictJob(Job):
         ]
 
     def selected_code(self) -> list[Path]:
-        return self.task.code("model.py", "heads", "predictions.py")
+        return self.task.code("model")
 
 
 class ScoreJob(Job):
@@ -262,7 +283,7 @@ class ScoreJob(Job):
         return [*predictions, *(split.manifest(layout) for split in self.trained_on)]
 
     def selected_code(self) -> list[Path]:
-        return self.task.code("score.py")
+        return self.task.code("score")
 
 
 class ReportJob(Job):

@@ -1,13 +1,15 @@
 """Jobs that bring things in from outside."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
 from workflow_lib.config.snapshot import Snapshot
+from workflow_lib.core.digests import PACKAGE
 from workflow_lib.core.layout import Layout
-from workflow_lib.formats.sources import Download
+from workflow_lib.formats.sources import Download, HubSplit
 from workflow_lib.models.files import TOKENIZER_FILES, WEIGHT_FILES, is_one_of
-from workflow_lib.models.settings import ModelSource
+from workflow_lib.models.settings import ModelSource, TokenizerSource
 from workflow_lib.stages.jobs.base import Job, no_rerun
 
 
@@ -16,7 +18,7 @@ class FetchJob(Job):
     module = "fetch"
 
     sha256: str
-    download: Download = no_rerun()
+    download: Download | HubSplit = no_rerun()
     mirror: Path | None = no_rerun()
 
     @property
@@ -27,7 +29,7 @@ class FetchJob(Job):
     def of(cls, snapshot: Snapshot, sha256: str) -> Self:
         config = snapshot.config
         sources = (source for data in config.datasets.values() for split in data.splits.values() for source in split)
-        download = next(source for source in sources if isinstance(source, Download) and source.sha256 == sha256)
+        download = next(source for source in sources if not isinstance(source, str) and source.sha256 == sha256)
         return cls(sha256=sha256, download=download, mirror=config.mirror and Path(config.mirror).expanduser())
 
 
@@ -44,12 +46,8 @@ class _ModelJob(Job):
         return self.files is None and not self.source.is_run
 
     @classmethod
-    def _of(cls, snapshot: Snapshot, slug: str, patterns: list[str]) -> Self:
-        config = snapshot.config
-        sources = (
-            source for run in config.runs for source in (config.weights_source(run), config.tokenizer_source(run))
-        )
-        source = next(source for source in sources if source.slug == slug)
+    def _of(cls, snapshot: Snapshot, source_of: Callable[[str], ModelSource], slug: str, patterns: list[str]) -> Self:
+        source = next(source for source in map(source_of, snapshot.config.runs) if source.slug == slug)
         folder = snapshot.model_folders.get(source.name)
         files = folder and {name: digest for name, digest in folder.items() if is_one_of(name, patterns)}
         return cls(source=source, files=files)
@@ -60,7 +58,7 @@ class FetchWeightsJob(_ModelJob):
 
     @classmethod
     def of(cls, snapshot: Snapshot, source: str) -> Self:
-        return cls._of(snapshot, source, WEIGHT_FILES)
+        return cls._of(snapshot, snapshot.config.weights_source, source, WEIGHT_FILES)
 
     def inputs(self, layout: Layout) -> list[Path]:
         return [layout.run(self.source.name).model] if self.source.is_run else []
@@ -68,7 +66,11 @@ class FetchWeightsJob(_ModelJob):
 
 class FetchTokenizerJob(_ModelJob):
     stage = "fetch_tokenizer"
+    source: TokenizerSource
+
+    def selected_code(self) -> list[Path]:
+        return [PACKAGE / "chat/templates.py", PACKAGE / "chat/inline.jinja"] if self.source.chats else []
 
     @classmethod
     def of(cls, snapshot: Snapshot, source: str) -> Self:
-        return cls._of(snapshot, source, TOKENIZER_FILES)
+        return cls._of(snapshot, snapshot.config.tokenizer_source, source, TOKENIZER_FILES)

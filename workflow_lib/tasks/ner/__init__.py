@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from workflow_lib.core.settings import refuse
+from workflow_lib.core.tagged import TaggedText
 from workflow_lib.tagging.schemes import scheme_name
-from workflow_lib.tasks.base import TASKS, Encoder, Head, Scorer, TaskSettings
+from workflow_lib.tasks.base import TASKS, Head, Scorer, TaskSettings
 
 if TYPE_CHECKING:
-    from tokenizers import Tokenizer
-
     from workflow_lib.models.settings import TokenizerReceipt
     from workflow_lib.shards.cache import CacheReader
+    from workflow_lib.tasks.encoder import Encoder, EncoderSetup
     from workflow_lib.tasks.learner import Learner
 
 DecodeType = Literal["linear", "crf", "span", "biaffine"]
@@ -24,6 +24,12 @@ LossType = Literal["ce", "focal", "lsr"]
 
 @TASKS.register("ner")
 class NerSettings(TaskSettings):
+    reads = (TaggedText,)
+    shared_code: ClassVar[dict[str, tuple[str, ...]]] = {
+        "encode": ("tasks/ner/pieces.py", "core/words.py"),
+        "head": ("tasks/ner/survey.py",),
+        "model": ("tasks/ner/heads", "tasks/ner/predictions.py"),
+    }
     metrics = ("f1", "precision", "recall")
     encoding_keys = ("window_context",)
     prediction_keys = ("constrained",)
@@ -52,10 +58,10 @@ class NerSettings(TaskSettings):
             refuse({("scheme",): f"`{head}` predicts spans, not tags. Remove this key."})
         return self
 
-    def encoder(self, tokenizer: Tokenizer, receipt: TokenizerReceipt, labels: list[str], cutoff_len: int) -> Encoder:
+    def encoder(self, setup: EncoderSetup) -> Encoder:
         from workflow_lib.tasks.ner.encode import NerEncoder
 
-        return NerEncoder(tokenizer, receipt, labels, cutoff_len, self.window_context)
+        return NerEncoder(setup, self.window_context)
 
     def data_warnings(self, data: CacheReader) -> Iterator[str]:
         from workflow_lib.tasks.ner.survey import Survey
@@ -63,7 +69,7 @@ class NerSettings(TaskSettings):
         if problem := Survey(data).out_of_reach(self.decode_type):
             yield f"{problem} They still count in the scores."
 
-    def head(self, base_config: dict[str, Any], data: Sequence[CacheReader]) -> Head:
+    def head(self, base_config: dict[str, Any], data: Sequence[CacheReader], tokenizer: TokenizerReceipt) -> Head:
         from workflow_lib.tasks.ner.head import choose_head
 
         return choose_head(self, base_config, data)

@@ -1,18 +1,14 @@
 """Records to samples, with long text split into windows so that no word is lost."""
 
 from bisect import bisect_left, bisect_right
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, chain, pairwise
 from typing import NamedTuple, Self
 
-from tokenizers import Tokenizer
-
-from workflow_lib.core.records import Record, Span, TaggedText
-from workflow_lib.models.settings import TokenizerReceipt
+from workflow_lib.core.records import Record
+from workflow_lib.core.tagged import Span, TaggedText
 from workflow_lib.shards.cache import INPUT_IDS, TARGETS, Array, Fields, Sample
-from workflow_lib.shards.indexed import token_dtype
-from workflow_lib.tasks.base import Encoder
+from workflow_lib.tasks.encoder import Encoder, EncoderSetup, Shown
 from workflow_lib.tasks.ner.pieces import Pieces, WordTokenizer
 
 WORD_STARTS = "word_starts"
@@ -57,53 +53,42 @@ def plan_windows(bounds: Sequence[int], room: int, context: int) -> Iterator[Win
 
 
 class NerEncoder(Encoder):
-    def __init__(
-        self, tokenizer: Tokenizer, receipt: TokenizerReceipt, labels: list[str], cutoff_len: int, context: float
-    ) -> None:
-        self.dtypes = {INPUT_IDS: token_dtype(receipt.vocabulary)} | dict.fromkeys(
-            (WORD_STARTS, SPANS, WORDS_AROUND), "int32"
-        )
-        self.counts = Counter()
-        self._tokenizer = tokenizer
-        self._words = WordTokenizer(tokenizer)
-        self._unknown_id = receipt.unknown_id
-        self._label_ids = {label: number for number, label in enumerate(labels)}
-
-        probe = tokenizer.encode("a")
-        content = [index for index, special in enumerate(probe.special_tokens_mask) if not special]
-        self._opening, self._closing = probe.ids[: content[0]], probe.ids[content[-1] + 1 :]
-        self._room = cutoff_len - len(self._opening) - len(self._closing)
+    def __init__(self, setup: EncoderSetup, context: float) -> None:
+        super().__init__(setup)
+        self.dtypes |= dict.fromkeys((WORD_STARTS, SPANS, WORDS_AROUND), "int32")
+        self._words = WordTokenizer(setup.tokenizer)
+        self._label_ids = {label: number for number, label in enumerate(setup.labels)}
+        self._opening, self._closing = self.plain.opening, self.plain.closing
+        self._room = setup.cutoff_len - len(self._opening) - len(self._closing)
         self._context = int(self._room * context)
 
-    def encode(self, records: Sequence[Record]) -> Iterator[list[Fields]]:
+    def encode(self, records: Sequence[Record[TaggedText]]) -> Iterator[list[Fields]]:
         texts = [record.content for record in records]
-        for text, pieces in zip(texts, self._words(texts), strict=True):
-            self._fit(pieces)
+        for record, text, pieces in zip(records, texts, self._words(texts), strict=True):
+            self._fit(pieces, record)
             bounds = [0, *accumulate(map(len, pieces))]
             windows = list(plan_windows(bounds, self._room, self._context))
-            self.counts["records split into windows"] += len(windows) > 1
+            if len(windows) > 1:
+                self.note("records split into windows", record)
             yield [self._sample(text, pieces, bounds, window) for window in windows]
 
-    def trained_text(self, sample: Sample) -> str:
+    def show(self, sample: Sample) -> Shown:
         ids, own = sample.fields[INPUT_IDS].tolist(), Words.of(sample)
         bounds = [*own.starts.tolist(), len(ids) - len(self._closing)][: own.owned + 1]
-        words = [self._decode(ids[start:end]) for start, end in pairwise(bounds)]
+        words = [self.decode(ids[start:end]).strip() for start, end in pairwise(bounds)]
         for label, start, end in sorted(own.spans, key=lambda span: span.end - span.start):
             first, last = max(start, 0), min(end, len(words)) - 1
             words[first] = f"[{words[first]}"
             words[last] = f"{words[last]}]({label})"
-        return " ".join(words)
+        return Shown([(self.decode(ids), False)], " ".join(words))
 
-    def _decode(self, ids: list[int]) -> str:
-        return str(self._tokenizer.decode(ids, skip_special_tokens=False)).strip()
-
-    def _fit(self, pieces: Pieces) -> None:
+    def _fit(self, pieces: Pieces, record: Record) -> None:
         for word in pieces:
             if not word:
-                self.counts["words with no token, given the unknown token"] += 1
-                word.append(self._unknown_id)
+                self.note("words with no token, given the unknown token", record)
+                word.append(self.setup.receipt.unknown_id)
             elif len(word) > self._room:
-                self.counts["words cut to cutoff_len"] += 1
+                self.note("words cut to cutoff_len", record)
                 del word[self._room :]
 
     def _sample(self, text: TaggedText, pieces: Pieces, bounds: list[int], window: Window) -> Fields:

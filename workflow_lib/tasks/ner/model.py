@@ -1,6 +1,6 @@
 """The tagger: a transformers token classifier, and one of the heads on its outputs."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -10,14 +10,15 @@ from torch import Tensor
 from transformers import AutoModelForTokenClassification, PreTrainedModel
 
 from workflow_lib.batching.generator import Batch
-from workflow_lib.core.records import Record, Span, TaggedText
+from workflow_lib.core.records import Record
+from workflow_lib.core.tagged import Span, TaggedText
 from workflow_lib.models.loading import Pretrained, reset_head
 from workflow_lib.models.packing import model_inputs
 from workflow_lib.models.rows import Rows
 from workflow_lib.scoring.accumulators import EntityScore
 from workflow_lib.shards.cache import INPUT_IDS, Array, Sample
 from workflow_lib.tasks.base import Head
-from workflow_lib.tasks.learner import Learner, Output, TaskModel
+from workflow_lib.tasks.learner import Learner, Loaded, Output, TaskModel
 from workflow_lib.tasks.ner import NerSettings
 from workflow_lib.tasks.ner.encode import Words
 from workflow_lib.tasks.ner.head import CONFIG_KEY, HeadShape
@@ -80,11 +81,11 @@ class NerLearner(Learner):
     def write_predictions(self, results: Iterable[tuple[Record, str, list[Scores]]], path: Path) -> None:
         write_predictions(((record, source, self._decode(windows)) for record, source, windows in results), path)
 
-    def read_text(self, text: str) -> TaggedText:
-        return TaggedText.of_running_text(text)
-
-    def answer(self, content: TaggedText, results: list[Scores]) -> dict[str, Any]:
-        return {"entities": self._decode(results).in_characters(content) if results else []}
+    def answer(self, model: Loaded, texts: Sequence[str]) -> Iterator[dict[str, Any]]:
+        contents = list(map(TaggedText.of_running_text, texts))
+        results = iter(model.run([content for content in contents if content.words]))
+        for content in contents:
+            yield {"entities": self._decode(next(results)).in_characters(content) if content.words else []}
 
     def _decode(self, windows: Sequence[Scores]) -> Prediction:
         return self._head.decode(np.concatenate([rows for rows, *_ in windows]), *windows[0][1:])

@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenizers import Encoding, Tokenizer
 
-from workflow_lib.core.records import TaggedText
+from workflow_lib.core.tagged import TaggedText
 from workflow_lib.core.words import is_unspaced
 
 Pieces = list[list[int]]

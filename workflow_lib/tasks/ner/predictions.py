@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from workflow_lib.core.files import atomic_file
-from workflow_lib.core.records import Record, Span, TaggedText, are_flat, in_order
+from workflow_lib.core.records import Record
+from workflow_lib.core.tagged import Span, TaggedText, are_flat, in_order
 from workflow_lib.tagging.schemes import BIO
 from workflow_lib.tagging.spans import spans_to_tags
 

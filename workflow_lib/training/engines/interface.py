@@ -49,11 +49,11 @@ class Engine(ABC):
         """Without dropout or gradients. Empty on a pipeline stage other than the last."""
 
     @abstractmethod
-    def state(self, with_optimizer: bool) -> Tensors:
+    def state(self, with_optimizer: bool, trained_only: bool) -> Tensors:
         """In fp32, by parameter name. Between them the ranks give every tensor, whole or as DTensors."""
 
     @abstractmethod
-    def restore(self, read: Read, with_optimizer: bool) -> None: ...
+    def restore(self, read: Read, with_optimizer: bool, trained_only: bool) -> None: ...
 
 
 def evaluate_with(model: torch.nn.Module, batches: Sequence[Batch]) -> list[Output]:

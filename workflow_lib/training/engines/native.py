@@ -66,9 +66,12 @@ class NativeEngine(Engine):
         with self.computing():
             return evaluate_with(self._setup.model, batches)
 
-    def state(self, with_optimizer: bool) -> Tensors:
+    def state(self, with_optimizer: bool, trained_only: bool) -> Tensors:
         """The live tensors, so that reading into them restores the training."""
-        state = {optim.weight_key(name): weight.detach() for name, weight in self._named.items()}
+        state = {
+            optim.weight_key(name): weight.detach()
+            for name, weight in (self._trained if trained_only else self._named).items()
+        }
         if with_optimizer:
             for name, weight in self._trained.items():
                 state |= {optim.moment_key(name, m): self._optimizer.state[weight][m] for m in optim.MOMENTS}
@@ -76,8 +79,8 @@ class NativeEngine(Engine):
             state |= optim.Counters(int(updates), *self._scale.state).to_tensors()
         return state
 
-    def restore(self, read: Read, with_optimizer: bool) -> None:
-        read(state := self.state(with_optimizer))
+    def restore(self, read: Read, with_optimizer: bool, trained_only: bool) -> None:
+        read(state := self.state(with_optimizer, trained_only))
         if with_optimizer:
             counters = optim.Counters.from_tensors(state)
             self._scale.restore(counters.loss_scale, counters.steps_at_scale)

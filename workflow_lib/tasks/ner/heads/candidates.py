@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from workflow_lib.core.records import Span
+from workflow_lib.core.tagged import Span
 from workflow_lib.shards.cache import Array
 
 PRIOR = -4.0

@@ -97,11 +97,11 @@ class DeepSpeedEngine(Engine):
     def evaluate(self, batches: Sequence[Batch]) -> list[Output]:
         return evaluate_with(self._engine, batches)
 
-    def state(self, with_optimizer: bool) -> Tensors:
-        return self._state.gather(with_optimizer)
+    def state(self, with_optimizer: bool, trained_only: bool) -> Tensors:
+        return self._state.gather(with_optimizer, trained_only)
 
-    def restore(self, read: Read, with_optimizer: bool) -> None:
-        self._state.restore(read, with_optimizer)
+    def restore(self, read: Read, with_optimizer: bool, trained_only: bool) -> None:
+        self._state.restore(read, with_optimizer, trained_only)
 
     def _clip(self, *_: Any) -> None:
         settings = self._settings

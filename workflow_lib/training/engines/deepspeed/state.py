@@ -34,10 +34,10 @@ class ZeroState:
             self._mesh = DeviceMesh.from_group(fragments.groups.get_tensor_model_parallel_group(), "cpu")
         self._allocate_moments()
 
-    def gather(self, with_optimizer: bool) -> Tensors:
+    def gather(self, with_optimizer: bool, trained_only: bool) -> Tensors:
         """Each parameter is put together in turn, and kept by the data-parallel rank that holds least so far."""
         state, held = {}, [0] * self._settings.data_ranks
-        for name, weight in self._named.items():
+        for name, weight in optim.chosen_parameters(self._named, trained_only).items():
             keeper = held.index(min(held))
             for key, moment in self._keys(name, with_optimizer).items():
                 whole = self._get(weight, moment)
@@ -46,8 +46,8 @@ class ZeroState:
                     state[key] = self._as_stored(name, whole)
         return state | (self._counters().to_tensors() if with_optimizer else {})
 
-    def restore(self, read: Read, with_optimizer: bool) -> None:
-        for name, weight in self._named.items():
+    def restore(self, read: Read, with_optimizer: bool, trained_only: bool) -> None:
+        for name, weight in optim.chosen_parameters(self._named, trained_only).items():
             keys, shape = self._keys(name, with_optimizer), getattr(weight, "ds_shape", weight.shape)
             read(tensors := {key: self._as_stored(name, torch.empty(shape)) for key in keys})
             for key, moment in keys.items():

@@ -1,14 +1,13 @@
 """Which fields of a row hold its text and its entities, and the many ways in which tools write a span."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from workflow_lib.core.errors import suggest
-from workflow_lib.core.records import Span
+from workflow_lib.core.tagged import Span
 from workflow_lib.formats.rows import FieldNames
-
-Row = Mapping[str, Any]
+from workflow_lib.formats.rows.shape import Row, RowError, lowered
 
 _USUAL_NAMES = {
     "words": ("tokens", "words"),
@@ -18,10 +17,6 @@ _USUAL_NAMES = {
     "document": ("document", "document_id", "doc_id", "docid", "doc_key", "id"),
 }
 _SPAN_FORMS = '[start, end, "TYPE"] or {"start": 0, "end": 3, "label": "TYPE"}'
-
-
-class RowError(Exception):
-    """The message goes after the row's place."""
 
 
 class GivenSpan(NamedTuple):
@@ -45,6 +40,16 @@ class Layout:
         entities = f"tags in `{self.tags}`" if self.tags else f"{unit} spans in `{self.spans}`"
         documents = f", documents by `{self.document}`" if self.document else ""
         return f"{entities}, {'words' if self.words else 'text'} in `{self.words or self.text}`{documents}"
+
+
+def suggests_entities(rows: Sequence[Row]) -> bool:
+    """Whether some row has a list of words, or spans, under a usual name. Lists of class labels are neither."""
+    return any(
+        _fits("words", value) if name in _USUAL_NAMES["words"] else value == [] or _fits("spans", value)
+        for row in rows
+        for name, value in lowered(row).items()
+        if name in (*_USUAL_NAMES["words"], *_USUAL_NAMES["spans"])
+    )
 
 
 def detect_layout(rows: Sequence[Row], given: FieldNames) -> Layout:

@@ -1,0 +1,79 @@
+"""How many samples each dataset gives to an epoch."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, Any, Self
+
+import numpy as np
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
+
+from workflow_lib.core.settings import Settings, refuse
+
+
+class Portion(Settings):
+    weight: PositiveFloat | None = None
+    """Its share of the samples, beside the other weights. A bare number means this."""
+    proportion: PositiveFloat | None = None
+    """In place of a weight: how much of it an epoch has. 0.5 is half, and 2 is all of it twice."""
+    max_samples: PositiveInt | None = None
+    """The most samples that it gives to an epoch."""
+    datasets: "Blend | None" = None
+    """For a group: its members."""
+
+    @model_validator(mode="after")
+    def _has_one_measure(self) -> Self:
+        if self.weight and self.proportion:
+            refuse({("proportion",): "give `weight` or `proportion`, not both."})
+        return self
+
+
+def as_portions(value: Any) -> Any:
+    """From a name, a list of names, or names with weights."""
+    listed = [value] if isinstance(value, str) else value
+    if isinstance(listed, list):
+        if len(set(map(str, listed))) < len(listed):
+            raise ValueError("names a dataset twice. To see one more often, give weights: {a: 2, b: 1}")
+        listed = dict.fromkeys(map(str, listed))
+    if not isinstance(listed, dict):
+        return listed
+    return {name: given if isinstance(given, dict | Portion) else {"weight": given} for name, given in listed.items()}
+
+
+def _checked(blend: dict[str, Portion]) -> dict[str, Portion]:
+    if len({portion.weight is None for portion in blend.values()}) > 1:
+        raise ValueError("give every dataset a weight, or none")
+    names = [name for name, _ in leaves(blend)]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise ValueError(f"reaches '{twice[0]}' twice, through its groups. Keep it in one")
+    return blend
+
+
+Blend = Annotated[dict[str, Portion], BeforeValidator(as_portions), Field(min_length=1), AfterValidator(_checked)]
+
+
+def leaves(blend: Mapping[str, Portion]) -> Iterator[tuple[str, Portion]]:
+    for name, portion in blend.items():
+        yield from leaves(portion.datasets) if portion.datasets else [(name, portion)]
+
+
+def apportion(total: int, weights: Sequence[float]) -> list[int]:
+    bounds = np.rint(np.cumsum(weights) / (sum(weights) or 1) * total).astype(int)
+    return [int(quota) for quota in np.diff(bounds, prepend=0)]
+
+
+def epoch_quotas(blend: Mapping[str, Portion], sizes: Mapping[str, int]) -> dict[str, int]:
+    """Weights share out an epoch as long as the datasets together. A cap then shortens it."""
+    members = [
+        epoch_quotas(portion.datasets, sizes) if portion.datasets else {name: sizes[name]}
+        for name, portion in blend.items()
+    ]
+    natural = [sum(each.values()) for each in members]
+    if weights := [portion.weight for portion in blend.values() if portion.weight]:
+        totals = apportion(sum(natural), weights)
+    else:
+        totals = [
+            round(size * (portion.proportion or 1)) for size, portion in zip(natural, blend.values(), strict=True)
+        ]
+    quotas: dict[str, int] = {}
+    for portion, each, total in zip(blend.values(), members, totals, strict=True):
+        quotas |= zip(each, apportion(min(total, portion.max_samples or total), list(each.values())), strict=True)
+    return {name: min(quotas[name], portion.max_samples or quotas[name]) for name, portion in leaves(blend)}

@@ -1,0 +1,37 @@
+"""Generated text, back into text, reasoning and tool calls."""
+
+import json
+import re
+from contextlib import suppress
+from typing import Any
+
+from workflow_lib.core.errors import ShardlineError
+
+_BLOCK = re.compile(r"<(think|thinking|tool_call)>(.*?)(?:</\1>|\Z)", re.DOTALL)
+_CALLS_ALONE = re.compile(r'\s*(?:\[TOOL_CALLS\]|<\|python_tag\|>)?\s*(\[?\s*\{\s*"name".*)', re.DOTALL)
+"""Mistral and Llama 3 write a turn of calls as bare JSON."""
+
+
+def parse_reply(text: str) -> list[dict[str, str]]:
+    """Typed blocks, in order. Raises where a tool call is not JSON with a name and arguments."""
+    if bare := _CALLS_ALONE.fullmatch(text):
+        with suppress(ShardlineError):  # a reply may be JSON that has a name, and yet no call
+            return _calls(bare[1])
+    blocks = []
+    pieces = _BLOCK.split(text)
+    for before, tag, inside in zip(pieces[::3], [*pieces[1::3], ""], [*pieces[2::3], ""], strict=True):
+        blocks.append({"type": "text", "value": before.strip()})
+        blocks += _calls(inside) if tag == "tool_call" else [{"type": "reasoning", "value": inside.strip()}]
+    return [block for block in blocks if block["value"]]
+
+
+def _calls(text: str) -> list[dict[str, str]]:
+    try:
+        given: Any = json.loads(text)
+        calls = [
+            {"name": call["name"], "arguments": call["arguments" if "arguments" in call else "parameters"]}
+            for call in (given if isinstance(given, list) else [given])
+        ]
+    except (ValueError, KeyError, TypeError):
+        raise ShardlineError(f"The tool call {text.strip()[:200]!r} is not JSON with `name` and `arguments`.") from None
+    return [{"type": "tool_call", "value": json.dumps(call, ensure_ascii=False)} for call in calls]

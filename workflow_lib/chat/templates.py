@@ -1,0 +1,113 @@
+"""Runs chat templates, and gives a tokenizer one that can show every part of a conversation."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from workflow_lib.core.conversation import Message
+from workflow_lib.core.errors import ShardlineError
+from workflow_lib.models.tokenizer import named_tokens, special_tokens
+
+CHATML_TOKENS = ["<|im_start|>", "<|im_end|>"]
+CHATML = (
+    "{%- for message in messages -%}"
+    r"{{ '<|im_start|>' + message.role + '\n' + message.content + '<|im_end|>\n' }}"
+    "{%- endfor -%}"
+    r"{%- if add_generation_prompt -%}{{ '<|im_start|>assistant\n' }}{%- endif -%}"
+)
+OTHER_TEMPLATE = "Set `model.chat_template` to `chatml`, or to a template of your own."
+_TODAY = date(2025, 1, 1)
+"""Some templates print the date, which would give the same data other tokens each day."""
+
+_ASKED = Message("user", "QUESTION")
+_CALLED = Message("assistant", calls=['{"name": "CALLED", "arguments": {"a": 1}, "id": "call00001"}'])
+_FUNCTION = {"name": "DEFINED", "description": "-", "parameters": {"type": "object", "properties": {}}}
+_TOOL = json.dumps({"type": "function", "function": _FUNCTION})
+
+
+class TemplateRefused(ShardlineError):
+    pass
+
+
+@dataclass(frozen=True)
+class Template:
+    source: str
+    tokens: Mapping[str, str]
+    """`eos_token` and the like, which templates refer to."""
+
+    def __call__(self, messages: Sequence[Message], tools: Sequence[str] = (), *, for_reply: bool = False) -> str:
+        options: dict[str, Any] = {**self.tokens, "strftime_now": _TODAY.strftime}
+        try:
+            rendered = render_jinja_template(
+                [list(map(as_openai, messages))],
+                list(map(json.loads, tools)) or None,
+                chat_template=self.source,
+                add_generation_prompt=for_reply,
+                **options,
+            )
+        except Exception as error:  # a template can raise anything
+            raise TemplateRefused(f"The chat template fails: {error}. {OTHER_TEMPLATE}") from error
+        return rendered[0][0]
+
+    def shows(self, words: Sequence[str], messages: Sequence[Message], tools: Sequence[str] = ()) -> bool:
+        try:
+            return all(map(self(messages, tools).__contains__, words))
+        except TemplateRefused:
+            return False
+
+
+def as_openai(message: Message) -> dict[str, Any]:
+    fields: dict[str, Any] = {"role": message.role, "content": message.text}
+    if message.reasoning:
+        fields |= dict.fromkeys(("reasoning_content", "thinking"), message.reasoning)
+    for call in map(json.loads, message.calls):
+        known = {"id": call.pop("id")} if "id" in call else {}
+        fields.setdefault("tool_calls", []).append({"type": "function", **known, "function": call})
+    return fields | ({"tool_call_id": message.call_id} if message.call_id else {})
+
+
+def prepare_for_chat(tokenizer: Any, wanted: str) -> list[str]:
+    """Sets a transformers tokenizer's template: `auto`, `chatml` or a source. Returns the tokens that end a reply."""
+    own = (
+        tokenizer.chat_template.get("default") if isinstance(tokenizer.chat_template, dict) else tokenizer.chat_template
+    )
+    source = {"auto": own or CHATML, "chatml": CHATML}.get(wanted, wanted)
+    if source == CHATML:
+        tokenizer.add_special_tokens({"extra_special_tokens": CHATML_TOKENS}, replace_extra_special_tokens=False)
+    template = _with_tools_and_reasoning(Template(source, named_tokens(tokenizer)))
+    tokenizer.chat_template = template.source
+
+    def specials_in(text: str) -> list[str]:
+        specials = special_tokens(tokenizer.backend_tokenizer)
+        return [
+            specials[token]
+            for token in tokenizer.encode(text, add_special_tokens=False)
+            if token in specials and token != tokenizer.unk_token_id
+        ]
+
+    after_reply = specials_in(template([_ASKED, Message("assistant", "REPLY")]).rpartition("REPLY")[2])
+    if not after_reply:
+        raise TemplateRefused(
+            f"The template ends a reply with no special token, so no model could learn to stop. {OTHER_TEMPLATE}"
+        )
+    after_call = specials_in(template([_ASKED, _CALLED]).rpartition("CALLED")[2])
+    return list(dict.fromkeys([after_reply[0], *after_call[-1:], *filter(None, [tokenizer.eos_token])]))
+
+
+def _with_tools_and_reasoning(template: Template) -> Template:
+    """In the template itself, so that the exported model is prompted as it was trained."""
+    used = [_ASKED, _CALLED, Message("tool", "RESULT", call_id="call00001")]
+    lacks = {
+        "inline_tools": not template.shows(["DEFINED", "CALLED", "RESULT"], used, [_TOOL]),
+        "inline_reasoning": not template.shows(["THOUGHT"], [_ASKED, Message("assistant", "REPLY", "THOUGHT")]),
+    }
+    if not any(lacks.values()):
+        return template
+    switches = "".join(f"{{%- set {name} = {str(on).lower()} -%}}\n" for name, on in lacks.items())
+    preamble = Path(__file__).with_name("inline.jinja").read_text(encoding="utf-8")
+    return Template(switches + preamble + template.source, template.tokens)

@@ -1,0 +1,119 @@
+"""What a record can hold. Entities and conversations have modules of their own."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar, Self
+
+from workflow_lib.core.digests import canonical_json
+
+CONTENTS: dict[str, type["Content"]] = {}
+
+
+@dataclass(frozen=True)
+class Content(ABC):
+    kind: ClassVar[str]
+    """Its name in the shards."""
+    noun: ClassVar[str]
+    """What messages say that a dataset holds."""
+
+    def __init_subclass__(cls) -> None:
+        CONTENTS[cls.kind] = cls
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        return cls(**{name: fields[name] for name in cls.__dataclass_fields__ if name not in ("kind", "noun")})
+
+    @property
+    @abstractmethod
+    def given(self) -> str:
+        """What a model is given of it. Records that agree on this go to the same generated split."""
+
+    @property
+    def fingerprints(self) -> tuple[str, str]:
+        """Records that agree on the first leak between splits; those that agree on the second are duplicates."""
+        return self.given, canonical_json(self.to_json())
+
+    @property
+    def labels(self) -> list[str]:
+        return []
+
+    def counts(self) -> dict[str, int]:
+        return {}
+
+    def problems(self) -> Iterator[str]:
+        if not self.given:
+            yield "has no text"
+
+
+@dataclass(frozen=True)
+class PlainText(Content):
+    kind = "text"
+    noun = "plain text"
+
+    text: str
+
+    @property
+    def given(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
+class LabelledText(Content):
+    kind = "labelled_text"
+    noun = "labelled texts"
+
+    text: str
+    text_pair: str | None
+    label: str
+
+    @property
+    def given(self) -> str:
+        return self.text if self.text_pair is None else f"{self.text}\n\n{self.text_pair}"
+
+    @property
+    def labels(self) -> list[str]:
+        return [self.label]
+
+
+@dataclass(frozen=True)
+class Example(Content):
+    """Fields that a run's prompt template draws on, and the text that should come out."""
+
+    kind = "example"
+    noun = "inputs with targets"
+
+    inputs: dict[str, str | list[str]]
+    targets: list[str]
+    """The first is trained on. Any of them counts as right."""
+
+    @property
+    def given(self) -> str:
+        return canonical_json(self.inputs)
+
+
+@dataclass(frozen=True)
+class TokenRun(Content):
+    """A document of a tokenized corpus. The tokens stay in the raw file."""
+
+    kind = "tokens"
+    noun = "token ids"
+
+    start: int
+    length: int
+    dtype: str
+    digest: str
+
+    @property
+    def given(self) -> str:
+        return self.digest
+
+    @property
+    def fingerprints(self) -> tuple[str, str]:
+        return self.digest, self.digest
+
+    def counts(self) -> dict[str, int]:
+        return {"token_ids": self.length}

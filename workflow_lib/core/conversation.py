@@ -1,0 +1,91 @@
+"""Conversations and preference pairs, in one form whatever tool wrote them."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from itertools import takewhile
+from typing import Any, Literal, Self
+
+from workflow_lib.core.content import Content
+from workflow_lib.core.digests import canonical_json
+
+Role = Literal["system", "user", "assistant", "tool"]
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Role
+    text: str = ""
+    reasoning: str = ""
+    calls: list[str] = field(default_factory=list)
+    """Each the JSON of a `name`, its `arguments` and perhaps an `id`. As text, its keys keep their order."""
+    call_id: str = ""
+    """For a tool's result: the call that it answers."""
+    weight: float = 0.0
+    """Of its tokens in the loss."""
+
+
+@dataclass(frozen=True)
+class Conversation(Content):
+    kind = "conversation"
+    noun = "conversations"
+
+    messages: list[Message]
+    tools: list[str] = field(default_factory=list)
+    """The JSON of each definition, in OpenAI's form."""
+
+    def to_json(self) -> dict[str, Any]:
+        messages = [{key: value for key, value in asdict(message).items() if value} for message in self.messages]
+        return {"messages": messages, "tools": self.tools}
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        return cls([Message(**message) for message in fields["messages"]], fields["tools"])
+
+    @property
+    def given(self) -> str:
+        return canonical_json([message.text for message in self.messages if message.role != "assistant"])
+
+    def with_system(self, text: str | None) -> "Conversation":
+        """Unless it has a system message of its own."""
+        if not text or self.messages[0].role == "system":
+            return self
+        return Conversation([Message("system", text), *self.messages], self.tools)
+
+    def counts(self) -> dict[str, int]:
+        return {"messages": len(self.messages)}
+
+    def problems(self) -> Iterator[str]:
+        if not any(message.role == "assistant" for message in self.messages):
+            yield "has no assistant message"
+
+
+@dataclass(frozen=True)
+class Preference(Content):
+    """Two whole conversations that begin alike."""
+
+    kind = "preference"
+    noun = "preference pairs"
+
+    chosen: Conversation
+    rejected: Conversation
+
+    def to_json(self) -> dict[str, Any]:
+        return {"chosen": self.chosen.to_json(), "rejected": self.rejected.to_json()}
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        return cls(Conversation.from_json(fields["chosen"]), Conversation.from_json(fields["rejected"]))
+
+    @property
+    def prompt(self) -> list[Message]:
+        pairs = zip(self.chosen.messages[:-1], self.rejected.messages[:-1], strict=False)
+        return [message for message, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
+
+    @property
+    def given(self) -> str:
+        return Conversation(self.prompt).given
+
+    def problems(self) -> Iterator[str]:
+        shared, sides = len(self.prompt), (self.chosen, self.rejected)
+        if not shared or any(side.messages[shared].role != "assistant" for side in sides):
+            yield "has sides that do not share a prompt, and then go on with an assistant's reply"

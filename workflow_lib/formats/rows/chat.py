@@ -1,0 +1,124 @@
+"""Rows of conversations and of preference pairs."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from workflow_lib.core.content import Content
+from workflow_lib.core.conversation import Conversation, Message, Preference, Role
+from workflow_lib.core.findings import Findings
+from workflow_lib.formats.rows import FieldNames
+from workflow_lib.formats.rows.messages import decoded, read_messages, read_tools
+from workflow_lib.formats.rows.shape import Fields, Row, RowError, Shape, as_text, is_blank, lowered
+
+_TRANSCRIPT = re.compile(r"\n\n(Human|Assistant): ?")
+"""Anthropic's HH data keeps a whole conversation in one string."""
+_ENCODED_MESSAGES = re.compile(r'\s*\[?\s*\{\s*"(role|from)"\s*:')
+
+
+class ConversationShape(Shape):
+    noun = Conversation.noun
+
+    def __init__(self, fields: Fields, roles: Mapping[str, Role]) -> None:
+        self._roles, self.document = roles, fields.find("document")
+        opening = ("messages",) if fields.find("messages") else ("history", "prompt", "input")
+        self._names = {role: name for role in ("system", *opening, "tools") if (name := fields.find(role))}
+        self._names |= self._replies(fields)
+
+    def __str__(self) -> str:
+        return f"{self.noun} in {', '.join(f'`{name}`' for name in self._names.values())}"
+
+    def read(self, row: Row, place: str, findings: Findings) -> Content:
+        values = self._values(row)
+        messages = self._opening(values)
+        if "response" in values:
+            messages = self._with_reply(messages, values, "response")
+        if not any(message.role == "assistant" for message in messages):
+            raise RowError("has no assistant message, and so nothing to learn from. Add one, or delete the record.")
+        if messages[0].role == "assistant" and messages[0].weight:
+            findings.warn("no prompt", place, "opens with the assistant's message, which is not trained on")
+        return Conversation(messages, read_tools(values.get("tools")))
+
+    def _replies(self, fields: Fields) -> dict[str, str]:
+        if "messages" in self._names:
+            return {"response": fields.require("response")} if fields.given.response else {}
+        fields.require("prompt" if fields.find("response") else "messages")
+        return {"response": fields.require("response")}
+
+    def _values(self, row: Row) -> dict[str, Any]:
+        row = lowered(row)
+        return {role: row.get(name) for role, name in self._names.items()}
+
+    def _opening(self, values: dict[str, Any]) -> list[Message]:
+        if "messages" in values:
+            messages = read_messages(values["messages"], self._roles)
+        else:
+            messages = [*self._history(values.get("history")), *self._prompt(values)]
+        if not is_blank(system := values.get("system")) and not (messages and messages[0].role == "system"):
+            messages.insert(0, Message("system", as_text(system, self._names["system"])))
+        return messages
+
+    def _history(self, exchanges: Any) -> list[Message]:
+        messages = []
+        for exchange in () if is_blank(exchanges) else decoded(exchanges, "a history"):
+            if not isinstance(exchange, list) or len(exchange) != 2:
+                raise RowError(f"has {str(exchange)[:60]!r} in its history, where a [user, assistant] pair belongs.")
+            asked, answered = (as_text(text, self._names["history"]) for text in exchange)
+            messages += [Message("user", asked), Message("assistant", answered, weight=1.0)]
+        return messages
+
+    def _prompt(self, values: dict[str, Any]) -> list[Message]:
+        if "prompt" not in values:
+            return []
+        if listed := self._listed(values["prompt"]):
+            return listed
+        texts = [
+            as_text(values[role], self._names[role]) for role in ("prompt", "input") if not is_blank(values.get(role))
+        ]
+        return [Message("user", "\n\n".join(texts) or as_text(None, self._names["prompt"]))]
+
+    def _with_reply(self, opening: list[Message], values: dict[str, Any], role: str) -> list[Message]:
+        """The reply may be a text, some messages, or the whole conversation once more."""
+        reply = self._listed(values[role]) or [
+            Message("assistant", as_text(values[role], self._names.get(role, role)), weight=1.0)
+        ]
+        if reply[0].role == "assistant":
+            return [*opening, *reply]
+        return [*(message for message in opening[:1] if message.role == "system" != reply[0].role), *reply]
+
+    def _listed(self, value: Any) -> list[Message] | None:
+        if isinstance(value, str) and _TRANSCRIPT.match(value):
+            turns = _TRANSCRIPT.split(value)[1:]
+            value = [{"role": role, "content": text} for role, text in zip(turns[::2], turns[1::2], strict=True)]
+            value = value if value[-1]["content"].strip() else value[:-1]  # a prompt ends on "Assistant:"
+        if (value and isinstance(value, list | dict)) or (isinstance(value, str) and _ENCODED_MESSAGES.match(value)):
+            return read_messages(value, self._roles)
+        return None
+
+
+class PreferenceShape(ConversationShape):
+    noun = Preference.noun
+
+    def read(self, row: Row, place: str, findings: Findings) -> Content:
+        values = self._values(row)
+        if "response" in values:
+            if not isinstance(ranked := values["response"], list) or len(ranked) != 2:
+                raise RowError(f"needs the chosen and then the rejected reply in `{self._names['response']}`.")
+            values |= dict(zip(("chosen", "rejected"), ranked, strict=True))
+        opening, tools = self._opening(values), read_tools(values.get("tools"))
+        pair = Preference(*(Conversation(self._with_reply(opening, values, s), tools) for s in ("chosen", "rejected")))
+        if problem := next(pair.problems(), None):
+            raise RowError(f"{problem}. Correct it, or name the prompt with `fields`.")
+        return pair
+
+    def _replies(self, fields: Fields) -> dict[str, str]:
+        is_ranked = fields.find("response") and not (fields.find("chosen") or fields.find("rejected"))
+        return {role: fields.require(role) for role in (("response",) if is_ranked else ("chosen", "rejected"))}
+
+
+def read_chat_sample(row: Row) -> Conversation | Preference:
+    """One row in any of these shapes, from outside a dataset."""
+    fields = Fields([row], FieldNames())
+    content = (PreferenceShape if fields.find("chosen") else ConversationShape)(fields, {}).read(row, "", Findings())
+    assert isinstance(content, Conversation | Preference)
+    return content

@@ -1,0 +1,128 @@
+"""Messages and tool definitions as ShareGPT, OpenAI, Anthropic and LLaMA-Factory write them."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from workflow_lib.core.conversation import Message, Role
+from workflow_lib.core.errors import suggest
+from workflow_lib.formats.rows.shape import RowError, as_text, is_blank, lowered
+
+CALL = "function_call"
+_SPEAKERS: dict[Role, tuple[str, ...]] = {
+    "system": ("system", "developer"),
+    "user": ("user", "human"),
+    "assistant": ("assistant", "gpt", "bot", "model", "chatgpt", CALL),
+    "tool": ("tool", "observation", "function", "function_response", "ipython"),
+}
+ROLES = {name: role for role, names in _SPEAKERS.items() for name in names}
+
+
+def decoded(value: Any, what: str) -> Any:
+    """Many files hold JSON inside a string."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        raise RowError(f"has {what} that should be JSON, but is {value[:60]!r}. Correct it.") from None
+
+
+def read_messages(listed: Any, roles: Mapping[str, Role]) -> list[Message]:
+    """Calls that follow an assistant's message join its turn: they are made side by side."""
+    listed = decoded(listed, "messages")
+    if not isinstance(listed := [listed] if isinstance(listed, dict) else listed, list) or not listed:
+        raise RowError('has no list of messages. Give one, each as {"role": "user", "content": "..."}.')
+    messages: list[Message] = []
+    for number, item in enumerate(listed, start=1):
+        try:
+            message = _read_message(item, ROLES | lowered(roles))
+        except RowError as error:
+            raise RowError(f"message {number} {error}") from None
+        is_bare_call = message.calls and not (message.text or message.reasoning)
+        if is_bare_call and messages and (last := messages[-1]).role == "assistant" and last.weight == message.weight:
+            messages[-1] = replace(last, calls=[*last.calls, *message.calls])
+        else:
+            messages.append(message)
+    return messages
+
+
+def read_tools(given: Any) -> list[str]:
+    listed = [] if is_blank(given) else decoded(given, "tools") or []
+    tools = []
+    for tool in (decoded(item, "a tool") for item in (listed if isinstance(listed, list) else [listed])):
+        function = tool.get("function", tool) if isinstance(tool, dict) else None
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise RowError(f"has the tool {str(tool)[:60]}, which has no `name`. Give it one.")
+        tools.append(_encoded({"type": "function", "function": function}))
+    return tools
+
+
+def _read_message(item: Any, roles: Mapping[str, Role]) -> Message:
+    if not isinstance(item, dict):
+        raise RowError(f"is {str(item)[:60]!r}, not an object with `role` and `content`.")
+    fields = {key: value for key, value in lowered(item).items() if value is not None}
+    speaker = str(_first(fields, "role", "from", "speaker") or "").strip().lower()
+    if speaker not in roles:
+        raise RowError(f"has the unknown role '{speaker}'. {suggest(speaker, roles)} Or name it in `roles`.")
+    role, content = roles[speaker], _first(fields, "content", "value", "text")
+    parts = [("tool_call", content)] if speaker == CALL else list(_parts(content, role))
+    parts += [("tool_call", fields[key]) for key in ("tool_calls", CALL) if fields.get(key)]
+    parts += [("reasoning", fields[key]) for key in ("reasoning_content", "reasoning", "thinking") if fields.get(key)][
+        :1
+    ]
+    text, reasoning = (
+        "".join(value if isinstance(value, str) else as_text(value, wanted) for kind, value in parts if kind == wanted)
+        for wanted in ("text", "reasoning")
+    )
+    calls = [call for kind, value in parts if kind == "tool_call" for call in _calls(value)]
+    if role != "assistant" and (calls or reasoning):
+        raise RowError(f"has a tool call or reasoning, but is from '{speaker}'. Only an assistant has those.")
+    if role in ("user", "assistant") and not (text.strip() or calls):
+        raise RowError("is empty. Fill it, or delete the record.")
+    return Message(role, text, reasoning, calls, str(fields.get("tool_call_id", "")), _weight(fields, role))
+
+
+def _parts(content: Any, role: Role) -> Iterator[tuple[str, Any]]:
+    blocks = content if isinstance(content, list) else [content]
+    if role == "tool" and not all(isinstance(b, str | None) or (isinstance(b, dict) and "type" in b) for b in blocks):
+        yield "text", _encoded(content)  # a result that is data
+        return
+    for block in blocks:
+        if not isinstance(block, dict):
+            yield from [] if block is None else [("text", block)]
+        elif (kind := block.get("type")) == "tool_use":
+            yield "tool_call", block
+        elif kind in ("text", "reasoning", "thinking", "tool_call"):
+            yield kind.replace("thinking", "reasoning"), _first(block, "value", kind, "text")
+        else:
+            raise RowError(f"has content of the type '{kind}'. Only text, reasoning and tool calls are read.")
+
+
+def _calls(given: Any) -> Iterator[str]:
+    listed = decoded(given, "a tool call")
+    for item in listed if isinstance(listed, list) else [listed]:
+        call = (item.get("function") or item) if isinstance(item, dict) else None
+        if not isinstance(call, dict) or not isinstance(call.get("name"), str):
+            raise RowError(f"has the tool call {str(item)[:60]}, which needs a `name` and `arguments`.")
+        arguments = decoded(_first(call, "arguments", "parameters", "input") or {}, "a call's arguments")
+        yield _encoded({"name": call["name"], "arguments": arguments} | ({"id": item["id"]} if item.get("id") else {}))
+
+
+def _weight(fields: dict[str, Any], role: Role) -> float:
+    weight = _first(fields, "loss_weight", "weight")
+    if weight is None:
+        return float(role == "assistant")
+    if not isinstance(weight, int | float) or not 0 <= weight < math.inf:
+        raise RowError(f"has the weight {weight!r}. Give a number from 0 up.")
+    if weight and role != "assistant":
+        raise RowError(f"has the weight {weight}, but only an assistant's messages are trained. Set it to 0.")
+    return float(weight)
+
+
+def _first(fields: Mapping[str, Any], *names: str) -> Any:
+    return next((fields[name] for name in names if fields.get(name) is not None), None)
+
+
+def _encoded(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)

@@ -1,0 +1,114 @@
+"""What a file's rows hold, and which of their fields hold it."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from workflow_lib.core.content import Content
+from workflow_lib.core.errors import suggest
+from workflow_lib.core.findings import Findings
+from workflow_lib.formats.rows import FieldNames
+from workflow_lib.tagging.schemes import Scheme
+
+Row = Mapping[str, Any]
+
+USUAL_NAMES = {
+    "text": ("text", "sentence", "content", "sentence1", "premise", "texta", "text_a", "text1", "question1", "review"),
+    "text_pair": ("text_pair", "sentence2", "hypothesis", "textb", "text_b", "text2", "question2"),
+    "label": ("label", "class", "labels", "gold_label", "sentiment"),
+    "target": ("target", "summary", "answer", "answers", "highlights"),
+    "messages": ("messages", "conversations", "conversation"),
+    "system": ("system", "system_prompt"),
+    "prompt": ("instruction", "prompt", "question", "query"),
+    "input": ("input", "context"),
+    "history": ("history",),
+    "response": ("output", "response", "completion"),
+    "chosen": ("chosen", "chosen_messages", "chosen_response"),
+    "rejected": ("rejected", "rejected_messages", "rejected_response"),
+    "tools": ("tools", "functions"),
+    "document": ("document_id", "doc_id", "docid", "id"),
+}
+
+
+class RowError(Exception):
+    """The message goes after the row's place."""
+
+
+class BadRow(NamedTuple):
+    """In place of a row that could not be decoded."""
+
+    message: str
+    raw: str
+
+
+class Shape(ABC):
+    scheme: Scheme | None = None
+    document: str | None = None
+    """The field with the document's id."""
+
+    @abstractmethod
+    def read(self, row: Row, place: str, findings: Findings) -> Content | None:
+        """Raises `RowError`, or gives None after adding an error to `findings`."""
+
+    def reason_to_pass(self, row: Row) -> str | None:
+        """A noun for a row that is no record, and is only counted."""
+        return None
+
+
+@dataclass(frozen=True)
+class Fields:
+    """Finds a role's field among those of the first rows, in any letter case."""
+
+    rows: Sequence[Row]
+    given: FieldNames
+
+    @property
+    def keys(self) -> list[str]:
+        return list(dict.fromkeys(key for row in self.rows for key in lowered(row)))
+
+    def find(self, role: str) -> str | None:
+        keys = self.keys
+        if name := getattr(self.given, role):
+            if name.strip().lower() not in keys:
+                raise RowError(f"has no field `{name}`, which `fields.{role}` names. {suggest(name, keys)}")
+            return str(name).strip().lower()
+        taken = {str(name).strip().lower() for _, name in self.given if name}
+        return next((name for name in USUAL_NAMES[role] if name in keys and name not in taken), None)
+
+    def require(self, role: str) -> str:
+        if not (name := self.find(role)):
+            raise RowError(
+                f"has the fields {', '.join(self.keys) or '(none)'}, and none of them is known to hold the {role}. "
+                f"Name it with `fields: {{{role}: ...}}`."
+            )
+        return name
+
+    def values(self, role: str) -> list[Any]:
+        name = self.find(role)
+        return [value for row in self.rows if (value := lowered(row).get(name or "")) is not None]
+
+
+def lowered(row: Row) -> dict[str, Any]:
+    return {str(key).strip().lower(): value for key, value in row.items()}
+
+
+def is_blank(value: Any) -> bool:
+    """pandas writes NaN for nothing."""
+    return value in (None, []) or (isinstance(value, str) and not value.strip()) or _is_nan(value)
+
+
+def as_text(value: Any, name: str) -> str:
+    """Numbers too, since a spreadsheet makes one of an answer such as 42."""
+    if is_blank(value):
+        raise RowError(f"has nothing in `{name}`. Fill it, or delete the record.")
+    if isinstance(value, bool):
+        return str(value).lower()
+    if not isinstance(value, str | int | float):
+        raise RowError(f"has {str(value)[:60]} in `{name}`, where text belongs.")
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _is_nan(value: Any) -> bool:
+    return isinstance(value, float) and math.isnan(value)

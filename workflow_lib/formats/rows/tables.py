@@ -1,0 +1,94 @@
+"""CSV and TSV, as spreadsheets save them: any delimiter, a title above the header, empty rows and columns."""
+
+import csv
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from workflow_lib.core.units import plural
+from workflow_lib.formats.base import EMPTY, Entry
+from workflow_lib.formats.rows import TableSettings
+from workflow_lib.formats.rows.shape import USUAL_NAMES, BadRow
+from workflow_lib.formats.text import UnreadableFile, read_lines
+
+DELIMITERS = ",;\t|"
+LINES_FOR_DETECTION = 30
+LONGEST_CELL = 1 << 27
+
+
+def table_rows(path: Path, name: str, settings: TableSettings, counts: Counter[str]) -> Iterator[Entry[Any]]:
+    csv.field_size_limit(LONGEST_CELL)
+    lines = (line for _, line in read_lines(path, name, settings.encoding))
+    first = list(islice(lines, LINES_FOR_DETECTION))
+    if not any(line.strip() for line in first):
+        return
+    delimiter, header, passed = _find_header(first, name, settings)
+    if titles := sum(bool(line.strip(f"{DELIMITERS} ")) for line in first[: max(passed - 1, 0)]):
+        counts["title line"] = titles
+    rows = csv.reader(
+        (f"{line}\n" for line in chain(first[passed:], lines)),
+        delimiter=delimiter,
+        quoting=csv.QUOTE_MINIMAL if settings.quoting else csv.QUOTE_NONE,
+        skipinitialspace=delimiter != "\t",
+        strict=True,
+    )
+    line = passed + 1
+    try:
+        for cells in rows:
+            if not "".join(cells).strip():
+                counts[EMPTY] += 1
+            elif _names(cells) == header:
+                counts["repeated header"] += 1
+            else:
+                yield Entry(line, _as_row(header, cells, delimiter))
+            line = passed + rows.line_num + 1
+    except csv.Error as error:
+        message = f"has a stray or unclosed quotation mark ({error}). Double those inside a quoted cell"
+        raise UnreadableFile(f"{name}:{line}", f"{message}, or if none is quoting, set `quoting: false`.") from None
+
+
+def _find_header(lines: list[str], name: str, settings: TableSettings) -> tuple[str, list[str], int]:
+    """The delimiter, the columns, and the lines up to the header: the row that names most known fields."""
+    delimiters = settings.delimiter or DELIMITERS
+    if settings.columns:
+        split = {each: [len(_cells(line, each)) for line in lines] for each in delimiters}
+        fitting = max(split, key=lambda each: split[each].count(len(settings.columns or ())))
+        return fitting, _names(settings.columns), 0
+    known = {*chain(*USUAL_NAMES.values()), *_names(field for _, field in settings.fields if field)}
+    candidates = [
+        (each, _names(_cells(line, each)), number) for number, line in enumerate(lines, start=1) for each in delimiters
+    ]
+    delimiter, header, number = max(candidates, key=lambda row: len(known.intersection(row[1])))
+    if not known.intersection(header):
+        start = next(line for line in lines if line.strip())[:80]
+        raise UnreadableFile(
+            f"{name}:1",
+            f"has no header with a known column, such as `text`: it begins {start!r}. Name its columns with "
+            "`fields: {text: ...}`, or if it has no header, list them in `columns`.",
+        )
+    if twice := [column for column, count in Counter(filter(None, header)).items() if count > 1]:
+        raise UnreadableFile(f"{name}:{number}", f"has two columns called `{twice[0]}`. Rename one.")
+    return delimiter, header, number
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=delimiter != "\t"), [])
+
+
+def _names(cells: Iterable[str]) -> list[str]:
+    names = [cell.strip().lower() for cell in cells]
+    while names and not names[-1]:
+        names.pop()
+    return names
+
+
+def _as_row(header: list[str], cells: list[str], delimiter: str) -> dict[str, str] | BadRow:
+    if len(cells) < len(header) or "".join(cells[len(header) :]).strip():
+        message = (
+            f"has {plural(len(cells), 'cell')} under {plural(len(header), 'column')} ({', '.join(header)}). "
+            f"Put a cell that holds {delimiter!r} or a line break in double quotes."
+        )
+        return BadRow(message, delimiter.join(cells))
+    return {column: cell for column, cell in zip(header, cells, strict=False) if column}

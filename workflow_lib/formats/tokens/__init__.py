@@ -1,0 +1,60 @@
+"""Corpora that are tokenized already: a `.bin` of token ids, and an index beside it."""
+
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import model_validator
+
+from workflow_lib.core.errors import ShardlineError
+from workflow_lib.core.files import visible_files
+from workflow_lib.core.settings import refuse
+from workflow_lib.formats.base import FORMATS, DatasetSettings, Reader
+
+TOKENS = ".bin"
+
+
+class TokenizedSettings(DatasetSettings):
+    index_suffix: ClassVar[str]
+
+    @model_validator(mode="after")
+    def _lies_here(self) -> Self:
+        for split, sources in self.splits.items():
+            if not all(isinstance(source, str) for source in sources):
+                refuse({("splits", split): "is read in place, beside its index. Download both, and give the path."})
+        return self
+
+    def locate(self, source: str) -> Path:
+        """Megatron names a corpus by its prefix."""
+        path = super().locate(source)
+        return Path(f"{path}{TOKENS}") if Path(f"{path}{TOKENS}").is_file() else path
+
+    def files_of(self, source: Path) -> list[Path]:
+        suffixes = (TOKENS, self.index_suffix)
+        found = [path for path in visible_files(source) if path.suffix in suffixes] if source.is_dir() else [source]
+        pairs = sorted({path.with_suffix(suffix) for path in found for suffix in suffixes})
+        if lone := next((path for path in pairs if not path.is_file()), None):
+            raise ShardlineError(f"{lone} is missing. A {self.format} corpus needs both {' and '.join(suffixes)}.")
+        return pairs
+
+
+@FORMATS.register("megatron")
+class MegatronSettings(TokenizedSettings):
+    index_suffix = ".idx"
+
+    def reader(self, path: Path, name: str) -> Reader[Any] | None:
+        from workflow_lib.formats.tokens.reader import MegatronReader
+
+        return MegatronReader(path, name) if path.suffix == TOKENS else None
+
+
+@FORMATS.register("mmap")
+class MmapSettings(TokenizedSettings):
+    index_suffix = ".npy"
+
+    dtype: Literal["uint16", "int32", "int64"] = "int64"
+    """Of the ids in NAME.bin. NAME.npy has a row for each document: its first id's position, and one past its last."""
+
+    def reader(self, path: Path, name: str) -> Reader[Any] | None:
+        from workflow_lib.formats.tokens.reader import MmapReader
+
+        return MmapReader(path, name, self.dtype) if path.suffix == TOKENS else None

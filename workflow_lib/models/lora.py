@@ -1,0 +1,36 @@
+"""Low-rank adapters, through peft."""
+
+import warnings
+from typing import Any
+
+from peft import LoraConfig, get_peft_model
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from workflow_lib.core.errors import ShardlineError
+from workflow_lib.models.modules import select
+from workflow_lib.models.settings import LoraSettings
+
+
+def add_lora(net: PreTrainedModel, settings: LoraSettings, *, train_head: bool, train_embeddings: bool) -> Any:
+    """Changes the model in place, and freezes the rest of it. Returns peft's wrapper, which can merge and save."""
+    chosen = select(net, settings.targets or ["*.{*}.*"], "training.lora.targets")
+    linear = {name: module for name, module in chosen.items() if isinstance(module, nn.Linear | Conv1D)}
+    if not linear:
+        raise ShardlineError("training.lora.targets matches no linear layer. Name those themselves, as in '*.q_proj'.")
+    backbone = {weight for name, weight in net.base_model.named_parameters() if "pooler" not in name}
+    head = [weight for weight in net.parameters() if weight not in backbone]
+    config = LoraConfig(
+        r=settings.rank,
+        lora_alpha=settings.alpha or 2 * settings.rank,
+        lora_dropout=settings.dropout,
+        target_modules=list(linear),
+        fan_in_fan_out=isinstance(next(iter(linear.values())), Conv1D),
+    )
+    with warnings.catch_warnings(action="ignore"):  # of tied embeddings, which it is not asked to adapt
+        adapted = get_peft_model(net, config)
+    embeddings = filter(None, [net.get_input_embeddings(), net.get_output_embeddings()]) if train_embeddings else ()
+    for weight in [*(head if train_head else ()), *(module.weight for module in embeddings)]:
+        weight.requires_grad_(True)
+    return adapted

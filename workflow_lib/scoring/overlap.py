@@ -1,0 +1,44 @@
+"""ROUGE and exact match, in any script. The usual ROUGE package drops every character outside a to z and 0 to 9."""
+
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+
+import regex
+
+_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]"
+_WORD = regex.compile(rf"{_UNSPACED}|[[\p{{L}}\p{{M}}\p{{N}}]--{_UNSPACED}]+", regex.V1)
+
+
+def words_of(text: str) -> list[str]:
+    """In lower case, without punctuation and without stemming. Chinese, Japanese and Thai go by character."""
+    return _WORD.findall(unicodedata.normalize("NFKC", text).lower())
+
+
+def text_scores(predicted: str, references: Sequence[str]) -> dict[str, float]:
+    """Each score is that of the reference which gives the best. ROUGE is its F1."""
+    ours, theirs = words_of(predicted), list(map(words_of, references))
+    return {
+        "rouge1": max(_shared_grams(ours, words, 1) for words in theirs),
+        "rouge2": max(_shared_grams(ours, words, 2) for words in theirs),
+        "rougeL": max(_f1(_longest_common(ours, words), len(ours) + len(words)) for words in theirs),
+        "exact_match": float(ours in theirs if ours else predicted.strip() in references),
+    }
+
+
+def _shared_grams(ours: list[str], theirs: list[str], size: int) -> float:
+    left, right = (Counter(zip(*(words[n:] for n in range(size)), strict=False)) for words in (ours, theirs))
+    return _f1((left & right).total(), left.total() + right.total())
+
+
+def _longest_common(ours: list[str], theirs: list[str]) -> int:
+    lengths = [0] * (len(theirs) + 1)
+    for word in ours:
+        above = lengths.copy()
+        for at, other in enumerate(theirs):
+            lengths[at + 1] = above[at] + 1 if word == other else max(above[at + 1], lengths[at])
+    return lengths[-1]
+
+
+def _f1(shared: int, both: int) -> float:
+    return 2 * shared / both if both else 0.0

@@ -1,0 +1,25 @@
+"""The loss, and how often the chosen reply has gained more than the rejected one."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from workflow_lib.core.records import Record
+from workflow_lib.tasks.base import Scorer, read_predictions
+
+
+class DpoScorer(Scorer):
+    def score(self, gold: Iterable[Record], predictions: Path) -> dict[str, Any]:
+        rows = list(read_predictions(predictions))
+        scored = [row for row in rows if "loss" in row]
+        return {
+            "loss": fmean(row["loss"] for row in scored),
+            "reward_accuracy": fmean(row["correct"] for row in scored),
+            "reward_margin": fmean(row["chosen_reward"] - row["rejected_reward"] for row in scored),
+            "records": len(scored),
+            "left_out": len(rows) - len(scored),
+        }
+
+    def headline(self, metrics: dict[str, Any]) -> dict[str, float]:
+        return {name.replace("_", " "): metrics[name] for name in ("loss", "reward_accuracy", "reward_margin")}

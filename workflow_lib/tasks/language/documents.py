@@ -1,0 +1,39 @@
+"""A record's tokens, whether it is text or was tokenized before."""
+
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from workflow_lib.core.content import TokenRun
+from workflow_lib.core.errors import ShardlineError
+from workflow_lib.core.records import Record
+from workflow_lib.shards.cache import Array
+from workflow_lib.tasks.encoder import Encoder
+
+
+def document_tokens(encoder: Encoder, records: Sequence[Record], around: tuple[list[int], list[int]]) -> list[Array]:
+    """Text gets the tokens of `around` before and after it. A tokenized corpus is taken as it is."""
+    if not isinstance(example := encoder.setup.example, TokenRun):
+        found = encoder.tokenize([record.content.given for record in records], records)
+        return [np.array([*around[0], *tokens.ids, *around[1]], dtype=np.int32) for tokens in found]
+
+    @cache
+    def corpus(file: int) -> Array:
+        return np.asarray(np.memmap(Path(encoder.setup.files[file]), example.dtype, mode="r"))
+
+    documents, receipt = [], encoder.setup.receipt
+    for record in records:
+        run: TokenRun = record.content
+        if run.dtype != example.dtype:
+            raise ShardlineError(
+                f"{encoder.place(record)} is {run.dtype}, not {example.dtype}. Give it its own dataset."
+            )
+        documents.append(ids := corpus(record.file)[run.start : run.start + run.length])
+        if not 0 <= ids.min() <= ids.max() < receipt.vocabulary:
+            raise ShardlineError(
+                f"{encoder.place(record)} has token ids from {ids.min()} to {ids.max()}, but {receipt.name} has "
+                f"{receipt.vocabulary:,} tokens. Set model.tokenizer to the one that the corpus was made with."
+            )
+    return documents

@@ -1,0 +1,131 @@
+"""A model that predicts tokens at some positions, and the batches for it."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
+
+from workflow_lib.batching.generator import Batch
+from workflow_lib.core.errors import ShardlineError
+from workflow_lib.core.records import Record
+from workflow_lib.models.loading import Pretrained
+from workflow_lib.models.packing import model_inputs
+from workflow_lib.models.projection import check_projection, score_labels
+from workflow_lib.models.rows import Rows
+from workflow_lib.shards.cache import Array, Sample
+from workflow_lib.tasks.learner import Learner, Loaded, Output, TaskModel
+
+LOSS, COUNT, CORRECT = range(3)
+"""The columns of a `LanguageModel`'s scores: sums over a sample's labels."""
+
+
+class Lesson(NamedTuple):
+    """One sequence, and the tokens to predict at some of its positions."""
+
+    ids: Array
+    positions: Array
+    labels: Array
+    weights: Array | float = 1.0
+
+
+def collate_lessons(groups: Sequence[Sequence[Lesson]], rows: Rows, prefix: str = "") -> Batch:
+    """The scores will have a row for each group. No lesson attends to another, even within a group."""
+    lessons = [lesson for group in groups for lesson in group]
+    inputs, starts = rows.lay_out([lesson.ids for lesson in lessons])
+    sizes = [sum(len(lesson.labels) for lesson in group) for group in groups]
+    return {f"{prefix}{name}": value for name, value in inputs.items()} | {
+        "label_positions": _joined([start + each.positions for start, each in zip(starts, lessons, strict=True)]),
+        "labels": _joined([lesson.labels for lesson in lessons]),
+        "label_weights": _joined([np.broadcast_to(each.weights, len(each.labels)) for each in lessons], np.float32),
+        "label_owners": np.repeat(np.arange(len(groups)), sizes),
+        "owners": len(groups),
+    }
+
+
+def _joined(arrays: Sequence[Array], dtype: type = np.int64) -> Array:
+    return np.concatenate([np.empty(0, dtype), *arrays], dtype=dtype)
+
+
+class LanguageModel(TaskModel):
+    def forward(self, batch: Batch) -> Output:
+        sums, _ = self.sums(batch)
+        return Output(sums[:, LOSS].sum(), (sums.detach(),))
+
+    def sums(self, batch: Batch) -> tuple[Tensor, Any]:
+        """A row for each owner, and the transformers model's other outputs."""
+        inputs = model_inputs(self.net, batch)
+        scores, outputs = score_labels(self.net, inputs, batch["label_positions"], batch["labels"])
+        losses = -scores.log_probabilities * batch["label_weights"]
+        terms = torch.stack([losses, torch.ones_like(losses), scores.is_likeliest.float()], dim=1)
+        return terms.new_zeros(batch["owners"], 3).index_add(0, batch["label_owners"], terms), outputs
+
+    def check(self, name: str) -> None:
+        check_projection(self.net, name)
+
+
+class Decoder(LanguageModel):
+    @torch.no_grad()
+    def check(self, name: str) -> None:
+        """transformers builds a "causal" BERT that still looks ahead, and so learns nothing."""
+        super().check(name)
+        ids = torch.tensor([[5, 6, 7, 8], [5, 6, 9, 10]], device=self.net.device)
+        first, second = self.net.base_model(input_ids=ids)[0][:, :2]
+        if not torch.allclose(first, second, atol=1e-4 * float(first.abs().max())):
+            raise ShardlineError(f"{name} sees the tokens that it is to predict. Choose a decoder, such as Llama.")
+
+
+class LanguageLearner(Learner):
+    auto_class: ClassVar[Any] = AutoModelForCausalLM
+    model_class: ClassVar[type[LanguageModel]] = Decoder
+
+    def build_model(self, base: Pretrained) -> TaskModel:
+        return self.model_class(base.load(self.auto_class))
+
+    def prediction(self, record: Record, results: list[Array]) -> dict[str, Any]:
+        sums = np.sum([np.zeros(3), *results], axis=0)
+        return {"summed_loss": float(sums[LOSS]), "tokens": int(sums[COUNT]), "correct": int(sums[CORRECT])}
+
+    def measure(self, samples: Sequence[Sample], results: Sequence[Array]) -> dict[str, float]:
+        sums = np.sum(results, axis=0)
+        return {"accuracy": float(sums[CORRECT] / sums[COUNT])}
+
+
+class EncoderDecoderLearner(LanguageLearner):
+    auto_class = AutoModelForSeq2SeqLM
+    model_class = LanguageModel
+
+    def __init__(self, start_id: int) -> None:
+        self._start_id = start_id
+
+    def collate_pairs(self, pairs: Sequence[tuple[Array, Array]], rows: Rows) -> Batch:
+        """From each sample's source and target."""
+        lessons = [[Lesson(np.append(self._start_id, ids[:-1]), np.arange(len(ids)), ids)] for _, ids in pairs]
+        return rows.lay_out([source for source, _ in pairs])[0] | collate_lessons(lessons, rows, "decoder_")
+
+
+def generate(model: Loaded, prompts: Sequence[list[int]]) -> Iterator[list[int]]:
+    """The new tokens after each prompt, greedily. A terminator is left out."""
+    net, receipt = model.net, model.encoder.setup.receipt
+    limit = getattr(net.config, "max_position_embeddings", None) or 10**9
+    configured = net.generation_config.eos_token_id
+    stops = {*receipt.stop_ids, receipt.eos_id, *(configured if isinstance(configured, list) else [configured])} - {
+        None
+    }
+    for prompt in prompts:
+        given = 1 if net.config.is_encoder_decoder else len(prompt)
+        if len(prompt) >= limit:
+            raise ShardlineError(f"A prompt has {len(prompt):,} tokens, but the model has {limit:,} positions.")
+        ids = torch.tensor([prompt], device=net.device)
+        output = net.generate(  # type: ignore[operator]
+            ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=min(model.max_new_tokens, limit - given),
+            do_sample=False,
+            eos_token_id=list(stops) or None,
+            pad_token_id=receipt.pad_id,
+        )
+        new = output[0, given:].tolist()
+        yield new[:-1] if new[-1] in stops else new

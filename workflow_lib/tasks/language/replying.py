@@ -1,0 +1,52 @@
+"""The learner of the chat tasks, which answers a text with a generated reply."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from workflow_lib.core.conversation import Conversation, Message
+from workflow_lib.core.errors import ShardlineError
+from workflow_lib.formats.rows.messages import read_messages, read_tools
+from workflow_lib.formats.rows.shape import RowError
+from workflow_lib.tasks.language.chat import ChatEncoder, Side
+from workflow_lib.tasks.language.model import LanguageLearner, Lesson, generate
+from workflow_lib.tasks.learner import Loaded
+
+
+def lesson_of(side: Side) -> Lesson:
+    trained = np.flatnonzero(side.weights[1:])
+    return Lesson(side.ids, trained, side.ids[trained + 1], side.weights[trained + 1])
+
+
+class ChatLearner(LanguageLearner):
+    def __init__(self, system: str | None) -> None:
+        self._system = system
+
+    def answer(self, model: Loaded, texts: Sequence[str]) -> Iterator[dict[str, Any]]:
+        assert isinstance(model.encoder, ChatEncoder)
+        renderer = model.encoder.renderer
+        for reply in generate(
+            model, [renderer.render_prompt(_conversation(text).with_system(self._system)) for text in texts]
+        ):
+            answer: dict[str, Any] = {"output": model.encoder.decode(reply)}
+            try:
+                answer["message"] = renderer.parse_message(reply)
+            except ShardlineError as error:
+                answer["error"] = str(error)
+            yield answer
+
+
+def _conversation(text: str) -> Conversation:
+    """A user's message, unless it is a JSON object with `messages`."""
+    try:
+        given = json.loads(text)
+    except ValueError:
+        given = None
+    if not isinstance(given, dict) or "messages" not in given:
+        return Conversation([Message("user", text)])
+    try:
+        return Conversation(read_messages(given["messages"], {}), read_tools(given.get("tools")))
+    except RowError as error:
+        raise ShardlineError(f"The conversation {text[:60]} {error}") from None

@@ -1,0 +1,21 @@
+"""How a chat sample stores which of its tokens are trained."""
+
+import numpy as np
+
+from workflow_lib.shards.cache import INPUT_IDS, Array, Sample
+
+STRETCHES = "stretches"
+"""The start and end of each trained reply."""
+WEIGHTS = "weights"
+"""Of each of those."""
+
+
+def token_weights(sample: Sample) -> Array:
+    weights = np.zeros(len(sample.fields[INPUT_IDS]), dtype=np.float32)
+    for (start, end), weight in zip(sample.fields[STRETCHES].reshape(-1, 2), sample.fields[WEIGHTS], strict=True):
+        weights[start:end] = weight
+    return weights
+
+
+def replies(sample: Sample) -> list[Array]:
+    return [sample.fields[INPUT_IDS][start:end] for start, end in sample.fields[STRETCHES].reshape(-1, 2)]

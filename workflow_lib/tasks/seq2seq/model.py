@@ -1,0 +1,90 @@
+"""Trains on the target's tokens, and predicts by generating."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import regex
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from workflow_lib.batching.generator import Batch
+from workflow_lib.core.content import Example
+from workflow_lib.core.errors import ShardlineError
+from workflow_lib.core.records import Record
+from workflow_lib.models.rows import Rows
+from workflow_lib.shards.cache import INPUT_IDS, Sample
+from workflow_lib.tasks.language.model import EncoderDecoderLearner
+from workflow_lib.tasks.language.prompts import template_fields
+from workflow_lib.tasks.learner import Loaded, TaskModel
+from workflow_lib.tasks.seq2seq import LABELS, Seq2SeqSettings
+from workflow_lib.tasks.seq2seq.encode import CHOICE_LENGTHS, CHOICES
+
+_SPACE_WITHIN_CHINESE = regex.compile(r"(?<=\p{Han}) (?=\p{Han})")
+"""WordPiece puts one between any two tokens."""
+
+
+class Seq2SeqLearner(EncoderDecoderLearner):
+    def __init__(self, start_id: int, settings: Seq2SeqSettings) -> None:
+        super().__init__(start_id)
+        self._settings = settings
+
+    def collate(self, samples: Sequence[Sample], rows: Rows) -> Batch:
+        return self.collate_pairs([(sample.fields[INPUT_IDS], sample.fields[LABELS]) for sample in samples], rows)
+
+    def predict(self, model: TaskModel, samples: Sequence[Sample], batch: Batch, tokenizer: Tokenizer) -> list[Any]:
+        """Each sample's sums for its target, and what was generated: a text, or the number of a choice."""
+        choices = [
+            [ids.tolist() for ids in np.split(each.fields[CHOICES], np.cumsum(each.fields[CHOICE_LENGTHS])[:-1])]
+            for each in samples
+        ]
+
+        def allowed(sample: int, so_far: Tensor) -> list[int]:
+            done = so_far[1:].tolist()
+            onward = {ids[len(done)] for ids in choices[sample] if ids[: len(done)] == done and len(ids) > len(done)}
+            return list(onward) or choices[sample][0][-1:]
+
+        free = {"prefix_allowed_tokens_fn": allowed, "min_length": 0, "no_repeat_ngram_size": 0}
+        generated = model.net.generate(  # type: ignore[operator]
+            batch["input_ids"],
+            attention_mask=batch["attention_mask"],
+            max_new_tokens=self._settings.max_target_len,
+            num_beams=self._settings.beams,
+            do_sample=False,
+            decoder_start_token_id=self._start_id,
+            eos_token_id=int(samples[0].fields[LABELS][-1]),
+            **(free if self._settings.choices else {}),
+        )[:, 1:].tolist()
+        outputs = [
+            next(number for number, choice in enumerate(own) if ids[: len(choice)] == choice)
+            if self._settings.choices
+            else _SPACE_WITHIN_CHINESE.sub("", tokenizer.decode(ids).strip())
+            for ids, own in zip(generated, choices, strict=True)
+        ]
+        return list(zip(super().predict(model, samples, batch, tokenizer), outputs, strict=True))
+
+    def prediction(self, record: Record, results: list[Any]) -> dict[str, Any]:
+        ((sums, output),) = results
+        return {"prediction": self._as_text(output, record.content)} | super().prediction(record, [sums])
+
+    def answer(self, model: Loaded, texts: Sequence[str]) -> Iterator[dict[str, Any]]:
+        examples = list(map(self._example, texts))
+        for example, ((_, output),) in zip(examples, model.run(examples), strict=True):
+            yield {"output": self._as_text(output, example)}
+
+    def _as_text(self, output: str | int, example: Example) -> str:
+        return output if isinstance(output, str) else example.inputs[str(self._settings.choices).lower()][output]
+
+    def _example(self, text: str) -> Example:
+        """The prompt's one field, or a JSON object of its fields."""
+        names = [*template_fields(self._settings.prompt or "{text}"), *filter(None, [self._settings.choices])]
+        with suppress(ValueError, AttributeError):
+            given = {name.lower(): value for name, value in json.loads(text).items()}
+            return Example({n: list(map(str, v)) if isinstance(v, list) else str(v) for n, v in given.items()}, [""])
+        if len(set(names)) > 1:
+            raise ShardlineError(
+                f"The prompt has several fields. Give each text as {json.dumps(dict.fromkeys(names, '...'))}."
+            )
+        return Example({names[0]: text}, [""])

@@ -1,0 +1,51 @@
+"""Supervised fine-tuning on conversations."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, ClassVar
+
+from workflow_lib.core.content import Example
+from workflow_lib.core.conversation import Conversation, Preference
+from workflow_lib.shards.cache import Array, Sample
+from workflow_lib.tasks.base import TASKS, Head
+from workflow_lib.tasks.language import LanguageSettings
+from workflow_lib.tasks.language.prompts import Prompt
+from workflow_lib.tasks.language.stretches import replies
+
+if TYPE_CHECKING:
+    from workflow_lib.tasks.encoder import Encoder, EncoderSetup
+    from workflow_lib.tasks.learner import Learner
+
+
+class ChatTaskSettings(LanguageSettings):
+    chats = True
+    shared_code: ClassVar[dict[str, tuple[str, ...]]] = LanguageSettings.shared_code | {
+        "encode": ("chat", "tasks/language/chat.py", "tasks/language/prompts.py")
+    }
+
+    system: str | None = None
+    """A system message for the conversations that have none."""
+
+    def trained_tokens(self, sample: Sample) -> Sequence[Array]:
+        return replies(sample)
+
+
+@TASKS.register("sft")
+class SftSettings(ChatTaskSettings):
+    reads = (Conversation, Example, Preference)
+    metrics = ("loss", "accuracy")
+    encoding_keys = ("prompt", "system")
+
+    prompt: Prompt | None = None
+    """For question-and-answer records: the user's message, such as `{context} {question}`. By default the one input."""
+
+    def encoder(self, setup: EncoderSetup) -> Encoder:
+        from workflow_lib.tasks.sft.encode import SftEncoder
+
+        return SftEncoder(setup, self)
+
+    def learner(self, head: Head) -> Learner:
+        from workflow_lib.tasks.sft.model import SftLearner
+
+        return SftLearner(self.system)
