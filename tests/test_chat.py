@@ -128,7 +128,8 @@ def test_samples_with_nothing_left_to_train_on_are_listed_by_line_and_none_left_
     use_rows(project, {"train": [short, long, short, long], "test": [long, short]}).prepare().execute(
         "analyze", run="tagger"
     )
-    said = "news/train: samples with nothing to train on after the cut at cutoff_len, left out: 2 (data/news-train.jsonl:2, 4)."
+    said = "news/train: samples with nothing to train on after the cut at cutoff_len, left out: 2 "
+    said += "(data/news-train.jsonl:2, 4)."
     assert said in json.loads(project.files.lengths.read_text())["warnings"]
     scores = project.configure(training={"max_steps": 1}).prepare().train().evaluate()["news"]["test"]
     assert (scores["records"], scores["left_out"]) == (1, 1)

@@ -1,6 +1,7 @@
 """Real corpora, against their published counts and scores."""
 
 import json
+import shutil
 
 import pytest
 import yaml
@@ -21,6 +22,14 @@ COUNTS = {
     "resume-ner/train.char.bmes": (3821, 124099, 13440),
     "resume-ner/dev.char.bmes": (463, 13890, 1497),
     "resume-ner/test.char.bmes": (477, 15100, 1630),
+}
+ROWS = {
+    "chat/alpaca_en_demo.json": (999, "conversation"),
+    "chat/glaive_toolcall_en_demo.json": (300, "conversation"),
+    "chat/v1_sft_demo.jsonl": (500, "conversation"),
+    "chat/dpo_en_demo.json": (299, "preference"),
+    "chat/v1_dpo_demo.jsonl": (10, "preference"),
+    "text/c4_demo.jsonl": (300, "text"),
 }
 WNUT_F1 = {
     "uh_ritual": ("41.86", "41.86"),
@@ -49,10 +58,43 @@ def test_the_wnut_submissions_score_as_published(shardline, corpora, name):
 
 @pytest.mark.parametrize("example", sorted(path.stem for path in (WORKFLOW / "config/examples").iterdir()))
 def test_the_examples_are_valid_and_pin_the_published_files(corpora, example):
-    (dataset,) = load_config([WORKFLOW / f"config/examples/{example}.yaml"]).datasets.values()
-    for (download,) in dataset.splits.values():
-        (path,) = corpora.glob(f"*/{download.url.rpartition('/')[2]}")
-        assert digest_file(path) == download.sha256
+    for dataset in load_config([WORKFLOW / f"config/examples/{example}.yaml"]).datasets.values():
+        for (source,) in dataset.splits.values():
+            if isinstance(source, str):
+                assert (WORKFLOW / source).is_file()
+            else:
+                (path,) = corpora.glob(f"*/{source.url.rpartition('/')[2]}")
+                assert digest_file(path) == source.sha256
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_every_row_of_the_chat_and_text_files_is_a_record(shardline, corpora, name):
+    result = shardline("validate", corpora / name, "--json")
+    assert (result.status, result.json["samples"], result.json["holds"]) == (0, *ROWS[name])
+
+
+@pytest.mark.parametrize(
+    "example", ["causal-lm", "sft", "dpo", "masked-lm", "span-corruption", "seq2seq", "classification"]
+)
+def test_the_language_examples_account_for_every_record_and_train_on_each_file(project, corpora, example):
+    config = yaml.safe_load((WORKFLOW / f"config/examples/{example}.yaml").read_text())
+    (run,) = config["runs"].values()
+    run["data"]["datasets"] = dict.fromkeys(config["datasets"], 1)
+    run["training"] |= {"epochs": None, "max_steps": 3}
+    run["batching"] = {"global_batch_size": 1, "cutoff_len": run["batching"]["cutoff_len"] // 2, "workers": 0}
+    project.config = config | {"runs": {"tagger": run}, "mirror": str(corpora)}
+    for files in project.configure().snapshot().raw.values():
+        if files["train"][0].is_download:
+            project.execute("fetch", sha256=files["train"][0].sha256)
+    store = project.prepare().train().store
+    for reader in store.data:
+        left_out = sum(count for what, count in reader.cache.counts.items() if what.endswith(", left out"))
+        encoded = {source for sample in reader for source in sample.sources}
+        records = json.loads(project.layout.validation(reader.cache.dataset).read_text())["splits"]["train"]["samples"]
+        assert len(encoded) + left_out == records
+    assert {store.sample_reader()(number).cache.dataset for number in store.plan.order} == set(config["datasets"])
+    assert all(0 < step["loss"] < 7 for step in project.steps()), "far below chance, as pretrained weights give"
+    shutil.rmtree(project.layout.root)  # gigabytes
 
 
 @pytest.mark.parametrize("example", ["ncbi-disease", "resume-ner"])

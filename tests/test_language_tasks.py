@@ -120,8 +120,8 @@ def test_masks_cover_whole_words_in_runs_and_change_at_each_visit(project, langu
     store = use_rows(project, {"train": [{"text": " ".join(sentences()[:40])}]}).prepare().store
     masker, runs, fates = Masker(3, **store.spec.head.details), [], []
     for sample in store.data[0]:
-        drawn = [masker(replace(sample, draw=(0, step, 0))) for step in range(40)]
-        assert len({each.positions.tobytes() for each in drawn}) == 40
+        drawn = [masker(replace(sample, draw=(0, step, 0))) for step in range(300)]
+        assert len({each.positions.tobytes() for each in drawn}) == 300
         inside = sample.fields["roles"] == INSIDE_WORD
         for ids, positions, labels, *_ in drawn:
             chosen = np.isin(np.arange(len(ids)), positions)
@@ -186,7 +186,7 @@ def test_a_long_prompt_keeps_its_template_and_a_prediction_is_one_of_the_choices
     assert fed.endswith("pick red, blue sky?<|endoftext|>")
     assert project.store.plan.lengths.tolist() == [48]
     assert json.loads(project.files.predictions("news", "test").read_text())["prediction"] in row["choice"]
-    with pytest.raises(ShardlineError, match=r"train.jsonl:1: has no `pasage`.*Did you mean 'passage'"):
+    with pytest.raises(ShardlineError, match=r"train.jsonl:1 has no `pasage`.*Did you mean 'passage'"):
         project.configure(task={"prompt": "{pasage}"}).prepare()
 
 

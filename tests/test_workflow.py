@@ -108,7 +108,7 @@ def test_only_what_changed_reruns(project, tmp_path, tiny_bert):
     }
     second = project.config["runs"]["tagger"] | {"training": {"seed": 1}}
     assert after_editing(config, "runs:", f"runs:\n  new: {json.dumps(second)}") == {
-        *(job.replace("tagger", "new") for job in FROM_PLAN | {"analyze tagger"})
+        *(job.replace("news tagger", "new news").replace("tagger", "new") for job in FROM_PLAN | {"analyze tagger"})
     }
 
     project.configure(training={"learning_rate": 1e-3}).snakemake(project.files.steps.relative_to(project.root))

@@ -60,7 +60,8 @@ class ConversationShape(Shape):
 
     def _history(self, exchanges: Any) -> list[Message]:
         messages = []
-        for exchange in () if is_blank(exchanges) else decoded(exchanges, "a history"):
+        listed = [] if is_blank(exchanges) else decoded(exchanges, "a history")
+        for exchange in listed if isinstance(listed, list) else [listed]:
             if not isinstance(exchange, list) or len(exchange) != 2:
                 raise RowError(f"has {str(exchange)[:60]!r} in its history, where a [user, assistant] pair belongs.")
             asked, answered = (as_text(text, self._names["history"]) for text in exchange)

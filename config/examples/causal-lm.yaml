@@ -1,0 +1,21 @@
+# Goes on pretraining a decoder, on C4 text. With `pretrained: false` under `model`, it starts from random weights.
+# The data is among LLaMA-Factory's demo files, each under its source's terms.
+#
+#   snakemake --cores 2 --configfile config/examples/causal-lm.yaml
+
+datasets:
+  c4:
+    format: jsonl
+    splits:
+      train:
+        url: https://raw.githubusercontent.com/hiyouga/LLaMA-Factory/ff6d4d12eeb035d6ce06805a5733dd7b29f2ac30/data/c4_demo.jsonl
+        sha256: f51528081ef22279f2840c02c4cd7cdfc372138be0817c5b8714d200af692b78
+    divide: "95,5"
+
+runs:
+  causal:
+    model: {name: HuggingFaceTB/SmolLM2-135M-Instruct}
+    task: {kind: causal_lm}
+    data: {datasets: [c4]}
+    batching: {global_batch_size: 4, cutoff_len: 256}
+    training: {max_steps: 10, learning_rate: 5e-5}
