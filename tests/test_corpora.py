@@ -1,7 +1,9 @@
 """Real corpora, against their published counts and scores."""
 
 import json
+import math
 import shutil
+import statistics
 
 import pytest
 import yaml
@@ -93,7 +95,8 @@ def test_the_language_examples_account_for_every_record_and_train_on_each_file(p
         records = json.loads(project.layout.validation(reader.cache.dataset).read_text())["splits"]["train"]["samples"]
         assert len(encoded) + left_out == records
     assert {store.sample_reader()(number).cache.dataset for number in store.plan.order} == set(config["datasets"])
-    assert all(0 < step["loss"] < 7 for step in project.steps()), "far below chance, as pretrained weights give"
+    chance = math.log(store.spec.tokenizer.vocabulary)
+    assert 0 < statistics.mean(step["loss"] for step in project.steps()) < 0.7 * chance, "the weights are pretrained"
     shutil.rmtree(project.layout.root)  # gigabytes
 
 

@@ -27,6 +27,15 @@ def test_the_documented_predictions_run(project, monkeypatch, capsys):
     assert "{'text': 'Marta Okafor flew to Lisbon.', 'entities': [" in capsys.readouterr().out
 
 
+def test_the_documented_renderer_runs(capsys):
+    (code,) = re.findall(r"```python\n(.*?)```", (WORKFLOW / "docs/language.md").read_text(), re.DOTALL)
+    exec(code, {})
+    assert (
+        "'token_type_ids', 'position_ids']\n{'role': 'assistant', 'content': [{'type': 'reasoning'"
+        in capsys.readouterr().out
+    )
+
+
 @pytest.mark.parametrize("code", LOOPS, ids=["plain", "accelerate", "lightning"])
 def test_the_documented_loops_train_every_step(project, monkeypatch, code):
     from torch.optim.optimizer import register_optimizer_step_post_hook

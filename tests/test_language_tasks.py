@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +12,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from rouge_score.rouge_scorer import RougeScorer
+from safetensors.torch import load_file, save_file
 from sklearn import metrics as sklearn
 from tokenizers import Tokenizer, models
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -67,6 +69,16 @@ def test_a_model_of_the_wrong_kind_is_refused(project, language_models, case, fa
     use_task(project, case, language_models, dropout=True).configure(model={"name": str(language_models[family])})
     with pytest.raises(ShardlineError, match=message):
         project.prepare().train()
+
+
+def test_weights_that_the_config_calls_tied_and_the_files_hold_apart_stay_apart(project, language_models, tmp_path):
+    folder = shutil.copytree(language_models["t5"], tmp_path / "flan")
+    weights = load_file(folder / "model.safetensors")
+    save_file(weights | {"lm_head.weight": (head := -weights["shared.weight"])}, folder / "model.safetensors")
+    use_task(project, "seq2seq", language_models).configure(model={"name": str(folder)}, training={"max_steps": 2})
+    trained = transformers.AutoModelForSeq2SeqLM.from_pretrained(project.prepare().train().files.model)
+    assert 0 < (trained.lm_head.weight - head).abs().max() < 0.01
+    assert 0 < (trained.shared.weight + head).abs().max() < 0.01
 
 
 class Largest(TorchDispatchMode):

@@ -10,7 +10,7 @@ import torch
 import transformers
 from torch.nn import functional
 
-from tests.support.language import CASES, use_task
+from tests.support.language import CASES, sentences, use_rows, use_task
 from tests.support.project import assert_agree, assert_same_bits, one_step, sample_text
 from tests.support.ranks import forked
 from workflow_lib.api import PreparedRun, TextPredictor
@@ -130,8 +130,13 @@ def test_a_tiny_model_overfits_and_is_predicted_scored_and_reported(
     splits = project.config["datasets"]["news"]["splits"]
     project.config["datasets"]["news"]["splits"] = dict.fromkeys(("train", "test"), splits["train"])
     noisy = case.startswith(("masked", "span"))
-    rate = 4e-2 if CASES[case][0] == "t5" else 1e-2  # T5 scales its logits down
-    project.configure(training={"max_steps": 250 if noisy else 80, "learning_rate": rate}, batching={"cutoff_len": 128})
+    rate = 4e-2 if case == "seq2seq" else 1e-2  # T5 scales its logits down
+    if noisy:  # short texts can be masked in few ways
+        use_rows(
+            project,
+            dict.fromkeys(("train", "test"), [{"text": f"{text[:18]}. {text[-9:]}"} for text in sentences()[:4]]),
+        )
+    project.configure(training={"max_steps": 400 if noisy else 80, "learning_rate": rate}, batching={"cutoff_len": 128})
     losses = [step["loss"] for step in project.prepare().train().steps()]
     assert np.mean(losses[-10:]) < (0.25 if noisy else 0.1) * losses[0]
 

@@ -53,5 +53,7 @@ class PreparedRun:
 
     def model(self) -> TaskModel:
         """Untrained, on CPU. `model(micro_batch).loss` is the summed loss; `model.net` is the transformers model."""
-        assembly.verify_model(self._store, self._batching.packed, "cpu")
+        assembly.verify_model(
+            assembly.build_model(self._store, packed=False), self._store, self._batching.packed, "cpu"
+        )
         return assembly.build_model(self._store, self._batching.packed)

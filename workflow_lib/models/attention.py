@@ -96,7 +96,7 @@ def packed_attention(
             bias = position_bias[..., : group.width, : group.width]
             visible = torch.ones_like(bias[0, 0], dtype=torch.bool).tril() if causal else mask
             mask = bias if visible is None else torch.where(visible, bias, -torch.inf)
-        options = {"is_causal": causal and mask is None, "enable_gqa": query.shape[1] != key.shape[1]}
+        options: dict[str, Any] = {"is_causal": causal and mask is None, "enable_gqa": query.shape[1] != key.shape[1]}
         parts.append(attend(*states, attn_mask=mask, dropout_p=dropout, scale=scaling, **options))
     return asking.join(parts), None
 

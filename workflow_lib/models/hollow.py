@@ -1,6 +1,6 @@
 """Models without weights, so that a rank allocates only the part that it will hold."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -17,6 +17,18 @@ def without_weights() -> Iterator[None]:
 
     with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]  # hooks may return a value
         yield
+
+
+def untie(model: nn.Module, distinct: Collection[str]) -> None:
+    """Gives each of these names a parameter of its own.
+
+    A config may call weights tied that its files hold apart, as Flan-T5's does. Only loading them shows that.
+    """
+    own = dict(model.named_parameters())
+    for name, weight in list(model.named_parameters(remove_duplicate=False)):
+        if name in distinct and name not in own:
+            module, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(module), attribute, nn.Parameter(weight.clone(), weight.requires_grad))
 
 
 def allocate(model: nn.Module, device: torch.device | str, dtype: torch.dtype = torch.float32) -> None:

@@ -32,7 +32,7 @@ def score_labels(
 
     def project(states: Tensor) -> tuple[Tensor, Tensor]:
         chosen = states.flatten(0, -2)[positions]
-        return _Projection.apply(chosen, projection.weight, projection.bias, labels, _finish(net))  # type: ignore[no-any-return]
+        return _Projection.apply(chosen, projection.weight, projection.bias, labels, _finish(net))  # type: ignore[no-any-return, no-untyped-call]
 
     def keep(module: nn.Module, arguments: Any, scores: tuple[Tensor, Tensor]) -> Tensor:
         found.append(LabelScores(*scores))

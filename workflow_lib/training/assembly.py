@@ -1,5 +1,6 @@
 """A run's model and batches, built from the store."""
 
+from collections.abc import Collection
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,7 @@ from workflow_lib.batching.placement import Topology
 from workflow_lib.batching.settings import BatchingSettings
 from workflow_lib.core.digests import derive_seed
 from workflow_lib.models.dropout import use_fast_dropout
-from workflow_lib.models.hollow import without_weights
+from workflow_lib.models.hollow import untie, without_weights
 from workflow_lib.models.loading import Pretrained
 from workflow_lib.models.modules import freeze, layer_stack, recompute
 from workflow_lib.models.packing import check_packing, enable_packing
@@ -59,17 +60,18 @@ def add_adapter(spec: RunSpec, net: PreTrainedModel) -> Any:
     return add_lora(net, spec.training.lora, train_head=train_head, train_embeddings=spec.tokenizer.added > 0)
 
 
-def hollow_model(store: Store, parallel: ParallelSettings, packed: bool) -> TaskModel:
-    """As an engine gets it."""
+def hollow_model(store: Store, parallel: ParallelSettings, packed: bool, parameters: Collection[str] = ()) -> TaskModel:
+    """As an engine gets it. `parameters` are the names that the model has with its weights."""
     model = build_model(store, packed, hollow=True)
+    untie(model.net, parameters)
     freeze(model.net, store.spec.training.freeze)
     recompute(model.net, parallel.recompute)
     return model
 
 
-def verify_model(store: Store, packed: bool, device: torch.device | str) -> None:
-    """That this kind of model gives the task's loss, and gives the same on packed samples."""
-    spec, model = store.spec, build_model(store, packed=False).eval()
+def verify_model(model: TaskModel, store: Store, packed: bool, device: torch.device | str) -> None:
+    """That this kind of model gives the task's loss, and gives the same on packed samples. It uses the model up."""
+    spec, model = store.spec, model.eval()
     if sum(weight.numel() for weight in model.parameters()) > CHECKED_WHOLE_UP_TO:  # it may not fit on one device
         del layer_stack(model.net)[1][CHECKED_LAYERS:]
     model.to(device).check(spec.weights.name)

@@ -75,12 +75,11 @@ class Trainer:
     def start(self) -> None:
         """Ranks build the model without weights, and read only their part of it from a checkpoint."""
         placement, store, world = self.placement, self.store, self.world
-        model = hollow_model(store, placement.parallel, placement.batching.packed)
         unscored = world.broadcast(self.baselines.missing() if world.leads else [])
         needs_base = not self._resumed or self._saves_adapter_alone or bool(unscored)
-        if world.leads:
-            self._check_and_unpack_base(needs_base)
-        world.barrier()
+        parameters = world.broadcast(self._check_and_unpack_base(needs_base) if world.leads else [])
+        gc.collect()
+        model = hollow_model(store, placement.parallel, placement.batching.packed, parameters)
         self.engine = placement.parallel.start(Setup(model, store.spec.training, self._precision, world))
         self._net = model.net
         if needs_base:
@@ -154,12 +153,14 @@ class Trainer:
                     dict(zip(numbers, self.learner.split_scores(batch, output.scores), strict=True)),
                 )
 
-    def _check_and_unpack_base(self, unpack: bool) -> None:
-        """The one place where a whole model is held, by one rank and only until training starts."""
+    def _check_and_unpack_base(self, unpack: bool) -> list[str]:
+        """The one place where a whole model is held, by one rank. Returns the names of its parameters."""
         parallel, batching = self.placement.parallel, self.placement.batching
         facts = (parallel.engine, plural(self.world.size, "rank"), self._stretch.device, self._precision)
         log.info("Training with %s on %s (%s, %s), %s.", *facts, batching.strategy)
-        verify_model(self.store, batching.packed, self.world.device)
+        model = build_model(self.store, packed=False)
+        parameters = [name for name, _ in model.net.named_parameters()]
         if unpack:
-            write_tensors(self._scratch, model_tensors(build_model(self.store, packed=False).net))
-        gc.collect()
+            write_tensors(self._scratch, model_tensors(model.net))
+        verify_model(model, self.store, batching.packed, self.world.device)
+        return parameters

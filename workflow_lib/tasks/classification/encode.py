@@ -20,7 +20,7 @@ class ClassEncoder(Encoder):
         super().__init__(setup)
         self.dtypes |= {TOKEN_TYPES: "uint8", LABEL: "int32"}
         self._label_ids = {label: number for number, label in enumerate(setup.labels)}
-        self._layouts = {1: self._layout("a"), 2: self._layout("a", "a")}
+        self._layouts = {1: self._layout(None), 2: self._layout("a")}
 
     def encode(self, records: Sequence[Record[LabelledText]]) -> Iterator[list[Fields]]:
         firsts = self.tokenize([record.content.text for record in records], records)
@@ -47,8 +47,8 @@ class ClassEncoder(Encoder):
     def show(self, sample: Sample) -> Shown:
         return Shown([(self.decode(sample.fields[INPUT_IDS]), False)], sample.cache.labels[sample.fields[LABEL][0]])
 
-    def _layout(self, *texts: str) -> list[Slot]:
-        probe, slots = self.setup.tokenizer.encode(*texts), list[Slot]()
+    def _layout(self, pair: str | None) -> list[Slot]:
+        probe, slots = self.setup.tokenizer.encode("a", pair), list[Slot]()
         tokens = zip(probe.sequence_ids, probe.type_ids, probe.ids, strict=True)
         for (text, kind), run in groupby(tokens, key=lambda token: token[:2]):
             if text is not None and slots and slots[-1][0] is not None:  # a decoder's tokenizer would glue the two

@@ -17,7 +17,7 @@ class Seq2SeqScorer(Scorer):
     def score(self, gold: Iterable[Record[Example]], predictions: Path) -> dict[str, Any]:
         scores, sums = Counter[str](), Counter[str]()
         for record, row in zip(gold, read_predictions(predictions), strict=True):
-            scores.update(text_scores(row["prediction"], record.content.targets))  # type: ignore[arg-type]
+            scores.update(text_scores(row["prediction"], record.content.targets))
             sums.update(records=1, loss=row["summed_loss"], tokens=row["tokens"])
         means = {name: total / sums["records"] for name, total in scores.items()}
         return means | {"loss": sums["loss"] / sums["tokens"], "records": sums["records"]}
