@@ -15,13 +15,14 @@ from workflow_lib.core.tagged import TaggedText
 from workflow_lib.models.rows import Rows
 from workflow_lib.models.settings import TokenizerReceipt
 from workflow_lib.models.tokenizer import open_tokenizer
+from workflow_lib.tasks.encoder import EncoderSetup
 from workflow_lib.tasks.ner.encode import NerEncoder, plan_windows
 
 RECEIPT = TokenizerReceipt(name="", commit=None, files={}, vocabulary=999, pad_id=0, unknown_id=1, max_length=None)
 
 
 def encode(tokenizer, words, cutoff_len=64):
-    encoder = NerEncoder(tokenizer, RECEIPT, [], cutoff_len, 0.125)
+    encoder = NerEncoder(EncoderSetup(tokenizer, RECEIPT, cutoff_len), 0.125)
     return next(encoder.encode([Record(0, 0, 1, TaggedText(words, [], []))])), +encoder.counts
 
 

@@ -132,10 +132,8 @@ def test_a_tiny_model_overfits_and_is_predicted_scored_and_reported(
     noisy = case.startswith(("masked", "span"))
     rate = 4e-2 if case == "seq2seq" else 1e-2  # T5 scales its logits down
     if noisy:  # short texts can be masked in few ways
-        use_rows(
-            project,
-            dict.fromkeys(("train", "test"), [{"text": f"{text[:18]}. {text[-9:]}"} for text in sentences()[:4]]),
-        )
+        rows = [{"text": f"{text[:18]}. {text[-9:]}"} for text in sentences()[:4]]
+        use_rows(project, {"train": rows, "test": rows})
     project.configure(training={"max_steps": 400 if noisy else 80, "learning_rate": rate}, batching={"cutoff_len": 128})
     losses = [step["loss"] for step in project.prepare().train().steps()]
     assert np.mean(losses[-10:]) < (0.25 if noisy else 0.1) * losses[0]

@@ -128,12 +128,12 @@ class TokenizerReceipt(Receipt):
     added: int = 0
     """How many of the vocabulary the run added."""
     unknown_id: int
-    eos_id: int | None
-    mask_id: int | None
-    special_ids: list[int]
-    sentinel_ids: list[int]
-    stop_ids: list[int]
+    eos_id: int | None = None
+    mask_id: int | None = None
+    special_ids: list[int] = Field(default_factory=list)
+    sentinel_ids: list[int] = Field(default_factory=list)
+    stop_ids: list[int] = Field(default_factory=list)
     """What ends a reply, where it is prepared for chat."""
-    named_tokens: dict[str, str]
-    chat_template: str | None
+    named_tokens: dict[str, str] = Field(default_factory=dict)
+    chat_template: str | None = None
     max_length: int | None
