@@ -55,7 +55,7 @@ def load(tmp_path, monkeypatch):
             BASE.replace("[news]", "[new]"),
             "c.yaml:9: runs.a.data.datasets: there is no dataset 'new'. Did you mean 'news'?",
         ),
-        (BASE.replace("[news]", "{news: 0}"), "runs.a.data.datasets.news: should be greater than 0"),
+        (BASE.replace("[news]", "{news: 0}"), "runs.a.data.datasets.news.weight: should be greater than 0"),
         (BASE.replace("{train:", "{test:"), "'news' has no `train` split"),
         (
             BASE.replace("train.tsv", "trian.tsv"),

@@ -78,7 +78,7 @@ def test_the_step_log_and_provenance_say_what_happened(project):
     made = json.loads((project.store.checkpoint(12) / "provenance.json").read_text())
     assert (made["identity"], made["step"], made["consumed_samples"]) == (project.store.identity, 12, 89)
     assert made["datasets"][0]["files"] == [
-        {"name": "data/train.tsv", "sha256": project.snapshot().raw["news"]["train"][0].sha256}
+        {"name": "data/train.tsv", "sha256": project.snapshot().raw["news"]["train"][0].sha256, "commit": None}
     ]
     assert made["config"]["runs"]["tagger"]["training"]["learning_rate"] == 3e-3
     assert set(made["files"]) == {".metadata", "__0_0.distcp"}
