@@ -237,6 +237,7 @@ def test_rouge_goes_by_character_in_chinese():
         {"rouge1": 10 / 12, "rouge2": 6 / 10, "rougeL": 10 / 12, "exact_match": 0}
     )
     assert text_scores("北京。", ["上海", "北京"])["exact_match"] == 1
+    assert text_scores("-5", ["5"])["exact_match"] == text_scores("C++", ["C#"])["exact_match"] == 0
 
 
 @pytest.mark.filterwarnings("ignore")

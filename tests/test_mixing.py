@@ -108,6 +108,15 @@ def test_duplicates_and_leaks_warn_fail_or_are_dropped_and_counted(project, lang
     assert json.loads(project.layout.validation("news").read_text())["dropped"] == 3
 
 
+def test_repeated_documents_are_found_wherever_they_are_cut(project, language_models):
+    rows = [{"text": " ".join(map(str, np.random.RandomState(n).randint(9999, size=70)))} for n in range(10)]
+    use_task(project, "causal_lm", language_models).configure(batching={"cutoff_len": 100})
+    use_rows(project, {"train": rows + rows[::-1]}).prepare().execute("analyze", run="tagger")
+    assert json.loads(project.files.lengths.read_text())["suspects"]["news/train"]["repeated"] == pytest.approx(
+        0.5, abs=0.03
+    )
+
+
 def test_analyze_says_why_a_loss_would_fall_fast_and_metrics_are_per_dataset(project, language_models):
     def chat(texts, opening=""):
         return [{"prompt": f"Say {number}.", "completion": f"{opening}{text}"} for number, text in enumerate(texts)]

@@ -66,6 +66,8 @@ SAVED = {
     "sep.csv": "sep=;\r\n" + table([["TEXT", "LABEL"], *CELLS], delimiter=";", quoting=csv.QUOTE_ALL),
     "title.csv": table([["Text, by label", ""], ["", ""], ["text", "label"], CELLS[0], ["", ""], [], CELLS[1]]),
     "margins.csv": table([["", "Text"], *[["", *row, "", ""] for row in (["text", "label"], *CELLS)]], delimiter=";"),
+    "known-title.csv": table([["Review", "", ""], ["Text", "Label", "Who"], *[[*row, "x"] for row in CELLS]]),
+    "floats.csv": table([["text", "label"], *[[text, float(label)] for text, label in CELLS]]),
     "pandas.csv": table([["", "text", "label"], *[[number, *row] for number, row in enumerate(CELLS)]]),
     "joined.csv": table([["text", "label"], CELLS[0], ["text", "label"], CELLS[1]]),
     "unicode.csv": table([["text", "label"], *CELLS], delimiter="\t").encode("utf-16"),
@@ -85,6 +87,13 @@ def test_files_as_people_and_spreadsheets_save_them_read_alike(tmp_path, name):
         ("f.csv", 'text,label\n"open,1\nlater,0\n', "f.csv:2: has a stray or unclosed quotation mark"),
         ("f.csv", "text,label\nfine,\n", "f.csv:2: has nothing in `label`"),
         ("f.csv", "body,stars\nfine,1\n", "f.csv:1: has no header with a known column"),
+        ("f.csv", "tweet,stars\nfine,1\nreview,0\nlast,1\n", "f.csv:1: has no header with a known column"),
+        (
+            "f.tsv",
+            'text\tlabel\n"Best\t1\nfair\t0\n5 10"\t1\n',
+            "f.tsv:2: has a stray or unclosed quotation mark (it joins",
+        ),
+        ("f.jsonl", '{"prompt": "a", "completion": "b", "label": false}', "f.jsonl:1: has `label: false`"),
         ("f.csv", "text,Text,label\na,b,1\n", "f.csv:1: has two columns called `text`"),
         ("f.csv", "text,label\ntrès,1\n".encode("cp1252"), "f.csv:2: is not utf-8 text"),
         ("f.csv", b"PK\x03\x04....", "f.csv: is a zip file or a spreadsheet"),
@@ -112,6 +121,11 @@ def test_what_cannot_be_read_gets_its_line_and_its_cause(tmp_path, name, content
             [PlainText("One line of some six words."), PlainText("Two")],
         ),
         ("f.txt", "a\nb\n \nc", {"format": "text", "record": "paragraph"}, [PlainText("a\nb"), PlainText("c")]),
+        ("f.txt", "今天天气很好。\n", {}, [PlainText("今天天气很好。")]),
+        ("f.csv", "text\n  Hello, world\n", {}, [PlainText("  Hello, world")]),
+        ("f.csv", "Review;;\nText;Rating;Who\na;1;b\n", {}, [PlainText("a")]),
+        ("f.tsv", "label\ttext_a\n1\t好\n", {}, [LabelledText("好", None, "1")]),
+        ("f.jsonl", '{"question": "a", "answers": [{"text": "b"}]}', {}, [Example({"question": "a"}, ["b"])]),
         ("f.txt", "a\n\nb\n", {"format": "text", "record": "file"}, [PlainText("a\n\nb")]),
         ("f.jsonl", '{"body": "a", "label": 1}', {"fields": {"text": "Body"}, "holds": "text"}, [PlainText("a")]),
         ("f.csv", "1;a\n", {"columns": ["label", "text"], "tag_names": ["n", "y"]}, [LabelledText("a", None, "y")]),
@@ -184,6 +198,7 @@ def test_a_large_file_is_streamed(tmp_path, name):
         ),
         ("alpaca", {"instruction": "ping", "input": None, "output": "pong", "text": "ping pong"}),
         ("jsonl", {"prompt": "ping", "completion": "pong"}),
+        ("jsonl", {"prompt": "ping", "completion": repr(PING_PONG[1:])}),
         ("jsonl", {"prompt": PING_PONG[:1], "completion": PING_PONG[1:]}),
     ],
 )
@@ -191,6 +206,31 @@ def test_every_shape_of_conversation_reads_alike(tmp_path, format, row):
     assert read(tmp_path, "f.jsonl", jsonl([row]), format)[:2] == ([Conversation([ASKED, ANSWERED])], [])
     cells = [value if isinstance(value, str | None) else json.dumps(value) for value in row.values()]
     assert read(tmp_path, "f.csv", table([row, cells]), "messages")[:2] == ([Conversation([ASKED, ANSWERED])], [])
+
+
+def test_optional_fields_may_first_appear_far_into_a_file(tmp_path):
+    plain = {"instruction": "ping", "output": "pong"}
+    late = plain | {"system": "s", "input": "x", "tools": [TOOL], "reasoning": "r"}
+    *_, last = read(tmp_path, "f.jsonl", jsonl([*[plain] * 5001, late]))[0]
+    assert last.messages == [
+        Message("system", "s"),
+        Message("user", "ping\n\nx"),
+        Message("assistant", "pong", "r", weight=1),
+    ]
+    assert len(last.tools) == 1
+    assert read(tmp_path, "f.jsonl", jsonl([*[ROWS[0]] * 5001, ROWS[0] | {"sentence2": "b"}]))[0][-1].text_pair == "b"
+
+
+def test_turns_as_two_lists_and_anthropics_blocks(tmp_path):
+    row = {"task": "chat", "prompt": ["ping"] * 2, "output": ["pong"] * 2}
+    assert read(tmp_path, "f.jsonl", jsonl([row]))[0] == [Conversation([ASKED, ANSWERED] * 2)]
+    use, result = (
+        {"type": "tool_use", "name": "add", "input": CALL["arguments"]},
+        {"type": "tool_result", "content": "3"},
+    )
+    blocks = [PING_PONG[0], {"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]
+    expected = [ASKED, Message("assistant", calls=[json.dumps(CALL)], weight=1), Message("tool", "3")]
+    assert read(tmp_path, "f.jsonl", jsonl([{"messages": blocks}]))[0] == [Conversation(expected)]
 
 
 def test_alpaca_keeps_its_system_history_and_input(tmp_path):
@@ -213,6 +253,11 @@ def test_alpaca_keeps_its_system_history_and_input(tmp_path):
         {"question": "ping", "system": "", "chosen": "pong", "rejected": "no"},
         {"prompt": PING_PONG[:1], "chosen": PING_PONG[1:], "rejected": [WORSE]},
         {"prompt": "ping", "chosen": PING_PONG, "rejected": [PING_PONG[0], WORSE]},
+        {
+            "input": {"messages": PING_PONG[:1], "tools": [TOOL]},
+            "preferred_output": PING_PONG[1:],
+            "non_preferred_output": [WORSE],
+        },
         {"chosen_messages": PING_PONG, "rejected_messages": [PING_PONG[0], WORSE]},
         {
             "conversations": [{"from": "human", "value": "ping"}],

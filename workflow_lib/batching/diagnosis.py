@@ -1,6 +1,8 @@
 """Why a loss might fall faster, or a score come out higher, than the model deserves."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import count
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +16,9 @@ EXAMINED_TOKENS = 20_000_000
 COMMON_SHARE, COMMON_COUNT = 0.01, 5
 """A phrase is part of a template when both this share and this many of a dataset's samples have it."""
 
+REPEAT_SHARE = 0.8
+_FACTORS = np.uint64(0x9E3779B97F4A7C15) ** np.arange(1, PHRASE + 1, dtype=np.uint64)
+
 Targets = Callable[[Sample], Sequence[Array]]
 
 
@@ -22,7 +27,7 @@ class Suspects(Frozen):
 
     examined: int
     repeated: float | None = None
-    """Training samples whose tokens equal an earlier one's, in this dataset or another."""
+    """Training samples that came earlier, whole or nearly phrase for phrase, in this dataset or another."""
     templated: float | None = None
     """Trained tokens that lie in a phrase which many samples have."""
     overlap: float | None = None
@@ -31,24 +36,40 @@ class Suspects(Frozen):
     """The place of the first repeated or overlapping sample."""
 
 
+class _Seen(NamedTuple):
+    source: str
+    content: int
+    phrases: Array
+    """Of its trained stretches, or with none, of its input."""
+
+
 def diagnose(training: Sequence[CacheReader], held_out: Sequence[CacheReader], targets: Targets) -> list[Suspects]:
     """For each of the training splits, and then each held-out one. `targets` gives a sample's trained stretches."""
-    found, known, phrases = [], set[int](), [np.empty(0, dtype=np.uint64)]
-    for reader in training:
-        repeats, trained, examined = [], [], 0
-        for sample in _examined(reader):
-            examined += 1
-            stretches = targets(sample)
-            if (content := _content(sample, stretches)) in known:
+    splits = [[_see(sample, targets) for sample in _examined(reader)] for reader in training]
+    samples = [sample for split in splits for sample in split]
+    owners = np.repeat(np.arange(len(samples)), [len(sample.phrases) for sample in samples])
+    phrases, first_seen = np.unique(np.concatenate([sample.phrases for sample in samples]), return_index=True)
+    first_owner = owners[first_seen]
+    known: dict[int, int] = {}
+    found, numbers = [], count()
+    for reader, split in zip(training, splits, strict=True):
+        repeats, fresh = list[str](), list[Array]()
+        for sample, number in zip(split, numbers, strict=False):
+            earlier = first_owner[np.searchsorted(phrases, sample.phrases)] < number
+            if known.setdefault(sample.content, number) != number or earlier.sum() > REPEAT_SHARE * len(earlier):
                 repeats.append(sample.source)
-                continue
-            known.add(content)
-            phrases += map(_phrases, stretches or [sample.fields[INPUT_IDS]])
-            trained += [[_phrases(stretch) for stretch in stretches]] if stretches else []
-        shares = {"repeated": len(repeats) / examined, "templated": _templated(trained)}
-        found.append(Suspects(examined=examined, first=next(iter(repeats), None), **shares))
-    seen = np.unique(np.concatenate(phrases))
-    return found + [_overlap(reader, known, seen, targets) for reader in held_out]
+            else:
+                fresh.append(sample.phrases)
+        templated = _templated(fresh) if targets(next(iter(reader))) else None
+        shares = {"repeated": len(repeats) / len(split), "templated": templated}
+        found.append(Suspects(examined=len(split), first=next(iter(repeats), None), **shares))
+    for reader in held_out:
+        split = [_see(sample, targets) for sample in _examined(reader)]
+        places = [
+            s.source for s in split if s.content in known or 2 * _holds(phrases, s.phrases).sum() > len(s.phrases)
+        ]
+        found.append(Suspects(examined=len(split), overlap=len(places) / len(split), first=next(iter(places), None)))
+    return found
 
 
 def _examined(reader: CacheReader) -> Iterator[Sample]:
@@ -58,34 +79,22 @@ def _examined(reader: CacheReader) -> Iterator[Sample]:
         yield from reader.read_chunk(chunk)[:: -(-stride // chunk_stride)]
 
 
-def _content(sample: Sample, stretches: Sequence[Array]) -> int:
-    return hash(tuple(tuple(ids.tolist()) for ids in (sample.fields[INPUT_IDS], *stretches)))
+def _see(sample: Sample, targets: Targets) -> _Seen:
+    """A stretch shorter than a phrase, such as "Yes.", has none."""
+    ids, stretches = sample.fields[INPUT_IDS], targets(sample)
+    long = (stretch.astype(np.uint64) + 1 for stretch in stretches or [ids] if len(stretch) >= PHRASE)
+    phrases = [np.empty(0, dtype=np.uint64), *(np.convolve(stretch, _FACTORS, mode="valid") for stretch in long)]
+    return _Seen(
+        sample.source, hash(tuple(tuple(each.tolist()) for each in (ids, *stretches))), np.concatenate(phrases)
+    )
 
 
-def _phrases(ids: Array) -> Array:
-    """A hash of each run of tokens. A text too short for one is a phrase by itself."""
-    width = min(PHRASE, len(ids))
-    factors = np.uint64(0x9E3779B97F4A7C15) ** np.arange(1, width + 1, dtype=np.uint64)
-    return np.convolve(ids.astype(np.uint64) + 1, factors, mode="valid")
-
-
-def _templated(samples: list[list[Array]]) -> float | None:
-    if not samples:
-        return None
-    distinct, counts = np.unique(np.concatenate([np.unique(np.concatenate(s)) for s in samples]), return_counts=True)
+def _templated(samples: list[Array]) -> float:
+    if not sum(map(len, samples)):
+        return 0.0
+    distinct, counts = np.unique(np.concatenate(list(map(np.unique, samples))), return_counts=True)
     common = distinct[counts >= max(COMMON_COUNT, COMMON_SHARE * len(samples))]
-    return float(_holds(common, np.concatenate([stretch for sample in samples for stretch in sample])).mean())
-
-
-def _overlap(reader: CacheReader, known: set[int], seen: Array, targets: Targets) -> Suspects:
-    places, examined = [], 0
-    for sample in _examined(reader):
-        examined += 1
-        stretches = targets(sample)
-        own = [_phrases(ids) for ids in stretches or [sample.fields[INPUT_IDS]] if len(ids) >= PHRASE]  # not "Yes."
-        if _content(sample, stretches) in known or (own and _holds(seen, np.concatenate(own)).mean() > 0.5):
-            places.append(sample.source)
-    return Suspects(examined=examined, overlap=len(places) / examined, first=next(iter(places), None))
+    return float(_holds(common, np.concatenate(samples)).mean())
 
 
 def _holds(ordered: Array, values: Array) -> Array:

@@ -33,7 +33,7 @@ class Rendered(NamedTuple):
     ids: list[int]
     trained: list[Stretch]
     is_whole: bool = True
-    """False where the template left some reasoning, or the text beside a call, out."""
+    """False where the template left some text or reasoning out."""
 
     def cut(self, length: int) -> "Rendered":
         trained = [each._replace(end=min(each.end, length)) for each in self.trained if each.start < length]
@@ -76,6 +76,7 @@ class Renderer:
                 start, end = self._find_reply(text, messages[: number + 1], tools)
                 trained.append(Stretch(bisect_right(ends, start), bisect_left(starts, end), message.weight))
                 is_whole &= all(part.strip() in text[start:end] for part in (message.reasoning, message.text))
+        is_whole &= all(message.text.strip() in text for message in messages if message.role in ("system", "user"))
         return Rendered(ids, trained, is_whole)
 
     def render_pair(self, pair: Preference) -> tuple[Rendered, Rendered]:
@@ -97,7 +98,7 @@ class Renderer:
         A pair is its chosen conversation and then its rejected one, with `token_type_ids` 1 and 2.
         """
         processed = []
-        for number, sample in enumerate(samples):
+        for number, sample in enumerate([samples] if isinstance(samples, Mapping) else samples):
             try:
                 content = read_chat_sample(sample)
             except RowError as error:

@@ -17,6 +17,8 @@ def parse_reply(text: str) -> list[dict[str, str]]:
     if bare := _CALLS_ALONE.fullmatch(text):
         with suppress(ShardlineError):  # a reply may be JSON that has a name, and yet no call
             return _calls(bare[1])
+    if "</think>" in text and "<think>" not in text:  # some prompts end with the opening tag
+        text = f"<think>{text}"
     blocks = []
     pieces = _BLOCK.split(text)
     for before, tag, inside in zip(pieces[::3], [*pieces[1::3], ""], [*pieces[2::3], ""], strict=True):

@@ -20,12 +20,17 @@ CHATML = (
     "{%- endfor -%}"
     r"{%- if add_generation_prompt -%}{{ '<|im_start|>assistant\n' }}{%- endif -%}"
 )
+_DEFAULT_SYSTEM = (
+    "{%- if messages[0].role != 'system' -%}"
+    "{%- set messages = [{'role': 'system', 'content': TEXT}] + messages -%}"
+    "{%- endif -%}"
+)
 OTHER_TEMPLATE = "Set `model.chat_template` to `chatml`, or to a template of your own."
 _TODAY = date(2025, 1, 1)
 """Some templates print the date, which would give the same data other tokens each day."""
 
 _ASKED = Message("user", "QUESTION")
-_CALLED = Message("assistant", calls=['{"name": "CALLED", "arguments": {"a": 1}, "id": "call00001"}'])
+_CALLED = Message("assistant", calls=['{"name": "CALLED", "arguments": {"a": 1}}'])
 _FUNCTION = {"name": "DEFINED", "description": "-", "parameters": {"type": "object", "properties": {}}}
 _TOOL = json.dumps({"type": "function", "function": _FUNCTION})
 
@@ -71,7 +76,7 @@ def as_openai(message: Message) -> dict[str, Any]:
     return fields | ({"tool_call_id": message.call_id} if message.call_id else {})
 
 
-def prepare_for_chat(tokenizer: Any, wanted: str) -> list[str]:
+def prepare_for_chat(tokenizer: Any, wanted: str, system: str | None = None) -> list[str]:
     """Sets a transformers tokenizer's template: `auto`, `chatml` or a source. Returns the tokens that end a reply."""
     own = (
         tokenizer.chat_template.get("default") if isinstance(tokenizer.chat_template, dict) else tokenizer.chat_template
@@ -80,7 +85,8 @@ def prepare_for_chat(tokenizer: Any, wanted: str) -> list[str]:
     if source == CHATML:
         tokenizer.add_special_tokens({"extra_special_tokens": CHATML_TOKENS}, replace_extra_special_tokens=False)
     template = _with_tools_and_reasoning(Template(source, named_tokens(tokenizer)))
-    tokenizer.chat_template = template.source
+    default = _DEFAULT_SYSTEM.replace("TEXT", json.dumps(system, ensure_ascii=False)) if system else ""
+    tokenizer.chat_template = default + template.source
 
     def specials_in(text: str) -> list[str]:
         specials = special_tokens(tokenizer.backend_tokenizer)
@@ -101,8 +107,11 @@ def prepare_for_chat(tokenizer: Any, wanted: str) -> list[str]:
 
 def _with_tools_and_reasoning(template: Template) -> Template:
     """In the template itself, so that the exported model is prompted as it was trained."""
-    used = [_ASKED, _CALLED, Message("tool", "RESULT", call_id="call00001")]
+    used = [_ASKED, _CALLED, Message("tool", "RESULT")]
     lacks = {
+        "inline_system": not template.shows(
+            ["SYSTEM"], [Message("system", "SYSTEM"), _ASKED, Message("assistant", "-")]
+        ),
         "inline_tools": not template.shows(["DEFINED", "CALLED", "RESULT"], used, [_TOOL]),
         "inline_reasoning": not template.shows(["THOUGHT"], [_ASKED, Message("assistant", "REPLY", "THOUGHT")]),
     }

@@ -69,8 +69,9 @@ class RunSettings(Settings):
             problems["parallel", "tensor_parallel_size"] = "cannot split LoRA's layers. Use FSDP2 or ZeRO-3 alone."
         if self.training.lora and not self.model.pretrained:
             problems["training", "lora"] = "would leave a model's random weights as they are. Remove it."
-        if self.model.chat_template and not self.task.chats:
-            problems["model", "chat_template"] = f"is not used by `kind: {self.task.kind}`. Remove it."
+        for key in ("chat_template", "system_message"):
+            if getattr(self.model, key) and not self.task.chats:
+                problems["model", key] = f"is not used by `kind: {self.task.kind}`. Remove it."
         metrics = [*self.task.metrics, "loss"]
         if self.validation and (metric := self.validation.metric) and metric not in metrics:
             problems["validation", "metric"] = f"'{metric}' is not measured by this task. {suggest(metric, metrics)}"

@@ -1,6 +1,7 @@
 """Log lines: to the terminal, and with times to a file."""
 
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,6 +16,11 @@ _logger = logging.getLogger("workflow_lib")
 _STYLES = {logging.WARNING: "yellow", logging.ERROR: "bold red"}
 
 
+def with_short_urls(text: str) -> str:
+    """A place in a downloaded file, by the file's name alone. Logs and JSON keep the whole URL."""
+    return re.sub(r"https?://\S*/(?=[^/\s]+:\d)", ".../", text)
+
+
 class _Labelled(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         if record.levelno >= logging.WARNING:
@@ -25,7 +31,10 @@ class _Labelled(logging.Formatter):
 class _ToConsole(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if not getattr(record, FILE_ONLY, False):
-            console.print(self.format(record), style=_STYLES.get(record.levelno))
+            text = self.format(record)
+            console.print(
+                with_short_urls(text) if record.levelno == logging.WARNING else text, style=_STYLES.get(record.levelno)
+            )
 
 
 class _ToFile(logging.FileHandler):

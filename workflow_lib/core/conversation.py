@@ -45,12 +45,6 @@ class Conversation(Content):
     def given(self) -> str:
         return canonical_json([message.text for message in self.messages if message.role != "assistant"])
 
-    def with_system(self, text: str | None) -> "Conversation":
-        """Unless it has a system message of its own."""
-        if not text or self.messages[0].role == "system":
-            return self
-        return Conversation([Message("system", text), *self.messages], self.tools)
-
     def counts(self) -> dict[str, int]:
         return {"messages": len(self.messages)}
 

@@ -2,10 +2,12 @@
 
 import re
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from workflow_lib.core.files import visible_files
+from workflow_lib.core.words import find_words
+from workflow_lib.formats.rows.shape import USUAL_NAMES
 from workflow_lib.formats.text import UnreadableFile, decode_pieces, plain_suffix
 from workflow_lib.tagging.schemes import is_tag
 
@@ -48,8 +50,11 @@ def _by_content(path: Path) -> str:
         return "jsonl"
     if _DICT_RECORD.match("".join(lines)):
         return "dict_lines"
-    rows = [line.split() for line in lines if line.strip() and not line.startswith("#")]
-    has_tags = 2 * sum(any(map(is_tag, row[1:])) for row in rows) > len(rows)
-    if not has_tags and plain_suffix(path) == ".tsv" and rows and any(len(row) > len(rows[0]) + 1 for row in rows):
+    filled = [line for line in lines if line.strip() and not line.startswith("#")]
+    if 2 * sum(any(map(is_tag, line.split()[1:])) for line in filled) > len(filled):
+        return "conll"
+    known = set(chain(*USUAL_NAMES.values()))
+    if any("\t" in line and known.intersection(line.lower().strip().split("\t")) for line in filled[:5]):
         return "tsv"
-    return "text" if not has_tags and any(len(row) >= _WORDS_IN_PROSE for row in rows) else "conll"
+    is_prose = any(len(find_words(line)) >= _WORDS_IN_PROSE and "\t" not in line for line in filled)
+    return "text" if is_prose else "conll"

@@ -57,7 +57,8 @@ class SplitReader:
         if not number and wanted(0) and self._described:
             message = "and the split's other files hold only empty records. Fill them."
             if self._shares:
-                message = f"`divide` gives '{self._split}' nothing. Raise its share, or make `group_by` finer."
+                message = f"`divide` gives '{self._split}' nothing. Raise its share"
+                message += ", or make `group_by` finer." if self._group_by else "."
             self.findings.error("empty split", next(iter(self._readers.values())).name, message)
 
     @property

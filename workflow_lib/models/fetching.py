@@ -48,7 +48,7 @@ def fetch_weights(source: ModelSource, target: Path, pin: Path, trained: tuple[P
 
 
 def fetch_tokenizer(
-    source: TokenizerSource, target: Path, pin: Path, prepare_for_chat: Callable[[Any, str], list[str]]
+    source: TokenizerSource, target: Path, pin: Path, prepare_for_chat: Callable[[Any, str, str | None], list[str]]
 ) -> TokenizerReceipt:
     """Saved as `tokenizer.json` whatever form it came in, with the run's added tokens and chat template."""
     origin, commit = _locate(source, TOKENIZER_FILES, pin)
@@ -58,7 +58,7 @@ def fetch_tokenizer(
         tokenizer.add_tokens(list(extension.added_tokens))
         tokenizer.add_tokens(list(extension.special_tokens), special_tokens=True)
         if extension.chat_template:
-            stops = prepare_for_chat(tokenizer, extension.chat_template)
+            stops = prepare_for_chat(tokenizer, extension.chat_template, extension.system_message)
     with atomic_folder(target) as folder:
         tokenizer.save_pretrained(folder)
         facts = {"commit": commit, "files": digest_folder(folder), "added": len(tokenizer) - own}

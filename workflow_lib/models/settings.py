@@ -43,6 +43,7 @@ class Extension(Frozen):
     special_tokens: tuple[str, ...] = ()
     chat_template: str | None = None
     """`auto`, `chatml` or a template's source."""
+    system_message: str | None = None
 
 
 class TokenizerSource(ModelSource):
@@ -54,8 +55,10 @@ class TokenizerSource(ModelSource):
         return any(each.chat_template for each in self.extensions)
 
     def extended(self, model: "ModelSettings", chats: bool) -> "TokenizerSource":
-        template = model.chat_template or ("auto" if chats and not self.chats else None)
-        own = Extension(**model.model_dump(include={"added_tokens", "special_tokens"}), chat_template=template)
+        template = model.chat_template or ("auto" if model.system_message or (chats and not self.chats) else None)
+        own = Extension(
+            **model.model_dump(include={"added_tokens", "special_tokens", "system_message"}), chat_template=template
+        )
         return self if own == Extension() else self.model_copy(update={"extensions": (*self.extensions, own)})
 
 
@@ -87,6 +90,8 @@ class ModelSettings(Settings):
     """New tokens for a template's own use. In the data, their names stay text."""
     chat_template: str | None = None
     """`chatml`, a Jinja file, or a template's source. By default the tokenizer's own, or else ChatML."""
+    system_message: str | None = None
+    """For conversations that have none. It goes into the template, so the export and later runs keep it."""
 
     @field_validator("chat_template")
     @classmethod

@@ -7,6 +7,7 @@ import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from workflow_lib.batching.lengths import LengthAnalysis
+from workflow_lib.core.console import with_short_urls
 from workflow_lib.core.units import human_seconds
 from workflow_lib.report import plots
 from workflow_lib.report.results import RunResults
@@ -32,7 +33,7 @@ def _number(value: float | None) -> str:
 _templates = Environment(
     loader=PackageLoader("workflow_lib.report"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
 )
-_templates.filters.update(number=_number, seconds=human_seconds, percent="{:.1%}".format)
+_templates.filters.update(short_urls=with_short_urls, number=_number, seconds=human_seconds, percent="{:.1%}".format)
 
 
 def run_page(run: RunResults, datasets: Mapping[str, ValidationReport]) -> str:

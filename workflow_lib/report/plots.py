@@ -57,7 +57,7 @@ def training_plot(steps: Steps) -> str:
     figure, (loss, rate, speed) = _panels("Loss", "Learning rate", "Tokens a second")
     loss.plot(*_curve(steps, "loss", MOST_POINTS), alpha=0.3, linewidth=0.8)
     loss.plot(*_curve(steps, "loss", SMOOTHED_POINTS), color="C0")
-    loss.set_yscale("log")
+    loss.set_yscale(_loss_scale(steps))
     rate.plot(*_curve(steps, "learning_rate", MOST_POINTS))
     rate.ticklabel_format(axis="y", style="sci", scilimits=(0, 0))
     rate.set_title("Learning rate", loc="right")
@@ -74,9 +74,14 @@ def losses_plot(runs: Mapping[str, Steps]) -> str:
     figure, (loss,) = _panels("Training loss")
     for name, steps in runs.items():
         loss.plot(*_curve(steps, "loss", SMOOTHED_POINTS), label=name)
-    loss.set(xlabel="step", yscale="log")
+    loss.set(xlabel="step", yscale=_loss_scale([step for steps in runs.values() for step in steps]))
     loss.legend()
     return _svg(figure)
+
+
+def _loss_scale(steps: Steps) -> str:
+    losses = [step["loss"] for step in steps]
+    return "log" if max(losses) > 10 * min(losses) else "linear"
 
 
 def _curve(steps: Steps, key: str, points: int) -> tuple[Array, Array]:

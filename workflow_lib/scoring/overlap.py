@@ -22,8 +22,13 @@ def text_scores(predicted: str, references: Sequence[str]) -> dict[str, float]:
         "rouge1": max(_shared_grams(ours, words, 1) for words in theirs),
         "rouge2": max(_shared_grams(ours, words, 2) for words in theirs),
         "rougeL": max(_f1(_longest_common(ours, words), len(ours) + len(words)) for words in theirs),
-        "exact_match": float(ours in theirs if ours else predicted.strip() in references),
+        "exact_match": float(_as_answer(predicted) in map(_as_answer, references)),
     }
+
+
+def _as_answer(text: str) -> str:
+    """Case, spacing and a full stop make no other answer. A sign or a symbol does."""
+    return "".join(unicodedata.normalize("NFKC", text).lower().split()).rstrip(".\u3002")
 
 
 def _shared_grams(ours: list[str], theirs: list[str], size: int) -> float:

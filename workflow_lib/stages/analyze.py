@@ -103,7 +103,8 @@ def _suspicions(split: str, found: Suspects) -> Iterator[str]:
         "repeated": f"of the samples repeat earlier training samples, first {found.first}. `duplicates: drop` removes "
         "those within a dataset",
         "templated": "of the trained text is phrases that many samples share, so the loss will fall early and fast",
-        "overlap": f"of the samples are mostly found in the training data, first {found.first}. Scores on it flatter",
+        "overlap": f"of the samples are mostly found in the training data, first {found.first}. "
+        "Its scores will look too good",
     }
     for kind, sentence in sentences.items():
         if (share := getattr(found, kind) or 0) >= NOTABLE[kind]:

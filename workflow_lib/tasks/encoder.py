@@ -69,11 +69,11 @@ class Encoder(ABC):
     def place(self, record: Record) -> str:
         return f"{self.setup.files[record.file]}:{record.line}" if self.setup.files else f"Text {record.number + 1}"
 
-    def tokenize(self, texts: Sequence[str], records: Sequence[Record]) -> list[Tokens]:
+    def tokenize(self, texts: Sequence[str], records: Sequence[Record], noun: str = "texts") -> list[Tokens]:
         found, receipt = self.plain(texts), self.setup.receipt
         for tokens, record in zip(found, records, strict=True):
             if "unk_token" in receipt.named_tokens and receipt.unknown_id in tokens.ids:
-                self.note("texts with characters that the tokenizer does not know", record)
+                self.note(f"{noun} with characters that the tokenizer does not know", record)
         return found
 
     def decode(self, ids: Sequence[int] | Array) -> str:

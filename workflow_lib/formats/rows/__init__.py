@@ -47,6 +47,8 @@ class FieldNames(Settings):
     """Earlier `[user, assistant]` exchanges."""
     response: str | None = None
     """The assistant's reply. By default `output`, `response` or `completion`."""
+    reasoning: str | None = None
+    """What the assistant thought before its last reply."""
     chosen: str | None = None
     """The better reply, or the whole better conversation."""
     rejected: str | None = None

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeGuard
 
 from workflow_lib.core.content import Content
 from workflow_lib.core.conversation import Conversation, Message, Preference, Role
@@ -13,7 +14,9 @@ from workflow_lib.formats.rows.shape import Fields, Row, RowError, Shape, as_tex
 
 _TRANSCRIPT = re.compile(r"\n\n(Human|Assistant): ?")
 """Anthropic's HH data keeps a whole conversation in one string."""
-_ENCODED_MESSAGES = re.compile(r'\s*\[?\s*\{\s*"(role|from)"\s*:')
+_ENCODED_MESSAGES = re.compile(
+    r"""\s*\[?\s*\{\s*["'](role|from|content)["']\s*:.*["'](role|from|content|value)["']""", re.DOTALL
+)
 
 
 class ConversationShape(Shape):
@@ -22,19 +25,28 @@ class ConversationShape(Shape):
     def __init__(self, fields: Fields, roles: Mapping[str, Role]) -> None:
         self._roles, self.document = roles, fields.find("document")
         opening = ("messages",) if fields.find("messages") else ("history", "prompt", "input")
-        self._names = {role: name for role in ("system", *opening, "tools") if (name := fields.find(role))}
+        wanted = ("system", *opening, "tools", "reasoning")
+        self._names = {role: name for role in wanted if (name := fields.find(role))}
         self._names |= self._replies(fields)
+        self._later = {role: fields.names(role) for role in wanted if role not in (*self._names, "prompt")}
+        self._unread = fields.unread(*self._names.values(), self.document)
 
     def __str__(self) -> str:
-        return f"{self.noun} in {', '.join(f'`{name}`' for name in self._names.values())}"
+        return f"{self.noun} in {', '.join(f'`{name}`' for name in self._names.values())}{self._unread}"
 
     def read(self, row: Row, place: str, findings: Findings) -> Content:
         values = self._values(row)
+        if lowered(row).get("label") is False:
+            raise RowError(
+                "has `label: false`, which marks a reply as bad. Filter those out before training on replies."
+            )
         messages = self._opening(values)
         if "response" in values:
             messages = self._with_reply(messages, values, "response")
         if not any(message.role == "assistant" for message in messages):
             raise RowError("has no assistant message, and so nothing to learn from. Add one, or delete the record.")
+        if not is_blank(reasoning := values.get("reasoning")) and messages[-1].role == "assistant":
+            messages[-1] = replace(messages[-1], reasoning=as_text(reasoning, "reasoning"))
         if messages[0].role == "assistant" and messages[0].weight:
             findings.warn("no prompt", place, "opens with the assistant's message, which is not trained on")
         return Conversation(messages, read_tools(values.get("tools")))
@@ -46,17 +58,31 @@ class ConversationShape(Shape):
         return {"response": fields.require("response")}
 
     def _values(self, row: Row) -> dict[str, Any]:
+        """An optional field may first appear far into a file."""
         row = lowered(row)
-        return {role: row.get(name) for role, name in self._names.items()}
+        values = {role: row[name] for role, names in self._later.items() for name in reversed(names) if name in row}
+        values |= {role: row.get(name) for role, name in self._names.items()}
+        if isinstance(request := values.get("input"), dict) and "messages" in request:  # OpenAI's preference rows
+            values |= {"messages": request["messages"], "tools": request.get("tools")}
+        asked, answered = values.get("prompt"), values.get("response")
+        if _is_texts(asked) and _is_texts(answered):  # Fengshen's turns
+            if len(asked) != len(answered):
+                raise RowError(f"has {len(asked)} prompts but {len(answered)} replies. Give each prompt one.")
+            *history, (values["prompt"], values["response"]) = map(list, zip(asked, answered, strict=True))
+            values["history"] = history
+        return values
 
     def _opening(self, values: dict[str, Any]) -> list[Message]:
         if "messages" in values:
             messages = read_messages(values["messages"], self._roles)
         else:
             messages = [*self._history(values.get("history")), *self._prompt(values)]
-        if not is_blank(system := values.get("system")) and not (messages and messages[0].role == "system"):
-            messages.insert(0, Message("system", as_text(system, self._names["system"])))
-        return messages
+        if is_blank(values.get("system")):
+            return messages
+        system = Message("system", as_text(values["system"], "system"))
+        if messages and messages[0].role == "system" and messages[0] != system:
+            raise RowError("has a system message among its messages, and another in `system`. Keep one.")
+        return messages if messages[:1] == [system] else [system, *messages]
 
     def _history(self, exchanges: Any) -> list[Message]:
         messages = []
@@ -64,7 +90,7 @@ class ConversationShape(Shape):
         for exchange in listed if isinstance(listed, list) else [listed]:
             if not isinstance(exchange, list) or len(exchange) != 2:
                 raise RowError(f"has {str(exchange)[:60]!r} in its history, where a [user, assistant] pair belongs.")
-            asked, answered = (as_text(text, self._names["history"]) for text in exchange)
+            asked, answered = (as_text(text, "history") for text in exchange)
             messages += [Message("user", asked), Message("assistant", answered, weight=1.0)]
         return messages
 
@@ -74,7 +100,9 @@ class ConversationShape(Shape):
         if listed := self._listed(values["prompt"]):
             return listed
         texts = [
-            as_text(values[role], self._names[role]) for role in ("prompt", "input") if not is_blank(values.get(role))
+            as_text(values[role], self._names.get(role, role))
+            for role in ("prompt", "input")
+            if not is_blank(values.get(role))
         ]
         return [Message("user", "\n\n".join(texts) or as_text(None, self._names["prompt"]))]
 
@@ -117,9 +145,15 @@ class PreferenceShape(ConversationShape):
         return {role: fields.require(role) for role in (("response",) if is_ranked else ("chosen", "rejected"))}
 
 
-def read_chat_sample(row: Row) -> Conversation | Preference:
+def _is_texts(value: Any) -> TypeGuard[list[str]]:
+    return isinstance(value, list) and bool(value) and all(isinstance(item, str) for item in value)
+
+
+def read_chat_sample(row: Any) -> Conversation | Preference:
     """One row in any of these shapes, from outside a dataset."""
-    fields = Fields([row], FieldNames())
+    if not isinstance(row, Mapping):
+        raise RowError(f"is {str(row)[:60]!r}. Give a list of dicts, each such as {{'messages': [...]}}.")
+    fields = Fields([row], FieldNames(response="answer" if "answer" in lowered(row) else None))
     content = (PreferenceShape if fields.find("chosen") else ConversationShape)(fields, {}).read(row, "", Findings())
     assert isinstance(content, Conversation | Preference)
     return content

@@ -30,7 +30,7 @@ def json_rows(path: Path, name: str, encoding: str) -> Iterator[Entry[Any]]:
 
 
 def literal_rows(path: Path, name: str, encoding: str) -> Iterator[Entry[Any]]:
-    return (Entry(number, _literal(line)) for number, line in read_lines(path, name, encoding) if line.strip())
+    return (Entry(number, read_literal(line)) for number, line in read_lines(path, name, encoding) if line.strip())
 
 
 class _ValueStream:
@@ -91,11 +91,11 @@ def _decode(line: str) -> Any:
     try:
         return json.loads(line)
     except (ValueError, RecursionError) as error:
-        is_python = isinstance(_literal(line), dict)
+        is_python = isinstance(read_literal(line), dict)
         return BadRow(_explain(error) + " For Python dicts, set `format: dict_lines`." * is_python, line)
 
 
-def _literal(line: str) -> Any:
+def read_literal(line: str) -> Any:
     """Literals alone are read, and nothing is run."""
     try:
         with warnings.catch_warnings(action="ignore"):  # of backslashes that escape nothing

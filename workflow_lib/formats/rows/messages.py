@@ -8,6 +8,7 @@ from typing import Any
 
 from workflow_lib.core.conversation import Message, Role
 from workflow_lib.core.errors import suggest
+from workflow_lib.formats.rows.jsonl import read_literal
 from workflow_lib.formats.rows.shape import RowError, as_text, is_blank, lowered
 
 CALL = "function_call"
@@ -25,6 +26,8 @@ def decoded(value: Any, what: str) -> Any:
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
+        if isinstance(literal := read_literal(value), list | dict):  # as pandas writes a list into a cell
+            return literal
         raise RowError(f"has {what} that should be JSON, but is {value[:60]!r}. Correct it.") from None
 
 
@@ -34,7 +37,7 @@ def read_messages(listed: Any, roles: Mapping[str, Role]) -> list[Message]:
     if not isinstance(listed := [listed] if isinstance(listed, dict) else listed, list) or not listed:
         raise RowError('has no list of messages. Give one, each as {"role": "user", "content": "..."}.')
     messages: list[Message] = []
-    for number, item in enumerate(listed, start=1):
+    for number, item in enumerate((part for given in listed for part in _results_apart(given)), start=1):
         try:
             message = _read_message(item, ROLES | lowered(roles))
         except RowError as error:
@@ -56,6 +59,16 @@ def read_tools(given: Any) -> list[str]:
             raise RowError(f"has the tool {str(tool)[:60]}, which has no `name`. Give it one.")
         tools.append(_encoded({"type": "function", "function": function}))
     return tools
+
+
+def _results_apart(item: Any) -> Iterator[Any]:
+    """Anthropic puts tool results among a user's blocks."""
+    blocks = item["content"] if isinstance(item, dict) and isinstance(item.get("content"), list) else []
+    results = [block for block in blocks if isinstance(block, dict) and block.get("type") == "tool_result"]
+    for result in results:
+        yield {"role": "tool", "content": result.get("content"), "tool_call_id": result.get("tool_use_id")}
+    if not results or len(results) < len(blocks):
+        yield item | {"content": [block for block in blocks if block not in results]} if results else item
 
 
 def _read_message(item: Any, roles: Mapping[str, Role]) -> Message:

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from workflow_lib.core.content import Content
@@ -25,8 +26,9 @@ USUAL_NAMES = {
     "input": ("input", "context"),
     "history": ("history",),
     "response": ("output", "response", "completion"),
-    "chosen": ("chosen", "chosen_messages", "chosen_response"),
-    "rejected": ("rejected", "rejected_messages", "rejected_response"),
+    "chosen": ("chosen", "chosen_messages", "chosen_response", "preferred_output"),
+    "reasoning": ("reasoning", "reasoning_content", "thinking"),
+    "rejected": ("rejected", "rejected_messages", "rejected_response", "non_preferred_output"),
     "tools": ("tools", "functions"),
     "document": ("document_id", "doc_id", "docid", "id"),
 }
@@ -64,18 +66,26 @@ class Fields:
     rows: Sequence[Row]
     given: FieldNames
 
-    @property
+    @cached_property
     def keys(self) -> list[str]:
         return list(dict.fromkeys(key for row in self.rows for key in lowered(row)))
 
     def find(self, role: str) -> str | None:
-        keys = self.keys
+        found = next((name for name in self.names(role) if name in self.keys), None)
+        if not found and (name := getattr(self.given, role)):
+            raise RowError(f"has no field `{name}`, which `fields.{role}` names. {suggest(name, self.keys)}")
+        return found
+
+    def names(self, role: str) -> list[str]:
+        """Those that a role's field may have."""
         if name := getattr(self.given, role):
-            if name.strip().lower() not in keys:
-                raise RowError(f"has no field `{name}`, which `fields.{role}` names. {suggest(name, keys)}")
-            return str(name).strip().lower()
+            return [name.strip().lower()]
         taken = {str(name).strip().lower() for _, name in self.given if name}
-        return next((name for name in USUAL_NAMES[role] if name in keys and name not in taken), None)
+        return [name for name in USUAL_NAMES[role] if name not in taken]
+
+    def unread(self, *read: str | None) -> str:
+        others = [key for key in self.keys if key not in read]
+        return f" (not read: {', '.join(others)})" if others else ""
 
     def require(self, role: str) -> str:
         if not (name := self.find(role)):

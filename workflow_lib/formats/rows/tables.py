@@ -31,7 +31,7 @@ def table_rows(path: Path, name: str, settings: TableSettings, counts: Counter[s
         (f"{line}\n" for line in chain(first[passed:], lines)),
         delimiter=delimiter,
         quoting=csv.QUOTE_MINIMAL if settings.quoting else csv.QUOTE_NONE,
-        skipinitialspace=delimiter != "\t",
+        skipinitialspace=bool(passed) and f"{delimiter} " in first[passed - 1],
         strict=True,
     )
     line = passed + 1
@@ -39,6 +39,8 @@ def table_rows(path: Path, name: str, settings: TableSettings, counts: Counter[s
         for cells in rows:
             if not "".join(cells).strip():
                 counts[EMPTY] += 1
+            elif delimiter == "\t" and _has_swallowed_rows(cells):
+                raise csv.Error(f"it joins the lines up to {passed + rows.line_num}, each of which is a whole row")
             elif _names(cells) == header:
                 counts["repeated header"] += 1
             else:
@@ -57,10 +59,16 @@ def _find_header(lines: list[str], name: str, settings: TableSettings) -> tuple[
         fitting = max(split, key=lambda each: split[each].count(len(settings.columns or ())))
         return fitting, _names(settings.columns), 0
     known = {*chain(*USUAL_NAMES.values()), *_names(field for _, field in settings.fields if field)}
-    candidates = [
-        (each, _names(_cells(line, each)), number) for number, line in enumerate(lines, start=1) for each in delimiters
-    ]
-    delimiter, header, number = max(candidates, key=lambda row: len(known.intersection(row[1])))
+    candidates = [("", list[str](), 0)]
+    for each in delimiters:
+        widest = 0
+        for number, line in enumerate(lines, start=1):
+            names = _names(_cells(line, each))
+            filled = sum(map(bool, names))
+            if filled > widest or len(known.intersection(names)) > 1:  # else, a record that holds a word like "text"
+                candidates.append((each, names, number))
+            widest = max(widest, filled)
+    delimiter, header, number = max(candidates, key=lambda row: (len(known.intersection(row[1])), len(row[1])))
     if not known.intersection(header):
         start = next(line for line in lines if line.strip())[:80]
         raise UnreadableFile(
@@ -84,7 +92,14 @@ def _names(cells: Iterable[str]) -> list[str]:
     return names
 
 
+def _has_swallowed_rows(cells: list[str]) -> bool:
+    lines = "\t".join(cells).split("\n")
+    return len(lines) > 1 < len(cells) and all(line.count("\t") == len(cells) - 1 for line in filter(None, lines))
+
+
 def _as_row(header: list[str], cells: list[str], delimiter: str) -> dict[str, str] | BadRow:
+    if len(header) == 1 and "".join(cells[1:]).strip():  # where the delimiter is a semicolon, commas go unquoted
+        return {header[0]: delimiter.join(cells)}
     if len(cells) < len(header) or "".join(cells[len(header) :]).strip():
         message = (
             f"has {plural(len(cells), 'cell')} under {plural(len(header), 'column')} ({', '.join(header)}). "

@@ -1,5 +1,6 @@
 """Rows of plain text, of labelled text, and of inputs with a target."""
 
+import re
 from typing import Any
 
 from workflow_lib.core.content import Example, LabelledText, PlainText
@@ -9,14 +10,18 @@ from workflow_lib.formats.base import EMPTY
 from workflow_lib.formats.rows import RowSettings
 from workflow_lib.formats.rows.shape import Fields, Row, RowError, Shape, as_text, is_blank, lowered
 
+_WHOLE_NUMBER = re.compile(r"^(-?\d+)\.0+$")
+"""pandas writes 1.0 for 1 in a column with a gap."""
+_LIST_AS_TEXT = re.compile(r"""\[["'].*["']\]""")
+
 
 class TextShape(Shape):
     def __init__(self, fields: Fields) -> None:
         self._text, self.document = fields.require("text"), fields.find("document")
-        self._others = [key for key in fields.keys if key not in (self._text, self.document)]
+        self._unread = fields.unread(self._text, self.document)
 
     def __str__(self) -> str:
-        return f"plain text in `{self._text}`" + (f" (not read: {', '.join(self._others)})" if self._others else "")
+        return f"plain text in `{self._text}`{self._unread}"
 
     def reason_to_pass(self, row: Row) -> str | None:
         return EMPTY if isinstance(text := lowered(row).get(self._text), str) and not text.strip() else None
@@ -33,20 +38,24 @@ class LabelShape(Shape):
             self._text, self._pair = fields.require("prompt"), self._text
         self._names = settings.tag_names or lowered(class_labels).get(self._label)
         self._allowed = settings.labels
+        self._pair_names = [self._pair] if self._pair else fields.names("text_pair")  # it may first appear later
+        self._unread = fields.unread(self._text, self._pair, self._label, self.document)
 
     def __str__(self) -> str:
-        return f"labels in `{self._label}`, text in `{self._text}`" + (f" and `{self._pair}`" if self._pair else "")
+        pair = f" and `{self._pair}`" if self._pair else ""
+        return f"labels in `{self._label}`, text in `{self._text}`{pair}{self._unread}"
 
     def read(self, row: Row, place: str, findings: Findings) -> LabelledText:
         row = lowered(row)
-        label, pair = as_text(row.get(self._label), self._label).strip(), row.get(self._pair or "")
+        label = _WHOLE_NUMBER.sub(r"\1", as_text(row.get(self._label), self._label).strip())
+        pair = next((row[name] for name in self._pair_names if name in row), None)
         if self._names and label not in self._names:
             if not label.isdecimal() or int(label) >= len(self._names):
                 raise RowError(f"has the label {label}, but the names go from 0 to {len(self._names) - 1}.")
             label = self._names[int(label)]
         if self._allowed is not None and label not in self._allowed:
             raise RowError(f"has the label '{label}', which is not among `labels`. {suggest(label, self._allowed)}")
-        second = None if is_blank(pair) else as_text(pair, str(self._pair))
+        second = None if is_blank(pair) else as_text(pair, self._pair or "text_pair")
         return LabelledText(as_text(row.get(self._text), self._text), second, label)
 
 
@@ -62,7 +71,12 @@ class ExampleShape(Shape):
     def read(self, row: Row, place: str, findings: Findings) -> Example:
         row = lowered(row)
         given = row.get(self._target)
-        given = given.get("text") if isinstance(given, dict) else given  # SQuAD's answers
+        if isinstance(given, str) and _LIST_AS_TEXT.fullmatch(given):
+            message = (
+                f"has what looks like a list in `{self._target}`, read as one text. For several targets, use JSON."
+            )
+            findings.warn("list as text", place, message)
+        given = list(map(_answer_text, given)) if isinstance(given, list) else _answer_text(given)
         targets = [
             as_text(target, self._target) for target in (given if isinstance(given, list) and given else [given])
         ]
@@ -74,6 +88,11 @@ class ExampleShape(Shape):
         if not any(inputs.values()):
             raise RowError(f"has nothing but its `{self._target}`. Add the input, or delete the record.")
         return Example(inputs, targets)
+
+
+def _answer_text(answer: Any) -> Any:
+    """SQuAD's have a `text` beside their offset."""
+    return answer.get("text", answer) if isinstance(answer, dict) else answer
 
 
 def _is_textual(value: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from workflow_lib.core.content import LabelledText, PlainText, TokenRun
 from workflow_lib.core.tagged import TaggedText
-from workflow_lib.shards.cache import INPUT_IDS, Array, Sample
+from workflow_lib.shards.cache import Array, Sample
 from workflow_lib.tasks.base import TASKS, Head, Scorer
 from workflow_lib.tasks.language import LanguageSettings
 
@@ -27,7 +27,9 @@ class CausalSettings(LanguageSettings):
         return CausalEncoder(setup)
 
     def trained_tokens(self, sample: Sample) -> Sequence[Array]:
-        return [sample.fields[INPUT_IDS]]
+        from workflow_lib.tasks.causal_lm.encode import segments_of
+
+        return [ids for ids, _ in segments_of(sample)]
 
     def learner(self, head: Head) -> Learner:
         from workflow_lib.tasks.causal_lm.model import CausalLearner

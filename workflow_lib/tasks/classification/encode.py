@@ -24,7 +24,7 @@ class ClassEncoder(Encoder):
 
     def encode(self, records: Sequence[Record[LabelledText]]) -> Iterator[list[Fields]]:
         firsts = self.tokenize([record.content.text for record in records], records)
-        seconds = self.tokenize([record.content.text_pair or "" for record in records], records)
+        seconds = self.tokenize([record.content.text_pair or "" for record in records], records, "second texts")
         for record, first, second in zip(records, firsts, seconds, strict=True):
             texts = [first.ids or [self.setup.receipt.unknown_id], *([second.ids] if record.content.text_pair else [])]
             layout = self._layouts[len(texts)]

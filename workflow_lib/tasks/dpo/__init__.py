@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 class DpoSettings(ChatTaskSettings):
     reads = (Preference,)
     metrics = ("loss", "reward_accuracy")
-    encoding_keys = ("system",)
     needs_baseline = True
 
     beta: PositiveFloat = 0.1
@@ -30,7 +29,7 @@ class DpoSettings(ChatTaskSettings):
     def encoder(self, setup: EncoderSetup) -> Encoder:
         from workflow_lib.tasks.dpo.encode import DpoEncoder
 
-        return DpoEncoder(setup, self.system)
+        return DpoEncoder(setup)
 
     def learner(self, head: Head) -> Learner:
         from workflow_lib.tasks.dpo.model import DpoLearner

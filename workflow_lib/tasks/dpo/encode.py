@@ -10,17 +10,13 @@ from workflow_lib.tasks.language.chat import TOKEN_TYPES, ChatEncoder, as_fields
 
 
 class DpoEncoder(ChatEncoder):
-    def __init__(self, setup: EncoderSetup, system: str | None) -> None:
+    def __init__(self, setup: EncoderSetup) -> None:
         super().__init__(setup)
         self.dtypes[TOKEN_TYPES] = "uint8"
-        self._system = system
 
     def encode(self, records: Sequence[Record[Preference]]) -> Iterator[list[Fields]]:
         for record in records:
-            pair = Preference(
-                *(side.with_system(self._system) for side in (record.content.chosen, record.content.rejected))
-            )
-            whole = self.rendered(self.renderer.render_pair, pair, record)
+            whole = self.rendered(self.renderer.render_pair, record.content, record)
             chosen, rejected = (side.cut(self.setup.cutoff_len) for side in whole)
             if chosen.trained and rejected.trained and chosen.ids != rejected.ids:
                 self.note_losses(whole, record)

@@ -42,7 +42,6 @@ class DpoModel(Decoder):
 
 class DpoLearner(ChatLearner):
     def __init__(self, settings: DpoSettings) -> None:
-        super().__init__(settings.system)
         self._settings = settings
 
     def build_model(self, base: Pretrained) -> TaskModel:

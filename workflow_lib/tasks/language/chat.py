@@ -37,7 +37,9 @@ class ChatEncoder(Encoder):
         self.renderer = Renderer(setup.tokenizer, setup.receipt)
 
     def show(self, sample: Sample) -> Shown:
-        pieces = [piece for ids, weights in sides_of(sample) for piece in self.pieces(ids, weights > 0)]
+        pieces, *rejected = (self.pieces(ids, weights > 0) for ids, weights in sides_of(sample))
+        if rejected:
+            pieces = [("(chosen)\n", False), *pieces, ("(rejected)\n", False), *rejected[0]]
         return Shown(pieces, "\n".join(text for text, is_trained in pieces if is_trained))
 
     def rendered(self, render: Callable[[Content], Result], content: Content, record: Record) -> Result:

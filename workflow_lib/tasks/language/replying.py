@@ -21,15 +21,10 @@ def lesson_of(side: Side) -> Lesson:
 
 
 class ChatLearner(LanguageLearner):
-    def __init__(self, system: str | None) -> None:
-        self._system = system
-
     def answer(self, model: Loaded, texts: Sequence[str]) -> Iterator[dict[str, Any]]:
         assert isinstance(model.encoder, ChatEncoder)
         renderer = model.encoder.renderer
-        for reply in generate(
-            model, [renderer.render_prompt(_conversation(text).with_system(self._system)) for text in texts]
-        ):
+        for reply in generate(model, [renderer.render_prompt(_conversation(text)) for text in texts]):
             answer: dict[str, Any] = {"output": model.encoder.decode(reply)}
             try:
                 answer["message"] = renderer.parse_message(reply)

@@ -28,7 +28,7 @@ class Seq2SeqEncoder(Encoder):
     def encode(self, records: Sequence[Record[Example]]) -> Iterator[list[Fields]]:
         prompts = [list(fill(self._settings.prompt, record.content, self.place(record))) for record in records]
         sources = self.tokenize(["".join(part.text for part in parts) for parts in prompts], records)
-        targets = self.tokenize([record.content.targets[0] for record in records], records)
+        targets = self.tokenize([record.content.targets[0] for record in records], records, "targets")
         room = self._settings.max_target_len - self._specials
         for record, parts, source, target in zip(records, prompts, sources, targets, strict=True):
             if len(target.ids) > room:

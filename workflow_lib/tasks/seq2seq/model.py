@@ -22,7 +22,7 @@ from workflow_lib.tasks.learner import Loaded, TaskModel
 from workflow_lib.tasks.seq2seq import LABELS, Seq2SeqSettings
 from workflow_lib.tasks.seq2seq.encode import CHOICE_LENGTHS, CHOICES
 
-_SPACE_WITHIN_CHINESE = regex.compile(r"(?<=\p{Han}) (?=\p{Han})")
+_SPACE_WITHIN_CHINESE = regex.compile(r"(?<=[\p{Han}\u3000-\u303f\uff00-\uffef]) | (?=[\u3000-\u303f\uff00-\uffef])")
 """WordPiece puts one between any two tokens."""
 
 

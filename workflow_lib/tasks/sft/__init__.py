@@ -24,9 +24,6 @@ class ChatTaskSettings(LanguageSettings):
         "encode": ("chat", "tasks/language/chat.py", "tasks/language/prompts.py")
     }
 
-    system: str | None = None
-    """A system message for the conversations that have none."""
-
     def trained_tokens(self, sample: Sample) -> Sequence[Array]:
         return replies(sample)
 
@@ -35,7 +32,7 @@ class ChatTaskSettings(LanguageSettings):
 class SftSettings(ChatTaskSettings):
     reads = (Conversation, Example, Preference)
     metrics = ("loss", "accuracy")
-    encoding_keys = ("prompt", "system")
+    encoding_keys = ("prompt",)
 
     prompt: Prompt | None = None
     """For question-and-answer records: the user's message, such as `{context} {question}`. By default the one input."""
@@ -48,4 +45,4 @@ class SftSettings(ChatTaskSettings):
     def learner(self, head: Head) -> Learner:
         from workflow_lib.tasks.sft.model import SftLearner
 
-        return SftLearner(self.system)
+        return SftLearner()

@@ -34,4 +34,4 @@ class SftEncoder(ChatEncoder):
             asked = "".join(part.text for part in fill(self._settings.prompt, content, self.place(record)))
             content = Conversation([Message("user", asked), Message("assistant", content.targets[0], weight=1.0)])
         conversation: Conversation = content.chosen if isinstance(content, Preference) else content
-        return conversation.with_system(self._settings.system)
+        return conversation
