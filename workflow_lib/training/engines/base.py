@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, SerializeAsAny, model_validator
@@ -107,6 +108,11 @@ class ParallelSettings(Settings):
 
     def start(self, setup: Setup) -> Engine:
         raise NotImplementedError
+
+
+def return_freed_memory() -> None:
+    """For the ranks that this process starts. glibc would keep the gigabytes that they gather and free."""
+    os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(1 << 20))
 
 
 ENGINES = Registry[ParallelSettings]("workflow_lib.training.engines", key="engine", default="ddp")

@@ -11,7 +11,7 @@ from pydantic import Field, field_validator, model_validator
 
 from workflow_lib.batching.settings import BatchingSettings
 from workflow_lib.core.settings import refuse
-from workflow_lib.training.engines.base import ENGINES, ParallelSettings
+from workflow_lib.training.engines.base import ENGINES, ParallelSettings, return_freed_memory
 from workflow_lib.training.engines.deepspeed.config import user_conflicts
 from workflow_lib.training.settings import TrainingSettings
 
@@ -74,6 +74,7 @@ class DeepSpeedSettings(ParallelSettings):
         from workflow_lib.training.engines.deepspeed.native_ops import prepare_node
 
         prepare_node(self, device)
+        return_freed_memory()
 
     def start(self, setup: Setup) -> Engine:
         from workflow_lib.training.engines.deepspeed.native_ops import import_deepspeed

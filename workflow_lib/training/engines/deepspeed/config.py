@@ -29,6 +29,15 @@ _OURS_ALONE = {
 """Blocks whose job the run does itself, with where to say it instead."""
 
 
+BUCKETS, SMALLEST_BUCKET = 20, 5 * 10**6
+_STAGE_3_SIZES = {
+    "reduce_bucket_size": 5 * 10**8,
+    "stage3_prefetch_bucket_size": 5 * 10**7,
+    "stage3_max_reuse_distance": 10**9,
+}
+"""DeepSpeed's own, in parameters. Under them, every rank would hold all of a model smaller than a billion."""
+
+
 def user_conflicts(settings: DeepSpeedSettings, training: TrainingSettings, batching: BatchingSettings) -> list[str]:
     """`"auto"` never conflicts, as in transformers."""
     fixed = {
@@ -66,7 +75,7 @@ def user_conflicts(settings: DeepSpeedSettings, training: TrainingSettings, batc
 
 
 def deepspeed_config(
-    settings: DeepSpeedSettings, training: TrainingSettings, precision: Precision, on_gpu: bool
+    settings: DeepSpeedSettings, training: TrainingSettings, precision: Precision, on_gpu: bool, parameters: int = 0
 ) -> Flat:
     zero = settings.zero_stage > 0
     ours: Flat = {
@@ -87,6 +96,9 @@ def deepspeed_config(
         "fp16.loss_scale_window": GROWTH_STEPS,
         "fp16.hysteresis": 1,
     }
+    if settings.zero_stage == 3:
+        share = max(SMALLEST_BUCKET, parameters // BUCKETS)
+        defaults |= {f"zero_optimization.{key}": min(share, own) for key, own in _STAGE_3_SIZES.items()}
     if not zero and precision == "bf16":  # DeepSpeed's own bf16 would keep no fp32 weights at stage 0
         ours |= {"torch_autocast.enabled": True, "torch_autocast.dtype": "bfloat16"}
     for block, offloaded in (

@@ -32,7 +32,8 @@ class DeepSpeedEngine(Engine):
         world, net = setup.world, setup.model.net
         if setup.precision == "fp16" and world.device.type == "cpu":
             raise ShardlineError("DeepSpeed does not run fp16 on CPU. Use bf16, or another engine.")
-        config = deepspeed_config(settings, setup.training, setup.precision, on_gpu=world.device.type == "cuda")
+        on_gpu, parameters = world.device.type == "cuda", sum(weight.numel() for weight in net.parameters())
+        config = deepspeed_config(settings, setup.training, setup.precision, on_gpu, parameters)
         self._plan = tensor_plan(net) if settings.tensor_parallel_size > 1 else {}
         if self._plan:
             config["tensor_parallel"] = _autotp(self._plan, settings.tensor_parallel_size)

@@ -9,7 +9,7 @@ from pydantic import PositiveInt, model_validator
 
 from workflow_lib.core.patterns import Patterns
 from workflow_lib.core.settings import refuse
-from workflow_lib.training.engines.base import ENGINES, ParallelSettings
+from workflow_lib.training.engines.base import ENGINES, ParallelSettings, return_freed_memory
 
 if TYPE_CHECKING:
     from torch import nn
@@ -46,6 +46,9 @@ class Fsdp2Settings(ParallelSettings):
 
         super().check_modules(net)
         sharded_units(net, self.wrap)
+
+    def prepare_node(self, device: str) -> None:
+        return_freed_memory()
 
     def start(self, setup: Setup) -> Engine:
         from workflow_lib.training.engines.fsdp2.engine import Fsdp2Engine
