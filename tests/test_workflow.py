@@ -128,7 +128,7 @@ def test_only_what_changed_reruns(project, tmp_path, tiny_bert):
     shard.write_bytes(shard.read_bytes().replace(b"words", b"wordz", 1))
     assert "shard-000000.tar is damaged" in project.snakemake(status=1)
     shutil.rmtree(shard.parent)
-    assert "tagger is already trained" in project.snakemake(project.files.steps.relative_to(project.root))
+    assert "tagger is already trained" in project.snakemake()
 
 
 @pytest.mark.slow

@@ -43,7 +43,7 @@ class DeepSpeedEngine(Engine):
         def make_optimizer(_: Any) -> torch.optim.Optimizer:
             """Late, since tensor parallelism replaces the parameters."""
             training = setup.training
-            groups = optim.parameter_groups(net, training)
+            groups = self._parameter_groups()
             if adam is None:
                 return optim.torch_adamw(groups, training)
             kind = getattr(deepspeed.ops.adam, adam)
@@ -74,6 +74,9 @@ class DeepSpeedEngine(Engine):
                 for name, buffer in module.named_buffers(recurse=False):
                     setattr(module, name, buffer.to(self._setup.world.device))
         return model
+
+    def _parameter_groups(self) -> list[dict[str, Any]]:
+        return optim.parameter_groups(self._setup.model.net, self._setup.training)
 
     def train_step(self, step: Step, learning_rate: float, enter: Enter) -> Update:
         optim.set_learning_rate(self._engine.basic_optimizer, learning_rate)

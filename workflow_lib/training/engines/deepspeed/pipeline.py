@@ -23,6 +23,7 @@ class _Stage(nn.Module):
         super().__init__()
         keep_stage(model.net, stage, stages, lambda: self._incoming)
         self.model = model
+        self.spares = nn.ParameterList()
         self.outputs: list[Output] = []
 
     def begin(self, batches: Sequence[Batch], loss_factor: float, enter: Enter) -> None:
@@ -51,9 +52,17 @@ class PipelineEngine(DeepSpeedEngine):
         stage = world.rank // self._settings.data_ranks
         self._stage = _Stage(self._setup.model, stage, stages)
         allocate(self._stage, world.device)
+        # ZeRO sums each parameter group's norm over the stages, and hangs unless all have as many groups.
+        own = len(super()._parameter_groups())
+        lacking = world.broadcast(max(world.gather(own), default=0)) - own
+        self._stage.spares.extend(nn.Parameter(torch.zeros(1, device=world.device)) for _ in range(lacking))
         layers = [self._stage if number == stage else nn.Identity() for number in range(stages)]
         module: nn.Module = PipelineModule(layers, stages, partition_method="uniform", dynamic_shape=True)
         return module
+
+    def _parameter_groups(self) -> list[dict[str, Any]]:
+        spares = [{"params": [spare], "weight_decay": 0.0, "rate_factor": 1.0} for spare in self._stage.spares]
+        return [*super()._parameter_groups(), *spares]
 
     def _run(self, step: Step, enter: Enter) -> float:
         # DeepSpeed divides the loss by the number of micro-batches, and averages over data-parallel ranks.
