@@ -29,7 +29,7 @@ def save_model(folder: str, layers: int) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, default=20)
+    parser.add_argument("--layers", type=int, default=10)
     parser.add_argument("--ranks", type=int, default=4)
     arguments = parser.parse_args()
 
