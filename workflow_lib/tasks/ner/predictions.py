@@ -11,6 +11,7 @@ from workflow_lib.core.records import Record
 from workflow_lib.core.tagged import Span, TaggedText, are_flat, in_order
 from workflow_lib.tagging.schemes import BIO
 from workflow_lib.tagging.spans import spans_to_tags
+from workflow_lib.tasks.base import read_predictions
 
 _NO_BREAKS = str.maketrans("\t\r\n", "   ")
 
@@ -53,8 +54,7 @@ def write_predictions(results: Iterable[tuple[Record, str, Prediction]], path: P
         path.with_suffix(".conll").unlink()
 
 
-def read_predictions(path: Path) -> Iterator[TaggedText]:
-    with path.open("rb") as lines:
-        for row in map(json.loads, lines):
-            spans = {Span(span["label"], span["start"], span["end"]): span["well_formed"] for span in row["spans"]}
-            yield TaggedText(row["words"], list(spans), [span for span, sound in spans.items() if not sound])
+def read_predicted_entities(path: Path) -> Iterator[TaggedText]:
+    for row in read_predictions(path):
+        spans = {Span(span["label"], span["start"], span["end"]): span["well_formed"] for span in row["spans"]}
+        yield TaggedText(row["words"], list(spans), [span for span, sound in spans.items() if not sound])

@@ -9,7 +9,7 @@ from workflow_lib.scoring.entities import Pair, compare_entities, score_entities
 from workflow_lib.scoring.mistakes import analyse_mistakes
 from workflow_lib.scoring.resampling import Comparison
 from workflow_lib.tasks.base import Scorer
-from workflow_lib.tasks.ner.predictions import read_predictions
+from workflow_lib.tasks.ner.predictions import read_predicted_entities
 
 
 class NerScorer(Scorer):
@@ -46,5 +46,5 @@ class NerScorer(Scorer):
 
 
 def _pairs(gold: Iterable[Record], predictions: Path) -> Iterator[Pair]:
-    for record, predicted in zip(gold, read_predictions(predictions), strict=True):
+    for record, predicted in zip(gold, read_predicted_entities(predictions), strict=True):
         yield Pair(record, predicted)
