@@ -74,7 +74,7 @@ def test_a_users_deepspeed_json_is_merged_in(project):
     own = {"zero_optimization": {"stage": 1, "overlap_comm": True}, "bf16": {"enabled": "auto"}, "train_batch_size": 8}
     project.write("own.json", json.dumps(own | {"optimizer": {"type": "AdamW", "params": {"lr": 3e-3, "eps": "auto"}}}))
     run = project.configure(parallel=DEEPSPEED | {"deepspeed_config": "own.json"}).snapshot().config.runs["tagger"]
-    config = deepspeed_config(run.parallel, run.training, "bf16", on_gpu=True)
+    config = deepspeed_config(run.parallel, run.training, "bf16", on_gpu=True, parameters=10**6)
     assert (config["zero_optimization"], config["bf16"]) == ({"stage": 1, "overlap_comm": True}, {"enabled": True})
     assert "optimizer" not in config
 

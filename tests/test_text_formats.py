@@ -369,3 +369,13 @@ def test_a_hub_dataset_is_fetched_once_and_pinned(project):
     assert [record.content.label for record in read_split(project.layout.shards("news", "train"))] == ["good", "bad"]
     (made_from,) = json.loads(project.layout.manifest("news", "train").read_text())["sources"]
     assert (made_from["name"], made_from["commit"]) == ("hf://datasets/lab/reviews/train", hub.commit)
+
+
+def test_a_line_may_be_a_bare_list_of_messages(tmp_path):
+    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+    for name, row in (("bare", turns), ("named", {"messages": turns})):
+        (tmp_path / f"{name}.jsonl").write_text(f"{json.dumps(row)}\n" * 2)
+    settings = FORMATS.parse({"format": "jsonl", "splits": {"train": "unused"}})
+    bare, named = (list(open_files(settings, tmp_path / f"{name}.jsonl")[0].records()) for name in ("bare", "named"))
+    assert len(bare) == 2
+    assert bare == named

@@ -18,6 +18,7 @@ from workflow_lib.training.baselines import Baselines
 from workflow_lib.training.inference import Predictor
 from workflow_lib.training.store import Store
 from workflow_lib.training.text_inference import TextPredictor
+from workflow_lib.training.world import choose_device
 
 __all__ = [
     "BatchGenerator",
@@ -44,9 +45,7 @@ class PreparedRun:
         """For DPO, the first call also scores the samples with the starting model."""
         if unscored := (baselines := Baselines(store := self._store)).missing():
             learner, model = store.spec.task.learner(store.spec.head), assembly.build_model(store, packed=False)
-            device = (
-                torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
-            )
+            device = torch.device(choose_device("auto", 1, given_gpus=False))
             predictor = Predictor(learner, model, open_tokenizer(store.tokenizer), store.spec.tokenizer.pad_id, device)
             baselines.compute(unscored, predictor.predict)
         return assembly.open_batches(self._store, self._batching, rank, Topology(world_size))

@@ -16,10 +16,10 @@ from workflow_lib.core.conversation import Conversation, Message, Preference
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.formats.rows.chat import read_chat_sample
 from workflow_lib.formats.rows.shape import RowError
+from workflow_lib.models.rows import NO_LABEL
 from workflow_lib.models.settings import TokenizerReceipt
 from workflow_lib.models.tokenizer import PlainTokenizer, decode, prepare_tokenizer, special_tokens
 
-IGNORED = -100
 _PRIVATE_USE = 0xF0000
 
 
@@ -167,7 +167,7 @@ def _as_model_input(sides: Sequence[Rendered]) -> dict[str, list[Any]]:
     fields: dict[str, list[Any]] = {
         "input_ids": ids,
         "attention_mask": [1] * len(ids),
-        "labels": [token if weight else IGNORED for token, weight in zip(ids, weights, strict=True)],
+        "labels": [token if weight else NO_LABEL for token, weight in zip(ids, weights, strict=True)],
         "loss_weights": weights,
     }
     if len(sides) > 1:

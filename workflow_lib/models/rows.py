@@ -1,12 +1,15 @@
 """Lays token sequences out as a model's input: in one packed row, or in padded rows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from workflow_lib.shards.cache import Array
+from workflow_lib.shards.cache import TOKEN_TYPES, Array
+
+NO_LABEL = -100
+"""As in torch's losses."""
 
 
 @dataclass(frozen=True)
@@ -42,4 +45,9 @@ class Rows:
         return inputs, starts[: len(sequences)]
 
     def token_types(self, types: Sequence[Array]) -> dict[str, Array]:
-        return {"token_type_ids": Rows(self.packed, 0).lay_out(types)[0]["input_ids"]}
+        return {TOKEN_TYPES: Rows(self.packed, 0).lay_out(types)[0]["input_ids"]}
+
+
+def join(arrays: Iterable[Array], *row: int, dtype: type = np.int64) -> Array:
+    """Also of no arrays, for a rank with no samples."""
+    return np.concatenate([np.empty((0, *row), dtype=dtype), *arrays], dtype=dtype)

@@ -21,6 +21,8 @@ from workflow_lib.shards.indexed import HEADER, LENGTH_DTYPE, write_indexed
 from workflow_lib.shards.manifest import RawFile
 
 INPUT_IDS = "input_ids"
+TOKEN_TYPES = "token_type_ids"
+"""Which text of a pair each token is of. Of preferences, 1 is the chosen conversation and 2 the rejected."""
 TARGETS = "targets"
 """One number: how many terms the sample adds to the loss."""
 ORIGIN = "origin"

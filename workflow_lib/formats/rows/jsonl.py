@@ -14,6 +14,8 @@ from workflow_lib.formats.text import UnreadableFile, decode_pieces, read_lines
 
 PIECE = 1 << 16
 _ARRAY_OF_RECORDS = re.compile(r"\s*\[\s*($|[\[{\]])")
+_BARE_MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|from)"\s*:\s*"(system|user|human)"')
+"""A line that is one conversation, not an array of records."""
 _SEPARATOR = re.compile(r"\s*,?\s*")
 _LONGEST_ATOM = 16
 """An error this near the end of what has been read may only mean that more is to come."""
@@ -23,7 +25,7 @@ def json_rows(path: Path, name: str, encoding: str) -> Iterator[Entry[Any]]:
     with path.open("rb") as file:
         pieces = decode_pieces(file, name, encoding, PIECE)
         number, first = next((piece for piece in pieces if piece[1].strip()), (0, ""))
-        if _ARRAY_OF_RECORDS.match(first) or first.strip() == "{":
+        if first.strip() == "{" or (_ARRAY_OF_RECORDS.match(first) and not _BARE_MESSAGES.match(first)):
             yield from _ValueStream(name, number, first, (text for _, text in pieces)).entries()
             return
     yield from (Entry(number, _decode(line)) for number, line in read_lines(path, name, encoding) if line.strip())

@@ -142,4 +142,6 @@ def _as_fields(row: Any) -> Any:
             return row
         case [str(text), dict(annotations)]:  # spaCy's training tuples
             return {"text": text, **annotations}
+        case [{"role": _} | {"from": _}, *_]:
+            return {"messages": row}
     return BadRow(f"is {str(row)[:60]!r}, not a record with fields such as `text` or `messages`.", str(row))

@@ -5,11 +5,9 @@ from itertools import groupby
 
 from workflow_lib.core.content import LabelledText
 from workflow_lib.core.records import Record
-from workflow_lib.shards.cache import INPUT_IDS, TARGETS, Fields, Sample
+from workflow_lib.shards.cache import INPUT_IDS, TARGETS, TOKEN_TYPES, Fields, Sample
 from workflow_lib.tasks.classification import LABEL
 from workflow_lib.tasks.encoder import Encoder, EncoderSetup, Shown
-
-TOKEN_TYPES = "token_type_ids"
 
 Slot = tuple[int | None, list[int], int]
 """Which text goes here, or else special tokens; and their type."""

@@ -15,16 +15,12 @@ from workflow_lib.core.records import Record
 from workflow_lib.models.loading import Pretrained, reset_head
 from workflow_lib.models.packing import model_inputs
 from workflow_lib.models.pooling import first_tokens_apart
-from workflow_lib.models.rows import Rows
+from workflow_lib.models.rows import NO_LABEL, Rows
 from workflow_lib.scoring.classes import score_classes
-from workflow_lib.shards.cache import INPUT_IDS, Array, Sample
+from workflow_lib.shards.cache import INPUT_IDS, TOKEN_TYPES, Array, Sample
 from workflow_lib.tasks.base import Head
 from workflow_lib.tasks.classification import LABEL, ClassificationSettings
-from workflow_lib.tasks.classification.encode import TOKEN_TYPES
 from workflow_lib.tasks.learner import Learner, Loaded, Output, TaskModel
-
-UNKNOWN = -100
-"""A held-out label that the model does not have. It has no loss, and is never predicted."""
 
 
 class Classifier(TaskModel):
@@ -35,7 +31,7 @@ class Classifier(TaskModel):
         else:
             with first_tokens_apart(net, batch):
                 logits = net(**inputs).logits[: len(batch["labels"])]
-        loss = functional.cross_entropy(logits.float(), batch["labels"], reduction="sum", ignore_index=UNKNOWN)
+        loss = functional.cross_entropy(logits.float(), batch["labels"], reduction="sum", ignore_index=NO_LABEL)
         return Output(loss, (logits.detach().float().softmax(-1),))
 
 
@@ -60,7 +56,7 @@ class ClassLearner(Learner):
         return batch | {
             **rows.token_types([sample.fields[TOKEN_TYPES] for sample in samples]),
             "last_positions": starts + np.array([len(ids) - 1 for ids in sequences], dtype=np.int64),
-            "labels": np.array([self._ids.get(_gold(sample), UNKNOWN) for sample in samples], dtype=np.int64),
+            "labels": np.array([self._ids.get(_gold(sample), NO_LABEL) for sample in samples], dtype=np.int64),
         }
 
     def measure(self, samples: Sequence[Sample], results: Sequence[Array]) -> dict[str, float]:

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from workflow_lib.core.conversation import Preference
 from workflow_lib.core.records import Record
-from workflow_lib.shards.cache import TARGETS, Fields
+from workflow_lib.shards.cache import TARGETS, TOKEN_TYPES, Fields
 from workflow_lib.tasks.encoder import EncoderSetup
-from workflow_lib.tasks.language.chat import TOKEN_TYPES, ChatEncoder, as_fields
+from workflow_lib.tasks.language.chat import ChatEncoder, as_fields
 
 
 class DpoEncoder(ChatEncoder):

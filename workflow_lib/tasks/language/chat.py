@@ -9,12 +9,9 @@ from workflow_lib.chat.renderer import Rendered, Renderer
 from workflow_lib.chat.templates import TemplateRefused
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.records import Record
-from workflow_lib.shards.cache import INPUT_IDS, Array, Fields, Sample
+from workflow_lib.shards.cache import INPUT_IDS, TOKEN_TYPES, Array, Fields, Sample
 from workflow_lib.tasks.encoder import Encoder, EncoderSetup, Shown
 from workflow_lib.tasks.language.stretches import STRETCHES, WEIGHTS, token_weights
-
-TOKEN_TYPES = "token_type_ids"
-"""Of a pair: 1 for the chosen conversation's tokens, 2 for the rejected one's."""
 
 Content = TypeVar("Content")
 Result = TypeVar("Result")

@@ -14,7 +14,7 @@ from workflow_lib.core.records import Record
 from workflow_lib.models.loading import Pretrained
 from workflow_lib.models.packing import model_inputs
 from workflow_lib.models.projection import check_projection, score_labels
-from workflow_lib.models.rows import Rows
+from workflow_lib.models.rows import Rows, join
 from workflow_lib.shards.cache import Array, Sample
 from workflow_lib.tasks.learner import Learner, Loaded, Output, TaskModel
 
@@ -37,16 +37,12 @@ def collate_lessons(groups: Sequence[Sequence[Lesson]], rows: Rows, prefix: str 
     inputs, starts = rows.lay_out([lesson.ids for lesson in lessons])
     sizes = [sum(len(lesson.labels) for lesson in group) for group in groups]
     return {f"{prefix}{name}": value for name, value in inputs.items()} | {
-        "label_positions": _joined([start + each.positions for start, each in zip(starts, lessons, strict=True)]),
-        "labels": _joined([lesson.labels for lesson in lessons]),
-        "label_weights": _joined([np.broadcast_to(each.weights, len(each.labels)) for each in lessons], np.float32),
+        "label_positions": join([start + each.positions for start, each in zip(starts, lessons, strict=True)]),
+        "labels": join([lesson.labels for lesson in lessons]),
+        "label_weights": join([np.broadcast_to(each.weights, len(each.labels)) for each in lessons], dtype=np.float32),
         "label_owners": np.repeat(np.arange(len(groups)), sizes),
         "owners": len(groups),
     }
-
-
-def _joined(arrays: Sequence[Array], dtype: type = np.int64) -> Array:
-    return np.concatenate([np.empty(0, dtype), *arrays], dtype=dtype)
 
 
 class LanguageModel(TaskModel):

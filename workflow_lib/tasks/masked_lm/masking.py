@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from workflow_lib.models.rows import NO_LABEL
 from workflow_lib.shards.cache import INPUT_IDS, TARGETS, Array, Sample
 
 ROLES = "roles"
 """For each token, one of the following."""
 SPECIAL, WORD_START, INSIDE_WORD, SENTENCE_START = range(4)
-UNORDERED = -100
 
 
 class Masked(NamedTuple):
@@ -18,7 +18,7 @@ class Masked(NamedTuple):
     labels: Array
     types: Array
     swapped: int
-    """1 or 0, or `UNORDERED` for a sample with no two sentences."""
+    """1 or 0, or `NO_LABEL` for a sample with no two sentences."""
 
 
 class Masker:
@@ -59,7 +59,7 @@ def _halves(roles: Array, random: np.random.RandomState) -> tuple[Array, Array, 
     """A sample with sentence starts ends in a spare separator, which moves between its halves."""
     order, cuts = np.arange(len(roles)), np.flatnonzero(roles == SENTENCE_START)
     if not len(cuts):
-        return order, np.zeros_like(order), UNORDERED
+        return order, np.zeros_like(order), NO_LABEL
     cut, swapped, text = random.choice(cuts), random.randint(2), np.flatnonzero(roles != SPECIAL)
     first, second = (text[text < cut], text[text >= cut])[:: -1 if swapped else 1]
     opening, separator, closing = order[: text[0]], order[-1:], order[text[-1] + 1 : -1]

@@ -13,11 +13,11 @@ from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.records import Record
 from workflow_lib.models.loading import Pretrained
 from workflow_lib.models.pooling import first_tokens_apart
-from workflow_lib.models.rows import Rows
+from workflow_lib.models.rows import NO_LABEL, Rows
 from workflow_lib.shards.cache import TARGETS, Array, Sample
 from workflow_lib.tasks.language.model import LOSS, LanguageLearner, LanguageModel, Lesson, collate_lessons
 from workflow_lib.tasks.learner import Loaded, Output, TaskModel
-from workflow_lib.tasks.masked_lm.masking import UNORDERED, Masker
+from workflow_lib.tasks.masked_lm.masking import Masker
 
 GUESSES = 5
 
@@ -29,8 +29,8 @@ class OrderingModel(LanguageModel):
         with first_tokens_apart(self.net, batch):
             sums, outputs = self.sums(batch)
         logits, swapped = outputs[1][: batch["owners"]].float(), batch["swapped"]
-        order = functional.cross_entropy(logits, swapped, reduction="none", ignore_index=UNORDERED)
-        counts = torch.stack([swapped != UNORDERED, logits.argmax(-1) == swapped], dim=1)
+        order = functional.cross_entropy(logits, swapped, reduction="none", ignore_index=NO_LABEL)
+        counts = torch.stack([swapped != NO_LABEL, logits.argmax(-1) == swapped], dim=1)
         return Output(sums[:, LOSS].sum() + (order * batch["targets"]).sum(), (torch.cat([sums.detach(), counts], 1),))
 
 

@@ -14,7 +14,7 @@ from workflow_lib.core.records import Record
 from workflow_lib.core.tagged import Span, TaggedText
 from workflow_lib.models.loading import Pretrained, reset_head
 from workflow_lib.models.packing import model_inputs
-from workflow_lib.models.rows import Rows
+from workflow_lib.models.rows import Rows, join
 from workflow_lib.scoring.accumulators import EntityScore
 from workflow_lib.shards.cache import INPUT_IDS, Array, Sample
 from workflow_lib.tasks.base import Head
@@ -23,7 +23,7 @@ from workflow_lib.tasks.ner import NerSettings
 from workflow_lib.tasks.ner.encode import Words
 from workflow_lib.tasks.ner.head import CONFIG_KEY, HeadShape
 from workflow_lib.tasks.ner.heads import HEADS
-from workflow_lib.tasks.ner.heads.base import NerHead, join
+from workflow_lib.tasks.ner.heads.base import NerHead
 from workflow_lib.tasks.ner.predictions import Prediction, write_predictions
 
 LAYER = "entity_head"

@@ -70,7 +70,7 @@ class NativeEngine(Engine):
         """The live tensors, so that reading into them restores the training."""
         state = {
             optim.weight_key(name): weight.detach()
-            for name, weight in (self._trained if trained_only else self._named).items()
+            for name, weight in optim.chosen_parameters(self._named, trained_only).items()
         }
         if with_optimizer:
             for name, weight in self._trained.items():

@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
-import numpy as np
 from torch import Tensor, nn
 
 from workflow_lib.batching.generator import Batch
@@ -45,8 +44,3 @@ class NerHead(ABC):
     def known(self, spans: Iterable[Span]) -> list[Span]:
         """Held-out data may have types that the head lacks. They are no target, and count as missed."""
         return [span for span in spans if span.label in self.type_ids]
-
-
-def join(arrays: Iterable[Array], *row: int, dtype: type = np.int64) -> Array:
-    """Also of no arrays, for a rank with no samples."""
-    return np.concatenate([np.empty((0, *row), dtype=dtype), *arrays])

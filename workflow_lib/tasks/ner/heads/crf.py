@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from workflow_lib.batching.generator import Batch
+from workflow_lib.models.rows import join
 from workflow_lib.shards.cache import Array
 from workflow_lib.tagging.paths import EDGE, best_path, marginals
 from workflow_lib.tasks.learner import Output
 from workflow_lib.tasks.ner.encode import Words
-from workflow_lib.tasks.ner.heads.base import join
 from workflow_lib.tasks.ner.heads.linear import LinearHead
 from workflow_lib.tasks.ner.predictions import Prediction
 

@@ -8,11 +8,12 @@ from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
 from workflow_lib.batching.generator import Batch
+from workflow_lib.models.rows import join
 from workflow_lib.shards.cache import Array
 from workflow_lib.tagging.spans import outermost
 from workflow_lib.tasks.learner import Output
 from workflow_lib.tasks.ner.encode import Words
-from workflow_lib.tasks.ner.heads.base import NerHead, join
+from workflow_lib.tasks.ner.heads.base import NerHead
 from workflow_lib.tasks.ner.heads.candidates import PRIOR, best_disjoint, positive, sigmoid
 from workflow_lib.tasks.ner.heads.losses import decision_loss
 from workflow_lib.tasks.ner.predictions import Prediction

@@ -75,7 +75,7 @@ def user_conflicts(settings: DeepSpeedSettings, training: TrainingSettings, batc
 
 
 def deepspeed_config(
-    settings: DeepSpeedSettings, training: TrainingSettings, precision: Precision, on_gpu: bool, parameters: int = 0
+    settings: DeepSpeedSettings, training: TrainingSettings, precision: Precision, on_gpu: bool, parameters: int
 ) -> Flat:
     zero = settings.zero_stage > 0
     ours: Flat = {
