@@ -54,6 +54,7 @@ bench: $(READY)
 	python benchmarks/ner_throughput.py $(MIRROR)
 	python benchmarks/ner_quality.py $(MIRROR)
 	python benchmarks/engine_memory.py
+	python benchmarks/image_conversion.py
 
 pins: $(READY)
 	pip freeze --exclude-editable | sed 's/+cpu$$//' | grep -viE '^(nvidia|cuda|triton)' > envs/constraints.txt

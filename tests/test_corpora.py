@@ -8,6 +8,7 @@ import statistics
 import pytest
 import yaml
 
+from tests.support.media import MEDIA_EXAMPLES
 from workflow_lib.config.loading import load_config
 from workflow_lib.controller.project import WORKFLOW
 from workflow_lib.core.digests import digest_file
@@ -58,7 +59,9 @@ def test_the_wnut_submissions_score_as_published(shardline, corpora, name):
     assert tuple(f"{100 * scores[mode]['f1']:.2f}" for mode in ("lenient", "strict")) == WNUT_F1[name]
 
 
-@pytest.mark.parametrize("example", sorted(path.stem for path in (WORKFLOW / "config/examples").iterdir()))
+@pytest.mark.parametrize(
+    "example", sorted({path.stem for path in WORKFLOW.glob("config/examples/*.yaml")} - set(MEDIA_EXAMPLES))
+)
 def test_the_examples_are_valid_and_pin_the_published_files(corpora, example):
     for dataset in load_config([WORKFLOW / f"config/examples/{example}.yaml"]).datasets.values():
         for (source,) in dataset.splits.values():

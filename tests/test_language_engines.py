@@ -65,6 +65,9 @@ def test_lora_also_trains_new_tokens_and_new_heads(project, language_models, cas
         ("seq2seq", ZERO_3, {}),
         ("span_corruption", {"engine": "fsdp2"}, {}),
         ("classification", {"engine": "fsdp2"}, LORA),
+        ("multimodal", ZERO_3, {}),
+        ("multimodal", {"engine": "fsdp2"}, LORA),
+        ("vla", {"engine": "fsdp2"}, {}),
     ],
 )
 def test_sharded_engines_agree_across_a_resume(make_project, language_models, case, parallel, training):
@@ -75,7 +78,7 @@ def test_sharded_engines_agree_across_a_resume(make_project, language_models, ca
     assert_agree(two.train(forked()).steps(), one.prepare().train().steps())
 
 
-@pytest.mark.parametrize("case", ["dpo", "masked_lm", "seq2seq"])
+@pytest.mark.parametrize("case", ["dpo", "masked_lm", "seq2seq", "multimodal", "vla"])
 def test_bf16_stays_near_fp32(make_project, language_models, case):
     full, half = (
         use_task(make_project(precision), case, language_models).configure(

@@ -1,6 +1,4 @@
-import io
 import json
-import tarfile
 
 import numpy as np
 import pytest
@@ -79,18 +77,6 @@ def test_a_damaged_shard_fails_validation_by_name_and_the_report_stays(project, 
     assert {"shard-000001" in error["place"] for error in errors} == {True}
     assert not project.layout.validation_stamp("news").exists()
     assert "shard-000001" in validate_shards(train_folder(project)).errors[0].place
-
-
-def test_tars_with_no_manifest_are_checked_for_structure(tmp_path):
-    assert validate_shards(tmp_path).errors[0].kind == "no shards"
-    with tarfile.open(tmp_path / "theirs.tar", "w") as tar:
-        for name in ("p.png", "q.png", "p.cls", "q.cls"):
-            tar.addfile(tarfile.TarInfo(name), io.BytesIO())
-    assert [error.place for error in validate_shards(tmp_path).errors] == [
-        f"{tmp_path}/theirs.tar, key {key}" for key in "pq"
-    ]
-    (tmp_path / "theirs.tar").write_bytes((tmp_path / "theirs.tar").read_bytes()[:1024])
-    assert "cut short" in validate_shards(tmp_path).errors[0].message
 
 
 def test_duplicates_leaks_and_lookalike_labels_warn_with_both_places(project):

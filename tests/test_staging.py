@@ -15,7 +15,7 @@ from workflow_lib.staging.settings import StagingSettings
 
 
 def content(block):
-    return bytes([block.first_sample]) * 1000
+    return [bytes([block.first_sample]) * 500] * 2
 
 
 def blocks(*numbers):

@@ -11,9 +11,11 @@ import transformers
 from torch.nn import functional
 
 from tests.support.language import CASES, sentences, use_rows, use_task
+from tests.support.media import observation
 from tests.support.project import assert_agree, assert_same_bits, one_step, sample_text
 from tests.support.ranks import forked
 from workflow_lib.api import PreparedRun, TextPredictor
+from workflow_lib.batching.generator import to_device
 from workflow_lib.models.rows import Rows
 from workflow_lib.tasks.base import TASKS
 from workflow_lib.training.assembly import build_model
@@ -39,14 +41,24 @@ def ids(values):
     return torch.tensor(np.array(values, dtype=np.int64)).reshape(1, -1)
 
 
-def token_losses(net, sample, start, end):
+def token_losses(net, sample, start, end, embeddings=None):
     """Of one conversation, from its whole logits, times their weights."""
     tokens, weights = ids(sample.fields["input_ids"][start:end]), torch.zeros(len(sample.fields["input_ids"]))
     for (first, last), weight in zip(sample.fields["stretches"].reshape(-1, 2), sample.fields["weights"], strict=True):
         weights[first:last] = float(weight)
-    return (
-        functional.cross_entropy(net(tokens).logits[0, :-1], tokens[0, 1:], reduction="none") * weights[start:end][1:]
-    )
+    logits = (net(tokens) if embeddings is None else net(inputs_embeds=embeddings)).logits
+    return functional.cross_entropy(logits[0, :-1], tokens[0, 1:], reduction="none") * weights[start:end][1:]
+
+
+def embeddings_with_media(net, sample, batch):
+    """The towers' tokens stand where the sample's placeholders did."""
+    tokens = list(net.get_input_embeddings()(ids(sample.fields["input_ids"]))[0])
+    for name, tower in net.media.items():
+        given = {key.partition("_")[2]: value for key, value in batch.items() if key.startswith(f"{name}_")}
+        if len(positions := given.pop("positions", ())):
+            for position, token in zip(positions, tower(**to_device(given, "cpu")), strict=True):
+                tokens[position] = token
+    return torch.stack(tokens)[None]
 
 
 def plain_loss(kind, net, frozen, learner, sample):
@@ -74,6 +86,12 @@ def plain_loss(kind, net, frozen, learner, sample):
             return net(ids(fields["input_ids"]), **types, labels=ids(batch["labels"])[0]).loss
         case "sft":
             return token_losses(net, sample, 0, None).sum()
+        case "multimodal":
+            return token_losses(net, sample, 0, None, embeddings_with_media(net, sample, batch)).sum()
+        case "vla":
+            action = net.media["action"](net(inputs_embeds=embeddings_with_media(net, sample, batch))[0][0, -1])
+            moments = learner.shapes["action"]
+            return functional.mse_loss(action, torch.tensor((fields["action"] - moments["mean"]) / moments["spread"]))
         case "dpo":
             middle = int((fields["token_type_ids"] == 1).sum())
             chosen, rejected = (
@@ -91,6 +109,8 @@ def test_training_equals_plain_transformers_on_single_samples_and_padded_trainin
         copy.deepcopy(net).requires_grad_(False),
         torch.optim.AdamW(net.parameters(), 3e-3, weight_decay=0),
     )
+    for weight in net.parameters() if store.spec.task.modalities else ():
+        weight.grad = torch.zeros_like(weight)  # a tower's steps are counted from the first, used or not
     schedule, reference = transformers.get_linear_schedule_with_warmup(optimizer, 2, 20), []
     for step in range(1, 21):
         numbers = store.plan.samples(step).tolist()
@@ -151,7 +171,8 @@ def test_a_tiny_model_overfits_and_is_predicted_scored_and_reported(
     assert json.loads(project.files.lengths.read_text())["suspects"]["news/test"]["overlap"] == 1
     monkeypatch.chdir(project.root)
     assert all(sample["trained_text"].strip() for sample in shardline("peek", "tagger", "--json").json)
-    (answer,) = TextPredictor(project.files.model, max_new_tokens=8)(["Marta [MASK] left <extra_id_0>."])
+    text = json.dumps(observation(project.root)) if case == "vla" else "Marta [MASK] left <extra_id_0>."
+    (answer,) = TextPredictor(project.files.model, max_new_tokens=8)([text])
     assert answer.keys() & {"entities", "label", "output"}
     run = PreparedRun("tagger")
     step = next(iter(run.batches()))
@@ -159,4 +180,4 @@ def test_a_tiny_model_overfits_and_is_predicted_scored_and_reported(
 
 
 def _line(source):
-    return int(source.rpartition(":")[2])
+    return int(source.rpartition(":")[2].split()[0])

@@ -1,4 +1,4 @@
-"""The public Python interface: a prepared run for a loop of your own, prediction, chat rendering, entity scores."""
+"""The public Python interface: batches for a loop of your own, prediction, chat rendering, entity scores."""
 
 from pathlib import Path
 
@@ -6,6 +6,7 @@ import torch
 
 from workflow_lib.batching.generator import BatchGenerator, Step
 from workflow_lib.batching.placement import Topology
+from workflow_lib.batching.web_dataset import MultiWebDataset, WebBatch, WebSample
 from workflow_lib.chat.renderer import Renderer
 from workflow_lib.config.loading import load_config
 from workflow_lib.core.errors import ShardlineError
@@ -23,12 +24,15 @@ from workflow_lib.training.world import choose_device
 __all__ = [
     "BatchGenerator",
     "EntityScore",
+    "MultiWebDataset",
     "PreparedRun",
     "Renderer",
     "SeqEntityScore",
     "ShardlineError",
     "Step",
     "TextPredictor",
+    "WebBatch",
+    "WebSample",
     "get_entities",
 ]
 

@@ -5,12 +5,15 @@ import os
 import re
 import shutil
 import signal
+from collections import Counter
+from pathlib import Path
 
 import pytest
 import yaml
 from huggingface_hub import snapshot_download
 
 from tests.cluster.slurm import Cluster
+from tests.support.language import use_images
 from tests.support.project import NO_DROPOUT, assert_agree, merged, wait_for
 from workflow_lib.controller.project import WORKFLOW
 from workflow_lib.models.files import TOKENIZER_FILES, WEIGHT_FILES
@@ -138,6 +141,24 @@ def test_two_nodes_of_two_ranks_agree_with_one_rank_and_stage_only_their_half(cl
         "a finished run asks for no GPU"
     )
     assert project.outcomes() == ["finished"]
+
+
+def test_an_image_run_stages_half_of_the_images_on_each_node(cluster, make_project, language_models, tmp_path):
+    def image_run(name):
+        return use_images(make_project(name), {"train": 64}, shard_samples=16).configure(
+            model={"name": str(language_models["llama"])},
+            task={"kind": "multimodal", "image": {"model": str(language_models["vit"]), "tokens": 4}},
+            batching={"lanes": 2, "workers": 1},
+            training={"epochs": 3},
+        )
+
+    project = move_to(cluster, image_run("spread"))
+    project.configure(**TWO_NODES, staging={"partition_by": "local", "dir": f"{tmp_path}/disks/$SLURMD_NODENAME"})
+    prepare(project).finish(submit(project, TRAINED))
+    assert_agree(project.steps(), image_run("alone").prepare().train().steps())
+    images = [path.read_bytes() for path in (project.root / "data/news-train").iterdir() if path.suffix != ".txt"]
+    disks = [b"".join(map(Path.read_bytes, (tmp_path / "disks" / node).glob("*/blocks/*"))) for node in ("n1", "n2")]
+    assert Counter((image in disks[0], image in disks[1]) for image in images) == {(True, False): 32, (False, True): 32}
 
 
 def test_deepspeed_on_two_nodes_agrees_with_one_rank(cluster, make_project):

@@ -7,6 +7,7 @@ from functools import cache
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from tests.support import media
 from tests.support.models import SAMPLE, save_tiny_model
 from tests.support.project import NO_DROPOUT, SENTENCES
 
@@ -39,6 +40,7 @@ def save_language_models(folder):
         "llama": save_tiny_model(folder / "llama", "llama", transformers.AutoModelForCausalLM, **decoder),
         "gpt2": save_tiny_model(folder / "gpt2", "gpt2", transformers.AutoModelForCausalLM, **decoder),
         "bert": save_tiny_model(folder / "bert", "bert", transformers.AutoModelForPreTraining),
+        "vit": media.save_tiny_vit(folder / "vit"),
         "t5": save_tiny_model(
             folder / "t5", "t5", transformers.AutoModelForSeq2SeqLM, tokenizer=byte_tokenizer(*SENTINELS), **T5_SIZES
         ),
@@ -75,6 +77,8 @@ CASES = {
     "classification+decoder": ("llama", "labels", {}, {}),
     "sft": ("llama", "conversations", {}, {}),
     "dpo": ("llama", "preferences", {}, {}),
+    "multimodal": ("llama", "media", {"series": {"patch": 4, "width": 16}, "graph": {"width": 16, "layers": 2}}, {}),
+    "vla": ("llama", "episodes", {}, {}),
 }
 """The model, what its data holds, the task's settings, and the model's settings that turn dropout off."""
 
@@ -92,6 +96,22 @@ def use_rows(project, splits, name="news", **settings):
     return project.configure()
 
 
+def use_images(project, samples, name="news", **settings):
+    for seed, (split, count) in enumerate(samples.items()):
+        media.write_images(project.root / f"data/{name}-{split}", count, seed)
+    splits = {split: f"data/{name}-{split}" for split in samples}
+    project.config["datasets"][name] = {"format": "images", "splits": splits, **settings}
+    return project.configure()
+
+
+def use_episodes(project, samples, **settings):
+    for seed, (split, count) in enumerate(samples.items()):
+        media.write_export(project.root / f"data/robot-{split}", [5] * (count // 4), seed)
+    splits = {split: f"data/robot-{split}" for split in samples}
+    project.config["datasets"]["news"] = {"format": "calvin", "splits": splits, "leaks": "warn", **settings}
+    return project.configure()
+
+
 def rows_of(holds, split, count):
     texts = sentences(split)
     return [ROWS[holds](text, random.Random(text).choice(texts)) for text in texts[:count]]
@@ -99,8 +119,19 @@ def rows_of(holds, split, count):
 
 def use_task(project, case, language_models, samples=SENTENCES, dropout=False):
     family, holds, task, no_dropout = CASES[case]
-    if holds:
+    if holds == "media":
+        use_images(project, samples)
+        few = {"train": max(2, samples["train"] // 4)}
+        use_rows(project, {"train": media.series_rows(few["train"])}, "series", format="time_series")
+        use_rows(project, {"train": media.graph_rows(few["train"])}, "graphs", format="graph")
+        use_rows(project, {"train": rows_of("conversations", "train", few["train"])}, "chats")
+        project.configure(data={"datasets": ["news", "series", "graphs", "chats"]})
+    elif holds == "episodes":
+        use_episodes(project, samples)
+    elif holds:
         use_rows(project, {split: rows_of(holds, split, count) for split, count in samples.items()})
+    if holds in ("media", "episodes"):
+        task = task | {"image": {"model": str(language_models["vit"]), "tokens": 4}}
     return project.configure(
         model={"name": str(language_models[family]), **({} if dropout else no_dropout)},
         task={"kind": case.partition("+")[0], **task},

@@ -8,6 +8,7 @@ import numpy as np
 
 from workflow_lib.core.settings import Frozen
 from workflow_lib.shards.cache import INPUT_IDS, Array, CacheReader, Sample
+from workflow_lib.shards.chunks import MEDIA_DIGESTS
 
 PHRASE = 13
 """Tokens in a row that two texts rarely share by chance."""
@@ -82,6 +83,10 @@ def _examined(reader: CacheReader) -> Iterator[Sample]:
 def _see(sample: Sample, targets: Targets) -> _Seen:
     """A stretch shorter than a phrase, such as "Yes.", has none."""
     ids, stretches = sample.fields[INPUT_IDS], targets(sample)
+    if sample.media:  # many images rightly share a caption
+        return _Seen(
+            sample.source, hash((ids.tobytes(), sample.fields[MEDIA_DIGESTS].tobytes())), np.empty(0, np.uint64)
+        )
     long = (stretch.astype(np.uint64) + 1 for stretch in stretches or [ids] if len(stretch) >= PHRASE)
     phrases = [np.empty(0, dtype=np.uint64), *(np.convolve(stretch, _FACTORS, mode="valid") for stretch in long)]
     return _Seen(

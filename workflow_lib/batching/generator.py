@@ -12,7 +12,7 @@ from workflow_lib.batching.plan import Plan
 from workflow_lib.batching.prefetch import prefetch
 from workflow_lib.batching.settings import BatchingSettings
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.shards.cache import INPUT_IDS, Sample
+from workflow_lib.shards.cache import Sample
 
 Batch = dict[str, Any]
 
@@ -97,7 +97,7 @@ class BatchGenerator:
             micro_batches=[self._collate(batch) for batch in batches],
             targets=int(self._plan.targets[self._plan.samples(number)].sum()),
             keys=[sample.key for sample in samples],
-            tokens=sum(len(sample.fields[INPUT_IDS]) for sample in samples),
+            tokens=sum(int(self._plan.lengths[batch].sum()) for batch in placed),
         )
 
     def seek(self, steps_done: int) -> None:

@@ -1,23 +1,27 @@
 """`shardline validate`."""
 
+import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, cast
 
 import typer
 
 from workflow_lib.cli.common import AsJson, out, print_json
 from workflow_lib.cli.reading import Encoding, Format, GroupBy, Options, Scheme, TagColumn, WordColumn, dataset_settings
-from workflow_lib.core.files import visible_files
 from workflow_lib.formats.entities import TagSettings
 from workflow_lib.formats.reading import validate_raw
-from workflow_lib.shards.manifest import MANIFEST
-from workflow_lib.shards.validation import ValidationReport, validate_shards
+from workflow_lib.formats.webdataset import WebDatasetSettings
+from workflow_lib.formats.webdataset.validation import validate_tars
+from workflow_lib.shards.validation import ValidationReport, own_splits, validate_shards
 from workflow_lib.tagging.schemes import SCHEMES, is_tag, scheme_of_head
 from workflow_lib.tagging.spans import first_fault, lenient_spans
 
 
 def validate(
-    path: Annotated[Path | None, typer.Argument(help="Raw files, or a folder of shards.", show_default=False)] = None,
+    path: Annotated[
+        Path | None,
+        typer.Argument(help="Raw files, a folder of shards, or a brace pattern of tars.", show_default=False),
+    ] = None,
     tags: Annotated[
         str | None, typer.Option(help="In place of a path: one sequence, such as B-X,I-X,O.", show_default=False)
     ] = None,
@@ -28,6 +32,8 @@ def validate(
     tag_column: TagColumn = None,
     group_by: GroupBy = None,
     options: Options = None,
+    check_images: Annotated[bool, typer.Option("--check-images", help="Decode every image whole.")] = False,
+    jobs: Annotated[int, typer.Option(min=1, help="Shards that are read at once.")] = min(os.cpu_count() or 1, 8),
     as_json: AsJson = False,
 ) -> None:
     """Check raw files, a folder of shards or a sequence of tags, and count what it holds."""
@@ -36,26 +42,27 @@ def validate(
         return
     if path is None or tags is not None:
         raise typer.BadParameter("Give either a PATH or --tags.")
-    if format is None and _holds_shards(path):
-        report = validate_shards(path)
+    if format is None and own_splits(path):
+        report = validate_shards(path, check_images, jobs)
     else:
         columns = {"word_column": word_column, "tag_column": tag_column}
         settings = dataset_settings(
             path, format, options, encoding=encoding, scheme=scheme, group_by=group_by, **columns
         )
-        report = validate_raw(settings, path)
+        if "check_images" in type(settings).model_fields:
+            settings = settings.model_copy(update={"check_images": check_images})
+        is_tars = isinstance(settings, WebDatasetSettings)
+        report = (
+            validate_tars(cast(WebDatasetSettings, settings), str(path), jobs)
+            if is_tars
+            else validate_raw(settings, path)
+        )
 
     if as_json:
         print_json(report.model_dump(mode="json"))
     else:
         _print_report(report)
     raise typer.Exit(bool(report.errors))
-
-
-def _holds_shards(path: Path) -> bool:
-    """An empty folder is taken for one whose shards are missing."""
-    files = visible_files(path) if path.is_dir() else [path]
-    return not files or any(file.suffix == ".tar" or file.name == MANIFEST for file in files)
 
 
 def _print_report(report: ValidationReport) -> None:

@@ -17,6 +17,7 @@ from workflow_lib.core.console import console
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.layout import Layout
 from workflow_lib.formats.text import decode_lines, read_lines
+from workflow_lib.media.images import SUFFIXES as IMAGE_SUFFIXES
 from workflow_lib.tasks.base import TaskSettings
 
 
@@ -65,7 +66,7 @@ def _find_model(name: str, configfiles: list[Path]) -> tuple[Path, TaskSettings 
 
 def _lines(texts: list[str] | None, file: Path | None, encoding: str) -> Iterator[str]:
     if texts:
-        if len(texts) == 1 and "\n" not in texts[0] and len(texts[0]) < 256 and Path(texts[0]).is_file():
+        if len(texts) == 1 and "\n" not in texts[0] and len(texts[0]) < 256 and _is_text_file(Path(texts[0])):
             raise typer.BadParameter(f"{texts[0]} is a file. To read it, give --file {texts[0]}.")
         yield from (text.encode(errors="replace").decode() for text in texts)
     elif file:
@@ -74,6 +75,10 @@ def _lines(texts: list[str] | None, file: Path | None, encoding: str) -> Iterato
         raise typer.BadParameter("Give some text, or --file, or pipe lines in.")
     else:
         yield from (line for _, line in decode_lines(io.BytesIO(sys.stdin.buffer.read()), "standard input", encoding))
+
+
+def _is_text_file(path: Path) -> bool:
+    return path.suffix.lower()[1:] not in IMAGE_SUFFIXES and path.is_file()
 
 
 def _print_answer(answer: dict[str, Any]) -> None:

@@ -67,6 +67,8 @@ class RunSettings(Settings):
             problems["validation",] = "has no training to watch, with `max_steps: 0`. Remove it."
         if self.training.lora and self.parallel.tensor_parallel_size > 1:
             problems["parallel", "tensor_parallel_size"] = "cannot split LoRA's layers. Use FSDP2 or ZeRO-3 alone."
+        if self.task.modalities and self.parallel.pipeline_parallel_size > 1:
+            problems["parallel", "pipeline_parallel_size"] = "cannot place the media's encoders. Use FSDP2 or ZeRO-3."
         if self.training.lora and not self.model.pretrained:
             problems["training", "lora"] = "would leave a model's random weights as they are. Remove it."
         for key in ("chat_template", "system_message"):
@@ -175,7 +177,8 @@ class Config(Settings):
     def weights_source(self, run: str) -> ModelSource:
         model = self.runs[run].model
         is_run = self.base_run(run) is not None
-        return ModelSource(name=model.name, revision=model.revision, is_run=is_run, pretrained=model.pretrained)
+        own = model.model_dump(include={"name", "revision", "pretrained"})
+        return ModelSource(**own, is_run=is_run, vision=self.runs[run].task.vision_source)
 
     def tokenizer_source(self, run: str) -> TokenizerSource:
         """A base run's own source, so that encoding need not wait for its training."""

@@ -3,12 +3,14 @@
 import json
 import re
 import time
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
 from workflow_lib.config.schema import Config
-from workflow_lib.core.digests import digest_file, digest_value
+from workflow_lib.core.digests import digest_source, digest_value, status_of
 from workflow_lib.core.errors import ShardlineError, suggest
 from workflow_lib.core.files import children, write_text
 from workflow_lib.core.layout import Layout
@@ -45,13 +47,13 @@ class DigestCache:
         with suppress(OSError, ValueError):
             self._known = json.loads(path.read_bytes())
 
-    def digest(self, file: Path) -> str:
-        status, key = file.stat(), str(file.absolute())
-        signature = [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
-        if self._known.get(key, [None])[0] == signature:
+    def digest(self, file: Path, companions: Callable[[Path], Iterable[Path]] = lambda file: (), use: str = "") -> str:
+        """`use` keeps apart the splits that read one source, each with other companions."""
+        signature, changed = status_of(chain([file], companions(file)))
+        if self._known.get(key := f"{file.absolute()}{use}", [None])[0] == signature:
             return str(self._known[key][1])
-        digest = digest_file(file)
-        if time.time() - status.st_ctime > SETTLED_SECONDS:
+        digest = digest_source(file, companions(file))
+        if time.time() - changed > SETTLED_SECONDS:
             self._known[key], self._changed = [signature, digest], True
         return digest
 
@@ -75,7 +77,7 @@ class Snapshot(Stored):
         raw = {
             name: {
                 split: _resolve(
-                    dataset,
+                    dataset.for_split(split),
                     sources,
                     f"datasets.{name}.splits{f'.{split}' * (split in dataset.splits)}",
                     digests,
@@ -91,11 +93,12 @@ class Snapshot(Stored):
                 points[name] = digests.digest(record)
             elif point:
                 problems.append(f"runs.{name}.training.resume_from: {_missing(point, 'checkpoint')}")
-            for key, source in (("name", run.model.name), ("tokenizer", run.model.tokenizer)):
+            named = {"model.name": run.model.name, "model.tokenizer": run.model.tokenizer}
+            for key, source in (named | {"task.image.model": getattr(run.task.vision_source, "name", None)}).items():
                 if source and Path(source).is_dir():
                     folders[source] = {path.name: digests.digest(path) for path in model_files(Path(source))}
                 elif source and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source):
-                    problems.append(f"runs.{name}.model.{key}: {_missing(source, 'folder')}")
+                    problems.append(f"runs.{name}.{key}: {_missing(source, 'folder')}")
         if config.cluster.setup and not Path(config.cluster.setup).is_file():
             problems.append(f"cluster.setup: {_missing(config.cluster.setup, 'file')}")
         if problems:
@@ -129,19 +132,21 @@ def _resolve(
                 RawInput(name=source.public_url, sha256=source.sha256, is_download=True, is_from_hub=from_hub)
             )
             continue
-        path = dataset.locate(source)
         try:
-            if not path.exists():
-                raise ShardlineError(_missing(source, "file or folder"))
-            if not (files := dataset.files_of(path)):
-                raise ShardlineError(
-                    f"{source} holds no {dataset.format} files. Put them there, or name another place."
-                )
+            for file in (file for each in dataset.expand(source) for file in _files(dataset, each)):
+                use = f"#{dataset.subset_of(source)}" if file.is_dir() else ""
+                inputs.append(RawInput(name=str(file), sha256=digests.digest(file, dataset.companions, use)))
         except ShardlineError as error:
             problems.append(f"{key}: {error}")
-        else:
-            inputs += [RawInput(name=str(file), sha256=digests.digest(file)) for file in files]
     return inputs
+
+
+def _files(dataset: DatasetSettings, source: str) -> list[Path]:
+    if not (path := dataset.locate(source)).exists():
+        raise ShardlineError(_missing(source, "file or folder"))
+    if not (files := dataset.files_of(path)):
+        raise ShardlineError(f"{source} holds no {dataset.format} files. Put them there, or name another place.")
+    return files
 
 
 def _missing(name: str, kind: str) -> str:

@@ -22,7 +22,9 @@ def check_shards(snapshot: Snapshot, digests: DigestCache) -> None:
                 tar = folder / shard.name
                 if not tar.exists():
                     raise ShardlineError(f"The shard {tar} is missing. {rebuild_advice(folder)}")
-                if tar.stat().st_ctime > written and digests.digest(tar) != shard.sha256:
+                status = tar.stat()
+                touched = status.st_mtime if status.st_nlink > 1 else status.st_ctime  # a new hard link moves that
+                if touched > written and digests.digest(tar) != shard.sha256:
                     raise ShardlineError(
                         f"The shard {tar} is damaged: its bytes have changed. {rebuild_advice(folder)}"
                     )

@@ -18,7 +18,8 @@ class Content(ABC):
     """What messages say that a dataset holds."""
 
     def __init_subclass__(cls) -> None:
-        CONTENTS[cls.kind] = cls
+        if "kind" in vars(cls):
+            CONTENTS[cls.kind] = cls
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -36,6 +37,16 @@ class Content(ABC):
     def fingerprints(self) -> tuple[str, str]:
         """Records that agree on the first leak between splits; those that agree on the second are duplicates."""
         return self.given, canonical_json(self.to_json())
+
+    @property
+    def group(self) -> str | None:
+        """What it is a part of, where that must stay in one split."""
+        return None
+
+    @property
+    def form(self) -> str | None:
+        """Sizes that all records of a dataset must share, in words."""
+        return None
 
     @property
     def labels(self) -> list[str]:

@@ -3,8 +3,10 @@
 import ast
 import hashlib
 import json
+import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -24,6 +26,29 @@ def digest_value(value: object) -> str:
 def digest_file(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def digest_source(path: Path, companions: Iterable[Path] = ()) -> str:
+    """Of a raw file or folder, together with the files that are read along with it. With none, the file's own."""
+    own = "" if path.is_dir() else digest_file(path)
+    whole, is_alone = hashlib.sha256(own.encode()), bool(own)
+    for file in companions:
+        name = os.path.relpath(file, path) if not own else ""  # a table holds its companions' names itself
+        whole.update(os.fsencode(f"{name}\0{digest_file(file) if file.is_file() else 'missing'}\0"))
+        is_alone = False
+    return own if is_alone else whole.hexdigest()
+
+
+def status_of(files: Iterable[Path]) -> tuple[str, float]:
+    """A digest that changes whenever one of the files may have, and the time of the last change."""
+    signature, changed = hashlib.sha256(), 0.0
+    for file in files:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            status = file.stat()
+            signature.update(f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}".encode())
+            changed = max(changed, status.st_ctime)
+        signature.update(os.fsencode(f"{file.absolute()}\0"))
+    return signature.hexdigest(), changed
 
 
 def digest_folder(folder: Path) -> dict[str, str]:

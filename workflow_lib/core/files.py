@@ -3,7 +3,7 @@
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -69,22 +69,28 @@ def remove_partials(folder: Path, prefix: str = "") -> None:
             shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
-def children(folder: Path) -> list[Path]:
+def children(folder: Path, named: Callable[[str], bool] = bool) -> list[Path]:
     """Sorted, and empty for a missing folder. Uses scandir, since glob hangs on DAOS mounts."""
     try:
         with os.scandir(folder) as entries:
-            return sorted(Path(entry.path) for entry in entries)
+            return sorted(Path(entry.path) for entry in entries if named(entry.name))
     except FileNotFoundError:
         return []
 
 
+def walk(folder: Path) -> Iterator[Path]:
+    """Every file below a folder, without the hidden ones that editors and file managers leave. It holds only names."""
+    try:
+        with os.scandir(folder) as entries:
+            names = sorted(entry.name for entry in entries if not entry.name.startswith("."))
+    except FileNotFoundError:
+        return
+    for path in map(folder.joinpath, names):
+        yield from walk(path) if path.is_dir() else [path]
+
+
 def visible_files(folder: Path) -> list[Path]:
-    """Every file below a folder, without the hidden ones that editors and file managers leave."""
-    found = []
-    for path in children(folder):
-        if not path.name.startswith("."):
-            found += visible_files(path) if path.is_dir() else [path]
-    return found
+    return list(walk(folder))
 
 
 def copy_file(source: Path, target: Path) -> None:

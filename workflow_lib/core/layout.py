@@ -13,6 +13,10 @@ class Layout:
     def download(self, sha256: str) -> Path:
         return self.root / "downloads" / sha256
 
+    def downloaded_folder(self, sha256: str) -> Path:
+        """For a hub dataset that is fetched as its files. The download itself then lists their digests."""
+        return self.root / "downloads" / f"{sha256}.files"
+
     def download_pin(self, sha256: str) -> Path:
         return self.root / "downloads" / f"{sha256}.commit"
 

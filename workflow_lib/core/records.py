@@ -5,10 +5,11 @@ from typing import Any, Generic
 
 from typing_extensions import TypeVar
 
-from workflow_lib.core import conversation, tagged  # noqa: F401 - importing them registers their contents
+from workflow_lib.core import conversation, media, tagged  # noqa: F401 - importing them registers their contents
 from workflow_lib.core.content import CONTENTS, Content
 
 Held = TypeVar("Held", bound=Content, default=Any, covariant=True)
+_IDS = ("document", "group", "item")
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,16 +23,22 @@ class Record(Generic[Held]):
     document: str | None = None
     group: str | None = None
     """Its value of the dataset's `group_by`."""
+    item: str | None = None
+    """Its name within the raw file, where that is a folder or a tar and `line` only counts."""
 
     def to_json(self) -> dict[str, Any]:
-        ids = {name: value for name, value in (("document", self.document), ("group", self.group)) if value is not None}
+        ids = {name: value for name in _IDS if (value := getattr(self, name)) is not None}
         source = {"file": self.file, "line": self.line}
         return {"kind": self.content.kind, **self.content.to_json(), **ids, "source": source}
 
     @staticmethod
     def from_json(key: str, fields: dict[str, Any]) -> "Record":
         source, content = fields["source"], CONTENTS[fields["kind"]].from_json(fields)
-        return Record(int(key), source["file"], source["line"], content, fields.get("document"), fields.get("group"))
+        return Record(int(key), source["file"], source["line"], content, *map(fields.get, _IDS))
+
+
+def source_place(file: str, line: int, item: str | None = None) -> str:
+    return f"{file}:{line} ({item})" if item else f"{file}:{line}"
 
 
 def record_key(number: int) -> str:

@@ -2,21 +2,22 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Generic, Literal, NamedTuple, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
 
 from pydantic import BeforeValidator, PositiveFloat, PositiveInt, SerializeAsAny, field_validator, model_validator
 
 from workflow_lib.core.content import Content
 from workflow_lib.core.files import visible_files
 from workflow_lib.core.findings import Findings
+from workflow_lib.core.records import source_place
 from workflow_lib.core.registry import Registry
 from workflow_lib.core.settings import Settings, refuse
 from workflow_lib.formats.division import Division
 from workflow_lib.formats.labels import read_label_types
-from workflow_lib.formats.sources import Source, Sources, SplitName
+from workflow_lib.formats.sources import HubSplit, Source, Sources, SplitName
 from workflow_lib.shards.census import Policy
 from workflow_lib.shards.validation import Checks
 from workflow_lib.tagging.schemes import Scheme
@@ -33,6 +34,12 @@ Raw = TypeVar("Raw")
 class Entry(Generic[Raw]):
     line: int
     raw: Raw
+    item: str | None = None
+    """Its name, where the raw file is a folder or a tar."""
+    size: int = 0
+    """About the bytes of media that it adds to a shard."""
+    continues: bool = False
+    """Whether it must share a shard with the entry before it."""
 
 
 class Parsed(NamedTuple):
@@ -65,12 +72,25 @@ class Reader(ABC, Generic[Raw]):
     def describe(self) -> str:
         """What was detected, once the file has been read."""
 
+    def check(self, content: Content) -> str | None:
+        """What is wrong with a record that takes long to find, and so is sought only by the job that keeps it."""
+        return None
+
+    def place(self, entry: Entry[Raw]) -> str:
+        return source_place(self.name, entry.line, entry.item)
+
     def as_found(self, entry: Entry[Raw]) -> Any:
         """For the file of rejected records."""
         return entry.raw
 
 
 class DatasetSettings(Settings):
+    shared_code: ClassVar[tuple[str, ...]] = ()
+    """The further modules of the package that decide its shards."""
+    fetches_whole_repository: ClassVar[bool] = False
+    """Whether a hub dataset is wanted as its files, and not as a table."""
+    _split: str | None = None
+
     format: str
     """The raw files' format."""
     splits: dict[SplitName, Sources]
@@ -93,6 +113,8 @@ class DatasetSettings(Settings):
     """How many jobs share each split. Shards and keys do not depend on it."""
     shard_samples: PositiveInt = 10_000
     """Records in a shard."""
+    shard_mb: PositiveFloat = 384
+    """A shard also ends when it holds this much media. An episode stays whole in any case."""
 
     @field_validator("splits")
     @classmethod
@@ -128,10 +150,27 @@ class DatasetSettings(Settings):
             leaks=self.leaks,
         )
 
+    def for_split(self, split: str) -> Self:
+        """For reading that split's sources, some of which have splits of their own to choose from."""
+        settings = self.model_copy()
+        is_divided = self.divide and split in self.divide
+        settings._split = (TRAIN if TRAIN in self.splits else next(iter(self.splits))) if is_divided else split
+        return settings
+
+    def subset_of(self, source: str) -> str | None:
+        """Which of a source's own splits is meant. Outside a config, all are."""
+        given = self.splits.get(self._split or "", ())
+        return next((hub.split for hub in given if isinstance(hub, HubSplit) and hub.public_url == source), self._split)
+
     def for_conversion(self) -> Self:
         """Without what decides no shard, so that a change to another split, or to a check, converts nothing."""
         unread = {key: DatasetSettings.model_fields[key].default for key in ("max_rejected", "duplicates", "leaks")}
-        return self.model_copy(update={"splits": {}, **unread})
+        own = {name: [s for s in each if isinstance(s, HubSplit)] for name, each in self.splits.items()}
+        return self.model_copy(update={"splits": {n: s for n, s in own.items() if s and n == self._split}, **unread})
+
+    def expand(self, source: str) -> list[str]:
+        """For a format whose sources may be patterns."""
+        return [source]
 
     def locate(self, source: str) -> Path:
         return Path(source).expanduser()
@@ -139,6 +178,10 @@ class DatasetSettings(Settings):
     def files_of(self, source: Path) -> list[Path]:
         """Every file that reading a file or folder depends on."""
         return visible_files(source) if source.is_dir() else [source]
+
+    def companions(self, path: Path) -> Iterable[Path]:
+        """Files that are read along with one of `files_of`, and are too many to list. They count in its digest."""
+        return ()
 
     def reader(self, path: Path, name: str) -> Reader[Any] | None:
         """None for a file that is read along with another."""

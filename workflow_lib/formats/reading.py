@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,9 @@ from workflow_lib.core.records import Record
 from workflow_lib.core.units import plural
 from workflow_lib.formats.base import DOCUMENT, EMPTY, DatasetSettings, Entry, Reader
 from workflow_lib.formats.division import split_for
+from workflow_lib.formats.sharding import ShardCutter
 from workflow_lib.formats.text import UnreadableFile
-from workflow_lib.shards.census import Census, SplitCensus
+from workflow_lib.shards.census import Census, Fingerprints, SplitCensus
 from workflow_lib.shards.validation import REJECTED, ValidationReport
 from workflow_lib.tagging.schemes import Scheme
 
@@ -26,9 +27,12 @@ class SplitReader:
         settings: DatasetSettings,
         files: Sequence[tuple[Path, str]],
         split: str | None = None,
-        keep_reject: Callable[[bytes], object] = lambda line: None,
+        keep_reject: Callable[[bytes], object] | None = None,
+        first_file: int = 0,
     ) -> None:
-        self._readers = {file: reader for file, named in enumerate(files) if (reader := settings.reader(*named))}
+        numbered = enumerate(files, first_file)
+        self._readers = {file: reader for file, named in numbered if (reader := settings.reader(*named))}
+        self._cutter = ShardCutter(settings)
         self._group_by = settings.group_by
         self._skips = settings.on_error == "skip"
         self._keep_reject = keep_reject
@@ -36,25 +40,23 @@ class SplitReader:
         self._shares = settings.divide if split in (settings.divide or ()) else None
         self._described: dict[str, list[Reader[Any]]] = {}
         self.findings = Findings()
+        self.entries = 0
+        """Of the split so far, sound or not."""
 
-    def records(self, wanted: Callable[[int], bool] = lambda number: True) -> Iterator[Record]:
-        """Those whose number is wanted. A file's own errors go to whoever wants record 0, so they come once."""
-        number, reports_files = 0, wanted(0) and self._is_mine(None)
+    def records(self) -> Iterator[Record]:
+        return (record for _, record in self.by_shard())
+
+    def by_shard(self, part: int = 0, parts: int = 1) -> Iterator[tuple[int, Record]]:
+        """Of the shards that are this part's. A file's own errors go to the first part, so they come once."""
+        reports_files = not part and self._is_mine(None)
         for file, reader in self._readers.items():
             try:
-                for entry in self._entries(reader):
-                    if self._shares or wanted(number):  # in a generated split, only its content says whose it is
-                        record = self._record(number, file, entry, findings := Findings())
-                        if not self._is_mine(record):
-                            continue
-                        if wanted(number):
-                            self._note(findings, reader, entry)
-                            yield from [record] if record else []
-                    number += 1
+                for shard, record in self._read(file, reader, lambda shard: shard % parts == part):
+                    yield from [(shard, record)] if record else []
             except UnreadableFile as error:
                 if reports_files:
                     self.findings.error("unreadable file", error.place, error.message)
-        if not number and wanted(0) and self._described:
+        if not self.entries and not part and self._described:
             message = "and the split's other files hold only empty records. Fill them."
             if self._shares:
                 message = f"`divide` gives '{self._split}' nothing. Raise its share"
@@ -63,18 +65,30 @@ class SplitReader:
 
     @property
     def notes(self) -> list[str]:
-        """A line for all the files that were read alike."""
-        notes = []
-        for description, readers in self._described.items() if self._is_mine(None) else ():
-            others = f" and {len(readers) - 1:,} more" if len(readers) > 1 else ""
-            counts = sum((reader.counts for reader in readers), Counter[str]())
-            facts = [description, *(plural(count, noun) for noun, count in counts.items())]
-            notes.append(f"{readers[0].name}{others}: {', '.join(facts)}")
-        return notes
+        return join_notes([self]) if self._is_mine(None) else []
 
     @property
     def schemes(self) -> set[Scheme]:
         return {reader.scheme for reader in self._readers.values() if reader.scheme}
+
+    def _read(
+        self, file: int, reader: Reader[Any], wanted: Callable[[int], bool]
+    ) -> Iterator[tuple[int, Record | None]]:
+        for entry in self._entries(reader):
+            findings = Findings() if self._shares else None
+            if findings is not None:  # in a generated split, only its content says whose it is
+                record = self._record(file, entry, findings)
+                if not self._is_mine(record):
+                    continue
+            if wanted(shard := self._cutter.place(entry)):
+                if findings is None:
+                    record = self._record(file, entry, findings := Findings())
+                if record and (problem := reader.check(record.content)):
+                    findings.error("bad record", reader.place(entry), problem)
+                    record = None
+                self._note(findings, reader, entry)
+                yield shard, record
+            self.entries += 1
 
     def _entries(self, reader: Reader[Any]) -> Iterator[Entry[Any]]:
         entries = reader.entries()
@@ -85,24 +99,26 @@ class SplitReader:
         yield from entries
         self._described.setdefault(reader.describe() if first else "no records", []).append(reader)
 
-    def _record(self, number: int, file: int, entry: Entry[Any], findings: Findings) -> Record | None:
+    def _record(self, file: int, entry: Entry[Any], findings: Findings) -> Record | None:
         reader = self._readers[file]
         if not (parsed := reader.parse(entry, findings)):
             return None
         facts = dict(_flattened(parsed.facts)) if self._group_by else {}
-        group = _as_id(facts.get(self._group_by or "", facts.get(str(self._group_by).lower())))
+        group = parsed.content.group or _as_id(facts.get(self._group_by or "", facts.get(str(self._group_by).lower())))
         if self._group_by and group is None:
             known = [name for name, value in facts.items() if _as_id(value)]
             message = f"has no `{self._group_by}`, which `group_by` names. {suggest(self._group_by, known)}"
-            findings.error("no group", f"{reader.name}:{entry.line}", message)
+            findings.error("no group", reader.place(entry), message)
             return None
-        return Record(number, file, entry.line, parsed.content, _as_id(parsed.facts.get(DOCUMENT)), group)
+        document = _as_id(parsed.facts.get(DOCUMENT))
+        return Record(self.entries, file, entry.line, parsed.content, document, group, entry.item)
 
     def _note(self, findings: Findings, reader: Reader[Any], entry: Entry[Any]) -> None:
         if self._skips and (errors := findings.of("error")):
             self.findings.warn(REJECTED, errors[0].place, f"{errors[0].message} It is left out.")
             reject = {"file": reader.name, "line": entry.line, "error": errors[0].message}
-            self._keep_reject(f"{json.dumps(reject | {'record': reader.as_found(entry)}, default=str)}\n".encode())
+            if self._keep_reject:
+                self._keep_reject(f"{json.dumps(reject | {'record': reader.as_found(entry)}, default=str)}\n".encode())
         elif findings.listed:
             self.findings.add_all(findings)
 
@@ -112,6 +128,21 @@ class SplitReader:
             return True
         owner = split_for(record.group or record.content.given, self._shares) if record else next(iter(self._shares))
         return owner == self._split
+
+
+def join_notes(splits: Iterable[SplitReader]) -> list[str]:
+    """A line for all the files that were read alike."""
+    alike: dict[str, list[Reader[Any]]] = {}
+    for split in splits:
+        for description, readers in split._described.items():
+            alike.setdefault(description, []).extend(readers)
+    notes = []
+    for description, readers in alike.items():
+        others = f" and {len(readers) - 1:,} more" if len(readers) > 1 else ""
+        counts = sum((reader.counts for reader in readers), Counter[str]())
+        facts = [description, *(plural(count, noun) for noun, count in counts.items())]
+        notes.append(f"{readers[0].name}{others}: {', '.join(facts)}")
+    return notes
 
 
 def _as_id(value: Any) -> str | None:
@@ -137,8 +168,21 @@ def open_files(settings: DatasetSettings, source: Path) -> tuple[SplitReader, li
     return SplitReader(settings, [(path, str(path)) for path in files]), [str(path) for path in files]
 
 
+def take_census(reader: SplitReader) -> tuple[Census, Fingerprints, dict[tuple[int, int], str]]:
+    """With each record's `item`, by its file and line."""
+    items = {}
+
+    def records() -> Iterator[Record]:
+        for record in reader.records():
+            if record.item:
+                items[record.file, record.line] = record.item
+            yield record
+
+    return *Census.take(records(), Findings()), items
+
+
 def validate_raw(settings: DatasetSettings, source: Path) -> ValidationReport:
     reader, names = open_files(settings, source)
-    census, fingerprints = Census.take(reader.records(), Findings())
-    splits = {"all": SplitCensus(census, fingerprints, names)}
+    census, fingerprints, items = take_census(reader)
+    splits = {"all": SplitCensus(census, fingerprints, names, items.get)}
     return ValidationReport.of(splits, [reader.findings], reader.notes, settings.checks)

@@ -8,6 +8,7 @@ from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
+import transformers
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils.tqdm import disable_progress_bars
 from transformers import AutoConfig, AutoTokenizer
@@ -16,16 +17,40 @@ from workflow_lib.core.digests import digest_folder
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import atomic_folder, copy_file, link_file, write_text
 from workflow_lib.models.files import CONFIG_FILES, TOKENIZER_FILES, WEIGHT_FILES, model_files
-from workflow_lib.models.settings import RECEIPT, ModelSource, TokenizerReceipt, TokenizerSource, WeightsReceipt
+from workflow_lib.models.settings import (
+    RECEIPT,
+    VISION,
+    ModelSource,
+    Receipt,
+    TokenizerReceipt,
+    TokenizerSource,
+    WeightsReceipt,
+)
 from workflow_lib.models.tokenizer import named_tokens, special_tokens
 
 UNLIMITED_LENGTH = 10**9
 
 
-def fetch_weights(source: ModelSource, target: Path, pin: Path, trained: tuple[Path, str] | None) -> WeightsReceipt:
+def fetch_weights(
+    source: ModelSource, target: Path, pin_of: Callable[[str], Path], trained: tuple[Path, str] | None
+) -> WeightsReceipt:
     """`trained` is the folder and identity of the model, where the source is a run."""
+    with atomic_folder(target) as folder:
+        commit, config = _bring(source, folder, pin_of(source.origin), trained and trained[0])
+        vision = None
+        if source.vision:
+            its_commit, its_config = _bring(source.vision, folder / VISION, pin_of(source.vision.origin), None)
+            config[VISION] = _describe_vision(folder / VISION, source.vision.name) | {"keys": sorted(its_config)}
+            vision = Receipt(name=source.vision.name, commit=its_commit, files={})
+        facts = {"commit": commit, "identity": trained and trained[1], "files": digest_folder(folder)}
+        (receipt := WeightsReceipt(name=source.name, config=config, vision=vision, **facts)).write(folder / RECEIPT)
+    return receipt
+
+
+def _bring(source: ModelSource, folder: Path, pin: Path, trained: Path | None) -> tuple[str | None, dict[str, Any]]:
+    """Returns the hub's commit, and the model's config with its defaults."""
     wanted = WEIGHT_FILES if source.pretrained else CONFIG_FILES
-    origin, commit = (trained[0], None) if trained else _locate(source, wanted, pin)
+    origin, commit = (trained, None) if trained else _locate(source, wanted, pin)
     files = model_files(origin, wanted)
     if source.pretrained and not any(path.suffix == ".safetensors" for path in files):
         raise ShardlineError(
@@ -33,18 +58,27 @@ def fetch_weights(source: ModelSource, target: Path, pin: Path, trained: tuple[P
             "Load it with transformers, `save_pretrained` it to a folder, and name that folder. "
             "To start from random weights, set `pretrained: false`."
         )
-    with atomic_folder(target) as folder:
-        for path in files:
-            # The hub's cache and the store never rewrite a file. A user's folder may, and a hard link would follow.
-            (link_file if commit or trained else copy_file)(path, folder / path.name)
-        with _explained(f"The config of the model '{source.name}'"):
-            config = json.loads(AutoConfig.from_pretrained(folder).to_json_string(use_diff=False))
-        config.pop("_name_or_path", None)
-        receipt = WeightsReceipt(
-            name=source.name, commit=commit, identity=trained and trained[1], files=digest_folder(folder), config=config
-        )
-        receipt.write(folder / RECEIPT)
-    return receipt
+    for path in files:
+        # The hub's cache and the store never rewrite a file. A user's folder may, and a hard link would follow.
+        (link_file if commit or trained else copy_file)(path, folder / path.name)
+    with _explained(f"The config of the model '{source.name}'"):
+        config = json.loads(AutoConfig.from_pretrained(folder).to_json_string(use_diff=False))
+    config.pop("_name_or_path", None)
+    return commit, config
+
+
+def _describe_vision(folder: Path, name: str) -> dict[str, Any]:
+    """As its files have it, without this version's defaults, since it goes into a run's identity."""
+    if not (folder / "preprocessor_config.json").is_file():
+        raise ShardlineError(f"'{name}' has no preprocessor_config.json. Name a vision model in task.image.model.")
+    with _explained(f"The image processor of '{name}'"):
+        # Pillow's, so that the pixels do not depend on whether torchvision is installed.
+        processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
+    config, settings = (
+        json.loads((folder / f"{file}.json").read_bytes()) for file in ("config", "preprocessor_config")
+    )
+    config = {key: value for key, value in config.items() if key not in ("id2label", "label2id", "_name_or_path")}
+    return {"config": config, "processor": settings, "processor_class": type(processor).__name__}
 
 
 def fetch_tokenizer(
@@ -116,5 +150,5 @@ def _explained(subject: str) -> Iterator[None]:
         reason = " ".join(str(error).split())[:400]
         raise ShardlineError(
             f"{subject} could not be loaded: {reason}\n"
-            "Check the name in the run's `model` block. A hub model needs the network, and HF_TOKEN if it is gated."
+            "Check the name in the run's config. A hub model needs the network, and HF_TOKEN if it is gated."
         ) from error

@@ -8,7 +8,7 @@ from workflow_lib.core.errors import ShardlineError, suggest
 from workflow_lib.core.files import children
 from workflow_lib.models.settings import ModelSettings, TokenizerReceipt, WeightsReceipt
 
-CONFIG_FILES = ["config.json", "generation_config.json"]
+CONFIG_FILES = ["config.json", "generation_config.json", "preprocessor_config.json"]
 WEIGHT_FILES = [
     *CONFIG_FILES,
     "model.safetensors",

@@ -40,14 +40,14 @@ class Pretrained:
             config.vocab_size = max(config.vocab_size, vocabulary)
             model: PreTrainedModel = auto_class.from_config(config, dtype=torch.float32)
         else:
-            model = self._read_weights(auto_class, config)
+            model = self.read_weights(auto_class, config)
             if vocabulary > config.vocab_size:
                 model.resize_token_embeddings(vocabulary)
         if self.tokenizer and self.tokenizer.stop_ids and model.can_generate():
             model.generation_config.update(eos_token_id=self.tokenizer.stop_ids, pad_token_id=self.tokenizer.pad_id)
         return model
 
-    def _read_weights(self, auto_class: Any, config: Any) -> PreTrainedModel:
+    def read_weights(self, auto_class: Any, config: Any) -> PreTrainedModel:
         model, loaded = auto_class.from_pretrained(
             self.folder,
             config=config,

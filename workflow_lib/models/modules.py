@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.patterns import compile_pattern
+from workflow_lib.models.towers import TOWERS
 
 
 def select(net: nn.Module, patterns: Iterable[str], key: str) -> dict[str, nn.Module]:
@@ -24,9 +25,21 @@ def select(net: nn.Module, patterns: Iterable[str], key: str) -> dict[str, nn.Mo
     return {name: module for name, module in modules.items() if name in chosen}
 
 
+def language_modules(net: nn.Module) -> dict[str, nn.Module]:
+    """All but the towers for images, series and graphs."""
+    return {name: module for name, module in net.named_modules() if name.partition(".")[0] != TOWERS}
+
+
+def backbone_parameters(net: Any) -> set[nn.Parameter]:
+    """Those of the transformers backbone, and of a vision model beside it."""
+    towers = getattr(net, TOWERS, nn.ModuleDict())
+    vision = towers["image"].encoder.parameters() if "image" in towers else ()
+    return set(net.base_model.parameters()) - set(towers.parameters()) | set(vision)
+
+
 def layer_stack(net: nn.Module) -> tuple[str, nn.ModuleList]:
     """The model's list of layers, with its name: the list that holds most parameters."""
-    stacks = [(name, module) for name, module in net.named_modules() if isinstance(module, nn.ModuleList)]
+    stacks = [(name, module) for name, module in language_modules(net).items() if isinstance(module, nn.ModuleList)]
     if not stacks:
         raise ShardlineError(
             f"parallel.engine: {type(net).__name__} has no list of layers to split. Use `engine: ddp`."

@@ -10,7 +10,9 @@ from transformers import PreTrainedModel
 from workflow_lib.batching.generator import Batch, to_device
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.models.attention import PACKED_ATTENTION, PackedRow, bound_position_bias
+from workflow_lib.models.modules import language_modules
 from workflow_lib.models.rows import Rows
+from workflow_lib.models.towers import TOWERS
 
 TOLERANCE = 1e-3
 """Of the outputs' size. Rounding gives about 1e-5; samples that see each other give 1e-2 or more."""
@@ -20,9 +22,9 @@ Outputs = Callable[[bool], torch.Tensor]
 
 
 def enable_packing(model: PreTrainedModel) -> None:
-    for module in model.modules():
+    for module in language_modules(model).values():
         if isinstance(module, PreTrainedModel):  # T5's stacks have configs of their own
-            module.set_attn_implementation(PACKED_ATTENTION)
+            module.set_attn_implementation({"": PACKED_ATTENTION} if hasattr(module, TOWERS) else PACKED_ATTENTION)
         elif hasattr(module, "has_relative_attention_bias"):
             module.register_forward_pre_hook(bound_position_bias, with_kwargs=True)
 

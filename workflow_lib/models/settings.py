@@ -11,6 +11,8 @@ from workflow_lib.core.patterns import Patterns
 from workflow_lib.core.settings import Frozen, Settings, Stored
 
 RECEIPT = "receipt.json"
+VISION = "vision"
+"""Among fetched weights: the folder of a vision model that goes with them, and its key in their receipt's config."""
 Token = Annotated[str, Field(min_length=1)]
 
 
@@ -19,6 +21,7 @@ class ModelSource(Frozen):
     revision: str | None = None
     is_run: bool = False
     pretrained: bool = True
+    vision: "ModelSource | None" = None
 
     @property
     def is_folder(self) -> bool:
@@ -113,6 +116,8 @@ class Receipt(Stored):
     commit: str | None
     identity: str | None = None
     files: dict[str, str]
+    vision: "Receipt | None" = None
+    """Its files are among those above."""
 
     def __str__(self) -> str:
         return f"{self.name} at commit {self.commit[:12]}" if self.commit else self.name
@@ -124,7 +129,7 @@ class WeightsReceipt(Receipt):
 
     @property
     def is_config_alone(self) -> bool:
-        return not any(name.endswith(".safetensors") for name in self.files)
+        return not any(name.endswith(".safetensors") and "/" not in name for name in self.files)
 
 
 class TokenizerReceipt(Receipt):

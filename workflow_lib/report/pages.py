@@ -10,6 +10,7 @@ from workflow_lib.batching.lengths import LengthAnalysis
 from workflow_lib.core.console import with_short_urls
 from workflow_lib.core.units import human_seconds
 from workflow_lib.report import plots
+from workflow_lib.report.gallery import Card
 from workflow_lib.report.results import RunResults
 from workflow_lib.scoring.resampling import Comparison
 from workflow_lib.shards.validation import ValidationReport
@@ -36,11 +37,12 @@ _templates = Environment(
 _templates.filters.update(short_urls=with_short_urls, number=_number, seconds=human_seconds, percent="{:.1%}".format)
 
 
-def run_page(run: RunResults, datasets: Mapping[str, ValidationReport]) -> str:
+def run_page(run: RunResults, datasets: Mapping[str, ValidationReport], galleries: Mapping[str, list[Card]]) -> str:
     lengths = LengthAnalysis.read(run.files.lengths)
     return _templates.get_template("run.html").render(
         run=run,
         datasets=datasets,
+        galleries=galleries,
         lengths=lengths,
         warnings=[
             *(str(warning) for report in datasets.values() for warning in report.warnings),

@@ -15,7 +15,7 @@ from pydantic import Field
 from workflow_lib.core.digests import changed_files, derive_seed, digest_file, digest_value
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import remove_partials
-from workflow_lib.core.records import record_key
+from workflow_lib.core.records import record_key, source_place
 from workflow_lib.core.settings import Frozen, Stored
 from workflow_lib.shards.indexed import HEADER, LENGTH_DTYPE, write_indexed
 from workflow_lib.shards.manifest import RawFile
@@ -29,6 +29,10 @@ ORIGIN = "origin"
 """An `Origin` for each record that the sample draws on."""
 PLACES = "places"
 """Where tokens are read in place: the start and end, in the corpus, of each piece of the sample."""
+MEDIA = "media"
+"""The offset and size, in the chunk's tar, of each of the sample's media."""
+ITEM = "item"
+"""The record's name within its raw file, in UTF-8."""
 NOTED_PLACES = 1000
 SHOWN_PLACES = 10
 
@@ -50,6 +54,8 @@ class Chunk(Frozen):
     files: dict[str, str]
     corpus: str | None = None
     """A link to the raw file that holds its tokens, where they are read in place."""
+    tar: str | None = None
+    """A link to the shard that holds its media."""
 
 
 class Extent(Frozen):
@@ -65,6 +71,9 @@ class Cache(Stored):
 
     dataset: str
     split: str
+    holds: str = ""
+    """The kind of its records."""
+    form: str | None = None
     sources: list[RawFile]
     labels: list[str]
     """What the label numbers in the fields mean."""
@@ -108,6 +117,8 @@ class Sample:
     cache: Cache
     draw: tuple[int, ...] = ()
     """In training: the seed, the step and the sample's number."""
+    media: tuple[Array, ...] = ()
+    """The bytes of each, as they lie in the tar."""
 
     @property
     def origin(self) -> Origin:
@@ -131,31 +142,35 @@ class Sample:
     @property
     def sources(self) -> list[str]:
         origins = self.fields[ORIGIN].reshape(-1, len(Origin._fields)).tolist()
-        return [f"{self.cache.sources[file].name}:{line}" for *_, file, line in origins]
+        item = self.fields[ITEM].tobytes().decode() if ITEM in self.fields else None
+        return [source_place(self.cache.sources[file].name, line, item) for *_, file, line in origins]
 
 
 def write_chunk(
-    folder: Path, name: str, samples: Sequence[Fields], dtypes: Mapping[str, str], corpus: tuple[str, str] | None = None
+    folder: Path, name: str, samples: Sequence[Fields], dtypes: Mapping[str, str], linked: tuple[str, str] | None = None
 ) -> Chunk:
-    """With the name and digest of a corpus, the tokens are not written: `places` says where they are in that."""
+    """`linked` is the name and digest of the file that `places` or `media` point into. Its bytes are not written."""
+    corpus, tar = (linked[0] if linked and field in dtypes else None for field in (PLACES, MEDIA))
     remove_partials(folder, f"{name}.")
     files = []
     for field, dtype in dtypes.items():
         sequences = [sample[field] for sample in samples]
         files += write_indexed(folder / f"{name}.{field}", sequences, dtype, values=not corpus or field != INPUT_IDS)
-    digests = {file.name: digest_file(file) for file in files} | dict([corpus] if corpus else [])
-    return Chunk(name=name, samples=len(samples), files=digests, corpus=corpus[0] if corpus else None)
+    digests = {file.name: digest_file(file) for file in files} | dict([linked] if linked else [])
+    return Chunk(name=name, samples=len(samples), files=digests, corpus=corpus, tar=tar)
 
 
 class SampleRange:
-    """Consecutive samples, read from a pair of buffers (lengths, values) for each field."""
+    """Consecutive samples, read from a pair of buffers (lengths, values) for each field, and one for any media."""
 
     def __init__(self, cache: Cache, buffers: Sequence[Array]) -> None:
         self._cache = cache
+        *buffers, self._tar = buffers if len(buffers) % 2 else [*buffers, np.empty(0)]
         self._fields = {
             field: (np.concatenate([[0], np.cumsum(lengths.view(LENGTH_DTYPE))]), values.view(dtype))
             for (field, dtype), lengths, values in zip(cache.dtypes.items(), buffers[::2], buffers[1::2], strict=True)
         }
+        self._tar_start = int(self._fields[MEDIA][1][::2].min()) if len(self._tar) else 0
 
     def __getitem__(self, index: int) -> Sample:
         fields = {field: values[at[index] : at[index + 1]] for field, (at, values) in self._fields.items()}
@@ -163,7 +178,8 @@ class SampleRange:
             tokens, first = self._fields[INPUT_IDS][1], self._fields[PLACES][1][0]
             pieces = (fields[PLACES] - first).reshape(-1, 2)
             fields[INPUT_IDS] = np.concatenate([tokens[start:end] for start, end in pieces])
-        return Sample(fields, self._cache)
+        places = (fields[MEDIA].reshape(-1, 2) - [self._tar_start, 0]).tolist() if len(self._tar) else ()
+        return Sample(fields, self._cache, media=tuple(self._tar[start : start + size] for start, size in places))
 
 
 def map_extent(folder: Path, extent: Extent) -> Array:
@@ -195,7 +211,7 @@ class CacheReader:
     def content_digest(self) -> str:
         """Of what a model would learn from: not of names, line numbers or how it is cut into files."""
         digests = {}
-        for field in self.cache.dtypes.keys() - {ORIGIN, PLACES}:
+        for field in self.cache.dtypes.keys() - {ORIGIN, PLACES, MEDIA, ITEM}:
             digest = hashlib.sha256(self.lengths(field).tobytes())
             for chunk in self.cache.chunks:
                 if chunk.corpus and field == INPUT_IDS:
@@ -219,11 +235,22 @@ class CacheReader:
             places = map_extent(self.folder, extents[PLACES][1]).view(self.cache.dtypes[PLACES])
             first, end = (places[[0, -1]] * np.dtype(self.cache.dtypes[INPUT_IDS]).itemsize).tolist()
             extents[INPUT_IDS][1] = Extent(file=chunk.corpus, offset=first, size=end - first)
-        return [extent for pair in extents.values() for extent in pair]
+        found = [extent for pair in extents.values() for extent in pair]
+        if chunk.tar:
+            offsets, sizes = map_extent(self.folder, extents[MEDIA][1]).view(self.cache.dtypes[MEDIA]).reshape(-1, 2).T
+            found.append(Extent(file=chunk.tar, offset=offsets.min(), size=(offsets + sizes).max() - offsets.min()))
+        return found
+
+    def open_chunk(self, number: int) -> SampleRange:
+        return self._open(self.cache.chunks[number])
+
+    def _open(self, chunk: Chunk) -> SampleRange:
+        return SampleRange(
+            self.cache, [map_extent(self.folder, each) for each in self.extents(chunk, 0, chunk.samples)]
+        )
 
     def read_chunk(self, chunk: Chunk) -> list[Sample]:
-        buffers = [map_extent(self.folder, extent) for extent in self.extents(chunk, 0, chunk.samples)]
-        samples = SampleRange(self.cache, buffers)
+        samples = self._open(chunk)
         return [samples[index] for index in range(chunk.samples)]
 
     def __iter__(self) -> Iterator[Sample]:

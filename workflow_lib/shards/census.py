@@ -4,18 +4,20 @@ import difflib
 import hashlib
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations, pairwise, product
 from typing import Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import Field
 
 from workflow_lib.core.content import CONTENTS
 from workflow_lib.core.errors import suggest
 from workflow_lib.core.findings import Findings
-from workflow_lib.core.records import Record
+from workflow_lib.core.media import RobotStep
+from workflow_lib.core.records import Record, source_place
 from workflow_lib.core.settings import Stored
 from workflow_lib.core.units import plural
 
@@ -32,14 +34,17 @@ class Census(Stored):
     """The file and line where each label is first seen."""
     kinds: dict[str, tuple[int, int]]
     """The same for each kind of content."""
+    forms: dict[str, tuple[int, int]] = Field(default_factory=dict)
     findings: Findings
 
     @classmethod
     def take(cls, records: Iterable[Record], findings: Findings) -> tuple[Self, Fingerprints]:
         counts, labels, first_use, rows = Counter(samples=0), Counter[str](), {}, array("q")
-        kinds: dict[str, tuple[int, int]] = {}
+        kinds, forms = dict[str, tuple[int, int]](), dict[str, tuple[int, int]]()
         for record in records:
             kinds.setdefault(record.content.kind, (record.file, record.line))
+            if form := record.content.form:
+                forms.setdefault(form, (record.file, record.line))
             counts.update(record.content.counts(), samples=1)
             for label in record.content.labels:
                 labels[label] += 1
@@ -47,7 +52,7 @@ class Census(Stored):
                     first_use[label] = (record.file, record.line)
             group = _hash(record.group) if record.group else 0
             rows.extend((*map(_hash, record.content.fingerprints), group, record.number, record.file, record.line))
-        census = cls(counts=counts, labels=labels, first_use=first_use, kinds=kinds, findings=findings)
+        census = cls(counts=counts, labels=labels, first_use=first_use, kinds=kinds, forms=forms, findings=findings)
         return census, np.array(rows, dtype=np.int64).reshape(-1, LINE + 1)
 
     @classmethod
@@ -55,12 +60,12 @@ class Census(Stored):
         counts = Counter[str]()
         for part in parts:
             counts.update(part.counts)
-        uses = sorted((use for part in parts for use in part.first_use.items()), reverse=True)
         return cls(
             counts=counts,
             labels=sum((part.labels for part in parts), Counter[str]()),
-            first_use=dict(uses),
-            kinds=dict(sorted((use for part in parts for use in part.kinds.items()), reverse=True)),
+            first_use=_earliest(part.first_use for part in parts),
+            kinds=_earliest(part.kinds for part in parts),
+            forms=_earliest(part.forms for part in parts),
             findings=Findings.merge(part.findings for part in parts),
         )
 
@@ -70,12 +75,25 @@ class SplitCensus:
     census: Census
     fingerprints: Fingerprints
     files: Sequence[str]
+    item: Callable[[tuple[int, int]], str | None] = lambda place: None
 
     def place(self, file: int, line: int) -> str:
-        return f"{self.files[file]}:{line}"
+        return source_place(self.files[file], line, self.item((file, line)))
+
+    @property
+    def subject(self) -> str:
+        """What two records with the same fingerprint share."""
+        return next((getattr(CONTENTS[kind], "modality", "text") for kind in self.census.kinds), "text")
 
     def place_of_row(self, row: int) -> str:
         return self.place(*self.fingerprints[row, FILE:])
+
+
+def _earliest(parts: Iterable[Mapping[str, tuple[int, int]]]) -> dict[str, tuple[int, int]]:
+    first: dict[str, tuple[int, int]] = {}
+    for name, place in sorted((use for part in parts for use in part.items()), key=lambda use: use[1]):
+        first.setdefault(name, place)
+    return first
 
 
 def _hash(text: str) -> int:
@@ -90,15 +108,17 @@ def policy_for(split: str, policy: Policy) -> Policy:
 def find_duplicates(split: SplitCensus, findings: Findings, policy: Policy) -> None:
     repeats, originals = _repeats(split.fingerprints)
     if len(repeats):
-        message = (
-            f"same text as {split.place_of_row(originals[0])} ({plural(len(repeats), 'such repeat')} in this split)"
-        )
+        count = plural(len(repeats), "such repeat")
+        message = f"same {split.subject} as {split.place_of_row(originals[0])} ({count} in this split)"
         _report(findings, "duplicate", split.place_of_row(repeats[0]), message, policy)
 
 
 def find_leaks(splits: Mapping[str, SplitCensus], findings: Findings, policy: Policy) -> None:
     train_first = sorted(splits, key=lambda name: name != "train")
-    for (earlier, later), (column, what) in product(combinations(train_first, 2), [(TEXT, "text"), (GROUP, "group")]):
+    shared = [(TEXT, next((split.subject for split in splits.values()), "")), (GROUP, "group")]
+    if any(RobotStep.kind in split.census.kinds for split in splits.values()):
+        shared = [(GROUP, "episode")]
+    for (earlier, later), (column, what) in product(combinations(train_first, 2), shared):
         known, hashes = splits[earlier].fingerprints[:, column], splits[later].fingerprints[:, column]
         if len(leaked := _among(hashes, known)):
             twin = splits[earlier].place_of_row(int(np.argmax(known == hashes[leaked[0]])))
@@ -143,6 +163,16 @@ def find_mixed_kinds(splits: Mapping[str, SplitCensus], findings: Findings) -> N
     for (kind, place), (other, elsewhere) in pairwise(places.items()):
         message = f"holds {CONTENTS[kind].noun}, but {elsewhere} holds {CONTENTS[other].noun}."
         findings.error("mixed contents", place, f"{message} Give all files the same fields, or set `holds`.")
+
+
+def find_mixed_forms(splits: Mapping[str, SplitCensus], findings: Findings) -> None:
+    first: dict[str, tuple[SplitCensus, tuple[int, int]]] = {}
+    for split in splits.values():
+        first |= {form: (split, use) for form, use in split.census.forms.items() if form not in first}
+    places = [(form, split.place(*use)) for form, (split, use) in first.items()]
+    for form, place in places[1:]:
+        usual, elsewhere = places[0]
+        findings.error("wrong shape", place, f"has {form}, but {elsewhere} has {usual}. Make them agree.")
 
 
 def find_lone_group(split: SplitCensus, findings: Findings) -> None:

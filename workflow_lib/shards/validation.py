@@ -1,19 +1,23 @@
 """The validation report, for a dataset, a folder of shards or a raw file."""
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Self
 
+import numpy as np
+
 from workflow_lib.core.files import children
 from workflow_lib.core.findings import Finding, Findings
+from workflow_lib.core.parallel import map_in_processes
 from workflow_lib.core.settings import Frozen, Stored
 from workflow_lib.core.units import plural
 from workflow_lib.shards import census as checks
-from workflow_lib.shards.census import Census, Fingerprints, Policy, SplitCensus
-from workflow_lib.shards.inspection import inspect_shard, read_samples
-from workflow_lib.shards.manifest import MANIFEST, REJECTS, Manifest, Shard
+from workflow_lib.shards.census import NUMBER, Census, Fingerprints, Policy, SplitCensus
+from workflow_lib.shards.inspection import Depth, inspect_shard
+from workflow_lib.shards.manifest import MANIFEST, REJECTS, Manifest, Shard, share
+from workflow_lib.shards.tars import item_at
 
 REJECTED = "rejected record"
 
@@ -58,6 +62,7 @@ class ValidationReport(Stored):
         total = Census.merge([split.census for split in splits.values()])
         findings = Findings.merge([*earlier, total.findings])
         checks.find_mixed_kinds(splits, findings)
+        checks.find_mixed_forms(splits, findings)
         rejected = findings.totals[REJECTED]
         if rejected > rules.max_rejected * (1 if rules.max_rejected >= 1 else rejected + total.counts["samples"]):
             message = f"{rejected:,} of {rejected + total.counts['samples']:,} records are bad, which is more than"
@@ -91,42 +96,50 @@ class ValidationReport(Stored):
         return totals + f"; {self.dropped:,} dropped from training" * bool(self.dropped)
 
 
-def census_of_shards(folder: Path, shards: Sequence[Shard]) -> tuple[Census, Fingerprints]:
-    findings = Findings()
-    return Census.take((record for shard in shards for record in inspect_shard(folder, shard, findings)), findings)
+def census_of_shards(
+    folder: Path, manifest: Manifest, shards: Sequence[Shard], decode_images: bool = False
+) -> tuple[Census, Fingerprints]:
+    findings, depth = (
+        Findings(),
+        Depth(decode_images=decode_images, whole_episodes=not manifest.findings.totals[REJECTED]),
+    )
+    records = (record for shard in shards for record in inspect_shard(folder, shard, findings, depth))
+    return Census.take(records, findings)
 
 
-def validate_shards(folder: Path) -> ValidationReport:
-    """One split's folder, a dataset's folder of splits, or tars with no manifest."""
-    folders = [path for path in [folder, *(children(folder) if folder.is_dir() else [])] if (path / MANIFEST).is_file()]
-    if not folders:
-        return _validate_bare_tars(folder)
+def split_census(folder: Path, manifest: Manifest, parts: Sequence[tuple[Census, Fingerprints]]) -> SplitCensus:
+    fingerprints = np.concatenate([fingerprints for _, fingerprints in parts])
+    return SplitCensus(
+        Census.merge([census for census, _ in parts]),
+        fingerprints[np.argsort(fingerprints[:, NUMBER])],
+        [source.name for source in manifest.sources],
+        lambda place: item_at(folder, manifest.shards, *place),
+    )
+
+
+def own_splits(folder: Path) -> list[Path]:
+    """Those that Shardline wrote: the folder itself, or those in a dataset's folder."""
+
+    def is_ours(manifest: Path) -> bool:
+        return manifest.is_file() and b'"format_version"' in manifest.read_bytes()[:100]
+
+    return [path for path in [folder, *children(folder)] if is_ours(path / MANIFEST)] if folder.is_dir() else []
+
+
+def validate_shards(folder: Path, decode_images: bool = False, jobs: int = 1) -> ValidationReport:
     splits, earlier, notes = {}, [], []
-    for split in folders:
+    for split in own_splits(folder):
         manifest = Manifest.read(split / MANIFEST)
-        census, fingerprints = census_of_shards(split, manifest.shards)
+        inspect = partial(census_of_shards, split, manifest, decode_images=decode_images)
+        shares = [share(manifest.shards, job, jobs) for job in range(max(1, min(jobs, len(manifest.shards))))]
+        splits[split.name] = census = split_census(split, manifest, list(map_in_processes(inspect, shares, jobs)))
         listed = {shard.name for shard in manifest.shards}
-        for tar in _tars(split):
+        for tar in children(split, lambda name: name.endswith(".tar")):
             if tar.name not in listed:
-                census.findings.error("stray shard", str(tar), "is not in the manifest. Remove it.")
-        splits[split.name] = SplitCensus(census, fingerprints, [raw.name for raw in manifest.sources])
+                census.census.findings.error("stray shard", str(tar), "is not in the manifest. Remove it.")
+        if not listed:
+            census.census.findings.error("no shards", str(split), "has a manifest that lists no shard.")
         earlier.append(manifest.findings)
         notes += manifest.notes
     # The config, which may declare the labels, is not at hand here.
     return ValidationReport.of(splits, earlier, notes, Checks(labels_declared=True))
-
-
-def _validate_bare_tars(folder: Path) -> ValidationReport:
-    findings = Findings()
-    if tars := _tars(folder):
-        findings.warn("no manifest", str(folder), f"has no {MANIFEST}, so only the tars' structure was checked")
-    else:
-        findings.error("no shards", str(folder), "holds no .tar shards, and no raw files.")
-    samples = sum(1 for tar in tars for _ in read_samples(tar, findings))
-    census, fingerprints = Census.take([], findings)
-    counted = census.model_copy(update={"counts": Counter(samples=samples)})
-    return ValidationReport.of({folder.name: SplitCensus(counted, fingerprints, [])})
-
-
-def _tars(folder: Path) -> list[Path]:
-    return [path for path in (children(folder) if folder.is_dir() else [folder]) if path.suffix == ".tar"]

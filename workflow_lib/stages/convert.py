@@ -5,9 +5,11 @@ import shutil
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import groupby
+from operator import itemgetter
+from pathlib import Path
 
 from workflow_lib.config.snapshot import RawInput
-from workflow_lib.core.digests import digest_file
+from workflow_lib.core.digests import digest_source
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import atomic_file, children, remove_partials
 from workflow_lib.core.layout import Layout
@@ -24,35 +26,40 @@ log = logging.getLogger(__name__)
 
 
 def convert(job: ConvertJob, context: Context) -> None:
-    layout, split, size = context.layout, job.split, job.settings.shard_samples
+    layout, split = context.layout, job.split
     labels, rejects_path = Counter[str](), layout.rejected_part(split.dataset, split.name, job.part)
 
-    def counted(records: Iterable[Record]) -> Iterator[Record]:
-        for record in records:
+    def counted(records: Iterable[tuple[int, Record]]) -> Iterator[Record]:
+        for _, record in records:
             labels.update(record.content.labels)
             yield record
 
     remove_partials(rejects_path.parent, rejects_path.name)
     with atomic_file(rejects_path) as rejects:
-        files = [(file.path(layout), file.name) for file in job.files]
+        files = [(_place_of(file, job, layout), file.name) for file in job.files]
         reader = SplitReader(job.settings, files, split.name, rejects.write)
-        records = counted(reader.records(lambda number: number // size % split.parts == job.part))
         shards = [
-            write_shard(split.shards(layout) / shard_name(number), group)
-            for number, group in groupby(records, key=lambda record: record.number // size)
+            write_shard(split.shards(layout) / shard_name(number), counted(group))
+            for number, group in groupby(reader.by_shard(job.part, split.parts), key=itemgetter(0))
         ]
     Manifest(
         samples=sum(shard.samples for shard in shards),
         shards=shards,
-        sources=[_as_read(file, layout) for file in job.files],
+        sources=[_as_read(file, job, layout) for file in job.files],
         labels=dict(sorted(labels.items())),
         notes=reader.notes,
         findings=reader.findings,
     ).write(layout.converted_part(split.dataset, split.name, job.part))
 
 
-def _as_read(file: RawInput, layout: Layout) -> RawFile:
-    digest = digest_file(file.path(layout))
+def _place_of(file: RawInput, job: ConvertJob, layout: Layout) -> Path:
+    is_folder = file.is_from_hub and job.settings.fetches_whole_repository
+    return layout.downloaded_folder(file.sha256) if is_folder else file.path(layout)
+
+
+def _as_read(file: RawInput, job: ConvertJob, layout: Layout) -> RawFile:
+    path = file.path(layout)
+    digest = digest_source(path, () if file.is_download else job.settings.companions(path))
     if file.is_from_hub:
         return RawFile(name=file.name, sha256=digest, commit=layout.download_pin(file.sha256).read_text().strip())
     if digest != file.sha256:

@@ -1,28 +1,24 @@
 """Shards to the token cache."""
 
 import logging
-from collections.abc import Iterator
 from contextlib import closing
-from itertools import groupby
-from pathlib import Path
 
 import numpy as np
 
 from workflow_lib.core.content import Content
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.core.files import symlink_file
 from workflow_lib.core.layout import Layout
-from workflow_lib.core.records import Record
 from workflow_lib.core.units import plural
 from workflow_lib.formats.base import TRAIN
 from workflow_lib.models.settings import TokenizerReceipt
 from workflow_lib.models.tokenizer import open_tokenizer
-from workflow_lib.shards.cache import ORIGIN, PLACES, TARGETS, Cache, Chunk, write_chunk
+from workflow_lib.shards.cache import ORIGIN, TARGETS, Cache, Chunk
+from workflow_lib.shards.chunks import write_chunks
 from workflow_lib.shards.manifest import Manifest, share
 from workflow_lib.shards.tars import read_shard, read_split
 from workflow_lib.stages.jobs import Context
 from workflow_lib.stages.jobs.data import EncodeJob
-from workflow_lib.tasks.encoder import Encoder, EncoderSetup
+from workflow_lib.tasks.encoder import EncoderSetup
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +33,7 @@ def encode(job: EncodeJob, context: Context) -> None:
         labels=list(manifest.labels),
         for_training=split.name == TRAIN,
         files=[file.name for file in manifest.sources],
-        example=_first_content(job, layout),
+        example=(example := _first_content(job, layout)),
     )
     encoder, output = encoding.task.encoder(setup), encoding.parts(layout, split)[job.part]
     dtypes = {**encoder.dtypes, TARGETS: "int32", ORIGIN: "int64"}
@@ -50,10 +46,14 @@ def encode(job: EncodeJob, context: Context) -> None:
         for row in np.flatnonzero(unwanted):
             encoder.note("duplicates and leaks, left out", records[row])
         kept = [record for record, is_unwanted in zip(records, unwanted, strict=True) if not is_unwanted]
-        chunks += _write(output.parent, shard.name.removesuffix(".tar"), kept, encoder, dtypes, manifest)
+        chunks += write_chunks(
+            output.parent, split.shards(layout), shard, kept, encoder.samples, dtypes, manifest.sources
+        )
     cache = Cache(
         dataset=split.dataset,
         split=split.name,
+        holds=example.kind,
+        form=example.form,
         sources=manifest.sources,
         labels=setup.labels,
         dtypes=dtypes,
@@ -80,19 +80,3 @@ def _first_content(job: EncodeJob, layout: Layout) -> Content:
         )
     content: Content = first.content
     return content
-
-
-def _write(
-    folder: Path, name: str, records: list[Record], encoder: Encoder, dtypes: dict[str, str], manifest: Manifest
-) -> Iterator[Chunk]:
-    """One chunk. Where the tokens stay in their raw files, one for each of those."""
-    in_place = PLACES in dtypes
-    for file, group in groupby(records, key=lambda record: record.file if in_place else 0):
-        if not (samples := encoder.samples(list(group))):
-            continue
-        if in_place:
-            raw = manifest.sources[file]
-            symlink_file(Path(raw.name), folder / (corpus := f"corpus-{raw.sha256[:16]}.bin"))
-            yield write_chunk(folder, f"{name}-{file:06d}", samples, dtypes, (corpus, raw.sha256))
-        else:
-            yield write_chunk(folder, name, samples, dtypes)

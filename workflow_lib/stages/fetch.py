@@ -25,9 +25,9 @@ log = logging.getLogger(__name__)
 def fetch(job: FetchJob, context: Context) -> None:
     target, download = context.layout.download(job.sha256), job.download
     if isinstance(download, HubSplit):
-        from workflow_lib.stages.fetch_dataset import fetch_hub_split  # `datasets` takes seconds to import
+        from workflow_lib.stages.fetch_dataset import fetch_from_hub  # `datasets` takes seconds to import
 
-        fetch_hub_split(download, target, context.layout.download_pin(job.sha256))
+        fetch_from_hub(download, context.layout, job.whole_repository)
         return
     if job.mirror and (found := _search(job.mirror, download)):
         copy_file(found, target)

@@ -1,33 +1,59 @@
-"""Gets a split of a Hugging Face dataset, as one Parquet file."""
+"""Gets a Hugging Face dataset: a split as one Parquet file, or for a format that is a folder, its files."""
 
+import json
 import logging
 import sys
 from pathlib import Path
 
 import datasets
-from huggingface_hub import HfApi
+from datasets.table import embed_table_storage
+from huggingface_hub import HfApi, snapshot_download
 
+from workflow_lib.core.digests import digest_folder
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.core.files import atomic_file, write_text
+from workflow_lib.core.files import atomic_file, atomic_folder, link_file, walk, write_text
+from workflow_lib.core.layout import Layout
 from workflow_lib.formats.sources import HubSplit
 
 log = logging.getLogger(__name__)
 
 
-def fetch_hub_split(source: HubSplit, target: Path, pin: Path) -> None:
+def fetch_from_hub(source: HubSplit, layout: Layout, whole_repository: bool) -> None:
+    target, pin = layout.download(source.sha256), layout.download_pin(source.sha256)
     if not sys.stderr.isatty():
         datasets.disable_progress_bars()
     try:
         commit = (
             pin.read_text().strip() if pin.exists() else HfApi().dataset_info(source.hub, revision=source.revision).sha
         )
-        split = datasets.load_dataset(source.hub, source.config, split=source.split, revision=commit)
+        if whole_repository:
+            files = Path(
+                snapshot_download(source.hub, repo_type="dataset", revision=commit, ignore_patterns="videos/*")
+            )
+        else:
+            split = _with_its_images(
+                datasets.load_dataset(source.hub, source.config, split=source.split, revision=commit)
+            )
     except Exception as error:  # the hub and datasets share no base class
         raise ShardlineError(
             f"{source.public_url} could not be loaded: {' '.join(str(error).split())[:400]}\n"
             "Check `hub`, `config` and `split`. It needs the network, and HF_TOKEN if it is gated."
         ) from error
     write_text(pin, f"{commit}\n")
-    with atomic_file(target) as file:
-        split.to_parquet(file)
+    if whole_repository:
+        with atomic_folder(layout.downloaded_folder(source.sha256)) as folder:
+            for path in walk(files):
+                link_file(path, folder / path.relative_to(files))
+            digests = digest_folder(folder)
+        write_text(target, json.dumps(digests, indent=1))
+    else:
+        with atomic_file(target) as file:
+            split.to_parquet(file)
     log.info("Fetched %s at commit %.12s.", source.public_url, commit)
+
+
+def _with_its_images(split: datasets.Dataset) -> datasets.Dataset:
+    """A repository of image files gives only their paths in this machine's cache."""
+    if '"Image"' not in json.dumps(split.features.to_dict()):
+        return split
+    return split.with_format("arrow").map(embed_table_storage, batched=True, batch_size=100).with_format(None)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from workflow_lib.core.records import source_place
 from workflow_lib.models.loading import Pretrained
 from workflow_lib.models.tokenizer import open_tokenizer
 from workflow_lib.shards.tars import read_split
@@ -34,5 +35,6 @@ def predict(job: PredictJob, context: Context) -> None:
     baselines = [result for _, result in run(build_model(store, packed=False))] if job.task.needs_baseline else None
     results = by_record(read_split(split.shards(layout)), run(learner.load_model(Pretrained(store.model)), baselines))
     path, files = layout.run(job.run).predictions(split.dataset, split.name), reader.cache.sources
-    learner.write_predictions(((each, f"{files[each.file].name}:{each.line}", own) for each, own in results), path)
+    placed = ((each, source_place(files[each.file].name, each.line, each.item), own) for each, own in results)
+    learner.write_predictions(placed, path)
     log.info("%s: predicted %s, into %s.", job.run, split, path)

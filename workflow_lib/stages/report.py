@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 from workflow_lib.core.files import write_text
 from workflow_lib.core.layout import Layout
+from workflow_lib.formats.base import TRAIN
+from workflow_lib.report.gallery import cards
 from workflow_lib.report.pages import Contest, comparison_page, run_page
 from workflow_lib.report.results import RunResults
 from workflow_lib.shards.tars import read_split
@@ -15,7 +17,11 @@ from workflow_lib.stages.jobs.runs import CompareJob, ReportJob
 def report(job: ReportJob, context: Context) -> None:
     layout = context.layout
     datasets = {name: ValidationReport.read(layout.validation_stamp(name)) for name in job.datasets}
-    write_text(layout.run(job.run).report, run_page(RunResults(job.run, layout, job.task), datasets))
+    run, galleries = RunResults(job.run, layout, job.task), {}
+    for split in job.pictured:
+        predictions = None if split.name == TRAIN else run.files.predictions(split.dataset, split.name)
+        galleries[str(split)] = list(cards(split.shards(layout), predictions))
+    write_text(run.files.report, run_page(run, datasets, galleries))
 
 
 def compare(job: CompareJob, context: Context) -> None:

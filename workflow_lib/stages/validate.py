@@ -6,10 +6,10 @@ import numpy as np
 
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import atomic_file, write_text
-from workflow_lib.shards.census import NUMBER, Census, SplitCensus, records_to_drop
+from workflow_lib.shards.census import Census, records_to_drop
 from workflow_lib.shards.manifest import Manifest, share
 from workflow_lib.shards.tars import rebuild_advice
-from workflow_lib.shards.validation import ValidationReport, census_of_shards
+from workflow_lib.shards.validation import ValidationReport, census_of_shards, split_census
 from workflow_lib.stages.jobs import Context
 from workflow_lib.stages.jobs.data import ValidateJob, ValidatePartJob
 
@@ -18,8 +18,10 @@ log = logging.getLogger(__name__)
 
 def validate_part(job: ValidatePartJob, context: Context) -> None:
     layout, split = context.layout, job.split
-    shards = share(Manifest.read(split.manifest(layout)).shards, job.part, split.parts)
-    census, fingerprints = census_of_shards(split.shards(layout), shards)
+    manifest = Manifest.read(split.manifest(layout))
+    census, fingerprints = census_of_shards(
+        split.shards(layout), manifest, share(manifest.shards, job.part, split.parts)
+    )
     with atomic_file(layout.fingerprints(split.dataset, split.name, job.part)) as file:
         np.save(file, fingerprints)
     census.write(layout.validated_part(split.dataset, split.name, job.part))
@@ -31,12 +33,8 @@ def validate(job: ValidateJob, context: Context) -> None:
     for split in job.splits:
         manifests.append(manifest := Manifest.read(split.manifest(layout)))
         parts = [(job.dataset, split.name, part) for part in range(split.parts)]
-        fingerprints = np.concatenate([np.load(layout.fingerprints(*part)) for part in parts])
-        splits[split.name] = SplitCensus(
-            Census.merge([Census.read(layout.validated_part(*part)) for part in parts]),
-            fingerprints[np.argsort(fingerprints[:, NUMBER])],
-            [source.name for source in manifest.sources],
-        )
+        taken = [(Census.read(layout.validated_part(*part)), np.load(layout.fingerprints(*part))) for part in parts]
+        splits[split.name] = split_census(split.shards(layout), manifest, taken)
     notes = [note for manifest in manifests for note in manifest.notes]
     report = ValidationReport.of(splits, [manifest.findings for manifest in manifests], notes, job.checks)
     report.write(layout.validation(job.dataset))

@@ -13,6 +13,7 @@ from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.settings import Frozen, Stored
 from workflow_lib.shards.cache import Array, Cache, CacheReader, Extent, Sample, SampleRange, map_extent
 
+PIECE = 1 << 23
 OPEN_BLOCKS = 256
 """Each open block holds file descriptors, of which a process may have as few as 1,024."""
 
@@ -41,37 +42,41 @@ def describe_blocks(readers: Sequence[CacheReader], bounds: Array, lanes: Array)
         dataset, chunk = chunks[number]
         reader = readers[dataset]
         extents = reader.extents(chunk, start - chunk_starts[number], stop - chunk_starts[number])
-        content = b"".join(map_extent(reader.folder, extent).data for extent in extents)
-        digest = hashlib.sha256(content).hexdigest()
+        digest = hashlib.sha256()
+        for piece in _read_extents(reader.folder, extents):
+            digest.update(piece)
         blocks.append(
             Block(
                 dataset=dataset,
                 first_sample=start,
                 lane=lane,
                 extents=extents,
-                bytes=len(content),
-                sha256=digest,
+                bytes=sum(extent.size for extent in extents),
+                sha256=digest.hexdigest(),
             )
         )
     return StagingManifest(blocks=blocks)
 
 
-def read_verified(folder: Path, block: Block) -> bytes:
-    content = b"".join(_read_extents(folder, block))
-    if hashlib.sha256(content).hexdigest() != block.sha256:
+def read_verified(folder: Path, block: Block) -> Iterator[bytes]:
+    """In pieces, since a block of media is as large as a shard. It raises after the last."""
+    digest = hashlib.sha256()
+    for piece in _read_extents(folder, block.extents):
+        digest.update(piece)
+        yield piece
+    if digest.hexdigest() != block.sha256:
         chunk = folder / block.extents[0].file.partition(".")[0]
         raise ShardlineError(
             f"{chunk}.* no longer holds the data that was planned. "
             "Restore it with `snakemake --forcerun encode`; the checkpoints are kept."
         )
-    return content
 
 
-def _read_extents(folder: Path, block: Block) -> Iterator[bytes]:
-    for extent in block.extents:
+def _read_extents(folder: Path, extents: Sequence[Extent]) -> Iterator[bytes]:
+    for extent in extents:
         with (folder / extent.file).open("rb") as file:
             file.seek(extent.offset)
-            yield file.read(extent.size)
+            yield from (file.read(min(PIECE, extent.size - start)) for start in range(0, extent.size, PIECE))
 
 
 class BlockReader:

@@ -7,7 +7,7 @@ import secrets
 import shutil
 import stat
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -75,7 +75,7 @@ class NodeCache:
     def hold(
         self,
         blocks: Sequence[Block],
-        read: Callable[[Block], bytes],
+        read: Callable[[Block], Iterable[bytes]],
         on_block: Callable[[], None] = lambda: None,
     ) -> Iterator[CopyReport]:
         """Copies what is missing, and keeps it all from eviction until the block ends or the process dies."""
@@ -94,7 +94,9 @@ class NodeCache:
                 raise self._no_room(sum(hold.blocks.values()), shutil.disk_usage(self.blocks).free) from error
             yield report
 
-    def _fill(self, blocks: list[Block], read: Callable[[Block], bytes], on_block: Callable[[], None]) -> CopyReport:
+    def _fill(
+        self, blocks: list[Block], read: Callable[[Block], Iterable[bytes]], on_block: Callable[[], None]
+    ) -> CopyReport:
         def fetch(block: Block) -> str:
             path = self.blocks / block.sha256
             with _lock(self._locks / block.sha256[:2]):
@@ -104,7 +106,8 @@ class NodeCache:
                     return "reused"
                 partial = path.with_suffix(PARTIAL)
                 try:
-                    partial.write_bytes(read(block))
+                    with partial.open("wb") as file:
+                        file.writelines(read(block))
                     partial.replace(path)
                 finally:
                     partial.unlink(missing_ok=True)

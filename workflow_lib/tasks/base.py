@@ -17,11 +17,15 @@ from workflow_lib.core.registry import Registry, code_of
 from workflow_lib.core.settings import Frozen, Settings
 
 if TYPE_CHECKING:
-    from workflow_lib.models.settings import TokenizerReceipt
+    from workflow_lib.models.settings import ModelSource, TokenizerReceipt
     from workflow_lib.scoring.resampling import Comparison
     from workflow_lib.shards.cache import Array, CacheReader, Sample
     from workflow_lib.tasks.encoder import Encoder, EncoderSetup
     from workflow_lib.tasks.learner import Learner
+
+
+SHUFFLED = "shuffled_media"
+"""In a prediction and in the metrics: the same, from a model that was given another record's media."""
 
 
 class Head(Frozen):
@@ -41,6 +45,9 @@ def read_predictions(path: Path) -> Iterator[dict[str, Any]]:
 class Scorer(ABC):
     analysis_template: ClassVar[str | None] = None
     """In `report/templates`: shows what `analyse` gives."""
+    breakdown_by: ClassVar[str] = "type"
+    lower_is_better = False
+    """Of the main number."""
 
     @abstractmethod
     def score(self, gold: Iterable[Record], predictions: Path) -> dict[str, Any]: ...
@@ -86,6 +93,16 @@ class TaskSettings(Settings):
 
     kind: str
     """The task."""
+
+    @property
+    def modalities(self) -> list[str]:
+        """What its model takes beside text."""
+        return []
+
+    @property
+    def vision_source(self) -> ModelSource | None:
+        """A second model, which is fetched along with the first."""
+        return None
 
     def for_encoding(self) -> Self:
         return self.model_validate({key: getattr(self, key) for key in ("kind", *self.encoding_keys)})

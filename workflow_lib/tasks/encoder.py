@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tokenizers import Tokenizer
 
 from workflow_lib.core.content import Content
-from workflow_lib.core.records import Record
+from workflow_lib.core.records import Record, source_place
 from workflow_lib.models.settings import TokenizerReceipt
 from workflow_lib.models.tokenizer import PlainTokenizer, Tokens, decode
 from workflow_lib.shards.cache import INPUT_IDS, NOTED_PLACES, ORIGIN, Array, Fields, Origin, Sample
@@ -67,7 +67,8 @@ class Encoder(ABC):
             places.append((record.file, record.line))
 
     def place(self, record: Record) -> str:
-        return f"{self.setup.files[record.file]}:{record.line}" if self.setup.files else f"Text {record.number + 1}"
+        files = self.setup.files
+        return source_place(files[record.file], record.line, record.item) if files else f"Text {record.number + 1}"
 
     def tokenize(self, texts: Sequence[str], records: Sequence[Record], noun: str = "texts") -> list[Tokens]:
         found, receipt = self.plain(texts), self.setup.receipt

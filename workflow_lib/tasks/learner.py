@@ -18,6 +18,7 @@ from workflow_lib.core.records import Record
 from workflow_lib.models.loading import Pretrained
 from workflow_lib.models.rows import Rows
 from workflow_lib.shards.cache import Sample
+from workflow_lib.tasks.base import SHUFFLED
 from workflow_lib.tasks.encoder import Encoder
 
 BASELINE = "baseline"
@@ -29,6 +30,13 @@ class Output(NamedTuple):
     """Summed over the batch's targets, never averaged."""
     scores: tuple[Tensor, ...]
     """Detached. What predictions are made from."""
+
+
+class Contrast(NamedTuple):
+    """What `Learner.predict` gives for a sample with media: as it is, and with another sample's media."""
+
+    own: Any
+    shuffled: Any
 
 
 class TaskModel(nn.Module):
@@ -85,7 +93,11 @@ class Learner(ABC):
         """From each record, its source, and the values of its samples."""
         with atomic_file(path) as file:
             for record, source, values in results:
-                line = json.dumps({"source": source, **self.prediction(record, values)}, ensure_ascii=False)
+                control = {}
+                if values and isinstance(values[0], Contrast):
+                    control = {SHUFFLED: self.prediction(record, [each.shuffled for each in values])}
+                    values = [each.own for each in values]
+                line = json.dumps({"source": source, **self.prediction(record, values), **control}, ensure_ascii=False)
                 file.write(f"{line}\n".encode())
 
     @abstractmethod

@@ -1,7 +1,9 @@
 """Runs a trained model over a held-out split."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
+from dataclasses import replace
+from functools import lru_cache
+from itertools import cycle, groupby, islice
 from typing import Any
 
 import numpy as np
@@ -9,12 +11,14 @@ import torch
 from tokenizers import Tokenizer
 
 from workflow_lib.batching.generator import to_device
+from workflow_lib.batching.order import permutation
 from workflow_lib.batching.placement import cut
 from workflow_lib.batching.settings import BatchingSettings
 from workflow_lib.core.records import Record
 from workflow_lib.models.rows import Rows
-from workflow_lib.shards.cache import INPUT_IDS, CacheReader, Sample
-from workflow_lib.tasks.learner import Learner, TaskModel
+from workflow_lib.shards.cache import INPUT_IDS, Array, CacheReader, Sample
+from workflow_lib.staging.blocks import OPEN_BLOCKS
+from workflow_lib.tasks.learner import Contrast, Learner, TaskModel
 from workflow_lib.training.baselines import with_baseline
 
 BATCHING = BatchingSettings(strategy="padded", micro_batch_tokens=2048)
@@ -35,12 +39,16 @@ class Predictor:
 
     def by_sample(self, reader: CacheReader, baselines: Iterable[Any] | None = None) -> Iterator[tuple[int, Any]]:
         """Each sample's record and result, in source order."""
-        remaining = iter(baselines or ())
+        remaining, donors = iter(baselines or ()), _other_samples(reader)
         for chunk in reader.cache.chunks:
             samples = reader.read_chunk(chunk)
             if baselines:
                 samples = [with_baseline(sample, next(remaining)) for sample in samples]
-            yield from zip((sample.origin.record for sample in samples), self.predict(samples), strict=True)
+            results = self.predict(samples)
+            if chunk.tar:
+                swapped = [replace(each, media=_as_many(next(donors).media, len(each.media))) for each in samples]
+                results = list(map(Contrast, results, self.predict(swapped)))
+            yield from zip((sample.origin.record for sample in samples), results, strict=True)
 
     @torch.inference_mode()
     def predict(self, samples: Sequence[Sample]) -> list[Any]:
@@ -53,6 +61,19 @@ class Predictor:
                 zip(numbers, self._learner.predict(self._model, chosen, batch, self._tokenizer), strict=True)
             )
         return [results[number] for number in range(len(samples))]
+
+
+def _other_samples(reader: CacheReader) -> Iterator[Sample]:
+    """For each sample in turn, another from anywhere in the split: neighbours often share their answer."""
+    ring, opened = permutation(reader.cache.samples, "shuffled media"), lru_cache(OPEN_BLOCKS)(reader.open_chunk)
+    starts = np.cumsum([0, *(chunk.samples for chunk in reader.cache.chunks)])
+    for other in np.roll(ring, 1)[np.argsort(ring)]:
+        number = int(np.searchsorted(starts, other, side="right")) - 1
+        yield opened(number)[other - starts[number]]
+
+
+def _as_many(media: tuple[Array, ...], count: int) -> tuple[Array, ...]:
+    return tuple(islice(cycle(media), count))
 
 
 def by_record(records: Iterable[Record], results: Iterable[tuple[int, Any]]) -> Iterator[tuple[Record, list[Any]]]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from workflow_lib.models.modules import backbone_parameters
 from workflow_lib.training.settings import TrainingSettings
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -42,7 +43,7 @@ class Counters(NamedTuple):
 def parameter_groups(net: Any, settings: TrainingSettings) -> list[dict[str, Any]]:
     """Vectors, which are the biases and the norms' gains, are spared decay: their names vary by family."""
     groups: dict[tuple[float, float, object], list[nn.Parameter]] = {}
-    backbone = set(net.base_model.parameters())
+    backbone = backbone_parameters(net)
     head_factor = (settings.head_learning_rate or settings.learning_rate) / settings.learning_rate
     for weight in net.parameters():
         if weight.requires_grad:

@@ -2,13 +2,14 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Self
 
 from workflow_lib.batching.plan import Plan
+from workflow_lib.core.content import CONTENTS
 from workflow_lib.core.digests import changed_files, digest_value
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import (
@@ -22,6 +23,7 @@ from workflow_lib.core.files import (
 )
 from workflow_lib.core.layout import Layout
 from workflow_lib.core.settings import DamagedFile
+from workflow_lib.core.units import plural
 from workflow_lib.shards.cache import CacheReader
 from workflow_lib.staging.blocks import BlockReader, StagingManifest
 from workflow_lib.training.monitor import Monitor
@@ -128,6 +130,17 @@ class Store:
     @cached_property
     def data(self) -> list[CacheReader]:
         return [CacheReader(self.root / "data" / str(number), data.cache) for number, data in enumerate(self.spec.data)]
+
+    def describe_data(self) -> Iterator[str]:
+        yield f"The model takes {' and '.join(['text', *self.spec.task.modalities])}."
+        for reader in self.data:
+            cache = reader.cache
+            links = [reader.folder / name for chunk in cache.chunks if (name := chunk.tar or chunk.corpus)]
+            in_place = dict.fromkeys(str(link.resolve().parent) for link in links if link.is_symlink())
+            holds = CONTENTS[cache.holds].noun if cache.holds in CONTENTS else cache.holds
+            where = f"{plural(len(cache.chunks), 'shard')} at {reader.folder}"
+            where += f", read in place from {', '.join(in_place)}" * bool(in_place)
+            yield f"{cache.dataset}: {plural(cache.samples, 'sample')} of {holds}, in {where}."
 
     def sample_reader(self, staged: Path | None = None) -> BlockReader:
         if not self.staging.exists():

@@ -107,6 +107,8 @@ def _prepare(store: Store, attempt: Attempt, placement: Placement, resume_step: 
     start = f"resuming after step {resume_step:,}" if resume_step else "from the start"
     what = "Trial" if trial else "Attempt"
     log.info("%s %d at %s: %s steps, %s.", what, attempt.number, store.root, f"{store.spec.steps:,}", start)
+    for line in store.describe_data():
+        log.info("%s", line)
     return orders
 
 

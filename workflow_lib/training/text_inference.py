@@ -19,7 +19,8 @@ from workflow_lib.models.fetching import describe_tokenizer, load_tokenizer
 from workflow_lib.models.files import most_tokens
 from workflow_lib.models.loading import Pretrained
 from workflow_lib.models.tokenizer import prepare_tokenizer
-from workflow_lib.shards.cache import Cache, Sample
+from workflow_lib.shards.cache import Cache, Fields, Sample
+from workflow_lib.shards.chunks import media_of
 from workflow_lib.tasks.base import TASKS, TaskSettings
 from workflow_lib.tasks.encoder import EncoderSetup
 from workflow_lib.tasks.learner import Loaded
@@ -72,15 +73,18 @@ class TextPredictor:
         return self._encoder.counts
 
     def _run(self, contents: Sequence[Content]) -> list[list[Any]]:
-        nowhere = Cache(dataset="", split="", sources=[], labels=[], dtypes={}, chunks=[], counts=Counter())
         windows = list(self._encoder.encode([Record(number, 0, 0, each) for number, each in enumerate(contents)]))
         samples = [
-            Sample({name: np.array(values, dtype=np.int64) for name, values in fields.items()}, nowhere)
-            for each in windows
-            for fields in each
+            self._sample(fields, content) for content, each in zip(contents, windows, strict=True) for fields in each
         ]
         results = iter(self._predictor.predict(samples) if samples else ())
         return [list(islice(results, len(each))) for each in windows]
+
+    def _sample(self, fields: Fields, content: Content) -> Sample:
+        facts = {"holds": content.kind, "form": content.form}
+        nowhere = Cache(dataset="", split="", sources=[], labels=[], dtypes={}, chunks=[], counts=Counter(), **facts)
+        arrays = {name: np.array(values, self._encoder.dtypes.get(name, "int64")) for name, values in fields.items()}
+        return Sample(arrays, nowhere, media=tuple(np.frombuffer(each.payload, np.uint8) for each in media_of(content)))
 
 
 def _as_trained(folder: Path) -> tuple[TaskSettings, int] | None:

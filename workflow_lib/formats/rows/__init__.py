@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.core.files import children
+from workflow_lib.core.files import children, walk
 from workflow_lib.core.settings import Settings
 from workflow_lib.formats.base import FORMATS, Entry, Reader
 from workflow_lib.formats.entities import TagSettings
@@ -55,9 +55,24 @@ class FieldNames(Settings):
     """The worse one."""
     tools: str | None = None
     """Tool definitions."""
+    caption: str | None = None
+    """What is said of an image, series or graph. By default `caption`, `description`, or else a response or label."""
+    image: str | None = None
+    """An image, its path, or a list of those. By default `image`, `file_name` or the like."""
+    series: str | None = None
+    """By default `timeseries`, `series` or `ts`."""
+    smiles: str | None = None
+    """A molecule."""
+    nodes: str | None = None
+    """A number, or a list of them, for each node. By default `nodes` or `node_feat`."""
+    edges: str | None = None
+    """Pairs of node numbers, from 0. As `edge_index`, two lists: from, and to."""
 
 
 class RowSettings(TagSettings):
+    rows_at_once: ClassVar[int] = 1000
+    """Of an Arrow or Parquet file."""
+
     holds: Holds | None = None
     """What a record is. By default, what its fields suggest."""
     fields: FieldNames = FieldNames()
@@ -74,6 +89,10 @@ class RowSettings(TagSettings):
     def rows(self, reader: Any) -> Iterator[Entry[Any]]:
         """Of the reader's file: each a dict, or else a `BadRow`."""
         raise NotImplementedError
+
+    def shape(self, fields: Any, reader: Any) -> Any:
+        """Where the format itself says what its rows hold."""
+        return None
 
 
 @FORMATS.register("json")
@@ -113,25 +132,27 @@ class TableSettings(RowSettings):
 @FORMATS.register("hf")
 class ArrowSettings(RowSettings):
     def files_of(self, source: Path) -> list[Path]:
-        if (source / "dataset_dict.json").is_file():
-            inside = ", ".join(str(path) for path in children(source) if path.is_dir())
-            raise ShardlineError(f"{source} holds several splits. Give each of yours one of its folders: {inside}.")
-        if not source.is_dir():
-            return [source]
-        tables = (path for path in super().files_of(source) if path.suffix in ARROW_SUFFIXES)
-        return [path for path in tables if not path.name.startswith("cache-")]  # what `Dataset.map` leaves
+        return _arrow_files(source) if source.is_dir() else [source]
 
     def rows(self, reader: Any) -> Iterator[Entry[Any]]:
         from workflow_lib.formats.rows.arrow import arrow_rows
 
-        return arrow_rows(reader.path, reader.name, reader.class_labels)
+        return arrow_rows(reader.path, reader.name, reader.class_labels, reader.settings.rows_at_once)
 
 
-@FORMATS.register("alpaca")
-@FORMATS.register("sharegpt")
-@FORMATS.register("messages")
-class ChatSettings(TableSettings):
-    """Conversations or preference pairs, in whichever kind of file its name says."""
+def _arrow_files(folder: Path) -> list[Path]:
+    if (folder / "dataset_dict.json").is_file():
+        inside = ", ".join(str(path) for path in children(folder) if path.is_dir())
+        raise ShardlineError(f"{folder} holds several splits. Give each of yours one of its folders: {inside}.")
+    tables = (path for path in walk(folder) if path.suffix in ARROW_SUFFIXES)
+    return [path for path in tables if not path.name.startswith("cache-")]  # what `Dataset.map` leaves
+
+
+class AnyFileSettings(TableSettings):
+    """Rows in whichever kind of file its name says."""
+
+    def files_of(self, source: Path) -> list[Path]:
+        return (_arrow_files(source) if source.is_dir() else []) or super().files_of(source)
 
     def rows(self, reader: Any) -> Iterator[Entry[Any]]:
         suffix = plain_suffix(reader.name)
@@ -139,3 +160,10 @@ class ChatSettings(TableSettings):
             return super().rows(reader)
         container = ArrowSettings if suffix in ARROW_SUFFIXES or reader.name.startswith("hf://") else JsonSettings
         return container.model_construct(encoding=self.encoding).rows(reader)  # type: ignore[call-arg]
+
+
+@FORMATS.register("alpaca")
+@FORMATS.register("sharegpt")
+@FORMATS.register("messages")
+class ChatSettings(AnyFileSettings):
+    """Conversations or preference pairs."""

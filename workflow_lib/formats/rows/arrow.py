@@ -11,10 +11,8 @@ from pyarrow import parquet
 from workflow_lib.formats.base import Entry
 from workflow_lib.formats.text import UnreadableFile
 
-ROWS_AT_ONCE = 1000
 
-
-def arrow_rows(path: Path, name: str, class_labels: dict[str, list[str]]) -> Iterator[Entry[Any]]:
+def arrow_rows(path: Path, name: str, class_labels: dict[str, list[str]], at_once: int = 1000) -> Iterator[Entry[Any]]:
     """A record's line is its row, counted from 1. Fills `class_labels` before it gives the first."""
     try:
         with path.open("rb") as file:
@@ -22,14 +20,19 @@ def arrow_rows(path: Path, name: str, class_labels: dict[str, list[str]]) -> Ite
             file.seek(0)
             if is_parquet:
                 table = parquet.ParquetFile(file, pre_buffer=False, buffer_size=1 << 20)
-                schema, batches = table.schema_arrow, table.iter_batches(ROWS_AT_ONCE)
+                schema, batches = table.schema_arrow, table.iter_batches(at_once)
             else:
                 batches = pyarrow.ipc.open_stream(file)
                 schema = batches.schema
             features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
             class_labels.update(_class_labels(features))
             encoded = {field for field, feature in features.items() if _holds_json(feature)}
-            rows = (row for batch in batches for row in batch.to_pylist())
+            rows = (
+                row
+                for batch in batches
+                for start in range(0, len(batch), at_once)
+                for row in batch.slice(start, at_once).to_pylist()
+            )
             for number, row in enumerate(rows, start=1):
                 yield Entry(number, row | {field: _decoded(row.get(field), features[field]) for field in encoded})
     except (pyarrow.ArrowException, OSError, ValueError) as error:

@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+from workflow_lib.core.content import Content
 from workflow_lib.core.digests import canonical_json
 from workflow_lib.core.findings import Findings
+from workflow_lib.core.media import MediaContent
 from workflow_lib.formats.base import DOCUMENT, EMPTY, Entry, Parsed, Reader
 from workflow_lib.formats.entities import SENTENCES_FOR_DETECTION
 from workflow_lib.formats.rows import ChatSettings, Holds, RowSettings
@@ -17,17 +20,20 @@ from workflow_lib.formats.rows.tagged import TaggedShape
 from workflow_lib.formats.rows.tagged_layouts import suggests_entities
 from workflow_lib.formats.rows.texts import ExampleShape, LabelShape, TextShape
 from workflow_lib.formats.text import UnreadableFile
+from workflow_lib.media import BadMedium
+from workflow_lib.media.images import check_image
 
 CHARACTERS_FOR_DETECTION = 4_000_000
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class RowReader(Reader[Any]):
-    _shape: Shape
+    shape: Shape
+    """Once `entries` has given its first record."""
 
     def __init__(self, path: Path, name: str, settings: RowSettings) -> None:
         super().__init__(path, name)
-        self._settings = settings
+        self.settings = settings
         self.class_labels: dict[str, list[str]] = {}
         """By field: the names of its numbers, where the file gives them."""
 
@@ -35,47 +41,60 @@ class RowReader(Reader[Any]):
         rows = self._filled_rows()
         if first := list(_first_few(rows)):
             try:
-                self._shape = self._detect([entry.raw for entry in first])
+                self.shape = self._detect([entry.raw for entry in first])
             except RowError as error:
-                raise UnreadableFile(f"{self.name}:{first[0].line}", str(error)) from None
-            self.scheme = self._shape.scheme
+                raise UnreadableFile(self.place(first[0]), str(error)) from None
+            self.scheme = self.shape.scheme
             for entry in chain(first, rows):
-                if not isinstance(entry.raw, BadRow) and (reason := self._shape.reason_to_pass(entry.raw)):
+                if isinstance(entry.raw, BadRow):
+                    yield entry
+                elif reason := self.shape.reason_to_pass(entry.raw):
                     self.counts[reason] += 1
                 else:
-                    yield entry
+                    yield replace(entry, size=size) if (size := self.shape.weight(entry.raw)) else entry
 
     def parse(self, entry: Entry[Any], findings: Findings) -> Parsed | None:
-        row, place = entry.raw, f"{self.name}:{entry.line}"
+        row, place = entry.raw, self.place(entry)
         try:
             if isinstance(row, BadRow):
                 raise RowError(row.message)
-            content = self._shape.read(row, place, findings)
+            content = self.shape.read(row, place, findings)
             if content and _SURROGATE.search(canonical_json(content.to_json())):
                 raise RowError("holds half of a character (a lone surrogate, such as \\ud83d). Remove it.")
         except RowError as error:
             findings.error("bad record", place, str(error))
             return None
         facts = lowered(row) | row
-        return Parsed(content, {**facts, DOCUMENT: facts.get(self._shape.document)}) if content else None
+        return Parsed(content, {**facts, DOCUMENT: facts.get(self.shape.document)}) if content else None
+
+    def check(self, content: Content) -> str | None:
+        has_images = isinstance(content, MediaContent) and content.modality == "image"
+        for medium in getattr(content, "media", ()) if has_images and getattr(self.settings, "check_images", 0) else ():
+            try:
+                check_image(medium.payload)
+            except BadMedium as error:
+                return f"its image {error}. Replace it, or delete the record."
+        return None
 
     def describe(self) -> str:
-        return str(self._shape)
+        return str(self.shape)
 
     def as_found(self, entry: Entry[Any]) -> Any:
         return entry.raw.raw if isinstance(entry.raw, BadRow) else entry.raw
 
     def _filled_rows(self) -> Iterator[Entry[Any]]:
-        for entry in self._settings.rows(self):
+        for entry in self.settings.rows(self):
             if isinstance(row := _as_fields(entry.raw), dict) and all(map(is_blank, row.values())):
                 self.counts[EMPTY] += 1
             else:
-                yield Entry(entry.line, row)
+                yield entry if row is entry.raw else replace(entry, raw=row)
 
     def _detect(self, first: list[Any]) -> Shape:
         if not (rows := [row for row in first if not isinstance(row, BadRow)]):
             raise RowError(first[0].message)
-        settings, fields = self._settings, Fields(rows, self._settings.fields)
+        settings, fields = self.settings, Fields(rows, self.settings.fields)
+        if shape := settings.shape(fields, self):
+            return cast(Shape, shape)
         match settings.holds or _guess(rows, fields, is_chat=isinstance(settings, ChatSettings)):
             case "entities":
                 return TaggedShape(rows, settings, self.class_labels)

@@ -30,6 +30,12 @@ USUAL_NAMES = {
     "reasoning": ("reasoning", "reasoning_content", "thinking"),
     "rejected": ("rejected", "rejected_messages", "rejected_response", "non_preferred_output"),
     "tools": ("tools", "functions"),
+    "caption": ("caption", "captions", "description"),
+    "image": ("image", "images", "file_name", "filename", "image_path", "img"),
+    "series": ("timeseries", "series", "ts", "time_series"),
+    "smiles": ("smiles", "canonical_smiles"),
+    "nodes": ("nodes", "node_feat", "node_features"),
+    "edges": ("edges", "edge_index"),
     "document": ("document_id", "doc_id", "docid", "id"),
 }
 
@@ -53,6 +59,10 @@ class Shape(ABC):
     @abstractmethod
     def read(self, row: Row, place: str, findings: Findings) -> Content | None:
         """Raises `RowError`, or gives None after adding an error to `findings`."""
+
+    def weight(self, row: Row) -> int:
+        """About the bytes of media that the row adds to a shard."""
+        return 0
 
     def reason_to_pass(self, row: Row) -> str | None:
         """A noun for a row that is no record, and is only counted."""

@@ -5,7 +5,7 @@ from typing import Self
 
 from workflow_lib.config.schema import Config
 from workflow_lib.config.snapshot import RawInput, Snapshot
-from workflow_lib.core.digests import digest_value
+from workflow_lib.core.digests import PACKAGE, digest_value
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.layout import Layout
 from workflow_lib.core.registry import code_of
@@ -74,7 +74,7 @@ class ConvertJob(Job):
     module = "convert"
     modules = (
         "stages/convert.py",
-        *("formats/reading.py", "formats/text.py", "formats/entities.py", "formats/division.py"),
+        *("formats/reading.py", "formats/text.py", "formats/entities.py", "formats/division.py", "formats/sharding.py"),
         *("shards/tars.py", "core/records.py", "core/content.py", "core/conversation.py", "core/tagged.py"),
         *("core/words.py", "tagging/schemes.py", "tagging/spans.py"),
     )
@@ -87,14 +87,14 @@ class ConvertJob(Job):
     @classmethod
     def of(cls, snapshot: Snapshot, dataset: str, split: str, part: str) -> Self:
         files = snapshot.raw[dataset][split]
-        settings = snapshot.config.datasets[dataset].for_conversion()
+        settings = snapshot.config.datasets[dataset].for_split(split).for_conversion()
         return cls(split=Split.of(snapshot, dataset, split), part=part, settings=settings, files=files)
 
     def gates(self, layout: Layout) -> list[Path]:
         return [file.path(layout) for file in self.files]
 
     def selected_code(self) -> list[Path]:
-        return [code_of(self.settings)]
+        return [code_of(self.settings), *(PACKAGE / module for module in self.settings.shared_code)]
 
 
 class ManifestJob(Job):

@@ -294,11 +294,14 @@ class ReportJob(Job):
     run: str
     task: AnyTask
     datasets: list[str]
+    pictured: list[Split]
 
     @classmethod
     def of(cls, snapshot: Snapshot, run: str) -> Self:
         settings = snapshot.config.runs[run]
-        return cls(run=run, task=settings.task, datasets=settings.data.all_datasets)
+        splits = [*Mixture.of(snapshot, run).splits, *_held_out(snapshot, run)] if settings.task.modalities else []
+        pictured = list({split.dataset: split for split in splits}.values())
+        return cls(run=run, task=settings.task, datasets=settings.data.all_datasets, pictured=pictured)
 
     def inputs(self, layout: Layout) -> list[Path]:
         run = layout.run(self.run)

@@ -9,7 +9,7 @@ from workflow_lib.core.digests import PACKAGE
 from workflow_lib.core.layout import Layout
 from workflow_lib.formats.sources import Download, HubSplit
 from workflow_lib.models.files import TOKENIZER_FILES, WEIGHT_FILES, is_one_of
-from workflow_lib.models.settings import ModelSource, TokenizerSource
+from workflow_lib.models.settings import VISION, ModelSource, TokenizerSource
 from workflow_lib.stages.jobs.base import Job, no_rerun
 
 
@@ -20,6 +20,7 @@ class FetchJob(Job):
     sha256: str
     download: Download | HubSplit = no_rerun()
     mirror: Path | None = no_rerun()
+    whole_repository: bool = no_rerun()
 
     @property
     def is_pinned(self) -> bool:
@@ -28,9 +29,12 @@ class FetchJob(Job):
     @classmethod
     def of(cls, snapshot: Snapshot, sha256: str) -> Self:
         config = snapshot.config
-        sources = (source for data in config.datasets.values() for split in data.splits.values() for source in split)
-        download = next(source for source in sources if not isinstance(source, str) and source.sha256 == sha256)
-        return cls(sha256=sha256, download=download, mirror=config.mirror and Path(config.mirror).expanduser())
+        sources = (
+            (data, each) for data in config.datasets.values() for split in data.splits.values() for each in split
+        )
+        data, download = next((data, each) for data, each in sources if getattr(each, "sha256", None) == sha256)
+        mirror = config.mirror and Path(config.mirror).expanduser()
+        return cls(sha256=sha256, download=download, mirror=mirror, whole_repository=data.fetches_whole_repository)
 
 
 class _ModelJob(Job):
@@ -50,6 +54,8 @@ class _ModelJob(Job):
         source = next(source for source in map(source_of, snapshot.config.runs) if source.slug == slug)
         folder = snapshot.model_folders.get(source.name)
         files = folder and {name: digest for name, digest in folder.items() if is_one_of(name, patterns)}
+        if source.vision and (folder := snapshot.model_folders.get(source.vision.name)):
+            files = (files or {}) | {f"{VISION}/{name}": digest for name, digest in folder.items()}
         return cls(source=source, files=files)
 
 

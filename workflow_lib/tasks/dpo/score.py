@@ -10,6 +10,8 @@ from workflow_lib.tasks.base import Scorer, read_predictions
 
 
 class DpoScorer(Scorer):
+    lower_is_better = True
+
     def score(self, gold: Iterable[Record], predictions: Path) -> dict[str, Any]:
         rows = list(read_predictions(predictions))
         scored = [row for row in rows if "loss" in row]

@@ -50,10 +50,12 @@ class LanguageModel(TaskModel):
         sums, _ = self.sums(batch)
         return Output(sums[:, LOSS].sum(), (sums.detach(),))
 
+    def inputs(self, batch: Batch) -> dict[str, Any]:
+        return model_inputs(self.net, batch)
+
     def sums(self, batch: Batch) -> tuple[Tensor, Any]:
         """A row for each owner, and the transformers model's other outputs."""
-        inputs = model_inputs(self.net, batch)
-        scores, outputs = score_labels(self.net, inputs, batch["label_positions"], batch["labels"])
+        scores, outputs = score_labels(self.net, self.inputs(batch), batch["label_positions"], batch["labels"])
         losses = -scores.log_probabilities * batch["label_weights"]
         terms = torch.stack([losses, torch.ones_like(losses), scores.is_likeliest.float()], dim=1)
         return terms.new_zeros(batch["owners"], 3).index_add(0, batch["label_owners"], terms), outputs

@@ -15,6 +15,7 @@ _LARGEST_EXPONENT = 700
 class LossScorer(Scorer):
     def __init__(self, *shown: str) -> None:
         self._shown = shown or ("loss", "accuracy")
+        self.lower_is_better = self._shown[0] != "accuracy"
 
     def score(self, gold: Iterable[Record], predictions: Path) -> dict[str, Any]:
         sums = Counter[str]()

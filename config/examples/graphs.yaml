@@ -1,0 +1,18 @@
+# Describes molecules given as SMILES, with a small language model from random weights. It needs RDKit.
+#
+#   python config/examples/make_media.py
+#   snakemake --cores 2 --configfile config/examples/graphs.yaml
+
+datasets:
+  molecules:
+    format: graph
+    splits: {all: data/examples/molecules.csv}
+    divide: {train: 9, test: 1}
+
+runs:
+  molecules:
+    model: {name: distilbert/distilgpt2, pretrained: false, overrides: {n_layer: 2, n_embd: 64, n_head: 4}}
+    task: {kind: multimodal, graph: {width: 64}, max_answer_len: 10}
+    data: {datasets: [molecules]}
+    batching: {global_batch_size: 16, cutoff_len: 128}
+    training: {max_steps: 150, learning_rate: 3e-3}

@@ -1,0 +1,24 @@
+# Reaches for the block that the instruction names, on synthetic episodes. Both models start from random weights.
+#
+#   python config/examples/make_media.py
+#   snakemake --cores 2 --configfile config/examples/robot.yaml
+
+datasets:
+  reaching:
+    format: calvin
+    splits: {train: data/examples/episodes, validation: data/examples/episodes}    # as its meta/info.json divides it
+
+runs:
+  policy:
+    model: {name: distilbert/distilgpt2, pretrained: false, overrides: {n_layer: 2, n_embd: 64, n_head: 4}}
+    task:
+      kind: vla
+      image:
+        model: microsoft/resnet-50
+        pretrained: false
+        overrides: {depths: [1], hidden_sizes: [32], embedding_size: 16, layer_type: basic}
+        size: 32
+        tokens: 16
+    data: {datasets: [reaching]}
+    batching: {global_batch_size: 16, cutoff_len: 64}
+    training: {epochs: 6, learning_rate: 2e-3}

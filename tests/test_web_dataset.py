@@ -1,0 +1,96 @@
+"""`MultiWebDataset`."""
+
+import os
+from collections import Counter
+
+import pytest
+
+from tests.support import media
+from workflow_lib.api import MultiWebDataset, ShardlineError
+
+
+@pytest.fixture
+def open_dataset(tmp_path):
+    for shard in range(3):
+        media.write_tar(tmp_path / f"images/{shard}.tar", media.image_members(range(16 * shard, 16 * shard + 16)))
+    series = [
+        (f"s{n}.{suffix}", value)
+        for n in range(16)
+        for suffix, value in (("ts.npy", media.npy(range(n + 1))), ("txt", "up"))
+    ]
+    media.write_tar(tmp_path / "series/0.tar", series)
+
+    def make(names=("images", "series"), **options):
+        usual = {"global_batch_size": 8, "workers": 0, "index_dir": tmp_path / "index"}
+        return MultiWebDataset({name: tmp_path / name for name in names}, **usual | options)
+
+    return make
+
+
+def keys_by_step(*ranks):
+    return [sorted(sample.key for batch in step for sample in batch.samples) for step in zip(*ranks, strict=True)]
+
+
+def test_every_sample_comes_once_an_epoch_on_any_number_of_ranks_and_decoded(open_dataset):
+    steps = keys_by_step(open_dataset(epochs=2))
+    assert Counter(Counter(key for step in steps for key in step).values()) == {2: 64}
+    assert keys_by_step(*(open_dataset(epochs=2, rank=rank, world_size=5) for rank in range(5))) == steps
+    samples = {sample.key: sample for batch in open_dataset() for sample in batch.samples}
+    image, series = samples["00000017"], samples["s3"]
+    assert (image.dataset, image.text, image.images[0].size, image.shard[-5:]) == ("images", "blue", (16, 12), "1.tar")
+    assert (series.series.tolist(), series.images) == ([0, 1, 2, 3], [])
+
+
+def test_weights_are_met_in_every_step(open_dataset):
+    batches = open_dataset(weights={"images": 1, "series": 3})
+    assert {tuple(sorted(Counter(s.dataset for s in batch.samples).items())) for batch in batches} == {
+        (("images", 2), ("series", 6))
+    }
+
+
+def test_a_resume_is_exact_at_another_world_size_and_only_on_the_same_data(open_dataset):
+    first = open_dataset(workers=1)
+    next(steps := iter(first)), next(steps), next(steps)
+    ranks = [open_dataset(rank=rank, world_size=2) for rank in range(2)]
+    for rank in ranks:
+        rank.load_state_dict(first.state_dict())
+    assert keys_by_step(*ranks) == keys_by_step(open_dataset())[3:]
+    with pytest.raises(ShardlineError, match="have changed"):
+        open_dataset(seed=1).load_state_dict(first.state_dict())
+
+
+def test_workers_decode_and_transform(open_dataset):
+    pids = {pid for batch in open_dataset(workers=2, transform=lambda sample: os.getpid()) for pid in batch.samples}
+    assert pids
+    assert os.getpid() not in pids
+
+
+def test_buckets_hold_similar_sizes(open_dataset):
+    batches = open_dataset(["series"], global_batch_size=4, bucket_by="media")
+    lengths = sorted(sorted(len(sample.series) for sample in batch.samples) for batch in batches)
+    assert lengths == [list(range(start, start + 4)) for start in (1, 5, 9, 13)]
+
+
+def test_each_node_copies_only_its_half_and_reads_it_there(open_dataset, tmp_path):
+    whole = keys_by_step(open_dataset(["images"], lanes=2))
+    local = {"partition_by": "local", "nodes": 2, "world_size": 4}
+    ranks = [open_dataset(["images"], rank=n, local_shards_dir=tmp_path / f"node{n // 2}", **local) for n in range(4)]
+    (tmp_path / "images").rename(tmp_path / "gone")
+    assert keys_by_step(*ranks) == whole
+    copies = [{path.name for path in (tmp_path / node).glob("*/blocks/*")} for node in ("node0", "node1")]
+    assert (len(copies[0]), copies[0] & copies[1]) == (len(copies[1]), set())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"weights": {"imags": 1}}, "names 'imags'"),
+        ({"weights": {"images": 1}}, "every dataset a weight"),
+        ({"rank": 1}, "both rank and world_size"),
+        ({"rank": 0, "world_size": 3, "nodes": 2, "partition_by": "local"}, "must divide world_size"),
+        ({"names": ["absent"]}, "no file or folder"),
+    ],
+)
+def test_mistakes_are_named(open_dataset, options, message):
+    with pytest.raises(ShardlineError, match=message):
+        open_dataset(**options)

@@ -1,0 +1,219 @@
+"""`MultiWebDataset`: the plan, the staging and the generator, for any shards and with no config."""
+
+import os
+import socket
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Self
+
+import numpy as np
+import torch.distributed as dist
+from PIL.Image import Image
+from pydantic import TypeAdapter, ValidationError
+
+from workflow_lib.batching.generator import Batch, BatchGenerator
+from workflow_lib.batching.mixing import Blend, epoch_quotas
+from workflow_lib.batching.placement import Topology, lane_group
+from workflow_lib.batching.plan import Corpus, Plan, make_plan
+from workflow_lib.batching.settings import BatchingSettings
+from workflow_lib.batching.web_index import SIZES, open_index, record_of
+from workflow_lib.core.content import Content
+from workflow_lib.core.conversation import Conversation, Message
+from workflow_lib.core.digests import digest_value
+from workflow_lib.core.errors import ShardlineError
+from workflow_lib.core.media import GraphChat, MediaChat, RobotStep, SeriesChat
+from workflow_lib.formats.base import FORMATS
+from workflow_lib.media.decoding import decode_series
+from workflow_lib.media.graphs import Graph, decode_graph
+from workflow_lib.media.images import decode_image
+from workflow_lib.shards.cache import Array, CacheReader, Sample
+from workflow_lib.staging.blocks import Block, BlockReader, StagingManifest, describe_blocks
+from workflow_lib.staging.node import staged_blocks
+from workflow_lib.staging.settings import StagingSettings
+
+Shards = str | Path | Sequence[str | Path]
+
+
+@dataclass(frozen=True)
+class WebSample:
+    dataset: str
+    key: str
+    """In its tar."""
+    shard: str
+    text: str
+    """The caption or last answer, the instruction, or the document."""
+    content: Content
+    """The whole record, without its media."""
+    messages: list[Message] = field(default_factory=list)
+    images: list[Image] = field(default_factory=list)
+    """In RGB. A robot's cameras are in the order of their names."""
+    series: Array | None = None
+    """float32, in the shape that it was stored in."""
+    graph: Graph | None = None
+    pose: Array | None = None
+    action: Array | None = None
+
+
+class WebBatch(NamedTuple):
+    step: int
+    """Counted from 1."""
+    samples: list[Any]
+    """This rank's. In an epoch's short last step it may have none."""
+    global_size: int
+
+
+class MultiWebDataset:
+    """Gives this rank's share of every step, all epochs included. Every rank gets the same number of steps."""
+
+    def __init__(
+        self,
+        datasets: Mapping[str, Shards],
+        *,
+        weights: Mapping[str, Any] | None = None,
+        split: str = "train",
+        options: Mapping[str, Mapping[str, Any]] | None = None,
+        global_batch_size: int = 32,
+        epochs: int = 1,
+        max_steps: int | None = None,
+        seed: int = 0,
+        bucket_by: Literal["text", "media"] | None = None,
+        transform: Callable[[WebSample], Any] | None = None,
+        workers: int = 1,
+        rank: int | None = None,
+        world_size: int | None = None,
+        partition_by: Literal["global", "local"] = "global",
+        local_shards_dir: str | Path | None = None,
+        nodes: int = 1,
+        lanes: int | None = None,
+        index_dir: str | Path = "~/.cache/shardline/indexes",
+    ) -> None:
+        rank, world_size = _placement(rank, world_size)
+        if unknown := {*(weights or ()), *(options or ())} - datasets.keys():
+            raise ShardlineError(f"`weights` or `options` names '{min(unknown)}', which is not among the datasets.")
+        if bucket_by not in (None, "text", "media"):
+            raise ShardlineError(f"bucket_by is {bucket_by!r}. Give 'text', 'media' or None.")
+        groups = nodes if partition_by == "local" else 1
+        if world_size % groups or (lanes := lanes or groups) < groups:
+            raise ShardlineError(f"nodes is {nodes}. It must divide world_size ({world_size}), and not exceed lanes.")
+        try:
+            blend = TypeAdapter[Any](Blend).validate_python({name: (weights or {}).get(name) for name in datasets})
+            strategy = "bucketed" if bucket_by else "packed"
+            sizes = {"global_batch_size": global_batch_size, "micro_batch_tokens": 2**62}
+            batching = BatchingSettings(strategy=strategy, lanes=lanes, workers=workers, **sizes)
+            staging = StagingSettings(partition_by=partition_by, dir=local_shards_dir and str(local_shards_dir))
+            settings = {name: _settings(each, split, (options or {}).get(name, {})) for name, each in datasets.items()}
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise ShardlineError(f"{'.'.join(map(str, problem['loc'])) or 'weights'}: {problem['msg']}") from None
+
+        index_dir = Path(index_dir).expanduser()
+        readers = [open_index(name, each, split, index_dir) for name, each in settings.items()]
+        self._plan = plan = make_plan(
+            _corpus(readers, blend, bucket_by), batching.step_rule, seed, epochs=epochs, max_steps=max_steps
+        )
+        blocks, self._hold, staged = _blocks(readers, plan, index_dir), ExitStack(), None
+        if local_shards_dir or partition_by == "local":
+            is_mine = lane_group(plan.block_lanes, groups) == rank // (world_size // groups)
+            mine = [block for block, wanted in zip(blocks, is_mine, strict=True) if wanted]
+            folders, total = [reader.folder for reader in readers], sum(block.bytes for block in blocks)
+            staged = self._hold.enter_context(staged_blocks(mine, folders, staging, socket.gethostname(), total))
+
+        def decode(samples: Sequence[Sample]) -> Batch:
+            decoded = map(_decoded, samples)
+            return {"samples": list(map(transform, decoded) if transform else decoded)}
+
+        identity = digest_value([plan.digest, [[raw.sha256 for raw in each.cache.sources] for each in readers]])[:16]
+        read, topology = BlockReader(readers, blocks, staged), Topology(world_size, groups)
+        self._steps = BatchGenerator(
+            plan, read, decode, batching, rank=rank, topology=topology, identity=identity, seed=seed
+        )
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    def __iter__(self) -> Iterator[WebBatch]:
+        """Goes on after the last step that it gave."""
+        for step in self._steps:
+            yield WebBatch(step.number, [sample for batch in step for sample in batch["samples"]], step.targets)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The same on every rank, and valid for any other number of ranks and workers."""
+        return self._steps.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._steps.load_state_dict(state)
+
+    def close(self) -> None:
+        """Lets other jobs evict the staged copies. The end of the process does so too."""
+        self._hold.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _placement(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    if rank is not None and world_size is not None:
+        return rank, world_size
+    if rank is None and world_size is None:
+        if dist.is_initialized():
+            return dist.get_rank(), dist.get_world_size()
+        if os.environ.get("WORLD_SIZE") in (None, "", "1"):
+            return 0, 1
+    raise ShardlineError(
+        "Give both rank and world_size, or start torch.distributed first. Else ranks would share data."
+    )
+
+
+def _settings(shards: Shards, split: str, options: Mapping[str, Any]) -> Any:
+    sources = list(map(str, [shards] if isinstance(shards, str | Path) else shards))
+    return FORMATS.parse({**options, "format": "webdataset", "splits": {split: sources}}).for_split(split)
+
+
+def _corpus(readers: Sequence[CacheReader], blend: Any, bucket_by: str | None) -> Corpus:
+    """Without buckets all samples count alike, so that ranks get equal numbers of them."""
+    counts = {reader.cache.dataset: reader.cache.samples for reader in readers}
+    if starved := [name for name, quota in epoch_quotas(blend, counts).items() if not quota]:
+        raise ShardlineError(f"The weight of '{starved[0]}' gives it no sample in an epoch. Raise it.")
+    lengths = ones = np.ones(sum(counts.values()), dtype=np.int64)
+    if bucket_by:
+        lengths = np.concatenate([reader.values(SIZES)[bucket_by == "media" :: 2] for reader in readers]).clip(min=1)
+    chunks = [[chunk.samples for chunk in reader.cache.chunks] for reader in readers]
+    return Corpus(chunks, lengths, ones, list(epoch_quotas(blend, counts).values()))
+
+
+def _blocks(readers: Sequence[CacheReader], plan: Plan, index_dir: Path) -> list[Block]:
+    """Kept, since describing them reads all the data."""
+    key = digest_value([[each.folder.name for each in readers], plan.block_bounds.tolist(), plan.block_lanes.tolist()])
+    if not (path := index_dir / f"{key[:24]}.blocks.json").exists():
+        describe_blocks(readers, plan.block_bounds, plan.block_lanes).write(path)
+    return StagingManifest.read(path).blocks
+
+
+def _decoded(sample: Sample) -> WebSample:
+    record = record_of(sample)
+    content, payloads = record.content, [payload.tobytes() for payload in sample.media]
+    conversation = content.conversation if isinstance(content, MediaChat) else content
+    messages = conversation.messages if isinstance(conversation, Conversation) else []
+    media: dict[str, Any] = {}
+    if isinstance(content, SeriesChat):
+        media["series"] = decode_series(payloads[0])
+    elif isinstance(content, GraphChat):
+        media["graph"] = decode_graph(payloads[0])
+    else:
+        media["images"] = list(map(decode_image, payloads))
+    if isinstance(content, RobotStep):
+        media |= {"pose": np.array(content.pose, np.float32), "action": np.array(content.action, np.float32)}
+    return WebSample(
+        dataset=sample.cache.dataset,
+        key=str(record.item).removeprefix("key "),
+        shard=sample.cache.sources[record.file].name,
+        text=messages[-1].text if messages else getattr(content, "text", content.given),
+        content=content,
+        messages=messages,
+        **media,
+    )

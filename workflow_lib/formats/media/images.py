@@ -1,0 +1,64 @@
+"""A folder of images with a caption beside each, and the files that a table of images names."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from workflow_lib.core.files import walk
+from workflow_lib.formats.base import Entry
+from workflow_lib.formats.rows.shape import BadRow
+from workflow_lib.formats.text import UnreadableFile, read_lines
+from workflow_lib.media.images import SUFFIXES
+
+CAPTION_SUFFIXES = (".txt", ".caption", ".json", ".TXT")
+
+
+def folder_rows(folder: Path, encoding: str, counts: Counter[str]) -> Iterator[Entry[Any]]:
+    """An image's line is its place in the order of names."""
+    images = captions = others = 0
+    for path in walk(folder):
+        if path.suffix.lower()[1:] in SUFFIXES:
+            images += 1
+            beside = _captions_of(path)
+            captions += len(beside)
+            yield Entry(images, _row(path, beside, encoding), item=str(path.relative_to(folder)))
+        else:
+            others += 1
+    if others > captions:
+        counts["unread file"] = others - captions
+
+
+def _captions_of(image: Path) -> list[Path]:
+    names = (f"{stem}{suffix}" for stem in (image.stem, image.name) for suffix in CAPTION_SUFFIXES)
+    return list(filter(Path.is_file, map(image.with_name, names)))
+
+
+def _row(image: Path, beside: list[Path], encoding: str) -> dict[str, Any] | BadRow:
+    if not beside:
+        advice = f"Write it in {image.stem}.txt, or list all captions in the folder's metadata.csv."
+        return BadRow(f"has no caption beside it. {advice}", str(image))
+    row: dict[str, Any] = {}
+    for path in reversed(beside):
+        try:
+            text = "\n".join(line for _, line in read_lines(path, path.name, encoding))
+            row |= dict(json.loads(text)) if path.suffix == ".json" else {"caption": text}
+        except UnreadableFile as error:
+            return BadRow(f"has a caption that cannot be read: {error}", str(image))
+        except (ValueError, TypeError, RecursionError):
+            return BadRow(f"has {path.name} beside it, which is no JSON object. Correct it.", str(image))
+    return row | {"image": image}
+
+
+def files_read_with(reader: Any) -> Iterator[Path]:
+    if reader.path.is_dir():
+        yield from walk(reader.path)
+        return
+    with suppress(UnreadableFile):  # `convert` reports it
+        for entry in reader.entries():
+            images = [] if isinstance(entry.raw, BadRow) else reader.shape.images(entry.raw)
+            if any(isinstance(image, bytes) for image in images):
+                return  # the table holds its images itself
+            yield from (image for image in images if isinstance(image, Path))

@@ -1,0 +1,71 @@
+"""Arrays of numbers, such as series, poses and actions, as `.npy`."""
+
+import io
+import json
+import re
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workflow_lib.media import BadMedium
+
+Array = NDArray[Any]
+
+
+def as_numbers(value: Any, most_axes: int) -> Array:
+    """In float32, from lists, an array, or a table's cell such as `[1, 2]` or `1 2`."""
+    try:
+        array = np.asarray(_from_cell(value) if isinstance(value, str) else value)
+    except ValueError:
+        raise BadMedium("has rows of unequal length") from None
+    if array.dtype.kind not in "biuf":
+        found = next((repr(each)[:40] for each in array.ravel().tolist() if not _is_number(each)), "text")
+        raise BadMedium(f"holds {'a gap' if found == 'None' else found}, where a number belongs")
+    if not array.size:
+        raise BadMedium("is empty")
+    if not 1 <= array.ndim <= most_axes:
+        raise BadMedium(
+            f"has the shape {array.shape}, but must be a list of numbers{', or of lists' * (most_axes > 1)}"
+        )
+    with np.errstate(over="ignore"):
+        numbers = array.astype(np.float32)
+    if len(odd := np.argwhere(~np.isfinite(numbers))):
+        raise BadMedium(f"has {array[tuple(odd[0])]} at {odd[0].tolist()}, which is not a finite float32")
+    return numbers
+
+
+def encode_array(array: Array) -> bytes:
+    np.save(buffer := io.BytesIO(), array)
+    return buffer.getvalue()
+
+
+def decode_array(payload: bytes) -> Array:
+    try:
+        return np.lib.format.read_array(io.BytesIO(payload), allow_pickle=False)
+    except Exception as error:  # a damaged header fails in Python's tokenizer, or for want of memory
+        raise BadMedium(f"is not a whole .npy array of numbers ({error})") from None
+
+
+def _from_cell(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        pass
+    if "..." in text:
+        raise BadMedium("holds '...', as an array that was printed and so cut short")
+    if text.count("[") > 1:
+        raise BadMedium("holds nested lists that are not JSON")
+    is_spaced = re.search(r"\d\s+[-\d]", text)
+    if "," in text and (";" in text or is_spaced):
+        raise BadMedium("has commas inside its numbers, which need a decimal point")
+    words = re.split(r"\s*[,;]\s*|\s+", text.strip(" \t\n[]"))
+    return np.array([float(word) for word in words]) if all(map(_is_number, words)) else words
+
+
+def _is_number(value: Any) -> bool:
+    try:
+        float(value)
+    except (TypeError, ValueError, OverflowError):
+        return False
+    return True

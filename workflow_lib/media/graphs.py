@@ -1,0 +1,75 @@
+"""Graphs, as an `.npz` of node features and edges."""
+
+import io
+import zipfile
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from workflow_lib.core.errors import ShardlineError
+from workflow_lib.media import BadMedium
+from workflow_lib.media.arrays import Array, as_numbers, decode_array, encode_array
+from workflow_lib.media.torch_files import read_tensors
+
+
+class Graph(NamedTuple):
+    x: Array
+    """float32, a row of features for each node."""
+    edge_index: Array
+    """int64, (2, edges): from, and to."""
+
+
+def make_graph(nodes: Any, edges: Any, as_pairs: bool = False) -> Graph:
+    """`edges` are two rows, or pairs. Where both readings fit, `as_pairs` decides."""
+    x = as_numbers(nodes, most_axes=2)
+    has_none = edges is None or (len(edges) == 0 or (isinstance(edges, np.ndarray) and not edges.size))
+    is_empty = has_none or (not isinstance(edges, np.ndarray) and edges in ("[]", [[], []]))
+    ends = np.empty((2, 0)) if is_empty else as_numbers(edges, most_axes=2)
+    if ends.ndim != 2 or 2 not in ends.shape:
+        raise BadMedium(f"has edges of the shape {ends.shape}, which are not pairs of node numbers")
+    ends = ends.T if len(ends) != 2 or (as_pairs and ends.shape[1] == 2) else ends
+    if len(odd := ends[(ends < 0) | (ends >= len(x)) | (ends % 1 != 0)]):
+        raise BadMedium(f"has an edge at node {odd[0]:g}, but its nodes are 0 to {len(x) - 1}")
+    return Graph(x.reshape(len(x), -1), np.ascontiguousarray(ends, dtype=np.int64))
+
+
+def molecule_graph(smiles: str) -> Graph:
+    """An atom's features are its atomic number, charge, hydrogens and whether it is aromatic. Bonds go both ways."""
+    try:
+        from rdkit import Chem, rdBase
+    except ImportError:
+        raise ShardlineError("SMILES needs RDKit. In Shardline's clone, run `pip install '.[chemistry]'`.") from None
+
+    with rdBase.BlockLogs():
+        # RDKit reads up to the first space, and takes the rest for a name.
+        molecule = Chem.MolFromSmiles(smiles.strip()) if len(smiles.split()) == 1 else None
+    if molecule is None:
+        raise BadMedium(f"is {smiles[:60]!r}, which RDKit cannot read as SMILES")
+    atoms = [
+        (atom.GetAtomicNum(), atom.GetFormalCharge(), atom.GetTotalNumHs(), atom.GetIsAromatic())
+        for atom in molecule.GetAtoms()
+    ]
+    bonds = [(bond.GetBeginAtomIdx(), bond.GetEndAtomIdx()) for bond in molecule.GetBonds()]
+    return make_graph(atoms, [edge for bond in bonds for edge in (bond, bond[::-1])], as_pairs=True)
+
+
+def encode_graph(graph: Graph) -> bytes:
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        for name, array in graph._asdict().items():
+            archive.writestr(zipfile.ZipInfo(f"{name}.npy"), encode_array(array))  # with no time in it
+    return buffer.getvalue()
+
+
+def decode_graph(payload: bytes) -> Graph:
+    """From our `.npz`, or from the same two tensors in a file of `torch.save`."""
+    try:
+        with zipfile.ZipFile(io.BytesIO(payload)) as archive:
+            if any(name.endswith("/data.pkl") for name in archive.namelist()):
+                arrays = read_tensors(archive)
+            else:
+                arrays = {name.removesuffix(".npy"): decode_array(archive.read(name)) for name in archive.namelist()}
+    except (zipfile.BadZipFile, EOFError, NotImplementedError) as error:
+        raise BadMedium(f"is not a whole .npz or .pt file ({error})") from None
+    if lacking := [name for name in Graph._fields if name not in arrays]:
+        raise BadMedium(f"has no array `{lacking[0]}`")
+    return make_graph(arrays["x"], arrays["edge_index"])

@@ -1,0 +1,72 @@
+"""The samples of any WebDataset tar, with where each member's bytes lie."""
+
+import tarfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+_END_OF_ARCHIVE = bytes(2 * tarfile.BLOCKSIZE)
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    tar: Path
+    suffix: str
+    offset: int
+    size: int
+
+    def read(self) -> bytes:
+        with self.tar.open("rb") as file:
+            file.seek(self.offset)
+            return file.read(self.size)
+
+
+class TarSample(NamedTuple):
+    key: str
+    offset: int
+    """Of its first header."""
+    members: dict[str, Member]
+
+
+class BrokenTar(Exception):
+    def __init__(self, key: str | None, message: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+    def place(self, tar: object) -> str:
+        return str(tar) if self.key is None else f"{tar}, key {self.key}"
+
+
+def read_samples(path: Path) -> Iterator[TarSample]:
+    """Grouped as WebDataset groups them. Raises `BrokenTar` at the first fault in the structure."""
+    seen: set[str] = set()
+    sample: TarSample | None = None
+    try:
+        for header in _headers(path):
+            folder, slash, name = header.name.rpartition("/")
+            stem, _, suffix = name.partition(".")
+            if not header.isfile() or not stem or not suffix:  # such as the `._` files that macOS adds
+                continue
+            if not sample or sample.key != folder + slash + stem:
+                yield from [sample] if sample else []
+                sample = TarSample(folder + slash + stem, header.offset, {})
+                if sample.key in seen:
+                    raise BrokenTar(sample.key, "appears twice: a sample's members must be adjacent, and keys unique")
+                seen.add(sample.key)
+            if (suffix := suffix.lower()) in sample.members:
+                raise BrokenTar(sample.key, f"has two members named .{suffix}: keys must be unique")
+            sample.members[suffix] = Member(path, suffix, header.offset_data, header.size)
+    except tarfile.TarError as error:
+        problem = "the tar is cut short or corrupt here" if sample else "is cut short, or no uncompressed tar"
+        raise BrokenTar(sample.key if sample else None, f"{problem} ({error})") from None
+    yield from [sample] if sample else []
+
+
+def _headers(path: Path) -> Iterator[tarfile.TarInfo]:
+    with path.open("rb") as file, tarfile.open(fileobj=file, mode="r:") as tar:
+        yield from tar
+        # tarfile stops in silence at a cut or at a bad header.
+        file.seek(tar.offset)
+        if file.read(len(_END_OF_ARCHIVE)) != _END_OF_ARCHIVE:
+            raise tarfile.ReadError(f"at byte {tar.offset:,}")

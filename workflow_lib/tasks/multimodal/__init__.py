@@ -1,0 +1,89 @@
+"""A causal language model that answers about images, series or graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from pydantic import NonNegativeInt, model_validator
+
+from workflow_lib.core.content import PlainText
+from workflow_lib.core.conversation import Conversation
+from workflow_lib.core.errors import ShardlineError
+from workflow_lib.core.media import GraphChat, ImageChat, SeriesChat
+from workflow_lib.core.settings import refuse
+from workflow_lib.models.settings import TokenizerReceipt
+from workflow_lib.models.towers import GraphTowerSettings, SeriesTowerSettings
+from workflow_lib.shards.cache import Array, CacheReader, Sample
+from workflow_lib.tasks.base import TASKS, Head, Scorer
+from workflow_lib.tasks.language import DECODERS
+from workflow_lib.tasks.language.stretches import replies
+from workflow_lib.tasks.media import SHARED_CODE, MediaSettings, modality_of
+
+if TYPE_CHECKING:
+    from workflow_lib.tasks.encoder import Encoder, EncoderSetup
+    from workflow_lib.tasks.learner import Learner
+
+
+@TASKS.register("multimodal")
+class MultimodalSettings(MediaSettings):
+    reads = (ImageChat, SeriesChat, GraphChat, Conversation, PlainText)
+    chats = True
+    metrics = ("loss", "accuracy")
+    encoding_keys = ("image", "series", "graph", "caption_prompt")
+    prediction_keys = ("max_answer_len",)
+    shared_code: ClassVar[dict[str, tuple[str, ...]]] = {
+        "encode": (*SHARED_CODE["encode"], "chat", "tasks/language/chat.py"),
+        "head": SHARED_CODE["head"],
+        "model": (*SHARED_CODE["model"], "tasks/language/model.py", "models/projection.py"),
+        "score": ("tasks/language/score.py",),
+    }
+
+    series: SeriesTowerSettings | None = None
+    graph: GraphTowerSettings | None = None
+    caption_prompt: str = "Describe this."
+    """The user's message, for a record that has only a caption."""
+    max_answer_len: NonNegativeInt = 64
+    """The most tokens that are generated for a held-out record. With 0, only the loss is scored."""
+
+    @model_validator(mode="after")
+    def _takes_a_modality(self) -> Self:
+        if not self.modalities:
+            refuse({("kind",): "needs an encoder: add `image: {model: ...}`, `series: {}` or `graph: {}`."})
+        if len(set(self.frozen)) == 3:
+            refuse({("frozen",): "leaves nothing to train. Take one part out."})
+        return self
+
+    @property
+    def modalities(self) -> list[str]:
+        return [name for name in ("image", "series", "graph") if getattr(self, name)]
+
+    def encoder(self, setup: EncoderSetup) -> Encoder:
+        from workflow_lib.tasks.multimodal.encode import MultimodalEncoder
+
+        return MultimodalEncoder(setup, self)
+
+    def trained_tokens(self, sample: Sample) -> Sequence[Array]:
+        return replies(sample)
+
+    def head(self, base_config: dict[str, Any], data: Sequence[CacheReader], tokenizer: TokenizerReceipt) -> Head:
+        if data and (unfed := set(self.modalities) - {modality_of(reader.cache) for reader in data}):
+            raise ShardlineError(
+                f"The model takes the modality `{min(unfed)}`, which no training dataset has. "
+                f"Add such a dataset, check the datasets' `format`, or remove task.{min(unfed)}."
+            )
+        has_head = any(name.endswith(DECODERS) for name in base_config.get("architectures") or ())
+        shapes = {"image": self.image_shape(base_config)} if self.image else {}
+        for name, tower in (("series", self.series), ("graph", self.graph)):
+            shapes |= {name: tower.model_dump(exclude={"max_tokens"})} if tower else {}
+        return self.head_of(base_config, shapes, data).model_copy(update={"inherited": has_head})
+
+    def learner(self, head: Head) -> Learner:
+        from workflow_lib.tasks.multimodal.model import MultimodalLearner
+
+        return MultimodalLearner(self, head)
+
+    def scorer(self) -> Scorer:
+        from workflow_lib.tasks.multimodal.score import AnswerScorer
+
+        return AnswerScorer()

@@ -1,0 +1,70 @@
+"""From a robot's cameras, its pose and an instruction to its next action."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from workflow_lib.core.errors import ShardlineError
+from workflow_lib.core.media import RobotStep
+from workflow_lib.models.settings import TokenizerReceipt
+from workflow_lib.models.towers import CONFIG_KEY, ImageTowerSettings
+from workflow_lib.shards.cache import CacheReader
+from workflow_lib.tasks.base import TASKS, Head, Scorer
+from workflow_lib.tasks.media import MediaSettings
+
+if TYPE_CHECKING:
+    from workflow_lib.tasks.encoder import Encoder, EncoderSetup
+    from workflow_lib.tasks.learner import Learner
+
+POSE, ACTION = "pose", "action"
+
+
+@TASKS.register("vla")
+class VlaSettings(MediaSettings):
+    reads = (RobotStep,)
+    encoding_keys = ("image",)
+
+    image: ImageTowerSettings = ImageTowerSettings()
+
+    @property
+    def modalities(self) -> list[str]:
+        return ["image"]
+
+    def encoder(self, setup: EncoderSetup) -> Encoder:
+        from workflow_lib.tasks.vla.encode import StepEncoder
+
+        return StepEncoder(setup, self.image.tokens)
+
+    def head(self, base_config: dict[str, Any], data: Sequence[CacheReader], tokenizer: TokenizerReceipt) -> Head:
+        """Poses and actions are standardised as the training data has them, or as a trained model had them."""
+        kept = base_config.get(CONFIG_KEY, {})
+        forms = {reader.cache.form: f"'{reader.cache.dataset}'" for reader in data}
+        forms |= {kept[ACTION]["form"]: "model.name"} if ACTION in kept else {}
+        if len(forms) > 1:
+            found = "; ".join(f"{owner} has {form}" for form, owner in forms.items())
+            raise ShardlineError(f"{found}. One run takes one kind of robot.")
+        shapes = {"image": self.image_shape(base_config)}
+        for name in (POSE, ACTION):
+            shapes[name] = kept.get(name) or (_moments(data, name) | {"form": next(iter(forms))} if data else {})
+        return self.head_of(base_config, shapes, data)
+
+    def learner(self, head: Head) -> Learner:
+        from workflow_lib.tasks.vla.model import ActionLearner
+
+        return ActionLearner(self, head)
+
+    def scorer(self) -> Scorer:
+        from workflow_lib.tasks.vla.score import ActionScorer
+
+        return ActionScorer()
+
+
+def _moments(data: Sequence[CacheReader], field: str) -> dict[str, Any]:
+    """Rounded, so that the order of a sum cannot change the run's identity."""
+    values = np.concatenate([reader.values(field).reshape(reader.cache.samples, -1) for reader in data])
+    mean, spread = values.mean(axis=0, dtype=np.float64), values.std(axis=0, dtype=np.float64)
+    spread[values.min(axis=0) == values.max(axis=0)] = 1
+    return {"mean": [float(f"{each:.6g}") for each in mean], "spread": [float(f"{each:.6g}") for each in spread]}

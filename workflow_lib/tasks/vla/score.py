@@ -1,0 +1,42 @@
+"""The error of each dimension of the action, in its own units; and the same with another step's images."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from workflow_lib.core.media import RobotStep
+from workflow_lib.core.records import Record
+from workflow_lib.shards.cache import Array
+from workflow_lib.tasks.base import SHUFFLED, Scorer, read_predictions
+from workflow_lib.tasks.vla import ACTION
+
+
+class ActionScorer(Scorer):
+    lower_is_better = True
+    breakdown_by = "dimension"
+
+    def score(self, gold: Iterable[Record[RobotStep]], predictions: Path) -> dict[str, Any]:
+        pairs = zip(gold, read_predictions(predictions), strict=True)
+        errors = np.array(
+            [np.subtract([row[ACTION], row[SHUFFLED][ACTION]], step.content.action) for step, row in pairs]
+        )
+        return _errors(errors[:, 0]) | {"records": len(errors), SHUFFLED: _errors(errors[:, 1])}
+
+    def headline(self, metrics: dict[str, Any]) -> dict[str, float]:
+        return {"mean absolute error": metrics["mae"], "with shuffled media": metrics[SHUFFLED]["mae"]}
+
+    def breakdown(self, metrics: dict[str, Any]) -> dict[str, dict[str, float]]:
+        rows = zip(metrics["by_dimension"], metrics[SHUFFLED]["by_dimension"], strict=True)
+        return {
+            str(number): {"MAE": own["mae"], "RMSE": own["rmse"], "MAE with shuffled media": control["mae"]}
+            for number, (own, control) in enumerate(rows)
+        }
+
+
+def _errors(errors: Array) -> dict[str, Any]:
+    def of(values: Array) -> dict[str, float]:
+        return {"mae": float(np.abs(values).mean()), "rmse": float(np.sqrt(np.square(values).mean()))}
+
+    return {**of(errors), "by_dimension": list(map(of, errors.T))}
