@@ -172,8 +172,8 @@ def test_each_kind_of_damage_is_named_by_shard_and_key(tmp_path, shardline, kind
 
 @pytest.mark.parametrize(
     "damage",
-    [lambda tar: tar[:3700], lambda tar: tar[:3584], lambda tar: tar[:3584] + b"junk" + tar[3588:]],
-    ids=["cut in a header", "cut between members", "corrupt header"],
+    [lambda tar: tar[:3700], lambda tar: tar[:4096], lambda tar: tar[:4096] + b"junk" + tar[4100:]],
+    ids=["cut in a member", "cut between members", "corrupt header"],
 )
 def test_a_cut_or_corrupt_tar_is_found_among_sound_ones_in_parallel(tmp_path, shardline, damage):
     tars = [write_tar(tmp_path / f"{n}.tar", image_members(range(3 * n, 3 * n + 3))) for n in range(3)]

@@ -16,7 +16,7 @@ from workflow_lib.core.files import atomic_folder
 from workflow_lib.core.records import Record, record_key
 from workflow_lib.formats.base import DatasetSettings
 from workflow_lib.formats.reading import SplitReader
-from workflow_lib.shards.cache import ORIGIN, Cache, CacheReader, Fields, Origin, Sample
+from workflow_lib.shards.cache import ORIGIN, Cache, CacheReader, Chunk, Fields, Origin, Sample
 from workflow_lib.shards.chunks import MEDIA_DTYPES, media_fields, media_of, write_chunks
 from workflow_lib.shards.manifest import RawFile, Shard
 from workflow_lib.shards.tars import shard_name
@@ -58,7 +58,7 @@ def record_of(sample: Sample) -> Record:
 
 def _index(settings: DatasetSettings, tars: Sequence[Path], folder: Path) -> Cache:
     reader = SplitReader(settings, [(tar, str(tar)) for tar in tars])
-    sources, chunks = [RawFile(name=str(tar), sha256=digest_file(tar)) for tar in tars], []
+    sources, chunks = [RawFile(name=str(tar), sha256=digest_file(tar)) for tar in tars], list[Chunk]()
     for number, group in groupby(reader.by_shard(), key=itemgetter(0)):
         records = [Record.from_json(str(each.number), each.to_json()) for _, each in group]  # without the payloads
         unwritten = Shard(name=shard_name(number), samples=len(records), bytes=0, sha256="")

@@ -15,8 +15,9 @@ Array = NDArray[Any]
 
 def as_numbers(value: Any, most_axes: int) -> Array:
     """In float32, from lists, an array, or a table's cell such as `[1, 2]` or `1 2`."""
+    value = _from_cell(value) if isinstance(value, str) else value
     try:
-        array = np.asarray(_from_cell(value) if isinstance(value, str) else value)
+        array = np.asarray(value)
     except ValueError:
         raise BadMedium("has rows of unequal length") from None
     if array.dtype.kind not in "biuf":

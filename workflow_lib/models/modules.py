@@ -32,7 +32,7 @@ def language_modules(net: nn.Module) -> dict[str, nn.Module]:
 
 def backbone_parameters(net: Any) -> set[nn.Parameter]:
     """Those of the transformers backbone, and of a vision model beside it."""
-    towers = getattr(net, TOWERS, nn.ModuleDict())
+    towers: Any = getattr(net, TOWERS, nn.ModuleDict())
     vision = towers["image"].encoder.parameters() if "image" in towers else ()
     return set(net.base_model.parameters()) - set(towers.parameters()) | set(vision)
 

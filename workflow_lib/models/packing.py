@@ -10,7 +10,6 @@ from transformers import PreTrainedModel
 from workflow_lib.batching.generator import Batch, to_device
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.models.attention import PACKED_ATTENTION, PackedRow, bound_position_bias
-from workflow_lib.models.modules import language_modules
 from workflow_lib.models.rows import Rows
 from workflow_lib.models.towers import TOWERS
 
@@ -22,11 +21,14 @@ Outputs = Callable[[bool], torch.Tensor]
 
 
 def enable_packing(model: PreTrainedModel) -> None:
-    for module in language_modules(model).values():
+    towers = model._modules.pop(TOWERS, None)  # transformers would hand the setting on to a vision model
+    for module in model.modules():
         if isinstance(module, PreTrainedModel):  # T5's stacks have configs of their own
-            module.set_attn_implementation({"": PACKED_ATTENTION} if hasattr(module, TOWERS) else PACKED_ATTENTION)
+            module.set_attn_implementation(PACKED_ATTENTION)
         elif hasattr(module, "has_relative_attention_bias"):
             module.register_forward_pre_hook(bound_position_bias, with_kwargs=True)
+    if towers:
+        model.add_module(TOWERS, towers)
 
 
 def first_position(model: PreTrainedModel) -> int:

@@ -68,8 +68,9 @@ class RowReader(Reader[Any]):
         return Parsed(content, {**facts, DOCUMENT: facts.get(self.shape.document)}) if content else None
 
     def check(self, content: Content) -> str | None:
-        has_images = isinstance(content, MediaContent) and content.modality == "image"
-        for medium in getattr(content, "media", ()) if has_images and getattr(self.settings, "check_images", 0) else ():
+        if not isinstance(content, MediaContent) or not getattr(self.settings, "check_images", False):
+            return None
+        for medium in content.media if content.modality == "image" else ():
             try:
                 check_image(medium.payload)
             except BadMedium as error:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 from pydantic import model_validator
 
 from workflow_lib.core.errors import ShardlineError
@@ -36,7 +36,7 @@ class WebDatasetSettings(RowSettings):
     def expand(self, source: str) -> list[str]:
         try:
             return [source] if Path(source).exists() else list(braceexpand(source, escape=False))
-        except UnbalancedBracesError:
+        except ValueError:
             raise ShardlineError(f"{source} has an unclosed brace. Write a range as {{000..099}}.") from None
 
     def files_of(self, source: Path) -> list[Path]:

@@ -66,7 +66,7 @@ def manifest_problems(tars: Sequence[Path]) -> Iterator[tuple[Path, str]]:
 
 
 def _entry(given: str | Mapping[str, Any]) -> tuple[str, Listed]:
-    fields = {"name": given} if isinstance(given, str) else given
+    fields: Mapping[str, Any] = {"name": given} if isinstance(given, str) else given
     samples, size = (
         next((fields[name] for name in names if isinstance(fields.get(name), int) and fields[name] >= 0), None)
         for names in (("samples", "nsamples", "num_samples"), ("bytes", "size_bytes", "filesize"))

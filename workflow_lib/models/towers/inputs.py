@@ -81,7 +81,8 @@ class TowerInputs:
 def _patches(series: Array, patch: int) -> Array:
     """Each channel is standardised, and its patches are told by how much, so that its level is not lost."""
     channels, steps = series.shape
-    mean, spread = (measure(series, axis=1, keepdims=True, dtype=np.float64) for measure in (np.mean, np.std))
+    series = series.astype(np.float64)
+    mean, spread = series.mean(axis=1, keepdims=True), series.std(axis=1, keepdims=True)
     count, padding = -(-steps // patch), [(0, 0), (0, -steps % patch)]
     values = np.pad((series - mean) / np.where(spread > 0, spread, 1), padding).reshape(-1, patch)
     is_real = np.pad(np.ones_like(series), padding).reshape(-1, patch)

@@ -33,7 +33,7 @@ class ImageTower(nn.Module):
         super().__init__()
         config = AutoConfig.for_model(**shape["config"])
         whole = Pretrained(weights).read_weights(AutoModel, config) if weights else AutoModel.from_config(config)
-        self.encoder = (whole.vision_model if hasattr(config, "vision_config") else whole).float()
+        self.encoder: Any = (whole.vision_model if hasattr(config, "vision_config") else whole).float()
         if "pixel_values" not in (accepted := inspect.signature(self.encoder.forward).parameters):
             raise ShardlineError(f"task.image.model: '{config.model_type}' takes no images. Choose a vision model.")
         config = getattr(config, "vision_config", config)
@@ -112,7 +112,7 @@ class PoseTower(nn.Module):
         return self.projector(_typed_like(values, self))  # type: ignore[no-any-return]
 
 
-def add_towers(net: PreTrainedModel, shapes: Mapping[str, Any], source: Pretrained, kept: Collection[str]) -> None:
+def add_towers(net: Any, shapes: Mapping[str, Any], source: Pretrained, kept: Collection[str]) -> None:
     """Those that are `kept` have their weights in the source's own files."""
     width, towers = net.get_input_embeddings().weight.shape[1], nn.ModuleDict()
     for name, shape in sorted(shapes.items()):

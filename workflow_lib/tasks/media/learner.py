@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from transformers import PreTrainedModel
 
@@ -20,7 +20,7 @@ from workflow_lib.tasks.media.encode import slots_of
 
 
 class MediaLearner(Learner):
-    auto_class: Any
+    auto_class: ClassVar[Any]
 
     def __init__(self, settings: MediaSettings, head: Head) -> None:
         self.shapes, self._kept, self._frozen = head.details["towers"], head.details["kept"], settings.frozen

@@ -41,8 +41,6 @@ class MediaDecoder(Decoder):
 
 
 class MultimodalLearner(MediaLearner, LanguageLearner):
-    auto_class = LanguageLearner.auto_class
-
     def __init__(self, settings: MultimodalSettings, head: Head) -> None:
         super().__init__(settings, head)
         self._max_answer_len = settings.max_answer_len
