@@ -2,11 +2,12 @@ import re
 
 import pytest
 
+from tests.support import media
 from workflow_lib.config.reference import reference
 from workflow_lib.controller.project import WORKFLOW
 
 PAGES = [WORKFLOW / "README.md", *sorted(WORKFLOW.glob("docs/*.md"))]
-LOOPS = re.findall(r"```python\n(.*?)```", (WORKFLOW / "docs/own-loop.md").read_text(), re.DOTALL)
+*LOOPS, ANY_SHARDS = re.findall(r"```python\n(.*?)```", (WORKFLOW / "docs/own-loop.md").read_text(), re.DOTALL)
 
 
 def test_the_config_reference_is_current():
@@ -34,6 +35,15 @@ def test_the_documented_renderer_runs(capsys):
         "'token_type_ids', 'position_ids']\n{'role': 'assistant', 'content': [{'type': 'reasoning'"
         in capsys.readouterr().out
     )
+
+
+def test_the_documented_loader_gives_every_step(tmp_path, monkeypatch, capsys):
+    for number, name in enumerate(("photos/a", "scans/000", "scans/001")):
+        media.write_tar(tmp_path / f"data/{name}.tar", media.image_members(range(8 * number, 8 * number + 8)))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    exec(ANY_SHARDS, {})
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == list("123456")
 
 
 @pytest.mark.parametrize("code", LOOPS, ids=["plain", "accelerate", "lightning"])

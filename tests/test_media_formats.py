@@ -11,6 +11,7 @@ import webdataset
 from PIL import Image
 
 from tests.support import media
+from tests.support.hub import serve_dataset
 from tests.support.language import use_images, use_rows
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.media.graphs import decode_graph
@@ -175,3 +176,17 @@ def test_a_missing_episode_is_an_error(project):
     (media.write_export(project.root / "export", [3, 3]) / "data/chunk-000/episode_000001.parquet").unlink()
     with pytest.raises(ShardlineError, match=r"episode_000001\.parquet\): is missing"):
         use(project, "calvin", {"train": "export"}).convert().validate()
+
+
+def test_a_hub_dataset_of_images_keeps_their_bytes(project):
+    pictures = [media.picture(number) for number in range(3)]
+    features = datasets.Features(image=datasets.Image(), label=datasets.ClassLabel(names=["a", "b", "c"]))
+    rows = [{"image": {"bytes": picture, "path": None}, "label": number} for number, picture in enumerate(pictures)]
+    splits = {"train": {"hub": "lab/photos", "split": "train"}}
+    project.write("config/config.yaml", json.dumps({"datasets": {"news": {"format": "images", "splits": splits}}}))
+    with serve_dataset("lab/photos", datasets.Dataset.from_list(rows, features)) as hub:
+        project.env = {"HF_ENDPOINT": hub.url, "HF_HOME": str(project.root / "hf"), "NO_PROXY": "127.0.0.1"}
+        project.snakemake()
+    shard = str(project.layout.shards("news", "train") / "shard-000000.tar")
+    stored = [(sample["png"], sample["txt"]) for sample in webdataset.WebDataset(shard, shardshuffle=False)]
+    assert stored == list(zip(pictures, [b"a", b"b", b"c"], strict=True))

@@ -70,7 +70,7 @@ def test_a_modality_that_the_model_or_the_data_lacks_is_refused_before_training(
 
 
 def test_a_second_run_goes_on_from_the_towers_of_the_first_and_answers_about_new_media(mixed, shardline, monkeypatch):
-    first = mixed.configure(training={"max_steps": 80, "learning_rate": 1e-2}).config["runs"]["tagger"]
+    first = mixed.configure(training={"max_steps": 160, "learning_rate": 1e-2}).config["runs"]["tagger"]
     task = first["task"] | {"image": {"tokens": 4}}
     mixed.config["runs"]["second"] = first | {"model": {"name": "tagger"}, "task": task, "training": {"max_steps": 1}}
     mixed.configure().prepare("tagger").train().prepare("second").train(run="second")

@@ -94,9 +94,9 @@ def episodes(root: Path, count: int = 300, frames: int = 5) -> None:
 
 
 def _view(blocks: np.ndarray, centre: np.ndarray, zoom: float) -> bytes:
-    image = Image.new("RGB", (32, 32), (235, 235, 225))
+    image = Image.new("RGB", (32, 32), (125, 115, 105))
     for colour, (x, y) in zip(COLOURS.values(), 16 + 32 * zoom * (blocks - centre), strict=True):
-        ImageDraw.Draw(image).rectangle([x - 2, y - 2, x + 2, y + 2], fill=colour)
+        ImageDraw.Draw(image).rectangle([x - 3, y - 3, x + 3, y + 3], fill=colour)
     image.save(buffer := io.BytesIO(), "PNG")
     return buffer.getvalue()
 

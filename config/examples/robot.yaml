@@ -10,7 +10,10 @@ datasets:
 
 runs:
   policy:
-    model: {name: distilbert/distilgpt2, pretrained: false, overrides: {n_layer: 2, n_embd: 64, n_head: 4}}
+    model:
+      name: distilbert/distilgpt2
+      pretrained: false
+      overrides: {n_layer: 2, n_embd: 64, n_head: 4, embd_pdrop: 0, attn_pdrop: 0, resid_pdrop: 0}
     task:
       kind: vla
       image:

@@ -28,7 +28,8 @@ def export_model(store: Store, step: int) -> None:
                 adapted.save_pretrained(folder / "adapter", save_embedding_layers=False)
                 (folder / "adapter" / "README.md").unlink(missing_ok=True)  # peft's empty model card
             net = adapted.merge_and_unload()
-        net.save_pretrained(folder)
+        # transformers would give a vision model's weights their older names, under which its tower cannot find them.
+        net.save_pretrained(folder, save_original_format=not spec.task.modalities)
         for name in spec.tokenizer.files:
             copy_file(store.tokenizer / name, folder / name)
         store.provenance(step, stretches, False, True, digest_folder(folder)).write(folder / PROVENANCE)
