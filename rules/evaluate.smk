@@ -48,7 +48,7 @@ rule report:
     input:
         pipeline.inputs("report"),
     output:
-        run_files.report,
+        report(run_files.report, category="Runs", labels={"run": "{run}"}),
     log:
         layout.log("report", "{run}"),
     benchmark:
@@ -63,11 +63,13 @@ rule report:
 
 
 rule compare:
-    """The page of all runs."""
+    """The page and tables of all runs."""
     input:
         pipeline.inputs("compare"),
     output:
-        layout.report,
+        report(layout.report, category="All runs", labels={"as": "page"}),
+        report(layout.table("csv"), category="All runs", labels={"as": "CSV"}),
+        report(layout.table("tex"), category="All runs", labels={"as": "LaTeX"}),
     log:
         layout.log("compare"),
     benchmark:

@@ -10,7 +10,6 @@ from workflow_lib.batching.web_dataset import MultiWebDataset, WebBatch, WebSamp
 from workflow_lib.chat.renderer import Renderer
 from workflow_lib.config.loading import load_config
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.core.layout import Layout
 from workflow_lib.models.tokenizer import open_tokenizer
 from workflow_lib.scoring.accumulators import EntityScore, SeqEntityScore, get_entities
 from workflow_lib.tasks.learner import TaskModel
@@ -43,7 +42,7 @@ class PreparedRun:
     def __init__(self, name: str, configfile: str | Path | None = None) -> None:
         config = load_config([Path(configfile)] if configfile else [])
         self._batching = config.run(name).batching
-        self._store = Store.of_run(Layout(Path(config.results).absolute()), name)
+        self._store = Store.of_run(config.layout.absolute(), name)
 
     def batches(self, rank: int = 0, world_size: int = 1) -> BatchGenerator:
         """For DPO, the first call also scores the samples with the starting model."""

@@ -6,6 +6,7 @@ from typing import Self, get_args
 import numpy as np
 
 from workflow_lib.batching.diagnosis import Suspects
+from workflow_lib.batching.disk import DiskForecast
 from workflow_lib.batching.placement import Topology, cost, place
 from workflow_lib.batching.plan import Corpus, Plan, make_plan
 from workflow_lib.batching.settings import BatchingSettings, Strategy
@@ -80,6 +81,7 @@ class LengthAnalysis(Stored):
     strategies: dict[Strategy, Forecast]
     replay: dict[str, Replay]
     suspects: dict[str, Suspects]
+    disk: DiskForecast
     warnings: list[str]
 
 

@@ -15,6 +15,8 @@ from workflow_lib.batching.settings import StepRule
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.shards.cache import TARGETS, Array, CacheReader
 
+COUNTED_AT_ONCE = 1 << 22
+
 
 @dataclass(frozen=True)
 class Corpus:
@@ -75,6 +77,17 @@ class Plan:
 
     def sum_per_step(self, per_sample: Array) -> Array:
         return np.diff(np.append(0, np.cumsum(per_sample[self.order], dtype=np.int64))[self.step_bounds])
+
+    def consumed(self, step: int, sizes: Sequence[int]) -> list[tuple[int, int]]:
+        """The samples and tokens that each dataset has given by the end of a step."""
+        totals, ends = np.zeros((2, len(sizes)), dtype=np.int64), np.cumsum(sizes)
+        done = self.order[: self.step_bounds[step]]
+        for start in range(0, len(done), COUNTED_AT_ONCE):
+            samples = done[start : start + COUNTED_AT_ONCE]
+            datasets = np.searchsorted(ends, samples, side="right")
+            totals[0] += np.bincount(datasets, minlength=len(sizes))
+            totals[1] += np.bincount(datasets, self.lengths[samples], len(sizes)).astype(np.int64)
+        return [(samples, tokens) for samples, tokens in totals.T.tolist()]
 
     @cached_property
     def digest(self) -> str:

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from workflow_lib.cli import data, predicting, project, runs, scoring
+from workflow_lib.cli import auditing, data, housekeeping, predicting, project, runs, scoring
 from workflow_lib.core.console import console, log_to_console
 from workflow_lib.core.errors import ShardlineError, describe
 
@@ -18,6 +18,10 @@ app.command()(scoring.score)
 app.command()(predicting.predict)
 app.command()(runs.peek)
 app.command()(runs.trial)
+app.command()(housekeeping.status)
+app.command()(auditing.audit)
+app.command()(auditing.diff)
+app.command()(housekeeping.gc)
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(project.submit)
 
 

@@ -15,7 +15,6 @@ from workflow_lib.cli.reading import Encoding, dataset_settings
 from workflow_lib.config.loading import DEFAULT_CONFIG, load_config
 from workflow_lib.core.console import console
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.core.layout import Layout
 from workflow_lib.formats.text import decode_lines, read_lines
 from workflow_lib.media.images import SUFFIXES as IMAGE_SUFFIXES
 from workflow_lib.tasks.base import TaskSettings
@@ -58,7 +57,7 @@ def _find_model(name: str, configfiles: list[Path]) -> tuple[Path, TaskSettings 
     if (Path(name) / "config.json").is_file() or "/" in name or not (configfiles or DEFAULT_CONFIG.is_file()):
         return Path(name), None
     config = load_config(configfiles)
-    task, folder = config.run(name).task, Layout(Path(config.results)).run(name).model
+    task, folder = config.run(name).task, config.layout.run(name).model
     if not folder.is_dir():
         raise ShardlineError(f"The run '{name}' has no model yet. Train it with `snakemake --cores 2`.")
     return folder, task

@@ -2,7 +2,6 @@
 
 import shutil
 import subprocess
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -11,7 +10,6 @@ from rich.text import Text
 from workflow_lib.cli.common import AsJson, ConfigFiles, out, print_json
 from workflow_lib.config.loading import load_config
 from workflow_lib.controller.relay import snakemake_command
-from workflow_lib.core.layout import Layout
 from workflow_lib.core.units import human_bytes, human_seconds
 from workflow_lib.training.attempts import TrialReport
 from workflow_lib.training.peek import peek_step
@@ -30,7 +28,7 @@ def peek(
     """Show what the model is fed at one step, decoded from the very tokens that it trains on. Green is trained."""
     config = load_config(configfile or [])
     config.run(run)
-    samples = peek_step(Store.of_run(Layout(Path(config.results)), run), step)
+    samples = peek_step(Store.of_run(config.layout, run), step)
     if as_json:
         print_json([sample.to_json() for sample in samples])
         return
@@ -58,7 +56,7 @@ def trial(
     """Rehearse a run on a short allocation: its heaviest step, a save and a resume."""
     config = load_config(configfile or [])
     config.run(run)
-    target = Layout(Path(config.results)).run(run).trial
+    target = config.layout.run(run).trial
     where = ["--cores", "all"] if local or not shutil.which("sbatch") else ["--profile", "slurm"]
     files = ["--configfile", *map(str, configfile)] if configfile else []
     if subprocess.run(snakemake_command([str(target), "--force", *where, *files]), stdout=2).returncode:

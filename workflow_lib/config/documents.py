@@ -39,7 +39,7 @@ class Document:
         return next((self.places[keys[:n]] for n in range(len(keys), -1, -1) if keys[:n] in self.places), None)
 
     def merge(self, other: "Document") -> None:
-        _merge(self.content, other.content)
+        merge_into(self.content, other.content)
         self.places |= other.places
 
     def under(self, key: str) -> "Document":
@@ -84,10 +84,10 @@ def _index(node: yaml.Node, keys: Keys, path: Path, places: dict[Keys, str]) -> 
             _index(value, here, path, places)
 
 
-def _merge(base: dict[str, Any], update: dict[str, Any]) -> None:
+def merge_into(base: dict[str, Any], update: dict[str, Any]) -> None:
     for key, value in update.items():
         if isinstance(value, dict) and isinstance(base.get(key), dict):
             base[key] = dict(base[key])  # it may be shared, through a YAML anchor
-            _merge(base[key], value)
+            merge_into(base[key], value)
         else:
             base[key] = value

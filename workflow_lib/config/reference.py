@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from workflow_lib.config.schema import Config, RunSettings
+from workflow_lib.config.schema import DERIVED, Config, RunSettings
 from workflow_lib.core.registry import Registry
 from workflow_lib.core.settings import Settings
 from workflow_lib.formats.base import FORMATS, DatasetSettings
@@ -41,7 +41,8 @@ def reference() -> str:
 
 def _sections(path: str, block: type[Settings]) -> Iterator[str]:
     nested = {name: inner for name, field in block.model_fields.items() if (inner := _block_in(field))}
-    if plain := {name: field for name, field in block.model_fields.items() if name not in nested}:
+    written = {name: field for name, field in block.model_fields.items() if DERIVED not in field.metadata}
+    if plain := {name: field for name, field in written.items() if name not in nested}:
         yield _table(f"## `{path}`" if path else "## Top level", plain)
     if block in _REGISTRIES:
         yield from _entry_sections(block)

@@ -1,5 +1,6 @@
 """The config's top level and its runs, and the checks that span blocks."""
 
+from functools import cached_property
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -8,8 +9,11 @@ from workflow_lib.batching.mixing import Blend, leaves
 from workflow_lib.batching.settings import BatchingSettings
 from workflow_lib.config.cluster import ClusterSettings, GpuResources
 from workflow_lib.config.groups import with_groups_filled_in
+from workflow_lib.config.sweeps import Cells, SweepSettings
 from workflow_lib.core.digests import canonical_json
 from workflow_lib.core.errors import ShardlineError, suggest
+from workflow_lib.core.layout import Layout
+from workflow_lib.core.redaction import redact_settings
 from workflow_lib.core.settings import Name, Settings, refuse
 from workflow_lib.formats.base import TRAIN, AnyDataset
 from workflow_lib.models.settings import ModelSettings, ModelSource, TokenizerSource
@@ -19,6 +23,8 @@ from workflow_lib.training.engines.base import AnyEngine
 from workflow_lib.training.settings import CheckpointSettings, TrainingSettings, ValidationSettings, WatchdogSettings
 
 Problems = dict[tuple[str | int, ...], str]
+DERIVED = "derived"
+"""Marks a field that loading fills in, and that users do not write."""
 
 
 def _listed(value: Any) -> Any:
@@ -52,6 +58,7 @@ class RunSettings(Settings):
     staging: StagingSettings = StagingSettings()
     watchdog: WatchdogSettings = WatchdogSettings()
     resources: GpuResources = GpuResources()
+    sweep: SweepSettings | None = None
 
     @model_validator(mode="after")
     def _blocks_agree(self) -> Self:
@@ -92,6 +99,10 @@ class RunSettings(Settings):
         picks = ["validation"] if self.validation and self.validation.picks_the_model else []
         return canonical_json([self.model_dump(mode="json", include={"model", "task", "training", *picks}), data])
 
+    def training_settings(self) -> str:
+        """The same, less those that only `predict` reads."""
+        return self.model_copy(update={"task": self.task.for_training()}).deciding_settings()
+
 
 class Config(Settings):
     datasets: dict[Name, AnyDataset]
@@ -102,12 +113,15 @@ class Config(Settings):
     """The trainings, by name. With none, the datasets are converted and validated."""
     results: str = Field(default="results", pattern=r"^[^{}]+$")
     """Where everything is written."""
+    store: str | None = None
+    """Where checkpoints are kept, such as a disk that is not purged. By default `store` in `results`."""
     mirror: str | None = None
     """A folder that is searched by sha256 before any download."""
     plugins: Annotated[list[str], BeforeValidator(_listed)] = Field(default_factory=list)
     """Modules that register formats or tasks."""
     cluster: ClusterSettings = ClusterSettings()
     """By default, the content of `slurm/cluster.yaml`."""
+    sweeps: Annotated[dict[str, Cells], DERIVED] = Field(default_factory=dict)
 
     @model_validator(mode="before")
     @classmethod
@@ -134,6 +148,8 @@ class Config(Settings):
                 problems["runs", name, "parallel", "ranks_per_node"] = why
             if self.base_run(name) and not run.model.pretrained:
                 problems["runs", name, "model", "pretrained"] = "would discard what that run learns. Remove this key."
+            if run.model.name in self.sweeps:
+                problems["runs", name, "model", "name"] = self._is_a_sweep(run.model.name)
             if self._starts_from_itself(name):
                 problems["runs", name, "model", "name"] = (
                     "leads back to this run. One of them needs a pretrained model."
@@ -162,6 +178,30 @@ class Config(Settings):
 
     def _unknown(self, name: str) -> str:
         return f"there is no dataset '{name}'. {suggest(name, [*self.datasets, *self.groups])}"
+
+    def _is_a_sweep(self, name: str) -> str:
+        first, *_ = next(iter(self.sweeps[name].values()))
+        return f"'{name}' is a sweep. Name one of its runs, such as '{first}'."
+
+    @property
+    def layout(self) -> Layout:
+        return Layout.of(self.results, self.store)
+
+    def line_of(self, run: str) -> list[str]:
+        """The runs that this one builds on, the first first, and then itself."""
+        base = self.base_run(run)
+        return [*(self.line_of(base) if base else []), run]
+
+    def sensitive(self, run: str) -> list[str]:
+        """Among its datasets, and those of the runs that it builds on."""
+        names = (name for each in self.line_of(run) for name in self.runs[each].data.all_datasets)
+        return [name for name in dict.fromkeys(names) if self.datasets[name].sensitive]
+
+    @cached_property
+    def trainers(self) -> dict[str, str]:
+        """For each run, the first that trains the same model. They differ where runs differ only in prediction."""
+        first: dict[str, str] = {}
+        return {name: first.setdefault(run.training_settings(), name) for name, run in self.runs.items()}
 
     def _starts_from_itself(self, run: str) -> bool:
         line = [run]
@@ -198,15 +238,19 @@ class Config(Settings):
         ]
 
     def run(self, name: str) -> RunSettings:
+        if name in self.sweeps:
+            raise ShardlineError(self._is_a_sweep(name))
         if name not in self.runs:
             raise ShardlineError(f"There is no run '{name}' in the config. {suggest(name, self.runs)}")
         return self.runs[name]
 
     def resolved(self, run: str) -> dict[str, Any]:
-        """A config of its own for one run, with every default spelled out and no credential."""
-        names = self.runs[run].data.all_datasets
-        parts = {"datasets": set(names), "runs": {run}, "plugins": True}
-        return self.model_dump(mode="json", include=parts, context={"public": True})  # type: ignore[arg-type]
+        """A config of its own for one run and those it builds on, with every default spelled out and no credential."""
+        line = self.line_of(run)
+        names = {name for each in line for name in self.runs[each].data.all_datasets}
+        parts = {"datasets": names, "runs": set(line), "plugins": True}
+        dumped = self.model_dump(mode="json", include=parts, exclude={"runs": {"__all__": {"sweep"}}})  # type: ignore[arg-type]
+        return dict(redact_settings(dumped))
 
     def held_out(self, run: str) -> list[tuple[str, str]]:
         """The datasets and splits that a run is scored on."""

@@ -19,7 +19,7 @@ from workflow_lib.core.settings import Frozen, Stored
 from workflow_lib.formats.base import DatasetSettings
 from workflow_lib.formats.sources import HubSplit, Source
 from workflow_lib.models.files import model_files
-from workflow_lib.training.provenance import PROVENANCE
+from workflow_lib.models.settings import PROVENANCE
 
 STATE = Path(".snakemake/shardline")
 SETTLED_SECONDS = 2
@@ -107,7 +107,7 @@ class Snapshot(Stored):
 
     @property
     def layout(self) -> Layout:
-        return Layout(Path(self.config.results))
+        return self.config.layout
 
     def freeze(self) -> Path:
         path = STATE / "snapshots" / f"{digest_value(self.model_dump_json())[:16]}.json"

@@ -13,7 +13,7 @@ from workflow_lib.config.loading import load_config
 from workflow_lib.config.snapshot import STATE, DigestCache, Snapshot
 from workflow_lib.controller import recovery, resources, summary
 from workflow_lib.controller.resubmission import Resubmission, decide_retries
-from workflow_lib.controller.shard_watch import check_shards
+from workflow_lib.controller.shard_watch import check_shards, forget_purged
 from workflow_lib.core import slurm
 from workflow_lib.core.console import console
 from workflow_lib.core.digests import digest_value
@@ -91,10 +91,11 @@ class Pipeline:
             run = self.layout.run(name)
             predictions = [run.predictions(*split) for split in config.held_out(name)]
             paths += [run.plan, run.staging, run.model, run.steps, *predictions, run.metrics, run.report]
-        return [*self.prepared(), *map(str, paths), *([str(self.layout.report)] if config.runs else [])]
+        paths += [self.layout.report, *map(self.layout.table, ("csv", "tex"))] if config.runs else []
+        return [*self.prepared(), *map(str, paths)]
 
     def on_start(self) -> None:
-        recovery.register(self._slurm_job, submits=self._workflow.non_local_exec)
+        recovery.register(self._slurm_job, self._workflow.non_local_exec, self._frozen)
         if self._workflow.non_local_exec:
             decide_retries("train", Resubmission(self.layout).allows)
 
@@ -109,9 +110,11 @@ class Pipeline:
 
     def _freeze(self) -> tuple[Snapshot, Path]:
         settings, digests = self._workflow.config_settings, DigestCache()
-        recovery.recover()
+        if not self._workflow.dryrun:
+            recovery.recover()
         files = [_as_typed(Path(file)) for file in settings.configfiles]
         snapshot = Snapshot.take(load_config(files, settings.config), digests)
+        forget_purged(snapshot)
         check_shards(snapshot, digests)
         digests.save()
         _check_placements(snapshot)

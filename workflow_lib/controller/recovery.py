@@ -18,13 +18,19 @@ SNAKEMAKE_LOCKS = Path(".snakemake/locks")
 class Controller(Stored):
     process: Owner
     submits: bool
+    snapshot: Path
 
 
-def register(slurm_job: str | None, submits: bool) -> None:
+def controllers() -> dict[Path, Controller]:
+    """Those that run, or were killed and may have left jobs."""
+    return {path: Controller.read(path) for path in children(CONTROLLERS) if path.suffix == ".json"}
+
+
+def register(slurm_job: str | None, submits: bool, snapshot: Path) -> None:
     """Leaves a record that only a kill fails to remove."""
     me = Owner.me(slurm_job)
     path = CONTROLLERS / f"{me.host}-{me.pid}.json"
-    Controller(process=me, submits=submits).write(path)
+    Controller(process=me, submits=submits, snapshot=snapshot).write(path)
     atexit.register(path.unlink, missing_ok=True)
 
 
@@ -36,7 +42,7 @@ def workflow_jobs() -> list[slurm.QueuedJob]:
 
 def recover() -> None:
     """Clears a dead controller's lock, once none of its jobs could still write."""
-    recorded = {path: Controller.read(path) for path in children(CONTROLLERS) if path.suffix == ".json"}
+    recorded = controllers()
     owners = [controller.process for controller in recorded.values()]
     if not owners:
         return

@@ -1,5 +1,6 @@
 """Where everything lives under `results/`. Rules pass wildcards where stages pass names."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +10,18 @@ from workflow_lib.core.files import children
 @dataclass(frozen=True)
 class Layout:
     root: Path
+    separate_store: Path | None = None
+
+    @classmethod
+    def of(cls, results: str, store: str | None) -> "Layout":
+        return cls(Path(results), Path(store).expanduser() if store else None)
+
+    @property
+    def store_root(self) -> Path:
+        return self.separate_store or self.root / "store"
+
+    def absolute(self) -> "Layout":
+        return Layout(self.root.absolute(), self.separate_store and self.separate_store.absolute())
 
     def download(self, sha256: str) -> Path:
         return self.root / "downloads" / sha256
@@ -50,6 +63,9 @@ class Layout:
     def validation(self, dataset: str) -> Path:
         return self.root / "datasets" / dataset / "validation.json"
 
+    def private_validation(self, dataset: str) -> Path:
+        return self.root / "datasets" / dataset / "sensitive-findings.json"
+
     def dropped(self, dataset: str) -> Path:
         return self.root / "datasets" / dataset / "dropped.npy"
 
@@ -63,10 +79,11 @@ class Layout:
         return self.tokens(dataset, encoding, split) / f"{part}.encoded.json"
 
     def store(self, identity: str) -> Path:
-        return self.root / "store" / identity
+        return self.store_root / identity
 
     def stores(self) -> list[Path]:
-        return children(self.root / "store")
+        """Only what is named as an identity: a separate root may hold other things."""
+        return children(self.store_root, lambda name: bool(re.fullmatch("[0-9a-f]{16}", name)))
 
     def run(self, name: str) -> "RunLayout":
         return RunLayout(self.root / "runs" / name)
@@ -81,12 +98,16 @@ class Layout:
     def report(self) -> Path:
         return self.root / "report.html"
 
+    def table(self, suffix: str) -> Path:
+        return self.root / f"comparison.{suffix}"
+
 
 class RunLayout:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.lengths = root / "lengths.json"
         self.lengths_plot = root / "lengths.svg"
+        self.basis = root / "basis.json"
         self.plan = root / "plan.json"
         self.staging = root / "staging.json"
         self.model_check = root / ".model-fits"

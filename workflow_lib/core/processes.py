@@ -51,6 +51,11 @@ class Owner(Stored):
         return f"SLURM job {self.job} ({process})" if self.job else process
 
 
+def host_name() -> str:
+    """As SLURM knows it, in a job."""
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+
+
 def _start_time(process: psutil.Process) -> float:
     """Since boot, so that setting the clock does not make a live process look like a new one."""
     return process.create_time() - psutil.boot_time()

@@ -1,5 +1,20 @@
 """Numbers as people read them."""
 
+import json
+import re
+from collections.abc import Sequence
+
+
+def as_typed(value: object) -> str:
+    """A setting's value: 1e-4, and not 0.0001."""
+    if isinstance(value, float) and 0 < abs(value) < 0.01:
+        return re.sub(r"\.?0*e-0?", "e-", f"{value:.12e}")
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def in_words(names: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
 
 def human_bytes(size: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):

@@ -109,6 +109,8 @@ class DatasetSettings(Settings):
     """For a record that its split has twice. `drop` trains on the first alone."""
     leaks: Policy = "warn"
     """For a text or group that two splits have. `drop` leaves it out of training."""
+    sensitive: bool = False
+    """Keeps its text, and uncommitted diffs, out of logs, reports, provenance and exports, and unstages it."""
     parts: PositiveInt = 1
     """How many jobs share each split. Shards and keys do not depend on it."""
     shard_samples: PositiveInt = 10_000
@@ -148,6 +150,7 @@ class DatasetSettings(Settings):
             max_rejected=self.max_rejected,
             duplicates=self.duplicates,
             leaks=self.leaks,
+            sensitive=self.sensitive,
         )
 
     def for_split(self, split: str) -> Self:
@@ -164,7 +167,8 @@ class DatasetSettings(Settings):
 
     def for_conversion(self) -> Self:
         """Without what decides no shard, so that a change to another split, or to a check, converts nothing."""
-        unread = {key: DatasetSettings.model_fields[key].default for key in ("max_rejected", "duplicates", "leaks")}
+        checks = ("max_rejected", "duplicates", "leaks", "sensitive")
+        unread = {key: DatasetSettings.model_fields[key].default for key in checks}
         own = {name: [s for s in each if isinstance(s, HubSplit)] for name, each in self.splits.items()}
         return self.model_copy(update={"splits": {n: s for n, s in own.items() if s and n == self._split}, **unread})
 

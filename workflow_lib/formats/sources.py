@@ -3,7 +3,7 @@
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
-from pydantic import BeforeValidator, Field, SerializationInfo, StringConstraints, field_serializer
+from pydantic import BeforeValidator, Field, StringConstraints
 
 from workflow_lib.core.digests import digest_value
 from workflow_lib.core.settings import Settings
@@ -23,10 +23,6 @@ class Download(Settings):
         """Without the user, password and query, where tokens travel."""
         parts = urlsplit(self.url)
         return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
-
-    @field_serializer("url")
-    def _hide_credentials(self, url: str, info: SerializationInfo) -> str:
-        return self.public_url if info.context and info.context.get("public") else url
 
 
 class HubSplit(Settings):

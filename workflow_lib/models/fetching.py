@@ -1,11 +1,14 @@
 """Brings a model's weights and tokenizer from the hub or a folder into `results/`."""
 
 import json
+import logging
+import shutil
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count, takewhile
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import transformers
@@ -18,6 +21,7 @@ from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import atomic_folder, copy_file, link_file, write_text
 from workflow_lib.models.files import CONFIG_FILES, TOKENIZER_FILES, WEIGHT_FILES, model_files
 from workflow_lib.models.settings import (
+    PROVENANCE,
     RECEIPT,
     VISION,
     ModelSource,
@@ -30,21 +34,53 @@ from workflow_lib.models.tokenizer import named_tokens, special_tokens
 
 UNLIMITED_LENGTH = 10**9
 
+log = logging.getLogger(__name__)
+
 
 def fetch_weights(
-    source: ModelSource, target: Path, pin_of: Callable[[str], Path], trained: tuple[Path, str] | None
+    source: ModelSource, target: Path, pin_of: Callable[[str], Path], trained: Path | None
 ) -> WeightsReceipt:
-    """`trained` is the folder and identity of the model, where the source is a run."""
+    """`trained` is the model's folder, where the source is a run."""
     with atomic_folder(target) as folder:
-        commit, config = _bring(source, folder, pin_of(source.origin), trained and trained[0])
+        commit, config = _bring(source, folder, pin_of(source.origin), trained)
         vision = None
         if source.vision:
             its_commit, its_config = _bring(source.vision, folder / VISION, pin_of(source.vision.origin), None)
             config[VISION] = _describe_vision(folder / VISION, source.vision.name) | {"keys": sorted(its_config)}
-            vision = Receipt(name=source.vision.name, commit=its_commit, files={})
-        facts = {"commit": commit, "identity": trained and trained[1], "files": digest_folder(folder)}
-        (receipt := WeightsReceipt(name=source.name, config=config, vision=vision, **facts)).write(folder / RECEIPT)
+            read = _read_from(source.vision, digest_folder(folder / VISION))
+            vision = Receipt(name=source.vision.name, commit=its_commit, files={}, read_from=read)
+        files = digest_folder(folder)
+        own = {name: digest for name, digest in files.items() if "/" not in name}
+        made = _provenance(trained or Path(source.name), own) if source.pretrained and not commit else None
+        receipt = WeightsReceipt(
+            name=source.name,
+            commit=commit,
+            identity=made and made["identity"],
+            files=files,
+            read_from=_read_from(source, own),
+            vision=vision,
+            config=config,
+            provenance=made,
+        )
+        receipt.write(folder / RECEIPT)
     return receipt
+
+
+def _read_from(source: ModelSource, files: dict[str, str]) -> dict[str, str]:
+    return {str(Path(source.name, name)): digest for name, digest in files.items()} if source.is_folder else {}
+
+
+def _provenance(origin: Path, files: dict[str, str]) -> dict[str, Any] | None:
+    """Of a model that Shardline exported, if these are still its weights."""
+    if not (origin / PROVENANCE).is_file():
+        return None
+    with suppress(ValueError, KeyError, TypeError):
+        made: dict[str, Any] = json.loads((origin / PROVENANCE).read_bytes())
+        weights = {name: digest for name, digest in files.items() if name.endswith(".safetensors")}
+        if made["identity"] and all(made["files"][name] == digest for name, digest in weights.items()):
+            return made
+    log.warning("%s does not describe the weights beside it, so it is not recorded as a parent.", origin / PROVENANCE)
+    return None
 
 
 def _bring(source: ModelSource, folder: Path, pin: Path, trained: Path | None) -> tuple[str | None, dict[str, Any]]:
@@ -86,7 +122,10 @@ def fetch_tokenizer(
 ) -> TokenizerReceipt:
     """Saved as `tokenizer.json` whatever form it came in, with the run's added tokens and chat template."""
     origin, commit = _locate(source, TOKENIZER_FILES, pin)
-    tokenizer = load_tokenizer(origin, source.name)
+    with TemporaryDirectory() as copies:  # so that the digests are of the very bytes that are loaded
+        for path in model_files(origin, TOKENIZER_FILES):
+            shutil.copyfile(path, Path(copies, path.name))
+        tokenizer, read = load_tokenizer(copies, source.name), _read_from(source, digest_folder(Path(copies)))
     own, stops = len(tokenizer), []
     for extension in source.extensions:
         tokenizer.add_tokens(list(extension.added_tokens))
@@ -95,7 +134,7 @@ def fetch_tokenizer(
             stops = prepare_for_chat(tokenizer, extension.chat_template, extension.system_message)
     with atomic_folder(target) as folder:
         tokenizer.save_pretrained(folder)
-        facts = {"commit": commit, "files": digest_folder(folder), "added": len(tokenizer) - own}
+        facts = {"commit": commit, "files": digest_folder(folder), "read_from": read, "added": len(tokenizer) - own}
         (receipt := describe_tokenizer(tokenizer, stops, source.name, **facts)).write(folder / RECEIPT)
     return receipt
 

@@ -11,6 +11,7 @@ from workflow_lib.core.patterns import Patterns
 from workflow_lib.core.settings import Frozen, Settings, Stored
 
 RECEIPT = "receipt.json"
+PROVENANCE = "provenance.json"
 VISION = "vision"
 """Among fetched weights: the folder of a vision model that goes with them, and its key in their receipt's config."""
 Token = Annotated[str, Field(min_length=1)]
@@ -116,6 +117,8 @@ class Receipt(Stored):
     commit: str | None
     identity: str | None = None
     files: dict[str, str]
+    read_from: dict[str, str] = Field(default_factory=dict)
+    """Where the source is a folder: the paths that were read, and their digests."""
     vision: "Receipt | None" = None
     """Its files are among those above."""
 
@@ -126,6 +129,8 @@ class Receipt(Stored):
 class WeightsReceipt(Receipt):
     config: dict[str, Any]
     """With its defaults filled in, so that later stages can check it without importing transformers."""
+    provenance: dict[str, Any] | None = None
+    """Where Shardline trained them."""
 
     @property
     def is_config_alone(self) -> bool:

@@ -8,13 +8,14 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from workflow_lib.batching.lengths import LengthAnalysis
 from workflow_lib.shards.cache import Array
 
 MOST_POINTS = 400
 MOST_BINS = 60
+MOST_PANELS = 4
 SMOOTHED_POINTS = 60
 
 matplotlib.rcParams.update(
@@ -67,6 +68,32 @@ def training_plot(steps: Steps) -> str:
     speed.set_ylim(bottom=0)
     for axes in (loss, rate, speed):
         axes.set_xlabel("step")
+    return _svg(figure)
+
+
+def balance_plot(rank_times: Steps) -> str:
+    """Ranks wait for one another in the backward pass, so only the time before it shows who is late."""
+    figure, (late, shares) = _panels("Slowest rank over the mean", "Each rank's share, at the last placement")
+    for key, label in (("forward", "forward time"), ("tokens", "tokens")):
+        ratios = [{"step": line["step"], key: max(line[key]) / (np.mean(line[key]) or 1)} for line in rank_times]
+        late.plot(*_curve(ratios, key, SMOOTHED_POINTS), label=label)
+        ranks = len(rank_times[-1][key])
+        totals = np.sum([line[key] for line in rank_times if len(line[key]) == ranks], axis=0)
+        shares.bar(np.arange(ranks) + (0.2 if key == "tokens" else -0.2), totals / (totals.sum() or 1), 0.4)
+    late.set(xlabel="step")
+    late.legend()
+    shares.set(xlabel="rank")
+    shares.xaxis.set_major_locator(MaxNLocator(integer=True))
+    shares.yaxis.set_major_formatter(PercentFormatter(1))
+    return _svg(figure)
+
+
+def validation_plot(validations: Steps) -> str:
+    metrics = [key for key in validations[-1] if key not in ("step", "data", "samples")][:MOST_PANELS]
+    figure, panels = _panels(*(f"Validation {metric}" for metric in metrics))
+    for axes, metric in zip(panels, metrics, strict=True):
+        axes.plot(*_curve([line for line in validations if metric in line], metric, MOST_POINTS), marker=".")
+        axes.set(xlabel="step")
     return _svg(figure)
 
 

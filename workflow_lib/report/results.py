@@ -6,16 +6,21 @@ from pathlib import Path
 from typing import Any
 
 from workflow_lib.core.layout import Layout
+from workflow_lib.models.settings import PROVENANCE
+from workflow_lib.scoring.scorecard import Scorecard
 from workflow_lib.tasks.base import TaskSettings
-from workflow_lib.training.provenance import PROVENANCE, Provenance
+from workflow_lib.training.attempts import Attempt
+from workflow_lib.training.provenance import Provenance
 from workflow_lib.training.steplog import read_lines
+from workflow_lib.training.store import Store
 
 
 class RunResults:
     def __init__(self, name: str, layout: Layout, task: TaskSettings) -> None:
         self.name = name
         self.files = layout.run(name)
-        self.scorer = task.scorer()
+        self.kind, self.scorer = task.kind, task.scorer()
+        self._layout = layout
 
     @property
     def is_current(self) -> bool:
@@ -26,6 +31,21 @@ class RunResults:
     @cached_property
     def provenance(self) -> Provenance:
         return Provenance.read(self.files.model / PROVENANCE)
+
+    @cached_property
+    def scorecard(self) -> Scorecard:
+        return Scorecard.read(Store.of_run(self._layout, self.name).scorecard(self.name))
+
+    @cached_property
+    def validations(self) -> list[dict[str, Any]]:
+        return list(read_lines(self.files.validations))
+
+    @cached_property
+    def rank_times(self) -> list[dict[str, Any]]:
+        """Of each step, from the last attempt that made it."""
+        attempts = Attempt.all(Store.of_run(self._layout, self.name).attempts)
+        lines = {line["step"]: line for attempt in attempts for line in read_lines(attempt.rank_times)}
+        return [lines[step] for step in sorted(lines)]
 
     @cached_property
     def steps(self) -> list[dict[str, Any]]:

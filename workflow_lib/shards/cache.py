@@ -18,7 +18,7 @@ from workflow_lib.core.files import remove_partials
 from workflow_lib.core.records import record_key, source_place
 from workflow_lib.core.settings import Frozen, Stored
 from workflow_lib.shards.indexed import HEADER, LENGTH_DTYPE, write_indexed
-from workflow_lib.shards.manifest import RawFile
+from workflow_lib.shards.manifest import RawFile, Shard
 
 INPUT_IDS = "input_ids"
 TOKEN_TYPES = "token_type_ids"
@@ -75,6 +75,7 @@ class Cache(Stored):
     """The kind of its records."""
     form: str | None = None
     sources: list[RawFile]
+    shards: list[Shard] = Field(default_factory=list)
     labels: list[str]
     """What the label numbers in the fields mean."""
     dtypes: dict[str, str]
@@ -91,7 +92,8 @@ class Cache(Stored):
         noted = {
             what: sorted(at for part in parts for at in part.noted.get(what, ()))[:NOTED_PLACES] for what in counts
         }
-        return parts[0].model_copy(update={"chunks": chunks, "counts": counts, "noted": noted})
+        shards = sorted((shard for part in parts for shard in part.shards), key=lambda shard: shard.name)
+        return parts[0].model_copy(update={"shards": shards, "chunks": chunks, "counts": counts, "noted": noted})
 
     def places(self, what: str) -> list[str]:
         return [f"{self.sources[file].name}:{line}" for file, line in self.noted.get(what, ())]
@@ -207,6 +209,11 @@ class CacheReader:
         """Every sample's values, back to back."""
         files = [self.folder / f"{chunk.name}.{field}.bin" for chunk in self.cache.chunks]
         return np.concatenate([np.fromfile(file, dtype=self.cache.dtypes[field]) for file in files])
+
+    def ragged(self, chunk: Chunk, field: str) -> tuple[Array, Array]:
+        """One field of one chunk: where each sample's values start, and all the values."""
+        values = np.fromfile(self.folder / f"{chunk.name}.{field}.bin", dtype=self.cache.dtypes[field])
+        return np.append(0, np.cumsum(self._lengths(chunk, field))), values
 
     def content_digest(self) -> str:
         """Of what a model would learn from: not of names, line numbers or how it is cut into files."""

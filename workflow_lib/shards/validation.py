@@ -20,6 +20,8 @@ from workflow_lib.shards.manifest import MANIFEST, REJECTS, Manifest, Shard, sha
 from workflow_lib.shards.tars import item_at
 
 REJECTED = "rejected record"
+_QUOTES_NOTHING = {"duplicate", "leak", "one group", "mixed contents", "wrong shape", "too many rejects"}
+"""The kinds of finding whose message holds only places and counts. Any other may quote the data."""
 
 
 class Checks(Frozen):
@@ -29,6 +31,7 @@ class Checks(Frozen):
     max_rejected: float = math.inf
     duplicates: Policy = "warn"
     leaks: Policy = "warn"
+    sensitive: bool = False
 
     @property
     def drops(self) -> bool:
@@ -88,6 +91,17 @@ class ValidationReport(Stored):
             errors=findings.of("error"),
             warnings=findings.of("warning"),
         )
+
+    def without_text(self, whole: Path) -> Self:
+        """For a sensitive dataset. `whole` is where the report is kept as it was."""
+
+        def hidden(finding: Finding) -> Finding:
+            message = f"{finding.kind}. The dataset is sensitive, so the rest is only in {whole}."
+            is_safe = finding.kind in _QUOTES_NOTHING or not finding.place
+            return finding if is_safe else finding.model_copy(update={"message": message})
+
+        findings = {"errors": list(map(hidden, self.errors)), "warnings": list(map(hidden, self.warnings))}
+        return self.model_copy(update={"notes": [], "labels": {}, **findings})
 
     def totals(self) -> str:
         counts = {"sample": self.samples, "word": self.tokens, "entity": self.entities}

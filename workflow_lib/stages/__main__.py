@@ -8,6 +8,7 @@ from pathlib import Path
 from workflow_lib.config.snapshot import Snapshot
 from workflow_lib.core.console import log_to_console, log_to_file
 from workflow_lib.core.errors import ShardlineError, describe
+from workflow_lib.stages.basis import record_basis
 from workflow_lib.stages.jobs import JOBS, Context
 
 log = logging.getLogger("workflow_lib.stages")
@@ -27,8 +28,11 @@ def main() -> int:
     with log_to_file(arguments.log):
         try:
             snapshot = Snapshot.thaw(arguments.snapshot)
-            job = JOBS[arguments.stage].of(snapshot, **dict(pair.split("=", 1) for pair in arguments.wildcards))
+            wildcards = dict(pair.split("=", 1) for pair in arguments.wildcards)
+            job = JOBS[arguments.stage].of(snapshot, **wildcards)
             job.execute(Context(snapshot.layout, arguments.cpus, arguments.on_cluster))
+            if "run" in wildcards:
+                record_basis(snapshot, job.stage, wildcards["run"])
         except (ShardlineError, OSError) as error:
             log.error("%s", describe(error))
             return 1

@@ -18,6 +18,7 @@ from workflow_lib.core.files import write_text
 from workflow_lib.core.units import plural
 from workflow_lib.report.plots import lengths_plot
 from workflow_lib.shards.cache import CacheReader
+from workflow_lib.stages.disk import forecast_disk
 from workflow_lib.stages.jobs import Context
 from workflow_lib.stages.jobs.runs import AnalyzeJob
 
@@ -43,6 +44,7 @@ def analyze(job: AnalyzeJob, context: Context) -> None:
     for name, seen in analysis.replay.items() if len(analysis.replay) > 1 else ():
         shares = (100 * seen.share, 100 * seen.token_share)
         log.info("%s is %.1f%% of the samples and %.1f%% of the tokens, in %.2f passes.", name, *shares, seen.passes)
+    log.info("%s", analysis.disk)
     for warning in analysis.warnings:
         log.warning("%s", warning)
 
@@ -52,7 +54,7 @@ def _analyze(job: AnalyzeJob, context: Context) -> LengthAnalysis:
     training = [mixture.encoding.reader(context.layout, split) for split in mixture.splits]
     held_out = [mixture.encoding.reader(context.layout, split) for split in job.held_out]
     readers, splits = [*training, *held_out], [*mixture.splits, *job.held_out]
-    strategies, replay, suspects, plan_warnings, steps = {}, {}, {}, [], 0
+    strategies, replay, suspects, plan_warnings, steps, plan = {}, {}, {}, [], 0, None
     if training:
         corpus = mixture.corpus(training)
         plan = make_plan(corpus, job.step_rule, job.seed, epochs=job.epochs, max_steps=job.max_steps)
@@ -69,6 +71,7 @@ def _analyze(job: AnalyzeJob, context: Context) -> LengthAnalysis:
         strategies=strategies,
         replay=replay,
         suspects=suspects,
+        disk=forecast_disk(job, context.layout, readers, plan),
         warnings=[
             *(warning for reader in readers for warning in _data_warnings(job, reader)),
             *plan_warnings,

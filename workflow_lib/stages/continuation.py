@@ -8,7 +8,8 @@ import numpy as np
 
 from workflow_lib.batching.continuation import Past, past_of
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.training.provenance import PROVENANCE, Provenance
+from workflow_lib.models.settings import PROVENANCE
+from workflow_lib.training.provenance import Provenance
 from workflow_lib.training.spec import Parent, RunSpec, TrainingData
 from workflow_lib.training.store import Store, checkpoint_damage
 

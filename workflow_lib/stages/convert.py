@@ -84,6 +84,6 @@ def manifest(job: ManifestJob, context: Context) -> None:
                     shutil.copyfileobj(file, whole)
         log.warning("%s: %s left out, and kept in %s.", split, plural(rejected, "bad record"), rejects)
     merged.write(split.manifest(layout))
-    for note in merged.notes:
+    for note in () if job.sensitive else merged.notes:  # a first row that was taken for a header is text
         log.info("%s.", note)
     log.info("%s: %s in %s.", split, plural(merged.samples, "record"), plural(len(merged.shards), "shard"))

@@ -33,6 +33,7 @@ def encode(job: EncodeJob, context: Context) -> None:
         labels=list(manifest.labels),
         for_training=split.name == TRAIN,
         files=[file.name for file in manifest.sources],
+        sensitive=job.sensitive,
         example=(example := _first_content(job, layout)),
     )
     encoder, output = encoding.task.encoder(setup), encoding.parts(layout, split)[job.part]
@@ -40,7 +41,7 @@ def encode(job: EncodeJob, context: Context) -> None:
     dropped = np.load(layout.dropped(split.dataset)) if job.drops else np.empty(0)
 
     chunks: list[Chunk] = []
-    for shard in share(manifest.shards, job.part, split.parts):
+    for shard in (shards := share(manifest.shards, job.part, split.parts)):
         records = list(read_shard(split.shards(layout), shard))
         unwanted = np.isin([record.number for record in records], dropped)
         for row in np.flatnonzero(unwanted):
@@ -55,6 +56,7 @@ def encode(job: EncodeJob, context: Context) -> None:
         holds=example.kind,
         form=example.form,
         sources=manifest.sources,
+        shards=shards,
         labels=setup.labels,
         dtypes=dtypes,
         chunks=chunks,
@@ -72,7 +74,9 @@ def _first_content(job: EncodeJob, layout: Layout) -> Content:
     if first is None:
         raise ShardlineError(f"{job.split} has no record left. See its rejects.jsonl.")
     if not isinstance(first.content, task.reads):
-        notes = "".join(f"  {note}\n" for note in Manifest.read(job.split.manifest(layout)).notes)
+        manifest = job.split.manifest(layout)
+        read_as = [f"see the notes in {manifest}"] if job.sensitive else Manifest.read(manifest).notes
+        notes = "".join(f"  {note}\n" for note in read_as)
         raise ShardlineError(
             f"{job.split} holds {first.content.noun}, but `kind: {task.kind}` takes "
             f"{' or '.join(kind.noun for kind in task.reads)}. It was read as:\n{notes}"

@@ -13,8 +13,7 @@ log = logging.getLogger(__name__)
 
 def fetch_weights(job: FetchWeightsJob, context: Context) -> None:
     layout, slug = context.layout, job.source.slug
-    store = Store.of_run(layout, job.source.name) if job.source.is_run else None
-    trained = (store.model, store.identity) if store else None
+    trained = Store.of_run(layout, job.source.name).model if job.source.is_run else None
     receipt = fetching.fetch_weights(job.source, layout.weights(slug).parent, layout.pin, trained)
     log.info("Fetched the weights of %s.", receipt)
 

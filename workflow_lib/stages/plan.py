@@ -17,7 +17,7 @@ from workflow_lib.stages.continuation import ResumePoint
 from workflow_lib.stages.jobs import Context
 from workflow_lib.stages.jobs.runs import PlanJob
 from workflow_lib.training.monitor import Monitor
-from workflow_lib.training.spec import PlanReceipt, RunSpec, TrainingData
+from workflow_lib.training.spec import Location, PlanReceipt, RunSpec, TrainingData
 from workflow_lib.training.store import Store
 
 log = logging.getLogger(__name__)
@@ -79,6 +79,8 @@ def _plan(job: PlanJob, layout: Layout) -> Store:
         selection=monitor and monitor.selection,
         parent=point and point.parent,
         plugin_code=job.plugin_code,
+        run=job.run,
+        location=Location(project=str(Path.cwd()), results=str(layout.root), store=str(layout.store_root)),
         config=job.config,
     )
     if point:
@@ -88,6 +90,7 @@ def _plan(job: PlanJob, layout: Layout) -> Store:
     origins = [weights_path.parent, tokenizer_path.parent, *([point.folder] if point else [])]
     store.create(spec, steps, [*origins, *(reader.folder for reader in readers)])
     store.set_monitor(monitor, [reader.folder for reader in held_out])
+    store.note_planner(layout)
     return store
 
 

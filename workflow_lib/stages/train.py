@@ -67,6 +67,7 @@ def _placement(job: TrainJob, context: Context) -> Placement:
         checkpoint=settings.checkpoint,
         watchdog=settings.watchdog,
         plugins=job.plugins,
+        sensitive=job.sensitive,
         cpus=allocation.cpus if context.on_cluster else context.cpus,
         given_gpus=context.on_cluster and allocation.gpus > 0,
         slurm_job=slurm.current_job() if context.on_cluster else None,

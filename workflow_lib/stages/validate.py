@@ -37,6 +37,10 @@ def validate(job: ValidateJob, context: Context) -> None:
         splits[split.name] = split_census(split.shards(layout), manifest, taken)
     notes = [note for manifest in manifests for note in manifest.notes]
     report = ValidationReport.of(splits, [manifest.findings for manifest in manifests], notes, job.checks)
+    (private := layout.private_validation(job.dataset)).unlink(missing_ok=True)
+    if job.checks.sensitive:
+        report.write(private)
+        report = report.without_text(private)
     report.write(layout.validation(job.dataset))
 
     for warning in report.warnings:

@@ -4,7 +4,7 @@ import hashlib
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -33,17 +33,21 @@ class StagingManifest(Stored):
     blocks: list[Block]
 
 
-def describe_blocks(readers: Sequence[CacheReader], bounds: Array, lanes: Array) -> StagingManifest:
+def block_extents(readers: Sequence[CacheReader], bounds: Array) -> Iterator[tuple[int, list[Extent]]]:
+    """For each block, its dataset and its bytes."""
     chunks = [(dataset, chunk) for dataset, reader in enumerate(readers) for chunk in reader.cache.chunks]
     chunk_starts = [0, *accumulate(chunk.samples for _, chunk in chunks)]
-    blocks = []
-    for start, stop, lane in zip(bounds[:-1].tolist(), bounds[1:].tolist(), lanes.tolist(), strict=True):
+    for start, stop in pairwise(bounds.tolist()):
         number = bisect_right(chunk_starts, start) - 1
         dataset, chunk = chunks[number]
-        reader = readers[dataset]
-        extents = reader.extents(chunk, start - chunk_starts[number], stop - chunk_starts[number])
+        yield dataset, readers[dataset].extents(chunk, start - chunk_starts[number], stop - chunk_starts[number])
+
+
+def describe_blocks(readers: Sequence[CacheReader], bounds: Array, lanes: Array) -> StagingManifest:
+    blocks, places = [], zip(bounds[:-1].tolist(), lanes.tolist(), strict=True)
+    for (start, lane), (dataset, extents) in zip(places, block_extents(readers, bounds), strict=True):
         digest = hashlib.sha256()
-        for piece in _read_extents(reader.folder, extents):
+        for piece in _read_extents(readers[dataset].folder, extents):
             digest.update(piece)
         blocks.append(
             Block(

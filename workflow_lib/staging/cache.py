@@ -7,13 +7,14 @@ import secrets
 import shutil
 import stat
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from pydantic import Field
 
 from workflow_lib.core.digests import digest_file
 from workflow_lib.core.errors import ShardlineError
@@ -36,6 +37,8 @@ class Hold(Stored):
     """The blocks, with their sizes, that one job uses. It counts while that job holds its lock."""
 
     blocks: dict[str, int]
+    sensitive: list[str] = Field(default_factory=list)
+    """Those that are removed when it ends."""
 
 
 @dataclass
@@ -77,12 +80,22 @@ class NodeCache:
         blocks: Sequence[Block],
         read: Callable[[Block], Iterable[bytes]],
         on_block: Callable[[], None] = lambda: None,
+        sensitive: Collection[int] = (),
     ) -> Iterator[CopyReport]:
-        """Copies what is missing, and keeps it all from eviction until the block ends or the process dies."""
+        """Copies what is missing, and keeps it all from eviction until the block ends or the process dies.
+
+        The copies of the `sensitive` datasets are then removed.
+        """
         wanted = {block.sha256: block for block in blocks}
-        hold = Hold(blocks={digest: block.bytes for digest, block in wanted.items()})
+        hold = Hold(
+            blocks={digest: block.bytes for digest, block in wanted.items()},
+            sensitive=[block.sha256 for block in blocks if block.dataset in sensitive],
+        )
         path = self._holds / f"{secrets.token_hex(8)}.json"
-        with _lock(path.with_suffix(".lock")):
+        with ExitStack() as stack:
+            if hold.sensitive:
+                stack.callback(self.clear_dead_holds)
+            stack.enter_context(_lock(path.with_suffix(".lock")))
             try:
                 with _lock(self._locks / "cache"):
                     self._make_room(hold)
@@ -93,6 +106,10 @@ class NodeCache:
                     raise
                 raise self._no_room(sum(hold.blocks.values()), shutil.disk_usage(self.blocks).free) from error
             yield report
+
+    def clear_dead_holds(self) -> None:
+        with _lock(self._locks / "cache"):
+            self._held_by_live_jobs()
 
     def _fill(
         self, blocks: list[Block], read: Callable[[Block], Iterable[bytes]], on_block: Callable[[], None]
@@ -143,15 +160,23 @@ class NodeCache:
             shortfall -= present[path].st_size
 
     def _held_by_live_jobs(self) -> dict[str, int]:
-        held: dict[str, int] = {}
+        """Clears the others' holds, and their sensitive blocks. One that is still in use goes with its last user."""
+        held, dead = dict[str, int](), []
         for path in children(self._holds):
             if path.suffix == ".json":
                 try:
                     with _lock(path.with_suffix(".lock"), timeout=0):
-                        path.unlink()
-                    path.with_suffix(".lock").unlink(missing_ok=True)
+                        dead.append(path)
                 except Timeout:
                     held |= Hold.read(path).blocks
+        for path in dead:
+            sensitive = set(Hold.read(path).sensitive)
+            for block in (self.blocks / digest for digest in sensitive - held.keys()):
+                block.unlink(missing_ok=True)
+                block.with_suffix(PARTIAL).unlink(missing_ok=True)
+            if not sensitive & held.keys():
+                path.unlink()
+                path.with_suffix(".lock").unlink(missing_ok=True)
         return held
 
     def _no_room(self, needed: float, free: float) -> NoRoom:

@@ -1,7 +1,7 @@
 """Gets a node's share of the data onto its own disk, or checks it where it lies."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -21,6 +21,7 @@ def staged_blocks(
     host: str,
     of_bytes: int,
     on_block: Callable[[], None] = lambda: None,
+    sensitive: Collection[int] = (),
 ) -> Iterator[Path | None]:
     """The folder of the copies, or None where the blocks are to be read from `folders`, one for each dataset."""
 
@@ -32,7 +33,7 @@ def staged_blocks(
         if blocks and settings.partition_by != "off":
             cache = NodeCache(cache_root(settings), settings.max_gb and settings.max_gb * 1e9)
             try:
-                report = stack.enter_context(cache.hold(blocks, read, on_block))
+                report = stack.enter_context(cache.hold(blocks, read, on_block, sensitive))
             except NoRoom as error:
                 log.warning("Node %s reads the data in place: %s. Set staging.dir to a larger disk.", host, error)
             else:

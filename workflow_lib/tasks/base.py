@@ -18,7 +18,7 @@ from workflow_lib.core.settings import Frozen, Settings
 
 if TYPE_CHECKING:
     from workflow_lib.models.settings import ModelSource, TokenizerReceipt
-    from workflow_lib.scoring.resampling import Comparison
+    from workflow_lib.scoring.scorecard import Term
     from workflow_lib.shards.cache import Array, CacheReader, Sample
     from workflow_lib.tasks.encoder import Encoder, EncoderSetup
     from workflow_lib.tasks.learner import Learner
@@ -48,17 +48,21 @@ class Scorer(ABC):
     breakdown_by: ClassVar[str] = "type"
     lower_is_better = False
     """Of the main number."""
+    exponential = False
+    """Whether that is the exponential of its terms' ratio."""
+    counts_tokens: ClassVar[bool] = False
+    """Whether it is a mean over tokens, and so means nothing beside another tokenizer's."""
 
     @abstractmethod
     def score(self, gold: Iterable[Record], predictions: Path) -> dict[str, Any]: ...
 
     def analyse(self, gold: Iterable[Record], predictions: Path, trained_on: Iterable[Record]) -> dict[str, Any]:
-        """What went wrong, for the report."""
+        """What went wrong, for the report. Text goes under `examples`, which a sensitive dataset's report lacks."""
         return {}
 
-    def compare(self, gold: Iterable[Record], predictions: Path, others: Path) -> Comparison | None:
-        """A paired test of the main number."""
-        return None
+    def terms(self, gold: Iterable[Record], predictions: Path) -> Iterator[Term]:
+        """Each record's part in the main number. Without them there is no paired test."""
+        return iter(())
 
     def interval(self, metrics: dict[str, Any]) -> list[float] | None:
         """The main number's confidence interval."""

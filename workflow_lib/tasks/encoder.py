@@ -26,6 +26,8 @@ class EncoderSetup:
     for_training: bool = False
     files: Sequence[str] = ()
     """The split's raw files, which a record's `file` counts in."""
+    sensitive: bool = False
+    """Then no error may quote a record."""
     example: Content | None = None
     """The split's first record."""
 

@@ -5,6 +5,8 @@ import shutil
 from pathlib import Path
 from typing import Literal, Self
 
+from pydantic import Field
+
 from workflow_lib.batching.placement import Topology
 from workflow_lib.batching.settings import BatchingSettings
 from workflow_lib.core.errors import ShardlineError
@@ -31,6 +33,8 @@ class Placement(Frozen):
     plugins: list[str]
     cpus: int
     """On each node."""
+    sensitive: list[str] = Field(default_factory=list)
+    """Those of the run's datasets."""
     given_gpus: bool = False
     slurm_job: str | None = None
     container: list[str] | None = None

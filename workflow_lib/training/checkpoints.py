@@ -13,8 +13,9 @@ from torch.distributed.checkpoint.api import CheckpointException
 from workflow_lib.core.digests import digest_file
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import children, partial_name, sync
+from workflow_lib.models.settings import PROVENANCE
 from workflow_lib.training.engines.interface import Tensors
-from workflow_lib.training.provenance import PROVENANCE, Provenance
+from workflow_lib.training.provenance import Provenance
 from workflow_lib.training.world import World
 
 

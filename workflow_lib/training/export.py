@@ -4,9 +4,10 @@ from workflow_lib.core.digests import digest_folder
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import atomic_folder, copy_file
 from workflow_lib.models.modules import freeze
+from workflow_lib.models.settings import PROVENANCE
 from workflow_lib.training.assembly import add_adapter, build_model, model_tensors
 from workflow_lib.training.checkpoints import CheckpointReader
-from workflow_lib.training.provenance import PROVENANCE, Provenance
+from workflow_lib.training.provenance import Provenance
 from workflow_lib.training.store import Store, checkpoint_damage
 
 
@@ -20,7 +21,9 @@ def export_model(store: Store, step: int) -> None:
             raise ShardlineError(f"{source} is damaged: {damage}. Restore it, or delete it and the later checkpoints.")
         freeze(net, spec.training.freeze)
         CheckpointReader(source)(model_tensors(net, trained_only=bool(adapted)))
-    stretches = Provenance.read(source / PROVENANCE).stretches if step else []
+    made = Provenance.read(source / PROVENANCE) if step else None
+    if not made or made.identity != store.identity:  # no step of its own was kept
+        made = store.provenance(step, made.stretches if made else [], False, True, {})
     with atomic_folder(store.model, replace=False) as folder:
         if adapted:
             if all("lora_" in name for name, weight in net.named_parameters() if weight.requires_grad):
@@ -32,4 +35,5 @@ def export_model(store: Store, step: int) -> None:
         net.save_pretrained(folder, save_original_format=not spec.task.modalities)
         for name in spec.tokenizer.files:
             copy_file(store.tokenizer / name, folder / name)
-        store.provenance(step, stretches, False, True, digest_folder(folder)).write(folder / PROVENANCE)
+        as_model = {"resumable": False, "final": True, "files": digest_folder(folder)}
+        made.model_copy(update=as_model).write(folder / PROVENANCE)

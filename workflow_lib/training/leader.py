@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from workflow_lib.core.files import remove_folder
 from workflow_lib.core.units import human_seconds
+from workflow_lib.models.settings import PROVENANCE
 from workflow_lib.training.attempts import Attempt, Orders
 from workflow_lib.training.journal import Journal, RankReport
-from workflow_lib.training.provenance import PROVENANCE, Provenance
+from workflow_lib.training.provenance import Provenance
 from workflow_lib.training.save_clock import SaveClock, SaveTime
 from workflow_lib.training.store import Store
 

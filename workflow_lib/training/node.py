@@ -4,7 +4,6 @@ import argparse
 import logging
 import os
 import signal
-import socket
 import sys
 import tempfile
 import threading
@@ -16,7 +15,8 @@ from pathlib import Path
 import psutil
 
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.core.processes import exit_with_parent
+from workflow_lib.core.processes import exit_with_parent, host_name
+from workflow_lib.staging.cache import NodeCache, cache_root
 from workflow_lib.training import events
 from workflow_lib.training.attempts import Attempt, Orders
 from workflow_lib.training.node_data import staged_data
@@ -71,17 +71,21 @@ def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("attempt", type=Path)
     parser.add_argument("--parent", type=int, default=os.getppid())
+    parser.add_argument("--unstage", action="store_true", help="only remove what killed jobs left of sensitive data")
     arguments = parser.parse_args()
     attempt = Attempt(arguments.attempt)
     signal.signal(signal.SIGTERM, lambda *_: attempt.stop_request.touch())
     exit_with_parent(arguments.parent)
     events.open_channel()
     logging.getLogger("torch").setLevel(logging.CRITICAL)
-    host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+    host = host_name()
     try:
         orders = attempt.read_orders()
         node = int(os.environ["SLURM_NODEID"]) if orders.placement.parallel.nodes > 1 else 0
-        run_node(attempt, orders, node, host)
+        if arguments.unstage:
+            NodeCache(cache_root(orders.placement.staging)).clear_dead_holds()
+        else:
+            run_node(attempt, orders, node, host)
     except KeyboardInterrupt:
         sys.exit(1)
     except (ShardlineError, OSError) as error:

@@ -23,4 +23,5 @@ def staged_data(
     if settings.partition_by == "off":  # they are only checked, so the nodes share the work
         blocks = blocks[node :: orders.placement.parallel.nodes]
     folders, total = [reader.folder for reader in store.data], sum(block.bytes for block in every_block)
-    return staged_blocks(blocks, folders, settings, host, total, on_block)
+    sensitive = [number for number, data in enumerate(store.data) if data.cache.dataset in orders.placement.sensitive]
+    return staged_blocks(blocks, folders, settings, host, total, on_block, sensitive)

@@ -1,35 +1,14 @@
 """`provenance.json`: what a checkpoint or a model was made from."""
 
-import platform
-import subprocess
-from importlib import metadata
+from collections.abc import Iterator
+from datetime import datetime
 from typing import Any, Self
 
-from workflow_lib.core.digests import PACKAGE, digest_code
 from workflow_lib.core.settings import Frozen, Stored
 from workflow_lib.models.settings import Receipt
-from workflow_lib.shards.manifest import RawFile
-from workflow_lib.training.spec import Parent, RunSpec
-
-PROVENANCE = "provenance.json"
-PACKAGES = ("shardline", "torch", "transformers", "tokenizers", "deepspeed", "numpy", "snakemake")
-
-
-class Software(Frozen):
-    python: str
-    packages: dict[str, str]
-    code_digest: str
-    git_commit: str | None
-
-    @classmethod
-    def current(cls) -> Self:
-        installed = (found for name in PACKAGES for found in metadata.distributions(name=name))
-        return cls(
-            python=platform.python_version(),
-            packages={found.name.lower(): found.version for found in installed},
-            code_digest=digest_code([PACKAGE]),
-            git_commit=_git_commit(),
-        )
+from workflow_lib.shards.manifest import RawFile, Shard
+from workflow_lib.training.environment import Hardware, Software
+from workflow_lib.training.spec import Location, TrainingData
 
 
 class Stretch(Frozen):
@@ -38,23 +17,53 @@ class Stretch(Frozen):
     attempt: int
     first_step: int
     last_step: int
+    began: datetime
+    ended: datetime
     parallel: dict[str, Any]
+    batching: dict[str, Any]
     device: str
     precision: str
     threads: int
+    hardware: Hardware
     slurm_job: str | None
     software: Software
+
+    @property
+    def placement(self) -> dict[str, Any]:
+        """As blocks of a run."""
+        return {"parallel": self.parallel, "batching": self.batching}
 
 
 class DatasetOrigin(Frozen):
     name: str
+    split: str
     files: list[RawFile]
+    shards: list[Shard]
     samples: int
     content: str
+    consumed_samples: int = 0
+    """By this identity's steps so far. Those before `resumed_from` are in its own record."""
+    consumed_tokens: int = 0
+
+    @classmethod
+    def of(cls, data: TrainingData, samples: int = 0, tokens: int = 0) -> Self:
+        cache = data.cache
+        return cls(
+            name=cache.dataset,
+            split=cache.split,
+            files=cache.sources,
+            shards=cache.shards,
+            samples=cache.samples,
+            content=data.content,
+            consumed_samples=samples,
+            consumed_tokens=tokens,
+        )
 
 
 class Provenance(Stored):
     identity: str
+    run: str
+    """Its name in `config`."""
     step: int
     steps: int
     consumed_samples: int
@@ -62,48 +71,47 @@ class Provenance(Stored):
     """Whether it holds the optimizer's state."""
     final: bool
     """Whether training ended here, at its last step or early."""
-    resumed_from: Parent | None
     plan: str
     datasets: list[DatasetOrigin]
+    selected_on: list[DatasetOrigin]
+    """The held-out data, where it picked the model."""
     weights: Receipt
-    """With `identity`, where they are another run's."""
     tokenizer: Receipt
     labels: list[str]
     config: dict[str, Any]
+    location: Location
     stretches: list[Stretch]
     files: dict[str, str]
     """The digest of every other file in this folder."""
+    resumed_from: "Provenance | None"
+    initialised_from: "Provenance | None"
+    """Parents are held whole, so that a folder explains itself wherever it is copied."""
 
-    @classmethod
-    def of(cls, spec: RunSpec, **facts: Any) -> Self:
-        return cls(
-            identity=spec.identity,
-            steps=spec.steps,
-            resumed_from=spec.parent,
-            plan=spec.plan,
-            datasets=[
-                DatasetOrigin(
-                    name=data.cache.dataset,
-                    files=data.cache.sources,
-                    samples=data.cache.samples,
-                    content=data.content,
-                )
-                for data in spec.data
-            ],
-            weights=spec.weights,
-            tokenizer=spec.tokenizer,
-            labels=spec.head.labels,
-            config=spec.config,
-            **facts,
-        )
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Its run's block."""
+        return dict(self.config["runs"][self.run])
 
+    @property
+    def inherited_steps(self) -> int:
+        return self.resumed_from.step if self.resumed_from else 0
 
-def _git_commit() -> str | None:
-    """Of Shardline's own checkout. An installed copy may lie inside someone else's."""
-    if not (PACKAGE.parent / ".git").exists():
-        return None
-    try:
-        done = subprocess.run(["git", "rev-parse", "HEAD"], cwd=PACKAGE, capture_output=True, text=True)
-    except FileNotFoundError:
-        return None
-    return None if done.returncode else done.stdout.strip()
+    @property
+    def own_stretches(self) -> list[Stretch]:
+        return [stretch for stretch in self.stretches if stretch.first_step > self.inherited_steps]
+
+    def lineage(self) -> Iterator["Provenance"]:
+        """Itself, then its ancestors. A resumed run's base weights are its parent's too."""
+        yield self
+        if parent := self.resumed_from or self.initialised_from:
+            yield from parent.lineage()
+
+    def without_diffs(self) -> "Provenance":
+        content = self.model_dump()
+        records = [content]
+        for record in records:
+            records += filter(None, [record["resumed_from"], record["initialised_from"]])
+            for stretch in record["stretches"]:
+                for checkout in stretch["software"]["checkouts"].values():
+                    checkout["diff"] = None
+        return Provenance.model_validate(content)

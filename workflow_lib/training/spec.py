@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from pydantic import ConfigDict
+
 from workflow_lib.core.digests import digest_value
 from workflow_lib.core.settings import Frozen, Stored
 from workflow_lib.models.settings import TokenizerReceipt, WeightsReceipt
@@ -28,6 +30,26 @@ class Parent(Frozen):
     files: dict[str, str]
 
 
+class Location(Frozen):
+    """Where a run was planned. The other two may be relative to `project`."""
+
+    project: str
+    results: str
+    store: str
+
+
+class RunOutline(Stored):
+    """The part of a `RunSpec` that can be read without its task's plugin."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    run: str
+    data: list[TrainingData]
+    weights: WeightsReceipt
+    parent: Parent | None
+    config: dict[str, Any]
+
+
 class RunSpec(Stored):
     data: list[TrainingData]
     plan: str
@@ -44,6 +66,8 @@ class RunSpec(Stored):
     """A digest of the validation data and rule, where they pick the model."""
     parent: Parent | None
     plugin_code: str | None
+    run: str
+    location: Location
     config: dict[str, Any]
     """The run and its datasets, resolved, as they stood when the identity was first planned."""
 

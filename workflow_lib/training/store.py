@@ -1,5 +1,6 @@
 """`results/store/<identity>/`: all that a training reads, and all that it leaves."""
 
+import copy
 import logging
 import re
 from collections.abc import Iterator, Sequence
@@ -20,15 +21,18 @@ from workflow_lib.core.files import (
     partial_name,
     remove_folder,
     symlink_file,
+    visible_files,
+    write_text,
 )
 from workflow_lib.core.layout import Layout
 from workflow_lib.core.settings import DamagedFile
 from workflow_lib.core.units import plural
+from workflow_lib.models.settings import PROVENANCE
 from workflow_lib.shards.cache import CacheReader
 from workflow_lib.staging.blocks import BlockReader, StagingManifest
 from workflow_lib.training.monitor import Monitor
-from workflow_lib.training.provenance import PROVENANCE, Provenance, Stretch
-from workflow_lib.training.spec import PlanReceipt, RunSpec
+from workflow_lib.training.provenance import DatasetOrigin, Provenance, Stretch
+from workflow_lib.training.spec import PlanReceipt, RunOutline, RunSpec
 from workflow_lib.training.steplog import StepLog, read_lines
 
 log = logging.getLogger(__name__)
@@ -49,7 +53,9 @@ class Store:
         self.tensorboard = root / "tensorboard"
         self.model = root / "model"
         self.baselines = root / "baselines"
+        self.scores = root / "scores"
         self._monitor = root / "monitor.json"
+        self._planners = root / "planned-by"
 
     @classmethod
     def planned(cls, layout: Layout, run: str) -> Self | None:
@@ -61,14 +67,19 @@ class Store:
         if not (store := cls.planned(layout, run)):
             raise ShardlineError(f"The run '{run}' has no plan yet. Make it with `snakemake --cores 2 prepare`.")
         if not store.record.exists():
-            raise ShardlineError(f"{store.root} is gone. Restore it, or start afresh: `snakemake --forcerun plan`.")
+            raise ShardlineError(
+                f"{store.root} is gone. Restore it, set `store` to where it is now, "
+                "or start afresh: `snakemake --forcerun plan`."
+            )
         return store
 
     def create(self, spec: RunSpec, plan: Plan, origins: Sequence[Path]) -> None:
         """`origins` are the folders of the weights, the tokenizer, any parent checkpoint, and each dataset.
 
-        An identity that exists is kept as it is, except that damaged inputs are restored.
+        An identity that has been tried is kept as it is, except that damaged inputs are restored.
         """
+        if self._is_unused_draft(spec):
+            remove_folder(self.root)
         if self.root.exists():
             for origin, (target, files) in zip(origins, self._inputs(), strict=True):
                 _provide(origin, target, files)
@@ -85,6 +96,22 @@ class Store:
                 copy_file(origins[2] / PROVENANCE, draft.checkpoint(spec.parent.step) / PROVENANCE)
                 copy_file(Store(origins[2].resolve().parent).steps, draft.steps)
                 StepLog(draft.steps, spec.parent.step)
+
+    def _is_unused_draft(self, spec: RunSpec) -> bool:
+        """Planned from other raw files, such as before a blank line was added, and never trained."""
+        if not self.record.exists() or self.attempts.exists() or self.trials.exists():
+            return False
+        return [data.cache.sources for data in RunOutline.read(self.record).data] != [
+            d.cache.sources for d in spec.data
+        ]
+
+    def note_planner(self, layout: Layout) -> None:
+        """So that `gc` in one project spares what another keeps in the same root."""
+        results = str(layout.root.resolve())
+        write_text(self._planners / digest_value(results)[:16], results)
+
+    def planners(self) -> list[Path]:
+        return [Path(path.read_text(encoding="utf-8")) for path in visible_files(self._planners)]
 
     def set_monitor(self, monitor: Monitor | None, origins: Sequence[Path]) -> None:
         if monitor is None:
@@ -129,7 +156,8 @@ class Store:
 
     @cached_property
     def data(self) -> list[CacheReader]:
-        return [CacheReader(self.root / "data" / str(number), data.cache) for number, data in enumerate(self.spec.data)]
+        datasets = enumerate(RunOutline.read(self.record).data)
+        return [CacheReader(self.root / "data" / str(number), data.cache) for number, data in datasets]
 
     def describe_data(self) -> Iterator[str]:
         yield f"The model takes {' and '.join(['text', *self.spec.task.modalities])}."
@@ -155,6 +183,9 @@ class Store:
         caches = [data.cache for data in monitor.data]
         return [CacheReader(self.root / "validation" / digest_value(cache.files)[:16], cache) for cache in caches]
 
+    def scorecard(self, run: str) -> Path:
+        return self.scores / f"{run}.json"
+
     def ranking(self) -> list[int]:
         """The validated steps, best first."""
         return self.monitor.ranking(read_lines(self.validations)) if self.monitor else []
@@ -165,15 +196,29 @@ class Store:
     def provenance(
         self, step: int, stretches: list[Stretch], resumable: bool, final: bool, files: dict[str, str]
     ) -> Provenance:
-        consumed = self.consumed_samples(step)
-        return Provenance.of(
-            self.spec,
+        spec, config = self.spec, copy.deepcopy(self.spec.config)
+        consumed = self.plan.consumed(step, [data.cache.samples for data in spec.data])
+        config["runs"][spec.run] |= stretches[-1].placement if stretches else {}  # it may change after planning
+        return Provenance(
+            identity=self.identity,
+            run=spec.run,
             step=step,
-            consumed_samples=consumed,
-            stretches=stretches,
+            steps=spec.steps,
+            consumed_samples=self.consumed_samples(step),
             resumable=resumable,
             final=final,
+            plan=spec.plan,
+            datasets=[DatasetOrigin.of(data, *counts) for data, counts in zip(spec.data, consumed, strict=True)],
+            selected_on=list(map(DatasetOrigin.of, self.monitor.data)) if self.monitor and spec.selection else [],
+            weights=spec.weights,
+            tokenizer=spec.tokenizer,
+            labels=spec.head.labels,
+            config=config,
+            location=spec.location,
+            stretches=stretches,
             files=files,
+            resumed_from=spec.parent and Provenance.read(self.checkpoint(spec.parent.step) / PROVENANCE),
+            initialised_from=spec.weights.provenance,
         )
 
     def checkpoint(self, step: int) -> Path:

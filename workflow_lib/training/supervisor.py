@@ -36,6 +36,16 @@ _CAUSES = ["error", "signal", "peer"]
 
 
 def launch(attempt: Attempt, orders: Orders, progress: TrainingProgress) -> Ending:
+    try:
+        return _watch_nodes(attempt, orders, progress)
+    finally:
+        if orders.placement.sensitive:  # a node that was killed has not removed its copies
+            done = subprocess.run([*_command(attempt, orders.placement), "--unstage"], capture_output=True)
+            if done.returncode:
+                log.warning("Staged copies of sensitive data may be left. Your next job on those nodes removes them.")
+
+
+def _watch_nodes(attempt: Attempt, orders: Orders, progress: TrainingProgress) -> Ending:
     """Starts the nodes and follows their events until they end, or stall."""
     watchdog = Watchdog(orders.placement.watchdog, orders.placement.parallel.nodes)
     failures: list[dict[str, Any]] = []

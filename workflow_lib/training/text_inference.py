@@ -18,6 +18,7 @@ from workflow_lib.core.records import Record
 from workflow_lib.models.fetching import describe_tokenizer, load_tokenizer
 from workflow_lib.models.files import most_tokens
 from workflow_lib.models.loading import Pretrained
+from workflow_lib.models.settings import PROVENANCE
 from workflow_lib.models.tokenizer import prepare_tokenizer
 from workflow_lib.shards.cache import Cache, Fields, Sample
 from workflow_lib.shards.chunks import media_of
@@ -25,7 +26,7 @@ from workflow_lib.tasks.base import TASKS, TaskSettings
 from workflow_lib.tasks.encoder import EncoderSetup
 from workflow_lib.tasks.learner import Loaded
 from workflow_lib.training.inference import Predictor
-from workflow_lib.training.provenance import PROVENANCE, Provenance
+from workflow_lib.training.provenance import Provenance
 from workflow_lib.training.world import choose_device
 
 TEXTS_AT_ONCE = 256

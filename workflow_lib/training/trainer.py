@@ -3,6 +3,7 @@
 import gc
 import logging
 from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,11 @@ from workflow_lib.batching.generator import Step, to_device
 from workflow_lib.batching.placement import cut, deal, level
 from workflow_lib.core.digests import derive_seed
 from workflow_lib.core.files import remove_folder
+from workflow_lib.core.processes import host_name
+from workflow_lib.core.redaction import redact_settings
 from workflow_lib.core.units import plural
 from workflow_lib.models.rows import Rows
+from workflow_lib.models.settings import PROVENANCE
 from workflow_lib.shards.cache import INPUT_IDS, Sample
 from workflow_lib.training.assembly import (
     build_model,
@@ -29,7 +33,8 @@ from workflow_lib.training.attempts import Attempt, Orders
 from workflow_lib.training.baselines import Baselines
 from workflow_lib.training.checkpoints import CheckpointReader, write_checkpoint, write_tensors
 from workflow_lib.training.engines.interface import Engine, Setup, Update
-from workflow_lib.training.provenance import PROVENANCE, Provenance, Software, Stretch
+from workflow_lib.training.environment import Hardware, Software
+from workflow_lib.training.provenance import Provenance, Stretch
 from workflow_lib.training.pulse import Phase, Pulse
 from workflow_lib.training.store import Store
 from workflow_lib.training.world import World, choose_precision, device_name
@@ -60,17 +65,8 @@ class Trainer:
         self._precision = choose_precision(store.spec.training.precision, world.device)
         self._resumed = store.checkpoint(orders.resume_step) if orders.resume_step else None
         self._earlier = Provenance.read(self._resumed / PROVENANCE).stretches if self._resumed else []
-        self._stretch = Stretch(
-            attempt=attempt.number,
-            first_step=orders.resume_step + 1,
-            last_step=orders.resume_step,
-            parallel=placement.parallel.model_dump(mode="json"),
-            device=device_name(world.device),
-            precision=self._precision,
-            threads=torch.get_num_threads(),
-            slurm_job=placement.slurm_job,
-            software=Software.current(),
-        )
+        hosts = world.gather(host_name())
+        self._stretch = self._begin_stretch(attempt, orders, hosts) if world.leads else None
 
     def start(self) -> None:
         """Ranks build the model without weights, and read only their part of it from a checkpoint."""
@@ -123,11 +119,33 @@ class Trainer:
         self.pulse.enter("save")
         state = self.engine.state(resumable, self._saves_adapter_alone)
         state |= stored_buffers(self._net) | {"step": torch.tensor(step)}
-        stretches = [*self._earlier, self._stretch.model_copy(update={"last_step": step})]
-        write_checkpoint(folder, state, self.world, partial(self.store.provenance, step, stretches, resumable, final))
+        write_checkpoint(folder, state, self.world, partial(self._provenance, step, resumable, final))
 
     def load(self, checkpoint: Path) -> None:
         self._read(checkpoint, with_optimizer=True, trained_only=self._saves_adapter_alone)
+
+    def _begin_stretch(self, attempt: Attempt, orders: Orders, hosts: list[str]) -> Stretch:
+        placement, device = self.placement, self.world.device
+        return Stretch(
+            attempt=attempt.number,
+            first_step=orders.resume_step + 1,
+            last_step=orders.resume_step,
+            began=_now(),
+            ended=_now(),
+            parallel=redact_settings(placement.parallel.model_dump(mode="json")),
+            batching=placement.batching.model_dump(mode="json"),
+            device=device_name(device),
+            precision=self._precision,
+            threads=torch.get_num_threads(),
+            hardware=Hardware.current(hosts, torch.version.cuda if device.type == "cuda" else None),
+            slurm_job=placement.slurm_job,
+            software=Software.current(with_diff=not placement.sensitive),
+        )
+
+    def _provenance(self, step: int, resumable: bool, final: bool, files: dict[str, str]) -> Provenance:
+        own = [self._stretch.model_copy(update={"last_step": step, "ended": _now()})] if self._stretch else []
+        made = self.store.provenance(step, [*self._earlier, *own], resumable, final, files)
+        return made.without_diffs() if self.placement.sensitive else made
 
     def _read(self, folder: Path, with_optimizer: bool, trained_only: bool) -> None:
         self.pulse.enter("load")
@@ -156,7 +174,7 @@ class Trainer:
     def _check_and_unpack_base(self, unpack: bool) -> list[str]:
         """The one place where a whole model is held, by one rank. Returns the names of its parameters."""
         parallel, batching = self.placement.parallel, self.placement.batching
-        facts = (parallel.engine, plural(self.world.size, "rank"), self._stretch.device, self._precision)
+        facts = (parallel.engine, plural(self.world.size, "rank"), device_name(self.world.device), self._precision)
         log.info("Training with %s on %s (%s, %s), %s.", *facts, batching.strategy)
         model = build_model(self.store, packed=False)
         parameters = [name for name, _ in model.net.named_parameters()]
@@ -164,3 +182,7 @@ class Trainer:
             write_tensors(self._scratch, model_tensors(model.net))
         verify_model(model, self.store, batching.packed, self.world.device)
         return parameters
+
+
+def _now() -> datetime:
+    return datetime.now(UTC).replace(microsecond=0)

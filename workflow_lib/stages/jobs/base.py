@@ -59,9 +59,11 @@ class Job(Frozen):
         """Of the format or task that the settings choose."""
         return []
 
+    def code_digest(self) -> str:
+        return digest_code([*(PACKAGE / module for module in self.modules), *self.selected_code()])
+
     def param(self) -> str:
-        code = digest_code([*(PACKAGE / module for module in self.modules), *self.selected_code()])
-        return canonical_json({"settings": self.model_dump(mode="json"), "code": code})
+        return canonical_json({"settings": self.model_dump(mode="json"), "code": self.code_digest()})
 
     def execute(self, context: Context) -> None:
         getattr(importlib.import_module(f"workflow_lib.stages.{self.module}"), self.stage)(self, context)

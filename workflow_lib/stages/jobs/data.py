@@ -14,7 +14,7 @@ from workflow_lib.formats.base import TRAIN, AnyDataset
 from workflow_lib.models.settings import TokenizerSource
 from workflow_lib.shards.cache import Cache, CacheReader
 from workflow_lib.shards.validation import Checks
-from workflow_lib.stages.jobs.base import Job
+from workflow_lib.stages.jobs.base import Job, no_rerun
 from workflow_lib.tasks.base import AnyTask
 
 
@@ -103,10 +103,11 @@ class ManifestJob(Job):
     modules = ("shards/manifest.py",)
 
     split: Split
+    sensitive: bool = no_rerun()
 
     @classmethod
     def of(cls, snapshot: Snapshot, dataset: str, split: str) -> Self:
-        return cls(split=Split.of(snapshot, dataset, split))
+        return cls(split=Split.of(snapshot, dataset, split), sensitive=snapshot.config.datasets[dataset].sensitive)
 
     def inputs(self, layout: Layout) -> list[Path]:
         return [layout.converted_part(self.split.dataset, self.split.name, part) for part in range(self.split.parts)]
@@ -157,13 +158,20 @@ class EncodeJob(Job):
     encoding: Encoding
     drops: bool
     """Whether validation names records to leave out. Then a change to any split bears on this one."""
+    sensitive: bool = no_rerun()
 
     @classmethod
     def of(cls, snapshot: Snapshot, dataset: str, encoding: str, split: str, part: str) -> Self:
         encodings = (Encoding.of(snapshot.config, run) for run in snapshot.config.runs)
         chosen = next(each for each in encodings if each.slug == encoding)
-        drops = split == TRAIN and snapshot.config.datasets[dataset].checks.drops
-        return cls(split=Split.of(snapshot, dataset, split), part=part, encoding=chosen, drops=drops)
+        checks = snapshot.config.datasets[dataset].checks
+        return cls(
+            split=Split.of(snapshot, dataset, split),
+            part=part,
+            encoding=chosen,
+            drops=split == TRAIN and checks.drops,
+            sensitive=checks.sensitive,
+        )
 
     def inputs(self, layout: Layout) -> list[Path]:
         verdict = [layout.validation_stamp(self.split.dataset)] if self.drops else []

@@ -1,4 +1,4 @@
-"""Jobs that belong to one run."""
+"""Jobs that plan, train and run one model."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -53,7 +53,7 @@ class Mixture(Frozen):
         return [part for split in self.splits for part in self.encoding.parts(layout, split)]
 
 
-def _held_out(snapshot: Snapshot, run: str) -> list[Split]:
+def held_out_splits(snapshot: Snapshot, run: str) -> list[Split]:
     return [Split.of(snapshot, dataset, split) for dataset, split in snapshot.config.held_out(run)]
 
 
@@ -62,6 +62,7 @@ class AnalyzeJob(Job):
     module = "analyze"
     modules = (
         "stages/analyze.py",
+        "stages/disk.py",
         "batching/lengths.py",
         "batching/diagnosis.py",
         "batching/placement.py",
@@ -78,15 +79,20 @@ class AnalyzeJob(Job):
     seed: int
     epochs: int | None
     max_steps: int | None
+    first_weights: ModelSource
+    """Of the first run in its line, which are as large and need no training to be there."""
+    overrides: dict[str, Any]
+    lora_rank: int | None
+    kept_checkpoints: int = no_rerun()
 
     @classmethod
     def of(cls, snapshot: Snapshot, run: str) -> Self:
         settings = snapshot.config.runs[run]
-        batching, training = settings.batching, settings.training
+        batching, training, first = settings.batching, settings.training, snapshot.config.line_of(run)[0]
         return cls(
             run=run,
             mixture=Mixture.of(snapshot, run),
-            held_out=_held_out(snapshot, run),
+            held_out=held_out_splits(snapshot, run),
             task=settings.task.for_training(),
             batching=batching.model_copy(update={"micro_batch_size": None, "micro_batch_tokens": 2**62}),
             strategy=batching.strategy,
@@ -94,11 +100,15 @@ class AnalyzeJob(Job):
             seed=training.seed,
             epochs=training.epochs,
             max_steps=training.max_steps,
+            first_weights=snapshot.config.weights_source(first),
+            overrides=snapshot.config.runs[first].model.overrides | settings.model.overrides,
+            lora_rank=training.lora and training.lora.rank,
+            kept_checkpoints=settings.checkpoint.keep_last + settings.checkpoint.keep_best,
         )
 
     def inputs(self, layout: Layout) -> list[Path]:
         held_out = [part for split in self.held_out for part in self.mixture.encoding.parts(layout, split)]
-        return self.mixture.parts(layout) + held_out
+        return [*self.mixture.parts(layout), *held_out, layout.weights(self.first_weights.slug)]
 
 
 class PlanJob(Job):
@@ -211,21 +221,34 @@ class TrainJob(Job):
     settings: RunSettings = no_rerun()
     cluster: ClusterSettings = no_rerun()
     plugins: list[str] = no_rerun()
+    sensitive: list[str] = no_rerun()
+    trainer: str = no_rerun()
+    """The run that trains this one's model: itself, or an earlier one that differs only in how it predicts."""
 
     @classmethod
     def of(cls, snapshot: Snapshot, run: str) -> Self:
         config = snapshot.config
-        return cls(run=run, settings=config.runs[run], cluster=config.cluster, plugins=config.plugins)
+        return cls(
+            run=run,
+            settings=config.runs[run],
+            cluster=config.cluster,
+            plugins=config.plugins,
+            sensitive=config.sensitive(run),
+            trainer=config.trainers[run],
+        )
 
     def inputs(self, layout: Layout) -> list[Path]:
         return [layout.run(self.run).plan, layout.run(self.run).staging]
 
     def gates(self, layout: Layout) -> list[Path]:
-        return [layout.run(self.run).model_check]
+        return [layout.run(self.run).model_check, *([layout.run(self.trainer).steps] * (self.trainer != self.run))]
 
 
 class TrialJob(TrainJob):
     stage = "trial"
+
+    def gates(self, layout: Layout) -> list[Path]:
+        return [layout.run(self.run).model_check]
 
 
 class PredictJob(Job):
@@ -261,68 +284,3 @@ class PredictJob(Job):
 
     def selected_code(self) -> list[Path]:
         return self.task.code("model")
-
-
-class ScoreJob(Job):
-    stage = "score"
-    module = "score"
-    modules = ("stages/score.py", "scoring")
-
-    run: str
-    task: AnyTask
-    splits: list[Split]
-    trained_on: list[Split]
-
-    @classmethod
-    def of(cls, snapshot: Snapshot, run: str) -> Self:
-        task, trained_on = snapshot.config.runs[run].task, Mixture.of(snapshot, run).splits
-        return cls(run=run, task=task, splits=_held_out(snapshot, run), trained_on=trained_on)
-
-    def inputs(self, layout: Layout) -> list[Path]:
-        predictions = [layout.run(self.run).predictions(split.dataset, split.name) for split in self.splits]
-        return [*predictions, *(split.manifest(layout) for split in self.trained_on)]
-
-    def selected_code(self) -> list[Path]:
-        return self.task.code("score")
-
-
-class ReportJob(Job):
-    stage = "report"
-    module = "report"
-    modules = ("stages/report.py", "report")
-
-    run: str
-    task: AnyTask
-    datasets: list[str]
-    pictured: list[Split]
-
-    @classmethod
-    def of(cls, snapshot: Snapshot, run: str) -> Self:
-        settings = snapshot.config.runs[run]
-        splits = [*Mixture.of(snapshot, run).splits, *_held_out(snapshot, run)] if settings.task.modalities else []
-        pictured = list({split.dataset: split for split in splits}.values())
-        return cls(run=run, task=settings.task, datasets=settings.data.all_datasets, pictured=pictured)
-
-    def inputs(self, layout: Layout) -> list[Path]:
-        run = layout.run(self.run)
-        stamps = map(layout.validation_stamp, self.datasets)
-        return [run.metrics, run.analysis, run.lengths, run.steps, run.model, *stamps]
-
-
-class CompareJob(Job):
-    stage = "compare"
-    module = "report"
-    modules = ("stages/report.py", "report")
-
-    tasks: dict[str, AnyTask]
-    held_out: dict[str, list[Split]]
-
-    @classmethod
-    def of(cls, snapshot: Snapshot) -> Self:
-        runs = snapshot.config.runs
-        return cls(
-            tasks={name: runs[name].task for name in runs}, held_out={name: _held_out(snapshot, name) for name in runs}
-        )
-
-    def inputs(self, layout: Layout) -> list[Path]:
-        return [layout.run(name).report for name in self.tasks]

@@ -1,11 +1,12 @@
 """The loss, and how often the chosen reply has gained more than the rejected one."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from workflow_lib.core.records import Record
+from workflow_lib.scoring.scorecard import Term
 from workflow_lib.tasks.base import Scorer, read_predictions
 
 
@@ -22,6 +23,10 @@ class DpoScorer(Scorer):
             "records": len(scored),
             "left_out": len(rows) - len(scored),
         }
+
+    def terms(self, gold: Iterable[Record], predictions: Path) -> Iterator[Term]:
+        for record, row in zip(gold, read_predictions(predictions), strict=True):
+            yield Term(record, row.get("loss", 0), "loss" in row)
 
     def headline(self, metrics: dict[str, Any]) -> dict[str, float]:
         return {name.replace("_", " "): metrics[name] for name in ("loss", "reward_accuracy", "reward_margin")}

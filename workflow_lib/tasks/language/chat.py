@@ -43,7 +43,8 @@ class ChatEncoder(Encoder):
         try:
             return render(content)
         except TemplateRefused as error:
-            raise ShardlineError(f"{self.place(record)}: {error}") from None
+            hidden = "the chat template refuses it. Its reason is left out, since the dataset is sensitive."
+            raise ShardlineError(f"{self.place(record)}: {hidden if self.setup.sensitive else error}") from None
 
     def note_losses(self, whole: Sequence[Rendered], record: Record) -> None:
         if any(side.trained[-1].end > self.setup.cutoff_len for side in whole):

@@ -2,20 +2,28 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from workflow_lib.core.records import Record
+from workflow_lib.scoring.scorecard import Term
 from workflow_lib.tasks.base import Scorer, read_predictions
 
 _LARGEST_EXPONENT = 700
 
 
 class LossScorer(Scorer):
+    counts_tokens = True
+
     def __init__(self, *shown: str) -> None:
         self._shown = shown or ("loss", "accuracy")
         self.lower_is_better = self._shown[0] != "accuracy"
+        self.exponential = self._shown[0] == "perplexity"
+
+    def terms(self, gold: Iterable[Record], predictions: Path) -> Iterator[Term]:
+        for record, row in zip(gold, read_predictions(predictions), strict=True):
+            yield Term(record, row.get("summed_loss" if self.lower_is_better else "correct", 0), row["tokens"])
 
     def score(self, gold: Iterable[Record], predictions: Path) -> dict[str, Any]:
         sums = Counter[str]()

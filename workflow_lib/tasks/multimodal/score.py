@@ -1,12 +1,13 @@
 """The answers' loss, exact match and ROUGE-L; and the same with each record given another's media."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from workflow_lib.core.records import Record
 from workflow_lib.scoring.overlap import text_scores
+from workflow_lib.scoring.scorecard import Term
 from workflow_lib.tasks.base import SHUFFLED, Scorer, read_predictions
 
 _NAMES = {"loss": "loss", "exact_match": "exact match", "rougeL": "ROUGE-L"}
@@ -14,6 +15,7 @@ _NAMES = {"loss": "loss", "exact_match": "exact match", "rougeL": "ROUGE-L"}
 
 class AnswerScorer(Scorer):
     lower_is_better = True
+    counts_tokens = True
 
     def score(self, gold: Iterable[Record], predictions: Path) -> dict[str, Any]:
         own, shuffled = Counter[str](), Counter[str]()
@@ -22,6 +24,10 @@ class AnswerScorer(Scorer):
             shuffled.update(_sums(record, row[SHUFFLED]) if SHUFFLED in row else {})
         counts = {key: own[key] for key in ("tokens", "records", "left_out")}
         return _means(own) | counts | ({SHUFFLED: _means(shuffled)} if shuffled else {})
+
+    def terms(self, gold: Iterable[Record], predictions: Path) -> Iterator[Term]:
+        for record, row in zip(gold, read_predictions(predictions), strict=True):
+            yield Term(record, row["summed_loss"], row["tokens"])
 
     def headline(self, metrics: dict[str, Any]) -> dict[str, float]:
         control = metrics.get(SHUFFLED, {})

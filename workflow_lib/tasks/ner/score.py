@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from workflow_lib.core.records import Record
-from workflow_lib.scoring.entities import Pair, compare_entities, score_entities
+from workflow_lib.scoring.entities import Pair, score_entities
 from workflow_lib.scoring.mistakes import analyse_mistakes
-from workflow_lib.scoring.resampling import Comparison
+from workflow_lib.scoring.scorecard import Term
 from workflow_lib.tasks.base import Scorer
 from workflow_lib.tasks.ner.predictions import read_predicted_entities
 
@@ -18,9 +18,10 @@ class NerScorer(Scorer):
     def score(self, gold: Iterable[Record], predictions: Path) -> dict[str, Any]:
         return score_entities(_pairs(gold, predictions))
 
-    def compare(self, gold: Iterable[Record], predictions: Path, others: Path) -> Comparison:
-        records = list(gold)
-        return compare_entities(_pairs(records, predictions), _pairs(records, others))["lenient"]
+    def terms(self, gold: Iterable[Record], predictions: Path) -> Iterator[Term]:
+        for record, predicted in _pairs(gold, predictions):
+            expected, found = set(record.content.spans), set(predicted.spans)
+            yield Term(record, 2 * len(expected & found), len(expected) + len(found))
 
     def analyse(self, gold: Iterable[Record], predictions: Path, trained_on: Iterable[Record]) -> dict[str, Any]:
         return analyse_mistakes(_pairs(gold, predictions), (record.content for record in trained_on))

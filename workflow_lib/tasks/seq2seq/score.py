@@ -1,13 +1,14 @@
 """ROUGE and exact match, against the whole targets of the gold records."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from workflow_lib.core.content import Example
 from workflow_lib.core.records import Record
 from workflow_lib.scoring.overlap import text_scores
+from workflow_lib.scoring.scorecard import Term
 from workflow_lib.tasks.base import Scorer, read_predictions
 
 _NAMES = {"rougeL": "ROUGE-L", "rouge1": "ROUGE-1", "rouge2": "ROUGE-2", "exact_match": "exact match", "loss": "loss"}
@@ -21,6 +22,10 @@ class Seq2SeqScorer(Scorer):
             sums.update(records=1, loss=row["summed_loss"], tokens=row["tokens"])
         means = {name: total / sums["records"] for name, total in scores.items()}
         return means | {"loss": sums["loss"] / sums["tokens"], "records": sums["records"]}
+
+    def terms(self, gold: Iterable[Record[Example]], predictions: Path) -> Iterator[Term]:
+        for record, row in zip(gold, read_predictions(predictions), strict=True):
+            yield Term(record, text_scores(row["prediction"], record.content.targets)["rougeL"], 1)
 
     def headline(self, metrics: dict[str, Any]) -> dict[str, float]:
         return {name: metrics[key] for key, name in _NAMES.items()}

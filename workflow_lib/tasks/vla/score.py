@@ -1,6 +1,6 @@
 """The error of each dimension of the action, in its own units; and the same with another step's images."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from workflow_lib.core.media import RobotStep
 from workflow_lib.core.records import Record
+from workflow_lib.scoring.scorecard import Term
 from workflow_lib.shards.cache import Array
 from workflow_lib.tasks.base import SHUFFLED, Scorer, read_predictions
 from workflow_lib.tasks.vla import ACTION
@@ -23,6 +24,10 @@ class ActionScorer(Scorer):
             [np.subtract([row[ACTION], row[SHUFFLED][ACTION]], step.content.action) for step, row in pairs]
         )
         return _errors(errors[:, 0]) | {"records": len(errors), SHUFFLED: _errors(errors[:, 1])}
+
+    def terms(self, gold: Iterable[Record[RobotStep]], predictions: Path) -> Iterator[Term]:
+        for step, row in zip(gold, read_predictions(predictions), strict=True):
+            yield Term(step, float(np.abs(np.subtract(row[ACTION], step.content.action)).mean()), 1)
 
     def headline(self, metrics: dict[str, Any]) -> dict[str, float]:
         return {"mean absolute error": metrics["mae"], "with shuffled media": metrics[SHUFFLED]["mae"]}

@@ -1,0 +1,83 @@
+"""A Hugging Face model card. It holds no text of the data."""
+
+from collections.abc import Iterator
+
+from huggingface_hub import EvalResult, ModelCardData
+
+from workflow_lib.audit.lineage import Node, lineage_tree
+from workflow_lib.audit.subject import Subject
+from workflow_lib.core.units import as_typed, plural
+from workflow_lib.training.provenance import Provenance
+
+_HUB_TASKS = {
+    "ner": "token-classification",
+    "classification": "text-classification",
+    "masked_lm": "fill-mask",
+    "vla": "robotics",
+    **dict.fromkeys(("causal_lm", "sft", "dpo"), "text-generation"),
+}
+_SETTINGS = {
+    "batching": ("global_batch_size", "global_batch_tokens", "cutoff_len"),
+    "training": ("epochs", "max_steps", "learning_rate", "schedule", "weight_decay", "lora", "seed"),
+}
+
+
+def model_card(subject: Subject) -> str:
+    made, card = subject.made, subject.scorecard()
+    task = _HUB_TASKS.get(kind := made.settings["task"]["kind"])
+    scores = [
+        (split, metric, value)
+        for split, each in (card.splits if card else {}).items()
+        for metric, value in each.headline.items()
+    ]
+    results = [
+        EvalResult(
+            task_type=task or kind,
+            dataset_type=split.partition("/")[0],
+            dataset_name=split.partition("/")[0],
+            dataset_split=split.partition("/")[2],
+            metric_type=metric.lower().replace(" ", "_"),
+            metric_name=metric,
+            metric_value=value,
+        )
+        for split, metric, value in scores
+    ]
+    sources = (s for data in made.datasets for s in made.config["datasets"][data.name]["splits"].get(data.split, ()))
+    metadata = ModelCardData(
+        model_name=made.run,
+        library_name="transformers",
+        pipeline_tag=task,
+        base_model=next((each.weights.name for each in made.lineage() if each.weights.commit), None),
+        datasets=sorted({s["hub"] for s in sources if isinstance(s, dict) and "hub" in s}) or None,
+        tags=["shardline", kind],
+        eval_results=results or None,
+    )
+    return f"---\n{metadata.to_yaml()}\n---\n\n" + "\n".join(_body(made, scores)) + "\n"
+
+
+def _body(made: Provenance, scores: list[tuple[str, str, float]]) -> Iterator[str]:
+    yield f"# {made.run}\n"
+    start = "from random weights in the shape of" if not made.settings["model"]["pretrained"] else "from"
+    kind, steps = made.settings["task"]["kind"], plural(made.step, "step")
+    yield f"A `{kind}` model, trained with Shardline for {steps} {start} `{made.weights}`.\n"
+    if made.labels:
+        yield f"Labels: {', '.join(f'`{label}`' for label in made.labels)}.\n"
+    if scores:
+        yield "## Results\n\n| Split | Metric | Value |\n|---|---|---:|"
+        yield from (f"| {split} | {metric} | {value:.4f} |" for split, metric, value in scores)
+        yield ""
+    yield "## Training\n\n| Setting | Value |\n|---|---|"
+    for block, keys in _SETTINGS.items():
+        given = {key: value for key in keys if (value := made.settings[block][key]) is not None}
+        if "global_batch_tokens" in given:
+            del given["global_batch_size"]
+        yield from (f"| `{key}` | {as_typed(value)} |" for key, value in given.items())
+    yield "\n## Made from\n"
+    yield from _outline(lineage_tree(made))
+    yield "\n`provenance.json` has the whole record. In this folder, `shardline audit . --verify` checks it."
+
+
+def _outline(node: Node, depth: int = 0) -> Iterator[str]:
+    yield f"{'  ' * depth}- {node.title}{f': {node.facts}' * bool(node.facts)}"
+    for child in node.children:
+        yield from _outline(child, depth + 1) if child.title != "hardware" else ()

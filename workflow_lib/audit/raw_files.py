@@ -1,0 +1,60 @@
+"""The raw files that a checkpoint names, as they are now."""
+
+from contextlib import chdir
+from pathlib import Path
+
+from workflow_lib.audit.subject import Subject
+from workflow_lib.core.digests import digest_source
+from workflow_lib.core.errors import ShardlineError
+from workflow_lib.formats.base import FORMATS, DatasetSettings
+from workflow_lib.formats.sources import HubSplit
+from workflow_lib.formats.text import read_lines
+from workflow_lib.shards.manifest import RawFile
+from workflow_lib.training.provenance import DatasetOrigin
+
+
+class OutOfReach(ShardlineError):
+    pass
+
+
+class RecordedFile:
+    def __init__(self, subject: Subject, dataset: DatasetOrigin, file: RawFile) -> None:
+        self._subject, self._dataset, self._file = subject, dataset, file
+        self._is_download = "://" in file.name
+
+    def is_intact(self) -> bool:
+        """Raises `OutOfReach` where that cannot be told."""
+        with chdir(self._subject.project):
+            if not (path := self._path()).exists():
+                raise OutOfReach("it is not downloaded here" if self._is_download else f"it is not in {Path.cwd()}")
+            companions = () if self._is_download else self._settings().companions(path)
+            return digest_source(path, companions) == self._file.sha256
+
+    def start_of_record(self, line: int) -> int | None:
+        """The first line of the record that a line belongs to, whichever split that went to."""
+        with chdir(self._subject.project):
+            settings, path, start = self._settings(), self._path(), None
+            reader = settings.reader(path, self._file.name)
+            for entry in reader.entries() if reader else ():
+                if entry.line >= line:
+                    return line if entry.line == line else start
+                start = entry.line
+            try:
+                lines = read_lines(path, self._file.name, getattr(settings, "encoding", "utf-8"))
+                return start if any(number == line for number, _ in lines) else None
+            except (ShardlineError, OSError):  # no text file, so its lines only count its records
+                return None
+
+    def _path(self) -> Path:
+        if not self._is_download:
+            return Path(self._file.name)
+        sources = (source for split in self._settings().splits.values() for source in split)
+        hubs = {source.public_url: source.sha256 for source in sources if isinstance(source, HubSplit)}
+        return self._subject.layout.download(hubs.get(self._file.name, self._file.sha256))
+
+    def _settings(self) -> DatasetSettings:
+        try:
+            settings = FORMATS.parse(self._subject.made.config["datasets"][self._dataset.name])
+        except (ValueError, KeyError):
+            raise OutOfReach("its format is not known here. Name its plugin in the config") from None
+        return settings.for_split(self._dataset.split)

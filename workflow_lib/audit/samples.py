@@ -1,0 +1,90 @@
+"""The answers to `audit --step` and `audit --sample`."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from workflow_lib.audit.ledger import Ledger
+from workflow_lib.audit.raw_files import OutOfReach, RecordedFile
+from workflow_lib.audit.subject import Subject
+from workflow_lib.core.digests import digest_file
+from workflow_lib.core.errors import ShardlineError, suggest
+from workflow_lib.core.settings import Frozen
+from workflow_lib.shards.manifest import RawFile
+
+
+class Visits(Frozen):
+    """Of one training in the lineage, to one record."""
+
+    run: str
+    identity: str
+    is_base: bool
+    """Whether it is a model that a later training started from, and so counts its steps apart."""
+    file: str
+    line: int | None
+    """Where the record starts. None where the line is in none."""
+    steps: list[int]
+    is_as_trained: bool
+    """Whether the file is unchanged. Otherwise lines are those of the file as it was."""
+    nearest: int | None = None
+    """Where the file has moved on and no record started at the line: the last start before it."""
+
+
+def step_samples(subject: Subject, step: int) -> dict[str, Any]:
+    owner = next(each for each in subject.lineage() if step > each.made.inherited_steps)
+    ledger = Ledger(owner.store)
+    samples = [{"key": one.key, "source": one.source, "sources": one.sources} for one in ledger.samples(step)]
+    recorded = {key: ledger.recorded[step][key] for key in ("step", "loss", "grad_norm", "batch_digest")}
+    return {"identity": owner.made.identity, **recorded, "in_checkpoint": step <= subject.made.step, "samples": samples}
+
+
+def record_visits(subject: Subject, file: str, line: int) -> list[Visits]:
+    """Empty where the file is not among the training data."""
+    visits, is_base, lineage = list[Visits](), False, subject.lineage()
+    digest = digest_file(Path(file)) if Path(file).is_file() else None
+    for each in lineage:
+        visits += _visits(each, file, digest, line, is_base)
+        is_base = is_base or not each.made.resumed_from
+    if not visits and not Path(file).exists():
+        datasets = [dataset for each in lineage for dataset in each.made.config["datasets"].values()]
+        sources = [source for dataset in datasets for split in dataset["splits"].values() for source in split]
+        if file not in (source.get("url") if isinstance(source, dict) else source for source in sources):
+            known = {raw.name for each in lineage for dataset in each.made.datasets for raw in dataset.files}
+            raise ShardlineError(f"There is no file {file}, and none that it was trained on. {suggest(file, known)}")
+    return visits
+
+
+def _visits(subject: Subject, file: str, digest: str | None, line: int, is_base: bool) -> Iterator[Visits]:
+    made = subject.made
+    files = [(data, number, raw) for data, each in enumerate(made.datasets) for number, raw in enumerate(each.files)]
+    named = [each for each in files if _is_named(subject, each[2], file)]
+    for dataset, number, raw in named or [each for each in files if each[2].sha256 == digest]:
+        recorded, ledger = RecordedFile(subject, made.datasets[dataset], raw), Ledger(subject.store)
+        samples, lines = map(np.concatenate, zip(*ledger.origins(dataset, number), strict=True))
+        is_as_trained = False
+        with suppress(OutOfReach):
+            is_as_trained = recorded.is_intact()
+        # A record that is in no sample leaves a gap among the lines, so only the file itself can place a line.
+        start = line if line in lines else recorded.start_of_record(line) if is_as_trained else None
+        earlier = lines[lines < line]
+        yield Visits(
+            run=made.run,
+            identity=made.identity,
+            is_base=is_base,
+            file=raw.name,
+            line=start,
+            steps=ledger.steps_with(samples[lines == start], made.step) if start else [],
+            is_as_trained=is_as_trained,
+            nearest=int(earlier.max()) if not start and not is_as_trained and len(earlier) else None,
+        )
+
+
+def _is_named(subject: Subject, raw: RawFile, file: str) -> bool:
+    """As it was recorded, by another path to it, or, where that is no file here, by the end of its name."""
+    path = Path(file).expanduser()
+    if raw.name == file or (subject.project / raw.name).resolve() == path.resolve():
+        return True
+    return not path.exists() and raw.name.endswith(f"/{file.removeprefix('.../')}")

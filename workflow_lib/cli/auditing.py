@@ -1,0 +1,204 @@
+"""`shardline audit` and `shardline diff`."""
+
+import logging
+import re
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+import yaml
+from rich.text import Text
+from rich.tree import Tree
+
+from workflow_lib.audit.differences import ScoreDifference, as_shown, compare_metrics, compare_origins
+from workflow_lib.audit.lineage import Node, lineage_tree
+from workflow_lib.audit.recipe import rebuilding_config
+from workflow_lib.audit.samples import Visits, record_visits, step_samples
+from workflow_lib.audit.subject import Subject
+from workflow_lib.audit.verify import Check, verify, verify_sources
+from workflow_lib.cli.common import AsJson, ConfigFiles, out, print_json, print_table
+from workflow_lib.config.loading import read_outline
+from workflow_lib.core.errors import ShardlineError
+from workflow_lib.core.files import write_text
+from workflow_lib.core.plugins import import_plugins
+from workflow_lib.core.units import in_words, plural
+
+Checkpoint = Annotated[str, typer.Argument(help="A run, an identity, or the folder of a model or checkpoint.")]
+
+log = logging.getLogger(__name__)
+
+
+def audit(
+    checkpoint: Checkpoint,
+    verifies: Annotated[bool, typer.Option("--verify", help="Hash everything again. Exits 1 on a change.")] = False,
+    step: Annotated[int | None, typer.Option(min=1, help="List this step's samples, by file and line.")] = None,
+    sample: Annotated[str | None, typer.Option(metavar="FILE:LINE", help="Say when a record was trained on.")] = None,
+    config: Annotated[bool, typer.Option("--config", help="Print the config that rebuilds it.")] = False,
+    card: Annotated[Path | None, typer.Option(help="Write a Hugging Face model card to this file.")] = None,
+    crate: Annotated[Path | None, typer.Option(help="Write an RO-Crate to this new folder or .zip file.")] = None,
+    configfile: ConfigFiles = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show what a checkpoint was made from."""
+    if sum(map(bool, [verifies, step, sample, config, card or crate])) > 1:
+        raise typer.BadParameter("Give one of --verify, --step, --sample, --config, or the exports.")
+    subject = _find(checkpoint, configfile)
+    if verifies:
+        _verify(subject, as_json)
+    elif step:
+        (print_json if as_json else _print_step)(step_samples(subject, step))
+    elif sample:
+        _trace(subject, sample, as_json)
+    elif config:
+        _print_config(subject, as_json)
+    elif card or crate:
+        _export(subject, card, crate, as_json)
+    elif as_json:
+        print_json(subject.made.model_dump(mode="json"))
+    else:
+        out.print(_drawn(lineage_tree(subject.made)), soft_wrap=False)
+
+
+def diff(a: Checkpoint, b: Checkpoint, configfile: ConfigFiles = None, as_json: AsJson = False) -> None:
+    """Show what differs between two checkpoints, and test their scores against each other."""
+    ours, theirs = _find(a, configfile), _find(b, configfile)
+    found, scores = compare_origins(ours.made, theirs.made), list(compare_metrics(ours, theirs))
+    if as_json:
+        listed = {part: {key: {"a": x, "b": y} for key, x, y in rows} for part, rows in found.items()}
+        metrics = [score.model_dump() for score in scores]
+        print_json({"a": ours.made.identity, "b": theirs.made.identity, **listed, "metrics": metrics})
+        return
+    for letter, subject in (("A", ours), ("B", theirs)):
+        out.print(f"{letter} is {subject.made.run} ({subject.made.identity}) at step {subject.made.step:,}.")
+    for part, rows in found.items():
+        if rows:
+            out.print()
+            print_table([part, "A", "B"], ([key, as_shown(x), as_shown(y)] for key, x, y in rows), numbers=False)
+    if same := [part for part, rows in found.items() if not rows]:
+        out.print(f"\nThe same: {in_words(same)}.")
+    out.print()
+    if scores:
+        print_table(["metrics", "A", "B", "A - B", "95% interval", "p"], map(_score_row, scores))
+    for score in scores:
+        if score.note:
+            out.print(f"No test on {score.split}: {score.note}.")
+    if not scores:
+        out.print("No scores: only a final model has them, in its store.")
+
+
+def _find(name: str, configfiles: list[Path] | None) -> Subject:
+    outline = read_outline(configfiles or [])
+    with suppress(ShardlineError):  # `--verify` names the files that needed one
+        import_plugins(outline.plugins)
+    subject = Subject.find(name, outline.layout)
+    datasets = {dataset for made in subject.made.lineage() for dataset in made.config["datasets"]}
+    return replace(subject, made=subject.made.without_diffs()) if datasets & outline.sensitive else subject
+
+
+def _drawn(node: Node) -> Tree:
+    tree = Tree(Text.assemble((node.title, "bold"), f"  {node.facts}".rstrip()))
+    tree.children = list(map(_drawn, node.children))
+    return tree
+
+
+def _verify(subject: Subject, as_json: bool) -> None:
+    checks = verify(subject)
+    changed, unreachable = ([one for one in checks if one.state == state] for state in ("changed", "out of reach"))
+    intact = len(checks) - len(changed) - len(unreachable)
+    if as_json:
+
+        def listed(some: list[Check]) -> list[dict[str, str]]:
+            return [{"kind": kind, "name": name, "why": why} for _, kind, name, why in some]
+
+        print_json({"intact": intact, "changed": listed(changed), "out_of_reach": listed(unreachable)})
+    else:
+        for title, some, style in (("Changed:", changed, "bold red"), ("Out of reach:", unreachable, "yellow")):
+            if some:
+                out.print(title, style=style)
+            for _, kind, name, why in some:
+                out.print(f"  {kind:<12}  {name}{f' ({why})' * bool(why)}")
+        counts = f"{intact:,} intact, {len(changed):,} changed, {len(unreachable):,} out of reach"
+        out.print(f"{subject.made.run} ({subject.made.identity}) at step {subject.made.step:,}: {counts}.")
+    if changed:
+        raise typer.Exit(1)
+
+
+def _print_step(step: dict[str, Any]) -> None:
+    samples = plural(len(step["samples"]), "sample")
+    out.print(f"Step {step['step']:,} of {step['identity']}: loss {step['loss']:.4f}, {samples}.", style="bold")
+    for sample in step["samples"]:
+        out.print(f"  {sample['key']}  {', '.join(sample['sources'])}")
+    out.print(f"They match the batch_digest that the ranks recorded, {step['batch_digest']}.")
+    if not step["in_checkpoint"]:
+        out.print("This step came after the checkpoint.")
+
+
+def _trace(subject: Subject, place: str, as_json: bool) -> None:
+    if not (match := re.fullmatch(r"(.+):([1-9]\d*)(?: \(.*\))?", place)):
+        raise typer.BadParameter("Give --sample a file and a line from 1, such as data/train.tsv:120.")
+    visits = record_visits(subject, file := match[1], line := int(match[2]))
+    if as_json:
+        steps = sorted({step for each in visits if not each.is_base for step in each.steps})
+        trained = True if any(each.steps for each in visits) else None if any(e.nearest for e in visits) else False
+        print_json({"sample": place, "trained": trained, "steps": steps, "lineage": [v.model_dump() for v in visits]})
+        return
+    if not visits:
+        out.print(f"{subject.made.run} never trained on {place}: {file} is not among its training data.")
+    for each in visits:
+        out.print(_visited(each, line))
+    for name in dict.fromkeys(each.file for each in visits if not each.is_as_trained):
+        out.print(
+            f"{name} has changed or gone since. Lines are those of the file as it was trained on.", style="yellow"
+        )
+
+
+def _visited(visits: Visits, asked: int) -> str:
+    who = f"{'Its base model ' * visits.is_base}{visits.run} ({visits.identity})"
+    if visits.nearest:
+        return (
+            f"{who} has no record that starts at line {asked}. If that was inside one, ask for line {visits.nearest}."
+        )
+    if not visits.line:
+        return f"{who} never trained on {visits.file}:{asked}: no record is there."
+    record = f"the record at {visits.file}:{visits.line}"
+    if not visits.steps:
+        return f"{who} never trained on {record}."
+    return f"{who} trained on {record} at step{'s' * (len(visits.steps) > 1)} {in_words(list(map(str, visits.steps)))}."
+
+
+def _print_config(subject: Subject, as_json: bool) -> None:
+    text = rebuilding_config(subject)
+    if as_json:
+        print_json(yaml.safe_load(text))
+    else:
+        print(text, end="")
+    for state, kind, name, _ in verify_sources(subject):
+        if state != "intact":
+            log.warning("The %s %s is %s. Restore it, or the weights will differ.", kind, name, state)
+
+
+def _export(subject: Subject, card: Path | None, crate: Path | None, as_json: bool) -> None:
+    from workflow_lib.audit.card import model_card
+    from workflow_lib.audit.crate import write_crate
+
+    targets = {kind: path for kind, path in (("card", card), ("crate", crate)) if path}
+    if taken := [path for path in targets.values() if path.exists()]:
+        raise ShardlineError(f"{taken[0]} exists. Remove it, or give another name.")
+    if card:
+        write_text(card, model_card(subject))
+    if crate:
+        write_crate(subject, crate)
+    if as_json:
+        print_json({kind: str(path) for kind, path in targets.items()})
+    else:
+        out.print(f"Wrote {in_words(list(map(str, targets.values())))}.")
+
+
+def _score_row(score: ScoreDifference) -> list[str]:
+    row = [f"{score.split} {score.metric}", *("" if value is None else f"{value:.4f}" for value in (score.a, score.b))]
+    if test := score.test:
+        interval = " to ".join(f"{bound:+.4f}" for bound in test.interval or ())
+        row += [f"{test.difference:+.4f}", interval, f"{test.p_value:.4f}"]
+    return row

@@ -1,0 +1,134 @@
+"""Each run's state, and why it would rerun. Snakemake itself is asked what would."""
+
+import re
+import shutil
+import subprocess
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Literal
+
+from workflow_lib.config.loading import load_config
+from workflow_lib.config.schema import Config
+from workflow_lib.config.snapshot import DigestCache, Snapshot
+from workflow_lib.controller import recovery
+from workflow_lib.controller.relay import snakemake_command
+from workflow_lib.core.errors import ShardlineError
+from workflow_lib.core.settings import Frozen
+from workflow_lib.core.units import in_words
+from workflow_lib.models.settings import PROVENANCE
+from workflow_lib.stages.basis import Basis
+from workflow_lib.stages.jobs.data import Encoding
+from workflow_lib.training.attempts import Attempt, Outcome
+from workflow_lib.training.environment import training_code
+from workflow_lib.training.provenance import Provenance
+from workflow_lib.training.steplog import read_lines
+from workflow_lib.training.store import Store
+
+STAGES = ("convert", "validate", "encode", "analyze", "plan", "train", "predict", "score", "report")
+COSTLY = ("convert", "encode", "train", "predict", "score")
+
+State = Literal["new", "prepared", "queued", "running", "stopped", "failed", "trained", "stale", "finished"]
+Pending = list[tuple[str, dict[str, str]]]
+
+
+class RunStatus(Frozen):
+    run: str
+    state: State
+    identity: str | None
+    step: int
+    steps: int | None
+    reruns: list[str]
+    """The stages that the next `snakemake` would run for it."""
+    reason: str
+    older_code: str | None
+
+
+def run_statuses(configfiles: Sequence[Path]) -> list[RunStatus]:
+    config, digests = load_config(configfiles), DigestCache()
+    snapshot = Snapshot.take(config, digests)
+    digests.save()
+    pending = _pending_jobs(configfiles) if config.runs else []
+    submits = any(controller.submits for controller in recovery.controllers().values()) and shutil.which("squeue")
+    queued = {job.comment: job.id for job in recovery.workflow_jobs()} if submits else {}
+    return [
+        _status(snapshot, run, _stages_of(config, run, pending), queued.get(f"rule_train_wildcards_{run}"))
+        for run in config.runs
+    ]
+
+
+def _pending_jobs(configfiles: Sequence[Path]) -> Pending:
+    files = ["--configfile", *map(str, configfiles)] if configfiles else []
+    command = snakemake_command(["--dry-run", "--nolock", "--nocolor", "--rerun-incomplete", "--cores", "1", *files])
+    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
+    if done.returncode:
+        raise ShardlineError(f"The workflow cannot start.\n{done.stdout.strip().removeprefix('Error: ')}")
+    jobs = re.findall(r"^(?:local)?rule (\w+):\n(?: {4}.*\n)*? {4}wildcards: (.*)", done.stdout, re.MULTILINE)
+    return [(rule, dict(re.findall(r"(\w+)=([^,\s]+)", wildcards))) for rule, wildcards in jobs]
+
+
+def _stages_of(config: Config, run: str, pending: Pending) -> list[str]:
+    own = {"run": [run], "dataset": config.runs[run].data.all_datasets, "encoding": [Encoding.of(config, run).slug]}
+    rules = {rule for rule, given in pending if all(given[key] in own[key] for key in given.keys() & own.keys())}
+    return [stage for stage in STAGES if stage in rules]
+
+
+def _status(snapshot: Snapshot, run: str, reruns: list[str], queued_as: str | None) -> RunStatus:
+    store = Store.planned(snapshot.layout, run)
+    state, reason = _state(snapshot, run, store, reruns, queued_as)
+    store = store if store and store.record.exists() else None
+    return RunStatus(
+        run=run,
+        state=state,
+        identity=store and store.identity,
+        step=max((line["step"] for line in read_lines(store.steps)), default=0) if store else 0,
+        steps=store and store.spec.steps,
+        reruns=reruns,
+        reason=reason,
+        older_code=_older_code(store, snapshot.config.runs[run].training.replica) if store else None,
+    )
+
+
+def _state(snapshot: Snapshot, run: str, store: Store | None, reruns: list[str], job: str | None) -> tuple[State, str]:
+    files = snapshot.layout.run(run)
+    last = next(reversed(Attempt.all(store.attempts)), None) if store else None
+    if last and (holder := last.holder()):
+        return "running", f"attempt {last.number}, by {holder}"
+    if job:
+        return "queued", f"as SLURM job {job}"
+    if store and not store.record.exists():
+        return "failed", f"{store.root} is gone: restore it, set `store`, or run `snakemake --forcerun plan`"
+    if not reruns:
+        return "finished", ""
+    if not files.basis.exists():
+        return "new", _will(reruns, "run")
+    if changes := list(_changes(snapshot, run, reruns)):
+        return "stale", f"{'; '.join(changes)}: {_will(reruns, 'rerun')}"
+    if not store or "plan" in reruns or (store.finished and files.report.exists() and "report" in reruns):
+        return "stale", f"files are missing, or older than their inputs: {_will(reruns, 'rerun')}"
+    if store.finished:
+        return "trained", _will(reruns, "run")
+    if not last:
+        return "prepared", _will(reruns, "run")
+    outcome = Outcome.read(last.outcome) if last.outcome.exists() else None
+    if outcome and outcome.kind == "failed":
+        return "failed", f"{outcome.message.splitlines()[0]} See {last.log}"
+    saved = store.newest_resumable()
+    return "stopped", f"the next `snakemake` {f'goes on after step {saved:,}' if saved else 'starts it again'}"
+
+
+def _changes(snapshot: Snapshot, run: str, reruns: list[str]) -> Iterator[str]:
+    yield from Basis.of(snapshot, run).changes_since(Basis.read(snapshot.layout.run(run).basis))
+    base = snapshot.config.base_run(run)
+    if base and "plan" in reruns and snapshot.layout.run(base).basis.exists() and any(_changes(snapshot, base, reruns)):
+        yield f"it starts from {base}, which is stale"
+
+
+def _will(stages: list[str], verb: str) -> str:
+    return f"{in_words([stage for stage in stages if stage in COSTLY] or stages)} will {verb}"
+
+
+def _older_code(store: Store, replica: int) -> str | None:
+    stretches = Provenance.read(store.model / PROVENANCE).own_stretches if store.finished else []
+    older = next((each.software for each in stretches if each.software.training_code != training_code()), None)
+    advice = f"To retrain it, set `training.replica: {replica + 1}`."
+    return older and f"Trained by older code ({older}). {advice}"

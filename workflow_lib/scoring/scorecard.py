@@ -1,0 +1,70 @@
+"""A model's held-out scores, with what a paired test needs, so that it outlives the predictions and the data."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from workflow_lib.core.records import Record
+from workflow_lib.core.settings import Frozen, Stored
+from workflow_lib.scoring.resampling import Comparison, Counts, paired_test, seeds_test
+
+MOST_UNITS = 1000
+"""More distinct ones than this are pooled in turn, which keeps a test valid and bounds its time."""
+
+
+class Term(NamedTuple):
+    """A record's part in a task's main number, which is the sum of `value` over the sum of `weight`."""
+
+    record: Record
+    value: float
+    weight: float
+
+
+def units_of(terms: Iterable[Term]) -> list[tuple[float, float]]:
+    """A group is one unit."""
+    units: dict[str | int, tuple[float, float]] = {}
+    for record, value, weight in terms:
+        so_far = units.get(key := record.group or record.number, (0, 0))
+        units[key] = (so_far[0] + value, so_far[1] + weight)
+    return list(units.values())
+
+
+class SplitScores(Frozen):
+    headline: dict[str, float]
+    lower_is_better: bool
+    exponential: bool
+    """Whether the main number is the exponential of its ratio, as perplexity is."""
+    basis: str
+    """A digest of the gold data and the measure. Only scores that share it can be compared."""
+    units: list[tuple[float, float]]
+
+    @property
+    def metric(self) -> str:
+        return next(iter(self.headline))
+
+    @property
+    def main(self) -> float:
+        return self.headline[self.metric]
+
+    def measure(self, totals: Counts) -> Counts:
+        ratio = totals[..., 0] / np.where(totals[..., 1], totals[..., 1], 1)
+        return np.asarray(np.exp(np.minimum(ratio, 700)) if self.exponential else ratio)
+
+
+class Scorecard(Stored):
+    splits: dict[str, SplitScores]
+    """By `dataset/split`."""
+
+
+def compare_scores(ours: Sequence[SplitScores], theirs: Sequence[SplitScores]) -> Comparison | None:
+    """Each side has one score for each seed. None where they do not measure the same thing."""
+    both = [*ours, *theirs]
+    if len({(scores.basis, len(scores.units)) for scores in both}) > 1 or not ours[0].units:
+        return None
+    units = np.hstack([scores.units for scores in both])
+    if len(np.unique(units, axis=0)) > MOST_UNITS:
+        units = np.array([units[start::MOST_UNITS].sum(axis=0) for start in range(MOST_UNITS)])
+    if len(both) == 2:
+        return paired_test(units[:, :2], units[:, 2:], ours[0].measure)
+    return seeds_test(units, len(ours), ours[0].measure)

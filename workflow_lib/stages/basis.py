@@ -1,0 +1,89 @@
+"""What a run's results were made from, in the config's own terms, so that `status` can say why they are stale."""
+
+from collections.abc import Iterator
+from typing import Any, Self
+
+from workflow_lib.audit.differences import as_shown, differences
+from workflow_lib.config.snapshot import Snapshot
+from workflow_lib.core.redaction import redact_settings
+from workflow_lib.core.settings import Stored
+from workflow_lib.core.units import in_words
+from workflow_lib.stages.jobs import JOBS, Job
+from workflow_lib.stages.jobs.data import Encoding
+
+LISTED_FILES = 3
+_PLACEMENT = {
+    **dict.fromkeys(("parallel", "checkpoint", "staging", "watchdog", "resources"), True),
+    "batching": {"micro_batch_size", "micro_batch_tokens", "workers"},
+}
+
+
+class Basis(Stored):
+    settings: dict[str, Any]
+    datasets: dict[str, Any]
+    files: dict[str, str]
+    """The digests of raw files, and of the files of models that are folders."""
+    code: dict[str, list[str]]
+    """By stage."""
+
+    @classmethod
+    def of(cls, snapshot: Snapshot, run: str) -> Self:
+        config, resolved = snapshot.config, snapshot.config.resolved(run)
+        names = config.runs[run].data.all_datasets
+        files = {file.name: file.sha256 for name in names for split in snapshot.raw[name].values() for file in split}
+        sources = [config.weights_source(run), config.tokenizer_source(run), config.runs[run].task.vision_source]
+        for folder in (source.name for source in sources if source):
+            files |= {f"{folder}/{name}": digest for name, digest in snapshot.model_folders.get(folder, {}).items()}
+        code: dict[str, set[str]] = {}
+        for job in _jobs(snapshot, run):
+            code.setdefault(job.stage, set()).add(job.code_digest())
+        return cls(
+            settings=redact_settings(config.runs[run].model_dump(mode="json", exclude=_PLACEMENT)),  # type: ignore[arg-type]
+            datasets={name: resolved["datasets"][name] for name in names},
+            files=files,
+            code={stage: sorted(digests) for stage, digests in code.items()},
+        )
+
+    def changes_since(self, old: Self) -> Iterator[str]:
+        changed = differences(old.settings, self.settings)
+        last_names = [key.rpartition(".")[2] for key, *_ in changed]
+        for last, (key, before, after) in zip(last_names, changed, strict=True):
+            is_plain = (
+                key.startswith(("training.", "batching.")) and key.count(".") == 1 and last_names.count(last) == 1
+            )
+            yield f"{last if is_plain else key} changed from {as_shown(before)} to {as_shown(after)}"
+        for name in [name for name in self.datasets if name in old.datasets]:
+            for key, before, after in differences(old.datasets[name], self.datasets[name]):
+                yield f"{name}'s {key} changed from {as_shown(before)} to {as_shown(after)}"
+        files = {"changed": [name for name, digest in self.files.items() if old.files.get(name, digest) != digest]}
+        if not changed and self.datasets == old.datasets:
+            files["appeared"] = sorted(self.files.keys() - old.files.keys())
+            files["went"] = sorted(old.files.keys() - self.files.keys())
+        for verb, names in files.items():
+            more = [f"{len(names) - LISTED_FILES:,} more files"] * (len(names) > LISTED_FILES)
+            yield from [f"{in_words([*names[:LISTED_FILES], *more])} {verb}"] if names else []
+        # Another task or format selects other code, which says nothing new.
+        if not any(key == "task.kind" for key, *_ in changed) and self.datasets.keys() == old.datasets.keys():
+            stages = [stage for stage, digests in self.code.items() if old.code.get(stage, digests) != digests]
+            yield from [f"the code of {in_words(stages)} changed"] if stages else []
+
+
+def record_basis(snapshot: Snapshot, stage: str, run: str) -> None:
+    """After a run's last stage; and until it first gets there, after each plan."""
+    files = snapshot.layout.run(run)
+    if stage == "report" or (stage == "plan" and not files.report.exists()):
+        Basis.of(snapshot, run).write(files.basis)
+
+
+def _jobs(snapshot: Snapshot, run: str) -> Iterator[Job]:
+    """One of each stage that has code of its own to rerun for."""
+    config, encoding = snapshot.config, Encoding.of(snapshot.config, run).slug
+    for dataset in config.runs[run].data.all_datasets:
+        split = next(iter(config.datasets[dataset].sources))
+        yield JOBS["manifest"].of(snapshot, dataset, split)
+        yield from (JOBS[stage].of(snapshot, dataset, split, "0") for stage in ("convert", "validate_part"))
+        yield JOBS["validate"].of(snapshot, dataset)
+        yield JOBS["encode"].of(snapshot, dataset, encoding, split, "0")
+    yield from (JOBS[stage].of(snapshot, run) for stage in ("analyze", "plan", "stage"))
+    yield from (JOBS["predict"].of(snapshot, run, *split) for split in config.held_out(run)[:1])
+    yield from (JOBS[stage].of(snapshot, run) for stage in ("score", "report"))
