@@ -1,5 +1,6 @@
 import logging
 import os
+import runpy
 import tempfile
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from tests.support.cli import shardline  # noqa: E402, F401 - a fixture
 from tests.support.language import save_language_models  # noqa: E402
 from tests.support.models import save_tiny_model  # noqa: E402
 from tests.support.project import Project  # noqa: E402
+from workflow_lib.controller.project import WORKFLOW  # noqa: E402
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
@@ -51,6 +53,12 @@ def tiny_bert(tmp_path_factory):
 @pytest.fixture(scope="session")
 def language_models(tmp_path_factory):
     return save_language_models(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(scope="session")
+def example_data(tmp_path_factory):
+    runpy.run_path(str(WORKFLOW / "config/examples/make_media.py"))["main"](folder := tmp_path_factory.mktemp("media"))
+    return folder
 
 
 @pytest.fixture

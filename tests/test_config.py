@@ -125,8 +125,11 @@ def test_a_frozen_config_thaws_whole_and_its_public_form_holds_no_credential(loa
     [WORKFLOW / "config/config.yaml", *sorted(WORKFLOW.glob("config/examples/*.yaml"))],
     ids=lambda path: path.name,
 )
-def test_the_shipped_configs_load(path, monkeypatch):
-    monkeypatch.chdir(WORKFLOW)
+def test_the_shipped_configs_load(path, monkeypatch, tmp_path, example_data):
+    (tmp_path / "config").symlink_to(WORKFLOW / "config")
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/examples").symlink_to(example_data)
+    monkeypatch.chdir(tmp_path)
     assert Snapshot.take(load_config([path]), DigestCache()).config.runs
 
 

@@ -134,6 +134,12 @@ def test_molecules_and_explicit_graphs_are_stored_without_pickle(project):
         ("time_series", {"series": [1, 2]}, {"series": [[1, 2], [3]]}, "rows of unequal length"),
         ("time_series", {"series": [1, 2]}, {"series": [[1], [2], [3]]}, "set `time_axis: 0`"),
         ("time_series", {"series": [1, 2]}, {"series": "[1. 2. ... 9.]"}, "cut short"),
+        ("time_series", {"series": [1, 2]}, {"series": "1,200, 1,300"}, "commas inside its numbers"),
+        ("time_series", {"series": [1, 2]}, {"series": [1700000001, 1700000002, 1700000003]}, "all the same"),
+        ("graph", {"nodes": [1], "edges": []}, {"nodes": [1, 2]}, "has no `edges`"),
+        ("graph", {"graph": {"x": [1], "edges": []}}, {"graph": {"nodes": [1], "links": []}}, "has no `edges`"),
+        ("graph", {"nodes": [1], "edges": []}, {"nodes": [1], "edges": 5}, "must be a list"),
+        ("graph", {"nodes": [1], "edges": []}, {"nodes": [1, 2, 3], "edges": [[0, 1, 1], [1, 2, 2]]}, "not pairs"),
         ("graph", {"smiles": "C"}, {"smiles": "C1CC"}, "RDKit cannot read"),
         ("graph", {"smiles": "C"}, {"smiles": "C C"}, "RDKit cannot read"),
         ("graph", {"nodes": [1], "edges": []}, {"nodes": [1, 2], "edges": [[1, 2]]}, "its nodes are 0 to 1"),
@@ -144,6 +150,11 @@ def test_bad_series_and_graphs_are_named_by_line(project, format, good, bad, mes
     use_rows(project, {"train": [good | {"caption": "a"}, bad | {"caption": "b"}]}, format=format)
     with pytest.raises(ShardlineError, match=rf"news-train\.jsonl:2: .*{re.escape(message)}"):
         project.convert().validate()
+
+
+def test_splits_of_an_export_may_not_overlap(tmp_path, shardline):
+    media.write_export(tmp_path, [2, 2, 2], splits={"train": "0:2", "val": "1:3"})
+    assert "gives episode 1 to both 'train' and 'val'" in shardline("validate", tmp_path).err
 
 
 def episodes_by_shard(project, split):

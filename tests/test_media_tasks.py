@@ -2,7 +2,6 @@
 
 import json
 import re
-import runpy
 
 import pytest
 import torch
@@ -104,12 +103,6 @@ def test_a_text_run_and_an_image_run_never_see_each_others_data(project, languag
             )
         assert re.findall(r"(\w+): 12 samples of", project.layout.log("train", run).read_text()) == [dataset]
     assert project.files.report.read_text().count('<img src="data:image/png') == 3
-
-
-@pytest.fixture(scope="module")
-def example_data(tmp_path_factory):
-    runpy.run_path(str(WORKFLOW / "config/examples/make_media.py"))["main"](folder := tmp_path_factory.mktemp("media"))
-    return folder
 
 
 @pytest.mark.corpora

@@ -4,6 +4,7 @@ import glob
 import io
 import json
 import pathlib
+import re
 
 import numpy as np
 import pytest
@@ -201,13 +202,54 @@ def test_a_full_decode_is_on_request_and_keys_must_differ_between_shards(tmp_pat
         ([{"name": "a.tar", "sha256": "0" * 64}], "a.tar: has other bytes than the manifest's sha256"),
         (["a.tar", "b.tar"], "b.tar: is in the manifest but not on disk"),
         ([], "a.tar: is not in the manifest"),
+        ({"shards": ["a.tar"], "num_samples": 9}, "promises 9 samples, but its tars hold 3"),
+        ({"shards": ["a.tar"], "num_shards": 2}, "promises 2 shards, but lists 1"),
+        ({"shards": ["a.tar"], "val_shards": ["b.tar"]}, "val_shards/b.tar: is in the manifest but not on disk"),
     ],
 )
-def test_a_manifest_is_held_to(tmp_path, shardline, listed, message):
-    write_tar(tmp_path / "a.tar", IMAGES)
-    (tmp_path / "manifest.json").write_text(json.dumps({"shards": listed}))
-    (error,) = errors_of(shardline("validate", tmp_path, "--json"))
+def test_a_manifest_is_held_to(project, shardline, listed, message):
+    folder = write_tar(project.root / "theirs/a.tar", IMAGES).parent
+    (folder / "manifest.json").write_text(json.dumps(listed if isinstance(listed, dict) else {"shards": listed}))
+    (error,) = errors_of(shardline("validate", folder, "--json"))
     assert message in error
+    assert_refused_everywhere(project, message)
+
+
+def assert_refused_everywhere(project, message):
+    project.config["datasets"]["news"] = {"format": "webdataset", "splits": {"train": "theirs"}}
+    with pytest.raises(ShardlineError, match=re.escape(message.rpartition("tar: ")[2])):
+        project.configure().convert().validate()
+    with pytest.raises(ShardlineError, match=re.escape(message.rpartition("tar: ")[2])):
+        MultiWebDataset({"a": project.root / "theirs"}, index_dir=project.root / "index")
+
+
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [
+        (image_members([2]), "b.tar, key 00000002: is also in"),
+        ([("x.txt", "text alone")], "Give all files the same fields"),
+        ([("x.txt", "a caption"), ("x.ppm", b"P6")], "has a .ppm, which is not read"),
+        ([*image_members([9]), ("00000009.ts.npy", npy([1, 2]))], "has both image and series"),
+    ],
+)
+def test_the_workflow_and_the_loader_refuse_what_validate_does(project, shardline, second, message):
+    write_tar(project.root / "theirs/a.tar", IMAGES)
+    write_tar(project.root / "theirs/b.tar", second)
+    assert message in errors_of(shardline("validate", project.root / "theirs", "--json"))[0]
+    assert_refused_everywhere(project, message)
+
+
+@pytest.mark.parametrize("kind", ["joined with cat", "zeroed header", "unfilled copy"])
+def test_a_tar_whose_end_marker_comes_early_is_an_error(tmp_path, shardline, kind):
+    whole = (tar := write_tar(tmp_path / "a.tar", image_members(range(12)))).read_bytes()
+    third = list(read_samples(tar))[2].offset
+    damaged = {
+        "joined with cat": whole + whole,
+        "zeroed header": whole[:third] + bytes(1024) + whole[third + 1024 :],
+        "unfilled copy": whole[:third].ljust(len(whole), b"\0"),
+    }
+    tar.write_bytes(damaged[kind])
+    assert "readers stop at byte" in errors_of(shardline("validate", tmp_path, "--json"))[0]
 
 
 def test_no_shards_is_an_error(tmp_path, shardline, project):

@@ -2,13 +2,14 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 
 import pytest
 
-from tests.support.project import Project, sample_text
+from tests.support.project import Project, one_step, sample_text
 from workflow_lib.controller.project import WORKFLOW
 
 AFTER_TRAINING = {
@@ -23,6 +24,7 @@ FROM_PLAN = {"plan tagger", "stage tagger", "check_model tagger", "train tagger"
 
 def test_one_command_runs_everything_and_a_second_nothing(make_project):
     project = make_project("a project's 数据")
+    assert re.match(r"tagger +new", project.finish(project.start("shardline", "status")))
     project.write("data/train.tsv", sample_text("train", 73) + "<script>alert(1)</script>\tB-<i>\n")
     project.write("data/test.tsv", sample_text("test", 14) + "x\tB-<i>\n")
     output = project.snakemake()
@@ -69,15 +71,24 @@ def test_only_what_changed_reruns(project, tmp_path, tiny_bert):
         shutil.copytree(WORKFLOW / name, code / name)
     shutil.copy(WORKFLOW / "Snakefile", code)
     project.env["PYTHONPATH"] = str(code)
-    project.snakemake()
+    large = project.write("data/large.tsv", sample_text("train", 9, start=80) + "\n" * 1_200_000)
+    unrelated = project.config["runs"]["tagger"] | {"data": {"datasets": ["large"]}}
+    datasets = {"large": {"format": "conll", "splits": {"train": "data/large.tsv"}}}
+    project.configure({"datasets": datasets, "runs": {"unrelated": unrelated}, "store": "kept"}).snakemake()
     first = project.store
 
-    def after_editing(path, old, new):
+    def status_of_tagger():
+        tagger, other = json.loads(project.finish(project.start("shardline", "status", "--json")))
+        assert other["reruns"] in ([], ["score", "report"])
+        return tagger
+
+    def after_editing(path, old, new, reason=None):
         text, status = path.read_text(), path.stat()
         assert old in text
         path.write_text(text.replace(old, new, 1))
         os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
         jobs = project.would_run()
+        assert reason is None or status_of_tagger()["reason"] == reason
         path.write_text(text)
         return jobs
 
@@ -86,20 +97,24 @@ def test_only_what_changed_reruns(project, tmp_path, tiny_bert):
         return stages | {"validate news", "analyze tagger"}
 
     (project.root / "data/train.tsv").touch()
-    project.configure({"cluster": {"gpu_partition": "other"}}, parallel={"nodes": 2}, batching={"micro_batch_size": 2})
+    large.touch()
+    placement = {"parallel": {"nodes": 2, "engine": "fsdp2"}, "batching": {"micro_batch_size": 2}}
+    project.configure({"cluster": {"gpu_partition": "other"}}, **placement)
     assert after_editing(code / "workflow_lib/stages/convert.py", "def convert", "# A comment.\ndef convert") == set()
     assert after_editing(code / "workflow_lib/training/loop.py", "Stopped early", "Ended early") == set()
-    assert after_editing(project.root / "data/train.tsv", "B-PER", "B-ORG") == of_split("train") | FROM_PLAN
+    project.configure(parallel={"nodes": 1, "engine": "ddp"})
+    reason = "data/train.tsv changed: convert, encode, train, predict and score will rerun"
+    assert after_editing(project.root / "data/train.tsv", "B-PER", "B-ORG", reason) == of_split("train") | FROM_PLAN
     assert after_editing(project.root / "data/test.tsv", "B-PER", "B-ORG") == of_split("test") | {
         *("predict news tagger test", "score tagger", "report tagger", "compare")
     }
-    assert after_editing(code / "workflow_lib/scoring/entities.py", "0.0", "0") == {
-        "score tagger",
-        "report tagger",
-        "compare",
+    reason = "the code of score changed: score will rerun"
+    assert after_editing(code / "workflow_lib/scoring/entities.py", "0.0", "0", reason) == {
+        *("score tagger", "report tagger", "score unrelated", "report unrelated", "compare")
     }
     config = project.root / "config/config.yaml"
-    assert after_editing(config, "0.003", "0.001") == FROM_PLAN
+    reason = "learning_rate changed from 3e-3 to 1e-3: train, predict and score will rerun"
+    assert after_editing(config, "0.003", "0.001", reason) == FROM_PLAN
     assert after_editing(config, "device: cpu", "device: cpu\n      recompute: classifier") == {"check_model tagger"}
     assert after_editing(config, "kind: ner", "kind: ner\n      constrained: true") == AFTER_TRAINING
     tokenizer = shutil.copytree(tiny_bert, tmp_path / "tokenizer")
@@ -111,13 +126,23 @@ def test_only_what_changed_reruns(project, tmp_path, tiny_bert):
         *(job.replace("news tagger", "new news").replace("tagger", "new") for job in FROM_PLAN | {"analyze tagger"})
     }
 
-    project.configure(training={"learning_rate": 1e-3}).snakemake(project.files.steps.relative_to(project.root))
-    assert project.provenance()["identity"] != first.identity
+    project.configure(training={"learning_rate": 1e-3}).snakemake("prepare")
+    one_step(project)
+    loop = code / "workflow_lib/training/loop.py"
+    loop.write_text(loop.read_text().replace("Stopped early", "Ended early"))
+    project.snakemake(project.files.steps.relative_to(project.root))
+    made = project.provenance()
+    assert [(each["first_step"], each["last_step"]) for each in made["stretches"]] == [(1, 1), (2, 20)]
+    assert len({each["software"]["code_digest"] for each in made["stretches"]}) == 2
+    assert made["identity"] != first.identity
     project.write("data/other.tsv", sample_text("test", 5, start=50))
     project.configure({"datasets": {"other": {"format": "conll", "splits": {"test": "data/other.tsv"}}}})
     project.configure(training={"learning_rate": 3e-3}, data={"evaluate_on": ["other"]}).snakemake()
     assert (project.provenance()["identity"], project.outcomes()) == (first.identity, ["finished"])
     assert list(json.loads(project.files.metrics.read_text())) == ["news", "other"]
+    status = status_of_tagger()
+    assert (status["state"], status["step"], status["steps"]) == ("finished", 20, 20)
+    assert status["older_code"].endswith("To retrain it, set `training.replica: 1`.")
 
     (project.root / ".snakemake").rename(project.root / "lost")
     assert project.would_run() >= FROM_PLAN, "with no records, nothing may be taken as current"
@@ -127,8 +152,12 @@ def test_only_what_changed_reruns(project, tmp_path, tiny_bert):
     shard = project.layout.shards("news", "train") / "shard-000000.tar"
     shard.write_bytes(shard.read_bytes().replace(b"words", b"wordz", 1))
     assert "shard-000000.tar is damaged" in project.snakemake(status=1)
-    shutil.rmtree(shard.parent)
-    assert "tagger is already trained" in project.snakemake()
+    for purged in (shard, *project.layout.root.glob("tokens/news/*/test/*.bin")):
+        purged.unlink()
+    output = project.snakemake()
+    assert ("will be rebuilt" in output, "tagger is already trained" in output) == (True, True)
+    project.finish(project.start("shardline", "audit", "tagger", "--verify"))
+    assert (shard.exists(), project.outcomes()) == (True, ["finished"])
 
 
 @pytest.mark.slow

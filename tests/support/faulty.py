@@ -21,6 +21,12 @@ class FaultySettings(NerSettings):
                 model.register_forward_pre_hook(Saboteur())
                 return model
 
+            def collate(self, samples, rows):
+                if json.loads(Path("faults.json").read_text()).get("log_samples"):
+                    with Path(f"loaded-{os.getpid()}.jsonl").open("a") as log:
+                        log.writelines(f"{json.dumps([each.draw[1], each.source])}\n" for each in samples if each.draw)
+                return super().collate(samples, rows)
+
         return FaultyLearner(self, head)
 
 

@@ -97,7 +97,6 @@ def assert_same_bits(project, other):
 class Project:
     def __init__(self, root, model):
         self.root = root
-        self.layout = Layout(root / "results")
         self.prefix, self.env = [], {}
         create_project(root)
         for split, count in SENTENCES.items():
@@ -115,6 +114,10 @@ class Project:
                 }
             },
         }
+
+    @property
+    def layout(self):
+        return Layout(self.root / "results", self.config.get("store") and self.root / self.config["store"])
 
     def write(self, name, text):
         (self.root / name).parent.mkdir(parents=True, exist_ok=True)

@@ -54,7 +54,7 @@ class RecordedFile:
 
     def _settings(self) -> DatasetSettings:
         try:
-            settings = FORMATS.parse(self._subject.made.config["datasets"][self._dataset.name])
+            settings: DatasetSettings = FORMATS.parse(self._subject.made.config["datasets"][self._dataset.name])
         except (ValueError, KeyError):
             raise OutOfReach("its format is not known here. Name its plugin in the config") from None
         return settings.for_split(self._dataset.split)

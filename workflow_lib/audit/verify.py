@@ -59,8 +59,7 @@ def _sources(subject: Subject) -> Iterator[Check]:
     receipts = {"base weights": made.weights, "vision model": made.weights.vision, "tokenizer": made.tokenizer}
     for kind, receipt in receipts.items():
         for path, digest in receipt.read_from.items() if receipt else ():
-            file = subject.project / path
-            yield from _files(subject, kind, file.parent, {file.name: digest})
+            yield from _files(subject, kind, (subject.project / path).parent, {Path(path).name: digest})
 
 
 def _derived(subject: Subject) -> Iterator[Check]:

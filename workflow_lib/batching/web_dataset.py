@@ -90,6 +90,8 @@ class MultiWebDataset:
         index_dir: str | Path = "~/.cache/shardline/indexes",
     ) -> None:
         rank, world_size = _placement(rank, world_size)
+        if not isinstance(datasets, Mapping):
+            raise ShardlineError(f"Give each dataset a name, as in MultiWebDataset({{'mine': {datasets!r}}}).")
         if unknown := {*(weights or ()), *(options or ())} - datasets.keys():
             raise ShardlineError(f"`weights` or `options` names '{min(unknown)}', which is not among the datasets.")
         if bucket_by not in (None, "text", "media"):
@@ -170,6 +172,10 @@ def _placement(rank: int | None, world_size: int | None) -> tuple[int, int]:
 
 
 def _settings(shards: Shards, split: str, options: Mapping[str, Any]) -> Any:
+    if unused := {"divide", "leaks", "sensitive"} & options.keys() or (
+        options.get("duplicates") == "drop" and {"drop"}
+    ):
+        raise ShardlineError(f"`{min(unused)}` works only in a config's dataset. Take it out of `options`.")
     sources = list(map(str, [shards] if isinstance(shards, str | Path) else shards))
     return FORMATS.parse({**options, "format": "webdataset", "splits": {split: sources}}).for_split(split)
 

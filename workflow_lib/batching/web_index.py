@@ -13,13 +13,16 @@ import numpy as np
 from workflow_lib.core.digests import PACKAGE, canonical_json, digest_code, digest_file, digest_value, status_of
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import atomic_folder
+from workflow_lib.core.findings import Findings
 from workflow_lib.core.records import Record, record_key
 from workflow_lib.formats.base import DatasetSettings
 from workflow_lib.formats.reading import SplitReader
 from workflow_lib.shards.cache import ORIGIN, Cache, CacheReader, Chunk, Fields, Origin, Sample
+from workflow_lib.shards.census import Census, SplitCensus
 from workflow_lib.shards.chunks import MEDIA_DTYPES, media_fields, media_of, write_chunks
 from workflow_lib.shards.manifest import RawFile, Shard
 from workflow_lib.shards.tars import shard_name
+from workflow_lib.shards.validation import ValidationReport
 
 RECORD = "record"
 """The content's JSON."""
@@ -39,7 +42,7 @@ def open_index(name: str, settings: DatasetSettings, split: str, root: Path) -> 
     if not (tars := [tar.absolute() for source in sources for tar in settings.files_of(source)]):
         raise ShardlineError(f"{name}: {sources[0]} holds no .tar shards.")
     code = digest_code(PACKAGE / module for module in _CODE)
-    folder = root / digest_value([status_of(tars)[0], settings.for_conversion().model_dump(mode="json"), code])[:24]
+    folder = root / digest_value([status_of(tars)[0], settings.model_dump(mode="json", exclude={"splits"}), code])[:24]
     if not folder.exists():
         log.info("Indexing %s, into %s.", name, folder)
         with atomic_folder(folder, replace=False) as draft:
@@ -59,13 +62,17 @@ def record_of(sample: Sample) -> Record:
 def _index(settings: DatasetSettings, tars: Sequence[Path], folder: Path) -> Cache:
     reader = SplitReader(settings, [(tar, str(tar)) for tar in tars])
     sources, chunks = [RawFile(name=str(tar), sha256=digest_file(tar)) for tar in tars], list[Chunk]()
+    counted = [Census.take([], Findings())]
     for number, group in groupby(reader.by_shard(), key=itemgetter(0)):
         records = [Record.from_json(str(each.number), each.to_json()) for _, each in group]  # without the payloads
+        counted.append(Census.take(records, Findings()))
         unwritten = Shard(name=shard_name(number), samples=len(records), bytes=0, sha256="")
         chunks += write_chunks(
             folder, folder, unwritten, records, lambda own: list(map(_fields, own)), _DTYPES, sources
         )
-    if errors := reader.findings.of("error"):
+    census, fingerprints = Census.merge([each for each, _ in counted]), np.concatenate([rows for _, rows in counted])
+    whole = {"all": SplitCensus(census, fingerprints, list(map(str, tars)))}
+    if errors := ValidationReport.of(whole, [reader.findings], rules=settings.checks).errors:
         raise ShardlineError("\n  ".join(["These shards are not fit to use.", *map(str, errors)]))
     counts = Counter(reader.findings.totals)
     return Cache(dataset="", split="", sources=sources, labels=[], dtypes=_DTYPES, chunks=chunks, counts=counts)

@@ -89,7 +89,7 @@ class Needs:
             self._add_download(HubSplit(**source).sha256)
         if spec.parent:
             self.checkpoints.add((self.layout.store(spec.parent.identity) / f"step-{spec.parent.step}").resolve())
-        for parent in filter(None, [spec.parent and spec.parent.identity, spec.weights.identity]):
+        for parent in filter(None, [spec.parent.identity if spec.parent else None, spec.weights.identity]):
             self.add_store(Store(self.layout.store(parent)))
 
     def _add_download(self, sha256: str) -> None:

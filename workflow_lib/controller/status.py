@@ -131,4 +131,4 @@ def _older_code(store: Store, replica: int) -> str | None:
     stretches = Provenance.read(store.model / PROVENANCE).own_stretches if store.finished else []
     older = next((each.software for each in stretches if each.software.training_code != training_code()), None)
     advice = f"To retrain it, set `training.replica: {replica + 1}`."
-    return older and f"Trained by older code ({older}). {advice}"
+    return f"Trained by older code ({older}). {advice}" if older else None

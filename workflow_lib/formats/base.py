@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
@@ -186,6 +186,9 @@ class DatasetSettings(Settings):
     def companions(self, path: Path) -> Iterable[Path]:
         """Files that are read along with one of `files_of`, and are too many to list. They count in its digest."""
         return ()
+
+    def check_together(self, files: Sequence[Path], findings: Findings) -> None:
+        """Adds what shows only among all of a split's files."""
 
     def reader(self, path: Path, name: str) -> Reader[Any] | None:
         """None for a file that is read along with another."""

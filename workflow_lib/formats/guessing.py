@@ -41,7 +41,8 @@ def guess_format(path: Path) -> str:
         return "calvin"
     files = list(islice(walk(path), _FILES_LOOKED_AT)) if path.is_dir() else [path]
     # An empty folder is taken for one whose shards are missing.
-    if not files or any(".tar" in file.suffixes[-2:] or file.name in MANIFESTS for file in files):
+    is_empty = path.is_dir() and all(file.stem.upper() in ("README", "LICENSE") for file in files)
+    if is_empty or any(".tar" in file.suffixes[-2:] or file.name in MANIFESTS for file in files):
         return "webdataset"
     if any(file.suffix.lower()[1:] in IMAGE_SUFFIXES for file in files):
         return "images"

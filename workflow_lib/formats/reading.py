@@ -29,7 +29,10 @@ class SplitReader:
         split: str | None = None,
         keep_reject: Callable[[bytes], object] | None = None,
         first_file: int = 0,
+        is_whole: bool = True,
     ) -> None:
+        """`is_whole` is false where the split has other files too."""
+        self._settings, self._is_whole = settings, is_whole
         numbered = enumerate(files, first_file)
         self._readers = {file: reader for file, named in numbered if (reader := settings.reader(*named))}
         self._cutter = ShardCutter(settings)
@@ -56,6 +59,8 @@ class SplitReader:
             except UnreadableFile as error:
                 if reports_files:
                     self.findings.error("unreadable file", error.place, error.message)
+        if reports_files and self._is_whole:
+            self._settings.check_together([reader.path for reader in self._readers.values()], self.findings)
         if not self.entries and not part and self._described:
             message = "and the split's other files hold only empty records. Fill them."
             if self._shares:

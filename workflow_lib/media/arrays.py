@@ -33,6 +33,8 @@ def as_numbers(value: Any, most_axes: int) -> Array:
         numbers = array.astype(np.float32)
     if len(odd := np.argwhere(~np.isfinite(numbers))):
         raise BadMedium(f"has {array[tuple(odd[0])]} at {odd[0].tolist()}, which is not a finite float32")
+    if array.size > 2 and array.min() != array.max() and numbers.min() == numbers.max():
+        raise BadMedium("has values that become all the same in float32, as times do; subtract the first from them")
     return numbers
 
 
@@ -58,7 +60,8 @@ def _from_cell(text: str) -> Any:
     if text.count("[") > 1:
         raise BadMedium("holds nested lists that are not JSON")
     is_spaced = re.search(r"\d\s+[-\d]", text)
-    if "," in text and (";" in text or is_spaced):
+    has_thousands = re.search(r"\d,\d{3}\b", text) and re.search(r",\s", text)
+    if "," in text and (";" in text or is_spaced or has_thousands):
         raise BadMedium("has commas inside its numbers, which need a decimal point")
     words = re.split(r"\s*[,;]\s*|\s+", text.strip(" \t\n[]"))
     return np.array([float(word) for word in words]) if all(map(_is_number, words)) else words

@@ -22,10 +22,11 @@ class Graph(NamedTuple):
 def make_graph(nodes: Any, edges: Any, as_pairs: bool = False) -> Graph:
     """`edges` are two rows, or pairs. Where both readings fit, `as_pairs` decides."""
     x = as_numbers(nodes, most_axes=2)
-    has_none = edges is None or (len(edges) == 0 or (isinstance(edges, np.ndarray) and not edges.size))
-    is_empty = has_none or (not isinstance(edges, np.ndarray) and edges in ("[]", [[], []]))
+    if edges is None:
+        raise BadMedium("has no `edges` or `edge_index`, which for a graph without any is []")
+    is_empty = not edges.size if isinstance(edges, np.ndarray) else edges in ("", "[]", [], [[], []])
     ends = np.empty((2, 0)) if is_empty else as_numbers(edges, most_axes=2)
-    if ends.ndim != 2 or 2 not in ends.shape:
+    if ends.ndim != 2 or 2 not in ends.shape or (as_pairs and ends.shape[1] == 3):  # such as pairs with weights
         raise BadMedium(f"has edges of the shape {ends.shape}, which are not pairs of node numbers")
     ends = ends.T if len(ends) != 2 or (as_pairs and ends.shape[1] == 2) else ends
     if len(odd := ends[(ends < 0) | (ends >= len(x)) | (ends % 1 != 0)]):

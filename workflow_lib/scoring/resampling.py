@@ -35,7 +35,7 @@ def f1_interval(units: Units) -> list[float] | None:
     return _percentiles(_f1(_bootstrap(np.array(units)))) if len(units) > 1 else None
 
 
-def paired_test(ours: Units | Counts, theirs: Units | Counts, measure: Measure | None = None) -> Comparison:
+def paired_test(ours: Units | Counts, theirs: Units | Counts, *, measure: Measure | None = None) -> Comparison:
     """By default, of F1."""
     both, score = np.hstack([ours, theirs]), measure or _f1
 

@@ -66,5 +66,5 @@ def compare_scores(ours: Sequence[SplitScores], theirs: Sequence[SplitScores]) -
     if len(np.unique(units, axis=0)) > MOST_UNITS:
         units = np.array([units[start::MOST_UNITS].sum(axis=0) for start in range(MOST_UNITS)])
     if len(both) == 2:
-        return paired_test(units[:, :2], units[:, 2:], ours[0].measure)
+        return paired_test(units[:, :2], units[:, 2:], measure=ours[0].measure)
     return seeds_test(units, len(ours), ours[0].measure)

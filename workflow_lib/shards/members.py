@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-_END_OF_ARCHIVE = bytes(2 * tarfile.BLOCKSIZE)
+_END_OF_ARCHIVE = 2 * tarfile.BLOCKSIZE
+_MOST_PADDING = _END_OF_ARCHIVE + tarfile.RECORDSIZE
+"""Writers fill up the last record. More zeros than that are room which a copy never filled."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,5 +70,11 @@ def _headers(path: Path) -> Iterator[tarfile.TarInfo]:
         yield from tar
         # tarfile stops in silence at a cut or at a bad header.
         file.seek(tar.offset)
-        if file.read(len(_END_OF_ARCHIVE)) != _END_OF_ARCHIVE:
+        rest = file.read(_MOST_PADDING + 1)
+        if len(rest) < _END_OF_ARCHIVE or any(rest[:_END_OF_ARCHIVE]):
             raise tarfile.ReadError(f"at byte {tar.offset:,}")
+        # Another blocking factor pads to a multiple of a power of two, and by less than that.
+        size = path.stat().st_size
+        is_padding = len(rest) <= _MOST_PADDING or size - tar.offset - _END_OF_ARCHIVE < min(size & -size, 1 << 20)
+        if any(rest) or not is_padding:
+            raise tarfile.ReadError(f"readers stop at byte {tar.offset:,} of {size:,}")

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from workflow_lib.formats.text import UnreadableFile, read_lines
 
 INFO, TASKS, EPISODES = "meta/info.json", "meta/tasks.jsonl", "meta/episodes.jsonl"
 _DATA_PATH = "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet"
+_RANGE = re.compile(r"(\d{1,8}):(\d{1,8})")
 _NUMBER = re.compile(r"\{(episode_chunk|episode_index)(?::0(\d)d)?\}")
 
 
@@ -40,9 +42,16 @@ class Export:
             chosen = choose_subset(subset, splits, self.name)
         except ShardlineError as error:
             raise UnreadableFile(f"{self.name}/{INFO}", str(error)) from None
+        ranges = sorted(
+            (*map(int, found.groups()), name) for name in splits if (found := _RANGE.fullmatch(str(splits[name])))
+        )
+        for (_, end, first), (start, _, second) in pairwise(ranges):
+            if int(start) < int(end):
+                message = f"gives episode {start} to both '{first}' and '{second}'. Correct its `splits`."
+                raise UnreadableFile(f"{self.name}/{INFO}", message)
         if chosen is None:
             return dict(sorted(listed.items()))
-        if not (bounds := re.fullmatch(r"(\d{1,8}):(\d{1,8})", str(splits[chosen]))):
+        if not (bounds := _RANGE.fullmatch(str(splits[chosen]))):
             raise UnreadableFile(f"{self.name}/{INFO}", f"has the split {splits[chosen]!r}. Write it as '0:100'.")
         numbers = range(int(bounds[1]), int(bounds[2]))
         if (lacking := next((number for number in numbers if number not in listed), None)) is not None:

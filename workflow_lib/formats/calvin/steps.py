@@ -32,7 +32,7 @@ def step_rows(
             frames = _frames(export, file, number, listed)
             columns = _camera_columns(frames[0], cameras)
         except (RowError, UnreadableFile) as error:
-            message = error.message if isinstance(error, UnreadableFile) else str(error)
+            message = str(error) if isinstance(error, RowError) else "is cut short, or no Parquet file. Copy it again."
             yield Entry(next(lines), BadRow(message, file), item=file)
             continue
         counts["episode" if len(frames) > 1 else "stepless episode"] += 1

@@ -14,6 +14,10 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".json", *ARROW_SUFFIXES)
 TABLE_NAMES = ("metadata", "captions", "annotations")
 
 
+def _is_named_table(name: str) -> bool:
+    return plain_suffix(name) in TABLE_SUFFIXES and name.lower().partition(".")[0] in TABLE_NAMES
+
+
 class MediaFileSettings(AnyFileSettings):
     rows_at_once = 32
     shared_code = ("formats/rows", "media", "core/media.py")
@@ -31,12 +35,15 @@ class ImageSettings(MediaFileSettings):
         if not source.is_dir():
             return [source]
         tables = children(source, lambda name: plain_suffix(name) in TABLE_SUFFIXES and not name.startswith("."))
-        if named := [path for path in tables if path.name.lower().partition(".")[0] in TABLE_NAMES]:
+        if named := [path for path in tables if _is_named_table(path.name)]:
             if len(named) > 1:
                 raise ShardlineError(f"{source} has both {named[0].name} and {named[1].name}. Name one in its place.")
             return named
         if any(path.suffix in ARROW_SUFFIXES or path.name == "dataset_dict.json" for path in tables):
             return super().files_of(source)
+        inner = (path for folder in children(source) if folder.is_dir() for path in children(folder, _is_named_table))
+        if table := next(inner, None):
+            raise ShardlineError(f"{source} has its captions in {table}. Name each such folder, as its own split.")
         return [source]
 
     def companions(self, path: Path) -> Iterable[Path]:

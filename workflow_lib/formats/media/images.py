@@ -1,6 +1,7 @@
 """A folder of images with a caption beside each, and the files that a table of images names."""
 
 import json
+import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -61,4 +62,4 @@ def files_read_with(reader: Any) -> Iterator[Path]:
             images = [] if isinstance(entry.raw, BadRow) else reader.shape.images(entry.raw)
             if any(isinstance(image, bytes) for image in images):
                 return  # the table holds its images itself
-            yield from (image for image in images if isinstance(image, Path))
+            yield from (image for image in images if isinstance(image, Path) and len(os.fsencode(image.name)) < 256)

@@ -1,5 +1,6 @@
 """Rows with images, a series or a graph, and text about them; and rows that are a step of a robot's episode."""
 
+import os
 import re
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -72,7 +73,9 @@ class ChatShape(Shape):
         else:
             asked = "\n\n".join(as_text(row[name], name) for name in self._asked if not is_blank(row.get(name)))
             messages = [Message("user", asked), Message("assistant", self._caption(row, place, findings), weight=1.0)]
-        plain = (replace(each, text=_PLACEHOLDER.sub("", each.text).strip()) for each in messages)
+        plain = [replace(each, text=_PLACEHOLDER.sub("", each.text).strip()) for each in messages]
+        if any(new.role == "assistant" and old.text and not new.text for old, new in zip(messages, plain, strict=True)):
+            raise RowError("has an answer that is only a marker such as <image>. Write one, or delete the record.")
         return [each for number, each in enumerate(plain) if number or each.text or each.role != "user"]
 
     def _caption(self, row: Row, place: str, findings: Findings) -> str:
@@ -195,14 +198,16 @@ def locate_image(value: Any, root: Path) -> Any:
 
 def image_size(image: Any) -> int:
     if isinstance(image, Path):
-        return image.stat().st_size if image.is_file() else 0
+        return image.stat().st_size if os.path.isfile(image) else 0  # which also takes a name that is too long
     return len(image) if isinstance(image, bytes) else 0
 
 
 def image_medium(image: Any, name: str) -> Medium:
     if isinstance(image, Path):
-        if not image.is_file():
-            raise RowError(f"names the image {image}, which does not exist. Correct the path, or `image_root`.")
+        if not os.path.isfile(image):
+            raise RowError(
+                f"names the image {str(image)[:300]}, which does not exist. Correct the path, or `image_root`."
+            )
         payload = image.read_bytes()
     elif isinstance(image, Member | bytes):
         payload = image if isinstance(image, bytes) else image.read()

@@ -1,6 +1,6 @@
 """WebDataset shards that another tool made. They are indexed, and their media is read in place."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -8,10 +8,12 @@ from braceexpand import braceexpand
 from pydantic import model_validator
 
 from workflow_lib.core.errors import ShardlineError
+from workflow_lib.core.findings import Findings
 from workflow_lib.core.settings import refuse
 from workflow_lib.formats.base import FORMATS, Entry
 from workflow_lib.formats.rows import RowSettings
 from workflow_lib.formats.subsets import choose_subset
+from workflow_lib.formats.webdataset.agreement import check_agreement
 from workflow_lib.formats.webdataset.layouts import manifest_problems, split_folders, tars_in
 
 
@@ -45,9 +47,12 @@ class WebDatasetSettings(RowSettings):
         folders = split_folders(source)
         chosen = choose_subset(self.subset_of(str(source)), folders, str(source))
         tars = tars_in(folders[chosen] if chosen else source)
-        if problem := next(manifest_problems(tars), None):
+        if problem := next(manifest_problems(source, tars), None):
             raise ShardlineError(" ".join(map(str, problem)))
         return tars
+
+    def check_together(self, files: Sequence[Path], findings: Findings) -> None:
+        check_agreement(files, findings)
 
     def rows(self, reader: Any) -> Iterator[Entry[Any]]:
         from workflow_lib.formats.webdataset.samples import sample_rows

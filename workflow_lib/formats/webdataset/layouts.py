@@ -20,6 +20,15 @@ class Listed(NamedTuple):
     sha256: str | None
 
 
+class Listing(NamedTuple):
+    """What a manifest says of one folder. The totals are None where it also covers another."""
+
+    path: Path
+    shards: dict[str, Listed]
+    count: int | None
+    samples: int | None
+
+
 def split_folders(root: Path) -> dict[str, Path]:
     found = children(root, lambda name: name in _PRISM_FOLDERS or name in SPLIT_NAMES)
     return {_PRISM_FOLDERS.get(path.name, path.name): path for path in found if path.is_dir() and tars_in(path)}
@@ -34,27 +43,32 @@ def tars_in(folder: Path) -> list[Path]:
     return tars
 
 
-def listed_shards(folder: Path) -> dict[str, Listed] | None:
-    """By name. None where no manifest lists this folder's tars."""
+def read_listing(folder: Path) -> Listing | None:
+    """None where no manifest lists this folder's tars."""
     places = [(folder, "shards"), *([(folder.parent, folder.name)] if folder.name in _PRISM_FOLDERS else [])]
     for path, key in ((home / name, key) for home, key in places for name in MANIFESTS):
         if path.is_file():
             try:
                 content = json.loads(path.read_bytes())
-                entries = content.get(key) if isinstance(content, dict) else None
-                if isinstance(entries, list):
-                    return dict(map(_entry, entries))
+                content = {"shards": content} if isinstance(content, list) else content
+                if isinstance(entries := content.get(key), list):
+                    totals = content if key == "shards" and not _lists_held_out(content) else {}
+                    samples = _count(totals, "total_written", "total_samples", "num_samples")
+                    return Listing(path, dict(map(_entry, entries)), _count(totals, "num_shards"), samples)
             except (ValueError, TypeError, KeyError, AttributeError) as error:
                 raise ShardlineError(f"{path} is no readable manifest ({error}). Restore it, or remove it.") from None
     return None
 
 
-def manifest_problems(tars: Sequence[Path]) -> Iterator[tuple[Path, str]]:
+def manifest_problems(root: Path, tars: Sequence[Path]) -> Iterator[tuple[Path, str]]:
     """Those that show without reading a tar. `tars` are all that their folders hold."""
     present = set(tars)
-    for folder in dict.fromkeys(tar.parent for tar in tars):
-        if (listed := listed_shards(folder)) is None:
+    emptied = [held_out] if not tars_in(held_out := root / "val_shards") else []
+    for folder in dict.fromkeys([*(tar.parent for tar in tars), *emptied]):
+        if (listing := read_listing(folder)) is None:
             continue
+        if listing.count not in (None, len(listed := listing.shards)):
+            yield listing.path, f"promises {listing.count:,} shards, but lists {len(listed):,}. Correct it."
         for name, entry in listed.items():
             if (tar := folder / name) not in present:
                 yield tar, "is in the manifest but not on disk. Copy it, or name the others with a brace pattern."
@@ -65,11 +79,20 @@ def manifest_problems(tars: Sequence[Path]) -> Iterator[tuple[Path, str]]:
                 yield tar, "is not in the manifest. Remove it, or name the tars with a brace pattern."
 
 
+def _lists_held_out(manifest: Mapping[str, Any]) -> bool:
+    return bool(manifest.get("val_shards")) or manifest.get("num_train_shards") not in (
+        None,
+        manifest.get("num_shards"),
+    )
+
+
+def _count(fields: Mapping[str, Any], *names: str) -> int | None:
+    return next((fields[name] for name in names if isinstance(fields.get(name), int) and fields[name] >= 0), None)
+
+
 def _entry(given: str | Mapping[str, Any]) -> tuple[str, Listed]:
     fields: Mapping[str, Any] = {"name": given} if isinstance(given, str) else given
-    samples, size = (
-        next((fields[name] for name in names if isinstance(fields.get(name), int) and fields[name] >= 0), None)
-        for names in (("samples", "nsamples", "num_samples"), ("bytes", "size_bytes", "filesize"))
-    )
+    samples = _count(fields, "samples", "nsamples", "num_samples")
+    size = _count(fields, "bytes", "size_bytes", "filesize")
     name = fields.get("name") or fields.get("url") or fields["path"]
     return Path(name).name, Listed(samples, size, fields.get("sha256"))

@@ -24,6 +24,7 @@ OURS = "shardline_record"
 _TEXTS = ("txt", "text", "caption.txt", "caption", "instruction.txt", "cls")
 _METADATA = ("json", "meta.json")
 _SERIES, _GRAPHS = ("ts.npy", "npy"), ("graph.npz", "graph.pt")
+_UNREAD_MEDIA = ("ppm", "pgm", "pbm", "avif", "heic", "jxl", "svg", "mp4", "webm", "wav", "flac", "mp3")
 _VECTORS = {"pose": "pose.npy", "action": "action.npy"}
 _KNOWN = {*_TEXTS, *_METADATA, *_SERIES, *_GRAPHS, *_VECTORS.values()}
 
@@ -108,10 +109,16 @@ def _row(members: dict[str, Member], settings: WebDatasetSettings, counts: Count
 
     media = {
         "image": images,
-        "series": next((members[suffix] for suffix in _SERIES if suffix in members and not images), None),
+        "series": next((members[suffix] for suffix in _SERIES[: 1 if images else None] if suffix in members), None),
         "graph": next((members[suffix] for suffix in _GRAPHS if suffix in members), None),
     }
     media = {name: value for name, value in media.items() if value}
+    if not media and (unknown := [suffix for suffix in members if suffix.rpartition(".")[2] in _UNREAD_MEDIA]):
+        raise RowError(f"has a .{unknown[0]}, which is not read. Images must be one of {', '.join(SUFFIXES)}.")
+    if images and "npy" in members:  # beside an image it is an embedding
+        counts["unread .npy member"] += 1
+    if len(images) > 1:
+        counts[f"many-image ({', '.join(image.suffix for image in images)}) sample"] += 1
     if len(media) > 1:
         raise RowError(f"has both {' and '.join(media)}, but a sample takes one modality. Write it as two.")
     # Beside a text member, metadata is read only where the config names it.

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from workflow_lib.core.digests import digest_file
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.findings import Findings
 from workflow_lib.core.parallel import map_in_processes
 from workflow_lib.formats.reading import SplitReader, join_notes, take_census
 from workflow_lib.formats.webdataset import WebDatasetSettings
-from workflow_lib.formats.webdataset.layouts import Listed, listed_shards, manifest_problems, split_folders, tars_in
+from workflow_lib.formats.webdataset.agreement import check_agreement
+from workflow_lib.formats.webdataset.layouts import manifest_problems, split_folders, tars_in
 from workflow_lib.shards.census import Census, Fingerprints, SplitCensus
 from workflow_lib.shards.validation import ValidationReport
 
@@ -26,15 +26,11 @@ class _Inspected:
 
 
 def validate_tars(settings: WebDatasetSettings, source: str, jobs: int) -> ValidationReport:
-    findings, splits, readers, homes = Findings(), {}, [], dict[str, Path]()
+    findings, splits, readers = Findings(), {}, []
     for name, tars in _splits(settings, source, findings).items():
-        manifests = {folder: listed_shards(folder) or {} for folder in {tar.parent for tar in tars}}
-        work = [(file, tar, manifests[tar.parent].get(tar.name)) for file, tar in enumerate(tars)]
-        parts = list(map_in_processes(partial(_inspect, settings), work, jobs))
+        check_agreement(tars, findings, jobs)
+        parts = list(map_in_processes(partial(_inspect, settings), list(enumerate(tars)), jobs))
         keys = {place: key for part in parts for place, key in part.keys.items()}
-        for (file, _), key in keys.items():
-            if (home := homes.setdefault(key, tars[file])) != tars[file] and home.parent == tars[file].parent:
-                findings.error("duplicate key", f"{tars[file]}, {key}", f"is also in {home}. Keys must be unique.")
         census, fingerprints = Census.merge([p.census for p in parts]), np.concatenate([p.fingerprints for p in parts])
         splits[name] = SplitCensus(census, fingerprints, list(map(str, tars)), keys.get)
         readers += [part.reader for part in parts]
@@ -54,7 +50,7 @@ def _splits(settings: WebDatasetSettings, source: str, findings: Findings) -> di
                 findings.error("missing shard", str(tar), "is in the pattern but not on disk.")
         return {"all": found}
     tars, folders = tars_in(root), {path: name for name, path in split_folders(root).items()}
-    for tar, problem in manifest_problems(tars):
+    for tar, problem in manifest_problems(root, tars):
         findings.error("manifest", str(tar), problem)
     splits: dict[str, list[Path]] = {}
     for tar in tars:
@@ -62,13 +58,7 @@ def _splits(settings: WebDatasetSettings, source: str, findings: Findings) -> di
     return splits
 
 
-def _inspect(settings: WebDatasetSettings, work: tuple[int, Path, Listed | None]) -> _Inspected:
-    file, tar, listed = work
-    reader = SplitReader(settings, [(tar, str(tar))], first_file=file)
-    census, fingerprints, keys = take_census(reader)
-    if listed and listed.sha256 and digest_file(tar) != listed.sha256:
-        reader.findings.error("manifest", str(tar), "has other bytes than the manifest's sha256 says. Copy it again.")
-    if listed and listed.samples not in (None, reader.entries) and not reader.findings.totals["unreadable file"]:
-        message = f"holds {reader.entries:,} samples; the manifest says {listed.samples:,}."
-        reader.findings.error("manifest", str(tar), message)
-    return _Inspected(census, fingerprints, keys, reader)
+def _inspect(settings: WebDatasetSettings, work: tuple[int, Path]) -> _Inspected:
+    file, tar = work
+    reader = SplitReader(settings, [(tar, str(tar))], first_file=file, is_whole=False)
+    return _Inspected(*take_census(reader), reader)

@@ -1,0 +1,98 @@
+"""`shardline gc`, the store's own root, and the forecast of disk."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.support.project import sample_text
+from workflow_lib.controller.recovery import CONTROLLERS, Controller
+from workflow_lib.core.processes import Owner
+from workflow_lib.training.attempts import Attempt
+
+
+@pytest.fixture
+def short(project, monkeypatch):
+    monkeypatch.chdir(project.root)
+    return project.configure(training={"epochs": None, "max_steps": 2}, checkpoint={"every_steps": 1})
+
+
+def bytes_under(*folders):
+    files = (path.lstat() for folder in folders for path in folder.rglob("*") if path.is_file())
+    return sum({status.st_ino: status.st_size for status in files}.values())
+
+
+def listed(result):
+    return {each["path"] for each in result.json["garbage"]}
+
+
+def test_gc_shows_what_it_would_free_and_deletes_only_when_told(short, shardline):
+    old = short.prepare().train().store
+    (tokens,) = (short.layout.root / "tokens/news").iterdir()
+    del short.config["datasets"]["news"]["splits"]["test"]
+    short.configure(batching={"cutoff_len": 16}).prepare().train()
+    before, dry = bytes_under(short.layout.root), shardline("gc", "--json")
+    garbage = {f"results/store/{old.identity}", f"results/tokens/news/{tokens.name}", "results/datasets/news/test"}
+    assert (listed(dry), bytes_under(short.layout.root)) == (garbage, before)
+    assert "Nothing was deleted" in shardline("gc").out
+    assert f"results/store/{old.identity}" not in listed(shardline("gc", "--keep", old.identity, "--json"))
+
+    shardline("gc", "--delete")
+    assert before - bytes_under(short.layout.root) == dry.json["bytes"]
+    assert "nothing to free" in shardline("gc").out
+    assert {Path(path).name for path in listed(shardline("gc", "--checkpoints", "--delete", "--json"))} == {
+        *("step-1", "step-2")
+    }
+    assert shardline("audit", "tagger", "--verify", "--json").json["out_of_reach"] == []
+    assert short.evaluate()["news"]["validation"]["lenient"]["support"]
+
+
+def test_gc_keeps_a_kept_checkpoints_lineage(short, shardline):
+    grandparent = short.prepare().train().store
+    shutil.copytree(short.files.model, short.root / "exported")
+    short.write("data/more.tsv", sample_text("train", 30, start=80))
+    short.config["datasets"] = {"more": {"format": "conll", "splits": {"train": "data/more.tsv"}}}
+    parent = short.configure(model={"name": "exported"}, data={"datasets": ["more"]}).prepare().train().store
+    short.configure(training={"resume_from": str(parent.checkpoint(1)), "max_steps": 3}).prepare().train()
+    shardline("gc", "--checkpoints", "--delete")
+    assert (grandparent.finished, parent.checkpoint_steps()) == (True, [1])
+    assert [path.name for path in (short.layout.root / "datasets/news").iterdir() if path.is_dir()] == ["train"]
+    checked = shardline("audit", "tagger", "--verify", "--json").json
+    assert (checked["changed"], checked["out_of_reach"]) == ([], [])
+
+
+def test_gc_keeps_what_a_live_job_or_a_running_workflow_needs(short, shardline):
+    live, frozen = short.prepare().store, short.snapshot().freeze()
+    short.configure(batching={"cutoff_len": 16}).prepare()
+    attempt = Attempt.claim(live.attempts, Owner.me(None))
+    (tokens,) = listed(shardline("gc", "--json"))
+    Controller(process=Owner.me(None), submits=False, snapshot=frozen).write(record := CONTROLLERS / "live.json")
+    assert (tokens.startswith("results/tokens"), listed(shardline("gc", "--json"))) == (True, set())
+    assert shardline("status", "--json").json[0]["state"] != "running", "the lease is another identity's"
+    record.unlink()
+    attempt.owner.unlink()
+    assert listed(shardline("gc", "--json")) == {tokens, f"results/store/{live.identity}"}
+
+
+def test_projects_that_share_a_store_root_spare_each_others_trainings(short, make_project, tmp_path, shardline):
+    (stranger := tmp_path / "kept/notes").mkdir(parents=True)
+    make_project("other").configure({"store": str(stranger.parent)}).prepare()
+    old = short.configure({"store": str(stranger.parent)}).prepare().train().store
+    short.configure(training={"seed": 1}).prepare()
+    assert (listed(shardline("gc", "--json")), old.root.parent) == ({str(old.root)}, stranger.parent)
+    assert not (short.layout.root / "store").exists()
+
+
+def test_the_forecast_is_what_the_run_then_takes(short, caplog):
+    short.configure({"datasets": {"news": {"shard_samples": 10}}}, batching={"lanes": 4}).prepare().train()
+    short.execute("analyze", run="tagger")
+    disk, blocks = json.loads(short.files.lengths.read_text())["disk"], json.loads(short.files.staging.read_text())
+    root = short.layout.root
+    assert disk["shards"] == sum(path.stat().st_size for path in root.glob("datasets/**/*.tar"))
+    assert disk["tokens"] == sum(path.stat().st_size for path in root.glob("tokens/**/shard-*"))
+    lanes = [sum(block["bytes"] for block in blocks["blocks"] if block["lane"] == lane) for lane in range(4)]
+    assert (disk["per_node"]["1"], disk["per_node"]["4"]) == (sum(lanes), max(lanes))
+    assert disk["model"] == pytest.approx((short.files.model / "model.safetensors").stat().st_size, rel=0.1)
+    assert disk["checkpoint"] == pytest.approx(bytes_under(short.store.checkpoint(2)), rel=0.3)
+    assert "Disk: about" in caplog.text
