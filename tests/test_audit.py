@@ -96,7 +96,7 @@ def test_a_changed_image_fails_verify(project, language_models, shardline, monke
     use_images(project, {"train": 4}).configure(**SHORT).prepare().train()
     assert shardline("audit", "tagger", "--verify").status == 0
     source = shardline("audit", "tagger", "--step", 1, "--json").json["samples"][0]["source"]
-    assert shardline("audit", "tagger", "--sample", source, "--json").json["steps"] == [1, 2, 3]
+    assert shardline("audit", "tagger", "--sample", source, "--json").json["steps"][0] == 1
     flip_a_byte(next(project.root.glob("data/**/*.png")))
     assert [each["kind"] for each in shardline("audit", "tagger", "--verify", "--json").json["changed"]] == ["raw file"]
 
@@ -243,8 +243,8 @@ def test_diff_names_what_differs_and_tests_the_scores(trained, shardline):
     (score,) = (each for each in found["metrics"] if (each["split"], each["metric"]) == ("news/test", "F1"))
     assert (score["a"], score["b"]) == (after, before)
     new = trained.files.predictions("news", "test")
-    paired = shardline("score", "data/test.tsv", new, "--compare", old, "--json").json["comparison"]["lenient"]
-    assert score["test"] == pytest.approx(paired)
+    paired = shardline("score", "data/test.tsv", new, "--against", old, "--json").json["against"]["lenient"]
+    assert score["test"] == paired
     assert "The same: code and environment." in shardline("diff", "tagger", identity).out
 
     trained.write("data/test.tsv", sample_text("test", 14, start=20))

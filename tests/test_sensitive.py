@@ -76,7 +76,7 @@ def test_findings_name_the_line_and_quote_nothing(project, caplog, format, text)
 
 def test_a_report_shows_no_sensitive_picture(project, language_models):
     use_task(project, "multimodal", language_models, samples={"train": 4, "validation": 2, "test": 2})
-    project.configure(SENSITIVE, training={"epochs": 1}).prepare().train().evaluate()
+    project.configure(SENSITIVE, training={"max_steps": 2}).prepare().train().evaluate()
     for stage in ("analyze", "report"):
         project.execute(stage, run="tagger")
     assert "<img" not in project.files.report.read_text()

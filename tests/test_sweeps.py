@@ -14,7 +14,7 @@ from workflow_lib.core.errors import ShardlineError
 from workflow_lib.scoring.resampling import holm
 from workflow_lib.scoring.scorecard import SplitScores, compare_scores
 
-RATES = {"grid": {"training.learning_rate": [1e-6, 1e-2]}, "seeds": [0, 1]}
+RATES = {"grid": {"training.learning_rate": [1e-2, 1e-6]}, "seeds": [0, 1]}
 
 
 def test_cells_are_runs_with_configs_of_their_own(project):
@@ -28,7 +28,7 @@ def test_cells_are_runs_with_configs_of_their_own(project):
     assert (cell.training.learning_rate, cell.training.seed, cell.training.epochs) == (1e-6, 1, 2)
     alone = load_config([project.write("cell.yaml", json.dumps(config.resolved(name)))])
     assert alone.runs == {name: cell}
-    with pytest.raises(ShardlineError, match="'tagger' is a sweep. Name one of its runs, such as 'tagger.plain"):
+    with pytest.raises(ShardlineError, match=r"'tagger' is a sweep\. Name one of its runs, such as 'tagger\.plain"):
         config.run("tagger")
 
 
@@ -73,21 +73,19 @@ def test_a_bad_sweep_is_named_once_at_its_line(tmp_path, sweep, line, message):
 
 
 def test_variants_are_ranked_on_validation_and_tested_against_each_other(project):
-    project.configure(sweep=RATES, training={"epochs": 4}).prepare()
+    project.configure(sweep=RATES, training={"epochs": 1}).prepare()  # at 1e-2 it learns to tag nothing
     scores = {}
     for run in project.snapshot().config.runs:
         scores[run] = project.train(run=run).evaluate(run)["news"]["validation"]["lenient"]["f1"]
     project.execute("compare")
     with project.layout.table("csv").open() as file:
         best, worst = csv.DictReader(file)
-    assert [(row["variant"], row["rank"], row["seeds"]) for row in (best, worst)] == [
-        ("learning_rate-0.01", "1", "2"),
-        ("learning_rate-1e-6", "2", "2"),
-    ]
-    values = [scores[run] for run in best["runs"].split()]
+    assert [(row["rank"], row["seeds"]) for row in (best, worst)] == [("1", "2"), ("2", "2")]
+    values, others = ([scores[run] for run in row["runs"].split()] for row in (best, worst))
+    assert (fmean(values) > fmean(others), best["variant"]) == (True, "learning_rate-1e-6")
     assert [float(best[f"news/validation F1 {part}"]) for part in ("mean", "sd")] == [fmean(values), stdev(values)]
     assert 0 < float(worst["news/test p against the first"]) <= 1
-    row = rf"learning\_rate-0.01 & 2 & ${fmean(values):.3f} \pm {stdev(values):.3f}$ & "
+    row = rf"learning\_rate-1e-6 & 2 & ${fmean(values):.3f} \pm {stdev(values):.3f}$ & "
     assert row in project.layout.table("tex").read_text()
     page = project.layout.report.read_text()
     assert "Ranked on news/validation" in page

@@ -17,6 +17,7 @@ from tests.support.ranks import forked
 from workflow_lib.api import PreparedRun, TextPredictor
 from workflow_lib.batching.generator import to_device
 from workflow_lib.models.rows import Rows
+from workflow_lib.scoring.scorecard import Scorecard
 from workflow_lib.tasks.base import TASKS
 from workflow_lib.training.assembly import build_model
 from workflow_lib.training.steplog import batch_digest, read_lines
@@ -159,6 +160,8 @@ def test_a_tiny_model_overfits_and_is_predicted_scored_and_reported(
     assert np.mean(losses[-10:]) < (0.25 if noisy else 0.1) * losses[0]
 
     headline = project.store.spec.task.scorer().headline(project.evaluate()["news"]["test"])
+    scores = Scorecard.read(project.store.scorecard("tagger")).splits["news/test"]
+    assert scores.measure(np.sum(scores.units, axis=0)) == pytest.approx(scores.main), "the paired test's own number"
     perfect = {"F1", "accuracy", "exact match", "reward accuracy"} & headline.keys() - {"accuracy" * noisy}
     assert [headline[name] for name in perfect] == pytest.approx([1] * len(perfect), abs=0.05)
     assert headline.get("loss", 0) < 0.3 * losses[0]

@@ -1,5 +1,6 @@
 """Finds the checkpoint that a user means, and what is left of the project that made it."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -28,14 +29,16 @@ class Subject:
     def find(cls, name: str, layout: Layout) -> Self:
         """`name` is a run, an identity or its first digits, or the folder of a checkpoint or model."""
         folder = _folder_of(name, layout)
-        return cls.at(name, folder, Provenance.read(folder / PROVENANCE), layout)
+        return cls._at(name, folder, Provenance.read(folder / PROVENANCE), Path.cwd(), layout)
 
     @classmethod
-    def at(cls, name: str, folder: Path, made: Provenance, layout: Layout) -> Self:
-        """This project is preferred to the recorded one, since a project may be moved or copied."""
-        store, project = Store(layout.store(made.identity)), Path.cwd()
-        is_ours = store.record.exists() and (not layout.separate_store or layout.root.resolve() in store.planners())
-        if not is_ours and (recorded := Path(made.location.project)).is_dir():
+    def _at(cls, name: str, folder: Path, made: Provenance, project: Path, layout: Layout) -> Self:
+        """A project that has the training is preferred to the recorded one, since projects are moved and copied."""
+        store, recorded = Store(layout.store(made.identity)), Path(made.location.project)
+        is_inside = store.root.resolve().is_relative_to(layout.root.resolve())
+        is_ours = store.record.exists() and (is_inside or layout.root.resolve() in store.planners())
+        lies_there = folder.resolve().is_relative_to(recorded) and not folder.resolve().is_relative_to(project)
+        if os.access(recorded, os.R_OK | os.X_OK) and (lies_there or not is_ours):
             project, layout = recorded, Layout(recorded / made.location.results, recorded / made.location.store)
         if (folder.resolve().parent / store.record.name).exists():
             layout = Layout(layout.root, folder.resolve().parent.parent)
@@ -49,7 +52,7 @@ class Subject:
         store = Store(self.layout.store(made.identity))
         is_model = made.final and any(name.endswith(".safetensors") for name in made.files)
         folder = store.model if is_model else store.root / f"step-{made.step}"
-        return self.at(made.identity, folder, made, self.layout)
+        return self._at(made.identity, folder, made, self.project, self.layout)
 
     def lineage(self) -> list[Self]:
         return [self, *map(self.ancestor, list(self.made.lineage())[1:])]

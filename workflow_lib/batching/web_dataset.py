@@ -172,7 +172,7 @@ def _placement(rank: int | None, world_size: int | None) -> tuple[int, int]:
 
 
 def _settings(shards: Shards, split: str, options: Mapping[str, Any]) -> Any:
-    if unused := {"divide", "leaks", "sensitive"} & options.keys() or (
+    if unused := {"divide", "leaks", "duplicates", "sensitive"} & options.keys():
         options.get("duplicates") == "drop" and {"drop"}
     ):
         raise ShardlineError(f"`{min(unused)}` works only in a config's dataset. Take it out of `options`.")

@@ -110,7 +110,7 @@ class Pipeline:
 
     def _freeze(self) -> tuple[Snapshot, Path]:
         settings, digests = self._workflow.config_settings, DigestCache()
-        if not self._workflow.dryrun:
+        if "--nolock" not in sys.argv:  # `shardline status` only looks
             recovery.recover()
         files = [_as_typed(Path(file)) for file in settings.configfiles]
         snapshot = Snapshot.take(load_config(files, settings.config), digests)
