@@ -173,8 +173,6 @@ def _placement(rank: int | None, world_size: int | None) -> tuple[int, int]:
 
 def _settings(shards: Shards, split: str, options: Mapping[str, Any]) -> Any:
     if unused := {"divide", "leaks", "duplicates", "sensitive"} & options.keys():
-        options.get("duplicates") == "drop" and {"drop"}
-    ):
         raise ShardlineError(f"`{min(unused)}` works only in a config's dataset. Take it out of `options`.")
     sources = list(map(str, [shards] if isinstance(shards, str | Path) else shards))
     return FORMATS.parse({**options, "format": "webdataset", "splits": {split: sources}}).for_split(split)

@@ -81,7 +81,10 @@ def _meaning(path: Path) -> str:
     source = path.read_text(encoding="utf-8")
     if path.suffix != ".py":
         return source
-    tree = ast.parse(source)
+    try:
+        tree = ast.parse(source)
+    except SyntaxError:  # a file that is being edited must not stop a job that never imports it
+        return source
     for node in ast.walk(tree):
         if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
             node.body = [statement for statement in node.body if not _is_docstring(statement)]
