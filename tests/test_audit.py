@@ -1,6 +1,7 @@
 """`shardline audit` and `shardline diff`."""
 
 import json
+import re
 import shutil
 import subprocess
 import zipfile
@@ -97,7 +98,8 @@ def test_a_changed_image_fails_verify(project, language_models, shardline, monke
     assert shardline("audit", "tagger", "--verify").status == 0
     source = shardline("audit", "tagger", "--step", 1, "--json").json["samples"][0]["source"]
     assert shardline("audit", "tagger", "--sample", source, "--json").json["steps"][0] == 1
-    flip_a_byte(next(project.root.glob("data/**/*.png")))
+    folder, image = re.fullmatch(r"(.*):\d+ \((.*)\)", source).groups()
+    flip_a_byte(project.root / folder / image)
     assert [each["kind"] for each in shardline("audit", "tagger", "--verify", "--json").json["changed"]] == ["raw file"]
 
 

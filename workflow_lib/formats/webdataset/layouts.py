@@ -25,7 +25,7 @@ class Listing(NamedTuple):
 
     path: Path
     shards: dict[str, Listed]
-    count: int | None
+    tars: int | None
     samples: int | None
 
 
@@ -67,8 +67,8 @@ def manifest_problems(root: Path, tars: Sequence[Path]) -> Iterator[tuple[Path, 
     for folder in dict.fromkeys([*(tar.parent for tar in tars), *emptied]):
         if (listing := read_listing(folder)) is None:
             continue
-        if listing.count not in (None, len(listed := listing.shards)):
-            yield listing.path, f"promises {listing.count:,} shards, but lists {len(listed):,}. Correct it."
+        if listing.tars not in (None, len(listed := listing.shards)):
+            yield listing.path, f"promises {listing.tars:,} shards, but lists {len(listed):,}. Correct it."
         for name, entry in listed.items():
             if (tar := folder / name) not in present:
                 yield tar, "is in the manifest but not on disk. Copy it, or name the others with a brace pattern."

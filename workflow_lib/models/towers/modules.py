@@ -33,8 +33,9 @@ class ImageTower(nn.Module):
         super().__init__()
         config = AutoConfig.for_model(**shape["config"])
         whole = Pretrained(weights).read_weights(AutoModel, config) if weights else AutoModel.from_config(config)
-        self.encoder: Any = (whole.vision_model if hasattr(config, "vision_config") else whole).float()
-        if "pixel_values" not in (accepted := inspect.signature(type(self.encoder).forward).parameters):
+        encoder: Any = whole.vision_model if hasattr(config, "vision_config") else whole
+        self.encoder: Any = encoder.float()
+        if "pixel_values" not in (accepted := inspect.signature(encoder.forward).parameters):
             raise ShardlineError(f"task.image.model: '{config.model_type}' takes no images. Choose a vision model.")
         config = getattr(config, "vision_config", config)
         resizes = shape["size"] and shape["size"] != getattr(config, "image_size", None)
