@@ -114,7 +114,8 @@ def _loss_scale(steps: Steps) -> str:
 def _curve(steps: Steps, key: str, points: int) -> tuple[Array, Array]:
     """Means over equal stretches of steps."""
     table = np.array([(step["step"], step[key]) for step in steps], dtype=float)
-    means = np.array([stretch.mean(axis=0) for stretch in np.array_split(table, min(points, len(table)))])
+    width = -(-len(table) // points)
+    means = np.array([table[start : start + width].mean(axis=0) for start in range(0, len(table), width)])
     return means[:, 0], means[:, 1]
 
 
