@@ -92,6 +92,16 @@ def test_one_changed_byte_fails_verify_by_name(trained, shardline):
     assert shardline("audit", "tagger", "--verify").status == 1
 
 
+def test_a_copied_project_is_verified_and_not_its_original(project, tmp_path, shardline, monkeypatch):
+    project.configure({"store": str(tmp_path / "kept")}, **SHORT).prepare().train()
+    monkeypatch.chdir(copy := shutil.copytree(project.root, tmp_path / "copy", symlinks=True))
+    (copy / "data/train.tsv").rename(copy / "renamed.tsv")
+    (visits,) = shardline("audit", "tagger", "--sample", "renamed.tsv:3", "--json").json["lineage"]
+    assert (visits["line"], visits["is_as_trained"]) == (1, True)
+    (copy / "data/train.tsv").write_text("other")
+    assert shardline("audit", "tagger", "--verify").status == 1
+
+
 def test_a_changed_image_fails_verify(project, language_models, shardline, monkeypatch):
     monkeypatch.chdir(use_task(project, "multimodal", language_models).root)
     use_images(project, {"train": 4}).configure(**SHORT).prepare().train()

@@ -86,13 +86,13 @@ def load(tmp_path, monkeypatch):
         ),
         (BASE + "    resources: {time: soon}", "runs.a.resources.time: give a time such as 90m"),
         (BASE + "  b: {<<: *run, parallel: {nodes: 2}}", "c.yaml:10: runs.b: would train exactly what 'a' trains"),
-        (BASE + "    task: {kind: ner}", "c.yaml:10: runs.a.task is given twice, first at c.yaml:8"),
+        (BASE + "    task: {kind: ner}", "c.yaml:10: runs.a.task: is given twice, first at c.yaml:8"),
         (BASE + "\tx: 1", "c.yaml:10: is not YAML"),
         (BASE + "plugins: [absent]", "plugins: 'absent' cannot be imported"),
         (BASE + "cluster: {setup: modules.sh}", "cluster.setup: there is no file modules.sh"),
         ("", "c.yaml: datasets: is required"),
-        ("- a", "c.yaml must hold keys and values"),
-        (b"datasets: \xe9", "c.yaml cannot be read as YAML"),
+        ("- a", "c.yaml: must hold keys and values"),
+        (b"datasets: \xe9", "c.yaml: cannot be read as YAML"),
     ],
 )
 def test_a_mistake_names_its_key_and_its_fix(load, text, message):

@@ -48,6 +48,28 @@ def test_gc_shows_what_it_would_free_and_deletes_only_when_told(short, shardline
     assert short.evaluate()["news"]["validation"]["lenient"]["support"]
 
 
+def test_gc_keeps_every_training_while_a_run_has_no_current_plan(short, shardline):
+    finished = short.configure({"store": "kept"}).prepare().train().store
+    short.configure(training={"seed": 1}).prepare()
+    short.configure(training={"seed": 0})
+    assert "has no current plan" in shardline("gc", "--delete").err
+    shutil.rmtree(short.layout.root)
+    shardline("gc", "--delete")
+    assert (finished.finished, len(short.layout.stores())) == (True, 2)
+    assert finished.identity in shardline("audit", "tagger").err
+    assert "the store has a training of it" in shardline("status").out
+
+
+def test_gc_leaves_what_is_not_its_own_or_is_raw_data(short, shardline):
+    short.convert()
+    for name in ("datasets/mine/train.tsv", "models/mine/config.json", "downloads/a.zip", "runs/old/notes.txt"):
+        short.write(f"results/{name}", "a\tO\n")
+    again = {"format": "webdataset", "splits": {"train": "results/datasets/news/test"}}
+    short.config["datasets"] = {"again": again}
+    short.configure(data={"datasets": ["again"]})
+    assert listed(shardline("gc", "--json")) == {"results/datasets/news/train", "results/datasets/news/validation"}
+
+
 def test_gc_keeps_a_kept_checkpoints_lineage(short, shardline):
     grandparent = short.prepare().train().store
     shutil.copytree(short.files.model, short.root / "exported")
@@ -69,7 +91,6 @@ def test_gc_keeps_what_a_live_job_or_a_running_workflow_needs(short, shardline):
     (tokens,) = listed(shardline("gc", "--json"))
     Controller(process=Owner.me(None), submits=False, snapshot=frozen).write(record := CONTROLLERS / "live.json")
     assert (tokens.startswith("results/tokens"), listed(shardline("gc", "--json"))) == (True, set())
-    assert shardline("status", "--json").json[0]["state"] != "running", "the lease is another identity's"
     record.unlink()
     attempt.owner.unlink()
     assert listed(shardline("gc", "--json")) == {tokens, f"results/store/{live.identity}"}

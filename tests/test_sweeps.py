@@ -59,6 +59,8 @@ def test_cells_that_differ_only_in_prediction_train_once(project):
         ("variants:\n        a: {training: {epochs: -1}}\n      seeds: [0, 1]", 9, "should be greater than 0"),
         ("seed: [0, 1]", 8, "Did you mean 'seeds'?"),
         ("{}", 7, "is empty"),
+        ("{grid: {training.epochs: [1]}, variants: {a: {training: {epochs: 2}}}}", 7, "would override it"),
+        ("grid:\n        learning_rate: [1e-4]", 9, ".training.learning_rate"),
     ],
 )
 def test_a_bad_sweep_is_named_once_at_its_line(tmp_path, sweep, line, message):

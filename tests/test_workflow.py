@@ -128,6 +128,7 @@ def test_only_what_changed_reruns(project, tmp_path, tiny_bert):
 
     project.configure(training={"learning_rate": 1e-3}).snakemake("prepare")
     one_step(project)
+    assert status_of_tagger()["reason"] == "the next `snakemake` goes on after step 1"
     loop = code / "workflow_lib/training/loop.py"
     loop.write_text(loop.read_text().replace("Stopped early", "Ended early"))
     project.snakemake(project.files.steps.relative_to(project.root))

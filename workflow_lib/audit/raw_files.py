@@ -18,7 +18,9 @@ class OutOfReach(ShardlineError):
 
 
 class RecordedFile:
-    def __init__(self, subject: Subject, dataset: DatasetOrigin, file: RawFile) -> None:
+    def __init__(self, subject: Subject, dataset: DatasetOrigin, file: RawFile, copy: Path | None = None) -> None:
+        """`copy` is where it lies now, under another name."""
+        self._copy = copy
         self._subject, self._dataset, self._file = subject, dataset, file
         self._is_download = "://" in file.name
 
@@ -46,8 +48,8 @@ class RecordedFile:
                 return None
 
     def _path(self) -> Path:
-        if not self._is_download:
-            return Path(self._file.name)
+        if self._copy or not self._is_download:
+            return self._copy or Path(self._file.name)
         sources = (source for split in self._settings().splits.values() for source in split)
         hubs = {source.public_url: source.sha256 for source in sources if isinstance(source, HubSplit)}
         return self._subject.layout.download(hubs.get(self._file.name, self._file.sha256))

@@ -69,6 +69,7 @@ def _pin_data(dataset: dict[str, Any], commits: dict[str, str | None], root: Pat
 def _notes(subject: Subject) -> Iterator[str]:
     made = subject.made
     yield f"Rebuilds {made.identity} at step {made.step:,}. With the same inputs, `plan` gives that identity again."
+    yield "In an empty folder, run `shardline init .`, and then save this as config/config.yaml."
     placements = {str((stretch.placement, stretch.threads, stretch.device)) for stretch in made.own_stretches}
     if len(placements) > 1:
         yield f"It was trained at {len(placements)} placements. This is the last, so the weights will differ."

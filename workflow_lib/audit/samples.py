@@ -62,7 +62,8 @@ def _visits(subject: Subject, file: str, digest: str | None, line: int, is_base:
     files = [(data, number, raw) for data, each in enumerate(made.datasets) for number, raw in enumerate(each.files)]
     named = [each for each in files if _is_named(subject, each[2], file)]
     for dataset, number, raw in named or [each for each in files if each[2].sha256 == digest]:
-        recorded, ledger = RecordedFile(subject, made.datasets[dataset], raw), Ledger(subject.store)
+        copy = None if named else Path(file).absolute()
+        recorded, ledger = RecordedFile(subject, made.datasets[dataset], raw, copy), Ledger(subject.store)
         samples, lines = map(np.concatenate, zip(*ledger.origins(dataset, number), strict=True))
         is_as_trained = False
         with suppress(OutOfReach):

@@ -1,7 +1,7 @@
 """Finds the checkpoint that a user means, and what is left of the project that made it."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -11,6 +11,7 @@ from workflow_lib.core.layout import Layout
 from workflow_lib.models.settings import PROVENANCE
 from workflow_lib.scoring.scorecard import Scorecard
 from workflow_lib.training.provenance import Provenance
+from workflow_lib.training.spec import RunOutline
 from workflow_lib.training.store import Store
 
 SHORTEST_PREFIX = 6
@@ -35,7 +36,7 @@ class Subject:
     def _at(cls, name: str, folder: Path, made: Provenance, project: Path, layout: Layout) -> Self:
         """A project that has the training is preferred to the recorded one, since projects are moved and copied."""
         store, recorded = Store(layout.store(made.identity)), Path(made.location.project)
-        is_inside = store.root.resolve().is_relative_to(layout.root.resolve())
+        is_inside = any(path.resolve().is_relative_to(layout.root.resolve()) for path in (store.root, folder))
         is_ours = store.record.exists() and (is_inside or layout.root.resolve() in store.planners())
         lies_there = folder.resolve().is_relative_to(recorded) and not folder.resolve().is_relative_to(project)
         if os.access(recorded, os.R_OK | os.X_OK) and (lies_there or not is_ours):
@@ -52,6 +53,8 @@ class Subject:
         store = Store(self.layout.store(made.identity))
         is_model = made.final and any(name.endswith(".safetensors") for name in made.files)
         folder = store.model if is_model else store.root / f"step-{made.step}"
+        if made.location == self.made.location:
+            return replace(self, name=made.identity, folder=folder, made=made)
         return self._at(made.identity, folder, made, self.project, self.layout)
 
     def lineage(self) -> list[Self]:
@@ -84,6 +87,11 @@ def _folder_of(name: str, layout: Layout) -> Path:
         return store.model if store.finished else store.root / f"step-{store.checkpoint_steps()[-1]}"
     if path.is_dir():
         raise ShardlineError(f"{path} has no {PROVENANCE}. Name a run, or a `model` or `step-N` folder.")
+    records = (Store(root).record for root in layout.stores())
+    if earlier := [record.parent.name for record in records if record.exists() and RunOutline.read(record).run == name]:
+        raise ShardlineError(
+            f"'{name}' has no results now, but the store has trainings of it. Name one: {', '.join(earlier)}."
+        )
     runs = [folder.name for folder in children(layout.root / "runs")]
     hint = suggest(name, runs) if runs else "Nothing has been trained there; name the config with --configfile."
     raise ShardlineError(f"'{name}' is no folder, and no run or identity in {layout.root}. {hint}")

@@ -93,8 +93,7 @@ def _find(name: str, configfiles: list[Path] | None) -> Subject:
     with suppress(ShardlineError):  # `--verify` names the files that needed one
         import_plugins(outline.plugins)
     subject = Subject.find(name, outline.layout)
-    datasets = {dataset for made in subject.made.lineage() for dataset in made.config["datasets"]}
-    return replace(subject, made=subject.made.without_diffs()) if datasets & outline.sensitive else subject
+    return replace(subject, made=subject.made.without_diffs()) if outline.is_sensitive else subject
 
 
 def _drawn(node: Node) -> Tree:
@@ -114,6 +113,8 @@ def _verify(subject: Subject, as_json: bool) -> None:
 
         print_json({"intact": intact, "changed": listed(changed), "out_of_reach": listed(unreachable)})
     else:
+        if subject.project != Path.cwd():
+            out.print(f"Its project is {subject.project}.")
         for title, some, style in (("Changed:", changed, "bold red"), ("Out of reach:", unreachable, "yellow")):
             if some:
                 out.print(title, style=style)

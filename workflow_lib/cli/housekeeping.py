@@ -7,6 +7,7 @@ from rich.text import Text
 
 from workflow_lib.cli.common import AsJson, ConfigFiles, out, print_json
 from workflow_lib.config.loading import load_config
+from workflow_lib.config.snapshot import DigestCache, Snapshot
 from workflow_lib.controller.garbage import find_garbage
 from workflow_lib.controller.status import run_statuses
 from workflow_lib.core.units import human_bytes
@@ -45,7 +46,7 @@ def gc(
     as_json: AsJson = False,
 ) -> None:
     """List the shards, caches and trainings that nothing needs any more. With --delete, free them."""
-    garbage = find_garbage(load_config(configfile or []), keep or [], checkpoints)
+    garbage = find_garbage(Snapshot.take(load_config(configfile or []), DigestCache()), keep or [], checkpoints)
     total = sum(each.bytes for each in garbage)
     for each in garbage:
         if delete:

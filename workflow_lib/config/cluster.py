@@ -57,6 +57,8 @@ class GpuResources(Settings):
     """By default one for each rank, or none with `device: cpu`. Set 0 on a cluster without GPUs."""
     gpu_type: Annotated[str, AfterValidator(_usable_gpu_type)] | None = None
     """As in `--gres=gpu:TYPE:N`."""
+    gpu_memory_gb: PositiveFloat | None = None
+    """Of one GPU. Only the estimate of memory reads it, and takes 80 by default."""
     constraint: str | None = None
     """Node features, as in `--constraint`."""
     partition: str | None = None

@@ -7,9 +7,7 @@ from typing import Any, ClassVar
 
 import yaml
 
-from workflow_lib.core.errors import ShardlineError
-
-Keys = tuple[str, ...]
+from workflow_lib.config.problems import ConfigError, Keys, Problem
 
 _TAG = "tag:yaml.org,2002:"
 _SCALARS = {
@@ -33,6 +31,8 @@ class _Loader(yaml.SafeLoader):
 class Document:
     content: dict[str, Any] = field(default_factory=dict)
     places: dict[Keys, str] = field(default_factory=dict)
+    problems: list[Problem] = field(default_factory=list)
+    """Keys that are given twice."""
 
     def place(self, keys: Keys) -> str | None:
         """The file and line of a key, or else of the nearest block around it."""
@@ -41,9 +41,19 @@ class Document:
     def merge(self, other: "Document") -> None:
         merge_into(self.content, other.content)
         self.places |= other.places
+        self.problems += other.problems
 
     def under(self, key: str) -> "Document":
-        return Document({key: self.content}, {(key, *keys): place for keys, place in self.places.items()})
+        places = {(key, *keys): place for keys, place in self.places.items()}
+        return Document({key: self.content}, places, self.problems)
+
+
+def read_value(text: str) -> Any:
+    """As it would be read after a key."""
+    try:
+        return _Loader(text).get_single_data()
+    except (yaml.YAMLError, ValueError, RecursionError):
+        return text
 
 
 def read_document(path: Path) -> Document:
@@ -51,37 +61,43 @@ def read_document(path: Path) -> Document:
     try:
         loader = _Loader(path.read_bytes())
         if root := loader.get_single_node():
-            _index(root, (), path, document.places)
+            _index(root, (), path, document)
             document.content = loader.construct_document(root)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         began = f", {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""
-        hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
-        raise ShardlineError(
-            f"{path}:{mark.line + 1 if mark else 1}: is not YAML: {error.problem}{began}.{hint}"
-        ) from None
+        fix = "Indent with spaces, not tabs" if "'\\t'" in str(error.problem) else "Check its indentation and quotes"
+        place = f"{path}:{mark.line + 1 if mark else 1}"
+        raise _unreadable(place, f"is not YAML: {error.problem}{began}. {fix}.") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         reason = str(error).splitlines()[0]
-        raise ShardlineError(f"{path} cannot be read as YAML ({reason}). Save it as plain UTF-8 text.") from None
+        raise _unreadable(str(path), f"cannot be read as YAML ({reason}). Save it as plain UTF-8 text.") from None
     if not isinstance(document.content, dict):
-        raise ShardlineError(f"{path} must hold keys and values, starting with `datasets:`.")
+        raise _unreadable(str(path), "must hold keys and values. Start it with `datasets:`.")
     return document
 
 
-def _index(node: yaml.Node, keys: Keys, path: Path, places: dict[Keys, str]) -> None:
+def _unreadable(place: str, why: str) -> ConfigError:
+    return ConfigError([Problem("layering", (), why, place)])
+
+
+def _index(node: yaml.Node, keys: Keys, path: Path, document: Document) -> None:
+    places, seen = document.places, set[Keys]()
     if isinstance(node, yaml.SequenceNode):
         for number, item in enumerate(node.value):
             places[*keys, str(number)] = f"{path}:{item.start_mark.line + 1}"
-            _index(item, (*keys, str(number)), path, places)
+            _index(item, (*keys, str(number)), path, document)
     elif isinstance(node, yaml.MappingNode):
         for key, value in node.value:
             here, place = (*keys, str(key.value)), f"{path}:{key.start_mark.line + 1}"
-            if here in places:
-                raise ShardlineError(f"{place}: {'.'.join(here)} is given twice, first at {places[here]}. Keep one.")
+            if here in seen:
+                why = f"is given twice, first at {places[here]}. Keep one."
+                document.problems.append(Problem("layering", here, why, place))
+            seen.add(here)
             if isinstance(key, yaml.ScalarNode) and key.tag != f"{_TAG}merge":
                 key.tag = f"{_TAG}str"  # a run may be called 2024
             places[here] = place
-            _index(value, here, path, places)
+            _index(value, here, path, document)
 
 
 def merge_into(base: dict[str, Any], update: dict[str, Any]) -> None:

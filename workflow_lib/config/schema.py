@@ -118,7 +118,7 @@ class Config(Settings):
     mirror: str | None = None
     """A folder that is searched by sha256 before any download."""
     plugins: Annotated[list[str], BeforeValidator(_listed)] = Field(default_factory=list)
-    """Modules that register formats or tasks."""
+    """Modules that register formats, tasks or models. Installed entry points need no mention."""
     cluster: ClusterSettings = ClusterSettings()
     """By default, the content of `slurm/cluster.yaml`."""
     sweeps: Annotated[dict[str, Cells], DERIVED] = Field(default_factory=dict)

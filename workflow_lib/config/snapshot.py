@@ -9,6 +9,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
+from workflow_lib.config.problems import ConfigError, Keys, Problem
 from workflow_lib.config.schema import Config
 from workflow_lib.core.digests import digest_source, digest_value, status_of
 from workflow_lib.core.errors import ShardlineError, suggest
@@ -16,10 +17,11 @@ from workflow_lib.core.files import children, write_text
 from workflow_lib.core.layout import Layout
 from workflow_lib.core.plugins import import_plugins
 from workflow_lib.core.settings import Frozen, Stored
-from workflow_lib.formats.base import DatasetSettings
+from workflow_lib.formats.base import TRAIN, DatasetSettings
 from workflow_lib.formats.sources import HubSplit, Source
 from workflow_lib.models.files import model_files
 from workflow_lib.models.settings import PROVENANCE
+from workflow_lib.training.spec import PlanReceipt
 
 STATE = Path(".snakemake/shardline")
 SETTLED_SECONDS = 2
@@ -73,13 +75,17 @@ class Snapshot(Stored):
 
     @classmethod
     def take(cls, config: Config, digests: DigestCache) -> Self:
-        problems: list[str] = []
+        problems: list[Problem] = []
+
+        def missing(name: str, kind: str, *keys: str) -> None:
+            problems.append(Problem("assets", keys, _missing(name, kind)))
+
         raw = {
             name: {
                 split: _resolve(
                     dataset.for_split(split),
                     sources,
-                    f"datasets.{name}.splits{f'.{split}' * (split in dataset.splits)}",
+                    ("datasets", name, "splits", *[split] * (split in dataset.splits)),
                     digests,
                     problems,
                 )
@@ -92,22 +98,37 @@ class Snapshot(Stored):
             if (point := run.training.resume_from) and (record := Path(point, PROVENANCE)).is_file():
                 points[name] = digests.digest(record)
             elif point:
-                problems.append(f"runs.{name}.training.resume_from: {_missing(point, 'checkpoint')}")
+                missing(point, "checkpoint", "runs", name, "training", "resume_from")
             named = {"model.name": run.model.name, "model.tokenizer": run.model.tokenizer}
             for key, source in (named | {"task.image.model": getattr(run.task.vision_source, "name", None)}).items():
                 if source and Path(source).is_dir():
                     folders[source] = {path.name: digests.digest(path) for path in model_files(Path(source))}
                 elif source and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source):
-                    problems.append(f"runs.{name}.{key}: {_missing(source, 'folder')}")
+                    missing(source, "folder", "runs", name, *key.split("."))
         if config.cluster.setup and not Path(config.cluster.setup).is_file():
-            problems.append(f"cluster.setup: {_missing(config.cluster.setup, 'file')}")
+            missing(config.cluster.setup, "file", "cluster", "setup")
         if problems:
-            raise ShardlineError("\n".join(dict.fromkeys(problems)))
+            raise ConfigError(problems)
         return cls(config=config, raw=raw, model_folders=folders, resume_points=points)
 
     @property
     def layout(self) -> Layout:
         return self.config.layout
+
+    def fingerprint(self, run: str) -> str:
+        """Of the settings and files that its identity follows from. A change to any of them reruns `plan`."""
+        facts: list[Any] = []
+        for settings in map(self.config.runs.__getitem__, self.config.line_of(run)):
+            facts += [settings.training_settings(), self.model_folders.get(settings.model.name)]
+            for name in settings.trained_on:
+                facts.append(self.config.datasets[name].for_split(TRAIN).for_conversion().model_dump(mode="json"))
+                facts.append([file.sha256 for file in self.raw[name][TRAIN]])
+        return digest_value(facts)
+
+    def is_planned(self, run: str) -> bool:
+        """As it stands now."""
+        plan = self.layout.run(run).plan
+        return plan.exists() and PlanReceipt.read(plan).fingerprint == self.fingerprint(run)
 
     def freeze(self) -> Path:
         path = STATE / "snapshots" / f"{digest_value(self.model_dump_json())[:16]}.json"
@@ -122,7 +143,7 @@ class Snapshot(Stored):
 
 
 def _resolve(
-    dataset: DatasetSettings, sources: list[Source], key: str, digests: DigestCache, problems: list[str]
+    dataset: DatasetSettings, sources: list[Source], keys: Keys, digests: DigestCache, problems: list[Problem]
 ) -> list[RawInput]:
     inputs = []
     for source in sources:
@@ -137,7 +158,7 @@ def _resolve(
                 use = f"#{dataset.subset_of(source)}" if file.is_dir() else ""
                 inputs.append(RawInput(name=str(file), sha256=digests.digest(file, dataset.companions, use)))
         except ShardlineError as error:
-            problems.append(f"{key}: {error}")
+            problems.append(Problem("assets", keys, str(error)))
     return inputs
 
 
@@ -153,4 +174,4 @@ def _missing(name: str, kind: str) -> str:
     path = Path(name)
     neighbours = [child.name for child in children(path.parent)] if path.parent.is_dir() else []
     hint = suggest(path.name, neighbours) if neighbours else ""
-    return f"there is no {kind} {name}. {hint if 'mean' in hint else f'Paths are relative to {Path.cwd()}.'}"
+    return f"there is no {kind} {name}. {hint if 'mean' in hint else f'Give its path from {Path.cwd()}.'}"

@@ -8,7 +8,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeInt, model_validator
 
-from workflow_lib.config.documents import Document, Keys, merge_into
+from workflow_lib.config.documents import Document, merge_into
+from workflow_lib.config.problems import Keys
 from workflow_lib.core.digests import canonical_json, digest_value
 from workflow_lib.core.settings import Name, Settings, refuse
 from workflow_lib.core.units import as_typed
@@ -47,6 +48,8 @@ class SweepSettings(Settings):
         changed = [*self.grid, *(".".join(keys) for each in self.variants.values() for keys, _ in _leaves(each or {}))]
         if "training.seed" in self.grid or (self.seeds and "training.seed" in changed):
             raise ValueError("varies `training.seed`. List those under `seeds` alone, which are averaged over")
+        if both := [key for key in changed[len(self.grid) :] if key in self.grid]:
+            raise ValueError(f"sets `{both[0]}` in a variant and in the grid, which would override it. Keep one")
         if any(key.split(".")[0] == "sweep" for key in changed):
             raise ValueError("holds another sweep. Put all keys in one `grid`")
         cells = max(len(self.variants), 1) * max(len(self.seeds), 1)

@@ -1,6 +1,8 @@
 """What `shardline gc` may free: all that no current run, live job or kept checkpoint needs."""
 
+import logging
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -11,14 +13,25 @@ from workflow_lib.audit.subject import Subject
 from workflow_lib.config.schema import Config
 from workflow_lib.config.snapshot import Snapshot
 from workflow_lib.controller import recovery
-from workflow_lib.core.files import children, remove_folder
+from workflow_lib.core.files import children, remove_folder, walk
 from workflow_lib.core.layout import Layout
+from workflow_lib.core.units import plural
 from workflow_lib.formats.sources import HubSplit
-from workflow_lib.models.settings import PROVENANCE, ModelSource
+from workflow_lib.models.settings import PROVENANCE, RECEIPT, ModelSource
 from workflow_lib.stages.jobs.data import Encoding
 from workflow_lib.training.attempts import Attempt
 from workflow_lib.training.spec import RunOutline
 from workflow_lib.training.store import Store
+
+_MARKS = {
+    "runs": ("lengths.json", "plan.json"),
+    "datasets": (".converted.json",),
+    "tokens": (".encoded.json",),
+    "models": (RECEIPT, "commit"),
+}
+"""Files that only Shardline writes."""
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -63,6 +76,14 @@ class Needs:
             for folder in filter(None, [run.training.resume_from, run.model.name, run.model.tokenizer]):
                 self.add_folder(Path(folder))
 
+    def add_inputs(self, snapshot: Snapshot) -> None:
+        """Raw files and models may lie under `results`, such as an old dataset's shards."""
+        raw = (file.name for splits in snapshot.raw.values() for files in splits.values() for file in files)
+        root = self.layout.root.resolve()
+        for path in (Path(name).resolve() for name in [*raw, *snapshot.model_folders]):
+            if path.is_relative_to(root):
+                self.paths.add(self.layout.root / (path if path.is_dir() else path.parent).relative_to(root))
+
     def add_folder(self, folder: Path) -> None:
         """A checkpoint or model, which may lie in the store or in a run's folder."""
         if (folder / PROVENANCE).is_file():
@@ -97,18 +118,24 @@ class Needs:
         self.paths |= {layout.download(sha256), layout.downloaded_folder(sha256), layout.download_pin(sha256)}
 
 
-def find_garbage(config: Config, keep: Sequence[str] = (), checkpoints: bool = False) -> list[Garbage]:
+def find_garbage(snapshot: Snapshot, keep: Sequence[str] = (), checkpoints: bool = False) -> list[Garbage]:
     """With `checkpoints`, also the `step-N` folders of trainings that have their final model."""
-    layout, controllers = config.layout, recovery.controllers()
+    layout, controllers = snapshot.layout, recovery.controllers()
     needs = Needs(layout)
-    for each in [config, *(Snapshot.thaw(controller.snapshot).config for controller in controllers.values())]:
-        needs.add_config(each)
+    for each in [snapshot, *(Snapshot.thaw(controller.snapshot) for controller in controllers.values())]:
+        needs.add_config(each.config)
+        needs.add_inputs(each)
+    # Only a plan says which identity a run has, so until then it may be any.
+    if unplanned := [run for run in snapshot.config.runs if not snapshot.is_planned(run)]:
+        log.warning("Every training stays, since %s has no current plan. Run `snakemake prepare` first.", unplanned[0])
+    if shared := sum(_is_shared(Store(root), layout) for root in layout.stores()):
+        log.warning("Left alone, as planned from another `results` folder: %s.", plural(shared, "training"))
     for name in keep:
         needs.add_folder(Subject.find(name, layout).folder)
     # A workflow that runs now may be writing something that it has not yet named.
     since = min((path.stat().st_mtime for path in controllers), default=float("inf"))
     for store in map(Store, layout.stores()):
-        if _is_live(store) or _is_shared(store, layout) or store.root.stat().st_mtime >= since:
+        if unplanned or _is_live(store) or _is_shared(store, layout) or store.root.stat().st_mtime >= since:
             needs.add_store(store)
     found = [*_unneeded_results(needs, since), *_unneeded_in_store(needs, checkpoints)]
     links = Counter[tuple[int, int]]()
@@ -133,7 +160,14 @@ def _unneeded_results(needs: Needs, since: float) -> Iterator[tuple[Path, str]]:
         "downloads": "a download that nothing uses",
     }
     for folder, why in kinds.items():
-        yield from ((path, why) for path in below(needs.layout.root / folder))
+        yield from ((path, why) for path in below(needs.layout.root / folder) if _is_ours(path, folder))
+
+
+def _is_ours(path: Path, kind: str) -> bool:
+    """`results` may be a folder that also holds the user's own `datasets` or `models`."""
+    if kind == "downloads":
+        return bool(re.match("[0-9a-f]{64}", path.name))
+    return path.is_dir() and any(file.name.endswith(_MARKS[kind]) for file in walk(path))
 
 
 def _unneeded_in_store(needs: Needs, checkpoints: bool) -> Iterator[tuple[Path, str]]:

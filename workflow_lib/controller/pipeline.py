@@ -9,7 +9,8 @@ from typing import Any
 
 from snakemake.io import ancient
 
-from workflow_lib.config.loading import load_config
+from workflow_lib.config.loading import load_document, parse_config
+from workflow_lib.config.problems import ConfigError
 from workflow_lib.config.snapshot import STATE, DigestCache, Snapshot
 from workflow_lib.controller import recovery, resources, summary
 from workflow_lib.controller.resubmission import Resubmission, decide_retries
@@ -113,7 +114,11 @@ class Pipeline:
         if "--nolock" not in sys.argv:  # `shardline status` only looks
             recovery.recover()
         files = [_as_typed(Path(file)) for file in settings.configfiles]
-        snapshot = Snapshot.take(load_config(files, settings.config), digests)
+        document = load_document(files, settings.config)
+        try:
+            snapshot = Snapshot.take(parse_config(document), digests)
+        except ConfigError as error:
+            raise ConfigError(problem.at(document.place(problem.keys)) for problem in error.problems) from None
         forget_purged(snapshot)
         check_shards(snapshot, digests)
         digests.save()

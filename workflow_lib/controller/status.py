@@ -21,6 +21,7 @@ from workflow_lib.stages.jobs.data import Encoding
 from workflow_lib.training.attempts import Attempt, Outcome
 from workflow_lib.training.environment import training_code
 from workflow_lib.training.provenance import Provenance
+from workflow_lib.training.spec import RunOutline
 from workflow_lib.training.steplog import read_lines
 from workflow_lib.training.store import Store
 
@@ -100,9 +101,15 @@ def _state(snapshot: Snapshot, run: str, store: Store | None, reruns: list[str],
     if not reruns:
         return "finished", ""
     if not files.basis.exists():
+        records = filter(Path.exists, (Store(root).record for root in snapshot.layout.stores()))
+        if any(RunOutline.read(record).run == run for record in records):
+            return "stale", f"its results are gone, but the store has a training of it: {_will(reruns, 'rerun')}"
         return "new", _will(reruns, "run")
-    if changes := list(_changes(snapshot, run, reruns)):
+    is_under_way = last and store and not store.finished and "plan" not in reruns
+    if not is_under_way and (changes := list(_changes(snapshot, run, reruns))):
         return "stale", f"{'; '.join(changes)}: {_will(reruns, 'rerun')}"
+    if store and not snapshot.is_planned(run):
+        return "stale", f"it was last planned with other settings or data: {_will(reruns, 'rerun')}"
     if not store or "plan" in reruns or (store.finished and files.report.exists() and "report" in reruns):
         return "stale", f"files are missing, or older than their inputs: {_will(reruns, 'rerun')}"
     if store.finished:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from workflow_lib.core.digests import PACKAGE
 from workflow_lib.core.errors import suggest
 from workflow_lib.core.settings import Settings, refuse
 
@@ -19,14 +20,14 @@ class Registry(Generic[Base]):
 
     def __init__(self, package: str, key: str, default: str | None = None) -> None:
         self._package = package
-        self._key = key
-        self._default = default
+        self.key = key
+        self.default = default
         self._entries: dict[str, Any] = {}
 
     def register(self, name: str) -> Callable[[Entry], Entry]:
         def add(entry: Entry) -> Entry:
             if self._entries.setdefault(name, entry) is not entry:
-                raise ValueError(f"The {self._key} '{name}' is registered twice.")
+                raise ValueError(f"The {self.key} '{name}' is registered twice.")
             return entry
 
         return add
@@ -43,20 +44,34 @@ class Registry(Generic[Base]):
         if not isinstance(block, dict):
             return block
         entries = self.entries()
-        name = block.get(self._key, self._default)
+        name = block.get(self.key, self.default)
         if name is None:
-            refuse({(self._key,): f"is required. {suggest('', entries)}"})
+            refuse({(self.key,): f"is required. {suggest('', entries)}"})
         if str(name) not in entries:
-            refuse({(self._key,): f"'{name}' is not known. {suggest(str(name), entries)}"})
+            refuse({(self.key,): f"'{name}' is not known. {suggest(str(name), entries)}"})
         for key in block.keys() - entries[name].model_fields.keys():
             if others := [other for other, entry in entries.items() if key in entry.model_fields]:
-                refuse(
-                    {(key,): f"unknown key for `{self._key}: {name}`. It belongs to {' and '.join(sorted(others))}."}
-                )
-        return entries[name].model_validate({**block, self._key: name})
+                refuse({(key,): f"unknown key for `{self.key}: {name}`. It belongs to {' and '.join(sorted(others))}."})
+        if entries[name].__module__.startswith("workflow_lib."):
+            if block.get("extra") and "extra" in entries[name].model_fields:
+                refuse({("extra",): f"is for plugins, and `{self.key}: {name}` reads nothing in it. Remove it."})
+        elif unknown := sorted(map(str, block.keys() - entries[name].model_fields.keys())):
+            refuse(
+                {(key,): f"unknown key for `{self.key}: {name}`. A plugin's own go under `extra`." for key in unknown}
+            )
+        return entries[name].model_validate({**block, self.key: name})
 
 
 def code_of(entry: Settings) -> Path:
     """The folder, or for a plugin perhaps the file, that holds a registered entry's code."""
     file = Path(inspect.getfile(type(entry)))
+    if not file.is_relative_to(PACKAGE):
+        return plugin_home(file)
     return file.parent if file.name == "__init__.py" else file
+
+
+def plugin_home(file: Path) -> Path:
+    """The whole package that a plugin's module lies in, since it may use any of it."""
+    while (file.parent / "__init__.py").exists():
+        file = file.parent
+    return file

@@ -7,7 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
 
-from pydantic import BeforeValidator, PositiveFloat, PositiveInt, SerializeAsAny, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    SerializeAsAny,
+    field_validator,
+    model_validator,
+)
 
 from workflow_lib.core.content import Content
 from workflow_lib.core.files import visible_files
@@ -117,6 +125,9 @@ class DatasetSettings(Settings):
     """Records in a shard."""
     shard_mb: PositiveFloat = 384
     """A shard also ends when it holds this much media. An episode stays whole in any case."""
+
+    extra: dict[str, Any] = Field(default_factory=dict)
+    """A plugin format's own settings."""
 
     @field_validator("splits")
     @classmethod

@@ -20,6 +20,7 @@ from workflow_lib.core.digests import digest_folder
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import atomic_folder, copy_file, link_file, write_text
 from workflow_lib.models.files import CONFIG_FILES, TOKENIZER_FILES, WEIGHT_FILES, model_files
+from workflow_lib.models.plugins import MODELS
 from workflow_lib.models.settings import (
     PROVENANCE,
     RECEIPT,
@@ -35,6 +36,10 @@ from workflow_lib.models.tokenizer import named_tokens, special_tokens
 UNLIMITED_LENGTH = 10**9
 
 log = logging.getLogger(__name__)
+
+
+class UnknownModelType(ShardlineError):
+    pass
 
 
 def fetch_weights(
@@ -88,19 +93,32 @@ def _bring(source: ModelSource, folder: Path, pin: Path, trained: Path | None) -
     wanted = WEIGHT_FILES if source.pretrained else CONFIG_FILES
     origin, commit = (trained, None) if trained else _locate(source, wanted, pin)
     files = model_files(origin, wanted)
-    if source.pretrained and not any(path.suffix == ".safetensors" for path in files):
-        raise ShardlineError(
-            f"The model '{source.name}' has no model.safetensors, and pickled weights are not loaded. "
-            "Load it with transformers, `save_pretrained` it to a folder, and name that folder. "
-            "To start from random weights, set `pretrained: false`."
-        )
+    if source.pretrained:
+        require_safetensors(source.name, files)
     for path in files:
         # The hub's cache and the store never rewrite a file. A user's folder may, and a hard link would follow.
         (link_file if commit or trained else copy_file)(path, folder / path.name)
+    MODELS.install()
+    with _explained(f"The config of the model '{source.name}'"):
+        kind = json.loads((folder / "config.json").read_bytes()).get("model_type")
+    if kind not in transformers.CONFIG_MAPPING:
+        raise UnknownModelType(
+            f"The model '{source.name}' is of the type '{kind}', which neither transformers nor a plugin has "
+            "registered. Name its plugin in `plugins`, or choose another model."
+        )
     with _explained(f"The config of the model '{source.name}'"):
         config = json.loads(AutoConfig.from_pretrained(folder).to_json_string(use_diff=False))
     config.pop("_name_or_path", None)
     return commit, config
+
+
+def require_safetensors(name: str, files: list[Path]) -> None:
+    if not any(path.suffix == ".safetensors" for path in files):
+        raise ShardlineError(
+            f"The model '{name}' has no model.safetensors, and pickled weights are not loaded. "
+            "Load it with transformers, `save_pretrained` it to a folder, and name that folder. "
+            "To start from random weights, set `pretrained: false`."
+        )
 
 
 def _describe_vision(folder: Path, name: str) -> dict[str, Any]:
@@ -140,6 +158,7 @@ def fetch_tokenizer(
 
 
 def load_tokenizer(folder: Path | str, name: str) -> Any:
+    MODELS.install()
     with _explained(f"The tokenizer of '{name}'"):
         tokenizer = AutoTokenizer.from_pretrained(folder)
     if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.all_special_ids):

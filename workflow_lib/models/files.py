@@ -1,8 +1,11 @@
 """Which files of a model folder matter, and whether the model fits a run's settings."""
 
+from collections.abc import Iterator
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
+
+from safetensors import SafetensorError, safe_open
 
 from workflow_lib.core.errors import ShardlineError, suggest
 from workflow_lib.core.files import children
@@ -35,6 +38,17 @@ def model_files(folder: Path, patterns: list[str] = WEIGHT_FILES + TOKENIZER_FIL
     return [path for path in children(folder) if path.is_file() and is_one_of(path.name, patterns)]
 
 
+def weight_shapes(folder: Path, weights: WeightsReceipt) -> Iterator[tuple[str, list[int]]]:
+    """From the files' headers."""
+    for name in (name for name in weights.files if name.endswith(".safetensors")):
+        try:
+            with safe_open(folder / name, "numpy") as file:
+                keys = file.keys()
+                yield from ((key, file.get_slice(key).get_shape()) for key in keys)
+        except SafetensorError as error:
+            raise ShardlineError(f"{name} of {weights.name} is damaged ({error}). Copy it again.") from None
+
+
 def most_tokens(config: dict[str, Any], tokenizer: TokenizerReceipt) -> int | None:
     positions: int | None = config.get("max_position_embeddings") or config.get("n_positions")
     if positions and tokenizer.max_length == positions - 2:
@@ -42,20 +56,17 @@ def most_tokens(config: dict[str, Any], tokenizer: TokenizerReceipt) -> int | No
     return positions
 
 
-def check_fit(model: ModelSettings, weights: WeightsReceipt, tokenizer: TokenizerReceipt, cutoff_len: int) -> None:
+def misfits(
+    model: ModelSettings, weights: WeightsReceipt, tokenizer: TokenizerReceipt, cutoff_len: int
+) -> Iterator[tuple[str, str]]:
+    """Each key of the run, and what is wrong with it."""
     for key in model.overrides:
         if key not in weights.config:
-            raise ShardlineError(
-                f"model.overrides.{key} is not a key of {model.name}'s config. {suggest(key, weights.config)}"
-            )
+            yield f"model.overrides.{key}", f"is not a key of {model.name}'s config. {suggest(key, weights.config)}"
     config = weights.config | model.overrides
     if model.pretrained and tokenizer.vocabulary - tokenizer.added > config.get("vocab_size", tokenizer.vocabulary):
-        raise ShardlineError(
-            f"The tokenizer of {tokenizer.name} has {tokenizer.vocabulary:,} tokens, but {model.name} has "
-            f"embeddings for {config['vocab_size']:,}. Set model.tokenizer to the one that it was trained with."
-        )
+        sizes = f"has {tokenizer.vocabulary:,} tokens, but {model.name} has embeddings for {config['vocab_size']:,}"
+        yield "model.tokenizer", f"({tokenizer.name}) {sizes}. Set it to the one that the model was trained with."
     if (positions := most_tokens(config, tokenizer)) and cutoff_len > positions:
-        raise ShardlineError(
-            f"batching.cutoff_len is {cutoff_len}, but {model.name} has {positions} positions. "
-            f"Set it to {positions} or less."
-        )
+        why = f"is {cutoff_len}, but {model.name} has {positions} positions. Set it to {positions} or less."
+        yield "batching.cutoff_len", why

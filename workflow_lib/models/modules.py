@@ -56,7 +56,7 @@ def freeze(net: nn.Module, patterns: Iterable[str]) -> None:
 
 def recompute(net: nn.Module, patterns: Iterable[str]) -> None:
     """In place: a wrapper module would change the names that checkpoints are keyed by."""
-    chosen = _select_running(net, patterns, "parallel.recompute")
+    chosen = select_running(net, patterns, "parallel.recompute")
     for name, module in chosen.items():
         if not any(name.startswith(f"{outer}.") for outer in chosen):
             module.forward = partial(_recomputed, module.forward)
@@ -66,10 +66,10 @@ def sharded_units(net: nn.Module, patterns: Iterable[str] | None) -> list[nn.Mod
     """By default the layers. Children come before their parents, as FSDP requires."""
     if patterns is None:
         return list(layer_stack(net)[1])
-    return list(reversed(_select_running(net, patterns, "parallel.wrap").values()))
+    return list(reversed(select_running(net, patterns, "parallel.wrap").values()))
 
 
-def _select_running(net: nn.Module, patterns: Iterable[str], key: str) -> dict[str, nn.Module]:
+def select_running(net: nn.Module, patterns: Iterable[str], key: str) -> dict[str, nn.Module]:
     chosen = select(net, patterns, key)
     for name, module in chosen.items():
         if isinstance(module, nn.ModuleList):

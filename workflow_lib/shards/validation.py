@@ -96,7 +96,7 @@ class ValidationReport(Stored):
         """For a sensitive dataset. `whole` is where the report is kept as it was."""
 
         def hidden(finding: Finding) -> Finding:
-            message = f"{finding.kind}. The dataset is sensitive, so the rest is only in {whole}."
+            message = f"{finding.kind}. The dataset is sensitive, so see {whole} for the rest."
             is_safe = finding.kind in _QUOTES_NOTHING or not finding.place
             return finding if is_safe else finding.model_copy(update={"message": message})
 

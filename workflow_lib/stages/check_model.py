@@ -1,10 +1,13 @@
-"""Tries a run's module patterns and its way of splitting on the model, built without weights, before any queue."""
+"""The gates of `shardline check` that need the model, on the very one that the run will train."""
 
 import logging
+import math
 
-from workflow_lib.core.errors import ShardlineError
+from workflow_lib.checks.memory import ModelSize, check_memory
+from workflow_lib.checks.verdict import Verdict
+from workflow_lib.config.problems import ConfigError
 from workflow_lib.core.files import write_text
-from workflow_lib.core.units import plural
+from workflow_lib.models.files import weight_shapes
 from workflow_lib.stages.jobs import Context
 from workflow_lib.stages.jobs.runs import CheckModelJob
 from workflow_lib.training.store import Store
@@ -13,22 +16,25 @@ log = logging.getLogger(__name__)
 
 
 def check_model(job: CheckModelJob, context: Context) -> None:
-    store = Store.of_run(context.layout, job.run)
-    training = store.spec.training
-    if (
-        job.module_settings or training.freeze or training.lora or store.spec.task.modalities
-    ):  # otherwise, spare the login node torch's import
-        from workflow_lib.training.assembly import hollow_model
+    store, files, verdict = Store.of_run(context.layout, job.run), context.layout.run(job.run), Verdict()
+    spec, config = store.spec, store.spec.weights.config | store.spec.overrides
+    has_patterns = job.module_settings or spec.training.freeze or spec.training.lora
+    if has_patterns or spec.task.modalities or spec.weights.is_config_alone:
+        from workflow_lib.checks.modules import check_modules
+        from workflow_lib.training.assembly import build_model
 
-        try:
-            job.parallel.check_modules(net := hollow_model(store, job.parallel, packed=False).net)
-        except ShardlineError as error:
-            raise ShardlineError(f"runs.{job.run}.{error}") from None
-        if (added := store.spec.tokenizer.added) and not next(net.get_input_embeddings().parameters()).requires_grad:
-            log.warning(
-                "runs.%s adds %s, such as a chat template's, but the embeddings are frozen and cannot learn them. "
-                "Start from a model that has them, or do not freeze it.",
-                job.run,
-                plural(added, "token"),
-            )
-    write_text(context.layout.run(job.run).model_check, "")
+        net = build_model(store, packed=False, hollow=True, with_adapter=False).net
+        check_modules(job.run, job.settings, net, config, spec.head, spec.tokenizer, verdict)
+        size = ModelSize.of(net, config)
+    else:  # spare the login node torch's import
+        parameters = sum(math.prod(shape) for _, shape in weight_shapes(store.weights, spec.weights))
+        size = ModelSize.counted(parameters, parameters, config)
+    check_memory(job.run, job.settings, job.cluster, size, verdict)
+    for line in [*verdict.evidence["parallelism"], *verdict.evidence["memory"]]:
+        log.info("%s.", line)
+    for problem in verdict.problems:
+        if problem.severity == "warning":
+            log.warning("%s", problem)
+    if verdict.errors:
+        raise ConfigError(verdict.errors)
+    write_text(files.model_check, "")

@@ -1,8 +1,7 @@
 """For `analyze`: forecasts a run's bytes."""
 
-import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +11,8 @@ from workflow_lib.batching.placement import lane_group
 from workflow_lib.batching.plan import Plan
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.layout import Layout
+from workflow_lib.models.files import weight_shapes
+from workflow_lib.models.plugins import MODELS
 from workflow_lib.models.settings import WeightsReceipt
 from workflow_lib.shards.cache import CacheReader
 from workflow_lib.stages.jobs.runs import AnalyzeJob
@@ -25,7 +26,7 @@ def forecast_disk(job: AnalyzeJob, layout: Layout, readers: Sequence[CacheReader
     """The training splits come first among `readers`."""
     path = layout.weights(job.first_weights.slug)
     weights = WeightsReceipt.read(path)
-    shapes = [shape for name in weights.files if name.endswith(".safetensors") for shape in _shapes(path.parent / name)]
+    shapes = list(weight_shapes(path.parent, weights))
     if weights.is_config_alone:
         shapes += _shapes_from_config(path.parent, job)
     parameters = trained = sum(math.prod(shape) for _, shape in shapes)
@@ -49,17 +50,11 @@ def _per_node(readers: Sequence[CacheReader], plan: Plan, lanes: int) -> dict[in
     return {nodes: int(np.bincount(lane_group(plan.block_lanes, nodes), sizes).max()) for nodes in counts}
 
 
-def _shapes(path: Path) -> Iterator[tuple[str, list[int]]]:
-    """From a safetensors file's header."""
-    with path.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-    yield from ((name, tensor["shape"]) for name, tensor in header.items() if name != "__metadata__")
-
-
 def _shapes_from_config(folder: Path, job: AnalyzeJob) -> list[tuple[str, list[int]]]:
     import torch
     from transformers import AutoConfig, AutoModel
 
+    MODELS.install()
     try:
         with torch.device("meta"):
             model = AutoModel.from_config(AutoConfig.from_pretrained(folder, **job.overrides))

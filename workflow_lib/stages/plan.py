@@ -10,7 +10,7 @@ from workflow_lib.batching.plan import Corpus, make_plan
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.layout import Layout
 from workflow_lib.core.units import plural
-from workflow_lib.models.files import check_fit
+from workflow_lib.models.files import misfits
 from workflow_lib.models.settings import TokenizerReceipt, WeightsReceipt
 from workflow_lib.shards.cache import CacheReader
 from workflow_lib.stages.continuation import ResumePoint
@@ -30,7 +30,9 @@ def plan(job: PlanJob, context: Context) -> None:
         raise ShardlineError(f"runs.{job.run}: {error}") from None
     spec, order = store.spec, store.plan.order
     tokens = int(store.plan.lengths[order].sum())
-    receipt = PlanReceipt(identity=store.identity, steps=spec.steps, samples=len(order), tokens=tokens)
+    receipt = PlanReceipt(
+        identity=store.identity, fingerprint=job.fingerprint, steps=spec.steps, samples=len(order), tokens=tokens
+    )
     receipt.write(context.layout.run(job.run).plan)
 
     ends = store.plan.epoch_ends
@@ -48,7 +50,8 @@ def _plan(job: PlanJob, layout: Layout) -> Store:
     mixture, training = job.mixture, job.training
     weights_path, tokenizer_path = layout.weights(job.weights.slug), layout.tokenizer(mixture.encoding.tokenizer.slug)
     weights, tokenizer = WeightsReceipt.read(weights_path), TokenizerReceipt.read(tokenizer_path)
-    check_fit(job.model, weights, tokenizer, mixture.encoding.cutoff_len)
+    if problems := list(misfits(job.model, weights, tokenizer, mixture.encoding.cutoff_len)):
+        raise ShardlineError("\n".join(map(" ".join, problems)))
     readers = [mixture.encoding.reader(layout, split) for split in mixture.splits]
     held_out = [mixture.encoding.reader(layout, split) for split in job.validation_splits]
     data, corpus = list(map(_describe, readers)), mixture.corpus(readers)
@@ -78,7 +81,7 @@ def _plan(job: PlanJob, layout: Layout) -> Store:
         training=training,
         selection=monitor and monitor.selection,
         parent=point and point.parent,
-        plugin_code=job.plugin_code,
+        plugin_code="".join(filter(None, [job.plugin_code, job.model_code.get(weights.config["model_type"])])) or None,
         run=job.run,
         location=Location(project=str(Path.cwd()), results=str(layout.root), store=str(layout.store_root)),
         config=job.config,

@@ -28,6 +28,10 @@ SHUFFLED = "shuffled_media"
 """In a prediction and in the metrics: the same, from a model that was given another record's media."""
 
 
+class NeedsData(Exception):
+    pass
+
+
 class Head(Frozen):
     labels: list[str]
     """What each output means."""
@@ -97,6 +101,8 @@ class TaskSettings(Settings):
 
     kind: str
     """The task."""
+    extra: dict[str, Any] = Field(default_factory=dict)
+    """A plugin task's own settings."""
 
     @property
     def modalities(self) -> list[str]:
@@ -109,7 +115,7 @@ class TaskSettings(Settings):
         return None
 
     def for_encoding(self) -> Self:
-        return self.model_validate({key: getattr(self, key) for key in ("kind", *self.encoding_keys)})
+        return self.model_validate({key: getattr(self, key) for key in ("kind", "extra", *self.encoding_keys)})
 
     def for_training(self) -> Self:
         return self.model_validate(self.model_dump(exclude=set(self.prediction_keys)))
@@ -134,6 +140,10 @@ class TaskSettings(Settings):
     def head(self, base_config: dict[str, Any], data: Sequence[CacheReader], tokenizer: TokenizerReceipt) -> Head:
         """For the training data. With none, the model's own."""
         raise NotImplementedError
+
+    def stand_in_head(self, base_config: dict[str, Any], tokenizer: TokenizerReceipt) -> Head:
+        """For `shardline check`, which reads no data: one that gives the model the same modules."""
+        raise NeedsData
 
     def learner(self, head: Head) -> Learner:
         raise NotImplementedError

@@ -21,7 +21,9 @@ from workflow_lib.models.loading import Pretrained
 from workflow_lib.models.modules import freeze, layer_stack, recompute
 from workflow_lib.models.packing import check_packing, enable_packing
 from workflow_lib.models.rows import Rows
+from workflow_lib.models.settings import LoraSettings, TokenizerReceipt
 from workflow_lib.shards.cache import Sample
+from workflow_lib.tasks.base import Head
 from workflow_lib.tasks.learner import Output, TaskModel
 from workflow_lib.training.baselines import TRAINING, Baselines
 from workflow_lib.training.engines.base import ParallelSettings
@@ -51,13 +53,16 @@ def build_model(store: Store, packed: bool, *, hollow: bool = False, with_adapte
 
 
 def add_adapter(spec: RunSpec, net: PreTrainedModel) -> Any:
+    return adapt(net, spec.training.lora, spec.head, spec.tokenizer)
+
+
+def adapt(net: PreTrainedModel, lora: LoraSettings | None, head: Head, tokenizer: TokenizerReceipt) -> Any:
     """peft's wrapper, or None for a run without LoRA."""
-    if not spec.training.lora:
+    if not lora:
         return None
     from workflow_lib.models.lora import add_lora  # peft takes seconds to import
 
-    train_head = bool(spec.head.labels) or not spec.head.inherited
-    return add_lora(net, spec.training.lora, train_head=train_head, train_embeddings=spec.tokenizer.added > 0)
+    return add_lora(net, lora, train_head=bool(head.labels) or not head.inherited, train_embeddings=tokenizer.added > 0)
 
 
 def hollow_model(store: Store, parallel: ParallelSettings, packed: bool, parameters: Collection[str] = ()) -> TaskModel:

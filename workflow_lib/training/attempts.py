@@ -34,7 +34,7 @@ class Placement(Frozen):
     cpus: int
     """On each node."""
     sensitive: list[str] = Field(default_factory=list)
-    """Those of the run's datasets."""
+    """Among the project's datasets."""
     given_gpus: bool = False
     slurm_job: str | None = None
     container: list[str] | None = None

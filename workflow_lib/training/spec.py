@@ -100,6 +100,7 @@ class PlanReceipt(Stored):
     """A run's `plan.json`: the way from its name to its place in the store."""
 
     identity: str
+    fingerprint: str
     steps: int
     samples: int
     tokens: int

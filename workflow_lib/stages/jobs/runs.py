@@ -1,6 +1,8 @@
 """Jobs that plan, train and run one model."""
 
+import json
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,6 +18,7 @@ from workflow_lib.core.layout import Layout
 from workflow_lib.core.registry import code_of
 from workflow_lib.core.settings import Frozen
 from workflow_lib.formats.base import TRAIN
+from workflow_lib.models.plugins import MODELS
 from workflow_lib.models.settings import ModelSettings, ModelSource
 from workflow_lib.shards.cache import CacheReader
 from workflow_lib.stages.jobs.base import Job, no_rerun
@@ -111,6 +114,15 @@ class AnalyzeJob(Job):
         return [*self.mixture.parts(layout), *held_out, layout.weights(self.first_weights.slug)]
 
 
+def _model_code(source: ModelSource) -> dict[str, str]:
+    """A hub model's type is not known before it is fetched."""
+    if (code := MODELS.code()) and source.is_folder:
+        with suppress(OSError, ValueError, KeyError):
+            own = json.loads(Path(source.name, "config.json").read_bytes())["model_type"]
+            return {name: digest for name, digest in code.items() if name == own}
+    return code
+
+
 class PlanJob(Job):
     stage = "plan"
     module = "plan"
@@ -136,8 +148,11 @@ class PlanJob(Job):
     resume_point: str | None
     """A digest of the checkpoint that `resume_from` names."""
     plugin_code: str | None
+    model_code: dict[str, str]
+    """Of the plugins' model types that it may be of."""
     result_version: tuple[int, int]
     config: dict[str, Any] = no_rerun()
+    fingerprint: str
 
     @classmethod
     def of(cls, snapshot: Snapshot, run: str) -> Self:
@@ -156,8 +171,10 @@ class PlanJob(Job):
             step_rule=settings.batching.step_rule,
             training=settings.training,
             plugin_code=None if code.is_relative_to(PACKAGE) else digest_code([code]),
+            model_code=_model_code(snapshot.config.weights_source(snapshot.config.line_of(run)[0])),
             result_version=(RESULT_VERSION, settings.task.result_version),
             config=snapshot.config.resolved(run),
+            fingerprint=snapshot.fingerprint(run),
         )
 
     def inputs(self, layout: Layout) -> list[Path]:
@@ -200,12 +217,13 @@ class CheckModelJob(Job):
 
     run: str
     module_settings: dict[str, Any]
-    parallel: AnyEngine = no_rerun()
+    settings: RunSettings = no_rerun()
+    cluster: ClusterSettings = no_rerun()
 
     @classmethod
     def of(cls, snapshot: Snapshot, run: str) -> Self:
-        parallel = snapshot.config.runs[run].parallel
-        return cls(run=run, parallel=parallel, module_settings=parallel.module_settings())
+        settings, cluster = snapshot.config.runs[run], snapshot.config.cluster
+        return cls(run=run, settings=settings, cluster=cluster, module_settings=settings.parallel.module_settings())
 
     def inputs(self, layout: Layout) -> list[Path]:
         return [layout.run(self.run).plan]
@@ -222,6 +240,7 @@ class TrainJob(Job):
     cluster: ClusterSettings = no_rerun()
     plugins: list[str] = no_rerun()
     sensitive: list[str] = no_rerun()
+    """All of the config's: an uncommitted diff could quote any."""
     trainer: str = no_rerun()
     """The run that trains this one's model: itself, or an earlier one that differs only in how it predicts."""
 
@@ -233,7 +252,7 @@ class TrainJob(Job):
             settings=config.runs[run],
             cluster=config.cluster,
             plugins=config.plugins,
-            sensitive=config.sensitive(run),
+            sensitive=[name for name, dataset in config.datasets.items() if dataset.sensitive],
             trainer=config.trainers[run],
         )
 

@@ -53,6 +53,9 @@ class ClassificationSettings(TaskSettings):
             raise ShardlineError(f"Every training sample has the label '{needed[0]}'. Check the dataset's `fields`.")
         return Head(labels=needed, inherited=False)
 
+    def stand_in_head(self, base_config: dict[str, Any], tokenizer: TokenizerReceipt) -> Head:
+        return self.head(base_config | {"architectures": ["ForSequenceClassification"]}, [], tokenizer)
+
     def learner(self, head: Head) -> Learner:
         from workflow_lib.tasks.classification.model import ClassLearner
 

@@ -33,6 +33,9 @@ class LanguageSettings(TaskSettings):
         start = {"start_id": tokenizer.pad_id if start_id is None else start_id} if wanted else {}
         return Head(labels=[], inherited=inherited, details=self.token_facts(tokenizer) | start)
 
+    def stand_in_head(self, base_config: dict[str, Any], tokenizer: TokenizerReceipt) -> Head:
+        return self.head(base_config | {"architectures": self.architectures}, [], tokenizer)
+
     def token_facts(self, tokenizer: TokenizerReceipt) -> dict[str, Any]:
         """What collating needs to know of the tokenizer."""
         return {}

@@ -1,6 +1,5 @@
 """What the tasks with images, series or graphs share. It registers no task of its own."""
 
-from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field
@@ -61,7 +60,7 @@ class MediaSettings(TaskSettings):
         own = {"size": self.image.size, "pretrained": self.image.pretrained}
         return {"config": fetched["config"] | self.image.overrides, **processor, **own}
 
-    def head_of(self, base_config: dict[str, Any], shapes: dict[str, Any], data: Sequence[object]) -> Head:
+    def head_of(self, base_config: dict[str, Any], shapes: dict[str, Any], trains: bool) -> Head:
         """Keeps each tower that the base model has."""
         kept = base_config.get(CONFIG_KEY, {})
         if base_config.get("is_encoder_decoder"):
@@ -71,7 +70,7 @@ class MediaSettings(TaskSettings):
                 raise ShardlineError(f"model.name has a trained `{name}` part, which this task would lose. Add it.")
             if other := [key for key, value in shape.items() if shapes[name][key] != value and key != "size"]:
                 raise ShardlineError(f"model.name has a trained `{name}` part with another {other[0]}. Use the same.")
-        if not data and (untrained := sorted(shapes.keys() - kept.keys())):
+        if not trains and (untrained := sorted(shapes.keys() - kept.keys())):
             raise ShardlineError(f"The model has no trained `{untrained[0]}` part. Train it for some steps.")
         return Head(labels=[], inherited=True, details={"towers": shapes, "kept": sorted(kept)})
 

@@ -73,10 +73,18 @@ class MultimodalSettings(MediaSettings):
                 f"Add such a dataset, check the datasets' `format`, or remove task.{min(unfed)}."
             )
         has_head = any(name.endswith(DECODERS) for name in base_config.get("architectures") or ())
+        return self.head_of(base_config, self._shapes(base_config), bool(data)).model_copy(
+            update={"inherited": has_head}
+        )
+
+    def stand_in_head(self, base_config: dict[str, Any], tokenizer: TokenizerReceipt) -> Head:
+        return self.head_of(base_config, self._shapes(base_config), trains=True)
+
+    def _shapes(self, base_config: dict[str, Any]) -> dict[str, Any]:
         shapes = {"image": self.image_shape(base_config)} if self.image else {}
         for name, tower in (("series", self.series), ("graph", self.graph)):
             shapes |= {name: tower.model_dump(exclude={"max_tokens"})} if tower else {}
-        return self.head_of(base_config, shapes, data).model_copy(update={"inherited": has_head})
+        return shapes
 
     def learner(self, head: Head) -> Learner:
         from workflow_lib.tasks.multimodal.model import MultimodalLearner

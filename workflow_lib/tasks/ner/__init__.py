@@ -74,6 +74,11 @@ class NerSettings(TaskSettings):
 
         return choose_head(self, base_config, data)
 
+    def stand_in_head(self, base_config: dict[str, Any], tokenizer: TokenizerReceipt) -> Head:
+        from workflow_lib.tasks.ner.head import HeadShape, new_head
+
+        return new_head(HeadShape(decode_type=self.decode_type, types=["X"], widest=1), self)
+
     def learner(self, head: Head) -> Learner:
         from workflow_lib.tasks.ner.model import NerLearner
 

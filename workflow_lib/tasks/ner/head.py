@@ -41,10 +41,13 @@ def choose_head(settings: NerSettings, base_config: dict[str, Any], data: Sequen
             )
         return own
     shape = _needed_shape(settings, data)
-    labels = _output_names(shape, settings)
-    if own and set(own.labels) == set(labels) and HeadShape(**own.details).can_learn(shape):
-        return own
-    return Head(labels=labels, inherited=False, details=shape.model_dump(exclude_defaults=True))
+    new = new_head(shape, settings)
+    return own if own and set(own.labels) == set(new.labels) and HeadShape(**own.details).can_learn(shape) else new
+
+
+def new_head(shape: HeadShape, settings: NerSettings) -> Head:
+    details = shape.model_dump(exclude_defaults=True)
+    return Head(labels=_output_names(shape, settings), inherited=False, details=details)
 
 
 def _own_head(config: dict[str, Any]) -> Head | None:

@@ -49,7 +49,12 @@ class VlaSettings(MediaSettings):
         shapes = {"image": self.image_shape(base_config)}
         for name in (POSE, ACTION):
             shapes[name] = kept.get(name) or (_moments(data, name) | {"form": next(iter(forms))} if data else {})
-        return self.head_of(base_config, shapes, data)
+        return self.head_of(base_config, shapes, bool(data))
+
+    def stand_in_head(self, base_config: dict[str, Any], tokenizer: TokenizerReceipt) -> Head:
+        kept, one = base_config.get(CONFIG_KEY, {}), {"mean": [0.0], "spread": [1.0]}
+        shapes = {"image": self.image_shape(base_config), **{name: kept.get(name, one) for name in (POSE, ACTION)}}
+        return self.head_of(base_config, shapes, trains=True)
 
     def learner(self, head: Head) -> Learner:
         from workflow_lib.tasks.vla.model import ActionLearner

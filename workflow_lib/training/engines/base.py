@@ -43,10 +43,12 @@ class ParallelSettings(Settings):
     def _sizes_divide(self) -> Self:
         tensor, pipeline = self.tensor_parallel_size, self.pipeline_parallel_size
         if self.ranks_per_node % tensor:
-            why = f"must divide ranks_per_node ({self.ranks_per_node}), since a layer is split within one node."
+            why = f"must divide ranks_per_node ({self.ranks_per_node}), as a layer stays in one node. Change one."
             refuse({("tensor_parallel_size",): why})
         if self.ranks % (tensor * pipeline):
-            refuse({("pipeline_parallel_size",): f"must divide the number of ranks ({self.ranks // tensor})."})
+            refuse(
+                {("pipeline_parallel_size",): f"must divide the number of ranks ({self.ranks // tensor}). Change one."}
+            )
         return self
 
     @property
@@ -84,10 +86,16 @@ class ParallelSettings(Settings):
         for key in ("num_attention_heads", "num_key_value_heads", "intermediate_size"):
             if (config.get(key) or 0) % self.tensor_parallel_size:
                 raise ShardlineError(
-                    f"runs.{run}.parallel.tensor_parallel_size must divide the model's {key} ({config[key]})."
+                    f"runs.{run}.parallel.tensor_parallel_size must divide the model's {key} ({config[key]}). Lower it."
                 )
         if self.pipeline_parallel_size > (layers := config.get("num_hidden_layers", math.inf)):
-            raise ShardlineError(f"runs.{run}.parallel.pipeline_parallel_size exceeds the model's {layers} layers.")
+            raise ShardlineError(
+                f"runs.{run}.parallel.pipeline_parallel_size exceeds the model's {layers} layers. Lower it."
+            )
+
+    def bytes_per_parameter(self, value: int, on_gpu: bool) -> tuple[float, float, float]:
+        """On a rank's device, for the weight, its gradient and the optimizer. `value` is the computing width."""
+        return 4, 4, 8
 
     def module_settings(self) -> dict[str, Any]:
         """Those that `check_modules` can fault."""

@@ -70,6 +70,13 @@ class DeepSpeedSettings(ParallelSettings):
         found = user_conflicts(self, training, batching)
         return {"deepspeed_config": " ".join(found)} if found else {}
 
+    def bytes_per_parameter(self, value: int, on_gpu: bool) -> tuple[float, float, float]:
+        if not self.zero_stage:
+            return super().bytes_per_parameter(value, on_gpu)
+        weight = 0 if self.offload_parameters and on_gpu else value / (self.data_ranks if self.zero_stage == 3 else 1)
+        state = 0 if self.offload_optimizer and on_gpu else 12 / self.data_ranks
+        return weight, value / (self.data_ranks if self.zero_stage > 1 else 1), state
+
     def prepare_node(self, device: str) -> None:
         from workflow_lib.training.engines.deepspeed.native_ops import prepare_node
 

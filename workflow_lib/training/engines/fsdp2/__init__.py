@@ -34,12 +34,16 @@ class Fsdp2Settings(ParallelSettings):
             why = "torch's pipeline schedules need micro-batches of one shape, and ours vary. Set `engine: deepspeed`."
             refuse({("pipeline_parallel_size",): why})
         if self.shard_size and self.data_ranks % self.shard_size:
-            refuse({("shard_size",): f"must divide the number of data-parallel ranks ({self.data_ranks})."})
+            refuse({("shard_size",): f"must divide the number of data-parallel ranks ({self.data_ranks}). Change one."})
         return self
 
     def on_one_node(self) -> Self:
         smaller = super().on_one_node()
         return smaller.model_copy(update={"shard_size": math.gcd(self.shard_size or 0, smaller.data_ranks)})
+
+    def bytes_per_parameter(self, value: int, on_gpu: bool) -> tuple[float, float, float]:
+        share = 0 if self.offload and on_gpu else 1 / (self.shard_size or self.data_ranks)
+        return 4 * share + (0 if self.reshard_after_forward else value), 4 * share, 8 * share
 
     def check_modules(self, net: nn.Module) -> None:
         from workflow_lib.models.modules import sharded_units

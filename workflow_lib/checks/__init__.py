@@ -1,0 +1,1 @@
+"""The gates that a config passes before any GPU is asked for."""

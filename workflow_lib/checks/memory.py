@@ -1,0 +1,94 @@
+"""An estimate of what a rank will hold. `shardline trial` measures it."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Self
+
+from workflow_lib.checks.verdict import Verdict
+from workflow_lib.config.cluster import ClusterSettings
+from workflow_lib.config.problems import Problem
+from workflow_lib.config.schema import RunSettings
+from workflow_lib.core.units import human_bytes
+from workflow_lib.training.engines.base import ENGINES
+
+ACTIVATIONS_PER_WIDTH = 17
+"""Values that a layer keeps for each token, in units of its width (Korthikanti et al., 2022)."""
+USUAL_GPU_GB = 80
+
+
+class ModelSize(NamedTuple):
+    parameters: int
+    trained: int
+    layers: int
+    width: int
+
+    @classmethod
+    def of(cls, net: Any, config: dict[str, Any]) -> Self:
+        sizes = [(weight.numel(), weight.requires_grad) for weight in net.parameters()]
+        return cls.counted(sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains), config)
+
+    @classmethod
+    def counted(cls, parameters: int, trained: int, config: dict[str, Any]) -> Self:
+        def first(*keys: str) -> int:
+            return next((config[key] for key in keys if isinstance(config.get(key), int)), 0)
+
+        layers = first("num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_layers")
+        layers += first("num_decoder_layers", "decoder_layers")
+        return cls(parameters, trained, layers, first("hidden_size", "n_embd", "d_model", "dim"))
+
+
+def estimate(run: RunSettings, size: ModelSize, on_gpu: bool) -> dict[str, float]:
+    """In bytes, were every sample as long as `cutoff_len`."""
+    parallel, batching = run.parallel, run.batching
+    value = 4 if run.training.precision == "fp32" or (run.training.precision == "auto" and not on_gpu) else 2
+    splits = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
+    weight, gradient, state = parallel.bytes_per_parameter(value, on_gpu)
+    share = (batching.global_batch_tokens or batching.global_batch_size * batching.cutoff_len) / parallel.data_ranks
+    by_count = (batching.micro_batch_size or batching.micro_batch_tokens) * batching.cutoff_len
+    tokens = max(batching.cutoff_len, min(share, by_count, batching.micro_batch_tokens))
+    widths = size.layers + ACTIVATIONS_PER_WIDTH if parallel.recompute else size.layers * ACTIVATIONS_PER_WIDTH
+    return {
+        "weights": size.parameters * weight / splits,
+        "gradients": size.trained * gradient / splits,
+        "optimizer": size.trained * state / splits,
+        "activations": tokens * widths * size.width * value / parallel.tensor_parallel_size,
+    }
+
+
+def check_memory(name: str, run: RunSettings, cluster: ClusterSettings, size: ModelSize, verdict: Verdict) -> None:
+    """Only ever a warning, since it is an estimate."""
+    allocation, gpu_gb = (
+        cluster.allocate(run.resources, run.parallel),
+        run.resources.over(cluster.gpu_jobs).gpu_memory_gb,
+    )
+    on_gpu = allocation.gpus > 0
+    room = 1e9 * ((gpu_gb or USUAL_GPU_GB) if on_gpu else allocation.memory_gb / run.parallel.ranks_per_node)
+    of = "its share of `memory_gb`" if not on_gpu else "its GPU" if gpu_gb else "a GPU, with no `gpu_memory_gb` set"
+    parts = estimate(run, size, on_gpu)
+    total, listed = sum(parts.values()), ", ".join(f"{part} {human_bytes(bytes)}" for part, bytes in parts.items())
+    said = f"about {human_bytes(total)} a rank ({listed}), against {human_bytes(room)} for {of}"
+    verdict.evidence["memory"].append(f"{name}: {said}")
+    if total > room and run.training.trains:
+        fits = (advice for advice, other in _remedies(run) if sum(estimate(other, size, on_gpu).values()) <= room)
+        fix = next(fits, "Use more ranks with `engine: fsdp2`, or LoRA")
+        why = f"needs {said}. {fix}."
+        verdict.problems.append(Problem("memory", ("runs", name, "parallel"), why, severity="warning"))
+
+
+def _remedies(run: RunSettings) -> Iterator[tuple[str, RunSettings]]:
+    """The cheapest first. Each includes those before it."""
+    tokens = run.batching.micro_batch_tokens
+    while (tokens := tokens // 2) >= run.batching.cutoff_len:
+        run = run.model_copy(update={"batching": run.batching.model_copy(update={"micro_batch_tokens": tokens})})
+        yield f"Set `micro_batch_tokens: {tokens}`", run
+    steps = [f"`micro_batch_tokens: {run.batching.micro_batch_tokens}`"]
+    if not run.parallel.recompute:
+        run = run.model_copy(update={"parallel": run.parallel.model_copy(update={"recompute": ["*.{*}"]})})
+        steps.append("`recompute: '*.{*}'`")
+        yield f"Set {' and '.join(steps)}", run
+    ranks, kept = run.parallel.ranks, run.parallel.model_dump(include={"recompute"})
+    for count in (ranks * 2**doubling for doubling in range(8)):
+        sharded = ENGINES.parse({"engine": "fsdp2", "ranks_per_node": count, **kept})
+        yield (
+            f"Set {', '.join(steps)} and `engine: fsdp2`, on {count} ranks",
+            run.model_copy(update={"parallel": sharded}),
+        )

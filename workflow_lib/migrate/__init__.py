@@ -1,0 +1,1 @@
+"""Other tools' configs to ours, and ours to MindSpeed-MM's."""

@@ -1,0 +1,100 @@
+"""Tells what kind of source a file is, and has it translated."""
+
+import re
+from pathlib import Path
+
+from workflow_lib.config.documents import Document, read_document
+from workflow_lib.config.loading import load_config
+from workflow_lib.core.errors import ShardlineError
+from workflow_lib.formats.text import read_lines
+from workflow_lib.migrate.deepspeed import add_deepspeed, translate_deepspeed
+from workflow_lib.migrate.fengshen import translate_fengshen
+from workflow_lib.migrate.launch import read_launch, translate_allocation
+from workflow_lib.migrate.llama_factory import add_named_yaml, translate_llama_factory
+from workflow_lib.migrate.megatron import translate_megatron
+from workflow_lib.migrate.mindspeed import translate_mindspeed
+from workflow_lib.migrate.prism import translate_prism
+from workflow_lib.migrate.shell.script import Script
+from workflow_lib.migrate.translation import Translation, leaves
+
+LARGEST_SOURCE = 1 << 20
+OURS = "a Shardline config"
+_DEEPSPEED = {"zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu", "fp16", "bf16", "optimizer"}
+
+
+def translate(t: Translation) -> str:
+    """Returns the kind of source."""
+    path = t.request.source
+    if not path.is_file() or path.stat().st_size > LARGEST_SOURCE:
+        raise ShardlineError(f"{path} is no file, or is over 1 MB. Name a launch script or a config.")
+    text = "\n".join(line for _, line in read_lines(path, str(path), "utf-8"))
+    is_script = path.suffix not in (".yaml", ".yml", ".json") and not text.lstrip().startswith("{")
+    kind = _script(t, text) if is_script else _document(t, path, text)
+    t.finish()
+    return kind
+
+
+def _script(t: Translation, text: str) -> str:
+    script, program = read_launch(t, text)
+    if re.search("llamafactory|lmf$", program) or t.has("finetuning_type", "per_device_train_batch_size"):
+        add_named_yaml(t)
+        translate_allocation(t)
+        translate_llama_factory(t, script)
+        return "a LLaMA-Factory script"
+    if t.has("train_iters", "train_samples", "micro_batch_size", "global_batch_size", "num_layers"):
+        translate_megatron(t, script, program)
+        return "a Megatron script"
+    translate_fengshen(t, script, program)
+    return "a Fengshen script"
+
+
+def _document(t: Translation, path: Path, text: str) -> str:
+    is_bare_json = text.lstrip().startswith("{") and '"model_name_or_path"' not in text and '"runs"' not in text
+    content = (document := Document() if is_bare_json else read_document(path)).content
+    if "runs" in content and "datasets" in content:
+        _add_our_run(t, path)
+        return OURS
+    if isinstance(content.get("groups"), dict):
+        t.add_document(document)
+        translate_prism(t, content)
+        return "PRISM's datasets"
+    if any(isinstance(content.get(block), dict) for block in ("training", "parallel", "data")):
+        t.add_document(document)
+        translate_mindspeed(t)
+        return "MindSpeed-MM's FSDP2 YAML"
+    if content.keys() & {"model_name_or_path", "train_dataset", "finetuning_type", "stage"}:
+        t.add_document(document)
+        translate_llama_factory(t, Script())
+        return "LLaMA-Factory's YAML"
+    if not any(f'"{key}"' in text for key in _DEEPSPEED):
+        raise ShardlineError(
+            f"{path} is of no kind that is known. Name a launch script, DeepSpeed's JSON, "
+            "or the YAML of LLaMA-Factory, MindSpeed-MM or PRISM's datasets."
+        )
+    t.assume_ranks()
+    add_deepspeed(t, (str(path), text), "")
+    translate_deepspeed(t, is_alone=True)
+    return "DeepSpeed's JSON"
+
+
+def _add_our_run(t: Translation, path: Path) -> None:
+    """Its settings are their own translation."""
+    config, request = load_config([path]), t.request
+    if not request.to_mindspeed:
+        raise ShardlineError(f"{path} is a Shardline config already. To export one of its runs, give --to mindspeed.")
+    if not request.run and len(config.runs) != 1:
+        raise ShardlineError(f"{path} has {len(config.runs)} runs. Choose one with --run: {', '.join(config.runs)}.")
+    t.name = request.run or next(iter(config.runs))
+    run = config.run(t.name)
+    t.config = config.model_dump(mode="json", exclude_unset=True, exclude={"sweeps", "cluster"})
+    t.run = t.config["runs"][t.name]
+    datasets = {name: t.config["datasets"][name] for name in run.data.all_datasets}
+    for keys, value in leaves(t.run | {"datasets": datasets}):
+        if value not in (None, {}) or keys[:2] == ("data", "datasets"):
+            t.add(key := ".".join(keys), value, path.name)
+            t.account(key, key)
+    if request.model:
+        t.set_model("")
+    for name, dataset in datasets.items():
+        if given := t.asset(name, *[""] * (len(datasets) == 1)):
+            dataset["splits"]["train"] = [given]

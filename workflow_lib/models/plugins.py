@@ -1,0 +1,39 @@
+"""Kinds of model that transformers lacks, by the `model_type` in their config.json."""
+
+import inspect
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+from workflow_lib.core.digests import digest_code
+from workflow_lib.core.registry import plugin_home
+
+Installer = Callable[[], None]
+
+
+class ModelRegistry:
+    def __init__(self) -> None:
+        self._installers: dict[str, Installer] = {}
+
+    def register(self, model_type: str) -> Callable[[Installer], Installer]:
+        """For a function that tells transformers' Auto classes of the model. It is called only where one is built."""
+
+        def add(installer: Installer) -> Installer:
+            if model_type in self._installers:
+                raise ValueError(f"The model type '{model_type}' is registered twice.")
+            self._installers[model_type] = cache(installer)
+            return installer
+
+        return add
+
+    def install(self) -> None:
+        for installer in self._installers.values():
+            installer()
+
+    def code(self) -> dict[str, str]:
+        """A digest of each one's file, or of its whole package."""
+        files = {name: Path(inspect.getfile(inspect.unwrap(each))) for name, each in self._installers.items()}
+        return {name: digest_code([plugin_home(file)]) for name, file in files.items()}
+
+
+MODELS = ModelRegistry()
