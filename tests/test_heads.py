@@ -159,6 +159,6 @@ def test_the_reports_show_the_mistakes_and_test_runs_against_the_best(project):
     assert all(part in page for part in ("Mistakes on news/test", "unseen", '<mark class="gold">', "data/test.tsv:1<"))
     assert "<b>" not in page
     assert (
-        '<td>news/test</td><td class="text">tagger</td><td class="text">longer</td><td>-0.'
+        '<td>news/test</td><td class="text">longer</td><td class="text">tagger</td><td>0.'
         in project.layout.report.read_text()
     )

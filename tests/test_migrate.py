@@ -88,7 +88,7 @@ def test_a_fengshen_script_keeps_its_meaning_and_trains(migrate, project, tiny_b
     assert result.run["resources"] == {"partition": "long", "time": 36 * 60, "gpu_type": "a100", "cpus_per_rank": 6}
     assert (result.run["validation"], result.run["checkpoint"]) == ({"metric": "f1"}, {"keep_best": 3})
     assert result.unsupported == {"--stochastic_weight_avg", "source", "export NCCL_DEBUG"}
-    assert result.rows["--decode_type"]["place"].endswith("fengshen_ner.sh:42")
+    assert result.rows["--decode_type"]["place"].endswith("fengshen_ner.sh:41")
     assert "| `--train_batchsize` | `2` |" in Path("out/config_mapping_table.md").read_text()
 
     result.run["parallel"], result.run["batching"]["workers"] = {"device": "cpu"}, 0

@@ -57,7 +57,7 @@ def test_cells_that_differ_only_in_prediction_train_once(project):
         ("grid:\n        training.seed: [1, 2]", 7, "List those under `seeds`"),
         ("grid:\n        parallel.ranks_per_node: [1, 2]", 3, "would train exactly what"),
         ("variants:\n        a: {training: {epochs: -1}}\n      seeds: [0, 1]", 9, "should be greater than 0"),
-        ("seed: [0, 1]", 8, "Did you mean 'seeds'?"),
+        ("seed: [0, 1]", 8, "or write 'seeds'"),
         ("{}", 7, "is empty"),
         ("{grid: {training.epochs: [1]}, variants: {a: {training: {epochs: 2}}}}", 7, "would override it"),
         ("grid:\n        learning_rate: [1e-4]", 9, ".training.learning_rate"),

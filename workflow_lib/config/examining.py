@@ -1,6 +1,7 @@
 """Finds every mistake in a config. One mistake can hide others, so each is set aside and the rest tried again."""
 
 import copy
+import re
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -96,8 +97,8 @@ def _unshared(value: Any) -> Any:
 
 
 def _follows_from_others(problem: Problem, earlier: list[Problem], replaced: set[Keys]) -> bool:
-    keys = problem.keys
-    if any(keys[: len(each)] == each for each in replaced) or any(keys == each.keys for each in earlier):
+    keys, set_aside = problem.keys, [each for each in earlier if "given twice" not in each.message]
+    if any(keys[: len(each)] == each for each in replaced) or any(keys == each.keys for each in set_aside):
         return True
     if len(keys) == 2 and keys[0] == "runs" and "would train exactly" in problem.message:
         return any(each.keys[:1] == ("runs",) for each in earlier)
@@ -151,7 +152,8 @@ def _problem(details: ErrorDetails, block: Keys = ()) -> Problem:
         case _:
             why = f"{details['msg'].removeprefix('Input ')}, but is {given}. Correct it, or leave it out."
     if why.startswith("unknown key.") and (homes := homes_of(keys)):
-        why = f"unknown key at this depth. Move it to {' or '.join(homes)}."
+        near = re.search(r"Did you mean ('.*')\?", why)
+        why = f"unknown key at this depth. Move it to {' or '.join(homes)}{f', or write {near[1]}' if near else ''}."
     return Problem(_gate(keys, why), keys, why)
 
 

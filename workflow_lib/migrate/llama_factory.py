@@ -12,7 +12,7 @@ from workflow_lib.migrate.launch import written_file
 from workflow_lib.migrate.llama_factory_data import translate_datasets, translate_v1_datasets
 from workflow_lib.migrate.megatron import EVERY_LAYER
 from workflow_lib.migrate.shell.script import Script
-from workflow_lib.migrate.translation import Translation, names, one_of, real, same, text, truth, whole
+from workflow_lib.migrate.translation import NOTHING, Translation, names, one_of, real, same, text, truth, whole
 
 _SCHEDULES = (
     "linear",
@@ -29,14 +29,9 @@ _NOT_THE_TOKENIZERS = ("default", "alpaca", "vicuna", "empty", "fewshot")
 
 def translate_llama_factory(t: Translation, script: Script) -> None:
     is_v1 = t.has("train_dataset") and not t.has("dataset")
-    kind = t.copy(
-        "stage",
-        "task.kind",
-        one_of({"sft": "sft", "dpo": "dpo", "pt": "causal_lm"}),
-        None if t.has("stage") else "dpo" if is_v1 and t.keys("pref_*") else "sft",
-    )
-    if not kind:
-        del t.run["task"]
+    usual = "dpo" if is_v1 and t.keys("pref_*") else "sft"
+    stages = one_of({"sft": "sft", "dpo": "dpo", "pt": "causal_lm"})
+    kind = t.copy("stage", "task.kind", stages, NOTHING if t.has("stage") else usual)
     t.set_model("model_name_or_path model")
     t.copy("model_revision", "model.revision", text)
     t.copy("add_tokens", "model.added_tokens", names)

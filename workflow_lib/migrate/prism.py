@@ -25,7 +25,9 @@ def translate_prism(t: Translation, content: dict[str, Any]) -> None:
             t.blockers.append(f"presets.{preset}.groups names '{unknown[0]}', which is no group. Correct it.")
         members = {name: key for group in chosen for name, key in groups.get(group, {}).items()}
         blends[preset] = _blend(t, root, members, f"presets.{preset}")
-        t.account(f"presets.{preset}.groups", f"groups.{usable_name(preset)}")
+        if blends[preset]:
+            t.account(f"presets.{preset}.groups", "groups")
+        t.ignore(f"presets.{preset}.groups", why="it leaves no dataset")
     blends.setdefault(
         "all", _blend(t, root, {name: key for members in groups.values() for name, key in members.items()}, None)
     )

@@ -208,5 +208,5 @@ def _explained(subject: str) -> Iterator[None]:
         reason = " ".join(str(error).split())[:400]
         raise ShardlineError(
             f"{subject} could not be loaded: {reason}\n"
-            "Check the name in the run's config. A hub model needs the network, and HF_TOKEN if it is gated."
+            "Check the name in the run's config; a hub model needs the network, and HF_TOKEN if it is gated."
         ) from error

@@ -63,7 +63,7 @@ class TrainingSettings(Settings):
     """Decoupled. Biases and norms are spared."""
     max_grad_norm: PositiveFloat | None = 1.0
     """Gradients are clipped to this norm. `null` turns it off."""
-    precision: Literal["auto"] | Precision = "auto"
+    precision: Literal["auto", Precision] = "auto"
     """`auto` is bf16 on a GPU that has it, else fp32. Checkpoints are fp32 in any case."""
     freeze: Patterns = Field(default_factory=list)
     """Patterns of modules that are not trained."""

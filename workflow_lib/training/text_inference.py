@@ -92,10 +92,9 @@ def _as_trained(folder: Path) -> tuple[TaskSettings, int] | None:
     """The task and `cutoff_len` of the run that made the model."""
     if not (folder / PROVENANCE).is_file():
         return None
-    config = Provenance.read(folder / PROVENANCE).config
-    import_plugins(config["plugins"])
-    (run,) = config["runs"].values()
-    return TASKS.parse(run["task"]), run["batching"]["cutoff_len"]
+    made = Provenance.read(folder / PROVENANCE)
+    import_plugins(made.config["plugins"])
+    return TASKS.parse(made.settings["task"]), made.settings["batching"]["cutoff_len"]
 
 
 def _by_head(config: dict[str, Any], has_template: bool) -> TaskSettings:
