@@ -41,6 +41,10 @@ def test_two_ranks_through_torchrun_agree_with_one(make_project):
     assert [stretch["parallel"]["ranks_per_node"] for stretch in two.provenance()["stretches"]] == [2]
     last = json.loads(two.attempts()[0].rank_times.read_text().splitlines()[-1])
     assert (last["step"], last["tokens"][1], len(last["seconds"]), len(last["data_wait"])) == (20, 0, 2, 2)
+    two.evaluate()
+    for stage in ("analyze", "report"):
+        two.execute(stage, run="tagger")
+    assert "Slowest rank over the mean" in two.files.report.read_text()
 
 
 def test_training_equals_a_plain_transformers_loop(project):

@@ -68,6 +68,10 @@ def submit(project, *arguments):
     return project.start("snakemake", *arguments, *PROFILE)
 
 
+def status_of(project):
+    return project.finish(project.start("shardline", "status"))
+
+
 def jobs_of(cluster, project, rule=""):
     return [job for job in cluster.jobs(f"rule_{rule}") if job["workdir"] == str(project.root)]
 
@@ -208,7 +212,7 @@ def test_a_training_and_its_controller_both_outlast_their_time_limits(cluster, p
 
 
 def test_after_the_controller_is_killed_the_user_is_told_what_runs_and_no_twin_starts(cluster, project):
-    controller = submit(prepare(move_to(cluster, project).with_plugin(sleep=2)), TRAINED)
+    controller = submit(prepare(move_to(cluster, project).with_plugin(sleep=3)), TRAINED)
     wait_for(lambda: project.steps_so_far() >= 2, "step 2")
     os.killpg(controller.pid, signal.SIGKILL)
     controller.wait()
@@ -216,9 +220,14 @@ def test_after_the_controller_is_killed_the_user_is_told_what_runs_and_no_twin_s
     output = project.finish(submit(project, TRAINED), status=1)
     assert f"{job['id']}  running  train_wildcards_tagger" in output
     assert f"scancel {job['id']}" in output
+    assert re.search(rf"running .*\n  attempt 1, by SLURM job {job['id']}", status_of(project))
     project.env = project.env | {"TZ": "Asia/Tokyo", "SLURM_TIME_FORMAT": "relative"}
     assert f"SLURM job {job['id']} " in project.finish(project.start_stage(), status=1)
 
+    cluster.cancel_everything()
+    held = ["--hold", "--parsable", "--comment=rule_train_wildcards_tagger", "--wrap=true"]
+    waiting = project.finish(project.start("sbatch", *held)).strip()
+    assert re.search(rf"queued .*\n  as SLURM job {waiting}", status_of(project))
     cluster.cancel_everything()
     project.set_faults()
     assert "Clearing its lock" in project.finish(submit(project, TRAINED))
@@ -231,6 +240,7 @@ def test_a_job_that_was_given_gpus_and_sees_none_fails_once(cluster, project):
     output = prepare(project).finish(submit(project, TRAINED), status=1)
     assert re.search(r"tagger failed, and is not resubmitted:\nNode n\d: This job was given GPUs, but torch", output)
     assert (project.outcomes(), len(jobs_of(cluster, project, "train"))) == (["failed"], 1)
+    assert re.search(r"failed .*\n  Node n\d: This job was given GPUs", status_of(project))
 
 
 def test_a_stall_on_another_node_is_named_and_tried_only_twice_without_progress(cluster, project):

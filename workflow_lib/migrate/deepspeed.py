@@ -3,7 +3,8 @@
 import json
 
 from workflow_lib.config.documents import Document
-from workflow_lib.migrate.translation import Translation, one_of, real, truth, whole
+from workflow_lib.migrate.translation import Translation
+from workflow_lib.migrate.values import limit, one_of, real, truth, whole
 
 _SCHEDULES = {"WarmupLR": "constant_with_warmup", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 _PASSED_ON = ("zero_optimization.*", "fp16.*", "communication_data_type", "prescale_gradients", "sparse_gradients")
@@ -36,7 +37,7 @@ def translate_deepspeed(t: Translation, is_alone: bool = False) -> None:
     t.copy(f"{zero}.cpu_offload", "parallel.offload_optimizer", truth)
     t.copy(f"{zero}.offload_param.device", "parallel.offload_parameters", device)
     t.copy("deepspeed.tensor_parallel.autotp_size", "parallel.tensor_parallel_size", whole)
-    t.copy("deepspeed.gradient_clipping", "training.max_grad_norm", lambda value: real(value) or None)
+    t.copy("deepspeed.gradient_clipping", "training.max_grad_norm", limit)
     if is_alone:
         t.put("training.precision", "fp32")
     for precision in ("fp16", "bf16"):

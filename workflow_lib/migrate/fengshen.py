@@ -6,9 +6,9 @@ import re
 from workflow_lib.migrate.deepspeed import add_deepspeed, translate_deepspeed
 from workflow_lib.migrate.launch import translate_allocation, written_file
 from workflow_lib.migrate.shell.script import Script
-from workflow_lib.migrate.translation import Translation, one_of, real, same, text, truth, whole
+from workflow_lib.migrate.translation import ALL_CHECKPOINTS, Translation
+from workflow_lib.migrate.values import limit, one_of, real, same, text, truth, whole
 
-ALL_CHECKPOINTS = 1_000_000
 _TASKS = {
     "ner": ("tagging|token_level|ner", "decode_type markup"),
     "classification": ("classif|sequence_level", "texta_name label_name"),
@@ -164,13 +164,9 @@ def _optimizer(t: Translation) -> None:
         t.ignore("max_epochs max_epoch", why="it sets no limit")
     t.copy("learning_rate lr", "training.learning_rate", real, 5e-5)
     t.copy("weight_decay", "training.weight_decay", real, 0.1)
-    t.put(
-        "training.betas",
-        [t.value("adam_beta1", real, 0.9), t.value("adam_beta2", real, 0.999)],
-        "adam_beta1 adam_beta2",
-    )
+    t.set_betas()
     t.copy("adam_epsilon", "training.epsilon", real, 1e-8)
-    t.copy("gradient_clip_val", "training.max_grad_norm", lambda value: real(value) or None, None, "")
+    t.copy("gradient_clip_val", "training.max_grad_norm", limit, None, "")
     t.copy("seed mpu_seed", "training.seed", whole)
     schedule = t.copy("scheduler_type", "training.schedule", same(*_SCHEDULES), "polynomial")
     if schedule == "polynomial":

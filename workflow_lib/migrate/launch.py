@@ -10,7 +10,8 @@ from typing import Any
 
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.migrate.shell.script import Command, Script, read_script
-from workflow_lib.migrate.translation import Translation, names, text, whole
+from workflow_lib.migrate.translation import Translation
+from workflow_lib.migrate.values import names, text, whole
 
 _LAUNCHERS = re.compile(r"python[\d.]*|torchrun|deepspeed|accelerate|llamafactory-cli|lmf|msrun")
 _HOUSEKEEPING = {

@@ -7,12 +7,11 @@ from typing import Any
 
 from workflow_lib.config.documents import read_document
 from workflow_lib.migrate.deepspeed import add_deepspeed, translate_deepspeed
-from workflow_lib.migrate.fengshen import ALL_CHECKPOINTS
 from workflow_lib.migrate.launch import written_file
 from workflow_lib.migrate.llama_factory_data import translate_datasets, translate_v1_datasets
-from workflow_lib.migrate.megatron import EVERY_LAYER
 from workflow_lib.migrate.shell.script import Script
-from workflow_lib.migrate.translation import NOTHING, Translation, names, one_of, real, same, text, truth, whole
+from workflow_lib.migrate.translation import ALL_CHECKPOINTS, EVERY_LAYER, NOTHING, Translation
+from workflow_lib.migrate.values import limit, names, one_of, real, same, text, truth, whole
 
 _SCHEDULES = (
     "linear",
@@ -196,12 +195,8 @@ def _optimizer(t: Translation, is_v1: bool) -> None:
         t.copy("warmup_ratio", "training.warmup_ratio", real, 0.0)
     t.ignore("warmup_steps warmup_ratio", why="transformers does not use it beside the other settings")
     t.copy("weight_decay", "training.weight_decay", real, 0.0)
-    t.copy("max_grad_norm", "training.max_grad_norm", lambda value: real(value) or None, 1.0)
-    t.put(
-        "training.betas",
-        [t.value("adam_beta1", real, 0.9), t.value("adam_beta2", real, 0.999)],
-        "adam_beta1 adam_beta2",
-    )
+    t.copy("max_grad_norm", "training.max_grad_norm", limit, 1.0)
+    t.set_betas()
     t.copy("adam_epsilon", "training.epsilon", real)
     t.copy("seed", "training.seed", whole, 42)
     t.unless("optim", ("adamw_torch", "adamw_torch_fused", "adamw_hf"), "the optimizer is AdamW")

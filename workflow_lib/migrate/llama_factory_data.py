@@ -7,7 +7,8 @@ from typing import Any
 
 from workflow_lib.config.documents import Document, read_document
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.migrate.translation import Translation, names, real, text, whole
+from workflow_lib.migrate.translation import Translation
+from workflow_lib.migrate.values import names, real, text, whole
 
 INFO = "dataset_info.json"
 _COLUMNS = {

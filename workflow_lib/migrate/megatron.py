@@ -5,13 +5,12 @@ from contextlib import suppress
 
 from workflow_lib.config.documents import Document, read_value
 from workflow_lib.migrate.deepspeed import add_deepspeed, translate_deepspeed
-from workflow_lib.migrate.fengshen import ALL_CHECKPOINTS
 from workflow_lib.migrate.launch import translate_allocation, written_file
 from workflow_lib.migrate.mindspeed import translate_data, translate_fsdp_plan
 from workflow_lib.migrate.shell.script import Script
-from workflow_lib.migrate.translation import Translation, names, one_of, real, text, truth, whole
+from workflow_lib.migrate.translation import ALL_CHECKPOINTS, EVERY_LAYER, Translation
+from workflow_lib.migrate.values import limit, names, one_of, real, text, truth, whole
 
-EVERY_LAYER = "*.{*}"
 _SHAPE = {
     "num_layers": ("num_hidden_layers",),
     "hidden_size": ("hidden_size",),
@@ -188,12 +187,8 @@ def _optimizer(t: Translation) -> None:
     t.copy("min_lr", "training.min_learning_rate", real)
     t.copy("lr_decay_style", "training.schedule", one_of(_SCHEDULES), "linear")
     t.copy("weight_decay", "training.weight_decay", real, 0.01)
-    t.copy("clip_grad", "training.max_grad_norm", lambda value: real(value) or None, 1.0)
-    t.put(
-        "training.betas",
-        [t.value("adam_beta1", real, 0.9), t.value("adam_beta2", real, 0.999)],
-        "adam_beta1 adam_beta2",
-    )
+    t.copy("clip_grad", "training.max_grad_norm", limit, 1.0)
+    t.set_betas()
     t.copy("adam_eps", "training.epsilon", real)
     t.copy("seed", "training.seed", whole, 1234)
     t.unless("optimizer", ("adam", "adamw"), "the optimizer is AdamW")

@@ -3,7 +3,8 @@
 import os
 from collections.abc import Callable
 
-from workflow_lib.migrate.translation import Translation, names, one_of, real, same, text, truth, whole
+from workflow_lib.migrate.translation import Translation
+from workflow_lib.migrate.values import limit, names, one_of, real, same, text, truth, whole
 
 DATA = "data.dataset_param"
 BASIC, LOADER = f"{DATA}.basic_parameters", "data.dataloader_param"
@@ -172,9 +173,8 @@ def _optimizer(t: Translation) -> None:
     }
     t.copy("training.lr_decay_style", "training.schedule", one_of(schedules), flat)
     t.copy("training.weight_decay", "training.weight_decay", real, 0.0)
-    t.copy("training.clip_grad", "training.max_grad_norm", lambda value: real(value) or None, 1.0)
-    betas = [t.value("training.adam_beta1", real, 0.9), t.value("training.adam_beta2", real, 0.999)]
-    t.put("training.betas", betas, "training.adam_beta1 training.adam_beta2")
+    t.copy("training.clip_grad", "training.max_grad_norm", limit, 1.0)
+    t.set_betas("training.")
     t.copy("training.adam_eps", "training.epsilon", real)
     t.copy("training.seed", "training.seed", whole, 42)
     t.unless("training.lr_start", (0,), "a warmup starts from 0")

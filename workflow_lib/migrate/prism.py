@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from workflow_lib.formats.webdataset.layouts import split_folders, tars_in
-from workflow_lib.migrate.translation import Translation, names, real, truth, usable_name
+from workflow_lib.migrate.translation import Translation, usable_name
+from workflow_lib.migrate.values import names, real, truth
 
 _WEIGHT = "its share of the samples, whatever its size"
 

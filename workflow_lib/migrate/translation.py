@@ -1,9 +1,8 @@
 """A source's settings, the config that is made of them, and the account of each. None can go unaccounted."""
 
-import math
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -15,11 +14,13 @@ from workflow_lib.formats.guessing import guess_format
 from workflow_lib.formats.subsets import SPLIT_NAMES
 from workflow_lib.migrate.request import Request
 from workflow_lib.migrate.shell.words import is_unresolved
+from workflow_lib.migrate.values import Convert, real, text, whole
 
 Status = Literal["mapped", "not needed", "unsupported"]
-Convert = Callable[[Any], Any]
 NOTHING: Any = object()
 MOST_RANKS_ON_A_NODE = 8
+ALL_CHECKPOINTS = 1_000_000
+EVERY_LAYER = "*.{*}"
 _RIVALS = [
     {"training.max_steps", "training.epochs"},
     {"training.warmup_steps", "training.warmup_ratio"},
@@ -41,51 +42,6 @@ class Row(NamedTuple):
     status: Status
     targets: list[str]
     why: str
-
-
-def whole(value: Any) -> int:
-    if isinstance(value, bool) or not math.isfinite(number := real(value)) or number != int(number):
-        raise ValueError("it is no whole number")
-    return int(number)
-
-
-def real(value: Any) -> float:
-    try:
-        if isinstance(value, bool) or not math.isfinite(number := float(value)):
-            raise ValueError
-    except (TypeError, ValueError, OverflowError):
-        raise ValueError("it is no number") from None
-    return number
-
-
-def truth(value: Any) -> bool:
-    if (word := str(value).lower()) not in ("true", "false", "1", "0", "yes", "no"):
-        raise ValueError("it is neither true nor false")
-    return word in ("true", "1", "yes")
-
-
-def text(value: Any) -> str:
-    if isinstance(value, dict | list | bool):
-        raise ValueError("it is not one word or path")
-    return str(value)
-
-
-def names(value: Any) -> list[str]:
-    """From a list, or from text with commas."""
-    return [name.strip() for name in map(text, value if isinstance(value, list) else text(value).split(",")) if name]
-
-
-def one_of(choices: Mapping[Any, Any]) -> Convert:
-    def choose(value: Any) -> Any:
-        if (key := str(value).lower()) not in (known := {str(name).lower(): each for name, each in choices.items()}):
-            raise ValueError(f"only {', '.join(known)} can be kept")
-        return known[key]
-
-    return choose
-
-
-def same(*choices: str) -> Convert:
-    return one_of({choice: choice for choice in choices})
 
 
 def leaves(block: Any, above: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
@@ -284,6 +240,10 @@ class Translation:
             why,
         )
         return int(accumulation)
+
+    def set_betas(self, prefix: str = "") -> None:
+        first, second = f"{prefix}adam_beta1", f"{prefix}adam_beta2"
+        self.put("training.betas", [self.value(first, real, 0.9), self.value(second, real, 0.999)], f"{first} {second}")
 
     def asset(self, *keys: str) -> str | None:
         """What `--dataset` gives under one of these names."""
