@@ -37,6 +37,8 @@ BROKEN = [
     ({"training": {"learning_rte": 1}}, "training.learning_rte", "Did you mean 'learning_rate'?"),
     ({"parallel": {"zero_stage": 2}}, "parallel.zero_stage", "deepspeed"),
     ({"task": {"extra": {"a": 1}}}, "task.extra", "Remove it"),
+    ({"training": {"lr": 1}}, "training.lr", "Use `training.learning_rate`"),
+    ({"task": "ner"}, "task", "Write it as `task: {kind: ...}`"),
     ({"checkpoint": 100}, "checkpoint", "Write it so"),
     ({"training": {"precision": "bfloat16"}}, "training.precision", "Correct it"),
     ({"training": {"learning_rate": -1}}, "training.learning_rate", "Correct it"),

@@ -110,7 +110,7 @@ def test_a_llama_factory_config_keeps_its_defaults_and_trains(migrate, project, 
     assert training["lora"] == {"rank": 8, "targets": ["*.q_proj", "*.v_proj"]}
     assert (training["seed"], training["precision"], result.run["parallel"]["recompute"]) == (42, "fp32", ["*.{*}"])
     assert result.run["batching"]["global_batch_size"] == 8
-    assert "give --ranks" in result.rows["--ranks"]["why"]
+    assert "so give --ranks" in result.rows["--ranks"]["why"]
     assert result.unsupported == {"trust_remote_code", "neftune_noise_alpha"}
     assert train(project, result).keys() == {"recipes", "dialogues"}
     assert project.steps()[-1]["loss"] < project.steps()[0]["loss"]
@@ -171,7 +171,7 @@ def test_mindspeeds_yaml_is_read_and_what_only_it_has_survives_a_return(migrate,
     result = migrate("mindspeed.yaml", "--model", language_models["llama"])
     training, parallel = result.run["training"], result.run["parallel"]
     assert (training["schedule"], training["max_grad_norm"], training["seed"]) == ("constant_with_warmup", None, 42)
-    assert (result.run["batching"]["global_batch_size"], parallel["wrap"]) == (24, ["model.layers.{*}", "lm_head"])
+    assert (result.run["batching"]["global_batch_size"], parallel["wrap"]) == (12, ["model.layers.{*}", "lm_head"])
     assert result.unsupported == {"parallel.ulysses_parallel_size", "data.dataset_param.lab_chat_extra.turn_limit"}
 
     again = migrate("mindspeed.yaml", "--model", language_models["llama"], "--to", "mindspeed")
@@ -234,9 +234,12 @@ def test_mindspeeds_ids_are_never_invented_and_what_it_lacks_is_named(migrate, p
     result = migrate("chat.yaml", *assets, "--to", "mindspeed", status=1)
     assert (result.config["model"]["model_id"], result.config["training"]["plugin"]) == (None, [])
     assert "--model-id was not given" in Path("out/linkage_check_report.md").read_text()
-    result = migrate("chat.yaml", *assets, *TARGET)
+    assert "Give --set training.lora=null" in Path("out/linkage_check_report.md").read_text(), "its default is LoRA"
+    project.write("chat.yaml", Path("chat.yaml").read_text() + "template: llama3\npacking: true\n")
+    result = migrate("chat.yaml", *assets, *TARGET, "--set", "training.lora=null")
+    basic = result.config["data"]["dataset_param"]["basic_parameters"]
+    assert (basic["template"], basic["packing"], result.config["training"]["micro_batch_size"]) == ("llama3", True, 6)
     assert result.config["training"]["train_iters"] == 3 * 4, "three epochs of twenty samples, by six"
-    assert "finetuning_type" in result.unsupported, "LoRA, which is LLaMA-Factory's default"
 
 
 def test_a_script_is_never_run_and_what_it_would_compute_is_no_value(migrate, project, tiny_bert):
@@ -275,6 +278,44 @@ def translated(path):
     t = Translation(Request.of(path, None, [], None, None, [], None, False, None, None, [], None))
     translate(t)
     return t
+
+
+LLAMA_FACTORY = "--stage sft --per_device_train_batch_size 2"
+DEEPSPEED = 'cat > d.json <<E\n{"zero_optimization": {"stage": 2}}\nE\nexport PL_DEEPSPEED_CONFIG_PATH=d.json\n'
+
+
+@pytest.mark.parametrize(
+    ("script", "key", "value"),
+    [
+        ("python pretrain_gpt.py --train-iters 5 --load a --save b", "model.pretrained", True),
+        ("python pretrain_gpt.py --train-iters 5 --load a --save a", "model.pretrained", False),
+        ("python p.py --train-iters 5 --lr-decay-style WSD --lr-wsd-decay-iters 1", "training.cooldown_ratio", 0.2),
+        (
+            "torchrun --nproc_per_node 8 p.py --micro-batch-size 2 --context-parallel-size 2",
+            "batching.global_batch_size",
+            8,
+        ),
+        ("python my_trainer.py --train_batchsize 2", "task.kind", None),
+        (DEEPSPEED + "python finetune_ziya_llama.py --train_batchsize 1", "parallel.zero_stage", 2),
+        (f"deepspeed --include localhost:0,1,2,3 src/train.py {LLAMA_FACTORY}", "batching.global_batch_size", 8),
+        (f"lmf train {LLAMA_FACTORY}\nlmf export --stage sft --a 1 --b 2 --c 3", "batching.micro_batch_size", 2),
+        ("torchrun --nproc_per_node 8 trainer.py mindspeed.yaml", "batching.global_batch_size", 24),
+        ("cd below\npython tagging.py --train_batchsize 2 --model_path base", "model.name", "below/base"),
+    ],
+)
+def test_a_scripts_meaning_is_kept(tmp_path, script, key, value):
+    (tmp_path / "below/base").mkdir(parents=True)
+    shutil.copy(SOURCES / "mindspeed.yaml", tmp_path)
+    (tmp_path / "a.sh").write_text(script)
+    found = dict(leaves(translated(tmp_path / "a.sh").run)).get(tuple(key.split(".")))
+    assert found == (str(tmp_path / value) if key == "model.name" else value)
+
+
+@pytest.mark.parametrize("setting", ["finetuning_type: freeze", "stage: dpo\npref_loss: orpo", "stage: ppo"])
+def test_a_method_that_cannot_be_kept_fails_a_gate(tmp_path, setting):
+    (tmp_path / "a.yaml").write_text(f"model_name_or_path: a/b\n{setting}\n")
+    (blocker,) = translated(tmp_path / "a.yaml").blockers
+    assert "It would train by another method" in blocker
 
 
 VALUES = st.sampled_from([0, 1, 3, -1, 0.5, 1e300, True, False, None, "auto", "x", "a,b", "", [], [1, 2], ["x"], {}])
@@ -319,6 +360,7 @@ def test_no_setting_is_dropped_in_silence(tmp_path, data, source):
         ("a.sh", "echo hello\n", "has no python, torchrun or deepspeed command"),
         ("a.sh", "if true; then\npython a.py\n", "is not bash"),
         ("a.sh", "A=aaaaaaaa\n" + "A=$A$A$A$A\n" * 12 + "python a.py", "grows past"),
+        ("a.sh", "python run_clm.py --per_device_train_batch_size 2\n", "are not those of Fengshen"),
         ("a.yaml", "colour: blue\n", "is of no kind that is known"),
     ],
 )

@@ -106,6 +106,8 @@ def migrate(
         out.print(f"Read {source} as {result.kind}. Settings: {', '.join(counts)}, {len(unsupported)} unsupported.")
         for row in unsupported:
             out.print(f"  {row.name}: {row.why}", style="yellow")
+        for assumption in result.assumptions:
+            out.print(f"Note: {assumption}.", style="yellow")
         for gate in result.gates:
             out.print(Text.assemble((f"{gate.state:<9}", _COLOURS[gate.state]), gate.name))
             for line in gate.problems:

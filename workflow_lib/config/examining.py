@@ -29,6 +29,19 @@ _REQUIRED: dict[Keys, Any] = {
 }
 
 
+_MAIN_KEYS = {"model": "name", "task": "kind", "data": "datasets", "parallel": "engine"}
+_OTHER_NAMES = {
+    "lr": "training.learning_rate",
+    "batch_size": "batching.global_batch_size",
+    "gradient_accumulation_steps": "batching.global_batch_size",
+    **dict.fromkeys(("max_length", "max_seq_length"), "batching.cutoff_len"),
+    **dict.fromkeys(("num_train_epochs", "max_epochs"), "training.epochs"),
+    **dict.fromkeys(("bf16", "fp16", "dtype"), "training.precision"),
+    "gpus": "parallel.ranks_per_node",
+}
+"""What other tools call a setting."""
+
+
 class Examined(NamedTuple):
     config: Config | None
     """What is left without the mistakes. It is only fit for further checks, unless there were none."""
@@ -148,12 +161,16 @@ def _problem(details: ErrorDetails, block: Keys = ()) -> Problem:
         case "string_pattern_mismatch" if details["loc"][-1] == "[key]":
             why = "is not a usable name. Use letters, digits, `_` and `-`, and start with a letter or digit."
         case "model_type" | "dict_type" | "model_attributes_type":
-            why = f"should be a block of `key: value` lines, but is {given}. Write it so."
+            main = _MAIN_KEYS.get(keys[-1] if keys else "")
+            fix = f"Write it as `{keys[-1]}: {{{main}: ...}}`" if main else "Write it so"
+            why = f"should be a block of `key: value` lines, but is {given}. {fix}."
         case _:
             why = f"{details['msg'].removeprefix('Input ')}, but is {given}. Correct it, or leave it out."
     if why.startswith("unknown key.") and (homes := homes_of(keys)):
         near = re.search(r"Did you mean ('.*')\?", why)
         why = f"unknown key at this depth. Move it to {' or '.join(homes)}{f', or write {near[1]}' if near else ''}."
+    elif why.startswith("unknown key.") and keys[-1] in _OTHER_NAMES:
+        why = f"unknown key. Use `{_OTHER_NAMES[keys[-1]]}`."
     return Problem(_gate(keys, why), keys, why)
 
 

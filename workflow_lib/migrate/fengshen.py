@@ -10,12 +10,12 @@ from workflow_lib.migrate.translation import ALL_CHECKPOINTS, Translation
 from workflow_lib.migrate.values import limit, one_of, real, same, text, truth, whole
 
 _TASKS = {
-    "ner": ("tagging|token_level|ner", "decode_type markup"),
+    "ner": ("tagging|token_level|(?<![a-z])ner(?![a-z])", "decode_type markup"),
     "classification": ("classif|sequence_level", "texta_name label_name"),
     "seq2seq": ("summary|qa_t5|t5_cmrc|seq2seq", "max_enc_length max_dec_length"),
     "span_corruption": ("pretrain_m?t5", "tokenizer_type"),
     "masked_lm": ("pretrain_(erlangshen|bert|deberta)", "masked_lm_prob"),
-    "sft": ("wenzhong|medicalqa", ""),
+    "sft": ("wenzhong|medicalqa|ziya", ""),
 }
 """By the program's name, or by a flag of its own."""
 _FILES = {
@@ -36,12 +36,18 @@ _SCHEDULES = (
 )
 
 
+def is_fengshen(t: Translation) -> bool:
+    own = "*_batchsize max_epoch* pretrained_model_path default_root_dir decode_type replace_sampler_ddp save_top_k"
+    return bool(t.keys(*own.split())) or (t.has("model_path") and t.has("data_dir", "datasets_name", "train_file"))
+
+
 def translate_fengshen(t: Translation, script: Script, program: str) -> None:
     by_flag = (kind for kind, (_, flags) in _TASKS.items() if t.has(*flags.split()))
     by_name = (kind for kind, (name, _) in _TASKS.items() if re.search(name, os.path.basename(program).lower()))
     if kind := t.request.task or next(by_flag, None) or next(by_name, None):
         t.put("task.kind", kind, why=f"from {os.path.basename(program)} and its flags")
     t.set_model("model_path pretrained_model_path pretrained_model")
+    t.copy("tokenizer_path", "model.tokenizer", lambda path: t.request.locate(text(path)))
     translate_allocation(t, "num_nodes", "gpus devices")
     _engine(t, script)
     accumulation = t.set_batch("train_batchsize", 16, "accumulate_grad_batches")
@@ -70,7 +76,8 @@ def translate_fengshen(t: Translation, script: Script, program: str) -> None:
 
 
 def _engine(t: Translation, script: Script) -> None:
-    strategy = t.value("strategy", default="ddp")
+    # With a config and no flag, the program builds the strategy itself.
+    strategy = t.value("strategy", default="deepspeed" if t.has("env.PL_DEEPSPEED_CONFIG_PATH") else "ddp")
     if "deepspeed" in strategy:
         if path := t.given.get("env.PL_DEEPSPEED_CONFIG_PATH"):
             t.put("parallel.engine", "deepspeed", "strategy")
@@ -109,19 +116,21 @@ def _data(t: Translation, kind: str) -> bool:
     if not splits and not t.request.datasets and (hub := t.value("datasets_name")):
         if "/" in hub:
             splits["train"] = {"hub": hub, "split": t.value("train_datasets_field", default="train")}
+            for split, flag in (("validation", "val_datasets_field"), ("test", "test_datasets_field")):
+                splits |= {split: {"hub": hub, "split": theirs}} if (theirs := t.value(flag)) else {}
         else:
             t.refuse("datasets_name", why="it names data of Fengshen's own. Give the files with --dataset")
     if splits.get("validation") and splits.get("validation") == splits.get("test"):
         del splits["test"]
-        t.ignore(_SPLIT_FLAGS["test"], why="it is the validation file again")
+        t.ignore(_SPLIT_FLAGS["test"], "test_datasets_field", why="it is the validation file again")
     if not splits and not t.request.datasets:
         return False
     roles = {"text": "texta_name sample_content_key text_column_name", "text_pair": "textb_name", "label": "label_name"}
     fields = {role: name for role, flags in roles.items() if (name := t.value(flags))}
     sources = " ".join(
-        ["data_dir datasets_name train_datasets_field raw_file_type", *_SPLIT_FLAGS.values(), *roles.values()]
+        ["data_dir datasets_name raw_file_type", *t.keys("*_datasets_field"), *_SPLIT_FLAGS.values(), *roles.values()]
     )
-    format = "dict_lines" if kind == "sft" else None
+    format = "dict_lines" if kind == "sft" and str(splits.get("train")).endswith(".txt") else None
     name = t.add_dataset("data", splits, sources, format=format, fields=fields)
     t.put("data.datasets", [name], "data_dir")
     t.ignore("id_name", why="a record is known by its file and line")

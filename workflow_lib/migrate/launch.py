@@ -5,12 +5,15 @@ import os
 import re
 import shlex
 from collections.abc import Iterator
+from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.migrate.shell.script import Command, Script, read_script
-from workflow_lib.migrate.translation import Translation
+from workflow_lib.migrate.shell.words import is_unresolved
+from workflow_lib.migrate.translation import UNKNOWN_RANKS, Translation
 from workflow_lib.migrate.values import names, text, whole
 
 _LAUNCHERS = re.compile(r"python[\d.]*|torchrun|deepspeed|accelerate|llamafactory-cli|lmf|msrun")
@@ -67,10 +70,19 @@ def read_launch(t: Translation, source: str) -> tuple[Script, str]:
     ]
     if not launches:
         raise ShardlineError(f"{path} has no python, torchrun or deepspeed command. Give the script that has it.")
-    chosen = max(reversed(launches), key=lambda each: sum(word.startswith("--") for word in each.words))
+    chosen = max(reversed(launches), key=_likeness_to_training)
+    moves = [each.words[1] for each in script.commands[: script.commands.index(chosen)] if each.words[:-1] == ["cd"]]
+    t.request = replace(t.request, entered=os.path.join("", *(each for each in moves if not is_unresolved(each))))
     program = _add_command(t, chosen, source)
     _add_surroundings(t, script, chosen, launches)
     return script, program
+
+
+def _likeness_to_training(command: Command) -> tuple[bool, int]:
+    named = [Path(word).name for word in takewhile(lambda word: not word.endswith(".py"), command.words)][:3]
+    program = next((Path(word).name for word in command.words if word.endswith(".py")), " ".join(named))
+    is_other = re.search("export|eval|predict|infer|convert|process|merge|chat|test", program)
+    return not is_other or bool(re.search("train|tune", program)), sum(word.startswith("--") for word in command.words)
 
 
 def _add_surroundings(t: Translation, script: Script, chosen: Command, launches: list[Command]) -> None:
@@ -98,12 +110,16 @@ def translate_allocation(t: Translation, node_flags: str = "", gpu_flags: str = 
     gpu_keys = f"{gpu_flags} launcher.nproc_per_node launcher.num_gpus env.NPROC_PER_NODE"
     nodes = t.value(node_keys, whole, 1)
     visible = t.value("env.CUDA_VISIBLE_DEVICES", lambda value: len(names(value)))
+    visible = t.value("launcher.include", lambda hosts: len(names(text(hosts).partition("@")[0]))) or visible
+    nodes = t.value("launcher.include", lambda hosts: text(hosts).count("@") + 1, nodes)
     processes = t.value("launcher.num_processes", whole, 0) // max(nodes, 1)
     per_node = t.value(gpu_keys, _count) or processes or visible or _gpus(t, "srun.") or _gpus(t, "sbatch.")
     t.put("parallel.nodes", nodes, node_keys)
     asked = " ".join(f"{tool}.{flag}" for tool in ("srun", "sbatch") for flag in ("gres", "gpus", "gpus_per_node"))
-    sources = f"{gpu_keys} launcher.num_processes env.CUDA_VISIBLE_DEVICES {asked}"
-    t.put("parallel.ranks_per_node", per_node or 1, sources, "the trainer's own count wins over the allocation's")
+    sources = f"{gpu_keys} launcher.num_processes launcher.include env.CUDA_VISIBLE_DEVICES {asked}"
+    why = "the trainer's own count wins over the allocation's" if per_node else UNKNOWN_RANKS
+    t.put("parallel.ranks_per_node", per_node or 1, sources, why)
+    t.assumptions += [] if per_node or t.request.ranks else [UNKNOWN_RANKS]
     if t.request.ranks:
         t.assume_ranks()
     for tool in ("sbatch", "srun"):

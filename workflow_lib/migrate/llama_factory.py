@@ -9,6 +9,7 @@ from workflow_lib.config.documents import read_document
 from workflow_lib.migrate.deepspeed import add_deepspeed, translate_deepspeed
 from workflow_lib.migrate.launch import written_file
 from workflow_lib.migrate.llama_factory_data import translate_datasets, translate_v1_datasets
+from workflow_lib.migrate.mindspeed import BASIC
 from workflow_lib.migrate.shell.script import Script
 from workflow_lib.migrate.translation import ALL_CHECKPOINTS, EVERY_LAYER, NOTHING, Translation
 from workflow_lib.migrate.values import limit, names, one_of, real, same, text, truth, whole
@@ -22,6 +23,15 @@ _SCHEDULES = (
     "constant_with_warmup",
     "inverse_sqrt",
     "warmup_stable_decay",
+)
+_MINDSPEED_HAS = (
+    "template",
+    "packing",
+    "neat_packing",
+    "train_on_prompt",
+    "mask_history",
+    "enable_thinking",
+    "tool_format",
 )
 _NOT_THE_TOKENIZERS = ("default", "alpaca", "vicuna", "empty", "fewshot")
 
@@ -52,7 +62,9 @@ def translate_llama_factory(t: Translation, script: Script) -> None:
     _checkpoints(t, has_validation)
     translate_deepspeed(t)
     is_dynamic = "dynamic" in t.value("batching_strategy", default="")
-    if kind == "sft" and (is_dynamic or t.value("packing", truth) or t.value("neat_packing", truth)):
+    t.native |= {key: f"{BASIC}.{key}" for key in _MINDSPEED_HAS if t.has(key)}
+    packs = (t.value("packing", truth) or t.value("neat_packing", truth)) and not t.request.to_mindspeed
+    if kind == "sft" and (is_dynamic or packs):
         rows, sources = t.run["batching"].pop("global_batch_size"), "packing neat_packing batching_strategy"
         why = f"its batch is {rows} rows of {cutoff} tokens; samples never attend to each other here"
         t.retarget("batching.global_batch_size", "batching.global_batch_tokens")
@@ -82,9 +94,11 @@ def translate_llama_factory(t: Translation, script: Script) -> None:
     )
     t.ignore(
         "preprocessing_* ddp_* dist_timeout flash_attn use_unsloth* enable_liger_kernel kernel_config* init_config*",
-        "per_device_eval_batch_size streaming model_class resize_vocab use_fast_tokenizer",
+        "per_device_eval_batch_size streaming model_class use_fast_tokenizer",
         why="it changes speed or memory, and no result",
     )
+    t.ignore("resize_vocab", why="the embeddings always grow with the tokenizer")
+    t.insist("stage finetuning_type peft_config.name pref_loss", "It would train by another method: change the source.")
     t.ignore("do_eval do_predict", why="held-out splits are always scored")
     t.unless(
         "resume_from_checkpoint adapter_name_or_path",
@@ -119,7 +133,8 @@ def _method(t: Translation, is_v1: bool, kind: str | None) -> None:
         t.put(
             "training.lora.rank",
             t.value("lora_rank peft_config.r", whole, 8),
-            "finetuning_type peft_config.name lora_rank peft_config.r",
+            "lora_rank finetuning_type peft_config.name peft_config.r",
+            "" if t.has("finetuning_type", "peft_config.name") else "LoRA is LLaMA-Factory's default",
         )
         t.copy("lora_alpha peft_config.lora_alpha", "training.lora.alpha", whole)
         t.copy("lora_dropout peft_config.lora_dropout", "training.lora.dropout", real)
@@ -202,14 +217,26 @@ def _optimizer(t: Translation, is_v1: bool) -> None:
     t.unless("optim", ("adamw_torch", "adamw_torch_fused", "adamw_hf"), "the optimizer is AdamW")
 
 
+def _steps(value: Any) -> int:
+    if 0 < real(value) < 1:
+        raise ValueError("only a count of steps can be kept, and no share")
+    return whole(value)
+
+
 def _checkpoints(t: Translation, has_validation: bool) -> None:
     strategy = t.value("save_strategy", default="steps")
     if strategy == "epoch" or t.has("save_epochs"):
         t.put("checkpoint.every_epochs", t.value("save_epochs", whole, 1), "save_strategy save_epochs")
     elif strategy == "steps":
-        t.put("checkpoint.every_steps", t.value("save_steps", whole, 500), "save_steps save_strategy")
+        t.put("checkpoint.every_steps", t.value("save_steps", _steps, 500), "save_steps save_strategy")
     t.ignore("save_strategy save_steps", why="no checkpoint is saved by count")
-    t.copy("save_total_limit", "checkpoint.keep_last", whole, ALL_CHECKPOINTS)
+    t.copy(
+        "save_total_limit",
+        "checkpoint.keep_last",
+        whole,
+        ALL_CHECKPOINTS,
+        "" if t.has("save_total_limit") else "all are kept",
+    )
     t.copy("save_only_model", "checkpoint.weights_only", truth)
     when = t.value(keys := "eval_strategy evaluation_strategy", default="no")
     if has_validation and when in ("steps", "epoch"):
@@ -218,9 +245,11 @@ def _checkpoints(t: Translation, has_validation: bool) -> None:
             t.copy(
                 "eval_steps logging_steps" if not t.has("eval_steps") else "eval_steps",
                 "validation.every_steps",
-                whole,
+                _steps,
                 500,
             )
         if t.value("load_best_model_at_end", truth):
             t.put("validation.final", "best", "load_best_model_at_end")
+    if when != "no":
+        t.refuse(keys, "eval_steps" * (not has_validation), why="there is no validation split to score")
     t.ignore(keys, "eval_steps load_best_model_at_end", why="nothing is validated during training")

@@ -27,6 +27,7 @@ _SCHEDULES = {
     "linear": "linear",
     "cosine": "cosine",
     "inverse-square-root": "inverse_sqrt",
+    "WSD": "warmup_stable_decay",
 }
 _NATIVE = "log_interval no_load_optim no_load_rng no_save_rng init_model_with_meta_device load save"
 
@@ -101,6 +102,7 @@ def _engine(t: Translation, script: Script) -> None:
         t.put("parallel.recompute", [EVERY_LAYER], f"{flags} recompute_num_layers", "whole layers are recomputed")
     if "precision" not in t.run.get("training", {}) or t.has("bf16", "fp16"):
         t.put("training.precision", "bf16" if t.has("bf16") else "fp16" if t.has("fp16") else "fp32", "bf16 fp16")
+    t.sequence_ranks = max(1, t.value("context_parallel_size", whole, 1))
     t.unless("context_parallel_size expert_model_parallel_size", (1,), "Shardline has no such parallelism")
 
 
@@ -117,7 +119,12 @@ def _model_and_data(t: Translation, program: str) -> None:
         next((kind for name, kind in kinds.items() if name in program.rpartition("/")[2]), "causal_lm"),
         why=f"from {program}",
     )
-    if not t.has("finetune"):
+    loaded = t.given["load"].value if t.has("load") else None
+    if t.has("finetune") or (loaded and not (t.has("save") and t.given["save"].value == loaded)):
+        why = "Megatron's checkpoint is not read: the weights are those of --model, which must be the same ones"
+        t.put("model.pretrained", True, "load finetune", why)
+        t.assumptions.append(why)
+    else:
         t.put(
             "model.pretrained",
             False,
@@ -177,7 +184,7 @@ def _optimizer(t: Translation) -> None:
         t.copy(iterations, target, whole)
         return t.run.get("training", {}).get(target.removeprefix("training."))  # type: ignore[no-any-return]
 
-    steps("train_iters", "train_samples", "training.max_steps")
+    total = steps("train_iters", "train_samples", "training.max_steps")
     decay = steps("lr_decay_iters", "lr_decay_samples", "training.decay_steps")
     if (share := t.value("lr_warmup_fraction", real)) is not None and decay:
         t.put("training.warmup_steps", round(share * decay), "lr_warmup_fraction", "it is a share of the decay")
@@ -186,6 +193,11 @@ def _optimizer(t: Translation) -> None:
     t.copy("lr", "training.learning_rate", real)
     t.copy("min_lr", "training.min_learning_rate", real)
     t.copy("lr_decay_style", "training.schedule", one_of(_SCHEDULES), "linear")
+    if span := decay or total:
+        t.copy(
+            "lr_wsd_decay_iters", "training.cooldown_ratio", lambda last: whole(last) / span, why="it falls linearly"
+        )
+    t.insist("lr_decay_style", "Choose one with --set training.schedule=NAME, and take the flag out.")
     t.copy("weight_decay", "training.weight_decay", real, 0.01)
     t.copy("clip_grad", "training.max_grad_norm", limit, 1.0)
     t.set_betas()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from workflow_lib.checks.gates import check_config
-from workflow_lib.config.documents import Document, read_document
+from workflow_lib.config.documents import Document, read_document, read_value
 from workflow_lib.config.examining import examine
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import write_text
@@ -19,7 +19,7 @@ from workflow_lib.migrate.reports import GateResult, gate_report, gate_results, 
 from workflow_lib.migrate.request import Request
 from workflow_lib.migrate.sources import translate
 from workflow_lib.migrate.to_mindspeed import MindSpeedWriter
-from workflow_lib.migrate.translation import Row, Translation, assign, leaves
+from workflow_lib.migrate.translation import UNKNOWN_RANKS, Row, Translation, assign, leaves
 
 FILES = ("config.yaml", "config_mapping_table.md", "linkage_check_report.md")
 _BLOCKS = ("model", "task", "data", "batching", "training", "validation", "checkpoint", "parallel")
@@ -31,6 +31,7 @@ class Migration(NamedTuple):
     rows: list[Row]
     gates: list[GateResult]
     files: list[Path]
+    assumptions: list[str]
 
 
 def migrate_source(request: Request, folder: Path, force: bool) -> Migration:
@@ -52,11 +53,11 @@ def migrate_source(request: Request, folder: Path, force: bool) -> Migration:
         if t.run and not _is_given(t, block)
     ]
     unsupported = sum(row.status == "unsupported" for row in rows)
-    evidence = [f"{len(rows)} settings are in {FILES[1]}, of which {unsupported} are unsupported"]
+    evidence = [f"{len(rows)} settings are in {FILES[1]}, of which {unsupported} are unsupported", *t.assumptions]
     gates.insert(0, GateResult("source", list(dict.fromkeys([*t.blockers, *lacking])), evidence))
     write_text(files[1], mapping_table(f"{request.source.name}, read as {kind}", rows))
     write_text(files[2], gate_report(gates))
-    return Migration(kind, rows, gates, files)
+    return Migration(kind, rows, gates, files, t.assumptions)
 
 
 def assemble(t: Translation) -> dict[str, Any]:
@@ -83,7 +84,9 @@ class _Dumper(yaml.SafeDumper):
 def _for_mindspeed(
     t: Translation, ours: dict[str, Any], rows: list[Row]
 ) -> tuple[dict[str, Any], list[Row], list[GateResult]]:
-    native = {target: t.given[key].value for key, target in t.native.items()}
+    typed = ((target, t.given[key].value) for key, target in t.native.items())
+    is_script = bool(t.keys("launcher.*", "arguments")) or t.request.source.suffix == ".sh"
+    native = {target: read_value(value) if is_script and isinstance(value, str) else value for target, value in typed}
     request = replace(
         t.request,
         model_id=t.request.model_id or native.get("model.model_id"),
@@ -104,6 +107,13 @@ def _for_mindspeed(
     for row in rows:  # what MindSpeed has and Shardline lacks goes across as it is
         if (target := by_name.get(row.name)) and (target not in written or row.status == "unsupported"):
             assign(writer.yaml, target, native[target])
+    if t.native.keys() >= {"training.micro_batch_size"} and not t.request.changes:  # its own layout of ranks stays
+        for key in ("parallel.data_parallel_size", "training.micro_batch_size", "training.gradient_accumulation_steps"):
+            block, name = key.split(".")
+            writer.yaml[block].pop(name, None)
+            writer.yaml[block] |= {name: native[key]} if key in native else {}
+    elif UNKNOWN_RANKS in t.assumptions:
+        del writer.yaml["parallel"]["data_parallel_size"]
     moved = [
         row._replace(status="mapped", targets=[by_name[row.name]], why="")
         if row.name in by_name

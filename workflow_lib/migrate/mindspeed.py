@@ -1,5 +1,6 @@
 """Reads MindSpeed-MM's FSDP2 YAML."""
 
+import math
 import os
 from collections.abc import Callable
 
@@ -22,9 +23,11 @@ def translate_mindspeed(t: Translation) -> None:
     t.native |= {key: key for key in t.given if "#" not in key}
     t.set_model(f"model.model_name_or_path {DATA}.preprocess_parameters.model_name_or_path")
     t.copy("model.freeze", "training.freeze", names)
+    sharing = (t.value(f"parallel.{kind}_size", whole, 1) for kind in ("ulysses_parallel", "ring_attention"))
+    t.sequence_ranks = max(1, math.prod(sharing))
     shards = t.value("parallel.fully_shard_parallel_size", whole)
     t.assume_ranks(
-        t.value("parallel.data_parallel_size", whole) or shards,
+        t.value("parallel.data_parallel_size", whole, 0) * t.sequence_ranks or shards,
         "parallel.data_parallel_size parallel.fully_shard_parallel_size",
     )
     if shards == 1 and not t.value("training.init_model_with_meta_device", truth):
@@ -92,6 +95,8 @@ def translate_data(t: Translation) -> bool:
         t.copy(f"{BASIC}.cutoff_len", "batching.cutoff_len", whole, 1024)
     t.copy(f"{LOADER}.drop_last", "batching.drop_last", truth)
     t.copy(f"{LOADER}.num_workers", "batching.workers", whole, 2)
+    if t.value(f"{BASIC}.template") == "chatml":
+        t.put("model.chat_template", "chatml", f"{BASIC}.template")
     t.copy(f"{BASIC}.chat_template", "model.chat_template", text)
     tokenizer = t.value(key := f"{DATA}.preprocess_parameters.model_name_or_path")
     if tokenizer and not t.request.model and t.request.locate(tokenizer) != t.run.get("model", {}).get("name"):

@@ -24,6 +24,8 @@ class Request:
     dataset_type: str | None
     plugins: list[str]
     collator: str | None
+    entered: str = ""
+    """Where a script's `cd` commands lead."""
 
     @classmethod
     def of(
@@ -50,7 +52,7 @@ class Request:
         """A source's relative path may count from here, or from its own folder or one above."""
         if not path or len(path) > 4000:
             return path
-        for folder in (Path.cwd(), *self.source.absolute().parents[:4]):
+        for folder in (start / self.entered for start in (Path.cwd(), *self.source.absolute().parents[:4])):
             if any(os.path.exists(f"{folder / Path(path).expanduser()}{suffix}") for suffix in ("", ".idx")):
                 return os.path.normpath(folder / Path(path).expanduser())
         return path

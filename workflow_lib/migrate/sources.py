@@ -8,7 +8,7 @@ from workflow_lib.config.loading import load_config
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.formats.text import read_lines
 from workflow_lib.migrate.deepspeed import add_deepspeed, translate_deepspeed
-from workflow_lib.migrate.fengshen import translate_fengshen
+from workflow_lib.migrate.fengshen import is_fengshen, translate_fengshen
 from workflow_lib.migrate.launch import read_launch, translate_allocation
 from workflow_lib.migrate.llama_factory import add_named_yaml, translate_llama_factory
 from workflow_lib.migrate.megatron import translate_megatron
@@ -36,7 +36,7 @@ def translate(t: Translation) -> str:
 
 def _script(t: Translation, text: str) -> str:
     script, program = read_launch(t, text)
-    if re.search("llamafactory|lmf$", program) or t.has("finetuning_type", "per_device_train_batch_size"):
+    if re.search("llamafactory|lmf$", program) or t.has("finetuning_type", "lora_target", "stage"):
         add_named_yaml(t)
         translate_allocation(t)
         translate_llama_factory(t, script)
@@ -44,8 +44,20 @@ def _script(t: Translation, text: str) -> str:
     if t.has("train_iters", "train_samples", "micro_batch_size", "global_batch_size", "num_layers"):
         translate_megatron(t, script, program)
         return "a Megatron script"
-    translate_fengshen(t, script, program)
-    return "a Fengshen script"
+    if is_fengshen(t):
+        translate_fengshen(t, script, program)
+        return "a Fengshen script"
+    if t.has("arguments") and str(named := t.given["arguments"].value).endswith((".yaml", ".yml")):
+        if not (path := Path(t.request.locate(named))).is_file():
+            raise ShardlineError(f"{t.request.source} trains with {named}, which was not found. Migrate that file.")
+        t.ignore("arguments", why="its settings are listed here")
+        translate_allocation(t)
+        t.refuse("env.*", why="if jobs need it, put it in `cluster.setup`")
+        return f"a script that starts {_document(t, path, path.read_text(encoding='utf-8-sig', errors='replace'))}"
+    raise ShardlineError(
+        f"{t.request.source} starts {program}, whose flags are not those of Fengshen, Megatron or LLaMA-Factory. "
+        "Write its config by hand: `shardline options` lists the settings."
+    )
 
 
 def _document(t: Translation, path: Path, text: str) -> str:

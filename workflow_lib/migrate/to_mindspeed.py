@@ -123,6 +123,14 @@ class MindSpeedWriter:
             _absolute(model.tokenizer or model.name),
             "model.tokenizer",
         )
+        if template := model.chat_template:
+            self._put(
+                f"{BASIC}.{'template' if template == 'chatml' else 'chat_template'}", template, "model.chat_template"
+            )
+        if self._run.training.lora:
+            self.problems.append(
+                "Its YAML has no LoRA, so every weight would be trained. Give --set training.lora=null."
+            )
         self._put("training.plugin", request.plugins)
         self._put(f"{LOADER}.collate_param.model_name", request.collator or request.model_id)
         for key, value in {
@@ -174,7 +182,10 @@ class MindSpeedWriter:
 
     def _batch(self) -> None:
         batching, ranks = self._run.batching, self._run.parallel.ranks
-        if batching.global_batch_tokens or batching.global_batch_size % ranks:
+        if batching.global_batch_tokens:
+            self.problems.append("A step there counts samples, not tokens. Give --set batching.global_batch_size=N.")
+            return
+        if batching.global_batch_size % ranks:
             self.problems.append(
                 f"A step there is a multiple of its {ranks} ranks. Give --set batching.global_batch_size=N."
             )
@@ -200,7 +211,11 @@ class MindSpeedWriter:
         schedule = "linear" if (training.schedule, training.power) == ("polynomial", 1) else training.schedule
         if schedule in _SCHEDULES:
             self._put("training.lr_decay_style", _SCHEDULES[schedule], "training.schedule")
+        else:
+            self.problems.append(f"It has no `{schedule}` schedule. Give --set training.schedule=linear, or cosine.")
         ratio = training.warmup_ratio if training.warmup_steps is None else training.warmup_steps / (steps or 1)
+        if steps and ratio > 1:
+            self.problems.append(f"The warmup is longer than the {steps:,} steps. Give --set training.warmup_ratio=R.")
         self._put(
             "training.lr_warmup_ratio",
             0.0 if schedule == "constant" else ratio,

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -19,6 +20,7 @@ from workflow_lib.migrate.values import Convert, real, text, whole
 Status = Literal["mapped", "not needed", "unsupported"]
 NOTHING: Any = object()
 MOST_RANKS_ON_A_NODE = 8
+UNKNOWN_RANKS = "one rank is assumed: the source does not say, and the global batch depends on it, so give --ranks"
 ALL_CHECKPOINTS = 1_000_000
 EVERY_LAYER = "*.{*}"
 _RIVALS = [
@@ -71,6 +73,9 @@ class Translation:
         self.run: dict[str, Any] = {}
         self.blockers: list[str] = []
         """What the meaning depends on, and could not be read."""
+        self.assumptions: list[str] = []
+        self.sequence_ranks = 1
+        """Ranks that shared each sample in the source, and so added nothing to its batch."""
         self.native: dict[str, str] = {}
         """Keys of `given` that MindSpeed itself has, with their place in its YAML."""
         self._verdicts: dict[str, tuple[Status, list[str], str]] = {}
@@ -133,7 +138,7 @@ class Translation:
             self._supersede(target, sources)
         assign(self.run, target, value)
         if not self.account(sources, target, why):
-            name = sources.split()[0] if sources else "(implied)"
+            name = sources.split()[0] if sources else target
             self._implied.append(Row(name, as_typed(value), "default", "mapped", [target], why or "the tool's default"))
 
     def copy(self, keys: str, target: str, convert: Convert, default: Any = NOTHING, why: str = "") -> Any:
@@ -172,6 +177,13 @@ class Translation:
         for key in self.keys(*(each for pattern in patterns for each in [pattern, *pattern.split()])):
             self._verdicts.setdefault(key, ("unsupported", [], why))
 
+    def insist(self, keys: str, fix: str) -> None:
+        """Without these it is another experiment, so one that is unsupported fails a gate."""
+        for key in self.keys(*keys.split()):
+            if (verdict := self._verdicts.get(key)) and verdict[0] == "unsupported":
+                name, value, place = self.given[key]
+                self.blockers.append(f"{place}: {name} is {as_typed(value)}, but {verdict[2]}. {fix}")
+
     def unless(self, patterns: str, harmless: tuple[Any, ...], why: str) -> None:
         """For features that Shardline lacks, which a source may also switch off."""
         for key in self.keys(*patterns.split()):
@@ -180,7 +192,7 @@ class Translation:
             self.ignore(key, why="it is switched off, or as Shardline has it") if is_off else self.refuse(key, why=why)
 
     def rows(self) -> list[Row]:
-        unknown: tuple[Status, list[str], str] = ("unsupported", [], "Shardline has no such setting")
+        unknown: tuple[Status, list[str], str] = ("unsupported", [], "it is not translated, and has no effect")
         given = (
             Row(name, as_typed(value), place, *self._verdicts.get(key, unknown))
             for key, (name, value, place) in self.given.items()
@@ -200,8 +212,9 @@ class Translation:
     def set_model(self, keys: str) -> None:
         named = None if self.request.model else self.value(keys)
         if model := self.request.model or named:
+            request = replace(self.request, entered="") if self.request.model else self.request
             why = "--model takes its place" if self.request.model else ""
-            self.put("model.name", self.request.locate(model), keys if self.has(*keys.split()) else "--model", why)
+            self.put("model.name", request.locate(model), keys if self.has(*keys.split()) else "--model", why)
 
     def set_ranks(self, nodes: int, per_node: int, sources: str, why: str = "") -> None:
         self.put("parallel.nodes", nodes, sources, why)
@@ -212,17 +225,14 @@ class Translation:
         if "nodes" not in self.run.get("parallel", {}) or self.request.ranks:
             ranks = self.request.ranks or stated or 1
             per_node = next(size for size in range(MOST_RANKS_ON_A_NODE, 0, -1) if ranks % size == 0)
-            why = (
-                ""
-                if self.request.ranks or stated
-                else "the source does not say, and the global batch depends on it: give --ranks"
-            )
+            why = "" if self.request.ranks or stated else UNKNOWN_RANKS
+            self.assumptions += filter(None, [why])
             self.set_ranks(ranks // per_node, per_node, "--ranks" if self.request.ranks or not stated else sources, why)
 
     @property
     def data_ranks(self) -> int:
         sizes = self.run.get("parallel", {})
-        split = sizes.get("tensor_parallel_size", 1) * sizes.get("pipeline_parallel_size", 1)
+        split = sizes.get("tensor_parallel_size", 1) * sizes.get("pipeline_parallel_size", 1) * self.sequence_ranks
         return max(1, int(sizes.get("nodes", 1) * sizes.get("ranks_per_node", 1) // max(split, 1)))
 
     def set_batch(self, micro_keys: str, micro_default: int, accumulation_keys: str, global_keys: str = "") -> int:
@@ -264,7 +274,7 @@ class Translation:
         if not settings.get("format"):
             is_here = isinstance(first, str) and os.path.exists(first)
             settings["format"] = (
-                guess_format(Path(str(first))) if is_here else "hf" if isinstance(first, dict) else "jsonl"
+                guess_format(Path(str(first))) if is_here else "hf" if isinstance(first, dict) else _by_name(str(first))
             )
         name = usable_name(name)
         self.config["datasets"][name] = {"format": settings.pop("format"), "splits": splits}
@@ -290,6 +300,11 @@ class Translation:
             for rival in (other for pair in _RIVALS if target in pair for other in pair - {target}):
                 self.drop(rival, "--set")
             self.put(target, value, "--set", "as given")
+
+
+def _by_name(path: str) -> str:
+    """The format of a file that is not here."""
+    return next((format for format in ("bmes", "conll", "csv", "tsv", "parquet") if path.endswith(format)), "jsonl")
 
 
 def usable_name(name: str) -> str:
