@@ -22,7 +22,7 @@ SETTINGS = {
 MOMENTS = {
     # where to die, and in which of its calls
     "mid-convert": ("workflow_lib.stages.convert", "write_shard", range(2, 9)),
-    "mid-copy": ("pathlib:Path", "write_bytes", range(2, 20)),
+    "mid-copy": ("workflow_lib.staging.cache", "_copy", range(2, 20)),
     "mid-step": ("workflow_lib.training.trainer:Trainer", "train_step", range(3, 20)),
     "mid-save": ("workflow_lib.training.trainer", "write_checkpoint", range(3, 8)),
     "mid-prune": ("workflow_lib.training.leader", "remove_folder", range(2, 5)),

@@ -7,5 +7,7 @@ import transformers.models.t5.modeling_t5  # noqa: F401
 import workflow_lib.models.lora
 import workflow_lib.training.engines.fsdp2.engine  # noqa: F401
 from workflow_lib.training.engines.deepspeed.native_ops import import_deepspeed
+from workflow_lib.training.environment import Software
 
 import_deepspeed("cpu")
+Software.current(with_diff=False)  # it parses the whole package, which each fork would do again

@@ -121,13 +121,7 @@ class NodeCache:
                 if present and digest_file(path) == block.sha256:
                     path.touch()
                     return "reused"
-                partial = path.with_suffix(PARTIAL)
-                try:
-                    with partial.open("wb") as file:
-                        file.writelines(read(block))
-                    partial.replace(path)
-                finally:
-                    partial.unlink(missing_ok=True)
+                _copy(read(block), path)
                 return "damaged" if present else "copied"
 
         report = CopyReport()
@@ -181,6 +175,16 @@ class NodeCache:
 
     def _no_room(self, needed: float, free: float) -> NoRoom:
         return NoRoom(f"{self.blocks.parent} has room for {human_bytes(free)}, and {human_bytes(needed)} is needed")
+
+
+def _copy(pieces: Iterable[bytes], path: Path) -> None:
+    partial = path.with_suffix(PARTIAL)
+    try:
+        with partial.open("wb") as file:
+            file.writelines(pieces)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def _is_being_copied(path: Path, held: dict[str, int]) -> bool:
