@@ -57,4 +57,4 @@ bench: $(READY)
 	python benchmarks/image_conversion.py
 
 pins: $(READY)
-	pip freeze --exclude-editable | sed 's/+cpu$$//' | grep -viE '^(nvidia|cuda|triton)' > envs/constraints.txt
+	pip freeze --exclude-editable | sed 's/+cpu$$//' | grep -viE '^(nvidia|cuda)' > envs/constraints.txt

@@ -5,9 +5,10 @@ import pytest
 import torch
 from torchcrf import CRF
 
-from workflow_lib.tagging.paths import allowed_transitions, best_path, marginals
+from workflow_lib.tagging.paths import allowed_transitions
 from workflow_lib.tagging.schemes import SCHEMES
 from workflow_lib.tagging.spans import tagged_text
+from workflow_lib.tasks.ner.heads.chains import Chains
 from workflow_lib.tasks.ner.heads.crf import Transitions, negative_log_likelihood
 
 
@@ -43,8 +44,9 @@ def test_likelihood_best_path_and_marginals_equal_brute_force(scheme, words):
         whole(len(paths)),
     )
     np.testing.assert_allclose(losses.detach(), -np.log(chances), atol=1e-4)
-    assert best_path(unary, pairs) == list(paths[chances.argmax()])
-    np.testing.assert_allclose(marginals(unary, pairs), np.tensordot(chances, np.eye(len(tags))[paths], 1), atol=1e-5)
+    chains = Chains([unary], pairs)
+    assert chains.best_paths() == [list(paths[chances.argmax()])]
+    np.testing.assert_allclose(chains.marginals()[0], np.tensordot(chances, np.eye(len(tags))[paths], 1), atol=1e-5)
 
 
 def test_a_packed_batch_equals_pytorch_crf_on_a_padded_one():
@@ -54,10 +56,8 @@ def test_a_packed_batch_equals_pytorch_crf_on_a_padded_one():
     oracle.load_state_dict(
         {"transitions": table[:-1, :-1], "start_transitions": table[-1, :-1], "end_transitions": table[:-1, -1]}
     )
-    gold = [
-        torch.tensor(best_path(np.random.default_rng(size).normal(size=(size, len(tags))), table.numpy()))
-        for size in lengths
-    ]
+    noise = [np.random.default_rng(size).normal(size=(size, len(tags))) for size in lengths]
+    gold = list(map(torch.tensor, Chains(noise, table.numpy()).best_paths()))
     padded, padded_gold = (
         torch.nn.utils.rnn.pad_sequence(parts, batch_first=True) for parts in (emissions.split(lengths), gold)
     )
@@ -69,9 +69,15 @@ def test_a_packed_batch_equals_pytorch_crf_on_a_padded_one():
     our_gradients = torch.autograd.grad(ours.sum(), [emissions, transitions])
     their_gradients = torch.autograd.grad(theirs.sum(), [emissions, oracle.transitions])
     torch.testing.assert_close((our_gradients[0], our_gradients[1][:-1, :-1]), their_gradients, atol=1e-3, rtol=0)
-    assert [best_path(part.numpy(), table.numpy()) for part in emissions.detach().split(lengths)] == oracle.decode(
-        padded, mask
-    )
+    chains = Chains([part.numpy() for part in emissions.detach().split(lengths)], table.numpy())
+    assert chains.best_paths() == oracle.decode(padded, mask)
+
+
+def test_scores_that_are_far_apart_give_a_finite_loss_and_gradient():
+    _, emissions, transitions = random_crf("BIOES", "XY", 300)
+    loss = negative_log_likelihood(emissions * 1000, transitions, torch.zeros(300, dtype=int), [299, 1], whole(2))
+    assert (loss >= 0).all()
+    assert all(each.isfinite().all() for each in (loss, *torch.autograd.grad(loss.sum(), [emissions, transitions])))
 
 
 def test_an_illegal_path_is_impossible_unless_a_window_cuts_it():

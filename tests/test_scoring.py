@@ -14,9 +14,10 @@ from workflow_lib.core.tagged import Span, TaggedText
 from workflow_lib.scoring.entities import Pair, match_overlaps, score_entities
 from workflow_lib.scoring.mistakes import analyse_mistakes
 from workflow_lib.scoring.resampling import f1_interval, paired_test
-from workflow_lib.tagging.paths import allowed_transitions, best_path
+from workflow_lib.tagging.paths import allowed_transitions
 from workflow_lib.tagging.schemes import SCHEMES
 from workflow_lib.tagging.spans import spans_to_tags, tagged_text
+from workflow_lib.tasks.ner.heads.chains import Chains
 
 
 def score(gold, predicted, scheme="BIO"):
@@ -87,7 +88,8 @@ def test_the_best_path_is_the_likeliest_well_formed_one(name):
         paths = product(range(len(tags)), repeat=words)
         sound = [path for path in paths if not tagged_text([], [tags[tag] for tag in path], scheme).ill_formed]
         best = max(sound, key=lambda path: probabilities[range(words), path].prod())
-        assert best_path(np.log(probabilities), np.where(allowed_transitions(tags, scheme), 0, -np.inf)) == list(best)
+        chains = Chains([np.log(probabilities)], np.where(allowed_transitions(tags, scheme), 0, -np.inf))
+        assert chains.best_paths() == [list(best)]
 
 
 SPANS = st.sets(

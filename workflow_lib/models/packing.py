@@ -9,7 +9,8 @@ from transformers import PreTrainedModel
 
 from workflow_lib.batching.generator import Batch, to_device
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.models.attention import PACKED_ATTENTION, PackedRow, bound_position_bias
+from workflow_lib.kernels.attention.row import PackedRow
+from workflow_lib.models.attention import use_packed_attention
 from workflow_lib.models.rows import Rows
 from workflow_lib.models.towers import TOWERS
 
@@ -20,13 +21,9 @@ Outputs = Callable[[bool], torch.Tensor]
 """Of some samples, packed or padded."""
 
 
-def enable_packing(model: PreTrainedModel) -> None:
+def enable_packing(model: PreTrainedModel, spelled_out: bool = False) -> None:
     towers = model._modules.pop(TOWERS, None)  # transformers would hand the setting on to a vision model
-    for module in model.modules():
-        if isinstance(module, PreTrainedModel):  # T5's stacks have configs of their own
-            module.set_attn_implementation(PACKED_ATTENTION)
-        elif hasattr(module, "has_relative_attention_bias"):
-            module.register_forward_pre_hook(bound_position_bias, with_kwargs=True)
+    use_packed_attention(model, spelled_out)
     if towers:
         model.add_module(TOWERS, towers)
 

@@ -15,6 +15,7 @@ from workflow_lib.batching.generator import BatchGenerator, to_device
 from workflow_lib.batching.placement import Topology
 from workflow_lib.batching.settings import BatchingSettings
 from workflow_lib.core.digests import derive_seed
+from workflow_lib.kernels.layer_norm import route_layer_norms
 from workflow_lib.models.dropout import use_fast_dropout
 from workflow_lib.models.hollow import untie, without_weights
 from workflow_lib.models.loading import Pretrained
@@ -47,6 +48,7 @@ def build_model(store: Store, packed: bool, *, hollow: bool = False, with_adapte
         if with_adapter:
             add_adapter(spec, model.net)
     use_fast_dropout(model)
+    route_layer_norms(model)
     if packed:
         enable_packing(model.net)
     return model.train()
@@ -67,7 +69,9 @@ def adapt(net: PreTrainedModel, lora: LoraSettings | None, head: Head, tokenizer
 
 def hollow_model(store: Store, parallel: ParallelSettings, packed: bool, parameters: Collection[str] = ()) -> TaskModel:
     """As an engine gets it. `parameters` are the names that the model has with its weights."""
-    model = build_model(store, packed, hollow=True)
+    model = build_model(store, packed=False, hollow=True)
+    if packed:
+        enable_packing(model.net, spelled_out=parallel.attention == "softmax")
     untie(model.net, parameters)
     freeze(model.net, store.spec.training.freeze)
     recompute(model.net, parallel.recompute)

@@ -23,6 +23,8 @@ class Stretch(Frozen):
     batching: dict[str, Any]
     device: str
     precision: str
+    kernels: tuple[str, ...] = ()
+    """The fused ones that ran."""
     threads: int
     hardware: Hardware
     slurm_job: str | None

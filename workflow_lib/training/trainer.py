@@ -21,6 +21,7 @@ from workflow_lib.core.units import plural
 from workflow_lib.models.rows import Rows
 from workflow_lib.models.settings import PROVENANCE
 from workflow_lib.shards.cache import INPUT_IDS, Sample
+from workflow_lib.tasks.learner import TaskModel
 from workflow_lib.training.assembly import (
     build_model,
     hollow_model,
@@ -32,8 +33,9 @@ from workflow_lib.training.assembly import (
 from workflow_lib.training.attempts import Attempt, Orders
 from workflow_lib.training.baselines import Baselines
 from workflow_lib.training.checkpoints import CheckpointReader, write_checkpoint, write_tensors
-from workflow_lib.training.engines.interface import Engine, Setup, Update
+from workflow_lib.training.engines.interface import DTYPES, Engine, Setup, Update
 from workflow_lib.training.environment import Hardware, Software
+from workflow_lib.training.kernels import choose_kernels, use_kernels, workload_of
 from workflow_lib.training.provenance import Provenance, Stretch
 from workflow_lib.training.pulse import Phase, Pulse
 from workflow_lib.training.store import Store
@@ -76,6 +78,7 @@ class Trainer:
         parameters = world.broadcast(self._check_and_unpack_base(needs_base) if world.leads else [])
         gc.collect()
         model = hollow_model(store, placement.parallel, placement.batching.packed, parameters)
+        use_kernels(world.broadcast(self._choose_kernels(model) if world.leads else []), world.device)
         self.engine = placement.parallel.start(Setup(model, store.spec.training, self._precision, world))
         self._net = model.net
         if needs_base:
@@ -141,6 +144,12 @@ class Trainer:
             slurm_job=placement.slurm_job,
             software=Software.current(with_diff=not placement.sensitive),
         )
+
+    def _choose_kernels(self, model: TaskModel) -> list[str]:
+        workload = workload_of(model, self.world.device, DTYPES[self._precision], self.store.spec.longest)
+        chosen = choose_kernels(model, self.placement.parallel, self.placement.batching.packed, workload)
+        self._stretch = self._stretch and self._stretch.model_copy(update={"kernels": tuple(chosen)})
+        return chosen
 
     def _provenance(self, step: int, resumable: bool, final: bool, files: dict[str, str]) -> Provenance:
         own = [self._stretch.model_copy(update={"last_step": step, "ended": _now()})] if self._stretch else []

@@ -1,7 +1,7 @@
 """The tagger: a transformers token classifier, and one of the heads on its outputs."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import pairwise
+from itertools import islice, pairwise, tee
 from pathlib import Path
 from typing import Any
 
@@ -16,20 +16,19 @@ from workflow_lib.models.loading import Pretrained, reset_head
 from workflow_lib.models.packing import model_inputs
 from workflow_lib.models.rows import Rows, join
 from workflow_lib.scoring.accumulators import EntityScore
-from workflow_lib.shards.cache import INPUT_IDS, Array, Sample
+from workflow_lib.shards.cache import INPUT_IDS, Sample
 from workflow_lib.tasks.base import Head
 from workflow_lib.tasks.learner import Learner, Loaded, Output, TaskModel
 from workflow_lib.tasks.ner import NerSettings
 from workflow_lib.tasks.ner.encode import Words
 from workflow_lib.tasks.ner.head import CONFIG_KEY, HeadShape
 from workflow_lib.tasks.ner.heads import HEADS
-from workflow_lib.tasks.ner.heads.base import NerHead
+from workflow_lib.tasks.ner.heads.base import NerHead, Scores
 from workflow_lib.tasks.ner.predictions import Prediction, write_predictions
 
 LAYER = "entity_head"
 """The name of a head's own parameters in the transformers model, and so in checkpoints and the export."""
-
-Scores = tuple[Array, ...]
+DECODED_AT_ONCE = 128
 
 
 class Tagger(TaskModel):
@@ -69,26 +68,33 @@ class NerLearner(Learner):
     def measure(self, samples: Sequence[Sample], results: Sequence[Scores]) -> dict[str, float]:
         words, score = list(map(Words.of, samples)), EntityScore()
         firsts = [number for number, each in enumerate(words) if not each.before]
-        for first, stop in pairwise([*firsts, len(words)]):
+        records = list(pairwise([*firsts, len(words)]))
+        predictions = self._decode(results[first:stop] for first, stop in records)
+        for (first, stop), prediction in zip(records, predictions, strict=True):
             gold = [
                 Span(label, start + window.before, end + window.before)
                 for window in words[first:stop]
                 for label, start, end in window.spans
             ]
-            score.update(gold, self._decode(results[first:stop]).confidences)
+            score.update(gold, prediction.confidences)
         return {name: score.result()[0][name] for name in NerSettings.metrics}
 
     def write_predictions(self, results: Iterable[tuple[Record, str, list[Scores]]], path: Path) -> None:
-        write_predictions(((record, source, self._decode(windows)) for record, source, windows in results), path)
+        named, scored = tee(results)
+        pairs = zip(named, self._decode(windows for *_, windows in scored), strict=True)
+        write_predictions(((record, source, prediction) for (record, source, _), prediction in pairs), path)
 
     def answer(self, model: Loaded, texts: Sequence[str]) -> Iterator[dict[str, Any]]:
         contents = list(map(TaggedText.of_running_text, texts))
-        results = iter(model.run([content for content in contents if content.words]))
+        predictions = self._decode(model.run([content for content in contents if content.words]))
         for content in contents:
-            yield {"entities": self._decode(next(results)).in_characters(content) if content.words else []}
+            yield {"entities": next(predictions).in_characters(content) if content.words else []}
 
-    def _decode(self, windows: Sequence[Scores]) -> Prediction:
-        return self._head.decode(np.concatenate([rows for rows, *_ in windows]), *windows[0][1:])
+    def _decode(self, records: Iterable[Sequence[Scores]]) -> Iterator[Prediction]:
+        """From the scores of each record's windows."""
+        joined = ((np.concatenate([rows for rows, *_ in windows]), *windows[0][1:]) for windows in records)
+        while some := list(islice(joined, DECODED_AT_ONCE)):
+            yield from self._head.decode(some)
 
     def _assemble(self, source: Pretrained, has_head: bool) -> Tagger:
         outputs = self._spec.labels

@@ -21,6 +21,24 @@ if TYPE_CHECKING:
     from workflow_lib.training.engines.interface import Engine, Setup
 
 
+KernelChoice = Literal["auto", "fused", "reference"]
+
+
+class KernelSettings(Settings):
+    """`auto` takes a fused kernel where it agrees with its reference and is faster. `fused` demands it."""
+
+    varlen_attention: KernelChoice = "auto"
+    """torch's variable-length attention, for packed rows."""
+    softmax: KernelChoice = "auto"
+    """The scaled masked and causal softmax, under `attention: softmax`."""
+    layer_norm: KernelChoice = "auto"
+    """For layer norms with a bias, as in BERT and GPT-2."""
+    crf: KernelChoice = "auto"
+    """The CRF's forward algorithm and its gradient."""
+    viterbi: KernelChoice = "auto"
+    """The CRF's best path, in validation."""
+
+
 class ParallelSettings(Settings):
     """Ranks are numbered with the tensor index running fastest, then the data index, then the pipeline stage."""
 
@@ -38,6 +56,9 @@ class ParallelSettings(Settings):
     """Stages that the layers are dealt to. With `deepspeed`."""
     recompute: Patterns = Field(default_factory=list)
     """Patterns of modules whose activations are computed again in the backward pass, not kept."""
+    attention: Literal["sdpa", "softmax"] = "sdpa"
+    """On packed rows: torch's fused attention, or as in Megatron, two matrix products around a softmax."""
+    kernels: KernelSettings = KernelSettings()
 
     @model_validator(mode="after")
     def _sizes_divide(self) -> Self:
@@ -80,6 +101,8 @@ class ParallelSettings(Settings):
 
     def conflicts(self, training: TrainingSettings, batching: BatchingSettings) -> dict[str, str]:
         """Why a key of this block cannot go with the run's other blocks."""
+        if self.attention == "softmax" and not batching.packed:
+            return {"attention": "`softmax` is for packed rows. Set batching.strategy to `packed`, or leave this out."}
         return {}
 
     def check_model(self, run: str, config: dict[str, Any]) -> None:

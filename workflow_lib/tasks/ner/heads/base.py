@@ -15,6 +15,8 @@ from workflow_lib.tasks.ner.encode import Words
 from workflow_lib.tasks.ner.head import HeadShape
 from workflow_lib.tasks.ner.predictions import Prediction
 
+Scores = tuple[Array, ...]
+
 
 class NerHead(ABC):
     reads_context: ClassVar[bool] = False
@@ -38,8 +40,8 @@ class NerHead(ABC):
         """The first of its scores has a row for each owned word. Any others hold for all words."""
 
     @abstractmethod
-    def decode(self, *scores: Array) -> Prediction:
-        """For a whole record, whose windows' rows are joined."""
+    def decode(self, records: Sequence[Scores]) -> list[Prediction]:
+        """For whole records, whose windows' rows are joined."""
 
     def known(self, spans: Iterable[Span]) -> list[Span]:
         """Held-out data may have types that the head lacks. They are no target, and count as missed."""

@@ -13,7 +13,7 @@ from workflow_lib.models.rows import join
 from workflow_lib.shards.cache import Array
 from workflow_lib.tasks.learner import Output
 from workflow_lib.tasks.ner.encode import Words
-from workflow_lib.tasks.ner.heads.base import NerHead
+from workflow_lib.tasks.ner.heads.base import NerHead, Scores
 from workflow_lib.tasks.ner.heads.candidates import PRIOR, best_disjoint, positive, sigmoid
 from workflow_lib.tasks.ner.heads.losses import decision_loss
 from workflow_lib.tasks.ner.predictions import Prediction
@@ -58,7 +58,10 @@ class BiaffineHead(NerHead):
         loss = decision_loss(logits[real], batch["labels"][real], self.settings.loss_type)
         return Output(loss, (logits.detach().masked_fill(~real[:, :, None], -torch.inf),))
 
-    def decode(self, *scores: Array) -> Prediction:
+    def decode(self, records: Sequence[Scores]) -> list[Prediction]:
+        return list(map(self._spans, records))
+
+    def _spans(self, scores: Scores) -> Prediction:
         gains = positive(scores[0], self.shape.types)
         return Prediction(
             {span: sigmoid(gains[span]) for span in (gains if self.shape.overlapping else best_disjoint(gains))}

@@ -8,11 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from workflow_lib.batching.generator import Batch
+from workflow_lib.kernels.crf import log_partition, viterbi
 from workflow_lib.models.rows import join
 from workflow_lib.shards.cache import Array
-from workflow_lib.tagging.paths import EDGE, best_path, marginals
+from workflow_lib.tagging.paths import EDGE
 from workflow_lib.tasks.learner import Output
 from workflow_lib.tasks.ner.encode import Words
+from workflow_lib.tasks.ner.heads.base import Scores
+from workflow_lib.tasks.ner.heads.chains import Chains
 from workflow_lib.tasks.ner.heads.linear import LinearHead
 from workflow_lib.tasks.ner.predictions import Prediction
 
@@ -22,6 +25,7 @@ FORBIDDEN = -1e4
 
 class Transitions(nn.Module):
     allowed: Tensor
+    operations = (log_partition, viterbi)
 
     def __init__(self, allowed: Array) -> None:
         super().__init__()
@@ -45,9 +49,9 @@ class CrfHead(LinearHead):
         losses = negative_log_likelihood(emissions, transitions, batch["labels"], batch["words"], batch["at_edge"])
         return Output(losses.sum(), (emissions.detach(), transitions.detach()))
 
-    def decode(self, *scores: Array) -> Prediction:
-        emissions, transitions = scores[0].astype(float), np.where(self.allowed, scores[1], -np.inf)
-        return self.prediction(best_path(emissions, transitions), marginals(emissions, transitions))
+    def decode(self, records: Sequence[Scores]) -> list[Prediction]:
+        chains = Chains([rows for rows, _ in records], np.where(self.allowed, records[0][1], -np.inf))
+        return list(map(self.prediction, chains.best_paths(), chains.marginals()))
 
 
 def negative_log_likelihood(
@@ -66,19 +70,3 @@ def negative_log_likelihood(
     steps = between[tags.roll(1), tags].index_fill(0, firsts, 0) + emissions.gather(1, tags[:, None])[:, 0]
     gold = steps.new_zeros(len(sizes)).index_add(0, owner, steps)
     return log_partition(emissions, between, lengths) - gold
-
-
-def log_partition(emissions: Tensor, between: Tensor, lengths: Sequence[int]) -> Tensor:
-    """The forward algorithm, a word at a time over the sequences that are still running, longest first."""
-    sizes = np.array(lengths, dtype=np.int64)
-    order = np.argsort(-sizes, kind="stable")
-    running = sizes[order] > np.arange(sizes.max(initial=1))[:, None]
-    words = ((np.cumsum(sizes) - sizes)[order] + np.arange(len(running))[:, None])[running]
-    alpha, *later = emissions[torch.as_tensor(words)].split(running.sum(axis=1).tolist())
-    finished = []
-    for step in later:
-        if len(step) < len(alpha):
-            alpha, ended = alpha.split([len(step), len(alpha) - len(step)])
-            finished.append(ended)
-        alpha = (alpha[:, :, None] + between).logsumexp(1) + step
-    return torch.cat([alpha, *reversed(finished)]).logsumexp(1)[torch.as_tensor(np.argsort(order))]

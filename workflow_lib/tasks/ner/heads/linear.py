@@ -10,12 +10,13 @@ from torch import Tensor
 from workflow_lib.batching.generator import Batch
 from workflow_lib.models.rows import join
 from workflow_lib.shards.cache import Array
-from workflow_lib.tagging.paths import allowed_transitions, best_path
+from workflow_lib.tagging.paths import allowed_transitions
 from workflow_lib.tagging.schemes import OUTSIDE, Scheme, scheme_of_head
 from workflow_lib.tagging.spans import outermost, spans_to_tags, tagged_text
 from workflow_lib.tasks.learner import Output
 from workflow_lib.tasks.ner.encode import Words
-from workflow_lib.tasks.ner.heads.base import NerHead
+from workflow_lib.tasks.ner.heads.base import NerHead, Scores
+from workflow_lib.tasks.ner.heads.chains import Chains
 from workflow_lib.tasks.ner.heads.losses import choice_loss
 from workflow_lib.tasks.ner.predictions import Prediction
 
@@ -40,11 +41,13 @@ class LinearHead(NerHead):
         logits = rows.float()
         return Output(choice_loss(logits, batch["labels"], self.settings.loss_type), (logits.detach().log_softmax(-1),))
 
-    def decode(self, *scores: Array) -> Prediction:
-        (logs,) = scores
+    def decode(self, records: Sequence[Scores]) -> list[Prediction]:
+        logs = [rows for rows, *_ in records]
         if self.settings.constrained:
-            return self.prediction(best_path(logs, np.where(self.allowed, 0.0, -np.inf)), np.exp(logs))
-        return self.prediction(logs.argmax(axis=1).tolist(), np.exp(logs))
+            paths = Chains(logs, np.where(self.allowed, 0.0, -np.inf)).best_paths()
+        else:
+            paths = [rows.argmax(axis=1).tolist() for rows in logs]
+        return list(map(self.prediction, paths, map(np.exp, logs)))
 
     def prediction(self, path: list[int], probabilities: Array) -> Prediction:
         """An entity's confidence is the mean probability of its tags."""

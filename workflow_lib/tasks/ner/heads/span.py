@@ -13,7 +13,7 @@ from workflow_lib.shards.cache import Array
 from workflow_lib.tagging.spans import outermost
 from workflow_lib.tasks.learner import Output
 from workflow_lib.tasks.ner.encode import Words
-from workflow_lib.tasks.ner.heads.base import NerHead
+from workflow_lib.tasks.ner.heads.base import NerHead, Scores
 from workflow_lib.tasks.ner.heads.candidates import PRIOR, best_disjoint, positive, sigmoid
 from workflow_lib.tasks.ner.heads.losses import decision_loss
 from workflow_lib.tasks.ner.predictions import Prediction
@@ -29,7 +29,10 @@ class SpanHead(NerHead):
         logits = rows.float().unflatten(1, (2, len(self.type_ids))) + PRIOR
         return Output(decision_loss(logits, batch["labels"], self.settings.loss_type), (logits.detach(),))
 
-    def decode(self, *scores: Array) -> Prediction:
+    def decode(self, records: Sequence[Scores]) -> list[Prediction]:
+        return list(map(self._spans, records))
+
+    def _spans(self, scores: Scores) -> Prediction:
         """The likeliest set of starts and ends that pair up."""
         starts, ends, widest = scores[0][:, START], scores[0][:, END], self.shape.widest
         ahead = sliding_window_view(np.pad(ends, ((0, widest - 1), (0, 0))), widest, axis=0).transpose(0, 2, 1)

@@ -68,7 +68,7 @@ class DeepSpeedSettings(ParallelSettings):
         if training.precision == "fp16" and self.device == "cpu":
             return {"device": "DeepSpeed does not run fp16 on CPU. Use bf16, or another engine."}
         found = user_conflicts(self, training, batching)
-        return {"deepspeed_config": " ".join(found)} if found else {}
+        return {"deepspeed_config": " ".join(found)} if found else super().conflicts(training, batching)
 
     def bytes_per_parameter(self, value: int, on_gpu: bool) -> tuple[float, float, float]:
         if not self.zero_stage:

@@ -1,0 +1,164 @@
+import ast
+import dataclasses
+import importlib.util
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from torch.nn import functional
+
+from tests.support.project import NO_DROPOUT, assert_agree
+from workflow_lib.controller.project import WORKFLOW
+from workflow_lib.core.errors import ShardlineError
+from workflow_lib.kernels.attention import fused as fused_attention
+from workflow_lib.kernels.attention import varlen_attention
+from workflow_lib.kernels.attention.row import PackedRow
+from workflow_lib.kernels.layer_norm import layer_norm, reference
+from workflow_lib.kernels.operation import Workload
+from workflow_lib.kernels.softmax import scaled_softmax
+from workflow_lib.kernels.trial import outcome, try_fused
+from workflow_lib.training import kernels
+
+CPU = torch.device("cpu")
+SMALL = Workload(CPU, torch.float32, tokens=8, longest=4, width=8, heads=2)
+
+
+def python(*arguments, **variables):
+    done = subprocess.run(
+        [sys.executable, *arguments], cwd=WORKFLOW, env=os.environ | variables, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(autouse=True)
+def _references_again():
+    yield
+    kernels.use_kernels([], CPU)
+
+
+@pytest.mark.slow
+def test_in_the_interpreter_each_kernel_agrees_with_float64():
+    assert " passed" in python("-m", "pytest", "-q", "tests/kernels/interpreted.py", TRITON_INTERPRET="1")
+
+
+@pytest.mark.slow
+def test_every_kernel_compiles_for_a100_and_h100(tmp_path):
+    expected = {
+        f"workflow_lib.kernels.{path.parent.name}.fused.{node.name} sm_{architecture}"
+        for path in (WORKFLOW / "workflow_lib/kernels").glob("*/fused.py")
+        for node in ast.parse(path.read_text()).body
+        if getattr(node, "name", "").endswith("_kernel")
+        for architecture in (80, 90)
+    }
+    assert len(expected) == 16
+    assert set(python("-m", "tests.kernels.compile_for_gpus", TRITON_CACHE_DIR=str(tmp_path)).splitlines()) == expected
+
+
+@pytest.mark.slow
+def test_the_gpu_check_needs_only_torch_triton_and_transformers():
+    absent = ["pydantic", "snakemake", "datasets", "pyarrow", "deepspeed", "peft", "psutil", "accelerate"]
+    program = f"import runpy, sys; sys.modules.update(dict.fromkeys({absent})); "
+    program += "runpy.run_module('benchmarks.gpu', run_name='__main__')"
+    printed = python("-c", program, "--rehearse", TRITON_INTERPRET="1")
+    assert printed.count("it agrees to") == 5
+    assert "packed, fused kernels" in printed
+
+
+def test_the_softmax_reference_is_megatrons():
+    scores, hidden = torch.randn(2, 3, 6, 6), torch.rand(2, 1, 6, 6) > 0.7
+    expected = (0.4 * scores).masked_fill(hidden, -10_000).softmax(-1)
+    torch.testing.assert_close(scaled_softmax(scores, 0.4, ~hidden, False), expected)
+    expected = (0.4 * scores).masked_fill(torch.ones(6, 6, dtype=torch.bool).triu(1), -10_000).softmax(-1)
+    torch.testing.assert_close(scaled_softmax(scores, 0.4, None, True), expected)
+
+
+@pytest.mark.parametrize(("causal", "other_lengths"), [(True, [9, 2, 5]), (False, [3, 7, 1])])
+def test_varlen_attention_is_called_as_torch_documents_it(monkeypatch, causal, other_lengths):
+    """The kernel itself needs a GPU. On the meta device it checks the call, and a loop stands in for its values."""
+
+    def arguments(device):
+        asked = PackedRow([9, 2, 5], device)
+        states = [torch.randn(1, *shape, 8, device=device) for shape in [(4, sum(other_lengths)), (2, 16), (2, 16)]]
+        return *states, PackedRow(other_lengths, device, like=asked), asked, causal, 0.2
+
+    assert varlen_attention.fused(*arguments(torch.device("meta"))).shape == (1, sum(other_lengths), 4, 8)
+
+    def by_sample(query, key, value, query_bounds, key_bounds, longest_query, longest_key, *, scale, window_size):
+        assert (longest_query, longest_key) == (query_bounds.diff().max(), key_bounds.diff().max())
+        pairs = [(query, query_bounds), (key, key_bounds), (value, key_bounds)]
+        parts = [states.transpose(0, 1).split(bounds.diff().tolist(), 1) for states, bounds in pairs]
+        options = {"scale": scale, "is_causal": window_size == (-1, 0)}
+        found = [functional.scaled_dot_product_attention(*sample, **options) for sample in zip(*parts, strict=True)]
+        return torch.cat(found, 1).transpose(0, 1)
+
+    monkeypatch.setattr(fused_attention, "varlen_attn", by_sample)
+    given = arguments(CPU)
+    torch.testing.assert_close(outcome(varlen_attention.fused, given), outcome(varlen_attention.reference, given))
+
+
+def wrong_gradient(states, gain, bias, epsilon):
+    return reference(states, gain, 2 * bias - bias.detach(), epsilon)
+
+
+def undefined(*arguments):
+    return reference(*arguments) * torch.nan
+
+
+def crashing(*arguments):
+    raise RuntimeError("no kernel image")
+
+
+def slow(*arguments):
+    time.sleep(0.02)
+    return reference(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("fused_at", "reason"),
+    [
+        (f"{__name__}:wrong_gradient", "it differs from the reference by 1 "),
+        (f"{__name__}:undefined", "it differs from the reference by nan"),
+        (f"{__name__}:crashing", "it failed (RuntimeError: no kernel image)"),
+        ("triton:jit", "triton cannot be imported. Install it with `pip install 'shardline[triton]'`"),
+    ],
+)
+def test_a_trial_says_why_a_kernel_cannot_be_used(monkeypatch, fused_at, reason):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    assert reason in try_fused(dataclasses.replace(layer_norm, fused_at=fused_at), SMALL).obstacle
+
+
+@pytest.mark.parametrize(("slower", "chosen"), [("fused", []), ("reference", ["layer_norm"])])
+def test_a_kernel_that_agrees_is_used_only_where_it_is_faster(project, monkeypatch, caplog, slower, chosen):
+    monkeypatch.setattr(kernels, "has_gpu", lambda device: True)
+    monkeypatch.setattr(kernels, "TRIED_TOKENS", 8)
+    monkeypatch.setitem(vars(layer_norm), "fused", reference)
+    monkeypatch.setitem(vars(layer_norm), slower, slow)
+    project.configure(training={"epochs": None, "max_steps": 1}).prepare().train()
+    assert project.provenance()["stretches"][0]["kernels"] == chosen
+    assert "times the reference's speed" in caplog.text
+    assert "varlen_attention, not a fused kernel: it needs bf16 or fp16" in caplog.text
+
+
+def test_without_a_gpu_the_references_run_and_softmax_attention_trains_alike(make_project, caplog):
+    plain, spelled_out = (
+        make_project(name, **NO_DROPOUT, parallel={"attention": name}).prepare().train() for name in ("sdpa", "softmax")
+    )
+    assert_agree(plain.steps(), spelled_out.steps())
+    assert "The PyTorch reference runs for softmax, layer_norm, not a fused kernel: there is no GPU." in caplog.text
+
+
+@pytest.mark.parametrize(("name", "why"), [("layer_norm", "there is no GPU"), ("crf", "the model has no CRF")])
+def test_a_demanded_kernel_that_cannot_run_is_an_error(project, name, why):
+    project.configure(parallel={"kernels": {name: "fused"}}).prepare()
+    with pytest.raises(ShardlineError, match=f"parallel.kernels.{name} is `fused`, but {why}. Set it to `auto`"):
+        project.train()
+    assert project.steps_so_far() == 0
+
+
+def test_the_name_kernels_is_left_to_hugging_face():
+    assert not (WORKFLOW / "kernels").exists()
+    assert "workflow_lib" not in str(importlib.util.find_spec("kernels"))

@@ -1,0 +1,138 @@
+"""A program for each row. The gain's and the bias's gradients are summed in a fixed order, without atomics."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+WIDEST_BLOCK = 2048
+TILE_ROWS, TILE_COLUMNS = 32, 128
+MOST_STRIPES = 128
+
+
+@triton.jit
+def _load(pointers: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    return tl.load(pointers, mask=inside, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def forward_kernel(
+    states: tl.tensor,
+    gain: tl.tensor,
+    bias: tl.tensor,
+    normed: tl.tensor,
+    means: tl.tensor,
+    scales: tl.tensor,
+    epsilon: float,
+    width: int,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    states += row * width
+    sums, squares = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, width, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        sums += _load(states + columns, columns < width)
+    mean = tl.sum(sums) / width
+    for start in range(0, width, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        centred = tl.where(columns < width, _load(states + columns, columns < width) - mean, 0.0)
+        squares += centred * centred
+    scale = 1 / tl.sqrt(tl.sum(squares) / width + epsilon)
+    tl.store(means + row, mean)
+    tl.store(scales + row, scale)
+    for start in range(0, width, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        inside = columns < width
+        unit = (_load(states + columns, inside) - mean) * scale
+        result = unit * _load(gain + columns, inside) + _load(bias + columns, inside)
+        tl.store(normed + row * width + columns, result, mask=inside)
+
+
+@triton.jit
+def states_backward_kernel(
+    states: tl.tensor,
+    gain: tl.tensor,
+    incoming: tl.tensor,
+    outgoing: tl.tensor,
+    means: tl.tensor,
+    scales: tl.tensor,
+    width: int,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    first, mean, scale = row * width, tl.load(means + row), tl.load(scales + row)
+    slopes, products = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, width, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        inside = columns < width
+        slope = _load(incoming + first + columns, inside) * _load(gain + columns, inside)
+        slopes += slope
+        products += slope * (_load(states + first + columns, inside) - mean) * scale
+    mean_slope, mean_product = tl.sum(slopes) / width, tl.sum(products) / width
+    for start in range(0, width, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        inside = columns < width
+        slope = _load(incoming + first + columns, inside) * _load(gain + columns, inside)
+        unit = (_load(states + first + columns, inside) - mean) * scale
+        tl.store(outgoing + first + columns, (slope - mean_slope - unit * mean_product) * scale, mask=inside)
+
+
+@triton.jit
+def parameters_backward_kernel(
+    states: tl.tensor,
+    incoming: tl.tensor,
+    means: tl.tensor,
+    scales: tl.tensor,
+    to_gain: tl.tensor,
+    to_bias: tl.tensor,
+    height: int,
+    width: int,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """One stripe's share of the sums, for some columns."""
+    stripe, columns = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    gains, biases = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
+    for start in range(stripe * ROWS, height, tl.num_programs(0) * ROWS):
+        rows = (start + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+        places, inside = rows * width + columns[None, :], (rows < height) & (columns < width)[None, :]
+        centred = _load(states + places, inside) - _load(means + rows, rows < height)
+        slope = _load(incoming + places, inside)
+        gains += slope * centred * _load(scales + rows, rows < height)
+        biases += slope
+    tl.store(to_gain + stripe * width + columns, tl.sum(gains, 0), mask=columns < width)
+    tl.store(to_bias + stripe * width + columns, tl.sum(biases, 0), mask=columns < width)
+
+
+class _LayerNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, states: Tensor, gain: Tensor, bias: Tensor, epsilon: float) -> Tensor:
+        height, width = states.shape
+        # As torch's own gives under autocast.
+        normed = torch.empty_like(states, dtype=torch.float32 if torch.is_autocast_enabled("cuda") else states.dtype)
+        means, scales = states.new_empty(2, height, dtype=torch.float32)
+        context.block = min(triton.next_power_of_2(width), WIDEST_BLOCK)
+        forward_kernel[(height,)](states, gain, bias, normed, means, scales, epsilon, width, context.block)
+        context.save_for_backward(states, gain, means, scales)
+        return normed
+
+    @staticmethod
+    def backward(context: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
+        states, gain, means, scales = context.saved_tensors
+        (height, width), incoming, outgoing = states.shape, incoming.contiguous(), torch.empty_like(states)
+        states_backward_kernel[(height,)](states, gain, incoming, outgoing, means, scales, width, context.block)
+        stripes = min(triton.cdiv(height, TILE_ROWS), MOST_STRIPES)
+        shares = states.new_empty(2, stripes, width, dtype=torch.float32)
+        parameters_backward_kernel[(stripes, triton.cdiv(width, TILE_COLUMNS))](
+            states, incoming, means, scales, *shares, height, width, TILE_ROWS, TILE_COLUMNS
+        )
+        return outgoing, *shares.sum(1).to(gain.dtype), None
+
+
+def layer_norm(states: Tensor, gain: Tensor, bias: Tensor, epsilon: float) -> Tensor:
+    rows = states.reshape(-1, len(gain)).contiguous()
+    normed: Tensor = _LayerNorm.apply(rows, gain.contiguous(), bias.contiguous(), epsilon)
+    return normed.view(states.shape)

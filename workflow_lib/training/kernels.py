@@ -1,0 +1,86 @@
+"""Which fused kernels a training uses: those that it needs, that agree with their reference, and that are faster."""
+
+import logging
+from collections.abc import Collection
+
+import torch
+
+from workflow_lib.core.errors import ShardlineError
+from workflow_lib.kernels.attention import varlen_attention
+from workflow_lib.kernels.crf import log_partition, viterbi
+from workflow_lib.kernels.layer_norm import LayerNorm, layer_norm
+from workflow_lib.kernels.operation import Operation, Workload
+from workflow_lib.kernels.softmax import scaled_softmax
+from workflow_lib.kernels.trial import Trial, try_fused
+from workflow_lib.tasks.learner import TaskModel
+from workflow_lib.training.engines.base import ParallelSettings
+
+OPERATIONS = (varlen_attention, scaled_softmax, layer_norm, log_partition, viterbi)
+TRIED_TOKENS = 4096
+_ATTENTION_DROPOUTS = ("attention_probs_dropout_prob", "attention_dropout", "attn_pdrop")
+
+log = logging.getLogger(__name__)
+
+
+def workload_of(model: TaskModel, device: torch.device, dtype: torch.dtype, longest: int) -> Workload:
+    """A plugin's model may have no attention, or name its sizes otherwise."""
+    config, causal = model.net.config, any(getattr(module, "is_causal", False) for module in model.modules())
+    heads = getattr(config, "num_attention_heads", 1)
+    width = heads * (getattr(config, "head_dim", None) or getattr(config, "hidden_size", 64 * heads) // heads)
+    return Workload(device, dtype, TRIED_TOKENS, longest, width, heads, config.num_labels, causal)
+
+
+def choose_kernels(model: TaskModel, parallel: ParallelSettings, packed: bool, workload: Workload) -> list[str]:
+    """The names of those to use. The log says why, of each that the run has a use for."""
+    chosen, passed_over = [], dict[str, list[str]]()
+    for operation in OPERATIONS:
+        wish = getattr(parallel.kernels, name := operation.name)
+        idle = _why_idle(operation, model, parallel, packed)
+        if idle and wish != "fused":
+            continue
+        obstacle = "the config says so" if wish == "reference" else idle or _obstacle(operation, model, workload)
+        trial = Trial(obstacle) if obstacle else try_fused(operation, workload)
+        if wish == "fused" and trial.obstacle:
+            raise ShardlineError(f"parallel.kernels.{name} is `fused`, but {trial}. Set it to `auto`.")
+        if not trial.obstacle and (wish == "fused" or trial.speedup > 1):
+            chosen.append(name)
+            log.info("The fused kernel runs for %s: %s.", name, trial)
+        else:
+            passed_over.setdefault(str(trial), []).append(name)
+    for reason, names in passed_over.items():
+        log.info("The PyTorch reference runs for %s, not a fused kernel: %s.", ", ".join(names), reason)
+    return chosen
+
+
+def use_kernels(names: Collection[str], device: torch.device) -> None:
+    for operation in OPERATIONS:
+        operation.device = device if operation.name in names else None
+
+
+def _why_idle(operation: Operation, model: TaskModel, parallel: ParallelSettings, packed: bool) -> str | None:
+    if operation is varlen_attention:
+        return None if packed and parallel.attention == "sdpa" else "it is for packed rows under `attention: sdpa`"
+    if operation is scaled_softmax:
+        return None if parallel.attention == "softmax" else "parallel.attention is not `softmax`"
+    if operation is layer_norm:
+        has_one = any(isinstance(module, LayerNorm) for module in model.modules())
+        return None if has_one else "the model has no layer norm with a bias"
+    has_crf = any(operation in getattr(module, "operations", ()) for module in model.modules())
+    return None if has_crf else "the model has no CRF"
+
+
+def _obstacle(operation: Operation, model: TaskModel, workload: Workload) -> str | None:
+    if not has_gpu(workload.device):
+        return "there is no GPU"
+    if operation is not varlen_attention:
+        return None
+    if workload.dtype == torch.float32:
+        return "it needs bf16 or fp16"
+    if key := next((key for key in _ATTENTION_DROPOUTS if getattr(model.net.config, key, 0)), None):
+        return f"it has no dropout, and the model's {key} is not 0"
+    is_biased = any(hasattr(module, "has_relative_attention_bias") for module in model.modules())
+    return "it takes no position bias" if is_biased else None
+
+
+def has_gpu(device: torch.device) -> bool:
+    return device.type == "cuda"
