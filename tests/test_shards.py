@@ -1,12 +1,17 @@
+import io
 import json
+import tarfile
 
 import numpy as np
 import pytest
 import webdataset
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tests.support.project import sample_text
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.shards.indexed import write_indexed
+from workflow_lib.shards.ustar import TarWriter, parse_header
 from workflow_lib.shards.validation import validate_shards
 
 SMALL_SHARDS = {"datasets": {"news": {"shard_samples": 20}}}
@@ -112,3 +117,17 @@ def test_the_token_cache_has_megatrons_layout(tmp_path):
     arrays = np.array([3, 1, 2], "<i4").tobytes() + np.array([0, 6, 8, 0, 1, 2, 3], "<i8").tobytes()
     assert (tmp_path / "x.idx").read_bytes() == header + arrays
     assert np.fromfile(tmp_path / "x.bin", "<u2").tolist() == [5, 6, 7, 8, 9, 10]
+
+
+@given(st.lists(st.tuples(st.text("ab.é字", min_size=1, max_size=33), st.integers(0, 11_000)), max_size=4))
+def test_our_tars_have_the_bytes_that_tarfile_writes(members):
+    tar = TarWriter((ours := io.BytesIO()).write)
+    with tarfile.open(fileobj=(theirs := io.BytesIO()), mode="w", format=tarfile.USTAR_FORMAT) as oracle:
+        for name, size in members:
+            header = tarfile.TarInfo(name)
+            header.size = size
+            oracle.addfile(header, io.BytesIO(b"x" * size))
+            start = tar.add(name, b"x" * size)
+            assert parse_header(ours.getvalue()[start - 512 : start]) == (name, size)
+    tar.finish()
+    assert ours.getvalue() == theirs.getvalue()

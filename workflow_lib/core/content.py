@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from workflow_lib.core.digests import canonical_json
@@ -22,11 +22,11 @@ class Content(ABC):
             CONTENTS[cls.kind] = cls
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return dict(vars(self))
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
-        return cls(**{name: fields[name] for name in cls.__dataclass_fields__ if name not in ("kind", "noun")})
+        return cls(*[fields[name] for name in cls.__match_args__])
 
     @property
     @abstractmethod

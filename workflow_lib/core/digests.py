@@ -13,10 +13,11 @@ from pathlib import Path
 from workflow_lib.core.files import visible_files
 
 PACKAGE = Path(__file__).parent.parent
+_CANONICAL = json.JSONEncoder(sort_keys=True, separators=(",", ":"), ensure_ascii=False)
 
 
 def canonical_json(value: object) -> str:
-    return json.dumps(value, sort_keys=True, separators=(",", ":"), ensure_ascii=False)
+    return _CANONICAL.encode(value)
 
 
 def digest_value(value: object) -> str:

@@ -79,19 +79,20 @@ class SplitReader:
     def _read(
         self, file: int, reader: Reader[Any], wanted: Callable[[int], bool]
     ) -> Iterator[tuple[int, Record | None]]:
+        findings = Findings()
         for entry in self._entries(reader):
-            findings = Findings() if self._shares else None
-            if findings is not None:  # in a generated split, only its content says whose it is
-                record = self._record(file, entry, findings)
-                if not self._is_mine(record):
-                    continue
+            findings = Findings() if findings.listed else findings  # making one takes longer than parsing a record
+            # In a generated split, only its content says whose it is.
+            if self._shares and not self._is_mine(record := self._record(file, entry, findings)):
+                continue
             if wanted(shard := self._cutter.place(entry)):
-                if findings is None:
-                    record = self._record(file, entry, findings := Findings())
+                if not self._shares:
+                    record = self._record(file, entry, findings)
                 if record and (problem := reader.check(record.content)):
                     findings.error("bad record", reader.place(entry), problem)
                     record = None
-                self._note(findings, reader, entry)
+                if findings.listed:
+                    self._note(findings, reader, entry)
                 yield shard, record
             self.entries += 1
 
@@ -124,7 +125,7 @@ class SplitReader:
             reject = {"file": reader.name, "line": entry.line, "error": errors[0].message}
             if self._keep_reject:
                 self._keep_reject(f"{json.dumps(reject | {'record': reader.as_found(entry)}, default=str)}\n".encode())
-        elif findings.listed:
+        else:
             self.findings.add_all(findings)
 
     def _is_mine(self, record: Record | None) -> bool:
@@ -152,6 +153,8 @@ def join_notes(splits: Iterable[SplitReader]) -> list[str]:
 
 def _as_id(value: Any) -> str | None:
     """7, 7.0 and "7" are one patient."""
+    if value is None:
+        return None
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     if not isinstance(value, str | int):

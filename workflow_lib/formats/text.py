@@ -63,7 +63,7 @@ def decode_pieces(file: BinaryIO, name: str, encoding: str, limit: int = -1) -> 
         advice = f"is not {encoding} text. Save the file as UTF-8, or set `encoding` (such as cp1252 or gb18030)."
         with io.TextIOWrapper(_unpacked(file), encoding, errors="surrogateescape", newline="") as text:
             for piece in _without_doubled_returns(iter(partial(text.readline, limit), "")):
-                if odd := _UNDECODED.search(piece):
+                if ("\0" in piece or not piece.isascii()) and (odd := _UNDECODED.search(piece)):
                     raise UnreadableFile(f"{name}:{number}", advice + " It has a NUL character." * (odd[0] == "\0"))
                 # Files joined with `cat` have marks in the middle too. A lone one is a word.
                 is_marked = starts_line and piece[0] == "\ufeff" and (number == 1 or piece[1:2] not in (" ", "\t"))

@@ -54,6 +54,12 @@ class PlainTokenizer:
     def __call__(self, texts: Sequence[str]) -> list[Tokens]:
         return list(map(self._spelled_out, texts, self._tokenizer.encode_batch(texts, add_special_tokens=False)))
 
+    def ids(self, texts: Sequence[str]) -> list[list[int]]:
+        """Faster, for want of offsets."""
+        found = [each.ids for each in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+        is_plain = set(self._special).isdisjoint
+        return [ids if is_plain(ids) else self([text])[0].ids for text, ids in zip(texts, found, strict=True)]
+
     def _spelled_out(self, text: str, encoding: Encoding) -> Tokens:
         """SentencePiece has `</s>` among its ordinary pieces too, and finds it in any text."""
         found = Tokens(encoding.ids, encoding.offsets, encoding.word_ids)

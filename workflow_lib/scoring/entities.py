@@ -25,7 +25,8 @@ class Tally:
 
     def add(self, gold: Collection[Span], predicted: Collection[Span], correct: Collection[Span]) -> None:
         for counter, spans in ((self.gold, gold), (self.predicted, predicted), (self.correct, correct)):
-            counter.update(span.label for span in spans)
+            for span in spans:
+                counter[span.label] += 1
 
     def micro(self) -> dict[str, Any]:
         return _scores(self.correct.total(), self.predicted.total(), self.gold.total())

@@ -1,8 +1,6 @@
 """Standard WebDataset tars, each with an index of where its samples start."""
 
-import io
 import json
-import tarfile
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +14,7 @@ from workflow_lib.core.media import MediaContent, Medium, RobotStep
 from workflow_lib.core.records import Record, record_key
 from workflow_lib.media.arrays import encode_array
 from workflow_lib.shards.manifest import MANIFEST, Manifest, Shard
+from workflow_lib.shards.ustar import BLOCK, TarWriter, parse_header
 
 
 def shard_name(number: int) -> str:
@@ -41,33 +40,29 @@ def write_shard(path: Path, records: Iterable[Record]) -> Shard:
     """Headers carry no time or owner, so the same records give the same bytes."""
     remove_partials(path.parent, path.stem)
     offsets = []
-    with atomic_file(path) as file, tarfile.open(fileobj=file, mode="w", format=tarfile.USTAR_FORMAT) as tar:
+    with atomic_file(path) as file:
+        tar = TarWriter(file.write)
         for record in records:
             offsets.append(tar.offset)
             _add_record(tar, record)
+        tar.finish()
     with atomic_file(index_path(path)) as file:
         np.save(file, np.array(offsets, dtype="<i8"))
     return Shard(name=path.name, samples=len(offsets), bytes=path.stat().st_size, sha256=digest_file(path))
 
 
-def _add_record(tar: tarfile.TarFile, record: Record) -> None:
+def _add_record(tar: TarWriter, record: Record) -> None:
     """The JSON comes last, since it says where the media lie."""
-
-    def add(suffix: str, payload: bytes) -> int:
-        header, offset = tarfile.TarInfo(f"{record_key(record.number)}.{suffix}"), tar.offset + tarfile.BLOCKSIZE
-        header.size = len(payload)
-        tar.addfile(header, io.BytesIO(payload))
-        tar.members.clear()  # type: ignore[attr-defined]  # tarfile would keep every header
-        return offset
-
+    key = record_key(record.number)
     if isinstance(content := record.content, MediaContent):
         media = [
-            each if each.in_source else replace(each, offset=add(each.member, each.payload)) for each in content.media
+            each if each.in_source else replace(each, offset=tar.add(f"{key}.{each.member}", each.payload))
+            for each in content.media
         ]
         for suffix, payload in plain_members(content).items():
-            add(suffix, payload)
+            tar.add(f"{key}.{suffix}", payload)
         record = replace(record, content=replace(content, media=media))
-    add("json", canonical_json(record.to_json()).encode())
+    tar.add(f"{key}.json", canonical_json(record.to_json()).encode())
 
 
 def read_shard(folder: Path, shard: Shard) -> Iterator[Record]:
@@ -84,11 +79,11 @@ def read_records(path: Path, chosen: slice = slice(None)) -> Iterator[Record]:
         for offset in np.load(index_path(path))[chosen].tolist():
             while True:
                 file.seek(offset)
-                header = tarfile.TarInfo.frombuf(file.read(tarfile.BLOCKSIZE), "utf-8", "strict")
-                if header.name.endswith(".json"):
+                name, size = parse_header(file.read(BLOCK))
+                if name.endswith(".json"):
                     break
-                offset += tarfile.BLOCKSIZE + header.size + -header.size % tarfile.BLOCKSIZE
-            yield Record.from_json(header.name.removesuffix(".json"), json.loads(file.read(header.size)))
+                offset += BLOCK + size + -size % BLOCK
+            yield Record.from_json(name.removesuffix(".json"), json.loads(file.read(size).decode()))
 
 
 def read_split(folder: Path) -> Generator[Record, None, None]:
@@ -111,7 +106,7 @@ def item_at(folder: Path, shards: Sequence[Shard], file: int, line: int) -> str 
                 return None
             if (last.file, last.line) >= (file, line):
                 return next((each.item for each in read_records(path) if (each.file, each.line) == (file, line)), None)
-    except (OSError, ValueError, KeyError, EOFError, tarfile.TarError):  # damage has a finding of its own
+    except (OSError, ValueError, KeyError, EOFError):  # damage has a finding of its own
         pass
     return None
 

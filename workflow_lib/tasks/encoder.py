@@ -73,11 +73,19 @@ class Encoder(ABC):
         return source_place(files[record.file], record.line, record.item) if files else f"Text {record.number + 1}"
 
     def tokenize(self, texts: Sequence[str], records: Sequence[Record], noun: str = "texts") -> list[Tokens]:
-        found, receipt = self.plain(texts), self.setup.receipt
-        for tokens, record in zip(found, records, strict=True):
-            if "unk_token" in receipt.named_tokens and receipt.unknown_id in tokens.ids:
-                self.note(f"{noun} with characters that the tokenizer does not know", record)
+        found = self.plain(texts)
+        self._note_unknown([tokens.ids for tokens in found], records, noun)
         return found
+
+    def token_ids(self, texts: Sequence[str], records: Sequence[Record], noun: str = "texts") -> list[list[int]]:
+        self._note_unknown(found := self.plain.ids(texts), records, noun)
+        return found
+
+    def _note_unknown(self, found: list[list[int]], records: Sequence[Record], noun: str) -> None:
+        receipt = self.setup.receipt
+        for ids, record in zip(found, records, strict=True) if "unk_token" in receipt.named_tokens else ():
+            if receipt.unknown_id in ids:
+                self.note(f"{noun} with characters that the tokenizer does not know", record)
 
     def decode(self, ids: Sequence[int] | Array) -> str:
         return decode(self.setup.tokenizer, list(ids))

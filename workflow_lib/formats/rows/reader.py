@@ -59,7 +59,7 @@ class RowReader(Reader[Any]):
             if isinstance(row, BadRow):
                 raise RowError(row.message)
             content = self.shape.read(row, place, findings)
-            if content and _SURROGATE.search(canonical_json(content.to_json())):
+            if content and _has_surrogate(content.to_json()):
                 raise RowError("holds half of a character (a lone surrogate, such as \\ud83d). Remove it.")
         except RowError as error:
             findings.error("bad record", place, str(error))
@@ -109,6 +109,11 @@ class RowReader(Reader[Any]):
                 return ConversationShape(fields, settings.roles)
             case "preferences":
                 return PreferenceShape(fields, settings.roles)
+
+
+def _has_surrogate(fields: dict[str, Any]) -> bool:
+    texts = (value if isinstance(value, str) else canonical_json(value) for value in fields.values() if value)
+    return any(not text.isascii() and _SURROGATE.search(text) for text in texts)
 
 
 def _guess(rows: Sequence[Row], fields: Fields, is_chat: bool) -> Holds:

@@ -116,16 +116,18 @@ def lowered(row: Row) -> dict[str, Any]:
 
 def is_blank(value: Any) -> bool:
     """pandas writes NaN for nothing."""
-    return value in (None, []) or (isinstance(value, str) and not value.strip()) or _is_nan(value)
+    return not value.strip() if isinstance(value, str) else value in (None, []) or _is_nan(value)
 
 
 def as_text(value: Any, name: str) -> str:
     """Numbers too, since a spreadsheet makes one of an answer such as 42."""
     if is_blank(value):
         raise RowError(f"has nothing in `{name}`. Fill it, or delete the record.")
+    if isinstance(value, str):
+        return value
     if isinstance(value, bool):
         return str(value).lower()
-    if not isinstance(value, str | int | float):
+    if not isinstance(value, int | float):
         raise RowError(f"has {str(value)[:60]} in `{name}`, where text belongs.")
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 

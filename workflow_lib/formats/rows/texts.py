@@ -47,7 +47,8 @@ class LabelShape(Shape):
 
     def read(self, row: Row, place: str, findings: Findings) -> LabelledText:
         row = lowered(row)
-        label = _WHOLE_NUMBER.sub(r"\1", as_text(row.get(self._label), self._label).strip())
+        label = as_text(row.get(self._label), self._label).strip()
+        label = whole[1] if (whole := _WHOLE_NUMBER.match(label)) else label
         pair = next((row[name] for name in self._pair_names if name in row), None)
         if self._names and label not in self._names:
             if not label.isdecimal() or int(label) >= len(self._names):

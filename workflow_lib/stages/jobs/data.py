@@ -75,8 +75,8 @@ class ConvertJob(Job):
     modules = (
         "stages/convert.py",
         *("formats/reading.py", "formats/text.py", "formats/entities.py", "formats/division.py", "formats/sharding.py"),
-        *("shards/tars.py", "core/records.py", "core/content.py", "core/conversation.py", "core/tagged.py"),
-        *("core/words.py", "tagging/schemes.py", "tagging/spans.py"),
+        *("shards/tars.py", "shards/ustar.py", "core/records.py", "core/content.py", "core/conversation.py"),
+        *("core/tagged.py", "core/words.py", "tagging/schemes.py", "tagging/spans.py"),
     )
 
     split: Split

@@ -19,28 +19,29 @@ class ClassEncoder(Encoder):
         self.dtypes |= {TOKEN_TYPES: "uint8", LABEL: "int32"}
         self._label_ids = {label: number for number, label in enumerate(setup.labels)}
         self._layouts = {1: self._layout(None), 2: self._layout("a")}
+        self._rooms = {
+            texts: setup.cutoff_len - sum(len(specials) for _, specials, _ in layout)
+            for texts, layout in self._layouts.items()
+        }
 
     def encode(self, records: Sequence[Record[LabelledText]]) -> Iterator[list[Fields]]:
-        firsts = self.tokenize([record.content.text for record in records], records)
-        seconds = self.tokenize([record.content.text_pair or "" for record in records], records, "second texts")
-        for record, first, second in zip(records, firsts, seconds, strict=True):
-            texts = [first.ids or [self.setup.receipt.unknown_id], *([second.ids] if record.content.text_pair else [])]
-            layout = self._layouts[len(texts)]
-            room = self.setup.cutoff_len - sum(len(specials) for _, specials, _ in layout)
+        firsts = self.token_ids([record.content.text for record in records], records)
+        pairs = [record for record in records if record.content.text_pair]
+        seconds = iter(self.token_ids([record.content.text_pair or "" for record in pairs], pairs, "second texts"))
+        for record, first in zip(records, firsts, strict=True):
+            texts = [first or [self.setup.receipt.unknown_id], *([next(seconds)] if record.content.text_pair else [])]
+            layout, room = self._layouts[len(texts)], self._rooms[len(texts)]
             if sum(map(len, texts)) > room:
                 self.note("texts cut to cutoff_len", record)
                 shorter = min(*map(len, texts), room // 2) if len(texts) > 1 else 0
                 texts[0] = texts[0][: shorter if len(texts[0]) == shorter else room - min(shorter, len(texts[-1]))]
                 texts[1:] = [ids[: room - len(texts[0])] for ids in texts[1:]]
-            parts = [(specials if text is None else texts[text], kind) for text, specials, kind in layout]
-            yield [
-                {
-                    INPUT_IDS: [token for ids, _ in parts for token in ids],
-                    TOKEN_TYPES: [kind for ids, kind in parts for _ in ids],
-                    LABEL: [self._label_ids.get(record.content.label, -1)],
-                    TARGETS: [1],
-                }
-            ]
+            ids, kinds = list[int](), bytearray()
+            for text, specials, kind in layout:
+                ids += (part := specials if text is None else texts[text])
+                kinds += bytes([kind]) * len(part)
+            label = self._label_ids.get(record.content.label, -1)
+            yield [{INPUT_IDS: ids, TOKEN_TYPES: kinds, LABEL: [label], TARGETS: [1]}]
 
     def show(self, sample: Sample) -> Shown:
         return Shown([(self.decode(sample.fields[INPUT_IDS]), False)], sample.cache.labels[sample.fields[LABEL][0]])

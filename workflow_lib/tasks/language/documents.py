@@ -16,8 +16,8 @@ from workflow_lib.tasks.encoder import Encoder
 def document_tokens(encoder: Encoder, records: Sequence[Record], around: tuple[list[int], list[int]]) -> list[Array]:
     """Text gets the tokens of `around` before and after it. A tokenized corpus is taken as it is."""
     if not isinstance(example := encoder.setup.example, TokenRun):
-        found = encoder.tokenize([record.content.given for record in records], records)
-        return [np.array([*around[0], *tokens.ids, *around[1]], dtype=np.int32) for tokens in found]
+        found = encoder.token_ids([record.content.given for record in records], records)
+        return [np.array([*around[0], *ids, *around[1]], dtype=np.int32) for ids in found]
 
     @cache
     def corpus(file: int) -> Array:

@@ -1,0 +1,53 @@
+"""Raw JSONL to shards and a token cache, beside `datasets.map` and then `webdataset.ShardWriter`.
+
+Each side is timed as whole processes, with one of them at a time and with two.
+"""
+
+import shutil
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from benchmarks.harness import best, call, configure, judge, options, scratch_project, stages, take_turns, timed
+from benchmarks.synthetic import text_config, write_texts
+from workflow_lib.config.loading import load_config
+from workflow_lib.stages.jobs.data import Encoding
+
+
+def ours(parts: int) -> float:
+    config = text_config("texts.jsonl")
+    config["datasets"]["texts"]["parts"] = parts
+    configure(config)
+    shutil.rmtree("results/datasets", ignore_errors=True)
+    stage, encoding = partial(stages(), dataset="texts", split="train"), Encoding.of(load_config(), "texts").slug
+
+    def convert_and_encode() -> None:
+        with ThreadPoolExecutor() as jobs:
+            list(jobs.map(lambda part: stage("convert", part=part), range(parts)))
+            stage("manifest")
+            list(jobs.map(lambda part: stage("encode", encoding=encoding, part=part), range(parts)))
+
+    return timed(convert_and_encode)
+
+
+def main() -> None:
+    given = options(__doc__, turns=3, texts=300_000)
+    with scratch_project():
+        write_texts("texts.jsonl", given.texts, median_words=60)
+        configure(text_config("texts.jsonl"))
+        config = load_config()
+        stages()("fetch_tokenizer", source=(source := config.tokenizer_source("texts").slug))
+        files = {"source": "texts.jsonl", "tokenizer": str(config.layout.tokenizer(source).with_name("tokenizer.json"))}
+
+        def peer(processes: int) -> float:
+            return call("peers.conversion:convert", "training", **files, processes=processes)[1].seconds
+
+        sides = {"Shardline": ours, "datasets and ShardWriter": peer}
+        contestants = {f"{name}, {n} processes": partial(run, n) for name, run in sides.items() for n in (1, 2)}
+        seconds = take_turns(given.turns, contestants, "s")
+    theirs, own = (best(seconds, name, choose=min) for name in ("datasets", "Shardline"))
+    sys.exit(not judge("JSONL to shards and tokens", theirs, own, at_least=1.5))
+
+
+if __name__ == "__main__":
+    main()

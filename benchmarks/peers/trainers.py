@@ -1,0 +1,53 @@
+"""Hugging Face's Trainer and TRL's SFTTrainer, on samples that are tokenized already."""
+
+import json
+import time
+from pathlib import Path
+
+import datasets
+import transformers
+
+QUIET = {"output_dir": "peer", "save_strategy": "no", "report_to": "none", "disable_tqdm": True, "use_cpu": True}
+
+
+def tokens_a_second(trainer: transformers.Trainer, warmup: int) -> float:
+    """Without padding."""
+    step, tokens, ends = trainer.training_step, [0], []
+
+    def counted(model, inputs, *others, **keywords):
+        tokens[-1] += int(inputs["attention_mask"].sum())
+        return step(model, inputs, *others, **keywords)
+
+    class Clock(transformers.TrainerCallback):
+        def on_step_end(self, *_, **__):
+            ends.append(time.perf_counter())
+            tokens.append(0)
+
+    trainer.training_step = counted
+    trainer.add_callback(Clock())
+    trainer.train()
+    return sum(tokens[warmup:]) / (ends[-1] - ends[warmup - 1])
+
+
+def ner(samples: str, weights: str, tokenizer: str, labels: int, warmup: int, **settings) -> float:
+    trainer = transformers.Trainer(
+        model=transformers.AutoModelForTokenClassification.from_pretrained(weights, num_labels=labels),
+        args=transformers.TrainingArguments(**QUIET, **settings),
+        train_dataset=json.loads(Path(samples).read_text()),
+        data_collator=transformers.DataCollatorForTokenClassification(
+            transformers.AutoTokenizer.from_pretrained(tokenizer)
+        ),
+    )
+    return tokens_a_second(trainer, warmup)
+
+
+def sft(samples: str, weights: str, tokenizer: str, warmup: int, **settings) -> float:
+    import trl
+
+    trainer = trl.SFTTrainer(
+        model=transformers.AutoModelForCausalLM.from_pretrained(weights, dtype="float32"),
+        args=trl.SFTConfig(**QUIET, train_sampling_strategy="sequential", num_train_epochs=1, **settings),
+        train_dataset=datasets.Dataset.from_list(json.loads(Path(samples).read_text())),
+        processing_class=transformers.AutoTokenizer.from_pretrained(tokenizer),
+    )
+    return tokens_a_second(trainer, warmup)

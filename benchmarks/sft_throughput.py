@@ -1,0 +1,59 @@
+"""SFT speed and memory beside TRL's SFTTrainer: SmolLM2-135M on chats of mixed length, the same samples a step."""
+
+import sys
+from collections import defaultdict
+from functools import partial
+
+from benchmarks.harness import best, call, example, judge, options, scratch_project, spread, take_turns
+from benchmarks.training import LAYOUT, export_samples, prepare, train
+from workflow_lib.training.store import Store
+
+WARMUP = 1
+BATCH = 8
+"""TRL's default, as are the cutoff and bf16."""
+TRL_SETTINGS = {
+    "TRL, default": {},
+    "TRL, a sample a pass, nothing recomputed": {
+        "per_device_train_batch_size": 1,
+        "gradient_accumulation_steps": BATCH,
+        "gradient_checkpointing": False,
+    },
+}
+
+
+def main() -> None:
+    given = options(__doc__, turns=3, steps=5)
+    config, peaks = example("sft", given.mirror), defaultdict(list)
+    config["runs"]["sft"] |= {
+        "batching": {"global_batch_size": BATCH, "cutoff_len": 1024, "micro_batch_tokens": 1024},
+        "training": {"max_steps": WARMUP + given.steps, "learning_rate": 2e-5, "precision": "bf16"},
+    }
+
+    def noting_peak(name, run):
+        speed, usage = run()
+        peaks[name].append(usage.peak_bytes / 1e9)
+        return speed
+
+    with scratch_project():
+        prepare(config)
+        store = Store.of_run(LAYOUT, "sft")
+        shared = export_samples(store, store.plan.order.tolist(), "label_positions", shift=1) | {"warmup": WARMUP}
+        runs = {"Shardline": partial(train, "sft", WARMUP)}
+        runs |= {
+            name: partial(call, "peers.trainers:sft", "training", **shared, **own) for name, own in TRL_SETTINGS.items()
+        }
+        speeds = take_turns(
+            given.turns, {name: partial(noting_peak, name, run) for name, run in runs.items()}, "tokens/s"
+        )
+    for name, values in peaks.items():
+        print(f"  {name}: {spread(values)} GB")
+    verdicts = [
+        judge("SFT, over TRL's default", speeds["Shardline"], speeds["TRL, default"], at_least=2),
+        judge("SFT, memory against TRL's default", peaks["Shardline"], peaks["TRL, default"], at_most=1),
+        judge("SFT, over TRL's best", speeds["Shardline"], best(speeds, "TRL")),
+    ]
+    sys.exit(not all(verdicts))
+
+
+if __name__ == "__main__":
+    main()
