@@ -19,6 +19,7 @@ $(READY): pyproject.toml envs/constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Shardline needs Python 3.11+: make PYTHON=python3.11")'
 	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet --constraint envs/constraints.txt --editable '.[dev]'
+	$(VENV)/bin/python -m compileall -q workflow_lib
 	touch $@
 
 test: $(READY)

@@ -59,7 +59,7 @@ def measure(*command: object) -> Usage:
         [sys.executable, ROOT / "benchmarks/usage.py", *map(str, command)],
         capture_output=True,
         text=True,
-        env=os.environ | {"PYTHONPATH": str(ROOT)},
+        env=os.environ | {"PYTHONPATH": str(ROOT), "PYTHONDONTWRITEBYTECODE": ""},
     )
     if done.returncode:
         sys.exit(f"{' '.join(map(str, command))} failed:\n{done.stdout}{done.stderr}")
@@ -104,7 +104,7 @@ def take_turns(turns: int, contestants: Mapping[str, Callable[[], float]], unit:
 
 def spread(values: Sequence[float]) -> str:
     figures = (statistics.median(values), min(values), max(values))
-    return "{} ({} to {})".format(*(f"{each:,.0f}" if each >= 100 else f"{each:.3g}" for each in figures))
+    return "{} ({} to {})".format(*(f"{each:,.0f}" if each >= 100 else f"{each:#.3g}" for each in figures))
 
 
 def best(results: Mapping[str, list[float]], *prefixes: str, choose: Any = max) -> list[float]:

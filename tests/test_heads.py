@@ -145,7 +145,9 @@ def test_the_losses_are_the_published_formulas():
 
 
 def test_the_reports_show_the_mistakes_and_test_runs_against_the_best(project):
-    project.write("data/test.tsv", sample_text("test", 14) + "<b>Zz</b>\tB-PER\n")
+    learnt = sample_text("train", 30)  # a tiny model learns nothing else, and the two runs would tie at zero
+    project.write("data/validation.tsv", learnt)
+    project.write("data/test.tsv", sample_text("test", 14) + "<b>Zz</b>\tB-PER\n\n" + learnt)
     second = project.config["runs"]["tagger"] | {
         "training": {"epochs": 15, "head_learning_rate": 3e-2, "learning_rate": 3e-3}
     }

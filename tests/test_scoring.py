@@ -192,3 +192,18 @@ def test_the_public_scorers_take_ids_and_refuse_what_they_would_misread():
     ]:
         with pytest.raises(ShardlineError, match=message):
             call()
+
+
+@given(st.data(), st.sampled_from(["IOB1", "BIO", "BIOES", "BILOU", "BMES"]), st.booleans())
+def test_a_batch_of_sequences_scores_as_its_sentences_do_one_by_one(data, scheme, strict):
+    tags = st.sampled_from(
+        ["O", *(f"{prefix}-{label}" for prefix in sorted(SCHEMES[scheme].prefixes) for label in "XY")]
+    )
+    sentences = data.draw(st.lists(st.lists(st.tuples(tags, tags), max_size=6), max_size=5))
+    sides = [[[pair[side] for pair in sentence] for sentence in sentences] for side in (0, 1)]
+    (together := SeqEntityScore(markup=scheme, strict=strict)).update(*sides)
+    apart = EntityScore()
+    for pair in zip(*sides, strict=True):
+        texts = (tagged_text([], each, SCHEMES[scheme]) for each in pair)
+        apart.update(*(set(text.spans) - set(text.ill_formed * strict) for text in texts))
+    assert together.result() == apart.result()

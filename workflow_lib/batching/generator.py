@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, Self
 
 import numpy as np
@@ -20,9 +21,13 @@ Batch = dict[str, Any]
 def to_device(batch: Batch, device: torch.device | str) -> Batch:
     """Arrays become tensors there. Other values, such as the packed lengths, stay as they are."""
     return {
-        name: torch.as_tensor(value, device=device) if isinstance(value, np.ndarray | torch.Tensor) else value
-        for name, value in batch.items()
+        name: value.to(device) if isinstance(value, torch.Tensor) else value
+        for name, value in as_tensors(batch).items()
     }
+
+
+def as_tensors(batch: Batch) -> Batch:
+    return {name: torch.from_numpy(value) if isinstance(value, np.ndarray) else value for name, value in batch.items()}
 
 
 @dataclass(frozen=True)
@@ -85,19 +90,22 @@ class BatchGenerator:
         """Goes on after the last step that it gave."""
         for step in prefetch(self.load, range(self._done + 1, len(self) + 1), self._settings.workers):
             self._done = step.number
-            yield step.to("cpu")
+            step.micro_batches[:] = map(as_tensors, step)
+            yield step
 
     def load(self, number: int) -> Step:
         """Any one step, as NumPy arrays, without moving the generator."""
         placed = place(self._plan, number, self._topology, self._settings)[self._rank]
-        batches = [[replace(self._read(each), draw=(self._seed, number, each)) for each in batch] for batch in placed]
-        samples = [sample for batch in batches for sample in batch]
+        batches, mine = [list(map(self._read, numbers)) for numbers in placed], list(chain(*placed))
+        samples = list(chain(*batches))
+        for sample, each in zip(samples, mine, strict=True):
+            sample.draw = (self._seed, number, each)
         return Step(
             number=number,
             micro_batches=[self._collate(batch) for batch in batches],
-            targets=int(self._plan.targets[self._plan.samples(number)].sum()),
+            targets=int(self._plan.targets.take(self._plan.samples(number)).sum()),
             keys=[sample.key for sample in samples],
-            tokens=sum(int(self._plan.lengths[batch].sum()) for batch in placed),
+            tokens=int(self._plan.lengths.take(mine).sum()) if mine else 0,
         )
 
     def seek(self, steps_done: int) -> None:

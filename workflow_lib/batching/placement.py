@@ -1,7 +1,9 @@
 """Deals a step's samples to ranks and cuts them into micro-batches. It never changes the step."""
 
 import heapq
+from bisect import bisect_right
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 
@@ -34,18 +36,19 @@ def cost(lengths: Array) -> Array:
 def place(plan: Plan, step: int, topology: Topology, settings: BatchingSettings) -> list[MicroBatches]:
     """Every rank gets as many micro-batches, some perhaps empty, so all make the same collective calls."""
     samples = plan.samples(step)
-    groups = lane_group(plan.lanes_of(samples), topology.groups)
-    hands = [
-        hand
-        for group in range(topology.groups)
-        for hand in deal(samples[groups == group], plan.lengths, topology.ranks // topology.groups)
-    ]
+    shares = [samples]
+    if topology.groups > 1:
+        groups = lane_group(plan.lanes_of(samples), topology.groups)
+        shares = [samples[groups == group] for group in range(topology.groups)]
+    hands = [hand for share in shares for hand in deal(share, plan.lengths, topology.ranks // topology.groups)]
     return level([cut(hand, plan.lengths, settings) for hand in hands])
 
 
 def deal(samples: Array, lengths: Array, ranks: int) -> list[list[int]]:
     """Longest first, each to the rank with least work so far."""
-    samples = samples[np.argsort(-lengths[samples], kind="stable")]
+    samples = samples.take((-lengths.take(samples)).argsort(kind="stable"))
+    if ranks == 1:
+        return [samples.tolist()]
     hands: list[list[int]] = [[] for _ in range(ranks)]
     loads = [(0.0, rank) for rank in range(ranks)]
     for sample, work in zip(samples.tolist(), cost(lengths[samples]).tolist(), strict=True):
@@ -56,14 +59,13 @@ def deal(samples: Array, lengths: Array, ranks: int) -> list[list[int]]:
 
 
 def cut(longest_first: list[int], lengths: Array, settings: BatchingSettings) -> MicroBatches:
-    batches: MicroBatches = []
-    tokens = widest = 0
-    for sample, length in zip(longest_first, lengths[longest_first].tolist(), strict=True):
-        tokens += length if settings.packed else widest
-        if not batches or tokens > settings.micro_batch_tokens or len(batches[-1]) == settings.micro_batch_size:
-            batches.append([])
-            tokens = widest = length
-        batches[-1].append(sample)
+    """Each as full as the limits allow, and with at least one sample."""
+    sizes, room = lengths[longest_first].tolist(), settings.micro_batch_tokens
+    batches, totals, start = MicroBatches(), [0, *accumulate(sizes)], 0
+    while start < len(sizes):
+        fitting = bisect_right(totals, totals[start] + room) - 1 - start if settings.packed else room // sizes[start]
+        count = max(1, min(fitting, settings.micro_batch_size or fitting))
+        batches.append(longest_first[start : (start := start + count)])
     return batches
 
 

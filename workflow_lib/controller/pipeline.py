@@ -17,7 +17,7 @@ from workflow_lib.controller.resubmission import Resubmission, decide_retries
 from workflow_lib.controller.shard_watch import check_shards, forget_purged
 from workflow_lib.core import slurm
 from workflow_lib.core.console import console
-from workflow_lib.core.digests import digest_value
+from workflow_lib.core.digests import digest_value, remembering_code
 from workflow_lib.core.errors import ShardlineError, describe
 from workflow_lib.core.files import write_text
 from workflow_lib.models.settings import WeightsReceipt
@@ -50,7 +50,11 @@ class Pipeline:
         return files
 
     def param(self, stage: str) -> Callable[[Any], str]:
-        return lambda wildcards: self._job(stage, **dict(wildcards.items())).param()
+        def param(wildcards: Any) -> str:
+            with remembering_code(STATE / "code.json"):
+                return self._job(stage, **dict(wildcards.items())).param()
+
+        return param
 
     def resources(self, stage: str = "cpu") -> dict[str, Callable[[Any], Any]]:
         return resources.for_rule(self._snapshot, stage)

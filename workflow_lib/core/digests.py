@@ -4,15 +4,17 @@ import ast
 import hashlib
 import json
 import os
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
-from workflow_lib.core.files import visible_files
+from workflow_lib.core.files import visible_files, write_text
 
 PACKAGE = Path(__file__).parent.parent
+_MEANINGS: dict[str, str] = {}
 _CANONICAL = json.JSONEncoder(sort_keys=True, separators=(",", ":"), ensure_ascii=False)
 
 
@@ -77,11 +79,27 @@ def digest_code(paths: Iterable[Path]) -> str:
     return digest_value([_meaning(file) for file in files if file.suffix in (".py", ".html", ".jinja")])
 
 
+@contextmanager
+def remembering_code(file: Path) -> Iterator[None]:
+    """Keeps what `digest_code` has parsed for the next process, since parsing is a third of a dry run."""
+    if not _MEANINGS:
+        with suppress(OSError, ValueError):
+            _MEANINGS.update(json.loads(file.read_bytes()))
+    known = len(_MEANINGS)
+    yield
+    if len(_MEANINGS) > known:
+        write_text(file, json.dumps(_MEANINGS))
+
+
 @cache
 def _meaning(path: Path) -> str:
     source = path.read_text(encoding="utf-8")
-    if path.suffix != ".py":
-        return source
+    if (key := digest_value([sys.version, source])) not in _MEANINGS:
+        _MEANINGS[key] = digest_value(_without_comments(source) if path.suffix == ".py" else source)
+    return _MEANINGS[key]
+
+
+def _without_comments(source: str) -> str:
     try:
         tree = ast.parse(source)
     except SyntaxError:  # a file that is being edited must not stop a job that never imports it

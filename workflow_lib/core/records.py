@@ -42,4 +42,4 @@ def source_place(file: str, line: int, item: str | None = None) -> str:
 
 
 def record_key(number: int) -> str:
-    return f"{number:09d}"
+    return str(number).zfill(9)

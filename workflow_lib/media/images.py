@@ -29,8 +29,8 @@ def check_image(payload: bytes) -> None:
 
 def decode_image(payload: bytes) -> Image.Image:
     """As a viewer shows it: upright, in RGB, and with white behind what is transparent."""
-    with _opened(payload) as opened:
-        image = ImageOps.exif_transpose(opened)
+    with _opened(payload) as image:
+        ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
         values = np.asarray(image, dtype=np.float64)
         low, high = (0, 65535) if image.mode.startswith("I;16") else (values.min(), values.max())

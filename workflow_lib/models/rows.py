@@ -23,17 +23,12 @@ class Rows:
         With no sequences it gives one token to run on, so that an idle rank still joins the collectives.
         """
         filled = sequences or [np.array([self.pad_id])]
-        lengths = np.array([len(sequence) for sequence in filled])
-        tokens = np.concatenate(filled).astype(np.int64)
+        lengths, tokens = np.array(sizes := tuple(map(len, filled))), np.concatenate(filled).astype(np.int64)
         inputs: dict[str, Any]
         if self.packed:
-            starts = np.cumsum(lengths) - lengths
-            positions = np.arange(len(tokens)) - np.repeat(starts, lengths)
-            inputs = {
-                "input_ids": tokens[None],
-                "position_ids": positions[None],
-                "lengths": tuple(lengths.tolist()),
-            }
+            starts = lengths.cumsum() - lengths
+            positions = np.arange(len(tokens)) - starts.repeat(lengths)
+            inputs = {"input_ids": tokens[None], "position_ids": positions[None], "lengths": sizes}
         else:
             is_real = np.arange(lengths.max()) < lengths[:, None]
             starts = np.arange(len(filled)) * lengths.max()
@@ -45,6 +40,8 @@ class Rows:
         return inputs, starts[: len(sequences)]
 
     def token_types(self, types: Sequence[Array]) -> dict[str, Array]:
+        if self.packed and types:
+            return {TOKEN_TYPES: np.concatenate(types).astype(np.int64)[None]}
         return {TOKEN_TYPES: Rows(self.packed, 0).lay_out(types)[0]["input_ids"]}
 
 

@@ -113,7 +113,7 @@ class Cache(Stored):
         return {name: digest for chunk in self.chunks for name, digest in chunk.files.items()}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # a frozen one takes three times as long to make
 class Sample:
     fields: dict[str, Array]
     cache: Cache
@@ -132,9 +132,9 @@ class Sample:
 
     @property
     def key(self) -> str:
-        origin = self.origin
-        window = f"#{origin.window}" if origin.window else ""
-        return f"{self.cache.dataset}/{self.cache.split}/{record_key(origin.record)}{window}"
+        origin, cache = self.fields[ORIGIN], self.cache
+        key = f"{cache.dataset}/{cache.split}/{record_key(origin.item(0))}"
+        return f"{key}#{window}" if (window := origin.item(1)) else key
 
     @property
     def source(self) -> str:
@@ -168,26 +168,39 @@ class SampleRange:
     def __init__(self, cache: Cache, buffers: Sequence[Array]) -> None:
         self._cache = cache
         *buffers, self._tar = buffers if len(buffers) % 2 else [*buffers, np.empty(0)]
-        self._fields = {
-            field: (np.concatenate([[0], np.cumsum(lengths.view(LENGTH_DTYPE))]), values.view(dtype))
-            for (field, dtype), lengths, values in zip(cache.dtypes.items(), buffers[::2], buffers[1::2], strict=True)
+        self._values = {
+            field: raw.view(dtype) for (field, dtype), raw in zip(cache.dtypes.items(), buffers[1::2], strict=True)
         }
-        self._tar_start = int(self._fields[MEDIA][1][::2].min()) if len(self._tar) else 0
+        self._fields = list(zip(self._values, map(_bounds, buffers[::2]), self._values.values(), strict=True))
+        self._tar_start = int(self._values[MEDIA][::2].min()) if len(self._tar) else None
 
     def __getitem__(self, index: int) -> Sample:
-        fields = {field: values[at[index] : at[index + 1]] for field, (at, values) in self._fields.items()}
+        fields, following = {}, index + 1
+        for field, bounds, values in self._fields:
+            fields[field] = values[bounds[index] : bounds[following]]
         if PLACES in fields:
-            tokens, first = self._fields[INPUT_IDS][1], self._fields[PLACES][1][0]
-            pieces = (fields[PLACES] - first).reshape(-1, 2)
-            fields[INPUT_IDS] = np.concatenate([tokens[start:end] for start, end in pieces])
-        places = (fields[MEDIA].reshape(-1, 2) - [self._tar_start, 0]).tolist() if len(self._tar) else ()
+            pieces = (fields[PLACES] - self._values[PLACES][0]).reshape(-1, 2)
+            fields[INPUT_IDS] = np.concatenate([self._values[INPUT_IDS][start:end] for start, end in pieces])
+        if self._tar_start is None:
+            return Sample(fields, self._cache)
+        places = (fields[MEDIA].reshape(-1, 2) - [self._tar_start, 0]).tolist()
         return Sample(fields, self._cache, media=tuple(self._tar[start : start + size] for start, size in places))
 
 
+def _bounds(raw_lengths: Array) -> memoryview:
+    """Where each sample's values start, and the last one's end. A memoryview gives plain integers, and so quickly."""
+    bounds = np.append(0, np.cumsum(raw_lengths.view(LENGTH_DTYPE), dtype=np.int64))
+    return bounds.astype(np.min_scalar_type(bounds[-1])).data
+
+
 def map_extent(folder: Path, extent: Extent) -> Array:
+    """Through Arrow, whose maps hold no file descriptor: a rank keeps thousands of them."""
+    import pyarrow
+
     if not extent.size:
         return np.empty(0, dtype=np.uint8)
-    return np.asarray(np.memmap(folder / extent.file, mode="r", offset=extent.offset, shape=extent.size))
+    with pyarrow.memory_map(str(folder / extent.file)) as file:
+        return np.frombuffer(file.read_buffer(), np.uint8, extent.size, extent.offset)
 
 
 @dataclass(frozen=True)

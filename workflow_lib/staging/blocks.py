@@ -14,8 +14,8 @@ from workflow_lib.core.settings import Frozen, Stored
 from workflow_lib.shards.cache import Array, Cache, CacheReader, Extent, Sample, SampleRange, map_extent
 
 PIECE = 1 << 23
-OPEN_BLOCKS = 256
-"""Each open block holds file descriptors, of which a process may have as few as 1,024."""
+MOST_MAPS = 40_000
+"""Linux allows a process 65,530 memory maps."""
 
 
 class Block(Frozen):
@@ -92,7 +92,8 @@ class BlockReader:
         self._blocks = blocks
         self._starts = [block.first_sample for block in blocks]
         self._staged = staged
-        self._open = lru_cache(OPEN_BLOCKS)(self._map)
+        maps_a_block = 1 if staged else max((len(block.extents) for block in blocks), default=1)
+        self._open = lru_cache(MOST_MAPS // maps_a_block)(self._map)
 
     def __call__(self, sample: int) -> Sample:
         number = bisect_right(self._starts, sample) - 1

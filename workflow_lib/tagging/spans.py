@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from workflow_lib.core.tagged import Span, TaggedText, in_order
 from workflow_lib.tagging.schemes import OUTSIDE, Scheme, is_tag
 
-_OPENERS = frozenset("BSU")
-_CLOSERS = frozenset("ELSU")
+OPENERS = frozenset("BSU")
+CLOSERS = frozenset("ELSU")
 
 
 def tag_problem(tag: str, scheme: Scheme | None) -> str | None:
@@ -24,13 +24,13 @@ def lenient_spans(tags: Sequence[str]) -> list[Span]:
     spans = []
     start, label = 0, ""
     for position, tag in enumerate(tags):
-        if label and (tag[2:] != label or tag[0] in _OPENERS):
+        if label and (tag[2:] != label or tag[0] in OPENERS):
             spans.append(Span(label, start, position))
             label = ""
         if tag != OUTSIDE:
             if not label:
                 start, label = position, tag[2:]
-            if tag[0] in _CLOSERS:
+            if tag[0] in CLOSERS:
                 spans.append(Span(label, start, position + 1))
                 label = ""
     if label:

@@ -108,7 +108,7 @@ def open_batches(
 
     batches = BatchGenerator(
         store.plan,
-        read,
+        read if spec.task.needs_baseline else stored,
         collate,
         settings,
         rank=rank,

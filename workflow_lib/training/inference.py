@@ -17,10 +17,10 @@ from workflow_lib.batching.settings import BatchingSettings
 from workflow_lib.core.records import Record
 from workflow_lib.models.rows import Rows
 from workflow_lib.shards.cache import INPUT_IDS, Array, CacheReader, Sample
-from workflow_lib.staging.blocks import OPEN_BLOCKS
 from workflow_lib.tasks.learner import Contrast, Learner, TaskModel
 from workflow_lib.training.baselines import with_baseline
 
+OPEN_CHUNKS = 1024
 BATCHING = BatchingSettings(strategy="padded", micro_batch_tokens=2048)
 """Sorted by length there is little padding, and every model can run it."""
 
@@ -65,7 +65,7 @@ class Predictor:
 
 def _other_samples(reader: CacheReader) -> Iterator[Sample]:
     """For each sample in turn, another from anywhere in the split: neighbours often share their answer."""
-    ring, opened = permutation(reader.cache.samples, "shuffled media"), lru_cache(OPEN_BLOCKS)(reader.open_chunk)
+    ring, opened = permutation(reader.cache.samples, "shuffled media"), lru_cache(OPEN_CHUNKS)(reader.open_chunk)
     starts = np.cumsum([0, *(chunk.samples for chunk in reader.cache.chunks)])
     for other in np.roll(ring, 1)[np.argsort(ring)]:
         number = int(np.searchsorted(starts, other, side="right")) - 1

@@ -55,7 +55,7 @@ class ClassLearner(Learner):
         batch, starts = rows.lay_out(sequences)
         return batch | {
             **rows.token_types([sample.fields[TOKEN_TYPES] for sample in samples]),
-            "last_positions": starts + np.array([len(ids) - 1 for ids in sequences], dtype=np.int64),
+            "last_positions": starts + np.fromiter(map(len, sequences), np.int64) - 1,
             "labels": np.array([self._ids.get(_gold(sample), NO_LABEL) for sample in samples], dtype=np.int64),
         }
 
@@ -86,4 +86,4 @@ class ClassLearner(Learner):
 
 
 def _gold(sample: Sample) -> str:
-    return sample.cache.labels[number] if (number := int(sample.fields[LABEL][0])) >= 0 else ""
+    return sample.cache.labels[number] if (number := int(sample.fields[LABEL].item(0))) >= 0 else ""
