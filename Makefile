@@ -7,8 +7,10 @@ PYTEST := pytest --numprocesses 2 --durations 5
 # A folder with the public corpora; docs/development.md says what goes in it.
 CORPORA ?=
 MIRROR := $(if $(CORPORA),--mirror "$(CORPORA)")
+BENCH ?= ner_throughput sft_throughput loading conversion balance tagging dry_run scale \
+	ner_quality engine_memory image_conversion
 
-.PHONY: run install test test-slow test-slurm test-corpora lint format docs bench pins
+.PHONY: run install test test-slow test-slurm test-corpora lint format docs peers bench pins
 
 run: $(READY)
 	snakemake --cores 2
@@ -51,11 +53,17 @@ format: $(READY)
 docs: $(READY)
 	python -m workflow_lib.config.reference > docs/configuration.md
 
-bench: $(READY)
-	python benchmarks/ner_throughput.py $(MIRROR)
-	python benchmarks/ner_quality.py $(MIRROR)
-	python benchmarks/engine_memory.py
-	python benchmarks/image_conversion.py
+peers: .venv-training/.installed .venv-loading/.installed
+
+.venv-%/.installed: benchmarks/peers/%.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --requirement $<
+	touch $@
+
+# All of them run, even after one has missed its target.
+bench: $(READY) peers
+	@missed=; for name in $(BENCH); do python -m benchmarks.$$name $(MIRROR) || missed="$$missed $$name"; done; \
+	test -z "$$missed" || { echo "Missed or failed:$$missed"; exit 1; }
 
 pins: $(READY)
 	pip freeze --exclude-editable | sed 's/+cpu$$//' | grep -viE '^(nvidia|cuda)' > envs/constraints.txt

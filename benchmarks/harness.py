@@ -77,7 +77,8 @@ def stages() -> Callable[..., Usage]:
 
     def run(name: str, **wildcards: object) -> Usage:
         named = (f"{key}={value}" for key, value in wildcards.items())
-        return measure(sys.executable, "-m", "workflow_lib.stages", frozen, name, *named, "--log", f"{name}.log")
+        flags = ("--log", f"{name}.log", "--cpus", len(os.sched_getaffinity(0)))
+        return measure(sys.executable, "-m", "workflow_lib.stages", frozen, name, *named, *flags)
 
     return run
 

@@ -10,7 +10,7 @@ from workflow_lib.training.store import Store
 
 WARMUP = 1
 BATCH = 8
-"""TRL's default, as are the cutoff and bf16."""
+"""TRL's default, as is bf16."""
 TRL_SETTINGS = {
     "TRL, default": {},
     "TRL, a sample a pass, nothing recomputed": {
@@ -22,10 +22,10 @@ TRL_SETTINGS = {
 
 
 def main() -> None:
-    given = options(__doc__, turns=3, steps=5)
+    given = options(__doc__, turns=3, steps=2)
     config, peaks = example("sft", given.mirror), defaultdict(list)
     config["runs"]["sft"] |= {
-        "batching": {"global_batch_size": BATCH, "cutoff_len": 1024, "micro_batch_tokens": 1024},
+        "batching": {"global_batch_size": BATCH, "cutoff_len": 512, "micro_batch_tokens": 1024},
         "training": {"max_steps": WARMUP + given.steps, "learning_rate": 2e-5, "precision": "bf16"},
     }
 

@@ -1,10 +1,14 @@
 """Opens a fetched tokenizer without importing transformers, and keeps a user's text from becoming special tokens."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tokenizers import Encoding, Tokenizer
+
+ENCODED_AT_ONCE = 500
+"""The tokenizer's own results are large, and their memory is reused only if they are let go."""
 
 
 def open_tokenizer(folder: Path) -> Tokenizer:
@@ -56,7 +60,9 @@ class PlainTokenizer:
 
     def ids(self, texts: Sequence[str]) -> list[list[int]]:
         """Faster, for want of offsets."""
-        found = [each.ids for each in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+        batches = (texts[start : start + ENCODED_AT_ONCE] for start in range(0, len(texts), ENCODED_AT_ONCE))
+        encode = partial(self._tokenizer.encode_batch_fast, add_special_tokens=False)
+        found = [each.ids for batch in batches for each in encode(batch)]
         is_plain = set(self._special).isdisjoint
         return [ids if is_plain(ids) else self([text])[0].ids for text, ids in zip(texts, found, strict=True)]
 

@@ -1,6 +1,7 @@
 """What every rule's shell line runs: `python -m workflow_lib.stages SNAPSHOT STAGE [wildcard=value ...]`."""
 
 import argparse
+import gc
 import logging
 import sys
 from pathlib import Path
@@ -10,6 +11,9 @@ from workflow_lib.core.console import log_to_console, log_to_file
 from workflow_lib.core.errors import ShardlineError, describe
 from workflow_lib.stages.basis import record_basis
 from workflow_lib.stages.jobs import JOBS, Context
+
+COLLECT_AFTER = 100_000
+"""New objects. At Python's 700, a stage would spend much of its time on finding a shard's records still in use."""
 
 log = logging.getLogger("workflow_lib.stages")
 
@@ -24,6 +28,7 @@ def main() -> int:
     parser.add_argument("--on-cluster", action="store_true")
     arguments = parser.parse_intermixed_args()
 
+    gc.set_threshold(COLLECT_AFTER)
     log_to_console()
     with log_to_file(arguments.log):
         try:

@@ -86,4 +86,4 @@ class ClassLearner(Learner):
 
 
 def _gold(sample: Sample) -> str:
-    return sample.cache.labels[number] if (number := int(sample.fields[LABEL].item(0))) >= 0 else ""
+    return sample.cache.labels[number] if (number := sample.fields[LABEL].item(0)) >= 0 else ""
