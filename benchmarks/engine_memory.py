@@ -1,17 +1,14 @@
 """Peak memory of a rank under each engine, as `shardline trial` measures it, for a model that outweighs its batch."""
 
-import argparse
 import json
-import os
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import transformers
 import yaml
 
-from workflow_lib.controller.project import create_project
+from benchmarks.harness import configure, measure, options, scratch_project
+from workflow_lib.core.layout import Layout
 
 ENGINES = {
     "ddp": {},
@@ -28,14 +25,8 @@ def save_model(folder: str, layers: int) -> int:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, default=10)
-    parser.add_argument("--ranks", type=int, default=4)
-    arguments = parser.parse_args()
-
-    with tempfile.TemporaryDirectory() as folder:
-        create_project(Path(folder))
-        os.chdir(folder)
+    arguments = options(__doc__, layers=10, ranks=4)
+    with scratch_project():
         print(f"{save_model('model', arguments.layers):,} parameters on {arguments.ranks} ranks", flush=True)
         config = yaml.safe_load(Path("config/config.yaml").read_text())
         run = config["runs"]["tagger"]
@@ -44,12 +35,9 @@ def main() -> None:
         peaks = {}
         for name, parallel in ENGINES.items():
             run["parallel"] = {"device": "cpu", "ranks_per_node": arguments.ranks, **parallel}
-            Path("config/config.yaml").write_text(yaml.safe_dump(config))
-            command = [str(Path(sys.executable).with_name("shardline")), "trial", "tagger", "--local", "--json"]
-            done = subprocess.run(command, capture_output=True, text=True)
-            if done.returncode:
-                sys.exit(done.stderr)
-            peaks[name] = json.loads(done.stdout)["peak_host_bytes"]
+            configure(config)
+            measure(Path(sys.executable).with_name("shardline"), "trial", "tagger", "--local")
+            peaks[name] = json.loads(Layout(Path("results")).run("tagger").trial.read_text())["peak_host_bytes"]
             print(f"{name}: {peaks[name] / 1e9:.2f} GB, {peaks[name] / peaks['ddp']:.2f} of ddp's", flush=True)
     sys.exit(any(peak >= peaks["ddp"] for name, peak in peaks.items() if name != "ddp"))
 

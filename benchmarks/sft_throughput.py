@@ -4,13 +4,17 @@ import sys
 from collections import defaultdict
 from functools import partial
 
+import torch
+
 from benchmarks.harness import best, call, example, judge, options, scratch_project, spread, take_turns
 from benchmarks.training import LAYOUT, export_samples, prepare, train
 from workflow_lib.training.store import Store
 
 WARMUP = 1
 BATCH = 8
-"""TRL's default, as is bf16."""
+"""TRL's default."""
+BF16 = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+"""TRL's default too. Where the CPU would emulate it, both sides are faster in fp32."""
 TRL_SETTINGS = {
     "TRL, default": {},
     "TRL, a sample a pass, nothing recomputed": {
@@ -26,7 +30,7 @@ def main() -> None:
     config, peaks = example("sft", given.mirror), defaultdict(list)
     config["runs"]["sft"] |= {
         "batching": {"global_batch_size": BATCH, "cutoff_len": 512, "micro_batch_tokens": 1024},
-        "training": {"max_steps": WARMUP + given.steps, "learning_rate": 2e-5, "precision": "bf16"},
+        "training": {"max_steps": WARMUP + given.steps, "learning_rate": 2e-5, "precision": "bf16" if BF16 else "fp32"},
     }
 
     def noting_peak(name, run):
@@ -37,7 +41,8 @@ def main() -> None:
     with scratch_project():
         prepare(config)
         store = Store.of_run(LAYOUT, "sft")
-        shared = export_samples(store, store.plan.order.tolist(), "label_positions", shift=1) | {"warmup": WARMUP}
+        shared = export_samples(store, store.plan.order.tolist(), "label_positions", shift=1)
+        shared |= {"warmup": WARMUP, "bf16": BF16}
         runs = {"Shardline": partial(train, "sft", WARMUP)}
         runs |= {
             name: partial(call, "peers.trainers:sft", "training", **shared, **own) for name, own in TRL_SETTINGS.items()

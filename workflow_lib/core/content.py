@@ -26,7 +26,8 @@ class Content(ABC):
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
-        return cls(*[fields[name] for name in cls.__match_args__])
+        names: tuple[str, ...] = cls.__match_args__
+        return cls(*[fields[name] for name in names])
 
     @property
     @abstractmethod

@@ -4,9 +4,11 @@ import tarfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
-_END_OF_ARCHIVE = 2 * tarfile.BLOCKSIZE
+from workflow_lib.shards.ustar import BLOCK, own_header
+
+_END_OF_ARCHIVE = 2 * BLOCK
 _MOST_PADDING = _END_OF_ARCHIVE + tarfile.RECORDSIZE
 """Writers fill up the last record. More zeros than that are room which a copy never filled."""
 
@@ -31,6 +33,13 @@ class TarSample(NamedTuple):
     members: dict[str, Member]
 
 
+class _Header(NamedTuple):
+    name: str
+    offset: int
+    offset_data: int
+    size: int
+
+
 class BrokenTar(Exception):
     def __init__(self, key: str | None, message: str) -> None:
         super().__init__(message)
@@ -45,10 +54,10 @@ def read_samples(path: Path) -> Iterator[TarSample]:
     seen: set[str] = set()
     sample: TarSample | None = None
     try:
-        for header in _headers(path):
+        for header in _file_headers(path):
             folder, slash, name = header.name.rpartition("/")
             stem, _, suffix = name.partition(".")
-            if not header.isfile() or not stem or not suffix:  # such as the `._` files that macOS adds
+            if not stem or not suffix:  # such as the `._` files that macOS adds
                 continue
             if not sample or sample.key != folder + slash + stem:
                 yield from [sample] if sample else []
@@ -65,16 +74,26 @@ def read_samples(path: Path) -> Iterator[TarSample]:
     yield from [sample] if sample else []
 
 
-def _headers(path: Path) -> Iterator[tarfile.TarInfo]:
-    with path.open("rb") as file, tarfile.open(fileobj=file, mode="r:") as tar:
-        yield from tar
+def _file_headers(path: Path) -> Iterator[_Header | tarfile.TarInfo]:
+    """tarfile takes over at the first header that is not one of ours, or at the end."""
+    offset, end = 0, path.stat().st_size
+    with path.open("rb") as file:
+        while (own := own_header(file.read(BLOCK))) and (following := offset + BLOCK + own[1] + -own[1] % BLOCK) <= end:
+            yield _Header(own[0], offset, offset + BLOCK, own[1])
+            file.seek(offset := following)
+        file.seek(offset)
+        yield from _by_tarfile(file, end)
+
+
+def _by_tarfile(file: BinaryIO, size: int) -> Iterator[tarfile.TarInfo]:
+    with tarfile.open(fileobj=file, mode="r:") as tar:
+        yield from filter(tarfile.TarInfo.isfile, tar)
         # tarfile stops in silence at a cut or at a bad header.
         file.seek(tar.offset)
         rest = file.read(_MOST_PADDING + 1)
         if len(rest) < _END_OF_ARCHIVE or any(rest[:_END_OF_ARCHIVE]):
             raise tarfile.ReadError(f"at byte {tar.offset:,}")
         # Another blocking factor pads to a multiple of a power of two, and by less than that.
-        size = path.stat().st_size
         is_padding = len(rest) <= _MOST_PADDING or size - tar.offset - _END_OF_ARCHIVE < min(size & -size, 1 << 20)
         if any(rest) or not is_padding:
             raise tarfile.ReadError(f"readers stop at byte {tar.offset:,} of {size:,}")

@@ -27,7 +27,7 @@ def workload_of(model: TaskModel, device: torch.device, dtype: torch.dtype, long
     config, causal = model.net.config, any(getattr(module, "is_causal", False) for module in model.modules())
     heads = getattr(config, "num_attention_heads", 1)
     width = heads * (getattr(config, "head_dim", None) or getattr(config, "hidden_size", 64 * heads) // heads)
-    return Workload(device, dtype, TRIED_TOKENS, longest, width, heads, config.num_labels, causal)
+    return Workload(device, dtype, TRIED_TOKENS, longest, width, heads, config.num_labels or 1, causal)
 
 
 def choose_kernels(model: TaskModel, parallel: ParallelSettings, packed: bool, workload: Workload) -> list[str]:

@@ -17,8 +17,8 @@ def reference(
     options: dict[str, Any] = {"is_causal": causal, "scale": scale, "enable_gqa": query.shape[1] != key.shape[1]}
     return asking.join(
         [
-            functional.scaled_dot_product_attention(*states, None if causal else group.is_real, **options)
-            for group, *states in groups
+            functional.scaled_dot_product_attention(queries, keys, values, None if causal else group.is_real, **options)
+            for group, queries, keys, values in groups
         ]
     )
 

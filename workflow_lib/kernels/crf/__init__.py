@@ -84,7 +84,7 @@ class _LogPartition(torch.autograd.Function):
 
 def log_partition_reference(emissions: Tensor, between: Tensor, lengths: Sequence[int]) -> Tensor:
     """For each sequence, the logarithm of the summed weight of all its paths."""
-    found: Tensor = _LogPartition.apply(emissions, between, lengths)
+    found: Tensor = _LogPartition.apply(emissions, between, lengths)  # type: ignore[no-untyped-call]
     return found
 
 

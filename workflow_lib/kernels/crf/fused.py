@@ -128,7 +128,7 @@ class _LogPartition(torch.autograd.Function):
 
 
 def log_partition(emissions: Tensor, between: Tensor, lengths: Sequence[int]) -> Tensor:
-    partitions: Tensor = _LogPartition.apply(*_prepared(emissions, between, lengths))
+    partitions: Tensor = _LogPartition.apply(*_prepared(emissions, between, lengths))  # type: ignore[no-untyped-call]
     return partitions
 
 

@@ -134,5 +134,5 @@ class _LayerNorm(torch.autograd.Function):
 
 def layer_norm(states: Tensor, gain: Tensor, bias: Tensor, epsilon: float) -> Tensor:
     rows = states.reshape(-1, len(gain)).contiguous()
-    normed: Tensor = _LayerNorm.apply(rows, gain.contiguous(), bias.contiguous(), epsilon)
+    normed: Tensor = _LayerNorm.apply(rows, gain.contiguous(), bias.contiguous(), epsilon)  # type: ignore[no-untyped-call]
     return normed.view(states.shape)

@@ -108,5 +108,5 @@ class _Softmax(torch.autograd.Function):
 
 
 def scaled_softmax(scores: Tensor, scale: float, visible: Tensor | None, causal: bool) -> Tensor:
-    chances: Tensor = _Softmax.apply(scores.contiguous(), float(scale), visible, causal)
+    chances: Tensor = _Softmax.apply(scores.contiguous(), float(scale), visible, causal)  # type: ignore[no-untyped-call]
     return chances
