@@ -8,10 +8,9 @@ from workflow_lib.formats.sources import SPLIT_PATTERN
 
 min_version("9.27")
 
-pipeline = Pipeline(workflow)
+pipeline = Pipeline(workflow, config)
 layout = pipeline.layout
 run_files = layout.run("{run}")
-shell.prefix(pipeline.shell_prefix())
 
 
 wildcard_constraints:

@@ -18,7 +18,8 @@ rule convert:
     params:
         job=pipeline.param("convert"),
     shell:
-        "stage convert dataset={wildcards.dataset:q} split={wildcards.split:q} part={wildcards.part:q}" " --log {log:q}"
+        "{shardline_stage} convert dataset={wildcards.dataset:q} split={wildcards.split:q} part={wildcards.part:q}"
+        " --log {log:q}"
 
 
 rule manifest:
@@ -37,7 +38,7 @@ rule manifest:
     params:
         job=pipeline.param("manifest"),
     shell:
-        "stage manifest dataset={wildcards.dataset:q} split={wildcards.split:q} --log {log:q}"
+        "{shardline_stage} manifest dataset={wildcards.dataset:q} split={wildcards.split:q} --log {log:q}"
 
 
 rule validate_part:
@@ -58,7 +59,7 @@ rule validate_part:
     params:
         job=pipeline.param("validate_part"),
     shell:
-        "stage validate_part dataset={wildcards.dataset:q} split={wildcards.split:q} part={wildcards.part:q}"
+        "{shardline_stage} validate_part dataset={wildcards.dataset:q} split={wildcards.split:q} part={wildcards.part:q}"
         " --log {log:q}"
 
 
@@ -79,7 +80,7 @@ rule validate:
     params:
         job=pipeline.param("validate"),
     shell:
-        "stage validate dataset={wildcards.dataset:q} --log {log:q}"
+        "{shardline_stage} validate dataset={wildcards.dataset:q} --log {log:q}"
 
 
 rule encode:
@@ -99,5 +100,5 @@ rule encode:
     params:
         job=pipeline.param("encode"),
     shell:
-        "stage encode dataset={wildcards.dataset:q} encoding={wildcards.encoding:q} split={wildcards.split:q} part={wildcards.part:q}"
+        "{shardline_stage} encode dataset={wildcards.dataset:q} encoding={wildcards.encoding:q} split={wildcards.split:q} part={wildcards.part:q}"
         " --log {log:q}"

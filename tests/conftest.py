@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import runpy
@@ -73,6 +74,13 @@ def make_project(tmp_path, tiny_bert, monkeypatch):
 @pytest.fixture
 def project(make_project):
     return make_project("project")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _libraries_are_no_garbage():
+    """As in a rank. Every training collects once, which would otherwise be a quarter of its time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

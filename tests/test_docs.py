@@ -3,6 +3,7 @@ import re
 import pytest
 
 from tests.support import media
+from workflow_lib import api
 from workflow_lib.config.reference import reference
 from workflow_lib.controller.project import WORKFLOW
 
@@ -55,3 +56,9 @@ def test_the_documented_loops_train_every_step(project, monkeypatch, code):
     with register_optimizer_step_post_hook(lambda *_: steps.append(1)):
         exec(code, {})
     assert len(steps) == 20
+
+
+def test_the_interface_page_lists_exactly_the_public_names():
+    table = re.search(r"## Python names.*?(\| For.*?)\n\n", (WORKFLOW / "docs/interface.md").read_text(), re.DOTALL)[1]
+    assert sorted(re.findall(r"`(\w+)`", table)) == sorted(api.__all__)
+    assert all(hasattr(api, name) for name in api.__all__)

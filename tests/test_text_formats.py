@@ -12,6 +12,7 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.formats import read
 from tests.support.hub import serve_dataset
 from tests.support.language import jsonl, use_rows
 from workflow_lib.core.content import Example, LabelledText, PlainText
@@ -32,16 +33,6 @@ TOOL = {"name": "add", "parameters": {"b": {}, "a": {}}}
 CALL = {"name": "add", "arguments": {"b": 1, "a": 2}}
 
 
-def read(folder, name, content, format=None, **options):
-    """The contents, the errors, and the reader."""
-    path = folder / name
-    path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    settings = FORMATS.parse({"format": format or guess_format(path), "splits": {"train": str(path)}, **options})
-    reader, _ = open_files(settings, path)
-    contents = [record.content for record in reader.records()]
-    return contents, [str(error).removeprefix(f"{folder}/") for error in reader.findings.of("error")], reader
-
-
 def table(rows, **dialect):
     text = io.StringIO()
     csv.writer(text, **dialect).writerows(rows)
@@ -56,9 +47,9 @@ SAVED = {
     "indented.json": json.dumps(ROWS, indent=2).replace("\n", "\r\n").encode("utf-8-sig"),
     "case.jsonl": jsonl({"Text ": row["text"], "LABEL": int(row["label"])} for row in ROWS),
     "gaps.jsonl": "\n" + jsonl([ROWS[0], {}, {"text": None, "label": ""}, ROWS[1] | {"label": 0.0}]) + " \n",
-    "f.jsonl.gz": gzip.compress(jsonl(ROWS).encode()),
+    "f.jsonl.gz": gzip.compress(jsonl(ROWS).encode(), mtime=0),
     "frames.jsonl.zst": b"".join(zstandard.compress(jsonl([row]).encode()) for row in ROWS),
-    "array.json.gz": gzip.compress(json.dumps(ROWS).encode()),
+    "array.json.gz": gzip.compress(json.dumps(ROWS).encode(), mtime=0),
     "dicts.txt": "".join(f"{row!r}\n" for row in ROWS),
     "f.csv": CSV,
     "f.csv.zst": zstandard.compress(CSV.encode()),
@@ -103,7 +94,7 @@ def test_files_as_people_and_spreadsheets_save_them_read_alike(tmp_path, name):
         ("f.jsonl", '{"body": "a"}', "f.jsonl:1: has the fields body, and none of them is known to hold the text"),
         ("f.jsonl", '{"text": "a", "label": ["x", "y"]}', "f.jsonl:1: has ['x', 'y'] in `label`, where text belongs"),
         ("f.txt", "{'a': __import__('os').getpid()}", "f.txt:1: is not a Python dict of plain values"),
-        ("f.jsonl.gz", gzip.compress(jsonl(ROWS).encode())[:-9], "f.jsonl.gz:1: is compressed, and cut short"),
+        ("f.jsonl.gz", gzip.compress(jsonl(ROWS).encode(), mtime=0)[:-9], "f.jsonl.gz:1: is compressed, and cut short"),
         ("f.jsonl.zst", zstandard.compress(jsonl(ROWS).encode())[:-9], "f.jsonl.zst:1: is compressed, and cut short"),
     ],
 )

@@ -50,6 +50,14 @@ def test_bad_data_stops_before_training_and_the_report_survives(project):
     assert not (project.layout.root / "store").exists()
 
 
+def test_another_workflow_uses_ours_as_a_module(project):
+    project.write("Snakefile", re.search(r"```python\n(.*?)```", (WORKFLOW / "docs/interface.md").read_text(), re.S)[1])
+    project.write("lab.yaml", json.dumps({"colour": "blue", "shardline": project.config}))
+    project.write("config/config.yaml", "not: ours")
+    assert "rule shardline_train" in project.snakemake()
+    assert json.loads((project.root / "scores.json").read_text()).keys() == {"news"}
+
+
 def test_a_mistyped_key_stops_at_once_with_no_traceback(project):
     output = project.configure(training={"epoch": 2}).snakemake(status=1)
     assert "runs.tagger.training.epoch: unknown key. Did you mean 'epochs'?" in output

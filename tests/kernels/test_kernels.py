@@ -123,7 +123,7 @@ def slow(*arguments):
         (f"{__name__}:wrong_gradient", "it differs from the reference by 1 "),
         (f"{__name__}:undefined", "it differs from the reference by nan"),
         (f"{__name__}:crashing", "it failed (RuntimeError: no kernel image)"),
-        ("triton:jit", "triton cannot be imported. Install it with `pip install 'shardline[triton]'`"),
+        ("triton:jit", "Triton is not installed. Run `pip install 'shardline[triton]'`"),
     ],
 )
 def test_a_trial_says_why_a_kernel_cannot_be_used(monkeypatch, fused_at, reason):

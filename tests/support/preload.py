@@ -1,5 +1,7 @@
 """What forked test processes find imported."""
 
+import gc
+
 import transformers.models.bert.modeling_bert
 import transformers.models.llama.modeling_llama
 import transformers.models.t5.modeling_t5  # noqa: F401
@@ -10,4 +12,5 @@ from workflow_lib.training.engines.deepspeed.native_ops import import_deepspeed
 from workflow_lib.training.environment import Software
 
 import_deepspeed("cpu")
-Software.current(with_diff=False)  # it parses the whole package, which each fork would do again
+Software.current(with_diff=False)  # it reads every package's metadata, which each fork would do again
+gc.freeze()  # as a rank does

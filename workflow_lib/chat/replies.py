@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from workflow_lib.core.errors import ShardlineError
+from workflow_lib.core.limits import parse_json
 
 _BLOCK = re.compile(r"<(think|thinking|tool_call)>(.*?)(?:</\1>|\Z)", re.DOTALL)
 _CALLS_ALONE = re.compile(r'\s*(?:\[TOOL_CALLS\]|<\|python_tag\|>)?\s*(\[?\s*\{\s*"name".*)', re.DOTALL)
@@ -29,7 +30,7 @@ def parse_reply(text: str) -> list[dict[str, str]]:
 
 def _calls(text: str) -> list[dict[str, str]]:
     try:
-        given: Any = json.loads(text)
+        given: Any = parse_json(text)
         calls = [
             {"name": call["name"], "arguments": call["arguments" if "arguments" in call else "parameters"]}
             for call in (given if isinstance(given, list) else [given])

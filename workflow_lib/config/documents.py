@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import yaml
 
 from workflow_lib.config.problems import ConfigError, Keys, Problem
+from workflow_lib.core import limits
 
 _TAG = "tag:yaml.org,2002:"
 _SCALARS = {
@@ -17,6 +18,10 @@ _SCALARS = {
     "float": r"[-+]?([0-9][0-9_]*\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))([eE][-+]?[0-9]{1,3})?",
     "merge": r"<<",
 }
+
+
+_UNREADABLE = (yaml.YAMLError, ValueError, RecursionError, LookupError, AttributeError, TypeError)
+"""PyYAML lets the last three through for a value that does not fit its tag, such as `!!bool x`."""
 
 
 class _Loader(yaml.SafeLoader):
@@ -33,6 +38,7 @@ class Document:
     places: dict[Keys, str] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
     """Keys that are given twice."""
+    values: int = 0
 
     def place(self, keys: Keys) -> str | None:
         """The file and line of a key, or else of the nearest block around it."""
@@ -52,12 +58,14 @@ def read_value(text: str) -> Any:
     """As it would be read after a key."""
     try:
         return _Loader(text).get_single_data()
-    except (yaml.YAMLError, ValueError, RecursionError):
+    except _UNREADABLE:
         return text
 
 
 def read_document(path: Path) -> Document:
     document = Document(places={(): str(path)})
+    if path.stat().st_size > limits.CONFIG_BYTES:
+        raise _unreadable(str(path), f"has more than {limits.CONFIG_BYTES:,} bytes. Is it a config, and not data?")
     try:
         loader = _Loader(path.read_bytes())
         if root := loader.get_single_node():
@@ -69,7 +77,7 @@ def read_document(path: Path) -> Document:
         fix = "Indent with spaces, not tabs" if "'\\t'" in str(error.problem) else "Check its indentation and quotes"
         place = f"{path}:{mark.line + 1 if mark else 1}"
         raise _unreadable(place, f"is not YAML: {error.problem}{began}. {fix}.") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+    except _UNREADABLE as error:
         reason = str(error).splitlines()[0]
         raise _unreadable(str(path), f"cannot be read as YAML ({reason}). Save it as plain UTF-8 text.") from None
     if not isinstance(document.content, dict):
@@ -83,6 +91,10 @@ def _unreadable(place: str, why: str) -> ConfigError:
 
 def _index(node: yaml.Node, keys: Keys, path: Path, document: Document) -> None:
     places, seen = document.places, set[Keys]()
+    document.values += 1
+    if len(keys) > limits.NESTING or document.values > limits.CONFIG_VALUES:
+        most = f"{limits.CONFIG_VALUES:,} values or {limits.NESTING} levels"
+        raise _unreadable(places[keys], f"takes the config past {most}. Look for aliases that hold each other.")
     if isinstance(node, yaml.SequenceNode):
         for number, item in enumerate(node.value):
             places[*keys, str(number)] = f"{path}:{item.start_mark.line + 1}"

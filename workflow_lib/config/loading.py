@@ -21,7 +21,7 @@ def load_config(files: Sequence[Path] = (), overrides: Mapping[str, Any] | None 
 
 def load_document(files: Sequence[Path] = (), overrides: Mapping[str, Any] | None = None) -> Document:
     """The given files, merged in order, replace the default one."""
-    document = read_document(SITE_FILE).under("cluster") if SITE_FILE.is_file() else Document()
+    document = _site_document()
     for path in files or [DEFAULT_CONFIG]:
         if not path.is_file():
             raise ShardlineError(f"There is no {path}. Name a config with --configfile, or run `shardline init .`.")
@@ -29,6 +29,16 @@ def load_document(files: Sequence[Path] = (), overrides: Mapping[str, Any] | Non
     if overrides:
         document.merge(Document(dict(overrides), {(key,): "--config" for key in overrides}))
     return document
+
+
+def given_document(content: Mapping[str, Any], place: str) -> Document:
+    """For a config that comes from no file."""
+    (document := _site_document()).merge(Document(dict(content), {(): place}))
+    return document
+
+
+def _site_document() -> Document:
+    return read_document(SITE_FILE).under("cluster") if SITE_FILE.is_file() else Document()
 
 
 def parse_config(document: Document) -> Config:

@@ -2,14 +2,15 @@
 
 import shlex
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from snakemake.io import ancient
 
-from workflow_lib.config.loading import load_document, parse_config
+from workflow_lib.config.documents import Document
+from workflow_lib.config.loading import given_document, load_document, parse_config
 from workflow_lib.config.problems import ConfigError
 from workflow_lib.config.snapshot import STATE, DigestCache, Snapshot
 from workflow_lib.controller import recovery, resources, summary
@@ -17,16 +18,18 @@ from workflow_lib.controller.resubmission import Resubmission, decide_retries
 from workflow_lib.controller.shard_watch import check_shards, forget_purged
 from workflow_lib.core import slurm
 from workflow_lib.core.console import console
-from workflow_lib.core.digests import digest_value, remembering_code
-from workflow_lib.core.errors import ShardlineError, describe
+from workflow_lib.core.digests import digest_valuefrom workflow_lib.core.errors import ShardlineError, describe
 from workflow_lib.core.files import write_text
 from workflow_lib.models.settings import WeightsReceipt
 from workflow_lib.stages.jobs import JOBS, Job
 
 
 class Pipeline:
-    def __init__(self, workflow: Any) -> None:
+    def __init__(self, workflow: Any, config: Mapping[str, Any]) -> None:
+        """`config` counts only for a Snakemake `module`. Otherwise the files are read anew, for their line numbers."""
         self._workflow = workflow
+        self._module_config = None if workflow.modifier.is_main_snakefile() else config
+        self._train_rule = workflow.modifier.modify_rulename("train")
         self._slurm_job = slurm.current_job()  # the executor will clear SLURM's variables
         try:
             self._snapshot, self._frozen = self._freeze() if workflow.is_main_process else self._thaw()
@@ -34,6 +37,10 @@ class Pipeline:
             console.print(f"Error: {describe(error)}", style="bold red")
             sys.exit(1)
         self.layout = self._snapshot.layout
+        # The shell lines start with these, and Snakemake looks them up in the outermost workflow too.
+        for modifier in workflow.modifier_stack:
+            modifier.globals["shardline_stage"] = self._command(in_container=True)
+            modifier.globals["shardline_launch"] = self._command(in_container=False)  # it calls srun
         self._job = cache(self._make_job)
         # Where Snakemake has no record of a job, it assumes that its params are unchanged. So every job
         # depends on a file as old as the records, and reruns if `.snakemake` was lost or the results moved.
@@ -50,11 +57,7 @@ class Pipeline:
         return files
 
     def param(self, stage: str) -> Callable[[Any], str]:
-        def param(wildcards: Any) -> str:
-            with remembering_code(STATE / "code.json"):
-                return self._job(stage, **dict(wildcards.items())).param()
-
-        return param
+        return lambda wildcards: self._job(stage, **dict(wildcards.items())).param()
 
     def resources(self, stage: str = "cpu") -> dict[str, Callable[[Any], Any]]:
         return resources.for_rule(self._snapshot, stage)
@@ -62,19 +65,6 @@ class Pipeline:
     def all_cores(self, wildcards: Any) -> int:
         """On a cluster the allocation decides instead."""
         return int(self._workflow.cores) if self._workflow.local_exec and self._workflow.is_main_process else 1
-
-    def shell_prefix(self) -> str:
-        """Defines the two commands of the rules' shell lines. `launch` stays outside the container, with srun."""
-        python = shlex.join([sys.executable, "-m", "workflow_lib.stages", str(self._frozen)])
-        cluster, setup, container = self._snapshot.config.cluster, "", ""
-        if self._workflow.remote_exec:
-            python += " --on-cluster"
-            container = cluster.container or ""
-            setup = f"source {shlex.quote(str(Path(cluster.setup).absolute()))};" if cluster.setup else ""
-        # No `set -u`: `module` and conda's scripts read unset variables.
-        prefix = f'set -eo pipefail; {setup} stage() {{ exec {container} {python} "$@"; }}; '
-        prefix += f'launch() {{ exec {python} "$@"; }}; '
-        return prefix.replace("{", "{{").replace("}", "}}")
 
     def conda_environment(self, wildcards: Any) -> str | None:
         """Every rule runs where Shardline is installed. With `--use-conda`, that environment is activated too."""
@@ -102,13 +92,30 @@ class Pipeline:
     def on_start(self) -> None:
         recovery.register(self._slurm_job, self._workflow.non_local_exec, self._frozen)
         if self._workflow.non_local_exec:
-            decide_retries("train", Resubmission(self.layout).allows)
+            decide_retries(self._train_rule, Resubmission(self.layout).allows)
 
     def on_success(self) -> None:
         summary.print_results(self._snapshot)
 
     def on_error(self) -> None:
         summary.print_failures([Path(log) for job in self._workflow.scheduler.failed for log in job.log])
+
+    def _command(self, in_container: bool) -> str:
+        python = shlex.join([sys.executable, "-m", "workflow_lib.stages", str(self._frozen)])
+        if not self._workflow.remote_exec:
+            return f"exec {python}"
+        cluster = self._snapshot.config.cluster
+        # Without `set -u`, since `module` and conda's scripts read unset variables.
+        setup = f"set +u; source {shlex.quote(str(Path(cluster.setup).absolute()))}; " if cluster.setup else ""
+        return f"{setup}exec {(in_container and cluster.container) or ''} {python} --on-cluster"
+
+    def _document(self) -> Document:
+        if self._module_config is None:
+            settings = self._workflow.config_settings
+            return load_document([_as_typed(Path(file)) for file in settings.configfiles], settings.config)
+        if self._workflow.modifier.modify_path("results", "output") != "results":
+            raise ShardlineError("Shardline's module takes no `prefix`. Set `results` in its config instead.")
+        return given_document(self._module_config, "the module's config") if self._module_config else load_document()
 
     def _make_job(self, stage: str, **wildcards: str) -> Job:
         return JOBS[stage].of(self._snapshot, **wildcards)
@@ -117,8 +124,7 @@ class Pipeline:
         settings, digests = self._workflow.config_settings, DigestCache()
         if "--nolock" not in sys.argv:  # `shardline status` only looks
             recovery.recover()
-        files = [_as_typed(Path(file)) for file in settings.configfiles]
-        document = load_document(files, settings.config)
+        document = self._document()
         try:
             snapshot = Snapshot.take(parse_config(document), digests)
         except ConfigError as error:
@@ -128,12 +134,15 @@ class Pipeline:
         digests.save()
         _check_placements(snapshot)
         frozen = snapshot.freeze()
-        # Snakemake hands its config files on to the jobs. This way they get the frozen one, not the live ones.
-        settings.configfiles = [frozen.absolute()]
+        # Snakemake hands its config files on to the jobs. They get an empty one that lies beside the frozen config,
+        # in place of the live ones. Those of a workflow that we are a module of are not ours to take away.
+        if not (pointer := frozen.with_suffix(".yaml")).exists():
+            write_text(pointer, "{}")
+        settings.configfiles = [*(() if self._module_config is None else settings.configfiles), pointer.absolute()]
         return snapshot, frozen
 
     def _thaw(self) -> tuple[Snapshot, Path]:
-        frozen = Path(self._workflow.config_settings.configfiles[0])
+        frozen = Path(self._workflow.config_settings.configfiles[-1]).with_suffix(".json")
         return Snapshot.thaw(frozen), frozen
 
 

@@ -14,7 +14,7 @@ SNAKEFILE = str(WORKFLOW / "Snakefile")
 _PROJECT_SNAKEFILE = '''\
 """Runs the installed Shardline on config/config.yaml. Rules of your own can go below."""
 
-from workflow_lib.controller.project import SNAKEFILE
+from workflow_lib.api import SNAKEFILE
 
 workflow.include(SNAKEFILE, overwrite_default_target=True)
 '''

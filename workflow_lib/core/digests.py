@@ -5,16 +5,15 @@ import hashlib
 import json
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 from workflow_lib.core.files import visible_files, write_text
 
 PACKAGE = Path(__file__).parent.parent
-_MEANINGS: dict[str, str] = {}
 _CANONICAL = json.JSONEncoder(sort_keys=True, separators=(",", ":"), ensure_ascii=False)
 
 
@@ -79,24 +78,20 @@ def digest_code(paths: Iterable[Path]) -> str:
     return digest_value([_meaning(file) for file in files if file.suffix in (".py", ".html", ".jinja")])
 
 
-@contextmanager
-def remembering_code(file: Path) -> Iterator[None]:
-    """Keeps what `digest_code` has parsed for the next process, since parsing is a third of a dry run."""
-    if not _MEANINGS:
-        with suppress(OSError, ValueError):
-            _MEANINGS.update(json.loads(file.read_bytes()))
-    known = len(_MEANINGS)
-    yield
-    if len(_MEANINGS) > known:
-        write_text(file, json.dumps(_MEANINGS))
-
-
 @cache
 def _meaning(path: Path) -> str:
+    """For our own modules it is kept beside their bytecode, since parsing them would take each process seconds."""
     source = path.read_text(encoding="utf-8")
-    if (key := digest_value([sys.version, source])) not in _MEANINGS:
-        _MEANINGS[key] = digest_value(_without_comments(source) if path.suffix == ".py" else source)
-    return _MEANINGS[key]
+    if path.suffix != ".py":
+        return digest_value(source)
+    key, kept = digest_value([sys.version, source]), path.parent / "__pycache__" / f"{path.stem}.meaning"
+    with suppress(OSError, ValueError, KeyError):
+        return str(json.loads(kept.read_bytes())[key])
+    meaning = digest_value(_without_comments(source))
+    if path.is_relative_to(PACKAGE):
+        with suppress(OSError):  # as for bytecode, the folder may be read-only
+            write_text(kept, json.dumps({key: meaning}))
+    return meaning
 
 
 def _without_comments(source: str) -> str:

@@ -1,20 +1,17 @@
 """Lines of a text file, as editors and spreadsheets on any system save them, compressed or not."""
 
 import codecs
-import gzip
 import io
 import re
-import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
-import zstandard
-
+from workflow_lib.core import limits
 from workflow_lib.core.errors import ShardlineError
+from workflow_lib.formats import compression
 
-COMPRESSED_SUFFIXES = (".gz", ".zst", ".zstd")
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -22,7 +19,6 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-_GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
 _OTHER_FILES = {
     b"PK\x03\x04": "a zip file or a spreadsheet. Unpack it, or save it as CSV",
     b"\xfd7zXZ": "an xz file. Unpack it, or use gzip or zstd",
@@ -42,7 +38,7 @@ class UnreadableFile(ShardlineError):
 
 def plain_suffix(name: str | Path) -> str:
     """That of `a.jsonl.gz` is `.jsonl`."""
-    return next((s for s in reversed(Path(str(name).lower()).suffixes) if s not in COMPRESSED_SUFFIXES), "")
+    return next((s for s in reversed(Path(str(name).lower()).suffixes) if s not in compression.SUFFIXES), "")
 
 
 def read_lines(path: Path, name: str, encoding: str) -> Iterator[tuple[int, str]]:
@@ -52,16 +48,48 @@ def read_lines(path: Path, name: str, encoding: str) -> Iterator[tuple[int, str]
 
 def decode_lines(file: BinaryIO, name: str, encoding: str) -> Iterator[tuple[int, str]]:
     """Numbered from 1, without line ends."""
-    return ((number, line.rstrip("\r\n")) for number, line in decode_pieces(file, name, encoding))
+    for number, piece in decode_pieces(file, name, encoding, limits.RECORD_CHARACTERS + len("\r\n")):
+        if len(line := piece.rstrip("\r\n")) > limits.RECORD_CHARACTERS:
+            raise too_long(f"{name}:{number}", "Check that its lines end, and cut this one up.")
+        yield number, line
 
 
-def decode_pieces(file: BinaryIO, name: str, encoding: str, limit: int = -1) -> Iterator[tuple[int, str]]:
+def too_long(place: str, fix: str) -> UnreadableFile:
+    most = f"{limits.RECORD_CHARACTERS:,} characters or {limits.RECORD_LINES:,} lines"
+    return UnreadableFile(place, f"begins a record of more than {most}. {fix}")
+
+
+class RecordMeter:
+    """Gives a file's lines to a reader whose records have several, and refuses a record that does not end."""
+
+    def __init__(self, lines: Iterable[tuple[int, str]], name: str, fix: str) -> None:
+        self._lines, self._name, self._fix = lines, name, fix
+        self.begin_record()
+
+    def begin_record(self) -> None:
+        self._count = self._characters = 0
+
+    def __iter__(self) -> Iterator[tuple[int, str]]:
+        for number, line in self._lines:
+            self._count += 1
+            self._characters += len(line)
+            if self._count > limits.RECORD_LINES or self._characters > limits.RECORD_CHARACTERS:
+                raise too_long(f"{self._name}:{number - self._count + 1}", self._fix)
+            yield number, line
+
+
+def read_whole(path: Path, name: str, encoding: str) -> list[str]:
+    """The lines of a file that is one record."""
+    return [line for _, line in RecordMeter(read_lines(path, name, encoding), name, "Cut it into several files.")]
+
+
+def decode_pieces(file: BinaryIO, name: str, encoding: str, limit: int) -> Iterator[tuple[int, str]]:
     """Lines with their ends, in pieces where they exceed `limit`. A byte-order mark overrules `encoding`."""
     number, starts_line = 1, True
     try:
-        encoding = _encoding_of(_unpacked(file).read(_SAMPLED_BYTES), name, encoding)
+        encoding = _encoding_of(compression.unpacked(file).read(_SAMPLED_BYTES), name, encoding)
         advice = f"is not {encoding} text. Save the file as UTF-8, or set `encoding` (such as cp1252 or gb18030)."
-        with io.TextIOWrapper(_unpacked(file), encoding, errors="surrogateescape", newline="") as text:
+        with io.TextIOWrapper(compression.unpacked(file), encoding, errors="surrogateescape", newline="") as text:
             for piece in _without_doubled_returns(iter(partial(text.readline, limit), "")):
                 if ("\0" in piece or not piece.isascii()) and (odd := _UNDECODED.search(piece)):
                     raise UnreadableFile(f"{name}:{number}", advice + " It has a NUL character." * (odd[0] == "\0"))
@@ -71,45 +99,8 @@ def decode_pieces(file: BinaryIO, name: str, encoding: str, limit: int = -1) -> 
                 number += (starts_line := piece[-1] in "\r\n")
     except UnicodeError as error:
         raise UnreadableFile(f"{name}:{number}", advice) from error
-    except (EOFError, gzip.BadGzipFile, zlib.error, zstandard.ZstdError) as error:
-        message = f"is compressed, and cut short or damaged here ({error}). Copy or download it again."
-        raise UnreadableFile(f"{name}:{number}", message) from error
-
-
-def _unpacked(file: BinaryIO) -> Any:
-    """From the file's start."""
-    file.seek(0)
-    magic = file.read(4)
-    file.seek(0)
-    if magic.startswith(_GZIP):
-        return gzip.GzipFile(fileobj=file)
-    return io.BufferedReader(_ZstdFile(file)) if magic == _ZSTD else file
-
-
-class _ZstdFile(io.RawIOBase):
-    """zstandard's own stream reader takes a cut file for a whole one."""
-
-    def __init__(self, file: BinaryIO) -> None:
-        self._pieces, self._pending = self._unpack(file), memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        self._pending = self._pending or memoryview(next(filter(None, self._pieces), b""))
-        size = min(len(buffer), len(self._pending))
-        buffer[:size], self._pending = self._pending[:size], self._pending[size:]
-        return size
-
-    @staticmethod
-    def _unpack(file: BinaryIO) -> Iterator[bytes]:
-        frame, unread = None, b""
-        while packed := unread or file.read(1 << 12):
-            frame = frame or zstandard.ZstdDecompressor(max_window_size=2**31).decompressobj()
-            yield frame.decompress(packed)
-            frame, unread = (None, frame.unused_data) if frame.eof else (frame, b"")
-        if frame:
-            raise EOFError("it ends inside a frame")
+    except compression.BadCompression as error:
+        raise UnreadableFile(f"{name}:{number}", str(error)) from error
 
 
 def _encoding_of(start: bytes, name: str, configured: str) -> str:

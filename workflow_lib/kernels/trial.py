@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from workflow_lib.core.extras import not_installed
 from workflow_lib.kernels.operation import Operation, Workload
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -35,8 +36,8 @@ def try_fused(operation: Operation, workload: Workload) -> Trial:
         exact = [each.double() if _is_real(each) else each for each in arguments]
         error = _difference(outcome(operation.fused, arguments), outcome(operation.reference, exact))
     except ImportError as failure:
-        advice = ". Install it with `pip install 'shardline[triton]'`" * (failure.name == "triton")
-        return Trial(f"{failure.name} cannot be imported{advice}")
+        lacks_triton = failure.name == "triton"
+        return Trial(not_installed("Triton", "triton") if lacks_triton else f"{failure.name} cannot be imported")
     except Exception as failure:  # compilers and drivers raise all kinds
         return Trial(f"it failed ({type(failure).__name__}: {str(failure).strip()[:300]})")
     if not error <= TOLERANCES[arguments[0].dtype]:

@@ -1,13 +1,13 @@
 """Arrays of numbers, such as series, poses and actions, as `.npy`."""
 
 import io
-import json
 import re
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from workflow_lib.core.limits import parse_json
 from workflow_lib.media import BadMedium
 
 Array = NDArray[Any]
@@ -52,8 +52,8 @@ def decode_array(payload: bytes) -> Array:
 
 def _from_cell(text: str) -> Any:
     try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
+        return parse_json(text)
+    except ValueError:
         pass
     if "..." in text:
         raise BadMedium("holds '...', as an array that was printed and so cut short")

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from workflow_lib.core import limits
 from workflow_lib.core.errors import ShardlineError
+from workflow_lib.core.extras import not_installed
 from workflow_lib.media import BadMedium
 from workflow_lib.media.arrays import Array, as_numbers, decode_array, encode_array
 from workflow_lib.media.torch_files import read_tensors
@@ -39,7 +41,7 @@ def molecule_graph(smiles: str) -> Graph:
     try:
         from rdkit import Chem, rdBase
     except ImportError:
-        raise ShardlineError("SMILES needs RDKit. In Shardline's clone, run `pip install '.[chemistry]'`.") from None
+        raise ShardlineError(f"{not_installed('RDKit, which reads SMILES,', 'chemistry')}.") from None
 
     with rdBase.BlockLogs():
         # RDKit reads up to the first space, and takes the rest for a name.
@@ -65,11 +67,15 @@ def decode_graph(payload: bytes) -> Graph:
     """From our `.npz`, or from the same two tensors in a file of `torch.save`."""
     try:
         with zipfile.ZipFile(io.BytesIO(payload)) as archive:
+            if sum(entry.file_size for entry in archive.infolist()) > limits.MEDIUM_BYTES:
+                raise BadMedium(f"unpacks to more than {limits.MEDIUM_BYTES:,} bytes")
             if any(name.endswith("/data.pkl") for name in archive.namelist()):
                 arrays = read_tensors(archive)
             else:
                 arrays = {name.removesuffix(".npy"): decode_array(archive.read(name)) for name in archive.namelist()}
-    except (zipfile.BadZipFile, EOFError, NotImplementedError) as error:
+    except BadMedium:
+        raise
+    except Exception as error:  # zipfile passes on what its decompressors raise
         raise BadMedium(f"is not a whole .npz or .pt file ({error})") from None
     if lacking := [name for name in Graph._fields if name not in arrays]:
         raise BadMedium(f"has no array `{lacking[0]}`")

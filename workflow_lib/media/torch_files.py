@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from workflow_lib.core import limits
 from workflow_lib.media import BadMedium
 from workflow_lib.media.arrays import Array
 
@@ -22,7 +23,10 @@ def read_tensors(archive: zipfile.ZipFile) -> dict[str, Array]:
         _, kind, key, *_ = storage
         dtype = np.dtype(_DTYPES[kind.removeprefix("torch ").removesuffix("Storage")])
         values, width = archive.read(f"{name.removesuffix('.pkl')}/{key}"), dtype.itemsize
-        return np.ndarray(shape, dtype, values, offset * width, tuple(width * step for step in strides))
+        view: Array = np.ndarray(shape, dtype, values, offset * width, tuple(width * step for step in strides))
+        if view.nbytes > limits.MEDIUM_BYTES:  # a stride of 0 repeats a value without end
+            raise OverflowError(f"a tensor has more than {limits.MEDIUM_BYTES:,} bytes")
+        return view
 
     try:
         found = _follow(archive.read(name), tensor)

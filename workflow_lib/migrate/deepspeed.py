@@ -1,8 +1,7 @@
 """DeepSpeed's JSON. What it states wins over the trainer's flags, and "auto" leaves those be."""
 
-import json
-
 from workflow_lib.config.documents import Document
+from workflow_lib.core.limits import parse_json
 from workflow_lib.migrate.translation import Translation
 from workflow_lib.migrate.values import limit, one_of, real, truth, whole
 
@@ -13,9 +12,9 @@ _PASSED_ON = ("zero_optimization.*", "fp16.*", "communication_data_type", "presc
 def add_deepspeed(t: Translation, found: tuple[str, str] | None, sources: str) -> None:
     """`found` is its place and text."""
     try:
-        if not isinstance(content := json.loads(found[1]) if found else None, dict):
+        if not isinstance(content := parse_json(found[1]) if found else None, dict):
             raise ValueError("it was not found" if not found else "it is no JSON object")
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         t.refuse(sources, why=f"the DeepSpeed config cannot be read: {error}")
         t.blockers.append(
             f"{found[0] if found else t.request.source}: the DeepSpeed config cannot be read: {error}. Mend it."

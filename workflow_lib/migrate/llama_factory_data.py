@@ -1,12 +1,12 @@
 """LLaMA-Factory's datasets: names in a `dataset_info.json`, or for v1 in a YAML list."""
 
-import json
 import os
 from pathlib import Path
 from typing import Any
 
 from workflow_lib.config.documents import Document, read_document
 from workflow_lib.core.errors import ShardlineError
+from workflow_lib.core.limits import parse_json
 from workflow_lib.migrate.translation import Translation
 from workflow_lib.migrate.values import names, real, text, whole
 
@@ -97,8 +97,8 @@ def translate_v1_datasets(t: Translation) -> bool:
 
 def _read_info(path: Path) -> Document:
     try:
-        content = json.loads(path.read_bytes()) if os.path.isfile(path) else {}
-    except (ValueError, RecursionError) as error:
+        content = parse_json(path.read_bytes()) if os.path.isfile(path) else {}
+    except ValueError as error:
         raise ShardlineError(f"{path} is not JSON ({error}). Mend it.") from None
     return Document(content if isinstance(content, dict) else {}, {(): str(path)})
 

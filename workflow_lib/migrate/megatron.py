@@ -1,9 +1,9 @@
 """Megatron's flags, and the files beside them in MindSpeed-MM's older scripts."""
 
-import json
 from contextlib import suppress
 
 from workflow_lib.config.documents import Document, read_value
+from workflow_lib.core.limits import parse_json
 from workflow_lib.migrate.deepspeed import add_deepspeed, translate_deepspeed
 from workflow_lib.migrate.launch import translate_allocation, written_file
 from workflow_lib.migrate.mindspeed import translate_data, translate_fsdp_plan
@@ -71,8 +71,8 @@ def _add_file(t: Translation, script: Script, flag: str, prefix: str) -> None:
     if path := t.value(flag):
         found = written_file(t, script, path)
         content = found and read_value(found[1])
-        with suppress(ValueError, TypeError, RecursionError):
-            content = json.loads(found[1]) if found else None
+        with suppress(ValueError, TypeError):
+            content = parse_json(found[1]) if found else None
         if found and isinstance(content, dict):
             t.add_document(Document(content, {(): found[0]}), prefix)
             t.ignore(flag, why="its own settings are listed here")

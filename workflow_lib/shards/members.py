@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from workflow_lib.core import limits
 from workflow_lib.shards.ustar import BLOCK, own_header
 
 _END_OF_ARCHIVE = 2 * BLOCK
@@ -67,8 +68,10 @@ def read_samples(path: Path) -> Iterator[TarSample]:
                 seen.add(sample.key)
             if (suffix := suffix.lower()) in sample.members:
                 raise BrokenTar(sample.key, f"has two members named .{suffix}: keys must be unique")
+            if header.size > limits.MEDIUM_BYTES:
+                raise BrokenTar(sample.key, f"its .{suffix} has more than {limits.MEDIUM_BYTES:,} bytes")
             sample.members[suffix] = Member(path, suffix, header.offset_data, header.size)
-    except tarfile.TarError as error:
+    except (tarfile.TarError, ValueError, OverflowError, MemoryError) as error:  # tarfile trusts a header's sizes
         problem = "the tar is cut short or corrupt here" if sample else "is cut short, or no uncompressed tar"
         raise BrokenTar(sample.key if sample else None, f"{problem} ({error})") from None
     yield from [sample] if sample else []
@@ -87,7 +90,10 @@ def _file_headers(path: Path) -> Iterator[_Header | tarfile.TarInfo]:
 
 def _by_tarfile(file: BinaryIO, size: int) -> Iterator[tarfile.TarInfo]:
     with tarfile.open(fileobj=file, mode="r:") as tar:
-        yield from filter(tarfile.TarInfo.isfile, tar)
+        for header in tar:
+            if header.size < 0 or header.issparse():
+                raise tarfile.ReadError(f"{header.name} is sparse, or has no size; write it without --sparse")
+            yield from [header] if header.isfile() else []
         # tarfile stops in silence at a cut or at a bad header.
         file.seek(tar.offset)
         rest = file.read(_MOST_PADDING + 1)

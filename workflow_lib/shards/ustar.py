@@ -52,6 +52,6 @@ def own_header(header: bytes) -> tuple[str, int] | None:
     """The name and size, if this is to the byte the header that we write for them."""
     try:
         name, size = parse_header(header)
-        return (name, size) if header == _header(name.encode(), size) else None
+        return (name, size) if size >= 0 and header == _header(name.encode(), size) else None
     except ValueError:
         return None

@@ -1,6 +1,7 @@
 """One machine's part in an attempt: stages its data, then runs its ranks through torchrun."""
 
 import argparse
+import gc
 import logging
 import os
 import signal
@@ -29,6 +30,7 @@ def run_node(attempt: Attempt, orders: Orders, node: int, host: str) -> None:
     from workflow_lib.training.torchrun import run_ranks
     from workflow_lib.training.world import choose_device
 
+    gc.freeze()  # the libraries' objects, which Python would search for garbage on its way out
     parallel = orders.placement.parallel
     parallel.prepare_node(choose_device(parallel.device, parallel.ranks_per_node, orders.placement.given_gpus))
     with tempfile.NamedTemporaryFile(prefix="shardline-pulse-") as pulse:

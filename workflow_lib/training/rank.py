@@ -1,6 +1,7 @@
 """The process that torchrun starts for each rank."""
 
 import argparse
+import gc
 import os
 import signal
 import sys
@@ -36,10 +37,14 @@ def main() -> None:
         placement = orders.placement
         pulse = Pulse(PulseBoard(arguments.pulse), int(os.environ["LOCAL_RANK"]), placement.watchdog)
 
+        gc.disable()
         from workflow_lib.training.loop import run_rank
         from workflow_lib.training.torchrun import UNTIL_THE_WATCHDOG
         from workflow_lib.training.world import World, choose_device
 
+        # The libraries' objects stay for good. Each search of them for garbage would hold up every rank.
+        gc.freeze()
+        gc.enable()
         device = choose_device(placement.parallel.device, placement.parallel.ranks_per_node, placement.given_gpus)
         world = World.join(device, UNTIL_THE_WATCHDOG)
         kind, message = run_rank(attempt, orders, world, pulse, arguments.staged, terminated)

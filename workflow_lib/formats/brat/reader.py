@@ -10,7 +10,7 @@ from workflow_lib.core.tagged import Span
 from workflow_lib.formats.base import DOCUMENT, EMPTY, Entry, Parsed, Reader
 from workflow_lib.formats.brat import ANNOTATIONS, TEXT, BratSettings
 from workflow_lib.formats.entities import GoldChecker, Mention
-from workflow_lib.formats.text import UnreadableFile, read_lines
+from workflow_lib.formats.text import UnreadableFile, read_lines, read_whole
 
 _ENTITY = re.compile(r"T\S*\s+(\S+) +(\d{1,12} +\d{1,12}(?: *; *\d{1,12} +\d{1,12})*)(?:\s+(.*))?")
 _OTHER_ANNOTATION = re.compile(r"([REAMN]\d+|#\d*|\*)\s")
@@ -92,7 +92,7 @@ class BratReader(Reader[Passage]):
 
     def _text_as_annotated(self, annotations: list[Annotation]) -> str:
         """Offsets count line ends and a byte-order mark as they were then. Each entity's own text says how that was."""
-        lines = "".join(f"{line}\n" for _, line in read_lines(self.path, self.name, self._settings.encoding))
+        lines = "".join(f"{line}\n" for line in read_whole(self.path, self.name, self._settings.encoding))
         with self.path.open(encoding=self._settings.encoding, errors="replace", newline="") as file:
             forms = [lines, lines.replace("\n", "\r\n"), file.read().replace("\ufeff", "", 1)]
         forms += [f" {form}" for form in forms]

@@ -1,6 +1,5 @@
 """What a LeRobot export's `meta/` says: its episodes, their files and their instructions."""
 
-import json
 import re
 from collections.abc import Iterator
 from functools import cached_property
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from workflow_lib.core.errors import ShardlineError
+from workflow_lib.core.limits import parse_json
 from workflow_lib.formats.subsets import choose_subset
 from workflow_lib.formats.text import UnreadableFile, read_lines
 
@@ -16,6 +16,7 @@ INFO, TASKS, EPISODES = "meta/info.json", "meta/tasks.jsonl", "meta/episodes.jso
 _DATA_PATH = "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet"
 _RANGE = re.compile(r"(\d{1,8}):(\d{1,8})")
 _NUMBER = re.compile(r"\{(episode_chunk|episode_index)(?::0(\d)d)?\}")
+_INFO_TYPES: dict[str, type] = {"splits": dict, "features": dict, "chunks_size": int, "data_path": str}
 
 
 class Export:
@@ -29,6 +30,11 @@ class Export:
         if str(info.get("codebase_version")).startswith("v3"):
             message = "is of LeRobot's version 3, with many episodes in a file. Convert the export to version 2.1."
             raise UnreadableFile(f"{self.name}/{INFO}", message)
+        for key, kind in _INFO_TYPES.items():
+            if not isinstance(info.get(key) or kind(), kind):
+                raise UnreadableFile(
+                    f"{self.name}/{INFO}", f"has a `{key}` that is no {kind.__name__}. Export it again."
+                )
         return info
 
     @cached_property
@@ -82,6 +88,6 @@ class Export:
 
     def _parsed(self, text: str, place: str) -> dict[str, Any]:
         try:
-            return dict(json.loads(text))
-        except (ValueError, TypeError, RecursionError) as error:
+            return dict(parse_json(text))
+        except (ValueError, TypeError) as error:
             raise UnreadableFile(f"{self.name}/{place}", f"is no JSON object ({error}). Export it again.") from None

@@ -12,7 +12,7 @@ from workflow_lib.formats.conll import ConllSettings
 from workflow_lib.formats.conll.dialect import Dialect, detect_dialect, split_cells
 from workflow_lib.formats.conll.sentences import Sentence, read_sentences
 from workflow_lib.formats.entities import SENTENCES_FOR_DETECTION, GoldChecker
-from workflow_lib.formats.text import read_lines
+from workflow_lib.formats.text import RecordMeter, read_lines
 
 _QUOTED_BY_A_SPREADSHEET = re.compile(r'"(.*"".*|.*[,;].*)"')
 
@@ -25,7 +25,8 @@ class ConllReader(Reader[Sentence]):
         self._settings = settings
 
     def entries(self) -> Iterator[Entry[Sentence]]:
-        sentences = read_sentences(read_lines(self.path, self.name, self._settings.encoding), self.counts)
+        lines = read_lines(self.path, self.name, self._settings.encoding)
+        sentences = read_sentences(RecordMeter(lines, self.name, "Put a blank line after each sentence."), self.counts)
         if first := list(islice(sentences, SENTENCES_FOR_DETECTION)):
             rows = [[split_cells(line) for line in sentence.lines] for sentence in first]
             self._dialect = detect_dialect(rows, self._settings, f"{self.name}:{first[0].line}")

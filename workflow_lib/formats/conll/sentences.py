@@ -2,13 +2,14 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import chain, groupby, islice
 from typing import NamedTuple
 
 from workflow_lib.core.digests import digest_value
 from workflow_lib.formats.base import DOCUMENT
 from workflow_lib.formats.conll.dialect import STRAY, split_cells
+from workflow_lib.formats.text import RecordMeter
 from workflow_lib.tagging.schemes import is_tag
 
 SENTENCES_IN_ID = 20
@@ -26,7 +27,7 @@ class Sentence(NamedTuple):
     """From `# key = value` comments. Each holds until it is given again or a new document starts."""
 
 
-def read_sentences(lines: Iterable[tuple[int, str]], counts: Counter[str]) -> Iterator[Sentence]:
+def read_sentences(lines: RecordMeter, counts: Counter[str]) -> Iterator[Sentence]:
     """A document with no name is known by its first sentences, which holds wherever it is moved."""
     for _, document in groupby(_by_document(lines, counts), key=lambda found: found[0]):
         sentences = (sentence for _, sentence in document)
@@ -35,7 +36,7 @@ def read_sentences(lines: Iterable[tuple[int, str]], counts: Counter[str]) -> It
         yield from (sentence._replace(facts=unnamed | sentence.facts) for sentence in chain(first, sentences))
 
 
-def _by_document(numbered: Iterable[tuple[int, str]], counts: Counter[str]) -> Iterator[tuple[int, Sentence]]:
+def _by_document(numbered: RecordMeter, counts: Counter[str]) -> Iterator[tuple[int, Sentence]]:
     document, start, lines = 0, 0, list[str]()
     facts, new_facts = dict[str, str](), dict[str, str]()
     for number, line in chain(numbered, [(0, "")]):
@@ -46,6 +47,7 @@ def _by_document(numbered: Iterable[tuple[int, str]], counts: Counter[str]) -> I
             yield document, Sentence(start, lines, facts)
             lines = []
         if not bare:
+            numbered.begin_record()
             continue
         if lines or not (is_marker or _is_comment(bare)):
             start = start if lines else number

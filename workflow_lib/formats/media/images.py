@@ -1,6 +1,5 @@
 """A folder of images with a caption beside each, and the files that a table of images names."""
 
-import json
 import os
 from collections import Counter
 from collections.abc import Iterator
@@ -9,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from workflow_lib.core.files import walk
+from workflow_lib.core.limits import parse_json
 from workflow_lib.formats.base import Entry
 from workflow_lib.formats.rows.shape import BadRow
-from workflow_lib.formats.text import UnreadableFile, read_lines
+from workflow_lib.formats.text import UnreadableFile, read_whole
 from workflow_lib.media.images import SUFFIXES
 
 CAPTION_SUFFIXES = (".txt", ".caption", ".json", ".TXT")
@@ -44,11 +44,11 @@ def _row(image: Path, beside: list[Path], encoding: str) -> dict[str, Any] | Bad
     row: dict[str, Any] = {}
     for path in reversed(beside):
         try:
-            text = "\n".join(line for _, line in read_lines(path, path.name, encoding))
-            row |= dict(json.loads(text)) if path.suffix == ".json" else {"caption": text}
+            text = "\n".join(read_whole(path, path.name, encoding))
+            row |= dict(parse_json(text)) if path.suffix == ".json" else {"caption": text}
         except UnreadableFile as error:
             return BadRow(f"has a caption that cannot be read: {error}", str(image))
-        except (ValueError, TypeError, RecursionError):
+        except (ValueError, TypeError):
             return BadRow(f"has {path.name} beside it, which is no JSON object. Correct it.", str(image))
     return row | {"image": image}
 

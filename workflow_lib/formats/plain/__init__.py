@@ -8,7 +8,7 @@ from typing import Any, Literal
 from workflow_lib.core.content import PlainText
 from workflow_lib.core.findings import Findings
 from workflow_lib.formats.base import FORMATS, Entry, Parsed, Reader, TextFileSettings
-from workflow_lib.formats.text import read_lines
+from workflow_lib.formats.text import RecordMeter, read_lines
 
 
 @FORMATS.register("text")
@@ -27,9 +27,11 @@ class PlainReader(Reader[str]):
 
     def entries(self) -> Iterator[Entry[str]]:
         lines = read_lines(self.path, self.name, self._settings.encoding)
+        meter = RecordMeter(lines, self.name, "Cut it up, or set `record: line`.")
         keys = {"line": lambda line: line[0], "paragraph": lambda line: not line[1].strip(), "file": lambda line: 0}
-        for _, group in groupby(lines, keys[self._settings.record]):
+        for _, group in groupby(lines if self._settings.record == "line" else meter, keys[self._settings.record]):
             numbers, texts = zip(*group, strict=True)
+            meter.begin_record()
             if (text := "\n".join(texts)).strip():
                 yield Entry(numbers[0], text.strip("\n"))
 

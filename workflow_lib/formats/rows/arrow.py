@@ -8,6 +8,8 @@ from typing import Any
 import pyarrow
 from pyarrow import parquet
 
+from workflow_lib.core import limits
+from workflow_lib.core.limits import parse_json
 from workflow_lib.formats.base import Entry
 from workflow_lib.formats.text import UnreadableFile
 
@@ -20,11 +22,11 @@ def arrow_rows(path: Path, name: str, class_labels: dict[str, list[str]], at_onc
             file.seek(0)
             if is_parquet:
                 table = parquet.ParquetFile(file, pre_buffer=False, buffer_size=1 << 20)
-                schema, batches = table.schema_arrow, table.iter_batches(at_once)
+                schema, batches = table.schema_arrow, table.iter_batches(_rows_that_fit(table, name, at_once))
             else:
                 batches = pyarrow.ipc.open_stream(file)
                 schema = batches.schema
-            features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+            features = parse_json((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
             class_labels.update(_class_labels(features))
             encoded = {field for field, feature in features.items() if _holds_json(feature)}
             rows = (
@@ -41,6 +43,15 @@ def arrow_rows(path: Path, name: str, class_labels: dict[str, list[str]], at_onc
             f"is not a whole Arrow or Parquet file ({str(error).strip()[:200]}). "
             "Name a split's folder from `save_to_disk`, or its Parquet files.",
         ) from None
+
+
+def _rows_that_fit(table: Any, name: str, at_once: int) -> int:
+    """By the unpacked sizes that the file declares."""
+    groups = map(table.metadata.row_group, range(table.num_row_groups))
+    heaviest = max((group.total_byte_size // (group.num_rows or 1) for group in groups), default=0)
+    if heaviest > limits.MEDIUM_BYTES:
+        raise UnreadableFile(name, f"has rows of more than {limits.MEDIUM_BYTES:,} bytes each. Cut them up.")
+    return min(at_once, int(limits.MEDIUM_BYTES // max(heaviest, 1)))
 
 
 def _class_labels(features: dict[str, Any]) -> dict[str, list[str]]:
@@ -63,4 +74,4 @@ def _decoded(value: Any, feature: Any) -> Any:
         return [_decoded(item, _item(feature) or {}) for item in value]
     if isinstance(value, dict):
         return {key: _decoded(item, feature.get(key, {})) for key, item in value.items()}
-    return json.loads(value) if isinstance(value, str) and feature.get("_type") == "Json" else value
+    return parse_json(value) if isinstance(value, str) and feature.get("_type") == "Json" else value

@@ -8,9 +8,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from workflow_lib.core import limits
+from workflow_lib.core.limits import TooDeep, parse_json, shallow
 from workflow_lib.formats.base import Entry
 from workflow_lib.formats.rows.shape import BadRow
-from workflow_lib.formats.text import UnreadableFile, decode_pieces, read_lines
+from workflow_lib.formats.text import UnreadableFile, decode_pieces, read_lines, too_long
 
 PIECE = 1 << 16
 _ARRAY_OF_RECORDS = re.compile(r"\s*\[\s*($|[\[{\]])")
@@ -54,8 +56,10 @@ class _ValueStream:
 
     def _next_character(self) -> str:
         self._last = self._line
-        while (gap := _SEPARATOR.match(self._text, self._at)) and gap.end() == len(self._text) and self._read_on():
-            pass
+        while (gap := _SEPARATOR.match(self._text, self._at)) and gap.end() == len(self._text):
+            self._advance(gap.end())
+            if not self._read_on():
+                break
         self._advance(gap.end() if gap else self._at)
         return self._text[self._at : self._at + 1]
 
@@ -63,9 +67,14 @@ class _ValueStream:
         while True:
             try:
                 value, end = json.JSONDecoder().raw_decode(self._text, self._at)
+                shallow(value)
             except json.JSONDecodeError as error:
                 may_go_on = error.pos >= len(self._text) - _LONGEST_ATOM or error.msg.startswith("Unterminated")
                 line = self._line + self._text.count("\n", self._at, error.pos)
+                if may_go_on and len(self._text) - self._at > limits.RECORD_CHARACTERS:
+                    raise too_long(
+                        f"{self._name}:{self._line}", "Save the records as one array, or one a line."
+                    ) from None
                 if not (may_go_on and self._read_on()):
                     raise UnreadableFile(f"{self._name}:{line}", _explain(error)) from None
             except (ValueError, RecursionError) as error:
@@ -80,7 +89,8 @@ class _ValueStream:
 
     def _read_on(self) -> bool:
         """At least doubles what is held, so that a long value is not parsed again for each piece."""
-        pieces, wanted = [], max(PIECE, len(self._text) - self._at)
+        held = len(self._text) - self._at
+        pieces, wanted = [], max(PIECE, min(held, limits.RECORD_CHARACTERS - held))
         while wanted > 0 and (piece := next(self._more, "")):
             pieces.append(piece)
             wanted -= len(piece)
@@ -91,8 +101,8 @@ class _ValueStream:
 
 def _decode(line: str) -> Any:
     try:
-        return json.loads(line)
-    except (ValueError, RecursionError) as error:
+        return parse_json(line)
+    except ValueError as error:
         is_python = isinstance(read_literal(line), dict)
         return BadRow(_explain(error) + " For Python dicts, set `format: dict_lines`." * is_python, line)
 
@@ -101,15 +111,17 @@ def read_literal(line: str) -> Any:
     """Literals alone are read, and nothing is run."""
     try:
         with warnings.catch_warnings(action="ignore"):  # of backslashes that escape nothing
-            return ast.literal_eval(line.strip())
+            return shallow(ast.literal_eval(line.strip()))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return BadRow("is not a Python dict of plain values. Write one whole record a line.", line)
 
 
 def _explain(error: Exception) -> str:
+    if isinstance(error, TooDeep | RecursionError):
+        return f"is {TooDeep()}. Flatten the record."
     why = (
         f"{error.msg.removesuffix(' at')} at column {error.colno}"
         if isinstance(error, json.JSONDecodeError)
-        else "too deep or too large"
+        else "a number is too long"
     )
     return f"is not JSON ({why}). Write one whole record a line, with double quotes."

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
+from workflow_lib.core import limits
 from workflow_lib.core.conversation import Conversation, Message
 from workflow_lib.core.findings import Findings
 from workflow_lib.core.media import GraphChat, ImageChat, MediaChat, Medium, RobotStep, SeriesChat, short_digest
@@ -208,6 +209,8 @@ def image_medium(image: Any, name: str) -> Medium:
             raise RowError(
                 f"names the image {str(image)[:300]}, which does not exist. Correct the path, or `image_root`."
             )
+        if image.stat().st_size > limits.MEDIUM_BYTES:
+            raise BadMedium(f"has more than {limits.MEDIUM_BYTES:,} bytes")
         payload = image.read_bytes()
     elif isinstance(image, Member | bytes):
         payload = image if isinstance(image, bytes) else image.read()

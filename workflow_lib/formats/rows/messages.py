@@ -8,6 +8,7 @@ from typing import Any
 
 from workflow_lib.core.conversation import Message, Role
 from workflow_lib.core.errors import suggest
+from workflow_lib.core.limits import parse_json
 from workflow_lib.formats.rows.jsonl import read_literal
 from workflow_lib.formats.rows.shape import RowError, as_text, is_blank, lowered
 
@@ -24,8 +25,8 @@ ROLES = {name: role for role, names in _SPEAKERS.items() for name in names}
 def decoded(value: Any, what: str) -> Any:
     """Many files hold JSON inside a string."""
     try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
+        return parse_json(value) if isinstance(value, str) else value
+    except ValueError:
         if isinstance(literal := read_literal(value), list | dict):  # as pandas writes a list into a cell
             return literal
         raise RowError(f"has {what} that should be JSON, but is {value[:60]!r}. Correct it.") from None

@@ -7,21 +7,25 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from workflow_lib.core import limits
 from workflow_lib.core.units import plural
 from workflow_lib.formats.base import EMPTY, Entry
 from workflow_lib.formats.rows import TableSettings
 from workflow_lib.formats.rows.shape import USUAL_NAMES, BadRow
-from workflow_lib.formats.text import UnreadableFile, read_lines
+from workflow_lib.formats.text import RecordMeter, UnreadableFile, read_lines
 
 DELIMITERS = ",;\t|"
 LINES_FOR_DETECTION = 30
-LONGEST_CELL = 1 << 27
 
 
 def table_rows(path: Path, name: str, settings: TableSettings, counts: Counter[str]) -> Iterator[Entry[Any]]:
-    csv.field_size_limit(LONGEST_CELL)
-    lines = (line for _, line in read_lines(path, name, settings.encoding))
-    first = list(islice(lines, LINES_FOR_DETECTION))
+    csv.field_size_limit(limits.RECORD_CHARACTERS + limits.RECORD_LINES)
+    meter = RecordMeter(read_lines(path, name, settings.encoding), name, "Look for an unclosed quotation mark there.")
+    lines = (line for _, line in meter)
+    first = list[str]()
+    for text in islice(lines, LINES_FOR_DETECTION):
+        first.append(text)
+        meter.begin_record()
     if not any(line.strip() for line in first):
         return
     delimiter, header, passed = _find_header(first, name, settings)
@@ -46,6 +50,7 @@ def table_rows(path: Path, name: str, settings: TableSettings, counts: Counter[s
             else:
                 yield Entry(line, _as_row(header, cells, delimiter))
             line = passed + rows.line_num + 1
+            meter.begin_record()
     except csv.Error as error:
         message = f"has a stray or unclosed quotation mark ({error}). Double those inside a quoted cell"
         raise UnreadableFile(f"{name}:{line}", f"{message}, or if none is quoting, set `quoting: false`.") from None

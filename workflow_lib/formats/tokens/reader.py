@@ -72,7 +72,12 @@ class MmapReader(TokenReader):
         self.dtype = dtype
 
     def documents(self) -> Iterator[Bounds]:
-        bounds = np.load(self.path.with_suffix(".npy"), mmap_mode="r")
+        try:
+            bounds = np.lib.format.open_memmap(self.path.with_suffix(".npy"), mode="r")
+        except OSError:
+            raise
+        except Exception as error:  # a damaged header fails in Python's tokenizer
+            raise ValueError(f"the index is no whole .npy array ({error})") from None
         if bounds.shape[1:] != (2,) or bounds.dtype.kind not in "iu":
             raise ValueError(f"the index is {bounds.dtype} {bounds.shape}, not two whole numbers a document")
         return ((int(start), int(end)) for start, end in bounds)

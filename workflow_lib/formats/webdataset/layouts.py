@@ -1,12 +1,12 @@
 """How other tools lay out folders of shards, and what their manifests promise."""
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import children, walk
+from workflow_lib.core.limits import parse_json
 from workflow_lib.formats.subsets import SPLIT_NAMES
 
 MANIFESTS = ("manifest.json", "shards.json", "local_manifest.json")
@@ -49,7 +49,7 @@ def read_listing(folder: Path) -> Listing | None:
     for path, key in ((home / name, key) for home, key in places for name in MANIFESTS):
         if path.is_file():
             try:
-                content = json.loads(path.read_bytes())
+                content = parse_json(path.read_bytes())
                 content = {"shards": content} if isinstance(content, list) else content
                 if isinstance(entries := content.get(key), list):
                     totals = content if key == "shards" and not _lists_held_out(content) else {}

@@ -7,8 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from workflow_lib.core import limits
 from workflow_lib.core.content import CONTENTS, Content
 from workflow_lib.core.findings import Findings
+from workflow_lib.core.limits import parse_json
 from workflow_lib.core.media import MediaContent, short_digest
 from workflow_lib.formats.base import Entry
 from workflow_lib.formats.rows.media import GraphShape, ImageShape, SeriesShape, StepShape, explained
@@ -152,8 +154,8 @@ def _metadata(members: dict[str, Member]) -> dict[str, Any]:
     meta: dict[str, Any] = {}
     for suffix in filter(members.__contains__, _METADATA):
         try:
-            value = json.loads(members[suffix].read())
-        except (ValueError, RecursionError) as error:
+            value = parse_json(_read_small(members[suffix]))
+        except ValueError as error:
             raise RowError(f"its .{suffix} is not JSON ({error}). Mend it, or delete the sample.") from None
         meta |= value if isinstance(value, dict) else {}
     return meta
@@ -161,9 +163,15 @@ def _metadata(members: dict[str, Member]) -> dict[str, Any]:
 
 def _text(member: Member, encoding: str) -> str:
     try:
-        return member.read().decode(encoding).removeprefix("\ufeff")
+        return _read_small(member).decode(encoding).removeprefix("\ufeff")
     except UnicodeError:
         raise RowError(f"its .{member.suffix} is not {encoding} text. Mend it, or set `encoding`.") from None
+
+
+def _read_small(member: Member) -> bytes:
+    if member.size > limits.RECORD_CHARACTERS:
+        raise RowError(f"its .{member.suffix} has more than {limits.RECORD_CHARACTERS:,} bytes. Cut it up.")
+    return member.read()
 
 
 def _is_image(suffix: str) -> bool:

@@ -77,6 +77,7 @@ class ConvertJob(Job):
         *("formats/reading.py", "formats/text.py", "formats/entities.py", "formats/division.py", "formats/sharding.py"),
         *("shards/tars.py", "shards/ustar.py", "core/records.py", "core/content.py", "core/conversation.py"),
         *("core/tagged.py", "core/words.py", "tagging/schemes.py", "tagging/spans.py"),
+        *("formats/compression.py", "core/limits.py"),
     )
 
     split: Split

@@ -10,6 +10,7 @@ from pydantic import Field, model_validator
 
 from workflow_lib.core.content import LabelledText, PlainText
 from workflow_lib.core.errors import ShardlineError
+from workflow_lib.core.extras import not_installed
 from workflow_lib.core.settings import refuse
 from workflow_lib.core.tagged import TaggedText
 from workflow_lib.models.settings import TokenizerReceipt
@@ -47,9 +48,7 @@ class MaskedSettings(LanguageSettings):
         if self.chinese_words and not self.whole_words:
             refuse({("chinese_words",): "finds whole words. Set `whole_words: true`, or remove this key."})
         if self.chinese_words and importlib.util.find_spec("rjieba") is None:
-            refuse(
-                {("chinese_words",): "jieba is not installed. In Shardline's clone, run `pip install '.[chinese]'`."}
-            )
+            refuse({("chinese_words",): f"{not_installed('jieba', 'chinese')}."})
         return self
 
     def encoder(self, setup: EncoderSetup) -> Encoder:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from workflow_lib.batching.settings import BatchingSettings
+from workflow_lib.core.extras import not_installed
 from workflow_lib.core.settings import refuse
 from workflow_lib.training.engines.base import ENGINES, ParallelSettings, return_freed_memory
 from workflow_lib.training.engines.deepspeed.config import user_conflicts
@@ -47,7 +48,7 @@ class DeepSpeedSettings(ParallelSettings):
     def _can_work(self) -> Self:
         piped = self.pipeline_parallel_size > 1
         if importlib.util.find_spec("deepspeed") is None:
-            refuse({("engine",): "DeepSpeed is not installed. In Shardline's clone, run `pip install '.[deepspeed]'`."})
+            refuse({("engine",): f"{not_installed('DeepSpeed', 'deepspeed')}."})
         if self.offload_optimizer and not self.zero_stage:
             refuse({("offload_optimizer",): "is a part of ZeRO. Set `zero_stage` to 1 or more."})
         if self.offload_parameters and self.zero_stage < 3:

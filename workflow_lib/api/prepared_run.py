@@ -1,39 +1,19 @@
-"""The public Python interface: batches for a loop of your own, prediction, chat rendering, entity scores."""
+"""The batches and the model of a planned run, for a loop of your own."""
 
 from pathlib import Path
 
 import torch
 
-from workflow_lib.batching.generator import BatchGenerator, Step
+from workflow_lib.batching.generator import BatchGenerator
 from workflow_lib.batching.placement import Topology
-from workflow_lib.batching.web_dataset import MultiWebDataset, WebBatch, WebSample
-from workflow_lib.chat.renderer import Renderer
 from workflow_lib.config.loading import load_config
-from workflow_lib.core.errors import ShardlineError
 from workflow_lib.models.tokenizer import open_tokenizer
-from workflow_lib.scoring.accumulators import EntityScore, SeqEntityScore, get_entities
 from workflow_lib.tasks.learner import TaskModel
 from workflow_lib.training import assembly
 from workflow_lib.training.baselines import Baselines
 from workflow_lib.training.inference import Predictor
 from workflow_lib.training.store import Store
-from workflow_lib.training.text_inference import TextPredictor
 from workflow_lib.training.world import choose_device
-
-__all__ = [
-    "BatchGenerator",
-    "EntityScore",
-    "MultiWebDataset",
-    "PreparedRun",
-    "Renderer",
-    "SeqEntityScore",
-    "ShardlineError",
-    "Step",
-    "TextPredictor",
-    "WebBatch",
-    "WebSample",
-    "get_entities",
-]
 
 
 class PreparedRun:

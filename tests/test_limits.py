@@ -1,0 +1,150 @@
+"""Input past a stated limit is refused at its place, under a cap on memory."""
+
+import gzip
+import io
+import json
+import subprocess
+import sys
+import tarfile
+import zipfile
+
+import pytest
+import torch
+import zstandard
+from PIL import Image
+
+from tests.support import media
+from tests.support.formats import read
+from workflow_lib.config.documents import read_document
+from workflow_lib.config.problems import ConfigError
+from workflow_lib.controller.project import WORKFLOW
+from workflow_lib.core import limits
+from workflow_lib.media import BadMedium
+from workflow_lib.media.graphs import decode_graph
+from workflow_lib.media.images import inspect_image
+
+CAPPED = """
+import resource, sys
+from pathlib import Path
+from tests.support.formats import read_path
+held = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (held + 10**9, held + 10**9))
+for name in sys.argv[1:]:
+    print(*read_path(Path(name))[1])
+"""
+
+
+def test_at_the_real_limits_a_gigabyte_is_enough_to_refuse(tmp_path):
+    (tmp_path / "line.jsonl").write_text('{"text": "a"}\n{"text": "' + "a" * 70_000_000)
+    (tmp_path / "array.json").write_text('[\n{"text": "' + "a" * 70_000_000)
+    (tmp_path / "blank.jsonl.zst").write_bytes(zstandard.compress(b"\n" * 10**8) * 1000)
+    (tmp_path / "line.jsonl.gz").write_bytes(gzip.compress(b"a" * 10**7) * 1000)
+    huge = tarfile.TarInfo("a.png")
+    huge.type, huge.size = tarfile.XHDTYPE, 7 * 10**9
+    (tmp_path / "header.tar").write_bytes(huge.tobuf(tarfile.USTAR_FORMAT) + bytes(9728))
+    expected = {
+        "line.jsonl": ":2: begins a record of more than 64,000,000 characters",
+        "array.json": ":2: begins a record of more than 64,000,000 characters",
+        "blank.jsonl.zst": ":1: unpacks to more than 1,000 times its size",
+        "line.jsonl.gz": ":1: begins a record of more than 64,000,000 characters",
+        "header.tar": ": is cut short, or no uncompressed tar",
+    }
+    command = [sys.executable, "-c", CAPPED, *(tmp_path / name for name in expected)]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=WORKFLOW, timeout=120)
+    assert done.returncode == 0, done.stderr
+    for line, (name, message) in zip(done.stdout.splitlines(), expected.items(), strict=True):
+        assert line.startswith(name + message)
+
+
+@pytest.fixture
+def small_limits(monkeypatch):
+    for name, value in {"RECORD_CHARACTERS": 1000, "RECORD_LINES": 50, "MEDIUM_BYTES": 5000}.items():
+        monkeypatch.setattr(limits, name, value)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "sound", "endless", "line"),
+    [
+        ("f.conll", {}, "a\tB-X\nb\tO\n\n" * 40, "a\tO\n" * 51, 121),
+        ("f.csv", {}, "text,label\n" + '"a\nb",1\n' * 40, '"' + "a,1\n" * 51, 82),
+        ("f.txt", {"format": "text", "record": "paragraph"}, "a\nb\n\n" * 40, "a\n" * 60, 122),
+        ("f.txt", {"format": "text"}, "a" * 1000 + "\r\n", "a" * 1001, 2),
+    ],
+    ids=["conll", "csv", "paragraphs", "lines"],
+)
+@pytest.mark.usefixtures("small_limits")
+def test_a_limit_is_for_each_record_and_not_for_the_file(tmp_path, name, options, sound, endless, line):
+    assert read(tmp_path, name, sound, **options)[1] == []
+    (error,) = read(tmp_path, name, sound + endless, **options)[1]
+    assert error.startswith(f"{name}:{line}: begins a record of more than 1,000 characters or 50 lines")
+
+
+@pytest.mark.parametrize("depth", [limits.NESTING + 1, 900, 100_000])
+@pytest.mark.parametrize("layout", ["{}\n", "[\n{}]"])
+def test_deep_json_is_refused_at_its_line(tmp_path, depth, layout):
+    def nested(levels):
+        return layout.format('{"text": "a", "meta": ' + "[" * (levels - 1) + "]" * (levels - 1) + "}")
+
+    assert read(tmp_path, "f.json", nested(limits.NESTING))[1] == []
+    (error,) = read(tmp_path, "f.json", nested(depth))[1]
+    assert error.startswith(f"f.json:{layout.count('[') + 1}: is nested more than 100 levels deep")
+
+
+@pytest.mark.usefixtures("small_limits")
+def test_large_media_are_refused_before_they_are_read(tmp_path):
+    (tmp_path / "a.png").write_bytes(media.picture(0) + bytes(5000))
+    (error,) = read(tmp_path, "f.jsonl", json.dumps({"image": "a.png", "caption": "red"}))[1]
+    assert "has more than 5,000 bytes" in error
+    for member, size, limit in (("a.png", 5001, "5,000"), ("a.txt", 1001, "1,000")):
+        (error,) = read(tmp_path, "f.tar", media.write_tar(tmp_path / "f.tar", [(member, "a" * size)]).read_bytes())[1]
+        assert f"its {member[1:]} has more than {limit} bytes" in error
+
+    with zipfile.ZipFile(packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("x.npy", bytes(5001))
+    torch.save({"x": torch.zeros(1, 1).expand(10**6, 10**6), "edge_index": torch.zeros(2, 0)}, view := io.BytesIO())
+    for graph in (packed, view):
+        with pytest.raises(BadMedium, match="more than 5,000 bytes"):
+            decode_graph(graph.getvalue())
+
+
+def test_an_image_of_too_many_pixels_is_refused_by_its_header():
+    Image.new("1", (13_400, 13_400)).save(buffer := io.BytesIO(), "PNG")
+    with pytest.raises(BadMedium, match="is too large"):
+        inspect_image(buffer.getvalue())
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n" for n in range(1, 30)),
+        "a: &a [*a]\n",
+        "a: " + "[" * 150 + "]" * 150,
+    ],
+    ids=["aliases", "circle", "deep"],
+)
+def test_a_config_that_has_no_end_is_refused(tmp_path, text):
+    (path := tmp_path / "config.yaml").write_text(text)
+    with pytest.raises(ConfigError, match=r"config.yaml:\d+: .*past 200,000 values or 100 levels"):
+        read_document(path)
+
+
+def test_a_members_name_never_becomes_a_path(project, tmp_path):
+    names = ["../../escaped", f"{tmp_path}/absolute", "a/$(touch made)"]
+    members = [
+        (f"{name}.{suffix}", value)
+        for name in names
+        for suffix, value in [("png", media.picture(len(name))), ("txt", name)]
+    ]
+    media.write_tar(project.root / "data/shards/0.tar", members)
+    project.config = {"datasets": {"news": {"format": "webdataset", "splits": {"train": "data/shards"}}}}
+    project.write("config/config.yaml", json.dumps(project.config))
+    assert json.loads(project.convert().validate().layout.validation("news").read_text())["samples"] == 3
+    made = [path for path in tmp_path.rglob("*") if path.stem in ("escaped", "absolute", "made")]
+    assert made == []
+
+
+@pytest.mark.parametrize("name", ["a b", "$(touch x)", "a;b", "../a", "-a"])
+def test_a_name_that_a_shell_could_misread_is_refused(project, name):
+    project.configure({"runs": {name: project.config["runs"]["tagger"] | {"training": {"seed": 1}}}})
+    with pytest.raises(ConfigError, match="letters"):
+        project.snapshot()
