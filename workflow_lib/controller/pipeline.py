@@ -18,7 +18,8 @@ from workflow_lib.controller.resubmission import Resubmission, decide_retries
 from workflow_lib.controller.shard_watch import check_shards, forget_purged
 from workflow_lib.core import slurm
 from workflow_lib.core.console import console
-from workflow_lib.core.digests import digest_valuefrom workflow_lib.core.errors import ShardlineError, describe
+from workflow_lib.core.digests import digest_value
+from workflow_lib.core.errors import ShardlineError, describe
 from workflow_lib.core.files import write_text
 from workflow_lib.models.settings import WeightsReceipt
 from workflow_lib.stages.jobs import JOBS, Job
