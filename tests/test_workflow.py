@@ -54,8 +54,9 @@ def test_another_workflow_uses_ours_as_a_module(project):
     project.write("Snakefile", re.search(r"```python\n(.*?)```", (WORKFLOW / "docs/interface.md").read_text(), re.S)[1])
     project.write("lab.yaml", json.dumps({"colour": "blue", "shardline": project.config}))
     project.write("config/config.yaml", "not: ours")
-    assert "rule shardline_train" in project.snakemake()
-    assert json.loads((project.root / "scores.json").read_text()).keys() == {"news"}
+    assert "shardline_train tagger" in project.would_run()
+    project.snakemake((manifest := project.layout.manifest("news", "train")).relative_to(project.root))
+    assert json.loads(manifest.read_text())["samples"] == 73
 
 
 def test_a_mistyped_key_stops_at_once_with_no_traceback(project):
