@@ -7,6 +7,7 @@ from pathlib import Path
 
 # Before torch is imported: tests run side by side, and bit-for-bit results need a fixed thread count.
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["OMP_WAIT_POLICY"] = "passive"  # where a rank sets its own count, spinning would starve the other tests
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 # DeepSpeed's kernels are built once for all tests.
 os.environ.setdefault("TORCH_EXTENSIONS_DIR", str(Path(__file__).parents[1] / ".ops_cache"))
