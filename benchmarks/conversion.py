@@ -5,6 +5,7 @@ Each side is timed as whole processes, with one of them at a time and with two.
 
 import shutil
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -31,7 +32,7 @@ def ours(parts: int) -> float:
 
 
 def main() -> None:
-    given = options(__doc__, turns=3, texts=300_000)
+    given = options(__doc__, turns=3, texts=200_000)
     with scratch_project():
         write_texts("texts.jsonl", given.texts, median_words=60)
         configure(text_config("texts.jsonl"))
@@ -40,7 +41,10 @@ def main() -> None:
         files = {"source": "texts.jsonl", "tokenizer": str(config.layout.tokenizer(source).with_name("tokenizer.json"))}
 
         def peer(processes: int) -> float:
-            return call("peers.conversion:convert", "training", **files, processes=processes)[1].seconds
+            with tempfile.TemporaryDirectory(dir=".") as folder:
+                return call("peers.conversion:convert", "training", **files, folder=folder, processes=processes)[
+                    1
+                ].seconds
 
         sides = {"Shardline": ours, "datasets and ShardWriter": peer}
         contestants = {f"{name}, {n} processes": partial(run, n) for name, run in sides.items() for n in (1, 2)}

@@ -98,6 +98,7 @@ def take_turns(turns: int, contestants: Mapping[str, Callable[[], float]], unit:
     for _ in range(turns):
         for name, run in contestants.items():
             results[name].append(run())
+            print(f"  {name}: {results[name][-1]:.4g} {unit}", file=sys.stderr, flush=True)
     for name, values in results.items():
         print(f"  {name}: {spread(values)} {unit}", flush=True)
     return results

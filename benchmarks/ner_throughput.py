@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from benchmarks.harness import call, example, judge, options, scratch_project, take_turns, timed
+from benchmarks.harness import best, call, example, judge, options, scratch_project, take_turns, timed
 from benchmarks.training import LAYOUT, export_samples, prepare, train
 from workflow_lib.models.linear import Linear
 from workflow_lib.training.store import Store
@@ -15,6 +15,11 @@ from workflow_lib.training.store import Store
 WARMUP = 3
 STEPS = WARMUP + 42
 """On this corpus, the Trainer's `group_by_length` goes from long to short once in 42 steps."""
+SAMPLERS = {
+    "random": {"per_device_train_batch_size": 32},
+    "group_by_length": {"per_device_train_batch_size": 32},
+    "batch_rebalance": {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 4},
+}
 
 
 def product_rate(model: dict) -> float:
@@ -41,18 +46,20 @@ def main() -> None:
         store = Store.of_run(LAYOUT, "packed")
         shared = export_samples(store, list(range(len(store.plan.lengths))), "word_positions")
         shared |= {"labels": len(store.spec.head.labels), "warmup": WARMUP, "max_steps": STEPS}
-        shared |= {"per_device_train_batch_size": 32, "learning_rate": store.spec.training.learning_rate}
+        shared |= {"learning_rate": store.spec.training.learning_rate}
 
         def peer(sampler: str) -> float:
-            return call("peers.trainers:ner", "training", **shared, train_sampling_strategy=sampler)[0]
+            return call(
+                "peers.trainers:ner", "training", **shared, **SAMPLERS[sampler], train_sampling_strategy=sampler
+            )[0]
 
         contestants = {name: lambda name=name: train(name, WARMUP)[0] for name in config["runs"]}
-        contestants |= {f"Trainer, {name}": partial(peer, name) for name in ("random", "group_by_length")}
+        contestants |= {f"Trainer, {name}": partial(peer, name) for name in SAMPLERS}
         contestants["products"] = partial(product_rate, json.loads((store.weights / "config.json").read_text()))
         speeds = take_turns(given.turns, contestants, "tokens/s")
     verdicts = [
         judge("NER, over the Trainer's default", speeds["packed"], speeds["Trainer, random"], at_least=2.5),
-        judge("NER, over its fastest sampler", speeds["packed"], speeds["Trainer, group_by_length"], at_least=1.1),
+        judge("NER, over its fastest sampler", speeds["packed"], best(speeds, "Trainer"), at_least=1.1),
         judge("NER, share of the matrix-product rate", speeds["packed"], speeds["products"]),
         judge("NER, bucketed over padded", speeds["bucketed"], speeds["padded"]),
     ]

@@ -61,13 +61,14 @@ def main() -> None:
         print(f"The plan: {usage.seconds:.0f} s and {usage.peak_bytes / 1e9:.1f} GB; {size / 1e9:.1f} GB on disk")
         opening, placing, taken = call("scale:open_plan")[0]
         print(f"A rank: {opening * 1e3:.0f} ms and {taken / 1e6:.1f} MB to open it; {placing * 1e3:.0f} ms a step")
-        verdicts.append(taken < size / 100)
+        verdicts.append(judge("The share of the plan that a rank holds", [taken], [size], at_most=0.01))
     small, large = run_stages(given.samples), run_stages(10 * given.samples)
     for name in small:
         few, many = (sum(usage.seconds for usage in side[name]) for side in (small, large))
         peaks = [max(usage.peak_bytes for usage in side[name]) / 1e9 for side in (small, large)]
         print(f"  {name}: {few:.1f} s and {peaks[0]:.2f} GB, then {many:.1f} s and {peaks[1]:.2f} GB")
-        verdicts += [judge(f"Scale, {name}", [many], [few], at_most=12), peaks[1] < MOST_GB]
+        verdicts.append(judge(f"Scale, {name}", [many], [few], at_most=12))
+        verdicts.append(judge(f"Scale, {name}, GB", [peaks[1]], [1], at_most=MOST_GB))
     sys.exit(not all(verdicts))
 
 

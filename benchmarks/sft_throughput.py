@@ -1,9 +1,13 @@
 """SFT speed and memory beside TRL's SFTTrainer: SmolLM2-135M on chats of mixed length, the same samples a step."""
 
 import sys
+import threading
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 
+import psutil
 import torch
 
 from benchmarks.harness import best, call, example, judge, options, scratch_project, spread, take_turns
@@ -25,6 +29,23 @@ TRL_SETTINGS = {
 }
 
 
+@contextmanager
+def sampling_memory() -> Iterator[list[int]]:
+    """The proportional set size of all our children together, twice a second."""
+    sums, done = [], threading.Event()
+
+    def sample() -> None:
+        while not done.wait(0.5):
+            with suppress(psutil.Error):
+                sums.append(sum(child.memory_full_info().pss for child in psutil.Process().children(recursive=True)))
+
+    threading.Thread(target=sample).start()
+    try:
+        yield sums
+    finally:
+        done.set()
+
+
 def main() -> None:
     given = options(__doc__, turns=3, steps=2)
     config, peaks = example("sft", given.mirror), defaultdict(list)
@@ -34,8 +55,9 @@ def main() -> None:
     }
 
     def noting_peak(name, run):
-        speed, usage = run()
-        peaks[name].append(usage.peak_bytes / 1e9)
+        with sampling_memory() as sums:
+            speed, usage = run()
+        peaks[name].append(max(usage.peak_bytes, *sums) / 1e9)
         return speed
 
     with scratch_project():

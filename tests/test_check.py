@@ -130,6 +130,9 @@ def test_a_model_that_will_not_fit_gets_a_remedy_that_does(project, check, langu
     assert problem["fix"] == "Set `micro_batch_tokens: 2048`, `recompute: '*.{*}'` and `engine: fsdp2`, on 2 ranks."
     project.configure(batching={"micro_batch_tokens": 2048}, parallel=FSDP | {"recompute": "*.{*}"})
     assert [each for each in check("--json").json["problems"] if each["gate"] == "memory"] == []
+    project.configure(parallel={"attention": "softmax"}, resources={"gpu_memory_gb": 1})
+    (problem,) = (each for each in check("--json").json["problems"] if each["gate"] == "memory")
+    assert "activations 1.1 GB" in problem["message"], "2,048 tokens of 49 widths and 32 heads' 2,048 chances, in bf16"
 
 
 def test_the_workflow_runs_the_same_gates(project, caplog):

@@ -1,6 +1,5 @@
-"""Raw JSONL to tokenized shards, by `datasets.map` and then `webdataset.ShardWriter`."""
+"""Raw JSONL to a token cache by `datasets.map`, and to shards of the records by `webdataset.ShardWriter`."""
 
-import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
@@ -9,7 +8,7 @@ import tokenizers
 import webdataset
 
 
-def convert(source: str, tokenizer: str, processes: int) -> int:
+def convert(source: str, tokenizer: str, folder: str, processes: int) -> int:
     """Through the Rust tokenizer itself, which is faster than its wrapper in transformers."""
     loaded = tokenizers.Tokenizer.from_file(tokenizer)
     loaded.no_padding()
@@ -18,12 +17,11 @@ def convert(source: str, tokenizer: str, processes: int) -> int:
     def encode(rows: dict) -> dict:
         return {"ids": [each.ids for each in loaded.encode_batch_fast(rows["text"])]}
 
-    with tempfile.TemporaryDirectory(dir=".") as folder:
-        rows = datasets.Dataset.from_json(source, cache_dir=folder)
-        rows = rows.map(encode, batched=True, num_proc=processes if processes > 1 else None)
-        with ProcessPoolExecutor(processes) as pool:
-            parts = [rows.shard(processes, number) for number in range(processes)]
-            return sum(pool.map(partial(_write, folder), range(processes), parts))
+    rows = datasets.Dataset.from_json(source, cache_dir=folder)
+    rows.map(encode, batched=True, num_proc=processes if processes > 1 else None, remove_columns=rows.column_names)
+    with ProcessPoolExecutor(processes) as pool:
+        parts = [rows.shard(processes, number) for number in range(processes)]
+        return sum(pool.map(partial(_write, folder), range(processes), parts))
 
 
 def _write(folder: str, part: int, rows: datasets.Dataset) -> int:

@@ -3,8 +3,8 @@
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.runtime.jit import JITFunction, mangle_type
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from workflow_lib.kernels.crf import log_partition, viterbi
 from workflow_lib.kernels.layer_norm import layer_norm
@@ -13,14 +13,13 @@ from workflow_lib.kernels.softmax import scaled_softmax
 from workflow_lib.kernels.trial import outcome
 
 
-def compile_instead(kernel, *arguments, grid, warmup, num_warps=4, **keywords):
-    given = dict(zip(kernel.arg_names, arguments, strict=False)) | keywords
-    # A real launch also turns each integer that is 1 into a constant.
-    constants = {name: value for name, value in given.items() if name.isupper() or (type(value) is int and value == 1)}
-    signature = {name: "constexpr" if name in constants else mangle_type(given[name]) for name in kernel.arg_names}
+def compile_instead(kernel, *arguments, grid, warmup, **keywords):
+    """Through Triton's own binder, so that types, constants and alignments are those of a real launch."""
     for architecture in (80, 90):
-        source, target = ASTSource(kernel, signature, constants), GPUTarget("cuda", architecture, 32)
-        if triton.compile(source, target, {"num_warps": num_warps}).asm["cubin"]:
+        backend = make_backend(target := GPUTarget("cuda", architecture, 32))
+        bound = create_function_from_signature(kernel.signature, kernel.params, backend)(*arguments, **keywords)
+        options, *specialized = kernel._pack_args(backend, keywords, *bound)
+        if triton.compile(ASTSource(kernel, *specialized), target, vars(options)).asm["cubin"]:
             print(f"{kernel.module}.{kernel.fn.__name__} sm_{architecture}")
 
 

@@ -83,7 +83,7 @@ def test_a_training_on_demanded_kernels_follows_the_reference(make_project, monk
     monkeypatch.setattr(kernels, "has_gpu", lambda device: True)
     monkeypatch.setattr(kernels, "TRIED_TOKENS", 2)
     with caplog.at_level(logging.INFO):
-        fused = trained("fused", attention="softmax", kernels=dict.fromkeys(demanded, "fused"))
+        fused = trained("fused", device="auto", attention="softmax", kernels=dict.fromkeys(demanded, "fused"))
     assert_agree(fused.steps(), plain.steps())
     assert fused.steps()[-1]["loss"] != plain.steps()[-1]["loss"]
     assert fused.provenance()["stretches"][0]["kernels"] == demanded

@@ -153,10 +153,29 @@ def test_without_a_gpu_the_references_run_and_softmax_attention_trains_alike(mak
 
 @pytest.mark.parametrize(("name", "why"), [("layer_norm", "there is no GPU"), ("crf", "the model has no CRF")])
 def test_a_demanded_kernel_that_cannot_run_is_an_error(project, name, why):
-    project.configure(parallel={"kernels": {name: "fused"}}).prepare()
+    project.configure(parallel={"kernels": {name: "fused"}, "device": "auto"}).prepare()
     with pytest.raises(ShardlineError, match=f"parallel.kernels.{name} is `fused`, but {why}. Set it to `auto`"):
         project.train()
     assert project.steps_so_far() == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "blocks", "why"),
+    [
+        ("layer_norm", {}, "it needs a GPU"),
+        ("softmax", {}, "`attention` is not `softmax`"),
+        ("varlen_attention", {"batching": {"strategy": "padded"}}, "it is for packed rows"),
+        ("varlen_attention", {"training": {"precision": "fp32"}}, "it needs bf16 or fp16"),
+    ],
+)
+def test_a_demand_that_the_config_rules_out_is_refused_before_the_queue(project, name, blocks, why):
+    with pytest.raises(ShardlineError, match=f"parallel.kernels: `{name}` is `fused`, but {why}"):
+        project.configure(parallel={"kernels": {name: "fused"}}, **blocks).snapshot()
+
+
+def test_attention_is_tried_on_several_samples_however_long_the_runs_are():
+    row = varlen_attention.example(dataclasses.replace(SMALL, tokens=kernels.TRIED_TOKENS, longest=8192))[3]
+    assert len(row.groups) > 1
 
 
 def test_the_name_kernels_is_left_to_hugging_face():

@@ -20,6 +20,7 @@ class ModelSize(NamedTuple):
     trained: int
     layers: int
     width: int
+    heads: int = 0
 
     @classmethod
     def of(cls, net: Any, config: dict[str, Any]) -> Self:
@@ -33,7 +34,8 @@ class ModelSize(NamedTuple):
 
         layers = first("num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_layers")
         layers += first("num_decoder_layers", "decoder_layers")
-        return cls(parameters, trained, layers, first("hidden_size", "n_embd", "d_model", "dim"))
+        heads = first("num_attention_heads", "n_head", "n_heads", "num_heads")
+        return cls(parameters, trained, layers, first("hidden_size", "n_embd", "d_model", "dim"), heads)
 
 
 def estimate(run: RunSettings, size: ModelSize, on_gpu: bool) -> dict[str, float]:
@@ -45,12 +47,14 @@ def estimate(run: RunSettings, size: ModelSize, on_gpu: bool) -> dict[str, float
     share = (batching.global_batch_tokens or batching.global_batch_size * batching.cutoff_len) / parallel.data_ranks
     by_count = (batching.micro_batch_size or batching.micro_batch_tokens) * batching.cutoff_len
     tokens = max(batching.cutoff_len, min(share, by_count, batching.micro_batch_tokens))
-    widths = size.layers + ACTIVATIONS_PER_WIDTH if parallel.recompute else size.layers * ACTIVATIONS_PER_WIDTH
+    chances = size.heads * batching.cutoff_len if parallel.attention == "softmax" else 0
+    per_layer = ACTIVATIONS_PER_WIDTH * size.width + chances
+    per_token = size.layers * size.width + per_layer if parallel.recompute else size.layers * per_layer
     return {
         "weights": size.parameters * weight / splits,
         "gradients": size.trained * gradient / splits,
         "optimizer": size.trained * state / splits,
-        "activations": tokens * widths * size.width * value / parallel.tensor_parallel_size,
+        "activations": tokens * per_token * value / parallel.tensor_parallel_size,
     }
 
 
@@ -85,7 +89,7 @@ def _remedies(run: RunSettings) -> Iterator[tuple[str, RunSettings]]:
         run = run.model_copy(update={"parallel": run.parallel.model_copy(update={"recompute": ["*.{*}"]})})
         steps.append("`recompute: '*.{*}'`")
         yield f"Set {' and '.join(steps)}", run
-    ranks, kept = run.parallel.ranks, run.parallel.model_dump(include={"recompute"})
+    ranks, kept = run.parallel.ranks, run.parallel.model_dump(include={"recompute", "attention"})
     for count in (ranks * 2**doubling for doubling in range(8)):
         sharded = ENGINES.parse({"engine": "fsdp2", "ranks_per_node": count, **kept})
         yield (

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection
+from dataclasses import replace
 
 import torch
 
@@ -39,7 +40,9 @@ def choose_kernels(model: TaskModel, parallel: ParallelSettings, packed: bool, w
         if idle and wish != "fused":
             continue
         obstacle = "the config says so" if wish == "reference" else idle or _obstacle(operation, model, workload)
-        trial = Trial(obstacle) if obstacle else try_fused(operation, workload)
+        in_fp32 = operation is layer_norm and parallel.autocasts  # which leaves norms and their inputs as they are
+        tried = replace(workload, dtype=torch.float32) if in_fp32 else workload
+        trial = Trial(obstacle) if obstacle else try_fused(operation, tried)
         if wish == "fused" and trial.obstacle:
             raise ShardlineError(f"parallel.kernels.{name} is `fused`, but {trial}. Set it to `auto`.")
         if not trial.obstacle and (wish == "fused" or trial.speedup > 1):
@@ -49,6 +52,9 @@ def choose_kernels(model: TaskModel, parallel: ParallelSettings, packed: bool, w
             passed_over.setdefault(str(trial), []).append(name)
     for reason, names in passed_over.items():
         log.info("The PyTorch reference runs for %s, not a fused kernel: %s.", ", ".join(names), reason)
+    if workload.device.type == "cuda":  # so that the trials count in no run's peak
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(workload.device)
     return chosen
 
 
@@ -78,6 +84,8 @@ def _obstacle(operation: Operation, model: TaskModel, workload: Workload) -> str
         return "it needs bf16 or fp16"
     if key := next((key for key in _ATTENTION_DROPOUTS if getattr(model.net.config, key, 0)), None):
         return f"it has no dropout, and the model's {key} is not 0"
+    if hasattr(model.net.config, "v_head_dim"):
+        return "it needs queries and values of one size, and this model has a size for each"
     is_biased = any(hasattr(module, "has_relative_attention_bias") for module in model.modules())
     return "it takes no position bias" if is_biased else None
 

@@ -1,5 +1,6 @@
 """Attention over a packed row. States are (1, heads, tokens, size), and the result is (1, tokens, heads, size)."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -24,7 +25,8 @@ def reference(
 
 
 def _example(work: Workload) -> tuple[Any, ...]:
-    row = PackedRow(lengths := [min(length, 1024) for length in work.lengths], work.device)
+    """Short enough that the row has several samples, which must not see each other."""
+    row = PackedRow(lengths := replace(work, longest=min(work.longest, 1024)).lengths, work.device)
     query, key, value = work.noise(3, 1, sum(lengths), work.heads, work.width // work.heads).transpose(2, 3)
     return query, key, value, row, row, work.causal, None
 

@@ -87,6 +87,11 @@ class ParallelSettings(Settings):
         stages = self.pipeline_parallel_size
         return self.nodes // stages if self.nodes % stages == 0 else 1
 
+    @property
+    def autocasts(self) -> bool:
+        """In half precision, whether the weights that it computes with stay in fp32."""
+        return False
+
     def data_rank(self, rank: int) -> int:
         return rank // self.tensor_parallel_size % self.data_ranks
 
@@ -103,7 +108,20 @@ class ParallelSettings(Settings):
         """Why a key of this block cannot go with the run's other blocks."""
         if self.attention == "softmax" and not batching.packed:
             return {"attention": "`softmax` is for packed rows. Set batching.strategy to `packed`, or leave this out."}
+        for name in (name for name, wish in self.kernels if wish == "fused"):
+            if obstacle := self._obstacle_to(name, training, batching):
+                return {"kernels": f"`{name}` is `fused`, but {obstacle}. Set it to `auto`."}
         return {}
+
+    def _obstacle_to(self, kernel: str, training: TrainingSettings, batching: BatchingSettings) -> str | None:
+        """Those that show without the model or the machine."""
+        if kernel == "softmax" and self.attention != "softmax":
+            return "`attention` is not `softmax`"
+        if kernel == "varlen_attention" and (not batching.packed or self.attention != "sdpa"):
+            return "it is for packed rows under `attention: sdpa`"
+        if kernel == "varlen_attention" and training.precision == "fp32":
+            return "it needs bf16 or fp16"
+        return "it needs a GPU, and `device` is `cpu`" if self.device == "cpu" else None
 
     def check_model(self, run: str, config: dict[str, Any]) -> None:
         for key in ("num_attention_heads", "num_key_value_heads", "intermediate_size"):

@@ -24,6 +24,10 @@ class DdpSettings(ParallelSettings):
             refuse({("pipeline_parallel_size",): f"{why} deepspeed."})
         return self
 
+    @property
+    def autocasts(self) -> bool:
+        return True
+
     def start(self, setup: Setup) -> Engine:
         from workflow_lib.training.engines.ddp.engine import DdpEngine
 

@@ -63,6 +63,10 @@ class DeepSpeedSettings(ParallelSettings):
             refuse({("pipeline_parallel_size",): why})
         return self
 
+    @property
+    def autocasts(self) -> bool:
+        return not self.zero_stage
+
     def conflicts(self, training: TrainingSettings, batching: BatchingSettings) -> dict[str, str]:
         if training.precision == "fp16" and not self.zero_stage:
             return {"zero_stage": "stage 0 keeps no fp32 copy that loss scaling could update. Set it to 1 for fp16."}
