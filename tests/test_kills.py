@@ -9,7 +9,7 @@ import sys
 import psutil
 import pytest
 
-from tests.support.project import assert_same_bits, wait_for
+from tests.support.project import Project, assert_same_bits, wait_for
 from tests.support.ranks import processes
 
 pytestmark = pytest.mark.slow
@@ -63,15 +63,21 @@ def run_until_killed(project, moment, seed):
     project.prepare().train()
 
 
+@pytest.fixture(scope="module")
+def uninterrupted(tmp_path_factory, tiny_bert):
+    whole = Project(tmp_path_factory.mktemp("whole"), tiny_bert)
+    return whole.configure(**SETTINGS, staging={"partition_by": "off"}).prepare().train()
+
+
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("moment", MOMENTS)
-def test_a_killed_stage_is_simply_run_again(make_project, tmp_path, moment, seed):
+def test_a_killed_stage_is_simply_run_again(make_project, uninterrupted, tmp_path, moment, seed):
     project = make_project("killed", **SETTINGS, staging={"dir": str(tmp_path / "node")})
     victim = processes.Process(target=run_until_killed, args=(project, moment, seed))
     victim.start()
     victim.join()
     assert victim.exitcode == -signal.SIGKILL
-    assert_same_bits(project.prepare().train(), make_project("whole", **SETTINGS).prepare().train())
+    assert_same_bits(project.prepare().train(), uninterrupted)
     assert not list(tmp_path.rglob("*.partial"))
 
 

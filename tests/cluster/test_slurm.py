@@ -193,18 +193,21 @@ def test_a_preempted_training_finishes_from_the_one_command(cluster, project):
 
 
 def test_a_training_and_its_controller_both_outlast_their_time_limits(cluster, project):
-    move_to(cluster, project, controller_time="2m").configure(resources={"time": "1m"}, training={"epochs": 9})
+    move_to(cluster, project, controller_time="2m").configure(resources={"time": "1m"}, training={"epochs": 12})
     prepare(project.with_plugin(sleep=1))
     assert "Submitted the controller as job" in project.finish(
         project.start("shardline", "submit", TRAINED, *PROFILE[2:])
     )
     assert "already controls this folder" in project.finish(project.start("shardline", "submit"), status=1)
+    written = project.root / "shardline-controller.log"
+    wait_for(lambda: written.exists() and "takes over" in written.read_text(), "a successor", seconds=400)
+    wait_for(lambda: len(project.attempts()) >= 3, "a third attempt", seconds=400)
+    project.set_faults()  # on a slow machine, each further attempt would add only a few steps
     wait_for(lambda: not cluster.call("squeue", "-h"), "the workflow to end", seconds=900)
 
-    log = (project.root / "shardline-controller.log").read_text()
-    assert_every_step_once(project, 90)
+    log = written.read_text()
+    assert_every_step_once(project, 120)
     assert "Resubmitting, to go on after step" in log
-    assert "takes over" in log
     *unfinished, last = project.outcomes()
     assert (set(unfinished), last) == ({"stopped"}, "finished")
     assert "time limit" in Outcome.read(project.attempts()[0].outcome).message
