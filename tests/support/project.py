@@ -137,7 +137,7 @@ class Project:
         return self.configure({"plugins": ["faulty"]}, task={"kind": "faulty_ner"})
 
     def set_faults(self, **faults):
-        self.write("faults.json", json.dumps(faults))
+        self.write("new-faults.json", json.dumps(faults)).replace(self.root / "faults.json")  # a rank may be reading
 
     # The real commands
 
