@@ -11,6 +11,7 @@ min_version("9.27")
 pipeline = Pipeline(workflow, config)
 layout = pipeline.layout
 run_files = layout.run("{run}")
+shell.prefix(pipeline.shell_prefix())
 
 
 wildcard_constraints:

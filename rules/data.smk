@@ -18,7 +18,7 @@ rule convert:
     params:
         job=pipeline.param("convert"),
     shell:
-        "{shardline_stage} convert dataset={wildcards.dataset:q} split={wildcards.split:q} part={wildcards.part:q}"
+        "shardline_stage convert dataset={wildcards.dataset:q} split={wildcards.split:q} part={wildcards.part:q}"
         " --log {log:q}"
 
 
@@ -38,7 +38,7 @@ rule manifest:
     params:
         job=pipeline.param("manifest"),
     shell:
-        "{shardline_stage} manifest dataset={wildcards.dataset:q} split={wildcards.split:q} --log {log:q}"
+        "shardline_stage manifest dataset={wildcards.dataset:q} split={wildcards.split:q} --log {log:q}"
 
 
 rule validate_part:
@@ -59,7 +59,7 @@ rule validate_part:
     params:
         job=pipeline.param("validate_part"),
     shell:
-        "{shardline_stage} validate_part dataset={wildcards.dataset:q} split={wildcards.split:q} part={wildcards.part:q}"
+        "shardline_stage validate_part dataset={wildcards.dataset:q} split={wildcards.split:q} part={wildcards.part:q}"
         " --log {log:q}"
 
 
@@ -80,7 +80,7 @@ rule validate:
     params:
         job=pipeline.param("validate"),
     shell:
-        "{shardline_stage} validate dataset={wildcards.dataset:q} --log {log:q}"
+        "shardline_stage validate dataset={wildcards.dataset:q} --log {log:q}"
 
 
 rule encode:
@@ -100,5 +100,5 @@ rule encode:
     params:
         job=pipeline.param("encode"),
     shell:
-        "{shardline_stage} encode dataset={wildcards.dataset:q} encoding={wildcards.encoding:q} split={wildcards.split:q} part={wildcards.part:q}"
+        "shardline_stage encode dataset={wildcards.dataset:q} encoding={wildcards.encoding:q} split={wildcards.split:q} part={wildcards.part:q}"
         " --log {log:q}"

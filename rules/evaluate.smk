@@ -19,7 +19,7 @@ rule predict:
     params:
         job=pipeline.param("predict"),
     shell:
-        "{shardline_stage} predict run={wildcards.run:q} dataset={wildcards.dataset:q} split={wildcards.split:q}"
+        "shardline_stage predict run={wildcards.run:q} dataset={wildcards.dataset:q} split={wildcards.split:q}"
         " --log {log:q} --cpus {threads}"
 
 
@@ -40,7 +40,7 @@ rule score:
     params:
         job=pipeline.param("score"),
     shell:
-        "{shardline_stage} score run={wildcards.run:q} --log {log:q}"
+        "shardline_stage score run={wildcards.run:q} --log {log:q}"
 
 
 rule report:
@@ -59,7 +59,7 @@ rule report:
     params:
         job=pipeline.param("report"),
     shell:
-        "{shardline_stage} report run={wildcards.run:q} --log {log:q}"
+        "shardline_stage report run={wildcards.run:q} --log {log:q}"
 
 
 rule compare:
@@ -80,4 +80,4 @@ rule compare:
     params:
         job=pipeline.param("compare"),
     shell:
-        "{shardline_stage} compare --log {log:q}"
+        "shardline_stage compare --log {log:q}"

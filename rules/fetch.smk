@@ -15,7 +15,7 @@ rule fetch:
     params:
         job=pipeline.param("fetch"),
     shell:
-        "{shardline_stage} fetch sha256={wildcards.sha256:q} --log {log:q}"
+        "shardline_stage fetch sha256={wildcards.sha256:q} --log {log:q}"
 
 
 rule fetch_weights:
@@ -34,7 +34,7 @@ rule fetch_weights:
     params:
         job=pipeline.param("fetch_weights"),
     shell:
-        "{shardline_stage} fetch_weights source={wildcards.source:q} --log {log:q}"
+        "shardline_stage fetch_weights source={wildcards.source:q} --log {log:q}"
 
 
 rule fetch_tokenizer:
@@ -53,4 +53,4 @@ rule fetch_tokenizer:
     params:
         job=pipeline.param("fetch_tokenizer"),
     shell:
-        "{shardline_stage} fetch_tokenizer source={wildcards.source:q} --log {log:q}"
+        "shardline_stage fetch_tokenizer source={wildcards.source:q} --log {log:q}"

@@ -19,7 +19,7 @@ rule analyze:
     params:
         job=pipeline.param("analyze"),
     shell:
-        "{shardline_stage} analyze run={wildcards.run:q} --log {log:q}"
+        "shardline_stage analyze run={wildcards.run:q} --log {log:q}"
 
 
 rule plan:
@@ -39,7 +39,7 @@ rule plan:
     params:
         job=pipeline.param("plan"),
     shell:
-        "{shardline_stage} plan run={wildcards.run:q} --log {log:q}"
+        "shardline_stage plan run={wildcards.run:q} --log {log:q}"
 
 
 rule stage:
@@ -59,7 +59,7 @@ rule stage:
     params:
         job=pipeline.param("stage"),
     shell:
-        "{shardline_stage} stage run={wildcards.run:q} --log {log:q}"
+        "shardline_stage stage run={wildcards.run:q} --log {log:q}"
 
 
 rule check_model:
@@ -78,7 +78,7 @@ rule check_model:
     params:
         job=pipeline.param("check_model"),
     shell:
-        "{shardline_stage} check_model run={wildcards.run:q} --log {log:q}"
+        "shardline_stage check_model run={wildcards.run:q} --log {log:q}"
 
 
 rule train:
@@ -100,7 +100,7 @@ rule train:
     params:
         job=pipeline.param("train"),
     shell:
-        "{shardline_launch} train run={wildcards.run:q} --log {log:q} --cpus {threads}"
+        "shardline_launch train run={wildcards.run:q} --log {log:q} --cpus {threads}"
 
 
 rule trial:
@@ -121,4 +121,4 @@ rule trial:
     params:
         job=pipeline.param("trial"),
     shell:
-        "{shardline_launch} trial run={wildcards.run:q} --log {log:q} --cpus {threads}"
+        "shardline_launch trial run={wildcards.run:q} --log {log:q} --cpus {threads}"

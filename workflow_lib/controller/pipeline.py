@@ -38,10 +38,6 @@ class Pipeline:
             console.print(f"Error: {describe(error)}", style="bold red")
             sys.exit(1)
         self.layout = self._snapshot.layout
-        # The shell lines start with these, and Snakemake looks them up in the outermost workflow too.
-        for modifier in workflow.modifier_stack:
-            modifier.globals["shardline_stage"] = self._command(in_container=True)
-            modifier.globals["shardline_launch"] = self._command(in_container=False)  # it calls srun
         self._job = cache(self._make_job)
         # Where Snakemake has no record of a job, it assumes that its params are unchanged. So every job
         # depends on a file as old as the records, and reruns if `.snakemake` was lost or the results moved.
@@ -66,6 +62,12 @@ class Pipeline:
     def all_cores(self, wildcards: Any) -> int:
         """On a cluster the allocation decides instead."""
         return int(self._workflow.cores) if self._workflow.local_exec and self._workflow.is_main_process else 1
+
+    def shell_prefix(self) -> str:
+        """Snakemake's own, and the two commands of our shell lines. A launch stays outside the container, with srun."""
+        stage, launch = self._command(in_container=True), self._command(in_container=False)
+        prefix = f'set -euo pipefail; shardline_stage() {{ {stage} "$@"; }}; shardline_launch() {{ {launch} "$@"; }}; '
+        return prefix.replace("{", "{{").replace("}", "}}")
 
     def conda_environment(self, wildcards: Any) -> str | None:
         """Every rule runs where Shardline is installed. With `--use-conda`, that environment is activated too."""
