@@ -64,10 +64,8 @@ def use_kernels(names: Collection[str], device: torch.device) -> None:
 
 
 def _why_idle(operation: Operation, model: TaskModel, parallel: ParallelSettings, packed: bool) -> str | None:
-    if operation is varlen_attention:
-        return None if packed and parallel.attention == "sdpa" else "it is for packed rows under `attention: sdpa`"
-    if operation is scaled_softmax:
-        return None if parallel.attention == "softmax" else "parallel.attention is not `softmax`"
+    if operation in (varlen_attention, scaled_softmax):
+        return parallel.why_idle(operation.name, packed)
     if operation is layer_norm:
         has_one = any(isinstance(module, LayerNorm) for module in model.modules())
         return None if has_one else "the model has no layer norm with a bias"

@@ -113,12 +113,18 @@ class ParallelSettings(Settings):
                 return {"kernels": f"`{name}` is `fused`, but {obstacle}. Set it to `auto`."}
         return {}
 
-    def _obstacle_to(self, kernel: str, training: TrainingSettings, batching: BatchingSettings) -> str | None:
-        """Those that show without the model or the machine."""
+    def why_idle(self, kernel: str, packed: bool) -> str | None:
+        """Where the attention that is chosen has no use for this kernel."""
         if kernel == "softmax" and self.attention != "softmax":
             return "`attention` is not `softmax`"
-        if kernel == "varlen_attention" and (not batching.packed or self.attention != "sdpa"):
+        if kernel == "varlen_attention" and (not packed or self.attention != "sdpa"):
             return "it is for packed rows under `attention: sdpa`"
+        return None
+
+    def _obstacle_to(self, kernel: str, training: TrainingSettings, batching: BatchingSettings) -> str | None:
+        """Those that show without the model or the machine."""
+        if idle := self.why_idle(kernel, batching.packed):
+            return idle
         if kernel == "varlen_attention" and training.precision == "fp32":
             return "it needs bf16 or fp16"
         return "it needs a GPU, and `device` is `cpu`" if self.device == "cpu" else None
