@@ -14,7 +14,8 @@ from benchmarks.harness import best, call, example, judge, options, scratch_proj
 from benchmarks.training import LAYOUT, export_samples, prepare, train
 from workflow_lib.training.store import Store
 
-WARMUP = 1
+WARMUP = 0
+"""A step takes so long that the first one's allocations do not show."""
 BATCH = 8
 """TRL's default."""
 BF16 = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
@@ -47,10 +48,10 @@ def sampling_memory() -> Iterator[list[int]]:
 
 
 def main() -> None:
-    given = options(__doc__, turns=3, steps=2)
+    given = options(__doc__, turns=3, steps=3)
     config, peaks = example("sft", given.mirror), defaultdict(list)
     config["runs"]["sft"] |= {
-        "batching": {"global_batch_size": BATCH, "cutoff_len": 512, "micro_batch_tokens": 1024},
+        "batching": {"global_batch_size": BATCH, "cutoff_len": 1024, "micro_batch_tokens": 1024},
         "training": {"max_steps": WARMUP + given.steps, "learning_rate": 2e-5, "precision": "bf16" if BF16 else "fp32"},
     }
 

@@ -19,6 +19,9 @@ def tokens_a_second(trainer: transformers.Trainer, warmup: int) -> float:
         return step(model, inputs, *others, **keywords)
 
     class Clock(transformers.TrainerCallback):
+        def on_train_begin(self, *_, **__):
+            ends.append(time.perf_counter())
+
         def on_step_end(self, *_, **__):
             ends.append(time.perf_counter())
             tokens.append(0)
@@ -26,7 +29,7 @@ def tokens_a_second(trainer: transformers.Trainer, warmup: int) -> float:
     trainer.training_step = counted
     trainer.add_callback(Clock())
     trainer.train()
-    return sum(tokens[warmup:]) / (ends[-1] - ends[warmup - 1])
+    return sum(tokens[warmup:]) / (ends[-1] - ends[warmup])
 
 
 def ner(samples: str, weights: str, tokenizer: str, labels: int, warmup: int, **settings) -> float:
