@@ -16,7 +16,7 @@ from workflow_lib.stages.jobs.data import Encoding
 
 
 def ours(parts: int) -> float:
-    config = text_config("texts.jsonl")
+    config = text_config("texts")
     config["datasets"]["texts"]["parts"] = parts
     configure(config)
     shutil.rmtree("results/datasets", ignore_errors=True)
@@ -32,19 +32,18 @@ def ours(parts: int) -> float:
 
 
 def main() -> None:
-    given = options(__doc__, turns=3, texts=200_000)
+    given = options(__doc__, turns=3, texts=100_000)
     with scratch_project():
-        write_texts("texts.jsonl", given.texts, median_words=60)
-        configure(text_config("texts.jsonl"))
+        write_texts("texts.jsonl", given.texts, median_words=60, rare_share=0.1)
+        configure(text_config("texts"))
         config = load_config()
         stages()("fetch_tokenizer", source=(source := config.tokenizer_source("texts").slug))
         files = {"source": "texts.jsonl", "tokenizer": str(config.layout.tokenizer(source).with_name("tokenizer.json"))}
 
         def peer(processes: int) -> float:
             with tempfile.TemporaryDirectory(dir=".") as folder:
-                return call("peers.conversion:convert", "training", **files, folder=folder, processes=processes)[
-                    1
-                ].seconds
+                _, usage = call("peers.conversion:convert", "training", **files, folder=folder, processes=processes)
+            return usage.seconds
 
         sides = {"Shardline": ours, "datasets and ShardWriter": peer}
         contestants = {f"{name}, {n} processes": partial(run, n) for name, run in sides.items() for n in (1, 2)}

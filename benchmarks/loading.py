@@ -85,7 +85,7 @@ def race(name: str, collates: list[str], turns: int) -> dict[str, list[float]]:
 
 def texts(count: int, turns: int) -> list[bool]:
     write_texts("texts.jsonl", count, median_words=60)
-    configure(text_config("texts.jsonl"))
+    configure(text_config("texts"))
     snakemake("prepare")
     fields = (sample.fields for sample in _store().data[0])
     hand_to_peers("texts", (np.append(each["label"], each["input_ids"]).astype(np.uint16).tobytes() for each in fields))

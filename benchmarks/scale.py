@@ -2,6 +2,8 @@
 
 import sys
 import time
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,20 +21,32 @@ MOST_GB = 4
 CLUSTER = BatchingSettings(global_batch_size=2048 * 8, lanes=256)
 
 
-def run_stages(count: int) -> dict[str, list[Usage]]:
-    with scratch_project():
-        write_texts("texts.jsonl", count, median_words=12)
-        configure(text_config("texts.jsonl"))
-        config, stage, split = load_config(), stages(), {"dataset": "texts", "split": "train"}
-        stage("fetch_tokenizer", source=config.tokenizer_source("texts").slug)
-        stage("fetch_weights", source=config.weights_source("texts").slug)
-        return {
-            "convert": [stage("convert", **split, part=0), stage("manifest", **split)],
-            "validate": [stage("validate_part", **split, part=0), stage("validate", dataset="texts")],
-            "encode": [stage("encode", **split, part=0, encoding=Encoding.of(config, "texts").slug)],
-            "analyze": [stage("analyze", run="texts")],
-            "plan": [stage("plan", run="texts")],
-        }
+def stages_of(name: str) -> dict[str, list[Callable[[], Usage]]]:
+    stage, split = stages(), {"dataset": name, "split": "train"}
+    return {
+        "convert": [partial(stage, "convert", **split, part=0), partial(stage, "manifest", **split)],
+        "validate": [partial(stage, "validate_part", **split, part=0), partial(stage, "validate", dataset=name)],
+        "encode": [partial(stage, "encode", **split, part=0, encoding=Encoding.of(load_config(), name).slug)],
+        "analyze": [partial(stage, "analyze", run=name)],
+        "plan": [partial(stage, "plan", run=name)],
+    }
+
+
+def judge_stages(count: int) -> Iterator[bool]:
+    """The small size runs before and after the large one, since a machine's speed drifts."""
+    write_texts("few.jsonl", count, median_words=12)
+    write_texts("many.jsonl", 10 * count, median_words=12)
+    configure(text_config("few", "many"))
+    stages()("fetch_tokenizer", source=load_config().tokenizer_source("few").slug)
+    stages()("fetch_weights", source=load_config().weights_source("few").slug)
+    small, large = stages_of("few"), stages_of("many")
+    for name in small:
+        turns = [[job() for job in side[name]] for side in (small, large, small)]
+        before, many, after = (sum(usage.seconds for usage in turn) for turn in turns)
+        peaks = [max(usage.peak_bytes for usage in turn) / 1e9 for turn in turns]
+        print(f"  {name}: {before:.1f} and {after:.1f} s, {peaks[0]:.2f} GB; then {many:.1f} s, {peaks[1]:.2f} GB")
+        yield judge(f"Scale, {name}", [many], [(before + after) / 2], at_most=12)
+        yield judge(f"Scale, {name}, GB", [peaks[1]], [1], at_most=MOST_GB)
 
 
 def build_plan(count: int) -> int:
@@ -54,21 +68,18 @@ def open_plan() -> tuple[float, float, int]:
     return opened - began, time.perf_counter() - opened, taken
 
 
+def judge_plan(count: int) -> bool:
+    size, usage = call("scale:build_plan", count=count)
+    print(f"The plan: {usage.seconds:.0f} s and {usage.peak_bytes / 1e9:.1f} GB; {size / 1e9:.1f} GB on disk")
+    opening, placing, taken = call("scale:open_plan")[0]
+    print(f"A rank: {opening * 1e3:.0f} ms and {taken / 1e6:.1f} MB to open it; {placing * 1e3:.0f} ms a step")
+    return judge("The share of the plan that a rank holds", [taken], [size], at_most=0.01)
+
+
 def main() -> None:
-    given, verdicts = options(__doc__, samples=1_000_000, planned=100_000_000), []
+    given = options(__doc__, samples=1_000_000, planned=100_000_000)
     with scratch_project():
-        size, usage = call("scale:build_plan", count=given.planned)
-        print(f"The plan: {usage.seconds:.0f} s and {usage.peak_bytes / 1e9:.1f} GB; {size / 1e9:.1f} GB on disk")
-        opening, placing, taken = call("scale:open_plan")[0]
-        print(f"A rank: {opening * 1e3:.0f} ms and {taken / 1e6:.1f} MB to open it; {placing * 1e3:.0f} ms a step")
-        verdicts.append(judge("The share of the plan that a rank holds", [taken], [size], at_most=0.01))
-    small, large = run_stages(given.samples), run_stages(10 * given.samples)
-    for name in small:
-        few, many = (sum(usage.seconds for usage in side[name]) for side in (small, large))
-        peaks = [max(usage.peak_bytes for usage in side[name]) / 1e9 for side in (small, large)]
-        print(f"  {name}: {few:.1f} s and {peaks[0]:.2f} GB, then {many:.1f} s and {peaks[1]:.2f} GB")
-        verdicts.append(judge(f"Scale, {name}", [many], [few], at_most=12))
-        verdicts.append(judge(f"Scale, {name}, GB", [peaks[1]], [1], at_most=MOST_GB))
+        verdicts = [*judge_stages(given.samples), judge_plan(given.planned)]
     sys.exit(not all(verdicts))
 
 

@@ -9,10 +9,14 @@ from PIL import Image
 
 TOKENIZER = "sentence-transformers/all-MiniLM-L6-v2"
 WRITTEN_AT_ONCE = 100_000
+RARE_WORDS = 1_000_000
 
 
-def write_texts(path: str, count: int, median_words: int) -> None:
-    """Labelled texts of log-normal length, in the words of the sample data."""
+def write_texts(path: str, count: int, median_words: int, rare_share: float = 0) -> None:
+    """Labelled texts of log-normal length, in the words of the sample data.
+
+    Those are few, so `rare_share` of them can be made-up ones, drawn by Zipf's law.
+    """
     sample = (Path(__file__).parents[1] / "config/sample/train.tsv").read_text()
     words, random = [line.split()[0] for line in sample.splitlines() if line.strip()], np.random.default_rng(0)
     with open(path, "w") as file:
@@ -20,14 +24,19 @@ def write_texts(path: str, count: int, median_words: int) -> None:
             sizes = random.lognormal(np.log(median_words), 0.6, min(WRITTEN_AT_ONCE, count - start))
             ends = np.cumsum(sizes.clip(2, 6 * median_words).astype(int)).tolist()
             drawn = [words[number] for number in random.integers(len(words), size=ends[-1]).tolist()]
+            for at in np.flatnonzero(random.random(len(drawn)) < rare_share).tolist() if rare_share else ():
+                drawn[at] = f"{np.base_repr(int(RARE_WORDS ** random.random()), 36).lower()}ine"
             for first, end in zip([0, *ends], ends, strict=False):
                 file.write(json.dumps({"text": " ".join(drawn[first:end]), "label": "ab"[end % 2]}) + "\n")
 
 
-def text_config(path: str) -> dict:
-    run = {"model": {"name": TOKENIZER}, "task": {"kind": "classification"}, "data": {"datasets": ["texts"]}}
-    datasets = {"texts": {"format": "jsonl", "splits": {"train": path}}}
-    return {"datasets": datasets, "runs": {"texts": run | {"training": {"epochs": 1}}}}
+def text_config(*names: str) -> dict:
+    """For each name, a dataset of NAME.jsonl and a run on it."""
+    run = {"model": {"name": TOKENIZER}, "task": {"kind": "classification"}, "training": {"epochs": 1}}
+    return {
+        "datasets": {name: {"format": "jsonl", "splits": {"train": f"{name}.jsonl"}} for name in names},
+        "runs": {name: run | {"data": {"datasets": [name]}} for name in names},
+    }
 
 
 def photograph(seed: int) -> bytes:

@@ -10,8 +10,8 @@ from benchmarks.tagging_work import TAGS, crf_seconds, scoring_seconds
 
 
 def our_crf() -> float:
-    from workflow_lib.tagging.paths import allowed_transitions
     from workflow_lib.tagging.schemes import BIO
+    from workflow_lib.tagging.transitions import allowed_transitions
     from workflow_lib.tasks.ner.heads.chains import Chains
     from workflow_lib.tasks.ner.heads.crf import Transitions, negative_log_likelihood
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks.harness import Usage, configure, snakemake, stages
 from workflow_lib.core.layout import Layout
 from workflow_lib.models.rows import NO_LABEL, Rows
-from workflow_lib.training.steplog import read_lines
+from workflow_lib.training.steplog import read_log
 from workflow_lib.training.store import Store
 
 LAYOUT = Layout(Path("results"))
@@ -23,7 +23,7 @@ def train(run: str, warmup: int) -> tuple[float, Usage]:
     store = Store.of_run(LAYOUT, run)
     planned = set(store.root.iterdir())
     usage = stages()("train", run=run)
-    steps = list(read_lines(store.steps))[warmup:]
+    steps = list(read_log(store.steps))[warmup:]
     for made in set(store.root.iterdir()) - planned:
         shutil.rmtree(made) if made.is_dir() else made.unlink()
     return sum(step["tokens"] for step in steps) / sum(step["seconds"] for step in steps), usage

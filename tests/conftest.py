@@ -11,6 +11,7 @@ os.environ["OMP_WAIT_POLICY"] = "passive"  # where a rank sets its own count, sp
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 # DeepSpeed's kernels are built once for all tests.
 os.environ.setdefault("TORCH_EXTENSIONS_DIR", str(Path(__file__).parents[1] / ".ops_cache"))
+os.environ.setdefault("CXX", str(Path(__file__).parent / "support" / "quick-g++"))
 
 import pytest
 from hypothesis import settings
@@ -23,12 +24,18 @@ from tests.support.models import save_tiny_model  # noqa: E402
 from tests.support.project import Project  # noqa: E402
 from workflow_lib.controller.project import WORKFLOW  # noqa: E402
 
+gc.set_threshold(100_000)  # as in a stage
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
 
 
 def pytest_addoption(parser):
     parser.addoption("--corpora", default="", help="the folder that holds the public corpora")
+
+
+def pytest_collection_modifyitems(items):
+    """The longest first, so that no worker ends long after the other."""
+    items.sort(key=lambda item: item.path.name not in ("test_workflow.py", "test_install.py"))
 
 
 @pytest.hookimpl(wrapper=True)

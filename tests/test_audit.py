@@ -113,6 +113,7 @@ def test_a_changed_image_fails_verify(project, language_models, shardline, monke
     assert [each["kind"] for each in shardline("audit", "tagger", "--verify", "--json").json["changed"]] == ["raw file"]
 
 
+@pytest.mark.slow
 def test_samples_are_what_the_ranks_loaded_across_a_resume_at_another_world_size(project, shardline, monkeypatch):
     monkeypatch.chdir(project.root)
     project.with_plugin(log_samples=True).configure(training={"epochs": None, "max_steps": 14})

@@ -6,13 +6,13 @@ import pytest
 
 from tests.support.project import NO_DROPOUT, assert_same_bits, one_step, sample_text
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.training.steplog import read_lines
+from workflow_lib.training.steplog import read_log
 
 LONG = {"training": {"epochs": 10, "learning_rate": 1e-2}}
 
 
 def history(project, metric):
-    return {line["step"]: line[metric] for line in read_lines(project.files.validations)}
+    return {line["step"]: line[metric] for line in read_log(project.files.validations)}
 
 
 def resumable(project):
@@ -58,7 +58,7 @@ def test_validation_counts_each_entity_once_across_windows_and_changes_nothing(m
     watched.configure(validation={"every_steps": 25}).prepare().train()
     assert_same_bits(watched, plain.prepare().train())
     assert watched.store.identity == plain.store.identity
-    last, scored = list(read_lines(watched.files.validations))[-1], watched.evaluate()["news"]["validation"]["lenient"]
+    last, scored = list(read_log(watched.files.validations))[-1], watched.evaluate()["news"]["validation"]["lenient"]
     assert last["samples"] > 30
     assert 0 < last["f1"] < 1
     assert [last[key] for key in ("f1", "precision", "recall")] == [
@@ -179,12 +179,11 @@ def test_runs_that_start_from_each_other_are_refused(project):
         project.configure({"runs": {"second": second}}, model={"name": "second"}).snapshot()
 
 
-@pytest.mark.slow
 def test_a_run_that_names_another_as_its_model_trains_after_it(project):
     first = project.configure(**NO_DROPOUT).config["runs"]["tagger"]
     project.configure({"runs": {"first": first}}, model={"name": "first"}, training={"epochs": None, "max_steps": 1})
     assert not [job for job in project.would_run("prepare") if job.startswith("train")]
-    project.snakemake(project.files.steps.relative_to(project.root))
+    project.prepare("first").train(run="first").prepare("tagger").train()
     base = project.layout.run("first").model
     assert project.provenance()["weights"]["identity"] == json.loads((base / "provenance.json").read_text())["identity"]
     # Its one step is the warmup's first, at a rate of zero.

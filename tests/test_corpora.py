@@ -87,11 +87,9 @@ def test_the_language_examples_account_for_every_record_and_train_on_each_file(p
     run["data"]["datasets"] = dict.fromkeys(config["datasets"], 1)
     run["training"] |= {"epochs": None, "max_steps": 3}
     run["batching"] = {"global_batch_size": 1, "cutoff_len": run["batching"]["cutoff_len"] // 2, "workers": 0}
+    run["checkpoint"] = {"weights_only": True}
     project.config = config | {"runs": {"tagger": run}, "mirror": str(corpora)}
-    for files in project.configure().snapshot().raw.values():
-        if files["train"][0].is_download:
-            project.execute("fetch", sha256=files["train"][0].sha256)
-    store = project.prepare().train().store
+    store = project.configure().fetch().prepare().train().store
     for reader in store.data:
         left_out = sum(count for what, count in reader.cache.counts.items() if what.endswith(", left out"))
         encoded = {source for sample in reader for source in sample.sources}
@@ -110,10 +108,8 @@ def test_the_examples_run_from_the_mirror_with_every_entity_scored(project, corp
     (run,) = config["runs"].values()
     run["model"]["name"] = "google/bert_uncased_L-2_H-128_A-2"
     run["training"] = {"max_steps": 10}
-    project.write(
-        "example.yaml", yaml.safe_dump({**config, "runs": {"tagger": run}, "mirror": str(corpora)}, sort_keys=False)
-    )
-    project.snakemake("--configfile", "example.yaml")
+    project.config = config | {"runs": {"tagger": run}, "mirror": str(corpora)}
+    project.configure().fetch().prepare().train().evaluate()
 
     expected = [found for name, found in COUNTS.items() if name.startswith(example)]
     report = json.loads(project.layout.validation(dataset).read_text())

@@ -5,9 +5,9 @@ import pytest
 import torch
 from torchcrf import CRF
 
-from workflow_lib.tagging.paths import allowed_transitions
 from workflow_lib.tagging.schemes import SCHEMES
 from workflow_lib.tagging.spans import tagged_text
+from workflow_lib.tagging.transitions import allowed_transitions
 from workflow_lib.tasks.ner.heads.chains import Chains
 from workflow_lib.tasks.ner.heads.crf import Transitions, negative_log_likelihood
 

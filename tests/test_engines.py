@@ -12,8 +12,8 @@ from tests.support.models import save_tiny_model
 from tests.support.project import NO_DROPOUT, Project, assert_agree, assert_same_bits, merged
 from tests.support.ranks import forked
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.training.steplog import read_lines
-from workflow_lib.training.supervisor import launch
+from workflow_lib.training.launch.supervisor import launch
+from workflow_lib.training.steplog import read_log
 
 pytestmark = pytest.mark.slow
 
@@ -97,7 +97,7 @@ def logits(project):
 def assert_same_training(project, reference):
     assert_agree(project.steps(), reference.steps())
     torch.testing.assert_close(logits(project), logits(reference), atol=2e-4, rtol=0)
-    ours, theirs = (list(read_lines(side.files.validations)) for side in (project, reference))
+    ours, theirs = (list(read_log(side.files.validations)) for side in (project, reference))
     assert [(line["step"], line["samples"]) for line in ours] == [(7, 10), (14, 10), (20, 10)]  # one in two windows
     assert ours == [pytest.approx(line, abs=1e-4) for line in theirs]
 

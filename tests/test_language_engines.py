@@ -14,7 +14,7 @@ from tests.support.language import rows_of, use_rows, use_task
 from tests.support.project import assert_agree, assert_same_bits, one_step, wait_for
 from tests.support.ranks import forked
 from workflow_lib.training.checkpoints import CheckpointReader
-from workflow_lib.training.steplog import read_lines
+from workflow_lib.training.steplog import read_log
 from workflow_lib.training.store import Store
 
 LORA = {"lora": {"rank": 4}}
@@ -122,7 +122,7 @@ def test_base_to_sft_to_dpo_runs_from_one_command_and_is_killed_once(project, la
     assert project.steps()[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
     assert (project.outcomes()[1:], reference.stat().st_mtime_ns) == (["finished"], written)
     earlier = [Store.of_run(project.layout, name) for name in ("base", "sft")]
-    assert [len(list(read_lines(store.steps))) for store in earlier] == [20, 20]
+    assert [len(list(read_log(store.steps))) for store in earlier] == [20, 20]
     assert project.provenance()["weights"]["identity"] == earlier[1].identity
     tokens = [
         json.loads((store.model / "tokenizer.json").read_text())["added_tokens"]

@@ -13,7 +13,7 @@ from workflow_lib.controller.project import WORKFLOW
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.models.loading import Pretrained
 from workflow_lib.training.assembly import build_model
-from workflow_lib.training.steplog import batch_digest, read_lines
+from workflow_lib.training.steplog import batch_digest, read_log
 from workflow_lib.training.store import Store
 
 FEW = {"train": 12, "test": 3}
@@ -93,15 +93,19 @@ def test_a_text_run_and_an_image_run_never_see_each_others_data(project, languag
     decoy = media.write_tar(project.root / "decoy/shard-000000.tar", media.image_members(range(50))).parent
     project.env = dict.fromkeys(["WEBDATASET_LOCAL_PATH", "LOCAL_SHARDS_DIR", "WDS_CACHE"], str(decoy))
     project.env |= {"GOPEN_REWRITE": f"results={decoy}", "RANK": "", "LOCAL_RANK": "3"}
-    project.configure().snakemake()
+    project.configure().prepare_for_snakemake().snakemake(
+        "results/runs/tagger/steps.jsonl", "results/runs/text/steps.jsonl"
+    )
 
     for run, dataset in (("tagger", "news"), ("text", "chats")):
         store = Store.of_run(project.layout, run)
-        for step in read_lines(store.steps):
+        for step in read_log(store.steps):
             assert step["batch_digest"] == batch_digest(
                 [f"{dataset}/train/{n:09d}" for n in store.plan.samples(step["step"])]
             )
         assert re.findall(r"(\w+): 12 samples of", project.layout.log("train", run).read_text()) == [dataset]
+    project.evaluate()
+    project.execute("report", run="tagger")
     assert project.files.report.read_text().count('<img src="data:image/png') == 3
 
 

@@ -15,11 +15,12 @@ from tests.support.language import jsonl, rows_of, sentences
 from tests.support.project import sample_text
 from workflow_lib.config.loading import load_config
 from workflow_lib.core.errors import ShardlineError
+from workflow_lib.core.nested import assign, leaves
 from workflow_lib.migrate.migration import assemble
 from workflow_lib.migrate.request import Request
 from workflow_lib.migrate.shell.script import read_script
 from workflow_lib.migrate.sources import translate
-from workflow_lib.migrate.translation import Translation, assign, leaves
+from workflow_lib.migrate.translation import Translation
 
 SOURCES = Path(__file__).parent / "sources"
 TARGET = [

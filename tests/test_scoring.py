@@ -14,9 +14,9 @@ from workflow_lib.core.tagged import Span, TaggedText
 from workflow_lib.scoring.entities import Pair, match_overlaps, score_entities
 from workflow_lib.scoring.mistakes import analyse_mistakes
 from workflow_lib.scoring.resampling import f1_interval, paired_test
-from workflow_lib.tagging.paths import allowed_transitions
 from workflow_lib.tagging.schemes import SCHEMES
 from workflow_lib.tagging.spans import spans_to_tags, tagged_text
+from workflow_lib.tagging.transitions import allowed_transitions
 from workflow_lib.tasks.ner.heads.chains import Chains
 
 

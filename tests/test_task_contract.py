@@ -20,7 +20,7 @@ from workflow_lib.models.rows import Rows
 from workflow_lib.scoring.scorecard import Scorecard
 from workflow_lib.tasks.base import TASKS
 from workflow_lib.training.assembly import build_model
-from workflow_lib.training.steplog import batch_digest, read_lines
+from workflow_lib.training.steplog import batch_digest, read_log
 
 pytestmark = pytest.mark.parametrize("case", CASES)
 
@@ -128,11 +128,12 @@ def test_training_equals_plain_transformers_on_single_samples_and_padded_trainin
     assert_agree(padded.steps(), packed.steps())
 
 
+@pytest.mark.slow
 def test_two_ranks_equal_one_even_when_one_is_idle(make_run):
     blocks = {"batching": {"global_batch_size": 3, "micro_batch_size": 1}, "validation": {}}
     one, two = make_run("one", **blocks).train(), make_run("two", **blocks, parallel={"ranks_per_node": 2})
     assert_agree(two.train(forked()).steps(), one.steps())
-    (ours,), (theirs,) = (list(read_lines(run.files.validations))[-1:] for run in (one, two))
+    (ours,), (theirs,) = (list(read_log(run.files.validations))[-1:] for run in (one, two))
     assert ours == pytest.approx(theirs, abs=1e-3)
 
 
@@ -165,7 +166,7 @@ def test_a_tiny_model_overfits_and_is_predicted_scored_and_reported(
     perfect = {"F1", "accuracy", "exact match", "reward accuracy"} & headline.keys() - {"accuracy" * noisy}
     assert [headline[name] for name in perfect] == pytest.approx([1] * len(perfect), abs=0.05)
     assert headline.get("loss", 0) < 0.3 * losses[0]
-    predictions = list(read_lines(project.files.predictions("news", "test")))
+    predictions = list(read_log(project.files.predictions("news", "test")))
     assert [row["source"] for row in predictions] == sorted((row["source"] for row in predictions), key=_line)
     assert len(predictions) == 4
 

@@ -1,7 +1,7 @@
-from workflow_lib.training.pulse import Position
+from workflow_lib.training.launch.pulse import Position
+from workflow_lib.training.launch.watchdog import Watchdog
 from workflow_lib.training.settings import WatchdogSettings
 from workflow_lib.training.stragglers import WINDOW_STEPS, StragglerWatch
-from workflow_lib.training.watchdog import Watchdog
 
 WAITING, BEHIND = Position(41, 7, "backward"), Position(39, 7, "data")
 

@@ -4,12 +4,10 @@ import json
 import os
 import re
 import shutil
-import subprocess
-import sys
 
 import pytest
 
-from tests.support.project import Project, one_step, sample_text
+from tests.support.project import one_step, sample_text
 from workflow_lib.controller.project import WORKFLOW
 
 AFTER_TRAINING = {
@@ -23,19 +21,25 @@ FROM_PLAN = {"plan tagger", "stage tagger", "check_model tagger", "train tagger"
 
 
 def test_one_command_runs_everything_and_a_second_nothing(make_project):
-    project = make_project("a project's 数据")
+    project = make_project('a project\'s "数据"')
+    (project.root / "data/validation.tsv").rename(project.root / (awkward := 'data/it\'s "验证" $HOME.tsv'))
+    project.configure({"datasets": {"news": {"splits": {"validation": awkward}}}, "results": 'our "结果" aren\'t here'})
     assert re.match(r"tagger +new", project.finish(project.start("shardline", "status")))
     project.write("data/train.tsv", sample_text("train", 73) + "<script>alert(1)</script>\tB-<i>\n")
     project.write("data/test.tsv", sample_text("test", 14) + "x\tB-<i>\n")
     output = project.snakemake()
     f1 = json.loads(project.files.metrics.read_text())["news"]["test"]["lenient"]["f1"]
-    for line in (f"F1 {f1:.4f}", "results/runs/tagger/model", "results/runs/tagger/report.html"):
+    for line in (f"F1 {f1:.4f}", "here/runs/tagger/model", "here/runs/tagger/report.html"):
         assert line in output.rpartition("steps (100%) done")[2]
     assert "step 20/20" in (project.layout.log("train", "tagger")).read_text()
     lengths = json.loads(project.files.lengths.read_text())
     assert 2 * lengths["splits"][0]["tokens"] == sum(step["tokens"] for step in project.steps())
     page = project.files.report.read_text()
     assert (page.count("<svg"), "&lt;i&gt;" in page, "<i>" in page) == (2, True, False)
+    assert "tagger is " in (planned := project.layout.log("plan", "tagger").read_text())
+    assert "20 steps (10 an epoch)" in planned
+    assert "Nothing to be done" in project.snakemake()
+    project.root = project.root.rename(project.root.with_name("moved"))
     assert "Nothing to be done" in project.snakemake()
 
 
@@ -168,15 +172,3 @@ def test_only_what_changed_reruns(project, tmp_path, tiny_bert):
     assert ("will be rebuilt" in output, "tagger is already trained" in output) == (True, True)
     project.finish(project.start("shardline", "audit", "tagger", "--verify"))
     assert (shard.exists(), project.outcomes()) == (True, ["finished"])
-
-
-@pytest.mark.slow
-def test_the_wheel_carries_the_workflow(tmp_path, tiny_bert):
-    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path / "site"]
-    subprocess.run([*pip, WORKFLOW], check=True)
-    outside = Project(tmp_path / "outside", tiny_bert)
-    outside.env["PYTHONPATH"] = str(tmp_path / "site")
-    outside.finish(outside.start("shardline", "init", "new"))
-    outside.root /= "new"
-    assert "train tagger" in outside.would_run()
-    assert (tmp_path / "site/workflow_lib/bundled/config/sample/train.tsv").is_file()

@@ -30,6 +30,7 @@ PROFILE = [
     "--seconds-between-status-checks",
     "1",
 ]
+AWKWARD_NAME = "a project's 数据"
 TRAINED = "results/runs/tagger/steps.jsonl"
 TWO_NODES = {"parallel": {"nodes": 2}, "resources": {"gpus_per_node": 1}}
 
@@ -58,12 +59,6 @@ def move_to(cluster, project, **site):
     return project
 
 
-def prepare(project):
-    """Without the queue, which the first test covers: each job there starts Snakemake twice more."""
-    project.snakemake("prepare")
-    return project
-
-
 def submit(project, *arguments):
     return project.start("snakemake", *arguments, *PROFILE)
 
@@ -85,8 +80,8 @@ def test_the_default_config_runs_from_a_fresh_folder(cluster, project):
     snapshot_download(
         yaml.safe_load(default)["runs"]["tagger"]["model"]["name"], allow_patterns=WEIGHT_FILES + TOKENIZER_FILES
     )
-    project.finish(project.start("shardline", "init", "fresh"))
-    project.root /= "fresh"
+    project.finish(project.start("shardline", "init", AWKWARD_NAME))
+    project.root /= AWKWARD_NAME
     move_to(cluster, project, account="lab", gpu_jobs={"gpus_per_node": 0, "cpus_per_rank": 2})
     assert (project.root / "config/config.yaml").read_text() == default
     project.finish(submit(project), seconds=1200)
@@ -111,7 +106,10 @@ def test_two_nodes_of_two_ranks_agree_with_one_rank_and_stage_only_their_half(cl
         resources={"gpus_per_node": 2, "gpu_type": "fake", "time": "30m", "memory_gb": 3},
         staging={"partition_by": "local", "dir": f"{tmp_path}/disks/$SLURMD_NODENAME"},
     )
-    prepare(project).finish(submit(project))
+    preview = project.finish(submit(project, "--dry-run"))
+    assert re.search(r"rule train:\n(    .*\n)*    resources: .*gres=gpu:fake:2.*nodes=2", preview)
+    project.snakemake("prepare")  # for its records, without which Snakemake would not see the changes below
+    project.finish(submit(project))
     assert_agree(project.steps(), alone.steps())
     (job,) = jobs_of(cluster, project, "train")
     assert [job[key] for key in ("partition", "nodes", "gres", "limit", "memory")] == [
@@ -147,7 +145,9 @@ def test_two_nodes_of_two_ranks_agree_with_one_rank_and_stage_only_their_half(cl
     assert project.outcomes() == ["finished"]
 
 
-def test_an_image_run_stages_half_of_the_images_on_each_node(cluster, make_project, language_models, tmp_path):
+def test_an_image_run_on_deepspeed_stages_half_of_the_images_on_each_node(
+    cluster, make_project, language_models, tmp_path
+):
     def image_run(name):
         return use_images(make_project(name), {"train": 64}, shard_samples=16).configure(
             model={"name": str(language_models["llama"])},
@@ -156,27 +156,21 @@ def test_an_image_run_stages_half_of_the_images_on_each_node(cluster, make_proje
             training={"epochs": 3},
         )
 
-    project = move_to(cluster, image_run("spread"))
+    project = move_to(cluster, image_run(AWKWARD_NAME))
+    project.configure(parallel={"engine": "deepspeed", "zero_stage": 3, "optimizer": "torch"})
     project.configure(**TWO_NODES, staging={"partition_by": "local", "dir": f"{tmp_path}/disks/$SLURMD_NODENAME"})
-    prepare(project).finish(submit(project, TRAINED))
+    project.prepare_for_snakemake().finish(submit(project, TRAINED))
     assert_agree(project.steps(), image_run("alone").prepare().train().steps())
+    (stretch,) = project.provenance()["stretches"]
+    assert (stretch["parallel"]["engine"], stretch["parallel"]["nodes"]) == ("deepspeed", 2)
     images = [path.read_bytes() for path in (project.root / "data/news-train").iterdir() if path.suffix != ".txt"]
     disks = [b"".join(map(Path.read_bytes, (tmp_path / "disks" / node).glob("*/blocks/*"))) for node in ("n1", "n2")]
     assert Counter((image in disks[0], image in disks[1]) for image in images) == {(True, False): 32, (False, True): 32}
 
 
-def test_deepspeed_on_two_nodes_agrees_with_one_rank(cluster, make_project):
-    project = move_to(cluster, make_project("spread", **NO_DROPOUT, **TWO_NODES))
-    project.configure(parallel={"engine": "deepspeed", "zero_stage": 3, "optimizer": "torch"})
-    prepare(project).finish(submit(project, TRAINED))
-    assert_agree(project.steps(), make_project("alone", **NO_DROPOUT).prepare().train().steps())
-    (stretch,) = project.provenance()["stretches"]
-    assert (stretch["parallel"]["engine"], stretch["parallel"]["nodes"]) == ("deepspeed", 2)
-
-
 def test_a_preempted_training_finishes_from_the_one_command(cluster, project):
     move_to(cluster, project).configure(**TWO_NODES, batching={"workers": 1}).with_plugin(sleep=1)
-    controller = submit(prepare(project), TRAINED)
+    controller = submit(project.prepare_for_snakemake(), TRAINED)
     wait_for(lambda: project.steps_so_far() >= 4, "step 4")
     # Jobs read the frozen config, so not even this reaches the requeued one.
     project.write("config/config.yaml", "broken: [")
@@ -194,7 +188,7 @@ def test_a_preempted_training_finishes_from_the_one_command(cluster, project):
 
 def test_a_training_and_its_controller_both_outlast_their_time_limits(cluster, project):
     move_to(cluster, project, controller_time="2m").configure(resources={"time": "1m"}, training={"epochs": 12})
-    prepare(project.with_plugin(sleep=1))
+    project.with_plugin(sleep=1).prepare_for_snakemake()
     assert "Submitted the controller as job" in project.finish(
         project.start("shardline", "submit", TRAINED, *PROFILE[2:])
     )
@@ -215,7 +209,7 @@ def test_a_training_and_its_controller_both_outlast_their_time_limits(cluster, p
 
 
 def test_after_the_controller_is_killed_the_user_is_told_what_runs_and_no_twin_starts(cluster, project):
-    controller = submit(prepare(move_to(cluster, project).with_plugin(sleep=3)), TRAINED)
+    controller = submit(move_to(cluster, project).with_plugin(sleep=3).prepare_for_snakemake(), TRAINED)
     wait_for(lambda: project.steps_so_far() >= 2, "step 2")
     os.killpg(controller.pid, signal.SIGKILL)
     controller.wait()
@@ -240,7 +234,7 @@ def test_after_the_controller_is_killed_the_user_is_told_what_runs_and_no_twin_s
 
 def test_a_job_that_was_given_gpus_and_sees_none_fails_once(cluster, project):
     move_to(cluster, project).configure(parallel={"device": "auto", "nodes": 2})
-    output = prepare(project).finish(submit(project, TRAINED), status=1)
+    output = project.prepare_for_snakemake().finish(submit(project, TRAINED), status=1)
     assert re.search(r"tagger failed, and is not resubmitted:\nNode n\d: This job was given GPUs, but torch", output)
     assert (project.outcomes(), len(jobs_of(cluster, project, "train"))) == (["failed"], 1)
     assert re.search(r"failed .*\n  Node n\d: This job was given GPUs", status_of(project))
@@ -248,7 +242,7 @@ def test_a_job_that_was_given_gpus_and_sees_none_fails_once(cluster, project):
 
 def test_a_stall_on_another_node_is_named_and_tried_only_twice_without_progress(cluster, project):
     move_to(cluster, project).configure(**TWO_NODES, watchdog={"step_minutes": 0.1}).with_plugin(rank=1, hang_at=1)
-    output = prepare(project).finish(submit(project, TRAINED), status=1)
+    output = project.prepare_for_snakemake().finish(submit(project, TRAINED), status=1)
     assert "2 attempts in a row saved no new checkpoint" in output
     assert "Rank 1 on n2 is stuck at step 1, phase 'forward'" in output
     assert project.outcomes() == ["stalled", "stalled"]
@@ -257,6 +251,8 @@ def test_a_stall_on_another_node_is_named_and_tried_only_twice_without_progress(
 def test_a_trial_runs_on_a_cluster_with_an_accounting_database(tmp_path_factory, project):
     with start_cluster(tmp_path_factory, accounting=True) as cluster:
         move_to(cluster, project, account="lab").configure(**merged(TWO_NODES, {"resources": {"qos": "long"}}))
-        assert "The trial of tagger passed" in prepare(project).finish(project.start("shardline", "trial", "tagger"))
+        assert "The trial of tagger passed" in project.prepare_for_snakemake().finish(
+            project.start("shardline", "trial", "tagger")
+        )
         columns = "--format=account,qos,partition,nnodes,timelimit,state"
         assert cluster.call("sacct", "-nPX", columns) == "lab|long|gpu|2|00:20:00|COMPLETED"

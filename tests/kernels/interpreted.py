@@ -77,6 +77,7 @@ def test_a_training_on_demanded_kernels_follows_the_reference(make_project, monk
         project.write("data/train.tsv", "Ann\tB-PER\nran\tO\n\nto\tO\nRome\tB-LOC\n.\tO\n\n")
         project.config["datasets"]["news"]["splits"] = {"train": "data/train.tsv"}
         project.configure(batching={"global_batch_size": 1}, training={"epochs": 10})
+        project.configure(model={"overrides": {"num_hidden_layers": 1, "num_attention_heads": 2}})
         return project.prepare().train()
 
     plain, demanded = trained("plain"), ["softmax", "layer_norm", "crf", "viterbi"]

@@ -18,17 +18,19 @@ from safetensors.torch import load_file
 from tests.support.models import SAMPLE
 from workflow_lib.config.loading import load_config
 from workflow_lib.config.snapshot import DigestCache, Snapshot
+from workflow_lib.controller.pipeline import begin_records
 from workflow_lib.controller.project import create_project
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.layout import Layout
 from workflow_lib.stages import train as train_stage
+from workflow_lib.stages.basis import record_basis
 from workflow_lib.stages.jobs import JOBS, Context
 from workflow_lib.stages.jobs.data import Encoding
 from workflow_lib.training.attempts import Attempt, Outcome
+from workflow_lib.training.launch.node_data import staged_data
+from workflow_lib.training.launch.pulse import Pulse
 from workflow_lib.training.loop import run_rank
-from workflow_lib.training.node_data import staged_data
-from workflow_lib.training.pulse import Pulse
-from workflow_lib.training.steplog import read_lines
+from workflow_lib.training.steplog import read_log
 from workflow_lib.training.store import Store
 from workflow_lib.training.world import World
 
@@ -117,7 +119,10 @@ class Project:
 
     @property
     def layout(self):
-        return Layout(self.root / "results", self.config.get("store") and self.root / self.config["store"])
+        return Layout(
+            self.root / self.config.get("results", "results"),
+            self.config.get("store") and self.root / self.config["store"],
+        )
 
     def write(self, name, text):
         (self.root / name).parent.mkdir(parents=True, exist_ok=True)
@@ -205,6 +210,12 @@ class Project:
             for part in range(dataset.parts)
         ]
 
+    def fetch(self):
+        raw = (file for splits in self.snapshot().raw.values() for files in splits.values() for file in files)
+        for sha256 in {file.sha256 for file in raw if file.is_download}:
+            self.execute("fetch", sha256=sha256)
+        return self
+
     def convert(self):
         snapshot, parts = self.snapshot(), self.parts()
         for part in parts:
@@ -234,6 +245,15 @@ class Project:
             self.execute("check_model", snapshot, run=name)
         return self
 
+    def prepare_for_snakemake(self):
+        """What `snakemake prepare` leaves, in a tenth of its time. It has no records, so it will miss later changes."""
+        with contextlib.chdir(self.root):
+            begin_records((snapshot := self.snapshot()).layout)
+            for run in self.prepare().config["runs"]:
+                self.execute("analyze", snapshot, run=run)
+                record_basis(snapshot, "plan", run)
+        return self
+
     def train(self, launcher=None, run="tagger"):
         snapshot = self.snapshot()
         with contextlib.chdir(self.root):
@@ -259,10 +279,10 @@ class Project:
         return Store.of_run(self.layout, "tagger")
 
     def steps(self):
-        return list(read_lines(self.files.steps))
+        return list(read_log(self.files.steps))
 
     def steps_so_far(self):
-        return len(list(read_lines(self.store.steps))) if self.files.plan.exists() else 0
+        return len(list(read_log(self.store.steps))) if self.files.plan.exists() else 0
 
     def weights(self):
         return load_file(self.files.model / "model.safetensors")

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from workflow_lib.audit.subject import Subject
 from workflow_lib.core.digests import digest_value
+from workflow_lib.core.nested import flattened
 from workflow_lib.core.settings import Frozen
 from workflow_lib.core.units import as_typed
 from workflow_lib.scoring.resampling import Comparison
@@ -25,13 +26,6 @@ class ScoreDifference(Frozen):
     b: float | None
     test: Comparison | None
     note: str = ""
-
-
-def flattened(block: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in block.items():
-        flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
-    return flat
 
 
 def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[Difference]:

@@ -7,10 +7,12 @@ from itertools import accumulate
 
 import numpy as np
 
+from workflow_lib.core.arrays import Array
 from workflow_lib.core.digests import changed_files
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.shards.cache import ITEM, ORIGIN, Array, CacheReader, Chunk, Origin, Sample
-from workflow_lib.training.steplog import batch_digest, read_lines
+from workflow_lib.shards.cache import ITEM, ORIGIN, Chunk, Origin, Sample
+from workflow_lib.shards.cache_reader import CacheReader
+from workflow_lib.training.steplog import batch_digest, read_log
 from workflow_lib.training.store import Store
 
 OPEN_CHUNKS = 256
@@ -27,7 +29,7 @@ class Ledger:
         self._chunks = [(reader, chunk) for reader in store.data for chunk in reader.cache.chunks]
         self._starts = [0, *accumulate(chunk.samples for _, chunk in self._chunks)]
         self._fields = lru_cache(OPEN_CHUNKS)(lambda number: _read_origins(*self._chunks[number]))
-        self.recorded = {line["step"]: line for line in read_lines(store.steps)}
+        self.recorded = {line["step"]: line for line in read_log(store.steps)}
 
     def samples(self, step: int) -> list[Sample]:
         """Only where they are the ones that the ranks loaded."""

@@ -10,7 +10,7 @@ from workflow_lib.batching import order as ordering
 from workflow_lib.batching.mixing import apportion
 from workflow_lib.batching.plan import Corpus, Plan, lay_out
 from workflow_lib.batching.settings import StepRule
-from workflow_lib.shards.cache import Array
+from workflow_lib.core.arrays import Array
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from workflow_lib.core.arrays import Array
 from workflow_lib.core.settings import Frozen
-from workflow_lib.shards.cache import INPUT_IDS, Array, CacheReader, Sample
+from workflow_lib.shards.cache import INPUT_IDS, Sample
+from workflow_lib.shards.cache_reader import CacheReader
 from workflow_lib.shards.chunks import MEDIA_DIGESTS
 
 PHRASE = 13

@@ -10,8 +10,9 @@ from workflow_lib.batching.disk import DiskForecast
 from workflow_lib.batching.placement import Topology, cost, place
 from workflow_lib.batching.plan import Corpus, Plan, make_plan
 from workflow_lib.batching.settings import BatchingSettings, Strategy
+from workflow_lib.core.arrays import Array
 from workflow_lib.core.settings import Frozen, Stored
-from workflow_lib.shards.cache import Array, CacheReader
+from workflow_lib.shards.cache_reader import CacheReader
 
 FORECAST_STEPS = 500
 FORECAST_RANKS = (2, 8, 64)

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
+from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.settings import Settings, refuse
 
 
@@ -58,6 +59,14 @@ def leaves(blend: Mapping[str, Portion]) -> Iterator[tuple[str, Portion]]:
 def apportion(total: int, weights: Sequence[float]) -> list[int]:
     bounds = np.rint(np.cumsum(weights) / (sum(weights) or 1) * total).astype(int)
     return [int(quota) for quota in np.diff(bounds, prepend=0)]
+
+
+def quotas_for_all(blend: Mapping[str, Portion], sizes: Mapping[str, int]) -> dict[str, int]:
+    """A dataset that would never be drawn from is an error."""
+    quotas = epoch_quotas(blend, sizes)
+    if starved := [name for name, quota in quotas.items() if not quota]:
+        raise ShardlineError(f"The weight or proportion of '{starved[0]}' gives it no sample in an epoch. Raise it.")
+    return quotas
 
 
 def epoch_quotas(blend: Mapping[str, Portion], sizes: Mapping[str, int]) -> dict[str, int]:

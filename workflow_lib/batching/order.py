@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from workflow_lib.batching.settings import StepRule
+from workflow_lib.core.arrays import Array
 from workflow_lib.core.digests import derive_seed
-from workflow_lib.shards.cache import Array
 
 BLOCKS_PER_LANE = 16
 STEPS_PER_BUCKET_WINDOW = 50

@@ -9,7 +9,7 @@ import numpy as np
 
 from workflow_lib.batching.plan import Plan
 from workflow_lib.batching.settings import BatchingSettings
-from workflow_lib.shards.cache import Array
+from workflow_lib.core.arrays import Array
 
 ATTENTION_PARITY = 4096
 """About the length at which attention costs as much as the rest of a layer."""

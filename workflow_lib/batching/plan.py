@@ -12,8 +12,10 @@ import numpy as np
 
 from workflow_lib.batching import order as ordering
 from workflow_lib.batching.settings import StepRule
+from workflow_lib.core.arrays import Array
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.shards.cache import TARGETS, Array, CacheReader
+from workflow_lib.shards.cache import TARGETS
+from workflow_lib.shards.cache_reader import CacheReader
 
 COUNTED_AT_ONCE = 1 << 22
 

@@ -14,11 +14,12 @@ from PIL.Image import Image
 from pydantic import TypeAdapter, ValidationError
 
 from workflow_lib.batching.generator import Batch, BatchGenerator
-from workflow_lib.batching.mixing import Blend, epoch_quotas
+from workflow_lib.batching.mixing import Blend, quotas_for_all
 from workflow_lib.batching.placement import Topology, lane_group
 from workflow_lib.batching.plan import Corpus, Plan, make_plan
 from workflow_lib.batching.settings import BatchingSettings
 from workflow_lib.batching.web_index import SIZES, open_index, record_of
+from workflow_lib.core.arrays import Array
 from workflow_lib.core.content import Content
 from workflow_lib.core.conversation import Conversation, Message
 from workflow_lib.core.digests import digest_value
@@ -28,7 +29,8 @@ from workflow_lib.formats.base import FORMATS
 from workflow_lib.media.decoding import decode_series
 from workflow_lib.media.graphs import Graph, decode_graph
 from workflow_lib.media.images import decode_image
-from workflow_lib.shards.cache import Array, CacheReader, Sample
+from workflow_lib.shards.cache import Sample
+from workflow_lib.shards.cache_reader import CacheReader
 from workflow_lib.staging.blocks import Block, BlockReader, StagingManifest, describe_blocks
 from workflow_lib.staging.node import staged_blocks
 from workflow_lib.staging.settings import StagingSettings
@@ -181,13 +183,11 @@ def _settings(shards: Shards, split: str, options: Mapping[str, Any]) -> Any:
 def _corpus(readers: Sequence[CacheReader], blend: Any, bucket_by: str | None) -> Corpus:
     """Without buckets all samples count alike, so that ranks get equal numbers of them."""
     counts = {reader.cache.dataset: reader.cache.samples for reader in readers}
-    if starved := [name for name, quota in epoch_quotas(blend, counts).items() if not quota]:
-        raise ShardlineError(f"The weight of '{starved[0]}' gives it no sample in an epoch. Raise it.")
     lengths = ones = np.ones(sum(counts.values()), dtype=np.int64)
     if bucket_by:
         lengths = np.concatenate([reader.values(SIZES)[bucket_by == "media" :: 2] for reader in readers]).clip(min=1)
     chunks = [[chunk.samples for chunk in reader.cache.chunks] for reader in readers]
-    return Corpus(chunks, lengths, ones, list(epoch_quotas(blend, counts).values()))
+    return Corpus(chunks, lengths, ones, list(quotas_for_all(blend, counts).values()))
 
 
 def _blocks(readers: Sequence[CacheReader], plan: Plan, index_dir: Path) -> list[Block]:

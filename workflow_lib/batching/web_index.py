@@ -17,7 +17,8 @@ from workflow_lib.core.findings import Findings
 from workflow_lib.core.records import Record, record_key
 from workflow_lib.formats.base import DatasetSettings
 from workflow_lib.formats.reading import SplitReader
-from workflow_lib.shards.cache import ORIGIN, Cache, CacheReader, Chunk, Fields, Origin, Sample
+from workflow_lib.shards.cache import ORIGIN, Cache, Chunk, Fields, Origin, Sample
+from workflow_lib.shards.cache_reader import CacheReader
 from workflow_lib.shards.census import Census, SplitCensus
 from workflow_lib.shards.chunks import MEDIA_DTYPES, media_fields, media_of, write_chunks
 from workflow_lib.shards.manifest import RawFile, Shard

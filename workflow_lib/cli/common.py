@@ -29,3 +29,6 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], numbers: b
     for row in rows:
         table.add_row(*row)
     out.print(table)
+
+
+VERDICT_COLOURS = {"pass": "green", "fail": "red", "not run": "yellow", "error": "bold red", "warning": "yellow"}

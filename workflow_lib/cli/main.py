@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from workflow_lib.cli import auditing, configs, data, housekeeping, predicting, project, runs, scoring
+from workflow_lib.cli import auditing, configs, data, housekeeping, migrating, predicting, project, runs, scoring
 from workflow_lib.core.console import console, log_to_console
 from workflow_lib.core.errors import ShardlineError, describe
 
@@ -15,7 +15,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command()(project.init)
 app.command()(configs.check)
 app.command()(configs.options)
-app.command()(configs.migrate)
+app.command()(migrating.migrate)
 app.command()(data.validate)
 app.command()(scoring.score)
 app.command()(predicting.predict)

@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-import yaml
 from pydantic import ValidationError
 
+from workflow_lib.config.documents import read_value
 from workflow_lib.formats.base import FORMATS, DatasetSettings
 from workflow_lib.formats.guessing import guess_format
 
@@ -49,8 +49,7 @@ def dataset_settings(path: Path, format: str | None, options: list[str] | None, 
 
 
 def _pair(option: str) -> tuple[str, Any]:
-    key, _, value = option.partition("=")
-    try:
-        return key.strip(), yaml.safe_load(value)
-    except yaml.YAMLError:
-        raise typer.BadParameter(f"'{option}' is not KEY=VALUE, with the value in YAML.", param_hint="--set") from None
+    key, has_value, value = option.partition("=")
+    if not has_value:
+        raise typer.BadParameter(f"'{option}' is not KEY=VALUE, with the value as in a config.", param_hint="--set")
+    return key.strip(), read_value(value)

@@ -9,6 +9,7 @@ import yaml
 
 from workflow_lib.config.problems import ConfigError, Keys, Problem
 from workflow_lib.core import limits
+from workflow_lib.core.nested import merge_into
 
 _TAG = "tag:yaml.org,2002:"
 _SCALARS = {
@@ -110,12 +111,3 @@ def _index(node: yaml.Node, keys: Keys, path: Path, document: Document) -> None:
                 key.tag = f"{_TAG}str"  # a run may be called 2024
             places[here] = place
             _index(value, here, path, document)
-
-
-def merge_into(base: dict[str, Any], update: dict[str, Any]) -> None:
-    for key, value in update.items():
-        if isinstance(value, dict) and isinstance(base.get(key), dict):
-            base[key] = dict(base[key])  # it may be shared, through a YAML anchor
-            merge_into(base[key], value)
-        else:
-            base[key] = value

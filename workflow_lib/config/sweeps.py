@@ -8,9 +8,10 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeInt, model_validator
 
-from workflow_lib.config.documents import Document, merge_into
+from workflow_lib.config.documents import Document
 from workflow_lib.config.problems import Keys
 from workflow_lib.core.digests import canonical_json, digest_value
+from workflow_lib.core.nested import assign, merge_into, unflattened
 from workflow_lib.core.settings import Name, Settings, refuse
 from workflow_lib.core.units import as_typed
 
@@ -91,7 +92,7 @@ def expand_sweep(document: Document, run: str, sweep: SweepSettings) -> Cells:
         blocks[name] = block = copy.deepcopy({key: value for key, value in runs[run].items() if key != "sweep"})
         document.places |= {("runs", name, *keys): place for keys, place in places.items()}
         for keys, value, written_at in [*changes, *seeded]:
-            _assign(block, keys, copy.deepcopy(value))
+            _change(block, ".".join(keys), copy.deepcopy(value))
             place = document.place(("runs", run, "sweep", *written_at)) or "config"
             for depth in range(1, len(keys)):
                 document.places.setdefault(("runs", name, *keys[:depth]), place)
@@ -103,14 +104,12 @@ def expand_sweep(document: Document, run: str, sweep: SweepSettings) -> Cells:
     return cells
 
 
-def _assign(block: dict[str, Any], keys: Keys, value: Any) -> None:
-    for key in keys[:-1]:
-        if not isinstance(block.get(key), dict):
-            block[key] = {}
-        block = block[key]
-    if keys == ("data", "datasets"):
-        block.pop("datasets", None)
-    merge_into(block, {keys[-1]: value})
+def _change(run: dict[str, Any], key: str, value: Any) -> None:
+    """A block is merged into the run's own, but a mixture replaces it."""
+    if key == "data.datasets":
+        assign(run, key, value)
+    else:
+        merge_into(run, unflattened({key: value}))
 
 
 def _keys(dotted: str) -> Keys:

@@ -21,6 +21,7 @@ from workflow_lib.core.console import console
 from workflow_lib.core.digests import digest_value
 from workflow_lib.core.errors import ShardlineError, describe
 from workflow_lib.core.files import write_text
+from workflow_lib.core.layout import Layout
 from workflow_lib.models.settings import WeightsReceipt
 from workflow_lib.stages.jobs import JOBS, Job
 
@@ -39,11 +40,7 @@ class Pipeline:
             sys.exit(1)
         self.layout = self._snapshot.layout
         self._job = cache(self._make_job)
-        # Where Snakemake has no record of a job, it assumes that its params are unchanged. So every job
-        # depends on a file as old as the records, and reruns if `.snakemake` was lost or the results moved.
-        self._records_began = STATE / f"records-{digest_value(str(self.layout.root))[:8]}"
-        if not self._records_began.exists():
-            write_text(self._records_began, "")
+        self._records_began = begin_records(self.layout)
 
     def inputs(self, stage: str) -> Callable[[Any], list[Any]]:
         def files(wildcards: Any) -> list[Any]:
@@ -147,6 +144,16 @@ class Pipeline:
     def _thaw(self) -> tuple[Snapshot, Path]:
         frozen = Path(self._workflow.config_settings.configfiles[-1]).with_suffix(".json")
         return Snapshot.thaw(frozen), frozen
+
+
+def begin_records(layout: Layout) -> Path:
+    """A file as old as Snakemake's records of jobs. Where it has no record, it takes a job's params as unchanged.
+
+    Every job depends on this file, and so reruns if `.snakemake` was lost or the results moved.
+    """
+    if not (marker := STATE / f"records-{digest_value(str(layout.root))[:8]}").exists():
+        write_text(marker, "")
+    return marker
 
 
 def _check_placements(snapshot: Snapshot) -> None:

@@ -22,7 +22,7 @@ from workflow_lib.training.attempts import Attempt, Outcome
 from workflow_lib.training.environment import training_code
 from workflow_lib.training.provenance import Provenance
 from workflow_lib.training.spec import RunOutline
-from workflow_lib.training.steplog import read_lines
+from workflow_lib.training.steplog import read_log
 from workflow_lib.training.store import Store
 
 STAGES = ("convert", "validate", "encode", "analyze", "plan", "train", "predict", "score", "report")
@@ -81,7 +81,7 @@ def _status(snapshot: Snapshot, run: str, reruns: list[str], queued_as: str | No
         run=run,
         state=state,
         identity=store and store.identity,
-        step=max((line["step"] for line in read_lines(store.steps)), default=0) if store else 0,
+        step=max((line["step"] for line in read_log(store.steps)), default=0) if store else 0,
         steps=store and store.spec.steps,
         reruns=reruns,
         reason=reason,

@@ -18,6 +18,7 @@ from pydantic import (
 )
 
 from workflow_lib.core.content import Content
+from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import visible_files
 from workflow_lib.core.findings import Findings
 from workflow_lib.core.records import source_place
@@ -26,7 +27,7 @@ from workflow_lib.core.settings import Settings, refuse
 from workflow_lib.formats.division import Division
 from workflow_lib.formats.labels import read_label_types
 from workflow_lib.formats.sources import HubSplit, Source, Sources, SplitName
-from workflow_lib.shards.census import Policy
+from workflow_lib.shards.checks import Policy
 from workflow_lib.shards.validation import Checks
 from workflow_lib.tagging.schemes import Scheme
 
@@ -97,6 +98,8 @@ class DatasetSettings(Settings):
     """The further modules of the package that decide its shards."""
     fetches_whole_repository: ClassVar[bool] = False
     """Whether a hub dataset is wanted as its files, and not as a table."""
+    why_no_download: ClassVar[str | None] = None
+    """For a format whose sources must be paths: the error, with its fix."""
     _split: str | None = None
 
     format: str
@@ -135,6 +138,13 @@ class DatasetSettings(Settings):
         if not splits:
             raise ValueError("name at least one split, such as `train: data/train.tsv`")
         return splits
+
+    @model_validator(mode="after")
+    def _can_be_reached(self) -> Self:
+        for split, sources in self.splits.items():
+            if self.why_no_download and not all(isinstance(source, str) for source in sources):
+                refuse({("splits", split): self.why_no_download})
+        return self
 
     @model_validator(mode="after")
     def _can_be_divided(self) -> Self:
@@ -204,6 +214,14 @@ class DatasetSettings(Settings):
     def reader(self, path: Path, name: str) -> Reader[Any] | None:
         """None for a file that is read along with another."""
         raise NotImplementedError
+
+
+def paired_files(found: Iterable[Path], suffixes: tuple[str, str], advice: str) -> list[Path]:
+    """Each with its partner, which has the other suffix."""
+    pairs = sorted({path.with_suffix(suffix) for path in found for suffix in suffixes})
+    if lone := next((path for path in pairs if not path.is_file()), None):
+        raise ShardlineError(f"{lone} is missing. {advice}")
+    return pairs
 
 
 class TextFileSettings(DatasetSettings):

@@ -2,12 +2,13 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from workflow_lib.core.errors import ShardlineError, suggest
 from workflow_lib.core.findings import Findings
+from workflow_lib.core.nested import flattened
 from workflow_lib.core.records import Record
 from workflow_lib.core.units import plural
 from workflow_lib.formats.base import DOCUMENT, EMPTY, DatasetSettings, Entry, Reader
@@ -109,7 +110,7 @@ class SplitReader:
         reader = self._readers[file]
         if not (parsed := reader.parse(entry, findings)):
             return None
-        facts = dict(_flattened(parsed.facts)) if self._group_by else {}
+        facts = flattened(parsed.facts) if self._group_by else {}
         group = parsed.content.group or _as_id(facts.get(self._group_by or "", facts.get(str(self._group_by).lower())))
         if self._group_by and group is None:
             known = [name for name, value in facts.items() if _as_id(value)]
@@ -160,11 +161,6 @@ def _as_id(value: Any) -> str | None:
     if not isinstance(value, str | int):
         return None
     return str(value).strip().encode(errors="backslashreplace").decode() or None
-
-
-def _flattened(facts: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in facts.items():
-        yield from _flattened(value, f"{prefix}{name}.") if isinstance(value, dict) else [(f"{prefix}{name}", value)]
 
 
 def open_files(settings: DatasetSettings, source: Path) -> tuple[SplitReader, list[str]]:

@@ -3,7 +3,7 @@
 import codecs
 import io
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
@@ -57,30 +57,6 @@ def decode_lines(file: BinaryIO, name: str, encoding: str) -> Iterator[tuple[int
 def too_long(place: str, fix: str) -> UnreadableFile:
     most = f"{limits.RECORD_CHARACTERS:,} characters or {limits.RECORD_LINES:,} lines"
     return UnreadableFile(place, f"begins a record of more than {most}. {fix}")
-
-
-class RecordMeter:
-    """Gives a file's lines to a reader whose records have several, and refuses a record that does not end."""
-
-    def __init__(self, lines: Iterable[tuple[int, str]], name: str, fix: str) -> None:
-        self._lines, self._name, self._fix = lines, name, fix
-        self.begin_record()
-
-    def begin_record(self) -> None:
-        self._count = self._characters = 0
-
-    def __iter__(self) -> Iterator[tuple[int, str]]:
-        for number, line in self._lines:
-            self._count += 1
-            self._characters += len(line)
-            if self._count > limits.RECORD_LINES or self._characters > limits.RECORD_CHARACTERS:
-                raise too_long(f"{self._name}:{number - self._count + 1}", self._fix)
-            yield number, line
-
-
-def read_whole(path: Path, name: str, encoding: str) -> list[str]:
-    """The lines of a file that is one record."""
-    return [line for _, line in RecordMeter(read_lines(path, name, encoding), name, "Cut it into several files.")]
 
 
 def decode_pieces(file: BinaryIO, name: str, encoding: str, limit: int) -> Iterator[tuple[int, str]]:

@@ -5,12 +5,10 @@ import re
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from workflow_lib.core.arrays import Array
 from workflow_lib.core.limits import parse_json
 from workflow_lib.media import BadMedium
-
-Array = NDArray[Any]
 
 
 def as_numbers(value: Any, most_axes: int) -> Array:

@@ -1,7 +1,8 @@
 """Any medium, by its modality."""
 
+from workflow_lib.core.arrays import Array
 from workflow_lib.core.media import Modality
-from workflow_lib.media.arrays import Array, as_numbers, decode_array
+from workflow_lib.media.arrays import as_numbers, decode_array
 from workflow_lib.media.graphs import decode_graph
 from workflow_lib.media.images import inspect_image
 

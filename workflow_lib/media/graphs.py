@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from workflow_lib.core import limits
+from workflow_lib.core.arrays import Array
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.extras import not_installed
 from workflow_lib.media import BadMedium
-from workflow_lib.media.arrays import Array, as_numbers, decode_array, encode_array
+from workflow_lib.media.arrays import as_numbers, decode_array, encode_array
 from workflow_lib.media.torch_files import read_tensors
 
 

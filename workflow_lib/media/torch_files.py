@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from workflow_lib.core import limits
+from workflow_lib.core.arrays import Array
 from workflow_lib.media import BadMedium
-from workflow_lib.media.arrays import Array
 
 _DTYPES = {"Float": "<f4", "Double": "<f8", "Half": "<f2", "Long": "<i8", "Int": "<i4", "Short": "<i2", "Byte": "u1"}
 _LITERALS = {"BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE", "GLOBAL", "NONE", "NEWTRUE", "NEWFALSE"}

@@ -13,13 +13,14 @@ from workflow_lib.config.documents import Document, read_document, read_value
 from workflow_lib.config.examining import examine
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import write_text
+from workflow_lib.core.nested import assign, leaves
 from workflow_lib.migrate.mindspeed import DATA, LOADER
 from workflow_lib.migrate.mindspeed_gates import mindspeed_gates
 from workflow_lib.migrate.reports import GateResult, gate_report, gate_results, mapping_table, without_secrets
 from workflow_lib.migrate.request import Request
 from workflow_lib.migrate.sources import translate
 from workflow_lib.migrate.to_mindspeed import MindSpeedWriter
-from workflow_lib.migrate.translation import UNKNOWN_RANKS, Row, Translation, assign, leaves
+from workflow_lib.migrate.translation import UNKNOWN_RANKS, Row, Translation
 
 FILES = ("config.yaml", "config_mapping_table.md", "linkage_check_report.md")
 _BLOCKS = ("model", "task", "data", "batching", "training", "validation", "checkpoint", "parallel")

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from workflow_lib.core.nested import leaves
 from workflow_lib.migrate.mindspeed import BASIC, BASIC_KEYS, DATA, LOADER
 from workflow_lib.migrate.reports import GateResult
-from workflow_lib.migrate.translation import leaves
 
 MANDATORY = (
     *("model.model_id", "model.model_name_or_path", f"{DATA}.dataset_type", f"{BASIC}.dataset"),

@@ -9,10 +9,11 @@ from typing import Any
 from workflow_lib.batching.mixing import leaves as portions
 from workflow_lib.config.schema import Config
 from workflow_lib.core.errors import ShardlineError
+from workflow_lib.core.nested import assign, leaves
 from workflow_lib.formats.reading import open_files
 from workflow_lib.migrate.mindspeed import BASIC, DATA, LOADER, STAGES
 from workflow_lib.migrate.request import Request
-from workflow_lib.migrate.translation import EVERY_LAYER, Status, assign, leaves, usable_name
+from workflow_lib.migrate.translation import EVERY_LAYER, Status, usable_name
 from workflow_lib.training.spec import PlanReceipt
 
 PLAN = "parallel.fsdp_plan"

@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Iterator
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from workflow_lib.config.documents import Document, read_value
 from workflow_lib.core.errors import ShardlineError
+from workflow_lib.core.nested import assign, leaves
 from workflow_lib.core.units import as_typed
 from workflow_lib.formats.guessing import guess_format
 from workflow_lib.formats.subsets import SPLIT_NAMES
@@ -44,23 +44,6 @@ class Row(NamedTuple):
     status: Status
     targets: list[str]
     why: str
-
-
-def leaves(block: Any, above: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
-    if isinstance(block, dict) and (block or not above):
-        for key, value in block.items():
-            yield from leaves(value, (*above, str(key)))
-    else:
-        yield above, block
-
-
-def assign(block: dict[str, Any], dotted: str, value: Any) -> None:
-    *path, last = dotted.split(".")
-    for key in path:
-        if not isinstance(block.get(key), dict):
-            block[key] = {}
-        block = block[key]
-    block[last] = value
 
 
 class Translation:

@@ -1,12 +1,13 @@
 """Lays token sequences out as a model's input: in one packed row, or in padded rows."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from workflow_lib.shards.cache import TOKEN_TYPES, Array
+from workflow_lib.core.arrays import Array
+from workflow_lib.shards.cache import TOKEN_TYPES
 
 NO_LABEL = -100
 """As in torch's losses."""
@@ -43,8 +44,3 @@ class Rows:
         if self.packed and types:
             return {TOKEN_TYPES: np.concatenate(types).astype(np.int64)[None]}
         return {TOKEN_TYPES: Rows(self.packed, 0).lay_out(types)[0]["input_ids"]}
-
-
-def join(arrays: Iterable[Array], *row: int, dtype: type = np.int64) -> Array:
-    """Also of no arrays, for a rank with no samples."""
-    return np.concatenate([np.empty((0, *row), dtype=dtype), *arrays], dtype=dtype)

@@ -1,11 +1,13 @@
 """Opens a fetched tokenizer without importing transformers, and keeps a user's text from becoming special tokens."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tokenizers import Encoding, Tokenizer
+
+from workflow_lib.models.word_cache import WordCache, keeps_words_apart
 
 ENCODED_AT_ONCE = 500
 """The tokenizer's own results are large, and their memory is reused only if they are let go."""
@@ -60,11 +62,18 @@ class PlainTokenizer:
 
     def ids(self, texts: Sequence[str]) -> list[list[int]]:
         """Faster, for want of offsets."""
-        batches = (texts[start : start + ENCODED_AT_ONCE] for start in range(0, len(texts), ENCODED_AT_ONCE))
-        encode = partial(self._tokenizer.encode_batch_fast, add_special_tokens=False)
-        found = [each.ids for batch in batches for each in encode(batch)]
+        found = self._by_word(texts) if self._by_word else self._whole(texts)
         is_plain = set(self._special).isdisjoint
         return [ids if is_plain(ids) else self([text])[0].ids for text, ids in zip(texts, found, strict=True)]
+
+    @cached_property
+    def _by_word(self) -> WordCache | None:
+        return WordCache(self._whole) if keeps_words_apart(self._tokenizer) else None
+
+    def _whole(self, texts: Sequence[str]) -> list[list[int]]:
+        batches = (texts[start : start + ENCODED_AT_ONCE] for start in range(0, len(texts), ENCODED_AT_ONCE))
+        encode = partial(self._tokenizer.encode_batch_fast, add_special_tokens=False)
+        return [each.ids for batch in batches for each in encode(batch)]
 
     def _spelled_out(self, text: str, encoding: Encoding) -> Tokens:
         """SentencePiece has `</s>` among its ordinary pieces too, and finds it in any text."""

@@ -12,12 +12,12 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from PIL import Image
 
+from workflow_lib.core.arrays import Array
 from workflow_lib.core.media import MediaChat, MediaContent, Medium, Modality, RobotStep
 from workflow_lib.core.records import source_place
 from workflow_lib.media.decoding import by_channel, decode_series
 from workflow_lib.media.graphs import Graph, decode_graph
 from workflow_lib.media.images import decode_image
-from workflow_lib.shards.cache import Array
 from workflow_lib.shards.manifest import MANIFEST, Manifest
 from workflow_lib.shards.tars import read_medium, read_records
 from workflow_lib.tasks.base import read_predictions

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from workflow_lib.batching.lengths import LengthAnalysis
-from workflow_lib.shards.cache import Array
+from workflow_lib.core.arrays import Array
 
 MOST_POINTS = 400
 MOST_BINS = 60

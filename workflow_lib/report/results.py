@@ -11,7 +11,7 @@ from workflow_lib.scoring.scorecard import Scorecard
 from workflow_lib.tasks.base import TaskSettings
 from workflow_lib.training.attempts import Attempt
 from workflow_lib.training.provenance import Provenance
-from workflow_lib.training.steplog import read_lines
+from workflow_lib.training.steplog import read_log
 from workflow_lib.training.store import Store
 
 
@@ -38,18 +38,18 @@ class RunResults:
 
     @cached_property
     def validations(self) -> list[dict[str, Any]]:
-        return list(read_lines(self.files.validations))
+        return list(read_log(self.files.validations))
 
     @cached_property
     def rank_times(self) -> list[dict[str, Any]]:
         """Of each step, from the last attempt that made it."""
         attempts = Attempt.all(Store.of_run(self._layout, self.name).attempts)
-        lines = {line["step"]: line for attempt in attempts for line in read_lines(attempt.rank_times)}
+        lines = {line["step"]: line for attempt in attempts for line in read_log(attempt.rank_times)}
         return [lines[step] for step in sorted(lines)]
 
     @cached_property
     def steps(self) -> list[dict[str, Any]]:
-        return list(read_lines(self.files.steps))
+        return list(read_log(self.files.steps))
 
     @property
     def seconds(self) -> float:

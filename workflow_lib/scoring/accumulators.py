@@ -7,7 +7,7 @@ import numpy as np
 
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.tagged import Span
-from workflow_lib.scoring.entities import Tally
+from workflow_lib.scoring.tally import Tally
 from workflow_lib.tagging.sequences import LABEL, START, Labels, TagReader
 
 

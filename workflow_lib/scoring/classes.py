@@ -1,30 +1,21 @@
 """Accuracy and F1 of class labels."""
 
-from collections import Counter
 from collections.abc import Iterable
-from statistics import fmean
 from typing import Any
+
+from workflow_lib.scoring.tally import Tally
 
 
 def score_classes(pairs: Iterable[tuple[str, str]]) -> dict[str, Any]:
     """From gold and predicted labels. The macro average is over the labels that either side has."""
-    gold, predicted, correct = Counter[str](), Counter[str](), Counter[str]()
+    tally = Tally()
     for right, given in pairs:
-        gold[right] += 1
-        predicted[given] += 1
-        correct[right] += right == given
-    by_label = {
-        label: {
-            "precision": correct[label] / max(predicted[label], 1),
-            "recall": correct[label] / max(gold[label], 1),
-            "f1": 2 * correct[label] / (gold[label] + predicted[label]),
-            "support": gold[label],
-        }
-        for label in sorted(gold | predicted)
-    }
+        tally.gold[right] += 1
+        tally.predicted[given] += 1
+        tally.correct[right] += right == given
     return {
-        "accuracy": correct.total() / gold.total(),
-        "macro_f1": fmean(row["f1"] for row in by_label.values()),
-        "support": gold.total(),
-        "by_label": by_label,
+        "accuracy": tally.micro()["recall"],
+        "macro_f1": tally.macro()["f1"],
+        "support": tally.gold.total(),
+        "by_label": tally.by_type(),
     }

@@ -1,13 +1,13 @@
 """Entity-level scores. An entity counts when type, start and end all match, or for `overlap`, when it touches."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Iterable
-from statistics import fmean
 from typing import Any, NamedTuple
 
 from workflow_lib.core.records import Record
 from workflow_lib.core.tagged import Span, TaggedText
 from workflow_lib.scoring.resampling import CONFIDENCE, RESAMPLES, Comparison, f1_interval, paired_test
+from workflow_lib.scoring.tally import Tally
 
 EXACT_MODES = ("lenient", "strict")
 
@@ -15,30 +15,6 @@ EXACT_MODES = ("lenient", "strict")
 class Pair(NamedTuple):
     gold: Record
     predicted: TaggedText
-
-
-class Tally:
-    def __init__(self) -> None:
-        self.gold = Counter[str]()
-        self.predicted = Counter[str]()
-        self.correct = Counter[str]()
-
-    def add(self, gold: Collection[Span], predicted: Collection[Span], correct: Collection[Span]) -> None:
-        for counter, spans in ((self.gold, gold), (self.predicted, predicted), (self.correct, correct)):
-            for span in spans:
-                counter[span.label] += 1
-
-    def micro(self) -> dict[str, Any]:
-        return _scores(self.correct.total(), self.predicted.total(), self.gold.total())
-
-    def by_type(self) -> dict[str, dict[str, Any]]:
-        labels = sorted(self.gold | self.predicted)
-        return {label: _scores(self.correct[label], self.predicted[label], self.gold[label]) for label in labels}
-
-    def macro(self) -> dict[str, Any]:
-        rows = list(self.by_type().values()) or [self.micro()]
-        means = {key: fmean(row[key] for row in rows) for key in ("precision", "recall", "f1")}
-        return {**means, "support": self.gold.total()}
 
 
 class _Mode(Tally):
@@ -101,12 +77,3 @@ def _tally(pairs: Iterable[Pair]) -> dict[str, _Mode]:
         gold, predicted = gold - set(record.content.ill_formed), predicted - set(prediction.ill_formed)
         modes["strict"].add_record(record, gold, predicted, gold & predicted)
     return modes
-
-
-def _scores(correct: int, predicted: int, gold: int) -> dict[str, Any]:
-    return {
-        "precision": correct / predicted if predicted else 0.0,
-        "recall": correct / gold if gold else 0.0,
-        "f1": 2 * correct / (predicted + gold) if correct else 0.0,
-        "support": gold,
-    }

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from workflow_lib.core.tagged import Span, TaggedText, in_order
-from workflow_lib.scoring.entities import Pair, Tally
+from workflow_lib.scoring.entities import Pair
+from workflow_lib.scoring.tally import Tally
 
 KINDS = ("wrong type", "wrong boundary", "missed", "spurious")
 NOTHING = ""

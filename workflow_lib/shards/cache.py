@@ -1,23 +1,18 @@
 """The token cache: a chunk per shard, and in each chunk one ragged array per field."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import Field
 
-from workflow_lib.core.digests import changed_files, derive_seed, digest_file, digest_value
-from workflow_lib.core.errors import ShardlineError
-from workflow_lib.core.files import remove_partials
+from workflow_lib.core.arrays import Array
+from workflow_lib.core.digests import derive_seed
 from workflow_lib.core.records import record_key, source_place
 from workflow_lib.core.settings import Frozen, Stored
-from workflow_lib.shards.indexed import HEADER, LENGTH_DTYPE, write_indexed
 from workflow_lib.shards.manifest import RawFile, Shard
 
 INPUT_IDS = "input_ids"
@@ -36,7 +31,6 @@ ITEM = "item"
 NOTED_PLACES = 1000
 SHOWN_PLACES = 10
 
-Array = NDArray[Any]
 Fields = Mapping[str, Sequence[float] | Array]
 
 
@@ -146,137 +140,3 @@ class Sample:
         origins = self.fields[ORIGIN].reshape(-1, len(Origin._fields)).tolist()
         item = self.fields[ITEM].tobytes().decode() if ITEM in self.fields else None
         return [source_place(self.cache.sources[file].name, line, item) for *_, file, line in origins]
-
-
-def write_chunk(
-    folder: Path, name: str, samples: Sequence[Fields], dtypes: Mapping[str, str], linked: tuple[str, str] | None = None
-) -> Chunk:
-    """`linked` is the name and digest of the file that `places` or `media` point into. Its bytes are not written."""
-    corpus, tar = (linked[0] if linked and field in dtypes else None for field in (PLACES, MEDIA))
-    remove_partials(folder, f"{name}.")
-    files = []
-    for field, dtype in dtypes.items():
-        sequences = [sample[field] for sample in samples]
-        files += write_indexed(folder / f"{name}.{field}", sequences, dtype, values=not corpus or field != INPUT_IDS)
-    digests = {file.name: digest_file(file) for file in files} | dict([linked] if linked else [])
-    return Chunk(name=name, samples=len(samples), files=digests, corpus=corpus, tar=tar)
-
-
-class SampleRange:
-    """Consecutive samples, read from a pair of buffers (lengths, values) for each field, and one for any media."""
-
-    def __init__(self, cache: Cache, buffers: Sequence[Array]) -> None:
-        self._cache = cache
-        *buffers, self._tar = buffers if len(buffers) % 2 else [*buffers, np.empty(0)]
-        self._values = {
-            field: raw.view(dtype) for (field, dtype), raw in zip(cache.dtypes.items(), buffers[1::2], strict=True)
-        }
-        self._fields = list(zip(self._values, map(_bounds, buffers[::2]), self._values.values(), strict=True))
-        self._tar_start = int(self._values[MEDIA][::2].min()) if len(self._tar) else None
-
-    def __getitem__(self, index: int) -> Sample:
-        fields, following = {}, index + 1
-        for field, bounds, values in self._fields:
-            fields[field] = values[bounds[index] : bounds[following]]
-        if PLACES in fields:
-            pieces = (fields[PLACES] - self._values[PLACES][0]).reshape(-1, 2)
-            fields[INPUT_IDS] = np.concatenate([self._values[INPUT_IDS][start:end] for start, end in pieces])
-        if self._tar_start is None:
-            return Sample(fields, self._cache)
-        places = (fields[MEDIA].reshape(-1, 2) - [self._tar_start, 0]).tolist()
-        return Sample(fields, self._cache, media=tuple(self._tar[start : start + size] for start, size in places))
-
-
-def _bounds(raw_lengths: Array) -> memoryview:
-    """Where each sample's values start, and the last one's end. A memoryview gives plain integers, and so quickly."""
-    bounds = np.append(0, np.cumsum(raw_lengths.view(LENGTH_DTYPE), dtype=np.int64))
-    return bounds.astype(np.min_scalar_type(bounds[-1])).data
-
-
-def map_extent(folder: Path, extent: Extent) -> Array:
-    """Through Arrow, whose maps hold no file descriptor: a rank keeps thousands of them."""
-    import pyarrow
-
-    if not extent.size:
-        return np.empty(0, dtype=np.uint8)
-    with pyarrow.memory_map(str(folder / extent.file)) as file:
-        return np.frombuffer(file.read_buffer(), np.uint8, extent.size, extent.offset)
-
-
-@dataclass(frozen=True)
-class CacheReader:
-    folder: Path
-    cache: Cache
-
-    def verify(self) -> None:
-        if changed := changed_files(self.folder, self.cache.files):
-            raise ShardlineError(
-                f"{self.folder / changed[0]} is missing or damaged. "
-                "Rebuild the token cache with `snakemake --forcerun encode`."
-            )
-
-    def lengths(self, field: str = INPUT_IDS) -> Array:
-        return np.concatenate([self._lengths(chunk, field) for chunk in self.cache.chunks])
-
-    def values(self, field: str) -> Array:
-        """Every sample's values, back to back."""
-        files = [self.folder / f"{chunk.name}.{field}.bin" for chunk in self.cache.chunks]
-        return np.concatenate([np.fromfile(file, dtype=self.cache.dtypes[field]) for file in files])
-
-    def ragged(self, chunk: Chunk, field: str) -> tuple[Array, Array]:
-        """One field of one chunk: where each sample's values start, and all the values."""
-        values = np.fromfile(self.folder / f"{chunk.name}.{field}.bin", dtype=self.cache.dtypes[field])
-        return np.append(0, np.cumsum(self._lengths(chunk, field))), values
-
-    def content_digest(self) -> str:
-        """Of what a model would learn from: not of names, line numbers or how it is cut into files."""
-        digests = {}
-        for field in self.cache.dtypes.keys() - {ORIGIN, PLACES, MEDIA, ITEM}:
-            digest = hashlib.sha256(self.lengths(field).tobytes())
-            for chunk in self.cache.chunks:
-                if chunk.corpus and field == INPUT_IDS:
-                    digest.update(b"".join(sample.fields[field].tobytes() for sample in self.read_chunk(chunk)))
-                else:
-                    digest.update((self.folder / f"{chunk.name}.{field}.bin").read_bytes())
-            digests[field] = digest.hexdigest()
-        return digest_value([digests, self.cache.labels])
-
-    def extents(self, chunk: Chunk, start: int, stop: int) -> list[Extent]:
-        """The bytes that `SampleRange` needs for these samples of a chunk."""
-        extents = {}
-        for field, dtype in self.cache.dtypes.items():
-            sizes = self._lengths(chunk, field).astype(np.int64) * np.dtype(dtype).itemsize
-            prefix, width = f"{chunk.name}.{field}", LENGTH_DTYPE.itemsize
-            extents[field] = [
-                Extent(file=f"{prefix}.idx", offset=HEADER.size + start * width, size=(stop - start) * width),
-                Extent(file=f"{prefix}.bin", offset=int(sizes[:start].sum()), size=int(sizes[start:stop].sum())),
-            ]
-        if chunk.corpus:
-            places = map_extent(self.folder, extents[PLACES][1]).view(self.cache.dtypes[PLACES])
-            first, end = (places[[0, -1]] * np.dtype(self.cache.dtypes[INPUT_IDS]).itemsize).tolist()
-            extents[INPUT_IDS][1] = Extent(file=chunk.corpus, offset=first, size=end - first)
-        found = [extent for pair in extents.values() for extent in pair]
-        if chunk.tar:
-            offsets, sizes = map_extent(self.folder, extents[MEDIA][1]).view(self.cache.dtypes[MEDIA]).reshape(-1, 2).T
-            found.append(Extent(file=chunk.tar, offset=offsets.min(), size=(offsets + sizes).max() - offsets.min()))
-        return found
-
-    def open_chunk(self, number: int) -> SampleRange:
-        return self._open(self.cache.chunks[number])
-
-    def _open(self, chunk: Chunk) -> SampleRange:
-        return SampleRange(
-            self.cache, [map_extent(self.folder, each) for each in self.extents(chunk, 0, chunk.samples)]
-        )
-
-    def read_chunk(self, chunk: Chunk) -> list[Sample]:
-        samples = self._open(chunk)
-        return [samples[index] for index in range(chunk.samples)]
-
-    def __iter__(self) -> Iterator[Sample]:
-        for chunk in self.cache.chunks:
-            yield from self.read_chunk(chunk)
-
-    def _lengths(self, chunk: Chunk, field: str) -> Array:
-        path = self.folder / f"{chunk.name}.{field}.idx"
-        return np.fromfile(path, dtype=LENGTH_DTYPE, count=chunk.samples, offset=HEADER.size)

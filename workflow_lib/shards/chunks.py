@@ -7,10 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from workflow_lib.core.content import Content
-from workflow_lib.core.files import link_file, symlink_file
+from workflow_lib.core.digests import digest_file
+from workflow_lib.core.files import link_file, remove_partials, symlink_file
 from workflow_lib.core.media import MediaContent, Medium
 from workflow_lib.core.records import Record
-from workflow_lib.shards.cache import ITEM, MEDIA, PLACES, Chunk, Fields, write_chunk
+from workflow_lib.shards.cache import INPUT_IDS, ITEM, MEDIA, PLACES, Chunk, Fields
+from workflow_lib.shards.indexed import write_indexed
 from workflow_lib.shards.manifest import RawFile, Shard
 
 MEDIA_DIGESTS = "media_digests"
@@ -56,3 +58,17 @@ def write_chunks(
             yield write_chunk(folder, name, samples, dtypes, (shard.name, shard.sha256))
         else:
             yield write_chunk(folder, name, samples, dtypes)
+
+
+def write_chunk(
+    folder: Path, name: str, samples: Sequence[Fields], dtypes: Mapping[str, str], linked: tuple[str, str] | None = None
+) -> Chunk:
+    """`linked` is the name and digest of the file that `places` or `media` point into. Its bytes are not written."""
+    corpus, tar = (linked[0] if linked and field in dtypes else None for field in (PLACES, MEDIA))
+    remove_partials(folder, f"{name}.")
+    files = []
+    for field, dtype in dtypes.items():
+        sequences = [sample[field] for sample in samples]
+        files += write_indexed(folder / f"{name}.{field}", sequences, dtype, values=not corpus or field != INPUT_IDS)
+    digests = {file.name: digest_file(file) for file in files} | dict([linked] if linked else [])
+    return Chunk(name=name, samples=len(samples), files=digests, corpus=corpus, tar=tar)

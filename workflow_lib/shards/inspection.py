@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -42,13 +43,14 @@ def inspect_shard(folder: Path, shard: Shard, findings: Findings, depth: Depth) 
 
     offsets, episodes, place = [], EpisodeWatch(), str(path)
     try:
-        for sample in read_samples(path):
-            offsets.append(sample.offset)
-            if record := _checked(sample, place := f"{path}, key {sample.key}", findings, depth):
-                step = record.content if depth.whole_episodes and isinstance(record.content, RobotStep) else None
-                if step and (problem := episodes.see(step.episode, step.step, step.steps)):
-                    findings.error("broken episode", place, problem)
-                yield record
+        with path.open("rb") as tar:
+            for sample in read_samples(path):
+                offsets.append(sample.offset)
+                if record := _checked(tar, sample, place := f"{path}, key {sample.key}", findings, depth):
+                    step = record.content if depth.whole_episodes and isinstance(record.content, RobotStep) else None
+                    if step and (problem := episodes.see(step.episode, step.step, step.steps)):
+                        findings.error("broken episode", place, problem)
+                    yield record
     except BrokenTar as error:
         findings.error("damaged shard", error.place(path), str(error))
         return
@@ -61,9 +63,9 @@ def inspect_shard(folder: Path, shard: Shard, findings: Findings, depth: Depth) 
         findings.error("damaged index", str(index_path(path)), "is missing, or does not match its shard")
 
 
-def _checked(sample: TarSample, place: str, findings: Findings, depth: Depth) -> Record | None:
+def _checked(tar: BinaryIO, sample: TarSample, place: str, findings: Findings, depth: Depth) -> Record | None:
     try:
-        record = Record.from_json(sample.key, json.loads(sample.members["json"].read()))
+        record = Record.from_json(sample.key, json.loads(sample.members["json"].read_from(tar).decode()))
         problems = list(record.content.problems())
         if isinstance(record.content, MediaContent):
             problems += _member_problems(record.content, sample, depth)

@@ -23,8 +23,11 @@ class Member:
 
     def read(self) -> bytes:
         with self.tar.open("rb") as file:
-            file.seek(self.offset)
-            return file.read(self.size)
+            return self.read_from(file)
+
+    def read_from(self, tar: BinaryIO) -> bytes:
+        tar.seek(self.offset)
+        return tar.read(self.size)
 
 
 class TarSample(NamedTuple):

@@ -13,8 +13,9 @@ from workflow_lib.core.findings import Finding, Findings
 from workflow_lib.core.parallel import map_in_processes
 from workflow_lib.core.settings import Frozen, Stored
 from workflow_lib.core.units import plural
-from workflow_lib.shards import census as checks
-from workflow_lib.shards.census import NUMBER, Census, Fingerprints, Policy, SplitCensus
+from workflow_lib.shards import checks
+from workflow_lib.shards.census import NUMBER, Census, Fingerprints, SplitCensus
+from workflow_lib.shards.checks import Policy
 from workflow_lib.shards.inspection import Depth, inspect_shard
 from workflow_lib.shards.manifest import MANIFEST, REJECTS, Manifest, Shard, share
 from workflow_lib.shards.tars import item_at

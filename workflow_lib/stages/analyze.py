@@ -17,7 +17,7 @@ from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import write_text
 from workflow_lib.core.units import plural
 from workflow_lib.report.plots import lengths_plot
-from workflow_lib.shards.cache import CacheReader
+from workflow_lib.shards.cache_reader import CacheReader
 from workflow_lib.stages.disk import forecast_disk
 from workflow_lib.stages.jobs import Context
 from workflow_lib.stages.jobs.runs import AnalyzeJob

@@ -14,7 +14,7 @@ from workflow_lib.core.layout import Layout
 from workflow_lib.models.files import weight_shapes
 from workflow_lib.models.plugins import MODELS
 from workflow_lib.models.settings import WeightsReceipt
-from workflow_lib.shards.cache import CacheReader
+from workflow_lib.shards.cache_reader import CacheReader
 from workflow_lib.stages.jobs.runs import AnalyzeJob
 from workflow_lib.staging.blocks import block_extents
 

@@ -12,7 +12,7 @@ from workflow_lib.core.layout import Layout
 from workflow_lib.core.units import plural
 from workflow_lib.models.files import misfits
 from workflow_lib.models.settings import TokenizerReceipt, WeightsReceipt
-from workflow_lib.shards.cache import CacheReader
+from workflow_lib.shards.cache_reader import CacheReader
 from workflow_lib.stages.continuation import ResumePoint
 from workflow_lib.stages.jobs import Context
 from workflow_lib.stages.jobs.runs import PlanJob

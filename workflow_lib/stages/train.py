@@ -10,8 +10,8 @@ from workflow_lib.core.files import atomic_folder, copy_file, link_file, remove_
 from workflow_lib.stages.jobs import Context
 from workflow_lib.stages.jobs.runs import TrainJob, TrialJob
 from workflow_lib.training.attempts import Attempt, Placement
+from workflow_lib.training.launch.supervisor import Launcher, launch, supervise
 from workflow_lib.training.store import Store
-from workflow_lib.training.supervisor import Launcher, launch, supervise
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,8 @@ import numpy as np
 
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import atomic_file, write_text
-from workflow_lib.shards.census import Census, records_to_drop
+from workflow_lib.shards.census import Census
+from workflow_lib.shards.checks import records_to_drop
 from workflow_lib.shards.manifest import Manifest, share
 from workflow_lib.shards.tars import rebuild_advice
 from workflow_lib.shards.validation import ValidationReport, census_of_shards, split_census

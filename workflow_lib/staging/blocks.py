@@ -9,9 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
+from workflow_lib.core.arrays import Array
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.settings import Frozen, Stored
-from workflow_lib.shards.cache import Array, Cache, CacheReader, Extent, Sample, SampleRange, map_extent
+from workflow_lib.shards.cache import Cache, Extent, Sample
+from workflow_lib.shards.cache_reader import CacheReader, SampleRange, map_extent
 
 PIECE = 1 << 23
 MOST_MAPS = 40_000

@@ -17,9 +17,11 @@ from workflow_lib.core.registry import Registry, code_of
 from workflow_lib.core.settings import Frozen, Settings
 
 if TYPE_CHECKING:
+    from workflow_lib.core.arrays import Array
     from workflow_lib.models.settings import ModelSource, TokenizerReceipt
     from workflow_lib.scoring.scorecard import Term
-    from workflow_lib.shards.cache import Array, CacheReader, Sample
+    from workflow_lib.shards.cache import Sample
+    from workflow_lib.shards.cache_reader import CacheReader
     from workflow_lib.tasks.encoder import Encoder, EncoderSetup
     from workflow_lib.tasks.learner import Learner
 

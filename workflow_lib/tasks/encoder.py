@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
+from workflow_lib.core.arrays import Array
 from workflow_lib.core.content import Content
 from workflow_lib.core.records import Record, source_place
 from workflow_lib.models.settings import TokenizerReceipt
 from workflow_lib.models.tokenizer import PlainTokenizer, Tokens, decode
-from workflow_lib.shards.cache import INPUT_IDS, NOTED_PLACES, ORIGIN, Array, Fields, Origin, Sample
+from workflow_lib.shards.cache import INPUT_IDS, NOTED_PLACES, ORIGIN, Fields, Origin, Sample
 from workflow_lib.shards.indexed import token_dtype
 
 

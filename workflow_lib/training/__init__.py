@@ -1,5 +1,1 @@
-"""Training: the store, the processes of an attempt, the loop and its engines.
-
-An attempt is three kinds of process: one `supervisor`, which starts a `node` on each machine, which
-stages that machine's data and starts each `rank`.
-"""
+"""Training: the store, the loop and its engines. `launch` starts the processes that run them."""

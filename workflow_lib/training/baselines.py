@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from workflow_lib.core.arrays import Array
 from workflow_lib.core.files import atomic_file
-from workflow_lib.shards.cache import Array, Sample
+from workflow_lib.shards.cache import Sample
 from workflow_lib.tasks.learner import BASELINE
 from workflow_lib.training.store import Store
 

@@ -14,9 +14,11 @@ from workflow_lib.batching.generator import to_device
 from workflow_lib.batching.order import permutation
 from workflow_lib.batching.placement import cut
 from workflow_lib.batching.settings import BatchingSettings
+from workflow_lib.core.arrays import Array
 from workflow_lib.core.records import Record
 from workflow_lib.models.rows import Rows
-from workflow_lib.shards.cache import INPUT_IDS, Array, CacheReader, Sample
+from workflow_lib.shards.cache import INPUT_IDS, Sample
+from workflow_lib.shards.cache_reader import CacheReader
 from workflow_lib.tasks.learner import Contrast, Learner, TaskModel
 from workflow_lib.training.baselines import with_baseline
 

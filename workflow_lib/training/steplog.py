@@ -12,7 +12,7 @@ def batch_digest(keys: list[str]) -> str:
     return digest_value(sorted(keys))[:16]
 
 
-def read_lines(path: Path) -> Iterator[dict[str, Any]]:
+def read_log(path: Path) -> Iterator[dict[str, Any]]:
     """Stops at a line that a kill cut short."""
     if path.exists():
         with path.open("rb") as lines:

@@ -28,12 +28,12 @@ from workflow_lib.core.layout import Layout
 from workflow_lib.core.settings import DamagedFile
 from workflow_lib.core.units import plural
 from workflow_lib.models.settings import PROVENANCE
-from workflow_lib.shards.cache import CacheReader
+from workflow_lib.shards.cache_reader import CacheReader
 from workflow_lib.staging.blocks import BlockReader, StagingManifest
 from workflow_lib.training.monitor import Monitor
 from workflow_lib.training.provenance import DatasetOrigin, Provenance, Stretch
 from workflow_lib.training.spec import PlanReceipt, RunOutline, RunSpec
-from workflow_lib.training.steplog import StepLog, read_lines
+from workflow_lib.training.steplog import StepLog, read_log
 
 log = logging.getLogger(__name__)
 
@@ -188,7 +188,7 @@ class Store:
 
     def ranking(self) -> list[int]:
         """The validated steps, best first."""
-        return self.monitor.ranking(read_lines(self.validations)) if self.monitor else []
+        return self.monitor.ranking(read_log(self.validations)) if self.monitor else []
 
     def consumed_samples(self, step: int) -> int:
         return (self.spec.parent.consumed_samples if self.spec.parent else 0) + int(self.plan.step_bounds[step])

@@ -12,7 +12,7 @@ from workflow_lib.formats.base import FORMATS, Entry
 from workflow_lib.formats.calvin.export import INFO, Export
 from workflow_lib.formats.rows import RowSettings
 from workflow_lib.formats.sources import Download
-from workflow_lib.shards.census import Policy
+from workflow_lib.shards.checks import Policy
 
 
 @FORMATS.register("calvin")

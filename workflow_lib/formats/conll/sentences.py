@@ -9,7 +9,7 @@ from typing import NamedTuple
 from workflow_lib.core.digests import digest_value
 from workflow_lib.formats.base import DOCUMENT
 from workflow_lib.formats.conll.dialect import STRAY, split_cells
-from workflow_lib.formats.text import RecordMeter
+from workflow_lib.formats.long_records import RecordMeter
 from workflow_lib.tagging.schemes import is_tag
 
 SENTENCES_IN_ID = 20

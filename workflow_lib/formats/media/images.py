@@ -10,8 +10,9 @@ from typing import Any
 from workflow_lib.core.files import walk
 from workflow_lib.core.limits import parse_json
 from workflow_lib.formats.base import Entry
+from workflow_lib.formats.long_records import read_whole
 from workflow_lib.formats.rows.shape import BadRow
-from workflow_lib.formats.text import UnreadableFile, read_whole
+from workflow_lib.formats.text import UnreadableFile
 from workflow_lib.media.images import SUFFIXES
 
 CAPTION_SUFFIXES = (".txt", ".caption", ".json", ".TXT")

@@ -10,7 +10,7 @@ from workflow_lib.core.conversation import Conversation, Message, Preference, Ro
 from workflow_lib.core.findings import Findings
 from workflow_lib.formats.rows import FieldNames
 from workflow_lib.formats.rows.messages import decoded, read_messages, read_tools
-from workflow_lib.formats.rows.shape import Fields, Row, RowError, Shape, as_text, is_blank, lowered
+from workflow_lib.formats.rows.shape import FieldFinder, Row, RowError, Shape, as_text, is_blank, lowered
 
 _TRANSCRIPT = re.compile(r"\n\n(Human|Assistant): ?")
 """Anthropic's HH data keeps a whole conversation in one string."""
@@ -22,7 +22,7 @@ _ENCODED_MESSAGES = re.compile(
 class ConversationShape(Shape):
     noun = Conversation.noun
 
-    def __init__(self, fields: Fields, roles: Mapping[str, Role]) -> None:
+    def __init__(self, fields: FieldFinder, roles: Mapping[str, Role]) -> None:
         self._roles, self.document = roles, fields.find("document")
         opening = ("messages",) if fields.find("messages") else ("history", "prompt", "input")
         wanted = ("system", *opening, "tools", "reasoning")
@@ -51,7 +51,7 @@ class ConversationShape(Shape):
             findings.warn("no prompt", place, "opens with the assistant's message, which is not trained on")
         return Conversation(messages, read_tools(values.get("tools")))
 
-    def _replies(self, fields: Fields) -> dict[str, str]:
+    def _replies(self, fields: FieldFinder) -> dict[str, str]:
         if "messages" in self._names:
             return {"response": fields.require("response")} if fields.given.response else {}
         fields.require("prompt" if fields.find("response") else "messages")
@@ -140,7 +140,7 @@ class PreferenceShape(ConversationShape):
             raise RowError(f"{problem}. Correct it, or name the prompt with `fields`.")
         return pair
 
-    def _replies(self, fields: Fields) -> dict[str, str]:
+    def _replies(self, fields: FieldFinder) -> dict[str, str]:
         is_ranked = fields.find("response") and not (fields.find("chosen") or fields.find("rejected"))
         return {role: fields.require(role) for role in (("response",) if is_ranked else ("chosen", "rejected"))}
 
@@ -153,7 +153,7 @@ def read_chat_sample(row: Any) -> Conversation | Preference:
     """One row in any of these shapes, from outside a dataset."""
     if not isinstance(row, Mapping):
         raise RowError(f"is {str(row)[:60]!r}. Give a list of dicts, each such as {{'messages': [...]}}.")
-    fields = Fields([row], FieldNames(response="answer" if "answer" in lowered(row) else None))
+    fields = FieldFinder([row], FieldNames(response="answer" if "answer" in lowered(row) else None))
     content = (PreferenceShape if fields.find("chosen") else ConversationShape)(fields, {}).read(row, "", Findings())
     assert isinstance(content, Conversation | Preference)
     return content

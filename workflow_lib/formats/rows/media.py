@@ -15,7 +15,7 @@ from workflow_lib.core.findings import Findings
 from workflow_lib.core.media import GraphChat, ImageChat, MediaChat, Medium, RobotStep, SeriesChat, short_digest
 from workflow_lib.formats.rows import RowSettings
 from workflow_lib.formats.rows.messages import read_messages
-from workflow_lib.formats.rows.shape import Fields, Row, RowError, Shape, as_text, is_blank, lowered
+from workflow_lib.formats.rows.shape import FieldFinder, Row, RowError, Shape, as_text, is_blank, label_name, lowered
 from workflow_lib.media import BadMedium
 from workflow_lib.media.arrays import as_numbers, decode_array, encode_array
 from workflow_lib.media.decoding import shape_of
@@ -27,12 +27,12 @@ _PLACEHOLDER = re.compile(r"(<image>|<ts><ts/>|<graph>)\n?")
 """Other tools mark where the media go. Here they always come first."""
 
 
-class ChatShape(Shape):
+class MediaShape(Shape):
     """What the three modalities share: a conversation, a question with its answer, or a caption."""
 
     content: ClassVar[type[MediaChat]]
 
-    def __init__(self, fields: Fields, settings: RowSettings, class_labels: Mapping[str, list[str]]) -> None:
+    def __init__(self, fields: FieldFinder, settings: RowSettings, class_labels: Mapping[str, list[str]]) -> None:
         self._roles, self.document = settings.roles, fields.find("document")
         self._messages = fields.find("messages")
         self._asked = [name for role in ("prompt", "input") if (name := fields.find(role))]
@@ -61,7 +61,7 @@ class ChatShape(Shape):
             return self._media(value, row)
 
     @abstractmethod
-    def _find_media(self, fields: Fields) -> list[str]: ...
+    def _find_media(self, fields: FieldFinder) -> list[str]: ...
 
     @abstractmethod
     def _media(self, value: Any, row: Row) -> list[Medium]: ...
@@ -85,27 +85,22 @@ class ChatShape(Shape):
             if len(answer) > 1:
                 findings.warn("several captions", place, "only the first is used. For all, give each a row.")
             answer = answer[0]
-        text = as_text(answer, name)
-        if self._label_names and text not in self._label_names:
-            if not text.isdecimal() or int(text) >= len(self._label_names):
-                raise RowError(f"has the label {text}, but the names go from 0 to {len(self._label_names) - 1}.")
-            return str(self._label_names[int(text)])
-        return text
+        return label_name(as_text(answer, name), self._label_names)
 
 
-class ImageShape(ChatShape):
+class ImageShape(MediaShape):
     content = ImageChat
     root = Path()
     """What paths are relative to."""
 
-    def _find_media(self, fields: Fields) -> list[str]:
+    def _find_media(self, fields: FieldFinder) -> list[str]:
         return [fields.require("image")]
 
     def images(self, row: Row) -> list[Any]:
         value = lowered(row).get(self.media_fields[0])
         return [locate_image(each, self.root) for each in (value if isinstance(value, list) else [value])]
 
-    def weight(self, row: Row) -> int:
+    def media_bytes(self, row: Row) -> int:
         return sum(map(image_size, self.images(row)))
 
     def _media(self, value: Any, row: Row) -> list[Medium]:
@@ -113,14 +108,14 @@ class ImageShape(ChatShape):
         return [image_medium(image, str(number) * (len(images) > 1)) for number, image in enumerate(images)]
 
 
-class SeriesShape(ChatShape):
+class SeriesShape(MediaShape):
     content = SeriesChat
     time_axis: int | None = None
 
-    def _find_media(self, fields: Fields) -> list[str]:
+    def _find_media(self, fields: FieldFinder) -> list[str]:
         return [fields.require("series")]
 
-    def weight(self, row: Row) -> int:
+    def media_bytes(self, row: Row) -> int:
         rows = value if isinstance(value := lowered(row).get(self.media_fields[0]), list) else [value]
         return sum(len(each) if isinstance(each, list | str) else 1 for each in rows) * 4
 
@@ -135,10 +130,10 @@ class SeriesShape(ChatShape):
         return [replace(_medium("ts.npy", shape, payload, value), time_axis=0 if self.time_axis == 0 else -1)]
 
 
-class GraphShape(ChatShape):
+class GraphShape(MediaShape):
     content = GraphChat
 
-    def _find_media(self, fields: Fields) -> list[str]:
+    def _find_media(self, fields: FieldFinder) -> list[str]:
         if fields.find("nodes") and not fields.given.smiles:
             return [fields.require("nodes"), fields.require("edges")]
         return ["graph"] if "graph" in fields.keys and not fields.given.smiles else [fields.require("smiles")]
@@ -168,7 +163,7 @@ class StepShape(Shape):
     def __str__(self) -> str:
         return f"{RobotStep.noun}, with the cameras {', '.join(self._cameras)}"
 
-    def weight(self, row: Row) -> int:
+    def media_bytes(self, row: Row) -> int:
         return sum(image_size(locate_image(image, self._root)) for image in row["cameras"].values())
 
     def read(self, row: Row, place: str, findings: Findings) -> RobotStep:

@@ -15,7 +15,7 @@ from workflow_lib.formats.base import DOCUMENT, EMPTY, Entry, Parsed, Reader
 from workflow_lib.formats.entities import SENTENCES_FOR_DETECTION
 from workflow_lib.formats.rows import ChatSettings, Holds, RowSettings
 from workflow_lib.formats.rows.chat import ConversationShape, PreferenceShape
-from workflow_lib.formats.rows.shape import BadRow, Fields, Row, RowError, Shape, is_blank, lowered
+from workflow_lib.formats.rows.shape import BadRow, FieldFinder, Row, RowError, Shape, is_blank, lowered
 from workflow_lib.formats.rows.tagged import TaggedShape
 from workflow_lib.formats.rows.tagged_layouts import suggests_entities
 from workflow_lib.formats.rows.texts import ExampleShape, LabelShape, TextShape
@@ -51,7 +51,7 @@ class RowReader(Reader[Any]):
                 elif reason := self.shape.reason_to_pass(entry.raw):
                     self.counts[reason] += 1
                 else:
-                    yield replace(entry, size=size) if (size := self.shape.weight(entry.raw)) else entry
+                    yield replace(entry, size=size) if (size := self.shape.media_bytes(entry.raw)) else entry
 
     def parse(self, entry: Entry[Any], findings: Findings) -> Parsed | None:
         row, place = entry.raw, self.place(entry)
@@ -93,7 +93,7 @@ class RowReader(Reader[Any]):
     def _detect(self, first: list[Any]) -> Shape:
         if not (rows := [row for row in first if not isinstance(row, BadRow)]):
             raise RowError(first[0].message)
-        settings, fields = self.settings, Fields(rows, self.settings.fields)
+        settings, fields = self.settings, FieldFinder(rows, self.settings.fields)
         if shape := settings.shape(fields, self):
             return cast(Shape, shape)
         match settings.holds or _guess(rows, fields, is_chat=isinstance(settings, ChatSettings)):
@@ -116,7 +116,7 @@ def _has_surrogate(fields: dict[str, Any]) -> bool:
     return any(not text.isascii() and _SURROGATE.search(text) for text in texts)
 
 
-def _guess(rows: Sequence[Row], fields: Fields, is_chat: bool) -> Holds:
+def _guess(rows: Sequence[Row], fields: FieldFinder, is_chat: bool) -> Holds:
     """What `fields` names comes first, and then the most telling of the usual names."""
     named = {role for role, name in fields.given if name}
     telling: dict[Holds, set[str]] = {

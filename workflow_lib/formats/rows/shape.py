@@ -60,7 +60,7 @@ class Shape(ABC):
     def read(self, row: Row, place: str, findings: Findings) -> Content | None:
         """Raises `RowError`, or gives None after adding an error to `findings`."""
 
-    def weight(self, row: Row) -> int:
+    def media_bytes(self, row: Row) -> int:
         """About the bytes of media that the row adds to a shard."""
         return 0
 
@@ -70,7 +70,7 @@ class Shape(ABC):
 
 
 @dataclass(frozen=True)
-class Fields:
+class FieldFinder:
     """Finds a role's field among those of the first rows, in any letter case."""
 
     rows: Sequence[Row]
@@ -130,6 +130,15 @@ def as_text(value: Any, name: str) -> str:
     if not isinstance(value, int | float):
         raise RowError(f"has {str(value)[:60]} in `{name}`, where text belongs.")
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def label_name(label: str, names: Sequence[str] | None) -> str:
+    """Where there are names, a label is one of them or its number."""
+    if not names or label in names:
+        return label
+    if not label.isdecimal() or int(label) >= len(names):
+        raise RowError(f"has the label {label}, but the names go from 0 to {len(names) - 1}.")
+    return str(names[int(label)])
 
 
 def _is_nan(value: Any) -> bool:

@@ -10,9 +10,10 @@ from typing import Any
 from workflow_lib.core import limits
 from workflow_lib.core.units import plural
 from workflow_lib.formats.base import EMPTY, Entry
+from workflow_lib.formats.long_records import RecordMeter
 from workflow_lib.formats.rows import TableSettings
 from workflow_lib.formats.rows.shape import USUAL_NAMES, BadRow
-from workflow_lib.formats.text import RecordMeter, UnreadableFile, read_lines
+from workflow_lib.formats.text import UnreadableFile, read_lines
 
 DELIMITERS = ",;\t|"
 LINES_FOR_DETECTION = 30

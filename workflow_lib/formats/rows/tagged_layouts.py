@@ -26,7 +26,7 @@ class GivenSpan(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class TaggedLayout:
     """The keys that a file uses. With `words`, spans count words; otherwise they count the characters of `text`."""
 
     words: str | None = None
@@ -52,7 +52,7 @@ def suggests_entities(rows: Sequence[Row]) -> bool:
     )
 
 
-def detect_layout(rows: Sequence[Row], given: FieldNames) -> Layout:
+def detect_layout(rows: Sequence[Row], given: FieldNames) -> TaggedLayout:
     keys = list(dict.fromkeys(key for row in rows for key in row))
 
     def find(role: str) -> list[str]:
@@ -76,7 +76,7 @@ def detect_layout(rows: Sequence[Row], given: FieldNames) -> Layout:
     if words and not given.document and (document or "").lower() == "id":
         document = None  # it numbers sentences, where doccano's numbers documents
     if words and not given.spans and (tags := only("tags")):
-        return Layout(words=words, tags=tags, document=document)
+        return TaggedLayout(words=words, tags=tags, document=document)
     text, spans = None if given.words else only("text"), only("spans")
     if words and text and spans and not given.text:
         raise RowError(
@@ -88,7 +88,7 @@ def detect_layout(rows: Sequence[Row], given: FieldNames) -> Layout:
             f"has the fields {', '.join(keys) or '(none)'}, and none of them is known to hold "
             f"{'entities' if words or text else 'text'}. Name them with `fields`: words and tags, or text and spans."
         )
-    return Layout(words=None if text else words, text=text, spans=spans, document=document)
+    return TaggedLayout(words=None if text else words, text=text, spans=spans, document=document)
 
 
 def _fits(role: str, value: Any) -> bool:

@@ -8,7 +8,7 @@ from workflow_lib.core.errors import suggest
 from workflow_lib.core.findings import Findings
 from workflow_lib.formats.base import EMPTY
 from workflow_lib.formats.rows import RowSettings
-from workflow_lib.formats.rows.shape import Fields, Row, RowError, Shape, as_text, is_blank, lowered
+from workflow_lib.formats.rows.shape import FieldFinder, Row, RowError, Shape, as_text, is_blank, label_name, lowered
 
 _WHOLE_NUMBER = re.compile(r"^(-?\d+)\.0+$")
 """pandas writes 1.0 for 1 in a column with a gap."""
@@ -16,7 +16,7 @@ _LIST_AS_TEXT = re.compile(r"""\[["'].*["']\]""")
 
 
 class TextShape(Shape):
-    def __init__(self, fields: Fields) -> None:
+    def __init__(self, fields: FieldFinder) -> None:
         self._text, self.document = fields.require("text"), fields.find("document")
         self._unread = fields.unread(self._text, self.document)
 
@@ -31,7 +31,7 @@ class TextShape(Shape):
 
 
 class LabelShape(Shape):
-    def __init__(self, fields: Fields, settings: RowSettings, class_labels: dict[str, list[str]]) -> None:
+    def __init__(self, fields: FieldFinder, settings: RowSettings, class_labels: dict[str, list[str]]) -> None:
         self._text, self._label = fields.require("text"), fields.require("label")
         self._pair, self.document = fields.find("text_pair"), fields.find("document")
         if not self._pair and fields.find("prompt"):  # as in QNLI: a question, and a sentence that may answer it
@@ -50,10 +50,7 @@ class LabelShape(Shape):
         label = as_text(row.get(self._label), self._label).strip()
         label = whole[1] if (whole := _WHOLE_NUMBER.match(label)) else label
         pair = next((row[name] for name in self._pair_names if name in row), None)
-        if self._names and label not in self._names:
-            if not label.isdecimal() or int(label) >= len(self._names):
-                raise RowError(f"has the label {label}, but the names go from 0 to {len(self._names) - 1}.")
-            label = self._names[int(label)]
+        label = label_name(label, self._names)
         if self._allowed is not None and label not in self._allowed:
             raise RowError(f"has the label '{label}', which is not among `labels`. {suggest(label, self._allowed)}")
         second = None if is_blank(pair) else as_text(pair, self._pair or "text_pair")
@@ -61,7 +58,7 @@ class LabelShape(Shape):
 
 
 class ExampleShape(Shape):
-    def __init__(self, fields: Fields) -> None:
+    def __init__(self, fields: FieldFinder) -> None:
         self._target = fields.find("target") or fields.find("response") or fields.require("target")
         self.document = fields.find("document")
         self._inputs = [key for key in fields.keys if key not in (self._target, self.document)]

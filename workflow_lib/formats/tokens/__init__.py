@@ -1,27 +1,17 @@
 """Corpora that are tokenized already: a `.bin` of token ids, and an index beside it."""
 
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal
 
-from pydantic import model_validator
-
-from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import visible_files
-from workflow_lib.core.settings import refuse
-from workflow_lib.formats.base import FORMATS, DatasetSettings, Reader
+from workflow_lib.formats.base import FORMATS, DatasetSettings, Reader, paired_files
 
 TOKENS = ".bin"
 
 
 class TokenizedSettings(DatasetSettings):
     index_suffix: ClassVar[str]
-
-    @model_validator(mode="after")
-    def _lies_here(self) -> Self:
-        for split, sources in self.splits.items():
-            if not all(isinstance(source, str) for source in sources):
-                refuse({("splits", split): "is read in place, beside its index. Download both, and give the path."})
-        return self
+    why_no_download = "is read in place, beside its index. Download both, and give the path."
 
     def locate(self, source: str) -> Path:
         """Megatron names a corpus by its prefix."""
@@ -31,10 +21,7 @@ class TokenizedSettings(DatasetSettings):
     def files_of(self, source: Path) -> list[Path]:
         suffixes = (TOKENS, self.index_suffix)
         found = [path for path in visible_files(source) if path.suffix in suffixes] if source.is_dir() else [source]
-        pairs = sorted({path.with_suffix(suffix) for path in found for suffix in suffixes})
-        if lone := next((path for path in pairs if not path.is_file()), None):
-            raise ShardlineError(f"{lone} is missing. A {self.format} corpus needs both {' and '.join(suffixes)}.")
-        return pairs
+        return paired_files(found, suffixes, f"A {self.format} corpus needs both {' and '.join(suffixes)}.")
 
 
 @FORMATS.register("megatron")

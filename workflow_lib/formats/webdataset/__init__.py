@@ -2,14 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from braceexpand import braceexpand
-from pydantic import model_validator
 
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.findings import Findings
-from workflow_lib.core.settings import refuse
 from workflow_lib.formats.base import FORMATS, Entry
 from workflow_lib.formats.rows import RowSettings
 from workflow_lib.formats.subsets import choose_subset
@@ -20,6 +18,7 @@ from workflow_lib.formats.webdataset.layouts import manifest_problems, split_fol
 @FORMATS.register("webdataset")
 class WebDatasetSettings(RowSettings):
     shared_code = ("formats/rows", "media", "core/media.py", "shards/members.py", "shards/episodes.py")
+    why_no_download = "is read in place. Download the tars, and give their folder."
 
     answer_after: str = "Answer:"
     """Where a text member has this, the text through it is the prompt, and only the rest is trained on."""
@@ -27,13 +26,6 @@ class WebDatasetSettings(RowSettings):
     """For several channels: 0 where each inner list is a time step, 1 (the default) where it is a channel."""
     check_images: bool = True
     """Decodes each image whole, so that a damaged one shows before training. False reads only its header."""
-
-    @model_validator(mode="after")
-    def _lies_here(self) -> Self:
-        for split, sources in self.splits.items():
-            if not all(isinstance(source, str) for source in sources):
-                refuse({("splits", split): "is read in place. Download the tars, and give their folder."})
-        return self
 
     def expand(self, source: str) -> list[str]:
         try:

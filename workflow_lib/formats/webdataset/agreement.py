@@ -1,13 +1,12 @@
 """Whether some tars agree with one another and with their manifest. It reads only headers, unless there is a sha256."""
 
-import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from workflow_lib.core.digests import digest_file
+from workflow_lib.core.digests import digest_file, hash_text
 from workflow_lib.core.findings import LISTED_PER_KIND, Findings
 from workflow_lib.core.parallel import map_in_processes
 from workflow_lib.formats.webdataset.layouts import Listed, read_listing
@@ -41,7 +40,7 @@ def _read(work: tuple[Path, Listed | None]) -> tuple[Hashes | None, bool]:
     tar, entry = work
     is_as_listed = not (entry and entry.sha256) or digest_file(tar) == str(entry.sha256).lower()
     try:
-        return np.array([_hash(sample.key) for sample in read_samples(tar)], dtype=np.int64), is_as_listed
+        return np.array([hash_text(sample.key) for sample in read_samples(tar)], dtype=np.int64), is_as_listed
     except BrokenTar:  # its reader says so
         return None, is_as_listed
 
@@ -50,12 +49,8 @@ def _find_shared_keys(keys: dict[Path, Hashes], findings: Findings) -> None:
     hashes, counts = np.unique(np.concatenate([np.empty(0, np.int64), *keys.values()]), return_counts=True)
     named, homes = hashes[counts > 1][:LISTED_PER_KIND], dict[str, Path]()
     for tar in (tar for tar, own in keys.items() if np.isin(own, named).any()):
-        for key in (sample.key for sample in read_samples(tar) if _hash(sample.key) in named):
+        for key in (sample.key for sample in read_samples(tar) if hash_text(sample.key) in named):
             if (home := homes.setdefault(key, tar)) != tar:
                 findings.error("duplicate key", f"{tar}, key {key}", f"is also in {home}. Keys must be unique.")
     if unnamed := int((counts[counts > 1][LISTED_PER_KIND:] - 1).sum()):
         findings.totals["duplicate key"] += unnamed
-
-
-def _hash(key: str) -> int:
-    return int.from_bytes(hashlib.blake2b(key.encode(errors="surrogateescape"), digest_size=8).digest(), signed=True)

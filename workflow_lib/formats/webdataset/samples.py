@@ -14,7 +14,7 @@ from workflow_lib.core.limits import parse_json
 from workflow_lib.core.media import MediaContent, short_digest
 from workflow_lib.formats.base import Entry
 from workflow_lib.formats.rows.media import GraphShape, ImageShape, SeriesShape, StepShape, explained
-from workflow_lib.formats.rows.shape import BadRow, Fields, Row, RowError, Shape
+from workflow_lib.formats.rows.shape import BadRow, FieldFinder, Row, RowError, Shape
 from workflow_lib.formats.text import UnreadableFile
 from workflow_lib.formats.webdataset import WebDatasetSettings
 from workflow_lib.media.decoding import shape_of
@@ -55,7 +55,7 @@ def sample_rows(path: Path, name: str, settings: WebDatasetSettings, counts: Cou
         raise UnreadableFile(error.place(name), f"{error}. Copy or write the shard again.") from None
 
 
-def shape_of_samples(fields: Fields, settings: WebDatasetSettings) -> Shape | None:
+def shape_of_samples(fields: FieldFinder, settings: WebDatasetSettings) -> Shape | None:
     """None for text alone, whose fields say what it is."""
     if OURS in fields.keys:
         return OurShape()

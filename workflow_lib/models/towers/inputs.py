@@ -9,11 +9,10 @@ import transformers
 from PIL import Image
 
 from workflow_lib.batching.generator import Batch
+from workflow_lib.core.arrays import Array, join
 from workflow_lib.media.decoding import by_channel, decode_series
 from workflow_lib.media.graphs import Graph, decode_graph
 from workflow_lib.media.images import decode_image
-from workflow_lib.models.rows import join
-from workflow_lib.shards.cache import Array
 
 _FREQUENCIES = 2.8 / 2.0 ** np.arange(8)
 PER_NUMBER = 1 + 2 * len(_FREQUENCIES)

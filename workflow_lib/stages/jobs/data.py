@@ -12,7 +12,8 @@ from workflow_lib.core.registry import code_of
 from workflow_lib.core.settings import Frozen
 from workflow_lib.formats.base import TRAIN, AnyDataset
 from workflow_lib.models.settings import TokenizerSource
-from workflow_lib.shards.cache import Cache, CacheReader
+from workflow_lib.shards.cache import Cache
+from workflow_lib.shards.cache_reader import CacheReader
 from workflow_lib.shards.validation import Checks
 from workflow_lib.stages.jobs.base import Job, no_rerun
 from workflow_lib.tasks.base import AnyTask
@@ -77,7 +78,7 @@ class ConvertJob(Job):
         *("formats/reading.py", "formats/text.py", "formats/entities.py", "formats/division.py", "formats/sharding.py"),
         *("shards/tars.py", "shards/ustar.py", "core/records.py", "core/content.py", "core/conversation.py"),
         *("core/tagged.py", "core/words.py", "tagging/schemes.py", "tagging/spans.py"),
-        *("formats/compression.py", "core/limits.py"),
+        *("formats/compression.py", "formats/long_records.py", "core/limits.py", "core/nested.py"),
     )
 
     split: Split
@@ -133,7 +134,7 @@ class ValidatePartJob(Job):
 class ValidateJob(Job):
     stage = "validate"
     module = "validate"
-    modules = ("stages/validate.py", "shards/census.py", "shards/validation.py")
+    modules = ("stages/validate.py", "shards/census.py", "shards/checks.py", "shards/validation.py")
 
     dataset: str
     splits: list[Split]
@@ -152,7 +153,13 @@ class ValidateJob(Job):
 class EncodeJob(Job):
     stage = "encode"
     module = "encode"
-    modules = ("stages/encode.py", "shards/indexed.py", "models/tokenizer.py", "tasks/encoder.py")
+    modules = (
+        "stages/encode.py",
+        "shards/indexed.py",
+        "models/tokenizer.py",
+        "models/word_cache.py",
+        "tasks/encoder.py",
+    )
 
     split: Split
     part: int

@@ -71,7 +71,7 @@ class ReportJob(Job):
         return [run.metrics, run.analysis, run.lengths, run.steps, run.model, *stamps]
 
 
-class Row(Frozen):
+class VariantRuns(Frozen):
     """Runs that differ in their seed alone."""
 
     name: str
@@ -91,20 +91,22 @@ class CompareJob(Job):
     modules = ("stages/report.py", "report")
 
     tasks: dict[str, AnyTask]
-    rows: list[Row]
+    rows: list[VariantRuns]
 
     @classmethod
     def of(cls, snapshot: Snapshot) -> Self:
         config = snapshot.config
         rows = [
-            Row.of(config, name, sweep, runs) for sweep, each in config.sweeps.items() for name, runs in each.items()
+            VariantRuns.of(config, name, sweep, runs)
+            for sweep, each in config.sweeps.items()
+            for name, runs in each.items()
         ]
         swept, alike = {run for row in rows for run in row.runs}, dict[str, list[str]]()
         for name, run in config.runs.items():
             if name not in swept:
                 unseeded = run.model_copy(update={"training": run.training.model_copy(update={"seed": 0})})
                 alike.setdefault(f"{unseeded.deciding_settings()}{config.held_out(name)}", []).append(name)
-        rows += [Row.of(config, ", ".join(runs), None, runs) for runs in alike.values()]
+        rows += [VariantRuns.of(config, ", ".join(runs), None, runs) for runs in alike.values()]
         return cls(tasks={name: run.task for name, run in config.runs.items()}, rows=rows)
 
     def inputs(self, layout: Layout) -> list[Path]:

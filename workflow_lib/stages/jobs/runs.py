@@ -6,21 +6,20 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
-from workflow_lib.batching.mixing import Portion, epoch_quotas
+from workflow_lib.batching.mixing import Portion, quotas_for_all
 from workflow_lib.batching.plan import Corpus
 from workflow_lib.batching.settings import BatchingSettings, StepRule
 from workflow_lib.config.cluster import Allocation, ClusterSettings
 from workflow_lib.config.schema import RunSettings
 from workflow_lib.config.snapshot import Snapshot
 from workflow_lib.core.digests import PACKAGE, digest_code
-from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.layout import Layout
 from workflow_lib.core.registry import code_of
 from workflow_lib.core.settings import Frozen
 from workflow_lib.formats.base import TRAIN
 from workflow_lib.models.plugins import MODELS
 from workflow_lib.models.settings import ModelSettings, ModelSource
-from workflow_lib.shards.cache import CacheReader
+from workflow_lib.shards.cache_reader import CacheReader
 from workflow_lib.stages.jobs.base import Job, no_rerun
 from workflow_lib.stages.jobs.data import Encoding, Split
 from workflow_lib.tasks.base import AnyTask
@@ -45,11 +44,7 @@ class Mixture(Frozen):
 
     def corpus(self, readers: Sequence[CacheReader]) -> Corpus:
         sizes = {split.dataset: reader.cache.samples for split, reader in zip(self.splits, readers, strict=True)}
-        quotas = epoch_quotas(self.blend, sizes)
-        if starved := [name for name, quota in quotas.items() if not quota]:
-            raise ShardlineError(
-                f"The weight or proportion of '{starved[0]}' gives it no sample in an epoch. Raise it."
-            )
+        quotas = quotas_for_all(self.blend, sizes)
         return Corpus.of(readers, None if quotas == sizes else list(quotas.values()))
 
     def parts(self, layout: Layout) -> list[Path]:

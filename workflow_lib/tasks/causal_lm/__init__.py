@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from workflow_lib.core.arrays import Array
 from workflow_lib.core.content import LabelledText, PlainText, TokenRun
 from workflow_lib.core.tagged import TaggedText
-from workflow_lib.shards.cache import Array, Sample
+from workflow_lib.shards.cache import Sample
 from workflow_lib.tasks.base import TASKS, Head, Scorer
 from workflow_lib.tasks.language import LanguageSettings
 

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from workflow_lib.core.arrays import Array
 from workflow_lib.core.content import TokenRun
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.records import Record
-from workflow_lib.shards.cache import INPUT_IDS, ORIGIN, PLACES, TARGETS, Array, Fields, Origin, Sample
+from workflow_lib.shards.cache import INPUT_IDS, ORIGIN, PLACES, TARGETS, Fields, Origin, Sample
 from workflow_lib.tasks.encoder import Encoder, EncoderSetup, Shown
 from workflow_lib.tasks.language.documents import document_tokens
 

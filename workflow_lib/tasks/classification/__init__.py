@@ -10,7 +10,7 @@ import numpy as np
 from workflow_lib.core.content import LabelledText
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.models.settings import TokenizerReceipt
-from workflow_lib.shards.cache import CacheReader
+from workflow_lib.shards.cache_reader import CacheReader
 from workflow_lib.tasks.base import TASKS, Head, Scorer, TaskSettings
 
 if TYPE_CHECKING:

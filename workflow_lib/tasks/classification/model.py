@@ -9,6 +9,7 @@ from torch.nn import functional
 from transformers import AutoModelForSequenceClassification
 
 from workflow_lib.batching.generator import Batch
+from workflow_lib.core.arrays import Array
 from workflow_lib.core.content import LabelledText
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.records import Record
@@ -17,7 +18,7 @@ from workflow_lib.models.packing import model_inputs
 from workflow_lib.models.pooling import first_tokens_apart
 from workflow_lib.models.rows import NO_LABEL, Rows
 from workflow_lib.scoring.classes import score_classes
-from workflow_lib.shards.cache import INPUT_IDS, TOKEN_TYPES, Array, Sample
+from workflow_lib.shards.cache import INPUT_IDS, TOKEN_TYPES, Sample
 from workflow_lib.tasks.base import Head
 from workflow_lib.tasks.classification import LABEL, ClassificationSettings
 from workflow_lib.tasks.learner import Learner, Loaded, Output, TaskModel

@@ -9,11 +9,12 @@ from torch.nn.functional import logsigmoid
 from transformers import PreTrainedModel
 
 from workflow_lib.batching.generator import Batch
+from workflow_lib.core.arrays import Array
 from workflow_lib.core.records import Record
 from workflow_lib.models.dropout import turn_dropout_off
 from workflow_lib.models.loading import Pretrained
 from workflow_lib.models.rows import Rows
-from workflow_lib.shards.cache import Array, Sample
+from workflow_lib.shards.cache import Sample
 from workflow_lib.tasks.dpo import DpoSettings
 from workflow_lib.tasks.language.chat import sides_of
 from workflow_lib.tasks.language.model import LOSS, Decoder, collate_lessons

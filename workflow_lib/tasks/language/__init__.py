@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.models.settings import TokenizerReceipt
-from workflow_lib.shards.cache import CacheReader
+from workflow_lib.shards.cache_reader import CacheReader
 from workflow_lib.tasks.base import Head, Scorer, TaskSettings
 
 DECODERS = ("ForCausalLM", "LMHeadModel")

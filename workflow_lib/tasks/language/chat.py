@@ -7,9 +7,10 @@ import numpy as np
 
 from workflow_lib.chat.renderer import Rendered, Renderer
 from workflow_lib.chat.templates import TemplateRefused
+from workflow_lib.core.arrays import Array
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.records import Record
-from workflow_lib.shards.cache import INPUT_IDS, TOKEN_TYPES, Array, Fields, Sample
+from workflow_lib.shards.cache import INPUT_IDS, TOKEN_TYPES, Fields, Sample
 from workflow_lib.tasks.encoder import Encoder, EncoderSetup, Shown
 from workflow_lib.tasks.language.stretches import STRETCHES, WEIGHTS, token_weights
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
+from workflow_lib.core.arrays import Array
 from workflow_lib.core.content import TokenRun
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.records import Record
-from workflow_lib.shards.cache import Array
 from workflow_lib.tasks.encoder import Encoder
 
 

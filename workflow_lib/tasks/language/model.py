@@ -9,13 +9,14 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from workflow_lib.batching.generator import Batch
+from workflow_lib.core.arrays import Array, join
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.records import Record
 from workflow_lib.models.loading import Pretrained
 from workflow_lib.models.packing import model_inputs
 from workflow_lib.models.projection import check_projection, score_labels
-from workflow_lib.models.rows import Rows, join
-from workflow_lib.shards.cache import Array, Sample
+from workflow_lib.models.rows import Rows
+from workflow_lib.shards.cache import Sample
 from workflow_lib.tasks.learner import Learner, Loaded, Output, TaskModel
 
 LOSS, COUNT, CORRECT = range(3)

@@ -1,6 +1,5 @@
 """The learner of the chat tasks, which answers a text with a generated reply."""
 
-import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from workflow_lib.core.conversation import Conversation, Message
 from workflow_lib.core.errors import ShardlineError
+from workflow_lib.core.limits import parse_json
 from workflow_lib.formats.rows.messages import read_messages, read_tools
 from workflow_lib.formats.rows.shape import RowError
 from workflow_lib.tasks.language.chat import ChatEncoder, Side
@@ -36,7 +36,7 @@ class ChatLearner(LanguageLearner):
 def _conversation(text: str) -> Conversation:
     """A user's message, unless it is a JSON object with `messages`."""
     try:
-        given = json.loads(text)
+        given = parse_json(text)
     except ValueError:
         given = None
     if not isinstance(given, dict) or "messages" not in given:

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from workflow_lib.shards.cache import INPUT_IDS, Array, Sample
+from workflow_lib.core.arrays import Array
+from workflow_lib.shards.cache import INPUT_IDS, Sample
 
 STRETCHES = "stretches"
 """The start and end of each trained reply."""

@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import Field, model_validator
 
+from workflow_lib.core.arrays import Array
 from workflow_lib.core.content import LabelledText, PlainText
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.extras import not_installed
 from workflow_lib.core.settings import refuse
 from workflow_lib.core.tagged import TaggedText
 from workflow_lib.models.settings import TokenizerReceipt
-from workflow_lib.shards.cache import INPUT_IDS, Array, CacheReader, Sample
+from workflow_lib.shards.cache import INPUT_IDS, Sample
+from workflow_lib.shards.cache_reader import CacheReader
 from workflow_lib.tasks.base import TASKS, Head
 from workflow_lib.tasks.language import LanguageSettings
 

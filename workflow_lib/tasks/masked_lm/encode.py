@@ -6,9 +6,10 @@ from itertools import accumulate
 
 import numpy as np
 
+from workflow_lib.core.arrays import Array
 from workflow_lib.core.records import Record
 from workflow_lib.models.tokenizer import Tokens
-from workflow_lib.shards.cache import INPUT_IDS, TARGETS, Array, Fields, Sample
+from workflow_lib.shards.cache import INPUT_IDS, TARGETS, Fields, Sample
 from workflow_lib.tasks.encoder import Encoder, EncoderSetup, Shown
 from workflow_lib.tasks.masked_lm import MaskedSettings
 from workflow_lib.tasks.masked_lm.masking import INSIDE_WORD, ROLES, SENTENCE_START, SPECIAL, WORD_START, Masker

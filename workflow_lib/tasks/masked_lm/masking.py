@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from workflow_lib.core.arrays import Array
 from workflow_lib.models.rows import NO_LABEL
-from workflow_lib.shards.cache import INPUT_IDS, TARGETS, Array, Sample
+from workflow_lib.shards.cache import INPUT_IDS, TARGETS, Sample
 
 ROLES = "roles"
 """For each token, one of the following."""

@@ -9,12 +9,13 @@ from torch.nn import functional
 from transformers import AutoModelForMaskedLM, AutoModelForPreTraining
 
 from workflow_lib.batching.generator import Batch
+from workflow_lib.core.arrays import Array
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.records import Record
 from workflow_lib.models.loading import Pretrained
 from workflow_lib.models.pooling import first_tokens_apart
 from workflow_lib.models.rows import NO_LABEL, Rows
-from workflow_lib.shards.cache import TARGETS, Array, Sample
+from workflow_lib.shards.cache import TARGETS, Sample
 from workflow_lib.tasks.language.model import LOSS, LanguageLearner, LanguageModel, Lesson, collate_lessons
 from workflow_lib.tasks.learner import Loaded, Output, TaskModel
 from workflow_lib.tasks.masked_lm.masking import Masker

@@ -8,11 +8,12 @@ from typing import Any, ClassVar
 from transformers import PreTrainedModel
 
 from workflow_lib.batching.generator import Batch
+from workflow_lib.core.arrays import Array
 from workflow_lib.models.loading import Pretrained
 from workflow_lib.models.towers import CONFIG_KEY
 from workflow_lib.models.towers.inputs import Placed, TowerInputs
 from workflow_lib.models.towers.modules import add_towers, freeze_parts
-from workflow_lib.shards.cache import Array, Sample
+from workflow_lib.shards.cache import Sample
 from workflow_lib.tasks.base import Head
 from workflow_lib.tasks.learner import Learner, TaskModel
 from workflow_lib.tasks.media import MediaSettings, modality_of

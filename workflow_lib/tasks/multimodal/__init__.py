@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from pydantic import NonNegativeInt, model_validator
 
+from workflow_lib.core.arrays import Array
 from workflow_lib.core.content import PlainText
 from workflow_lib.core.conversation import Conversation
 from workflow_lib.core.errors import ShardlineError
@@ -14,7 +15,8 @@ from workflow_lib.core.media import GraphChat, ImageChat, SeriesChat
 from workflow_lib.core.settings import refuse
 from workflow_lib.models.settings import TokenizerReceipt
 from workflow_lib.models.towers import GraphTowerSettings, SeriesTowerSettings
-from workflow_lib.shards.cache import Array, CacheReader, Sample
+from workflow_lib.shards.cache import Sample
+from workflow_lib.shards.cache_reader import CacheReader
 from workflow_lib.tasks.base import TASKS, Head, Scorer
 from workflow_lib.tasks.language import DECODERS
 from workflow_lib.tasks.language.stretches import replies

@@ -1,6 +1,5 @@
 """A decoder with towers. It is trained on the answers, and predicts by generating the last one."""
 
-import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,10 +14,11 @@ from workflow_lib.core.content import Content, PlainText
 from workflow_lib.core.conversation import Conversation, Message
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.findings import Findings
+from workflow_lib.core.limits import parse_json
 from workflow_lib.core.records import Record
 from workflow_lib.formats.base import FORMATS
 from workflow_lib.formats.rows.media import GraphShape, ImageShape, SeriesShape
-from workflow_lib.formats.rows.shape import Fields, RowError
+from workflow_lib.formats.rows.shape import FieldFinder, RowError
 from workflow_lib.media.images import SUFFIXES
 from workflow_lib.models.rows import Rows
 from workflow_lib.models.towers.modules import inputs_with_media
@@ -93,7 +93,7 @@ class MultimodalLearner(MediaLearner, LanguageLearner):
 def _question(text: str) -> Content:
     """An image's path, a JSON object with a record's fields but for its answer, or else a user's message."""
     try:
-        row = json.loads(text)
+        row = parse_json(text)
     except ValueError:
         row = {"image": text} if Path(text).suffix.lower()[1:] in SUFFIXES else None
     placeholder = Message("assistant", "?", weight=1.0)
@@ -102,7 +102,7 @@ def _question(text: str) -> Content:
     if isinstance(turns := row.get("messages"), list):
         row["messages"] = [*turns, {"role": "assistant", "content": placeholder.text}]
     settings = FORMATS.parse({"format": "time_series", "splits": {"given": "-"}, "fields": {"caption": "unanswered"}})
-    fields = Fields([row := row | {"unanswered": placeholder.text}], settings.fields)
+    fields = FieldFinder([row := row | {"unanswered": placeholder.text}], settings.fields)
     try:
         if not (kind := next((kind for role, kind in _SHAPES.items() if fields.find(role)), None)):
             raise RowError(f"has none of the fields {', '.join(_SHAPES)}. Add one, or give plain text.")

@@ -14,7 +14,7 @@ from workflow_lib.tasks.base import TASKS, Head, Scorer, TaskSettings
 
 if TYPE_CHECKING:
     from workflow_lib.models.settings import TokenizerReceipt
-    from workflow_lib.shards.cache import CacheReader
+    from workflow_lib.shards.cache_reader import CacheReader
     from workflow_lib.tasks.encoder import Encoder, EncoderSetup
     from workflow_lib.tasks.learner import Learner
 

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, chain, pairwise
 from typing import NamedTuple, Self
 
+from workflow_lib.core.arrays import Array
 from workflow_lib.core.records import Record
 from workflow_lib.core.tagged import Span, TaggedText
-from workflow_lib.shards.cache import INPUT_IDS, TARGETS, Array, Fields, Sample
+from workflow_lib.shards.cache import INPUT_IDS, TARGETS, Fields, Sample
 from workflow_lib.tasks.encoder import Encoder, EncoderSetup, Shown
 from workflow_lib.tasks.ner.pieces import Pieces, WordTokenizer
 

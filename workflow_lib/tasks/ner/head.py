@@ -5,7 +5,7 @@ from typing import Any
 
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.settings import Frozen
-from workflow_lib.shards.cache import CacheReader
+from workflow_lib.shards.cache_reader import CacheReader
 from workflow_lib.tagging.schemes import OUTSIDE, SCHEMES, is_tag
 from workflow_lib.tasks.base import Head
 from workflow_lib.tasks.ner import DecodeType, NerSettings

@@ -10,11 +10,12 @@ from torch import Tensor
 from transformers import AutoModelForTokenClassification, PreTrainedModel
 
 from workflow_lib.batching.generator import Batch
+from workflow_lib.core.arrays import join
 from workflow_lib.core.records import Record
 from workflow_lib.core.tagged import Span, TaggedText
 from workflow_lib.models.loading import Pretrained, reset_head
 from workflow_lib.models.packing import model_inputs
-from workflow_lib.models.rows import Rows, join
+from workflow_lib.models.rows import Rows
 from workflow_lib.scoring.accumulators import EntityScore
 from workflow_lib.shards.cache import INPUT_IDS, Sample
 from workflow_lib.tasks.base import Head

@@ -2,7 +2,9 @@
 
 import numpy as np
 
-from workflow_lib.shards.cache import ORIGIN, TARGETS, Array, CacheReader, Origin
+from workflow_lib.core.arrays import Array
+from workflow_lib.shards.cache import ORIGIN, TARGETS, Origin
+from workflow_lib.shards.cache_reader import CacheReader
 from workflow_lib.tasks.ner import DecodeType
 from workflow_lib.tasks.ner.encode import SPANS, WORD_STARTS
 

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, ClassVar
 
 from pydantic import Field, PositiveInt
 
+from workflow_lib.core.arrays import Array
 from workflow_lib.core.content import Example
-from workflow_lib.shards.cache import Array, Sample
+from workflow_lib.shards.cache import Sample
 from workflow_lib.tasks.base import TASKS, Head, Scorer
 from workflow_lib.tasks.language import ENCODER_DECODERS, LanguageSettings
 from workflow_lib.tasks.language.prompts import Prompt

@@ -13,6 +13,7 @@ from torch import Tensor
 from workflow_lib.batching.generator import Batch
 from workflow_lib.core.content import Example
 from workflow_lib.core.errors import ShardlineError
+from workflow_lib.core.limits import parse_json
 from workflow_lib.core.records import Record
 from workflow_lib.models.rows import Rows
 from workflow_lib.shards.cache import INPUT_IDS, Sample
@@ -81,7 +82,7 @@ class Seq2SeqLearner(EncoderDecoderLearner):
         """The prompt's one field, or a JSON object of its fields."""
         names = [*template_fields(self._settings.prompt or "{text}"), *filter(None, [self._settings.choices])]
         with suppress(ValueError, AttributeError):
-            given = {name.lower(): value for name, value in json.loads(text).items()}
+            given = {name.lower(): value for name, value in parse_json(text).items()}
             return Example({n: list(map(str, v)) if isinstance(v, list) else str(v) for n, v in given.items()}, [""])
         if len(set(names)) > 1:
             raise ShardlineError(

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, ClassVar
 
+from workflow_lib.core.arrays import Array
 from workflow_lib.core.content import Example
 from workflow_lib.core.conversation import Conversation, Preference
-from workflow_lib.shards.cache import Array, Sample
+from workflow_lib.shards.cache import Sample
 from workflow_lib.tasks.base import TASKS, Head
 from workflow_lib.tasks.language import LanguageSettings
 from workflow_lib.tasks.language.prompts import Prompt

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
 
+from workflow_lib.core.arrays import Array
 from workflow_lib.core.content import LabelledText, PlainText, TokenRun
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.tagged import TaggedText
 from workflow_lib.models.settings import TokenizerReceipt
-from workflow_lib.shards.cache import INPUT_IDS, Array, Sample
+from workflow_lib.shards.cache import INPUT_IDS, Sample
 from workflow_lib.tasks.base import TASKS, Head
 from workflow_lib.tasks.language import ENCODER_DECODERS, LanguageSettings
 

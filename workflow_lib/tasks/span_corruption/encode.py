@@ -6,8 +6,9 @@ from itertools import count
 
 import numpy as np
 
+from workflow_lib.core.arrays import Array
 from workflow_lib.core.records import Record
-from workflow_lib.shards.cache import INPUT_IDS, TARGETS, Array, Fields, Sample
+from workflow_lib.shards.cache import INPUT_IDS, TARGETS, Fields, Sample
 from workflow_lib.tasks.encoder import Encoder, EncoderSetup, Shown
 from workflow_lib.tasks.language.documents import document_tokens
 

@@ -11,7 +11,7 @@ from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.media import RobotStep
 from workflow_lib.models.settings import TokenizerReceipt
 from workflow_lib.models.towers import CONFIG_KEY, ImageTowerSettings
-from workflow_lib.shards.cache import CacheReader
+from workflow_lib.shards.cache_reader import CacheReader
 from workflow_lib.tasks.base import TASKS, Head, Scorer
 from workflow_lib.tasks.media import MediaSettings
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
+from workflow_lib.core.arrays import Array
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.media import RobotStep
 from workflow_lib.core.records import Record
-from workflow_lib.shards.cache import INPUT_IDS, TARGETS, Array, Fields, Sample
+from workflow_lib.shards.cache import INPUT_IDS, TARGETS, Fields, Sample
 from workflow_lib.tasks.encoder import Encoder, EncoderSetup, Shown
 from workflow_lib.tasks.media.encode import DTYPES, shown_media, slot_fields, slots_of
 from workflow_lib.tasks.vla import ACTION, POSE

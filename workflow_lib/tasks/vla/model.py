@@ -1,6 +1,5 @@
 """Regresses the action at a sample's last token. The loss is the mean squared error of its standardised numbers."""
 
-import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,16 +9,18 @@ from torch import Tensor
 from transformers import AutoModel, PreTrainedModel
 
 from workflow_lib.batching.generator import Batch
+from workflow_lib.core.arrays import Array, join
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.findings import Findings
+from workflow_lib.core.limits import parse_json
 from workflow_lib.core.media import RobotStep
 from workflow_lib.core.records import Record
 from workflow_lib.formats.rows.media import StepShape
 from workflow_lib.formats.rows.shape import RowError
-from workflow_lib.models.rows import Rows, join
+from workflow_lib.models.rows import Rows
 from workflow_lib.models.towers import TOWERS
 from workflow_lib.models.towers.modules import inputs_with_media
-from workflow_lib.shards.cache import INPUT_IDS, Array, Sample
+from workflow_lib.shards.cache import INPUT_IDS, Sample
 from workflow_lib.tasks.learner import Loaded, Output, TaskModel
 from workflow_lib.tasks.media.learner import MediaLearner
 from workflow_lib.tasks.vla import ACTION, POSE
@@ -71,7 +72,7 @@ class ActionLearner(MediaLearner):
     def _observation(self, text: str) -> RobotStep:
         expected = self.shapes[ACTION]
         try:
-            row = json.loads(text) | {ACTION: expected["mean"], "episode": "", "step": 0}
+            row = parse_json(text) | {ACTION: expected["mean"], "episode": "", "step": 0}
             step = StepShape([row], Path()).read(row, "", Findings())
         except RowError as error:
             raise ShardlineError(f"{text[:60]}: {error}") from None

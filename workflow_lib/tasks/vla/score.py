@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from workflow_lib.core.arrays import Array
 from workflow_lib.core.media import RobotStep
 from workflow_lib.core.records import Record
 from workflow_lib.scoring.scorecard import Term
-from workflow_lib.shards.cache import Array
 from workflow_lib.tasks.base import SHUFFLED, Scorer, read_predictions
 from workflow_lib.tasks.vla import ACTION
 

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from workflow_lib.batching.generator import Batch
+from workflow_lib.core.arrays import Array
 from workflow_lib.core.tagged import Span
-from workflow_lib.shards.cache import Array
 from workflow_lib.tasks.learner import Output
 from workflow_lib.tasks.ner import NerSettings
 from workflow_lib.tasks.ner.encode import Words

@@ -9,8 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from workflow_lib.batching.generator import Batch
-from workflow_lib.models.rows import join
-from workflow_lib.shards.cache import Array
+from workflow_lib.core.arrays import Array, join
 from workflow_lib.tasks.learner import Output
 from workflow_lib.tasks.ner.encode import Words
 from workflow_lib.tasks.ner.heads.base import NerHead, Scores

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from workflow_lib.core.arrays import Array
 from workflow_lib.core.tagged import Span
-from workflow_lib.shards.cache import Array
 
 PRIOR = -4.0
 """Added to every log-odds, so that a new head starts out knowing that entities are rare."""

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from workflow_lib.core.arrays import Array
 from workflow_lib.kernels.crf import marginals, viterbi
-from workflow_lib.shards.cache import Array
-from workflow_lib.tagging.paths import EDGE
+from workflow_lib.tagging.transitions import EDGE
 
 
 class Chains:

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from workflow_lib.batching.generator import Batch
+from workflow_lib.core.arrays import Array, join
 from workflow_lib.kernels.crf import log_partition, viterbi
-from workflow_lib.models.rows import join
-from workflow_lib.shards.cache import Array
-from workflow_lib.tagging.paths import EDGE
+from workflow_lib.tagging.transitions import EDGE
 from workflow_lib.tasks.learner import Output
 from workflow_lib.tasks.ner.encode import Words
 from workflow_lib.tasks.ner.heads.base import Scores

@@ -8,11 +8,10 @@ import numpy as np
 from torch import Tensor
 
 from workflow_lib.batching.generator import Batch
-from workflow_lib.models.rows import join
-from workflow_lib.shards.cache import Array
-from workflow_lib.tagging.paths import allowed_transitions
+from workflow_lib.core.arrays import Array, join
 from workflow_lib.tagging.schemes import OUTSIDE, Scheme, scheme_of_head
 from workflow_lib.tagging.spans import outermost, spans_to_tags, tagged_text
+from workflow_lib.tagging.transitions import allowed_transitions
 from workflow_lib.tasks.learner import Output
 from workflow_lib.tasks.ner.encode import Words
 from workflow_lib.tasks.ner.heads.base import NerHead, Scores

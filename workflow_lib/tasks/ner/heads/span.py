@@ -8,8 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
 from workflow_lib.batching.generator import Batch
-from workflow_lib.models.rows import join
-from workflow_lib.shards.cache import Array
+from workflow_lib.core.arrays import Array, join
 from workflow_lib.tagging.spans import outermost
 from workflow_lib.tasks.learner import Output
 from workflow_lib.tasks.ner.encode import Words

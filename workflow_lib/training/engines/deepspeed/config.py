@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from workflow_lib.batching.settings import BatchingSettings
+from workflow_lib.core.nested import flattened, unflattened
 from workflow_lib.training.loss_scale import FIRST_SCALE, GROWTH_STEPS
 from workflow_lib.training.settings import Precision, TrainingSettings
 
@@ -114,7 +114,7 @@ def deepspeed_config(
         if path.partition(".")[0] not in _OURS_ALONE
     }
     theirs.pop("train_batch_size", None)  # checked against the run's, but DeepSpeed counts in micro-batches of 1
-    return _nested(defaults | theirs | ours)
+    return unflattened(defaults | theirs | ours)
 
 
 def _host(offloaded: bool) -> str:
@@ -122,23 +122,4 @@ def _host(offloaded: bool) -> str:
 
 
 def _stated(config: dict[str, Any]) -> Flat:
-    return {path: value for path, value in _leaves(config, "") if value != "auto"}
-
-
-def _leaves(block: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-    for key, value in block.items():
-        if isinstance(value, dict):
-            yield from _leaves(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
-
-
-def _nested(flat: Flat) -> dict[str, Any]:
-    config: dict[str, Any] = {}
-    for path, value in flat.items():
-        *blocks, key = path.split(".")
-        target = config
-        for block in blocks:
-            target = target.setdefault(block, {})
-        target[key] = value
-    return config
+    return {path: value for path, value in flattened(config).items() if value != "auto"}
