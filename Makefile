@@ -3,7 +3,8 @@ VENV := .venv
 READY := $(VENV)/.installed
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-PYTEST := pytest --numprocesses 2 --dist worksteal --durations 5
+WORKERS ?= 2
+PYTEST := pytest --numprocesses $(WORKERS) --dist worksteal --durations 5
 # A folder with the public corpora; docs/development.md says what goes in it.
 CORPORA ?=
 MIRROR := $(if $(CORPORA),--mirror "$(CORPORA)")
