@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.formats import read_path
 from workflow_lib.core.tagged import Span
 from workflow_lib.formats.conll import ConllSettings
 from workflow_lib.formats.reading import SplitReader
@@ -143,3 +144,10 @@ def test_any_bytes_give_sound_records_or_a_located_error(tmp_path_factory, conte
     errors = reader.findings.of("error")
     assert sentences or errors[0].place.startswith("f.tsv")
     assert all(words and all(words) for words, _ in sentences)
+
+
+def test_cells_that_are_all_in_quotes_are_named_as_the_cause(tmp_path):
+    (tmp_path / "r.tsv").write_text('"Ana"\t"B-PER"\n')
+    assert read_path(tmp_path / "r.tsv", "conll")[1][0].endswith(
+        "Save the file without quotation marks around its cells."
+    )

@@ -276,7 +276,7 @@ def test_words_are_those_that_bash_would_pass(script):
 
 
 def translated(path):
-    t = Translation(Request.of(path, None, [], None, None, [], None, False, None, None, [], None))
+    t = Translation(Request.of(path))
     translate(t)
     return t
 
@@ -369,3 +369,8 @@ def test_what_is_no_source_is_refused(tmp_path, name, text, message):
     (tmp_path / name).write_text(text)
     with pytest.raises(ShardlineError, match=message):
         translated(tmp_path / name)
+
+
+def test_a_suffix_in_capitals_is_still_yaml(tmp_path):
+    source = shutil.copy(SOURCES / "llama_factory.yaml", tmp_path / "RUN.YAML")
+    assert translate(Translation(Request.of(source))) == "LLaMA-Factory's YAML"

@@ -175,7 +175,7 @@ def test_a_damaged_source_is_migrated_or_refused_by_name(tmp_path, source):
     def check(edits):
         path.write_bytes(damaged(source.read_bytes(), edits))
         try:
-            translate(t := Translation(Request.of(path, None, [], None, None, [], None, False, None, None, [], None)))
+            translate(t := Translation(Request.of(path)))
             assemble(t)
         except ShardlineError as error:
             if path.name not in str(error):

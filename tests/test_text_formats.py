@@ -7,12 +7,14 @@ import json
 import tracemalloc
 
 import datasets
+import pyarrow
 import pytest
 import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
+from pyarrow import parquet
 
-from tests.support.formats import read
+from tests.support.formats import read, read_path
 from tests.support.hub import serve_dataset
 from tests.support.language import jsonl, use_rows
 from workflow_lib.core.content import Example, LabelledText, PlainText
@@ -370,3 +372,15 @@ def test_a_line_may_be_a_bare_list_of_messages(tmp_path):
     bare, named = (list(open_files(settings, tmp_path / f"{name}.jsonl")[0].records()) for name in ("bare", "named"))
     assert len(bare) == 2
     assert bare == named
+
+
+def test_a_row_of_totals_under_pairs_is_pointed_out(tmp_path):
+    *_, reader = read(tmp_path, "pairs.csv", "premise,hypothesis,label\na,b,1\nTotal,,1\n")
+    (warning,) = reader.findings.of("warning")
+    assert str(warning).endswith("pairs.csv:3: has nothing in `hypothesis`. Read as one text.")
+
+
+def test_no_file_of_a_folder_is_passed_over_for_the_case_of_its_suffix(tmp_path):
+    for name in ("a.parquet", "B.PARQUET"):
+        parquet.write_table(pyarrow.table({"text": [name]}), tmp_path / name)
+    assert [content.text for content in read_path(tmp_path, "parquet")[0]] == ["B.PARQUET", "a.parquet"]

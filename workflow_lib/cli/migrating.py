@@ -36,8 +36,20 @@ def migrate(
     from workflow_lib.migrate.migration import migrate_source
     from workflow_lib.migrate.request import Request
 
-    target = (model_id, dataset_type, plugin or [], collator)
-    request = Request.of(source, model, dataset or [], task, ranks, changes or [], run, to == "mindspeed", *target)
+    request = Request.of(
+        source,
+        dataset or [],
+        changes or [],
+        model=model,
+        task=task,
+        ranks=ranks,
+        run=run,
+        to_mindspeed=to == "mindspeed",
+        model_id=model_id,
+        dataset_type=dataset_type,
+        plugins=plugin or [],
+        collator=collator,
+    )
     result = migrate_source(request, folder, force)
     if as_json:
         gates = {gate.name: gate.state for gate in result.gates}

@@ -37,6 +37,8 @@ class TagSettings(EntitySettings):
 def _advice(tag: str) -> str:
     if tag.lower() in ("tag", "tags", "label", "labels", "ner", "ner_tag", "ner_tags"):
         return "If this line is a header, delete it."
+    if tag != (bare := tag.strip('"')) and is_tag(bare):
+        return "Save the file without quotation marks around its cells."
     if tag in PREFIXES:
         return "If no tag has a type, name one with `entity_type`."
     if tag.isalpha():

@@ -1,7 +1,8 @@
 """What the user says beside the source."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,32 +13,23 @@ from workflow_lib.core.errors import ShardlineError
 @dataclass(frozen=True)
 class Request:
     source: Path
-    model: str | None
     datasets: dict[str, str]
     """By the name of a dataset or split. The empty name is for the data as a whole."""
-    task: str | None
-    ranks: int | None
     changes: dict[str, Any]
-    run: str | None
-    to_mindspeed: bool
-    model_id: str | None
-    dataset_type: str | None
-    plugins: list[str]
-    collator: str | None
+    model: str | None = None
+    task: str | None = None
+    ranks: int | None = None
+    run: str | None = None
+    to_mindspeed: bool = False
+    model_id: str | None = None
+    dataset_type: str | None = None
+    plugins: list[str] = field(default_factory=list)
+    collator: str | None = None
     entered: str = ""
     """Where a script's `cd` commands lead."""
 
     @classmethod
-    def of(
-        cls,
-        source: Path,
-        model: str | None,
-        datasets: list[str],
-        task: str | None,
-        ranks: int | None,
-        changes: list[str],
-        *rest: Any,
-    ) -> Self:
+    def of(cls, source: Path, datasets: Sequence[str] = (), changes: Sequence[str] = (), **others: Any) -> Self:
         if bad := [change for change in changes if "=" not in change]:
             raise ShardlineError(f"--set {bad[0]} has no value. Write it as training.epochs=3.")
         parted = (
@@ -46,7 +38,7 @@ class Request:
         if len(named := {name: path for name, _, path in parted}) < len(datasets):
             raise ShardlineError("--dataset is given twice for the same data. Write each as NAME=PATH.")
         values = {key: read_value(value) for key, _, value in (change.partition("=") for change in changes)}
-        return cls(source, model, named, task, ranks, values, *rest)
+        return cls(source, named, values, **others)
 
     def locate(self, path: str) -> str:
         """A source's relative path may count from here, or from its own folder or one above."""

@@ -29,7 +29,7 @@ def translate(t: Translation) -> str:
     if not path.is_file() or path.stat().st_size > LARGEST_SOURCE:
         raise ShardlineError(f"{path} is no file, or is over 1 MB. Name a launch script or a config.")
     text = "\n".join(line for _, line in read_lines(path, str(path), "utf-8"))
-    is_script = path.suffix not in (".yaml", ".yml", ".json") and not text.lstrip().startswith("{")
+    is_script = path.suffix.lower() not in (".yaml", ".yml", ".json") and not text.lstrip().startswith("{")
     kind = _script(t, text) if is_script else _document(t, path, text)
     t.finish()
     return kind

@@ -144,7 +144,7 @@ def _arrow_files(folder: Path) -> list[Path]:
     if (folder / "dataset_dict.json").is_file():
         inside = ", ".join(str(path) for path in children(folder) if path.is_dir())
         raise ShardlineError(f"{folder} holds several splits. Give each of yours one of its folders: {inside}.")
-    tables = (path for path in walk(folder) if path.suffix in ARROW_SUFFIXES)
+    tables = (path for path in walk(folder) if path.suffix.lower() in ARROW_SUFFIXES)
     return [path for path in tables if not path.name.startswith("cache-")]  # what `Dataset.map` leaves
 
 

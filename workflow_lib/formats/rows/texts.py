@@ -53,6 +53,8 @@ class LabelShape(Shape):
         label = label_name(label, self._names)
         if self._allowed is not None and label not in self._allowed:
             raise RowError(f"has the label '{label}', which is not among `labels`. {suggest(label, self._allowed)}")
+        if isinstance(pair, str) and is_blank(pair):
+            findings.warn("half a pair", place, f"has nothing in `{self._pair or 'text_pair'}`. Read as one text.")
         second = None if is_blank(pair) else as_text(pair, self._pair or "text_pair")
         return LabelledText(as_text(row.get(self._text), self._text), second, label)
 

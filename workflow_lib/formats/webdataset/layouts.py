@@ -37,9 +37,9 @@ def split_folders(root: Path) -> dict[str, Path]:
 def tars_in(folder: Path) -> list[Path]:
     tars = []
     for path in walk(folder):
-        if path.name.endswith(_COMPRESSED):
+        if path.name.lower().endswith(_COMPRESSED):
             raise ShardlineError(f"{path} is compressed, so its samples cannot be read by offset. Unpack it to a .tar.")
-        tars += [path] * (path.suffix == ".tar")
+        tars += [path] * (path.suffix.lower() == ".tar")
     return tars
 
 
