@@ -21,6 +21,7 @@ def installed(tmp_path):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", environment := tmp_path / "environment"], check=True)
     options = ["--no-compile", "--constraint", WORKFLOW / "envs/constraints.txt"]
     subprocess.run([*pip, "--python", environment, "install", *options, *(tmp_path / "dist").iterdir()], check=True)
+    (environment / "conda-meta").mkdir()  # as micromamba's has, with no `conda` on the path
     yield environment / "bin"
     shutil.rmtree(environment)  # gigabytes
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from snakemake.io import ancient
+from snakemake.settings.types import DeploymentMethod
 
 from workflow_lib.config.documents import Document
 from workflow_lib.config.loading import given_document, load_document, parse_config
@@ -67,8 +68,12 @@ class Pipeline:
         return prefix.replace("{", "{{").replace("}", "}}")
 
     def conda_environment(self, wildcards: Any) -> str | None:
-        """Every rule runs where Shardline is installed. With `--use-conda`, that environment is activated too."""
-        return sys.prefix if Path(sys.prefix, "conda-meta").is_dir() else None
+        """Every rule runs where Shardline is installed. With `--use-conda`, that environment is activated too.
+
+        Otherwise it is not named, since Snakemake would call `conda` on it, which micromamba's users lack.
+        """
+        is_wanted = DeploymentMethod.CONDA in self._workflow.deployment_settings.deployment_method
+        return sys.prefix if is_wanted and Path(sys.prefix, "conda-meta").is_dir() else None
 
     def prepared(self) -> list[str]:
         layout, config = self.layout, self._snapshot.config
