@@ -1,6 +1,7 @@
 """Raw JSONL to shards and a token cache, beside `datasets.map` and then `webdataset.ShardWriter`.
 
-Each side is timed as whole processes, with one of them at a time and with two.
+Each side is timed as whole processes, with one of them at a time and with two. Made-up texts repeat their words more
+than real ones, which favours Shardline's word cache, so give real ones with `--corpus`.
 """
 
 import shutil
@@ -32,9 +33,12 @@ def ours(parts: int) -> float:
 
 
 def main() -> None:
-    given = options(__doc__, turns=3, texts=100_000)
+    given = options(__doc__, paths={"corpus": "JSONL with `text` and `label`"}, turns=3, texts=100_000)
     with scratch_project():
-        write_texts("texts.jsonl", given.texts, median_words=60, rare_share=0.1)
+        if given.corpus:
+            shutil.copy(given.corpus, "texts.jsonl")
+        else:
+            write_texts("texts.jsonl", given.texts, median_words=60, rare_share=0.1)
         configure(text_config("texts"))
         config = load_config()
         stages()("fetch_tokenizer", source=(source := config.tokenizer_source("texts").slug))

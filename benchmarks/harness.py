@@ -29,9 +29,10 @@ class Usage(NamedTuple):
     output: str
 
 
-def options(description: str | None, **defaults: int) -> argparse.Namespace:
+def options(description: str | None, paths: Mapping[str, str] | None = None, **defaults: int) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--mirror", type=lambda path: str(Path(path).resolve()), help="a folder with the corpora")
+    for name, what in {"mirror": "a folder with the corpora", **(paths or {})}.items():
+        parser.add_argument(f"--{name}", type=lambda path: str(Path(path).resolve()), help=what)
     for name, default in ({"turns": 5} | defaults).items():
         parser.add_argument(f"--{name}", type=int, default=default)
     return parser.parse_args()

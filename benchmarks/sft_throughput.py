@@ -28,6 +28,7 @@ TRL_SETTINGS = {
         "gradient_checkpointing": False,
     },
 }
+"""A sample a pass has no padding. TRL's `padding_free` and `packing` keep samples apart only with FlashAttention."""
 
 
 @contextmanager
@@ -78,7 +79,7 @@ def main() -> None:
     verdicts = [
         judge("SFT, over TRL's default", speeds["Shardline"], speeds["TRL, default"], at_least=2),
         judge("SFT, memory against TRL's default", peaks["Shardline"], peaks["TRL, default"], at_most=1),
-        judge("SFT, over TRL's best", speeds["Shardline"], best(speeds, "TRL")),
+        judge("SFT, over the faster of TRL's settings", speeds["Shardline"], best(speeds, "TRL")),
     ]
     sys.exit(not all(verdicts))
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+from functools import partial
 from itertools import groupby
 
 import pytest
@@ -14,6 +15,7 @@ from workflow_lib.api import Renderer, ShardlineError, TextPredictor
 from workflow_lib.batching.generator import to_device
 from workflow_lib.models.packing import model_inputs
 from workflow_lib.models.rows import Rows
+from workflow_lib.models.tokenizer import open_tokenizer
 from workflow_lib.training.assembly import build_model
 from workflow_lib.training.trainer import Trainer
 
@@ -59,6 +61,21 @@ def test_a_terminator_that_is_also_the_padding_is_trained(tokenizer):
     template += "{% if add_generation_prompt %}assistant:{% endif %}"
     assert tokenizer.pad_token == END
     assert process(tokenizer, {"messages": turns("ping", "pong")}, template)[1] == [f"pong{END}"]
+
+
+@pytest.mark.parametrize("terminator", [END, STOP])
+def test_a_padded_batch_trains_each_reply_and_its_terminator_and_no_padding(project, language_models, terminator):
+    template = (TURNS.replace("BODY", "m.content") + PROMPT).replace(STOP, terminator)
+    use_task(project, "sft", language_models).configure(
+        model={"chat_template": template if terminator == END else "chatml"}
+    )
+    rows = [{"messages": turns("ping", "pong")}, {"messages": turns("a much longer ping", "pong!")}]
+    store = use_rows(project, {"train": rows}).prepare().store
+    samples, pad_id = list(map(store.sample_reader(), range(2))), store.spec.tokenizer.pad_id
+    batch = store.spec.task.learner(store.spec.head).collate(samples, Rows(False, pad_id))
+    decode = partial(open_tokenizer(store.tokenizer).decode, skip_special_tokens=False)
+    assert (decode([pad_id]), batch["attention_mask"].all()) == (END, False)
+    assert decode(batch["labels"].tolist()) == f"pong{terminator}pong!{terminator}"
 
 
 def test_only_calls_and_the_reply_carry_loss_and_they_parse_back(tokenizer):

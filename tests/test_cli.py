@@ -138,3 +138,10 @@ def test_peek_shows_what_the_step_really_trained_on(shardline, project):
         assert sample["text"].startswith(f"[CLS] {rows.split()[0].lower()}")
         assert sample["trained_text"].count("](") == rows.count("\tB-")
     assert "There is no step 21" in shardline("peek", "tagger", "--step", 21).err
+
+
+@pytest.mark.parametrize("options", [["fields.text=Body", "fields.label=Team"], ["fields={text: Body, label: Team}"]])
+def test_a_block_is_set_whole_or_by_dotted_keys(shardline, project, options):
+    project.write("tickets.csv", "Body,Team\nno wifi,network\ncold soup,food\n")
+    result = shardline("validate", "tickets.csv", "--json", *(f"--set={option}" for option in options))
+    assert result.json["labels"] == {"network": 1, "food": 1}

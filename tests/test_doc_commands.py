@@ -35,6 +35,7 @@ def trained(project, tiny_bert, monkeypatch):
     for name in ("gold", "ours", "theirs"):
         rows = [{"id": number, "text": "Ana left", "label": [[0, 3, "PER"]]} for number in range(2)]
         project.write(f"{name}.jsonl", jsonl(rows))
+    (project.root / "tickets.csv").write_text("Message;Label\ncafé is cold;food\nno wifi;network\n", encoding="cp1252")
     project.write("notes.txt", "Ana left.\n")
     project.write("data/weibo/train.all.bmes", sample_text("train", 40))
     shutil.copy(WORKFLOW / "tests/sources/fengshen_ner.sh", project.root / "finetune.sh")

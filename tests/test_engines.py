@@ -230,3 +230,18 @@ def test_with_no_compiler_deepspeed_still_trains_and_says_why(
     assert_same_training(project.train(launch), alone("bert"))
     assert re.search(r"(?s)DeepSpeedCPUAdam cannot be built on .*staged to.*torch's fused AdamW, because", caplog.text)
     assert list(project.root.glob("monitored/*/*.csv")), "the user's own JSON took effect"
+
+
+def test_the_nodes_preflight_names_a_cuda_mismatch(project):
+    """With no GPU here, the kernel's build is DeepSpeed's own check of an old toolkit."""
+    program = """
+import torch
+from workflow_lib.training.engines.deepspeed import DeepSpeedSettings, native_ops
+ops = native_ops.import_deepspeed("cpu").ops
+from deepspeed.ops.op_builder import builder
+torch.version.cuda, builder.installed_cuda_version = "12.8", lambda: (11, 8)
+ops.adam.DeepSpeedCPUAdam = lambda parameters: builder.assert_no_cuda_mismatch()
+native_ops.prepare_node(DeepSpeedSettings(engine="deepspeed", offload_optimizer=True), "cpu")
+"""
+    said = project.finish(project.start("python", "-c", program))
+    assert re.search(r"cannot be built on .*CUDA version 11.8 does not match .* 12.8", said)

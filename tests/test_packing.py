@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -37,6 +39,27 @@ def test_packed_samples_give_what_each_gives_alone(tmp_path, family):
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
     changed = packed_logits(model, [sequences[0][::-1], *sequences[1:]])
     assert all(map(torch.equal, changed[1:], packed[1:]))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(
+    "backend",
+    [{}, {"spelled_out": True}, {"dropout": 0.1}, {"position_bias": torch.ones(1, 2, 30, 30)}],
+    ids=["varlen", "softmax", "with dropout", "with a bias"],
+)
+def test_on_every_backend_a_sample_is_blind_to_its_neighbour(backend, causal):
+    def attend(states):
+        torch.manual_seed(0)
+        row = PackedRow(np.array([9, 30, 8, 1, 27]), torch.device("cpu"))
+        return attention.packed_attention(SimpleNamespace(is_causal=causal), *states, None, packed_row=row, **backend)[
+            0
+        ]
+
+    before = attend(states := torch.randn(3, 1, 2, 75, 8))
+    states[..., :9, :] *= -2
+    after = attend(states)
+    assert torch.equal(before[0, 9:], after[0, 9:])
+    assert not torch.equal(before[0, :9], after[0, :9])
 
 
 @pytest.mark.parametrize("family", ["modernbert", "convbert", "mpnet"])

@@ -26,10 +26,10 @@ def test_one_command_runs_everything_and_a_second_nothing(make_project):
     project.configure({"datasets": {"news": {"splits": {"validation": awkward}}}, "results": 'our "结果" aren\'t here'})
     assert re.match(r"tagger +new", project.finish(project.start("shardline", "status")))
     project.write("data/train.tsv", sample_text("train", 73) + "<script>alert(1)</script>\tB-<i>\n")
-    project.write("data/test.tsv", sample_text("test", 14) + "x\tB-<i>\n")
+    project.write("data/test.tsv", sample_text("test", 14) + "x\tB-<i>\n\n" * 2)
     output = project.snakemake()
     f1 = json.loads(project.files.metrics.read_text())["news"]["test"]["lenient"]["f1"]
-    for line in (f"F1 {f1:.4f}", "here/runs/tagger/model", "here/runs/tagger/report.html"):
+    for line in (f"F1 {f1:.4f}", "here/runs/tagger/model", "here/runs/tagger/report.html", "duplicate"):
         assert line in output.rpartition("steps (100%) done")[2]
     assert "step 20/20" in (project.layout.log("train", "tagger")).read_text()
     lengths = json.loads(project.files.lengths.read_text())
@@ -52,6 +52,7 @@ def test_bad_data_stops_before_training_and_the_report_survives(project):
     assert all(f"{place}: " in closing for place in places)
     assert "Traceback" not in closing
     assert not (project.layout.root / "store").exists()
+    assert "the last validation of news found errors" in project.finish(project.start("shardline", "status", "--json"))
 
 
 def test_another_workflow_uses_ours_as_a_module(project):

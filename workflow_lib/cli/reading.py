@@ -7,6 +7,7 @@ import typer
 from pydantic import ValidationError
 
 from workflow_lib.config.documents import read_value
+from workflow_lib.core.nested import unflattened
 from workflow_lib.formats.base import FORMATS, DatasetSettings
 from workflow_lib.formats.guessing import guess_format
 
@@ -23,13 +24,14 @@ Scheme = Annotated[str | None, _option("The tag scheme. Detected by default.")]
 TagColumn = Annotated[int | None, _option("Counted from 1. Detected by default.")]
 WordColumn = Annotated[int | None, _option("Counted from 1. Detected by default.")]
 GroupBy = Annotated[str | None, _option("`document`, or a field such as a patient id.")]
-Options = Annotated[list[str] | None, _option("Any other key of a dataset, such as 'fields={tags: ner}'.", "--set")]
+Options = Annotated[list[str] | None, _option("Any other key of a dataset, such as fields.text=body.", "--set")]
 
 
 def dataset_settings(path: Path, format: str | None, options: list[str] | None, **named: Any) -> DatasetSettings:
     """A bad option is wrong usage."""
     format = format or guess_format(path)
-    given = {key: value for key, value in named.items() if value is not None} | dict(map(_pair, options or ()))
+    given = {key: value for key, value in named.items() if value is not None}
+    given |= unflattened(dict(map(_pair, options or ())))
     if "divide" in given:
         why = "works only in a config. For a generated split, name its folder under results/datasets."
         raise typer.BadParameter(why, param_hint="--set divide")

@@ -16,6 +16,7 @@ from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.settings import Frozen
 from workflow_lib.core.units import in_words
 from workflow_lib.models.settings import PROVENANCE
+from workflow_lib.shards.validation import ValidationReport
 from workflow_lib.stages.basis import Basis
 from workflow_lib.stages.jobs.data import Encoding
 from workflow_lib.training.attempts import Attempt, Outcome
@@ -100,6 +101,10 @@ def _state(snapshot: Snapshot, run: str, store: Store | None, reruns: list[str],
         return "failed", f"{store.root} is gone: restore it, set `store`, or run `snakemake --forcerun plan`"
     if not reruns:
         return "finished", ""
+    if "validate" in reruns and "convert" not in reruns:
+        for dataset in snapshot.config.runs[run].data.all_datasets:
+            if (report := snapshot.layout.validation(dataset)).exists() and ValidationReport.read(report).errors:
+                return "failed", f"the last validation of {dataset} found errors. See {report}"
     if not files.basis.exists():
         records = filter(Path.exists, (Store(root).record for root in snapshot.layout.stores()))
         if any(RunOutline.read(record).run == run for record in records):

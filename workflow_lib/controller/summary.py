@@ -7,10 +7,15 @@ from pathlib import Path
 from workflow_lib.config.snapshot import Snapshot
 from workflow_lib.core.console import console
 from workflow_lib.report.results import RunResults
+from workflow_lib.shards.validation import ValidationReport
 
 
 def print_results(snapshot: Snapshot) -> None:
     layout, config = snapshot.layout, snapshot.config
+    for dataset in config.datasets:
+        if (report := layout.validation(dataset)).exists() and (found := ValidationReport.read(report).warnings):
+            kinds = ", ".join(dict.fromkeys(finding.kind for finding in found))
+            console.print(f"\nThe dataset {dataset} has warnings ({kinds}). See {report}", style="yellow")
     for name, settings in config.runs.items():
         run = RunResults(name, layout, settings.task)
         if run.is_current:

@@ -1,4 +1,4 @@
-"""Tokenizes each distinct word once, where that gives the ids of the whole text. It is several times as fast."""
+"""Tokenizes each distinct word once, where that gives the ids of the whole text. The gain grows with the corpus."""
 
 import json
 import re
