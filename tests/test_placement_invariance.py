@@ -70,7 +70,11 @@ def test_samples_of_1_and_9_labels_give_one_gradient_however_they_are_dealt(make
 
 @pytest.mark.slow
 def test_seven_sentences_score_alike_on_1_2_3_and_8_ranks(make_project):
-    trained = make_project("trained", training={"epochs": 15}).prepare().train()
+    trained = make_project("trained", training={"epochs": 60, "head_learning_rate": 3e-2})
+    # It learns four of the seven by heart, so that its scores are neither 0 nor 1.
+    trained.write("data/train.tsv", sample_text("validation", 4))
+    trained.write("data/validation.tsv", sample_text("validation", 3, start=4))
+    trained.prepare().train()
     for ranks in (1, 2, 3, 8):
         # Its one step is the warmup's first, at a rate of zero.
         blocks = {"training": {"epochs": None, "max_steps": 1}, "validation": {}, "parallel": {"ranks_per_node": ranks}}

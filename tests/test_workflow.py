@@ -123,7 +123,7 @@ def test_only_what_changed_reruns(project, tmp_path, tiny_bert):
         *("predict news tagger test", "score tagger", "report tagger", "compare")
     }
     reason = "the code of score changed: score will rerun"
-    assert after_editing(code / "workflow_lib/scoring/entities.py", "0.0", "0", reason) == {
+    assert after_editing(code / "workflow_lib/scoring/tally.py", "0.0", "0", reason) == {
         *("score tagger", "report tagger", "score unrelated", "report unrelated", "compare")
     }
     config = project.root / "config/config.yaml"
