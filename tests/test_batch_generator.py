@@ -1,11 +1,15 @@
 import contextlib
 from itertools import islice
 
+import numpy as np
 import pytest
 import torch
 
+from tests.support.language import use_rows, use_task
 from workflow_lib.api import PreparedRun, ShardlineError
-from workflow_lib.staging.blocks import BlockReader
+from workflow_lib.batching import prefetch
+from workflow_lib.shards.selection import column, labels
+from workflow_lib.staging.blocks import BlockReader, StagingManifest, read_verified
 
 
 def open_run(project, **batching):
@@ -34,11 +38,39 @@ def test_a_state_moves_between_world_sizes_and_worker_counts(project):
 
 def test_after_a_resume_only_the_samples_of_later_steps_are_read(project, monkeypatch):
     batches = open_run(project.prepare()).batches()
-    read, stock = [], BlockReader.__call__
-    monkeypatch.setattr(BlockReader, "__call__", lambda self, sample: read.append(sample) or stock(self, sample))
+    read, stock = [], BlockReader.select
+    monkeypatch.setattr(BlockReader, "select", lambda self, some, *at: read.extend(some) or stock(self, some, *at))
     batches.load_state_dict(batches.state_dict() | {"step": 18})
     assert [step.number for step in batches] == [19, 20]
     assert sorted(read) == sorted(project.store.plan.order[-9:])
+
+
+@pytest.mark.parametrize("staged", [False, True])
+def test_whole_fields_of_a_selection_are_those_of_its_samples(project, language_models, tmp_path, staged):
+    use_task(project, "classification", language_models)
+    for name, own in {"news": "bc", "mail": "ab"}.items():  # `b` has another number in each
+        rows = [{"text": "the " * (n + 1), "text_pair": name, "label": own[n % 2]} for n in range(7)]
+        use_rows(project, {"train": rows}, name, shard_samples=3)
+    store = project.configure(data={"datasets": ["news", "mail"]}).prepare().store
+    for block in StagingManifest.read(store.staging).blocks:
+        (tmp_path / block.sha256).write_bytes(b"".join(read_verified(store.data[block.dataset].folder, block)))
+    read = store.sample_reader(tmp_path if staged else None)
+    for numbers, gold in [([13, 0, 8, 1, 5], "abbcc"), ([], "")]:
+        selection, samples = read.select(numbers, 5, 2), list(map(read, numbers))
+        assert selection.keys() == [sample.key for sample in samples]
+        assert [sample.draw for sample in selection] == [(5, 2, number) for number in numbers]
+        assert labels(selection, "label") == labels(samples, "label") == list(gold)
+        for field in ("input_ids", "token_type_ids"):
+            joined, one_by_one = column(selection, field), column(samples, field)
+            assert (joined.sizes, joined.values.tolist()) == (one_by_one.sizes, one_by_one.values.tolist())
+
+
+def test_prefetched_items_outlive_their_slot_and_may_be_larger_than_it(monkeypatch):
+    monkeypatch.setattr(prefetch, "SLOT_BYTES", 1 << 18)
+    sizes = [10, 1 << 17, 1 << 19, 0, 5] * 4
+    items = list(prefetch.prefetch(lambda number: np.full(sizes[number], number, np.uint8), range(20), workers=2))
+    assert [item.tobytes() for item in items] == [bytes([number]) * size for number, size in enumerate(sizes)]
+    assert all(item.flags.writeable for item in items)
 
 
 def test_the_state_of_another_run_is_refused(project):

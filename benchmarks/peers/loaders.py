@@ -1,4 +1,7 @@
-"""webdataset, litdata and mosaicml-streaming, reading local files. Each stores raw bytes, its cheapest form."""
+"""webdataset, litdata and mosaicml-streaming, reading local files. Each stores raw bytes, its cheapest form.
+
+The last two are slow to import, so only their own turns do.
+"""
 
 import io
 import json
@@ -6,12 +9,9 @@ import shutil
 import time
 from pathlib import Path
 
-import litdata
 import numpy as np
-import streaming
 import torch
 import webdataset
-from litdata.streaming import Cache
 from PIL import Image
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -22,6 +22,9 @@ from benchmarks.pace import BATCH, CROP, samples_a_second
 
 def write(source: str, folder: str) -> None:
     """From a file of payloads, back to back, whose sizes lie beside it."""
+    import streaming
+    from litdata.streaming import Cache
+
     shutil.rmtree(folder, ignore_errors=True)
     (tars := Path(folder, "webdataset")).mkdir(parents=True)
     sizes, chunks = json.loads(Path(f"{source}.json").read_text()), Cache(f"{folder}/litdata", chunk_bytes="64MB")
@@ -66,8 +69,12 @@ def load(tool: str, folder: str, collate: str, workers: int) -> float:
     if tool == "webdataset":
         loader = DataLoader(_tars(folder), **settings)
     elif tool == "litdata":
+        import litdata
+
         loader = litdata.StreamingDataLoader(litdata.StreamingDataset(f"{folder}/{tool}", shuffle=True), **settings)
     else:
+        import streaming
+
         dataset = streaming.StreamingDataset(local=f"{folder}/{tool}", shuffle=True, batch_size=BATCH)
         loader = DataLoader(dataset, **settings)
     return samples_a_second(len(batch["labels"]) for batch in loader)

@@ -14,6 +14,8 @@ from workflow_lib.batching.prefetch import prefetch
 from workflow_lib.batching.settings import BatchingSettings
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.shards.cache import Sample
+from workflow_lib.shards.selection import Selection
+from workflow_lib.staging.blocks import BlockReader
 
 Batch = dict[str, Any]
 
@@ -62,7 +64,7 @@ class BatchGenerator:
     def __init__(
         self,
         plan: Plan,
-        read: Callable[[int], Sample],
+        reader: BlockReader,
         collate: Callable[[Sequence[Sample]], Batch],
         settings: BatchingSettings,
         *,
@@ -74,7 +76,7 @@ class BatchGenerator:
         if not 0 <= rank < topology.ranks:
             raise ShardlineError(f"Rank {rank} is not one of {topology.ranks}. Ranks are counted from 0.")
         self._plan = plan
-        self._read = read
+        self._reader = reader
         self._collate = collate
         self._settings = settings
         self._rank = rank
@@ -96,15 +98,12 @@ class BatchGenerator:
     def load(self, number: int) -> Step:
         """Any one step, as NumPy arrays, without moving the generator."""
         placed = place(self._plan, number, self._topology, self._settings)[self._rank]
-        batches, mine = [list(map(self._read, numbers)) for numbers in placed], list(chain(*placed))
-        samples = list(chain(*batches))
-        for sample, each in zip(samples, mine, strict=True):
-            sample.draw = (self._seed, number, each)
+        batches, mine = [self._reader.select(numbers, self._seed, number) for numbers in placed], list(chain(*placed))
         return Step(
             number=number,
             micro_batches=[self._collate(batch) for batch in batches],
             targets=int(self._plan.targets.take(self._plan.samples(number)).sum()),
-            keys=[sample.key for sample in samples],
+            keys=list(chain.from_iterable(map(Selection.keys, batches))),
             tokens=int(self._plan.lengths.take(mine).sum()) if mine else 0,
         )
 

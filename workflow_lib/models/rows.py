@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from workflow_lib.core.arrays import Array
+from workflow_lib.core.arrays import Array, Ragged
 from workflow_lib.shards.cache import TOKEN_TYPES
 
 NO_LABEL = -100
@@ -18,13 +18,14 @@ class Rows:
     packed: bool
     pad_id: int
 
-    def lay_out(self, sequences: Sequence[Array]) -> tuple[dict[str, Any], Array]:
+    def lay_out(self, sequences: Sequence[Array] | Ragged) -> tuple[dict[str, Any], Array]:
         """The inputs, and where each sequence starts in the flattened output.
 
         With no sequences it gives one token to run on, so that an idle rank still joins the collectives.
         """
-        filled = sequences or [np.array([self.pad_id])]
-        lengths, tokens = np.array(sizes := tuple(map(len, filled))), np.concatenate(filled).astype(np.int64)
+        given = sequences if isinstance(sequences, Ragged) else Ragged.of(sequences)
+        sizes, values = given if given.sizes else Ragged((1,), np.array([self.pad_id]))
+        lengths, tokens = np.array(sizes), values.astype(np.int64)
         inputs: dict[str, Any]
         if self.packed:
             starts = lengths.cumsum() - lengths
@@ -32,15 +33,15 @@ class Rows:
             inputs = {"input_ids": tokens[None], "position_ids": positions[None], "lengths": sizes}
         else:
             is_real = np.arange(lengths.max()) < lengths[:, None]
-            starts = np.arange(len(filled)) * lengths.max()
+            starts = np.arange(len(sizes)) * lengths.max()
             inputs = {
                 "input_ids": np.full(is_real.shape, self.pad_id),
                 "attention_mask": is_real.astype(np.int64),
             }
             inputs["input_ids"][is_real] = tokens
-        return inputs, starts[: len(sequences)]
+        return inputs, starts[: len(given.sizes)]
 
-    def token_types(self, types: Sequence[Array]) -> dict[str, Array]:
-        if self.packed and types:
-            return {TOKEN_TYPES: np.concatenate(types).astype(np.int64)[None]}
+    def token_types(self, types: Ragged) -> dict[str, Array]:
+        if self.packed and types.sizes:
+            return {TOKEN_TYPES: types.values.astype(np.int64)[None]}
         return {TOKEN_TYPES: Rows(self.packed, 0).lay_out(types)[0]["input_ids"]}

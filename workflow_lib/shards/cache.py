@@ -99,12 +99,20 @@ class Cache(Stored):
             yield f"{what}: {count:,} ({'; '.join(files)}{', ...' * (count > SHOWN_PLACES)})."
 
     @property
+    def name(self) -> str:
+        return f"{self.dataset}/{self.split}"
+
+    @property
     def samples(self) -> int:
         return sum(chunk.samples for chunk in self.chunks)
 
     @property
     def files(self) -> dict[str, str]:
         return {name: digest for chunk in self.chunks for name, digest in chunk.files.items()}
+
+
+def sample_key(split: str, record: int, window: int) -> str:
+    return f"{split}/{record_key(record)}#{window}" if window else f"{split}/{record_key(record)}"
 
 
 @dataclass(slots=True)  # a frozen one takes three times as long to make
@@ -126,9 +134,7 @@ class Sample:
 
     @property
     def key(self) -> str:
-        origin, cache = self.fields[ORIGIN], self.cache
-        key = f"{cache.dataset}/{cache.split}/{record_key(origin.item(0))}"
-        return f"{key}#{window}" if (window := origin.item(1)) else key
+        return sample_key(self.cache.name, *self.origin[:2])
 
     @property
     def source(self) -> str:

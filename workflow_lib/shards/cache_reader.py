@@ -18,12 +18,18 @@ class SampleRange:
     """Consecutive samples, read from a pair of buffers (lengths, values) for each field, and one for any media."""
 
     def __init__(self, cache: Cache, buffers: Sequence[Array]) -> None:
-        self._cache = cache
+        self.cache, self.split = cache, cache.name
         *buffers, self._tar = buffers if len(buffers) % 2 else [*buffers, np.empty(0)]
         self._values = {
             field: raw.view(dtype) for (field, dtype), raw in zip(cache.dtypes.items(), buffers[1::2], strict=True)
         }
         self._fields = list(zip(self._values, map(_bounds, buffers[::2]), self._values.values(), strict=True))
+        # Cast from bytes: in a staged block they are not aligned, and NumPy's own view of those cannot be indexed.
+        self.columns: dict[str, tuple[memoryview, memoryview]] = {
+            field: (bounds, values.view(np.uint8).data.cast(values.dtype.char))  # type: ignore[arg-type, misc]
+            for field, bounds, values in self._fields
+            if values.dtype.kind in "iu"
+        }
         self._tar_start = int(self._values[MEDIA][::2].min()) if len(self._tar) else None
 
     def __getitem__(self, index: int) -> Sample:
@@ -34,9 +40,9 @@ class SampleRange:
             pieces = (fields[PLACES] - self._values[PLACES][0]).reshape(-1, 2)
             fields[INPUT_IDS] = np.concatenate([self._values[INPUT_IDS][start:end] for start, end in pieces])
         if self._tar_start is None:
-            return Sample(fields, self._cache)
+            return Sample(fields, self.cache)
         places = (fields[MEDIA].reshape(-1, 2) - [self._tar_start, 0]).tolist()
-        return Sample(fields, self._cache, media=tuple(self._tar[start : start + size] for start, size in places))
+        return Sample(fields, self.cache, media=tuple(self._tar[start : start + size] for start, size in places))
 
 
 def _bounds(raw_lengths: Array) -> memoryview:

@@ -14,6 +14,7 @@ from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.settings import Frozen, Stored
 from workflow_lib.shards.cache import Cache, Extent, Sample
 from workflow_lib.shards.cache_reader import CacheReader, SampleRange, map_extent
+from workflow_lib.shards.selection import Selection, joinable
 
 PIECE = 1 << 23
 MOST_MAPS = 40_000
@@ -91,6 +92,7 @@ class BlockReader:
     def __init__(self, readers: Sequence[CacheReader], blocks: Sequence[Block], staged: Path | None) -> None:
         self._folders = [reader.folder for reader in readers]
         self._caches: list[Cache] = [reader.cache for reader in readers]
+        self._joinable = joinable(self._caches)
         self._blocks = blocks
         self._starts = [block.first_sample for block in blocks]
         self._staged = staged
@@ -100,6 +102,11 @@ class BlockReader:
     def __call__(self, sample: int) -> Sample:
         number = bisect_right(self._starts, sample) - 1
         return self._open(number)[sample - self._starts[number]]
+
+    def select(self, samples: Sequence[int], seed: int, step: int) -> Selection:
+        starts, opened = self._starts, self._open
+        places = [(opened(at := bisect_right(starts, sample) - 1), sample - starts[at]) for sample in samples]
+        return Selection(samples, places, (seed, step), self._joinable)
 
     def _map(self, number: int) -> SampleRange:
         block = self._blocks[number]

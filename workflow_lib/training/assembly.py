@@ -1,6 +1,6 @@
 """A run's model and batches, built from the store."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from workflow_lib.batching.generator import BatchGenerator, to_device
+from workflow_lib.batching.generator import Batch, BatchGenerator, to_device
 from workflow_lib.batching.placement import Topology
 from workflow_lib.batching.settings import BatchingSettings
 from workflow_lib.core.digests import derive_seed
@@ -101,15 +101,15 @@ def open_batches(
 ) -> BatchGenerator:
     spec = store.spec
     collate = partial(spec.task.learner(spec.head).collate, rows=Rows(settings.packed, spec.tokenizer.pad_id))
-    stored, baselines = store.sample_reader(staged), Baselines(store)
+    baselines = Baselines(store)
 
-    def read(number: int) -> Sample:
-        return baselines.attach(TRAINING, number, stored(number))
+    def with_baselines(samples: Sequence[Sample]) -> Batch:
+        return collate([baselines.attach(TRAINING, sample.draw[-1], sample) for sample in samples])
 
     batches = BatchGenerator(
         store.plan,
-        read if spec.task.needs_baseline else stored,
-        collate,
+        store.sample_reader(staged),
+        with_baselines if spec.task.needs_baseline else collate,
         settings,
         rank=rank,
         topology=topology,

@@ -19,6 +19,7 @@ from workflow_lib.models.pooling import first_tokens_apart
 from workflow_lib.models.rows import NO_LABEL, Rows
 from workflow_lib.scoring.classes import score_classes
 from workflow_lib.shards.cache import INPUT_IDS, TOKEN_TYPES, Sample
+from workflow_lib.shards.selection import column, labels
 from workflow_lib.tasks.base import Head
 from workflow_lib.tasks.classification import LABEL, ClassificationSettings
 from workflow_lib.tasks.learner import Learner, Loaded, Output, TaskModel
@@ -48,20 +49,21 @@ class ClassLearner(Learner):
         return model
 
     def load_model(self, trained: Pretrained) -> TaskModel:
-        labels = {"id2label": dict(enumerate(self._head.labels)), "label2id": self._ids}
-        return Classifier(trained.load(AutoModelForSequenceClassification, **labels))
+        names = {"id2label": dict(enumerate(self._head.labels)), "label2id": self._ids}
+        return Classifier(trained.load(AutoModelForSequenceClassification, **names))
 
     def collate(self, samples: Sequence[Sample], rows: Rows) -> Batch:
-        sequences = [sample.fields[INPUT_IDS] for sample in samples]
-        batch, starts = rows.lay_out(sequences)
+        batch, starts = rows.lay_out(ids := column(samples, INPUT_IDS))
         return batch | {
-            **rows.token_types([sample.fields[TOKEN_TYPES] for sample in samples]),
-            "last_positions": starts + np.fromiter(map(len, sequences), np.int64) - 1,
-            "labels": np.array([self._ids.get(_gold(sample), NO_LABEL) for sample in samples], dtype=np.int64),
+            **rows.token_types(column(samples, TOKEN_TYPES)),
+            "last_positions": starts + np.array(ids.sizes, dtype=np.int64) - 1,
+            "labels": np.array([self._ids.get(label, NO_LABEL) for label in labels(samples, LABEL)], dtype=np.int64),
         }
 
     def measure(self, samples: Sequence[Sample], results: Sequence[Array]) -> dict[str, float]:
-        scores = score_classes(zip(map(_gold, samples), (self._best(each)["label"] for each in results), strict=True))
+        scores = score_classes(
+            zip(labels(samples, LABEL), (self._best(each)["label"] for each in results), strict=True)
+        )
         return {name: scores[name] for name in ClassificationSettings.metrics}
 
     def write_predictions(self, results: Iterable[tuple[Record, str, list[Any]]], path: Path) -> None:
@@ -84,7 +86,3 @@ class ClassLearner(Learner):
 
     def _best(self, chances: Array) -> dict[str, Any]:
         return {"label": self._head.labels[int(chances.argmax())], "confidence": round(float(chances.max()), 4)}
-
-
-def _gold(sample: Sample) -> str:
-    return sample.cache.labels[number] if (number := sample.fields[LABEL].item(0)) >= 0 else ""

@@ -9,7 +9,7 @@ from torch.nn import functional
 from transformers import AutoModelForMaskedLM, AutoModelForPreTraining
 
 from workflow_lib.batching.generator import Batch
-from workflow_lib.core.arrays import Array
+from workflow_lib.core.arrays import Array, Ragged
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.records import Record
 from workflow_lib.models.loading import Pretrained
@@ -56,7 +56,8 @@ class MaskedLearner(LanguageLearner):
         batch = collate_lessons(lessons, rows)
         if self._orders:
             swapped = np.array([each.swapped for each in masked], dtype=np.int64)
-            batch |= rows.token_types([each.types for each in masked]) | {"swapped": swapped, "targets": targets}
+            batch |= rows.token_types(Ragged.of([each.types for each in masked]))
+            batch |= {"swapped": swapped, "targets": targets}
         return batch
 
     def prediction(self, record: Record, results: list[Array]) -> dict[str, Any]:
