@@ -82,7 +82,7 @@ def _analyze(job: AnalyzeJob, context: Context) -> LengthAnalysis:
 
 def _data_warnings(job: AnalyzeJob, reader: CacheReader) -> Iterator[str]:
     yield from job.task.data_warnings(reader)
-    yield from (f"{reader.cache.dataset}/{reader.cache.split}: {line}" for line in reader.cache.notes())
+    yield from (f"{reader.cache.name}: {line}" for line in reader.cache.notes())
 
 
 def _plan_warnings(plan: Plan, per_epoch: int, chosen: Forecast, replay: dict[str, Replay]) -> Iterator[str]:

@@ -35,7 +35,7 @@ class ClassificationSettings(TaskSettings):
         counts, cache = np.bincount(data.values(LABEL)), data.cache
         if (share := counts.max() / counts.sum()) >= LOPSIDED:
             label = cache.labels[counts.argmax()]
-            yield f"{cache.dataset}/{cache.split}: {share:.0%} are '{label}', so always saying that scores well."
+            yield f"{cache.name}: {share:.0%} are '{label}', so always saying that scores well."
 
     def head(self, base_config: dict[str, Any], data: Sequence[CacheReader], tokenizer: TokenizerReceipt) -> Head:
         """Keeps the model's own head where it has exactly these labels."""

@@ -42,7 +42,7 @@ class Survey:
         first = Origin(*self._data.values(ORIGIN).reshape(-1, len(Origin._fields))[self._sample[lost][0]].tolist())
         return (
             f"{cache.sources[first.file].name}:{first.line}: {lost.sum():,} of the {len(lost):,} entities in "
-            f"{cache.dataset}/{cache.split} {why}, the first here. The `{head}` head cannot represent those. {fix}."
+            f"{cache.name} {why}, the first here. The `{head}` head cannot represent those. {fix}."
         )
 
     def _overlapping(self, within_type: bool) -> Array:
