@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import signal
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -30,7 +31,7 @@ PROFILE = [
     "--seconds-between-status-checks",
     "1",
 ]
-AWKWARD_NAME = "a project's 数据"
+AWKWARD_NAME = 'a project\'s "数据"'
 TRAINED = "results/runs/tagger/steps.jsonl"
 TWO_NODES = {"parallel": {"nodes": 2}, "resources": {"gpus_per_node": 1}}
 
@@ -84,7 +85,8 @@ def test_the_default_config_runs_from_a_fresh_folder(cluster, project):
     project.root /= AWKWARD_NAME
     move_to(cluster, project, account="lab", gpu_jobs={"gpus_per_node": 0, "cpus_per_rank": 2})
     assert (project.root / "config/config.yaml").read_text() == default
-    project.finish(submit(project), seconds=1200)
+    (project.root / ".venv").symlink_to(sys.prefix)  # Python's own path is awkward too, as after `make install`
+    project.finish(project.start(project.root / ".venv/bin/python", "-m", "snakemake", *PROFILE), seconds=1200)
 
     metrics = json.loads((project.root / "results/runs/tagger/metrics.json").read_text())
     assert metrics["sample"]["test"]["lenient"]["f1"] > 0.75

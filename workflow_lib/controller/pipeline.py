@@ -15,6 +15,7 @@ from workflow_lib.config.loading import given_document, load_document, parse_con
 from workflow_lib.config.problems import ConfigError
 from workflow_lib.config.snapshot import STATE, DigestCache, Snapshot
 from workflow_lib.controller import recovery, resources, summary
+from workflow_lib.controller.job_command import quote_job_commands
 from workflow_lib.controller.resubmission import Resubmission, decide_retries
 from workflow_lib.controller.shard_watch import check_shards, forget_purged
 from workflow_lib.core import slurm
@@ -42,6 +43,7 @@ class Pipeline:
         self.layout = self._snapshot.layout
         self._job = cache(self._make_job)
         self._records_began = begin_records(self.layout)
+        quote_job_commands()  # in a job too, which starts one more Snakemake under srun
 
     def inputs(self, stage: str) -> Callable[[Any], list[Any]]:
         def files(wildcards: Any) -> list[Any]:
