@@ -198,6 +198,10 @@ def test_brat_faults_and_policies(tmp_path):
     (tmp_path / "other.txt").touch()
     with pytest.raises(ShardlineError, match=r"other\.ann is missing"):
         read(tmp_path, "brat")
+    (tmp_path / "other.txt").rename(tmp_path / "OTHER.TXT")
+    (tmp_path / "OTHER.ANN").touch()
+    with pytest.raises(ShardlineError, match=r"Rename it to OTHER\.ann"):
+        read(tmp_path, "brat")
 
 
 def test_hugging_face_datasets_bring_their_tag_names(tmp_path):

@@ -15,7 +15,7 @@ class BratSettings(EntitySettings):
     """For an entity in several pieces: each piece is an entity, one entity spans them all, or it is an error."""
 
     def files_of(self, source: Path) -> list[Path]:
-        found = [path for path in super().files_of(source) if path.suffix in (TEXT, ANNOTATIONS)]
+        found = [path for path in super().files_of(source) if path.suffix.lower() in (TEXT, ANNOTATIONS)]
         return paired_files(found, (TEXT, ANNOTATIONS), f"brat needs both {TEXT} and {ANNOTATIONS}, even an empty one.")
 
     def reader(self, path: Path, name: str) -> Reader[Any] | None:

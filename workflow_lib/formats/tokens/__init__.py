@@ -20,7 +20,9 @@ class TokenizedSettings(DatasetSettings):
 
     def files_of(self, source: Path) -> list[Path]:
         suffixes = (TOKENS, self.index_suffix)
-        found = [path for path in visible_files(source) if path.suffix in suffixes] if source.is_dir() else [source]
+        found = [source]
+        if source.is_dir():
+            found = [path for path in visible_files(source) if path.suffix.lower() in suffixes]
         return paired_files(found, suffixes, f"A {self.format} corpus needs both {' and '.join(suffixes)}.")
 
 
