@@ -121,7 +121,7 @@ def images(count: int, turns: int) -> list[bool]:
 
 
 def main() -> None:
-    given = options(__doc__, texts=100_000, images=4000)
+    given = options(__doc__, texts=100_000, images=4000, turns=9)
     with scratch_project():
         verdicts = [*texts(given.texts, given.turns), *images(given.images, given.turns)]
     sys.exit(not all(verdicts))

@@ -1,4 +1,5 @@
 import contextlib
+import time
 from itertools import islice
 
 import numpy as np
@@ -71,6 +72,37 @@ def test_prefetched_items_outlive_their_slot_and_may_be_larger_than_it(monkeypat
     items = list(prefetch.prefetch(lambda number: np.full(sizes[number], number, np.uint8), range(20), workers=2))
     assert [item.tobytes() for item in items] == [bytes([number]) * size for number, size in enumerate(sizes)]
     assert all(item.flags.writeable for item in items)
+
+
+def test_arrays_of_any_kind_and_layout_come_back_from_a_worker_unchanged():
+    grid = np.arange(12).reshape(3, 4)
+    arrays = [grid, grid.T, grid[:, ::2], grid[:0], grid > 5, grid.astype(">f2"), np.array(7), grid.astype(object)]
+    arrays += [grid.astype("M8[s]"), np.ma.masked_less(grid, 3), np.frombuffer(b"ab", np.uint8)]
+    for given, back in zip(arrays, prefetch.prefetch(arrays.__getitem__, range(len(arrays)), workers=1), strict=True):
+        assert (type(back), back.dtype, back.shape) == (type(given), given.dtype, given.shape)
+        assert back.tolist() == given.tolist()
+
+
+def test_an_error_in_a_worker_comes_in_its_turn_with_its_traceback():
+    def produce(number):
+        return number // (number != 5000)
+
+    given = []
+    with pytest.raises(ZeroDivisionError) as raised:
+        given.extend(prefetch.prefetch(produce, range(9000), workers=2))
+    assert given == list(range(5000))
+    assert "in produce" in raised.value.__notes__[0]
+
+
+def test_only_quick_items_are_asked_for_in_bundles():
+    def most_ahead(seconds_each, count):
+        asked = []
+        numbers = (asked.append(number) or number for number in range(count))
+        items = prefetch.prefetch(lambda number: number and time.sleep(seconds_each), numbers, workers=1)
+        return max(len(asked) - given for given, _ in enumerate(items))
+
+    assert most_ahead(0, 2000) > 10
+    assert most_ahead(2 * prefetch.BUNDLE_SECONDS, 12) == prefetch.AHEAD_PER_WORKER + 1  # though the first is quick
 
 
 def test_the_state_of_another_run_is_refused(project):

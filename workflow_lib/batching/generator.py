@@ -98,13 +98,13 @@ class BatchGenerator:
     def load(self, number: int) -> Step:
         """Any one step, as NumPy arrays, without moving the generator."""
         placed = place(self._plan, number, self._topology, self._settings)[self._rank]
-        batches, mine = [self._reader.select(numbers, self._seed, number) for numbers in placed], list(chain(*placed))
+        batches = [self._reader.select(numbers, self._seed, number) for numbers in placed]
         return Step(
             number=number,
             micro_batches=[self._collate(batch) for batch in batches],
-            targets=int(self._plan.targets.take(self._plan.samples(number)).sum()),
+            targets=sum(self._plan.targets.take(self._plan.samples(number)).tolist()),
             keys=list(chain.from_iterable(map(Selection.keys, batches))),
-            tokens=int(self._plan.lengths.take(mine).sum()) if mine else 0,
+            tokens=sum(map(self._plan.lengths.item, chain(*placed))),
         )
 
     def seek(self, steps_done: int) -> None:

@@ -33,7 +33,7 @@ class Selection(Sequence[Sample]):
 
     def keys(self) -> list[str]:
         return [
-            sample_key(samples.split, origins[bounds[index]], origins[bounds[index] + 1])
+            sample_key(samples.split, origins[start := bounds[index]], origins[start + 1])
             for samples, index in self.places
             for bounds, origins in [samples.columns[ORIGIN]]
         ]
