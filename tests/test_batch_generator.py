@@ -1,6 +1,8 @@
 import contextlib
+import multiprocessing
 import time
 from itertools import islice
+from subprocess import CalledProcessError
 
 import numpy as np
 import pytest
@@ -83,15 +85,47 @@ def test_arrays_of_any_kind_and_layout_come_back_from_a_worker_unchanged():
         assert back.tolist() == given.tolist()
 
 
-def test_an_error_in_a_worker_comes_in_its_turn_with_its_traceback():
+class Falsy(Exception):
+    def __len__(self):
+        return 0
+
+
+@pytest.mark.parametrize(
+    ("error", "arrives_as"),
+    [(KeyError("odd"), KeyError), (Falsy("odd"), Falsy), (CalledProcessError(returncode=1, cmd="odd"), RuntimeError)],
+)
+def test_an_error_in_a_worker_comes_in_its_turn_with_its_traceback(error, arrives_as):
     def produce(number):
-        return number // (number != 5000)
+        if number == 5000:
+            raise error
+        return number
 
     given = []
-    with pytest.raises(ZeroDivisionError) as raised:
+    with pytest.raises(arrives_as, match=r"(?s)in produce.*odd"):
         given.extend(prefetch.prefetch(produce, range(9000), workers=2))
     assert given == list(range(5000))
-    assert "in produce" in raised.value.__notes__[0]
+
+
+def test_a_worker_runs_torch_on_one_thread_since_a_forked_pool_hangs():
+    torch.set_num_threads(2)
+    try:
+        assert list(prefetch.prefetch(lambda _: torch.get_num_threads(), [0], workers=1)) == [1]
+    finally:
+        torch.set_num_threads(1)
+
+
+def test_a_bundle_is_cut_short_when_its_items_turn_slow():
+    made = multiprocessing.Value("i", 0)
+
+    def produce(number):
+        if number >= 500:
+            made.value += 1
+            time.sleep(prefetch.LONGEST_BUNDLE_SECONDS)
+        return number
+
+    with contextlib.closing(prefetch.prefetch(produce, range(600), workers=1)) as items:
+        assert list(islice(items, 502)) == list(range(502))
+    assert made.value < 20
 
 
 def test_only_quick_items_are_asked_for_in_bundles():

@@ -1,9 +1,12 @@
 """`MultiWebDataset`."""
 
 import os
+import random
 from collections import Counter
 
+import numpy as np
 import pytest
+import torch
 
 from tests.support import media
 from workflow_lib.api import MultiWebDataset, ShardlineError
@@ -63,6 +66,38 @@ def test_workers_decode_and_transform(open_dataset):
     pids = {pid for batch in open_dataset(workers=2, transform=lambda sample: os.getpid()) for pid in batch.samples}
     assert pids
     assert os.getpid() not in pids
+
+
+def test_a_transform_draws_anew_at_each_visit_and_alike_on_any_workers_and_ranks(open_dataset):
+    def draw(sample=None):
+        return random.random(), np.random.rand(), torch.rand(1, dtype=torch.float64).item()
+
+    def draws(ranks=1, **options):
+        loaders = (open_dataset(epochs=2, transform=draw, rank=at, world_size=ranks, **options) for at in range(ranks))
+        return sorted(drawn for loader in loaders for batch in loader for drawn in batch.samples)
+
+    def states():
+        return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
+
+    before, alone = states(), draws()
+    assert states() == before
+    assert len({number for drawn in alone for number in drawn}) == 3 * 128
+    assert draws(workers=2) == draws(ranks=3) == alone != draws(seed=1)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stop_iteration_in_a_transform_is_not_taken_for_the_end(open_dataset, workers):
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(open_dataset(workers=workers, transform=lambda sample: next(iter(()))))
+
+
+def test_a_state_loaded_while_iterating_takes_effect(open_dataset):
+    steps = iter(data := open_dataset(workers=1))
+    next(steps)
+    state = data.state_dict()
+    next(steps), next(steps)
+    data.load_state_dict(state)
+    assert [batch.step for batch in steps] == list(range(2, 9))
 
 
 def test_buckets_hold_similar_sizes(open_dataset):

@@ -1,6 +1,7 @@
 """`BatchGenerator`: executes a plan on one rank."""
 
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, Self
@@ -89,11 +90,15 @@ class BatchGenerator:
         return self._plan.steps
 
     def __iter__(self) -> Generator[Step, None, None]:
-        """Goes on after the last step that it gave."""
-        for step in prefetch(self.load, range(self._done + 1, len(self) + 1), self._settings.workers):
-            self._done = step.number
-            step.micro_batches[:] = map(as_tensors, step)
-            yield step
+        """Goes on after the last step that it gave, or from where it is moved to meanwhile."""
+        while numbers := range(self._done + 1, len(self) + 1):
+            with closing(prefetch(self.load, numbers, self._settings.workers)) as steps:
+                for step in steps:
+                    self._done = step.number
+                    step.micro_batches[:] = map(as_tensors, step)
+                    yield step
+                    if self._done != step.number:
+                        break
 
     def load(self, number: int) -> Step:
         """Any one step, as NumPy arrays, without moving the generator."""

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from PIL.Image import Image
 from pydantic import TypeAdapter, ValidationError
 
+from workflow_lib.batching.augmenting import transform_each
 from workflow_lib.batching.generator import Batch, BatchGenerator
 from workflow_lib.batching.mixing import Blend, quotas_for_all
 from workflow_lib.batching.placement import Topology, lane_group
@@ -125,8 +126,9 @@ class MultiWebDataset:
             staged = self._hold.enter_context(staged_blocks(mine, folders, staging, socket.gethostname(), total))
 
         def decode(samples: Sequence[Sample]) -> Batch:
-            decoded = map(_decoded, samples)
-            return {"samples": list(map(transform, decoded) if transform else decoded)}
+            if transform is None:
+                return {"samples": list(map(_decoded, samples))}
+            return {"samples": transform_each(samples, lambda sample: transform(_decoded(sample)))}
 
         identity = digest_value([plan.digest, [[raw.sha256 for raw in each.cache.sources] for each in readers]])[:16]
         read, topology = BlockReader(readers, blocks, staged), Topology(world_size, groups)
