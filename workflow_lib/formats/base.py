@@ -216,9 +216,8 @@ class DatasetSettings(Settings):
         raise NotImplementedError
 
 
-def paired_files(found: Iterable[Path], suffixes: tuple[str, str], advice: str) -> list[Path]:
+def paired_files(found: Sequence[Path], suffixes: tuple[str, str], advice: str) -> list[Path]:
     """Each with its partner, which has the other suffix."""
-    found = list(found)
     if odd := next((path for path in found if path.suffix not in suffixes and path.suffix.lower() in suffixes), None):
         raise ShardlineError(f"{odd} has a suffix in capitals. Rename it to {odd.stem}{odd.suffix.lower()}.")
     pairs = sorted({path.with_suffix(suffix) for path in found for suffix in suffixes})
