@@ -5,8 +5,13 @@ It needs torch 2.11 or later, triton and transformers, and neither an installed 
 
 import argparse
 import copy
+import statistics
 import sys
+import time
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from itertools import pairwise
 
 import torch
 import transformers
@@ -17,8 +22,19 @@ from workflow_lib.kernels.crf import log_partition, viterbi
 from workflow_lib.kernels.layer_norm import layer_norm, route_layer_norms
 from workflow_lib.kernels.operation import Workload
 from workflow_lib.kernels.softmax import scaled_softmax
-from workflow_lib.kernels.trial import TOLERANCES, seconds, try_fused
+from workflow_lib.kernels.trial import TOLERANCES, outcome, try_fused
 from workflow_lib.models.attention import use_packed_attention
+
+
+def seconds(work: Callable[[], object], device: torch.device, calls: int = 7) -> float:
+    """Returns the median time of a call, after one call to warm up."""
+    ends = []
+    for _ in range(calls + 1):
+        work()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        ends.append(time.perf_counter())
+    return statistics.median(end - start for start, end in pairwise(ends))
 
 
 def check_kernels(work: Workload) -> bool:
@@ -34,7 +50,12 @@ def check_kernels(work: Workload) -> bool:
     sound = True
     for operation, workload in cases:
         trial = try_fused(operation, workload)
-        print(f"{operation.name}{', causal' * workload.causal}: {trial}", flush=True)
+        speed = ""
+        if not trial.obstacle:
+            arguments, sides = operation.example(workload), (operation.reference, operation.fused)
+            reference, fused = (seconds(partial(outcome, side, arguments), workload.device) for side in sides)
+            speed = f", at {reference / fused:.2f} times the reference's speed"
+        print(f"{operation.name}{', causal' * workload.causal}: {trial}{speed}", flush=True)
         sound &= not trial.obstacle
     return sound
 

@@ -6,7 +6,7 @@ from workflow_lib.config.loading import load_config
 from workflow_lib.config.snapshot import DigestCache, Snapshot
 from workflow_lib.controller.project import WORKFLOW
 from workflow_lib.controller.resources import allocation_for, executor_resources
-from workflow_lib.core.digests import digest_code
+from workflow_lib.core.code import digest_code
 from workflow_lib.core.errors import ShardlineError
 
 BASE = """\

@@ -13,15 +13,16 @@ STAGES = """
 import json, pathlib, sys
 sys.path.append(sys.argv[1])
 from tests.support.project import Project
-from workflow_lib.core import digests
-from workflow_lib.stages.jobs import JOBS
+from workflow_lib.core import code
+from workflow_lib.stages.jobs import JOBS, base
 
 project = Project.__new__(Project)
 project.root, project.config = pathlib.Path.cwd(), {}
 metrics = project.prepare().train().evaluate()
 
 def params():
-    digests._meaning.cache_clear()
+    code.parse_module.cache_clear()
+    base.code_digest.cache_clear()
     snapshot = project.snapshot()
     wildcards = {"convert": ("reviews", "train", "0"), "plan": ("tagger",), "validate": ("reviews",)}
     return {stage: JOBS[stage].of(snapshot, *given).param() for stage, given in wildcards.items()}

@@ -15,5 +15,5 @@ import_deepspeed("cpu")
 importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")  # every engine does, and it takes seconds
 for registry in REGISTRIES.values():
     registry.entries()
-Software.current(with_diff=False)  # it reads every package's metadata, which each fork would do again
+Software.current()  # it reads every package's metadata, which each fork would do again
 gc.freeze()  # as a rank does

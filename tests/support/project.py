@@ -18,7 +18,6 @@ from safetensors.torch import load_file
 from tests.support.models import SAMPLE
 from workflow_lib.config.loading import load_config
 from workflow_lib.config.snapshot import DigestCache, Snapshot
-from workflow_lib.controller.pipeline import begin_records
 from workflow_lib.controller.project import create_project
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.layout import Layout
@@ -246,9 +245,9 @@ class Project:
         return self
 
     def prepare_for_snakemake(self):
-        """What `snakemake prepare` leaves, in a tenth of its time. It has no records, so it will miss later changes."""
+        """What `snakemake prepare` leaves, in a tenth of its time."""
         with contextlib.chdir(self.root):
-            begin_records((snapshot := self.snapshot()).layout)
+            snapshot = self.snapshot()
             for run in self.prepare().config["runs"]:
                 self.execute("analyze", snapshot, run=run)
                 record_basis(snapshot, "plan", run)
@@ -258,7 +257,8 @@ class Project:
         snapshot = self.snapshot()
         with contextlib.chdir(self.root):
             job = JOBS["train"].of(snapshot, run=run)
-            train_stage.train(job, Context(snapshot.layout), launcher or in_this_process())
+            with job.stamped(snapshot.layout):
+                train_stage.train(job, Context(snapshot.layout), launcher or in_this_process())
         return self
 
     def evaluate(self, run="tagger"):

@@ -21,8 +21,9 @@ class PreparedRun:
 
     def __init__(self, name: str, configfile: str | Path | None = None) -> None:
         config = load_config([Path(configfile)] if configfile else [])
-        self._batching = config.run(name).batching
+        batching = config.run(name).batching
         self._store = Store.of_run(config.layout.absolute(), name)
+        self._batching = self._store.spec.batching_for(batching)
 
     def batches(self, rank: int = 0, world_size: int = 1) -> BatchGenerator:
         """For DPO, the first call also scores the samples with the starting model."""

@@ -1,12 +1,16 @@
 """A Hugging Face model card. It holds no text of the data."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 from huggingface_hub import EvalResult, ModelCardData
 
 from workflow_lib.audit.lineage import Node, lineage_tree
 from workflow_lib.audit.subject import Subject
+from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.units import as_typed, plural
+from workflow_lib.models.files import is_kept_from_transformers
+from workflow_lib.tasks.base import TASKS
 from workflow_lib.training.provenance import Provenance
 
 _HUB_TASKS = {
@@ -24,7 +28,8 @@ _SETTINGS = {
 
 def model_card(subject: Subject) -> str:
     made, card = subject.made, subject.scorecard()
-    task = _HUB_TASKS.get(kind := made.settings["task"]["kind"])
+    kind, loads = made.settings["task"]["kind"], _loads_in_transformers(subject)
+    task = _HUB_TASKS.get(kind)
     scores = [
         (split, metric, value)
         for split, each in (card.splits if card else {}).items()
@@ -45,27 +50,41 @@ def model_card(subject: Subject) -> str:
     sources = (s for data in made.datasets for s in made.config["datasets"][data.name]["splits"].get(data.split, ()))
     metadata = ModelCardData(
         model_name=made.run,
-        library_name="transformers",
-        pipeline_tag=task,
+        library_name="transformers" if loads else "shardline",
+        pipeline_tag=task if loads else None,
         base_model=next((each.weights.name for each in made.lineage() if each.weights.commit), None),
         datasets=sorted({s["hub"] for s in sources if isinstance(s, dict) and "hub" in s}) or None,
         tags=["shardline", kind],
         eval_results=results or None,
     )
-    return f"---\n{metadata.to_yaml()}\n---\n\n" + "\n".join(_body(made, scores)) + "\n"
+    return (
+        f"---\n{metadata.to_yaml()}\n---\n\n"
+        + "\n".join(_body(made, scores, card.warnings if card else [], loads))
+        + "\n"
+    )
 
 
-def _body(made: Provenance, scores: list[tuple[str, str, float]]) -> Iterator[str]:
+def _loads_in_transformers(subject: Subject) -> bool:
+    """The store's own export may be from before such models were kept from transformers."""
+    with suppress(ValueError, OSError, ShardlineError):  # its store is gone, or its plugin is not named
+        return bool(TASKS.parse(subject.made.settings["task"]).runs_in_transformers(subject.store.spec.head))
+    return not is_kept_from_transformers(subject.folder)
+
+
+def _body(made: Provenance, scores: list[tuple[str, str, float]], warnings: list[str], loads: bool) -> Iterator[str]:
     yield f"# {made.run}\n"
     start = "from random weights in the shape of" if not made.settings["model"]["pretrained"] else "from"
     kind, steps = made.settings["task"]["kind"], plural(made.step, "step")
     yield f"A `{kind}` model, trained with Shardline for {steps} {start} `{made.weights}`.\n"
+    if not loads:
+        yield "Run it with `shardline predict`. Plain transformers cannot decode its outputs, and does not load it.\n"
     if made.labels:
         yield f"Labels: {', '.join(f'`{label}`' for label in made.labels)}.\n"
     if scores:
         yield "## Results\n\n| Split | Metric | Value |\n|---|---|---:|"
         yield from (f"| {split} | {metric} | {value:.4f} |" for split, metric, value in scores)
         yield ""
+        yield from (f"**{warning}**\n" for warning in warnings)
     yield "## Training\n\n| Setting | Value |\n|---|---|"
     for block, keys in _SETTINGS.items():
         given = {key: value for key in keys if (value := made.settings[block][key]) is not None}
@@ -74,7 +93,8 @@ def _body(made: Provenance, scores: list[tuple[str, str, float]]) -> Iterator[st
         yield from (f"| `{key}` | {as_typed(value)} |" for key, value in given.items())
     yield "\n## Made from\n"
     yield from _outline(lineage_tree(made))
-    yield "\n`provenance.json` has the whole record. In this folder, `shardline audit . --verify` checks it."
+    yield "\n`provenance.json` has the whole record."
+    yield "In this folder, `shardline audit . --verify --allow-missing` checks it."
 
 
 def _outline(node: Node, depth: int = 0) -> Iterator[str]:

@@ -101,7 +101,7 @@ def _code(made: Provenance) -> dict[str, Any]:
             "training code": software.training_code[:12],
             **{f"{name} commit": checkout.commit[:12] for name, checkout in software.checkouts.items()},
             **{
-                f"{name} uncommitted changes": digest_value(checkout.diff)[:12] if checkout.diff else "withheld"
+                f"{name} uncommitted changes": (checkout.diff_sha256 or "withheld")[:12]
                 for name, checkout in software.checkouts.items()
                 if checkout.dirty
             },

@@ -2,6 +2,7 @@
 
 from contextlib import chdir
 from pathlib import Path
+from typing import Any
 
 from workflow_lib.audit.subject import Subject
 from workflow_lib.core.digests import digest_source
@@ -18,9 +19,17 @@ class OutOfReach(ShardlineError):
 
 
 class RecordedFile:
-    def __init__(self, subject: Subject, dataset: DatasetOrigin, file: RawFile, copy: Path | None = None) -> None:
-        """`copy` is where it lies now, under another name."""
+    def __init__(
+        self,
+        subject: Subject,
+        dataset: DatasetOrigin,
+        file: RawFile,
+        copy: Path | None = None,
+        settings: dict[str, Any] | None = None,
+    ) -> None:
+        """`copy` is where it lies now, under another name. `settings` are its dataset's, by default as trained on."""
         self._copy = copy
+        self._recorded_settings = settings or subject.made.config["datasets"].get(dataset.name)
         self._subject, self._dataset, self._file = subject, dataset, file
         self._is_download = "://" in file.name
 
@@ -56,7 +65,7 @@ class RecordedFile:
 
     def _settings(self) -> DatasetSettings:
         try:
-            settings: DatasetSettings = FORMATS.parse(self._subject.made.config["datasets"][self._dataset.name])
+            settings: DatasetSettings = FORMATS.parse(self._recorded_settings)
         except (ValueError, KeyError):
             raise OutOfReach("its format is not known here. Name its plugin in the config") from None
         return settings.for_split(self._dataset.split)

@@ -9,23 +9,28 @@ import yaml
 
 from workflow_lib.audit.subject import Subject
 from workflow_lib.core.units import plural
+from workflow_lib.formats.sources import urls_in
 from workflow_lib.training.provenance import Provenance
 
 
 def rebuilding_config(subject: Subject, anywhere: bool = True) -> str:
-    """As YAML. With `anywhere` its paths are absolute; otherwise they stay as the project had them."""
+    """Returns it as YAML. With `anywhere`, for the owner's own use, its paths are absolute and its URLs whole."""
     made, config = subject.made, copy.deepcopy(subject.made.config)
     root = subject.project if anywhere else Path()
+    urls = subject.store.download_urls() if anywhere else {}
     for name, trained in _runs(made):
         run = config["runs"][name]
         run |= {block: trained.settings[block] for block in ("parallel", "batching")}
         _pin_models(run, trained, root)
         commits = {file.name: file.commit for data in [*trained.datasets, *trained.selected_on] for file in data.files}
         for dataset in config["datasets"].values():
-            _pin_data(dataset, commits, root)
+            _pin_data(dataset, commits, urls, root)
     if not made.final:
         config["runs"][made.run]["checkpoint"] |= {"every_steps": made.step, "keep_last": made.steps // made.step + 1}
-    comments = "".join(f"# {line}\n" for line in _notes(subject))
+    notes = list(_notes(subject))
+    if any("/.../" in url for url in urls_in(config["datasets"]).values()):
+        notes.append("URLs with `...` have lost their path. Write it in, or put their files in a `mirror` folder.")
+    comments = "".join(f"# {line}\n" for line in notes)
     return comments + yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
 
 
@@ -53,10 +58,12 @@ def _pin_models(run: dict[str, Any], made: Provenance, root: Path) -> None:
         run["training"]["resume_from"] = str(root / point)
 
 
-def _pin_data(dataset: dict[str, Any], commits: dict[str, str | None], root: Path) -> None:
+def _pin_data(dataset: dict[str, Any], commits: dict[str, str | None], urls: dict[str, str], root: Path) -> None:
     def pinned(source: Any) -> Any:
         if isinstance(source, str):
             return source if source.startswith("~") else str(root / source)
+        if "url" in source:
+            return source | {"url": urls.get(source["sha256"], source["url"])}
         prefix = f"hf://datasets/{source.get('hub')}/"
         commit = next((commit for name, commit in commits.items() if name.startswith(prefix)), None)
         return source | {"revision": commit} if commit else source

@@ -12,6 +12,7 @@ from workflow_lib.audit.raw_files import OutOfReach, RecordedFile
 from workflow_lib.audit.subject import Subject
 from workflow_lib.core.digests import digest_file
 from workflow_lib.core.errors import ShardlineError, suggest
+from workflow_lib.core.redaction import public_url
 from workflow_lib.core.settings import Frozen
 from workflow_lib.shards.manifest import RawFile
 
@@ -45,6 +46,10 @@ def record_visits(subject: Subject, file: str, line: int) -> list[Visits]:
     """Empty where the file is not among the training data."""
     visits, is_base, lineage = list[Visits](), False, subject.lineage()
     digest = digest_file(Path(file)) if Path(file).is_file() else None
+    if not digest:  # a download is recorded without its path
+        urls = {sha256: url for each in lineage for sha256, url in each.store.download_urls().items()}
+        named = (public_url(url, sha256) for sha256, url in urls.items() if f"/{url}".endswith(f"/{file}"))
+        file = next(named, file)
     for each in lineage:
         visits += _visits(each, file, digest, line, is_base)
         is_base = is_base or not each.made.resumed_from

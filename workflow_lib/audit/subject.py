@@ -65,7 +65,12 @@ class Subject:
         model, cards = self.store.model / PROVENANCE, {path.stem: path for path in children(self.store.scores)}
         if not model.exists() or Provenance.read(model).step != self.made.step:
             return None
-        path = cards.get(self.name) or cards.get(self.made.run) or next(iter(cards.values()), None)
+        path = (
+            cards.get(self.name)
+            or cards.get(self.folder.parent.name)
+            or cards.get(self.made.run)
+            or next(iter(cards.values()), None)
+        )
         return Scorecard.read(path) if path else None
 
     def show(self, path: Path) -> str:

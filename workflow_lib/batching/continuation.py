@@ -41,9 +41,12 @@ def continue_plan(
 
 def _epochs(corpus: Corpus, seed: int, past: Past) -> Iterator[tuple[int, list[Array]]]:
     """Each epoch's draw from each dataset, the least visited samples first."""
-    visits = np.split(past.visits.copy(), np.cumsum(corpus.sizes)[:-1])
-    whole = corpus.epoch
+    visits = np.split(past.visits, np.cumsum(corpus.sizes)[:-1])
+    whole, allowed = corpus.epoch, []
+    for dataset, (size, subset_size) in enumerate(zip(corpus.sizes, corpus.subsets or corpus.sizes, strict=True)):
+        allowed.append(np.sort(ordering.subset(size, subset_size, seed, dataset)))
     quotas = _rest_of_epoch(corpus, visits, whole) if past.mid_epoch else whole
+    visits = [seen[samples] for seen, samples in zip(visits, allowed, strict=True)]
     for epoch in count(len(past.epoch_ends)):
         draws = []
         for dataset, (seen, quota) in enumerate(zip(visits, quotas, strict=True)):
@@ -52,7 +55,7 @@ def _epochs(corpus: Corpus, seed: int, past: Past) -> Iterator[tuple[int, list[A
                 shuffled = ordering.permutation(len(seen), seed, "pass", epoch, dataset, number)
                 passes.append(shuffled[np.argsort(seen[shuffled], kind="stable")][: quota - number * len(seen)])
                 seen[passes[-1]] += 1
-            draws.append(np.concatenate(passes))
+            draws.append(allowed[dataset][np.concatenate(passes)])
         yield epoch, draws
         quotas = whole
 

@@ -14,9 +14,9 @@ class Portion(Settings):
     weight: PositiveFloat | None = None
     """Its share of the samples, beside the other weights. A bare number means this."""
     proportion: PositiveFloat | None = None
-    """In place of a weight: how much of it an epoch has. 0.5 is half, and 2 is all of it twice."""
+    """In place of a weight: how much of it an epoch has. 0.5 is a fixed half, and 2 is all of it twice."""
     max_samples: PositiveInt | None = None
-    """The most samples that it gives to an epoch."""
+    """Trains on a fixed subset of this many samples, and gives an epoch no more."""
     datasets: "Blend | None" = None
     """For a group: its members."""
 
@@ -86,3 +86,17 @@ def epoch_quotas(blend: Mapping[str, Portion], sizes: Mapping[str, int]) -> dict
     for portion, each, total in zip(blend.values(), members, totals, strict=True):
         quotas |= zip(each, apportion(min(total, portion.max_samples or total), list(each.values())), strict=True)
     return {name: min(quotas[name], portion.max_samples or quotas[name]) for name, portion in leaves(blend)}
+
+
+def subset_sizes(blend: Mapping[str, Portion], sizes: Mapping[str, int]) -> dict[str, int]:
+    """Returns how many distinct samples of each dataset may ever be trained on. Weights leave that as it is."""
+    subsets: dict[str, int] = {}
+    for name, portion in blend.items():
+        own = subset_sizes(portion.datasets, sizes) if portion.datasets else {name: sizes[name]}
+        quotas = epoch_quotas(portion.datasets, sizes) if portion.datasets else own
+        whole = sum(quotas.values())
+        if (limit := min(round(whole * (portion.proportion or 1)), portion.max_samples or whole)) < whole:
+            shares = apportion(limit, list(quotas.values()))
+            own = {member: min(own[member], share) for member, share in zip(quotas, shares, strict=True)}
+        subsets |= own
+    return subsets

@@ -18,12 +18,23 @@ def permutation(size: int, *key: int | str) -> Array:
     return np.random.RandomState(np.random.PCG64(derive_seed(*key))).permutation(size)
 
 
-def draw(size: int, quota: int, seed: int, epoch: int, dataset: int) -> Array:
-    """Whole passes, then a draw that goes on where the last epoch's ended, so all samples get their turn."""
-    passes, extra = divmod(quota, size)
-    parts = [permutation(size, seed, "pass", epoch, dataset, number) for number in range(passes)]
-    if extra:
-        turns = permutation(size, seed, "turns", dataset)[(epoch * extra + np.arange(extra)) % size]
+def subset(size: int, count: int, seed: int, dataset: int) -> Array:
+    """Picks `count` of a dataset's samples. With one seed, a smaller subset lies inside a larger one."""
+    return permutation(size, seed, "turns", dataset)[:count]
+
+
+def draw(size: int, quota: int, seed: int, epoch: int, dataset: int, subset_size: int | None = None) -> Array:
+    """Returns an epoch's samples from a dataset, or from its fixed subset.
+
+    Those are whole passes, and then a draw that goes on where the last epoch's ended, so all samples get their turn.
+    """
+    count = subset_size or size
+    passes, extra = (0, quota) if quota <= count < size else divmod(quota, count)
+    parts = [permutation(count, seed, "pass", epoch, dataset, number) for number in range(passes)]
+    if extra or count < size:
+        chosen = subset(size, count, seed, dataset)
+        parts = [chosen[part] for part in parts] if count < size else parts
+        turns = chosen[(epoch * extra + np.arange(extra)) % count]
         parts.append(turns[permutation(extra, seed, "extra", epoch, dataset)])
     return np.concatenate(parts) if parts else np.empty(0, dtype=np.int64)
 

@@ -30,15 +30,20 @@ class Corpus:
     targets: Array
     quotas: Sequence[int] | None = None
     """The samples that each dataset gives to an epoch. By default, each of its own once."""
+    subsets: Sequence[int] | None = None
+    """The size of each dataset's fixed subset, from which all epochs draw. By default, the whole dataset."""
 
     @classmethod
-    def of(cls, readers: Sequence[CacheReader], quotas: Sequence[int] | None) -> Self:
+    def of(
+        cls, readers: Sequence[CacheReader], quotas: Sequence[int] | None, subsets: Sequence[int] | None = None
+    ) -> Self:
         nothing = np.empty(0, dtype=np.int32)
         return cls(
             chunks=[[chunk.samples for chunk in reader.cache.chunks] for reader in readers],
             lengths=np.concatenate([nothing, *(reader.lengths() for reader in readers)]),
             targets=np.concatenate([nothing, *(reader.values(TARGETS) for reader in readers)]),
             quotas=quotas,
+            subsets=subsets,
         )
 
     @property
@@ -118,9 +123,12 @@ def make_plan(
     corpus: Corpus, rule: StepRule, seed: int, *, epochs: int | None = 1, max_steps: int | None = None
 ) -> Plan:
     """With `max_steps`, as many epochs as that takes. No step crosses an epoch."""
-    datasets = list(enumerate(zip(corpus.sizes, corpus.epoch, strict=True)))
+    datasets = list(enumerate(zip(corpus.sizes, corpus.epoch, corpus.subsets or corpus.sizes, strict=True)))
     draws = (
-        (epoch, [ordering.draw(size, quota, seed, epoch, dataset) for dataset, (size, quota) in datasets])
+        (
+            epoch,
+            [ordering.draw(size, quota, seed, epoch, dataset, subset) for dataset, (size, quota, subset) in datasets],
+        )
         for epoch in count()
     )
     return lay_out(draws, corpus, rule, seed, epochs, max_steps)

@@ -23,7 +23,7 @@ class StepRule(Frozen):
 
 class BatchingSettings(Settings):
     strategy: Strategy = "packed"
-    """`packed` has no padding. `bucketed` gives each step similar lengths, for models that cannot pack."""
+    """`packed` has no padding, and is `padded` where the model cannot pack. `bucketed` gives a step similar lengths."""
     global_batch_size: PositiveInt = DEFAULT_BATCH
     """Samples in an optimizer step, over all ranks."""
     global_batch_tokens: PositiveInt | None = None

@@ -1,5 +1,6 @@
 """For `MultiWebDataset`: a cache without tokens, which says where each sample of some tars lies."""
 
+import inspect
 import json
 import logging
 from collections import Counter
@@ -10,7 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from workflow_lib.core.digests import PACKAGE, canonical_json, digest_code, digest_file, digest_value, status_of
+from workflow_lib.core.code import digest_code, imported_files
+from workflow_lib.core.digests import canonical_json, digest_file, digest_value, status_of
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import atomic_folder
 from workflow_lib.core.findings import Findings
@@ -30,7 +32,6 @@ RECORD = "record"
 SIZES = "sizes"
 """The characters of its text, and the pixels, values or nodes of its media."""
 _DTYPES = {RECORD: "uint8", SIZES: "int64", **MEDIA_DTYPES, ORIGIN: "int64"}
-_CODE = ("batching/web_index.py", "formats/webdataset", "formats/rows")
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ def open_index(name: str, settings: DatasetSettings, split: str, root: Path) -> 
         raise ShardlineError(f"{name}: there is no file or folder {lacking}.")
     if not (tars := [tar.absolute() for source in sources for tar in settings.files_of(source)]):
         raise ShardlineError(f"{name}: {sources[0]} holds no .tar shards.")
-    code = digest_code(PACKAGE / module for module in _CODE)
+    code = digest_code(imported_files([Path(__file__), Path(inspect.getfile(type(settings)))]))
     folder = root / digest_value([status_of(tars)[0], settings.model_dump(mode="json", exclude={"splits"}), code])[:24]
     if not folder.exists():
         log.info("Indexing %s, into %s.", name, folder)

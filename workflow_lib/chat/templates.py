@@ -1,15 +1,19 @@
 """Runs chat templates, and gives a tokenizer one that can show every part of a conversation."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from datetime import date
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from workflow_lib.core.conversation import Message
+from workflow_lib.core.digests import digest_value
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.models.tokenizer import named_tokens, special_tokens
 
@@ -28,9 +32,13 @@ _DEFAULT_SYSTEM = (
 OTHER_TEMPLATE = "Set `model.chat_template` to `chatml`, or to a template of your own."
 _TODAY = date(2025, 1, 1)
 """Some templates print the date, which would give the same data other tokens each day."""
+_DATE_CALL = re.compile(r"""strftime_now\s*\(\s*(["'])([^"']*)\1\s*\)""")
+_CALL_ID = re.compile("[A-Za-z0-9]{9}")
+"""What Mistral's templates insist on."""
 
 _ASKED = Message("user", "QUESTION")
 _CALLED = Message("assistant", calls=['{"name": "CALLED", "arguments": {"a": 1}}'])
+_TOOL_USE = [_ASKED, _CALLED, Message("tool", "RESULT")]
 _FUNCTION = {"name": "DEFINED", "description": "-", "parameters": {"type": "object", "properties": {}}}
 _TOOL = json.dumps({"type": "function", "function": _FUNCTION})
 
@@ -46,12 +54,34 @@ class Template:
     """`eos_token` and the like, which templates refer to."""
 
     def __call__(self, messages: Sequence[Message], tools: Sequence[str] = (), *, for_reply: bool = False) -> str:
-        options: dict[str, Any] = {**self.tokens, "strftime_now": _TODAY.strftime}
+        return self._render(_with_call_ids(messages) if self._needs_call_ids else messages, tools, for_reply)
+
+    @cached_property
+    def _needs_call_ids(self) -> bool:
+        """Whether it refuses a tool call that has no id, and takes one that has."""
+
+        def renders(messages: Sequence[Message]) -> bool:
+            with suppress(TemplateRefused):
+                return bool(self._render(messages, [_TOOL], for_reply=False))
+            return False
+
+        return not renders(_TOOL_USE) and renders(_with_call_ids(_TOOL_USE))
+
+    @cached_property
+    def _source_with_date(self) -> str:
+        """transformers hands a template nothing but plain data, so each call for the date is replaced by its result."""
+        source = _DATE_CALL.sub(lambda call: json.dumps(_TODAY.strftime(call[2])), self.source)
+        if re.search(r"strftime_now\s*\(", source):
+            raise TemplateRefused("its `strftime_now` is given no plain format, so the date cannot be fixed")
+        return source
+
+    def _render(self, messages: Sequence[Message], tools: Sequence[str], for_reply: bool) -> str:
+        options: dict[str, Any] = dict(self.tokens)
         try:
             rendered = render_jinja_template(
                 [list(map(as_openai, messages))],
                 list(map(json.loads, tools)) or None,
-                chat_template=self.source,
+                chat_template=self._source_with_date,
                 add_generation_prompt=for_reply,
                 **options,
             )
@@ -64,6 +94,27 @@ class Template:
             return all(map(self(messages, tools).__contains__, words))
         except TemplateRefused:
             return False
+
+
+def _with_call_ids(messages: Sequence[Message]) -> list[Message]:
+    """Gives each tool call an id of nine letters and digits, and each result that of its call. Such ids are kept."""
+    found, unanswered, calls_so_far = [], list[str](), 0
+
+    def fitting(given: str) -> str:
+        return given if _CALL_ID.fullmatch(given) else digest_value(given)[:9]
+
+    for message in messages:
+        if message.calls:
+            calls = list(map(json.loads, message.calls))
+            unanswered = [fitting(str(call.get("id") or number)) for number, call in enumerate(calls, calls_so_far)]
+            calls_so_far += len(calls)
+            texts = [json.dumps(call | {"id": name}) for call, name in zip(calls, unanswered, strict=True)]
+            message = replace(message, calls=texts)
+        elif message.role == "tool":
+            message = replace(message, call_id=fitting(message.call_id or next(iter(unanswered), "")))
+            unanswered = [name for name in unanswered if name != message.call_id]
+        found.append(message)
+    return found
 
 
 def as_openai(message: Message) -> dict[str, Any]:
@@ -107,12 +158,11 @@ def prepare_for_chat(tokenizer: Any, wanted: str, system: str | None = None) -> 
 
 def _with_tools_and_reasoning(template: Template) -> Template:
     """In the template itself, so that the exported model is prompted as it was trained."""
-    used = [_ASKED, _CALLED, Message("tool", "RESULT")]
     lacks = {
         "inline_system": not template.shows(
             ["SYSTEM"], [Message("system", "SYSTEM"), _ASKED, Message("assistant", "-")]
         ),
-        "inline_tools": not template.shows(["DEFINED", "CALLED", "RESULT"], used, [_TOOL]),
+        "inline_tools": not template.shows(["DEFINED", "CALLED", "RESULT"], _TOOL_USE, [_TOOL]),
         "inline_reasoning": not template.shows(["THOUGHT"], [_ASKED, Message("assistant", "REPLY", "THOUGHT")]),
     }
     if not any(lacks.values()):

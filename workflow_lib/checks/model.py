@@ -8,6 +8,7 @@ from huggingface_hub.errors import LocalEntryNotFoundError, OfflineModeIsEnabled
 from workflow_lib.chat.templates import prepare_for_chat
 from workflow_lib.checks.memory import ModelSize, check_memory
 from workflow_lib.checks.modules import as_problem, check_modules
+from workflow_lib.checks.packing import check_strategy
 from workflow_lib.checks.verdict import Verdict
 from workflow_lib.config.problems import Gate, Problem
 from workflow_lib.config.schema import Config
@@ -17,6 +18,7 @@ from workflow_lib.models import fetching
 from workflow_lib.models.files import WEIGHT_FILES, misfits, model_files
 from workflow_lib.models.hollow import without_weights
 from workflow_lib.models.loading import Pretrained
+from workflow_lib.models.packable import packing_obstacle
 from workflow_lib.models.settings import ModelSource, TokenizerReceipt, WeightsReceipt
 from workflow_lib.tasks.base import NeedsData
 
@@ -49,6 +51,7 @@ class ModelChecker:
         verdict.evidence["linkage"].append(f"{name}: the model type is `{weights.config.get('model_type')}`")
         verdict.evidence["assets"].append(f"{name}: found {weights}, with {tokenizer.vocabulary:,} tokens")
         overrides = {key: value for key, value in overrides.items() if key in weights.config}
+        check_strategy(name, run, packing_obstacle(weights.config | overrides, run.batching.cutoff_len), verdict)
         try:
             head = run.task.stand_in_head(weights.config | overrides, tokenizer)
             with without_weights():

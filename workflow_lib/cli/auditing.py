@@ -3,7 +3,6 @@
 import logging
 import re
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -32,7 +31,12 @@ log = logging.getLogger(__name__)
 
 def audit(
     checkpoint: Checkpoint,
-    verifies: Annotated[bool, typer.Option("--verify", help="Hash everything again. Exits 1 on a change.")] = False,
+    verifies: Annotated[
+        bool, typer.Option("--verify", help="Hash everything again. Exits 1 if a file has changed or is missing.")
+    ] = False,
+    allow_missing: Annotated[
+        bool, typer.Option("--allow-missing", help="With --verify: pass what is out of reach, such as purged data.")
+    ] = False,
     step: Annotated[int | None, typer.Option(min=1, help="List this step's samples, by file and line.")] = None,
     sample: Annotated[str | None, typer.Option(metavar="FILE:LINE", help="Say when a record was trained on.")] = None,
     config: Annotated[bool, typer.Option("--config", help="Print the config that rebuilds it.")] = False,
@@ -44,9 +48,11 @@ def audit(
     """Show what a checkpoint was made from."""
     if sum(map(bool, [verifies, step, sample, config, card or crate])) > 1:
         raise typer.BadParameter("Give one of --verify, --step, --sample, --config, or the exports.")
+    if allow_missing and not verifies:
+        raise typer.BadParameter("--allow-missing goes with --verify.")
     subject = _find(checkpoint, configfile)
     if verifies:
-        _verify(subject, as_json)
+        _verify(subject, allow_missing, as_json)
     elif step:
         (print_json if as_json else _print_step)(step_samples(subject, step))
     elif sample:
@@ -84,6 +90,9 @@ def diff(a: Checkpoint, b: Checkpoint, configfile: ConfigFiles = None, as_json: 
     for score in scores:
         if score.note:
             out.print(f"No test on {score.split}: {score.note}.")
+    for letter, card in (("A", ours.scorecard()), ("B", theirs.scorecard())):
+        for warning in card.warnings if card else ():
+            out.print(f"{letter}, on {warning}", style="yellow")
     if not scores:
         out.print("No scores: only a final model has them, in its store.")
 
@@ -92,8 +101,7 @@ def _find(name: str, configfiles: list[Path] | None) -> Subject:
     outline = read_outline(configfiles or [])
     with suppress(ShardlineError):  # `--verify` names the files that needed one
         import_plugins(outline.plugins)
-    subject = Subject.find(name, outline.layout)
-    return replace(subject, made=subject.made.without_diffs()) if outline.is_sensitive else subject
+    return Subject.find(name, outline.layout)
 
 
 def _drawn(node: Node) -> Tree:
@@ -102,7 +110,7 @@ def _drawn(node: Node) -> Tree:
     return tree
 
 
-def _verify(subject: Subject, as_json: bool) -> None:
+def _verify(subject: Subject, allow_missing: bool, as_json: bool) -> None:
     checks = verify(subject)
     changed, unreachable = ([one for one in checks if one.state == state] for state in ("changed", "out of reach"))
     intact = len(checks) - len(changed) - len(unreachable)
@@ -122,7 +130,9 @@ def _verify(subject: Subject, as_json: bool) -> None:
                 out.print(f"  {kind:<12}  {name}{f' ({why})' * bool(why)}")
         counts = f"{intact:,} intact, {len(changed):,} changed, {len(unreachable):,} out of reach"
         out.print(f"{subject.made.run} ({subject.made.identity}) at step {subject.made.step:,}: {counts}.")
-    if changed:
+        if unreachable and not changed and not allow_missing:
+            out.print("Restore what is out of reach, or give --allow-missing to accept that it is not checked.")
+    if changed or (unreachable and not allow_missing):
         raise typer.Exit(1)
 
 

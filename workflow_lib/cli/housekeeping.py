@@ -6,7 +6,7 @@ import typer
 from rich.text import Text
 
 from workflow_lib.cli.common import AsJson, ConfigFiles, out, print_json
-from workflow_lib.config.loading import load_config
+from workflow_lib.config.loading import config_name, load_config
 from workflow_lib.config.snapshot import DigestCache, Snapshot
 from workflow_lib.controller.garbage import find_garbage
 from workflow_lib.controller.status import run_statuses
@@ -26,7 +26,9 @@ def status(configfile: ConfigFiles = None, as_json: AsJson = False) -> None:
         progress = f"step {run.step:,} of {run.steps:,}  {run.identity}" if run.steps is not None else ""
         state = (f"{run.state:<8}", _COLOURS.get(run.state, ""))
         out.print(Text.assemble((f"{run.run:<{width}}  ", "bold"), state, f"  {progress}".rstrip()))
-        for line in filter(None, [run.reason, run.older_code]):
+        for line in filter(
+            None, [run.reason, *(f"It will train again: {why}." for why in run.corrections), run.older_code]
+        ):
             out.print(f"  {line}")
     if any(run.state == "stale" and "train" in run.reruns for run in runs):
         out.print("\n`train` takes no step, and no GPU, where the store already holds its result.")
@@ -39,6 +41,10 @@ def gc(
     keep: Annotated[
         list[str] | None, typer.Option(help="A run, identity or checkpoint that stays, with its lineage. Repeatable.")
     ] = None,
+    drop: Annotated[
+        list[str] | None,
+        typer.Option(help="A run or identity that goes, though it may be current in another config. Repeatable."),
+    ] = None,
     checkpoints: Annotated[
         bool, typer.Option("--checkpoints", help="Also the step-N folders of trainings that have a final model.")
     ] = False,
@@ -46,7 +52,8 @@ def gc(
     as_json: AsJson = False,
 ) -> None:
     """List the shards, caches and trainings that nothing needs any more. With --delete, free them."""
-    garbage = find_garbage(Snapshot.take(load_config(configfile or []), DigestCache()), keep or [], checkpoints)
+    snapshot = Snapshot.take(load_config(configfile or []), DigestCache(), config_name(configfile or []))
+    garbage = find_garbage(snapshot, keep or [], drop or [], checkpoints)
     total = sum(each.bytes for each in garbage)
     for each in garbage:
         if delete:

@@ -21,6 +21,10 @@ def migrate(
     changes: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A key of the run: parallel.device=cpu.")
     ] = None,
+    without: Annotated[
+        list[str] | None,
+        typer.Option(metavar="SETTING", help="Accept that an unsupported setting is lost. `*` matches any text."),
+    ] = None,
     to: Annotated[Literal["shardline", "mindspeed"], typer.Option(help="The tool to write for.")] = "shardline",
     run: Annotated[str | None, typer.Option(help="Which run, where the source is a Shardline config.")] = None,
     model_id: Annotated[str | None, typer.Option(help="For MindSpeed: the registered model.")] = None,
@@ -49,6 +53,7 @@ def migrate(
         dataset_type=dataset_type,
         plugins=plugin or [],
         collator=collator,
+        without=without or [],
     )
     result = migrate_source(request, folder, force)
     if as_json:

@@ -12,9 +12,10 @@ import typer
 
 from workflow_lib.cli.common import ConfigFiles, out
 from workflow_lib.cli.reading import Encoding, dataset_settings
-from workflow_lib.config.loading import DEFAULT_CONFIG, load_config
+from workflow_lib.config.loading import DEFAULT_CONFIG, load_config, read_outline
 from workflow_lib.core.console import console
 from workflow_lib.core.errors import ShardlineError
+from workflow_lib.core.plugins import import_plugins
 from workflow_lib.formats.text import decode_lines, read_lines
 from workflow_lib.media.images import SUFFIXES as IMAGE_SUFFIXES
 from workflow_lib.tasks.base import TaskSettings
@@ -55,6 +56,7 @@ def predict(
 
 def _find_model(name: str, configfiles: list[Path]) -> tuple[Path, TaskSettings | None]:
     if (Path(name) / "config.json").is_file() or "/" in name or not (configfiles or DEFAULT_CONFIG.is_file()):
+        import_plugins(read_outline(configfiles).plugins)
         return Path(name), None
     config = load_config(configfiles)
     task, folder = config.run(name).task, config.layout.run(name).model

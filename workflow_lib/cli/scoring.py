@@ -10,7 +10,15 @@ from workflow_lib.cli.reading import Encoding, Format, GroupBy, Options, Scheme,
 from workflow_lib.core.console import console
 from workflow_lib.core.units import plural
 from workflow_lib.formats.pairing import pair_files, read_file, read_prediction
-from workflow_lib.scoring.entities import EXACT_MODES, Pair, compare_entities, score_entities
+from workflow_lib.scoring.entities import (
+    EXACT_MODES,
+    Pair,
+    check_types,
+    compare_entities,
+    entity_warnings,
+    score_entities,
+    types_in,
+)
 
 SCORED_AS_MISTAKES = ("ill-formed entity",)
 """In a system's file these are what strict scoring is for, and no reason to warn."""
@@ -47,7 +55,11 @@ def score(
         settings = dataset_settings(path, None, predicted_options).model_copy(update={"labels": None})
         found = read_prediction(path, settings, expected)
         files.append(found.checked(f"To set a key for {path}, give --set-predicted KEY=VALUE."))
-        return pair_files(expected, found)
+        paired = pair_files(expected, found)
+        check_types(*(types := types_in(paired)), f"those in {path}")
+        for warning in entity_warnings(*types):
+            console.print(f"Warning: {path}: {warning}", style="yellow")
+        return paired
 
     ours = pairs(predicted)
     scores = score_entities(ours)

@@ -1,5 +1,6 @@
 """From YAML files to a checked `Config`, with every problem reported at its line."""
 
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ from workflow_lib.config.documents import Document, read_document
 from workflow_lib.config.examining import examine, plugins_of
 from workflow_lib.config.problems import ConfigError
 from workflow_lib.config.schema import Config
+from workflow_lib.core.digests import digest_value
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.layout import Layout
 
@@ -31,6 +33,14 @@ def load_document(files: Sequence[Path] = (), overrides: Mapping[str, Any] | Non
     return document
 
 
+def config_name(files: Sequence[Path] = (), overrides: Mapping[str, Any] | None = None) -> str:
+    """Names a config by its files, and by the keys that `--config` sets. Their values may be secret."""
+    names = [os.path.relpath(file) for file in files or [DEFAULT_CONFIG]]
+    if overrides:
+        names += ["--config", *overrides, f"({digest_value(str(overrides))[:8]})"]
+    return " ".join(names)
+
+
 def given_document(content: Mapping[str, Any], place: str) -> Document:
     """For a config that comes from no file."""
     (document := _site_document()).merge(Document(dict(content), {(): place}))
@@ -51,7 +61,6 @@ def parse_config(document: Document) -> Config:
 class Outline(NamedTuple):
     layout: Layout
     plugins: list[str]
-    is_sensitive: bool
 
 
 def read_outline(files: Sequence[Path] = ()) -> Outline:
@@ -59,10 +68,5 @@ def read_outline(files: Sequence[Path] = ()) -> Outline:
     document = Document()
     for path in files or filter(Path.is_file, [DEFAULT_CONFIG]):
         document.merge(read_document(path))
-    results, store, datasets = map(document.content.get, ("results", "store", "datasets"))
-    blocks = datasets.values() if isinstance(datasets, dict) else ()
-    return Outline(
-        Layout.of(str(results or "results"), str(store) if store else None),
-        plugins_of(document),
-        any(isinstance(block, dict) and block.get("sensitive") for block in blocks),
-    )
+    results, store = map(document.content.get, ("results", "store"))
+    return Outline(Layout.of(str(results or "results"), str(store) if store else None), plugins_of(document))

@@ -111,7 +111,7 @@ class Config(Settings):
     """Mixtures with a name, each written as a run's `data.datasets`, where the name then stands for it."""
     runs: Annotated[dict[Name, RunSettings], BeforeValidator(lambda runs: runs or {})] = Field(default_factory=dict)
     """The trainings, by name. With none, the datasets are converted and validated."""
-    results: str = Field(default="results", pattern=r"^[^{}]+$")
+    results: str = Field(default="results", pattern=r"^[^{}<>]+$")
     """Where everything is written."""
     store: str | None = None
     """Where checkpoints are kept, such as a disk that is not purged. By default `store` in `results`."""

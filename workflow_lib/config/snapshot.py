@@ -9,6 +9,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
+from workflow_lib.config.loading import DEFAULT_CONFIG
 from workflow_lib.config.problems import ConfigError, Keys, Problem
 from workflow_lib.config.schema import Config
 from workflow_lib.core.digests import digest_source, digest_value, status_of
@@ -66,6 +67,8 @@ class DigestCache:
 
 class Snapshot(Stored):
     config: Config
+    config_name: str = str(DEFAULT_CONFIG)
+    """Tells apart the configs that share one `results`."""
     raw: dict[str, dict[str, list[RawInput]]]
     """By dataset and split."""
     model_folders: dict[str, dict[str, str]]
@@ -74,7 +77,7 @@ class Snapshot(Stored):
     """By run: the digest of the provenance of the checkpoint that `resume_from` names."""
 
     @classmethod
-    def take(cls, config: Config, digests: DigestCache) -> Self:
+    def take(cls, config: Config, digests: DigestCache, config_name: str = str(DEFAULT_CONFIG)) -> Self:
         problems: list[Problem] = []
 
         def missing(name: str, kind: str, *keys: str) -> None:
@@ -109,7 +112,7 @@ class Snapshot(Stored):
             missing(config.cluster.setup, "file", "cluster", "setup")
         if problems:
             raise ConfigError(problems)
-        return cls(config=config, raw=raw, model_folders=folders, resume_points=points)
+        return cls(config=config, config_name=config_name, raw=raw, model_folders=folders, resume_points=points)
 
     @property
     def layout(self) -> Layout:
@@ -121,8 +124,10 @@ class Snapshot(Stored):
         for settings in map(self.config.runs.__getitem__, self.config.line_of(run)):
             facts += [settings.training_settings(), self.model_folders.get(settings.model.name)]
             for name in settings.trained_on:
-                facts.append(self.config.datasets[name].for_split(TRAIN).for_conversion().model_dump(mode="json"))
-                facts.append([file.sha256 for file in self.raw[name][TRAIN]])
+                dataset = self.config.datasets[name]
+                facts.append(dataset.for_split(TRAIN).for_conversion().model_dump(mode="json"))
+                splits = self.raw[name] if dataset.leaks == "drop" else [TRAIN]  # the others decide what is dropped
+                facts.append([dataset.duplicates, *([file.sha256 for file in self.raw[name][each]] for each in splits)])
         return digest_value(facts)
 
     def is_planned(self, run: str) -> bool:

@@ -13,10 +13,11 @@ from workflow_lib.audit.subject import Subject
 from workflow_lib.config.schema import Config
 from workflow_lib.config.snapshot import Snapshot
 from workflow_lib.controller import recovery
+from workflow_lib.controller.other_trainings import other_trainings
 from workflow_lib.core.files import children, remove_folder, walk
 from workflow_lib.core.layout import Layout
 from workflow_lib.core.units import plural
-from workflow_lib.formats.sources import HubSplit
+from workflow_lib.formats.sources import HubSplit, urls_in
 from workflow_lib.models.settings import PROVENANCE, RECEIPT, ModelSource
 from workflow_lib.stages.jobs.data import Encoding
 from workflow_lib.training.attempts import Attempt
@@ -76,6 +77,16 @@ class Needs:
             for folder in filter(None, [run.training.resume_from, run.model.name, run.model.tokenizer]):
                 self.add_folder(Path(folder))
 
+    def add_other_run(self, run: str, store: Store) -> None:
+        """Keeps a run of another config whole. Its store records which datasets that config gave it."""
+        layout = self.layout
+        self.add_store(store)
+        self.paths |= {layout.run(run).root, layout.root / "models"}  # those hold the commits that it is pinned to
+        for name in (datasets := RunOutline.read(store.record).config["datasets"]):
+            self.paths |= {layout.dataset(name), layout.root / "tokens" / name}
+        for sha256 in urls_in(datasets):
+            self._add_download(sha256)
+
     def add_inputs(self, snapshot: Snapshot) -> None:
         """Raw files and models may lie under `results`, such as an old dataset's shards."""
         raw = (file.name for splits in snapshot.raw.values() for files in splits.values() for file in files)
@@ -118,8 +129,10 @@ class Needs:
         self.paths |= {layout.download(sha256), layout.downloaded_folder(sha256), layout.download_pin(sha256)}
 
 
-def find_garbage(snapshot: Snapshot, keep: Sequence[str] = (), checkpoints: bool = False) -> list[Garbage]:
-    """With `checkpoints`, also the `step-N` folders of trainings that have their final model."""
+def find_garbage(
+    snapshot: Snapshot, keep: Sequence[str] = (), drop: Sequence[str] = (), checkpoints: bool = False
+) -> list[Garbage]:
+    """With `checkpoints`, it also lists the `step-N` folders of the config's trainings that have their final model."""
     layout, controllers = snapshot.layout, recovery.controllers()
     needs = Needs(layout)
     for each in [snapshot, *(Snapshot.thaw(controller.snapshot) for controller in controllers.values())]:
@@ -130,6 +143,17 @@ def find_garbage(snapshot: Snapshot, keep: Sequence[str] = (), checkpoints: bool
         log.warning("Every training stays, since %s has no current plan. Run `snakemake prepare` first.", unplanned[0])
     if shared := sum(_is_shared(Store(root), layout) for root in layout.stores()):
         log.warning("Left alone, as planned from another `results` folder: %s.", plural(shared, "training"))
+    own = set(needs.paths)
+    for training in other_trainings(snapshot, drop):
+        if training.run:
+            needs.add_other_run(training.run, training.store)
+        else:
+            needs.add_store(training.store)
+        if training.store.root not in own:
+            log.info("Left alone: %s. To delete it, give --drop %s.", training, training.name)
+    # Another config may go on from one of its checkpoints.
+    foreign = (Store(root) for root in layout.stores() if root in needs.paths - own)
+    needs.checkpoints |= {store.checkpoint(step).resolve() for store in foreign for step in store.checkpoint_steps()}
     for name in keep:
         needs.add_folder(Subject.find(name, layout).folder)
     # A workflow that runs now may be writing something that it has not yet named.

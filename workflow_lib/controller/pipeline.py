@@ -2,8 +2,8 @@
 
 import shlex
 import sys
-from collections.abc import Callable, Mapping
-from functools import cache
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +11,21 @@ from snakemake.io import ancient
 from snakemake.settings.types import DeploymentMethod
 
 from workflow_lib.config.documents import Document
-from workflow_lib.config.loading import given_document, load_document, parse_config
+from workflow_lib.config.loading import config_name, given_document, load_document, parse_config
 from workflow_lib.config.problems import ConfigError
-from workflow_lib.config.snapshot import STATE, DigestCache, Snapshot
+from workflow_lib.config.snapshot import DigestCache, Snapshot
 from workflow_lib.controller import recovery, resources, summary
 from workflow_lib.controller.job_command import quote_job_commands
 from workflow_lib.controller.resubmission import Resubmission, decide_retries
-from workflow_lib.controller.shard_watch import check_shards, forget_purged
+from workflow_lib.controller.shard_watch import check_shards
+from workflow_lib.controller.staleness import RERUN_MARKER, JobGraph
 from workflow_lib.core import slurm
 from workflow_lib.core.console import console
-from workflow_lib.core.digests import digest_value
 from workflow_lib.core.errors import ShardlineError, describe
 from workflow_lib.core.files import write_text
-from workflow_lib.core.layout import Layout
 from workflow_lib.models.settings import WeightsReceipt
-from workflow_lib.stages.jobs import JOBS, Job
+from workflow_lib.training.current import mark_current
+from workflow_lib.training.store import Store
 
 
 class Pipeline:
@@ -35,26 +35,26 @@ class Pipeline:
         self._module_config = None if workflow.modifier.is_main_snakefile() else config
         self._train_rule = workflow.modifier.modify_rulename("train")
         self._slurm_job = slurm.current_job()  # the executor will clear SLURM's variables
-        try:
+        self._digests = DigestCache()
+        with _exit_on_error():
             self._snapshot, self._frozen = self._freeze() if workflow.is_main_process else self._thaw()
-        except (ShardlineError, OSError) as error:
-            console.print(f"Error: {describe(error)}", style="bold red")
-            sys.exit(1)
-        self.layout = self._snapshot.layout
-        self._job = cache(self._make_job)
-        self._records_began = begin_records(self.layout)
+            self.layout = self._snapshot.layout
+            self._graph = JobGraph(self._snapshot, self._digests)
+            if workflow.is_main_process:
+                self._inspect_results()
         quote_job_commands()  # in a job too, which starts one more Snakemake under srun
 
     def inputs(self, stage: str) -> Callable[[Any], list[Any]]:
         def files(wildcards: Any) -> list[Any]:
-            job = self._job(stage, **dict(wildcards.items()))
-            inputs = [*job.inputs(self.layout), *([] if job.is_pinned else [self._records_began])]
-            return [*map(str, inputs), *(ancient(str(path)) for path in job.gates(self.layout))]
+            job = self._graph.job(stage, **dict(wildcards.items()))
+            inputs, gates = job.inputs(self.layout), job.gates(self.layout)
+            (inputs if self._workflow.is_main_process and self._graph.is_stale(job) else gates).append(RERUN_MARKER)
+            return [*map(str, inputs), *(ancient(str(path)) for path in gates)]
 
         return files
 
     def param(self, stage: str) -> Callable[[Any], str]:
-        return lambda wildcards: self._job(stage, **dict(wildcards.items())).param()
+        return lambda wildcards: self._graph.job(stage, **dict(wildcards.items())).param()
 
     def resources(self, stage: str = "cpu") -> dict[str, Callable[[Any], Any]]:
         return resources.for_rule(self._snapshot, stage)
@@ -97,12 +97,14 @@ class Pipeline:
         return [*self.prepared(), *map(str, paths)]
 
     def on_start(self) -> None:
+        with _exit_on_error():
+            _check_stores(self._snapshot)
         recovery.register(self._slurm_job, self._workflow.non_local_exec, self._frozen)
         if self._workflow.non_local_exec:
             decide_retries(self._train_rule, Resubmission(self.layout).allows)
 
     def on_success(self) -> None:
-        summary.print_results(self._snapshot)
+        summary.print_results(self._snapshot, JobGraph(self._snapshot, self._digests))
 
     def on_error(self) -> None:
         summary.print_failures([Path(log) for job in self._workflow.scheduler.failed for log in job.log])
@@ -124,22 +126,24 @@ class Pipeline:
             raise ShardlineError("Shardline's module takes no `prefix`. Set `results` in its config instead.")
         return given_document(self._module_config, "the module's config") if self._module_config else load_document()
 
-    def _make_job(self, stage: str, **wildcards: str) -> Job:
-        return JOBS[stage].of(self._snapshot, **wildcards)
+    def _inspect_results(self) -> None:
+        check_shards(self._snapshot, self._graph, self._digests)
+        _check_placements(self._snapshot)
+        self._graph.update_marker()
+        self._digests.save()
+        for run in self._snapshot.config.runs:
+            if not self._graph.is_stale(self._graph.job("plan", run=run)):  # another config may have planned it
+                mark_current(self.layout, self._snapshot.config_name, run, Store.of_run(self.layout, run).identity)
 
     def _freeze(self) -> tuple[Snapshot, Path]:
-        settings, digests = self._workflow.config_settings, DigestCache()
+        settings = self._workflow.config_settings
         if "--nolock" not in sys.argv:  # `shardline status` only looks
             recovery.recover()
-        document = self._document()
+        document, name = self._document(), config_name(list(map(Path, settings.configfiles)), settings.config)
         try:
-            snapshot = Snapshot.take(parse_config(document), digests)
+            snapshot = Snapshot.take(parse_config(document), self._digests, name)
         except ConfigError as error:
             raise ConfigError(problem.at(document.place(problem.keys)) for problem in error.problems) from None
-        forget_purged(snapshot)
-        check_shards(snapshot, digests)
-        digests.save()
-        _check_placements(snapshot)
         frozen = snapshot.freeze()
         # Snakemake hands its config files on to the jobs. They get an empty one that lies beside the frozen config,
         # in place of the live ones. Those of a workflow that we are a module of are not ours to take away.
@@ -153,14 +157,21 @@ class Pipeline:
         return Snapshot.thaw(frozen), frozen
 
 
-def begin_records(layout: Layout) -> Path:
-    """A file as old as Snakemake's records of jobs. Where it has no record, it takes a job's params as unchanged.
+@contextmanager
+def _exit_on_error() -> Iterator[None]:
+    """Prints a user's mistake without Snakemake's traceback."""
+    try:
+        yield
+    except (ShardlineError, OSError) as error:
+        console.print(f"Error: {describe(error)}", style="bold red")
+        sys.exit(1)
 
-    Every job depends on this file, and so reruns if `.snakemake` was lost or the results moved.
-    """
-    if not (marker := STATE / f"records-{digest_value(str(layout.root))[:8]}").exists():
-        write_text(marker, "")
-    return marker
+
+def _check_stores(snapshot: Snapshot) -> None:
+    """Stops before `train` deletes a model whose store is gone: that model may be the only copy."""
+    for run in snapshot.config.runs:
+        if snapshot.layout.run(run).model.exists() and Store.planned(snapshot.layout, run):
+            Store.of_run(snapshot.layout, run)
 
 
 def _check_placements(snapshot: Snapshot) -> None:

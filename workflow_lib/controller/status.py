@@ -12,6 +12,7 @@ from workflow_lib.config.schema import Config
 from workflow_lib.config.snapshot import DigestCache, Snapshot
 from workflow_lib.controller import recovery
 from workflow_lib.controller.relay import snakemake_command
+from workflow_lib.controller.upgrade import corrections_of
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.settings import Frozen
 from workflow_lib.core.units import in_words
@@ -42,6 +43,8 @@ class RunStatus(Frozen):
     reruns: list[str]
     """The stages that the next `snakemake` would run for it."""
     reason: str
+    corrections: list[str]
+    """Why a training by an earlier release will be made again."""
     older_code: str | None
 
 
@@ -78,6 +81,7 @@ def _status(snapshot: Snapshot, run: str, reruns: list[str], queued_as: str | No
     store = Store.planned(snapshot.layout, run)
     state, reason = _state(snapshot, run, store, reruns, queued_as)
     store = store if store and store.record.exists() else None
+    corrections = list(corrections_of(snapshot, run)) if "train" in reruns else []
     return RunStatus(
         run=run,
         state=state,
@@ -86,7 +90,10 @@ def _status(snapshot: Snapshot, run: str, reruns: list[str], queued_as: str | No
         steps=store and store.spec.steps,
         reruns=reruns,
         reason=reason,
-        older_code=_older_code(store, snapshot.config.runs[run].training.replica) if store else None,
+        corrections=corrections,
+        older_code=_older_code(store, snapshot.config.runs[run].training.replica)
+        if store and not corrections
+        else None,
     )
 
 
@@ -97,8 +104,8 @@ def _state(snapshot: Snapshot, run: str, store: Store | None, reruns: list[str],
         return "running", f"attempt {last.number}, by {holder}"
     if job:
         return "queued", f"as SLURM job {job}"
-    if store and not store.record.exists():
-        return "failed", f"{store.root} is gone: restore it, set `store`, or run `snakemake --forcerun plan`"
+    if store and not store.record.exists() and files.model.exists():
+        return "failed", f"{store.root} is gone: restore it, set `store`, or delete {files.root} to train afresh"
     if not reruns:
         return "finished", ""
     if "validate" in reruns and "convert" not in reruns:
@@ -116,7 +123,7 @@ def _state(snapshot: Snapshot, run: str, store: Store | None, reruns: list[str],
     if store and not snapshot.is_planned(run):
         return "stale", f"it was last planned with other settings or data: {_will(reruns, 'rerun')}"
     if not store or "plan" in reruns or (store.finished and files.report.exists() and "report" in reruns):
-        return "stale", f"files are missing, or older than their inputs: {_will(reruns, 'rerun')}"
+        return "stale", f"some of its files are missing, edited or out of date: {_will(reruns, 'rerun')}"
     if store.finished:
         return "trained", _will(reruns, "run")
     if not last:

@@ -1,17 +1,14 @@
-"""SHA-256 of files, values and code, and seeds derived from them."""
+"""SHA-256 of files and values, and seeds derived from them."""
 
-import ast
 import hashlib
 import json
 import os
-import sys
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
-from workflow_lib.core.files import visible_files, write_text
+from workflow_lib.core.files import visible_files
 
 PACKAGE = Path(__file__).parent.parent
 _CANONICAL = json.JSONEncoder(sort_keys=True, separators=(",", ":"), ensure_ascii=False)
@@ -75,40 +72,3 @@ def changed_files(folder: Path, digests: dict[str, str]) -> list[str]:
 def derive_seed(*parts: int | str) -> int:
     """Hashed, not added: seed 1 at epoch 2 must not repeat seed 2 at epoch 1."""
     return int(digest_value(parts)[:15], 16)
-
-
-def digest_code(paths: Iterable[Path]) -> str:
-    """Of Python files, or folders of them. Comments, docstrings and layout do not count."""
-    files = [file for path in paths for file in (visible_files(path) if path.is_dir() else [path])]
-    return digest_value([_meaning(file) for file in files if file.suffix in (".py", ".html", ".jinja")])
-
-
-@cache
-def _meaning(path: Path) -> str:
-    """For our own modules it is kept beside their bytecode, since parsing them would take each process seconds."""
-    source = path.read_text(encoding="utf-8")
-    if path.suffix != ".py":
-        return digest_value(source)
-    key, kept = digest_value([sys.version, source]), path.parent / "__pycache__" / f"{path.stem}.meaning"
-    with suppress(OSError, ValueError, KeyError):
-        return str(json.loads(kept.read_bytes())[key])
-    meaning = digest_value(_without_comments(source))
-    if path.is_relative_to(PACKAGE):
-        with suppress(OSError):  # as for bytecode, the folder may be read-only
-            write_text(kept, json.dumps({key: meaning}))
-    return meaning
-
-
-def _without_comments(source: str) -> str:
-    try:
-        tree = ast.parse(source)
-    except SyntaxError:  # a file that is being edited must not stop a job that never imports it
-        return source
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
-            node.body = [statement for statement in node.body if not _is_docstring(statement)]
-    return ast.unparse(tree)
-
-
-def _is_docstring(statement: ast.stmt) -> bool:
-    return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)

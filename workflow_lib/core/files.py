@@ -3,12 +3,14 @@
 import os
 import secrets
 import shutil
+import stat
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 PARTIAL = ".partial"
+OTHERS = stat.S_IRWXG | stat.S_IRWXO
 
 
 def partial_name(path: Path) -> Path:
@@ -121,3 +123,33 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def make_private(path: Path) -> None:
+    """Takes all access to a file, or to a folder and its content, from all but the owner. Makes a missing folder."""
+    if not path.exists():
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not path.stat().st_mode & OTHERS:
+        return
+    below = [Path(folder, name) for folder, folders, files in os.walk(path) for name in (*folders, *files)]
+    for each in [*below, path]:  # the folder last, so that an interrupted call is made again
+        with suppress(FileNotFoundError):  # another job may be writing there
+            if not each.is_symlink():
+                each.chmod(stat.S_IMODE(each.stat().st_mode) & ~OTHERS)
+
+
+@contextmanager
+def private_umask(enabled: bool = True) -> Iterator[None]:
+    """Files that are created in the block can be read by their owner alone."""
+    before = os.umask(OTHERS)
+    os.umask(OTHERS if enabled else before)
+    try:
+        yield
+    finally:
+        os.umask(before)
+
+
+def follow_umask(path: Path) -> None:
+    """Gives a file the mode of a new one, where a library has left it private."""
+    os.umask(umask := os.umask(OTHERS))
+    path.chmod(0o666 & ~umask)

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from workflow_lib.core.digests import digest_value
 from workflow_lib.core.files import children
 
 
@@ -22,6 +23,16 @@ class Layout:
 
     def absolute(self) -> "Layout":
         return Layout(self.root.absolute(), self.separate_store and self.separate_store.absolute())
+
+    def name_of(self, path: Path) -> str:
+        """Returns a name for a file of the results or the store, which stays the same when either folder moves."""
+        if path.is_relative_to(self.store_root):
+            return str("store" / path.relative_to(self.store_root))
+        return str(path.relative_to(self.root))
+
+    def path_of(self, name: str) -> Path:
+        """The reverse of `name_of`."""
+        return self.store_root / name.removeprefix("store/") if name.startswith("store/") else self.root / name
 
     def download(self, sha256: str) -> Path:
         return self.root / "downloads" / sha256
@@ -43,7 +54,7 @@ class Layout:
         return self.root / "models" / source / "commit"
 
     def shards(self, dataset: str, split: str) -> Path:
-        return self.root / "datasets" / dataset / split
+        return self.dataset(dataset) / split
 
     def manifest(self, dataset: str, split: str) -> Path:
         return self.shards(dataset, split) / "manifest.json"
@@ -61,16 +72,19 @@ class Layout:
         return self.shards(dataset, split) / "parts" / f"{part}.fingerprints.npy"
 
     def validation(self, dataset: str) -> Path:
-        return self.root / "datasets" / dataset / "validation.json"
+        return self.dataset(dataset) / "validation.json"
 
     def private_validation(self, dataset: str) -> Path:
-        return self.root / "datasets" / dataset / "sensitive-findings.json"
+        return self.dataset(dataset) / "sensitive-findings.json"
+
+    def dataset(self, dataset: str) -> Path:
+        return self.root / "datasets" / dataset
 
     def dropped(self, dataset: str) -> Path:
-        return self.root / "datasets" / dataset / "dropped.npy"
+        return self.dataset(dataset) / "dropped.npy"
 
     def validation_stamp(self, dataset: str) -> Path:
-        return self.root / "datasets" / dataset / ".valid"
+        return self.dataset(dataset) / ".valid"
 
     def tokens(self, dataset: str, encoding: str, split: str) -> Path:
         return self.root / "tokens" / dataset / encoding / split
@@ -84,6 +98,13 @@ class Layout:
     def stores(self) -> list[Path]:
         """Only what is named as an identity: a separate root may hold other things."""
         return children(self.store_root, lambda name: bool(re.fullmatch("[0-9a-f]{16}", name)))
+
+    @property
+    def current_trainings(self) -> Path:
+        """Where the store is separate, they lie in it, and so outlive a purge of the results."""
+        if self.separate_store:
+            return self.separate_store / ".current" / digest_value(str(self.root.resolve()))[:16]
+        return self.root / ".current"
 
     def run(self, name: str) -> "RunLayout":
         return RunLayout(self.root / "runs" / name)
@@ -116,9 +137,10 @@ class RunLayout:
         self.validations = root / "validation.jsonl"
         self.tensorboard = root / "tensorboard"
         self.model = root / "model"
+        self.predictions_folder = root / "predictions"
         self.metrics = root / "metrics.json"
         self.analysis = root / "analysis.json"
         self.report = root / "report.html"
 
     def predictions(self, dataset: str, split: str) -> Path:
-        return self.root / "predictions" / f"{dataset}.{split}.jsonl"
+        return self.predictions_folder / f"{dataset}.{split}.jsonl"

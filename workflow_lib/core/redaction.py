@@ -1,43 +1,42 @@
-"""Takes credentials out of what is recorded or shared."""
+"""Keeps URLs' paths and credentials out of the settings that are recorded or shared."""
 
-import os
 import re
 from typing import Any
+from urllib.parse import urlsplit
 
 HIDDEN = "[hidden]"
-SHORTEST_SECRET = 8
-
-_SECRET_NAME = (
-    r"(?:password|passwd|secret|credentials?|(?:api|access|secret|private)[_-]?key"
-    r"|(?:(?:hf|hub|auth|api|access|bearer|github|gitlab|session)[_-]?|(?<![\w-]))token)"
+_SECRET_KEY = re.compile(
+    r"(?:^|[_.-])(?:pass|passw(?:or)?d|secret|credentials?|(?:api|access|secret|private)[_-]?key|token)$", re.IGNORECASE
 )
-_PATTERNS = [
-    (re.compile(r"(\w://)[^/\s]*@"), r"\1"),
-    (re.compile(r"(\w://[^\s?\"']+)\?[^\s\"',}]*"), r"\1"),
-    (re.compile(r"\b(?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|AKIA)[A-Za-z0-9_-]{16,}"), HIDDEN),
-    (re.compile(r"(Bearer\s+)[\w.~+/=-]{8,}"), rf"\1{HIDDEN}"),
-    (re.compile(rf"({_SECRET_NAME}[\"'\]]*\s*[:=]\s*)(?:\"[^\"\n]*\"|'[^'\n]*'|\S+)", re.IGNORECASE), rf"\1{HIDDEN}"),
-]
+_TOKENIZER_KEY = re.compile(r"(?:bos|eos|pad|unk|sep|cls|mask|image)_token$")
 
 
-def redact_text(text: str) -> str:
-    """By their shape, by the name that they are given, and by being a secret variable's value."""
-    for name, value in os.environ.items():
-        if len(value) >= SHORTEST_SECRET and re.search(r"TOKEN$|PASSWORD|SECRET|_KEY$", name):
-            text = text.replace(value, HIDDEN)
-    for pattern, replacement in _PATTERNS:
-        text = pattern.sub(replacement, text)
-    return text
+def public_url(url: str, sha256: str) -> str:
+    """Names a download by its host, the start of its sha256 and its suffixes. The path itself can be a secret."""
+    suffixes = re.search(r"(?:\.[A-Za-z][A-Za-z0-9]{0,6}){0,2}$", urlsplit(url).path)
+    return f"{_origin(url)}/.../{sha256[:12]}{suffixes[0] if suffixes else ''}"
+
+
+def without_credentials(url: str) -> str:
+    """Drops the user, the password and the query."""
+    return _origin(url) + urlsplit(url).path
 
 
 def redact_settings(value: Any, key: str = "") -> Any:
-    """Prompts and templates stay as they are, since the settings must still rebuild the run."""
+    """Hides each URL but for its host, and the text under a key that names a credential, as a plugin's may."""
     if isinstance(value, dict):
-        return {name: redact_settings(inner, str(name)) for name, inner in value.items()}
+        redacted = {name: redact_settings(inner, str(name)) for name, inner in value.items()}
+        is_download = value.keys() == {"url", "sha256"} and all(isinstance(each, str) for each in value.values())
+        return redacted | {"url": public_url(value["url"], value["sha256"])} if is_download else redacted
     if isinstance(value, list):
         return [redact_settings(inner, key) for inner in value]
     if not isinstance(value, str):
         return value
-    if re.search(f"{_SECRET_NAME}$", key, re.IGNORECASE):
+    if _SECRET_KEY.search(key) and not _TOKENIZER_KEY.search(key):
         return HIDDEN
-    return redact_text(value) if re.fullmatch(r"\w+://\S+|hf_[A-Za-z0-9]{30,}", value) else value
+    return f"{_origin(value)}/..." if re.fullmatch(r"[\w+]+://[^\s{]+", value) else value
+
+
+def _origin(url: str) -> str:
+    scheme, _, rest = url.partition("://")
+    return f"{scheme}://{re.split('[/?#]', rest)[0].rpartition('@')[2]}"

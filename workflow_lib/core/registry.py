@@ -1,13 +1,10 @@
 """One name picks a settings class, and that class imports its heavy code late."""
 
 import importlib
-import inspect
 import pkgutil
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from workflow_lib.core.digests import PACKAGE
 from workflow_lib.core.errors import suggest
 from workflow_lib.core.settings import Settings, refuse
 
@@ -60,18 +57,3 @@ class Registry(Generic[Base]):
                 {(key,): f"unknown key for `{self.key}: {name}`. A plugin's own go under `extra`." for key in unknown}
             )
         return entries[name].model_validate({**block, self.key: name})
-
-
-def code_of(entry: Settings) -> Path:
-    """The folder, or for a plugin perhaps the file, that holds a registered entry's code."""
-    file = Path(inspect.getfile(type(entry)))
-    if not file.is_relative_to(PACKAGE):
-        return plugin_home(file)
-    return file.parent if file.name == "__init__.py" else file
-
-
-def plugin_home(file: Path) -> Path:
-    """The whole package that a plugin's module lies in, since it may use any of it."""
-    while (file.parent / "__init__.py").exists():
-        file = file.parent
-    return file

@@ -94,8 +94,6 @@ class Reader(ABC, Generic[Raw]):
 
 
 class DatasetSettings(Settings):
-    shared_code: ClassVar[tuple[str, ...]] = ()
-    """The further modules of the package that decide its shards."""
     fetches_whole_repository: ClassVar[bool] = False
     """Whether a hub dataset is wanted as its files, and not as a table."""
     why_no_download: ClassVar[str | None] = None
@@ -118,10 +116,10 @@ class DatasetSettings(Settings):
     """The ceiling for `skip`: a share of the records, or from 1 up, their number."""
     duplicates: Policy = "warn"
     """For a record that its split has twice. `drop` trains on the first alone."""
-    leaks: Policy = "warn"
-    """For a text or group that two splits have. `drop` leaves it out of training."""
+    leaks: Policy = "drop"
+    """For a text or group that two splits have. `drop` leaves it out of training. `warn` trains on it."""
     sensitive: bool = False
-    """Keeps its text, and uncommitted diffs, out of logs, reports, provenance and exports, and unstages it."""
+    """Keeps its text out of logs and reports, makes the files that hold it private, and unstages it."""
     parts: PositiveInt = 1
     """How many jobs share each split. Shards and keys do not depend on it."""
     shard_samples: PositiveInt = 10_000

@@ -1,11 +1,12 @@
 """Where a split's raw files come from: files, folders and downloads."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any
-from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, Field, StringConstraints
 
 from workflow_lib.core.digests import digest_value
+from workflow_lib.core.redaction import public_url, without_credentials
 from workflow_lib.core.settings import Settings
 
 SPLIT_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_-]*"
@@ -20,9 +21,7 @@ class Download(Settings):
 
     @property
     def public_url(self) -> str:
-        """Without the user, password and query, where tokens travel."""
-        parts = urlsplit(self.url)
-        return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+        return public_url(self.url, self.sha256)
 
 
 class HubSplit(Settings):
@@ -60,3 +59,9 @@ Sources = Annotated[
     BeforeValidator(lambda value: value if isinstance(value, list) else [value]),
     Field(min_length=1),
 ]
+
+
+def urls_in(datasets: Mapping[str, Any]) -> dict[str, str]:
+    """Returns the URL of each download by its sha256, without credentials, from a config's `datasets` as JSON."""
+    sources = (source for dataset in datasets.values() for split in dataset["splits"].values() for source in split)
+    return {s["sha256"]: without_credentials(s["url"]) for s in sources if isinstance(s, dict) and "url" in s}

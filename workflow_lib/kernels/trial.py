@@ -1,11 +1,7 @@
-"""Compares a fused kernel with its reference, forward and backward, and times both."""
+"""Compares a fused kernel with its reference, forward and backward."""
 
-import statistics
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -16,7 +12,6 @@ from workflow_lib.kernels.operation import Operation, Workload
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 """Of the largest value: a few roundings."""
-TIMED_CALLS = 7
 
 
 @dataclass(frozen=True)
@@ -24,10 +19,9 @@ class Trial:
     obstacle: str | None = None
     """Why the fused kernel cannot be used."""
     error: float = 0.0
-    speedup: float = 0.0
 
     def __str__(self) -> str:
-        return self.obstacle or f"it agrees to {self.error:.1g}, at {self.speedup:.2f} times the reference's speed"
+        return self.obstacle or f"it agrees to {self.error:.1g}"
 
 
 def try_fused(operation: Operation, workload: Workload) -> Trial:
@@ -42,10 +36,7 @@ def try_fused(operation: Operation, workload: Workload) -> Trial:
         return Trial(f"it failed ({type(failure).__name__}: {str(failure).strip()[:300]})")
     if not error <= TOLERANCES[arguments[0].dtype]:
         return Trial(f"it differs from the reference by {error:.2g} of the largest value", error)
-    reference, fused = (
-        seconds(partial(outcome, run, arguments), workload.device) for run in (operation.reference, operation.fused)
-    )
-    return Trial(error=error, speedup=reference / fused)
+    return Trial(error=error)
 
 
 def outcome(function: Callable[..., Tensor], arguments: Sequence[Any]) -> list[Tensor]:
@@ -56,17 +47,6 @@ def outcome(function: Callable[..., Tensor], arguments: Sequence[Any]) -> list[T
     # Uneven, since a softmax has no gradient under a constant. Every precision holds these values exactly.
     incoming = (torch.arange(result.numel(), device=result.device) % 7 - 2).to(result.dtype).view(result.shape)
     return [result.detach(), *torch.autograd.grad(result, list(filter(_is_real, given)), incoming)]
-
-
-def seconds(work: Callable[[], object], device: torch.device, calls: int = TIMED_CALLS) -> float:
-    """The median, after one call to warm up."""
-    ends = []
-    for _ in range(calls + 1):
-        work()
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        ends.append(time.perf_counter())
-    return statistics.median(end - start for start, end in pairwise(ends))
 
 
 def _difference(found: Sequence[Tensor], exact: Sequence[Tensor]) -> float:

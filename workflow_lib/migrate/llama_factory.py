@@ -9,6 +9,7 @@ from workflow_lib.config.documents import read_document
 from workflow_lib.migrate.deepspeed import add_deepspeed, translate_deepspeed
 from workflow_lib.migrate.launch import written_file
 from workflow_lib.migrate.llama_factory_data import translate_datasets, translate_v1_datasets
+from workflow_lib.migrate.llama_factory_templates import translate_template
 from workflow_lib.migrate.mindspeed import BASIC
 from workflow_lib.migrate.shell.script import Script
 from workflow_lib.migrate.translation import ALL_CHECKPOINTS, EVERY_LAYER, NOTHING, Translation
@@ -33,7 +34,6 @@ _MINDSPEED_HAS = (
     "enable_thinking",
     "tool_format",
 )
-_NOT_THE_TOKENIZERS = ("default", "alpaca", "vicuna", "empty", "fewshot")
 
 
 def translate_llama_factory(t: Translation, script: Script) -> None:
@@ -150,15 +150,7 @@ def _method(t: Translation, is_v1: bool, kind: str | None) -> None:
         t.copy("pref_beta dpo_beta", "task.beta", real, 0.1)
         t.copy("dpo_label_smoothing", "task.label_smoothing", real)
         t.unless("pref_loss pref_ftx", ("sigmoid", 0), "only DPO's own loss is trained")
-    if kind not in ("sft", "dpo"):
-        t.ignore("template", why="plain text has none")
-    elif (template := t.value("template")) == "chatml":
-        t.put("model.chat_template", "chatml", "template")
-    elif template in _NOT_THE_TOKENIZERS:
-        t.refuse("template", why="the tokenizer's own is used. For this one, give `model.chat_template` a Jinja file")
-    else:
-        t.account("template", "model.name", "the tokenizer's own chat template is used; see it with `shardline peek`")
-    t.copy("default_system", "model.system_message", text)
+    translate_template(t, chats=kind in ("sft", "dpo"))
 
 
 def _engine(t: Translation, script: Script, is_v1: bool) -> None:

@@ -35,7 +35,7 @@ def translate_datasets(t: Translation) -> bool:
         added = t.add_dataset(name, {"train": source}, sources, len(trained) == 1, divide=divide, **settings)
         cap = t.value(keys := f"max_samples {INFO}.{name}.num_samples", whole)
         blend[added] = {"max_samples": cap} if cap else {}
-        t.account(keys, "data.datasets", "each epoch draws that many anew, where LLaMA-Factory keeps the first")
+        t.account(keys, "data.datasets", "a fixed random subset, where LLaMA-Factory keeps the first")
     t.unless("val_size", (0,), "a split is a share, not a count. Give one below 1")
     if not blend:
         return False

@@ -14,6 +14,7 @@ from workflow_lib.config.examining import examine
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import write_text
 from workflow_lib.core.nested import assign, leaves
+from workflow_lib.migrate.losses import lost_settings
 from workflow_lib.migrate.mindspeed import DATA, LOADER
 from workflow_lib.migrate.mindspeed_gates import mindspeed_gates
 from workflow_lib.migrate.reports import GateResult, gate_report, gate_results, mapping_table, without_secrets
@@ -47,7 +48,7 @@ def migrate_source(request: Request, folder: Path, force: bool) -> Migration:
     else:
         _write(files[0], content, request)
         gates = list(gate_results(check_config(read_document(files[0]))))
-    rows = list(map(without_secrets, rows))
+    lost, rows = list(lost_settings(t, rows)), list(map(without_secrets, rows))
     lacking = [
         f"The source does not give the {block}. Give {option}."
         for block, option in _OPTIONS.items()
@@ -55,7 +56,7 @@ def migrate_source(request: Request, folder: Path, force: bool) -> Migration:
     ]
     unsupported = sum(row.status == "unsupported" for row in rows)
     evidence = [f"{len(rows)} settings are in {FILES[1]}, of which {unsupported} are unsupported", *t.assumptions]
-    gates.insert(0, GateResult("source", list(dict.fromkeys([*t.blockers, *lacking])), evidence))
+    gates.insert(0, GateResult("source", list(dict.fromkeys([*t.blockers, *lost, *lacking])), evidence))
     write_text(files[1], mapping_table(f"{request.source.name}, read as {kind}", rows))
     write_text(files[2], gate_report(gates))
     return Migration(kind, rows, gates, files, t.assumptions)

@@ -1,11 +1,14 @@
 """The two reports, as Markdown."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from workflow_lib.checks.verdict import GATES, Verdict
-from workflow_lib.core.redaction import redact_settings, redact_text
+from workflow_lib.core.redaction import HIDDEN, redact_settings
 from workflow_lib.migrate.translation import Row
+
+_PLAIN = re.compile(r"|true|false|none|null|auto|-?\d{1,5}(\.\d+)?(e[+-]?\d+)?", re.IGNORECASE)
 
 
 class GateResult(NamedTuple):
@@ -39,8 +42,10 @@ def mapping_table(title: str, rows: Sequence[Row]) -> str:
 
 
 def without_secrets(row: Row) -> Row:
-    value = redact_text(redact_settings(row.value, row.name.rpartition(" ")[2].lstrip("-")))
-    return row._replace(value=value)
+    """Shows a value only where it goes into the config, or is a short number or a switch. Any other may be a secret."""
+    if row.status == "mapped":
+        return row._replace(value=redact_settings(row.value, row.name.rpartition(" ")[2].lstrip("-")))
+    return row if _PLAIN.fullmatch(row.value) else row._replace(value=HIDDEN)
 
 
 def gate_report(gates: Sequence[GateResult]) -> str:
@@ -57,7 +62,7 @@ def gate_report(gates: Sequence[GateResult]) -> str:
             "",
             *(f"- {fact}" for fact in facts or ["No problem was found."]),
         ]
-    return redact_text("\n".join([*lines, ""]))
+    return "\n".join([*lines, ""])
 
 
 def _code(text: str) -> str:

@@ -25,6 +25,8 @@ class Request:
     dataset_type: str | None = None
     plugins: list[str] = field(default_factory=list)
     collator: str | None = None
+    without: list[str] = field(default_factory=list)
+    """Names or patterns of unsupported settings that the user accepts to lose."""
     entered: str = ""
     """Where a script's `cd` commands lead."""
 

@@ -14,12 +14,21 @@ from typing import Any
 import transformers
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils.tqdm import disable_progress_bars
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoTokenizer
 
-from workflow_lib.core.digests import digest_folder
+from workflow_lib.core.digests import digest_file, digest_folder
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import atomic_folder, copy_file, link_file, write_text
-from workflow_lib.models.files import CONFIG_FILES, TOKENIZER_FILES, WEIGHT_FILES, model_files
+from workflow_lib.models.auto_config import load_config
+from workflow_lib.models.files import (
+    CONFIG_FILES,
+    TOKENIZER_FILES,
+    WEIGHT_FILES,
+    as_config_text,
+    is_kept_from_transformers,
+    model_files,
+    read_config,
+)
 from workflow_lib.models.plugins import MODELS
 from workflow_lib.models.settings import (
     PROVENANCE,
@@ -62,7 +71,7 @@ def fetch_weights(
             commit=commit,
             identity=made and made["identity"],
             files=files,
-            read_from=_read_from(source, own),
+            read_from=_read_from(source, own | _config_as_found(source)),
             vision=vision,
             config=config,
             provenance=made,
@@ -73,6 +82,11 @@ def fetch_weights(
 
 def _read_from(source: ModelSource, files: dict[str, str]) -> dict[str, str]:
     return {str(Path(source.name, name)): digest for name, digest in files.items()} if source.is_folder else {}
+
+
+def _config_as_found(source: ModelSource) -> dict[str, str]:
+    """The fetched copy of an export's config may have another `model_type` than the folder's."""
+    return {"config.json": digest_file(Path(source.name, "config.json"))} if source.is_folder else {}
 
 
 def _provenance(origin: Path, files: dict[str, str]) -> dict[str, Any] | None:
@@ -100,14 +114,16 @@ def _bring(source: ModelSource, folder: Path, pin: Path, trained: Path | None) -
         (link_file if commit or trained else copy_file)(path, folder / path.name)
     MODELS.install()
     with _explained(f"The config of the model '{source.name}'"):
-        kind = json.loads((folder / "config.json").read_bytes()).get("model_type")
+        kind = (own := read_config(folder)).get("model_type")
+    if is_kept_from_transformers(folder):
+        write_text(folder / "config.json", as_config_text(own))
     if kind not in transformers.CONFIG_MAPPING:
         raise UnknownModelType(
             f"The model '{source.name}' is of the type '{kind}', which neither transformers nor a plugin has "
             "registered. Name its plugin in `plugins`, or choose another model."
         )
     with _explained(f"The config of the model '{source.name}'"):
-        config = json.loads(AutoConfig.from_pretrained(folder).to_json_string(use_diff=False))
+        config = json.loads(load_config(folder).to_json_string(use_diff=False))
     config.pop("_name_or_path", None)
     return commit, config
 
@@ -127,7 +143,7 @@ def _describe_vision(folder: Path, name: str) -> dict[str, Any]:
         raise ShardlineError(f"'{name}' has no preprocessor_config.json. Name a vision model in task.image.model.")
     with _explained(f"The image processor of '{name}'"):
         # Pillow's, so that the pixels do not depend on whether torchvision is installed.
-        processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
+        processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
     config, settings = (
         json.loads((folder / f"{file}.json").read_bytes()) for file in ("config", "preprocessor_config")
     )
@@ -160,7 +176,8 @@ def fetch_tokenizer(
 def load_tokenizer(folder: Path | str, name: str) -> Any:
     MODELS.install()
     with _explained(f"The tokenizer of '{name}'"):
-        tokenizer = AutoTokenizer.from_pretrained(folder)
+        config = load_config(Path(folder)) if is_kept_from_transformers(Path(folder)) else None
+        tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
     if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.all_special_ids):
         raise ShardlineError(f"'{name}' has no usable tokenizer files. Name others with model.tokenizer.")
     return tokenizer

@@ -1,5 +1,6 @@
 """Which files of a model folder matter, and whether the model fits a run's settings."""
 
+import json
 from collections.abc import Iterator
 from fnmatch import fnmatch
 from pathlib import Path
@@ -9,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 from workflow_lib.core.errors import ShardlineError, suggest
 from workflow_lib.core.files import children
+from workflow_lib.models.routing import WITHOUT_IT, router_loss_coefficient
 from workflow_lib.models.settings import ModelSettings, TokenizerReceipt, WeightsReceipt
 
 CONFIG_FILES = ["config.json", "generation_config.json", "preprocessor_config.json"]
@@ -28,6 +30,28 @@ TOKENIZER_FILES = [
     "*.model",
     "chat_template.*",
 ]
+
+OWN_MODEL_TYPE = "shardline_model_type"
+"""In the config of an export that transformers must not load: the real `model_type`, which is given a false one."""
+_POSITIONS_FROM_2 = ("roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet", "longformer", "data2vec-text")
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """Reads a model's config.json, with the `model_type` that transformers knows it by."""
+    config: dict[str, Any] = json.loads((folder / "config.json").read_bytes())
+    if OWN_MODEL_TYPE in config:
+        config["model_type"] = config.pop(OWN_MODEL_TYPE)
+    return config
+
+
+def is_kept_from_transformers(folder: Path) -> bool:
+    """Whether a folder holds an export whose config gives a false `model_type`."""
+    return (file := folder / "config.json").is_file() and OWN_MODEL_TYPE in json.loads(file.read_bytes())
+
+
+def as_config_text(config: dict[str, Any]) -> str:
+    """Lays a config out as transformers does, so that an unchanged one keeps its digest."""
+    return json.dumps(config, indent=2) + "\n"
 
 
 def is_one_of(name: str, patterns: list[str]) -> bool:
@@ -49,10 +73,10 @@ def weight_shapes(folder: Path, weights: WeightsReceipt) -> Iterator[tuple[str, 
             raise ShardlineError(f"{name} of {weights.name} is damaged ({error}). Copy it again.") from None
 
 
-def most_tokens(config: dict[str, Any], tokenizer: TokenizerReceipt) -> int | None:
+def most_tokens(config: dict[str, Any], tokenizer_limit: int | None) -> int | None:
     positions: int | None = config.get("max_position_embeddings") or config.get("n_positions")
-    if positions and tokenizer.max_length == positions - 2:
-        return positions - 2  # RoBERTa and its kin start counting at 2
+    if positions and (config.get("model_type") in _POSITIONS_FROM_2 or tokenizer_limit == positions - 2):
+        return positions - 2
     return positions
 
 
@@ -67,6 +91,8 @@ def misfits(
     if model.pretrained and tokenizer.vocabulary - tokenizer.added > config.get("vocab_size", tokenizer.vocabulary):
         sizes = f"has {tokenizer.vocabulary:,} tokens, but {model.name} has embeddings for {config['vocab_size']:,}"
         yield "model.tokenizer", f"({tokenizer.name}) {sizes}. Set it to the one that the model was trained with."
-    if (positions := most_tokens(config, tokenizer)) and cutoff_len > positions:
+    if config.get("is_encoder_decoder") and router_loss_coefficient(config, model.overrides):
+        yield "model.name", f"has a router loss, which Shardline computes only for decoders. {WITHOUT_IT}"
+    if (positions := most_tokens(config, tokenizer.max_length)) and cutoff_len > positions:
         why = f"is {cutoff_len}, but {model.name} has {positions} positions. Set it to {positions} or less."
         yield "batching.cutoff_len", why

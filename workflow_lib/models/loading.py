@@ -6,12 +6,12 @@ from typing import Any, cast
 
 import torch
 from safetensors import safe_open
-from transformers import AutoConfig, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.utils import logging as transformers_logging
 
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import children
-from workflow_lib.models.plugins import MODELS
+from workflow_lib.models.auto_config import load_config
 from workflow_lib.models.settings import TokenizerReceipt
 
 
@@ -29,8 +29,7 @@ class Pretrained:
         """In fp32. Only the head may be new: a backbone left at random would train without complaint."""
         transformers_logging.set_verbosity_error()
         transformers_logging.disable_progress_bar()
-        MODELS.install()
-        config = AutoConfig.from_pretrained(self.folder, **self.overrides)
+        config = load_config(self.folder, **self.overrides)
         config.update(head_config)
         if type(config) not in auto_class._model_mapping:
             raise ShardlineError(

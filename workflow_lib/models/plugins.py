@@ -5,8 +5,7 @@ from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
-from workflow_lib.core.digests import digest_code
-from workflow_lib.core.registry import plugin_home
+from workflow_lib.core.code import PluginCode
 
 Installer = Callable[[], None]
 
@@ -30,10 +29,10 @@ class ModelRegistry:
         for installer in self._installers.values():
             installer()
 
-    def code(self) -> dict[str, str]:
-        """A digest of each one's file, or of its whole package."""
+    def code(self) -> dict[str, PluginCode]:
+        """Returns the digests of each model type's plugin."""
         files = {name: Path(inspect.getfile(inspect.unwrap(each))) for name, each in self._installers.items()}
-        return {name: digest_code([plugin_home(file)]) for name, file in files.items()}
+        return {name: PluginCode.of(file) for name, file in files.items()}
 
 
 MODELS = ModelRegistry()

@@ -55,7 +55,7 @@ def check_projection(net: PreTrainedModel, name: str) -> None:
     """Some models scale or cap their logits in ways of their own."""
     ids = torch.arange(5, 13, device=net.device)[None]
     inputs = {"input_ids": ids} | ({"decoder_input_ids": ids} if net.config.is_encoder_decoder else {})
-    plain = net(**inputs)[0][0].log_softmax(-1).gather(1, ids.T)[:, 0]
+    plain = _logits_of(net(**inputs))[0].log_softmax(-1).gather(1, ids.T)[:, 0]
     is_linear = type(net.get_output_embeddings()) is nn.Linear
     ours = score_labels(net, inputs, ids[0] - 5, ids[0])[0].log_probabilities if is_linear else None
     if ours is None or not torch.allclose(ours, plain, atol=TOLERANCE):
@@ -63,6 +63,12 @@ def check_projection(net: PreTrainedModel, name: str) -> None:
             f"{name} does more to its logits than one linear layer, a scale or a cap, so its loss cannot be taken in "
             "chunks. Choose another model, and keep LoRA off the output layer."
         )
+
+
+def _logits_of(outputs: Any) -> Tensor:
+    """They come first, except after a router's loss."""
+    logits: Tensor = outputs.get("logits", outputs[0])
+    return logits
 
 
 def _finish(net: PreTrainedModel) -> Finish:

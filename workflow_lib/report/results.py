@@ -7,7 +7,7 @@ from typing import Any
 
 from workflow_lib.core.layout import Layout
 from workflow_lib.models.settings import PROVENANCE
-from workflow_lib.scoring.scorecard import Scorecard
+from workflow_lib.scoring.scorecard import WITHOUT_LEAKS, Scorecard
 from workflow_lib.tasks.base import TaskSettings
 from workflow_lib.training.attempts import Attempt
 from workflow_lib.training.provenance import Provenance
@@ -21,12 +21,6 @@ class RunResults:
         self.files = layout.run(name)
         self.kind, self.scorer = task.kind, task.scorer()
         self._layout = layout
-
-    @property
-    def is_current(self) -> bool:
-        """False where the run has been planned anew since its report was made."""
-        plan, report = self.files.plan, self.files.report
-        return plan.exists() and report.exists() and report.stat().st_mtime >= plan.stat().st_mtime
 
     @cached_property
     def provenance(self) -> Provenance:
@@ -77,7 +71,13 @@ class RunResults:
 
     @cached_property
     def _metrics(self) -> dict[str, Any]:
-        return _by_split(self.files.metrics)
+        """A split with leaked records is followed by its scores without them."""
+        found = {}
+        for split, scores in _by_split(self.files.metrics).items():
+            found[split] = scores
+            if "without_leaks" in scores:
+                found[split + WITHOUT_LEAKS] = scores["without_leaks"]
+        return found
 
 
 def _by_split(path: Path) -> dict[str, Any]:

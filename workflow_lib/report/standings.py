@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from workflow_lib.report.results import RunResults
 from workflow_lib.scoring.resampling import Comparison, holm
-from workflow_lib.scoring.scorecard import SplitScores, compare_scores
+from workflow_lib.scoring.scorecard import WITHOUT_LEAKS, SplitScores, compare_scores
 
 ALL_PAIRS_UP_TO = 5
 """With more variants, each is tested against the first alone."""
@@ -49,7 +49,9 @@ class Variant:
 
     @property
     def validation(self) -> dict[str, list[SplitScores]]:
-        return {split: seeds for split, seeds in self.scores.items() if split.partition("/")[2] == self.ranked_on}
+        """The scores that it may be ranked by: of its validation splits, with and without their leaked records."""
+        names = (self.ranked_on, self.ranked_on + WITHOUT_LEAKS)
+        return {split: seeds for split, seeds in self.scores.items() if split.partition("/")[2] in names}
 
     @property
     def seconds(self) -> float:
@@ -74,7 +76,16 @@ class Standings:
     @cached_property
     def main_columns(self) -> list[tuple[str, str]]:
         found = ((split, seeds[0].metric) for variant in self.variants for split, seeds in variant.scores.items())
-        return sorted(dict.fromkeys(found), key=lambda column: column[0] not in self.ranked_on)
+        ranked = {split.removesuffix(WITHOUT_LEAKS) for split in self.ranked_on}
+        return sorted(dict.fromkeys(found), key=lambda column: column[0].removesuffix(WITHOUT_LEAKS) not in ranked)
+
+    @property
+    def warnings(self) -> list[str]:
+        """What a reader of the scores must know, such as that a split has leaked records."""
+        found = (
+            (variant, each) for variant in self.variants for run in variant.runs for each in run.scorecard.warnings
+        )
+        return list(dict.fromkeys(f"{variant.name}, on {warning}" for variant, warning in found))
 
     @cached_property
     def contests(self) -> list[Contest]:
@@ -105,6 +116,7 @@ def _ranked(title: str, variants: list[Variant]) -> Standings:
         if all(split in each.validation for each in variants)
         and len({each.validation[split][0].basis for each in variants}) == 1
     ]
+    shared = [split for split in shared if split + WITHOUT_LEAKS not in shared]
 
     def shortfall(variant: Variant) -> float:
         scores = [each for split in shared for each in variant.validation[split]]

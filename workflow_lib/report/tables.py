@@ -5,7 +5,7 @@ import io
 import re
 from collections.abc import Iterator, Sequence
 
-from workflow_lib.report.standings import Spread, Standings
+from workflow_lib.report.standings import Spread, Standings, Variant
 
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
 
@@ -25,6 +25,7 @@ def as_csv(tables: Sequence[Standings]) -> str:
             }
             for (split, metric), (mean, deviation) in variant.spreads.items():
                 row |= {f"{split} {metric} mean": mean, f"{split} {metric} sd": deviation}
+            row |= {f"{split} leaked": seeds[0].leaked for split, seeds in variant.scores.items() if seeds[0].leaked}
             against_first = (each for each in table.contests if (each.ours, each.theirs) == (first, variant.name))
             rows.append(row | {f"{each.split} p against the first": each.adjusted_p for each in against_first})
     text = io.StringIO()
@@ -41,18 +42,24 @@ def as_latex(tables: Sequence[Standings]) -> str:
 def _tabular(table: Standings) -> Iterator[str]:
     ranked = f", ranked on {', '.join(table.ranked_on)}" * bool(table.ranked_on)
     yield f"% {table.title}: mean and standard deviation over seeds{ranked}."
+    yield from (f"% {' '.join(warning.split())}" for warning in table.warnings)
     yield rf"\begin{{tabular}}{{l{'r' * (1 + len(table.main_columns))}}}"
     yield r"\toprule"
     yield _row(["Variant", "Seeds", *(_escaped(" ".join(column)) for column in table.main_columns)])
     yield r"\midrule"
     for variant in table.variants:
-        cells = (_spread(variant.spreads.get(column)) for column in table.main_columns)
+        cells = (_spread(variant.spreads.get(column)) + _leaked(variant, column[0]) for column in table.main_columns)
         yield _row([_escaped(variant.name), str(len(variant.runs)), *cells])
     yield from (r"\bottomrule", r"\end{tabular}", "")
 
 
 def _row(cells: list[str]) -> str:
     return " & ".join(cells) + r" \\"
+
+
+def _leaked(variant: Variant, split: str) -> str:
+    leaked = variant.scores[split][0].leaked if split in variant.scores else 0
+    return f" ({leaked:,} leaked)" if leaked else ""
 
 
 def _spread(spread: Spread | None) -> str:

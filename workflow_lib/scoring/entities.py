@@ -1,9 +1,10 @@
 """Entity-level scores. An entity counts when type, start and end all match, or for `overlap`, when it touches."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.records import Record
 from workflow_lib.core.tagged import Span, TaggedText
 from workflow_lib.scoring.resampling import CONFIDENCE, RESAMPLES, Comparison, f1_interval, paired_test
@@ -77,3 +78,33 @@ def _tally(pairs: Iterable[Pair]) -> dict[str, _Mode]:
         gold, predicted = gold - set(record.content.ill_formed), predicted - set(prediction.ill_formed)
         modes["strict"].add_record(record, gold, predicted, gold & predicted)
     return modes
+
+
+def check_types(gold: Collection[str], known: Collection[str], whose: str, gold_name: str = "the gold") -> None:
+    """Refuses to score entity types that have no name in common: the F1 would be 0, whatever was found."""
+    if gold and known and set(gold).isdisjoint(known):
+        raise ShardlineError(
+            f"The entity types of {gold_name} ({_listed(gold)}) have none in common with {whose} ({_listed(known)}). "
+            "Give the types the same names on both sides."
+        )
+
+
+def types_in(pairs: Iterable[Pair]) -> tuple[set[str], set[str]]:
+    """Returns the gold types and the predicted ones."""
+    gold, predicted = set[str](), set[str]()
+    for record, prediction in pairs:
+        gold.update(span.label for span in record.content.spans)
+        predicted.update(span.label for span in prediction.spans)
+    return gold, predicted
+
+
+def entity_warnings(gold: Collection[str], predicted: Collection[str]) -> Iterator[str]:
+    """Yields a sentence where a side has no entity, from the types that each side has."""
+    if not gold:
+        yield "The gold has no entity, so F1 is 0 whatever is predicted."
+    elif not predicted:
+        yield "No entity at all was predicted, so F1 is 0."
+
+
+def _listed(types: Collection[str], most: int = 12) -> str:
+    return ", ".join([*sorted(types)[:most], *["..."] * (len(types) > most)])

@@ -1,14 +1,17 @@
 """A model's held-out scores, with what a paired test needs, so that it outlives the predictions and the data."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from pydantic import Field
 
 from workflow_lib.core.records import Record
 from workflow_lib.core.settings import Frozen, Stored
 from workflow_lib.scoring.resampling import Comparison, Counts, paired_test, seeds_test
 
+WITHOUT_LEAKS = " without leaks"
+"""Follows the name of a split."""
 MOST_UNITS = 1000
 """More distinct ones than this are pooled in turn, which keeps a test valid and bounds its time."""
 
@@ -38,6 +41,8 @@ class SplitScores(Frozen):
     basis: str
     """A digest of the gold data and the measure. Only scores that share it can be compared."""
     units: list[tuple[float, float]]
+    leaked: int = 0
+    """How many of the split's records were among the training data."""
 
     @property
     def metric(self) -> str:
@@ -53,8 +58,16 @@ class SplitScores(Frozen):
 
 
 class Scorecard(Stored):
+    format_version: int = 2
+    run: str | None = None
     splits: dict[str, SplitScores]
-    """By `dataset/split`."""
+    """By `dataset/split`. One with leaked records is followed by its scores without them, under `WITHOUT_LEAKS`."""
+    warnings: list[str] = Field(default_factory=list)
+    """What a reader of the scores must know."""
+    gold: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    """By `dataset/split`: the raw `files` and `shards` that were scored, and their dataset's `settings`."""
+    files: dict[str, str] = Field(default_factory=dict)
+    """The digests of the model's provenance, the predictions and the metrics, by their paths in the run's folder."""
 
 
 def compare_scores(ours: Sequence[SplitScores], theirs: Sequence[SplitScores]) -> Comparison | None:

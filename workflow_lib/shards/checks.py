@@ -38,7 +38,7 @@ def find_leaks(splits: Mapping[str, SplitCensus], findings: Findings, policy: Po
         shared = [(GROUP, "episode")]
     for (earlier, later), (column, what) in product(combinations(train_first, 2), shared):
         known, hashes = splits[earlier].fingerprints[:, column], splits[later].fingerprints[:, column]
-        if len(leaked := _among(hashes, known)):
+        if len(leaked := among(hashes, known)):
             twin = splits[earlier].place_of_row(int(np.argmax(known == hashes[leaked[0]])))
             message = f"same {what} as {twin} ({len(leaked):,} of {len(hashes):,} in {later} also in {earlier})"
             _report(findings, "leak", splits[later].place_of_row(leaked[0]), message, policy_for(earlier, policy))
@@ -52,7 +52,7 @@ def records_to_drop(splits: Mapping[str, SplitCensus], duplicates: Policy, leaks
     if duplicates == "drop":
         rows.append(_repeats(train)[0])
     for name, column in product(splits.keys() - {"train"}, (TEXT, GROUP)) if leaks == "drop" else ():
-        rows.append(_among(train[:, column], splits[name].fingerprints[:, column]))
+        rows.append(among(train[:, column], splits[name].fingerprints[:, column]))
     return np.unique(train[np.concatenate(rows), NUMBER])
 
 
@@ -63,7 +63,8 @@ def _repeats(fingerprints: Fingerprints) -> tuple[NDArray[np.intp], NDArray[np.i
     return repeats, first[group[repeats]]
 
 
-def _among(hashes: NDArray[np.int64], known: NDArray[np.int64]) -> NDArray[np.intp]:
+def among(hashes: NDArray[np.int64], known: NDArray[np.int64]) -> NDArray[np.intp]:
+    """Returns the positions of the hashes that are known. 0 stands for no group."""
     return np.flatnonzero(np.isin(hashes, known) & (hashes != 0))
 
 

@@ -2,8 +2,10 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Self, TypeVar
 
+from workflow_lib.core.files import children
 from workflow_lib.core.findings import Findings
 from workflow_lib.core.settings import Frozen, Stored
 
@@ -19,6 +21,10 @@ class RawFile(Frozen):
     sha256: str
     commit: str | None = None
     """Of a dataset from the hub."""
+
+    @property
+    def is_url(self) -> bool:
+        return self.name.startswith(("http://", "https://"))
 
 
 class Shard(Frozen):
@@ -54,3 +60,10 @@ class Manifest(Stored):
 
 def share(items: Sequence[Item], part: int, parts: int) -> Sequence[Item]:
     return items[part::parts]
+
+
+def remove_extra_parts(folder: Path, parts: int) -> None:
+    """Deletes the records of parts that a higher `parts` setting left: the others are about to rewrite their files."""
+    for path in children(folder):
+        if (number := path.name.lstrip(".").partition(".")[0]).isdigit() and int(number) >= parts:
+            path.unlink(missing_ok=True)

@@ -79,10 +79,15 @@ class ValidationReport(Stored):
             if not rules.labels_declared:
                 checks.find_lookalike_labels(split, findings)
         checks.find_leaks(splits, findings, rules.leaks)
+        dropped = len(checks.records_to_drop(splits, rules.duplicates, rules.leaks))
+        if dropped and dropped == len(splits["train"].fingerprints):
+            message = "Every training record is also held out, so `leaks: drop` leaves nothing to train on."
+            fix = "Give the splits other records, or set `leaks: warn`."
+            findings.error("all leaked", "", f"{message} {fix}")
         return cls(
             samples=total.counts["samples"],
             rejected=rejected,
-            dropped=len(checks.records_to_drop(splits, rules.duplicates, rules.leaks)),
+            dropped=dropped,
             holds=next(iter(total.kinds), None),
             tokens=total.counts.get("tokens"),
             entities=total.counts.get("entities"),

@@ -15,11 +15,13 @@ from workflow_lib.batching.lengths import (
 from workflow_lib.batching.plan import Plan, make_plan
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import write_text
+from workflow_lib.core.tagged import TaggedText
 from workflow_lib.core.units import plural
 from workflow_lib.report.plots import lengths_plot
+from workflow_lib.scoring.entities import check_types
 from workflow_lib.shards.cache_reader import CacheReader
 from workflow_lib.stages.disk import forecast_disk
-from workflow_lib.stages.jobs import Context
+from workflow_lib.stages.jobs.base import Context
 from workflow_lib.stages.jobs.runs import AnalyzeJob
 
 WASTEFUL_PADDING = 0.3
@@ -56,6 +58,7 @@ def _analyze(job: AnalyzeJob, context: Context) -> LengthAnalysis:
     readers, splits = [*training, *held_out], [*mixture.splits, *job.held_out]
     strategies, replay, suspects, plan_warnings, steps, plan = {}, {}, {}, [], 0, None
     if training:
+        _check_types(job, training, held_out)
         corpus = mixture.corpus(training)
         plan = make_plan(corpus, job.step_rule, job.seed, epochs=job.epochs, max_steps=job.max_steps)
         sizes = {split.dataset: size for split, size in zip(mixture.splits, corpus.sizes, strict=True)}
@@ -78,6 +81,13 @@ def _analyze(job: AnalyzeJob, context: Context) -> LengthAnalysis:
             *(warning for split, found in suspects.items() for warning in _suspicions(split, found)),
         ],
     )
+
+
+def _check_types(job: AnalyzeJob, training: list[CacheReader], held_out: list[CacheReader]) -> None:
+    """`score` would refuse such a split too, but only after the training."""
+    known = {label for reader in training for label in reader.cache.labels}
+    for cache in (reader.cache for reader in held_out if job.task.reads == (TaggedText,)):
+        check_types(cache.labels, known, "those of the training data", cache.name)
 
 
 def _data_warnings(job: AnalyzeJob, reader: CacheReader) -> Iterator[str]:

@@ -8,8 +8,7 @@ from workflow_lib.config.snapshot import Snapshot
 from workflow_lib.core.redaction import redact_settings
 from workflow_lib.core.settings import Stored
 from workflow_lib.core.units import in_words
-from workflow_lib.stages.jobs import JOBS, Job
-from workflow_lib.stages.jobs.data import Encoding
+from workflow_lib.stages.jobs import JOBS, Job, jobs_of_dataset, jobs_of_run
 
 LISTED_FILES = 3
 _PLACEMENT = {
@@ -76,14 +75,8 @@ def record_basis(snapshot: Snapshot, stage: str, run: str) -> None:
 
 
 def _jobs(snapshot: Snapshot, run: str) -> Iterator[Job]:
-    """One of each stage that has code of its own to rerun for."""
-    config, encoding = snapshot.config, Encoding.of(snapshot.config, run).slug
-    for dataset in config.runs[run].data.all_datasets:
-        split = next(iter(config.datasets[dataset].sources))
-        yield JOBS["manifest"].of(snapshot, dataset, split)
-        yield from (JOBS[stage].of(snapshot, dataset, split, "0") for stage in ("convert", "validate_part"))
-        yield JOBS["validate"].of(snapshot, dataset)
-        yield JOBS["encode"].of(snapshot, dataset, encoding, split, "0")
-    yield from (JOBS[stage].of(snapshot, run) for stage in ("analyze", "plan", "stage"))
-    yield from (JOBS["predict"].of(snapshot, run, *split) for split in config.held_out(run)[:1])
-    yield from (JOBS[stage].of(snapshot, run) for stage in ("score", "report"))
+    """Yields one job of each stage and dataset. Its other splits and parts run the same code."""
+    datasets = snapshot.config.runs[run].data.all_datasets
+    listed = [*(job for name in datasets for job in jobs_of_dataset(snapshot, name)), *jobs_of_run(snapshot, run)]
+    chosen = {(stage, wildcards.get("dataset")): wildcards for stage, wildcards in listed if stage != "trial"}
+    return (JOBS[stage].of(snapshot, **wildcards) for (stage, _), wildcards in chosen.items())

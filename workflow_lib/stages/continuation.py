@@ -30,6 +30,9 @@ class ResumePoint:
                 f"training.resume_from: {folder} holds weights only. Name a `step-N` folder with optimizer state, "
                 "or start afresh from a finished model with model.name."
             )
+        from workflow_lib.training.checkpoints import CheckpointReader  # torch takes seconds to import
+
+        CheckpointReader(folder).read_metadata()  # a refusal comes before the queue
 
     @property
     def parent(self) -> Parent:

@@ -16,10 +16,10 @@ from workflow_lib.core.layout import Layout
 from workflow_lib.core.records import Record
 from workflow_lib.core.units import plural
 from workflow_lib.formats.reading import SplitReader
-from workflow_lib.shards.manifest import REJECTS, Manifest, RawFile
+from workflow_lib.shards.manifest import REJECTS, Manifest, RawFile, remove_extra_parts
 from workflow_lib.shards.tars import index_path, shard_name, write_shard
 from workflow_lib.shards.validation import REJECTED
-from workflow_lib.stages.jobs import Context
+from workflow_lib.stages.jobs.base import Context
 from workflow_lib.stages.jobs.data import ConvertJob, ManifestJob
 
 log = logging.getLogger(__name__)
@@ -34,6 +34,7 @@ def convert(job: ConvertJob, context: Context) -> None:
             labels.update(record.content.labels)
             yield record
 
+    remove_extra_parts(rejects_path.parent, split.parts)
     remove_partials(rejects_path.parent, rejects_path.name)
     with atomic_file(rejects_path) as rejects:
         files = [(_place_of(file, job, layout), file.name) for file in job.files]

@@ -12,7 +12,6 @@ from workflow_lib.batching.plan import Plan
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.layout import Layout
 from workflow_lib.models.files import weight_shapes
-from workflow_lib.models.plugins import MODELS
 from workflow_lib.models.settings import WeightsReceipt
 from workflow_lib.shards.cache_reader import CacheReader
 from workflow_lib.stages.jobs.runs import AnalyzeJob
@@ -52,12 +51,13 @@ def _per_node(readers: Sequence[CacheReader], plan: Plan, lanes: int) -> dict[in
 
 def _shapes_from_config(folder: Path, job: AnalyzeJob) -> list[tuple[str, list[int]]]:
     import torch
-    from transformers import AutoConfig, AutoModel
+    from transformers import AutoModel
 
-    MODELS.install()
+    from workflow_lib.models.auto_config import load_config
+
     try:
         with torch.device("meta"):
-            model = AutoModel.from_config(AutoConfig.from_pretrained(folder, **job.overrides))
+            model = AutoModel.from_config(load_config(folder, **job.overrides))
     except Exception as error:  # a model's constructor can raise anything
         raise ShardlineError(f"The model cannot be built with its `overrides`: {error}") from None
     return [(name, list(weight.shape)) for name, weight in model.named_parameters()]

@@ -11,9 +11,9 @@ import requests
 
 from workflow_lib.core.digests import digest_file
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.core.files import atomic_file, copy_file, visible_files
+from workflow_lib.core.files import atomic_file, copy_file, private_umask, visible_files
 from workflow_lib.formats.sources import Download, HubSplit
-from workflow_lib.stages.jobs import Context
+from workflow_lib.stages.jobs.base import Context
 from workflow_lib.stages.jobs.sources import FetchJob
 
 TIMEOUT_SECONDS = 60
@@ -23,6 +23,12 @@ log = logging.getLogger(__name__)
 
 
 def fetch(job: FetchJob, context: Context) -> None:
+    context.layout.download(job.sha256).parent.mkdir(parents=True, exist_ok=True)  # other datasets share the folder
+    with private_umask(job.sensitive):
+        _fetch(job, context)
+
+
+def _fetch(job: FetchJob, context: Context) -> None:
     target, download = context.layout.download(job.sha256), job.download
     if isinstance(download, HubSplit):
         from workflow_lib.stages.fetch_dataset import fetch_from_hub  # `datasets` takes seconds to import

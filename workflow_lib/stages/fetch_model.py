@@ -4,7 +4,7 @@ import logging
 
 from workflow_lib.chat.templates import prepare_for_chat
 from workflow_lib.models import fetching
-from workflow_lib.stages.jobs import Context
+from workflow_lib.stages.jobs.base import Context
 from workflow_lib.stages.jobs.sources import FetchTokenizerJob, FetchWeightsJob
 from workflow_lib.training.store import Store
 

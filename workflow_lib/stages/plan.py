@@ -9,13 +9,15 @@ from workflow_lib.batching.continuation import continue_plan
 from workflow_lib.batching.plan import Corpus, make_plan
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.layout import Layout
-from workflow_lib.core.units import plural
+from workflow_lib.core.units import in_words, plural
 from workflow_lib.models.files import misfits
 from workflow_lib.models.settings import TokenizerReceipt, WeightsReceipt
 from workflow_lib.shards.cache_reader import CacheReader
 from workflow_lib.stages.continuation import ResumePoint
-from workflow_lib.stages.jobs import Context
+from workflow_lib.stages.jobs.base import Context
 from workflow_lib.stages.jobs.runs import PlanJob
+from workflow_lib.training.corrections import faults, upgrade_records, with_earlier_trainings
+from workflow_lib.training.current import mark_current
 from workflow_lib.training.monitor import Monitor
 from workflow_lib.training.spec import Location, PlanReceipt, RunSpec, TrainingData
 from workflow_lib.training.store import Store
@@ -68,6 +70,7 @@ def _plan(job: PlanJob, layout: Layout) -> Store:
     else:
         steps = make_plan(corpus, job.step_rule, training.seed, epochs=training.epochs, max_steps=training.max_steps)
     longest = max((int(reader.lengths().max()) for reader in [*readers, *held_out]), default=0)
+    plugins = list(filter(None, [job.plugin_code, job.model_code.get(weights.config["model_type"])]))
     spec = RunSpec(
         data=data,
         plan=steps.digest,
@@ -81,7 +84,8 @@ def _plan(job: PlanJob, layout: Layout) -> Store:
         training=training,
         selection=monitor and monitor.selection,
         parent=point and point.parent,
-        plugin_code="".join(filter(None, [job.plugin_code, job.model_code.get(weights.config["model_type"])])) or None,
+        plugin_code="".join(plugin.own for plugin in plugins) or None,
+        plugin_imports="".join(plugin.imports or "" for plugin in plugins) or None,
         run=job.run,
         location=Location(project=str(Path.cwd()), results=str(layout.root), store=str(layout.store_root)),
         config=job.config,
@@ -89,11 +93,19 @@ def _plan(job: PlanJob, layout: Layout) -> Store:
     if point:
         point.check_same_model(spec)
 
+    spec = with_earlier_trainings(spec, layout)
     store = Store(layout.store(spec.identity))
+    if spec.replaces and not store.finished and (found := list(faults(Store(layout.store(spec.replaces))))):
+        log.warning("%s is trained again, in place of %s: %s.", job.run, spec.replaces, in_words(found))
     origins = [weights_path.parent, tokenizer_path.parent, *([point.folder] if point else [])]
     store.create(spec, steps, [*origins, *(reader.folder for reader in readers)])
     store.set_monitor(monitor, [reader.folder for reader in held_out])
+    if job.sensitive:  # the folder alone: its base weights are links to files that are not this run's
+        store.root.chmod(0o700)
+    upgrade_records(store)
+    store.private.keep_urls(job.urls)
     store.note_planner(layout)
+    mark_current(layout, job.config_name, job.run, store.identity)
     return store
 
 

@@ -10,7 +10,7 @@ from workflow_lib.core.records import source_place
 from workflow_lib.models.loading import Pretrained
 from workflow_lib.models.tokenizer import open_tokenizer
 from workflow_lib.shards.tars import read_split
-from workflow_lib.stages.jobs import Context
+from workflow_lib.stages.jobs.base import Context
 from workflow_lib.stages.jobs.runs import PredictJob
 from workflow_lib.tasks.learner import TaskModel
 from workflow_lib.training.assembly import build_model

@@ -8,7 +8,7 @@ from workflow_lib.report.results import RunResults
 from workflow_lib.report.standings import Variant, standings
 from workflow_lib.report.tables import as_csv, as_latex
 from workflow_lib.shards.validation import ValidationReport
-from workflow_lib.stages.jobs import Context
+from workflow_lib.stages.jobs.base import Context
 from workflow_lib.stages.jobs.results import CompareJob, ReportJob
 
 

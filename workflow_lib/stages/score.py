@@ -4,18 +4,24 @@ import heapq
 import json
 import logging
 from collections.abc import Iterator
+from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import Any
 
-from workflow_lib.core.digests import digest_value
-from workflow_lib.core.files import write_text
+from workflow_lib.core.digests import digest_file, digest_value
+from workflow_lib.core.errors import ShardlineError
+from workflow_lib.core.files import visible_files, write_text
 from workflow_lib.core.layout import Layout
-from workflow_lib.core.records import source_place
-from workflow_lib.scoring.scorecard import Scorecard, SplitScores, Term, units_of
+from workflow_lib.core.records import Record, source_place
+from workflow_lib.models.settings import PROVENANCE
+from workflow_lib.scoring.scorecard import WITHOUT_LEAKS, Scorecard, SplitScores, Term, units_of
 from workflow_lib.shards.manifest import Manifest
 from workflow_lib.shards.tars import read_split
-from workflow_lib.stages.jobs import Context
+from workflow_lib.stages.jobs.base import Context
 from workflow_lib.stages.jobs.data import Split
 from workflow_lib.stages.jobs.results import ScoreJob
+from workflow_lib.stages.jobs.stamps import Stamp, stamp_path
+from workflow_lib.stages.leaks import leaked_records
 from workflow_lib.training.store import Store
 
 WORST_RECORDS = 10
@@ -24,28 +30,103 @@ log = logging.getLogger(__name__)
 
 
 def score(job: ScoreJob, context: Context) -> None:
-    layout, scorer = context.layout, job.task.scorer()
+    layout = context.layout
     run, store = layout.run(job.run), Store.of_run(layout, job.run)
     metrics: dict[str, dict[str, Any]] = {}
     analyses: dict[str, dict[str, Any]] = {}
-    card: dict[str, SplitScores] = {}
+    card, warnings = dict[str, SplitScores](), list[str]()
+    _remove_other_predictions(job, layout)
     for split in job.splits:
-        gold, predictions = split.shards(layout), run.predictions(split.dataset, split.name)
-        metrics.setdefault(split.dataset, {})[split.name] = scores = scorer.score(read_split(gold), predictions)
-        analyses.setdefault(split.dataset, {})[split.name] = _analyse(job, split, layout)
-        shards = [shard.sha256 for shard in Manifest.read(split.manifest(layout)).shards]
-        tokens = scorer.counts_tokens and [store.spec.tokenizer.files["tokenizer.json"], job.task.kind]
-        card[str(split)] = found = SplitScores(
-            headline=(headline := scorer.headline(scores)),
-            lower_is_better=scorer.lower_is_better,
-            exponential=scorer.exponential,
-            basis=digest_value([shards, next(iter(headline)), tokens]),
-            units=units_of(scorer.terms(read_split(gold), predictions)),
+        predictions, leaked = (
+            run.predictions(split.dataset, split.name),
+            leaked_records(layout, split, job.seen, job.dropping),
         )
-        log.info("%s on %s: %s %.4f", job.run, split, found.metric, found.main)
-    Scorecard(splits=card).write(store.scorecard(job.run))
+        warnings += (f"{split}: {warning}" for warning in _warnings(job, split, layout, store, len(leaked)))
+        scores, whole = _measure(job, split, layout, store, predictions, set())
+        card[str(split)] = whole.model_copy(update={"leaked": len(leaked)})
+        metrics.setdefault(split.dataset, {})[split.name] = scores = scores | {"leaked": len(leaked)}
+        if leaked and (rest := _without_leaks(job, split, layout, store, leaked)):
+            scores["without_leaks"], card[f"{split}{WITHOUT_LEAKS}"] = rest
+        analyses.setdefault(split.dataset, {})[split.name] = _analyse(job, split, layout)
+    for name, found in card.items():
+        log.info("%s on %s: %s %.4f", job.run, name, found.metric, found.main)
+    for warning in warnings:
+        log.warning("%s", warning)
     for path, content in ((run.analysis, analyses), (run.metrics, metrics)):
         write_text(path, json.dumps(content, indent=1, ensure_ascii=False) + "\n")
+    stems = {run.predictions(split.dataset, split.name).stem for split in job.splits}
+    predicted = [file for file in visible_files(run.predictions_folder) if file.stem in stems]
+    files = [run.model / PROVENANCE, *predicted, run.metrics]
+    Scorecard(
+        run=job.run,
+        splits=card,
+        warnings=warnings,
+        gold={str(split): _describe_gold(job, split, layout) for split in job.splits},
+        files={str(file.relative_to(run.root)): digest_file(file) for file in files},
+    ).write(store.scorecard(job.run))
+
+
+def _measure(
+    job: ScoreJob, split: Split, layout: Layout, store: Store, predictions: Path, left_out: set[int]
+) -> tuple[dict[str, Any], SplitScores]:
+    """Scores the split but for the records in `left_out`, which `predictions` must lack too."""
+    scorer = job.task.scorer()
+
+    def gold() -> Iterator[Record]:
+        return (record for record in read_split(split.shards(layout)) if record.number not in left_out)
+
+    headline = scorer.headline(scores := scorer.score(gold(), predictions))
+    shards = [shard.sha256 for shard in Manifest.read(split.manifest(layout)).shards]
+    tokens = scorer.counts_tokens and [store.spec.tokenizer.files["tokenizer.json"], job.task.kind]
+    return scores, SplitScores(
+        headline=headline,
+        lower_is_better=scorer.lower_is_better,
+        exponential=scorer.exponential,
+        basis=digest_value([shards, next(iter(headline)), tokens, *sorted(left_out)]),
+        units=units_of(scorer.terms(gold(), predictions)),
+    )
+
+
+def _without_leaks(
+    job: ScoreJob, split: Split, layout: Layout, store: Store, leaked: set[int]
+) -> tuple[dict[str, Any], SplitScores] | None:
+    """Returns None where no other record counts in the score."""
+    gold, predictions = split.shards(layout), layout.run(job.run).predictions(split.dataset, split.name)
+    counted = {term.record.number for term in job.task.scorer().terms(read_split(gold), predictions) if term.weight}
+    if len(leaked) == Manifest.read(split.manifest(layout)).samples or (counted and counted <= leaked):
+        return None
+    with predictions.open("rb") as lines, NamedTemporaryFile(dir=predictions.parent, prefix=".") as rest:
+        rest.writelines(
+            line for record, line in zip(read_split(gold), lines, strict=True) if record.number not in leaked
+        )
+        rest.flush()
+        return _measure(job, split, layout, store, Path(rest.name), leaked)
+
+
+def _warnings(job: ScoreJob, split: Split, layout: Layout, store: Store, leaked: int) -> Iterator[str]:
+    predictions = layout.run(job.run).predictions(split.dataset, split.name)
+    try:
+        yield from job.task.scorer().warnings(read_split(split.shards(layout)), predictions, store.spec.head)
+    except ShardlineError as error:
+        raise ShardlineError(f"runs.{job.run} cannot be scored on {split}. {error}") from None
+    if leaked:
+        records = Manifest.read(split.manifest(layout)).samples
+        yield f"{leaked:,} of its {records:,} records are also in the training data, which flatters its score."
+
+
+def _describe_gold(job: ScoreJob, split: Split, layout: Layout) -> dict[str, Any]:
+    manifest = Manifest.read(split.manifest(layout)).model_dump(mode="json")
+    return {"files": manifest["sources"], "shards": manifest["shards"], "settings": job.datasets[split.dataset]}
+
+
+def _remove_other_predictions(job: ScoreJob, layout: Layout) -> None:
+    """Deletes those of splits that the run is no longer scored on, which may be of an earlier model."""
+    run = layout.run(job.run)
+    current = {run.predictions(split.dataset, split.name) for split in job.splits}
+    for output in set(visible_files(run.predictions_folder)) - current:
+        if stamp := Stamp.beside(output):  # a file with none is the user's
+            for file in [*map(layout.path_of, stamp.files), stamp_path(output)]:
+                file.unlink(missing_ok=True)
 
 
 def _analyse(job: ScoreJob, split: Split, layout: Layout) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import logging
 
 from workflow_lib.core.files import copy_file
 from workflow_lib.core.units import human_bytes, plural
-from workflow_lib.stages.jobs import Context
+from workflow_lib.stages.jobs.base import Context
 from workflow_lib.stages.jobs.runs import StageJob
 from workflow_lib.staging.blocks import describe_blocks
 from workflow_lib.training.store import Store
@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 def stage(job: StageJob, context: Context) -> None:
     store = Store.of_run(context.layout, job.run)
-    job.parallel.check_model(job.run, store.spec.weights.config | store.spec.overrides)
+    job.parallel.check_model(job.run, store.spec.architecture)
     for reader in store.data:
         reader.verify()
     manifest = describe_blocks(store.data, store.plan.block_bounds, store.plan.block_lanes)

@@ -1,16 +1,20 @@
 """Trains a run's identity unless that is finished, and shows the result under the run's name."""
 
+import json
 import logging
 import os
 import shlex
+from pathlib import Path
 
 from workflow_lib.core import slurm
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.core.files import atomic_folder, copy_file, link_file, remove_partials, visible_files
-from workflow_lib.stages.jobs import Context
+from workflow_lib.core.files import copy_file, remove_partials, write_text
+from workflow_lib.stages.jobs.base import Context
 from workflow_lib.stages.jobs.runs import TrainJob, TrialJob
 from workflow_lib.training.attempts import Attempt, Placement
 from workflow_lib.training.launch.supervisor import Launcher, launch, supervise
+from workflow_lib.training.publishing import publish_model
+from workflow_lib.training.steplog import read_log
 from workflow_lib.training.store import Store
 
 log = logging.getLogger(__name__)
@@ -26,14 +30,20 @@ def train(job: TrainJob, context: Context, launcher: Launcher = launch) -> None:
         _attempt(job, context, store, launcher)
     store.verify_model()
     remove_partials(run.root, run.model.name)
-    with atomic_folder(run.model) as folder:
-        for path in visible_files(store.model):
-            # Small files are copied, so that editing one here cannot reach the store.
-            (link_file if path.suffix == ".safetensors" else copy_file)(path, folder / path.relative_to(store.model))
-    run.validations.unlink(missing_ok=True)
-    if store.validations.exists() and store.validations.stat().st_size:
-        copy_file(store.validations, run.validations)
+    publish_model(store, run.model, job.settings.task, job.task)
+    _copy_validations(store, run.validations)
     copy_file(store.steps, run.steps)
+
+
+def _copy_validations(store: Store, target: Path) -> None:
+    """Leaves out scores on validation data that has changed since, which did not retrain the model."""
+    lines = list(read_log(store.validations))
+    current = [line for line in lines if store.monitor and line["data"] == store.monitor.data_digest]
+    if store.monitor and (not current or len(current) < len(lines)):
+        log.warning("Steps that were trained before the validation data changed have no validation scores on it.")
+    target.unlink(missing_ok=True)
+    if current:
+        write_text(target, "".join(f"{json.dumps(line)}\n" for line in current))
 
 
 def trial(job: TrialJob, context: Context) -> None:
@@ -44,7 +54,7 @@ def trial(job: TrialJob, context: Context) -> None:
 
 
 def _attempt(job: TrainJob, context: Context, store: Store, launcher: Launcher) -> Attempt:
-    placement = _placement(job, context)
+    placement = _placement(job, context, store)
     attempt, outcome = supervise(store, placement, job.run, trial=isinstance(job, TrialJob), launcher=launcher)
     if outcome.kind != "finished":
         resumes = outcome.kind != "failed" and not context.on_cluster
@@ -54,14 +64,17 @@ def _attempt(job: TrainJob, context: Context, store: Store, launcher: Launcher) 
     return attempt
 
 
-def _placement(job: TrainJob, context: Context) -> Placement:
+def _placement(job: TrainJob, context: Context, store: Store) -> Placement:
     settings, parallel = job.settings, job.settings.parallel
     allocation = job.cluster.allocate(settings.resources, parallel)
     if parallel.nodes > 1 and not context.on_cluster:
         log.warning("parallel.nodes is %d, but outside SLURM there is one. The steps are the same.", parallel.nodes)
         parallel = parallel.on_one_node()
+    if (batching := store.spec.batching_for(settings.batching)) != settings.batching:
+        log.info("The micro-batches are padded, not packed: %s.", store.spec.packing_obstacle)
+        parallel = parallel.model_copy(update={"attention": "sdpa"})
     return Placement(
-        batching=settings.batching,
+        batching=batching,
         parallel=parallel,
         staging=settings.staging,
         checkpoint=settings.checkpoint,

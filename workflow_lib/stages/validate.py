@@ -11,7 +11,7 @@ from workflow_lib.shards.checks import records_to_drop
 from workflow_lib.shards.manifest import Manifest, share
 from workflow_lib.shards.tars import rebuild_advice
 from workflow_lib.shards.validation import ValidationReport, census_of_shards, split_census
-from workflow_lib.stages.jobs import Context
+from workflow_lib.stages.jobs.base import Context
 from workflow_lib.stages.jobs.data import ValidateJob, ValidatePartJob
 
 log = logging.getLogger(__name__)

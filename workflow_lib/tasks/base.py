@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 from pydantic import BeforeValidator, Field, SerializeAsAny
 
 from workflow_lib.core.content import Content
-from workflow_lib.core.digests import PACKAGE
 from workflow_lib.core.records import Record
-from workflow_lib.core.registry import Registry, code_of
+from workflow_lib.core.registry import Registry
 from workflow_lib.core.settings import Frozen, Settings
 
 if TYPE_CHECKING:
@@ -66,6 +65,10 @@ class Scorer(ABC):
         """What went wrong, for the report. Text goes under `examples`, which a sensitive dataset's report lacks."""
         return {}
 
+    def warnings(self, gold: Iterable[Record], predictions: Path, head: Head) -> Iterator[str]:
+        """Yields what makes the scores misleading. Raises a `ShardlineError` where they would mean nothing."""
+        return iter(())
+
     def terms(self, gold: Iterable[Record], predictions: Path) -> Iterator[Term]:
         """Each record's part in the main number. Without them there is no paired test."""
         return iter(())
@@ -90,8 +93,6 @@ class TaskSettings(Settings):
     """Whether the tokenizer needs a chat template."""
     needs_baseline: ClassVar[bool] = False
     """Whether its loss measures against the untrained model's scores."""
-    shared_code: ClassVar[dict[str, tuple[str, ...]]] = {}
-    """For each part that `code` takes: the further modules of the package that it depends on."""
     result_version: ClassVar[int] = 1
     """Raised when a change to the task's code changes what it learns."""
     metrics: ClassVar[tuple[str, ...]] = ("loss",)
@@ -122,12 +123,6 @@ class TaskSettings(Settings):
     def for_training(self) -> Self:
         return self.model_validate(self.model_dump(exclude=set(self.prediction_keys)))
 
-    def code(self, part: str) -> list[Path]:
-        """What decides the bytes of `encode`, `head`, `model` or `score`: the file of that name, or all of a plugin."""
-        home = code_of(self)
-        own = next((path for path in [home / f"{part}.py", home / "__init__.py"] if path.exists()), home)
-        return [own if home.is_relative_to(PACKAGE) else home, *(PACKAGE / n for n in self.shared_code.get(part, ()))]
-
     def encoder(self, setup: EncoderSetup) -> Encoder:
         raise NotImplementedError
 
@@ -146,6 +141,10 @@ class TaskSettings(Settings):
     def stand_in_head(self, base_config: dict[str, Any], tokenizer: TokenizerReceipt) -> Head:
         """For `shardline check`, which reads no data: one that gives the model the same modules."""
         raise NeedsData
+
+    def runs_in_transformers(self, head: Head) -> bool:
+        """Whether plain transformers gets the same answers from the exported model. If not, it cannot load it."""
+        return True
 
     def learner(self, head: Head) -> Learner:
         raise NotImplementedError

@@ -16,6 +16,7 @@ from workflow_lib.core.content import Content
 from workflow_lib.core.files import atomic_file
 from workflow_lib.core.records import Record
 from workflow_lib.models.loading import Pretrained
+from workflow_lib.models.router_loss import RouterLoss
 from workflow_lib.models.rows import Rows
 from workflow_lib.shards.cache import Sample
 from workflow_lib.tasks.base import SHUFFLED
@@ -30,6 +31,8 @@ class Output(NamedTuple):
     """Summed over the batch's targets, never averaged."""
     scores: tuple[Tensor, ...]
     """Detached. What predictions are made from."""
+    expert_counts: Tensor | None = None
+    """In evaluation, for a model with a router loss: how many tokens each expert was sent."""
 
 
 class Contrast(NamedTuple):
@@ -45,6 +48,10 @@ class TaskModel(nn.Module):
     def __init__(self, net: PreTrainedModel) -> None:
         super().__init__()
         self.net = net
+        self.router_loss: RouterLoss | None = None
+
+    def balance_experts(self, coefficient: float) -> None:
+        """Adds the router loss of a mixture of experts, for the tasks in which transformers does."""
 
     def check(self, name: str) -> None:
         """Raises where this kind of model would give a wrong loss in silence."""

@@ -21,6 +21,7 @@ from workflow_lib.models.hollow import untie, without_weights
 from workflow_lib.models.loading import Pretrained
 from workflow_lib.models.modules import freeze, layer_stack, recompute
 from workflow_lib.models.packing import check_packing, enable_packing
+from workflow_lib.models.routing import router_loss_coefficient
 from workflow_lib.models.rows import Rows
 from workflow_lib.models.settings import LoraSettings, TokenizerReceipt
 from workflow_lib.shards.cache import Sample
@@ -47,6 +48,8 @@ def build_model(store: Store, packed: bool, *, hollow: bool = False, with_adapte
         model = spec.task.learner(spec.head).build_model(base)
         if with_adapter:
             add_adapter(spec, model.net)
+    if coefficient := router_loss_coefficient(spec.weights.config, spec.overrides):
+        model.balance_experts(coefficient)
     use_fast_dropout(model)
     route_layer_norms(model)
     if packed:

@@ -1,12 +1,14 @@
 """The one checkpoint format: torch distributed checkpoint, by parameter name, whole or absent."""
 
+import pickle
 import shutil
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
+import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.api import CheckpointException
 
@@ -58,14 +60,45 @@ class CheckpointReader(dcp.FileSystemReader):
         self._metadata: dcp.Metadata | None = None
 
     def read_metadata(self, *arguments: Any, **keywords: Any) -> dcp.Metadata:
-        """Once, since DeepSpeed's state is read a parameter at a time."""
-        self._metadata = self._metadata or super().read_metadata(*arguments, **keywords)
+        """Reads it once, since DeepSpeed's state is read a parameter at a time."""
+        if self._metadata is None:
+            with (path := Path(self.path, ".metadata")).open("rb") as file:
+                try:
+                    self._metadata = _MetadataUnpickler(file).load()
+                except (pickle.UnpicklingError, EOFError) as error:
+                    raise ShardlineError(f"{path} is not opened: {error}. Name another checkpoint.") from None
         return self._metadata
 
     def __call__(self, tensors: Tensors) -> None:
         if tensors:
+            self.read_metadata()  # torch would pass over a refusal, and look for another index
             with _explained(f"Loading {self.path}"):
                 dcp.load(tensors, storage_reader=self, no_dist=True)
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    """torch keeps a checkpoint's index as a pickle. This builds only the plain records that such an index holds.
+
+    `BytesStorageMetadata` is not among them, since torch would unpickle the entry that it describes.
+    """
+
+    ALLOWED: ClassVar[dict[str, tuple[str, ...]]] = {
+        "torch": ("Size",),
+        "torch.serialization": ("_get_layout",),
+        "torch.distributed.checkpoint.filesystem": ("_StorageInfo",),
+        "torch.distributed.checkpoint.metadata": (
+            *("Metadata", "MetadataIndex", "StorageMeta", "TensorStorageMetadata", "ChunkStorageMetadata"),
+            *("TensorProperties", "_MEM_FORMAT_ENCODING"),
+        ),
+        "pathlib": ("PosixPath",),
+        "pathlib._local": ("PosixPath",),
+    }
+
+    def find_class(self, module: str, name: str) -> Any:
+        is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
+        if not is_dtype and name not in self.ALLOWED.get(module, ()):
+            raise pickle.UnpicklingError(f"it would run {module}.{name}, which no checkpoint needs")
+        return super().find_class(module, name)
 
 
 def _writer(path: Path) -> int:

@@ -1,5 +1,6 @@
 """The code, packages and hardware that a stretch of training ran on."""
 
+import hashlib
 import platform
 import re
 import subprocess
@@ -8,38 +9,54 @@ from contextlib import suppress
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import psutil
+from pydantic import Field, model_validator
 
-from workflow_lib.core.digests import PACKAGE, digest_code
+from workflow_lib.core.code import digest_code
+from workflow_lib.core.digests import PACKAGE
 from workflow_lib.core.files import visible_files
-from workflow_lib.core.redaction import redact_text
 from workflow_lib.core.settings import Frozen
 
 CODE = ("*.py", "*.smk", "*Snakefile", "*.jinja", "*.html", "*.yaml", "*.yml", "*.toml", "*.sh")
 """What an uncommitted diff covers. Data is recorded by its digest."""
-LONGEST_DIFF = 200_000
 _TRAINING = ("training", "tasks", "models", "batching", "media")
 
 
 class Checkout(Frozen):
     commit: str
     dirty: bool
-    diff: str | None
-    """None where it is withheld, for sensitive data."""
+    diff_sha256: str | None = None
+    changed_files: list[str] = Field(default_factory=list)
+    diff: str | None = Field(default=None, exclude=True, repr=False)
+    """Never written with the rest, since it may hold secrets. The store keeps it apart, for its owner alone."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _describe_diff(cls, fields: Any) -> Any:
+        """Also reads version 1 of provenance, which held the diff itself."""
+        if not isinstance(fields, dict) or not (diff := fields.get("diff")):
+            return fields
+        files = re.findall(r'^diff --git "?a/.*? "?b/(.*?)"?$', diff, re.MULTILINE)
+        return fields | {"diff_sha256": hashlib.sha256(diff.encode()).hexdigest(), "changed_files": files}
 
     @classmethod
-    def of(cls, root: Path, with_diff: bool) -> Self | None:
+    def of(cls, root: Path) -> Self | None:
         if not (commit := _git(root, "rev-parse", "--verify", "--quiet", "HEAD").strip()):
             return None
-        plain = ("diff", "--no-color", "--no-ext-diff")
+        plain = (
+            "-c",
+            "core.quotePath=false",
+            "diff",
+            "--no-color",
+            "--no-ext-diff",
+            "--src-prefix=a/",
+            "--dst-prefix=b/",
+        )
         diff = _git(root, *plain, "HEAD", "--", *CODE)
         diff += "".join(_git(root, *plain, "--no-index", "/dev/null", new) for new in _untracked_modules(root))
-        diff = redact_text(diff)
-        if (beyond := len(diff) - LONGEST_DIFF) > 0:
-            diff = f"{diff[:LONGEST_DIFF]}\n[{beyond:,} more characters are not recorded]\n"
-        return cls(commit=commit, dirty=bool(diff), diff=diff if with_diff else None)
+        return cls(commit=commit, dirty=bool(diff), diff=diff or None)
 
     def __str__(self) -> str:
         return f"commit {self.commit[:12]}{' with uncommitted changes' * self.dirty}"
@@ -56,7 +73,7 @@ class Software(Frozen):
     """Of `shardline` and of the `project`, where they are in git."""
 
     @classmethod
-    def current(cls, with_diff: bool) -> Self:
+    def current(cls) -> Self:
         # An installed copy may lie inside someone else's repository.
         roots = {"shardline": PACKAGE.parent.resolve()} if (PACKAGE.parent / ".git").exists() else {}
         project = _git(Path.cwd(), "rev-parse", "--show-toplevel").removesuffix("\n")
@@ -66,8 +83,12 @@ class Software(Frozen):
             packages=_packages(),
             code_digest=digest_code([PACKAGE]),
             training_code=training_code(),
-            checkouts={name: found for name, root in roots.items() if (found := Checkout.of(root, with_diff))},
+            checkouts={name: found for name, root in roots.items() if (found := Checkout.of(root))},
         )
+
+    def diffs(self) -> dict[str, str]:
+        """Returns the uncommitted diffs by their digest."""
+        return {each.diff_sha256: each.diff for each in self.checkouts.values() if each.diff and each.diff_sha256}
 
     @property
     def version(self) -> str:

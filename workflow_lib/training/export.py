@@ -1,14 +1,24 @@
 """The final model. It is made from a checkpoint, so every engine exports alike."""
 
+import logging
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load_file, save_file
+
 from workflow_lib.core.digests import digest_folder
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import atomic_folder, copy_file
 from workflow_lib.models.modules import freeze
 from workflow_lib.models.settings import PROVENANCE
+from workflow_lib.tasks.base import TASKS
 from workflow_lib.training.assembly import add_adapter, build_model, model_tensors
 from workflow_lib.training.checkpoints import CheckpointReader
 from workflow_lib.training.provenance import Provenance
+from workflow_lib.training.publishing import ADAPTER, fit_for_other_tools
 from workflow_lib.training.store import Store, checkpoint_damage
+
+log = logging.getLogger(__name__)
 
 
 def export_model(store: Store, step: int) -> None:
@@ -26,14 +36,31 @@ def export_model(store: Store, step: int) -> None:
         made = store.provenance(step, made.stretches if made else [], False, True, {})
     with atomic_folder(store.model, replace=False) as folder:
         if adapted:
-            if all("lora_" in name for name, weight in net.named_parameters() if weight.requires_grad):
-                adapted.peft_config["default"].base_model_name_or_path = spec.weights.name
-                adapted.save_pretrained(folder / "adapter", save_embedding_layers=False)
-                (folder / "adapter" / "README.md").unlink(missing_ok=True)  # peft's empty model card
+            _export_adapter(adapted, store, folder / ADAPTER)
             net = adapted.merge_and_unload()
         # transformers would give a vision model's weights their older names, under which its tower cannot find them.
         net.save_pretrained(folder, save_original_format=not spec.task.modalities)
         for name in spec.tokenizer.files:
             copy_file(store.tokenizer / name, folder / name)
+        fit_for_other_tools(folder, store, TASKS.parse(made.settings["task"]))
         as_model = {"resumable": False, "final": True, "files": digest_folder(folder)}
         made.model_copy(update=as_model).write(folder / PROVENANCE)
+
+
+def _export_adapter(adapted: Any, store: Store, folder: Path) -> None:
+    """Saves all that was trained in peft's format, where peft can rebuild the model from that and its base."""
+    spec = store.spec
+    changes = [key for key in spec.overrides if not any(word in key for word in ("drop", "router"))]
+    if spec.task.modalities or not spec.task.runs_in_transformers(spec.head) or changes:
+        why = f"the base model lacks model.overrides.{changes[0]}" if changes else "peft cannot build this task's model"
+        log.warning("The export is the merged model alone, with no adapter: %s.", why)
+        return
+    adapted.save_pretrained(folder, save_embedding_layers=False)
+    (folder / "README.md").unlink(missing_ok=True)  # peft's empty model card
+    # A new head and grown embeddings go under their own names, where peft loads them beside the adapter's matrices.
+    others = {name: w.detach() for name, w in adapted.named_parameters() if w.requires_grad and "lora_" not in name}
+    if others:
+        weights = folder / "adapter_model.safetensors"
+        save_file({name: w.clone() for name, w in load_file(weights).items()} | others, weights, {"format": "pt"})
+    for name in spec.tokenizer.files:  # peft grows the base's embeddings to fit it
+        copy_file(store.tokenizer / name, folder / name)

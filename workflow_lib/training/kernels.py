@@ -1,4 +1,7 @@
-"""Which fused kernels a training uses: those that it needs, that agree with their reference, and that are faster."""
+"""Which fused kernels a training uses: those that it needs and that agree with their reference.
+
+Nothing is timed: a resumed run must make the same choices, and so round as it did before.
+"""
 
 import logging
 from collections.abc import Collection
@@ -40,12 +43,14 @@ def choose_kernels(model: TaskModel, parallel: ParallelSettings, packed: bool, w
         if idle and wish != "fused":
             continue
         obstacle = "the config says so" if wish == "reference" else idle or _obstacle(operation, model, workload)
+        if operation is layer_norm and wish == "auto" and not obstacle:
+            obstacle = "torch's own is fused already"
         in_fp32 = operation is layer_norm and parallel.autocasts  # which leaves norms and their inputs as they are
         tried = replace(workload, dtype=torch.float32) if in_fp32 else workload
         trial = Trial(obstacle) if obstacle else try_fused(operation, tried)
         if wish == "fused" and trial.obstacle:
             raise ShardlineError(f"parallel.kernels.{name} is `fused`, but {trial}. Set it to `auto`.")
-        if not trial.obstacle and (wish == "fused" or trial.speedup > 1):
+        if not trial.obstacle:
             chosen.append(name)
             log.info("The fused kernel runs for %s: %s.", name, trial)
         else:

@@ -2,13 +2,20 @@
 
 from collections.abc import Iterator
 from datetime import datetime
+from pathlib import PurePosixPath
 from typing import Any, Self
 
+from pydantic import field_validator, model_validator
+
+from workflow_lib.core.redaction import public_url, redact_settings
 from workflow_lib.core.settings import Frozen, Stored
 from workflow_lib.models.settings import Receipt
 from workflow_lib.shards.manifest import RawFile, Shard
 from workflow_lib.training.environment import Hardware, Software
 from workflow_lib.training.spec import Location, TrainingData
+
+LOOP_VERSION = 2
+"""Raised with a fix that changes the result of only some runs. `corrections.py` says which."""
 
 
 class Stretch(Frozen):
@@ -29,6 +36,7 @@ class Stretch(Frozen):
     hardware: Hardware
     slurm_job: str | None
     software: Software
+    loop_version: int = 1
 
     @property
     def placement(self) -> dict[str, Any]:
@@ -47,6 +55,15 @@ class DatasetOrigin(Frozen):
     """By this identity's steps so far. Those before `resumed_from` are in its own record."""
     consumed_tokens: int = 0
 
+    @field_validator("files")
+    @classmethod
+    def _hide_url_paths(cls, files: list[RawFile]) -> list[RawFile]:
+        """Token caches and provenance of version 1 name a download by its whole URL."""
+        return [
+            file.model_copy(update={"name": public_url(file.name, file.sha256)}) if file.is_url else file
+            for file in files
+        ]
+
     @classmethod
     def of(cls, data: TrainingData, samples: int = 0, tokens: int = 0) -> Self:
         cache = data.cache
@@ -63,6 +80,7 @@ class DatasetOrigin(Frozen):
 
 
 class Provenance(Stored):
+    format_version: int = 2
     identity: str
     run: str
     """Its name in `config`."""
@@ -89,6 +107,22 @@ class Provenance(Stored):
     initialised_from: "Provenance | None"
     """Parents are held whole, so that a folder explains itself wherever it is copied."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _upgrade(cls, fields: Any) -> Any:
+        """Reads version 1, whose config held whole URLs, as version 2."""
+        if not isinstance(fields, dict) or "config" not in fields:
+            return fields
+        return fields | {"format_version": 2, "config": redact_settings(fields["config"])}
+
+    @field_validator("files")
+    @classmethod
+    def _stay_in_the_folder(cls, files: dict[str, str]) -> dict[str, str]:
+        """A received checkpoint must not make a store link or copy files elsewhere."""
+        if any(name.startswith("/") or ".." in PurePosixPath(name).parts for name in files):
+            raise ValueError("names a file outside its folder")
+        return files
+
     @property
     def settings(self) -> dict[str, Any]:
         """Its run's block."""
@@ -108,12 +142,8 @@ class Provenance(Stored):
         if parent := self.resumed_from or self.initialised_from:
             yield from parent.lineage()
 
-    def without_diffs(self) -> "Provenance":
-        content = self.model_dump()
-        records = [content]
-        for record in records:
-            records += filter(None, [record["resumed_from"], record["initialised_from"]])
-            for stretch in record["stretches"]:
-                for checkout in stretch["software"]["checkouts"].values():
-                    checkout["diff"] = None
-        return Provenance.model_validate(content)
+    def diffs(self) -> dict[str, str]:
+        """Returns the uncommitted diffs by their digest, where it was read from a file of version 1."""
+        return {
+            k: v for each in self.lineage() for stretch in each.stretches for k, v in stretch.software.diffs().items()
+        }

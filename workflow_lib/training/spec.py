@@ -4,8 +4,10 @@ from typing import Any
 
 from pydantic import ConfigDict
 
+from workflow_lib.batching.settings import BatchingSettings
 from workflow_lib.core.digests import digest_value
 from workflow_lib.core.settings import Frozen, Stored
+from workflow_lib.models.packable import packing_obstacle
 from workflow_lib.models.settings import TokenizerReceipt, WeightsReceipt
 from workflow_lib.shards.cache import Cache
 from workflow_lib.tasks.base import AnyTask, Head
@@ -43,6 +45,7 @@ class RunOutline(Stored):
 
     model_config = ConfigDict(extra="ignore")
 
+    format_version: int = 2
     run: str
     data: list[TrainingData]
     weights: WeightsReceipt
@@ -51,6 +54,7 @@ class RunOutline(Stored):
 
 
 class RunSpec(Stored):
+    format_version: int = 2
     data: list[TrainingData]
     plan: str
     steps: int
@@ -66,6 +70,10 @@ class RunSpec(Stored):
     """A digest of the validation data and rule, where they pick the model."""
     parent: Parent | None
     plugin_code: str | None
+    plugin_imports: str | None = None
+    """A digest of the user's other modules that its plugins import."""
+    replaces: str | None = None
+    """The identity of an earlier training of the same run, which a fault that is now fixed made wrong."""
     run: str
     location: Location
     config: dict[str, Any]
@@ -74,6 +82,24 @@ class RunSpec(Stored):
     @property
     def inherited_steps(self) -> int:
         return self.parent.step if self.parent else 0
+
+    @property
+    def architecture(self) -> dict[str, Any]:
+        """The base model's config, with the run's overrides."""
+        return self.weights.config | self.overrides
+
+    @property
+    def packing_obstacle(self) -> str | None:
+        """Why this run's micro-batches cannot be packed."""
+        return packing_obstacle(self.architecture, self.longest)
+
+    def batching_for(self, settings: BatchingSettings) -> BatchingSettings:
+        """Where the model cannot pack, the same steps go into padded micro-batches."""
+        return (
+            settings.model_copy(update={"strategy": "padded"})
+            if settings.packed and self.packing_obstacle
+            else settings
+        )
 
     @property
     def identity(self) -> str:
@@ -93,6 +119,7 @@ class RunSpec(Stored):
                 "plugin_code": self.plugin_code,
                 "result_version": [RESULT_VERSION, self.task.result_version],
             }
+            | self.model_dump(include={"plugin_imports", "replaces"}, exclude_none=True)
         )[:16]
 
 

@@ -27,10 +27,12 @@ from workflow_lib.core.files import (
 from workflow_lib.core.layout import Layout
 from workflow_lib.core.settings import DamagedFile
 from workflow_lib.core.units import plural
+from workflow_lib.formats.sources import urls_in
 from workflow_lib.models.settings import PROVENANCE
 from workflow_lib.shards.cache_reader import CacheReader
 from workflow_lib.staging.blocks import BlockReader, StagingManifest
 from workflow_lib.training.monitor import Monitor
+from workflow_lib.training.private import PrivateFolder
 from workflow_lib.training.provenance import DatasetOrigin, Provenance, Stretch
 from workflow_lib.training.spec import PlanReceipt, RunOutline, RunSpec
 from workflow_lib.training.steplog import StepLog, read_log
@@ -54,6 +56,7 @@ class Store:
         self.model = root / "model"
         self.baselines = root / "baselines"
         self.scores = root / "scores"
+        self.private = PrivateFolder(root / "private")
         self._monitor = root / "monitor.json"
         self._planners = root / "planned-by"
 
@@ -69,7 +72,7 @@ class Store:
         if not store.record.exists():
             raise ShardlineError(
                 f"{store.root} is gone. Restore it, set `store` to where it is now, "
-                "or start afresh: `snakemake --forcerun plan`."
+                f"or delete {layout.run(run).root} to train afresh."
             )
         return store
 
@@ -93,7 +96,7 @@ class Store:
                     _link(origin / name, target / name)
             draft.steps.touch()
             if spec.parent:
-                copy_file(origins[2] / PROVENANCE, draft.checkpoint(spec.parent.step) / PROVENANCE)
+                Provenance.read(origins[2] / PROVENANCE).write(draft.checkpoint(spec.parent.step) / PROVENANCE)
                 copy_file(Store(origins[2].resolve().parent).steps, draft.steps)
                 StepLog(draft.steps, spec.parent.step)
 
@@ -120,6 +123,12 @@ class Store:
         for origin, reader in zip(origins, self.validation_data(monitor), strict=True):
             _provide(origin, reader.folder, reader.cache.files)
         monitor.write(self._monitor)
+
+    def input_files(self) -> list[Path]:
+        """Lists the plan's arrays, and the base model and tokens that the training reads."""
+        held_out = self.validation_data(self.monitor) if self.monitor else []
+        folders = [*self._inputs(), *((reader.folder, reader.cache.files) for reader in held_out)]
+        return [*visible_files(self.root / "plan"), *(folder / name for folder, files in folders for name in files)]
 
     def verify_inputs(self) -> None:
         """All but the training data, which each node checks as it stages it."""
@@ -189,6 +198,18 @@ class Store:
     def ranking(self) -> list[int]:
         """The validated steps, best first."""
         return self.monitor.ranking(read_log(self.validations)) if self.monitor else []
+
+    def download_urls(self) -> dict[str, str]:
+        """Returns the URLs of the run's downloads by their sha256, as far as this user may read them."""
+        recorded = urls_in(RunOutline.read(self.record).config["datasets"]) if self.record.exists() else {}
+        return recorded | self.private.urls()  # a record of version 1 holds them itself
+
+    def newest_provenance(self) -> Provenance | None:
+        """Of the final model, or else of the newest checkpoint that has one."""
+        for folder in [self.model, *map(self.checkpoint, reversed(self.checkpoint_steps()))]:
+            with suppress(DamagedFile, FileNotFoundError):
+                return Provenance.read(folder / PROVENANCE)
+        return None
 
     def consumed_samples(self, step: int) -> int:
         return (self.spec.parent.consumed_samples if self.spec.parent else 0) + int(self.plan.step_bounds[step])

@@ -1,6 +1,5 @@
 """A trained model on new text, from its folder alone."""
 
-import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
@@ -16,7 +15,7 @@ from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.plugins import import_plugins
 from workflow_lib.core.records import Record
 from workflow_lib.models.fetching import describe_tokenizer, load_tokenizer
-from workflow_lib.models.files import most_tokens
+from workflow_lib.models.files import most_tokens, read_config
 from workflow_lib.models.loading import Pretrained
 from workflow_lib.models.settings import PROVENANCE
 from workflow_lib.models.tokenizer import prepare_tokenizer
@@ -48,14 +47,14 @@ class TextPredictor:
         folder = Path(folder)
         if not (folder / "config.json").is_file():
             raise ShardlineError(f"{folder} holds no model: it has no config.json. Name a run's `model` folder.")
-        config, loaded = json.loads((folder / "config.json").read_bytes()), load_tokenizer(folder, str(folder))
-        recorded, cutoff_len = _as_trained(folder) or (_by_head(config, bool(loaded.chat_template)), None)
+        as_trained, config, loaded = _as_trained(folder), read_config(folder), load_tokenizer(folder, str(folder))
+        recorded, cutoff_len = as_trained or (_by_head(config, bool(loaded.chat_template)), None)
         task = task or recorded
         receipt = describe_tokenizer(loaded, prepare_for_chat(loaded, "auto") if task.chats else [], name=str(folder))
         tokenizer = prepare_tokenizer(loaded.backend_tokenizer)
         self._learner = task.learner(task.head(config, [], receipt))
         self._encoder = task.encoder(
-            EncoderSetup(tokenizer, receipt, cutoff_len or most_tokens(config, receipt) or 512)
+            EncoderSetup(tokenizer, receipt, cutoff_len or most_tokens(config, receipt.max_length) or 512)
         )
         model, where = self._learner.load_model(Pretrained(folder)), torch.device(choose_device(device, 1, False))
         self._predictor = Predictor(self._learner, model, tokenizer, receipt.pad_id, where)
@@ -93,7 +92,13 @@ def _as_trained(folder: Path) -> tuple[TaskSettings, int] | None:
     if not (folder / PROVENANCE).is_file():
         return None
     made = Provenance.read(folder / PROVENANCE)
-    import_plugins(made.config["plugins"])
+    import_plugins([])  # the installed ones
+    if (kind := made.settings["task"]["kind"]) not in TASKS.entries():
+        # Whoever wrote the folder chose those names, so importing them would run their code.
+        raise ShardlineError(
+            f"{folder} was trained for the task '{kind}', with the plugins {', '.join(made.config['plugins'])}. "
+            "If you trust those, name them in your config's `plugins`, or import them first."
+        )
     return TASKS.parse(made.settings["task"]), made.settings["batching"]["cutoff_len"]
 
 

@@ -3,6 +3,7 @@
 import gc
 import logging
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,7 @@ from workflow_lib.core.files import remove_folder
 from workflow_lib.core.processes import host_name
 from workflow_lib.core.redaction import redact_settings
 from workflow_lib.core.units import plural
+from workflow_lib.models.router_loss import STEP_ROUTING, StepRouting
 from workflow_lib.models.rows import Rows
 from workflow_lib.models.settings import PROVENANCE
 from workflow_lib.shards.cache import INPUT_IDS, Sample
@@ -37,7 +39,7 @@ from workflow_lib.training.engines.interface import DTYPES, Engine, Setup, Updat
 from workflow_lib.training.environment import Hardware, Software
 from workflow_lib.training.kernels import choose_kernels, use_kernels, workload_of
 from workflow_lib.training.launch.pulse import Phase, Pulse
-from workflow_lib.training.provenance import Provenance, Stretch
+from workflow_lib.training.provenance import LOOP_VERSION, Provenance, Stretch
 from workflow_lib.training.store import Store
 from workflow_lib.training.world import World, choose_precision, device_name
 
@@ -80,7 +82,7 @@ class Trainer:
         model = hollow_model(store, placement.parallel, placement.batching.packed, parameters)
         use_kernels(world.broadcast(self._choose_kernels(model) if world.leads else []), world.device)
         self.engine = placement.parallel.start(Setup(model, store.spec.training, self._precision, world))
-        self._net = model.net
+        self._net, self._has_router_loss = model.net, model.router_loss is not None
         if needs_base:
             self._read(self._scratch, with_optimizer=False, trained_only=False)
         if unscored:
@@ -105,7 +107,7 @@ class Trainer:
                 torch.cuda.current_stream().synchronize()  # so that the forward time can show a straggler
             self.pulse.enter(phase, step.number)
 
-        return self.engine.train_step(step.to(device), rate, enter)
+        return self.engine.train_step(self._with_routing(step.to(device)), rate, enter)
 
     def evaluate(self, samples: Sequence[Sample]) -> tuple[float, list[Any]]:
         """On the leader, the summed loss and each sample's scores. Each counts once, at any world size."""
@@ -127,8 +129,23 @@ class Trainer:
     def load(self, checkpoint: Path) -> None:
         self._read(checkpoint, with_optimizer=True, trained_only=self._saves_adapter_alone)
 
+    def _with_routing(self, step: Step) -> Step:
+        """Gives each micro-batch the whole step's counts of tokens by expert, so that placement changes no loss.
+
+        Unless the step is one batch, counting them takes a forward pass of its own, without gradients.
+        """
+        if not self._has_router_loss or len(step) * self.placement.parallel.data_ranks == 1:
+            return step
+        outputs = self.engine.evaluate(step.micro_batches)
+        own = [output.expert_counts.cpu() for output in outputs if output.expert_counts is not None and self.speaks]
+        counts = self.world.broadcast(sum(counts for rank in self.world.gather(own) for counts in rank))
+        routing = StepRouting(torch.as_tensor(counts), step.targets)
+        return replace(step, micro_batches=[batch | {STEP_ROUTING: routing} for batch in step])
+
     def _begin_stretch(self, attempt: Attempt, orders: Orders, hosts: list[str]) -> Stretch:
-        placement, device = self.placement, self.world.device
+        placement, device, software = self.placement, self.world.device, Software.current()
+        if not placement.sensitive:
+            self.store.private.keep_diffs(software.diffs())
         return Stretch(
             attempt=attempt.number,
             first_step=orders.resume_step + 1,
@@ -142,7 +159,8 @@ class Trainer:
             threads=torch.get_num_threads(),
             hardware=Hardware.current(hosts, torch.version.cuda if device.type == "cuda" else None),
             slurm_job=placement.slurm_job,
-            software=Software.current(with_diff=not placement.sensitive),
+            software=software,
+            loop_version=LOOP_VERSION,
         )
 
     def _choose_kernels(self, model: TaskModel) -> list[str]:
@@ -153,8 +171,7 @@ class Trainer:
 
     def _provenance(self, step: int, resumable: bool, final: bool, files: dict[str, str]) -> Provenance:
         own = [self._stretch.model_copy(update={"last_step": step, "ended": _now()})] if self._stretch else []
-        made = self.store.provenance(step, [*self._earlier, *own], resumable, final, files)
-        return made.without_diffs() if self.placement.sensitive else made
+        return self.store.provenance(step, [*self._earlier, *own], resumable, final, files)
 
     def _read(self, folder: Path, with_optimizer: bool, trained_only: bool) -> None:
         self.pulse.enter("load")

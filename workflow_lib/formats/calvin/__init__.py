@@ -17,7 +17,6 @@ from workflow_lib.shards.checks import Policy
 
 @FORMATS.register("calvin")
 class CalvinSettings(RowSettings):
-    shared_code = ("formats/rows", "media", "core/media.py")
     fetches_whole_repository = True
 
     leaks: Policy = "fail"

@@ -20,7 +20,6 @@ def _is_named_table(name: str) -> bool:
 
 class MediaFileSettings(AnyFileSettings):
     rows_at_once = 32
-    shared_code = ("formats/rows", "media", "core/media.py")
 
 
 @FORMATS.register("images")

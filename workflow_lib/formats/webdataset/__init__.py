@@ -17,7 +17,6 @@ from workflow_lib.formats.webdataset.layouts import manifest_problems, split_fol
 
 @FORMATS.register("webdataset")
 class WebDatasetSettings(RowSettings):
-    shared_code = ("formats/rows", "media", "core/media.py", "shards/members.py", "shards/episodes.py")
     why_no_download = "is read in place. Download the tars, and give their folder."
 
     answer_after: str = "Answer:"

@@ -1,6 +1,36 @@
-"""What each stage may read. A job is the rule's one param, so a stage reruns when its job changes."""
+"""A job holds all that one run of a stage may read, so the stage reruns when its job changes. Start with base.py."""
 
+from collections.abc import Iterator
+
+from workflow_lib.config.snapshot import Snapshot
 from workflow_lib.stages.jobs import data, results, runs, sources  # noqa: F401 - importing them registers their jobs
 from workflow_lib.stages.jobs.base import JOBS, Context, Job
 
-__all__ = ["JOBS", "Context", "Job"]
+__all__ = ["JOBS", "Context", "Job", "Wildcards", "jobs_of_dataset", "jobs_of_run"]
+
+Wildcards = dict[str, str]
+
+
+def jobs_of_dataset(snapshot: Snapshot, dataset: str) -> Iterator[tuple[str, Wildcards]]:
+    """Yields the stage and wildcards of each job that fetches, converts or validates a dataset."""
+    for split, files in snapshot.raw[dataset].items():
+        own = {"dataset": dataset, "split": split}
+        yield from (("fetch", {"sha256": file.sha256}) for file in files if file.is_download)
+        for part in map(str, range(snapshot.config.datasets[dataset].parts)):
+            yield from ((stage, own | {"part": part}) for stage in ("convert", "validate_part"))
+        yield "manifest", own
+    yield "validate", {"dataset": dataset}
+
+
+def jobs_of_run(snapshot: Snapshot, run: str) -> Iterator[tuple[str, Wildcards]]:
+    """Yields the stage and wildcards of each job between a run's validated datasets and its report."""
+    config, encoding = snapshot.config, data.Encoding.of(snapshot.config, run).slug
+    yield "fetch_weights", {"source": config.weights_source(run).slug}
+    yield "fetch_tokenizer", {"source": config.tokenizer_source(run).slug}
+    for dataset in config.runs[run].data.all_datasets:
+        for split in config.datasets[dataset].sources:
+            for part in map(str, range(config.datasets[dataset].parts)):
+                yield "encode", {"dataset": dataset, "encoding": encoding, "split": split, "part": part}
+    yield from ((stage, {"run": run}) for stage in ("analyze", "plan", "stage", "check_model", "train", "trial"))
+    yield from (("predict", {"run": run, "dataset": name, "split": split}) for name, split in config.held_out(run))
+    yield from ((stage, {"run": run}) for stage in ("score", "report"))

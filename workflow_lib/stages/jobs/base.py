@@ -1,16 +1,23 @@
-"""What all jobs share."""
+"""What all jobs share: the digest of their settings and code, and the stamps that they leave."""
 
 import importlib
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar
 
-from pydantic import Field
+from pydantic import BaseModel, Field
 
-from workflow_lib.core.digests import PACKAGE, canonical_json, digest_code
+from workflow_lib.core.code import digest_code, imported_files, plugin_home
+from workflow_lib.core.digests import PACKAGE, canonical_json
+from workflow_lib.core.files import make_private, private_umask
 from workflow_lib.core.layout import Layout
 from workflow_lib.core.settings import Frozen
+from workflow_lib.stages.jobs.stamps import Stamp, stamp_path, upstream_digest
+from workflow_lib.tasks.base import TaskSettings
 
 JOBS: dict[str, type["Job"]] = {}
 
@@ -33,8 +40,8 @@ class Job(Frozen):
     stage: ClassVar[str]
     module: ClassVar[str]
     """Of `workflow_lib.stages`: where the function named `stage` is."""
-    modules: ClassVar[tuple[str, ...]] = ()
-    """The code that decides the stage's bytes."""
+    is_pinned: ClassVar[bool] = False
+    """Whether its output's path alone says what that holds, so that an existing one is never made again."""
     of: ClassVar[Callable[..., "Job"]]
     """Makes the job from the snapshot and the rule's wildcards."""
 
@@ -43,27 +50,77 @@ class Job(Frozen):
         if "stage" in vars(cls):
             JOBS[cls.stage] = cls
 
-    @property
-    def is_pinned(self) -> bool:
-        """Whether its output's path alone says what that holds."""
-        return False
-
     def inputs(self, layout: Layout) -> list[Path]:
         return []
 
     def gates(self, layout: Layout) -> list[Path]:
-        """Files that must exist first, but whose age says nothing."""
+        """Files that must exist first, but whose content does not change what the job writes."""
         return []
 
-    def selected_code(self) -> list[Path]:
-        """Of the format or task that the settings choose."""
+    def outputs(self, layout: Layout) -> list[Path]:
+        """The outputs of its rule."""
+        raise NotImplementedError
+
+    def side_files(self, layout: Layout) -> Iterable[Path]:
+        """Lists what else the job has written, once it has run. If one of those goes missing, it runs again."""
+        return ()
+
+    def private_paths(self, layout: Layout) -> list[Path]:
+        """The files and folders in which it handles sensitive text. Only their owner may read them."""
         return []
+
+    def code_files(self) -> list[Path]:
+        return code_files(self.module, frozenset(_classes_in(self)))
 
     def code_digest(self) -> str:
-        return digest_code([*(PACKAGE / module for module in self.modules), *self.selected_code()])
+        return code_digest(self.module, frozenset(_classes_in(self)))
 
     def param(self) -> str:
         return canonical_json({"settings": self.model_dump(mode="json"), "code": self.code_digest()})
 
     def execute(self, context: Context) -> None:
-        getattr(importlib.import_module(f"workflow_lib.stages.{self.module}"), self.stage)(self, context)
+        with self.stamped(context.layout):
+            getattr(importlib.import_module(f"workflow_lib.stages.{self.module}"), self.stage)(self, context)
+
+    @contextmanager
+    def stamped(self, layout: Layout) -> Iterator[None]:
+        """Removes the job's stamps, and writes new ones only if the block succeeds."""
+        outputs, private = self.outputs(layout), self.private_paths(layout)
+        param, upstream = self.param(), upstream_digest(map(Stamp.beside, self.inputs(layout)))
+        for output in outputs:
+            stamp_path(output).unlink(missing_ok=True)
+        for path in private:
+            make_private(path)
+        with private_umask(any(output.is_relative_to(path) for output in outputs for path in private)):
+            yield
+            stamp = Stamp.of(param, upstream, [*outputs, *self.side_files(layout)], layout)
+            for output in outputs:
+                stamp.write(stamp_path(output))
+
+
+def code_files(stage_module: str, classes: frozenset[type]) -> list[Path]:
+    """Lists the code that a stage can run: its module, the classes of its settings, and all that those import.
+
+    A task imports its encoder, model and scorer inside methods, which count only for the stages that call them.
+    The `config` package only produces settings, and a job's param holds their values.
+    """
+    roots = {PACKAGE / "stages" / f"{stage_module}.py"}
+    for each in {base for own in classes for base in own.__mro__ if issubclass(base, Frozen)}:
+        file = Path(inspect.getfile(each))
+        roots.add(file if file.is_relative_to(PACKAGE) else plugin_home(file))
+    return imported_files(roots, hooks=vars(TaskSettings).keys(), skip=[PACKAGE / "config"])
+
+
+@cache
+def code_digest(stage_module: str, classes: frozenset[type]) -> str:
+    return digest_code(code_files(stage_module, classes))
+
+
+def _classes_in(value: Any) -> Iterator[type]:
+    """Yields the classes of the settings in a job, such as its format or task, but for those marked `no_rerun`."""
+    if isinstance(value, BaseModel):
+        yield type(value)
+        value = [getattr(value, name) for name, field in type(value).model_fields.items() if not field.exclude]
+    if isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _classes_in(item)

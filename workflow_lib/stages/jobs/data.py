@@ -1,19 +1,21 @@
 """Jobs that turn a dataset's raw files into shards and tokens."""
 
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Self
 
 from workflow_lib.config.schema import Config
 from workflow_lib.config.snapshot import RawInput, Snapshot
-from workflow_lib.core.digests import PACKAGE, digest_value
+from workflow_lib.core.digests import digest_value
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.layout import Layout
-from workflow_lib.core.registry import code_of
 from workflow_lib.core.settings import Frozen
 from workflow_lib.formats.base import TRAIN, AnyDataset
 from workflow_lib.models.settings import TokenizerSource
 from workflow_lib.shards.cache import Cache
 from workflow_lib.shards.cache_reader import CacheReader
+from workflow_lib.shards.manifest import REJECTS, Manifest
+from workflow_lib.shards.tars import index_path
 from workflow_lib.shards.validation import Checks
 from workflow_lib.stages.jobs.base import Job, no_rerun
 from workflow_lib.tasks.base import AnyTask
@@ -70,42 +72,64 @@ class Encoding(Frozen):
         return CacheReader(parts[0].parent, cache)
 
 
-class ConvertJob(Job):
-    stage = "convert"
-    module = "convert"
-    modules = (
-        "stages/convert.py",
-        *("formats/reading.py", "formats/text.py", "formats/entities.py", "formats/division.py", "formats/sharding.py"),
-        *("shards/tars.py", "shards/ustar.py", "core/records.py", "core/content.py", "core/conversation.py"),
-        *("core/tagged.py", "core/words.py", "tagging/schemes.py", "tagging/spans.py"),
-        *("formats/compression.py", "formats/long_records.py", "core/limits.py", "core/nested.py"),
-    )
+class SplitJob(Job):
+    """Works on one split of a dataset."""
 
     split: Split
+    sensitive: bool = no_rerun()
+
+    def private_paths(self, layout: Layout) -> list[Path]:
+        return _text_folders(layout, self.split.dataset) if self.sensitive else []
+
+
+def _text_folders(layout: Layout, dataset: str) -> list[Path]:
+    """The folders of a dataset's shards, token caches, and the logs that may quote it."""
+    logs = [layout.root / "logs" / stage / dataset for stage in ("convert", "manifest", "validate_part", "encode")]
+    return [layout.dataset(dataset), layout.root / "tokens" / dataset, *logs]
+
+
+def _shard_files(manifest: Path, folder: Path) -> Iterator[Path]:
+    for shard in Manifest.read(manifest).shards:
+        yield from (folder / shard.name, index_path(folder / shard.name))
+
+
+class ConvertJob(SplitJob):
+    stage = "convert"
+    module = "convert"
+
     part: int
     settings: AnyDataset
     files: list[RawInput]
 
     @classmethod
     def of(cls, snapshot: Snapshot, dataset: str, split: str, part: str) -> Self:
-        files = snapshot.raw[dataset][split]
-        settings = snapshot.config.datasets[dataset].for_split(split).for_conversion()
-        return cls(split=Split.of(snapshot, dataset, split), part=part, settings=settings, files=files)
+        settings = snapshot.config.datasets[dataset]
+        return cls(
+            split=Split.of(snapshot, dataset, split),
+            sensitive=settings.sensitive,
+            part=part,
+            settings=settings.for_split(split).for_conversion(),
+            files=snapshot.raw[dataset][split],
+        )
+
+    def inputs(self, layout: Layout) -> list[Path]:
+        return [file.path(layout) for file in self.files if file.is_from_hub]
 
     def gates(self, layout: Layout) -> list[Path]:
-        return [file.path(layout) for file in self.files]
+        """Local files are not shown to Snakemake, which would read `{x}` or `<x>` in a name as a wildcard."""
+        return [file.path(layout) for file in self.files if file.is_download and not file.is_from_hub]
 
-    def selected_code(self) -> list[Path]:
-        return [code_of(self.settings), *(PACKAGE / module for module in self.settings.shared_code)]
+    def outputs(self, layout: Layout) -> list[Path]:
+        return [layout.converted_part(self.split.dataset, self.split.name, self.part)]
+
+    def side_files(self, layout: Layout) -> Iterable[Path]:
+        rejects = layout.rejected_part(self.split.dataset, self.split.name, self.part)
+        return [rejects, *_shard_files(self.outputs(layout)[0], self.split.shards(layout))]
 
 
-class ManifestJob(Job):
+class ManifestJob(SplitJob):
     stage = "manifest"
     module = "convert"
-    modules = ("shards/manifest.py",)
-
-    split: Split
-    sensitive: bool = no_rerun()
 
     @classmethod
     def of(cls, snapshot: Snapshot, dataset: str, split: str) -> Self:
@@ -114,59 +138,73 @@ class ManifestJob(Job):
     def inputs(self, layout: Layout) -> list[Path]:
         return [layout.converted_part(self.split.dataset, self.split.name, part) for part in range(self.split.parts)]
 
+    def outputs(self, layout: Layout) -> list[Path]:
+        return [self.split.manifest(layout)]
 
-class ValidatePartJob(Job):
+    def side_files(self, layout: Layout) -> Iterable[Path]:
+        return filter(Path.exists, [self.split.shards(layout) / REJECTS])
+
+
+class ValidatePartJob(SplitJob):
     stage = "validate_part"
     module = "validate"
-    modules = ("shards/inspection.py", "shards/census.py")
 
-    split: Split
     part: int
 
     @classmethod
     def of(cls, snapshot: Snapshot, dataset: str, split: str, part: str) -> Self:
-        return cls(split=Split.of(snapshot, dataset, split), part=part)
+        sensitive = snapshot.config.datasets[dataset].sensitive
+        return cls(split=Split.of(snapshot, dataset, split), part=part, sensitive=sensitive)
 
     def inputs(self, layout: Layout) -> list[Path]:
         return [self.split.manifest(layout)]
+
+    def outputs(self, layout: Layout) -> list[Path]:
+        part = (self.split.dataset, self.split.name, self.part)
+        return [layout.validated_part(*part), layout.fingerprints(*part)]
 
 
 class ValidateJob(Job):
     stage = "validate"
     module = "validate"
-    modules = ("stages/validate.py", "shards/census.py", "shards/checks.py", "shards/validation.py")
 
     dataset: str
     splits: list[Split]
     checks: Checks
+    downloads: list[str] = no_rerun()
 
     @classmethod
     def of(cls, snapshot: Snapshot, dataset: str) -> Self:
         settings = snapshot.config.datasets[dataset]
         splits = [Split.of(snapshot, dataset, split) for split in settings.sources]
-        return cls(dataset=dataset, splits=splits, checks=settings.checks)
+        downloads = [file.sha256 for files in snapshot.raw[dataset].values() for file in files if file.is_download]
+        return cls(dataset=dataset, splits=splits, checks=settings.checks, downloads=downloads)
 
     def inputs(self, layout: Layout) -> list[Path]:
         return [layout.validated_part(self.dataset, s.name, part) for s in self.splits for part in range(s.parts)]
 
+    def outputs(self, layout: Layout) -> list[Path]:
+        return [layout.validation_stamp(self.dataset)]
 
-class EncodeJob(Job):
+    def side_files(self, layout: Layout) -> Iterable[Path]:
+        return [layout.validation(self.dataset), *[layout.dropped(self.dataset)] * self.checks.drops]
+
+    def private_paths(self, layout: Layout) -> list[Path]:
+        """This job reruns when `sensitive` is set later, and so also covers what was written before."""
+        if not self.checks.sensitive:
+            return []
+        fetched = (path for each in self.downloads for path in (layout.download(each), layout.downloaded_folder(each)))
+        return [*_text_folders(layout, self.dataset), *filter(Path.exists, fetched)]
+
+
+class EncodeJob(SplitJob):
     stage = "encode"
     module = "encode"
-    modules = (
-        "stages/encode.py",
-        "shards/indexed.py",
-        "models/tokenizer.py",
-        "models/word_cache.py",
-        "tasks/encoder.py",
-    )
 
-    split: Split
     part: int
     encoding: Encoding
     drops: bool
     """Whether validation names records to leave out. Then a change to any split bears on this one."""
-    sensitive: bool = no_rerun()
 
     @classmethod
     def of(cls, snapshot: Snapshot, dataset: str, encoding: str, split: str, part: str) -> Self:
@@ -188,5 +226,9 @@ class EncodeJob(Job):
     def gates(self, layout: Layout) -> list[Path]:
         return [] if self.drops else [layout.validation_stamp(self.split.dataset)]
 
-    def selected_code(self) -> list[Path]:
-        return self.encoding.task.code("encode")
+    def outputs(self, layout: Layout) -> list[Path]:
+        return [layout.encoded_part(self.split.dataset, self.encoding.slug, self.split.name, self.part)]
+
+    def side_files(self, layout: Layout) -> Iterable[Path]:
+        (output,) = self.outputs(layout)
+        return map(output.with_name, Cache.read(output).files)

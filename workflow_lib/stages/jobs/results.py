@@ -1,35 +1,47 @@
 """Jobs that score runs and report on them."""
 
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from workflow_lib.config.schema import Config
 from workflow_lib.config.snapshot import Snapshot
 from workflow_lib.core.layout import Layout
 from workflow_lib.core.settings import Frozen
-from workflow_lib.stages.jobs.base import Job
+from workflow_lib.stages.jobs.base import Job, no_rerun
 from workflow_lib.stages.jobs.data import Split
 from workflow_lib.stages.jobs.runs import Mixture, held_out_splits
 from workflow_lib.tasks.base import AnyTask
 from workflow_lib.training.settings import ValidationSettings
+from workflow_lib.training.store import Store
 
 
 class ScoreJob(Job):
     stage = "score"
     module = "score"
-    modules = ("stages/score.py", "scoring")
 
     run: str
     task: AnyTask
     splits: list[Split]
     trained_on: list[Split]
+    seen: list[Split]
+    """The training splits of this run and of those that it builds on."""
+    dropping: list[str]
+    """Those of their datasets that leave duplicates or leaks out of training."""
+    datasets: dict[str, Any] = no_rerun()
+    """The settings of the held-out datasets, which `audit --verify` needs to read their files."""
     sensitive: list[str]
 
     @classmethod
     def of(cls, snapshot: Snapshot, run: str) -> Self:
+        config = snapshot.config
+        seen = list(dict.fromkeys(split for each in config.line_of(run) for split in Mixture.of(snapshot, each).splits))
         return cls(
             run=run,
-            task=snapshot.config.runs[run].task,
+            task=config.runs[run].task,
+            seen=seen,
+            dropping=[split.dataset for split in seen if config.datasets[split.dataset].checks.drops],
+            datasets=config.resolved(run)["datasets"],
             splits=held_out_splits(snapshot, run),
             trained_on=Mixture.of(snapshot, run).splits,
             sensitive=snapshot.config.sensitive(run),
@@ -38,16 +50,23 @@ class ScoreJob(Job):
     def inputs(self, layout: Layout) -> list[Path]:
         run = layout.run(self.run)
         predictions = [run.predictions(split.dataset, split.name) for split in self.splits]
-        return [run.steps, *predictions, *(split.manifest(layout) for split in self.trained_on)]
+        datasets = dict.fromkeys(split.dataset for split in [*self.splits, *self.seen])
+        return [run.steps, *predictions, *map(layout.validation_stamp, datasets)]
 
-    def selected_code(self) -> list[Path]:
-        return self.task.code("score")
+    def outputs(self, layout: Layout) -> list[Path]:
+        return [layout.run(self.run).metrics, layout.run(self.run).analysis]
+
+    def side_files(self, layout: Layout) -> Iterable[Path]:
+        return [Store.of_run(layout, self.run).scorecard(self.run)]
+
+    def private_paths(self, layout: Layout) -> list[Path]:
+        """This job reruns when `sensitive` is set later, and so also covers the predictions that were made before."""
+        return [layout.run(self.run).predictions_folder] if self.sensitive else []
 
 
 class ReportJob(Job):
     stage = "report"
     module = "report"
-    modules = ("stages/report.py", "report", "audit/lineage.py")
 
     run: str
     task: AnyTask
@@ -70,6 +89,9 @@ class ReportJob(Job):
         stamps = map(layout.validation_stamp, self.datasets)
         return [run.metrics, run.analysis, run.lengths, run.steps, run.model, *stamps]
 
+    def outputs(self, layout: Layout) -> list[Path]:
+        return [layout.run(self.run).report]
+
 
 class VariantRuns(Frozen):
     """Runs that differ in their seed alone."""
@@ -88,7 +110,6 @@ class VariantRuns(Frozen):
 class CompareJob(Job):
     stage = "compare"
     module = "report"
-    modules = ("stages/report.py", "report")
 
     tasks: dict[str, AnyTask]
     rows: list[VariantRuns]
@@ -111,3 +132,6 @@ class CompareJob(Job):
 
     def inputs(self, layout: Layout) -> list[Path]:
         return [layout.run(name).report for name in self.tasks]
+
+    def outputs(self, layout: Layout) -> list[Path]:
+        return [layout.report, layout.table("csv"), layout.table("tex")]

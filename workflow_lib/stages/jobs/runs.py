@@ -1,22 +1,25 @@
 """Jobs that plan, train and run one model."""
 
-import json
-from collections.abc import Sequence
+import inspect
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
-from workflow_lib.batching.mixing import Portion, quotas_for_all
+from workflow_lib.batching.mixing import Portion, quotas_for_all, subset_sizes
 from workflow_lib.batching.plan import Corpus
 from workflow_lib.batching.settings import BatchingSettings, StepRule
 from workflow_lib.config.cluster import Allocation, ClusterSettings
 from workflow_lib.config.schema import RunSettings
 from workflow_lib.config.snapshot import Snapshot
-from workflow_lib.core.digests import PACKAGE, digest_code
+from workflow_lib.core.code import PluginCode, digest_code, imported_files
+from workflow_lib.core.digests import PACKAGE
+from workflow_lib.core.files import visible_files
 from workflow_lib.core.layout import Layout
-from workflow_lib.core.registry import code_of
 from workflow_lib.core.settings import Frozen
 from workflow_lib.formats.base import TRAIN
+from workflow_lib.formats.sources import urls_in
+from workflow_lib.models.files import read_config
 from workflow_lib.models.plugins import MODELS
 from workflow_lib.models.settings import ModelSettings, ModelSource
 from workflow_lib.shards.cache_reader import CacheReader
@@ -26,6 +29,7 @@ from workflow_lib.tasks.base import AnyTask
 from workflow_lib.training.engines.base import AnyEngine
 from workflow_lib.training.settings import TrainingSettings, ValidationSettings
 from workflow_lib.training.spec import RESULT_VERSION
+from workflow_lib.training.store import Store
 
 
 class Mixture(Frozen):
@@ -44,8 +48,8 @@ class Mixture(Frozen):
 
     def corpus(self, readers: Sequence[CacheReader]) -> Corpus:
         sizes = {split.dataset: reader.cache.samples for split, reader in zip(self.splits, readers, strict=True)}
-        quotas = quotas_for_all(self.blend, sizes)
-        return Corpus.of(readers, None if quotas == sizes else list(quotas.values()))
+        quotas, subsets = quotas_for_all(self.blend, sizes), subset_sizes(self.blend, sizes)
+        return Corpus.of(readers, None if quotas == sizes else list(quotas.values()), list(subsets.values()))
 
     def parts(self, layout: Layout) -> list[Path]:
         return [part for split in self.splits for part in self.encoding.parts(layout, split)]
@@ -58,14 +62,6 @@ def held_out_splits(snapshot: Snapshot, run: str) -> list[Split]:
 class AnalyzeJob(Job):
     stage = "analyze"
     module = "analyze"
-    modules = (
-        "stages/analyze.py",
-        "stages/disk.py",
-        "batching/lengths.py",
-        "batching/diagnosis.py",
-        "batching/placement.py",
-        "report/plots.py",
-    )
 
     run: str
     mixture: Mixture
@@ -81,7 +77,7 @@ class AnalyzeJob(Job):
     """Of the first run in its line, which are as large and need no training to be there."""
     overrides: dict[str, Any]
     lora_rank: int | None
-    kept_checkpoints: int = no_rerun()
+    kept_checkpoints: int
 
     @classmethod
     def of(cls, snapshot: Snapshot, run: str) -> Self:
@@ -108,12 +104,15 @@ class AnalyzeJob(Job):
         held_out = [part for split in self.held_out for part in self.mixture.encoding.parts(layout, split)]
         return [*self.mixture.parts(layout), *held_out, layout.weights(self.first_weights.slug)]
 
+    def outputs(self, layout: Layout) -> list[Path]:
+        return [layout.run(self.run).lengths, layout.run(self.run).lengths_plot]
 
-def _model_code(source: ModelSource) -> dict[str, str]:
+
+def _model_code(source: ModelSource) -> dict[str, PluginCode]:
     """A hub model's type is not known before it is fetched."""
     if (code := MODELS.code()) and source.is_folder:
         with suppress(OSError, ValueError, KeyError):
-            own = json.loads(Path(source.name, "config.json").read_bytes())["model_type"]
+            own = read_config(Path(source.name))["model_type"]
             return {name: digest for name, digest in code.items() if name == own}
     return code
 
@@ -121,14 +120,6 @@ def _model_code(source: ModelSource) -> dict[str, str]:
 class PlanJob(Job):
     stage = "plan"
     module = "plan"
-    modules = (
-        "stages/plan.py",
-        "batching/mixing.py",
-        "batching/order.py",
-        "batching/plan.py",
-        "batching/continuation.py",
-        "training/spec.py",
-    )
 
     run: str
     mixture: Mixture
@@ -142,17 +133,21 @@ class PlanJob(Job):
     validation_splits: list[Split]
     resume_point: str | None
     """A digest of the checkpoint that `resume_from` names."""
-    plugin_code: str | None
-    model_code: dict[str, str]
+    plugin_code: PluginCode | None
+    model_code: dict[str, PluginCode]
     """Of the plugins' model types that it may be of."""
     result_version: tuple[int, int]
     config: dict[str, Any] = no_rerun()
+    config_name: str = no_rerun()
+    urls: dict[str, str] = no_rerun()
+    sensitive: bool
     fingerprint: str
 
     @classmethod
     def of(cls, snapshot: Snapshot, run: str) -> Self:
         settings = snapshot.config.runs[run]
-        code = code_of(settings.task)
+        names = set((resolved := snapshot.config.resolved(run))["datasets"])
+        code = Path(inspect.getfile(type(settings.task)))
         return cls(
             run=run,
             mixture=Mixture.of(snapshot, run),
@@ -165,10 +160,13 @@ class PlanJob(Job):
             task=settings.task.for_training(),
             step_rule=settings.batching.step_rule,
             training=settings.training,
-            plugin_code=None if code.is_relative_to(PACKAGE) else digest_code([code]),
+            plugin_code=None if code.is_relative_to(PACKAGE) else PluginCode.of(code),
             model_code=_model_code(snapshot.config.weights_source(snapshot.config.line_of(run)[0])),
             result_version=(RESULT_VERSION, settings.task.result_version),
-            config=snapshot.config.resolved(run),
+            config=resolved,
+            urls=urls_in(snapshot.config.model_dump(include={"datasets": names})["datasets"]),
+            config_name=snapshot.config_name,
+            sensitive=bool(snapshot.config.sensitive(run)),
             fingerprint=snapshot.fingerprint(run),
         )
 
@@ -181,14 +179,16 @@ class PlanJob(Job):
     def gates(self, layout: Layout) -> list[Path]:
         return [layout.validation_stamp(dataset) for dataset in self.validated]
 
-    def selected_code(self) -> list[Path]:
-        return self.task.code("head")
+    def outputs(self, layout: Layout) -> list[Path]:
+        return [layout.run(self.run).plan]
+
+    def side_files(self, layout: Layout) -> Iterable[Path]:
+        return Store.of_run(layout, self.run).input_files()
 
 
 class StageJob(Job):
     stage = "stage"
     module = "stage"
-    modules = ("stages/stage.py",)
 
     run: str
     parallel: AnyEngine = no_rerun()
@@ -202,6 +202,12 @@ class StageJob(Job):
 
     def gates(self, layout: Layout) -> list[Path]:
         return [layout.run(self.run).lengths]  # its warnings come before any GPU is asked for
+
+    def outputs(self, layout: Layout) -> list[Path]:
+        return [layout.run(self.run).staging]
+
+    def side_files(self, layout: Layout) -> Iterable[Path]:
+        return [Store.of_run(layout, self.run).staging]
 
 
 class CheckModelJob(Job):
@@ -223,14 +229,19 @@ class CheckModelJob(Job):
     def inputs(self, layout: Layout) -> list[Path]:
         return [layout.run(self.run).plan]
 
+    def outputs(self, layout: Layout) -> list[Path]:
+        return [layout.run(self.run).model_check]
+
 
 class TrainJob(Job):
-    """Its param is empty. What decides the result is in the plan's identity, and nothing else retrains."""
+    """What decides the training is in the plan's identity. The param holds only what decides the run's `model/`."""
 
     stage = "train"
     module = "train"
 
     run: str
+    task: dict[str, Any]
+    """With the settings that only prediction reads, which the exported model records."""
     settings: RunSettings = no_rerun()
     cluster: ClusterSettings = no_rerun()
     plugins: list[str] = no_rerun()
@@ -244,6 +255,7 @@ class TrainJob(Job):
         config = snapshot.config
         return cls(
             run=run,
+            task=config.resolved(run)["runs"][run]["task"],
             settings=config.runs[run],
             cluster=config.cluster,
             plugins=config.plugins,
@@ -257,6 +269,18 @@ class TrainJob(Job):
     def gates(self, layout: Layout) -> list[Path]:
         return [layout.run(self.run).model_check, *([layout.run(self.trainer).steps] * (self.trainer != self.run))]
 
+    def outputs(self, layout: Layout) -> list[Path]:
+        return [layout.run(self.run).model, layout.run(self.run).steps]
+
+    def side_files(self, layout: Layout) -> Iterable[Path]:
+        run, store = layout.run(self.run), Store.of_run(layout, self.run)
+        weights = (file for file in visible_files(store.model) if file.suffix == ".safetensors")
+        return [*visible_files(run.model), *weights, run.tensorboard, *filter(Path.exists, [run.validations])]
+
+    def code_digest(self) -> str:
+        """Only the code that fills `model/` from the store counts, since a change to the loop retrains nothing."""
+        return digest_code(imported_files([PACKAGE / "training/publishing.py"]))
+
 
 class TrialJob(TrainJob):
     stage = "trial"
@@ -264,16 +288,22 @@ class TrialJob(TrainJob):
     def gates(self, layout: Layout) -> list[Path]:
         return [layout.run(self.run).model_check]
 
+    def outputs(self, layout: Layout) -> list[Path]:
+        return [layout.run(self.run).trial]
+
+    def side_files(self, layout: Layout) -> Iterable[Path]:
+        return ()
+
 
 class PredictJob(Job):
     stage = "predict"
     module = "predict"
-    modules = ("stages/predict.py", "training/inference.py", "tagging")
 
     run: str
     split: Split
     encoding: Encoding
     task: AnyTask
+    sensitive: bool = no_rerun()
     device: str = no_rerun()
     allocation: Allocation = no_rerun()
 
@@ -285,6 +315,7 @@ class PredictJob(Job):
             split=Split.of(snapshot, dataset, split),
             encoding=Encoding.of(snapshot.config, run),
             task=settings.task,
+            sensitive=bool(snapshot.config.sensitive(run)),
             device=settings.parallel.device,
             allocation=snapshot.config.cluster.allocate(settings.resources, settings.parallel, one_rank=True),
         )
@@ -296,5 +327,13 @@ class PredictJob(Job):
             *self.encoding.parts(layout, self.split),
         ]
 
-    def selected_code(self) -> list[Path]:
-        return self.task.code("model")
+    def outputs(self, layout: Layout) -> list[Path]:
+        return [layout.run(self.run).predictions(self.split.dataset, self.split.name)]
+
+    def side_files(self, layout: Layout) -> Iterable[Path]:
+        (output,) = self.outputs(layout)
+        return [file for file in visible_files(output.parent) if file.stem == output.stem]
+
+    def private_paths(self, layout: Layout) -> list[Path]:
+        """A model may repeat what it was trained on, so one sensitive dataset makes all predictions private."""
+        return [layout.run(self.run).predictions_folder] if self.sensitive else []

@@ -1,11 +1,12 @@
 """Jobs that bring things in from outside."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Self
 
 from workflow_lib.config.snapshot import Snapshot
-from workflow_lib.core.digests import PACKAGE
+from workflow_lib.core.code import digest_code
+from workflow_lib.core.files import visible_files
 from workflow_lib.core.layout import Layout
 from workflow_lib.formats.sources import Download, HubSplit
 from workflow_lib.models.files import TOKENIZER_FILES, WEIGHT_FILES, is_one_of
@@ -16,15 +17,13 @@ from workflow_lib.stages.jobs.base import Job, no_rerun
 class FetchJob(Job):
     stage = "fetch"
     module = "fetch"
+    is_pinned = True
 
     sha256: str
     download: Download | HubSplit = no_rerun()
     mirror: Path | None = no_rerun()
     whole_repository: bool = no_rerun()
-
-    @property
-    def is_pinned(self) -> bool:
-        return True
+    sensitive: bool = no_rerun()
 
     @classmethod
     def of(cls, snapshot: Snapshot, sha256: str) -> Self:
@@ -34,20 +33,29 @@ class FetchJob(Job):
         )
         data, download = next((data, each) for data, each in sources if getattr(each, "sha256", None) == sha256)
         mirror = config.mirror and Path(config.mirror).expanduser()
-        return cls(sha256=sha256, download=download, mirror=mirror, whole_repository=data.fetches_whole_repository)
+        whole = data.fetches_whole_repository
+        return cls(sha256=sha256, download=download, mirror=mirror, whole_repository=whole, sensitive=data.sensitive)
+
+    def outputs(self, layout: Layout) -> list[Path]:
+        return [layout.download(self.sha256)]
+
+    def side_files(self, layout: Layout) -> Iterable[Path]:
+        return filter(Path.exists, [layout.download_pin(self.sha256)])
+
+    def code_digest(self) -> str:
+        """No code counts, so that an upgrade downloads nothing again."""
+        return digest_code([])
 
 
 class _ModelJob(Job):
     module = "fetch_model"
-    modules = ("models/fetching.py",)
 
     source: ModelSource
     files: dict[str, str] | None
     """Where the source is a folder."""
 
-    @property
-    def is_pinned(self) -> bool:
-        return self.files is None and not self.source.is_run
+    def side_files(self, layout: Layout) -> Iterable[Path]:
+        return visible_files(self.outputs(layout)[0].parent)
 
     @classmethod
     def _of(cls, snapshot: Snapshot, source_of: Callable[[str], ModelSource], slug: str, patterns: list[str]) -> Self:
@@ -69,14 +77,17 @@ class FetchWeightsJob(_ModelJob):
     def inputs(self, layout: Layout) -> list[Path]:
         return [layout.run(self.source.name).model] if self.source.is_run else []
 
+    def outputs(self, layout: Layout) -> list[Path]:
+        return [layout.weights(self.source.slug)]
+
 
 class FetchTokenizerJob(_ModelJob):
     stage = "fetch_tokenizer"
     source: TokenizerSource
 
-    def selected_code(self) -> list[Path]:
-        return [PACKAGE / "chat/templates.py", PACKAGE / "chat/inline.jinja"] if self.source.chats else []
-
     @classmethod
     def of(cls, snapshot: Snapshot, source: str) -> Self:
         return cls._of(snapshot, snapshot.config.tokenizer_source, source, TOKENIZER_FILES)
+
+    def outputs(self, layout: Layout) -> list[Path]:
+        return [layout.tokenizer(self.source.slug)]

@@ -7,10 +7,11 @@ from typing import Any
 
 from workflow_lib.core.content import LabelledText
 from workflow_lib.core.records import Record
+from workflow_lib.core.units import in_words
 from workflow_lib.scoring.classes import score_classes
 from workflow_lib.scoring.resampling import f1_interval
 from workflow_lib.scoring.scorecard import Term, units_of
-from workflow_lib.tasks.base import Scorer, read_predictions
+from workflow_lib.tasks.base import Head, Scorer, read_predictions
 
 LISTED_CONFUSIONS = 10
 
@@ -22,6 +23,13 @@ class ClassScorer(Scorer):
         # With one gold and one predicted label a record, F1 is accuracy.
         units = [(int(right), 2 * int(count)) for right, count in units_of(self.terms(records, predictions))]
         return scores | {"accuracy_interval": f1_interval(units)}
+
+    def warnings(self, gold: Iterable[Record[LabelledText]], predictions: Path, head: Head) -> Iterator[str]:
+        expected = {record.content.label for record in gold}
+        if unknown := sorted(expected - set(head.labels)):
+            yield f"The model has no label {in_words(unknown)}, so those records all count as wrong."
+        if len(predicted := {row["label"] for row in read_predictions(predictions)}) == 1 < len(expected):
+            yield f"Every record was given the label {predicted.pop()}."
 
     def terms(self, gold: Iterable[Record[LabelledText]], predictions: Path) -> Iterator[Term]:
         for record, row in zip(gold, read_predictions(predictions), strict=True):

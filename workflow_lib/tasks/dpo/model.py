@@ -34,11 +34,13 @@ class DpoModel(Decoder):
         turn_dropout_off(net)  # the baseline had none, and its noise would pass for reward
 
     def forward(self, batch: Batch) -> Output:
-        log_probabilities = -self.sums(batch)[0][:, LOSS].view(-1, 2)
+        sums, outputs = self.sums(batch)
+        log_probabilities = -sums[:, LOSS].view(-1, 2)
         rewards = self._settings.beta * (log_probabilities - batch[BASELINE])
         margins, doubt = rewards[:, 0] - rewards[:, 1], self._settings.label_smoothing
         losses = -(1 - doubt) * logsigmoid(margins) - doubt * logsigmoid(-margins)
-        return Output(losses.sum(), (torch.cat([log_probabilities, rewards, losses[:, None]], dim=1).detach(),))
+        scores = torch.cat([log_probabilities, rewards, losses[:, None]], dim=1).detach()
+        return self.with_router_loss(Output(losses.sum(), (scores,)), outputs, batch, len(losses))
 
 
 class DpoLearner(ChatLearner):

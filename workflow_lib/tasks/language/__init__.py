@@ -13,11 +13,6 @@ ENCODER_DECODERS = ("ForConditionalGeneration", "WithLMHeadModel", "MTModel")
 
 
 class LanguageSettings(TaskSettings):
-    shared_code: ClassVar[dict[str, tuple[str, ...]]] = {
-        "encode": ("tasks/language/documents.py",),
-        "model": ("tasks/language/model.py", "models/projection.py"),
-        "score": ("tasks/language/score.py",),
-    }
     architectures: ClassVar[tuple[str, ...]] = DECODERS
     """How the names of the models with this task's head end."""
 

@@ -15,6 +15,7 @@ from workflow_lib.core.records import Record
 from workflow_lib.models.loading import Pretrained
 from workflow_lib.models.packing import model_inputs
 from workflow_lib.models.projection import check_projection, score_labels
+from workflow_lib.models.router_loss import STEP_ROUTING, RouterLoss, StepRouting
 from workflow_lib.models.rows import Rows
 from workflow_lib.shards.cache import Sample
 from workflow_lib.tasks.learner import Learner, Loaded, Output, TaskModel
@@ -48,15 +49,29 @@ def collate_lessons(groups: Sequence[Sequence[Lesson]], rows: Rows, prefix: str 
 
 class LanguageModel(TaskModel):
     def forward(self, batch: Batch) -> Output:
-        sums, _ = self.sums(batch)
-        return Output(sums[:, LOSS].sum(), (sums.detach(),))
+        sums, outputs = self.sums(batch)
+        return self.with_router_loss(
+            Output(sums[:, LOSS].sum(), (sums.detach(),)), outputs, batch, len(batch["labels"])
+        )
+
+    def with_router_loss(self, output: Output, outputs: Any, batch: Batch, targets: int) -> Output:
+        """Adds it in training. In evaluation the loss stays the task's own, and the experts' counts are returned."""
+        if not self.router_loss:
+            return output
+        is_real = batch.get("attention_mask", torch.ones_like(batch["input_ids"])).flatten() * bool(batch["owners"])
+        counts = self.router_loss.counts(outputs.router_logits, is_real)
+        if not self.training:
+            return output._replace(expert_counts=counts)
+        step = batch.get(STEP_ROUTING, StepRouting(counts, targets))
+        return output._replace(loss=output.loss + self.router_loss.summed(outputs.router_logits, is_real, step))
 
     def inputs(self, batch: Batch) -> dict[str, Any]:
         return model_inputs(self.net, batch)
 
     def sums(self, batch: Batch) -> tuple[Tensor, Any]:
         """A row for each owner, and the transformers model's other outputs."""
-        scores, outputs = score_labels(self.net, self.inputs(batch), batch["label_positions"], batch["labels"])
+        inputs = self.inputs(batch) | ({"output_router_logits": True} if self.router_loss else {})
+        scores, outputs = score_labels(self.net, inputs, batch["label_positions"], batch["labels"])
         losses = -scores.log_probabilities * batch["label_weights"]
         terms = torch.stack([losses, torch.ones_like(losses), scores.is_likeliest.float()], dim=1)
         return terms.new_zeros(batch["owners"], 3).index_add(0, batch["label_owners"], terms), outputs
@@ -66,10 +81,15 @@ class LanguageModel(TaskModel):
 
 
 class Decoder(LanguageModel):
+    def balance_experts(self, coefficient: float) -> None:
+        self.router_loss = RouterLoss(coefficient, self.net.config.num_experts_per_tok)
+
     @torch.no_grad()
     def check(self, name: str) -> None:
         """transformers builds a "causal" BERT that still looks ahead, and so learns nothing."""
         super().check(name)
+        if self.router_loss:
+            self.router_loss.check(self.net, name)
         ids = torch.tensor([[5, 6, 7, 8], [5, 6, 9, 10]], device=self.net.device)
         first, second = self.net.base_model(input_ids=ids)[0][:, :2]
         if not torch.allclose(first, second, atol=1e-4 * float(first.abs().max())):

@@ -1,6 +1,6 @@
 """What the tasks with images, series or graphs share. It registers no task of its own."""
 
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -12,11 +12,6 @@ from workflow_lib.shards.cache import Cache
 from workflow_lib.tasks.base import Head, TaskSettings
 
 Part = Literal["encoder", "projector", "language_model"]
-SHARED_CODE = {
-    "encode": ("tasks/media/encode.py", "shards/chunks.py"),
-    "head": ("tasks/media/__init__.py",),
-    "model": ("tasks/media/learner.py", "models/towers", "media"),
-}
 
 
 def modality_of(cache: Cache) -> str | None:
@@ -24,8 +19,6 @@ def modality_of(cache: Cache) -> str | None:
 
 
 class MediaSettings(TaskSettings):
-    shared_code: ClassVar[dict[str, tuple[str, ...]]] = SHARED_CODE
-
     image: ImageTowerSettings | None = None
     frozen: list[Part] = Field(default_factory=list)
     """The parts that are not trained."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import NonNegativeInt, model_validator
 
@@ -20,7 +20,7 @@ from workflow_lib.shards.cache_reader import CacheReader
 from workflow_lib.tasks.base import TASKS, Head, Scorer
 from workflow_lib.tasks.language import DECODERS
 from workflow_lib.tasks.language.stretches import replies
-from workflow_lib.tasks.media import SHARED_CODE, MediaSettings, modality_of
+from workflow_lib.tasks.media import MediaSettings, modality_of
 
 if TYPE_CHECKING:
     from workflow_lib.tasks.encoder import Encoder, EncoderSetup
@@ -34,12 +34,6 @@ class MultimodalSettings(MediaSettings):
     metrics = ("loss", "accuracy")
     encoding_keys = ("image", "series", "graph", "caption_prompt")
     prediction_keys = ("max_answer_len",)
-    shared_code: ClassVar[dict[str, tuple[str, ...]]] = {
-        "encode": (*SHARED_CODE["encode"], "chat", "tasks/language/chat.py"),
-        "head": SHARED_CODE["head"],
-        "model": (*SHARED_CODE["model"], "tasks/language/model.py", "models/projection.py"),
-        "score": ("tasks/language/score.py",),
-    }
 
     series: SeriesTowerSettings | None = None
     graph: GraphTowerSettings | None = None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -25,11 +25,6 @@ LossType = Literal["ce", "focal", "lsr"]
 @TASKS.register("ner")
 class NerSettings(TaskSettings):
     reads = (TaggedText,)
-    shared_code: ClassVar[dict[str, tuple[str, ...]]] = {
-        "encode": ("tasks/ner/pieces.py", "core/words.py"),
-        "head": ("tasks/ner/survey.py",),
-        "model": ("tasks/ner/heads", "tasks/ner/predictions.py"),
-    }
     metrics = ("f1", "precision", "recall")
     encoding_keys = ("window_context",)
     prediction_keys = ("constrained",)
@@ -78,6 +73,11 @@ class NerSettings(TaskSettings):
         from workflow_lib.tasks.ner.head import HeadShape, new_head
 
         return new_head(HeadShape(decode_type=self.decode_type, types=["X"], widest=1), self)
+
+    def runs_in_transformers(self, head: Head) -> bool:
+        """`transformers.pipeline` takes each word's likeliest tag, and reads only BIO."""
+        is_bio = all(label == "O" or label.startswith(("B-", "I-")) for label in head.labels)
+        return is_bio and head.details.get("decode_type", "linear") == "linear" and not self.constrained
 
     def learner(self, head: Head) -> Learner:
         from workflow_lib.tasks.ner.model import NerLearner

@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from workflow_lib.core.records import Record
-from workflow_lib.scoring.entities import Pair, score_entities
+from workflow_lib.core.units import in_words
+from workflow_lib.scoring.entities import Pair, check_types, entity_warnings, score_entities, types_in
 from workflow_lib.scoring.mistakes import analyse_mistakes
 from workflow_lib.scoring.scorecard import Term
-from workflow_lib.tasks.base import Scorer
+from workflow_lib.tasks.base import Head, Scorer
 from workflow_lib.tasks.ner.predictions import read_predicted_entities
 
 
@@ -17,6 +18,13 @@ class NerScorer(Scorer):
 
     def score(self, gold: Iterable[Record], predictions: Path) -> dict[str, Any]:
         return score_entities(_pairs(gold, predictions))
+
+    def warnings(self, gold: Iterable[Record], predictions: Path, head: Head) -> Iterator[str]:
+        (expected, predicted), known = types_in(_pairs(gold, predictions)), head.details["types"]
+        check_types(expected, known, "the model's")
+        yield from entity_warnings(expected, predicted)
+        if unknown := sorted(expected - set(known)):
+            yield f"The model has no type {in_words(unknown)}, so those entities all count as missed."
 
     def terms(self, gold: Iterable[Record], predictions: Path) -> Iterator[Term]:
         for record, predicted in _pairs(gold, predictions):

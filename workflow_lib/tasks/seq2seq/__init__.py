@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING
 
 from pydantic import Field, PositiveInt
 
@@ -28,9 +28,6 @@ class Seq2SeqSettings(LanguageSettings):
     metrics = ("loss", "accuracy")
     encoding_keys = ("prompt", "choices", "max_target_len")
     prediction_keys = ("beams",)
-    shared_code: ClassVar[dict[str, tuple[str, ...]]] = LanguageSettings.shared_code | {
-        "encode": ("tasks/language/prompts.py",)
-    }
 
     prompt: Prompt | None = None
     """The encoder's text, such as `summarize: {text}`. `{choice:, }` joins a list. By default the one input."""

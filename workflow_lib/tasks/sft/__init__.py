@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING
 
 from workflow_lib.core.arrays import Array
 from workflow_lib.core.content import Example
@@ -21,9 +21,6 @@ if TYPE_CHECKING:
 
 class ChatTaskSettings(LanguageSettings):
     chats = True
-    shared_code: ClassVar[dict[str, tuple[str, ...]]] = LanguageSettings.shared_code | {
-        "encode": ("chat", "tasks/language/chat.py", "tasks/language/prompts.py")
-    }
 
     def trained_tokens(self, sample: Sample) -> Sequence[Array]:
         return replies(sample)

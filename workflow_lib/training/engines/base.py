@@ -13,6 +13,7 @@ from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.patterns import Patterns
 from workflow_lib.core.registry import Registry
 from workflow_lib.core.settings import Settings, refuse
+from workflow_lib.models.routing import WITHOUT_IT, router_loss_coefficient
 from workflow_lib.training.settings import TrainingSettings
 
 if TYPE_CHECKING:
@@ -25,14 +26,14 @@ KernelChoice = Literal["auto", "fused", "reference"]
 
 
 class KernelSettings(Settings):
-    """`auto` takes a fused kernel where it agrees with its reference and is faster. `fused` demands it."""
+    """`auto` takes a fused kernel where it can run and agrees with its reference. `fused` demands it."""
 
     varlen_attention: KernelChoice = "auto"
     """torch's variable-length attention, for packed rows."""
     softmax: KernelChoice = "auto"
     """The scaled masked and causal softmax, under `attention: softmax`."""
     layer_norm: KernelChoice = "auto"
-    """For layer norms with a bias, as in BERT and GPT-2."""
+    """For layer norms with a bias, as in BERT and GPT-2. `auto` keeps torch's own, which is fused already."""
     crf: KernelChoice = "auto"
     """The CRF's forward algorithm and its gradient."""
     viterbi: KernelChoice = "auto"
@@ -135,6 +136,11 @@ class ParallelSettings(Settings):
                 raise ShardlineError(
                     f"runs.{run}.parallel.tensor_parallel_size must divide the model's {key} ({config[key]}). Lower it."
                 )
+        if self.pipeline_parallel_size > 1 and router_loss_coefficient(config, {}):
+            raise ShardlineError(
+                f"runs.{run}.parallel.pipeline_parallel_size: the router loss of a mixture of experts cannot pass "
+                f"between stages. Use FSDP2 or ZeRO-3. {WITHOUT_IT}"
+            )
         if self.pipeline_parallel_size > (layers := config.get("num_hidden_layers", math.inf)):
             raise ShardlineError(
                 f"runs.{run}.parallel.pipeline_parallel_size exceeds the model's {layers} layers. Lower it."

@@ -90,6 +90,7 @@ def deepspeed_config(
         "zero_force_ds_cpu_optimizer": False,
         "bf16.enabled": zero and precision == "bf16",
         "fp16.enabled": precision == "fp16",
+        "fp16.auto_cast": False,  # it would round the batch's targets and weights
     }
     defaults: Flat = {
         "fp16.initial_scale_power": FIRST_SCALE.bit_length() - 1,

@@ -1,6 +1,7 @@
 """FSDP2 over a mesh of replicas, shards and tensor-parallel ranks."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -29,14 +30,16 @@ class Fsdp2Engine(NativeEngine):
 
         options: dict[str, Any] = {
             "mesh": mesh["replica", "shard"] if shape[0] > 1 else mesh["shard"],
-            "mp_policy": MixedPrecisionPolicy(DTYPES[setup.precision], reduce_dtype=torch.float32),
             "offload_policy": CPUOffloadPolicy(pin_memory=device.type == "cuda")
             if settings.offload
             else OffloadPolicy(),
             "reshard_after_forward": settings.reshard_after_forward,
         }
-        for unit in [*sharded_units(model.net, settings.wrap), model]:
-            fully_shard(unit, **options)
+        policy = MixedPrecisionPolicy(DTYPES[setup.precision], reduce_dtype=torch.float32)
+        for unit in sharded_units(model.net, settings.wrap):
+            fully_shard(unit, mp_policy=policy, **options)
+        # The root's input is the batch, whose targets, weights and reference log-probabilities must not be rounded.
+        fully_shard(model, mp_policy=replace(policy, cast_forward_inputs=False), **options)
 
         buffers = dict(model.named_buffers(remove_duplicate=False))
         model.to_empty(device="cpu" if settings.offload else device)

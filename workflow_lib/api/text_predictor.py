@@ -1,0 +1,16 @@
+"""`TextPredictor`, with the plugins of the project in the working directory."""
+
+from pathlib import Path
+from typing import Any
+
+from workflow_lib.config.loading import read_outline
+from workflow_lib.core.plugins import import_plugins
+from workflow_lib.training import text_inference
+
+
+class TextPredictor(text_inference.TextPredictor):
+    """Runs a trained model on new text. A plugin is imported only if config/config.yaml names it."""
+
+    def __init__(self, folder: str | Path, **options: Any) -> None:
+        import_plugins(read_outline().plugins)
+        super().__init__(folder, **options)

@@ -1,0 +1,45 @@
+"""A stamp lies beside each output of a finished job, and says what that output was made from."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+from workflow_lib.core.digests import digest_file, digest_value
+from workflow_lib.core.layout import Layout
+from workflow_lib.core.settings import DamagedFile, Stored
+
+HASHED_SUFFIXES = (".json", ".jsonl", ".conll", ".csv", ".tex", ".html", ".commit")
+"""Text, which people edit. Shards, tokens and weights are too large to hash at each start: their readers check them."""
+
+
+class Stamp(Stored):
+    param: str
+    """The digest of the job's settings, raw files and code."""
+    upstream: str
+    """The digest of its inputs' stamps. Each of those covers its own inputs in turn."""
+    files: dict[str, str | None]
+    """What the job wrote, by `Layout.name_of`, with the digests of text files."""
+
+    @classmethod
+    def of(cls, param: str, upstream: str, files: Iterable[Path], layout: Layout) -> Self:
+        digests = {layout.name_of(f): digest_file(f) if f.suffix in HASHED_SUFFIXES else None for f in files}
+        return cls(param=digest_value(param), upstream=upstream, files=digests)
+
+    @classmethod
+    def beside(cls, output: Path) -> Self | None:
+        with suppress(FileNotFoundError, DamagedFile):
+            return cls.read(stamp_path(output))
+        return None
+
+    @property
+    def digest(self) -> str:
+        return digest_value(self.model_dump())
+
+
+def stamp_path(output: Path) -> Path:
+    return output.with_name(f".{output.name.lstrip('.')}.stamp")
+
+
+def upstream_digest(stamps: Iterable[Stamp | None]) -> str:
+    return digest_value([stamp and stamp.digest for stamp in stamps])
