@@ -16,7 +16,7 @@ from tests.support.project import assert_same_bits, one_step, sample_text
 from tests.support.ranks import forked
 from workflow_lib.core.digests import digest_file
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.core.redaction import redact_settings, redact_text
+from workflow_lib.core.redaction import redact_settings
 
 SHORT = {"training": {"epochs": None, "max_steps": 3}}
 
@@ -87,9 +87,39 @@ def test_one_changed_byte_fails_verify_by_name(trained, shardline):
     (trained.root / "data/train.tsv").unlink()
     shutil.rmtree(trained.layout.root / "datasets")
     result = shardline("audit", "tagger", "--verify", "--json")
-    assert (result.status, [each["kind"] for each in result.json["out_of_reach"]]) == (0, ["raw file", "shard"])
+    assert (result.status, [each["kind"] for each in result.json["out_of_reach"]]) == (1, ["raw file", "shard"])
+    assert shardline("audit", "tagger", "--verify", "--allow-missing").status == 0
     (trained.files.model / "tokenizer.json").unlink()
-    assert shardline("audit", "tagger", "--verify").status == 1
+    assert shardline("audit", "tagger", "--verify", "--allow-missing").status == 1
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "data/test.tsv",
+        "results/datasets/news/test/shard-000000.tar",
+        "results/runs/tagger/predictions/news.test.jsonl",
+        "results/runs/tagger/predictions/news.test.conll",
+        "results/runs/tagger/metrics.json",
+    ],
+)
+def test_verify_covers_all_that_the_scores_rest_on(trained, shardline, name):
+    trained.evaluate()
+    assert shardline("audit", "tagger", "--verify").status == 0
+    flip_a_byte(trained.root / name)
+    result = shardline("audit", "tagger", "--verify", "--json")
+    assert (result.status, [each["name"] for each in result.json["changed"]]) == (1, [name])
+    (trained.root / name).unlink()
+    result = shardline("audit", "tagger", "--verify", "--json")
+    assert (result.status, [each["name"] for each in result.json["out_of_reach"]]) == (1, [name])
+
+
+def test_a_file_that_was_added_to_the_model_fails_verify_unless_it_is_its_card(trained, shardline):
+    shardline("audit", "tagger", "--card", trained.files.model / "README.md")
+    assert shardline("audit", "tagger", "--verify").status == 0
+    (trained.files.model / "adapter_config.json").write_text("{}")
+    result = shardline("audit", "tagger", "--verify")
+    assert (result.status, "adapter_config.json (it is not in the provenance)" in result.out) == (1, True)
 
 
 def test_a_copied_project_is_verified_and_not_its_original(project, tmp_path, shardline, monkeypatch):
@@ -203,7 +233,8 @@ def test_a_copied_model_explains_itself_and_its_parents(trained, tmp_path, shard
     tree = shardline("audit", "model").out
     assert f"resumed from tagger  {parent.identity}, step 6" in tree
     assert f"initialised from tagger  {grandparent}, step 20" in tree
-    result = shardline("audit", "model", "--verify")
+    assert shardline("audit", "model", "--verify").status == 1
+    result = shardline("audit", "model", "--verify", "--allow-missing")
     assert (result.status, "Out of reach:" in result.out) == (0, True)
     assert "is out of reach" in shardline("audit", "model", "--step", 8).err
 
@@ -216,32 +247,10 @@ def test_a_plan_that_was_never_trained_takes_on_the_files_of_today(project, shar
     assert shardline("audit", "tagger", "--verify").status == 0
 
 
-def test_code_is_recorded_with_its_uncommitted_changes_and_no_credential(project, monkeypatch):
-    monkeypatch.setenv("LAB_TOKEN", "an-odd-shaped-secret")
-    project.write("tool.py", "RATE = 1\n")
-    git(project.root, "init")
-    git(project.root, "add", "tool.py", "data")
-    git(project.root, "commit", "-m", "Start")
-    secrets = ["hunter2", "hf_" + "a" * 34, "sig=abc", "an-odd-shaped-secret", "opensesame"]
-    code = (
-        'RATE = 2\nget("https://me:{}@example.org/a", "{}")\nget("https://example.org/b?{}", "{}")\npassword = "{}"\n'
-    )
-    project.write("tool.py", code.format(*secrets))
-    source = {"url": "https://me:hunter2@example.org/train.tsv?sig=abc"}
-    source["sha256"] = digest_file(project.root / "data/train.tsv")
-    project.config["datasets"]["news"]["splits"]["train"] = source
-    project.configure({"mirror": "data"}, **SHORT).execute("fetch", sha256=source["sha256"])
-    (stretch,) = project.prepare().train().provenance()["stretches"]
-    checkout = stretch["software"]["checkouts"]["project"]
-    assert (checkout["commit"], "+RATE = 2" in checkout["diff"]) == (git(project.root, "rev-parse", "HEAD")[:40], True)
-    recorded = json.dumps(project.provenance()) + project.store.record.read_text()
-    assert [secret for secret in secrets if secret in recorded] == []
-
-
 def test_redaction_leaves_what_only_looks_like_a_secret():
     settings = {"eos_token": "</s>", "prompt": "password: {text}", "special_tokens": ["<a>"], "max_tokens": 4}
     assert redact_settings(settings | {"extra": {"api_key": "k"}}) == settings | {"extra": {"api_key": "[hidden]"}}
-    assert redact_text("pad_token = tokens[0]\ntoken: abc") == "pad_token = tokens[0]\ntoken: [hidden]"
+    assert redact_settings({"DB_PASS": "a", "bot_token": "b"}) == dict.fromkeys(("DB_PASS", "bot_token"), "[hidden]")
 
 
 def test_diff_names_what_differs_and_tests_the_scores(trained, shardline):

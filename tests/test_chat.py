@@ -152,7 +152,7 @@ def test_a_pair_is_typed_1_and_2_shares_its_prompt_and_keeps_its_tools(tokenizer
 def test_samples_with_nothing_left_to_train_on_are_listed_by_line_and_none_left_fails(project, language_models):
     long, short = {"messages": turns("x " * 100, "a b c")}, {"messages": turns("ping", "pong")}
     use_task(project, "sft", language_models).configure(batching={"cutoff_len": 32})
-    use_rows(project, {"train": [short, long, short, long], "test": [long, short]}).prepare().execute(
+    use_rows(project, {"train": [short, long, short, long], "test": [long, short]}, leaks="warn").prepare().execute(
         "analyze", run="tagger"
     )
     said = "news/train: samples with nothing to train on after the cut at cutoff_len, left out: 2 "
@@ -225,3 +225,54 @@ def test_the_export_has_its_tokens_template_and_stop_ids_and_replies(project, la
     assert shardline("predict", "tagger", "ping <gene>").out == "ping <gene>\n  pong\n"
     (answer,) = TextPredictor(folder)(json.dumps(rows[1] | {"messages": called[:1]}))
     assert [json.loads(block["value"]) for block in answer["message"]["content"]] == [CALL]
+
+
+def test_a_template_that_prints_the_date_is_given_a_fixed_one(tokenizer):
+    dated = "{% if strftime_now is defined %}Today is {{ strftime_now('%d %b %Y') }}.{% endif %}"
+    processed, trained = process(
+        tokenizer, {"messages": turns("a", "b")}, dated + TURNS.replace("BODY", "m.content") + PROMPT
+    )
+    assert tokenizer.decode(processed["input_ids"]).startswith("Today is 01 Jan 2025.<|im_start|>")
+    assert trained == [f"b{STOP}"]
+
+
+INSISTS_ON_IDS = """{%- if tools %}[AVAILABLE_TOOLS]{{ tools | tojson }}{% endif %}
+{%- for m in messages %}
+  {%- for id in ([m.tool_call_id] if m.role == 'tool' else m.tool_calls | map(attribute='id')) %}
+    {%- if id is not string or id | length != 9 %}{{ raise_exception('An id has nine characters') }}{% endif %}
+  {%- endfor %}
+  {%- if m.tool_calls %}[TOOL_CALLS]{{ m.tool_calls | tojson }}{{ eos_token }}
+  {%- elif m.role == 'tool' %}[TOOL_RESULTS]{{ m.content }} for {{ m.tool_call_id }}[/TOOL_RESULTS]
+  {%- elif m.role == 'assistant' %}{{ m.content }}{{ eos_token }}
+  {%- else %}[INST]{{ m.content }}[/INST]{% endif %}
+{%- endfor %}"""
+"""As Mistral-Nemo's does."""
+
+
+@pytest.mark.parametrize("given", ["abcDEF123", "call_of_another_length", None])
+def test_a_template_that_insists_on_call_ids_keeps_its_own_tool_syntax(tokenizer, given):
+    def chat(call_id):
+        call = {"type": "function", **({"id": call_id} if call_id else {}), "function": CALL}
+        result = {"role": "tool", "content": "2"} | ({"tool_call_id": call_id} if call_id else {})
+        return [*turns("Sum?"), {"role": "assistant", "tool_calls": [call]}, result, *turns("", "Two.")[1:]]
+
+    tools = [{"type": "function", "function": {"name": "add", "description": "Adds", "parameters": {}}}]
+    processed, trained = process(tokenizer, {"messages": chat(given), "tools": tools}, INSISTS_ON_IDS)
+    text = tokenizer.decode(processed["input_ids"])
+    assert (trained[0].startswith("[TOOL_CALLS]"), trained[1]) == (True, f"Two.{END}")
+    used = given if given == "abcDEF123" else text.partition(" for ")[2][:9]
+    assert text == tokenizer.apply_chat_template(chat(used), tools, chat_template=INSISTS_ON_IDS, tokenize=False)
+
+
+def test_a_template_that_takes_arguments_as_text_keeps_its_calls_and_gets_the_definitions(tokenizer):
+    """As DeepSeek's, which has no place for definitions."""
+    call = "'<call>' + m.tool_calls[0].function.name + m.tool_calls[0].function.arguments"
+    body = f"({call} if m.content is none else m.content)"
+    messages = [*turns("Sum?"), {"role": "assistant", "tool_calls": [{"type": "function", "function": CALL}]}]
+    tools = [{"type": "function", "function": {"name": "add", "description": "Adds", "parameters": {}}}]
+    processed, trained = process(
+        tokenizer, {"messages": messages, "tools": tools}, TURNS.replace("BODY", body) + PROMPT
+    )
+    assert trained == [f'<call>add{{"b": 1, "a": "é"}}{STOP}']
+    text = tokenizer.decode(processed["input_ids"])
+    assert ('"description": "Adds"' in text, "<tool_call>" in text) == (True, False)

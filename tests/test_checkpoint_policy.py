@@ -22,7 +22,7 @@ def resumable(project):
 
 def test_the_last_and_the_best_stay_and_the_best_becomes_the_model(project):
     # Against these labels, learning the real ones soon makes the loss worse.
-    project.write("data/validation.tsv", sample_text("train", 40).replace("\tO\n", "\tB-LOC\n"))
+    project.with_leaks().write("data/validation.tsv", sample_text("train", 40).replace("\tO\n", "\tB-LOC\n"))
     project.configure(**LONG, validation={"metric": "loss", "final": "best"})
     project.configure(checkpoint={"every_epochs": 3, "keep_last": 2, "keep_best": 2}).prepare().train()
     losses = history(project, "loss")

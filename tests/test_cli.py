@@ -78,7 +78,7 @@ def test_score_warns_apart_from_its_json_where_words_differ(shardline, project):
         ("B-X M-X E-X", "B-X M-X M-X", [], 0, "guess: BMES tags"),
         ("B-X I-X E-X", "B-X I-X I-X", [], 1, "guess: has BIO tags, and the gold BIOES"),
         ("B-X I-X E-X", "B-X I-X I-X", ["--set-predicted", "scheme=bioes"], 0, "guess: BIOES tags"),
-        ("B-X O", "B-X\tO O\tB-Y", ["--set-predicted", "tag_column=3"], 0, "guess: BIO tags in column 3"),
+        ("B-X O", "B-X\tO O\tB-X", ["--set-predicted", "tag_column=3"], 0, "guess: BIO tags in column 3"),
         ("B-X O B-X O I-X", "B-X O B-X O O", [], 1, "Warning: gold:5: 'I-X' is not a whole BIO entity"),
     ],
 )

@@ -270,7 +270,7 @@ def test_generated_splits_keep_groups_whole_and_move_no_old_record(project, shar
     scores = project.configure(training={"epochs": None, "max_steps": 1}).prepare().train().evaluate()["news"]["test"]
     assert (scores["bootstrap"]["unit"], 4 * scores["bootstrap"]["units"]) == ("group", scores["lenient"]["support"])
     gold, predicted = project.layout.shards("news", "test"), project.files.predictions("news", "test")
-    assert shardline("score", gold, predicted, "--json").json == scores
+    assert shardline("score", gold, predicted, "--json").json | {"leaked": 0} == scores
 
 
 def test_an_empty_generated_split_and_a_group_in_two_splits_are_reported(project, caplog):

@@ -43,7 +43,9 @@ def fetch(project, server, path, sha256=SHA256, **top):
 @pytest.mark.parametrize("path", ["/train.tsv", "/flaky"])
 def test_a_url_is_downloaded_even_if_the_connection_drops_once(project, server, path):
     assert fetch(project, server, path) == CONTENT
-    assert project.convert().layout.manifest("news", "train").read_text().count(f"{server.server_port}{path}")
+    manifest = project.convert().layout.manifest("news", "train").read_text()
+    assert f"{server.server_port}/.../{SHA256[:12]}" in manifest
+    assert path not in manifest
 
 
 def test_the_mirror_is_searched_by_content_first(project, server):
@@ -59,7 +61,7 @@ def test_other_bytes_than_pinned_are_refused_and_not_kept(project, server):
 
 
 def test_a_failed_download_names_the_url_without_its_token(project, server):
-    with pytest.raises(ShardlineError, match=r"/absent could not be downloaded \(HTTP 404"):
+    with pytest.raises(ShardlineError, match=r":\d+/\.\.\./\w{12} could not be downloaded \(HTTP 404"):
         fetch(project, server, "/absent?token=secret")
 
 

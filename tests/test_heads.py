@@ -29,7 +29,7 @@ def with_rows(project, rows):
         "format": "jsonl",
         "splits": dict.fromkeys(("train", "test"), "data/rows.jsonl"),
     }
-    return project.configure()
+    return project.with_leaks()
 
 
 @pytest.mark.parametrize("head", HEADS[1:])
@@ -66,7 +66,7 @@ def test_a_head_learns_across_windows_and_predicts_new_text_by_character(make_pr
     )
     sentences = sample_text("train", 6).replace("\n\n", "\n")
     for split in ("train", "test"):
-        project.write(f"data/{split}.tsv", sentences)
+        project.with_leaks().write(f"data/{split}.tsv", sentences)
     metrics = project.configure(validation={"split": "test", "every_steps": 999}).prepare().train().evaluate()
     assert metrics["news"]["test"]["strict"]["f1"] == 1 == json.loads(project.files.validations.read_text())["f1"]
     assert len(project.store.plan.lengths) > 3
@@ -86,7 +86,7 @@ def test_a_head_learns_across_windows_and_predicts_new_text_by_character(make_pr
     scored = make_project("scored", model={"name": str(project.files.model)}, training={"epochs": None, "max_steps": 0})
     scored.write("data/test.tsv", sentences)
     scored.configure(task={"window_context": 0.3}, batching={"cutoff_len": 32})
-    assert scored.prepare().train().evaluate()["news"]["test"] == metrics["news"]["test"]
+    assert scored.prepare().train().evaluate()["news"]["test"] | {"leaked": 1} == metrics["news"]["test"]
 
 
 @pytest.mark.parametrize(("head", "rows"), [("span", NESTED), ("biaffine", [*NESTED, SAME_TYPE])])
@@ -96,7 +96,8 @@ def test_nested_entities_are_learned_and_scored(project, shardline, head, rows):
     )
     predictions = project.files.predictions("news", "test")
     assert metrics["news"]["test"]["strict"]["f1"] == 1
-    assert shardline("score", project.root / "data/rows.jsonl", predictions, "--json").json == metrics["news"]["test"]
+    scored = shardline("score", project.root / "data/rows.jsonl", predictions, "--json").json
+    assert scored | {"leaked": len(rows)} == metrics["news"]["test"]
     assert not predictions.with_suffix(".conll").exists()
 
 

@@ -10,6 +10,7 @@ from tests.support.project import sample_text
 from workflow_lib.controller.recovery import CONTROLLERS, Controller
 from workflow_lib.core.processes import Owner
 from workflow_lib.training.attempts import Attempt
+from workflow_lib.training.store import Store
 
 
 @pytest.fixture
@@ -117,3 +118,31 @@ def test_the_forecast_is_what_the_run_then_takes(short, caplog):
     assert disk["model"] == pytest.approx((short.files.model / "model.safetensors").stat().st_size, rel=0.1)
     assert disk["checkpoint"] == pytest.approx(bytes_under(short.store.checkpoint(2)), rel=0.3)
     assert "Disk: about" in caplog.text
+
+
+@pytest.mark.slow
+def test_gc_spares_the_current_training_of_each_config_that_shares_the_results(short, shardline):
+    def trained(config, run, seed):
+        settings = short.config["runs"]["tagger"]
+        settings = settings | {"training": settings["training"] | {"seed": seed}}
+        short.write(config, json.dumps(short.config | {"runs": {run: settings}}))
+        short.snakemake(f"results/runs/{run}/staging.json", "--configfile", config)
+        short.write("config/config.yaml", Path(config).read_text())
+        short.train(run=run)
+        return Store.of_run(short.layout, run)
+
+    own_name, same_name, earlier = (
+        trained("a.yaml", "first", 1),
+        trained("b.yaml", "tagger", 2),
+        trained("c.yaml", "tagger", 3),
+    )
+    current = trained("c.yaml", "tagger", 4)
+    result = shardline("gc", "--configfile", "c.yaml", "--delete", "--checkpoints")
+    assert [store.finished for store in (own_name, same_name, earlier, current)] == [True, True, False, True]
+    assert (own_name.checkpoint_steps(), current.checkpoint_steps()) == ([1, 2], [])
+    assert (short.layout.run("first").model / "model.safetensors").exists()
+    assert "the current training of first in a.yaml. To delete it, give --drop first" in result.err
+
+    assert "Did you mean 'first'?" in shardline("gc", "--configfile", "c.yaml", "--drop", "frist").err
+    shardline("gc", "--configfile", "c.yaml", "--delete", "--drop", "first", "--drop", same_name.identity)
+    assert (short.layout.stores(), short.layout.run("first").root.exists()) == ([current.root], False)

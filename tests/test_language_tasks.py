@@ -192,7 +192,7 @@ def test_a_long_prompt_keeps_its_template_and_a_prediction_is_one_of_the_choices
     use_task(project, "seq2seq", language_models).configure(
         task=task, batching={"cutoff_len": 48}, training={"max_steps": 1}
     )
-    use_rows(project, {"train": [row], "test": [row]}).prepare().train().evaluate()
+    use_rows(project, {"train": [row], "test": [row]}, leaks="warn").prepare().train().evaluate()
     ((fed, _),) = peek_step(project.store, 1)[0].shown.pieces
     assert "|new in start x" in fed
     assert fed.endswith("pick red, blue sky?<|endoftext|>")

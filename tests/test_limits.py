@@ -8,13 +8,16 @@ import sys
 import tarfile
 import zipfile
 
+import pyarrow
 import pytest
 import torch
 import zstandard
 from PIL import Image
+from pyarrow import parquet
 
 from tests.support import media
-from tests.support.formats import read
+from tests.support.formats import read, read_path
+from tests.support.language import use_rows, use_task
 from workflow_lib.config.documents import read_document
 from workflow_lib.config.problems import ConfigError
 from workflow_lib.controller.project import WORKFLOW
@@ -22,6 +25,7 @@ from workflow_lib.core import limits
 from workflow_lib.media import BadMedium
 from workflow_lib.media.graphs import decode_graph
 from workflow_lib.media.images import inspect_image
+from workflow_lib.stages.jobs.data import Encoding
 
 CAPPED = """
 import resource, sys
@@ -43,10 +47,10 @@ def test_at_the_real_limits_a_gigabyte_is_enough_to_refuse(tmp_path):
     huge.type, huge.size = tarfile.XHDTYPE, 7 * 10**9
     (tmp_path / "header.tar").write_bytes(huge.tobuf(tarfile.USTAR_FORMAT) + bytes(9728))
     expected = {
-        "line.jsonl": ":2: begins a record of more than 64,000,000 characters",
-        "array.json": ":2: begins a record of more than 64,000,000 characters",
+        "line.jsonl": ":2: begins a record of more than 4,000,000 characters",
+        "array.json": ":2: begins a record of more than 4,000,000 characters",
         "blank.jsonl.zst": ":1: unpacks to more than 1,000 times its size",
-        "line.jsonl.gz": ":1: begins a record of more than 64,000,000 characters",
+        "line.jsonl.gz": ":1: begins a record of more than 4,000,000 characters",
         "header.tar": ": is cut short, or no uncompressed tar",
     }
     command = [sys.executable, "-c", CAPPED, *(tmp_path / name for name in expected)]
@@ -54,6 +58,40 @@ def test_at_the_real_limits_a_gigabyte_is_enough_to_refuse(tmp_path):
     assert done.returncode == 0, done.stderr
     for line, (name, message) in zip(done.stdout.splitlines(), expected.items(), strict=True):
         assert line.startswith(name + message)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["masked_lm", "ner", "sft"])
+def test_the_costliest_record_within_the_limits_is_encoded_in_four_gigabytes(project, language_models, case):
+    """Each character is a word, or four tokens."""
+    plain, annotated = limits.RECORD_CHARACTERS - 20, limits.ANNOTATED_CHARACTERS
+    row = {
+        "masked_lm": lambda: {"text": "a," * (plain // 2)},
+        "ner": lambda: {"text": "a," * (annotated // 2), "label": [[0, 1, "X"]]},
+        "sft": lambda: {"prompt": "a", "completion": "😀" * (annotated - 1)},
+    }[case]()
+    use_rows(use_task(project, case, language_models), {"train": [row]})
+    encoded = project.layout.encoded_part("news", Encoding.of(project.snapshot().config, "tagger").slug, "train", 0)
+    project.prefix = ["prlimit", f"--as={4 * 10**9}"]
+    project.snakemake(encoded.relative_to(project.root))
+    assert json.loads(encoded.read_text())["chunks"][0]["samples"]
+
+
+def test_text_past_the_limits_is_refused_in_any_format(tmp_path):
+    (error,) = read(tmp_path, "f.jsonl", json.dumps({"text": "a b " * 12_500_000}))[1]
+    assert error.startswith("f.jsonl:1: begins a record of more than 4,000,000 characters")
+    (error,) = read(tmp_path, "f.jsonl", json.dumps({"prompt": "a", "completion": "b" * 1_000_000}))[1]
+    assert "has 1,000,001 characters of text, and a record of conversations may have 1,000,000" in error
+    parquet.write_table(pyarrow.table({"text": ["a", "b" * 4_000_001]}), tmp_path / "f.parquet")
+    (error,) = read_path(tmp_path / "f.parquet")[1]
+    assert error.startswith("f.parquet:2: has 4,000,001 characters of text")
+
+
+def test_a_config_of_too_many_values_is_refused_as_it_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "CONFIG_VALUES", 100)
+    (path := tmp_path / "config.yaml").write_text("a: [" + "a, " * 300 + "}")
+    with pytest.raises(ConfigError, match="has more than 100 values"):
+        read_document(path)
 
 
 @pytest.fixture
@@ -108,7 +146,7 @@ def test_large_media_are_refused_before_they_are_read(tmp_path):
 
 
 def test_an_image_of_too_many_pixels_is_refused_by_its_header():
-    Image.new("1", (13_400, 13_400)).save(buffer := io.BytesIO(), "PNG")
+    Image.new("1", (8_001, 8_000)).save(buffer := io.BytesIO(), "PNG")
     with pytest.raises(BadMedium, match="is too large"):
         inspect_image(buffer.getvalue())
 

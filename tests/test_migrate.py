@@ -11,8 +11,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tests.support import media
-from tests.support.language import jsonl, rows_of, sentences
+from tests.support.language import byte_tokenizer, jsonl, rows_of, sentences
 from tests.support.project import sample_text
+from workflow_lib.chat.templates import prepare_for_chat
 from workflow_lib.config.loading import load_config
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.nested import assign, leaves
@@ -35,6 +36,7 @@ TARGET = [
     "--plugin",
     "p/data",
 ]
+NO_NOISE = ["--without", "neftune_noise_alpha"]
 HERE = ["--set", "parallel.device=cpu", "--set", "batching.workers=0"]
 
 
@@ -64,7 +66,7 @@ def train(project, result):
 def test_a_fengshen_script_keeps_its_meaning_and_trains(migrate, project, tiny_bert):
     for split, name in (("train", "train"), ("validation", "dev")):
         project.write(f"news/{name}.all.bmes", sample_text(split, 73).replace("\t", " "))
-    result = migrate("fengshen_ner.sh", "--model", tiny_bert, "--dataset", "news")
+    result = migrate("fengshen_ner.sh", "--model", tiny_bert, "--dataset", "news", "--without", "stochastic_*")
     assert result.run["batching"] == {"micro_batch_size": 2, "global_batch_size": 32, "cutoff_len": 128, "workers": 2}
     assert result.run["training"] == {
         "precision": "fp32",
@@ -106,7 +108,7 @@ def test_a_llama_factory_config_keeps_its_defaults_and_trains(migrate, project, 
         "unused": {"hf_hub_url": "some-lab/unused"},
     }
     project.write("data/dataset_info.json", json.dumps(info))
-    result = migrate("llama_factory.yaml", "--model", language_models["llama"], *HERE)
+    result = migrate("llama_factory.yaml", "--model", language_models["llama"], *HERE, *NO_NOISE)
     training = result.run["training"]
     assert training["lora"] == {"rank": 8, "targets": ["*.q_proj", "*.v_proj"]}
     assert (training["seed"], training["precision"], result.run["parallel"]["recompute"]) == (42, "fp32", ["*.{*}"])
@@ -116,10 +118,11 @@ def test_a_llama_factory_config_keeps_its_defaults_and_trains(migrate, project, 
     assert train(project, result).keys() == {"recipes", "dialogues"}
     assert project.steps()[-1]["loss"] < project.steps()[0]["loss"]
 
-    larger = migrate("llama_factory.yaml", "--model", language_models["llama"], "--ranks", 16).run
+    larger = migrate("llama_factory.yaml", "--model", language_models["llama"], "--ranks", 16, *NO_NOISE).run
     assert (larger["batching"]["global_batch_size"], larger["parallel"]["nodes"]) == (128, 2)
     project.write("packed.yaml", (SOURCES / "llama_factory.yaml").read_text() + "packing: true\n")
-    assert migrate("packed.yaml", "--model", language_models["llama"]).run["batching"]["global_batch_tokens"] == 8 * 128
+    packed = migrate("packed.yaml", "--model", language_models["llama"], *NO_NOISE).run
+    assert packed["batching"]["global_batch_tokens"] == 8 * 128
 
 
 def test_llama_factorys_second_form(migrate, project, language_models):
@@ -149,7 +152,7 @@ def test_deepspeeds_json_alone(migrate, tiny_bert):
     assert migrate("deepspeed.json", status=1).json["gates"]["source"] == "fail"
     assert "Give --model" in Path("out/linkage_check_report.md").read_text()
     assets = ["--model", tiny_bert, "--dataset", "data/train.tsv", "--task", "ner", "--set", "batching.cutoff_len=64"]
-    result = migrate("deepspeed.json", *assets, "--ranks", 4)
+    result = migrate("deepspeed.json", *assets, "--ranks", 4, "--without", "*curriculum*")
     assert result.run["batching"] == {"micro_batch_size": 4, "global_batch_size": 64, "cutoff_len": 64}
     training = result.run["training"]
     assert (training["max_steps"], training["warmup_steps"], training["precision"]) == (400, 20, "bf16")
@@ -169,7 +172,7 @@ def test_prisms_weights_are_flat_and_its_proportions_keep_the_first_shards(migra
 
 
 def test_mindspeeds_yaml_is_read_and_what_only_it_has_survives_a_return(migrate, language_models):
-    result = migrate("mindspeed.yaml", "--model", language_models["llama"])
+    result = migrate("mindspeed.yaml", "--model", language_models["llama"], "--without", "*.turn_limit")
     training, parallel = result.run["training"], result.run["parallel"]
     assert (training["schedule"], training["max_grad_norm"], training["seed"]) == ("constant_with_warmup", None, 42)
     assert (result.run["batching"]["global_batch_size"], parallel["wrap"]) == (12, ["model.layers.{*}", "lm_head"])
@@ -317,6 +320,67 @@ def test_a_method_that_cannot_be_kept_fails_a_gate(tmp_path, setting):
     (tmp_path / "a.yaml").write_text(f"model_name_or_path: a/b\n{setting}\n")
     (blocker,) = translated(tmp_path / "a.yaml").blockers
     assert "It would train by another method" in blocker
+
+
+CHAT = "model_name_or_path: x\ndataset: mine\ncutoff_len: 64\n"
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "quantization_bit: 4",
+        "use_dora: true",
+        "train_on_prompt: true",
+        "num_train_epochs: 0.5",
+        "adapter_name_or_path: saves/first",
+        "optim: adafactor",
+        "template: alpaca",
+        "template: deepseek3",
+        "a_setting_of_next_year: 2",
+    ],
+)
+def test_a_lost_setting_that_may_decide_the_result_fails_the_gate(migrate, project, language_models, setting):
+    project.write("chat.yaml", f"{CHAT}{setting}\n")
+    assets, name = ["--model", language_models["llama"], "--dataset", "dialogues.json"], setting.partition(":")[0]
+    assert migrate("chat.yaml", *assets, status=1).json["gates"]["source"] == "fail"
+    assert f"chat.yaml:4: {name} may decide the result" in Path("out/linkage_check_report.md").read_text()
+    assert migrate("chat.yaml", *assets, "--without", name).unsupported == {name}
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        (
+            "llama3",
+            "<s><|start_header_id|>user<|end_header_id|>\n\nHi<|eot_id|>"
+            "<|start_header_id|>assistant<|end_header_id|>\n\nYes<|eot_id|>",
+        ),
+        ("gemma", "<s><start_of_turn>user\nHi<end_of_turn>\n<start_of_turn>model\nYes<end_of_turn>\n"),
+        (
+            "qwen",
+            "<|im_start|>system\nYou are Qwen, created by Alibaba Cloud. You are a helpful assistant.<|im_end|>\n"
+            "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\nYes<|im_end|>\n",
+        ),
+    ],
+)
+def test_a_named_template_is_carried_over_and_not_left_to_the_tokenizer(tmp_path, name, expected):
+    (tmp_path / "a.yaml").write_text(f"{CHAT}template: {name}\n")
+    model, tokenizer = translated(tmp_path / "a.yaml").run["model"], byte_tokenizer("<|eot_id|>", "<end_of_turn>")
+    tokenizer.bos_token, tokenizer.chat_template = "<s>", "its own"
+    prepare_for_chat(tokenizer, model["chat_template"], model.get("system_message"))
+    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}]
+    assert tokenizer.apply_chat_template(turns, tokenize=False) == expected
+
+
+def test_the_reports_show_no_value_that_is_not_carried_over(migrate, project, tiny_bert):
+    secrets = ["xoxb-1-made-up", "correct-horse", "0123456789abcdef", "884213"]
+    script = (
+        "export SLACK_BOT_TOKEN={}\nexport DB_PASS={}\nwandb login {}\npython tagging.py --train_batchsize 2 --pin {}"
+    )
+    project.write("a.sh", script.format(*secrets))
+    result = migrate("a.sh", "--model", tiny_bert, "--dataset", "data/train.tsv", status=1)
+    written = result.out + "".join(path.read_text() for path in Path("out").iterdir())
+    assert [secret for secret in secrets if secret in written] == []
 
 
 VALUES = st.sampled_from([0, 1, 3, -1, 0.5, 1e300, True, False, None, "auto", "x", "a,b", "", [], [1, 2], ["x"], {}])

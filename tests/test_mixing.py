@@ -1,6 +1,7 @@
 """Mixtures, steps by tokens, duplicates and leaks, and what `analyze` says of them."""
 
 import json
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.language import rows_of, sentences, use_rows, use_task
+from tests.support.project import sample_text
 from tests.test_plan import CHUNKS, corpus_of
 from workflow_lib.batching.mixing import epoch_quotas
 from workflow_lib.batching.plan import make_plan
@@ -97,7 +99,8 @@ def test_duplicates_and_leaks_warn_fail_or_are_dropped_and_counted(project, lang
     rows = rows_of("labels", "train", 10)
     use_task(project, "classification", language_models)
     use_rows(project, {"train": [*rows, rows[0], rows[1]], "test": [rows[5]] * 2}, parts=2, shard_samples=5)
-    assert len(project.prepare().store.plan.lengths) == 12
+    assert len(project.prepare().store.plan.lengths) == 11, "the leak is dropped unasked"
+    assert len(project.with_leaks().prepare().store.plan.lengths) == 12
     for key, said in (("duplicates", "train.jsonl:11: same text as"), ("leaks", "test.jsonl:1: same text as")):
         with pytest.raises(ShardlineError, match=f"{said}.*set `{key}: drop`"):
             project.configure({"datasets": {"news": {key: "fail"}}}).prepare()
@@ -123,13 +126,15 @@ def test_analyze_says_why_a_loss_would_fall_fast_and_metrics_are_per_dataset(pro
 
     texts = ["".join(f"{hash_:x} " for hash_ in np.random.RandomState(n).randint(2**20, size=5)) for n in range(90)]
     use_task(project, "sft", language_models).configure(training={"max_steps": None, "epochs": 1})
-    use_rows(project, {"train": chat(texts[:60]), "test": chat(texts[60:70])}).prepare().execute(
+    use_rows(project, {"train": chat(texts[:60]), "test": chat(texts[60:70])}, leaks="warn").prepare().execute(
         "analyze", run="tagger"
     )
     assert json.loads(project.files.lengths.read_text())["warnings"] == []
 
     canned = chat(texts[70:80], f"{sentences()[0]} {sentences()[1]} ")
-    use_rows(project, {"train": [*canned, *chat(texts[:2])], "test": chat(texts[30:32], "So: ")}, name="small")
+    use_rows(
+        project, {"train": [*canned, *chat(texts[:2])], "test": chat(texts[30:32], "So: ")}, name="small", leaks="warn"
+    )
     project.config["runs"]["tagger"]["data"] = {"datasets": {"news": 1, "small": 1}}
     project.configure().prepare().execute("analyze", run="tagger")
     analysis = json.loads(project.files.lengths.read_text())
@@ -143,3 +148,43 @@ def test_analyze_says_why_a_loss_would_fall_fast_and_metrics_are_per_dataset(pro
         "news": ["test"],
         "small": ["test"],
     }
+
+
+def seen_by_epoch(project):
+    plan = project.prepare().store.plan
+    bounds = plan.step_bounds[[0, *plan.epoch_ends]]
+    return [set(plan.order[start:end].tolist()) for start, end in pairwise(bounds)]
+
+
+@pytest.mark.parametrize(
+    ("smaller", "larger"),
+    [
+        ({"news": {"proportion": 0.1}}, {"news": {"proportion": 0.5}}),
+        ({"news": {"max_samples": 7}}, {"news": {"weight": 1, "max_samples": 36}}),
+        ({"all": {"proportion": 0.1}}, {"all": {"max_samples": 36}}),
+    ],
+)
+def test_a_proportion_or_a_cap_is_a_fixed_subset_inside_any_larger_one(make_project, smaller, larger):
+    few, many = (
+        seen_by_epoch(
+            make_project(name, top={"groups": {"all": ["news"]}}, data={"datasets": blend}, training={"epochs": 10})
+        )
+        for name, blend in (("smaller", smaller), ("larger", larger))
+    )
+    assert (len(few[0]), len(many[0])) == (7, 36)
+    assert (few, many) == ([few[0]] * 10, [many[0]] * 10)
+    assert few[0] < many[0]
+
+
+def test_a_subset_stays_fixed_when_a_run_goes_on_from_a_checkpoint(project):
+    project.configure(data={"datasets": {"news": {"proportion": 0.3}}}, checkpoint={"every_steps": 4})
+    subset = seen_by_epoch(project)[0]
+    project.configure(training={"resume_from": str(project.train().store.checkpoint(4)), "epochs": 6})
+    assert set(project.prepare().store.plan.order.tolist()) == subset
+
+
+def test_a_weight_still_goes_through_all_of_its_dataset(project):
+    project.write("data/other.tsv", sample_text("train", 20, start=100))
+    project.configure({"datasets": {"other": {"format": "conll", "splits": {"train": "data/other.tsv"}}}})
+    epochs = seen_by_epoch(project.configure(data={"datasets": {"news": 1, "other": 3}}, training={"epochs": 4}))
+    assert (len(epochs[0]), len(set().union(*epochs))) == (23 + 20, 73 + 20)

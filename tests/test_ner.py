@@ -1,5 +1,6 @@
 import json
 from itertools import accumulate, pairwise
+from unittest.mock import ANY
 
 import pytest
 import transformers
@@ -84,7 +85,7 @@ def test_odd_words_keep_their_place_and_are_counted(tiny_bert):
 
 @pytest.mark.parametrize("head", ["linear", "crf", "span", "biaffine"])
 def test_long_text_is_trained_predicted_and_scored_whole(project, head):
-    project.configure(task={"decode_type": head})
+    project.with_leaks().configure(task={"decode_type": head})
     long = "".join("Oslo\tB-LOC\n" if number in (2, 290) else "the\tO\n" for number in range(300))
     project.write("data/test.tsv", long)
     project.write("data/train.tsv", sample_text("train", 20) + long)
@@ -96,7 +97,7 @@ def test_long_text_is_trained_predicted_and_scored_whole(project, head):
 
 
 def test_a_tiny_model_learns_its_data_and_transformers_pipeline_agrees(project, shardline):
-    project.write("data/train.tsv", text := sample_text("train", 16))
+    project.with_leaks().write("data/train.tsv", text := sample_text("train", 16))
     project.write("data/validation.tsv", text)
     project.write("data/test.tsv", sample_text("train", 16, start=8))
     metrics = project.configure(training={"epochs": 60, "head_learning_rate": 3e-2}).prepare().train().evaluate()
@@ -104,7 +105,7 @@ def test_a_tiny_model_learns_its_data_and_transformers_pipeline_agrees(project, 
 
     predictions = project.files.predictions("news", "test")
     scored = shardline("score", project.root / "data/test.tsv", predictions.with_suffix(".conll"), "--json")
-    assert scored.json == metrics["news"]["test"]
+    assert scored.json | {"leaked": 8, "without_leaks": ANY} == metrics["news"]["test"]
     assert 0 < scored.json["lenient"]["f1"] < 1
 
     tagger = transformers.pipeline("token-classification", str(project.files.model), aggregation_strategy="first")

@@ -5,7 +5,9 @@ import pytest
 import torch
 import transformers
 
-from tests.support.models import save_tiny_model
+from tests.support.language import T5_SIZES, byte_tokenizer, use_task
+from tests.support.models import FAMILIES, SIZES, save_tiny_model
+from tests.support.project import assert_agree
 from workflow_lib.batching.generator import to_device
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.kernels.attention.row import PackedRow
@@ -15,6 +17,7 @@ from workflow_lib.models.linear import WORTHWHILE, use_onednn
 from workflow_lib.models.loading import Pretrained
 from workflow_lib.models.packing import check_packing, enable_packing, model_inputs
 from workflow_lib.models.rows import Rows
+from workflow_lib.training import assembly
 
 
 def load(folder, family):
@@ -68,12 +71,61 @@ def test_a_model_that_cannot_pack_stops_with_advice(tmp_path, family):
         check_packing(load(tmp_path, family), family, longest=64, pad_id=1 if family == "mpnet" else 0)
 
 
-def test_training_refuses_such_a_model_before_its_first_step_and_bucketed_works(project, tmp_path):
+WINDOW = {"sliding_window": 8}
+LATE_WINDOW = WINDOW | {"use_sliding_window": True, "num_hidden_layers": 8, "max_window_layers": 7}
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "why"),
+    [
+        ("gemma2", {"head_dim": 8, "attn_logit_softcapping": 1.0, "initializer_range": 0.002}, "have a soft cap"),
+        ("qwen2", LATE_WINDOW, "sliding window of 8 tokens"),
+        ("llama4_text", {"head_dim": 8, "intermediate_size_mlp": 64, "floor_scale": 400}, "a token's place in the row"),
+    ],
+)
+def test_a_model_that_packing_would_change_trains_padded_and_says_so(
+    make_project, language_models, tmp_path, monkeypatch, caplog, family, settings, why
+):
+    monkeypatch.setattr(assembly, "CHECKED_WHOLE_UP_TO", 0)  # as for a model of over a billion parameters
+    settings = settings | {"num_key_value_heads": 2, "tokenizer": byte_tokenizer(), "max_position_embeddings": 512}
+    folder = save_tiny_model(tmp_path / family, family, transformers.AutoModelForCausalLM, **settings)
+    default, padded = (
+        use_task(make_project(name), "causal_lm", language_models).configure(
+            model={"name": str(folder), "pretrained": family != "gemma2"},
+            batching={"cutoff_len": 64, **batching},
+            training={"learning_rate": 3e-2},
+        )
+        for name, batching in (("default", {}), ("padded", {"strategy": "padded"}))
+    )
+    default.prepare()
+    said_before_the_queue = caplog.text
+    assert_agree(default.train().steps(), padded.prepare().train().steps())
+    assert default.provenance()["stretches"][0]["batching"]["strategy"] == "padded"
+    assert why in said_before_the_queue
+
+
+def test_a_model_of_an_unknown_kind_trains_padded(project, tmp_path, caplog):
     project.configure(model={"name": str(save_tiny_model(tmp_path / "local", "modernbert"))}).prepare()
-    with pytest.raises(ShardlineError, match="cannot pack"):
-        project.train()
-    assert project.steps_so_far() == 0
-    assert len(project.configure(batching={"strategy": "bucketed"}).prepare().train().steps()) == 20
+    assert "models of the type 'modernbert' are not known to pack rightly" in caplog.text
+    assert len(project.train().steps()) == 20
+
+
+def test_every_type_that_is_packed_gives_what_each_sample_gives_alone():
+    from workflow_lib.models.packable import PACKABLE_TYPES, packing_obstacle
+
+    experts = {"num_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    own = {"gemma2": {"attn_logit_softcapping": None}, "gpt2": {"scale_attn_by_inverse_layer_idx": True}}
+    for family in PACKABLE_TYPES:
+        sizes = SIZES | FAMILIES.get(family, {}) | {"num_key_value_heads": 2, "head_dim": 8, "vocab_size": 99}
+        sizes |= experts | T5_SIZES | {"shared_expert_intermediate_size": 16, "bos_token_id": None}
+        defaults = transformers.AutoConfig.for_model(family)
+        known = {key: value for key, value in sizes.items() if hasattr(defaults, key)}
+        config = transformers.AutoConfig.for_model(family, **known | own.get(family, {}))
+        model = transformers.AutoModel.from_config(config)
+        for weight in (weight for weight in model.parameters() if weight.ndim > 1):
+            torch.nn.init.normal_(weight, std=0.2)  # large enough that attention matters
+        assert packing_obstacle(config.to_dict(), longest=64) is None, family
+        check_packing(model, family, longest=64, pad_id=config.pad_token_id or 0)
 
 
 def test_memory_is_linear_in_the_length_of_the_packed_row(tmp_path):

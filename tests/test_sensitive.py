@@ -1,7 +1,9 @@
 """`sensitive: true`, with a planted string."""
 
 import hashlib
+import os
 import zipfile
+from functools import partial
 
 import pytest
 
@@ -43,10 +45,7 @@ def test_the_planted_string_shows_without_the_flag_and_not_with_it(project, shar
         return {name for name in holders(project.files.root) if not name.startswith(("predictions", "crate-0"))}, crate
 
     found, crate = shared_files()
-    assert (found, holders(crate)) == (
-        {"analysis.json", "report.html", "model/provenance.json"},
-        {"model/provenance.json"},
-    )
+    assert (found, holders(crate)) == ({"analysis.json", "report.html"}, set())
     for block in staged(tmp_path) or pytest.fail("nothing was staged"):
         block.unlink()
     project.configure(SENSITIVE)
@@ -72,6 +71,24 @@ def test_findings_name_the_line_and_quote_nothing(project, caplog, format, text)
     with pytest.raises(ShardlineError, match=r"bad\.data.*sensitive-findings\.json") as error:
         project.configure(SENSITIVE).convert().validate()
     assert PLANTED.lower() not in f"{error.value}{caplog.text}{project.layout.validation('news').read_text()}".lower()
+
+
+@pytest.mark.parametrize("set_later", [False, True])
+def test_the_files_that_hold_its_text_are_private_and_the_model_follows_the_umask(project, request, set_later):
+    request.addfinalizer(partial(os.umask, os.umask(0o022)))
+    project.write("data/train.tsv", "a\tO\n\nb\n\n" + sample_text("train", 20))
+    project.configure({"datasets": {"news": {"on_error": "skip", "max_rejected": 1}}}, training={"epochs": 1})
+    if set_later:
+        project.prepare().train().evaluate()
+        project.configure(SENSITIVE).validate().execute("plan", run="tagger")
+        project.execute("score", run="tagger")
+    else:
+        project.configure(SENSITIVE).prepare().train().evaluate()
+    folders = [project.layout.root / name for name in ("datasets/news", "tokens/news", "runs/tagger/predictions")]
+    paths = [project.store.root, *folders, *(path for folder in folders for path in folder.rglob("*"))]
+    assert "rejects.jsonl" in [path.name for path in paths]
+    assert [path for path in paths if path.stat().st_mode & 0o077] == []
+    assert {path.stat().st_mode & 0o777 for path in project.files.model.iterdir()} == {0o644}
 
 
 def test_a_report_shows_no_sensitive_picture(project, language_models):

@@ -22,7 +22,7 @@ def train_folder(project):
 
 
 def contents(project):
-    return {path.name: path.read_bytes() for path in train_folder(project).iterdir() if path.is_file()}
+    return {path.name: path.read_bytes() for path in train_folder(project).glob("[!.]*") if path.is_file()}
 
 
 def test_two_conversions_give_the_same_bytes_whatever_the_parts(make_project):
@@ -92,7 +92,10 @@ def test_duplicates_leaks_and_lookalike_labels_warn_with_both_places(project):
     warnings = {warning["kind"]: f"{warning['place']} {warning['message']}" for warning in report["warnings"]}
     line = sample_text("train", 73).count("\n") + 1
     assert warnings["duplicate"].startswith(f"data/train.tsv:{line} same text as data/train.tsv:1 ")
-    assert warnings["leak"] == "data/test.tsv:3 same text as data/train.tsv:1 (1 of 2 in test also in train)"
+    said = (
+        "data/test.tsv:3 same text as data/train.tsv:1 (1 of 2 in test also in train); they are dropped from training"
+    )
+    assert warnings["leak"] == said
     assert "Did you mean 'LOC'?" in warnings["rare label"]
 
 

@@ -157,7 +157,7 @@ def test_a_tiny_model_overfits_and_is_predicted_scored_and_reported(
         rows = [{"text": f"{text[:18]}. {text[-9:]}"} for text in sentences()[:4]]
         use_rows(project, {"train": rows, "test": rows})
     project.configure(training={"max_steps": 400 if noisy else 80, "learning_rate": rate}, batching={"cutoff_len": 128})
-    losses = [step["loss"] for step in project.prepare().train().steps()]
+    losses = [step["loss"] for step in project.with_leaks().prepare().train().steps()]
     assert np.mean(losses[-10:]) < (0.25 if noisy else 0.1) * losses[0]
 
     headline = project.store.spec.task.scorer().headline(project.evaluate()["news"]["test"])

@@ -22,7 +22,7 @@ FROM_PLAN = {"plan tagger", "stage tagger", "check_model tagger", "train tagger"
 
 def test_one_command_runs_everything_and_a_second_nothing(make_project):
     project = make_project('a project\'s "数据"')
-    (project.root / "data/validation.tsv").rename(project.root / (awkward := 'data/it\'s "验证" $HOME.tsv'))
+    (project.root / "data/validation.tsv").rename(project.root / (awkward := 'data/it\'s "验证" {x} <b> $HOME.tsv'))
     project.configure({"datasets": {"news": {"splits": {"validation": awkward}}}, "results": 'our "结果" aren\'t here'})
     assert re.match(r"tagger +new", project.finish(project.start("shardline", "status")))
     project.write("data/train.tsv", sample_text("train", 73) + "<script>alert(1)</script>\tB-<i>\n")
@@ -119,18 +119,17 @@ def test_only_what_changed_reruns(project, tmp_path, tiny_bert):
     project.configure(parallel={"nodes": 1, "engine": "ddp"})
     reason = "data/train.tsv changed: convert, encode, train, predict and score will rerun"
     assert after_editing(project.root / "data/train.tsv", "B-PER", "B-ORG", reason) == of_split("train") | FROM_PLAN
-    assert after_editing(project.root / "data/test.tsv", "B-PER", "B-ORG") == of_split("test") | {
-        *("predict news tagger test", "score tagger", "report tagger", "compare")
-    }
+    leaks_may_differ = {"encode news train"} | FROM_PLAN
+    assert after_editing(project.root / "data/test.tsv", "B-PER", "B-ORG") == of_split("test") | leaks_may_differ
     reason = "the code of score changed: score will rerun"
-    assert after_editing(code / "workflow_lib/scoring/tally.py", "0.0", "0", reason) == {
+    assert after_editing(code / "workflow_lib/scoring/mistakes.py", "25", "26", reason) == {
         *("score tagger", "report tagger", "score unrelated", "report unrelated", "compare")
     }
     config = project.root / "config/config.yaml"
     reason = "learning_rate changed from 3e-3 to 1e-3: train, predict and score will rerun"
     assert after_editing(config, "0.003", "0.001", reason) == FROM_PLAN
     assert after_editing(config, "device: cpu", "device: cpu\n      recompute: classifier") == {"check_model tagger"}
-    assert after_editing(config, "kind: ner", "kind: ner\n      constrained: true") == AFTER_TRAINING
+    assert after_editing(config, "kind: ner", "kind: ner\n      constrained: true") == {"train tagger"} | AFTER_TRAINING
     tokenizer = shutil.copytree(tiny_bert, tmp_path / "tokenizer")
     assert after_editing(config, "model:", f"model:\n      tokenizer: {tokenizer}") == FROM_PLAN | {
         *("fetch_tokenizer", "analyze tagger", "encode news train", "encode news validation", "encode news test")
@@ -160,7 +159,8 @@ def test_only_what_changed_reruns(project, tmp_path, tiny_bert):
     assert status["older_code"].endswith("To retrain it, set `training.replica: 1`.")
 
     (project.root / ".snakemake").rename(project.root / "lost")
-    assert project.would_run() >= FROM_PLAN, "with no records, nothing may be taken as current"
+    assert project.would_run() == set(), "the stamps need no records of Snakemake's"
+    assert after_editing(config, "0.003", "0.001") == FROM_PLAN
     shutil.rmtree(project.root / ".snakemake")
     (project.root / "lost").rename(project.root / ".snakemake")
 
@@ -170,6 +170,6 @@ def test_only_what_changed_reruns(project, tmp_path, tiny_bert):
     for purged in (shard, *project.layout.root.glob("tokens/news/*/test/*.bin")):
         purged.unlink()
     output = project.snakemake()
-    assert ("will be rebuilt" in output, "tagger is already trained" in output) == (True, True)
+    assert "tagger is already trained" in output
     project.finish(project.start("shardline", "audit", "tagger", "--verify"))
     assert (shard.exists(), project.outcomes()) == (True, ["finished"])

@@ -112,11 +112,6 @@ def crashing(*arguments):
     raise RuntimeError("no kernel image")
 
 
-def slow(*arguments):
-    time.sleep(0.02)
-    return reference(*arguments)
-
-
 @pytest.mark.parametrize(
     ("fused_at", "reason"),
     [
@@ -131,15 +126,20 @@ def test_a_trial_says_why_a_kernel_cannot_be_used(monkeypatch, fused_at, reason)
     assert reason in try_fused(dataclasses.replace(layer_norm, fused_at=fused_at), SMALL).obstacle
 
 
-@pytest.mark.parametrize(("slower", "chosen"), [("fused", []), ("reference", ["layer_norm"])])
-def test_a_kernel_that_agrees_is_used_only_where_it_is_faster(project, monkeypatch, caplog, slower, chosen):
+@pytest.mark.parametrize("slower", ["fused", "reference"])
+def test_the_choice_of_kernels_does_not_depend_on_their_speed(project, monkeypatch, caplog, slower):
+    def slow(function):
+        return lambda *arguments: time.sleep(0.02) or function(*arguments)
+
     monkeypatch.setattr(kernels, "has_gpu", lambda device: True)
     monkeypatch.setattr(kernels, "TRIED_TOKENS", 8)
-    monkeypatch.setitem(vars(layer_norm), "fused", reference)
-    monkeypatch.setitem(vars(layer_norm), slower, slow)
-    project.configure(training={"epochs": None, "max_steps": 1}).prepare().train()
-    assert project.provenance()["stretches"][0]["kernels"] == chosen
-    assert "times the reference's speed" in caplog.text
+    for operation in kernels.OPERATIONS:
+        sides = {"fused": operation.reference, "reference": operation.reference}
+        for name, function in (sides | {slower: slow(operation.reference)}).items():
+            monkeypatch.setitem(vars(operation), name, function)
+    project.configure(task={"decode_type": "crf"}, training={"epochs": None, "max_steps": 1}).prepare().train()
+    assert project.provenance()["stretches"][0]["kernels"] == ["crf", "viterbi"]
+    assert "layer_norm, not a fused kernel: torch's own is fused already" in caplog.text
     assert "varlen_attention, not a fused kernel: it needs bf16 or fp16" in caplog.text
 
 

@@ -8,18 +8,24 @@ import pytest
 import yaml
 
 from workflow_lib.api import MultiWebDataset, PreparedRun, TextPredictor
+from workflow_lib.training.provenance import Provenance
 from workflow_lib.training.steplog import batch_digest
+from workflow_lib.training.store import Store
 
 ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))
 
 
-@pytest.fixture(params=ARCHIVES, ids=lambda archive: archive.name)
-def stored(request, project, monkeypatch):
-    with tarfile.open(request.param) as tar:
+def unpack(archive, project, monkeypatch):
+    with tarfile.open(archive) as tar:
         tar.extractall(project.root, filter="tar")
     monkeypatch.chdir(project.root)
     project.config = yaml.safe_load(Path("config/config.yaml").read_text())
     return project
+
+
+@pytest.fixture(params=ARCHIVES, ids=lambda archive: archive.name)
+def stored(request, project, monkeypatch):
+    return unpack(request.param, project, monkeypatch)
 
 
 def assert_ends_as_it_did(project):
@@ -68,3 +74,40 @@ def test_moved_results_are_planned_again_as_the_same_trainings_and_go_on(stored,
     assert sorted(path.name for path in stored.layout.stores()) == identities
     verdict = shardline("audit", "finished", "--verify", "--json").json
     assert (verdict["changed"], verdict["out_of_reach"]) == ([], [])
+
+
+def rewrite(path, change):
+    change(content := json.loads(path.read_text()))
+    path.write_text(json.dumps(content))
+
+
+@pytest.fixture
+def first_release(project, monkeypatch):
+    return unpack(ARCHIVES[0], project, monkeypatch)
+
+
+@pytest.mark.parametrize("name", ["data/test.tsv", "results/runs/finished/predictions/news.test.jsonl"])
+def test_the_first_releases_scores_are_verified_too(first_release, shardline, name):
+    Path(name).write_text("".join(Path(name).read_text().splitlines(keepends=True)[1:]))
+    assert shardline("audit", "finished", "--verify").status == 1
+
+
+def test_the_first_releases_diffs_move_to_the_private_folder(first_release):
+    diff = "diff --git a/job.sh b/job.sh\n+DB_PASS=made-up\n"
+    checkouts = {"project": {"commit": "0" * 40, "dirty": True, "diff": diff}}
+    store = Store.of_run(first_release.layout, "finished")
+    for path in [*store.root.glob("*/provenance.json"), Path("results/runs/finished/model/provenance.json")]:
+        rewrite(path, lambda made: made["stretches"][0]["software"].update(checkouts=checkouts))
+    first_release.prepare().train(run="finished")
+    holders = [path for path in Path("results").rglob("*") if path.is_file() and b"DB_PASS" in path.read_bytes()]
+    assert [(path.parent.name, path.read_text()) for path in holders] == [("private", diff)]
+    assert Provenance.read(store.model / "provenance.json").stretches[0].software.checkouts["project"].changed_files
+
+
+def test_gc_keeps_the_first_releases_trainings_until_they_are_named(first_release, shardline):
+    earlier = first_release.store
+    first_release.configure(training={"seed": 1}).prepare()
+    assert "an earlier release trained for a config that is not known" in shardline("gc", "--delete").err
+    assert earlier.root.exists()
+    shardline("gc", "--delete", "--drop", earlier.identity)
+    assert not earlier.root.exists()

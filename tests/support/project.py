@@ -19,6 +19,9 @@ from tests.support.models import SAMPLE
 from workflow_lib.config.loading import load_config
 from workflow_lib.config.snapshot import DigestCache, Snapshot
 from workflow_lib.controller.project import create_project
+from workflow_lib.controller.staleness import JobGraph
+from workflow_lib.controller.summary import print_results
+from workflow_lib.core.console import console
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.layout import Layout
 from workflow_lib.stages import train as train_stage
@@ -133,6 +136,10 @@ class Project:
         self.config = merged(self.config, merged(top or {}, {"runs": {"tagger": blocks}}))
         self.write("config/config.yaml", yaml.safe_dump(self.config, sort_keys=False))
         return self
+
+    def with_leaks(self):
+        """Trains on what is also held out, as a test of overfitting must."""
+        return self.configure({"datasets": {name: {"leaks": "warn"} for name in self.config["datasets"]}})
 
     def with_plugin(self, **faults):
         """Trains with the task in `faulty.py`, which misbehaves on cue."""
@@ -267,6 +274,13 @@ class Project:
             self.execute("predict", snapshot, run=run, dataset=dataset, split=split)
         self.execute("score", snapshot, run=run)
         return json.loads(self.layout.run(run).metrics.read_text())
+
+    def summary(self):
+        """What `snakemake` prints last."""
+        snapshot = self.snapshot()
+        with contextlib.chdir(self.root), console.capture() as printed:
+            print_results(snapshot, JobGraph(snapshot, DigestCache()))
+        return printed.get()
 
     # What it left
 

@@ -76,7 +76,12 @@ def _unlisted(subject: Subject) -> Iterator[Check]:
 
 def _scores(subject: Subject) -> Iterator[Check]:
     """Checks the held-out data, the predictions and metrics.json, where the model has been scored."""
-    if not (card := subject.scorecard()):
+    try:
+        card = subject.scorecard()
+    except DamagedFile as error:
+        yield Check("out of reach", "scores", subject.show(subject.store.scores), str(error).partition(". ")[0])
+        return
+    if not card:
         if subject.folder.name == "model" and (metrics := subject.folder.with_name("metrics.json")).exists():
             yield Check("out of reach", "scores", subject.show(metrics), "the store has no record of them")
         return

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
 from pathlib import Path
@@ -12,8 +12,8 @@ from typing import Any
 
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from workflow_lib.chat.tool_calls import CallForm, as_openai
 from workflow_lib.core.conversation import Message
-from workflow_lib.core.digests import digest_value
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.models.tokenizer import named_tokens, special_tokens
 
@@ -33,8 +33,7 @@ OTHER_TEMPLATE = "Set `model.chat_template` to `chatml`, or to a template of you
 _TODAY = date(2025, 1, 1)
 """Some templates print the date, which would give the same data other tokens each day."""
 _DATE_CALL = re.compile(r"""strftime_now\s*\(\s*(["'])([^"']*)\1\s*\)""")
-_CALL_ID = re.compile("[A-Za-z0-9]{9}")
-"""What Mistral's templates insist on."""
+_CALL_FORMS = (CallForm(), CallForm(short_ids=True), CallForm(arguments_as_text=True))
 
 _ASKED = Message("user", "QUESTION")
 _CALLED = Message("assistant", calls=['{"name": "CALLED", "arguments": {"a": 1}}'])
@@ -54,18 +53,16 @@ class Template:
     """`eos_token` and the like, which templates refer to."""
 
     def __call__(self, messages: Sequence[Message], tools: Sequence[str] = (), *, for_reply: bool = False) -> str:
-        return self._render(_with_call_ids(messages) if self._needs_call_ids else messages, tools, for_reply)
+        return self._render(messages, tools, for_reply, self._call_form)
 
     @cached_property
-    def _needs_call_ids(self) -> bool:
-        """Whether it refuses a tool call that has no id, and takes one that has."""
-
-        def renders(messages: Sequence[Message]) -> bool:
+    def _call_form(self) -> CallForm:
+        """The first form in which it shows a tool call and its result, so that its own syntax for those is kept."""
+        for form in _CALL_FORMS:
             with suppress(TemplateRefused):
-                return bool(self._render(messages, [_TOOL], for_reply=False))
-            return False
-
-        return not renders(_TOOL_USE) and renders(_with_call_ids(_TOOL_USE))
+                if all(map(self._render(_TOOL_USE, [_TOOL], False, form).__contains__, ("CALLED", "RESULT"))):
+                    return form
+        return CallForm()
 
     @cached_property
     def _source_with_date(self) -> str:
@@ -75,11 +72,11 @@ class Template:
             raise TemplateRefused("its `strftime_now` is given no plain format, so the date cannot be fixed")
         return source
 
-    def _render(self, messages: Sequence[Message], tools: Sequence[str], for_reply: bool) -> str:
+    def _render(self, messages: Sequence[Message], tools: Sequence[str], for_reply: bool, form: CallForm) -> str:
         options: dict[str, Any] = dict(self.tokens)
         try:
             rendered = render_jinja_template(
-                [list(map(as_openai, messages))],
+                [as_openai(messages, form)],
                 list(map(json.loads, tools)) or None,
                 chat_template=self._source_with_date,
                 add_generation_prompt=for_reply,
@@ -94,37 +91,6 @@ class Template:
             return all(map(self(messages, tools).__contains__, words))
         except TemplateRefused:
             return False
-
-
-def _with_call_ids(messages: Sequence[Message]) -> list[Message]:
-    """Gives each tool call an id of nine letters and digits, and each result that of its call. Such ids are kept."""
-    found, unanswered, calls_so_far = [], list[str](), 0
-
-    def fitting(given: str) -> str:
-        return given if _CALL_ID.fullmatch(given) else digest_value(given)[:9]
-
-    for message in messages:
-        if message.calls:
-            calls = list(map(json.loads, message.calls))
-            unanswered = [fitting(str(call.get("id") or number)) for number, call in enumerate(calls, calls_so_far)]
-            calls_so_far += len(calls)
-            texts = [json.dumps(call | {"id": name}) for call, name in zip(calls, unanswered, strict=True)]
-            message = replace(message, calls=texts)
-        elif message.role == "tool":
-            message = replace(message, call_id=fitting(message.call_id or next(iter(unanswered), "")))
-            unanswered = [name for name in unanswered if name != message.call_id]
-        found.append(message)
-    return found
-
-
-def as_openai(message: Message) -> dict[str, Any]:
-    fields: dict[str, Any] = {"role": message.role, "content": message.text}
-    if message.reasoning:
-        fields |= dict.fromkeys(("reasoning_content", "thinking"), message.reasoning)
-    for call in map(json.loads, message.calls):
-        known = {"id": call.pop("id")} if "id" in call else {}
-        fields.setdefault("tool_calls", []).append({"type": "function", **known, "function": call})
-    return fields | ({"tool_call_id": message.call_id} if message.call_id else {})
 
 
 def prepare_for_chat(tokenizer: Any, wanted: str, system: str | None = None) -> list[str]:
@@ -162,7 +128,8 @@ def _with_tools_and_reasoning(template: Template) -> Template:
         "inline_system": not template.shows(
             ["SYSTEM"], [Message("system", "SYSTEM"), _ASKED, Message("assistant", "-")]
         ),
-        "inline_tools": not template.shows(["DEFINED", "CALLED", "RESULT"], _TOOL_USE, [_TOOL]),
+        "inline_definitions": not template.shows(["DEFINED", "CALLED", "RESULT"], _TOOL_USE, [_TOOL]),
+        "inline_tools": not template.shows(["CALLED", "RESULT"], _TOOL_USE, [_TOOL]),
         "inline_reasoning": not template.shows(["THOUGHT"], [_ASKED, Message("assistant", "REPLY", "THOUGHT")]),
     }
     if not any(lacks.values()):

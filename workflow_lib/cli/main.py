@@ -47,6 +47,6 @@ def main() -> None:
     log_to_console()
     try:
         app()
-    except (ShardlineError, OSError) as error:
+    except (ShardlineError, OSError, MemoryError) as error:
         console.print(f"Error: {describe(error)}", style="bold red")
         sys.exit(1)

@@ -25,12 +25,24 @@ _UNREADABLE = (yaml.YAMLError, ValueError, RecursionError, LookupError, Attribut
 """PyYAML lets the last three through for a value that does not fit its tag, such as `!!bool x`."""
 
 
+class _TooManyValues(Exception):
+    pass
+
+
 class _Loader(yaml.SafeLoader):
     """YAML 1.2's scalars: `1e-4` is a number, while `off`, `no`, `010` and `12:00:00` are text."""
 
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
         None: [(_TAG + kind, re.compile(f"^(?:{pattern})$")) for kind, pattern in _SCALARS.items()]
     }
+    _nodes = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """Stops early, since each value and its key take about a kilobyte here."""
+        self._nodes += 1
+        if self._nodes > 2 * limits.CONFIG_VALUES:
+            raise _TooManyValues
+        return super().compose_node(parent, index)
 
 
 @dataclass
@@ -72,6 +84,10 @@ def read_document(path: Path) -> Document:
         if root := loader.get_single_node():
             _index(root, (), path, document)
             document.content = loader.construct_document(root)
+    except _TooManyValues:
+        raise _unreadable(
+            str(path), f"has more than {limits.CONFIG_VALUES:,} values. Is it a config, and not data?"
+        ) from None
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         began = f", {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""

@@ -25,7 +25,7 @@ def corrections_of(snapshot: Snapshot, run: str) -> Iterator[str]:
     yield from _leaks(snapshot, run, store)
     yield from _redrawn_subsets(snapshot, run, store)
     preamble, _, own_template = (store.spec.tokenizer.chat_template or "").partition("inline_system and messages")
-    if "inline_tools = true" in preamble and "[TOOL_CALLS]" in own_template and _has_tool_calls(store):
+    if "inline_tools = true" in preamble and "tool_calls" in own_template and _has_tool_calls(store):
         yield "its tool calls were written as text, and not in its chat template's own syntax"
     if (base := snapshot.config.base_run(run)) and any(corrections_of(snapshot, base)):
         yield f"it starts from {base}, which will train again"

@@ -35,6 +35,11 @@ class Content(ABC):
         """What a model is given of it. Records that agree on this go to the same generated split."""
 
     @property
+    def characters(self) -> int:
+        """How much text a tokenizer will be given."""
+        return len(self.given)
+
+    @property
     def fingerprints(self) -> tuple[str, str]:
         """Records that agree on the first leak between splits; those that agree on the second are duplicates."""
         return self.given, canonical_json(self.to_json())
@@ -105,6 +110,10 @@ class Example(Content):
     @property
     def given(self) -> str:
         return canonical_json(self.inputs)
+
+    @property
+    def characters(self) -> int:
+        return len(self.given) + sum(map(len, self.targets))
 
 
 @dataclass(frozen=True)

@@ -45,6 +45,11 @@ class Conversation(Content):
     def given(self) -> str:
         return canonical_json([message.text for message in self.messages if message.role != "assistant"])
 
+    @property
+    def characters(self) -> int:
+        parts = (part for message in self.messages for part in (message.text, message.reasoning, *message.calls))
+        return sum(map(len, parts)) + sum(map(len, self.tools))
+
     def counts(self) -> dict[str, int]:
         return {"messages": len(self.messages)}
 
@@ -78,6 +83,10 @@ class Preference(Content):
     @property
     def given(self) -> str:
         return Conversation(self.prompt).given
+
+    @property
+    def characters(self) -> int:
+        return max(self.chosen.characters, self.rejected.characters)
 
     def problems(self) -> Iterator[str]:
         shared, sides = len(self.prompt), (self.chosen, self.rejected)

@@ -17,8 +17,10 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f"Choose from: {', '.join(known)}." if known else "None is defined."
 
 
-def describe(error: ShardlineError | OSError) -> str:
-    """An operating system error is a problem with the user's files or disk, not a bug."""
+def describe(error: ShardlineError | OSError | MemoryError) -> str:
+    """An operating system error is a problem with the user's files, disk or memory, not a bug."""
+    if isinstance(error, MemoryError):
+        return "Out of memory. Raise `cluster.cpu_jobs.memory_gb`, or lower the dataset's `shard_samples`."
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
     return str(error)

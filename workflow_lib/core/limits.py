@@ -1,15 +1,18 @@
-"""How large an input may be. Each limit lies far above real data, and keeps a damaged file from filling the memory."""
+"""How large an input may be. One record at a limit gets through every CPU stage under `ulimit -v` of 4 GB."""
 
 import json
 from collections.abc import Iterable
 from typing import Any
 
-RECORD_CHARACTERS = 64_000_000
-"""Of a line, or of a record that has several."""
-RECORD_LINES = 2_000_000
+RECORD_CHARACTERS = 4_000_000
+"""Of a line, or of a record that has several. A tokenizer takes up to 650 bytes of memory for each."""
+ANNOTATED_CHARACTERS = 1_000_000
+"""Of the text in a record that is more than plain text, whose words or turns are each held apart."""
+RECORD_LINES = 1_000_000
 NESTING = 100
-MEDIUM_BYTES = 1_000_000_000
+MEDIUM_BYTES = 200_000_000
 """Of an image, array or graph, unpacked."""
+IMAGE_PIXELS = 64_000_000
 EXPANSION = 1000
 """What a compressed file unpacks to, over what was read of it. Only the bytes past `FREE_EXPANSION` count."""
 FREE_EXPANSION = 4_000_000

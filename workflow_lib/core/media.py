@@ -47,6 +47,10 @@ class MediaContent(Content):
     def text(self) -> str:
         """For people, and for tools that know only WebDataset's usual members."""
 
+    @property
+    def characters(self) -> int:
+        return len(self.text)
+
     def counts(self) -> dict[str, int]:
         return {"media": len(self.media)}
 

@@ -82,6 +82,14 @@ class TaggedText(Content):
             span.label, self._word_ends[span.start] - len(self.words[span.start]), self._word_ends[span.end - 1]
         )
 
+    def cuts_inside_words(self) -> set[int]:
+        """Returns the words that begin only because a gold entity starts or ends there, inside a word of the text."""
+        edges = {edge for span in self.spans for edge in (span.start, span.end) if 0 < edge < len(self.words)}
+        if not (gaps := self.gaps) or not (touching := [edge for edge in edges if not gaps[edge]]):
+            return set()
+        starts = {start for start, _ in find_words(self.text)}
+        return {edge for edge in touching if self.in_characters(Span("", edge, edge + 1)).start not in starts}
+
     def surface(self, span: Span) -> str:
         _, start, end = self.in_characters(span)
         return self.text[start:end]
@@ -89,6 +97,10 @@ class TaggedText(Content):
     @property
     def given(self) -> str:
         return self.text
+
+    @property
+    def characters(self) -> int:
+        return sum(map(len, self.words))
 
     @property
     def fingerprints(self) -> tuple[str, str]:

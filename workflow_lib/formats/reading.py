@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from workflow_lib.core import limits
+from workflow_lib.core.content import Content, PlainText
 from workflow_lib.core.errors import ShardlineError, suggest
 from workflow_lib.core.findings import Findings
 from workflow_lib.core.nested import flattened
@@ -89,7 +91,7 @@ class SplitReader:
             if wanted(shard := self._cutter.place(entry)):
                 if not self._shares:
                     record = self._record(file, entry, findings)
-                if record and (problem := reader.check(record.content)):
+                if record and (problem := _too_long(record.content) or reader.check(record.content)):
                     findings.error("bad record", reader.place(entry), problem)
                     record = None
                 if findings.listed:
@@ -150,6 +152,13 @@ def join_notes(splits: Iterable[SplitReader]) -> list[str]:
         facts = [description, *(plural(count, noun) for noun, count in counts.items())]
         notes.append(f"{readers[0].name}{others}: {', '.join(facts)}")
     return notes
+
+
+def _too_long(content: Content) -> str | None:
+    most = limits.RECORD_CHARACTERS if isinstance(content, PlainText) else limits.ANNOTATED_CHARACTERS
+    if (characters := content.characters) <= most:
+        return None
+    return f"has {characters:,} characters of text, and a record of {content.noun} may have {most:,}. Cut it up."
 
 
 def _as_id(value: Any) -> str | None:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from workflow_lib.core import limits
 from workflow_lib.media import BadMedium
 
 _SUFFIX_OF = {"JPEG": "jpg", "PNG": "png", "WEBP": "webp", "GIF": "gif", "BMP": "bmp", "TIFF": "tiff"}
@@ -46,10 +47,12 @@ def _opened(payload: bytes) -> Iterator[Image.Image]:
         raise BadMedium("is empty")
     try:
         with Image.open(io.BytesIO(payload), formats=list(_SUFFIX_OF)) as image:
+            if image.width * image.height > limits.IMAGE_PIXELS:
+                raise Image.DecompressionBombError
             yield image
     except UnidentifiedImageError:
         raise BadMedium(f"is no {', '.join(_SUFFIX_OF)} image") from None
-    except Image.DecompressionBombError as error:
-        raise BadMedium(f"is too large ({str(error).partition(',')[0]})") from None
+    except Image.DecompressionBombError:
+        raise BadMedium(f"is too large: it has more than {limits.IMAGE_PIXELS:,} pixels. Scale it down") from None
     except Exception as error:  # Pillow's decoders share no base class
         raise BadMedium(f"is cut short or corrupt ({error})") from None

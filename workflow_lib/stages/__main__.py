@@ -38,7 +38,7 @@ def main() -> int:
             job.execute(Context(snapshot.layout, arguments.cpus, arguments.on_cluster))
             if "run" in wildcards:
                 record_basis(snapshot, job.stage, wildcards["run"])
-        except (ShardlineError, OSError) as error:
+        except (ShardlineError, OSError, MemoryError) as error:
             log.error("%s", describe(error))
             return 1
         except KeyboardInterrupt:

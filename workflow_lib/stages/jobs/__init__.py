@@ -16,9 +16,10 @@ def jobs_of_dataset(snapshot: Snapshot, dataset: str) -> Iterator[tuple[str, Wil
     for split, files in snapshot.raw[dataset].items():
         own = {"dataset": dataset, "split": split}
         yield from (("fetch", {"sha256": file.sha256}) for file in files if file.is_download)
-        for part in map(str, range(snapshot.config.datasets[dataset].parts)):
-            yield from ((stage, own | {"part": part}) for stage in ("convert", "validate_part"))
+        parts = [own | {"part": str(part)} for part in range(snapshot.config.datasets[dataset].parts)]
+        yield from (("convert", part) for part in parts)
         yield "manifest", own
+        yield from (("validate_part", part) for part in parts)
     yield "validate", {"dataset": dataset}
 
 

@@ -191,11 +191,14 @@ class StageJob(Job):
     module = "stage"
 
     run: str
+    task: AnyTask
+    """Its code runs as the store's record is read."""
     parallel: AnyEngine = no_rerun()
 
     @classmethod
     def of(cls, snapshot: Snapshot, run: str) -> Self:
-        return cls(run=run, parallel=snapshot.config.runs[run].parallel)
+        settings = snapshot.config.runs[run]
+        return cls(run=run, task=settings.task.for_training(), parallel=settings.parallel)
 
     def inputs(self, layout: Layout) -> list[Path]:
         return [layout.run(self.run).plan]
@@ -217,6 +220,7 @@ class CheckModelJob(Job):
     module = "check_model"
 
     run: str
+    task: AnyTask
     module_settings: dict[str, Any]
     settings: RunSettings = no_rerun()
     cluster: ClusterSettings = no_rerun()
@@ -224,7 +228,13 @@ class CheckModelJob(Job):
     @classmethod
     def of(cls, snapshot: Snapshot, run: str) -> Self:
         settings, cluster = snapshot.config.runs[run], snapshot.config.cluster
-        return cls(run=run, settings=settings, cluster=cluster, module_settings=settings.parallel.module_settings())
+        return cls(
+            run=run,
+            task=settings.task.for_training(),
+            settings=settings,
+            cluster=cluster,
+            module_settings=settings.parallel.module_settings(),
+        )
 
     def inputs(self, layout: Layout) -> list[Path]:
         return [layout.run(self.run).plan]

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,18 @@ class Prediction:
     tags: list[str] | None = None
     """As the head gave them, where it gives tags."""
 
+    def in_whole_words(self, text: TaggedText) -> "Prediction":
+        """Widens entities that start or end where only the gold split a word. On new text the model could not."""
+        if not (cuts := text.cuts_inside_words()):
+            return self
+
+        def widened(span: Span) -> Span:
+            start = next(edge for edge in range(span.start, -1, -1) if edge not in cuts)
+            return Span(span.label, start, next(edge for edge in count(span.end) if edge not in cuts))
+
+        confidences = {widened(span): confidence for span, confidence in self.confidences.items()}
+        return Prediction(confidences, list(map(widened, self.ill_formed)))
+
     def in_words(self, text: TaggedText) -> list[dict[str, Any]]:
         return [
             {**span._asdict(), **self._facts(span, text), "well_formed": span not in self.ill_formed}
@@ -42,7 +55,8 @@ def write_predictions(results: Iterable[tuple[Record, str, Prediction]], path: P
     flat = True
     with atomic_file(path) as jsonl, atomic_file(path.with_suffix(".conll")) as conll:
         for record, source, prediction in results:
-            text, spans = record.content, prediction.confidences
+            prediction = prediction.in_whole_words(text := record.content)
+            spans = prediction.confidences
             row = {"source": source, "document": record.document, "words": text.words, "gaps": text.gaps}
             known = {key: value for key, value in row.items() if value is not None}
             jsonl.write(f"{json.dumps(known | {'spans': prediction.in_words(text)}, ensure_ascii=False)}\n".encode())
