@@ -6,6 +6,7 @@
 datasets:
   ncbi:
     format: conll
+    leaks: warn  # trains on the whole published train split; each score is also shown without the leaks
     splits:
       train:
         url: https://raw.githubusercontent.com/spyysalo/ncbi-disease/5a266c6fc76fb2b5184cfa397ff0a5ecdb133aec/conll/train.tsv

@@ -5,6 +5,7 @@
 datasets:
   resume:
     format: bmes
+    leaks: warn  # trains on the whole published train split; each score is also shown without the leaks
     splits:
       train:
         url: https://raw.githubusercontent.com/jiesutd/LatticeLSTM/24d17f4270f11d2f75046789d8b67eaa2b907dce/ResumeNER/train.char.bmes
