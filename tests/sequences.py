@@ -82,6 +82,7 @@ class State(NamedTuple):
     parts: int = 0
     leaks: int = 0
     constrained: int = 0
+    other_test: int = 0
 
 
 TRIGGERS = {
@@ -89,9 +90,10 @@ TRIGGERS = {
     "fetch_weights": ["weights"],
     "fetch_tokenizer": ["tokenizer"],
     **dict.fromkeys(("convert", "manifest", "validate_part"), ("train", "test", "labels", "format_plugin", "parts")),
-    **dict.fromkeys(("validate", "encode", "analyze"), ("train", "test", "labels", "format_plugin", "leaks")),
+    **dict.fromkeys(("validate", "encode", "analyze"), ("train", "test", "labels", "other_test", "leaks")),
     **dict.fromkeys(("plan", "stage", "check_model", "trial"), ("train", "task_plugin", "weights", "learning_rate")),
-    **dict.fromkeys(("train", "predict", "score", "report", "compare"), State._fields),
+    "train": ["train", "labels", "task_plugin", "weights", "tokenizer", "learning_rate", "constrained"],
+    **dict.fromkeys(("predict", "score", "report", "compare"), State._fields),
 }
 """For each rule, edits that make it run."""
 FAULTS = ("full disk", "job killed", "all terminated", "all killed")
@@ -106,6 +108,7 @@ def write_inputs(root, state, models):
     write("data/train.tsv", sample_text("train", 12 + 5 * state.train))
     test = sample_text("test", 4) + sample_text("train", 1, start=2 + state.test)  # the last one leaks
     write(f"mirror/{state.test}.tsv", test)
+    write("data/other.tsv", sample_text("validation", 3 + state.other_test))
     write("labels.txt", "PER\nLOC\nORG\n" + "EXTRA\n" * state.labels)
     for name, registry, base, body in (("own_format", "FORMATS", "conll", FORMAT), ("own_task", "TASKS", "ner", TASK)):
         write(f"{name}.py", PLUGIN.format(registry=registry, helper=f"{name}_helper", name=name, base=base, body=body))
@@ -129,13 +132,14 @@ def write_inputs(root, state, models):
     run = {
         "model": {"name": "model"},
         "task": {"kind": "own_task", "constrained": bool(state.constrained)},
-        "data": {"datasets": ["news"]},
+        "data": {"datasets": ["news"], "evaluate_on": ["other"]},
         "batching": {"global_batch_size": 8, "cutoff_len": 64, "workers": 0},
         "training": {"max_steps": 3, "learning_rate": 1e-2 * (1 + state.learning_rate)},
         "checkpoint": {"every_steps": 1},
         "parallel": {"device": "cpu"},
     }
-    config = {"plugins": ["own_format", "own_task"], "mirror": "mirror", "datasets": {"news": dataset}}
+    datasets = {"news": dataset, "other": {"format": "conll", "splits": {"test": "data/other.tsv"}}}
+    config = {"plugins": ["own_format", "own_task"], "mirror": "mirror", "datasets": datasets}
     write("config/config.yaml", yaml.safe_dump(config | {"runs": {"tagger": run}}))
 
 
@@ -246,7 +250,9 @@ def delete_something(root, chance):
     files = [path for path in sorted(results.rglob("*")) if path.is_file() and "store" not in path.parts]
     folders = [root / ".snakemake", *(results / name for name in ("datasets", "tokens", "models", "downloads", "runs"))]
     folders += sorted(results.glob("store/*/model"))
-    path = chance.choice(chance.choice([[each for each in files if "logs" not in each.parts], folders]))
+    path = chance.choice(
+        chance.choice([[each for each in files if not {"logs", "benchmarks"} & set(each.parts)], folders])
+    )
     shutil.rmtree(path, ignore_errors=True) if path in folders else path.unlink()
     return f"deleted {path.relative_to(root)}"
 
@@ -270,7 +276,7 @@ class Tester:
         chance, state, story = random.Random(seed), State(), []
         root = shutil.copytree(self._finished, self.folder / f"seed-{seed}", symlinks=True)
         for rule in [list(TRIGGERS)[seed % len(TRIGGERS)], chance.choice(list(TRIGGERS))][: chance.choice([1, 1, 2])]:
-            edits = {chance.choice(TRIGGERS[rule]), *chance.sample(State._fields, chance.randrange(2))}
+            edits = {chance.choice(TRIGGERS[rule]), *chance.sample(State._fields, chance.randrange(3))}
             state = state._replace(**{name: 1 - getattr(state, name) for name in edits})
             write_inputs(root, state, self.folder / "models")
             story += [f"edited {' and '.join(sorted(edits))}"]

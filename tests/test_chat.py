@@ -227,12 +227,19 @@ def test_the_export_has_its_tokens_template_and_stop_ids_and_replies(project, la
     assert [json.loads(block["value"]) for block in answer["message"]["content"]] == [CALL]
 
 
-def test_a_template_that_prints_the_date_is_given_a_fixed_one(tokenizer):
-    dated = "{% if strftime_now is defined %}Today is {{ strftime_now('%d %b %Y') }}.{% endif %}"
-    processed, trained = process(
-        tokenizer, {"messages": turns("a", "b")}, dated + TURNS.replace("BODY", "m.content") + PROMPT
-    )
-    assert tokenizer.decode(processed["input_ids"]).startswith("Today is 01 Jan 2025.<|im_start|>")
+@pytest.mark.parametrize(
+    ("call", "date"),
+    [
+        ("strftime_now('%d %b %Y')", "01 Jan 2025"),
+        ("strftime_now(format='%Y' ~ '-%m')", "2025-01"),
+        ("""strftime_now("%B %-d '%y, 5%%")""", "January 1 '25, 5%"),
+    ],
+)
+def test_a_template_that_prints_the_date_is_given_a_fixed_one(tokenizer, call, date):
+    dated = "{% if strftime_now is defined %}Today is {{ CALL }}.{% endif %}".replace("CALL", call)
+    template = dated + TURNS.replace("BODY", "m.content") + PROMPT
+    processed, trained = process(tokenizer, {"messages": turns("a", "b")}, template)
+    assert tokenizer.decode(processed["input_ids"]).startswith(f"Today is {date}.<|im_start|>")
     assert trained == [f"b{STOP}"]
 
 

@@ -13,6 +13,7 @@ from huggingface_hub import ModelCard
 
 from tests.support.language import rows_of, use_rows, use_task
 from workflow_lib.api import TextPredictor
+from workflow_lib.chat.templates import CHATML
 
 SHORT = {"epochs": None, "max_steps": 3}
 LORA = {"max_steps": 4, "learning_rate": 3e-2, "lora": {"rank": 4}}
@@ -105,3 +106,19 @@ def test_where_an_adapter_could_not_equal_the_model_the_log_says_why_there_is_no
     project.configure(training=LORA | SHORT, **blocks).prepare().train()
     assert not (project.files.model / "adapter").exists()
     assert f"with no adapter: {why}" in caplog.text
+
+
+def test_a_runs_model_follows_edits_that_change_no_trained_token(project, language_models, shardline, monkeypatch):
+    monkeypatch.chdir(project.root)
+    use_task(project, "sft", language_models).configure(training={"max_steps": 2})
+    unreached = "{% if messages[0].role == 'system' %}Rules first. {% endif %}"
+    project.configure(model={"chat_template": unreached + CHATML}, batching={"cutoff_len": 200})
+    project.configure(model={"special_tokens": ["<|im_start|>", "<|im_end|>"]})
+    earlier = project.prepare().train().store.identity
+    project.configure(
+        model={"chat_template": unreached.replace("first", "last") + CHATML}, batching={"cutoff_len": 300}
+    )
+    assert project.prepare().train().store.identity == earlier
+    assert "Rules last." in transformers.AutoTokenizer.from_pretrained(project.files.model).chat_template
+    assert project.provenance()["config"]["runs"]["tagger"]["batching"]["cutoff_len"] == 300
+    assert shardline("audit", "tagger", "--verify").status == 0

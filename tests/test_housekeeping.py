@@ -146,3 +146,13 @@ def test_gc_spares_the_current_training_of_each_config_that_shares_the_results(s
     assert "Did you mean 'first'?" in shardline("gc", "--configfile", "c.yaml", "--drop", "frist").err
     shardline("gc", "--configfile", "c.yaml", "--delete", "--drop", "first", "--drop", same_name.identity)
     assert (short.layout.stores(), short.layout.run("first").root.exists()) == ([current.root], False)
+
+
+def test_gc_spares_another_project_that_has_the_same_results_and_run(short, make_project, tiny_bert, shardline):
+    other = make_project("other", top={"results": str(short.layout.root)}, training={"epochs": None, "max_steps": 1})
+    theirs = (
+        other.configure(model={"name": str(shutil.copytree(tiny_bert, other.root / "own"))}).prepare().train().store
+    )
+    short.prepare().train()
+    assert listed(shardline("gc", "--json")) == set()
+    assert f"{theirs.identity}, the current training of tagger in {other.root}" in shardline("gc").err

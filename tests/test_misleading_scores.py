@@ -1,6 +1,7 @@
 """Leaks, labels that do not match, and a model that finds nothing: wherever a score is shown, so is that."""
 
 import json
+import shutil
 
 import pytest
 
@@ -122,3 +123,14 @@ def test_a_boundary_that_only_the_gold_gives_earns_no_score(project):
     assert project.prepare().train().evaluate()["news"]["test"]["lenient"]["recall"] == 0.5
     last = json.loads(project.files.predictions("news", "test").read_text().splitlines()[1])
     assert [span["text"] for span in last["spans"]] == ["Osloman"]
+
+
+def test_what_a_base_folder_was_trained_on_counts_or_is_said_not_to(leaky):
+    shutil.copytree(leaky.with_leaks().prepare().train().files.model, "base")
+    leaky.write("data/more.tsv", sample_text("train", 8, start=100))
+    later = {"format": "conll", "splits": {"train": "data/more.tsv", "test": "data/test.tsv"}}
+    leaky.configure({"datasets": {"later": later}}, model={"name": "base"}, data={"datasets": ["later"]})
+    assert leaky.prepare().train().evaluate()["later"]["test"]["leaked"] == 11
+    shutil.rmtree(leaky.layout.dataset("news"))
+    leaky.evaluate()
+    assert "leaks from news of " in leaky.store.scorecard("tagger").read_text()

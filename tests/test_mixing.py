@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from tests.support.language import rows_of, sentences, use_rows, use_task
 from tests.support.project import sample_text
 from tests.test_plan import CHUNKS, corpus_of
+from workflow_lib.batching import mixing
 from workflow_lib.batching.mixing import epoch_quotas
 from workflow_lib.batching.plan import make_plan
 from workflow_lib.batching.settings import StepRule
@@ -188,3 +189,11 @@ def test_a_weight_still_goes_through_all_of_its_dataset(project):
     project.configure({"datasets": {"other": {"format": "conll", "splits": {"train": "data/other.tsv"}}}})
     epochs = seen_by_epoch(project.configure(data={"datasets": {"news": 1, "other": 3}}, training={"epochs": 4}))
     assert (len(epochs[0]), len(set().union(*epochs))) == (23 + 20, 73 + 20)
+
+
+def test_no_member_of_a_group_loses_a_sample_as_the_groups_subset_grows():
+    sizes = {"a": 60, "b": 60, "c": 20}
+    blends = [{"all": mixing.Portion(max_samples=cap, datasets=list(sizes))} for cap in range(1, 141)]
+    subsets = [list(mixing.subset_sizes(blend, sizes).values()) for blend in blends]
+    assert (list(map(sum, subsets)), np.diff(subsets, axis=0).min()) == (list(range(1, 141)), 0)
+    assert subsets == [list(mixing.epoch_quotas(blend, sizes).values()) for blend in blends]

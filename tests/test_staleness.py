@@ -57,6 +57,23 @@ def test_an_edited_or_deleted_result_is_made_again(project):
     }
 
 
+def test_a_changed_job_reruns_though_a_job_that_only_gates_it_reruns_too(project):
+    project.write("data/other.tsv", sample_text("test", 5, start=50))
+    other = {"format": "conll", "splits": {"test": "data/other.tsv"}}
+    finish_in_process(
+        project.configure({"datasets": {"other": other}}, data={"evaluate_on": ["other"]}, training=SHORT)
+    )
+    project.write("data/other.tsv", sample_text("test", 6, start=50))
+    assert "plan tagger" not in project.would_run()
+    assert project.configure(training={"learning_rate": 0.5}).would_run() >= {"plan tagger", "train tagger"}
+
+
+def test_replaced_weights_are_restored(project, tiny_bert):
+    (weights := finish_in_process(project.configure(training=SHORT)).files.model / "model.safetensors").unlink()
+    shutil.copy(tiny_bert / weights.name, weights)
+    assert "train tagger" in project.would_run()
+
+
 def test_a_model_whose_store_is_gone_is_not_deleted_for_a_new_training(project):
     shutil.rmtree(finish_in_process(project.configure(training=SHORT)).store.root)
     output = project.snakemake(status=1)

@@ -77,7 +77,7 @@ def _body(made: Provenance, scores: list[tuple[str, str, float]], warnings: list
     kind, steps = made.settings["task"]["kind"], plural(made.step, "step")
     yield f"A `{kind}` model, trained with Shardline for {steps} {start} `{made.weights}`.\n"
     if not loads:
-        yield "Run it with `shardline predict`. Plain transformers cannot decode its outputs, and does not load it.\n"
+        yield "Run it with `shardline predict`. Plain transformers cannot decode its outputs.\n"
     if made.labels:
         yield f"Labels: {', '.join(f'`{label}`' for label in made.labels)}.\n"
     if scores:

@@ -14,7 +14,7 @@ from workflow_lib.core.files import visible_files
 from workflow_lib.core.settings import DamagedFile
 from workflow_lib.models.settings import PROVENANCE
 from workflow_lib.training.provenance import DatasetOrigin, Provenance
-from workflow_lib.training.publishing import REWRITTEN
+from workflow_lib.training.publishing import is_rewritten, present_settings
 
 MODEL_CARD = "README.md"
 
@@ -48,7 +48,7 @@ def _copy_in_store(each: Subject, subject: Subject) -> Iterator[Check]:
     digests = each.made.files
     with suppress(DamagedFile, OSError):  # a run's copy has its own version of a few small files
         stored = Provenance.read(folder / PROVENANCE).files
-        digests = digests | {name: stored[name] for name in REWRITTEN if name in stored}
+        digests = stored | _fixed_files(each.made)
     yield from _files(each, kind, folder, digests)
     if (record := folder / PROVENANCE).exists():
         try:
@@ -62,9 +62,15 @@ def _copy_in_store(each: Subject, subject: Subject) -> Iterator[Check]:
 def _as_trained(made: Provenance) -> dict[str, Any]:
     """Leaves out what `publish_model` changes in a run's copy."""
     record = made.model_dump()
-    record["files"] = {name: digest for name, digest in made.files.items() if name not in REWRITTEN}
-    record["config"]["runs"][made.run].pop("task")
+    record["files"] = _fixed_files(made)
+    for block, values in present_settings(made.settings).items():
+        record["config"]["runs"][made.run][block] |= dict.fromkeys(values)
     return record
+
+
+def _fixed_files(made: Provenance) -> dict[str, str]:
+    is_model = any(name.endswith(".safetensors") for name in made.files)
+    return {name: digest for name, digest in made.files.items() if not (is_model and is_rewritten(name))}
 
 
 def _unlisted(subject: Subject) -> Iterator[Check]:

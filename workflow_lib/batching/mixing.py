@@ -61,6 +61,14 @@ def apportion(total: int, weights: Sequence[float]) -> list[int]:
     return [int(quota) for quota in np.diff(bounds, prepend=0)]
 
 
+def apportion_subset(total: int, sizes: Sequence[int]) -> list[int]:
+    """Shares a subset out by Webster's method, under which no member's share shrinks as the total grows."""
+    shares = [max(0, total - len(sizes)) * size // (sum(sizes) or 1) for size in sizes]
+    for _ in range(total - sum(shares)):
+        shares[max(range(len(sizes)), key=lambda member: sizes[member] / (shares[member] + 0.5))] += 1
+    return shares
+
+
 def quotas_for_all(blend: Mapping[str, Portion], sizes: Mapping[str, int]) -> dict[str, int]:
     """A dataset that would never be drawn from is an error."""
     quotas = epoch_quotas(blend, sizes)
@@ -84,7 +92,9 @@ def epoch_quotas(blend: Mapping[str, Portion], sizes: Mapping[str, int]) -> dict
         ]
     quotas: dict[str, int] = {}
     for portion, each, total in zip(blend.values(), members, totals, strict=True):
-        quotas |= zip(each, apportion(min(total, portion.max_samples or total), list(each.values())), strict=True)
+        total, whole = min(total, portion.max_samples or total), sum(each.values())
+        share_out = apportion_subset if total == _subset_limit(portion, whole) < whole else apportion
+        quotas |= zip(each, share_out(total, list(each.values())), strict=True)
     return {name: min(quotas[name], portion.max_samples or quotas[name]) for name, portion in leaves(blend)}
 
 
@@ -95,8 +105,12 @@ def subset_sizes(blend: Mapping[str, Portion], sizes: Mapping[str, int]) -> dict
         own = subset_sizes(portion.datasets, sizes) if portion.datasets else {name: sizes[name]}
         quotas = epoch_quotas(portion.datasets, sizes) if portion.datasets else own
         whole = sum(quotas.values())
-        if (limit := min(round(whole * (portion.proportion or 1)), portion.max_samples or whole)) < whole:
-            shares = apportion(limit, list(quotas.values()))
+        if (limit := _subset_limit(portion, whole)) < whole:
+            shares = apportion_subset(limit, list(quotas.values()))
             own = {member: min(own[member], share) for member, share in zip(quotas, shares, strict=True)}
         subsets |= own
     return subsets
+
+
+def _subset_limit(portion: Portion, whole: int) -> int:
+    return min(round(whole * (portion.proportion or 1)), portion.max_samples or whole)

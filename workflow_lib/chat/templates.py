@@ -1,7 +1,6 @@
 """Runs chat templates, and gives a tokenizer one that can show every part of a conversation."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -32,7 +31,12 @@ _DEFAULT_SYSTEM = (
 OTHER_TEMPLATE = "Set `model.chat_template` to `chatml`, or to a template of your own."
 _TODAY = date(2025, 1, 1)
 """Some templates print the date, which would give the same data other tokens each day."""
-_DATE_CALL = re.compile(r"""strftime_now\s*\(\s*(["'])([^"']*)\1\s*\)""")
+_DATE_MACRO = (
+    "{% macro strftime_now(format) %}"
+    "{% for part in format.split('%%') %}{{ partFILLED }}{{ '' if loop.last else '%' }}{% endfor %}"
+    "{% endmacro %}\n"
+)
+_DATE_CODES = "aAbBcCdDeFgGhHIjklmMpPrRSTuUVwWxXyYzZ"
 _CALL_FORMS = (CallForm(), CallForm(short_ids=True), CallForm(arguments_as_text=True))
 
 _ASKED = Message("user", "QUESTION")
@@ -66,11 +70,12 @@ class Template:
 
     @cached_property
     def _source_with_date(self) -> str:
-        """transformers hands a template nothing but plain data, so each call for the date is replaced by its result."""
-        source = _DATE_CALL.sub(lambda call: json.dumps(_TODAY.strftime(call[2])), self.source)
-        if re.search(r"strftime_now\s*\(", source):
-            raise TemplateRefused("its `strftime_now` is given no plain format, so the date cannot be fixed")
-        return source
+        """transformers hands a template nothing but plain data, so the fixed date is a macro that stands before it."""
+        if "strftime_now" not in self.source:
+            return self.source
+        codes = [f"%{flag}{letter}" for letter in _DATE_CODES for flag in ("", "-")]
+        filled = "".join(f" | replace('{code}', {json.dumps(_TODAY.strftime(code))})" for code in codes)
+        return _DATE_MACRO.replace("FILLED", filled) + self.source
 
     def _render(self, messages: Sequence[Message], tools: Sequence[str], for_reply: bool, form: CallForm) -> str:
         options: dict[str, Any] = dict(self.tokens)

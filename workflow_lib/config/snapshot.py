@@ -14,7 +14,7 @@ from workflow_lib.config.problems import ConfigError, Keys, Problem
 from workflow_lib.config.schema import Config
 from workflow_lib.core.digests import digest_source, digest_value, status_of
 from workflow_lib.core.errors import ShardlineError, suggest
-from workflow_lib.core.files import children, write_text
+from workflow_lib.core.files import children, private_umask, write_text
 from workflow_lib.core.layout import Layout
 from workflow_lib.core.plugins import import_plugins
 from workflow_lib.core.settings import Frozen, Stored
@@ -138,7 +138,9 @@ class Snapshot(Stored):
     def freeze(self) -> Path:
         path = STATE / "snapshots" / f"{digest_value(self.model_dump_json())[:16]}.json"
         if not path.exists():
-            self.write(path)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with private_umask():  # it holds whole URLs, with any credentials
+                self.write(path)
         return path
 
     @classmethod

@@ -81,7 +81,7 @@ class Needs:
         """Keeps a run of another config whole. Its store records which datasets that config gave it."""
         layout = self.layout
         self.add_store(store)
-        self.paths |= {layout.run(run).root, layout.root / "models"}  # those hold the commits that it is pinned to
+        self.paths |= {layout.run(run).root, *children(layout.root / "models")}  # those hold its pinned commits
         for name in (datasets := RunOutline.read(store.record).config["datasets"]):
             self.paths |= {layout.dataset(name), layout.root / "tokens" / name}
         for sha256 in urls_in(datasets):

@@ -1,5 +1,6 @@
 """The trainings that `gc` spares though its config does not need them, since another config may."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from workflow_lib.core.errors import ShardlineError, suggest
 from workflow_lib.core.files import children
 from workflow_lib.core.settings import DamagedFile
 from workflow_lib.models.settings import PROVENANCE
-from workflow_lib.training.current import current_trainings
+from workflow_lib.training.current import current_trainings, project_name
 from workflow_lib.training.provenance import Provenance
 from workflow_lib.training.spec import RunOutline
 from workflow_lib.training.store import Store
@@ -56,7 +57,10 @@ def _candidates(snapshot: Snapshot) -> Iterator[OtherTraining]:
         )
 
     for record in current_trainings(layout):
-        if record.config != snapshot.config_name or record.run not in snapshot.config.runs:
+        if record.project != project_name(layout):
+            project = os.path.normpath(layout.root.resolve() / record.project)
+            yield of_run(record.run, record.identity, os.path.join(project, record.config))
+        elif record.config != snapshot.config_name or record.run not in snapshot.config.runs:
             yield of_run(record.run, record.identity, record.config)
     for run in (folder.name for folder in children(layout.root / "runs") if folder.name not in snapshot.config.runs):
         with suppress(DamagedFile, OSError):

@@ -15,6 +15,7 @@ from workflow_lib.config.loading import config_name, given_document, load_docume
 from workflow_lib.config.problems import ConfigError
 from workflow_lib.config.snapshot import DigestCache, Snapshot
 from workflow_lib.controller import recovery, resources, summary
+from workflow_lib.controller.ancient_inputs import examine_jobs_behind_ancient_inputs
 from workflow_lib.controller.job_command import quote_job_commands
 from workflow_lib.controller.resubmission import Resubmission, decide_retries
 from workflow_lib.controller.shard_watch import check_shards
@@ -42,6 +43,7 @@ class Pipeline:
             self._graph = JobGraph(self._snapshot, self._digests)
             if workflow.is_main_process:
                 self._inspect_results()
+        examine_jobs_behind_ancient_inputs()
         quote_job_commands()  # in a job too, which starts one more Snakemake under srun
 
     def inputs(self, stage: str) -> Callable[[Any], list[Any]]:
@@ -104,7 +106,14 @@ class Pipeline:
             decide_retries(self._train_rule, Resubmission(self.layout).allows)
 
     def on_success(self) -> None:
-        summary.print_results(self._snapshot, JobGraph(self._snapshot, self._digests))
+        graph = JobGraph(self._snapshot, self._digests)
+        with _exit_on_error():
+            if stale := graph.stale_among(Path(output) for job in self._workflow.dag.jobs for output in job.output):
+                raise ShardlineError(
+                    f"{stale[0]} is not up to date: it, or the code that makes it, changed while the workflow ran. "
+                    "Run the same command again."
+                )
+        summary.print_results(self._snapshot, graph)
 
     def on_error(self) -> None:
         summary.print_failures([Path(log) for job in self._workflow.scheduler.failed for log in job.log])

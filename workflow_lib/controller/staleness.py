@@ -6,6 +6,7 @@ the descendants that still exist. So the stamps beside the outputs decide.
 
 import os
 import secrets
+from collections.abc import Iterable
 from functools import cache, cached_property
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from workflow_lib.config.snapshot import STATE, DigestCache, Snapshot
 from workflow_lib.core.digests import digest_value
 from workflow_lib.core.files import children, write_text
 from workflow_lib.stages.jobs import JOBS, Job, jobs_of_dataset, jobs_of_run
-from workflow_lib.stages.jobs.stamps import Stamp, upstream_digest
+from workflow_lib.stages.jobs.stamps import Stamp, signature, upstream_digest
 
 RERUN_MARKER = STATE / "rerun"
 """An input of every job. It is newer than the outputs of stale jobs, and `ancient` for the others."""
@@ -40,6 +41,10 @@ class JobGraph:
         if (output := job.outputs(self._layout)[0]) not in self._is_stale:
             self._is_stale[output] = not self._is_current(job)
         return self._is_stale[output]
+
+    def stale_among(self, outputs: Iterable[Path]) -> list[Path]:
+        """Returns the stale ones. Outputs of the user's own rules are passed over."""
+        return [output for output in outputs if output in self._producers and self.is_stale(self._producers[output])]
 
     def update_marker(self) -> None:
         """Makes the marker newer than every stale output, so that Snakemake reruns those jobs."""
@@ -77,7 +82,7 @@ class JobGraph:
         )
 
     def _is_intact(self, file: Path, digest: str | None) -> bool:
-        return self._exists(file) and (digest is None or self._digests.digest(file) == digest)
+        return self._exists(file) and (digest is None or signature(file, self._digests.digest) == digest)
 
     def _exists(self, file: Path) -> bool:
         return file in self._listing(file.parent)

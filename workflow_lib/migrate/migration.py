@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -48,7 +49,8 @@ def migrate_source(request: Request, folder: Path, force: bool) -> Migration:
     else:
         _write(files[0], content, request)
         gates = list(gate_results(check_config(read_document(files[0]))))
-    lost, rows = list(lost_settings(t, rows)), list(map(without_secrets, rows))
+    lost = list(lost_settings(t, rows))
+    rows = list(map(without_secrets, rows, chain(t.given, repeat(""))))
     lacking = [
         f"The source does not give the {block}. Give {option}."
         for block, option in _OPTIONS.items()

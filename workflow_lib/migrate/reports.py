@@ -6,8 +6,9 @@ from typing import Literal, NamedTuple
 
 from workflow_lib.checks.verdict import GATES, Verdict
 from workflow_lib.core.redaction import HIDDEN, redact_settings
-from workflow_lib.migrate.translation import Row
+from workflow_lib.migrate.translation import UNKNOWN_SETTING, Row
 
+_FREE_TEXT = re.compile(r"(env|command|container|remark)\.|.*_extra\.")
 _PLAIN = re.compile(r"|true|false|none|null|auto|-?\d{1,5}(\.\d+)?(e[+-]?\d+)?", re.IGNORECASE)
 
 
@@ -41,9 +42,10 @@ def mapping_table(title: str, rows: Sequence[Row]) -> str:
     return "\n".join([*lines, ""])
 
 
-def without_secrets(row: Row) -> Row:
-    """Shows a value only where it goes into the config, or is a short number or a switch. Any other may be a secret."""
-    if row.status == "mapped":
+def without_secrets(row: Row, key: str) -> Row:
+    """Hides the values that may be secrets, such as those of unknown settings, variables and commands."""
+    is_known = row.status == "unsupported" and row.why != UNKNOWN_SETTING and not _FREE_TEXT.match(key)
+    if row.status == "mapped" or is_known:
         return row._replace(value=redact_settings(row.value, row.name.rpartition(" ")[2].lstrip("-")))
     return row if _PLAIN.fullmatch(row.value) else row._replace(value=HIDDEN)
 

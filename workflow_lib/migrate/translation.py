@@ -21,6 +21,7 @@ Status = Literal["mapped", "not needed", "unsupported"]
 NOTHING: Any = object()
 MOST_RANKS_ON_A_NODE = 8
 UNKNOWN_RANKS = "one rank is assumed: the source does not say, and the global batch depends on it, so give --ranks"
+UNKNOWN_SETTING = "`migrate` does not know it"
 ALL_CHECKPOINTS = 1_000_000
 EVERY_LAYER = "*.{*}"
 _RIVALS = [
@@ -175,7 +176,7 @@ class Translation:
             self.ignore(key, why="it is switched off, or as Shardline has it") if is_off else self.refuse(key, why=why)
 
     def rows(self) -> list[Row]:
-        unknown: tuple[Status, list[str], str] = ("unsupported", [], "it is not translated, and has no effect")
+        unknown: tuple[Status, list[str], str] = ("unsupported", [], UNKNOWN_SETTING)
         given = (
             Row(name, as_typed(value), place, *self._verdicts.get(key, unknown))
             for key, (name, value, place) in self.given.items()

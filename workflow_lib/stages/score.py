@@ -13,6 +13,7 @@ from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import visible_files, write_text
 from workflow_lib.core.layout import Layout
 from workflow_lib.core.records import Record, source_place
+from workflow_lib.core.units import in_words
 from workflow_lib.models.settings import PROVENANCE
 from workflow_lib.scoring.scorecard import WITHOUT_LEAKS, Scorecard, SplitScores, Term, units_of
 from workflow_lib.shards.manifest import Manifest
@@ -21,7 +22,8 @@ from workflow_lib.stages.jobs.base import Context
 from workflow_lib.stages.jobs.data import Split
 from workflow_lib.stages.jobs.results import ScoreJob
 from workflow_lib.stages.jobs.stamps import Stamp, stamp_path
-from workflow_lib.stages.leaks import leaked_records
+from workflow_lib.stages.leaks import leaked_records, training_datasets
+from workflow_lib.training.provenance import Provenance
 from workflow_lib.training.store import Store
 
 WORST_RECORDS = 10
@@ -36,11 +38,11 @@ def score(job: ScoreJob, context: Context) -> None:
     analyses: dict[str, dict[str, Any]] = {}
     card, warnings = dict[str, SplitScores](), list[str]()
     _remove_other_predictions(job, layout)
+    trained_on, absent = training_datasets(layout, Provenance.read(run.model / PROVENANCE), job.seen)
+    if absent and job.splits:
+        warnings.append(f"all splits: leaks from {in_words(absent)} are not counted, since those shards are not here.")
     for split in job.splits:
-        predictions, leaked = (
-            run.predictions(split.dataset, split.name),
-            leaked_records(layout, split, job.seen, job.dropping),
-        )
+        predictions, leaked = run.predictions(split.dataset, split.name), leaked_records(layout, split, trained_on)
         warnings += (f"{split}: {warning}" for warning in _warnings(job, split, layout, store, len(leaked)))
         scores, whole = _measure(job, split, layout, store, predictions, set())
         card[str(split)] = whole.model_copy(update={"leaked": len(leaked)})

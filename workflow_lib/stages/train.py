@@ -30,7 +30,7 @@ def train(job: TrainJob, context: Context, launcher: Launcher = launch) -> None:
         _attempt(job, context, store, launcher)
     store.verify_model()
     remove_partials(run.root, run.model.name)
-    publish_model(store, run.model, job.settings.task, job.task)
+    publish_model(store, run.model, context.layout.tokenizer(job.tokenizer), job.settings.task, job.exported)
     _copy_validations(store, run.validations)
     copy_file(store.steps, run.steps)
 

@@ -54,6 +54,7 @@ def validate(job: ValidateJob, context: Context) -> None:
         ]
         lines += [rebuild_advice(split.shards(layout)) for split in damaged]
         raise ShardlineError("\n".join([*lines, f"The report is {layout.validation(job.dataset)}."]))
+    layout.dropped(job.dataset).unlink(missing_ok=True)
     if job.checks.drops:
         with atomic_file(layout.dropped(job.dataset)) as file:
             np.save(file, records_to_drop(splits, job.checks.duplicates, job.checks.leaks))

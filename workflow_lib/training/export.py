@@ -42,7 +42,7 @@ def export_model(store: Store, step: int) -> None:
         net.save_pretrained(folder, save_original_format=not spec.task.modalities)
         for name in spec.tokenizer.files:
             copy_file(store.tokenizer / name, folder / name)
-        fit_for_other_tools(folder, store, TASKS.parse(made.settings["task"]))
+        fit_for_other_tools(folder, store, TASKS.parse(made.settings["task"]), made.settings["batching"]["cutoff_len"])
         as_model = {"resumable": False, "final": True, "files": digest_folder(folder)}
         made.model_copy(update=as_model).write(folder / PROVENANCE)
 

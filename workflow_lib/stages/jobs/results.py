@@ -24,10 +24,8 @@ class ScoreJob(Job):
     task: AnyTask
     splits: list[Split]
     trained_on: list[Split]
-    seen: list[Split]
-    """The training splits of this run and of those that it builds on."""
-    dropping: list[str]
-    """Those of their datasets that leave duplicates or leaks out of training."""
+    seen: dict[str, bool]
+    """The training datasets of this run and of those that it builds on, and whether each drops records."""
     datasets: dict[str, Any] = no_rerun()
     """The settings of the held-out datasets, which `audit --verify` needs to read their files."""
     sensitive: list[str]
@@ -35,12 +33,11 @@ class ScoreJob(Job):
     @classmethod
     def of(cls, snapshot: Snapshot, run: str) -> Self:
         config = snapshot.config
-        seen = list(dict.fromkeys(split for each in config.line_of(run) for split in Mixture.of(snapshot, each).splits))
+        seen = (name for each in config.line_of(run) for name in config.runs[each].trained_on)
         return cls(
             run=run,
             task=config.runs[run].task,
-            seen=seen,
-            dropping=[split.dataset for split in seen if config.datasets[split.dataset].checks.drops],
+            seen={name: config.datasets[name].checks.drops for name in seen},
             datasets=config.resolved(run)["datasets"],
             splits=held_out_splits(snapshot, run),
             trained_on=Mixture.of(snapshot, run).splits,
@@ -50,7 +47,7 @@ class ScoreJob(Job):
     def inputs(self, layout: Layout) -> list[Path]:
         run = layout.run(self.run)
         predictions = [run.predictions(split.dataset, split.name) for split in self.splits]
-        datasets = dict.fromkeys(split.dataset for split in [*self.splits, *self.seen])
+        datasets = dict.fromkeys([*(split.dataset for split in self.splits), *self.seen])
         return [run.steps, *predictions, *map(layout.validation_stamp, datasets)]
 
     def outputs(self, layout: Layout) -> list[Path]:

@@ -27,6 +27,7 @@ from workflow_lib.stages.jobs.base import Job, no_rerun
 from workflow_lib.stages.jobs.data import Encoding, Split
 from workflow_lib.tasks.base import AnyTask
 from workflow_lib.training.engines.base import AnyEngine
+from workflow_lib.training.publishing import present_settings
 from workflow_lib.training.settings import TrainingSettings, ValidationSettings
 from workflow_lib.training.spec import RESULT_VERSION
 from workflow_lib.training.store import Store
@@ -250,8 +251,9 @@ class TrainJob(Job):
     module = "train"
 
     run: str
-    task: dict[str, Any]
-    """With the settings that only prediction reads, which the exported model records."""
+    tokenizer: str
+    exported: dict[str, Any]
+    """The settings that the run's `model/` shows, which may change without a new training."""
     settings: RunSettings = no_rerun()
     cluster: ClusterSettings = no_rerun()
     plugins: list[str] = no_rerun()
@@ -265,7 +267,8 @@ class TrainJob(Job):
         config = snapshot.config
         return cls(
             run=run,
-            task=config.resolved(run)["runs"][run]["task"],
+            tokenizer=config.tokenizer_source(run).slug,
+            exported=present_settings(config.resolved(run)["runs"][run]),
             settings=config.runs[run],
             cluster=config.cluster,
             plugins=config.plugins,
@@ -274,7 +277,7 @@ class TrainJob(Job):
         )
 
     def inputs(self, layout: Layout) -> list[Path]:
-        return [layout.run(self.run).plan, layout.run(self.run).staging]
+        return [layout.run(self.run).plan, layout.run(self.run).staging, layout.tokenizer(self.tokenizer)]
 
     def gates(self, layout: Layout) -> list[Path]:
         return [layout.run(self.run).model_check, *([layout.run(self.trainer).steps] * (self.trainer != self.run))]

@@ -1,6 +1,6 @@
 """A stamp lies beside each output of a finished job, and says what that output was made from."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -9,8 +9,15 @@ from workflow_lib.core.digests import digest_file, digest_value
 from workflow_lib.core.layout import Layout
 from workflow_lib.core.settings import DamagedFile, Stored
 
-HASHED_SUFFIXES = (".json", ".jsonl", ".conll", ".csv", ".tex", ".html", ".commit")
-"""Text, which people edit. Shards, tokens and weights are too large to hash at each start: their readers check them."""
+_BULK_SUFFIXES = ("", ".tar", ".npy", ".bin", ".idx")
+"""Of downloads, shards and tokens. They are too large to hash at each start, and the stages that read them do that."""
+
+
+def signature(file: Path, digest: Callable[[Path], str] = digest_file) -> str | None:
+    """Returns what changes when a file is edited. Weights are told by their size and time, since they are large."""
+    if file.suffix == ".safetensors":
+        return f"{(status := file.stat()).st_size} {int(status.st_mtime)}"
+    return None if file.suffix in _BULK_SUFFIXES else digest(file)
 
 
 class Stamp(Stored):
@@ -19,11 +26,11 @@ class Stamp(Stored):
     upstream: str
     """The digest of its inputs' stamps. Each of those covers its own inputs in turn."""
     files: dict[str, str | None]
-    """What the job wrote, by `Layout.name_of`, with the digests of text files."""
+    """What the job wrote, by `Layout.name_of`, each with its `signature`."""
 
     @classmethod
     def of(cls, param: str, upstream: str, files: Iterable[Path], layout: Layout) -> Self:
-        digests = {layout.name_of(f): digest_file(f) if f.suffix in HASHED_SUFFIXES else None for f in files}
+        digests = {layout.name_of(f): signature(f) for f in files}
         return cls(param=digest_value(param), upstream=upstream, files=digests)
 
     @classmethod
