@@ -31,7 +31,9 @@ def trained(project, tiny_bert, monkeypatch):
     project.config = yaml.safe_load((WORKFLOW / "config/config.yaml").read_text())
     shutil.copytree(tiny_bert, project.root / "models/bert")
     project.configure(model={"name": "models/bert"}, batching={"cutoff_len": 128}, training={"epochs": 1})
-    project.prepare_for_snakemake().train().evaluate()
+    project.configure({"runs": {"old-run": project.config["runs"]["tagger"] | {"training": {"seed": 1}}}})
+    del project.prepare().config["runs"]["old-run"]
+    project.configure().prepare_for_snakemake().train().evaluate()
     for name in ("gold", "ours", "theirs"):
         rows = [{"id": number, "text": "Ana left", "label": [[0, 3, "PER"]]} for number in range(2)]
         project.write(f"{name}.jsonl", jsonl(rows))

@@ -121,7 +121,7 @@ def test_only_what_changed_reruns(project, tmp_path, tiny_bert):
     assert after_editing(project.root / "data/train.tsv", "B-PER", "B-ORG", reason) == of_split("train") | FROM_PLAN
     leaks_may_differ = {"encode news train"} | FROM_PLAN
     assert after_editing(project.root / "data/test.tsv", "B-PER", "B-ORG") == of_split("test") | leaks_may_differ
-    reason = "the code of score changed: score will rerun"
+    reason = "the code of score and report changed: score will rerun"
     assert after_editing(code / "workflow_lib/scoring/mistakes.py", "25", "26", reason) == {
         *("score tagger", "report tagger", "score unrelated", "report unrelated", "compare")
     }
@@ -160,7 +160,7 @@ def test_only_what_changed_reruns(project, tmp_path, tiny_bert):
 
     (project.root / ".snakemake").rename(project.root / "lost")
     assert project.would_run() == set(), "the stamps need no records of Snakemake's"
-    assert after_editing(config, "0.003", "0.001") == FROM_PLAN
+    assert after_editing(config, "0.003", "0.001") == FROM_PLAN | {"predict other tagger test"}
     shutil.rmtree(project.root / ".snakemake")
     (project.root / "lost").rename(project.root / ".snakemake")
 
