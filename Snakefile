@@ -4,7 +4,7 @@ from snakemake.utils import min_version
 
 from workflow_lib.controller.pipeline import Pipeline
 from workflow_lib.core.settings import NAME_PATTERN
-from workflow_lib.formats.sources import SPLIT_PATTERN
+from workflow_lib.sources.settings import SPLIT_PATTERN
 
 min_version("9.27")
 
@@ -24,6 +24,7 @@ wildcard_constraints:
     sha256="[0-9a-f]{64}",
 
 
+include: "rules/common.smk"
 include: "rules/fetch.smk"
 include: "rules/data.smk"
 include: "rules/train.smk"

@@ -9,7 +9,6 @@ import torch
 
 from benchmarks.harness import best, call, example, judge, options, scratch_project, take_turns, timed
 from benchmarks.training import LAYOUT, export_samples, prepare, train
-from workflow_lib.models.linear import Linear
 from workflow_lib.training.store import Store
 
 WARMUP = 3
@@ -25,8 +24,8 @@ SAMPLERS = {
 def product_rate(model: dict) -> float:
     """The tokens a second that the layers' matrix products alone would allow, at the best rate on large squares."""
     torch.set_num_threads(len(os.sched_getaffinity(0)))
-    square, layers = torch.randn(2048, 2048), [kind(2048, 2048) for kind in (torch.nn.Linear, Linear)]
-    rate = 2 * 2048**3 / min(timed(partial(layer, square)) for layer in layers * 10)
+    square, layer = torch.randn(2048, 2048), torch.nn.Linear(2048, 2048)
+    rate = 2 * 2048**3 / min(timed(partial(layer, square)) for _ in range(10))
     width, inner = model["hidden_size"], model["intermediate_size"]
     return rate / (6 * model["num_hidden_layers"] * (4 * width**2 + 2 * width * inner))
 

@@ -4,7 +4,8 @@
 rule convert:
     """One part of a split's raw records, as WebDataset tars."""
     input:
-        pipeline.inputs("convert"),
+        downloads=downloads,
+        rerun=pipeline.rerun_marker("convert"),
     output:
         layout.converted_part("{dataset}", "{split}", "{part}"),
     log:
@@ -25,7 +26,8 @@ rule convert:
 rule manifest:
     """Joins the parts of a split."""
     input:
-        pipeline.inputs("manifest"),
+        parts=converted_parts,
+        rerun=pipeline.rerun_marker("manifest"),
     output:
         layout.manifest("{dataset}", "{split}"),
     log:
@@ -44,10 +46,11 @@ rule manifest:
 rule validate_part:
     """Reads one part's shards back."""
     input:
-        pipeline.inputs("validate_part"),
+        manifest=rules.manifest.output,
+        rerun=pipeline.rerun_marker("validate_part"),
     output:
-        layout.validated_part("{dataset}", "{split}", "{part}"),
-        layout.fingerprints("{dataset}", "{split}", "{part}"),
+        report=layout.validated_part("{dataset}", "{split}", "{part}"),
+        fingerprints=layout.fingerprints("{dataset}", "{split}", "{part}"),
     log:
         layout.log("validate_part", "{dataset}", "{split}", "{part}"),
     benchmark:
@@ -66,7 +69,8 @@ rule validate_part:
 rule validate:
     """Judges a dataset. The output is a stamp, so that validation.json outlives a failure."""
     input:
-        pipeline.inputs("validate"),
+        parts=validated_parts,
+        rerun=pipeline.rerun_marker("validate"),
     output:
         layout.validation_stamp("{dataset}"),
     log:
@@ -86,7 +90,9 @@ rule validate:
 rule encode:
     """One part of a split, as tokens."""
     input:
-        pipeline.inputs("encode"),
+        unpack(encode_inputs),
+        manifest=rules.manifest.output,
+        rerun=pipeline.rerun_marker("encode"),
     output:
         layout.encoded_part("{dataset}", "{encoding}", "{split}", "{part}"),
     log:

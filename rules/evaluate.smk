@@ -4,7 +4,10 @@
 rule predict:
     """The final model's predictions for one held-out split."""
     input:
-        pipeline.inputs("predict"),
+        model=rules.train.output.model,
+        manifest=rules.manifest.output,
+        tokens=held_out_tokens,
+        rerun=pipeline.rerun_marker("predict"),
     output:
         run_files.predictions("{dataset}", "{split}"),
     log:
@@ -26,10 +29,12 @@ rule predict:
 rule score:
     """Metrics against the gold records, and an analysis of the mistakes."""
     input:
-        pipeline.inputs("score"),
+        unpack(score_inputs),
+        steps=rules.train.output.steps,
+        rerun=pipeline.rerun_marker("score"),
     output:
-        run_files.metrics,
-        run_files.analysis,
+        metrics=run_files.metrics,
+        analysis=run_files.analysis,
     log:
         layout.log("score", "{run}"),
     benchmark:
@@ -46,7 +51,13 @@ rule score:
 rule report:
     """One run's page."""
     input:
-        pipeline.inputs("report"),
+        metrics=rules.score.output.metrics,
+        analysis=rules.score.output.analysis,
+        lengths=rules.analyze.output.lengths,
+        steps=rules.train.output.steps,
+        model=rules.train.output.model,
+        validations=run_validations,
+        rerun=pipeline.rerun_marker("report"),
     output:
         report(run_files.report, category="Runs", labels={"run": "{run}"}),
     log:
@@ -65,7 +76,8 @@ rule report:
 rule compare:
     """The page and tables of all runs."""
     input:
-        pipeline.inputs("compare"),
+        reports=run_reports,
+        rerun=pipeline.rerun_marker("compare"),
     output:
         report(layout.report, category="All runs", labels={"as": "page"}),
         report(layout.table("csv"), category="All runs", labels={"as": "CSV"}),

@@ -21,7 +21,8 @@ rule fetch:
 rule fetch_weights:
     """A model's config and weights. Those of another run wait for its training."""
     input:
-        pipeline.inputs("fetch_weights"),
+        model=base_run_model,
+        rerun=pipeline.rerun_marker("fetch_weights"),
     output:
         layout.weights("{source}"),
     log:
@@ -40,7 +41,7 @@ rule fetch_weights:
 rule fetch_tokenizer:
     """A model's tokenizer."""
     input:
-        pipeline.inputs("fetch_tokenizer"),
+        rerun=pipeline.rerun_marker("fetch_tokenizer"),
     output:
         layout.tokenizer("{source}"),
     log:

@@ -4,10 +4,11 @@
 rule analyze:
     """Length statistics and forecasts."""
     input:
-        pipeline.inputs("analyze"),
+        unpack(analyze_inputs),
+        rerun=pipeline.rerun_marker("analyze"),
     output:
-        run_files.lengths,
-        run_files.lengths_plot,
+        lengths=run_files.lengths,
+        plot=run_files.lengths_plot,
     log:
         layout.log("analyze", "{run}"),
     benchmark:
@@ -25,7 +26,8 @@ rule analyze:
 rule plan:
     """Every step of the run, and its identity."""
     input:
-        pipeline.inputs("plan"),
+        unpack(plan_inputs),
+        rerun=pipeline.rerun_marker("plan"),
     output:
         run_files.plan,
     log:
@@ -45,7 +47,9 @@ rule plan:
 rule stage:
     """The blocks that each lane needs on a node's disk."""
     input:
-        pipeline.inputs("stage"),
+        plan=rules.plan.output,
+        lengths=ancient(rules.analyze.output.lengths),  # its warnings come before any GPU is asked for
+        rerun=pipeline.rerun_marker("stage"),
     output:
         run_files.staging,
     log:
@@ -65,7 +69,8 @@ rule stage:
 rule check_model:
     """Whether the run's module patterns and parallel sizes fit the model."""
     input:
-        pipeline.inputs("check_model"),
+        plan=rules.plan.output,
+        rerun=pipeline.rerun_marker("check_model"),
     output:
         run_files.model_check,
     log:
@@ -84,10 +89,15 @@ rule check_model:
 rule train:
     """Stages the data on each node and trains, from the newest whole checkpoint."""
     input:
-        pipeline.inputs("train"),
+        plan=rules.plan.output,
+        staging=rules.stage.output,
+        tokenizer=run_tokenizer,
+        model_check=ancient(rules.check_model.output),
+        shared_training=shared_training,
+        rerun=pipeline.rerun_marker("train"),
     output:
-        directory(run_files.model),
-        run_files.steps,
+        model=directory(run_files.model),
+        steps=run_files.steps,
     log:
         layout.log("train", "{run}"),
     benchmark:
@@ -106,7 +116,11 @@ rule train:
 rule trial:
     """A rehearsal of the run, for `shardline trial`."""
     input:
-        pipeline.inputs("trial"),
+        plan=rules.plan.output,
+        staging=rules.stage.output,
+        tokenizer=run_tokenizer,
+        model_check=ancient(rules.check_model.output),
+        rerun=pipeline.rerun_marker("trial"),
     output:
         run_files.trial,
     log:

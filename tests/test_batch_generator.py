@@ -1,10 +1,6 @@
 import contextlib
-import multiprocessing
-import time
 from itertools import islice
-from subprocess import CalledProcessError
 
-import numpy as np
 import pytest
 import torch
 
@@ -68,42 +64,17 @@ def test_whole_fields_of_a_selection_are_those_of_its_samples(project, language_
             assert (joined.sizes, joined.values.tolist()) == (one_by_one.sizes, one_by_one.values.tolist())
 
 
-def test_prefetched_items_outlive_their_slot_and_may_be_larger_than_it(monkeypatch):
-    monkeypatch.setattr(prefetch, "SLOT_BYTES", 1 << 18)
-    sizes = [10, 1 << 17, 1 << 19, 0, 5] * 4
-    items = list(prefetch.prefetch(lambda number: np.full(sizes[number], number, np.uint8), range(20), workers=2))
-    assert [item.tobytes() for item in items] == [bytes([number]) * size for number, size in enumerate(sizes)]
-    assert all(item.flags.writeable for item in items)
-
-
-def test_arrays_of_any_kind_and_layout_come_back_from_a_worker_unchanged():
-    grid = np.arange(12).reshape(3, 4)
-    arrays = [grid, grid.T, grid[:, ::2], grid[:0], grid > 5, grid.astype(">f2"), np.array(7), grid.astype(object)]
-    arrays += [grid.astype("M8[s]"), np.ma.masked_less(grid, 3), np.frombuffer(b"ab", np.uint8)]
-    for given, back in zip(arrays, prefetch.prefetch(arrays.__getitem__, range(len(arrays)), workers=1), strict=True):
-        assert (type(back), back.dtype, back.shape) == (type(given), given.dtype, given.shape)
-        assert back.tolist() == given.tolist()
-
-
-class Falsy(Exception):
-    def __len__(self):
-        return 0
-
-
-@pytest.mark.parametrize(
-    ("error", "arrives_as"),
-    [(KeyError("odd"), KeyError), (Falsy("odd"), Falsy), (CalledProcessError(returncode=1, cmd="odd"), RuntimeError)],
-)
-def test_an_error_in_a_worker_comes_in_its_turn_with_its_traceback(error, arrives_as):
+def test_an_error_in_a_worker_comes_in_its_turn_with_its_traceback():
     def produce(number):
-        if number == 5000:
-            raise error
+        if number == 50:
+            raise KeyError("odd")
         return number
 
     given = []
-    with pytest.raises(arrives_as, match=r"(?s)in produce.*odd"):
-        given.extend(prefetch.prefetch(produce, range(9000), workers=2))
-    assert given == list(range(5000))
+    with pytest.raises(KeyError, match="odd") as raised:
+        given.extend(prefetch.prefetch(produce, range(90), workers=2))
+    assert given == list(range(50))
+    assert "in produce" in str(raised.value.__cause__)
 
 
 def test_a_worker_runs_torch_on_one_thread_since_a_forked_pool_hangs():
@@ -114,29 +85,10 @@ def test_a_worker_runs_torch_on_one_thread_since_a_forked_pool_hangs():
         torch.set_num_threads(1)
 
 
-def test_a_bundle_is_cut_short_when_its_items_turn_slow():
-    made = multiprocessing.Value("i", 0)
-
-    def produce(number):
-        if number >= 500:
-            made.value += 1
-            time.sleep(prefetch.LONGEST_BUNDLE_SECONDS)
-        return number
-
-    with contextlib.closing(prefetch.prefetch(produce, range(600), workers=1)) as items:
-        assert list(islice(items, 502)) == list(range(502))
-    assert made.value < 20
-
-
-def test_only_quick_items_are_asked_for_in_bundles():
-    def most_ahead(seconds_each, count):
-        asked = []
-        numbers = (asked.append(number) or number for number in range(count))
-        items = prefetch.prefetch(lambda number: number and time.sleep(seconds_each), numbers, workers=1)
-        return max(len(asked) - given for given, _ in enumerate(items))
-
-    assert most_ahead(0, 2000) > 10
-    assert most_ahead(2 * prefetch.BUNDLE_SECONDS, 12) == prefetch.AHEAD_PER_WORKER + 1  # though the first is quick
+def test_workers_compute_only_a_few_items_ahead():
+    asked = []
+    items = prefetch.prefetch(str, (asked.append(number) or number for number in range(30)), workers=2)
+    assert max(len(asked) - given for given, _ in enumerate(items)) == 2 * prefetch.PREFETCH_FACTOR + 1
 
 
 def test_the_state_of_another_run_is_refused(project):

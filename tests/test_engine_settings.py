@@ -10,7 +10,8 @@ from tests.support.models import save_tiny_model
 from tests.support.project import assert_same_bits, one_step
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.patterns import compile_pattern
-from workflow_lib.models.hollow import allocate, without_weights
+from workflow_lib.models.hollow import allocate
+from workflow_lib.models.loading import Pretrained
 from workflow_lib.models.tensor_plan import tensor_plan
 from workflow_lib.training import loss_scale
 from workflow_lib.training.assembly import build_model
@@ -168,9 +169,8 @@ def test_decay_spares_biases_and_norms_whatever_they_are_called(tmp_path, family
 
 
 def test_a_hollow_model_has_no_weights_but_keeps_its_buffers_and_ties(tmp_path):
-    config = transformers.AutoConfig.from_pretrained(save_tiny_model(tmp_path, "llama", tie_word_embeddings=True))
-    with without_weights():
-        model = transformers.AutoModelForCausalLM.from_config(config)
+    folder = save_tiny_model(tmp_path, "llama", tie_word_embeddings=True)
+    model = Pretrained(folder, hollow=True).load(transformers.AutoModelForCausalLM)
     assert {weight.is_meta for weight in model.parameters()} == {True}
     assert {buffer.is_meta for buffer in model.buffers()} == {False}
     allocate(model, "cpu")

@@ -12,7 +12,7 @@ from tests.support.models import save_tiny_model
 from tests.support.project import NO_DROPOUT, Project, assert_agree, assert_same_bits, merged
 from tests.support.ranks import forked
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.training.launch.supervisor import launch
+from workflow_lib.launch.supervisor import launch
 from workflow_lib.training.steplog import read_log
 
 pytestmark = pytest.mark.slow

@@ -11,7 +11,7 @@ import zipfile
 import pyarrow
 import pytest
 import torch
-import zstandard
+from backports import zstd
 from PIL import Image
 from pyarrow import parquet
 
@@ -41,7 +41,7 @@ for name in sys.argv[1:]:
 def test_at_the_real_limits_a_gigabyte_is_enough_to_refuse(tmp_path):
     (tmp_path / "line.jsonl").write_text('{"text": "a"}\n{"text": "' + "a" * 70_000_000)
     (tmp_path / "array.json").write_text('[\n{"text": "' + "a" * 70_000_000)
-    (tmp_path / "blank.jsonl.zst").write_bytes(zstandard.compress(b"\n" * 10**8) * 1000)
+    (tmp_path / "blank.jsonl.zst").write_bytes(zstd.compress(b"\n" * 10**8) * 1000)
     (tmp_path / "line.jsonl.gz").write_bytes(gzip.compress(b"a" * 10**7) * 1000)
     huge = tarfile.TarInfo("a.png")
     huge.type, huge.size = tarfile.XHDTYPE, 7 * 10**9

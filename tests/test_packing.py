@@ -13,7 +13,6 @@ from workflow_lib.core.errors import ShardlineError
 from workflow_lib.kernels.attention.row import PackedRow
 from workflow_lib.models import attention
 from workflow_lib.models.dropout import dropout
-from workflow_lib.models.linear import WORTHWHILE, use_onednn
 from workflow_lib.models.loading import Pretrained
 from workflow_lib.models.packing import check_packing, enable_packing, model_inputs
 from workflow_lib.models.rows import Rows
@@ -163,18 +162,3 @@ def test_fast_dropout_keeps_its_share_and_the_mean_and_follows_the_seed():
     assert draw(0).mean() == pytest.approx(1, abs=0.002)
     assert torch.equal(draw(0), draw(0))
     assert not torch.equal(draw(0), draw(1))
-
-
-@pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="this torch has no oneDNN")
-@pytest.mark.parametrize("bias", [True, False])
-def test_onednn_gives_the_outputs_and_gradients_of_torchs_own_linear_layer(bias):
-    layer, states = torch.nn.Linear(130, 257, bias), torch.randn(300, 2, 130).transpose(0, 1).requires_grad_()
-
-    def outcome():
-        output = layer(states).relu_()
-        return output, torch.autograd.grad(output.square().sum(), [states, *layer.parameters()])
-
-    expected = outcome()
-    use_onednn(layer)
-    assert states.numel() * 257 >= WORTHWHILE
-    torch.testing.assert_close(outcome(), expected, atol=1e-3, rtol=1e-4)

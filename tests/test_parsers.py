@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow
 import pytest
 import torch
-import zstandard
+from backports import zstd
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyarrow import parquet
@@ -23,7 +23,6 @@ from workflow_lib.chat.replies import parse_reply
 from workflow_lib.config.loading import load_config
 from workflow_lib.controller.project import WORKFLOW
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.formats.text import UnreadableFile
 from workflow_lib.media import BadMedium
 from workflow_lib.media.graphs import decode_graph, encode_graph, make_graph
 from workflow_lib.migrate.migration import assemble
@@ -31,6 +30,7 @@ from workflow_lib.migrate.request import Request
 from workflow_lib.migrate.sources import translate
 from workflow_lib.migrate.translation import Translation
 from workflow_lib.shards.indexed import write_indexed
+from workflow_lib.sources.text import UnreadableFile
 
 SYNTAX = [
     *(bytes([each]) for each in b"\n\r\t \"'\\,;:#[]{}()$&*!|<>-.09\0\xff"),
@@ -95,7 +95,7 @@ SOURCES = {
     "csv": ("csv", files(csv='Title\ntext;label\n"a; ""b""";1\nc;0\n')),
     "text": ("text", files(txt="One line.\n\nAnother.\n".encode("utf-16"))),
     "gzip": ("jsonl", files(gz=gzip.compress(jsonl(LABELLED).encode(), mtime=0))),
-    "zstd": ("jsonl", files(zst=zstandard.compress(jsonl(LABELLED).encode()))),
+    "zstd": ("jsonl", files(zst=zstd.compress(jsonl(LABELLED).encode()))),
     "parquet": ("parquet", files(parquet=as_parquet(LABELLED))),
     "megatron": ("megatron", write_megatron),
     "mmap": ("mmap", files(bin=np.arange(7, dtype=np.uint16).tobytes(), npy=media.npy([[0, 3], [3, 7]], np.int64))),

@@ -11,7 +11,7 @@ from tests.support.language import use_task
 from tests.support.project import sample_text
 from tests.test_audit import git
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.training.launch.supervisor import launch
+from workflow_lib.launch.supervisor import launch
 
 PLANTED = "Zqxjkvplanted"
 SENSITIVE = {"datasets": {"news": {"sensitive": True}}}

@@ -1,17 +1,16 @@
 import io
 import json
+import subprocess
+import sys
 import tarfile
 
 import numpy as np
 import pytest
 import webdataset
-from hypothesis import given
-from hypothesis import strategies as st
 
 from tests.support.project import sample_text
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.shards.indexed import write_indexed
-from workflow_lib.shards.ustar import TarWriter, parse_header
 from workflow_lib.shards.validation import validate_shards
 
 SMALL_SHARDS = {"datasets": {"news": {"shard_samples": 20}}}
@@ -122,15 +121,22 @@ def test_the_token_cache_has_megatrons_layout(tmp_path):
     assert np.fromfile(tmp_path / "x.bin", "<u2").tolist() == [5, 6, 7, 8, 9, 10]
 
 
-@given(st.lists(st.tuples(st.text("ab.é字", min_size=1, max_size=33), st.integers(0, 11_000)), max_size=4))
-def test_our_tars_have_the_bytes_that_tarfile_writes(members):
-    tar = TarWriter((ours := io.BytesIO()).write)
-    with tarfile.open(fileobj=(theirs := io.BytesIO()), mode="w", format=tarfile.USTAR_FORMAT) as oracle:
-        for name, size in members:
-            header = tarfile.TarInfo(name)
-            header.size = size
-            oracle.addfile(header, io.BytesIO(b"x" * size))
-            start = tar.add(name, b"x" * size)
-            assert parse_header(ours.getvalue()[start - 512 : start]) == (name, size)
-    tar.finish()
-    assert ours.getvalue() == theirs.getvalue()
+def test_tar_headers_hold_no_time_or_owner(project):
+    shard = train_folder(project.convert()) / "shard-000000.tar"
+    expected = io.BytesIO()
+    with tarfile.open(shard) as written, tarfile.open(fileobj=expected, mode="w", format=tarfile.USTAR_FORMAT) as plain:
+        for member in written:
+            header = tarfile.TarInfo(member.name)
+            header.size = member.size
+            plain.addfile(header, written.extractfile(member))
+    assert shard.read_bytes() == expected.getvalue()
+
+
+def test_writing_shards_needs_no_torch_and_leaves_the_users_webdataset_whole():
+    program = """
+import sys, workflow_lib.shards.tars
+assert "torch" not in sys.modules
+import torch, webdataset
+assert issubclass(webdataset.WebDataset, torch.utils.data.IterableDataset)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -9,7 +9,7 @@ import tracemalloc
 import datasets
 import pyarrow
 import pytest
-import zstandard
+from backports import zstd
 from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import parquet
@@ -50,11 +50,11 @@ SAVED = {
     "case.jsonl": jsonl({"Text ": row["text"], "LABEL": int(row["label"])} for row in ROWS),
     "gaps.jsonl": "\n" + jsonl([ROWS[0], {}, {"text": None, "label": ""}, ROWS[1] | {"label": 0.0}]) + " \n",
     "f.jsonl.gz": gzip.compress(jsonl(ROWS).encode(), mtime=0),
-    "frames.jsonl.zst": b"".join(zstandard.compress(jsonl([row]).encode()) for row in ROWS),
+    "frames.jsonl.zst": b"".join(zstd.compress(jsonl([row]).encode()) for row in ROWS),
     "array.json.gz": gzip.compress(json.dumps(ROWS).encode(), mtime=0),
     "dicts.txt": "".join(f"{row!r}\n" for row in ROWS),
     "f.csv": CSV,
-    "f.csv.zst": zstandard.compress(CSV.encode()),
+    "f.csv.zst": zstd.compress(CSV.encode()),
     "semicolons.csv": table([["Text", "Label"], *CELLS], delimiter=";").encode("utf-8-sig"),
     "sep.csv": "sep=;\r\n" + table([["TEXT", "LABEL"], *CELLS], delimiter=";", quoting=csv.QUOTE_ALL),
     "title.csv": table([["Text, by label", ""], ["", ""], ["text", "label"], CELLS[0], ["", ""], [], CELLS[1]]),
@@ -97,7 +97,7 @@ def test_files_as_people_and_spreadsheets_save_them_read_alike(tmp_path, name):
         ("f.jsonl", '{"text": "a", "label": ["x", "y"]}', "f.jsonl:1: has ['x', 'y'] in `label`, where text belongs"),
         ("f.txt", "{'a': __import__('os').getpid()}", "f.txt:1: is not a Python dict of plain values"),
         ("f.jsonl.gz", gzip.compress(jsonl(ROWS).encode(), mtime=0)[:-9], "f.jsonl.gz:1: is compressed, and cut short"),
-        ("f.jsonl.zst", zstandard.compress(jsonl(ROWS).encode())[:-9], "f.jsonl.zst:1: is compressed, and cut short"),
+        ("f.jsonl.zst", zstd.compress(jsonl(ROWS).encode())[:-9], "f.jsonl.zst:1: is compressed, and cut short"),
     ],
 )
 def test_what_cannot_be_read_gets_its_line_and_its_cause(tmp_path, name, content, message):

@@ -8,9 +8,9 @@ import transformers
 
 from tests.support.project import NO_DROPOUT, assert_agree, sample_text
 from workflow_lib.core.errors import ShardlineError
+from workflow_lib.launch.supervisor import launch
 from workflow_lib.models.rows import Rows
 from workflow_lib.training.assembly import build_model
-from workflow_lib.training.launch.supervisor import launch
 from workflow_lib.training.schedule import learning_rate
 from workflow_lib.training.settings import TrainingSettings
 from workflow_lib.training.spec import RESULT_VERSION

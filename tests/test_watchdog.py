@@ -1,5 +1,5 @@
-from workflow_lib.training.launch.pulse import Position
-from workflow_lib.training.launch.watchdog import Watchdog
+from workflow_lib.launch.watchdog import Watchdog
+from workflow_lib.training.pulse import Position
 from workflow_lib.training.settings import WatchdogSettings
 from workflow_lib.training.stragglers import WINDOW_STEPS, StragglerWatch
 

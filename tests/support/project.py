@@ -24,14 +24,14 @@ from workflow_lib.controller.summary import print_results
 from workflow_lib.core.console import console
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.layout import Layout
+from workflow_lib.launch.node_data import staged_data
 from workflow_lib.stages import train as train_stage
 from workflow_lib.stages.basis import record_basis
 from workflow_lib.stages.jobs import JOBS, Context
 from workflow_lib.stages.jobs.data import Encoding
 from workflow_lib.training.attempts import Attempt, Outcome
-from workflow_lib.training.launch.node_data import staged_data
-from workflow_lib.training.launch.pulse import Pulse
 from workflow_lib.training.loop import run_rank
+from workflow_lib.training.pulse import Pulse
 from workflow_lib.training.steplog import read_log
 from workflow_lib.training.store import Store
 from workflow_lib.training.world import World

@@ -10,8 +10,8 @@ from datetime import timedelta
 
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.training import journal
-from workflow_lib.training.launch.pulse import Pulse
 from workflow_lib.training.loop import run_rank
+from workflow_lib.training.pulse import Pulse
 from workflow_lib.training.world import World
 
 processes = multiprocessing.get_context("forkserver")

@@ -10,9 +10,9 @@ from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.findings import Findings
 from workflow_lib.core.tagged import Span, TaggedText
 from workflow_lib.formats.base import FORMATS, Entry, Parsed, Reader, TextFileSettings
-from workflow_lib.formats.text import read_lines
 from workflow_lib.models.plugins import MODELS
 from workflow_lib.scoring.accumulators import EntityScore, SeqEntityScore, get_entities
+from workflow_lib.sources.text import read_lines
 from workflow_lib.tasks.base import TASKS, Head, Scorer, TaskSettings
 
 if TYPE_CHECKING:

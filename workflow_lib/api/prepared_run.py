@@ -7,11 +7,11 @@ import torch
 from workflow_lib.batching.generator import BatchGenerator
 from workflow_lib.batching.placement import Topology
 from workflow_lib.config.loading import load_config
+from workflow_lib.inference.predictor import Predictor
 from workflow_lib.models.tokenizer import open_tokenizer
 from workflow_lib.tasks.learner import TaskModel
 from workflow_lib.training import assembly
 from workflow_lib.training.baselines import Baselines
-from workflow_lib.training.inference import Predictor
 from workflow_lib.training.store import Store
 from workflow_lib.training.world import choose_device
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from workflow_lib.config.loading import read_outline
 from workflow_lib.core.plugins import import_plugins
-from workflow_lib.training import text_inference
+from workflow_lib.inference import text_predictor
 
 
-class TextPredictor(text_inference.TextPredictor):
+class TextPredictor(text_predictor.TextPredictor):
     """Runs a trained model on new text. A plugin is imported only if config/config.yaml names it."""
 
     def __init__(self, folder: str | Path, **options: Any) -> None:

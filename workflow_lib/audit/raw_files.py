@@ -8,9 +8,9 @@ from workflow_lib.audit.subject import Subject
 from workflow_lib.core.digests import digest_source
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.formats.base import FORMATS, DatasetSettings
-from workflow_lib.formats.sources import HubSplit
-from workflow_lib.formats.text import read_lines
 from workflow_lib.shards.manifest import RawFile
+from workflow_lib.sources.settings import HubSplit
+from workflow_lib.sources.text import read_lines
 from workflow_lib.training.provenance import DatasetOrigin
 
 

@@ -9,7 +9,7 @@ import yaml
 
 from workflow_lib.audit.subject import Subject
 from workflow_lib.core.units import plural
-from workflow_lib.formats.sources import urls_in
+from workflow_lib.sources.settings import urls_in
 from workflow_lib.training.provenance import Provenance
 
 

@@ -16,7 +16,6 @@ from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import copy_file
 from workflow_lib.models import fetching
 from workflow_lib.models.files import WEIGHT_FILES, misfits, model_files
-from workflow_lib.models.hollow import without_weights
 from workflow_lib.models.loading import Pretrained
 from workflow_lib.models.packable import packing_obstacle
 from workflow_lib.models.settings import ModelSource, TokenizerReceipt, WeightsReceipt
@@ -54,8 +53,7 @@ class ModelChecker:
         check_strategy(name, run, packing_obstacle(weights.config | overrides, run.batching.cutoff_len), verdict)
         try:
             head = run.task.stand_in_head(weights.config | overrides, tokenizer)
-            with without_weights():
-                net = run.task.learner(head).build_model(Pretrained(folder, overrides, True, tokenizer)).net
+            net = run.task.learner(head).build_model(Pretrained(folder, overrides, True, tokenizer)).net
         except NeedsData:
             self._give_up(name, "its task builds no model without data")
         except Exception as error:  # a model's constructor can raise anything

@@ -16,8 +16,8 @@ from workflow_lib.config.loading import DEFAULT_CONFIG, load_config, read_outlin
 from workflow_lib.core.console import console
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.plugins import import_plugins
-from workflow_lib.formats.text import decode_lines, read_lines
 from workflow_lib.media.images import SUFFIXES as IMAGE_SUFFIXES
+from workflow_lib.sources.text import decode_lines, read_lines
 from workflow_lib.tasks.base import TaskSettings
 
 
@@ -43,7 +43,7 @@ def predict(
     folder, task = _find_model(run_or_model, configfile or [])
     lines = list(_lines(texts, file, encoding or "utf-8"))
 
-    from workflow_lib.training.text_inference import TextPredictor  # torch takes seconds to import
+    from workflow_lib.inference.text_predictor import TextPredictor  # torch takes seconds to import
 
     for answer in (predictor := TextPredictor(folder, device=device, task=task, max_new_tokens=max_new_tokens))(lines):
         if as_json:

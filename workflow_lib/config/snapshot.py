@@ -19,9 +19,9 @@ from workflow_lib.core.layout import Layout
 from workflow_lib.core.plugins import import_plugins
 from workflow_lib.core.settings import Frozen, Stored
 from workflow_lib.formats.base import TRAIN, DatasetSettings
-from workflow_lib.formats.sources import HubSplit, Source
 from workflow_lib.models.files import model_files
 from workflow_lib.models.settings import PROVENANCE
+from workflow_lib.sources.settings import HubSplit, Source
 from workflow_lib.training.spec import PlanReceipt
 
 STATE = Path(".snakemake/shardline")

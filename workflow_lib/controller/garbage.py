@@ -17,8 +17,8 @@ from workflow_lib.controller.other_trainings import other_trainings
 from workflow_lib.core.files import children, remove_folder, walk
 from workflow_lib.core.layout import Layout
 from workflow_lib.core.units import plural
-from workflow_lib.formats.sources import HubSplit, urls_in
 from workflow_lib.models.settings import PROVENANCE, RECEIPT, ModelSource
+from workflow_lib.sources.settings import HubSplit, urls_in
 from workflow_lib.stages.jobs.data import Encoding
 from workflow_lib.training.attempts import Attempt
 from workflow_lib.training.spec import RunOutline

@@ -8,23 +8,21 @@ from pathlib import Path
 from typing import Any
 
 from snakemake.io import ancient
-from snakemake.settings.types import DeploymentMethod
 
 from workflow_lib.config.documents import Document
 from workflow_lib.config.loading import config_name, given_document, load_document, parse_config
 from workflow_lib.config.problems import ConfigError
 from workflow_lib.config.snapshot import DigestCache, Snapshot
-from workflow_lib.controller import recovery, resources, summary
-from workflow_lib.controller.ancient_inputs import examine_jobs_behind_ancient_inputs
-from workflow_lib.controller.job_command import quote_job_commands
-from workflow_lib.controller.resubmission import Resubmission, decide_retries
-from workflow_lib.controller.shard_watch import check_shards
+from workflow_lib.controller import recovery, resources, snakemake_internals, summary
+from workflow_lib.controller.preflight import check_results, check_stores
+from workflow_lib.controller.resubmission import Resubmission
+from workflow_lib.controller.snakemake_internals import WorkflowState
 from workflow_lib.controller.staleness import RERUN_MARKER, JobGraph
 from workflow_lib.core import slurm
 from workflow_lib.core.console import console
 from workflow_lib.core.errors import ShardlineError, describe
 from workflow_lib.core.files import write_text
-from workflow_lib.models.settings import WeightsReceipt
+from workflow_lib.stages.jobs import Job
 from workflow_lib.training.current import mark_current
 from workflow_lib.training.store import Store
 
@@ -32,38 +30,41 @@ from workflow_lib.training.store import Store
 class Pipeline:
     def __init__(self, workflow: Any, config: Mapping[str, Any]) -> None:
         """`config` counts only for a Snakemake `module`. Otherwise the files are read anew, for their line numbers."""
-        self._workflow = workflow
-        self._module_config = None if workflow.modifier.is_main_snakefile() else config
-        self._train_rule = workflow.modifier.modify_rulename("train")
+        self._workflow = WorkflowState(workflow)
+        self._module_config = config if self._workflow.is_module else None
         self._slurm_job = slurm.current_job()  # the executor will clear SLURM's variables
         self._digests = DigestCache()
         with _exit_on_error():
-            self._snapshot, self._frozen = self._freeze() if workflow.is_main_process else self._thaw()
+            self._snapshot, self._frozen = self._freeze() if self._workflow.is_main_process else self._thaw()
             self.layout = self._snapshot.layout
             self._graph = JobGraph(self._snapshot, self._digests)
-            if workflow.is_main_process:
+            if self._workflow.is_main_process:
                 self._inspect_results()
-        examine_jobs_behind_ancient_inputs()
-        quote_job_commands()  # in a job too, which starts one more Snakemake under srun
+        snakemake_internals.examine_jobs_behind_ancient_inputs()
+        snakemake_internals.quote_job_commands()  # in a job too, which starts one more Snakemake under srun
 
-    def inputs(self, stage: str) -> Callable[[Any], list[Any]]:
-        def files(wildcards: Any) -> list[Any]:
-            job = self._graph.job(stage, **dict(wildcards.items()))
-            inputs, gates = job.inputs(self.layout), job.gates(self.layout)
-            (inputs if self._workflow.is_main_process and self._graph.is_stale(job) else gates).append(RERUN_MARKER)
-            return [*map(str, inputs), *(ancient(str(path)) for path in gates)]
+    def job(self, stage: str, wildcards: Any) -> Job:
+        """Returns the job that a rule runs for these wildcards."""
+        return self._graph.job(stage, **dict(wildcards.items()))
 
-        return files
+    def rerun_marker(self, stage: str) -> Callable[[Any], Any]:
+        """Returns an input function for the marker file, which is `ancient` unless the job is stale."""
+
+        def marker(wildcards: Any) -> Any:
+            is_stale = self._workflow.is_main_process and self._graph.is_stale(self.job(stage, wildcards))
+            return str(RERUN_MARKER) if is_stale else ancient(str(RERUN_MARKER))
+
+        return marker
 
     def param(self, stage: str) -> Callable[[Any], str]:
-        return lambda wildcards: self._graph.job(stage, **dict(wildcards.items())).param()
+        return lambda wildcards: self.job(stage, wildcards).param()
 
     def resources(self, stage: str = "cpu") -> dict[str, Callable[[Any], Any]]:
         return resources.for_rule(self._snapshot, stage)
 
     def all_cores(self, wildcards: Any) -> int:
         """On a cluster the allocation decides instead."""
-        return int(self._workflow.cores) if self._workflow.local_exec and self._workflow.is_main_process else 1
+        return self._workflow.local_cores()
 
     def shell_prefix(self) -> str:
         """Snakemake's own, and the two commands of our shell lines. A launch stays outside the container, with srun."""
@@ -76,8 +77,7 @@ class Pipeline:
 
         Otherwise it is not named, since Snakemake would call `conda` on it, which micromamba's users lack.
         """
-        is_wanted = DeploymentMethod.CONDA in self._workflow.deployment_settings.deployment_method
-        return sys.prefix if is_wanted and Path(sys.prefix, "conda-meta").is_dir() else None
+        return sys.prefix if self._workflow.uses_conda and Path(sys.prefix, "conda-meta").is_dir() else None
 
     def prepared(self) -> list[str]:
         layout, config = self.layout, self._snapshot.config
@@ -100,15 +100,15 @@ class Pipeline:
 
     def on_start(self) -> None:
         with _exit_on_error():
-            _check_stores(self._snapshot)
-        recovery.register(self._slurm_job, self._workflow.non_local_exec, self._frozen)
-        if self._workflow.non_local_exec:
-            decide_retries(self._train_rule, Resubmission(self.layout).allows)
+            check_stores(self._snapshot)
+        recovery.register(self._slurm_job, self._workflow.submits_jobs(), self._frozen)
+        if self._workflow.submits_jobs():
+            snakemake_internals.retry_while(self._workflow.train_rule, Resubmission(self.layout).allows)
 
     def on_success(self) -> None:
         graph = JobGraph(self._snapshot, self._digests)
         with _exit_on_error():
-            if stale := graph.stale_among(Path(output) for job in self._workflow.dag.jobs for output in job.output):
+            if stale := graph.stale_among(self._workflow.outputs()):
                 raise ShardlineError(
                     f"{stale[0]} is not up to date: it, or the code that makes it, changed while the workflow ran. "
                     "Run the same command again."
@@ -116,11 +116,11 @@ class Pipeline:
         summary.print_results(self._snapshot, graph)
 
     def on_error(self) -> None:
-        summary.print_failures([Path(log) for job in self._workflow.scheduler.failed for log in job.log])
+        summary.print_failures(self._workflow.failed_logs())
 
     def _command(self, in_container: bool) -> str:
         python = shlex.join([sys.executable, "-m", "workflow_lib.stages", str(self._frozen)])
-        if not self._workflow.remote_exec:
+        if not self._workflow.is_cluster_job:
             return f"exec {python}"
         cluster = self._snapshot.config.cluster
         # Without `set -u`, since `module` and conda's scripts read unset variables.
@@ -129,15 +129,13 @@ class Pipeline:
 
     def _document(self) -> Document:
         if self._module_config is None:
-            settings = self._workflow.config_settings
-            return load_document([_as_typed(Path(file)) for file in settings.configfiles], settings.config)
-        if self._workflow.modifier.modify_path("results", "output") != "results":
+            return load_document(list(map(_as_typed, self._workflow.configfiles)), self._workflow.config_overrides)
+        if self._workflow.has_prefix:
             raise ShardlineError("Shardline's module takes no `prefix`. Set `results` in its config instead.")
         return given_document(self._module_config, "the module's config") if self._module_config else load_document()
 
     def _inspect_results(self) -> None:
-        check_shards(self._snapshot, self._graph, self._digests)
-        _check_placements(self._snapshot)
+        check_results(self._snapshot, self._graph, self._digests)
         self._graph.update_marker()
         self._digests.save()
         for run in self._snapshot.config.runs:
@@ -145,10 +143,9 @@ class Pipeline:
                 mark_current(self.layout, self._snapshot.config_name, run, Store.of_run(self.layout, run).identity)
 
     def _freeze(self) -> tuple[Snapshot, Path]:
-        settings = self._workflow.config_settings
-        if "--nolock" not in sys.argv:  # `shardline status` only looks
-            recovery.recover()
-        document, name = self._document(), config_name(list(map(Path, settings.configfiles)), settings.config)
+        recovery.recover()
+        configfiles = self._workflow.configfiles
+        document, name = self._document(), config_name(configfiles, self._workflow.config_overrides)
         try:
             snapshot = Snapshot.take(parse_config(document), self._digests, name)
         except ConfigError as error:
@@ -158,11 +155,11 @@ class Pipeline:
         # in place of the live ones. Those of a workflow that we are a module of are not ours to take away.
         if not (pointer := frozen.with_suffix(".yaml")).exists():
             write_text(pointer, "{}")
-        settings.configfiles = [*(() if self._module_config is None else settings.configfiles), pointer.absolute()]
+        self._workflow.replace_configfiles([*(configfiles if self._workflow.is_module else ()), pointer.absolute()])
         return snapshot, frozen
 
     def _thaw(self) -> tuple[Snapshot, Path]:
-        frozen = Path(self._workflow.config_settings.configfiles[-1]).with_suffix(".json")
+        frozen = self._workflow.configfiles[-1].with_suffix(".json")
         return Snapshot.thaw(frozen), frozen
 
 
@@ -174,20 +171,6 @@ def _exit_on_error() -> Iterator[None]:
     except (ShardlineError, OSError) as error:
         console.print(f"Error: {describe(error)}", style="bold red")
         sys.exit(1)
-
-
-def _check_stores(snapshot: Snapshot) -> None:
-    """Stops before `train` deletes a model whose store is gone: that model may be the only copy."""
-    for run in snapshot.config.runs:
-        if snapshot.layout.run(run).model.exists() and Store.planned(snapshot.layout, run):
-            Store.of_run(snapshot.layout, run)
-
-
-def _check_placements(snapshot: Snapshot) -> None:
-    """`stage` checks a new run's. But a changed `parallel` block reruns no CPU stage, so it is checked here."""
-    for name, run in snapshot.config.runs.items():
-        if (receipt := snapshot.layout.weights(snapshot.config.weights_source(name).slug)).exists():
-            run.parallel.check_model(name, WeightsReceipt.read(receipt).config | run.model.overrides)
 
 
 def _as_typed(path: Path) -> Path:

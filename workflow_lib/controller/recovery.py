@@ -4,6 +4,7 @@ import atexit
 from pathlib import Path
 
 from workflow_lib.config.snapshot import STATE
+from workflow_lib.controller.snakemake_internals import JOB_COMMENT_PREFIX, LOCKS
 from workflow_lib.core import slurm
 from workflow_lib.core.console import console
 from workflow_lib.core.errors import ShardlineError
@@ -12,7 +13,6 @@ from workflow_lib.core.processes import Owner
 from workflow_lib.core.settings import Stored
 
 CONTROLLERS = STATE / "controllers"
-SNAKEMAKE_LOCKS = Path(".snakemake/locks")
 
 
 class Controller(Stored):
@@ -37,7 +37,8 @@ def register(slurm_job: str | None, submits: bool, snapshot: Path) -> None:
 def workflow_jobs() -> list[slurm.QueuedJob]:
     """The live jobs that a Snakemake in this folder submitted."""
     here = Path.cwd().resolve()
-    return [job for job in slurm.live_jobs() if job.comment.startswith("rule_") and job.workdir.resolve() == here]
+    jobs = (job for job in slurm.live_jobs() if job.comment.startswith(JOB_COMMENT_PREFIX))
+    return [job for job in jobs if job.workdir.resolve() == here]
 
 
 def recover() -> None:
@@ -47,7 +48,7 @@ def recover() -> None:
     if not owners:
         return
     if alive := [owner for owner in owners if not owner.is_gone()]:
-        if children(SNAKEMAKE_LOCKS):
+        if children(LOCKS):
             console.print(
                 f"This folder is in use by snakemake, {alive[0]}. "
                 "If that is gone, check `squeue --me` for its jobs, then run `snakemake --unlock`.",
@@ -58,7 +59,7 @@ def recover() -> None:
         ids = " ".join(job.id for job in jobs)
         raise ShardlineError(
             f"The last snakemake here ({owners[0]}) was killed, and these jobs of it still run:\n"
-            + "".join(f"  {job.id}  {job.state.lower()}  {job.comment.removeprefix('rule_')}\n" for job in jobs)
+            + "".join(f"  {job.id}  {job.state.lower()}  {job.comment}\n" for job in jobs)
             + "Nothing is lost. To go on, do one of these:\n"
             "  - run `shardline submit`, which waits for them and then carries on by itself;\n"
             "  - wait for them, and run this command again;\n"
@@ -66,6 +67,6 @@ def recover() -> None:
         )
     else:
         console.print("The last snakemake here was killed. Clearing its lock and going on.", style="yellow")
-        remove_folder(SNAKEMAKE_LOCKS)
+        remove_folder(LOCKS)
     for path in recorded:
         path.unlink(missing_ok=True)

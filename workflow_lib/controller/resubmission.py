@@ -1,10 +1,6 @@
 """Resubmits an unfinished training for as long as it makes progress."""
 
 from collections import Counter
-from collections.abc import Callable
-from typing import Any
-
-from snakemake.jobs import Job
 
 from workflow_lib.core.console import console
 from workflow_lib.core.layout import Layout
@@ -48,16 +44,3 @@ class Resubmission:
 
 def _state(store: Store) -> tuple[int, int]:
     return len(Attempt.all(store.attempts)), store.newest_resumable()
-
-
-def decide_retries(rule: str, allows: Callable[[str], bool]) -> None:
-    """Snakemake's `retries` is a fixed number: it would queue for GPUs again after a real error, and give
-    up on a long healthy run. It has no hook, so this replaces the property that it reads after a failure."""
-    stock = Job.restart_times.fget
-
-    def restart_times(job: Any) -> int:
-        if job.rule.name != rule:
-            return int(stock(job))
-        return job.attempt if allows(job.wildcards.run) else 0
-
-    Job.restart_times = property(restart_times)

@@ -1,25 +1,23 @@
-"""Each run's state, and why it would rerun. Snakemake itself is asked what would."""
+"""Each run's state, and why it would rerun."""
 
-import re
 import shutil
-import subprocess
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
 from workflow_lib.config.loading import load_config
-from workflow_lib.config.schema import Config
 from workflow_lib.config.snapshot import DigestCache, Snapshot
 from workflow_lib.controller import recovery
-from workflow_lib.controller.relay import snakemake_command
+from workflow_lib.controller.preflight import check_results
+from workflow_lib.controller.snakemake_internals import job_comment
+from workflow_lib.controller.staleness import JobGraph
 from workflow_lib.controller.upgrade import corrections_of
-from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.settings import Frozen
 from workflow_lib.core.units import in_words
 from workflow_lib.models.settings import PROVENANCE
 from workflow_lib.shards.validation import ValidationReport
 from workflow_lib.stages.basis import Basis
-from workflow_lib.stages.jobs.data import Encoding
+from workflow_lib.stages.jobs import jobs_of_dataset, jobs_of_run
 from workflow_lib.training.attempts import Attempt, Outcome
 from workflow_lib.training.environment import training_code
 from workflow_lib.training.provenance import Provenance
@@ -31,7 +29,6 @@ STAGES = ("convert", "validate", "encode", "analyze", "plan", "train", "predict"
 COSTLY = ("convert", "encode", "train", "predict", "score")
 
 State = Literal["new", "prepared", "queued", "running", "stopped", "failed", "trained", "stale", "finished"]
-Pending = list[tuple[str, dict[str, str]]]
 
 
 class RunStatus(Frozen):
@@ -51,30 +48,21 @@ class RunStatus(Frozen):
 def run_statuses(configfiles: Sequence[Path]) -> list[RunStatus]:
     config, digests = load_config(configfiles), DigestCache()
     snapshot = Snapshot.take(config, digests)
+    graph = JobGraph(snapshot, digests)
+    check_results(snapshot, graph, digests)
+    reruns = {run: _stale_stages(snapshot, graph, run) for run in config.runs}
     digests.save()
-    pending = _pending_jobs(configfiles) if config.runs else []
     submits = any(controller.submits for controller in recovery.controllers().values()) and shutil.which("squeue")
     queued = {job.comment: job.id for job in recovery.workflow_jobs()} if submits else {}
-    return [
-        _status(snapshot, run, _stages_of(config, run, pending), queued.get(f"rule_train_wildcards_{run}"))
-        for run in config.runs
-    ]
+    return [_status(snapshot, run, reruns[run], queued.get(job_comment("train", run))) for run in config.runs]
 
 
-def _pending_jobs(configfiles: Sequence[Path]) -> Pending:
-    files = ["--configfile", *map(str, configfiles)] if configfiles else []
-    command = snakemake_command(["--dry-run", "--nolock", "--nocolor", "--rerun-incomplete", "--cores", "1", *files])
-    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
-    if done.returncode:
-        raise ShardlineError(f"The workflow cannot start.\n{done.stdout.strip().removeprefix('Error: ')}")
-    jobs = re.findall(r"^(?:local)?rule (\w+):\n(?: {4}.*\n)*? {4}wildcards: (.*)", done.stdout, re.MULTILINE)
-    return [(rule, dict(re.findall(r"(\w+)=([^,\s]+)", wildcards))) for rule, wildcards in jobs]
-
-
-def _stages_of(config: Config, run: str, pending: Pending) -> list[str]:
-    own = {"run": [run], "dataset": config.runs[run].data.all_datasets, "encoding": [Encoding.of(config, run).slug]}
-    rules = {rule for rule, given in pending if all(given[key] in own[key] for key in given.keys() & own.keys())}
-    return [stage for stage in STAGES if stage in rules]
+def _stale_stages(snapshot: Snapshot, graph: JobGraph, run: str) -> list[str]:
+    """Returns the stages that the next `snakemake` would run for a run and its datasets."""
+    data_jobs = (job for name in snapshot.config.runs[run].data.all_datasets for job in jobs_of_dataset(snapshot, name))
+    jobs = [*data_jobs, *jobs_of_run(snapshot, run)]
+    stale = {stage for stage, wildcards in jobs if graph.is_stale(graph.job(stage, **wildcards))}
+    return [stage for stage in STAGES if stage in stale]
 
 
 def _status(snapshot: Snapshot, run: str, reruns: list[str], queued_as: str | None) -> RunStatus:

@@ -1,6 +1,5 @@
 """Knowing whether a process lives, and setting up a worker."""
 
-import ctypes
 import os
 import socket
 import threading
@@ -12,8 +11,6 @@ import psutil
 
 from workflow_lib.core import slurm
 from workflow_lib.core.settings import Stored
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class Owner(Stored):
@@ -73,10 +70,3 @@ def exit_with_parent(parent: int) -> None:
         os._exit(1)
 
     threading.Thread(target=watch, name="exit-with-parent", daemon=True).start()
-
-
-def keep_freed_memory() -> None:
-    """For a worker that needs the same buffers at each step. glibc would hand them back, and fault them in again."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 128 << 20)

@@ -26,9 +26,9 @@ from workflow_lib.core.registry import Registry
 from workflow_lib.core.settings import Settings, refuse
 from workflow_lib.formats.division import Division
 from workflow_lib.formats.labels import read_label_types
-from workflow_lib.formats.sources import HubSplit, Source, Sources, SplitName
 from workflow_lib.shards.checks import Policy
 from workflow_lib.shards.validation import Checks
+from workflow_lib.sources.settings import HubSplit, Source, Sources, SplitName
 from workflow_lib.tagging.schemes import Scheme
 
 TRAIN = "train"

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, PositiveFloat
 
 from workflow_lib.core.digests import derive_seed
-from workflow_lib.formats.sources import SplitName
+from workflow_lib.sources.settings import SplitName
 
 USUAL_SPLITS = ("train", "validation", "test")
 _HASHES = 16**15

@@ -11,9 +11,9 @@ from workflow_lib.core.words import find_words
 from workflow_lib.formats.base import FORMATS
 from workflow_lib.formats.calvin.export import INFO
 from workflow_lib.formats.rows.shape import USUAL_NAMES, lowered
-from workflow_lib.formats.text import UnreadableFile, decode_pieces, plain_suffix
 from workflow_lib.formats.webdataset.layouts import MANIFESTS
 from workflow_lib.media.images import SUFFIXES as IMAGE_SUFFIXES
+from workflow_lib.sources.text import UnreadableFile, decode_pieces, plain_suffix
 from workflow_lib.tagging.schemes import is_tag
 
 _BY_SUFFIX = {

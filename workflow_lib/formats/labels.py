@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from workflow_lib.formats.text import UnreadableFile, read_lines
+from workflow_lib.sources.text import UnreadableFile, read_lines
 from workflow_lib.tagging.schemes import OUTSIDE, is_tag
 
 LABELS_FILE = "labels.txt"

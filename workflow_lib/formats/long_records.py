@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from workflow_lib.core import limits
-from workflow_lib.formats.text import read_lines, too_long
+from workflow_lib.sources.text import read_lines, too_long
 
 
 class RecordMeter:

@@ -16,9 +16,9 @@ from workflow_lib.core.units import plural
 from workflow_lib.formats.base import DOCUMENT, EMPTY, DatasetSettings, Entry, Reader
 from workflow_lib.formats.division import split_for
 from workflow_lib.formats.sharding import ShardCutter
-from workflow_lib.formats.text import UnreadableFile
 from workflow_lib.shards.census import Census, Fingerprints, SplitCensus
 from workflow_lib.shards.validation import REJECTED, ValidationReport
+from workflow_lib.sources.text import UnreadableFile
 from workflow_lib.tagging.schemes import Scheme
 
 

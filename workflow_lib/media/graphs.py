@@ -1,6 +1,7 @@
 """Graphs, as an `.npz` of node features and edges."""
 
 import io
+import pickle
 import zipfile
 from typing import Any, NamedTuple
 
@@ -12,7 +13,6 @@ from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.extras import not_installed
 from workflow_lib.media import BadMedium
 from workflow_lib.media.arrays import as_numbers, decode_array, encode_array
-from workflow_lib.media.torch_files import read_tensors
 
 
 class Graph(NamedTuple):
@@ -71,7 +71,7 @@ def decode_graph(payload: bytes) -> Graph:
             if sum(entry.file_size for entry in archive.infolist()) > limits.MEDIUM_BYTES:
                 raise BadMedium(f"unpacks to more than {limits.MEDIUM_BYTES:,} bytes")
             if any(name.endswith("/data.pkl") for name in archive.namelist()):
-                arrays = read_tensors(archive)
+                arrays = _load_tensors(payload)
             else:
                 arrays = {name.removesuffix(".npy"): decode_array(archive.read(name)) for name in archive.namelist()}
     except BadMedium:
@@ -81,3 +81,17 @@ def decode_graph(payload: bytes) -> Graph:
     if lacking := [name for name in Graph._fields if name not in arrays]:
         raise BadMedium(f"has no array `{lacking[0]}`")
     return make_graph(arrays["x"], arrays["edge_index"])
+
+
+def _load_tensors(payload: bytes) -> dict[str, Array]:
+    """Reads a graph's tensors from a file of `torch.save`, without running any code that the file names."""
+    import torch  # which takes seconds, and only `.pt` graphs need it
+
+    try:
+        saved = torch.load(io.BytesIO(payload), map_location="cpu", weights_only=True)
+        tensors = {name: saved[name].detach() for name in Graph._fields if name in saved}
+    except (pickle.UnpicklingError, TypeError, AttributeError):
+        raise BadMedium("is no plain dict of tensors, and other pickled objects are never loaded") from None
+    if any(tensor.nbytes > limits.MEDIUM_BYTES for tensor in tensors.values()):  # a stride of 0 repeats a value
+        raise BadMedium(f"has a tensor of more than {limits.MEDIUM_BYTES:,} bytes")
+    return {name: tensor.numpy() for name, tensor in tensors.items()}

@@ -7,7 +7,6 @@ from workflow_lib.config.documents import Document, read_document
 from workflow_lib.config.loading import load_config
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.nested import leaves
-from workflow_lib.formats.text import read_lines
 from workflow_lib.migrate.deepspeed import add_deepspeed, translate_deepspeed
 from workflow_lib.migrate.fengshen import is_fengshen, translate_fengshen
 from workflow_lib.migrate.launch import read_launch, translate_allocation
@@ -17,6 +16,7 @@ from workflow_lib.migrate.mindspeed import translate_mindspeed
 from workflow_lib.migrate.prism import translate_prism
 from workflow_lib.migrate.shell.script import Script
 from workflow_lib.migrate.translation import Translation
+from workflow_lib.sources.text import read_lines
 
 LARGEST_SOURCE = 1 << 20
 OURS = "a Shardline config"

@@ -1,22 +1,9 @@
-"""Models without weights, so that a rank allocates only the part that it will hold."""
+"""Prepares a meta-initialised model for its weights, so that a rank allocates only the part that it will hold."""
 
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
-
-
-@contextmanager
-def without_weights() -> Iterator[None]:
-    """Parameters go to the meta device. Buffers stay real: positions and rotary tables are in no checkpoint."""
-
-    def to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter:
-        return weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
-
-    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]  # hooks may return a value
-        yield
 
 
 def untie(model: nn.Module, distinct: Collection[str]) -> None:

@@ -1,10 +1,12 @@
 """Builds a transformers model from fetched weights."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
 
 import torch
+from accelerate import init_empty_weights
 from safetensors import safe_open
 from transformers import PreTrainedModel
 from transformers.utils import logging as transformers_logging
@@ -39,7 +41,9 @@ class Pretrained:
         vocabulary = self.tokenizer.vocabulary if self.tokenizer else 0
         if self.hollow or self.is_random:
             config.vocab_size = max(config.vocab_size, vocabulary)
-            model: PreTrainedModel = auto_class.from_config(config, dtype=torch.float32)
+            with self.init_context():
+                model: PreTrainedModel = auto_class.from_config(config, dtype=torch.float32)
+            model.tie_weights()  # accelerate gives every name a parameter of its own
         else:
             model = self.read_weights(auto_class, config)
             if vocabulary > config.vocab_size:
@@ -47,6 +51,13 @@ class Pretrained:
         if self.tokenizer and self.tokenizer.stop_ids and model.can_generate():
             model.generation_config.update(eos_token_id=self.tokenizer.stop_ids, pad_token_id=self.tokenizer.pad_id)
         return model
+
+    def init_context(self) -> AbstractContextManager[Any]:
+        """Returns the context in which to build a large module: on the meta device, if only its structure is wanted.
+
+        Buffers stay real, since positions and rotary tables are in no checkpoint.
+        """
+        return init_empty_weights(include_buffers=False) if self.hollow else nullcontext()
 
     def read_weights(self, auto_class: Any, config: Any) -> PreTrainedModel:
         model, loaded = auto_class.from_pretrained(

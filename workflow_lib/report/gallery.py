@@ -20,7 +20,7 @@ from workflow_lib.media.graphs import Graph, decode_graph
 from workflow_lib.media.images import decode_image
 from workflow_lib.shards.manifest import MANIFEST, Manifest
 from workflow_lib.shards.tars import read_medium, read_records
-from workflow_lib.tasks.base import read_predictions
+from workflow_lib.tasks.predictions import read_predictions
 
 SHOWN = 8
 PIXELS = 200

@@ -4,12 +4,12 @@ import tarfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from workflow_lib.core import limits
-from workflow_lib.shards.ustar import BLOCK, own_header
+from workflow_lib.shards.webdataset_import import base_plus_ext, group_by_keys
 
-_END_OF_ARCHIVE = 2 * BLOCK
+_END_OF_ARCHIVE = 2 * tarfile.BLOCKSIZE
 _MOST_PADDING = _END_OF_ARCHIVE + tarfile.RECORDSIZE
 """Writers fill up the last record. More zeros than that are room which a copy never filled."""
 
@@ -37,13 +37,6 @@ class TarSample(NamedTuple):
     members: dict[str, Member]
 
 
-class _Header(NamedTuple):
-    name: str
-    offset: int
-    offset_data: int
-    size: int
-
-
 class BrokenTar(Exception):
     def __init__(self, key: str | None, message: str) -> None:
         super().__init__(message)
@@ -54,45 +47,40 @@ class BrokenTar(Exception):
 
 
 def read_samples(path: Path) -> Iterator[TarSample]:
-    """Grouped as WebDataset groups them. Raises `BrokenTar` at the first fault in the structure."""
-    seen: set[str] = set()
-    sample: TarSample | None = None
-    try:
+    """Yields a tar's samples as webdataset groups them. Raises `BrokenTar` at the first fault in the structure."""
+    seen_keys, key = set[str](), None
+
+    def entries() -> Iterator[dict[str, Any]]:
+        """Gives webdataset each header in place of the payload, which is read only when it is needed."""
+        nonlocal key
         for header in _file_headers(path):
-            folder, slash, name = header.name.rpartition("/")
-            stem, _, suffix = name.partition(".")
-            if not stem or not suffix:  # such as the `._` files that macOS adds
+            stem, suffix = base_plus_ext(header.name)
+            if not suffix or header.name.rpartition("/")[2].startswith("."):  # such as the `._` files of macOS
                 continue
-            if not sample or sample.key != folder + slash + stem:
-                yield from [sample] if sample else []
-                sample = TarSample(folder + slash + stem, header.offset, {})
-                if sample.key in seen:
-                    raise BrokenTar(sample.key, "appears twice: a sample's members must be adjacent, and keys unique")
-                seen.add(sample.key)
-            if (suffix := suffix.lower()) in sample.members:
-                raise BrokenTar(sample.key, f"has two members named .{suffix}: keys must be unique")
+            if stem != key and stem in seen_keys:
+                raise BrokenTar(stem, "appears twice: a sample's members must be adjacent, and keys unique")
+            seen_keys.add(key := stem)
             if header.size > limits.MEDIUM_BYTES:
-                raise BrokenTar(sample.key, f"its .{suffix} has more than {limits.MEDIUM_BYTES:,} bytes")
-            sample.members[suffix] = Member(path, suffix, header.offset_data, header.size)
+                raise BrokenTar(key, f"its .{suffix} has more than {limits.MEDIUM_BYTES:,} bytes")
+            yield {"fname": header.name, "data": header, "__url__": str(path)}
+
+    def refuse_duplicate(_: Exception) -> bool:
+        raise BrokenTar(key, "has two members with the same suffix: keys must be unique")
+
+    try:
+        for sample in group_by_keys(entries(), handler=refuse_duplicate):
+            headers = {suffix: value for suffix, value in sample.items() if isinstance(value, tarfile.TarInfo)}
+            members = {suffix: Member(path, suffix, each.offset_data, each.size) for suffix, each in headers.items()}
+            yield TarSample(sample["__key__"], min(header.offset for header in headers.values()), members)
     except (tarfile.TarError, ValueError, OverflowError, MemoryError) as error:  # tarfile trusts a header's sizes
-        problem = "the tar is cut short or corrupt here" if sample else "is cut short, or no uncompressed tar"
-        raise BrokenTar(sample.key if sample else None, f"{problem} ({error})") from None
-    yield from [sample] if sample else []
+        problem = "the tar is cut short or corrupt here" if key else "is cut short, or no uncompressed tar"
+        raise BrokenTar(key, f"{problem} ({error})") from None
 
 
-def _file_headers(path: Path) -> Iterator[_Header | tarfile.TarInfo]:
-    """tarfile takes over at the first header that is not one of ours, or at the end."""
-    offset, end = 0, path.stat().st_size
-    with path.open("rb") as file:
-        while (own := own_header(file.read(BLOCK))) and (following := offset + BLOCK + own[1] + -own[1] % BLOCK) <= end:
-            yield _Header(own[0], offset, offset + BLOCK, own[1])
-            file.seek(offset := following)
-        file.seek(offset)
-        yield from _by_tarfile(file, end)
-
-
-def _by_tarfile(file: BinaryIO, size: int) -> Iterator[tarfile.TarInfo]:
-    with tarfile.open(fileobj=file, mode="r:") as tar:
+def _file_headers(path: Path) -> Iterator[tarfile.TarInfo]:
+    """Yields the headers of regular files, and raises unless the tar ends as a whole one does."""
+    size = path.stat().st_size
+    with path.open("rb") as file, tarfile.open(fileobj=file, mode="r:") as tar:
         for header in tar:
             if header.size < 0 or header.issparse():
                 raise tarfile.ReadError(f"{header.name} is sparse, or has no size; write it without --sparse")

@@ -1,9 +1,11 @@
 """Standard WebDataset tars, each with an index of where its samples start."""
 
 import json
+import os
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from tarfile import BLOCKSIZE, LENGTH_NAME, TarError, TarInfo
 
 import numpy as np
 
@@ -14,7 +16,9 @@ from workflow_lib.core.media import MediaContent, Medium, RobotStep
 from workflow_lib.core.records import Record, record_key
 from workflow_lib.media.arrays import encode_array
 from workflow_lib.shards.manifest import MANIFEST, Manifest, Shard
-from workflow_lib.shards.ustar import BLOCK, TarWriter, parse_header
+from workflow_lib.shards.webdataset_import import TarWriter
+
+_FIXED_HEADER = {"user": "", "group": "", "mode": 0o644, "mtime": 0}
 
 
 def shard_name(number: int) -> str:
@@ -40,29 +44,36 @@ def write_shard(path: Path, records: Iterable[Record]) -> Shard:
     """Headers carry no time or owner, so the same records give the same bytes."""
     remove_partials(path.parent, path.stem)
     offsets = []
-    with atomic_file(path) as file:
-        tar = TarWriter(file.write)
+    with atomic_file(path) as file, TarWriter(file, encoder=False, keep_meta=True, **_FIXED_HEADER) as writer:
         for record in records:
-            offsets.append(tar.offset)
-            _add_record(tar, record)
-        tar.finish()
+            offsets.append(writer.tarstream.offset)
+            _add_record(writer, record)
     with atomic_file(index_path(path)) as file:
         np.save(file, np.array(offsets, dtype="<i8"))
     return Shard(name=path.name, samples=len(offsets), bytes=path.stat().st_size, sha256=digest_file(path))
 
 
-def _add_record(tar: TarWriter, record: Record) -> None:
+def _add_record(writer: TarWriter, record: Record) -> None:
     """The JSON comes last, since it says where the media lie."""
     key = record_key(record.number)
     if isinstance(content := record.content, MediaContent):
         media = [
-            each if each.in_source else replace(each, offset=tar.add(f"{key}.{each.member}", each.payload))
+            each if each.in_source else replace(each, offset=_add_member(writer, key, each.member, each.payload))
             for each in content.media
         ]
         for suffix, payload in plain_members(content).items():
-            tar.add(f"{key}.{suffix}", payload)
+            _add_member(writer, key, suffix, payload)
         record = replace(record, content=replace(content, media=media))
-    tar.add(f"{key}.json", canonical_json(record.to_json()).encode())
+    _add_member(writer, key, "json", canonical_json(record.to_json()).encode())
+
+
+def _add_member(writer: TarWriter, key: str, suffix: str, payload: bytes) -> int:
+    """Writes one member, and returns the offset of its payload. A whole sample would be sorted by suffix."""
+    if len(f"{key}.{suffix}".encode()) > LENGTH_NAME:
+        raise ShardlineError(f"'{key}.{suffix}' is too long for a name in a tar. Shorten the field that it is from.")
+    offset: int = writer.tarstream.offset + BLOCKSIZE
+    writer.write({"__key__": key, suffix: payload})
+    return offset
 
 
 def read_shard(folder: Path, shard: Shard) -> Iterator[Record]:
@@ -77,13 +88,10 @@ def read_records(path: Path, chosen: slice = slice(None)) -> Iterator[Record]:
     """Seeks by the index, and passes over the media."""
     with path.open("rb") as file:
         for offset in np.load(index_path(path))[chosen].tolist():
-            while True:
-                file.seek(offset)
-                name, size = parse_header(file.read(BLOCK))
-                if name.endswith(".json"):
-                    break
-                offset += BLOCK + size + -size % BLOCK
-            yield Record.from_json(name.removesuffix(".json"), json.loads(file.read(size).decode()))
+            file.seek(offset)
+            while not (member := TarInfo.frombuf(file.read(BLOCKSIZE), "utf-8", "strict")).name.endswith(".json"):
+                file.seek(member.size + -member.size % BLOCKSIZE, os.SEEK_CUR)
+            yield Record.from_json(member.name.removesuffix(".json"), json.loads(file.read(member.size).decode()))
 
 
 def read_split(folder: Path) -> Generator[Record, None, None]:
@@ -106,7 +114,7 @@ def item_at(folder: Path, shards: Sequence[Shard], file: int, line: int) -> str 
                 return None
             if (last.file, last.line) >= (file, line):
                 return next((each.item for each in read_records(path) if (each.file, each.line) == (file, line)), None)
-    except (OSError, ValueError, KeyError, EOFError):  # damage has a finding of its own
+    except (OSError, ValueError, KeyError, EOFError, TarError):  # damage has a finding of its own
         pass
     return None
 

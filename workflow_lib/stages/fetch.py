@@ -1,18 +1,19 @@
 """Gets a raw file by its sha256: from the mirror if it is there, else from its URL."""
 
 import hashlib
-import http.client
 import logging
 from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import urlsplit
 
 import requests
+from requests import RequestException
+from tenacity import retry, retry_if_exception, stop_after_attempt, wait_exponential
 
 from workflow_lib.core.digests import digest_file
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import atomic_file, copy_file, private_umask, visible_files
-from workflow_lib.formats.sources import Download, HubSplit
+from workflow_lib.sources.settings import Download, HubSplit
 from workflow_lib.stages.jobs.base import Context
 from workflow_lib.stages.jobs.sources import FetchJob
 
@@ -31,7 +32,7 @@ def fetch(job: FetchJob, context: Context) -> None:
 def _fetch(job: FetchJob, context: Context) -> None:
     target, download = context.layout.download(job.sha256), job.download
     if isinstance(download, HubSplit):
-        from workflow_lib.stages.fetch_dataset import fetch_from_hub  # `datasets` takes seconds to import
+        from workflow_lib.sources.hub import fetch_from_hub  # `datasets` takes seconds to import
 
         fetch_from_hub(download, context.layout, job.whole_repository)
         return
@@ -57,23 +58,31 @@ def _search(mirror: Path, download: Download) -> Path | None:
 
 
 def _download(download: Download, file: BinaryIO) -> str:
-    for _ in range(TRIES):
-        digest = hashlib.sha256()
-        file.seek(0)
-        file.truncate()
-        try:
-            with requests.get(download.url, stream=True, timeout=TIMEOUT_SECONDS) as response:
-                if response.ok:
-                    for piece in response.iter_content(1 << 20):
-                        digest.update(piece)
-                        file.write(piece)
-                    return digest.hexdigest()
-                reason = f"HTTP {response.status_code} {response.reason}"
-                if response.status_code < http.client.INTERNAL_SERVER_ERROR:
-                    break
-        except requests.RequestException as error:
-            reason = type(error).__name__  # its text would repeat the URL, with any token in it
+    """Downloads into `file`, and returns the sha256 of what arrived."""
+    try:
+        return _stream(download.url, file)
+    except RequestException as error:  # its text would repeat the URL, with any token in it
+        reply = error.response
+        reason = type(error).__name__ if reply is None else f"HTTP {reply.status_code} {reply.reason}"
     raise ShardlineError(
         f"{download.public_url} could not be downloaded ({reason}). Check the URL and the network, "
         "or put the file in a folder and name that folder as `mirror`."
     )
+
+
+def _is_transient(error: BaseException) -> bool:
+    return isinstance(error, requests.RequestException) and (
+        error.response is None or error.response.status_code >= 500
+    )
+
+
+@retry(retry=retry_if_exception(_is_transient), stop=stop_after_attempt(TRIES), wait=wait_exponential(), reraise=True)
+def _stream(url: str, file: BinaryIO) -> str:
+    digest = hashlib.sha256()
+    file.truncate(file.seek(0))
+    with requests.get(url, stream=True, timeout=TIMEOUT_SECONDS) as response:
+        response.raise_for_status()
+        for chunk in response.iter_content(1 << 20):
+            digest.update(chunk)
+            file.write(chunk)
+    return digest.hexdigest()

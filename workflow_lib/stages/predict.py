@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from workflow_lib.core.records import source_place
+from workflow_lib.inference.predictor import Predictor, by_record
 from workflow_lib.models.loading import Pretrained
 from workflow_lib.models.tokenizer import open_tokenizer
 from workflow_lib.shards.tars import read_split
@@ -14,7 +15,6 @@ from workflow_lib.stages.jobs.base import Context
 from workflow_lib.stages.jobs.runs import PredictJob
 from workflow_lib.tasks.learner import TaskModel
 from workflow_lib.training.assembly import build_model
-from workflow_lib.training.inference import Predictor, by_record
 from workflow_lib.training.store import Store
 from workflow_lib.training.world import choose_device
 

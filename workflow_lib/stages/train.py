@@ -9,10 +9,10 @@ from pathlib import Path
 from workflow_lib.core import slurm
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import copy_file, remove_partials, write_text
+from workflow_lib.launch.supervisor import Launcher, launch, supervise
 from workflow_lib.stages.jobs.base import Context
 from workflow_lib.stages.jobs.runs import TrainJob, TrialJob
 from workflow_lib.training.attempts import Attempt, Placement
-from workflow_lib.training.launch.supervisor import Launcher, launch, supervise
 from workflow_lib.training.publishing import publish_model
 from workflow_lib.training.steplog import read_log
 from workflow_lib.training.store import Store

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -25,10 +24,6 @@ if TYPE_CHECKING:
     from workflow_lib.tasks.learner import Learner
 
 
-SHUFFLED = "shuffled_media"
-"""In a prediction and in the metrics: the same, from a model that was given another record's media."""
-
-
 class NeedsData(Exception):
     pass
 
@@ -40,11 +35,6 @@ class Head(Frozen):
     """Whether the base model's own head is kept."""
     details: dict[str, Any] = Field(default_factory=dict)
     """Whatever else the task fitted to the training data."""
-
-
-def read_predictions(path: Path) -> Iterator[dict[str, Any]]:
-    with path.open("rb") as lines:
-        yield from map(json.loads, lines)
 
 
 class Scorer(ABC):

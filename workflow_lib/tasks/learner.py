@@ -19,8 +19,8 @@ from workflow_lib.models.loading import Pretrained
 from workflow_lib.models.router_loss import RouterLoss
 from workflow_lib.models.rows import Rows
 from workflow_lib.shards.cache import Sample
-from workflow_lib.tasks.base import SHUFFLED
 from workflow_lib.tasks.encoder import Encoder
+from workflow_lib.tasks.predictions import SHUFFLED
 
 BASELINE = "baseline"
 """A sample's field, for a task that `needs_baseline`: what `split_scores` gave for the untrained model."""

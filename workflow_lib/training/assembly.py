@@ -1,7 +1,6 @@
 """A run's model and batches, built from the store."""
 
 from collections.abc import Collection, Sequence
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from workflow_lib.batching.settings import BatchingSettings
 from workflow_lib.core.digests import derive_seed
 from workflow_lib.kernels.layer_norm import route_layer_norms
 from workflow_lib.models.dropout import use_fast_dropout
-from workflow_lib.models.hollow import untie, without_weights
+from workflow_lib.models.hollow import untie
 from workflow_lib.models.loading import Pretrained
 from workflow_lib.models.modules import freeze, layer_stack, recompute
 from workflow_lib.models.packing import check_packing, enable_packing
@@ -43,7 +42,7 @@ def build_model(store: Store, packed: bool, *, hollow: bool = False, with_adapte
     """The run's starting point: the same weights on every call, or with `hollow`, none."""
     spec = store.spec
     base = Pretrained(store.weights, spec.overrides, hollow, spec.tokenizer, is_random=spec.weights.is_config_alone)
-    with torch.random.fork_rng(devices=[]), without_weights() if hollow else nullcontext():
+    with torch.random.fork_rng(devices=[]):
         torch.manual_seed(derive_seed(spec.training.seed, "head"))
         model = spec.task.learner(spec.head).build_model(base)
         if with_adapter:

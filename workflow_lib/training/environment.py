@@ -21,7 +21,7 @@ from workflow_lib.core.settings import Frozen
 
 CODE = ("*.py", "*.smk", "*Snakefile", "*.jinja", "*.html", "*.yaml", "*.yml", "*.toml", "*.sh")
 """What an uncommitted diff covers. Data is recorded by its digest."""
-_TRAINING = ("training", "tasks", "models", "batching", "media")
+_TRAINING = ("launch", "inference", "training", "tasks", "models", "batching", "media")
 
 
 class Checkout(Frozen):

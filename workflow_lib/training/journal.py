@@ -8,8 +8,8 @@ from torch.utils.tensorboard import SummaryWriter
 
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import sync
+from workflow_lib.training import events
 from workflow_lib.training.attempts import Attempt
-from workflow_lib.training.launch import events
 from workflow_lib.training.steplog import StepLog, batch_digest
 from workflow_lib.training.store import Store
 from workflow_lib.training.stragglers import StragglerWatch

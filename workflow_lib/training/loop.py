@@ -7,8 +7,8 @@ from pathlib import Path
 from workflow_lib.training.attempts import Attempt, Ending, Orders
 from workflow_lib.training.export import export_model
 from workflow_lib.training.journal import RankReport
-from workflow_lib.training.launch.pulse import Pulse
 from workflow_lib.training.leader import Decision, Leader
+from workflow_lib.training.pulse import Pulse
 from workflow_lib.training.schedule import learning_rate
 from workflow_lib.training.trainer import Trainer
 from workflow_lib.training.trial import rehearse

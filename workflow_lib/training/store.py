@@ -27,9 +27,9 @@ from workflow_lib.core.files import (
 from workflow_lib.core.layout import Layout
 from workflow_lib.core.settings import DamagedFile
 from workflow_lib.core.units import plural
-from workflow_lib.formats.sources import urls_in
 from workflow_lib.models.settings import PROVENANCE
 from workflow_lib.shards.cache_reader import CacheReader
+from workflow_lib.sources.settings import urls_in
 from workflow_lib.staging.blocks import BlockReader, StagingManifest
 from workflow_lib.training.monitor import Monitor
 from workflow_lib.training.private import PrivateFolder

@@ -38,8 +38,8 @@ from workflow_lib.training.checkpoints import CheckpointReader, write_checkpoint
 from workflow_lib.training.engines.interface import DTYPES, Engine, Setup, Update
 from workflow_lib.training.environment import Hardware, Software
 from workflow_lib.training.kernels import choose_kernels, use_kernels, workload_of
-from workflow_lib.training.launch.pulse import Phase, Pulse
 from workflow_lib.training.provenance import LOOP_VERSION, Provenance, Stretch
+from workflow_lib.training.pulse import Phase, Pulse
 from workflow_lib.training.store import Store
 from workflow_lib.training.world import World, choose_precision, device_name
 

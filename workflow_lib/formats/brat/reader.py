@@ -11,7 +11,7 @@ from workflow_lib.formats.base import DOCUMENT, EMPTY, Entry, Parsed, Reader
 from workflow_lib.formats.brat import ANNOTATIONS, TEXT, BratSettings
 from workflow_lib.formats.entities import GoldChecker, Mention
 from workflow_lib.formats.long_records import read_whole
-from workflow_lib.formats.text import UnreadableFile, read_lines
+from workflow_lib.sources.text import UnreadableFile, read_lines
 
 _ENTITY = re.compile(r"T\S*\s+(\S+) +(\d{1,12} +\d{1,12}(?: *; *\d{1,12} +\d{1,12})*)(?:\s+(.*))?")
 _OTHER_ANNOTATION = re.compile(r"([REAMN]\d+|#\d*|\*)\s")

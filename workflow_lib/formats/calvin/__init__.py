@@ -11,8 +11,8 @@ from workflow_lib.core.settings import refuse
 from workflow_lib.formats.base import FORMATS, Entry
 from workflow_lib.formats.calvin.export import INFO, Export
 from workflow_lib.formats.rows import RowSettings
-from workflow_lib.formats.sources import Download
 from workflow_lib.shards.checks import Policy
+from workflow_lib.sources.settings import Download
 
 
 @FORMATS.register("calvin")

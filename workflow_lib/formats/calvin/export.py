@@ -10,7 +10,7 @@ from typing import Any
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.limits import parse_json
 from workflow_lib.formats.subsets import choose_subset
-from workflow_lib.formats.text import UnreadableFile, read_lines
+from workflow_lib.sources.text import UnreadableFile, read_lines
 
 INFO, TASKS, EPISODES = "meta/info.json", "meta/tasks.jsonl", "meta/episodes.jsonl"
 _DATA_PATH = "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet"

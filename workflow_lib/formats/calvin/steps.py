@@ -11,7 +11,7 @@ from workflow_lib.formats.base import Entry
 from workflow_lib.formats.calvin.export import INFO, Export
 from workflow_lib.formats.rows.arrow import arrow_rows
 from workflow_lib.formats.rows.shape import BadRow, Row, RowError
-from workflow_lib.formats.text import UnreadableFile
+from workflow_lib.sources.text import UnreadableFile
 
 POSE, ACTION = "observation.state", "action"
 _CAMERA_NAMES = {"top": "head"}

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from workflow_lib.formats.conll import ConllSettings
-from workflow_lib.formats.text import UnreadableFile
+from workflow_lib.sources.text import UnreadableFile
 from workflow_lib.tagging.schemes import SCHEMES, Scheme, detect_scheme, is_tag
 
 _SYNTACTIC_CHUNKS = {"NP", "VP", "PP", "ADJP", "ADVP", "SBAR", "PRT", "CONJP", "INTJ", "LST", "UCP"}

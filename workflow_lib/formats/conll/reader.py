@@ -13,7 +13,7 @@ from workflow_lib.formats.conll.dialect import Dialect, detect_dialect, split_ce
 from workflow_lib.formats.conll.sentences import Sentence, read_sentences
 from workflow_lib.formats.entities import SENTENCES_FOR_DETECTION, GoldChecker
 from workflow_lib.formats.long_records import RecordMeter
-from workflow_lib.formats.text import read_lines
+from workflow_lib.sources.text import read_lines
 
 _QUOTED_BY_A_SPREADSHEET = re.compile(r'"(.*"".*|.*[,;].*)"')
 

@@ -8,7 +8,7 @@ from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import children
 from workflow_lib.formats.base import FORMATS, Entry
 from workflow_lib.formats.rows import ARROW_SUFFIXES, AnyFileSettings
-from workflow_lib.formats.text import plain_suffix
+from workflow_lib.sources.text import plain_suffix
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".json", *ARROW_SUFFIXES)
 TABLE_NAMES = ("metadata", "captions", "annotations")

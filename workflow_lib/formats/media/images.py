@@ -12,8 +12,8 @@ from workflow_lib.core.limits import parse_json
 from workflow_lib.formats.base import Entry
 from workflow_lib.formats.long_records import read_whole
 from workflow_lib.formats.rows.shape import BadRow
-from workflow_lib.formats.text import UnreadableFile
 from workflow_lib.media.images import SUFFIXES
+from workflow_lib.sources.text import UnreadableFile
 
 CAPTION_SUFFIXES = (".txt", ".caption", ".json", ".TXT")
 

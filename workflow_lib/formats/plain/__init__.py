@@ -9,7 +9,7 @@ from workflow_lib.core.content import PlainText
 from workflow_lib.core.findings import Findings
 from workflow_lib.formats.base import FORMATS, Entry, Parsed, Reader, TextFileSettings
 from workflow_lib.formats.long_records import RecordMeter
-from workflow_lib.formats.text import read_lines
+from workflow_lib.sources.text import read_lines
 
 
 @FORMATS.register("text")

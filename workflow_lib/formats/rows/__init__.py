@@ -12,7 +12,7 @@ from workflow_lib.core.settings import Settings
 from workflow_lib.formats.base import FORMATS, Entry, Reader
 from workflow_lib.formats.entities import TagSettings
 from workflow_lib.formats.labels import read_label_file
-from workflow_lib.formats.text import plain_suffix
+from workflow_lib.sources.text import plain_suffix
 
 Holds = Literal["entities", "text", "labels", "examples", "conversations", "preferences"]
 ARROW_SUFFIXES = (".arrow", ".parquet")

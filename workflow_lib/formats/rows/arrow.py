@@ -11,7 +11,7 @@ from pyarrow import parquet
 from workflow_lib.core import limits
 from workflow_lib.core.limits import parse_json
 from workflow_lib.formats.base import Entry
-from workflow_lib.formats.text import UnreadableFile
+from workflow_lib.sources.text import UnreadableFile
 
 
 def arrow_rows(path: Path, name: str, class_labels: dict[str, list[str]], at_once: int = 1000) -> Iterator[Entry[Any]]:

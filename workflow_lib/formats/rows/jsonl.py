@@ -12,7 +12,7 @@ from workflow_lib.core import limits
 from workflow_lib.core.limits import TooDeep, parse_json, shallow
 from workflow_lib.formats.base import Entry
 from workflow_lib.formats.rows.shape import BadRow
-from workflow_lib.formats.text import UnreadableFile, decode_pieces, read_lines, too_long
+from workflow_lib.sources.text import UnreadableFile, decode_pieces, read_lines, too_long
 
 PIECE = 1 << 16
 _ARRAY_OF_RECORDS = re.compile(r"\s*\[\s*($|[\[{\]])")

@@ -19,9 +19,9 @@ from workflow_lib.formats.rows.shape import BadRow, FieldFinder, Row, RowError, 
 from workflow_lib.formats.rows.tagged import TaggedShape
 from workflow_lib.formats.rows.tagged_layouts import suggests_entities
 from workflow_lib.formats.rows.texts import ExampleShape, LabelShape, TextShape
-from workflow_lib.formats.text import UnreadableFile
 from workflow_lib.media import BadMedium
 from workflow_lib.media.images import check_image
+from workflow_lib.sources.text import UnreadableFile
 
 CHARACTERS_FOR_DETECTION = 4_000_000
 _SURROGATE = re.compile("[\ud800-\udfff]")

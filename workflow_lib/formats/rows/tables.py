@@ -13,7 +13,7 @@ from workflow_lib.formats.base import EMPTY, Entry
 from workflow_lib.formats.long_records import RecordMeter
 from workflow_lib.formats.rows import TableSettings
 from workflow_lib.formats.rows.shape import USUAL_NAMES, BadRow
-from workflow_lib.formats.text import UnreadableFile, read_lines
+from workflow_lib.sources.text import UnreadableFile, read_lines
 
 DELIMITERS = ",;\t|"
 LINES_FOR_DETECTION = 30

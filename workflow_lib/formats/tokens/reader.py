@@ -12,8 +12,8 @@ from workflow_lib.core.arrays import Array
 from workflow_lib.core.content import TokenRun
 from workflow_lib.core.findings import Findings
 from workflow_lib.formats.base import EMPTY, Entry, Parsed, Reader
-from workflow_lib.formats.text import UnreadableFile
 from workflow_lib.shards.indexed import open_index
+from workflow_lib.sources.text import UnreadableFile
 
 Bounds = tuple[int, int]
 

@@ -15,12 +15,12 @@ from workflow_lib.core.media import MediaContent, short_digest
 from workflow_lib.formats.base import Entry
 from workflow_lib.formats.rows.media import GraphShape, ImageShape, SeriesShape, StepShape, explained
 from workflow_lib.formats.rows.shape import BadRow, FieldFinder, Row, RowError, Shape
-from workflow_lib.formats.text import UnreadableFile
 from workflow_lib.formats.webdataset import WebDatasetSettings
 from workflow_lib.media.decoding import shape_of
 from workflow_lib.media.images import SUFFIXES
 from workflow_lib.shards.episodes import EpisodeWatch
 from workflow_lib.shards.members import BrokenTar, Member, read_samples
+from workflow_lib.sources.text import UnreadableFile
 
 OURS = "shardline_record"
 _TEXTS = ("txt", "text", "caption.txt", "caption", "instruction.txt", "cls")

@@ -120,7 +120,8 @@ def add_towers(net: Any, shapes: Mapping[str, Any], source: Pretrained, kept: Co
         match name:
             case "image":
                 has_weights = name not in kept and not source.hollow and shape["pretrained"]
-                towers[name] = ImageTower(shape, width, source.folder / VISION if has_weights else None)
+                with source.init_context():
+                    towers[name] = ImageTower(shape, width, source.folder / VISION if has_weights else None)
             case "series":
                 features = 2 * shape["patch"] + PATCH_FACTS * PER_NUMBER
                 towers[name] = RowTower(_RowEncoder(features, shape["width"], 2, along_edges=False), width)

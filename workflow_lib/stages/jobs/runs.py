@@ -18,11 +18,11 @@ from workflow_lib.core.files import visible_files
 from workflow_lib.core.layout import Layout
 from workflow_lib.core.settings import Frozen
 from workflow_lib.formats.base import TRAIN
-from workflow_lib.formats.sources import urls_in
 from workflow_lib.models.files import read_config
 from workflow_lib.models.plugins import MODELS
 from workflow_lib.models.settings import ModelSettings, ModelSource
 from workflow_lib.shards.cache_reader import CacheReader
+from workflow_lib.sources.settings import urls_in
 from workflow_lib.stages.jobs.base import Job, no_rerun
 from workflow_lib.stages.jobs.data import Encoding, Split
 from workflow_lib.tasks.base import AnyTask

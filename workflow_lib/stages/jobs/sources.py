@@ -8,9 +8,9 @@ from workflow_lib.config.snapshot import Snapshot
 from workflow_lib.core.code import digest_code
 from workflow_lib.core.files import visible_files
 from workflow_lib.core.layout import Layout
-from workflow_lib.formats.sources import Download, HubSplit
 from workflow_lib.models.files import TOKENIZER_FILES, WEIGHT_FILES, is_one_of
 from workflow_lib.models.settings import VISION, ModelSource, TokenizerSource
+from workflow_lib.sources.settings import Download, HubSplit
 from workflow_lib.stages.jobs.base import Job, no_rerun
 
 

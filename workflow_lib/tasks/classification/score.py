@@ -11,7 +11,8 @@ from workflow_lib.core.units import in_words
 from workflow_lib.scoring.classes import score_classes
 from workflow_lib.scoring.resampling import f1_interval
 from workflow_lib.scoring.scorecard import Term, units_of
-from workflow_lib.tasks.base import Head, Scorer, read_predictions
+from workflow_lib.tasks.base import Head, Scorer
+from workflow_lib.tasks.predictions import read_predictions
 
 LISTED_CONFUSIONS = 10
 

@@ -8,7 +8,8 @@ from typing import Any
 
 from workflow_lib.core.records import Record
 from workflow_lib.scoring.scorecard import Term
-from workflow_lib.tasks.base import Scorer, read_predictions
+from workflow_lib.tasks.base import Scorer
+from workflow_lib.tasks.predictions import read_predictions
 
 _LARGEST_EXPONENT = 700
 

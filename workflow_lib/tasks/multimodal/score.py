@@ -8,7 +8,8 @@ from typing import Any
 from workflow_lib.core.records import Record
 from workflow_lib.scoring.overlap import text_scores
 from workflow_lib.scoring.scorecard import Term
-from workflow_lib.tasks.base import SHUFFLED, Scorer, read_predictions
+from workflow_lib.tasks.base import Scorer
+from workflow_lib.tasks.predictions import SHUFFLED, read_predictions
 
 _NAMES = {"loss": "loss", "exact_match": "exact match", "rougeL": "ROUGE-L"}
 

@@ -12,7 +12,7 @@ from workflow_lib.core.records import Record
 from workflow_lib.core.tagged import Span, TaggedText, are_flat, in_order
 from workflow_lib.tagging.schemes import BIO
 from workflow_lib.tagging.spans import spans_to_tags
-from workflow_lib.tasks.base import read_predictions
+from workflow_lib.tasks.predictions import read_predictions
 
 _NO_BREAKS = str.maketrans("\t\r\n", "   ")
 

@@ -9,7 +9,8 @@ from workflow_lib.core.content import Example
 from workflow_lib.core.records import Record
 from workflow_lib.scoring.overlap import text_scores
 from workflow_lib.scoring.scorecard import Term
-from workflow_lib.tasks.base import Scorer, read_predictions
+from workflow_lib.tasks.base import Scorer
+from workflow_lib.tasks.predictions import read_predictions
 
 _NAMES = {"rougeL": "ROUGE-L", "rouge1": "ROUGE-1", "rouge2": "ROUGE-2", "exact_match": "exact match", "loss": "loss"}
 

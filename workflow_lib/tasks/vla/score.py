@@ -10,7 +10,8 @@ from workflow_lib.core.arrays import Array
 from workflow_lib.core.media import RobotStep
 from workflow_lib.core.records import Record
 from workflow_lib.scoring.scorecard import Term
-from workflow_lib.tasks.base import SHUFFLED, Scorer, read_predictions
+from workflow_lib.tasks.base import Scorer
+from workflow_lib.tasks.predictions import SHUFFLED, read_predictions
 from workflow_lib.tasks.vla import ACTION
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from workflow_lib.batching.generator import Batch, Step
 from workflow_lib.tasks.learner import Output, TaskModel
-from workflow_lib.training.launch.pulse import Phase
+from workflow_lib.training.pulse import Phase
 from workflow_lib.training.settings import Precision, TrainingSettings
 from workflow_lib.training.world import World
 

@@ -7,7 +7,6 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from workflow_lib.models.hollow import allocate
-from workflow_lib.models.linear import onednn_is_faster, use_onednn
 from workflow_lib.training.engines.interface import DTYPES, Setup
 from workflow_lib.training.engines.native import NativeEngine
 
@@ -17,8 +16,6 @@ class DdpEngine(NativeEngine):
         world = setup.world
         allocate(setup.model, world.device)
         setup.model.to(world.device)
-        if world.device.type == "cpu" and setup.precision == "fp32" and onednn_is_faster():
-            use_onednn(setup.model)
         # Looking for unused parameters also keeps DDP from rebuilding its buckets after the first step,
         # which would change the order of sums, and so the bits, in the step after a resume.
         self._ddp = (

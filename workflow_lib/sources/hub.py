@@ -13,7 +13,7 @@ from workflow_lib.core.digests import digest_folder
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import atomic_file, atomic_folder, link_file, walk, write_text
 from workflow_lib.core.layout import Layout
-from workflow_lib.formats.sources import HubSplit
+from workflow_lib.sources.settings import HubSplit
 
 log = logging.getLogger(__name__)
 

@@ -17,17 +17,17 @@ import psutil
 
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.processes import exit_with_parent, host_name
+from workflow_lib.launch.node_data import staged_data
+from workflow_lib.launch.watchdog import HEARTBEAT_SECONDS
 from workflow_lib.staging.cache import NodeCache, cache_root
+from workflow_lib.training import events
 from workflow_lib.training.attempts import Attempt, Orders
-from workflow_lib.training.launch import events
-from workflow_lib.training.launch.node_data import staged_data
-from workflow_lib.training.launch.pulse import Position, PulseBoard
-from workflow_lib.training.launch.watchdog import HEARTBEAT_SECONDS
+from workflow_lib.training.pulse import Position, PulseBoard
 
 
 def run_node(attempt: Attempt, orders: Orders, node: int, host: str) -> None:
     # Imported once TERM is handled: torch takes seconds to load.
-    from workflow_lib.training.launch.torchrun import run_ranks
+    from workflow_lib.launch.torchrun import run_ranks
     from workflow_lib.training.world import choose_device
 
     gc.freeze()  # the libraries' objects, which Python would search for garbage on its way out

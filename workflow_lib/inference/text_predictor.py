@@ -14,6 +14,7 @@ from workflow_lib.core.content import Content
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.plugins import import_plugins
 from workflow_lib.core.records import Record
+from workflow_lib.inference.predictor import Predictor
 from workflow_lib.models.fetching import describe_tokenizer, load_tokenizer
 from workflow_lib.models.files import most_tokens, read_config
 from workflow_lib.models.loading import Pretrained
@@ -24,7 +25,6 @@ from workflow_lib.shards.chunks import media_of
 from workflow_lib.tasks.base import TASKS, TaskSettings
 from workflow_lib.tasks.encoder import EncoderSetup
 from workflow_lib.tasks.learner import Loaded
-from workflow_lib.training.inference import Predictor
 from workflow_lib.training.provenance import Provenance
 from workflow_lib.training.world import choose_device
 

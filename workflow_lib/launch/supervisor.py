@@ -20,11 +20,11 @@ from workflow_lib.core.console import FILE_ONLY, log_to_file
 from workflow_lib.core.errors import ShardlineError, describe
 from workflow_lib.core.files import remove_partials
 from workflow_lib.core.processes import Owner
+from workflow_lib.launch.progress import TrainingProgress
+from workflow_lib.launch.watchdog import HEARTBEAT_SECONDS, Watchdog
+from workflow_lib.training import events
 from workflow_lib.training.attempts import Attempt, Ending, Orders, Outcome, Placement
-from workflow_lib.training.launch import events
-from workflow_lib.training.launch.progress import TrainingProgress
-from workflow_lib.training.launch.pulse import Position
-from workflow_lib.training.launch.watchdog import HEARTBEAT_SECONDS, Watchdog
+from workflow_lib.training.pulse import Position
 from workflow_lib.training.store import Store
 
 log = logging.getLogger(__name__)
@@ -123,7 +123,7 @@ def _prepare(store: Store, attempt: Attempt, placement: Placement, resume_step: 
 
 
 def _command(attempt: Attempt, placement: Placement) -> list[str]:
-    node = [sys.executable, "-m", "workflow_lib.training.launch.node", str(attempt.root.absolute())]
+    node = [sys.executable, "-m", "workflow_lib.launch.node", str(attempt.root.absolute())]
     if not placement.slurm_job:
         return [*node, "--parent", str(os.getpid())]
     node = [*(placement.container or []), *node]

@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import json
 import re
 from collections.abc import Iterator
 from functools import partial
@@ -10,15 +11,8 @@ from typing import BinaryIO
 
 from workflow_lib.core import limits
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.formats import compression
+from workflow_lib.sources import compression
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _OTHER_FILES = {
     b"PK\x03\x04": "a zip file or a spreadsheet. Unpack it, or save it as CSV",
     b"\xfd7zXZ": "an xz file. Unpack it, or use gzip or zstd",
@@ -83,7 +77,8 @@ def _encoding_of(start: bytes, name: str, configured: str) -> str:
     for magic, kind in _OTHER_FILES.items():
         if start.startswith(magic):
             raise UnreadableFile(name, f"is {kind}.")
-    encoding = next((marked for mark, marked in _MARKS.items() if start.startswith(mark)), configured)
+    marked = json.detect_encoding(start)  # the standard library's reader of byte-order marks
+    encoding = marked.removesuffix("-sig") if marked in ("utf-8-sig", "utf-16", "utf-32") else configured
     if not codecs.lookup(encoding).name.startswith("utf") and _is_surely_utf8(start):
         raise UnreadableFile(name, f"is UTF-8, but `encoding` is {encoding}. Save all its dataset's files as UTF-8.")
     return encoding

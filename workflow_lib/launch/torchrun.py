@@ -14,8 +14,8 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from workflow_lib.core.settings import Stored
+from workflow_lib.training import events
 from workflow_lib.training.attempts import Attempt, Orders
-from workflow_lib.training.launch import events
 
 UNTIL_THE_WATCHDOG = timedelta(days=7)
 """Every library timeout. The watchdog acts first, and unlike them it knows who is to blame."""
@@ -55,7 +55,7 @@ def run_ranks(attempt: Attempt, orders: Orders, node: int, arguments: list[str])
             shutdown_timeout=2,
         )
         try:
-            elastic_launch(config, sys.executable)("-u", "-m", "workflow_lib.training.launch.rank", *arguments)
+            elastic_launch(config, sys.executable)("-u", "-m", "workflow_lib.launch.rank", *arguments)
         except SignalException:
             sys.exit(1)
         except ChildFailedError as error:

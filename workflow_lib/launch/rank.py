@@ -22,9 +22,9 @@ def main() -> None:
     arguments = parser.parse_args()
 
     from workflow_lib.core.processes import exit_with_parent
+    from workflow_lib.training import events
     from workflow_lib.training.attempts import Attempt
-    from workflow_lib.training.launch import events
-    from workflow_lib.training.launch.pulse import Pulse, PulseBoard
+    from workflow_lib.training.pulse import Pulse, PulseBoard
 
     exit_with_parent(arguments.parent)
     events.open_channel()
@@ -38,7 +38,7 @@ def main() -> None:
         pulse = Pulse(PulseBoard(arguments.pulse), int(os.environ["LOCAL_RANK"]), placement.watchdog)
 
         gc.disable()
-        from workflow_lib.training.launch.torchrun import UNTIL_THE_WATCHDOG
+        from workflow_lib.launch.torchrun import UNTIL_THE_WATCHDOG
         from workflow_lib.training.loop import run_rank
         from workflow_lib.training.world import World, choose_device
 

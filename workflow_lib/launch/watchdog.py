@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from time import monotonic
 
 from workflow_lib.core.units import human_seconds
-from workflow_lib.training.launch.pulse import Position, patience
+from workflow_lib.training.pulse import Position, patience
 from workflow_lib.training.settings import WatchdogSettings
 
 HEARTBEAT_SECONDS = 1.0

@@ -1,0 +1,94 @@
+# Input functions. Each says which outputs of which rule a job reads.
+#
+# An `ancient` input must exist before the job starts, but a change to that input does not rerun the job.
+# Every rule also has the input `rerun`: a marker file that is newer than the outputs of stale jobs.
+
+
+def downloads(wildcards):
+    # A URL's sha256 is in the job's params. Local files are no inputs: Snakemake reads `{x}` in a name as a wildcard.
+    files = [file for file in pipeline.job("convert", wildcards).files if file.is_download]
+    paths = expand(rules.fetch.output, sha256=[file.sha256 for file in files])
+    return [path if file.is_from_hub else ancient(path) for file, path in zip(files, paths)]
+
+
+def converted_parts(wildcards):
+    return expand(rules.convert.output, part=range(pipeline.job("manifest", wildcards).split.parts), **wildcards)
+
+
+def validated_parts(wildcards):
+    splits = pipeline.job("validate", wildcards).splits
+    return parts_of(rules.validate_part.output.report, splits)
+
+
+def parts_of(output, splits, **wildcards):
+    return [
+        path
+        for split in splits
+        for path in expand(output, dataset=split.dataset, split=split.name, part=range(split.parts), **wildcards)
+    ]
+
+
+def encode_inputs(wildcards):
+    job = pipeline.job("encode", wildcards)
+    validation = expand(rules.validate.output, dataset=wildcards.dataset)
+    return {
+        "tokenizer": expand(rules.fetch_tokenizer.output, source=job.encoding.tokenizer.slug),
+        "validation": validation if job.drops else ancient(validation),
+    }
+
+
+def base_run_model(wildcards):
+    source = pipeline.job("fetch_weights", wildcards).source
+    return expand(rules.train.output.model, run=source.name) if source.is_run else []
+
+
+def analyze_inputs(wildcards):
+    job = pipeline.job("analyze", wildcards)
+    splits, encoding = [*job.mixture.splits, *job.held_out], job.mixture.encoding
+    return {
+        "tokens": parts_of(rules.encode.output, splits, encoding=encoding.slug),
+        "weights": expand(rules.fetch_weights.output, source=job.first_weights.slug),
+    }
+
+
+def plan_inputs(wildcards):
+    job = pipeline.job("plan", wildcards)
+    splits, encoding = [*job.mixture.splits, *job.validation_splits], job.mixture.encoding
+    return {
+        "tokens": parts_of(rules.encode.output, splits, encoding=encoding.slug),
+        "weights": expand(rules.fetch_weights.output, source=job.weights.slug),
+        "tokenizer": expand(rules.fetch_tokenizer.output, source=encoding.tokenizer.slug),
+        "validations": ancient(expand(rules.validate.output, dataset=job.validated)),
+    }
+
+
+def run_tokenizer(wildcards):
+    return expand(rules.fetch_tokenizer.output, source=pipeline.job("train", wildcards).tokenizer)
+
+
+def shared_training(wildcards):
+    # Runs that differ only in how they predict share one training, which the first of them does.
+    trainer = pipeline.job("train", wildcards).trainer
+    return ancient(expand(rules.train.output.steps, run=trainer)) if trainer != wildcards.run else []
+
+
+def held_out_tokens(wildcards):
+    job = pipeline.job("predict", wildcards)
+    return parts_of(rules.encode.output, [job.split], encoding=job.encoding.slug)
+
+
+def score_inputs(wildcards):
+    job = pipeline.job("score", wildcards)
+    datasets, splits = [split.dataset for split in job.splits], [split.name for split in job.splits]
+    return {
+        "predictions": expand(rules.predict.output, zip, run=[job.run] * len(splits), dataset=datasets, split=splits),
+        "validations": expand(rules.validate.output, dataset=sorted({*datasets, *job.seen})),
+    }
+
+
+def run_validations(wildcards):
+    return expand(rules.validate.output, dataset=pipeline.job("report", wildcards).datasets)
+
+
+def run_reports(wildcards):
+    return expand(rules.report.output, run=list(pipeline.job("compare", wildcards).tasks))

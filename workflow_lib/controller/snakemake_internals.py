@@ -1,0 +1,135 @@
+"""Everything in Shardline that reaches past Snakemake's documented interface, each with its reason.
+
+pyproject.toml pins Snakemake and its SLURM plugin to the minor versions that this module is tested with, by
+tests/controller/test_snakemake_internals.py. Snakemake is imported inside the functions, since the CLI needs only the
+constants.
+"""
+
+import shlex
+import sys
+from collections.abc import Callable, Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+LOCKS = Path(".snakemake/locks")
+"""Where Snakemake locks a folder. `--unlock` cannot be called from a starting workflow, so recovery deletes this."""
+JOB_COMMENT_PREFIX = "rule_"
+"""How the SLURM plugin starts a job's comment. Nothing else in the queue says which rule a job belongs to."""
+
+
+def job_comment(rule: str, wildcard: str) -> str:
+    """Returns the SLURM comment of the job for a rule that has one wildcard."""
+    return f"{JOB_COMMENT_PREFIX}{rule}_wildcards_{wildcard}"
+
+
+class WorkflowState:
+    """What Shardline reads from a Snakefile's `workflow` object, whose attributes are not documented."""
+
+    def __init__(self, workflow: Any) -> None:
+        self._workflow = workflow
+        self.is_main_process: bool = workflow.is_main_process
+        """False in the Snakemake that runs inside a job."""
+        self.is_cluster_job: bool = workflow.remote_exec
+        self.is_module = not workflow.modifier.is_main_snakefile()
+        self.has_prefix: bool = workflow.modifier.modify_path("results", "output") != "results"
+        self.train_rule: str = workflow.modifier.modify_rulename("train")
+        """The name of the `train` rule, which a `use rule ... as` statement may change."""
+        self.configfiles = list(map(Path, workflow.config_settings.configfiles))
+        self.config_overrides: dict[str, Any] = workflow.config_settings.config
+        """What `--config` sets."""
+        self.uses_conda = any(method.name == "CONDA" for method in workflow.deployment_settings.deployment_method)
+
+    def submits_jobs(self) -> bool:
+        """Whether the executor is a cluster's. That is known only once the workflow has started."""
+        return bool(self._workflow.non_local_exec)
+
+    def local_cores(self) -> int:
+        """Returns `--cores` for a local run, and 1 on a cluster, where the allocation decides."""
+        return int(self._workflow.cores) if self._workflow.local_exec and self.is_main_process else 1
+
+    def outputs(self) -> list[Path]:
+        """Returns the outputs of all jobs in the DAG."""
+        return [Path(output) for job in self._workflow.dag.jobs for output in job.output]
+
+    def failed_logs(self) -> list[Path]:
+        """Returns the logs of the jobs that failed. `onerror` is given only Snakemake's own log."""
+        return [Path(log) for job in self._workflow.scheduler.failed for log in job.log]
+
+    def replace_configfiles(self, configfiles: list[Path]) -> None:
+        """Sets the config files that jobs get. Otherwise a queued job would read the user's files as edited since."""
+        self._workflow.config_settings.configfiles = configfiles
+
+
+@cache  # patch once, however many modules include Shardline
+def examine_jobs_behind_ancient_inputs() -> None:
+    """Makes Snakemake check jobs that follow a rerun job only through `ancient` inputs.
+
+    Snakemake does not examine the descendants of a job that must run, since it expects them all to rerun. But it passes
+    no rerun along an `ancient` input. So a changed job behind one would be skipped, and the workflow would exit 0.
+    """
+    from snakemake.dag import DAG
+
+    original = DAG.update_needrun
+
+    async def update_needrun(dag: Any, *arguments: Any, **keywords: Any) -> None:
+        dag.bfs = _descendants_that_rerun
+        try:
+            await original(dag, *arguments, **keywords)
+        finally:
+            del dag.bfs
+
+    DAG.update_needrun = update_needrun
+
+
+def _descendants_that_rerun(depending: Any, root: Any) -> Iterator[Any]:
+    """Yields a job and its descendants, except those that only `ancient` inputs lead to."""
+    seen, stack = {root}, [root]
+    while stack:
+        yield (job := stack.pop())
+        for child, files in depending[job].items():
+            if child not in seen and not all(file.is_ancient for file in files):
+                seen.add(child)
+                stack.append(child)
+
+
+@cache
+def quote_job_commands() -> None:
+    """Fixes the quoting of the command with which Snakemake starts itself on a node.
+
+    Snakemake leaves Python's path unquoted, which breaks at a space. It quotes other paths with `repr`, which a shell
+    misreads once they hold both kinds of quotes.
+    """
+    from snakemake_interface_executor_plugins import utils
+    from snakemake_interface_executor_plugins.executors.real import RealExecutor
+
+    format_value, format_job = utils.format_cli_value, RealExecutor.format_job_exec
+
+    def format_cli_value(value: Any, quote: bool = False, base64_encode: bool = False) -> str:
+        if isinstance(value, str) and quote and not base64_encode and not utils.is_quoted(value):
+            return shlex.quote(value)
+        return str(format_value(value, quote, base64_encode))
+
+    def format_job_exec(executor: Any, job: Any) -> str:
+        start = "{} -m snakemake".format
+        return str(format_job(executor, job)).replace(start(sys.executable), start(shlex.quote(sys.executable)), 1)
+
+    utils.format_cli_value, RealExecutor.format_job_exec = format_cli_value, format_job_exec
+
+
+def retry_while(rule: str, should_retry: Callable[[str], bool]) -> None:
+    """Retries a failed job of `rule` whenever `should_retry` is true for its `run` wildcard.
+
+    Snakemake's `retries` is a fixed number: it would queue for GPUs again after a real error, and give up on a long
+    healthy run. So this replaces the property that Snakemake reads after a failure.
+    """
+    from snakemake.jobs import Job
+
+    original = Job.restart_times.fget
+
+    def restart_times(job: Any) -> int:
+        if job.rule.name != rule:
+            return int(original(job))
+        return job.attempt if should_retry(job.wildcards.run) else 0
+
+    Job.restart_times = property(restart_times)

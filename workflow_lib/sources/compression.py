@@ -1,0 +1,60 @@
+"""Opens a file that may be compressed by gzip or zstd."""
+
+import gzip
+import io
+import sys
+import zlib
+from typing import Any, BinaryIO
+
+from fsspec.compression import compr
+
+from workflow_lib.core import limits
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+SUFFIXES = (".gz", ".zst", ".zstd")
+_LONG_WINDOWS = {zstd.DecompressionParameter.window_log_max: 31}
+"""Allows files from `zstd --long`, in which large corpora are published."""
+
+
+class BadCompression(Exception):
+    """A compressed file is damaged or expands too far. The message follows the file's name and line."""
+
+
+def unpacked(file: BinaryIO) -> Any:
+    """Returns a stream of the decompressed bytes from the start of `file`.
+
+    The magic number decides the codec, since downloads are stored under their digest, without a suffix.
+    """
+    file.seek(0)
+    magic = file.read(4)
+    file.seek(0)
+    if magic.startswith(b"\x1f\x8b"):
+        return io.BufferedReader(_LimitedReader(file, compr["gzip"](file)))
+    if magic == b"\x28\xb5\x2f\xfd":
+        return io.BufferedReader(_LimitedReader(file, compr["zstd"](file, options=_LONG_WINDOWS)))
+    return file
+
+
+class _LimitedReader(io.RawIOBase):
+    """Reads a decompressed stream, and raises `BadCompression` at damage or past the expansion limit."""
+
+    def __init__(self, compressed: BinaryIO, decompressed: io.BufferedIOBase) -> None:
+        self._compressed, self._decompressed = compressed, decompressed
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            size = self._decompressed.readinto1(buffer)
+        except (EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError) as error:
+            message = f"is compressed, and cut short or damaged here ({error}). Copy or download it again."
+            raise BadCompression(message) from error
+        if self._decompressed.tell() > limits.FREE_EXPANSION + limits.EXPANSION * self._compressed.tell():
+            message = f"unpacks to more than {limits.EXPANSION:,} times its size. If it is sound, unpack it yourself."
+            raise BadCompression(message)
+        return size

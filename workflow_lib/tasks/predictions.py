@@ -1,0 +1,15 @@
+"""Reads the JSON Lines file in which the `predict` stage leaves one prediction for each record."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+SHUFFLED = "shuffled_media"
+"""The key, in a prediction and in the metrics, of the control in which the model got another record's media."""
+
+
+def read_predictions(path: Path) -> Iterator[dict[str, Any]]:
+    """Yields the predictions in the order of the split's records."""
+    with path.open("rb") as lines:
+        yield from map(json.loads, lines)
