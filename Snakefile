@@ -34,12 +34,12 @@ include: "rules/evaluate.smk"
 rule all:
     default_target: True
     input:
-        pipeline.finished(),
+        pipeline.all_targets(),
 
 
 rule prepare:
     input:
-        pipeline.prepared(),
+        pipeline.prepare_targets(),
 
 
 onstart:

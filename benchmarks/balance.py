@@ -5,8 +5,8 @@ import sys
 import numpy as np
 
 from benchmarks.harness import judge, options
-from workflow_lib.batching.placement import Topology, cost, place
-from workflow_lib.batching.plan import Corpus, make_plan
+from workflow_lib.batching.placement import Topology, assign_microbatches, estimate_cost
+from workflow_lib.batching.plan import CorpusIndex, make_plan
 from workflow_lib.batching.settings import BatchingSettings
 
 RANKS, SAMPLES = 64, 32
@@ -33,11 +33,17 @@ def compare(name: str, shapes: list[tuple[int, ...]], steps: int, at_most: float
     settings = BatchingSettings(global_batch_size=RANKS * SAMPLES)
     each = steps * RANKS * SAMPLES // len(shapes) + 1
     lengths = np.concatenate([lengths_like(shape, each) for shape in shapes])
-    plan = make_plan(Corpus([[len(lengths)]], lengths, lengths), settings.step_rule, seed=0, max_steps=steps)
+    plan = make_plan(
+        CorpusIndex([[len(lengths)]], lengths, lengths), settings.global_batch_spec, seed=0, max_steps=steps
+    )
     numbers = range(1, steps + 1)
-    placed = [place(plan, step, Topology(RANKS), settings) for step in numbers]
-    ours = np.array([[cost(lengths[np.concatenate(batches).astype(int)]).sum() for batches in step] for step in placed])
-    in_turn = np.array([cost(lengths[plan.samples(step)]).reshape(SAMPLES, RANKS).sum(axis=0) for step in numbers])
+    placed = [assign_microbatches(plan, step, Topology(RANKS), settings) for step in numbers]
+    ours = np.array(
+        [[estimate_cost(lengths[np.concatenate(batches).astype(int)]).sum() for batches in step] for step in placed]
+    )
+    in_turn = np.array(
+        [estimate_cost(lengths[plan.step_samples(step)]).reshape(SAMPLES, RANKS).sum(axis=0) for step in numbers]
+    )
     judge(f"Balance, {name}, dealt in turn", in_turn.max(axis=1), in_turn.min(axis=1))
     return judge(f"Balance, {name}", ours.max(axis=1), ours.min(axis=1), at_most=at_most)
 

@@ -13,7 +13,7 @@ from functools import partial
 from benchmarks.harness import best, call, configure, judge, options, scratch_project, stages, take_turns, timed
 from benchmarks.synthetic import text_config, write_texts
 from workflow_lib.config.loading import load_config
-from workflow_lib.stages.jobs.data import Encoding
+from workflow_lib.stages.jobs.data import EncodingSpec
 
 
 def ours(parts: int) -> float:
@@ -21,7 +21,10 @@ def ours(parts: int) -> float:
     config["datasets"]["texts"]["parts"] = parts
     configure(config)
     shutil.rmtree("results/datasets", ignore_errors=True)
-    stage, encoding = partial(stages(), dataset="texts", split="train"), Encoding.of(load_config(), "texts").slug
+    stage, encoding = (
+        partial(stages(), dataset="texts", split="train"),
+        EncodingSpec.for_run(load_config(), "texts").slug,
+    )
 
     def convert_and_encode() -> None:
         with ThreadPoolExecutor() as jobs:
@@ -42,7 +45,10 @@ def main() -> None:
         configure(text_config("texts"))
         config = load_config()
         stages()("fetch_tokenizer", source=(source := config.tokenizer_source("texts").slug))
-        files = {"source": "texts.jsonl", "tokenizer": str(config.layout.tokenizer(source).with_name("tokenizer.json"))}
+        files = {
+            "source": "texts.jsonl",
+            "tokenizer": str(config.layout.tokenizer_metadata(source).with_name("tokenizer.json")),
+        }
 
         def peer(processes: int) -> float:
             with tempfile.TemporaryDirectory(dir=".") as folder:

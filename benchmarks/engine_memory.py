@@ -8,7 +8,7 @@ import transformers
 import yaml
 
 from benchmarks.harness import configure, measure, options, scratch_project
-from workflow_lib.core.layout import Layout
+from workflow_lib.core.layout import ResultsLayout
 
 ENGINES = {
     "ddp": {},
@@ -37,7 +37,9 @@ def main() -> None:
             run["parallel"] = {"device": "cpu", "ranks_per_node": arguments.ranks, **parallel}
             configure(config)
             measure(Path(sys.executable).with_name("shardline"), "trial", "tagger", "--local")
-            peaks[name] = json.loads(Layout(Path("results")).run("tagger").trial.read_text())["peak_host_bytes"]
+            peaks[name] = json.loads(ResultsLayout(Path("results")).run("tagger").trial_report.read_text())[
+                "peak_host_bytes"
+            ]
             print(f"{name}: {peaks[name] / 1e9:.2f} GB, {peaks[name] / peaks['ddp']:.2f} of ddp's", flush=True)
     sys.exit(any(peak >= peaks["ddp"] for name, peak in peaks.items() if name != "ddp"))
 

@@ -17,12 +17,12 @@ import torch
 import transformers
 
 from workflow_lib.kernels.attention import varlen_attention
-from workflow_lib.kernels.attention.row import PackedRow
+from workflow_lib.kernels.attention.packed_row import PackedRow
 from workflow_lib.kernels.crf import log_partition, viterbi
-from workflow_lib.kernels.layer_norm import layer_norm, route_layer_norms
+from workflow_lib.kernels.layer_norm import layer_norm, patch_layer_norms
 from workflow_lib.kernels.operation import Workload
 from workflow_lib.kernels.softmax import scaled_softmax
-from workflow_lib.kernels.trial import TOLERANCES, outcome, try_fused
+from workflow_lib.kernels.verification import TOLERANCES, check_fused_kernel, run_forward_backward
 from workflow_lib.models.attention import use_packed_attention
 
 
@@ -49,37 +49,43 @@ def check_kernels(work: Workload) -> bool:
     cases += [(varlen_attention, work), (varlen_attention, causal)] * (work.device.type == "cuda")
     sound = True
     for operation, workload in cases:
-        trial = try_fused(operation, workload)
+        trial = check_fused_kernel(operation, workload)
         speed = ""
-        if not trial.obstacle:
-            arguments, sides = operation.example(workload), (operation.reference, operation.fused)
-            reference, fused = (seconds(partial(outcome, side, arguments), workload.device) for side in sides)
+        if not trial.failure_reason:
+            arguments, sides = operation.make_example_inputs(workload), (operation.reference, operation.fused)
+            reference, fused = (
+                seconds(partial(run_forward_backward, side, arguments), workload.device) for side in sides
+            )
             speed = f", at {reference / fused:.2f} times the reference's speed"
         print(f"{operation.name}{', causal' * workload.causal}: {trial}{speed}", flush=True)
-        sound &= not trial.obstacle
+        sound &= not trial.failure_reason
     return sound
 
 
 def check_steps(work: Workload, layers: int, calls: int) -> bool:
     """A BERT's forward and backward pass on the same samples, in each layout. Dropout is off, so they must agree."""
     torch.manual_seed(0)
-    sizes = {"hidden_size": work.width, "intermediate_size": 4 * work.width, "num_attention_heads": work.heads}
+    sizes = {
+        "hidden_size": work.hidden_size,
+        "intermediate_size": 4 * work.hidden_size,
+        "num_attention_heads": work.num_heads,
+    }
     no_dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-    config = transformers.BertConfig(num_hidden_layers=layers, num_labels=work.tags, **sizes, **no_dropout)
+    config = transformers.BertConfig(num_hidden_layers=layers, num_labels=work.num_tags, **sizes, **no_dropout)
     original = transformers.BertForTokenClassification(config).to(work.device)
-    is_real = (torch.arange(work.longest) < torch.tensor(work.lengths)[:, None]).to(work.device)
+    is_real = (torch.arange(work.max_length) < torch.tensor(work.lengths)[:, None]).to(work.device)
     ids = torch.randint(config.vocab_size, is_real.shape, device=work.device)
-    padded = {"input_ids": ids, "attention_mask": is_real, "labels": torch.where(is_real, ids % work.tags, -100)}
+    padded = {"input_ids": ids, "attention_mask": is_real, "labels": torch.where(is_real, ids % work.num_tags, -100)}
     packed = {name: padded[name][is_real][None] for name in ("input_ids", "labels")}
     packed |= {"position_ids": is_real.nonzero()[None, :, 1], "packed_row": PackedRow(work.lengths, work.device)}
 
     def measure(inputs: dict, fused: list, spelled_out: bool = False) -> tuple[torch.Tensor, float]:
         model = copy.deepcopy(original)
-        route_layer_norms(model)
+        patch_layer_norms(model)
         if inputs is packed:
             use_packed_attention(model, spelled_out)
         for operation in (varlen_attention, scaled_softmax, layer_norm):
-            operation.device = work.device if operation in fused else None
+            operation.fused_device = work.device if operation in fused else None
 
         def step() -> None:
             model.zero_grad()
@@ -109,12 +115,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rehearse", action="store_true", help="tiny and on the CPU, under TRITON_INTERPRET=1")
     if parser.parse_args().rehearse:
-        work = Workload(torch.device("cpu"), torch.float32, tokens=6, longest=4, width=8, heads=2, tags=3)
+        work = Workload(
+            torch.device("cpu"), torch.float32, num_tokens=6, max_length=4, hidden_size=8, num_heads=2, num_tags=3
+        )
         sys.exit(not check_kernels(work) & check_steps(work, layers=1, calls=1))
     if not torch.cuda.is_available():
         sys.exit(f"torch {torch.__version__} sees no GPU. Run this on a GPU node.")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {transformers.__version__}, bf16")
-    work = Workload(torch.device("cuda", 0), torch.bfloat16, tokens=16_384, longest=512, width=768, heads=12, tags=17)
+    work = Workload(
+        torch.device("cuda", 0),
+        torch.bfloat16,
+        num_tokens=16_384,
+        max_length=512,
+        hidden_size=768,
+        num_heads=12,
+        num_tags=17,
+    )
     sys.exit(not check_kernels(work) & check_steps(work, layers=12, calls=20))
 
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from workflow_lib.config.loading import load_config
-from workflow_lib.config.snapshot import DigestCache, Snapshot
+from workflow_lib.config.snapshot import ConfigSnapshot, DigestCache
 from workflow_lib.controller.project import create_project
 
 ROOT = Path(__file__).parents[1]
@@ -74,7 +74,7 @@ def snakemake(*arguments: object) -> Usage:
 
 def stages() -> Callable[..., Usage]:
     """Runs one stage of the current config, in the process that its rule would start."""
-    frozen = Snapshot.take(load_config(), DigestCache()).freeze()
+    frozen = ConfigSnapshot.from_config(load_config(), DigestCache()).save()
 
     def run(name: str, **wildcards: object) -> Usage:
         named = (f"{key}={value}" for key, value in wildcards.items())

@@ -20,17 +20,17 @@ from benchmarks.pace import BATCH, CROP, samples_a_second
 from benchmarks.synthetic import photograph, text_config, write_texts
 from workflow_lib.batching.placement import Topology
 from workflow_lib.batching.settings import BatchingSettings
-from workflow_lib.core.layout import Layout
-from workflow_lib.training.store import Store
+from workflow_lib.core.layout import ResultsLayout
+from workflow_lib.training.store import RunStore
 
 PEERS = ("webdataset", "litdata", "streaming")
 WORKERS = (0, 1, 2)
 
 
 def our_texts(workers: int) -> float:
-    from workflow_lib.training.assembly import open_batches
+    from workflow_lib.training.builders import build_batch_generator
 
-    steps = open_batches(_store(), BatchingSettings(workers=workers), 0, Topology(1))
+    steps = build_batch_generator(_store(), BatchingSettings(workers=workers), 0, Topology(1))
     return samples_a_second(sum(len(batch["labels"]) for batch in step) for step in steps)
 
 
@@ -58,8 +58,8 @@ def our_resume(step: int) -> float:
     return seconds
 
 
-def _store() -> Store:
-    return Store.of_run(Layout(Path("results")), "texts")
+def _store() -> RunStore:
+    return RunStore.for_run(ResultsLayout(Path("results")), "texts")
 
 
 def hand_to_peers(name: str, payloads: Iterable[bytes]) -> None:
@@ -87,7 +87,7 @@ def texts(count: int, turns: int) -> list[bool]:
     write_texts("texts.jsonl", count, median_words=60)
     configure(text_config("texts"))
     snakemake("prepare")
-    fields = (sample.fields for sample in _store().data[0])
+    fields = (sample.fields for sample in _store().train_readers[0])
     hand_to_peers("texts", (np.append(each["label"], each["input_ids"]).astype(np.uint16).tobytes() for each in fields))
     speeds = race("texts", ["texts"], turns)
 

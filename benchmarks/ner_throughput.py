@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.harness import best, call, example, judge, options, scratch_project, take_turns, timed
 from benchmarks.training import LAYOUT, export_samples, prepare, train
-from workflow_lib.training.store import Store
+from workflow_lib.training.store import RunStore
 
 WARMUP = 3
 STEPS = WARMUP + 42
@@ -42,7 +42,7 @@ def main() -> None:
     }
     with scratch_project():
         prepare(config)
-        store = Store.of_run(LAYOUT, "packed")
+        store = RunStore.for_run(LAYOUT, "packed")
         shared = export_samples(store, list(range(len(store.plan.lengths))), "word_positions")
         shared |= {"labels": len(store.spec.head.labels), "warmup": WARMUP, "max_steps": STEPS}
         shared |= {"learning_rate": store.spec.training.learning_rate}
@@ -54,7 +54,7 @@ def main() -> None:
 
         contestants = {name: lambda name=name: train(name, WARMUP)[0] for name in config["runs"]}
         contestants |= {f"Trainer, {name}": partial(peer, name) for name in SAMPLERS}
-        contestants["products"] = partial(product_rate, json.loads((store.weights / "config.json").read_text()))
+        contestants["products"] = partial(product_rate, json.loads((store.weights_dir / "config.json").read_text()))
         speeds = take_turns(given.turns, contestants, "tokens/s")
     verdicts = [
         judge("NER, over the Trainer's default", speeds["packed"], speeds["Trainer, random"], at_least=2.5),

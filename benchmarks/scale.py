@@ -11,11 +11,11 @@ import psutil
 
 from benchmarks.harness import Usage, call, configure, judge, options, scratch_project, stages
 from benchmarks.synthetic import text_config, write_texts
-from workflow_lib.batching.placement import Topology, place
-from workflow_lib.batching.plan import Corpus, Plan, make_plan
+from workflow_lib.batching.placement import Topology, assign_microbatches
+from workflow_lib.batching.plan import CorpusIndex, Plan, make_plan
 from workflow_lib.batching.settings import BatchingSettings
 from workflow_lib.config.loading import load_config
-from workflow_lib.stages.jobs.data import Encoding
+from workflow_lib.stages.jobs.data import EncodingSpec
 
 MOST_GB = 4
 CLUSTER = BatchingSettings(global_batch_size=2048 * 8, lanes=256)
@@ -26,7 +26,7 @@ def stages_of(name: str) -> dict[str, list[Callable[[], Usage]]]:
     return {
         "convert": [partial(stage, "convert", **split, part=0), partial(stage, "manifest", **split)],
         "validate": [partial(stage, "validate_part", **split, part=0), partial(stage, "validate", dataset=name)],
-        "encode": [partial(stage, "encode", **split, part=0, encoding=Encoding.of(load_config(), name).slug)],
+        "encode": [partial(stage, "encode", **split, part=0, encoding=EncodingSpec.for_run(load_config(), name).slug)],
         "analyze": [partial(stage, "analyze", run=name)],
         "plan": [partial(stage, "plan", run=name)],
     }
@@ -52,7 +52,7 @@ def judge_stages(count: int) -> Iterator[bool]:
 def build_plan(count: int) -> int:
     """Returns its bytes on disk."""
     lengths = np.random.default_rng(0).integers(16, 2048, count, dtype=np.int32)
-    plan = make_plan(Corpus([[10_000] * (count // 10_000)], lengths, lengths), CLUSTER.step_rule, seed=0)
+    plan = make_plan(CorpusIndex([[10_000] * (count // 10_000)], lengths, lengths), CLUSTER.global_batch_spec, seed=0)
     plan.save(Path("plan"))
     assert plan.digest
     return sum(file.stat().st_size for file in Path("plan").iterdir())
@@ -61,10 +61,10 @@ def build_plan(count: int) -> int:
 def open_plan() -> tuple[float, float, int]:
     """As a rank of 2,048 does: the seconds to open it and to place a late step, and the bytes that opening takes."""
     before, began = psutil.Process().memory_info().rss, time.perf_counter()
-    plan = Plan.open(Path("plan"))
-    plan.samples(step := plan.steps * 9 // 10).sum()
+    plan = Plan.load(Path("plan"))
+    plan.step_samples(step := plan.num_steps * 9 // 10).sum()
     opened, taken = time.perf_counter(), psutil.Process().memory_info().rss - before
-    place(plan, step, Topology(2048, groups=256), CLUSTER)
+    assign_microbatches(plan, step, Topology(2048, num_groups=256), CLUSTER)
     return opened - began, time.perf_counter() - opened, taken
 
 

@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.harness import best, call, example, judge, options, scratch_project, spread, take_turns
 from benchmarks.training import LAYOUT, export_samples, prepare, train
-from workflow_lib.training.store import Store
+from workflow_lib.training.store import RunStore
 
 WARMUP = 0
 """A step takes so long that the first one's allocations do not show."""
@@ -64,7 +64,7 @@ def main() -> None:
 
     with scratch_project():
         prepare(config)
-        store = Store.of_run(LAYOUT, "sft")
+        store = RunStore.for_run(LAYOUT, "sft")
         shared = export_samples(store, store.plan.order.tolist(), "label_positions", shift=1)
         shared |= {"warmup": WARMUP, "bf16": BF16}
         runs = {"Shardline": partial(train, "sft", WARMUP)}

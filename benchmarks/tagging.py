@@ -12,10 +12,10 @@ from benchmarks.tagging_work import TAGS, crf_seconds, scoring_seconds
 def our_crf() -> float:
     from workflow_lib.tagging.schemes import BIO
     from workflow_lib.tagging.transitions import allowed_transitions
-    from workflow_lib.tasks.ner.heads.chains import Chains
-    from workflow_lib.tasks.ner.heads.crf import Transitions, negative_log_likelihood
+    from workflow_lib.tasks.ner.heads.crf import CrfTransitions, negative_log_likelihood
+    from workflow_lib.tasks.ner.heads.linear_chain import LinearChainDecoder
 
-    layer = Transitions(allowed_transitions(TAGS, BIO))
+    layer = CrfTransitions(allowed_transitions(TAGS, BIO))
 
     def prepare(emissions, tags):
         packed, gold, lengths = torch.cat(emissions).requires_grad_(), torch.cat(tags), list(map(len, tags))
@@ -23,7 +23,7 @@ def our_crf() -> float:
 
         def step():
             negative_log_likelihood(packed, transitions := layer(packed), gold, lengths, at_edge).sum().backward()
-            return Chains(rows, transitions.detach().numpy()).best_paths()
+            return LinearChainDecoder(rows, transitions.detach().numpy()).best_paths()
 
         return step
 

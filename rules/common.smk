@@ -12,7 +12,7 @@ def downloads(wildcards):
 
 
 def converted_parts(wildcards):
-    return expand(rules.convert.output, part=range(pipeline.job("manifest", wildcards).split.parts), **wildcards)
+    return expand(rules.convert.output, part=range(pipeline.job("manifest", wildcards).split.num_parts), **wildcards)
 
 
 def validated_parts(wildcards):
@@ -24,7 +24,7 @@ def parts_of(output, splits, **wildcards):
     return [
         path
         for split in splits
-        for path in expand(output, dataset=split.dataset, split=split.name, part=range(split.parts), **wildcards)
+        for path in expand(output, dataset=split.dataset, split=split.name, part=range(split.num_parts), **wildcards)
     ]
 
 
@@ -33,7 +33,7 @@ def encode_inputs(wildcards):
     validation = expand(rules.validate.output, dataset=wildcards.dataset)
     return {
         "tokenizer": expand(rules.fetch_tokenizer.output, source=job.encoding.tokenizer.slug),
-        "validation": validation if job.drops else ancient(validation),
+        "validation": validation if job.drops_records else ancient(validation),
     }
 
 
@@ -44,10 +44,10 @@ def base_run_model(wildcards):
 
 def analyze_inputs(wildcards):
     job = pipeline.job("analyze", wildcards)
-    splits, encoding = [*job.mixture.splits, *job.held_out], job.mixture.encoding
+    splits, encoding = [*job.mixture.splits, *job.held_out_splits], job.mixture.encoding
     return {
         "tokens": parts_of(rules.encode.output, splits, encoding=encoding.slug),
-        "weights": expand(rules.fetch_weights.output, source=job.first_weights.slug),
+        "weights": expand(rules.fetch_weights.output, source=job.root_weights.slug),
     }
 
 
@@ -58,17 +58,17 @@ def plan_inputs(wildcards):
         "tokens": parts_of(rules.encode.output, splits, encoding=encoding.slug),
         "weights": expand(rules.fetch_weights.output, source=job.weights.slug),
         "tokenizer": expand(rules.fetch_tokenizer.output, source=encoding.tokenizer.slug),
-        "validations": ancient(expand(rules.validate.output, dataset=job.validated)),
+        "validations": ancient(expand(rules.validate.output, dataset=job.dataset_names)),
     }
 
 
 def run_tokenizer(wildcards):
-    return expand(rules.fetch_tokenizer.output, source=pipeline.job("train", wildcards).tokenizer)
+    return expand(rules.fetch_tokenizer.output, source=pipeline.job("train", wildcards).tokenizer_slug)
 
 
 def shared_training(wildcards):
     # Runs that differ only in how they predict share one training, which the first of them does.
-    trainer = pipeline.job("train", wildcards).trainer
+    trainer = pipeline.job("train", wildcards).training_run
     return ancient(expand(rules.train.output.steps, run=trainer)) if trainer != wildcards.run else []
 
 
@@ -82,7 +82,7 @@ def score_inputs(wildcards):
     datasets, splits = [split.dataset for split in job.splits], [split.name for split in job.splits]
     return {
         "predictions": expand(rules.predict.output, zip, run=[job.run] * len(splits), dataset=datasets, split=splits),
-        "validations": expand(rules.validate.output, dataset=sorted({*datasets, *job.seen})),
+        "validations": expand(rules.validate.output, dataset=sorted({*datasets, *job.drops_by_train_dataset})),
     }
 
 

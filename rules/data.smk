@@ -50,7 +50,7 @@ rule validate_part:
         rerun=pipeline.rerun_marker("validate_part"),
     output:
         report=layout.validated_part("{dataset}", "{split}", "{part}"),
-        fingerprints=layout.fingerprints("{dataset}", "{split}", "{part}"),
+        fingerprints=layout.dedup_hashes("{dataset}", "{split}", "{part}"),
     log:
         layout.log("validate_part", "{dataset}", "{split}", "{part}"),
     benchmark:
@@ -72,7 +72,7 @@ rule validate:
         parts=validated_parts,
         rerun=pipeline.rerun_marker("validate"),
     output:
-        layout.validation_stamp("{dataset}"),
+        layout.validation_marker("{dataset}"),
     log:
         layout.log("validate", "{dataset}"),
     benchmark:

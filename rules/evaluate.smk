@@ -16,7 +16,7 @@ rule predict:
         layout.benchmark("predict", "{run}", "{dataset}", "{split}")
     conda:
         pipeline.conda_environment
-    threads: pipeline.all_cores
+    threads: pipeline.max_threads
     resources:
         **pipeline.resources("predict"),
     params:
@@ -80,8 +80,8 @@ rule compare:
         rerun=pipeline.rerun_marker("compare"),
     output:
         report(layout.report, category="All runs", labels={"as": "page"}),
-        report(layout.table("csv"), category="All runs", labels={"as": "CSV"}),
-        report(layout.table("tex"), category="All runs", labels={"as": "LaTeX"}),
+        report(layout.comparison_table("csv"), category="All runs", labels={"as": "CSV"}),
+        report(layout.comparison_table("tex"), category="All runs", labels={"as": "LaTeX"}),
     log:
         layout.log("compare"),
     benchmark:

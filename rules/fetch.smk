@@ -4,7 +4,7 @@
 rule fetch:
     """A raw file, by its sha256."""
     output:
-        layout.download("{sha256}"),
+        layout.download_path("{sha256}"),
     log:
         layout.log("fetch", "{sha256}"),
     benchmark:
@@ -24,7 +24,7 @@ rule fetch_weights:
         model=base_run_model,
         rerun=pipeline.rerun_marker("fetch_weights"),
     output:
-        layout.weights("{source}"),
+        layout.weights_metadata("{source}"),
     log:
         layout.log("fetch_weights", "{source}"),
     benchmark:
@@ -43,7 +43,7 @@ rule fetch_tokenizer:
     input:
         rerun=pipeline.rerun_marker("fetch_tokenizer"),
     output:
-        layout.tokenizer("{source}"),
+        layout.tokenizer_metadata("{source}"),
     log:
         layout.log("fetch_tokenizer", "{source}"),
     benchmark:

@@ -104,7 +104,7 @@ rule train:
         layout.benchmark("train", "{run}")
     conda:
         pipeline.conda_environment
-    threads: pipeline.all_cores
+    threads: pipeline.max_threads
     resources:
         **pipeline.resources("train"),
     params:
@@ -129,7 +129,7 @@ rule trial:
         layout.benchmark("trial", "{run}")
     conda:
         pipeline.conda_environment
-    threads: pipeline.all_cores
+    threads: pipeline.max_threads
     resources:
         **pipeline.resources("trial"),
     params:

@@ -310,16 +310,16 @@ def import_libraries():
     import transformers.models.bert.modeling_bert  # noqa: F401
 
     from workflow_lib.stages import analyze, predict, report, score  # noqa: F401
-    from workflow_lib.training.environment import Software
+    from workflow_lib.training.environment import SoftwareInfo
 
     del matplotlib
-    Software.current()
+    SoftwareInfo.collect()
 
 
 def main(first, count):
     import_libraries()
-    train.launch = in_this_process()
-    train.train.__defaults__ = (train.launch,)
+    train.launch_nodes = in_this_process()
+    train.train.__defaults__ = (train.launch_nodes,)
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TMPDIR"] = tempfile.tempdir = folder
         tester, failures = Tester(Path(folder)), 0

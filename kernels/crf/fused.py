@@ -9,21 +9,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-NEVER = tl.constexpr(-1e30)
-MOST_TAGS = 256
+NEG_INF = tl.constexpr(-1e30)
+MAX_TAGS = 256
 
 
 @triton.jit
-def _row(table: tl.tensor, row: tl.tensor, tags: int, BLOCK: tl.constexpr) -> tl.tensor:
+def _load_row(table: tl.tensor, row: tl.tensor, tags: int, BLOCK: tl.constexpr) -> tl.tensor:
     columns = tl.arange(0, BLOCK)
-    return tl.maximum(tl.load(table + row * tags + columns, mask=columns < tags, other=NEVER), NEVER)
+    return tl.maximum(tl.load(table + row * tags + columns, mask=columns < tags, other=NEG_INF), NEG_INF)
 
 
 @triton.jit
-def _square(table: tl.tensor, tags: int, BLOCK: tl.constexpr) -> tl.tensor:
+def _load_matrix(table: tl.tensor, tags: int, BLOCK: tl.constexpr) -> tl.tensor:
     rows, columns = tl.arange(0, BLOCK)[:, None], tl.arange(0, BLOCK)[None, :]
     inside = (rows < tags) & (columns < tags)
-    return tl.maximum(tl.load(table + rows * tags + columns, mask=inside, other=NEVER), NEVER)
+    return tl.maximum(tl.load(table + rows * tags + columns, mask=inside, other=NEG_INF), NEG_INF)
 
 
 @triton.jit
@@ -36,76 +36,76 @@ def _logsumexp(values: tl.tensor) -> tl.tensor:
 @triton.jit
 def forward_kernel(
     emissions: tl.tensor,
-    between: tl.tensor,
-    bounds: tl.tensor,
+    transitions: tl.tensor,
+    cu_seqlens: tl.tensor,
     alphas: tl.tensor,
-    partitions: tl.tensor,
+    log_partitions: tl.tensor,
     tags: int,
     BLOCK: tl.constexpr,
 ) -> None:
     """Each word's alphas are normalised, or fp32 would lose their differences in a long sequence."""
     sequence, columns = tl.program_id(0), tl.arange(0, BLOCK)
-    moves, reach = _square(between, tags, BLOCK), tl.zeros((BLOCK,), tl.float32)
+    moves, reach = _load_matrix(transitions, tags, BLOCK), tl.zeros((BLOCK,), tl.float32)
     partition = tl.zeros((), tl.float64)
-    for word in range(tl.load(bounds + sequence), tl.load(bounds + sequence + 1)):
-        alpha = reach + _row(emissions, word, tags, BLOCK)
+    for word in range(tl.load(cu_seqlens + sequence), tl.load(cu_seqlens + sequence + 1)):
+        alpha = reach + _load_row(emissions, word, tags, BLOCK)
         total = _logsumexp(alpha)
         partition += total.to(tl.float64)
         tl.store(alphas + word * tags + columns, alpha - total, mask=columns < tags)
         reach = _logsumexp((alpha - total)[:, None] + moves)
-    tl.store(partitions + sequence, partition.to(tl.float32))
+    tl.store(log_partitions + sequence, partition.to(tl.float32))
 
 
 @triton.jit
 def backward_kernel(
-    between: tl.tensor,
-    bounds: tl.tensor,
+    transitions: tl.tensor,
+    cu_seqlens: tl.tensor,
     alphas: tl.tensor,
-    incoming: tl.tensor,
-    to_emissions: tl.tensor,
-    to_between: tl.tensor,
+    grad_output: tl.tensor,
+    grad_emissions: tl.tensor,
+    grad_transitions: tl.tensor,
     tags: int,
     BLOCK: tl.constexpr,
 ) -> None:
     """A word's marginal is handed back to the tags before it, in proportion to how each leads there."""
     sequence, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    first, last = tl.load(bounds + sequence), tl.load(bounds + sequence + 1) - 1
-    moves, expected = _square(between, tags, BLOCK), tl.zeros((BLOCK, BLOCK), tl.float32)
-    marginal = tl.exp(_row(alphas, last, tags, BLOCK)) * tl.load(incoming + sequence)
+    first, last = tl.load(cu_seqlens + sequence), tl.load(cu_seqlens + sequence + 1) - 1
+    moves, expected = _load_matrix(transitions, tags, BLOCK), tl.zeros((BLOCK, BLOCK), tl.float32)
+    marginal = tl.exp(_load_row(alphas, last, tags, BLOCK)) * tl.load(grad_output + sequence)
     for back in range(last - first):
-        tl.store(to_emissions + (last - back) * tags + columns, marginal, mask=columns < tags)
-        ways = _row(alphas, last - back - 1, tags, BLOCK)[:, None] + moves
+        tl.store(grad_emissions + (last - back) * tags + columns, marginal, mask=columns < tags)
+        ways = _load_row(alphas, last - back - 1, tags, BLOCK)[:, None] + moves
         shares = tl.exp(ways - tl.max(ways, 0))
         pairs = shares * (marginal / tl.sum(shares, 0))
         expected += pairs
         marginal = tl.sum(pairs, 1)
-    tl.store(to_emissions + first * tags + columns, marginal, mask=columns < tags)
+    tl.store(grad_emissions + first * tags + columns, marginal, mask=columns < tags)
     places = (sequence * tags + columns[:, None]) * tags + columns[None, :]
-    tl.store(to_between + places, expected, mask=(columns[:, None] < tags) & (columns[None, :] < tags))
+    tl.store(grad_transitions + places, expected, mask=(columns[:, None] < tags) & (columns[None, :] < tags))
 
 
 @triton.jit
 def viterbi_kernel(
     emissions: tl.tensor,
-    between: tl.tensor,
-    bounds: tl.tensor,
-    came_from: tl.tensor,
+    transitions: tl.tensor,
+    cu_seqlens: tl.tensor,
+    backpointers: tl.tensor,
     path: tl.tensor,
     tags: int,
     BLOCK: tl.constexpr,
 ) -> None:
     sequence, columns = tl.program_id(0), tl.arange(0, BLOCK)
-    first, last = tl.load(bounds + sequence), tl.load(bounds + sequence + 1) - 1
-    moves, best = _square(between, tags, BLOCK), _row(emissions, first, tags, BLOCK)
+    first, last = tl.load(cu_seqlens + sequence), tl.load(cu_seqlens + sequence + 1) - 1
+    moves, best = _load_matrix(transitions, tags, BLOCK), _load_row(emissions, first, tags, BLOCK)
     for word in range(first + 1, last + 1):
         ways = (best - tl.max(best, 0))[:, None] + moves
-        tl.store(came_from + word * tags + columns, tl.argmax(ways, 0), mask=columns < tags)
-        best = tl.max(ways, 0) + _row(emissions, word, tags, BLOCK)
+        tl.store(backpointers + word * tags + columns, tl.argmax(ways, 0), mask=columns < tags)
+        best = tl.max(ways, 0) + _load_row(emissions, word, tags, BLOCK)
     tl.debug_barrier()  # each thread now reads pointers that others wrote
     tag = tl.argmax(best, 0)
     for back in range(last - first):
         tl.store(path + last - back, tag)
-        tag = tl.load(came_from + (last - back) * tags + tag)
+        tag = tl.load(backpointers + (last - back) * tags + tag)
     tl.store(path + first, tag)
 
 
@@ -113,7 +113,7 @@ class _LogPartition(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, emissions: Tensor, between: Tensor, bounds: Tensor) -> Tensor:
         alphas, partitions = torch.empty_like(emissions), emissions.new_empty(len(bounds) - 1)
-        forward_kernel[partitions.shape](emissions, between, bounds, alphas, partitions, **_sizes(between))
+        forward_kernel[partitions.shape](emissions, between, bounds, alphas, partitions, **_launch_kwargs(between))
         context.save_for_backward(between, bounds, alphas)
         return partitions
 
@@ -122,30 +122,32 @@ class _LogPartition(torch.autograd.Function):
         between, bounds, alphas = context.saved_tensors
         to_emissions, to_between = torch.empty_like(alphas), between.new_empty(len(incoming), *between.shape)
         backward_kernel[incoming.shape](
-            between, bounds, alphas, incoming.contiguous(), to_emissions, to_between, **_sizes(between)
+            between, bounds, alphas, incoming.contiguous(), to_emissions, to_between, **_launch_kwargs(between)
         )
         return to_emissions, to_between.sum(0), None
 
 
-def log_partition(emissions: Tensor, between: Tensor, lengths: Sequence[int]) -> Tensor:
-    partitions: Tensor = _LogPartition.apply(*_prepared(emissions, between, lengths))  # type: ignore[no-untyped-call]
+def log_partition(emissions: Tensor, transitions: Tensor, lengths: Sequence[int]) -> Tensor:
+    partitions: Tensor = _LogPartition.apply(*_prepare_inputs(emissions, transitions, lengths))  # type: ignore[no-untyped-call]
     return partitions
 
 
-def viterbi(emissions: Tensor, between: Tensor, lengths: Sequence[int]) -> Tensor:
+def viterbi(emissions: Tensor, transitions: Tensor, lengths: Sequence[int]) -> Tensor:
     came_from = torch.empty(emissions.shape, dtype=torch.int32, device=emissions.device)
     path = torch.empty(len(emissions), dtype=torch.int64, device=emissions.device)
-    viterbi_kernel[(len(lengths),)](*_prepared(emissions, between, lengths), came_from, path, **_sizes(between))
+    viterbi_kernel[(len(lengths),)](
+        *_prepare_inputs(emissions, transitions, lengths), came_from, path, **_launch_kwargs(transitions)
+    )
     return path
 
 
-def _prepared(emissions: Tensor, between: Tensor, lengths: Sequence[int]) -> tuple[Tensor, ...]:
+def _prepare_inputs(emissions: Tensor, between: Tensor, lengths: Sequence[int]) -> tuple[Tensor, ...]:
     bounds = torch.tensor([0, *accumulate(lengths)], device=emissions.device)
     return emissions.float().contiguous(), between.float().contiguous(), bounds
 
 
-def _sizes(between: Tensor) -> dict[str, int]:
-    if (tags := len(between)) > MOST_TAGS:
-        raise ValueError(f"it holds up to {MOST_TAGS} tags, not {tags}")
+def _launch_kwargs(between: Tensor) -> dict[str, int]:
+    if (tags := len(between)) > MAX_TAGS:
+        raise ValueError(f"it holds up to {MAX_TAGS} tags, not {tags}")
     block = triton.next_power_of_2(tags)
     return {"tags": tags, "BLOCK": block, "num_warps": min(16, max(1, block * block // 512))}

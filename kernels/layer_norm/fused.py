@@ -7,25 +7,25 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-WIDEST_BLOCK = 2048
+MAX_BLOCK_SIZE = 2048
 TILE_ROWS, TILE_COLUMNS = 32, 128
-MOST_STRIPES = 128
+MAX_STRIPES = 128
 
 
 @triton.jit
-def _load(pointers: tl.tensor, inside: tl.tensor) -> tl.tensor:
+def _load_fp32(pointers: tl.tensor, inside: tl.tensor) -> tl.tensor:
     return tl.load(pointers, mask=inside, other=0.0).to(tl.float32)
 
 
 @triton.jit
 def forward_kernel(
     states: tl.tensor,
-    gain: tl.tensor,
+    weight: tl.tensor,
     bias: tl.tensor,
-    normed: tl.tensor,
+    output: tl.tensor,
     means: tl.tensor,
-    scales: tl.tensor,
-    epsilon: float,
+    rstds: tl.tensor,
+    eps: float,
     width: int,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -34,61 +34,61 @@ def forward_kernel(
     sums, squares = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
     for start in range(0, width, BLOCK):
         columns = start + tl.arange(0, BLOCK)
-        sums += _load(states + columns, columns < width)
+        sums += _load_fp32(states + columns, columns < width)
     mean = tl.sum(sums) / width
     for start in range(0, width, BLOCK):
         columns = start + tl.arange(0, BLOCK)
-        centred = tl.where(columns < width, _load(states + columns, columns < width) - mean, 0.0)
+        centred = tl.where(columns < width, _load_fp32(states + columns, columns < width) - mean, 0.0)
         squares += centred * centred
-    scale = 1 / tl.sqrt(tl.sum(squares) / width + epsilon)
+    scale = 1 / tl.sqrt(tl.sum(squares) / width + eps)
     tl.store(means + row, mean)
-    tl.store(scales + row, scale)
+    tl.store(rstds + row, scale)
     for start in range(0, width, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         inside = columns < width
-        unit = (_load(states + columns, inside) - mean) * scale
-        result = unit * _load(gain + columns, inside) + _load(bias + columns, inside)
-        tl.store(normed + row * width + columns, result, mask=inside)
+        unit = (_load_fp32(states + columns, inside) - mean) * scale
+        result = unit * _load_fp32(weight + columns, inside) + _load_fp32(bias + columns, inside)
+        tl.store(output + row * width + columns, result, mask=inside)
 
 
 @triton.jit
-def states_backward_kernel(
+def input_backward_kernel(
     states: tl.tensor,
-    gain: tl.tensor,
-    incoming: tl.tensor,
-    outgoing: tl.tensor,
+    weight: tl.tensor,
+    grad_output: tl.tensor,
+    grad_input: tl.tensor,
     means: tl.tensor,
-    scales: tl.tensor,
+    rstds: tl.tensor,
     width: int,
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    first, mean, scale = row * width, tl.load(means + row), tl.load(scales + row)
+    first, mean, scale = row * width, tl.load(means + row), tl.load(rstds + row)
     slopes, products = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
     for start in range(0, width, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         inside = columns < width
-        slope = _load(incoming + first + columns, inside) * _load(gain + columns, inside)
+        slope = _load_fp32(grad_output + first + columns, inside) * _load_fp32(weight + columns, inside)
         slopes += slope
-        products += slope * (_load(states + first + columns, inside) - mean) * scale
+        products += slope * (_load_fp32(states + first + columns, inside) - mean) * scale
     mean_slope, mean_product = tl.sum(slopes) / width, tl.sum(products) / width
     for start in range(0, width, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         inside = columns < width
-        slope = _load(incoming + first + columns, inside) * _load(gain + columns, inside)
-        unit = (_load(states + first + columns, inside) - mean) * scale
-        tl.store(outgoing + first + columns, (slope - mean_slope - unit * mean_product) * scale, mask=inside)
+        slope = _load_fp32(grad_output + first + columns, inside) * _load_fp32(weight + columns, inside)
+        unit = (_load_fp32(states + first + columns, inside) - mean) * scale
+        tl.store(grad_input + first + columns, (slope - mean_slope - unit * mean_product) * scale, mask=inside)
 
 
 @triton.jit
 def parameters_backward_kernel(
     states: tl.tensor,
-    incoming: tl.tensor,
+    grad_output: tl.tensor,
     means: tl.tensor,
-    scales: tl.tensor,
-    to_gain: tl.tensor,
-    to_bias: tl.tensor,
-    height: int,
+    rstds: tl.tensor,
+    grad_weight: tl.tensor,
+    grad_bias: tl.tensor,
+    num_rows: int,
     width: int,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -96,15 +96,15 @@ def parameters_backward_kernel(
     """One stripe's share of the sums, for some columns."""
     stripe, columns = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     gains, biases = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
-    for start in range(stripe * ROWS, height, tl.num_programs(0) * ROWS):
+    for start in range(stripe * ROWS, num_rows, tl.num_programs(0) * ROWS):
         rows = (start + tl.arange(0, ROWS)).to(tl.int64)[:, None]
-        places, inside = rows * width + columns[None, :], (rows < height) & (columns < width)[None, :]
-        centred = _load(states + places, inside) - _load(means + rows, rows < height)
-        slope = _load(incoming + places, inside)
-        gains += slope * centred * _load(scales + rows, rows < height)
+        places, inside = rows * width + columns[None, :], (rows < num_rows) & (columns < width)[None, :]
+        centred = _load_fp32(states + places, inside) - _load_fp32(means + rows, rows < num_rows)
+        slope = _load_fp32(grad_output + places, inside)
+        gains += slope * centred * _load_fp32(rstds + rows, rows < num_rows)
         biases += slope
-    tl.store(to_gain + stripe * width + columns, tl.sum(gains, 0), mask=columns < width)
-    tl.store(to_bias + stripe * width + columns, tl.sum(biases, 0), mask=columns < width)
+    tl.store(grad_weight + stripe * width + columns, tl.sum(gains, 0), mask=columns < width)
+    tl.store(grad_bias + stripe * width + columns, tl.sum(biases, 0), mask=columns < width)
 
 
 class _LayerNorm(torch.autograd.Function):
@@ -114,7 +114,7 @@ class _LayerNorm(torch.autograd.Function):
         # As torch's own gives under autocast.
         normed = torch.empty_like(states, dtype=torch.float32 if torch.is_autocast_enabled("cuda") else states.dtype)
         means, scales = states.new_empty(2, height, dtype=torch.float32)
-        context.block = min(triton.next_power_of_2(width), WIDEST_BLOCK)
+        context.block = min(triton.next_power_of_2(width), MAX_BLOCK_SIZE)
         forward_kernel[(height,)](states, gain, bias, normed, means, scales, epsilon, width, context.block)
         context.save_for_backward(states, gain, means, scales)
         return normed
@@ -123,8 +123,8 @@ class _LayerNorm(torch.autograd.Function):
     def backward(context: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
         states, gain, means, scales = context.saved_tensors
         (height, width), incoming, outgoing = states.shape, incoming.contiguous(), torch.empty_like(states)
-        states_backward_kernel[(height,)](states, gain, incoming, outgoing, means, scales, width, context.block)
-        stripes = min(triton.cdiv(height, TILE_ROWS), MOST_STRIPES)
+        input_backward_kernel[(height,)](states, gain, incoming, outgoing, means, scales, width, context.block)
+        stripes = min(triton.cdiv(height, TILE_ROWS), MAX_STRIPES)
         shares = states.new_empty(2, stripes, width, dtype=torch.float32)
         parameters_backward_kernel[(stripes, triton.cdiv(width, TILE_COLUMNS))](
             states, incoming, means, scales, *shares, height, width, TILE_ROWS, TILE_COLUMNS
@@ -132,7 +132,7 @@ class _LayerNorm(torch.autograd.Function):
         return outgoing, *shares.sum(1).to(gain.dtype), None
 
 
-def layer_norm(states: Tensor, gain: Tensor, bias: Tensor, epsilon: float) -> Tensor:
-    rows = states.reshape(-1, len(gain)).contiguous()
-    normed: Tensor = _LayerNorm.apply(rows, gain.contiguous(), bias.contiguous(), epsilon)  # type: ignore[no-untyped-call]
+def layer_norm(states: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    rows = states.reshape(-1, len(weight)).contiguous()
+    normed: Tensor = _LayerNorm.apply(rows, weight.contiguous(), bias.contiguous(), eps)  # type: ignore[no-untyped-call]
     return normed.view(states.shape)

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from workflow_lib.kernels import softmax
 
-HIDDEN = tl.constexpr(softmax.HIDDEN)
-WIDEST_BLOCK = 2048
+MASK_VALUE = tl.constexpr(softmax.MASK_VALUE)
+MAX_BLOCK_SIZE = 2048
 
 
 @triton.jit
-def _scaled(
+def _load_masked_scores(
     scores: tl.tensor,
     visible: tl.tensor,
     columns: tl.tensor,
@@ -28,14 +28,14 @@ def _scaled(
     if MASKED:
         shown = shown & (tl.load(visible + columns * key_stride, mask=shown, other=0) != 0)
     values = tl.load(scores + columns, mask=shown, other=0.0).to(tl.float32) * scale
-    return tl.where(columns < keys, tl.where(shown, values, HIDDEN), -float("inf"))
+    return tl.where(columns < keys, tl.where(shown, values, MASK_VALUE), -float("inf"))
 
 
 @triton.jit
 def forward_kernel(
     scores: tl.tensor,
-    visible: tl.tensor,
-    chances: tl.tensor,
+    attn_mask: tl.tensor,
+    attn_probs: tl.tensor,
     scale: float,
     heads: int,
     queries: int,
@@ -51,38 +51,40 @@ def forward_kernel(
     row = tl.program_id(0).to(tl.int64)
     query, head, sample = row % queries, row // queries % heads, row // queries // heads
     scores += row * keys
-    chances += row * keys
-    visible += sample * batch_stride + head * head_stride + query * query_stride
+    attn_probs += row * keys
+    attn_mask += sample * batch_stride + head * head_stride + query * query_stride
     reach = keys - queries + query + 1 if CAUSAL else keys
 
-    top, total = tl.full((), HIDDEN, tl.float32), tl.zeros((), tl.float32)
+    top, total = tl.full((), MASK_VALUE, tl.float32), tl.zeros((), tl.float32)
     for start in range(0, keys, BLOCK):
-        values = _scaled(scores, visible, start + tl.arange(0, BLOCK), keys, reach, scale, key_stride, MASKED)
+        values = _load_masked_scores(
+            scores, attn_mask, start + tl.arange(0, BLOCK), keys, reach, scale, key_stride, MASKED
+        )
         new_top = tl.maximum(top, tl.max(values))
         total = total * tl.exp(top - new_top) + tl.sum(tl.exp(values - new_top))
         top = new_top
     for start in range(0, keys, BLOCK):
         columns = start + tl.arange(0, BLOCK)
-        values = _scaled(scores, visible, columns, keys, reach, scale, key_stride, MASKED)
-        tl.store(chances + columns, tl.exp(values - top) / total, mask=columns < keys)
+        values = _load_masked_scores(scores, attn_mask, columns, keys, reach, scale, key_stride, MASKED)
+        tl.store(attn_probs + columns, tl.exp(values - top) / total, mask=columns < keys)
 
 
 @triton.jit
 def backward_kernel(
-    chances: tl.tensor, incoming: tl.tensor, outgoing: tl.tensor, scale: float, keys: int, BLOCK: tl.constexpr
+    attn_probs: tl.tensor, grad_output: tl.tensor, grad_input: tl.tensor, scale: float, keys: int, BLOCK: tl.constexpr
 ) -> None:
     first = tl.program_id(0).to(tl.int64) * keys
     products = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, keys, BLOCK):
         columns = start + tl.arange(0, BLOCK)
-        chance = tl.load(chances + first + columns, mask=columns < keys, other=0.0).to(tl.float32)
-        products += chance * tl.load(incoming + first + columns, mask=columns < keys, other=0.0).to(tl.float32)
+        chance = tl.load(attn_probs + first + columns, mask=columns < keys, other=0.0).to(tl.float32)
+        products += chance * tl.load(grad_output + first + columns, mask=columns < keys, other=0.0).to(tl.float32)
     expected = tl.sum(products)
     for start in range(0, keys, BLOCK):
         columns = start + tl.arange(0, BLOCK)
-        chance = tl.load(chances + first + columns, mask=columns < keys, other=0.0).to(tl.float32)
-        slope = tl.load(incoming + first + columns, mask=columns < keys, other=0.0).to(tl.float32)
-        tl.store(outgoing + first + columns, scale * chance * (slope - expected), mask=columns < keys)
+        chance = tl.load(attn_probs + first + columns, mask=columns < keys, other=0.0).to(tl.float32)
+        slope = tl.load(grad_output + first + columns, mask=columns < keys, other=0.0).to(tl.float32)
+        tl.store(grad_input + first + columns, scale * chance * (slope - expected), mask=columns < keys)
 
 
 class _Softmax(torch.autograd.Function):
@@ -90,7 +92,7 @@ class _Softmax(torch.autograd.Function):
     def forward(context: Any, scores: Tensor, scale: float, visible: Tensor | None, causal: bool) -> Tensor:
         chances, keys = torch.empty_like(scores), scores.shape[-1]
         mask = scores if visible is None else visible.view(torch.uint8).expand(scores.shape)
-        context.scale, context.block = scale, min(triton.next_power_of_2(keys), WIDEST_BLOCK)
+        context.scale, context.block = scale, min(triton.next_power_of_2(keys), MAX_BLOCK_SIZE)
         forward_kernel[(scores.numel() // keys,)](
             scores, mask, chances, scale, *scores.shape[1:], *mask.stride(), visible is not None, causal, context.block
         )
@@ -107,6 +109,6 @@ class _Softmax(torch.autograd.Function):
         return outgoing, None, None, None
 
 
-def scaled_softmax(scores: Tensor, scale: float, visible: Tensor | None, causal: bool) -> Tensor:
-    chances: Tensor = _Softmax.apply(scores.contiguous(), float(scale), visible, causal)  # type: ignore[no-untyped-call]
+def scaled_softmax(scores: Tensor, scale: float, attn_mask: Tensor | None, causal: bool) -> Tensor:
+    chances: Tensor = _Softmax.apply(scores.contiguous(), float(scale), attn_mask, causal)  # type: ignore[no-untyped-call]
     return chances

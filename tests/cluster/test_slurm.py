@@ -16,9 +16,9 @@ from huggingface_hub import snapshot_download
 from tests.cluster.slurm import Cluster
 from tests.support.language import use_images
 from tests.support.project import NO_DROPOUT, assert_agree, merged, wait_for
-from workflow_lib.controller.project import WORKFLOW
+from workflow_lib.controller.project import WORKFLOW_DIR
 from workflow_lib.models.files import TOKENIZER_FILES, WEIGHT_FILES
-from workflow_lib.training.attempts import Outcome
+from workflow_lib.training.attempts import AttemptOutcome
 
 pytestmark = pytest.mark.slurm
 
@@ -77,7 +77,7 @@ def assert_every_step_once(project, steps):
 
 
 def test_the_default_config_runs_from_a_fresh_folder(cluster, project):
-    default = (WORKFLOW / "config/config.yaml").read_text()
+    default = (WORKFLOW_DIR / "config/config.yaml").read_text()
     snapshot_download(
         yaml.safe_load(default)["runs"]["tagger"]["model"]["name"], allow_patterns=WEIGHT_FILES + TOKENIZER_FILES
     )
@@ -137,7 +137,7 @@ def test_two_nodes_of_two_ranks_agree_with_one_rank_and_stage_only_their_half(cl
         assert [facts["env"][name] for name in variables] == [node, "4", "0,1", "yes", "yes"]
 
     project.configure(training={"learning_rate": 1e-3}).finish(submit(project, TRAINED))
-    assert project.attempts()[0].log.read_text().count("copied 0 B and reused") == 2
+    assert project.attempts()[0].log_path.read_text().count("copied 0 B and reused") == 2
 
     project.configure(training={"learning_rate": 3e-3}).finish(submit(project, TRAINED))
     last = jobs_of(cluster, project, "train")[-1]
@@ -181,7 +181,7 @@ def test_a_preempted_training_finishes_from_the_one_command(cluster, project):
     project.set_faults()
     project.finish(controller)
 
-    first = Outcome.read(project.attempts()[0].outcome)
+    first = AttemptOutcome.read(project.attempts()[0].outcome_path)
     assert (project.outcomes(), len(jobs_of(cluster, project, "train"))) == (["stopped", "finished"], 1)
     assert "TERM" in first.message
     assert [stretch["first_step"] for stretch in project.provenance()["stretches"]] == [1, first.last_checkpoint + 1]
@@ -206,7 +206,7 @@ def test_a_training_and_its_controller_both_outlast_their_time_limits(cluster, p
     assert "Resubmitting, to go on after step" in log
     *unfinished, last = project.outcomes()
     assert (set(unfinished), last) == ({"stopped"}, "finished")
-    assert "time limit" in Outcome.read(project.attempts()[0].outcome).message
+    assert "time limit" in AttemptOutcome.read(project.attempts()[0].outcome_path).message
     assert "TIMEOUT" not in {job["state"] for job in cluster.jobs()}
 
 

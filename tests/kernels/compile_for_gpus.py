@@ -10,7 +10,7 @@ from workflow_lib.kernels.crf import log_partition, viterbi
 from workflow_lib.kernels.layer_norm import layer_norm
 from workflow_lib.kernels.operation import Workload
 from workflow_lib.kernels.softmax import scaled_softmax
-from workflow_lib.kernels.trial import outcome
+from workflow_lib.kernels.verification import run_forward_backward
 
 
 def compile_instead(kernel, *arguments, grid, warmup, **keywords):
@@ -26,8 +26,8 @@ def compile_instead(kernel, *arguments, grid, warmup, **keywords):
 if __name__ == "__main__":
     JITFunction.run, cpu = compile_instead, torch.device("cpu")
     for work in (
-        Workload(cpu, torch.bfloat16, tokens=64, longest=33, width=768, heads=2, tags=9),
-        Workload(cpu, torch.float16, tokens=1, longest=1, width=1, heads=1, tags=1, causal=True),
+        Workload(cpu, torch.bfloat16, num_tokens=64, max_length=33, hidden_size=768, num_heads=2, num_tags=9),
+        Workload(cpu, torch.float16, num_tokens=1, max_length=1, hidden_size=1, num_heads=1, num_tags=1, causal=True),
     ):
         for operation in (scaled_softmax, layer_norm, log_partition, viterbi):
-            outcome(operation.fused, operation.example(work))
+            run_forward_backward(operation.fused, operation.make_example_inputs(work))

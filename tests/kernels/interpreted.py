@@ -11,8 +11,8 @@ from workflow_lib.kernels.layer_norm import fused as fused_layer_norm
 from workflow_lib.kernels.layer_norm import layer_norm
 from workflow_lib.kernels.softmax import fused as fused_softmax
 from workflow_lib.kernels.softmax import scaled_softmax
-from workflow_lib.kernels.trial import outcome
-from workflow_lib.training import kernels
+from workflow_lib.kernels.verification import run_forward_backward
+from workflow_lib.training import kernel_selection
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 3e-2}
 every_dtype = pytest.mark.parametrize("dtype", TOLERANCES)
@@ -25,7 +25,9 @@ def _seeded():
 
 def assert_matches_float64(operation, *arguments):
     exact = [each.double() if torch.is_tensor(each) and each.is_floating_point() else each for each in arguments]
-    for ours, true in zip(outcome(operation.fused, arguments), outcome(operation.reference, exact), strict=True):
+    for ours, true in zip(
+        run_forward_backward(operation.fused, arguments), run_forward_backward(operation.reference, exact), strict=True
+    ):
         assert ours.dtype == arguments[0].dtype
         limit = TOLERANCES[ours.dtype] * max(float(true.abs().max()), 0.1)
         torch.testing.assert_close(ours.double(), true, atol=limit, rtol=0)
@@ -39,7 +41,7 @@ def assert_matches_float64(operation, *arguments):
         ((2, 3, 5, 7), (2, 1, 1, 7), True),
         ((1, 1, 1, 1), None, False),
         ((1, 3, 9, 9), None, True),
-        ((1, 1, 3, 2 * fused_softmax.WIDEST_BLOCK + 5), (1, 1, 3, 2 * fused_softmax.WIDEST_BLOCK + 5), True),
+        ((1, 1, 3, 2 * fused_softmax.MAX_BLOCK_SIZE + 5), (1, 1, 3, 2 * fused_softmax.MAX_BLOCK_SIZE + 5), True),
     ],
 )
 def test_softmax(dtype, shape, mask, causal):
@@ -54,9 +56,9 @@ def test_a_row_with_nothing_visible_is_uniform():
 
 
 @every_dtype
-@pytest.mark.parametrize("shape", [(2, 3, 37), (1, 1), (70, 130), (2, fused_layer_norm.WIDEST_BLOCK + 9)])
+@pytest.mark.parametrize("shape", [(2, 3, 37), (1, 1), (70, 130), (2, fused_layer_norm.MAX_BLOCK_SIZE + 9)])
 def test_layer_norm(dtype, shape, monkeypatch):
-    monkeypatch.setattr(fused_layer_norm, "MOST_STRIPES", 2)
+    monkeypatch.setattr(fused_layer_norm, "MAX_STRIPES", 2)
     gain, bias = torch.randn(2, shape[-1]).to(dtype)
     assert_matches_float64(layer_norm, (torch.randn(shape) + 5).to(dtype), gain, bias, 1e-5)
 
@@ -81,8 +83,8 @@ def test_a_training_on_demanded_kernels_follows_the_reference(make_project, monk
         return project.prepare().train()
 
     plain, demanded = trained("plain"), ["softmax", "layer_norm", "crf", "viterbi"]
-    monkeypatch.setattr(kernels, "has_gpu", lambda device: True)
-    monkeypatch.setattr(kernels, "TRIED_TOKENS", 2)
+    monkeypatch.setattr(kernel_selection, "is_cuda", lambda device: True)
+    monkeypatch.setattr(kernel_selection, "NUM_PROBE_TOKENS", 2)
     with caplog.at_level(logging.INFO):
         fused = trained("fused", device="auto", attention="softmax", kernels=dict.fromkeys(demanded, "fused"))
     assert_agree(fused.steps(), plain.steps())

@@ -11,24 +11,24 @@ import torch
 from torch.nn import functional
 
 from tests.support.project import NO_DROPOUT, assert_agree
-from workflow_lib.controller.project import WORKFLOW
+from workflow_lib.controller.project import WORKFLOW_DIR
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.kernels.attention import fused as fused_attention
 from workflow_lib.kernels.attention import varlen_attention
-from workflow_lib.kernels.attention.row import PackedRow
-from workflow_lib.kernels.layer_norm import layer_norm, reference
+from workflow_lib.kernels.attention.packed_row import PackedRow
+from workflow_lib.kernels.layer_norm import layer_norm, layer_norm_reference
 from workflow_lib.kernels.operation import Workload
 from workflow_lib.kernels.softmax import scaled_softmax
-from workflow_lib.kernels.trial import outcome, try_fused
-from workflow_lib.training import kernels
+from workflow_lib.kernels.verification import check_fused_kernel, run_forward_backward
+from workflow_lib.training import kernel_selection
 
 CPU = torch.device("cpu")
-SMALL = Workload(CPU, torch.float32, tokens=8, longest=4, width=8, heads=2)
+SMALL = Workload(CPU, torch.float32, num_tokens=8, max_length=4, hidden_size=8, num_heads=2)
 
 
 def python(*arguments, **variables):
     done = subprocess.run(
-        [sys.executable, *arguments], cwd=WORKFLOW, env=os.environ | variables, capture_output=True, text=True
+        [sys.executable, *arguments], cwd=WORKFLOW_DIR, env=os.environ | variables, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
@@ -37,7 +37,7 @@ def python(*arguments, **variables):
 @pytest.fixture(autouse=True)
 def _references_again():
     yield
-    kernels.use_kernels([], CPU)
+    kernel_selection.enable_fused_kernels([], CPU)
 
 
 @pytest.mark.slow
@@ -49,7 +49,7 @@ def test_in_the_interpreter_each_kernel_agrees_with_float64():
 def test_every_kernel_compiles_for_a100_and_h100(tmp_path):
     expected = {
         f"workflow_lib.kernels.{path.parent.name}.fused.{node.name} sm_{architecture}"
-        for path in (WORKFLOW / "workflow_lib/kernels").glob("*/fused.py")
+        for path in (WORKFLOW_DIR / "workflow_lib/kernels").glob("*/fused.py")
         for node in ast.parse(path.read_text()).body
         if getattr(node, "name", "").endswith("_kernel")
         for architecture in (80, 90)
@@ -83,7 +83,7 @@ def test_varlen_attention_is_called_as_torch_documents_it(monkeypatch, causal, o
     def arguments(device):
         asked = PackedRow([9, 2, 5], device)
         states = [torch.randn(1, *shape, 8, device=device) for shape in [(4, sum(other_lengths)), (2, 16), (2, 16)]]
-        return *states, PackedRow(other_lengths, device, like=asked), asked, causal, 0.2
+        return *states, PackedRow(other_lengths, device, group_like=asked), asked, causal, 0.2
 
     assert varlen_attention.fused(*arguments(torch.device("meta"))).shape == (1, sum(other_lengths), 4, 8)
 
@@ -97,15 +97,17 @@ def test_varlen_attention_is_called_as_torch_documents_it(monkeypatch, causal, o
 
     monkeypatch.setattr(fused_attention, "varlen_attn", by_sample)
     given = arguments(CPU)
-    torch.testing.assert_close(outcome(varlen_attention.fused, given), outcome(varlen_attention.reference, given))
+    torch.testing.assert_close(
+        run_forward_backward(varlen_attention.fused, given), run_forward_backward(varlen_attention.reference, given)
+    )
 
 
 def wrong_gradient(states, gain, bias, epsilon):
-    return reference(states, gain, 2 * bias - bias.detach(), epsilon)
+    return layer_norm_reference(states, gain, 2 * bias - bias.detach(), epsilon)
 
 
 def undefined(*arguments):
-    return reference(*arguments) * torch.nan
+    return layer_norm_reference(*arguments) * torch.nan
 
 
 def crashing(*arguments):
@@ -123,7 +125,7 @@ def crashing(*arguments):
 )
 def test_a_trial_says_why_a_kernel_cannot_be_used(monkeypatch, fused_at, reason):
     monkeypatch.setitem(sys.modules, "triton", None)
-    assert reason in try_fused(dataclasses.replace(layer_norm, fused_at=fused_at), SMALL).obstacle
+    assert reason in check_fused_kernel(dataclasses.replace(layer_norm, fused_path=fused_at), SMALL).failure_reason
 
 
 @pytest.mark.parametrize("slower", ["fused", "reference"])
@@ -131,9 +133,9 @@ def test_the_choice_of_kernels_does_not_depend_on_their_speed(project, monkeypat
     def slow(function):
         return lambda *arguments: time.sleep(0.02) or function(*arguments)
 
-    monkeypatch.setattr(kernels, "has_gpu", lambda device: True)
-    monkeypatch.setattr(kernels, "TRIED_TOKENS", 8)
-    for operation in kernels.OPERATIONS:
+    monkeypatch.setattr(kernel_selection, "is_cuda", lambda device: True)
+    monkeypatch.setattr(kernel_selection, "NUM_PROBE_TOKENS", 8)
+    for operation in kernel_selection.FUSABLE_OPS:
         sides = {"fused": operation.reference, "reference": operation.reference}
         for name, function in (sides | {slower: slow(operation.reference)}).items():
             monkeypatch.setitem(vars(operation), name, function)
@@ -174,10 +176,12 @@ def test_a_demand_that_the_config_rules_out_is_refused_before_the_queue(project,
 
 
 def test_attention_is_tried_on_several_samples_however_long_the_runs_are():
-    row = varlen_attention.example(dataclasses.replace(SMALL, tokens=kernels.TRIED_TOKENS, longest=8192))[3]
+    row = varlen_attention.make_example_inputs(
+        dataclasses.replace(SMALL, num_tokens=kernel_selection.NUM_PROBE_TOKENS, max_length=8192)
+    )[3]
     assert len(row.groups) > 1
 
 
 def test_the_name_kernels_is_left_to_hugging_face():
-    assert not (WORKFLOW / "kernels").exists()
+    assert not (WORKFLOW_DIR / "kernels").exists()
     assert "workflow_lib" not in str(importlib.util.find_spec("kernels"))

@@ -9,8 +9,8 @@ import yaml
 
 from workflow_lib.api import MultiWebDataset, PreparedRun, TextPredictor
 from workflow_lib.training.provenance import Provenance
-from workflow_lib.training.steplog import batch_digest
-from workflow_lib.training.store import Store
+from workflow_lib.training.steplog import digest_sample_keys
+from workflow_lib.training.store import RunStore
 
 ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))
 
@@ -47,7 +47,7 @@ def test_the_plan_the_token_cache_and_a_loaders_state_open(stored):
     batches = PreparedRun("tagger").batches()
     batches.load_state_dict(json.loads(Path("loader.json").read_text()))
     expected = json.loads(Path("steps.json").read_text())[1:]
-    assert [(batch_digest(step.keys), step.tokens) for step in batches] == [
+    assert [(digest_sample_keys(step.keys), step.tokens) for step in batches] == [
         (s["batch_digest"], s["tokens"]) for s in expected
     ]
 
@@ -68,10 +68,10 @@ def test_provenance_and_scores_are_audited(stored, shardline):
 
 
 def test_moved_results_are_planned_again_as_the_same_trainings_and_go_on(stored, shardline):
-    identities = sorted(path.name for path in stored.layout.stores())
+    identities = sorted(path.name for path in stored.layout.list_store_dirs())
     stored.layout.root.rename(stored.root / "elsewhere")
     assert_ends_as_it_did(stored.configure({"results": "elsewhere"}).prepare().train())
-    assert sorted(path.name for path in stored.layout.stores()) == identities
+    assert sorted(path.name for path in stored.layout.list_store_dirs()) == identities
     verdict = shardline("audit", "finished", "--verify", "--json").json
     assert (verdict["changed"], verdict["out_of_reach"]) == ([], [])
 
@@ -95,13 +95,13 @@ def test_the_first_releases_scores_are_verified_too(first_release, shardline, na
 def test_the_first_releases_diffs_move_to_the_private_folder(first_release):
     diff = "diff --git a/job.sh b/job.sh\n+DB_PASS=made-up\n"
     checkouts = {"project": {"commit": "0" * 40, "dirty": True, "diff": diff}}
-    store = Store.of_run(first_release.layout, "finished")
+    store = RunStore.for_run(first_release.layout, "finished")
     for path in [*store.root.glob("*/provenance.json"), Path("results/runs/finished/model/provenance.json")]:
         rewrite(path, lambda made: made["stretches"][0]["software"].update(checkouts=checkouts))
     first_release.prepare().train(run="finished")
     holders = [path for path in Path("results").rglob("*") if path.is_file() and b"DB_PASS" in path.read_bytes()]
     assert [(path.parent.name, path.read_text()) for path in holders] == [("private", diff)]
-    assert Provenance.read(store.model / "provenance.json").stretches[0].software.checkouts["project"].changed_files
+    assert Provenance.read(store.model_dir / "provenance.json").stretches[0].software.checkouts["project"].changed_files
 
 
 def test_gc_keeps_the_first_releases_trainings_until_they_are_named(first_release, shardline):

@@ -24,7 +24,9 @@ class FaultySettings(NerSettings):
             def collate(self, samples, rows):
                 if json.loads(Path("faults.json").read_text()).get("log_samples"):
                     with Path(f"loaded-{os.getpid()}.jsonl").open("a") as log:
-                        log.writelines(f"{json.dumps([each.draw[1], each.source])}\n" for each in samples if each.draw)
+                        log.writelines(
+                            f"{json.dumps([each.rng_key[1], each.source])}\n" for each in samples if each.rng_key
+                        )
                 return super().collate(samples, rows)
 
         return FaultyLearner(self, head)

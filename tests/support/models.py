@@ -7,9 +7,9 @@ import numpy as np
 import torch
 import transformers
 
-from workflow_lib.controller.project import WORKFLOW
+from workflow_lib.controller.project import WORKFLOW_DIR
 
-SAMPLE = WORKFLOW / "config" / "sample"
+SAMPLE = WORKFLOW_DIR / "config" / "sample"
 SIZES = {
     "hidden_size": 32,
     "num_hidden_layers": 2,

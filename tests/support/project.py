@@ -17,24 +17,24 @@ from safetensors.torch import load_file
 
 from tests.support.models import SAMPLE
 from workflow_lib.config.loading import load_config
-from workflow_lib.config.snapshot import DigestCache, Snapshot
+from workflow_lib.config.snapshot import ConfigSnapshot, DigestCache
 from workflow_lib.controller.project import create_project
 from workflow_lib.controller.staleness import JobGraph
 from workflow_lib.controller.summary import print_results
 from workflow_lib.core.console import console
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.core.layout import Layout
-from workflow_lib.launch.node_data import staged_data
+from workflow_lib.core.layout import ResultsLayout
+from workflow_lib.launch.node_staging import stage_node_data
 from workflow_lib.stages import train as train_stage
-from workflow_lib.stages.basis import record_basis
-from workflow_lib.stages.jobs import JOBS, Context
-from workflow_lib.stages.jobs.data import Encoding
-from workflow_lib.training.attempts import Attempt, Outcome
+from workflow_lib.stages.jobs import JOB_CLASSES, JobContext
+from workflow_lib.stages.jobs.data import EncodingSpec
+from workflow_lib.stages.run_inputs import record_run_inputs
+from workflow_lib.training.attempts import Attempt, AttemptOutcome
+from workflow_lib.training.distributed import DistributedContext
 from workflow_lib.training.loop import run_rank
-from workflow_lib.training.pulse import Pulse
-from workflow_lib.training.steplog import read_log
-from workflow_lib.training.store import Store
-from workflow_lib.training.world import World
+from workflow_lib.training.phase_tracker import PhaseTracker
+from workflow_lib.training.steplog import read_step_log
+from workflow_lib.training.store import RunStore
 
 BIN = Path(sys.executable).parent
 NO_DROPOUT = {"model": {"overrides": {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}}}
@@ -58,9 +58,11 @@ def in_this_process(terminated=None):
     """A launcher that runs the one rank here, without the seconds that starting torch takes."""
 
     def launch(attempt, orders, progress):
-        with staged_data(orders, 0, "here", lambda: None) as staged:
-            pulse = Pulse(None, 0, orders.placement.watchdog)
-            return run_rank(attempt, orders, World(torch.device("cpu")), pulse, staged, terminated or threading.Event())
+        with stage_node_data(orders, 0, "here", lambda: None) as staged:
+            pulse = PhaseTracker(None, 0, orders.placement.watchdog)
+            return run_rank(
+                attempt, orders, DistributedContext(torch.device("cpu")), pulse, staged, terminated or threading.Event()
+            )
 
     return launch
 
@@ -121,7 +123,7 @@ class Project:
 
     @property
     def layout(self):
-        return Layout(
+        return ResultsLayout(
             self.root / self.config.get("results", "results"),
             self.config.get("store") and self.root / self.config["store"],
         )
@@ -192,7 +194,7 @@ class Project:
     def start_stage(self, stage="train"):
         """As its rule's shell line would."""
         with contextlib.chdir(self.root):
-            frozen = self.snapshot().freeze()
+            frozen = self.snapshot().save()
         arguments = [frozen, stage, "run=tagger", "--log", f"{stage}.log"]
         return self.start(sys.executable, "-m", "workflow_lib.stages", *arguments)
 
@@ -200,12 +202,12 @@ class Project:
 
     def snapshot(self):
         with contextlib.chdir(self.root):
-            return Snapshot.take(load_config(), DigestCache())
+            return ConfigSnapshot.from_config(load_config(), DigestCache())
 
     def execute(self, stage, snapshot=None, **wildcards):
         snapshot = snapshot or self.snapshot()
         with contextlib.chdir(self.root):
-            JOBS[stage].of(snapshot, **wildcards).execute(Context(snapshot.layout))
+            JOB_CLASSES[stage].from_snapshot(snapshot, **wildcards).execute(JobContext(snapshot.layout))
 
     def parts(self):
         datasets = self.snapshot().config.datasets.items()
@@ -245,7 +247,7 @@ class Project:
             self.execute("fetch_tokenizer", snapshot, source=snapshot.config.tokenizer_source(name).slug)
             for part in self.parts():
                 if part["dataset"] in snapshot.config.runs[name].data.all_datasets:
-                    self.execute("encode", snapshot, encoding=Encoding.of(snapshot.config, name).slug, **part)
+                    self.execute("encode", snapshot, encoding=EncodingSpec.for_run(snapshot.config, name).slug, **part)
             self.execute("plan", snapshot, run=name)
             self.execute("stage", snapshot, run=name)
             self.execute("check_model", snapshot, run=name)
@@ -257,20 +259,20 @@ class Project:
             snapshot = self.snapshot()
             for run in self.prepare().config["runs"]:
                 self.execute("analyze", snapshot, run=run)
-                record_basis(snapshot, "plan", run)
+                record_run_inputs(snapshot, "plan", run)
         return self
 
     def train(self, launcher=None, run="tagger"):
         snapshot = self.snapshot()
         with contextlib.chdir(self.root):
-            job = JOBS["train"].of(snapshot, run=run)
-            with job.stamped(snapshot.layout):
-                train_stage.train(job, Context(snapshot.layout), launcher or in_this_process())
+            job = JOB_CLASSES["train"].from_snapshot(snapshot, run=run)
+            with job.stamp_on_success(snapshot.layout):
+                train_stage.train(job, JobContext(snapshot.layout), launcher or in_this_process())
         return self
 
     def evaluate(self, run="tagger"):
         snapshot = self.snapshot()
-        for dataset, split in snapshot.config.held_out(run):
+        for dataset, split in snapshot.config.held_out_splits(run):
             self.execute("predict", snapshot, run=run, dataset=dataset, split=split)
         self.execute("score", snapshot, run=run)
         return json.loads(self.layout.run(run).metrics.read_text())
@@ -290,13 +292,13 @@ class Project:
 
     @property
     def store(self):
-        return Store.of_run(self.layout, "tagger")
+        return RunStore.for_run(self.layout, "tagger")
 
     def steps(self):
-        return list(read_log(self.files.steps))
+        return list(read_step_log(self.files.steps))
 
     def steps_so_far(self):
-        return len(list(read_log(self.store.steps))) if self.files.plan.exists() else 0
+        return len(list(read_step_log(self.store.step_log_path))) if self.files.plan.exists() else 0
 
     def weights(self):
         return load_file(self.files.model / "model.safetensors")
@@ -305,7 +307,9 @@ class Project:
         return json.loads((self.files.model / "provenance.json").read_text())
 
     def attempts(self):
-        return Attempt.all(self.store.attempts)
+        return Attempt.list_all(self.store.attempts_dir)
 
     def outcomes(self):
-        return [Outcome.read(one.outcome).kind if one.outcome.exists() else None for one in self.attempts()]
+        return [
+            AttemptOutcome.read(one.outcome_path).kind if one.outcome_path.exists() else None for one in self.attempts()
+        ]

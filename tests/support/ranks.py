@@ -9,10 +9,10 @@ import traceback
 from datetime import timedelta
 
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.training import journal
+from workflow_lib.training import metrics_logger
+from workflow_lib.training.distributed import DistributedContext
 from workflow_lib.training.loop import run_rank
-from workflow_lib.training.pulse import Pulse
-from workflow_lib.training.world import World
+from workflow_lib.training.phase_tracker import PhaseTracker
 
 processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload(["tests.support.preload"])
@@ -53,11 +53,13 @@ def _rank(rank, root, folder, environment, stop_after, messages):
     logger.handlers = [handler]
     logger.setLevel(logging.INFO)
     attempt = Attempt(root)
-    journal.events.send = lambda event, step, **_: step == stop_after and attempt.stop_request.touch()
+    metrics_logger.events.send = lambda event, step, **_: step == stop_after and attempt.stop_request_path.touch()
     try:
-        orders, world = attempt.read_orders(), World.join("cpu", timedelta(seconds=280))
-        ending = run_rank(attempt, orders, world, Pulse(None, rank, orders.placement.watchdog), None, threading.Event())
-        if world.leads:
+        orders, world = attempt.read_launch_spec(), DistributedContext.from_torchrun_env("cpu", timedelta(seconds=280))
+        ending = run_rank(
+            attempt, orders, world, PhaseTracker(None, rank, orders.placement.watchdog), None, threading.Event()
+        )
+        if world.is_main_process:
             messages.put(ending)
     except Exception as error:
         messages.put(("failed", str(error) if isinstance(error, ShardlineError) else traceback.format_exc()))

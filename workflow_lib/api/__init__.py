@@ -8,7 +8,7 @@ from workflow_lib.core.content import Example, LabelledText, PlainText
 from workflow_lib.core.conversation import Conversation, Message
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.findings import Findings
-from workflow_lib.core.tagged import Span, TaggedText
+from workflow_lib.core.tagged_text import Span, TaggedText
 from workflow_lib.formats.base import FORMATS, Entry, Parsed, Reader, TextFileSettings
 from workflow_lib.models.plugins import MODELS
 from workflow_lib.scoring.accumulators import EntityScore, SeqEntityScore, get_entities
@@ -16,7 +16,7 @@ from workflow_lib.sources.text import read_lines
 from workflow_lib.tasks.base import TASKS, Head, Scorer, TaskSettings
 
 if TYPE_CHECKING:
-    from workflow_lib.api.with_torch import (
+    from workflow_lib.api.torch_exports import (
         BatchGenerator,
         MultiWebDataset,
         PreparedRun,
@@ -66,4 +66,4 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
-    return getattr(importlib.import_module(f"{__name__}.with_torch"), name)
+    return getattr(importlib.import_module(f"{__name__}.torch_exports"), name)

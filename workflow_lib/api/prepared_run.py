@@ -8,12 +8,12 @@ from workflow_lib.batching.generator import BatchGenerator
 from workflow_lib.batching.placement import Topology
 from workflow_lib.config.loading import load_config
 from workflow_lib.inference.predictor import Predictor
-from workflow_lib.models.tokenizer import open_tokenizer
+from workflow_lib.models.tokenizer import load_fast_tokenizer
 from workflow_lib.tasks.learner import TaskModel
-from workflow_lib.training import assembly
-from workflow_lib.training.baselines import Baselines
-from workflow_lib.training.store import Store
-from workflow_lib.training.world import choose_device
+from workflow_lib.training import builders
+from workflow_lib.training.distributed import resolve_device_type
+from workflow_lib.training.reference_logprobs import ReferenceLogProbs
+from workflow_lib.training.store import RunStore
 
 
 class PreparedRun:
@@ -21,22 +21,24 @@ class PreparedRun:
 
     def __init__(self, name: str, configfile: str | Path | None = None) -> None:
         config = load_config([Path(configfile)] if configfile else [])
-        batching = config.run(name).batching
-        self._store = Store.of_run(config.layout.absolute(), name)
-        self._batching = self._store.spec.batching_for(batching)
+        batching = config.get_run(name).batching
+        self._store = RunStore.for_run(config.layout.absolute(), name)
+        self._batching = self._store.spec.resolve_batching(batching)
 
     def batches(self, rank: int = 0, world_size: int = 1) -> BatchGenerator:
         """For DPO, the first call also scores the samples with the starting model."""
-        if unscored := (baselines := Baselines(store := self._store)).missing():
-            learner, model = store.spec.task.learner(store.spec.head), assembly.build_model(store, packed=False)
-            device = torch.device(choose_device("auto", 1, given_gpus=False))
-            predictor = Predictor(learner, model, open_tokenizer(store.tokenizer), store.spec.tokenizer.pad_id, device)
+        if unscored := (baselines := ReferenceLogProbs(store := self._store)).find_missing_chunks():
+            learner, model = store.spec.task.learner(store.spec.head), builders.build_model(store, packed=False)
+            device = torch.device(resolve_device_type("auto", 1, gpus_allocated=False))
+            predictor = Predictor(
+                learner, model, load_fast_tokenizer(store.tokenizer_dir), store.spec.tokenizer.pad_id, device
+            )
             baselines.compute(unscored, predictor.predict)
-        return assembly.open_batches(self._store, self._batching, rank, Topology(world_size))
+        return builders.build_batch_generator(self._store, self._batching, rank, Topology(world_size))
 
     def model(self) -> TaskModel:
         """Untrained, on CPU. `model(micro_batch).loss` is the summed loss; `model.net` is the transformers model."""
-        assembly.verify_model(
-            assembly.build_model(self._store, packed=False), self._store, self._batching.packed, "cpu"
+        builders.verify_model(
+            builders.build_model(self._store, packed=False), self._store, self._batching.packed, "cpu"
         )
-        return assembly.build_model(self._store, self._batching.packed)
+        return builders.build_model(self._store, self._batching.packed)

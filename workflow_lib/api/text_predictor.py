@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from workflow_lib.config.loading import read_outline
+from workflow_lib.config.loading import load_partial_config
 from workflow_lib.core.plugins import import_plugins
 from workflow_lib.inference import text_predictor
 
@@ -12,5 +12,5 @@ class TextPredictor(text_predictor.TextPredictor):
     """Runs a trained model on new text. A plugin is imported only if config/config.yaml names it."""
 
     def __init__(self, folder: str | Path, **options: Any) -> None:
-        import_plugins(read_outline().plugins)
+        import_plugins(load_partial_config().plugins)
         super().__init__(folder, **options)

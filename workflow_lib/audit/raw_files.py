@@ -4,47 +4,49 @@ from contextlib import chdir
 from pathlib import Path
 from typing import Any
 
-from workflow_lib.audit.subject import Subject
+from workflow_lib.audit.checkpoint import AuditedCheckpoint
 from workflow_lib.core.digests import digest_source
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.formats.base import FORMATS, DatasetSettings
 from workflow_lib.shards.manifest import RawFile
 from workflow_lib.sources.settings import HubSplit
 from workflow_lib.sources.text import read_lines
-from workflow_lib.training.provenance import DatasetOrigin
+from workflow_lib.training.provenance import DatasetProvenance
 
 
-class OutOfReach(ShardlineError):
+class FileUnavailableError(ShardlineError):
     pass
 
 
-class RecordedFile:
+class RecordedRawFile:
     def __init__(
         self,
-        subject: Subject,
-        dataset: DatasetOrigin,
+        checkpoint: AuditedCheckpoint,
+        dataset: DatasetProvenance,
         file: RawFile,
-        copy: Path | None = None,
+        path_override: Path | None = None,
         settings: dict[str, Any] | None = None,
     ) -> None:
         """`copy` is where it lies now, under another name. `settings` are its dataset's, by default as trained on."""
-        self._copy = copy
-        self._recorded_settings = settings or subject.made.config["datasets"].get(dataset.name)
-        self._subject, self._dataset, self._file = subject, dataset, file
+        self._path_override = path_override
+        self._recorded_settings = settings or checkpoint.provenance.config["datasets"].get(dataset.name)
+        self._checkpoint, self._dataset, self._file = checkpoint, dataset, file
         self._is_download = "://" in file.name
 
     def is_intact(self) -> bool:
         """Raises `OutOfReach` where that cannot be told."""
-        with chdir(self._subject.project):
-            if not (path := self._path()).exists():
-                raise OutOfReach("it is not downloaded here" if self._is_download else f"it is not in {Path.cwd()}")
-            companions = () if self._is_download else self._settings().companions(path)
+        with chdir(self._checkpoint.project_dir):
+            if not (path := self._resolve_path()).exists():
+                raise FileUnavailableError(
+                    "it is not downloaded here" if self._is_download else f"it is not in {Path.cwd()}"
+                )
+            companions = () if self._is_download else self._dataset_settings().list_sidecar_files(path)
             return digest_source(path, companions) == self._file.sha256
 
-    def start_of_record(self, line: int) -> int | None:
+    def find_record_start(self, line: int) -> int | None:
         """The first line of the record that a line belongs to, whichever split that went to."""
-        with chdir(self._subject.project):
-            settings, path, start = self._settings(), self._path(), None
+        with chdir(self._checkpoint.project_dir):
+            settings, path, start = self._dataset_settings(), self._resolve_path(), None
             reader = settings.reader(path, self._file.name)
             for entry in reader.entries() if reader else ():
                 if entry.line >= line:
@@ -56,16 +58,16 @@ class RecordedFile:
             except (ShardlineError, OSError):  # no text file, so its lines only count its records
                 return None
 
-    def _path(self) -> Path:
-        if self._copy or not self._is_download:
-            return self._copy or Path(self._file.name)
-        sources = (source for split in self._settings().splits.values() for source in split)
+    def _resolve_path(self) -> Path:
+        if self._path_override or not self._is_download:
+            return self._path_override or Path(self._file.name)
+        sources = (source for split in self._dataset_settings().splits.values() for source in split)
         hubs = {source.public_url: source.sha256 for source in sources if isinstance(source, HubSplit)}
-        return self._subject.layout.download(hubs.get(self._file.name, self._file.sha256))
+        return self._checkpoint.layout.download_path(hubs.get(self._file.name, self._file.sha256))
 
-    def _settings(self) -> DatasetSettings:
+    def _dataset_settings(self) -> DatasetSettings:
         try:
             settings: DatasetSettings = FORMATS.parse(self._recorded_settings)
         except (ValueError, KeyError):
-            raise OutOfReach("its format is not known here. Name its plugin in the config") from None
+            raise FileUnavailableError("its format is not known here. Name its plugin in the config") from None
         return settings.for_split(self._dataset.split)

@@ -1,10 +1,10 @@
 """What a run will take on disk, and on each node."""
 
-from workflow_lib.core.settings import Frozen
-from workflow_lib.core.units import human_bytes, in_words
+from workflow_lib.core.formatting import format_bytes, join_with_and
+from workflow_lib.core.settings import FrozenModel
 
 
-class DiskForecast(Frozen):
+class DiskUsageEstimate(FrozenModel):
     """In bytes."""
 
     shards: int
@@ -19,7 +19,7 @@ class DiskForecast(Frozen):
     """What the fullest node stages under `partition_by: local`, by the number of nodes. Under `global`, as for 1."""
 
     @property
-    def parts(self) -> dict[str, int]:
+    def breakdown(self) -> dict[str, int]:
         return {
             "shards": self.shards,
             "token cache": self.tokens,
@@ -29,8 +29,8 @@ class DiskForecast(Frozen):
         }
 
     def __str__(self) -> str:
-        parts = in_words([f"{name} {human_bytes(size)}" for name, size in self.parts.items()])
-        shared = ", ".join(f"{human_bytes(size)} on {nodes}" for nodes, size in self.per_node.items() if nodes > 1)
-        staged = f"Each node stages {human_bytes(self.per_node.get(1, 0))}"
+        parts = join_with_and([f"{name} {format_bytes(size)}" for name, size in self.breakdown.items()])
+        shared = ", ".join(f"{format_bytes(size)} on {nodes}" for nodes, size in self.per_node.items() if nodes > 1)
+        staged = f"Each node stages {format_bytes(self.per_node.get(1, 0))}"
         staged += f"; under `partition_by: local`, {shared} nodes" * bool(shared)
-        return f"Disk: about {human_bytes(sum(self.parts.values()))} at most ({parts}). {staged}."
+        return f"Disk: about {format_bytes(sum(self.breakdown.values()))} at most ({parts}). {staged}."

@@ -9,13 +9,13 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from workflow_lib.batching.placement import Topology, place
+from workflow_lib.batching.placement import Topology, assign_microbatches
 from workflow_lib.batching.plan import Plan
 from workflow_lib.batching.prefetch import prefetch
 from workflow_lib.batching.settings import BatchingSettings
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.shards.cache import Sample
-from workflow_lib.shards.selection import Selection
+from workflow_lib.shards.sample_batch import LazySampleBatch
 from workflow_lib.staging.blocks import BlockReader
 
 Batch = dict[str, Any]
@@ -74,8 +74,8 @@ class BatchGenerator:
         identity: str,
         seed: int,
     ) -> None:
-        if not 0 <= rank < topology.ranks:
-            raise ShardlineError(f"Rank {rank} is not one of {topology.ranks}. Ranks are counted from 0.")
+        if not 0 <= rank < topology.num_ranks:
+            raise ShardlineError(f"Rank {rank} is not one of {topology.num_ranks}. Ranks are counted from 0.")
         self._plan = plan
         self._reader = reader
         self._collate = collate
@@ -84,42 +84,42 @@ class BatchGenerator:
         self._topology = topology
         self._identity = identity
         self._seed = seed
-        self._done = 0
+        self._steps_done = 0
 
     def __len__(self) -> int:
-        return self._plan.steps
+        return self._plan.num_steps
 
     def __iter__(self) -> Generator[Step, None, None]:
         """Goes on after the last step that it gave, or from where it is moved to meanwhile."""
-        while numbers := range(self._done + 1, len(self) + 1):
-            with closing(prefetch(self.load, numbers, self._settings.workers)) as steps:
+        while numbers := range(self._steps_done + 1, len(self) + 1):
+            with closing(prefetch(self.load_step, numbers, self._settings.workers)) as steps:
                 for step in steps:
-                    self._done = step.number
+                    self._steps_done = step.number
                     step.micro_batches[:] = map(as_tensors, step)
                     yield step
-                    if self._done != step.number:
+                    if self._steps_done != step.number:
                         break
 
-    def load(self, number: int) -> Step:
+    def load_step(self, number: int) -> Step:
         """Any one step, as NumPy arrays, without moving the generator."""
-        placed = place(self._plan, number, self._topology, self._settings)[self._rank]
+        placed = assign_microbatches(self._plan, number, self._topology, self._settings)[self._rank]
         batches = [self._reader.select(numbers, self._seed, number) for numbers in placed]
         return Step(
             number=number,
             micro_batches=[self._collate(batch) for batch in batches],
-            targets=sum(self._plan.targets.take(self._plan.samples(number)).tolist()),
-            keys=list(chain.from_iterable(map(Selection.keys, batches))),
+            targets=sum(self._plan.targets.take(self._plan.step_samples(number)).tolist()),
+            keys=list(chain.from_iterable(map(LazySampleBatch.keys, batches))),
             tokens=sum(map(self._plan.lengths.item, chain(*placed))),
         )
 
     def seek(self, steps_done: int) -> None:
         if not 0 <= steps_done <= len(self):
             raise ShardlineError(f"Step {steps_done} is outside the plan's {len(self)} steps.")
-        self._done = steps_done
+        self._steps_done = steps_done
 
     def state_dict(self) -> dict[str, Any]:
         """The same on every rank, and valid for any other number of ranks and workers."""
-        return {"format_version": 1, "identity": self._identity, "step": self._done}
+        return {"format_version": 1, "identity": self._identity, "step": self._steps_done}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state["identity"] != self._identity:

@@ -11,7 +11,7 @@ from workflow_lib.batching.plan import Plan
 from workflow_lib.batching.settings import BatchingSettings
 from workflow_lib.core.arrays import Array
 
-ATTENTION_PARITY = 4096
+ATTENTION_BREAK_EVEN_LENGTH = 4096
 """About the length at which attention costs as much as the rest of a layer."""
 
 MicroBatches = list[list[int]]
@@ -21,44 +21,48 @@ MicroBatches = list[list[int]]
 class Topology:
     """Data-parallel ranks, and the groups of them that hold the same lanes on their disks."""
 
-    ranks: int
-    groups: int = 1
+    num_ranks: int
+    num_groups: int = 1
 
 
-def lane_group(lanes: Array, groups: int) -> Array:
-    return lanes % groups
+def lanes_to_groups(lanes: Array, num_groups: int) -> Array:
+    return lanes % num_groups
 
 
-def cost(lengths: Array) -> Array:
-    return np.asarray(lengths * (1 + lengths / ATTENTION_PARITY))
+def estimate_cost(lengths: Array) -> Array:
+    return np.asarray(lengths * (1 + lengths / ATTENTION_BREAK_EVEN_LENGTH))
 
 
-def place(plan: Plan, step: int, topology: Topology, settings: BatchingSettings) -> list[MicroBatches]:
+def assign_microbatches(plan: Plan, step: int, topology: Topology, settings: BatchingSettings) -> list[MicroBatches]:
     """Every rank gets as many micro-batches, some perhaps empty, so all make the same collective calls."""
-    samples = plan.samples(step)
+    samples = plan.step_samples(step)
     shares = [samples]
-    if topology.groups > 1:
-        groups = lane_group(plan.lanes_of(samples), topology.groups)
-        shares = [samples[groups == group] for group in range(topology.groups)]
-    hands = [hand for share in shares for hand in deal(share, plan.lengths, topology.ranks // topology.groups)]
-    return level([cut(hand, plan.lengths, settings) for hand in hands])
+    if topology.num_groups > 1:
+        groups = lanes_to_groups(plan.sample_lanes(samples), topology.num_groups)
+        shares = [samples[groups == group] for group in range(topology.num_groups)]
+    hands = [
+        hand
+        for share in shares
+        for hand in partition_by_cost(share, plan.lengths, topology.num_ranks // topology.num_groups)
+    ]
+    return pad_microbatches([split_microbatches(hand, plan.lengths, settings) for hand in hands])
 
 
-def deal(samples: Array, lengths: Array, ranks: int) -> list[list[int]]:
+def partition_by_cost(samples: Array, lengths: Array, num_ranks: int) -> list[list[int]]:
     """Longest first, each to the rank with least work so far."""
     samples = samples.take((-lengths.take(samples)).argsort(kind="stable"))
-    if ranks == 1:
+    if num_ranks == 1:
         return [samples.tolist()]
-    hands: list[list[int]] = [[] for _ in range(ranks)]
-    loads = [(0.0, rank) for rank in range(ranks)]
-    for sample, work in zip(samples.tolist(), cost(lengths[samples]).tolist(), strict=True):
+    hands: list[list[int]] = [[] for _ in range(num_ranks)]
+    loads = [(0.0, rank) for rank in range(num_ranks)]
+    for sample, work in zip(samples.tolist(), estimate_cost(lengths[samples]).tolist(), strict=True):
         load, rank = loads[0]
         hands[rank].append(sample)
         heapq.heapreplace(loads, (load + work, rank))
     return hands
 
 
-def cut(longest_first: list[int], lengths: Array, settings: BatchingSettings) -> MicroBatches:
+def split_microbatches(longest_first: list[int], lengths: Array, settings: BatchingSettings) -> MicroBatches:
     """Each as full as the limits allow, and with at least one sample."""
     sizes, room = lengths[longest_first].tolist(), settings.micro_batch_tokens
     batches, totals, start = MicroBatches(), [0, *accumulate(sizes)], 0
@@ -69,6 +73,6 @@ def cut(longest_first: list[int], lengths: Array, settings: BatchingSettings) ->
     return batches
 
 
-def level(ranks: list[MicroBatches]) -> list[MicroBatches]:
-    most = max(map(len, ranks))
-    return [batches + [[] for _ in range(most - len(batches))] for batches in ranks]
+def pad_microbatches(batches_by_rank: list[MicroBatches]) -> list[MicroBatches]:
+    most = max(map(len, batches_by_rank))
+    return [batches + [[] for _ in range(most - len(batches))] for batches in batches_by_rank]

@@ -19,23 +19,23 @@ PREFETCH_FACTOR = 2
 
 Item = TypeVar("Item")
 
-_produce: Callable[[int], Any]
+_load_item: Callable[[int], Any]
 
 
-def prefetch(produce: Callable[[int], Item], numbers: Iterable[int], workers: int) -> Generator[Item, None, None]:
+def prefetch(load_item: Callable[[int], Item], indices: Iterable[int], num_workers: int) -> Generator[Item, None, None]:
     """Yields `produce(number)` for each number, computed ahead in `workers` processes, or here if that is 0.
 
     torch's DataLoader is not used, because its workers die of the TERM that SLURM sends, and take the rank along.
     """
-    if not workers:
-        for number in numbers:  # `map` would take a stray StopIteration for the end
-            yield produce(number)
+    if not num_workers:
+        for number in indices:  # `map` would take a stray StopIteration for the end
+            yield load_item(number)
         return
     # Forked workers inherit `produce`, with its memory maps, instead of unpickling a copy.
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _init_worker, (produce, os.getpid()))
-    futures = (pool.submit(_produce_in_worker, number) for number in numbers)
+    pool = ProcessPoolExecutor(num_workers, multiprocessing.get_context("fork"), _init_worker, (load_item, os.getpid()))
+    futures = (pool.submit(_produce_in_worker, number) for number in indices)
     try:
-        pending = deque(islice(futures, workers * PREFETCH_FACTOR))
+        pending = deque(islice(futures, num_workers * PREFETCH_FACTOR))
         while pending:
             pending.extend(islice(futures, 1))
             yield pending.popleft().result()
@@ -44,8 +44,8 @@ def prefetch(produce: Callable[[int], Item], numbers: Iterable[int], workers: in
 
 
 def _init_worker(produce: Callable[[int], Any], parent: int) -> None:
-    global _produce
-    _produce = produce
+    global _load_item
+    _load_item = produce
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     exit_with_parent(parent)
     torch.set_num_threads(1)  # a fork has none of the parent's threads, and OpenMP would wait for them for ever
@@ -53,4 +53,4 @@ def _init_worker(produce: Callable[[int], Any], parent: int) -> None:
 
 
 def _produce_in_worker(number: int) -> Any:
-    return _produce(number)
+    return _load_item(number)

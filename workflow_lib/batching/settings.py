@@ -4,16 +4,16 @@ from typing import Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from workflow_lib.core.settings import Frozen, Settings, refuse
+from workflow_lib.core.settings import FrozenModel, Settings, raise_validation_errors
 
-Strategy = Literal["packed", "padded", "bucketed"]
-DEFAULT_BATCH = 32
+BatchingStrategy = Literal["packed", "padded", "bucketed"]
+DEFAULT_GLOBAL_BATCH_SIZE = 32
 
 
-class StepRule(Frozen):
+class GlobalBatchSpec(FrozenModel):
     """The part of the settings that decides which samples share a step."""
 
-    size: int = DEFAULT_BATCH
+    size: int = DEFAULT_GLOBAL_BATCH_SIZE
     tokens: int | None = None
     """In place of `size`."""
     drop_last: bool = False
@@ -22,9 +22,9 @@ class StepRule(Frozen):
 
 
 class BatchingSettings(Settings):
-    strategy: Strategy = "packed"
+    strategy: BatchingStrategy = "packed"
     """`packed` has no padding, and is `padded` where the model cannot pack. `bucketed` gives a step similar lengths."""
-    global_batch_size: PositiveInt = DEFAULT_BATCH
+    global_batch_size: PositiveInt = DEFAULT_GLOBAL_BATCH_SIZE
     """Samples in an optimizer step, over all ranks."""
     global_batch_tokens: PositiveInt | None = None
     """In place of that: a step takes samples for as long as their tokens, without padding, fit in this."""
@@ -42,11 +42,15 @@ class BatchingSettings(Settings):
     """Processes per rank that prepare steps ahead. With 0, the rank does it itself."""
 
     @model_validator(mode="after")
-    def _has_one_measure(self) -> Self:
-        if self.global_batch_tokens and self.global_batch_size != DEFAULT_BATCH:
-            refuse({("global_batch_tokens",): "give `global_batch_size` or `global_batch_tokens`, not both."})
+    def _check_global_batch(self) -> Self:
+        if self.global_batch_tokens and self.global_batch_size != DEFAULT_GLOBAL_BATCH_SIZE:
+            raise_validation_errors(
+                {("global_batch_tokens",): "give `global_batch_size` or `global_batch_tokens`, not both."}
+            )
         if self.global_batch_tokens and self.global_batch_tokens < self.cutoff_len:
-            refuse({("global_batch_tokens",): f"is less than one sample may have (`cutoff_len: {self.cutoff_len}`)."})
+            raise_validation_errors(
+                {("global_batch_tokens",): f"is less than one sample may have (`cutoff_len: {self.cutoff_len}`)."}
+            )
         return self
 
     @property
@@ -54,8 +58,8 @@ class BatchingSettings(Settings):
         return self.strategy == "packed"
 
     @property
-    def step_rule(self) -> StepRule:
-        return StepRule(
+    def global_batch_spec(self) -> GlobalBatchSpec:
+        return GlobalBatchSpec(
             size=self.global_batch_size,
             tokens=self.global_batch_tokens,
             drop_last=self.drop_last,

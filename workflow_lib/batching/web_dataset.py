@@ -13,15 +13,15 @@ import torch.distributed as dist
 from PIL.Image import Image
 from pydantic import TypeAdapter, ValidationError
 
-from workflow_lib.batching.augmenting import transform_each
 from workflow_lib.batching.generator import Batch, BatchGenerator
-from workflow_lib.batching.mixing import Blend, quotas_for_all
-from workflow_lib.batching.placement import Topology, lane_group
-from workflow_lib.batching.plan import Corpus, Plan, make_plan
+from workflow_lib.batching.mixing import MixtureSpec, compute_nonzero_quotas
+from workflow_lib.batching.placement import Topology, lanes_to_groups
+from workflow_lib.batching.plan import CorpusIndex, Plan, make_plan
 from workflow_lib.batching.settings import BatchingSettings
-from workflow_lib.batching.web_index import SIZES, open_index, record_of
+from workflow_lib.batching.transforms import apply_seeded_transform
+from workflow_lib.batching.web_index import SIZES_FIELD, decode_record, load_or_build_index
 from workflow_lib.core.arrays import Array
-from workflow_lib.core.content import Content
+from workflow_lib.core.content import RecordContent
 from workflow_lib.core.conversation import Conversation, Message
 from workflow_lib.core.digests import digest_value
 from workflow_lib.core.errors import ShardlineError
@@ -32,11 +32,11 @@ from workflow_lib.media.graphs import Graph, decode_graph
 from workflow_lib.media.images import decode_image
 from workflow_lib.shards.cache import Sample
 from workflow_lib.shards.cache_reader import CacheReader
-from workflow_lib.staging.blocks import Block, BlockReader, StagingManifest, describe_blocks
-from workflow_lib.staging.node import staged_blocks
+from workflow_lib.staging.blocks import Block, BlockReader, StagingManifest, build_staging_manifest
+from workflow_lib.staging.node import stage_blocks
 from workflow_lib.staging.settings import StagingSettings
 
-Shards = str | Path | Sequence[str | Path]
+ShardPaths = str | Path | Sequence[str | Path]
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class WebSample:
     shard: str
     text: str
     """The caption or last answer, the instruction, or the document."""
-    content: Content
+    content: RecordContent
     """The whole record, without its media."""
     messages: list[Message] = field(default_factory=list)
     images: list[Image] = field(default_factory=list)
@@ -72,7 +72,7 @@ class MultiWebDataset:
 
     def __init__(
         self,
-        datasets: Mapping[str, Shards],
+        datasets: Mapping[str, ShardPaths],
         *,
         weights: Mapping[str, Any] | None = None,
         split: str = "train",
@@ -92,7 +92,7 @@ class MultiWebDataset:
         lanes: int | None = None,
         index_dir: str | Path = "~/.cache/shardline/indexes",
     ) -> None:
-        rank, world_size = _placement(rank, world_size)
+        rank, world_size = _resolve_rank_and_world_size(rank, world_size)
         if not isinstance(datasets, Mapping):
             raise ShardlineError(f"Give each dataset a name, as in MultiWebDataset({{'mine': {datasets!r}}}).")
         if unknown := {*(weights or ()), *(options or ())} - datasets.keys():
@@ -103,57 +103,66 @@ class MultiWebDataset:
         if world_size % groups or (lanes := lanes or groups) < groups:
             raise ShardlineError(f"nodes is {nodes}. It must divide world_size ({world_size}), and not exceed lanes.")
         try:
-            blend = TypeAdapter[Any](Blend).validate_python({name: (weights or {}).get(name) for name in datasets})
+            blend = TypeAdapter[Any](MixtureSpec).validate_python(
+                {name: (weights or {}).get(name) for name in datasets}
+            )
             strategy = "bucketed" if bucket_by else "packed"
             sizes = {"global_batch_size": global_batch_size, "micro_batch_tokens": 2**62}
             batching = BatchingSettings(strategy=strategy, lanes=lanes, workers=workers, **sizes)
             staging = StagingSettings(partition_by=partition_by, dir=local_shards_dir and str(local_shards_dir))
-            settings = {name: _settings(each, split, (options or {}).get(name, {})) for name, each in datasets.items()}
+            settings = {
+                name: _build_dataset_settings(each, split, (options or {}).get(name, {}))
+                for name, each in datasets.items()
+            }
         except ValidationError as error:
             problem = error.errors()[0]
             raise ShardlineError(f"{'.'.join(map(str, problem['loc'])) or 'weights'}: {problem['msg']}") from None
 
         index_dir = Path(index_dir).expanduser()
-        readers = [open_index(name, each, split, index_dir) for name, each in settings.items()]
+        readers = [load_or_build_index(name, each, split, index_dir) for name, each in settings.items()]
         self._plan = plan = make_plan(
-            _corpus(readers, blend, bucket_by), batching.step_rule, seed, epochs=epochs, max_steps=max_steps
+            _build_corpus(readers, blend, bucket_by),
+            batching.global_batch_spec,
+            seed,
+            epochs=epochs,
+            max_steps=max_steps,
         )
-        blocks, self._hold, staged = _blocks(readers, plan, index_dir), ExitStack(), None
+        blocks, self._exit_stack, staged = _load_or_describe_blocks(readers, plan, index_dir), ExitStack(), None
         if local_shards_dir or partition_by == "local":
-            is_mine = lane_group(plan.block_lanes, groups) == rank // (world_size // groups)
+            is_mine = lanes_to_groups(plan.block_lanes, groups) == rank // (world_size // groups)
             mine = [block for block, wanted in zip(blocks, is_mine, strict=True) if wanted]
             folders, total = [reader.folder for reader in readers], sum(block.bytes for block in blocks)
-            staged = self._hold.enter_context(staged_blocks(mine, folders, staging, socket.gethostname(), total))
+            staged = self._exit_stack.enter_context(stage_blocks(mine, folders, staging, socket.gethostname(), total))
 
         def decode(samples: Sequence[Sample]) -> Batch:
             if transform is None:
-                return {"samples": list(map(_decoded, samples))}
-            return {"samples": transform_each(samples, lambda sample: transform(_decoded(sample)))}
+                return {"samples": list(map(_decode_sample, samples))}
+            return {"samples": apply_seeded_transform(samples, lambda sample: transform(_decode_sample(sample)))}
 
         identity = digest_value([plan.digest, [[raw.sha256 for raw in each.cache.sources] for each in readers]])[:16]
         read, topology = BlockReader(readers, blocks, staged), Topology(world_size, groups)
-        self._steps = BatchGenerator(
+        self._generator = BatchGenerator(
             plan, read, decode, batching, rank=rank, topology=topology, identity=identity, seed=seed
         )
 
     def __len__(self) -> int:
-        return len(self._steps)
+        return len(self._generator)
 
     def __iter__(self) -> Iterator[WebBatch]:
         """Goes on after the last step that it gave."""
-        for step in self._steps:
+        for step in self._generator:
             yield WebBatch(step.number, [sample for batch in step for sample in batch["samples"]], step.targets)
 
     def state_dict(self) -> dict[str, Any]:
         """The same on every rank, and valid for any other number of ranks and workers."""
-        return self._steps.state_dict()
+        return self._generator.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._steps.load_state_dict(state)
+        self._generator.load_state_dict(state)
 
     def close(self) -> None:
         """Lets other jobs evict the staged copies. The end of the process does so too."""
-        self._hold.close()
+        self._exit_stack.close()
 
     def __enter__(self) -> Self:
         return self
@@ -162,7 +171,7 @@ class MultiWebDataset:
         self.close()
 
 
-def _placement(rank: int | None, world_size: int | None) -> tuple[int, int]:
+def _resolve_rank_and_world_size(rank: int | None, world_size: int | None) -> tuple[int, int]:
     if rank is not None and world_size is not None:
         return rank, world_size
     if rank is None and world_size is None:
@@ -175,33 +184,35 @@ def _placement(rank: int | None, world_size: int | None) -> tuple[int, int]:
     )
 
 
-def _settings(shards: Shards, split: str, options: Mapping[str, Any]) -> Any:
+def _build_dataset_settings(shards: ShardPaths, split: str, options: Mapping[str, Any]) -> Any:
     if unused := {"divide", "leaks", "duplicates", "sensitive"} & options.keys():
         raise ShardlineError(f"`{min(unused)}` works only in a config's dataset. Take it out of `options`.")
     sources = list(map(str, [shards] if isinstance(shards, str | Path) else shards))
     return FORMATS.parse({**options, "format": "webdataset", "splits": {split: sources}}).for_split(split)
 
 
-def _corpus(readers: Sequence[CacheReader], blend: Any, bucket_by: str | None) -> Corpus:
+def _build_corpus(readers: Sequence[CacheReader], blend: Any, bucket_by: str | None) -> CorpusIndex:
     """Without buckets all samples count alike, so that ranks get equal numbers of them."""
-    counts = {reader.cache.dataset: reader.cache.samples for reader in readers}
+    counts = {reader.cache.dataset: reader.cache.num_samples for reader in readers}
     lengths = ones = np.ones(sum(counts.values()), dtype=np.int64)
     if bucket_by:
-        lengths = np.concatenate([reader.values(SIZES)[bucket_by == "media" :: 2] for reader in readers]).clip(min=1)
+        lengths = np.concatenate(
+            [reader.read_values(SIZES_FIELD)[bucket_by == "media" :: 2] for reader in readers]
+        ).clip(min=1)
     chunks = [[chunk.samples for chunk in reader.cache.chunks] for reader in readers]
-    return Corpus(chunks, lengths, ones, list(quotas_for_all(blend, counts).values()))
+    return CorpusIndex(chunks, lengths, ones, list(compute_nonzero_quotas(blend, counts).values()))
 
 
-def _blocks(readers: Sequence[CacheReader], plan: Plan, index_dir: Path) -> list[Block]:
+def _load_or_describe_blocks(readers: Sequence[CacheReader], plan: Plan, index_dir: Path) -> list[Block]:
     """Kept, since describing them reads all the data."""
     key = digest_value([[each.folder.name for each in readers], plan.block_bounds.tolist(), plan.block_lanes.tolist()])
     if not (path := index_dir / f"{key[:24]}.blocks.json").exists():
-        describe_blocks(readers, plan.block_bounds, plan.block_lanes).write(path)
+        build_staging_manifest(readers, plan.block_bounds, plan.block_lanes).write(path)
     return StagingManifest.read(path).blocks
 
 
-def _decoded(sample: Sample) -> WebSample:
-    record = record_of(sample)
+def _decode_sample(sample: Sample) -> WebSample:
+    record = decode_record(sample)
     content, payloads = record.content, [payload.tobytes() for payload in sample.media]
     conversation = content.conversation if isinstance(content, MediaChat) else content
     messages = conversation.messages if isinstance(conversation, Conversation) else []
@@ -217,8 +228,8 @@ def _decoded(sample: Sample) -> WebSample:
     return WebSample(
         dataset=sample.cache.dataset,
         key=str(record.item).removeprefix("key "),
-        shard=sample.cache.sources[record.file].name,
-        text=messages[-1].text if messages else getattr(content, "text", content.given),
+        shard=sample.cache.sources[record.file_index].name,
+        text=messages[-1].text if messages else getattr(content, "text", content.input_key),
         content=content,
         messages=messages,
         **media,

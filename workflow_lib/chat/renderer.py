@@ -11,75 +11,78 @@ from typing import Any, NamedTuple, Self
 from tokenizers import Tokenizer
 
 from workflow_lib.chat.replies import parse_reply
-from workflow_lib.chat.templates import OTHER_TEMPLATE, Template, TemplateRefused, prepare_for_chat
-from workflow_lib.core.conversation import Conversation, Message, Preference
+from workflow_lib.chat.templates import CHANGE_TEMPLATE_HINT, ChatTemplate, ChatTemplateError, setup_chat_template
+from workflow_lib.core.conversation import Conversation, Message, PreferencePair
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.formats.rows.chat import read_chat_sample
-from workflow_lib.formats.rows.shape import RowError
-from workflow_lib.models.rows import NO_LABEL
-from workflow_lib.models.settings import TokenizerReceipt
-from workflow_lib.models.tokenizer import PlainTokenizer, decode, prepare_tokenizer, special_tokens
+from workflow_lib.formats.rows.chat import parse_chat_sample
+from workflow_lib.formats.rows.schema import RowError
+from workflow_lib.models.collator import IGNORE_INDEX
+from workflow_lib.models.settings import TokenizerMetadata
+from workflow_lib.models.tokenizer import PlainTextTokenizer, configure_for_plain_text, decode, get_special_tokens
 
-_PRIVATE_USE = 0xF0000
+_PRIVATE_USE_START = 0xF0000
 
 
-class Stretch(NamedTuple):
+class ReplySpan(NamedTuple):
     start: int
     end: int
     weight: float
 
 
-class Rendered(NamedTuple):
+class RenderedConversation(NamedTuple):
     ids: list[int]
-    trained: list[Stretch]
-    is_whole: bool = True
+    reply_spans: list[ReplySpan]
+    is_complete: bool = True
     """False where the template left some text or reasoning out."""
 
-    def cut(self, length: int) -> "Rendered":
-        trained = [each._replace(end=min(each.end, length)) for each in self.trained if each.start < length]
-        return self._replace(ids=self.ids[:length], trained=trained)
+    def truncate(self, max_length: int) -> "RenderedConversation":
+        trained = [each._replace(end=min(each.end, max_length)) for each in self.reply_spans if each.start < max_length]
+        return self._replace(ids=self.ids[:max_length], reply_spans=trained)
 
 
 class Renderer:
-    def __init__(self, tokenizer: Tokenizer, receipt: TokenizerReceipt) -> None:
-        assert receipt.chat_template, "the tokenizer was not prepared for chat"
-        self._template = Template(receipt.chat_template, receipt.named_tokens)
+    def __init__(self, tokenizer: Tokenizer, tokenizer_metadata: TokenizerMetadata) -> None:
+        assert tokenizer_metadata.chat_template, "the tokenizer was not prepared for chat"
+        self._template = ChatTemplate(tokenizer_metadata.chat_template, tokenizer_metadata.named_tokens)
         self._tokenizer = Tokenizer.from_str(tokenizer.to_str())
         self._tokenizer.encode_special_tokens = False
-        self._plain = PlainTokenizer(tokenizer)
-        self._specials = special_tokens(tokenizer)
-        self.stop_ids = receipt.stop_ids
-        self._stop = _any_of(self._specials[token] for token in self.stop_ids)
+        self._plain_tokenizer = PlainTextTokenizer(tokenizer)
+        self._special_tokens = get_special_tokens(tokenizer)
+        self.stop_ids = tokenizer_metadata.stop_ids
+        self._stop_pattern = _compile_alternation(self._special_tokens[token] for token in self.stop_ids)
         # While the template runs, a special token's name in a user's text has another first character.
-        self._disguises = {
-            name: chr(_PRIVATE_USE + ord(name[0]) % 0xFFFE) + name[1:] for name in self._specials.values()
+        self._escapes = {
+            name: chr(_PRIVATE_USE_START + ord(name[0]) % 0xFFFE) + name[1:] for name in self._special_tokens.values()
         }
-        self._names = {disguise: name for name, disguise in self._disguises.items()}
-        self._literal, self._disguised = _any_of(self._disguises), _any_of(self._names)
+        self._unescapes = {disguise: name for name, disguise in self._escapes.items()}
+        self._special_pattern, self._escaped_pattern = (
+            _compile_alternation(self._escapes),
+            _compile_alternation(self._unescapes),
+        )
 
     @classmethod
     def from_pretrained(cls, model: str | Path, chat_template: str = "auto") -> Self:
         """From a folder or a hub name. `chat_template` may also be `chatml`, or a template's source."""
-        from workflow_lib.models.fetching import describe_tokenizer, load_tokenizer
+        from workflow_lib.models.fetching import build_tokenizer_metadata, load_tokenizer
 
         tokenizer = load_tokenizer(model, str(model))
-        receipt = describe_tokenizer(tokenizer, prepare_for_chat(tokenizer, chat_template), name=str(model))
-        return cls(prepare_tokenizer(tokenizer.backend_tokenizer), receipt)
+        receipt = build_tokenizer_metadata(tokenizer, setup_chat_template(tokenizer, chat_template), name=str(model))
+        return cls(configure_for_plain_text(tokenizer.backend_tokenizer), receipt)
 
-    def render(self, conversation: Conversation) -> Rendered:
-        messages, tools = self._disguise(conversation)
+    def render(self, conversation: Conversation) -> RenderedConversation:
+        messages, tools = self._escape_special_tokens(conversation)
         text = self._template(messages, tools)
         ids, starts, ends = self._tokenize(text)
         trained, is_whole = [], True
         for number, message in enumerate(messages):
             if number and message.role == "assistant" and message.weight:
                 start, end = self._find_reply(text, messages[: number + 1], tools)
-                trained.append(Stretch(bisect_right(ends, start), bisect_left(starts, end), message.weight))
+                trained.append(ReplySpan(bisect_right(ends, start), bisect_left(starts, end), message.weight))
                 is_whole &= all(part.strip() in text[start:end] for part in (message.reasoning, message.text))
         is_whole &= all(message.text.strip() in text for message in messages if message.role in ("system", "user"))
-        return Rendered(ids, trained, is_whole)
+        return RenderedConversation(ids, trained, is_whole)
 
-    def render_pair(self, pair: Preference) -> tuple[Rendered, Rendered]:
+    def render_pair(self, pair: PreferencePair) -> tuple[RenderedConversation, RenderedConversation]:
         """Replies in the shared prompt are not trained."""
         prompt = [replace(message, weight=0) for message in pair.prompt]
         chosen, rejected = (
@@ -90,7 +93,7 @@ class Renderer:
 
     def render_prompt(self, conversation: Conversation) -> list[int]:
         """Up to where the model is to reply."""
-        return self._tokenize(self._template(*self._disguise(conversation), for_reply=True))[0]
+        return self._tokenize(self._template(*self._escape_special_tokens(conversation), add_generation_prompt=True))[0]
 
     def process_samples(self, samples: Iterable[Mapping[str, Any]]) -> list[dict[str, list[Any]]]:
         """From conversations or pairs in any shape that a dataset may have. Labels are not shifted; nothing is cut.
@@ -100,34 +103,34 @@ class Renderer:
         processed = []
         for number, sample in enumerate([samples] if isinstance(samples, Mapping) else samples):
             try:
-                content = read_chat_sample(sample)
+                content = parse_chat_sample(sample)
             except RowError as error:
                 raise ShardlineError(f"Sample {number} {error}") from None
-            sides = self.render_pair(content) if isinstance(content, Preference) else [self.render(content)]
-            processed.append(_as_model_input(sides))
+            sides = self.render_pair(content) if isinstance(content, PreferencePair) else [self.render(content)]
+            processed.append(_to_model_inputs(sides))
         return processed
 
     def parse_message(self, generated: str | Sequence[int]) -> dict[str, Any]:
         """A reply, as text or token ids, as a typed message. Whatever follows its terminator is left out."""
         text = generated if isinstance(generated, str) else decode(self._tokenizer, generated)
-        return {"role": "assistant", "content": parse_reply(self._stop.split(text)[0])}
+        return {"role": "assistant", "content": parse_reply(self._stop_pattern.split(text)[0])}
 
     def _find_reply(self, text: str, up_to_it: list[Message], tools: list[str]) -> tuple[int, int]:
         """From the end of the prompt that generation would be given, through the next terminator."""
-        prompt, reply = self._template(up_to_it[:-1], tools, for_reply=True), up_to_it[-1]
-        stop = self._stop.search(text, len(prompt))
+        prompt, reply = self._template(up_to_it[:-1], tools, add_generation_prompt=True), up_to_it[-1]
+        stop = self._stop_pattern.search(text, len(prompt))
         if text.startswith(prompt) and stop and stop.end() <= len(self._template(up_to_it, tools)):
             said = reply.text.rpartition("</think>")[2].strip()
             if reply.calls or said in text[len(prompt) : stop.start()]:
                 return len(prompt), stop.end()
-        raise TemplateRefused(
+        raise ChatTemplateError(
             f"The chat template renders message {len(up_to_it)}, or those before it, differently in the whole "
-            f"conversation than as a prompt and its reply. So the wrong tokens would be trained. {OTHER_TEMPLATE}"
+            f"conversation than as a prompt and its reply. So the wrong tokens would be trained. {CHANGE_TEMPLATE_HINT}"
         )
 
-    def _disguise(self, conversation: Conversation) -> tuple[list[Message], list[str]]:
+    def _escape_special_tokens(self, conversation: Conversation) -> tuple[list[Message], list[str]]:
         def safe(text: str) -> str:
-            return self._literal.sub(lambda found: self._disguises[found[0]], text)
+            return self._special_pattern.sub(lambda found: self._escapes[found[0]], text)
 
         messages = [
             replace(each, text=safe(each.text), reasoning=safe(each.reasoning), calls=list(map(safe, each.calls)))
@@ -139,35 +142,39 @@ class Renderer:
         """Ids, and where each starts and ends. Only a stretch that holds a disguise is tokenized apart."""
         whole = self._tokenizer.encode(text, add_special_tokens=False)
         tokens = list(zip(whole.ids, whole.offsets, strict=True))
-        if self._disguised.search(text):
-            runs = groupby(tokens, key=lambda token: self._specials.get(token[0], "\0") in text[slice(*token[1])])
-            tokens = [token for _, run in runs for token in self._undisguised(list(run), text)]
+        if self._escaped_pattern.search(text):
+            runs = groupby(tokens, key=lambda token: self._special_tokens.get(token[0], "\0") in text[slice(*token[1])])
+            tokens = [token for _, run in runs for token in self._retokenize_unescaped(list(run), text)]
         return [token for token, _ in tokens], [start for _, (start, _) in tokens], [end for _, (_, end) in tokens]
 
-    def _undisguised(self, run: list[tuple[int, tuple[int, int]]], text: str) -> list[tuple[int, tuple[int, int]]]:
+    def _retokenize_unescaped(
+        self, run: list[tuple[int, tuple[int, int]]], text: str
+    ) -> list[tuple[int, tuple[int, int]]]:
         shift = run[0][1][0]
-        restored, disguises = self._disguised.subn(lambda found: self._names[found[0]], text[shift : run[-1][1][1]])
+        restored, disguises = self._escaped_pattern.subn(
+            lambda found: self._unescapes[found[0]], text[shift : run[-1][1][1]]
+        )
         if not disguises:
             return run
-        ids, offsets, _ = self._plain([restored])[0]
+        ids, offsets, _ = self._plain_tokenizer([restored])[0]
         return [(token, (start + shift, end + shift)) for token, (start, end) in zip(ids, offsets, strict=True)]
 
 
-def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+def _compile_alternation(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))))
 
 
-def _as_model_input(sides: Sequence[Rendered]) -> dict[str, list[Any]]:
+def _to_model_inputs(sides: Sequence[RenderedConversation]) -> dict[str, list[Any]]:
     ids, weights = [token for side in sides for token in side.ids], list[float]()
     for side in sides:
         own = [0.0] * len(side.ids)
-        for start, end, weight in side.trained:
+        for start, end, weight in side.reply_spans:
             own[start:end] = [weight] * (end - start)
         weights += own
     fields: dict[str, list[Any]] = {
         "input_ids": ids,
         "attention_mask": [1] * len(ids),
-        "labels": [token if weight else NO_LABEL for token, weight in zip(ids, weights, strict=True)],
+        "labels": [token if weight else IGNORE_INDEX for token, weight in zip(ids, weights, strict=True)],
         "loss_weights": weights,
     }
     if len(sides) > 1:

@@ -8,27 +8,27 @@ from typing import Any
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.limits import parse_json
 
-_BLOCK = re.compile(r"<(think|thinking|tool_call)>(.*?)(?:</\1>|\Z)", re.DOTALL)
-_CALLS_ALONE = re.compile(r'\s*(?:\[TOOL_CALLS\]|<\|python_tag\|>)?\s*(\[?\s*\{\s*"name".*)', re.DOTALL)
+_TAGGED_BLOCK = re.compile(r"<(think|thinking|tool_call)>(.*?)(?:</\1>|\Z)", re.DOTALL)
+_BARE_TOOL_CALLS = re.compile(r'\s*(?:\[TOOL_CALLS\]|<\|python_tag\|>)?\s*(\[?\s*\{\s*"name".*)', re.DOTALL)
 """Mistral and Llama 3 write a turn of calls as bare JSON."""
 
 
 def parse_reply(text: str) -> list[dict[str, str]]:
     """Typed blocks, in order. Raises where a tool call is not JSON with a name and arguments."""
-    if bare := _CALLS_ALONE.fullmatch(text):
+    if bare := _BARE_TOOL_CALLS.fullmatch(text):
         with suppress(ShardlineError):  # a reply may be JSON that has a name, and yet no call
-            return _calls(bare[1])
+            return _parse_tool_calls(bare[1])
     if "</think>" in text and "<think>" not in text:  # some prompts end with the opening tag
         text = f"<think>{text}"
     blocks = []
-    pieces = _BLOCK.split(text)
+    pieces = _TAGGED_BLOCK.split(text)
     for before, tag, inside in zip(pieces[::3], [*pieces[1::3], ""], [*pieces[2::3], ""], strict=True):
         blocks.append({"type": "text", "value": before.strip()})
-        blocks += _calls(inside) if tag == "tool_call" else [{"type": "reasoning", "value": inside.strip()}]
+        blocks += _parse_tool_calls(inside) if tag == "tool_call" else [{"type": "reasoning", "value": inside.strip()}]
     return [block for block in blocks if block["value"]]
 
 
-def _calls(text: str) -> list[dict[str, str]]:
+def _parse_tool_calls(text: str) -> list[dict[str, str]]:
     try:
         given: Any = parse_json(text)
         calls = [

@@ -12,18 +12,21 @@ from workflow_lib.core.digests import digest_value
 _CALL_ID = re.compile("[A-Za-z0-9]{9}")
 
 
-class CallForm(NamedTuple):
+class ToolCallFormat(NamedTuple):
     short_ids: bool = False
     """Mistral's templates insist on ids of nine letters and digits."""
     arguments_as_text: bool = False
     """DeepSeek's take the arguments as JSON text, and some show a call only where the content is null."""
 
 
-def as_openai(messages: Sequence[Message], form: CallForm) -> list[dict[str, Any]]:
-    return [_as_dict(message, form) for message in (_with_call_ids(messages) if form.short_ids else messages)]
+def to_openai_messages(messages: Sequence[Message], call_format: ToolCallFormat) -> list[dict[str, Any]]:
+    return [
+        _to_openai_message(message, call_format)
+        for message in (_assign_call_ids(messages) if call_format.short_ids else messages)
+    ]
 
 
-def _as_dict(message: Message, form: CallForm) -> dict[str, Any]:
+def _to_openai_message(message: Message, form: ToolCallFormat) -> dict[str, Any]:
     fields: dict[str, Any] = {"role": message.role, "content": message.text}
     if message.reasoning:
         fields |= dict.fromkeys(("reasoning_content", "thinking"), message.reasoning)
@@ -38,7 +41,7 @@ def _as_dict(message: Message, form: CallForm) -> dict[str, Any]:
     return fields | ({"tool_call_id": message.call_id} if message.call_id else {})
 
 
-def _with_call_ids(messages: Sequence[Message]) -> list[Message]:
+def _assign_call_ids(messages: Sequence[Message]) -> list[Message]:
     """Gives each tool call an id of nine letters and digits, and each result that of its call. Such ids are kept."""
     found, unanswered, calls_so_far = [], list[str](), 0
 

@@ -9,26 +9,26 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-out = Console(soft_wrap=True, highlight=False, markup=False, emoji=False)
+stdout = Console(soft_wrap=True, highlight=False, markup=False, emoji=False)
 
-ConfigFiles = Annotated[
+ConfigFilesOption = Annotated[
     list[Path] | None,
     typer.Option("--configfile", help="In place of config/config.yaml.", show_default=False),
 ]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
 
 
 def print_json(value: Any) -> None:
     print(json.dumps(value, indent=1, ensure_ascii=False))
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], numbers: bool = True) -> None:
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], align_right: bool = True) -> None:
     table = Table(box=None, pad_edge=False)
     for number, title in enumerate(header):
-        table.add_column(title, justify="right" if number and numbers else "left", overflow="fold")
+        table.add_column(title, justify="right" if number and align_right else "left", overflow="fold")
     for row in rows:
         table.add_row(*row)
-    out.print(table)
+    stdout.print(table)
 
 
-VERDICT_COLOURS = {"pass": "green", "fail": "red", "not run": "yellow", "error": "bold red", "warning": "yellow"}
+STATUS_COLOURS = {"pass": "green", "fail": "red", "not run": "yellow", "error": "bold red", "warning": "yellow"}

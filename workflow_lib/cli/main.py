@@ -9,7 +9,7 @@ import typer
 
 from workflow_lib.cli import auditing, configs, data, housekeeping, migrating, predicting, project, runs, scoring
 from workflow_lib.core.console import console, log_to_console
-from workflow_lib.core.errors import ShardlineError, describe
+from workflow_lib.core.errors import ShardlineError, format_error
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(project.init)
@@ -48,5 +48,5 @@ def main() -> None:
     try:
         app()
     except (ShardlineError, OSError, MemoryError) as error:
-        console.print(f"Error: {describe(error)}", style="bold red")
+        console.print(f"Error: {format_error(error)}", style="bold red")
         sys.exit(1)

@@ -6,12 +6,12 @@ from typing import Annotated, Literal
 import typer
 from rich.text import Text
 
-from workflow_lib.cli.common import VERDICT_COLOURS, AsJson, out, print_json
+from workflow_lib.cli.common import STATUS_COLOURS, JsonOption, print_json, stdout
 
 
 def migrate(
     source: Annotated[Path, typer.Argument(help="A launch script, or another tool's YAML or JSON.")],
-    folder: Annotated[Path, typer.Option("--out", metavar="DIR", help="Gets config.yaml and the two reports.")],
+    folder: Annotated[Path, typer.Option("--stdout", metavar="DIR", help="Gets config.yaml and the two reports.")],
     model: Annotated[str | None, typer.Option(help="A folder or hub name, in place of the source's.")] = None,
     dataset: Annotated[
         list[str] | None, typer.Option(metavar="[NAME=]PATH", help="The data. NAME is a dataset's or a split's.")
@@ -34,13 +34,13 @@ def migrate(
     ] = None,
     collator: Annotated[str | None, typer.Option(help="For MindSpeed. By default the model's id.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the files in DIR.")] = False,
-    as_json: AsJson = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Convert another tool's config, and account for each of its settings. A script is parsed, never run."""
     from workflow_lib.migrate.migration import migrate_source
-    from workflow_lib.migrate.request import Request
+    from workflow_lib.migrate.request import MigrationRequest
 
-    request = Request.of(
+    request = MigrationRequest.from_cli(
         source,
         dataset or [],
         changes or [],
@@ -64,14 +64,16 @@ def migrate(
     else:
         counts = [f"{sum(row.status == each for row in result.rows)} {each}" for each in ("mapped", "not needed")]
         unsupported = [row for row in result.rows if row.status == "unsupported"]
-        out.print(f"Read {source} as {result.kind}. Settings: {', '.join(counts)}, {len(unsupported)} unsupported.")
+        stdout.print(
+            f"Read {source} as {result.source_kind}. Settings: {', '.join(counts)}, {len(unsupported)} unsupported."
+        )
         for row in unsupported:
-            out.print(f"  {row.name}: {row.why}", style="yellow")
+            stdout.print(f"  {row.name}: {row.why}", style="yellow")
         for assumption in result.assumptions:
-            out.print(f"Note: {assumption}.", style="yellow")
+            stdout.print(f"Note: {assumption}.", style="yellow")
         for gate in result.gates:
-            out.print(Text.assemble((f"{gate.state:<9}", VERDICT_COLOURS[gate.state]), gate.name))
+            stdout.print(Text.assemble((f"{gate.state:<9}", STATUS_COLOURS[gate.state]), gate.name))
             for line in gate.problems:
-                out.print(f"{'':<11}{line}")
-        out.print(f"Wrote {', '.join(map(str, result.files))}.")
+                stdout.print(f"{'':<11}{line}")
+        stdout.print(f"Wrote {', '.join(map(str, result.files))}.")
     raise typer.Exit(any(gate.state == "fail" for gate in result.gates))

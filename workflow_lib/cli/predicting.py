@@ -10,13 +10,13 @@ from typing import Annotated, Any
 
 import typer
 
-from workflow_lib.cli.common import ConfigFiles, out
-from workflow_lib.cli.reading import Encoding, dataset_settings
-from workflow_lib.config.loading import DEFAULT_CONFIG, load_config, read_outline
+from workflow_lib.cli.common import ConfigFilesOption, stdout
+from workflow_lib.cli.dataset_options import EncodingOption, build_dataset_settings
+from workflow_lib.config.loading import DEFAULT_CONFIG, load_config, load_partial_config
 from workflow_lib.core.console import console
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.plugins import import_plugins
-from workflow_lib.media.images import SUFFIXES as IMAGE_SUFFIXES
+from workflow_lib.media.images import IMAGE_SUFFIXES as IMAGE_SUFFIXES
 from workflow_lib.sources.text import decode_lines, read_lines
 from workflow_lib.tasks.base import TaskSettings
 
@@ -28,10 +28,10 @@ def predict(
         typer.Argument(help="Each is one text. By default, the lines of standard input.", show_default=False),
     ] = None,
     file: Annotated[Path | None, typer.Option(help="Read the lines of this file.", show_default=False)] = None,
-    encoding: Encoding = None,
+    encoding: EncodingOption = None,
     device: Annotated[str, typer.Option(help="auto, cuda or cpu.")] = "auto",
     max_new_tokens: Annotated[int, typer.Option(min=1, help="For a reply or a continuation.")] = 256,
-    configfile: ConfigFiles = None,
+    configfile: ConfigFilesOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each text.")] = False,
 ) -> None:
     """Run a trained model on plain text: entities, a label, a reply or a continuation, as its task has it."""
@@ -39,9 +39,9 @@ def predict(
         raise typer.BadParameter("Give texts or --file, not both.")
     if device not in ("auto", "cuda", "cpu"):
         raise typer.BadParameter("is not auto, cuda or cpu.", param_hint="--device")
-    dataset_settings(Path(), "conll", None, encoding=encoding)  # refuses an unknown one
+    build_dataset_settings(Path(), "conll", None, encoding=encoding)  # refuses an unknown one
     folder, task = _find_model(run_or_model, configfile or [])
-    lines = list(_lines(texts, file, encoding or "utf-8"))
+    lines = list(_read_input_lines(texts, file, encoding or "utf-8"))
 
     from workflow_lib.inference.text_predictor import TextPredictor  # torch takes seconds to import
 
@@ -49,23 +49,23 @@ def predict(
         if as_json:
             print(json.dumps(answer, ensure_ascii=False))
         else:
-            _print_answer(answer)
+            _print_prediction(answer)
     for what, count in predictor.counts.items():
         console.print(f"Warning: {what}: {count:,}.", style="yellow")
 
 
 def _find_model(name: str, configfiles: list[Path]) -> tuple[Path, TaskSettings | None]:
     if (Path(name) / "config.json").is_file() or "/" in name or not (configfiles or DEFAULT_CONFIG.is_file()):
-        import_plugins(read_outline(configfiles).plugins)
+        import_plugins(load_partial_config(configfiles).plugins)
         return Path(name), None
     config = load_config(configfiles)
-    task, folder = config.run(name).task, config.layout.run(name).model
+    task, folder = config.get_run(name).task, config.layout.run(name).model
     if not folder.is_dir():
         raise ShardlineError(f"The run '{name}' has no model yet. Train it with `snakemake --cores 2`.")
     return folder, task
 
 
-def _lines(texts: list[str] | None, file: Path | None, encoding: str) -> Iterator[str]:
+def _read_input_lines(texts: list[str] | None, file: Path | None, encoding: str) -> Iterator[str]:
     if texts:
         if len(texts) == 1 and "\n" not in texts[0] and len(texts[0]) < 256 and _is_text_file(Path(texts[0])):
             raise typer.BadParameter(f"{texts[0]} is a file. To read it, give --file {texts[0]}.")
@@ -82,11 +82,11 @@ def _is_text_file(path: Path) -> bool:
     return path.suffix.lower()[1:] not in IMAGE_SUFFIXES and path.is_file()
 
 
-def _print_answer(answer: dict[str, Any]) -> None:
-    out.print(answer["text"], style="bold")
+def _print_prediction(answer: dict[str, Any]) -> None:
+    stdout.print(answer["text"], style="bold")
     if "label" in answer:
-        out.print("  {confidence:.2f}  {label}".format(**answer))
+        stdout.print("  {confidence:.2f}  {label}".format(**answer))
     if "output" in answer:
-        out.print(textwrap.indent(answer["output"], "  "))
+        stdout.print(textwrap.indent(answer["output"], "  "))
     for entity in answer.get("entities", ()):
-        out.print("  {start:>4} {end:>4}  {confidence:.2f}  {label}  {text}".format(**entity))
+        stdout.print("  {start:>4} {end:>4}  {confidence:.2f}  {label}  {text}".format(**entity))

@@ -11,23 +11,23 @@ from workflow_lib.core.settings import Settings
 from workflow_lib.core.slurm import parse_duration
 from workflow_lib.training.engines.base import ParallelSettings
 
-_MINUTES_IN = {"m": 1, "min": 1, "h": 60, "d": 24 * 60}
+_MINUTES_PER_UNIT = {"m": 1, "min": 1, "h": 60, "d": 24 * 60}
 
 
-def _minutes(value: Any) -> Any:
+def _parse_minutes(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     if match := re.fullmatch(r"(\d+(?:\.\d+)?) ?(min|m|h|d)", value):
-        return math.ceil(float(match[1]) * _MINUTES_IN[match[2]])
+        return math.ceil(float(match[1]) * _MINUTES_PER_UNIT[match[2]])
     if re.fullmatch(r"(\d+-)?\d+:\d\d:\d\d", value):
         return math.ceil(parse_duration(value) / 60)
     raise ValueError("give a time such as 90m, 12h, 2d or 1-12:00:00")
 
 
-Minutes = Annotated[PositiveInt, BeforeValidator(_minutes)]
+Minutes = Annotated[PositiveInt, BeforeValidator(_parse_minutes)]
 
 
-def _usable_gpu_type(name: str) -> str:
+def _validate_gpu_type(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9_.]+", name):
         raise ValueError(
             "Snakemake's executor takes only letters, digits, `_` and `.`. Use `constraint` or `partition`"
@@ -55,7 +55,7 @@ class GpuResources(Settings):
     """By default 4."""
     gpus_per_node: NonNegativeInt | None = None
     """By default one for each rank, or none with `device: cpu`. Set 0 on a cluster without GPUs."""
-    gpu_type: Annotated[str, AfterValidator(_usable_gpu_type)] | None = None
+    gpu_type: Annotated[str, AfterValidator(_validate_gpu_type)] | None = None
     """As in `--gres=gpu:TYPE:N`."""
     gpu_memory_gb: PositiveFloat | None = None
     """Of one GPU. Only the estimate of memory reads it, and takes 80 by default."""
@@ -66,7 +66,7 @@ class GpuResources(Settings):
     qos: str | None = None
     """The quality of service."""
 
-    def over(self, defaults: Self) -> Self:
+    def with_defaults(self, defaults: Self) -> Self:
         return defaults.model_copy(update=self.model_dump(exclude_none=True))
 
 
@@ -109,8 +109,10 @@ class ClusterSettings(Settings):
             self.cpu_jobs.time, self.cpu_jobs.memory_gb, self.account, self.cpu_partition, self.cpu_jobs.qos
         )
 
-    def allocate(self, resources: GpuResources, parallel: ParallelSettings, *, one_rank: bool = False) -> Allocation:
-        wanted = resources.over(self.gpu_jobs)
+    def gpu_allocation(
+        self, resources: GpuResources, parallel: ParallelSettings, *, one_rank: bool = False
+    ) -> Allocation:
+        wanted = resources.with_defaults(self.gpu_jobs)
         ranks = 1 if one_rank else parallel.ranks_per_node
         gpus = wanted.gpus_per_node
         if gpus is None:

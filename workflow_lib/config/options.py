@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from workflow_lib.config.problems import Keys
+from workflow_lib.config.problems import KeyPath
 from workflow_lib.config.schema import DERIVED, Config, RunSettings
 from workflow_lib.core.registry import Registry
 from workflow_lib.core.settings import Settings
@@ -20,7 +20,7 @@ REGISTRIES: dict[type[Settings], Registry[Any]] = {
     TaskSettings: TASKS,
     ParallelSettings: ENGINES,
 }
-GROUPS = {
+OPTION_GROUPS = {
     "project": ("", "sweep"),
     "data": ("datasets", "groups", "mirror", "data", "staging"),
     "model": ("model", "task"),
@@ -34,11 +34,11 @@ _TYPE_NAMES = {bool: "true or false", int: "integer", float: "number", str: "tex
 
 
 @dataclass(frozen=True)
-class Option:
+class ConfigOption:
     block: str
     name: str
-    info: FieldInfo
-    owners: list[str] = field(default_factory=list)
+    field_info: FieldInfo
+    applies_to: list[str] = field(default_factory=list)
     """The formats, tasks or engines that have it, where not all do."""
     is_built_in: bool = True
 
@@ -49,83 +49,89 @@ class Option:
     @property
     def group(self) -> str:
         top = self.key.removeprefix("runs.NAME.").partition(".")[0]
-        return next((group for group, blocks in GROUPS.items() if top in blocks), "project")
+        return next((group for group, blocks in OPTION_GROUPS.items() if top in blocks), "project")
 
     @property
     def default(self) -> Any:
-        return None if self.info.is_required() else self.info.get_default(call_default_factory=True)
+        return None if self.field_info.is_required() else self.field_info.get_default(call_default_factory=True)
 
     @property
-    def meaning(self) -> str:
-        return " ".join(str(self.info.description or "").split())
+    def description(self) -> str:
+        return " ".join(str(self.field_info.description or "").split())
 
     def to_json(self) -> dict[str, Any]:
-        facts = {"type": type_name(self.info.annotation), "default": self.default, "meaning": self.meaning}
-        return {"key": self.key, "group": self.group, **facts, "required": self.info.is_required(), "for": self.owners}
+        facts = {"type": format_type(self.field_info.annotation), "default": self.default, "meaning": self.description}
+        return {
+            "key": self.key,
+            "group": self.group,
+            **facts,
+            "required": self.field_info.is_required(),
+            "for": self.applies_to,
+        }
 
 
-def all_options() -> list[Option]:
+def list_options() -> list[ConfigOption]:
     blocks: dict[str, type[Settings]] = {"": Config, "datasets.NAME": DatasetSettings, "runs.NAME": RunSettings}
-    return [option for path, block in blocks.items() for option in _options(path, block)]
+    return [option for path, block in blocks.items() for option in _iter_options(path, block)]
 
 
-def homes_of(keys: Keys) -> list[str]:
+def find_valid_key_paths(keys: KeyPath) -> list[str]:
     """Where a key that is unknown in its place is known: in the same run or dataset, if there."""
     scope = keys[0] if len(keys) > 2 and keys[0] in ("runs", "datasets") else ""
-    paths = {tuple(option.key.split(".")) for option in all_options()}
+    paths = {tuple(option.key.split(".")) for option in list_options()}
     homes = sorted({path[: at + 1] for path in paths for at, name in enumerate(path) if name == keys[-1]})
     near = [home for home in homes if home[0] == scope and len(home) > 2]
     named = (".".join(home).replace("NAME", keys[1] if near else "NAME") for home in near or homes)
     return [name for name in named if name != ".".join(keys)][:3]
 
 
-def written_fields(block: type[Settings]) -> dict[str, FieldInfo]:
+def user_fields(block: type[Settings]) -> dict[str, FieldInfo]:
     return {name: info for name, info in block.model_fields.items() if DERIVED not in info.metadata}
 
 
-def choices(annotation: Any) -> list[Any]:
+def literal_choices(annotation: Any) -> list[Any]:
     if get_origin(annotation) is Literal:
         return list(get_args(annotation))
-    return [choice for part in get_args(annotation) for choice in choices(part)]
+    return [choice for part in get_args(annotation) for choice in literal_choices(part)]
 
 
-def type_name(annotation: Any) -> str:
+def format_type(annotation: Any) -> str:
     origin, parts = get_origin(annotation), get_args(annotation)
     if origin is Annotated:
-        return type_name(parts[0])
+        return format_type(parts[0])
     if origin is Literal:
         return " or ".join(map(str, parts))
     if origin in (Union, UnionType):
-        return " or ".join(dict.fromkeys(type_name(part) for part in parts if part is not type(None)))
+        return " or ".join(dict.fromkeys(format_type(part) for part in parts if part is not type(None)))
     if origin in (list, tuple):
-        return f"list of {type_name(parts[0])}"
+        return f"list of {format_type(parts[0])}"
     return _TYPE_NAMES.get(annotation, "block")
 
 
-def _options(path: str, block: type[Settings]) -> Iterator[Option]:
-    fields = written_fields(block)
-    nested = {name: inner for name, info in fields.items() if (inner := _block_in(info))}
-    yield from (Option(path, name, info) for name, info in fields.items() if name not in nested)
+def _iter_options(path: str, block: type[Settings]) -> Iterator[ConfigOption]:
+    fields = user_fields(block)
+    nested = {name: inner for name, info in fields.items() if (inner := _nested_settings_class(info))}
+    yield from (ConfigOption(path, name, info) for name, info in fields.items() if name not in nested)
     if block in REGISTRIES:
-        yield from _entry_options(path, block)
+        yield from _iter_registry_options(path, block)
     for name, inner in nested.items():
-        yield from _options(f"{path}.{name}".lstrip("."), inner)
+        yield from _iter_options(f"{path}.{name}".lstrip("."), inner)
 
 
-def _entry_options(path: str, block: type[Settings]) -> Iterator[Option]:
+def _iter_registry_options(path: str, block: type[Settings]) -> Iterator[ConfigOption]:
     """Each key once, with all the entries that have it."""
-    found: dict[object, Option] = {}
+    found: dict[object, ConfigOption] = {}
     for owner, entry in sorted(REGISTRIES[block].entries().items()):
         is_built_in = entry.__module__.startswith("workflow_lib.")
         for key, info in entry.model_fields.items():
-            inner = _block_in(info)
+            inner = _nested_settings_class(info)
             flat = {f"{key}.{sub}": each for sub, each in inner.model_fields.items()} if inner else {key: info}
             for name, each in flat.items() if key not in block.model_fields else ():
-                option = Option(path, name, each, is_built_in=is_built_in)
-                found.setdefault((name, each.description, is_built_in), option).owners.append(owner)
+                option = ConfigOption(path, name, each, is_built_in=is_built_in)
+                found.setdefault((name, each.description, is_built_in), option).applies_to.append(owner)
     yield from found.values()
 
 
-def _block_in(info: FieldInfo) -> type[Settings] | None:
+def _nested_settings_class(info: FieldInfo) -> type[Settings] | None:
     kinds = [info.annotation, *(get_args(info.annotation) if type(None) in get_args(info.annotation) else ())]
     return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Settings)), None)

@@ -2,7 +2,7 @@
 
 import json
 
-from workflow_lib.config.options import Option, all_options, choices
+from workflow_lib.config.options import ConfigOption, list_options, literal_choices
 
 INTRODUCTION = """\
 # Configuration
@@ -15,32 +15,32 @@ An unknown or repeated key is an error. Scalars follow YAML 1.2, so `1e-4` is a 
 """
 
 
-def reference() -> str:
-    tables: dict[tuple[str, str], list[Option]] = {}
-    for option in all_options():
+def render_reference() -> str:
+    tables: dict[tuple[str, str], list[ConfigOption]] = {}
+    for option in list_options():
         if option.is_built_in:
             heading = f"## `{option.block}`" if option.block else "## Top level"
-            owners = ", ".join(f"`{owner}`" for owner in option.owners)
+            owners = ", ".join(f"`{owner}`" for owner in option.applies_to)
             tables.setdefault((option.block, f"### With {owners}" if owners else heading), []).append(option)
-    return "\n".join([INTRODUCTION, *(_table(heading, options) for (_, heading), options in tables.items())])
+    return "\n".join([INTRODUCTION, *(_render_table(heading, options) for (_, heading), options in tables.items())])
 
 
-def _table(heading: str, options: list[Option]) -> str:
-    rows = [f"| `{option.name}` | {_default(option)} | {_meaning(option)} |" for option in options]
+def _render_table(heading: str, options: list[ConfigOption]) -> str:
+    rows = [f"| `{option.name}` | {_format_default(option)} | {_format_description(option)} |" for option in options]
     return "\n".join([heading, "", "| Key | Default | Meaning |", "|---|---|---|", *rows, ""])
 
 
-def _default(option: Option) -> str:
-    if option.info.is_required():
+def _format_default(option: ConfigOption) -> str:
+    if option.field_info.is_required():
         return "required"
     value = option.default
     return "" if value in (None, [], {}) else f"`{value if isinstance(value, str) else json.dumps(value)}`"
 
 
-def _meaning(option: Option) -> str:
-    listed = [f"`{choice}`" for choice in choices(option.info.annotation)]
-    return option.meaning + f" One of {', '.join(listed)}." * (len(listed) > 1)
+def _format_description(option: ConfigOption) -> str:
+    listed = [f"`{choice}`" for choice in literal_choices(option.field_info.annotation)]
+    return option.description + f" One of {', '.join(listed)}." * (len(listed) > 1)
 
 
 if __name__ == "__main__":
-    print(reference(), end="")
+    print(render_reference(), end="")

@@ -5,45 +5,45 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from workflow_lib.batching.mixing import Blend, leaves
+from workflow_lib.batching.mixing import MixtureSpec, iter_leaf_datasets
 from workflow_lib.batching.settings import BatchingSettings
 from workflow_lib.config.cluster import ClusterSettings, GpuResources
-from workflow_lib.config.groups import with_groups_filled_in
-from workflow_lib.config.sweeps import Cells, SweepSettings
+from workflow_lib.config.dataset_groups import expand_dataset_groups
+from workflow_lib.config.sweeps import RunsByVariant, SweepSettings
 from workflow_lib.core.digests import canonical_json
-from workflow_lib.core.errors import ShardlineError, suggest
-from workflow_lib.core.layout import Layout
+from workflow_lib.core.errors import ShardlineError, did_you_mean
+from workflow_lib.core.layout import ResultsLayout
 from workflow_lib.core.redaction import redact_settings
-from workflow_lib.core.settings import Name, Settings, refuse
-from workflow_lib.formats.base import TRAIN, AnyDataset
+from workflow_lib.core.settings import Name, Settings, raise_validation_errors
+from workflow_lib.formats.base import TRAIN_SPLIT, AnyDataset
 from workflow_lib.models.settings import ModelSettings, ModelSource, TokenizerSource
 from workflow_lib.staging.settings import StagingSettings
 from workflow_lib.tasks.base import AnyTask
-from workflow_lib.training.engines.base import AnyEngine
+from workflow_lib.training.engines.base import AnyParallelSettings
 from workflow_lib.training.settings import CheckpointSettings, TrainingSettings, ValidationSettings, WatchdogSettings
 
-Problems = dict[tuple[str | int, ...], str]
+ErrorsByKey = dict[tuple[str | int, ...], str]
 DERIVED = "derived"
 """Marks a field that loading fills in, and that users do not write."""
 
 
-def _listed(value: Any) -> Any:
+def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
 class DataSettings(Settings):
-    datasets: Blend
+    datasets: MixtureSpec
     """Datasets or groups to train on: a list, `{name: weight}`, or `{name: {weight or proportion, max_samples}}`."""
-    evaluate_on: Annotated[list[str], BeforeValidator(_listed)] = Field(default_factory=list)
+    evaluate_on: Annotated[list[str], BeforeValidator(_as_list)] = Field(default_factory=list)
     """Further datasets or groups to score. Adding one does not retrain."""
 
     @property
-    def names(self) -> list[str]:
-        return [name for name, _ in leaves(self.datasets)]
+    def train_datasets(self) -> list[str]:
+        return [name for name, _ in iter_leaf_datasets(self.datasets)]
 
     @property
     def all_datasets(self) -> list[str]:
-        return list(dict.fromkeys([*self.names, *self.evaluate_on]))
+        return list(dict.fromkeys([*self.train_datasets, *self.evaluate_on]))
 
 
 class RunSettings(Settings):
@@ -54,23 +54,23 @@ class RunSettings(Settings):
     training: TrainingSettings = TrainingSettings()
     validation: ValidationSettings | None = None
     checkpoint: CheckpointSettings = CheckpointSettings()
-    parallel: AnyEngine = Field(default=None, validate_default=True)
+    parallel: AnyParallelSettings = Field(default=None, validate_default=True)
     staging: StagingSettings = StagingSettings()
     watchdog: WatchdogSettings = WatchdogSettings()
     resources: GpuResources = GpuResources()
     sweep: SweepSettings | None = None
 
     @model_validator(mode="after")
-    def _blocks_agree(self) -> Self:
-        conflicts = self.parallel.conflicts(self.training, self.batching)
-        problems: Problems = {("parallel", key): why for key, why in conflicts.items()}
-        groups, lanes = self.parallel.data_groups, self.batching.lanes
+    def _check_blocks_compatible(self) -> Self:
+        conflicts = self.parallel.find_conflicts(self.training, self.batching)
+        problems: ErrorsByKey = {("parallel", key): why for key, why in conflicts.items()}
+        groups, lanes = self.parallel.num_data_groups, self.batching.lanes
         if self.staging.partition_by == "local" and groups > lanes:
             why = f"`partition_by: local` gives each of {groups} nodes its own lanes, but there are {lanes}."
             problems["batching", "lanes"] = f"{why} Set it to {groups} or more."
         if self.checkpoint.keep_best and not self.validation:
             problems["checkpoint", "keep_best"] = "needs scores to rank by. Add a `validation` block to the run."
-        if self.validation and not self.training.trains:
+        if self.validation and not self.training.has_training_steps:
             problems["validation",] = "has no training to watch, with `max_steps: 0`. Remove it."
         if self.training.lora and self.parallel.tensor_parallel_size > 1:
             problems["parallel", "tensor_parallel_size"] = "cannot split LoRA's layers. Use FSDP2 or ZeRO-3 alone."
@@ -83,31 +83,33 @@ class RunSettings(Settings):
                 problems["model", key] = f"is not used by `kind: {self.task.kind}`. Remove it."
         metrics = [*self.task.metrics, "loss"]
         if self.validation and (metric := self.validation.metric) and metric not in metrics:
-            problems["validation", "metric"] = f"'{metric}' is not measured by this task. {suggest(metric, metrics)}"
+            problems["validation", "metric"] = (
+                f"'{metric}' is not measured by this task. {did_you_mean(metric, metrics)}"
+            )
         if problems:
-            refuse(problems)
+            raise_validation_errors(problems)
         return self
 
     @property
-    def trained_on(self) -> list[str]:
-        return self.data.names if self.training.trains else []
+    def datasets_trained_on(self) -> list[str]:
+        return self.data.train_datasets if self.training.has_training_steps else []
 
-    def deciding_settings(self) -> str:
+    def identity_key(self) -> str:
         """Two runs that agree on these have one identity."""
-        batching = [self.batching.step_rule.model_dump(), self.batching.cutoff_len]
-        data = [self.data.model_dump_json(include={"datasets"}), batching] if self.training.trains else None
-        picks = ["validation"] if self.validation and self.validation.picks_the_model else []
+        batching = [self.batching.global_batch_spec.model_dump(), self.batching.cutoff_len]
+        data = [self.data.model_dump_json(include={"datasets"}), batching] if self.training.has_training_steps else None
+        picks = ["validation"] if self.validation and self.validation.affects_final_model else []
         return canonical_json([self.model_dump(mode="json", include={"model", "task", "training", *picks}), data])
 
-    def training_settings(self) -> str:
+    def training_key(self) -> str:
         """The same, less those that only `predict` reads."""
-        return self.model_copy(update={"task": self.task.for_training()}).deciding_settings()
+        return self.model_copy(update={"task": self.task.for_training()}).identity_key()
 
 
 class Config(Settings):
     datasets: dict[Name, AnyDataset]
     """The raw data, by name."""
-    groups: dict[Name, Blend] = Field(default_factory=dict)
+    groups: dict[Name, MixtureSpec] = Field(default_factory=dict)
     """Mixtures with a name, each written as a run's `data.datasets`, where the name then stands for it."""
     runs: Annotated[dict[Name, RunSettings], BeforeValidator(lambda runs: runs or {})] = Field(default_factory=dict)
     """The trainings, by name. With none, the datasets are converted and validated."""
@@ -117,93 +119,97 @@ class Config(Settings):
     """Where checkpoints are kept, such as a disk that is not purged. By default `store` in `results`."""
     mirror: str | None = None
     """A folder that is searched by sha256 before any download."""
-    plugins: Annotated[list[str], BeforeValidator(_listed)] = Field(default_factory=list)
+    plugins: Annotated[list[str], BeforeValidator(_as_list)] = Field(default_factory=list)
     """Modules that register formats, tasks or models. Installed entry points need no mention."""
     cluster: ClusterSettings = ClusterSettings()
     """By default, the content of `slurm/cluster.yaml`."""
-    sweeps: Annotated[dict[str, Cells], DERIVED] = Field(default_factory=dict)
+    sweeps: Annotated[dict[str, RunsByVariant], DERIVED] = Field(default_factory=dict)
 
     @model_validator(mode="before")
     @classmethod
-    def _fill_in_groups(cls, config: Any) -> Any:
-        return with_groups_filled_in(config)
+    def _expand_groups(cls, config: Any) -> Any:
+        return expand_dataset_groups(config)
 
     @model_validator(mode="after")
     def _check_runs(self) -> Self:
-        problems: Problems = {
-            ("groups", group): self._unknown(name)
+        problems: ErrorsByKey = {
+            ("groups", group): self._unknown_dataset_message(name)
             for group, members in self.groups.items()
-            for name, _ in leaves(members)
+            for name, _ in iter_leaf_datasets(members)
             if name not in self.datasets
         }
         seen: dict[str, str] = {}
         for name, run in self.runs.items():
             problems |= {("runs", name, "data", key): why for key, why in self._data_problems(run).items()}
-            if run.validation and ("runs", name, "data", "datasets") not in problems and not self.validated_on(name):
+            if (
+                run.validation
+                and ("runs", name, "data", "datasets") not in problems
+                and not self.validation_splits(name)
+            ):
                 why = f"no training dataset has a held-out split '{run.validation.split}'. Add one, or name another."
                 problems["runs", name, "validation", "split"] = why
-            gpus, ranks = self.cluster.allocate(run.resources, run.parallel).gpus, run.parallel.ranks_per_node
+            gpus, ranks = self.cluster.gpu_allocation(run.resources, run.parallel).gpus, run.parallel.ranks_per_node
             if gpus < ranks and {"cuda": True, "auto": gpus > 0, "cpu": False}[run.parallel.device]:
                 why = f"each of a node's {ranks} ranks needs a GPU, but `gpus_per_node` is {gpus}. Make them agree."
                 problems["runs", name, "parallel", "ranks_per_node"] = why
             if self.base_run(name) and not run.model.pretrained:
                 problems["runs", name, "model", "pretrained"] = "would discard what that run learns. Remove this key."
             if run.model.name in self.sweeps:
-                problems["runs", name, "model", "name"] = self._is_a_sweep(run.model.name)
-            if self._starts_from_itself(name):
+                problems["runs", name, "model", "name"] = self._sweep_not_run_message(run.model.name)
+            if self._has_base_run_cycle(name):
                 problems["runs", name, "model", "name"] = (
                     "leads back to this run. One of them needs a pretrained model."
                 )
-            if (twin := seen.setdefault(run.deciding_settings(), name)) != name:
+            if (twin := seen.setdefault(run.identity_key(), name)) != name:
                 problems["runs", name] = (
                     f"would train exactly what '{twin}' trains: placement and names do not change a result. "
                     "To train it twice, set `replica: 1` in its `training` block."
                 )
         if problems:
-            refuse(problems)
+            raise_validation_errors(problems)
         return self
 
     def _data_problems(self, run: RunSettings) -> dict[str, str]:
         problems = {}
         for name in run.data.all_datasets:
-            key = "datasets" if name in run.data.names else "evaluate_on"
+            key = "datasets" if name in run.data.train_datasets else "evaluate_on"
             if name not in self.datasets:
-                problems[key] = self._unknown(name)
-            elif name in run.trained_on:
-                if TRAIN not in self.datasets[name].sources:
+                problems[key] = self._unknown_dataset_message(name)
+            elif name in run.datasets_trained_on:
+                if TRAIN_SPLIT not in self.datasets[name].sources:
                     problems[key] = f"'{name}' has no `train` split. Add one, or list it under `evaluate_on`."
-            elif set(self.datasets[name].sources) == {TRAIN}:
+            elif set(self.datasets[name].sources) == {TRAIN_SPLIT}:
                 problems[key] = f"'{name}' has nothing to score. Give it a split other than `train`."
         return problems
 
-    def _unknown(self, name: str) -> str:
-        return f"there is no dataset '{name}'. {suggest(name, [*self.datasets, *self.groups])}"
+    def _unknown_dataset_message(self, name: str) -> str:
+        return f"there is no dataset '{name}'. {did_you_mean(name, [*self.datasets, *self.groups])}"
 
-    def _is_a_sweep(self, name: str) -> str:
+    def _sweep_not_run_message(self, name: str) -> str:
         first, *_ = next(iter(self.sweeps[name].values()))
         return f"'{name}' is a sweep. Name one of its runs, such as '{first}'."
 
     @property
-    def layout(self) -> Layout:
-        return Layout.of(self.results, self.store)
+    def layout(self) -> ResultsLayout:
+        return ResultsLayout.from_settings(self.results, self.store)
 
-    def line_of(self, run: str) -> list[str]:
+    def run_lineage(self, run: str) -> list[str]:
         """The runs that this one builds on, the first first, and then itself."""
         base = self.base_run(run)
-        return [*(self.line_of(base) if base else []), run]
+        return [*(self.run_lineage(base) if base else []), run]
 
-    def sensitive(self, run: str) -> list[str]:
+    def sensitive_datasets(self, run: str) -> list[str]:
         """Among its datasets, and those of the runs that it builds on."""
-        names = (name for each in self.line_of(run) for name in self.runs[each].data.all_datasets)
+        names = (name for each in self.run_lineage(run) for name in self.runs[each].data.all_datasets)
         return [name for name in dict.fromkeys(names) if self.datasets[name].sensitive]
 
     @cached_property
-    def trainers(self) -> dict[str, str]:
+    def training_owner_by_run(self) -> dict[str, str]:
         """For each run, the first that trains the same model. They differ where runs differ only in prediction."""
         first: dict[str, str] = {}
-        return {name: first.setdefault(run.training_settings(), name) for name, run in self.runs.items()}
+        return {name: first.setdefault(run.training_key(), name) for name, run in self.runs.items()}
 
-    def _starts_from_itself(self, run: str) -> bool:
+    def _has_base_run_cycle(self, run: str) -> bool:
         line = [run]
         while (base := self.base_run(line[-1])) and base not in line:
             line.append(base)
@@ -227,32 +233,34 @@ class Config(Settings):
             source = TokenizerSource(name=model.tokenizer)
         else:
             source = self.tokenizer_source(base) if base else TokenizerSource(name=model.name, revision=model.revision)
-        return source.extended(model, self.runs[run].task.chats)
+        return source.with_extension(model, self.runs[run].task.chats)
 
-    def validated_on(self, run: str) -> list[tuple[str, str]]:
+    def validation_splits(self, run: str) -> list[tuple[str, str]]:
         """The datasets and splits that a run is scored on while it trains."""
         settings = self.runs[run]
-        split = settings.validation.split if settings.validation else TRAIN
+        split = settings.validation.split if settings.validation else TRAIN_SPLIT
         return [
-            (name, split) for name in settings.trained_on if split != TRAIN and split in self.datasets[name].sources
+            (name, split)
+            for name in settings.datasets_trained_on
+            if split != TRAIN_SPLIT and split in self.datasets[name].sources
         ]
 
-    def run(self, name: str) -> RunSettings:
+    def get_run(self, name: str) -> RunSettings:
         if name in self.sweeps:
-            raise ShardlineError(self._is_a_sweep(name))
+            raise ShardlineError(self._sweep_not_run_message(name))
         if name not in self.runs:
-            raise ShardlineError(f"There is no run '{name}' in the config. {suggest(name, self.runs)}")
+            raise ShardlineError(f"There is no run '{name}' in the config. {did_you_mean(name, self.runs)}")
         return self.runs[name]
 
-    def resolved(self, run: str) -> dict[str, Any]:
+    def dump_resolved(self, run: str) -> dict[str, Any]:
         """A config of its own for one run and those it builds on, with every default spelled out and no credential."""
-        line = self.line_of(run)
+        line = self.run_lineage(run)
         names = {name for each in line for name in self.runs[each].data.all_datasets}
         parts = {"datasets": names, "runs": set(line), "plugins": True}
         dumped = self.model_dump(mode="json", include=parts, exclude={"runs": {"__all__": {"sweep"}}})  # type: ignore[arg-type]
         return dict(redact_settings(dumped))
 
-    def held_out(self, run: str) -> list[tuple[str, str]]:
+    def held_out_splits(self, run: str) -> list[tuple[str, str]]:
         """The datasets and splits that a run is scored on."""
         names = self.runs[run].data.all_datasets
-        return [(name, split) for name in names for split in self.datasets[name].sources if split != TRAIN]
+        return [(name, split) for name in names for split in self.datasets[name].sources if split != TRAIN_SPLIT]

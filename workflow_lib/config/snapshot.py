@@ -10,62 +10,64 @@ from pathlib import Path
 from typing import Any, Self
 
 from workflow_lib.config.loading import DEFAULT_CONFIG
-from workflow_lib.config.problems import ConfigError, Keys, Problem
+from workflow_lib.config.problems import ConfigError, ConfigProblem, KeyPath
 from workflow_lib.config.schema import Config
-from workflow_lib.core.digests import digest_source, digest_value, status_of
-from workflow_lib.core.errors import ShardlineError, suggest
-from workflow_lib.core.files import children, private_umask, write_text
-from workflow_lib.core.layout import Layout
+from workflow_lib.core.digests import digest_source, digest_value, stat_signature
+from workflow_lib.core.errors import ShardlineError, did_you_mean
+from workflow_lib.core.files import atomic_write_text, list_dir, private_umask
+from workflow_lib.core.layout import ResultsLayout
 from workflow_lib.core.plugins import import_plugins
-from workflow_lib.core.settings import Frozen, Stored
-from workflow_lib.formats.base import TRAIN, DatasetSettings
-from workflow_lib.models.files import model_files
-from workflow_lib.models.settings import PROVENANCE
+from workflow_lib.core.settings import FrozenModel, VersionedModel
+from workflow_lib.formats.base import TRAIN_SPLIT, DatasetSettings
+from workflow_lib.models.files import list_model_files
+from workflow_lib.models.settings import PROVENANCE_FILE
 from workflow_lib.sources.settings import HubSplit, Source
-from workflow_lib.training.spec import PlanReceipt
+from workflow_lib.training.spec import PlanMetadata
 
-STATE = Path(".snakemake/shardline")
-SETTLED_SECONDS = 2
+STATE_DIR = Path(".snakemake/shardline")
+MIN_CACHEABLE_AGE_SECONDS = 2
 """A file changed more recently could change again within the same clock tick, unnoticed."""
 
 
-class RawInput(Frozen):
+class RawInput(FrozenModel):
     name: str
     sha256: str
     is_download: bool = False
     is_from_hub: bool = False
     """Then `sha256` is of its settings, not of its content."""
 
-    def path(self, layout: Layout) -> Path:
-        return layout.download(self.sha256) if self.is_download else Path(self.name)
+    def path(self, layout: ResultsLayout) -> Path:
+        return layout.download_path(self.sha256) if self.is_download else Path(self.name)
 
 
 class DigestCache:
     """Hashes a file again only when its status changes. The change time catches a restored mtime."""
 
-    def __init__(self, path: Path = STATE / "digests.json") -> None:
+    def __init__(self, path: Path = STATE_DIR / "digests.json") -> None:
         self._path = path
-        self._known: dict[str, list[Any]] = {}
-        self._changed = False
+        self._entries: dict[str, list[Any]] = {}
+        self._is_dirty = False
         with suppress(OSError, ValueError):
-            self._known = json.loads(path.read_bytes())
+            self._entries = json.loads(path.read_bytes())
 
-    def digest(self, file: Path, companions: Callable[[Path], Iterable[Path]] = lambda file: (), use: str = "") -> str:
+    def digest(
+        self, file: Path, sidecar_files: Callable[[Path], Iterable[Path]] = lambda file: (), key_suffix: str = ""
+    ) -> str:
         """`use` keeps apart the splits that read one source, each with other companions."""
-        signature, changed = status_of(chain([file], companions(file)))
-        if self._known.get(key := f"{file.absolute()}{use}", [None])[0] == signature:
-            return str(self._known[key][1])
-        digest = digest_source(file, companions(file))
-        if time.time() - changed > SETTLED_SECONDS:
-            self._known[key], self._changed = [signature, digest], True
+        signature, changed = stat_signature(chain([file], sidecar_files(file)))
+        if self._entries.get(key := f"{file.absolute()}{key_suffix}", [None])[0] == signature:
+            return str(self._entries[key][1])
+        digest = digest_source(file, sidecar_files(file))
+        if time.time() - changed > MIN_CACHEABLE_AGE_SECONDS:
+            self._entries[key], self._is_dirty = [signature, digest], True
         return digest
 
     def save(self) -> None:
-        if self._changed:
-            write_text(self._path, json.dumps(self._known))
+        if self._is_dirty:
+            atomic_write_text(self._path, json.dumps(self._entries))
 
 
-class Snapshot(Stored):
+class ConfigSnapshot(VersionedModel):
     config: Config
     config_name: str = str(DEFAULT_CONFIG)
     """Tells apart the configs that share one `results`."""
@@ -77,15 +79,15 @@ class Snapshot(Stored):
     """By run: the digest of the provenance of the checkpoint that `resume_from` names."""
 
     @classmethod
-    def take(cls, config: Config, digests: DigestCache, config_name: str = str(DEFAULT_CONFIG)) -> Self:
-        problems: list[Problem] = []
+    def from_config(cls, config: Config, digests: DigestCache, config_name: str = str(DEFAULT_CONFIG)) -> Self:
+        problems: list[ConfigProblem] = []
 
         def missing(name: str, kind: str, *keys: str) -> None:
-            problems.append(Problem("assets", keys, _missing(name, kind)))
+            problems.append(ConfigProblem("assets", keys, _missing_path_message(name, kind)))
 
         raw = {
             name: {
-                split: _resolve(
+                split: _resolve_raw_inputs(
                     dataset.for_split(split),
                     sources,
                     ("datasets", name, "splits", *[split] * (split in dataset.splits)),
@@ -98,14 +100,14 @@ class Snapshot(Stored):
         }
         folders, points = {}, {}
         for name, run in config.runs.items():
-            if (point := run.training.resume_from) and (record := Path(point, PROVENANCE)).is_file():
+            if (point := run.training.resume_from) and (record := Path(point, PROVENANCE_FILE)).is_file():
                 points[name] = digests.digest(record)
             elif point:
                 missing(point, "checkpoint", "runs", name, "training", "resume_from")
             named = {"model.name": run.model.name, "model.tokenizer": run.model.tokenizer}
             for key, source in (named | {"task.image.model": getattr(run.task.vision_source, "name", None)}).items():
                 if source and Path(source).is_dir():
-                    folders[source] = {path.name: digests.digest(path) for path in model_files(Path(source))}
+                    folders[source] = {path.name: digests.digest(path) for path in list_model_files(Path(source))}
                 elif source and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source):
                     missing(source, "folder", "runs", name, *key.split("."))
         if config.cluster.setup and not Path(config.cluster.setup).is_file():
@@ -115,28 +117,30 @@ class Snapshot(Stored):
         return cls(config=config, config_name=config_name, raw=raw, model_folders=folders, resume_points=points)
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> ResultsLayout:
         return self.config.layout
 
-    def fingerprint(self, run: str) -> str:
+    def plan_fingerprint(self, run: str) -> str:
         """Of the settings and files that its identity follows from. A change to any of them reruns `plan`."""
         facts: list[Any] = []
-        for settings in map(self.config.runs.__getitem__, self.config.line_of(run)):
-            facts += [settings.training_settings(), self.model_folders.get(settings.model.name)]
-            for name in settings.trained_on:
+        for settings in map(self.config.runs.__getitem__, self.config.run_lineage(run)):
+            facts += [settings.training_key(), self.model_folders.get(settings.model.name)]
+            for name in settings.datasets_trained_on:
                 dataset = self.config.datasets[name]
-                facts.append(dataset.for_split(TRAIN).for_conversion().model_dump(mode="json"))
-                splits = self.raw[name] if dataset.leaks == "drop" else [TRAIN]  # the others decide what is dropped
+                facts.append(dataset.for_split(TRAIN_SPLIT).for_conversion().model_dump(mode="json"))
+                splits = (
+                    self.raw[name] if dataset.leaks == "drop" else [TRAIN_SPLIT]
+                )  # the others decide what is dropped
                 facts.append([dataset.duplicates, *([file.sha256 for file in self.raw[name][each]] for each in splits)])
         return digest_value(facts)
 
-    def is_planned(self, run: str) -> bool:
+    def has_current_plan(self, run: str) -> bool:
         """As it stands now."""
         plan = self.layout.run(run).plan
-        return plan.exists() and PlanReceipt.read(plan).fingerprint == self.fingerprint(run)
+        return plan.exists() and PlanMetadata.read(plan).fingerprint == self.plan_fingerprint(run)
 
-    def freeze(self) -> Path:
-        path = STATE / "snapshots" / f"{digest_value(self.model_dump_json())[:16]}.json"
+    def save(self) -> Path:
+        path = STATE_DIR / "snapshots" / f"{digest_value(self.model_dump_json())[:16]}.json"
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
             with private_umask():  # it holds whole URLs, with any credentials
@@ -144,13 +148,13 @@ class Snapshot(Stored):
         return path
 
     @classmethod
-    def thaw(cls, path: Path) -> Self:
+    def load(cls, path: Path) -> Self:
         import_plugins(json.loads(path.read_bytes())["config"]["plugins"])
         return cls.read(path)
 
 
-def _resolve(
-    dataset: DatasetSettings, sources: list[Source], keys: Keys, digests: DigestCache, problems: list[Problem]
+def _resolve_raw_inputs(
+    dataset: DatasetSettings, sources: list[Source], keys: KeyPath, digests: DigestCache, problems: list[ConfigProblem]
 ) -> list[RawInput]:
     inputs = []
     for source in sources:
@@ -161,24 +165,24 @@ def _resolve(
             )
             continue
         try:
-            for file in (file for each in dataset.expand(source) for file in _files(dataset, each)):
-                use = f"#{dataset.subset_of(source)}" if file.is_dir() else ""
-                inputs.append(RawInput(name=str(file), sha256=digests.digest(file, dataset.companions, use)))
+            for file in (file for each in dataset.expand_pattern(source) for file in _list_source_files(dataset, each)):
+                use = f"#{dataset.get_source_split(source)}" if file.is_dir() else ""
+                inputs.append(RawInput(name=str(file), sha256=digests.digest(file, dataset.list_sidecar_files, use)))
         except ShardlineError as error:
-            problems.append(Problem("assets", keys, str(error)))
+            problems.append(ConfigProblem("assets", keys, str(error)))
     return inputs
 
 
-def _files(dataset: DatasetSettings, source: str) -> list[Path]:
-    if not (path := dataset.locate(source)).exists():
-        raise ShardlineError(_missing(source, "file or folder"))
-    if not (files := dataset.files_of(path)):
+def _list_source_files(dataset: DatasetSettings, source: str) -> list[Path]:
+    if not (path := dataset.resolve_path(source)).exists():
+        raise ShardlineError(_missing_path_message(source, "file or folder"))
+    if not (files := dataset.list_files(path)):
         raise ShardlineError(f"{source} holds no {dataset.format} files. Put them there, or name another place.")
     return files
 
 
-def _missing(name: str, kind: str) -> str:
+def _missing_path_message(name: str, kind: str) -> str:
     path = Path(name)
-    neighbours = [child.name for child in children(path.parent)] if path.parent.is_dir() else []
-    hint = suggest(path.name, neighbours) if neighbours else ""
+    neighbours = [child.name for child in list_dir(path.parent)] if path.parent.is_dir() else []
+    hint = did_you_mean(path.name, neighbours) if neighbours else ""
     return f"there is no {kind} {name}. {hint if 'mean' in hint else f'Give its path from {Path.cwd()}.'}"

@@ -8,19 +8,19 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeInt, model_validator
 
-from workflow_lib.config.documents import Document
-from workflow_lib.config.problems import Keys
+from workflow_lib.config.problems import KeyPath
+from workflow_lib.config.yaml_documents import ConfigDocument
 from workflow_lib.core.digests import canonical_json, digest_value
-from workflow_lib.core.nested import assign, merge_into, unflattened
-from workflow_lib.core.settings import Name, Settings, refuse
-from workflow_lib.core.units import as_typed
+from workflow_lib.core.formatting import format_setting
+from workflow_lib.core.nested_dicts import deep_update, set_dotted_key, unflatten_dict
+from workflow_lib.core.settings import Name, Settings, raise_validation_errors
 
-MOST_CELLS = 1000
-LONGEST_VALUE = 32
+MAX_SWEEP_RUNS = 1000
+MAX_SLUG_LENGTH = 32
 
-Cells = dict[str, list[str]]
+RunsByVariant = dict[str, list[str]]
 """A sweep's runs by variant, one for each seed."""
-Change = tuple[Keys, Any, Keys]
+SweepOverride = tuple[KeyPath, Any, KeyPath]
 """A key of the run, its value, and where in the `sweep` block that is written."""
 
 
@@ -36,17 +36,20 @@ class SweepSettings(Settings):
     @classmethod
     def _accept_nested_grid(cls, block: Any) -> Any:
         if isinstance(block, dict) and isinstance(block.get("grid"), dict):
-            return block | {"grid": {".".join(keys): values for keys, values in _leaves(block["grid"])}}
+            return block | {"grid": {".".join(keys): values for keys, values in _iter_overrides(block["grid"])}}
         return block
 
     @model_validator(mode="after")
-    def _is_sound(self) -> Self:
+    def _check_sweep(self) -> Self:
         if not (self.grid or self.variants or self.seeds):
             raise ValueError("is empty. Give it a `grid`, `variants` or `seeds`")
         for keys, values in [(("seeds",), self.seeds), *((("grid", key), each) for key, each in self.grid.items())]:
             if len(set(map(canonical_json, values))) < len(values):
-                refuse({keys: "lists a value twice. Keep one."})
-        changed = [*self.grid, *(".".join(keys) for each in self.variants.values() for keys, _ in _leaves(each or {}))]
+                raise_validation_errors({keys: "lists a value twice. Keep one."})
+        changed = [
+            *self.grid,
+            *(".".join(keys) for each in self.variants.values() for keys, _ in _iter_overrides(each or {})),
+        ]
         if "training.seed" in self.grid or (self.seeds and "training.seed" in changed):
             raise ValueError("varies `training.seed`. List those under `seeds` alone, which are averaged over")
         if both := [key for key in changed[len(self.grid) :] if key in self.grid]:
@@ -56,21 +59,21 @@ class SweepSettings(Settings):
         cells = max(len(self.variants), 1) * max(len(self.seeds), 1)
         for values in self.grid.values():
             cells *= len(values)
-        if cells > MOST_CELLS:
-            raise ValueError(f"has {cells:,} cells, and {MOST_CELLS:,} is the most. Take out some values")
+        if cells > MAX_SWEEP_RUNS:
+            raise ValueError(f"has {cells:,} cells, and {MAX_SWEEP_RUNS:,} is the most. Take out some values")
         return self
 
-    def crossed(self) -> Iterator[tuple[str, list[Change]]]:
+    def iter_variants(self) -> Iterator[tuple[str, list[SweepOverride]]]:
         """Each variant's name and changes."""
         named = [
-            (name, [(keys, value, ("variants", name, *keys)) for keys, value in _leaves(changes or {})])
+            (name, [(keys, value, ("variants", name, *keys)) for keys, value in _iter_overrides(changes or {})])
             for name, changes in self.variants.items()
         ]
         last_names = [key.rpartition(".")[2] for key in self.grid]
         axes = [
             [
-                (f"{last if last_names.count(last) == 1 else key}-{word}", [(_keys(key), value, ("grid", key))])
-                for word, value in zip(_words(values), values, strict=True)
+                (f"{last if last_names.count(last) == 1 else key}-{word}", [(_split_key(key), value, ("grid", key))])
+                for word, value in zip(_slugify_values(values), values, strict=True)
             ]
             for last, (key, values) in zip(last_names, self.grid.items(), strict=True)
         ]
@@ -78,25 +81,25 @@ class SweepSettings(Settings):
             yield ".".join(name for name, _ in choice), [change for _, changes in choice for change in changes]
 
 
-def expand_sweep(document: Document, run: str, sweep: SweepSettings) -> Cells:
+def expand_sweep(document: ConfigDocument, run: str, sweep: SweepSettings) -> RunsByVariant:
     """Each cell's keys keep the lines that they were written on, so errors point there."""
-    runs, cells, blocks = document.content["runs"], Cells(), {}
-    places = {keys[2:]: place for keys, place in document.places.items() if keys[:2] == ("runs", run)}
-    seeds: list[tuple[str, list[Change]]] = [
+    runs, cells, blocks = document.content["runs"], RunsByVariant(), {}
+    places = {keys[2:]: place for keys, place in document.locations.items() if keys[:2] == ("runs", run)}
+    seeds: list[tuple[str, list[SweepOverride]]] = [
         (f"seed-{seed}", [(("training", "seed"), seed, ("seeds",))]) for seed in sweep.seeds
     ]
-    for (variant, changes), (seed, seeded) in product(sweep.crossed(), seeds or [("", [])]):
+    for (variant, changes), (seed, seeded) in product(sweep.iter_variants(), seeds or [("", [])]):
         name = ".".join(filter(None, [run, variant, seed]))
         if name in runs or name in blocks:
-            refuse({(): f"makes the run '{name}', which exists already. Rename one."})
+            raise_validation_errors({(): f"makes the run '{name}', which exists already. Rename one."})
         blocks[name] = block = copy.deepcopy({key: value for key, value in runs[run].items() if key != "sweep"})
-        document.places |= {("runs", name, *keys): place for keys, place in places.items()}
+        document.locations |= {("runs", name, *keys): place for keys, place in places.items()}
         for keys, value, written_at in [*changes, *seeded]:
-            _change(block, ".".join(keys), copy.deepcopy(value))
-            place = document.place(("runs", run, "sweep", *written_at)) or "config"
+            _apply_override(block, ".".join(keys), copy.deepcopy(value))
+            place = document.locate(("runs", run, "sweep", *written_at)) or "config"
             for depth in range(1, len(keys)):
-                document.places.setdefault(("runs", name, *keys[:depth]), place)
-            document.places["runs", name, *keys] = place
+                document.locations.setdefault(("runs", name, *keys[:depth]), place)
+            document.locations["runs", name, *keys] = place
         cells.setdefault(variant or run, []).append(name)
     document.content["runs"] = {
         new: block for old in runs for new, block in (blocks if old == run else {old: runs[old]}).items()
@@ -104,32 +107,32 @@ def expand_sweep(document: Document, run: str, sweep: SweepSettings) -> Cells:
     return cells
 
 
-def _change(run: dict[str, Any], key: str, value: Any) -> None:
+def _apply_override(run: dict[str, Any], key: str, value: Any) -> None:
     """A block is merged into the run's own, but a mixture replaces it."""
     if key == "data.datasets":
-        assign(run, key, value)
+        set_dotted_key(run, key, value)
     else:
-        merge_into(run, unflattened({key: value}))
+        deep_update(run, unflatten_dict({key: value}))
 
 
-def _keys(dotted: str) -> Keys:
+def _split_key(dotted: str) -> KeyPath:
     return tuple(dotted.split("."))
 
 
-def _leaves(block: dict[str, Any], above: Keys = ()) -> Iterator[tuple[Keys, Any]]:
+def _iter_overrides(block: dict[str, Any], above: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
     """Keys may be dotted or nested. A mixture is one value: it replaces the run's, and is not added to it."""
     for key, value in block.items():
-        keys = (*above, *_keys(str(key)))
+        keys = (*above, *_split_key(str(key)))
         is_block = isinstance(value, dict) and value and keys != ("data", "datasets")
-        yield from _leaves(value, keys) if is_block else [(keys, value)]
+        yield from _iter_overrides(value, keys) if is_block else [(keys, value)]
 
 
-def _words(values: list[Any]) -> list[str]:
+def _slugify_values(values: list[Any]) -> list[str]:
     """For run names. Each depends on its value alone, unless two would be the same."""
 
     def word(value: Any) -> str:
-        typed = as_typed(value).rstrip("/").rpartition("/")[2]
-        return re.sub(r"[^A-Za-z0-9_.-]+", "-", typed).strip("-.")[:LONGEST_VALUE] or "none"
+        typed = format_setting(value).rstrip("/").rpartition("/")[2]
+        return re.sub(r"[^A-Za-z0-9_.-]+", "-", typed).strip("-.")[:MAX_SLUG_LENGTH] or "none"
 
     words = list(map(word, values))
     return [

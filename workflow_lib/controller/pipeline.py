@@ -9,22 +9,22 @@ from typing import Any
 
 from snakemake.io import ancient
 
-from workflow_lib.config.documents import Document
-from workflow_lib.config.loading import config_name, given_document, load_document, parse_config
+from workflow_lib.config.loading import document_from_dict, load_document, make_config_name, parse_config
 from workflow_lib.config.problems import ConfigError
-from workflow_lib.config.snapshot import DigestCache, Snapshot
+from workflow_lib.config.snapshot import ConfigSnapshot, DigestCache
+from workflow_lib.config.yaml_documents import ConfigDocument
 from workflow_lib.controller import recovery, resources, snakemake_internals, summary
-from workflow_lib.controller.preflight import check_results, check_stores
-from workflow_lib.controller.resubmission import Resubmission
+from workflow_lib.controller.resubmission import ResubmissionPolicy
+from workflow_lib.controller.shard_integrity import check_results, check_stores
 from workflow_lib.controller.snakemake_internals import WorkflowState
 from workflow_lib.controller.staleness import RERUN_MARKER, JobGraph
 from workflow_lib.core import slurm
 from workflow_lib.core.console import console
-from workflow_lib.core.errors import ShardlineError, describe
-from workflow_lib.core.files import write_text
+from workflow_lib.core.errors import ShardlineError, format_error
+from workflow_lib.core.files import atomic_write_text
 from workflow_lib.stages.jobs import Job
-from workflow_lib.training.current import mark_current
-from workflow_lib.training.store import Store
+from workflow_lib.training.current_trainings import record_current_training
+from workflow_lib.training.store import RunStore
 
 
 class Pipeline:
@@ -32,20 +32,22 @@ class Pipeline:
         """`config` counts only for a Snakemake `module`. Otherwise the files are read anew, for their line numbers."""
         self._workflow = WorkflowState(workflow)
         self._module_config = config if self._workflow.is_module else None
-        self._slurm_job = slurm.current_job()  # the executor will clear SLURM's variables
+        self._slurm_job = slurm.current_job_id()  # the executor will clear SLURM's variables
         self._digests = DigestCache()
         with _exit_on_error():
-            self._snapshot, self._frozen = self._freeze() if self._workflow.is_main_process else self._thaw()
+            self._snapshot, self._snapshot_path = (
+                self._create_snapshot() if self._workflow.is_main_process else self._load_snapshot()
+            )
             self.layout = self._snapshot.layout
             self._graph = JobGraph(self._snapshot, self._digests)
             if self._workflow.is_main_process:
-                self._inspect_results()
+                self._check_existing_results()
         snakemake_internals.examine_jobs_behind_ancient_inputs()
         snakemake_internals.quote_job_commands()  # in a job too, which starts one more Snakemake under srun
 
     def job(self, stage: str, wildcards: Any) -> Job:
         """Returns the job that a rule runs for these wildcards."""
-        return self._graph.job(stage, **dict(wildcards.items()))
+        return self._graph.get_job(stage, **dict(wildcards.items()))
 
     def rerun_marker(self, stage: str) -> Callable[[Any], Any]:
         """Returns an input function for the marker file, which is `ancient` unless the job is stale."""
@@ -57,18 +59,18 @@ class Pipeline:
         return marker
 
     def param(self, stage: str) -> Callable[[Any], str]:
-        return lambda wildcards: self.job(stage, wildcards).param()
+        return lambda wildcards: self.job(stage, wildcards).snakemake_param()
 
     def resources(self, stage: str = "cpu") -> dict[str, Callable[[Any], Any]]:
-        return resources.for_rule(self._snapshot, stage)
+        return resources.build_rule_resources(self._snapshot, stage)
 
-    def all_cores(self, wildcards: Any) -> int:
+    def max_threads(self, wildcards: Any) -> int:
         """On a cluster the allocation decides instead."""
         return self._workflow.local_cores()
 
     def shell_prefix(self) -> str:
         """Snakemake's own, and the two commands of our shell lines. A launch stays outside the container, with srun."""
-        stage, launch = self._command(in_container=True), self._command(in_container=False)
+        stage, launch = self._stage_command(in_container=True), self._stage_command(in_container=False)
         prefix = f'set -euo pipefail; shardline_stage() {{ {stage} "$@"; }}; shardline_launch() {{ {launch} "$@"; }}; '
         return prefix.replace("{", "{{").replace("}", "}}")
 
@@ -79,36 +81,36 @@ class Pipeline:
         """
         return sys.prefix if self._workflow.uses_conda and Path(sys.prefix, "conda-meta").is_dir() else None
 
-    def prepared(self) -> list[str]:
+    def prepare_targets(self) -> list[str]:
         layout, config = self.layout, self._snapshot.config
         manifests = [layout.manifest(name, split) for name, data in config.datasets.items() for split in data.sources]
         # A run that starts from another cannot be planned until that one is trained.
         plannable = [layout.run(name) for name in config.runs if not config.base_run(name)]
-        runs = [path for run in plannable for path in (run.staging, run.model_check)]
+        runs = [path for run in plannable for path in (run.staging_manifest, run.model_check_marker)]
         runs += [layout.run(name).lengths for name in config.runs]
-        return [str(path) for path in (*manifests, *map(layout.validation_stamp, config.datasets), *runs)]
+        return [str(path) for path in (*manifests, *map(layout.validation_marker, config.datasets), *runs)]
 
-    def finished(self) -> list[str]:
+    def all_targets(self) -> list[str]:
         """Every promised file, so that Snakemake makes a deleted one again."""
         config, paths = self._snapshot.config, list[Path]()
         for name in config.runs:
             run = self.layout.run(name)
-            predictions = [run.predictions(*split) for split in config.held_out(name)]
-            paths += [run.plan, run.staging, run.model, run.steps, *predictions, run.metrics, run.report]
-        paths += [self.layout.report, *map(self.layout.table, ("csv", "tex"))] if config.runs else []
-        return [*self.prepared(), *map(str, paths)]
+            predictions = [run.predictions(*split) for split in config.held_out_splits(name)]
+            paths += [run.plan, run.staging_manifest, run.model, run.step_log, *predictions, run.metrics, run.report]
+        paths += [self.layout.report, *map(self.layout.comparison_table, ("csv", "tex"))] if config.runs else []
+        return [*self.prepare_targets(), *map(str, paths)]
 
     def on_start(self) -> None:
         with _exit_on_error():
             check_stores(self._snapshot)
-        recovery.register(self._slurm_job, self._workflow.submits_jobs(), self._frozen)
+        recovery.register_controller(self._slurm_job, self._workflow.submits_jobs(), self._snapshot_path)
         if self._workflow.submits_jobs():
-            snakemake_internals.retry_while(self._workflow.train_rule, Resubmission(self.layout).allows)
+            snakemake_internals.retry_while(self._workflow.train_rule, ResubmissionPolicy(self.layout).should_resubmit)
 
     def on_success(self) -> None:
         graph = JobGraph(self._snapshot, self._digests)
         with _exit_on_error():
-            if stale := graph.stale_among(self._workflow.outputs()):
+            if stale := graph.filter_stale_outputs(self._workflow.outputs()):
                 raise ShardlineError(
                     f"{stale[0]} is not up to date: it, or the code that makes it, changed while the workflow ran. "
                     "Run the same command again."
@@ -118,8 +120,8 @@ class Pipeline:
     def on_error(self) -> None:
         summary.print_failures(self._workflow.failed_logs())
 
-    def _command(self, in_container: bool) -> str:
-        python = shlex.join([sys.executable, "-m", "workflow_lib.stages", str(self._frozen)])
+    def _stage_command(self, in_container: bool) -> str:
+        python = shlex.join([sys.executable, "-m", "workflow_lib.stages", str(self._snapshot_path)])
         if not self._workflow.is_cluster_job:
             return f"exec {python}"
         cluster = self._snapshot.config.cluster
@@ -127,40 +129,48 @@ class Pipeline:
         setup = f"set +u; source {shlex.quote(str(Path(cluster.setup).absolute()))}; " if cluster.setup else ""
         return f"{setup}exec {(in_container and cluster.container) or ''} {python} --on-cluster"
 
-    def _document(self) -> Document:
+    def _load_document(self) -> ConfigDocument:
         if self._module_config is None:
-            return load_document(list(map(_as_typed, self._workflow.configfiles)), self._workflow.config_overrides)
+            return load_document(
+                list(map(_relative_to_cwd, self._workflow.configfiles)), self._workflow.config_overrides
+            )
         if self._workflow.has_prefix:
             raise ShardlineError("Shardline's module takes no `prefix`. Set `results` in its config instead.")
-        return given_document(self._module_config, "the module's config") if self._module_config else load_document()
+        return (
+            document_from_dict(self._module_config, "the module's config") if self._module_config else load_document()
+        )
 
-    def _inspect_results(self) -> None:
+    def _check_existing_results(self) -> None:
         check_results(self._snapshot, self._graph, self._digests)
-        self._graph.update_marker()
+        self._graph.update_rerun_marker()
         self._digests.save()
         for run in self._snapshot.config.runs:
-            if not self._graph.is_stale(self._graph.job("plan", run=run)):  # another config may have planned it
-                mark_current(self.layout, self._snapshot.config_name, run, Store.of_run(self.layout, run).identity)
+            if not self._graph.is_stale(self._graph.get_job("plan", run=run)):  # another config may have planned it
+                record_current_training(
+                    self.layout, self._snapshot.config_name, run, RunStore.for_run(self.layout, run).identity
+                )
 
-    def _freeze(self) -> tuple[Snapshot, Path]:
-        recovery.recover()
+    def _create_snapshot(self) -> tuple[ConfigSnapshot, Path]:
+        recovery.clear_stale_lock()
         configfiles = self._workflow.configfiles
-        document, name = self._document(), config_name(configfiles, self._workflow.config_overrides)
+        document, name = self._load_document(), make_config_name(configfiles, self._workflow.config_overrides)
         try:
-            snapshot = Snapshot.take(parse_config(document), self._digests, name)
+            snapshot = ConfigSnapshot.from_config(parse_config(document), self._digests, name)
         except ConfigError as error:
-            raise ConfigError(problem.at(document.place(problem.keys)) for problem in error.problems) from None
-        frozen = snapshot.freeze()
+            raise ConfigError(
+                problem.with_default_location(document.locate(problem.keys)) for problem in error.problems
+            ) from None
+        frozen = snapshot.save()
         # Snakemake hands its config files on to the jobs. They get an empty one that lies beside the frozen config,
         # in place of the live ones. Those of a workflow that we are a module of are not ours to take away.
         if not (pointer := frozen.with_suffix(".yaml")).exists():
-            write_text(pointer, "{}")
+            atomic_write_text(pointer, "{}")
         self._workflow.replace_configfiles([*(configfiles if self._workflow.is_module else ()), pointer.absolute()])
         return snapshot, frozen
 
-    def _thaw(self) -> tuple[Snapshot, Path]:
+    def _load_snapshot(self) -> tuple[ConfigSnapshot, Path]:
         frozen = self._workflow.configfiles[-1].with_suffix(".json")
-        return Snapshot.thaw(frozen), frozen
+        return ConfigSnapshot.load(frozen), frozen
 
 
 @contextmanager
@@ -169,9 +179,9 @@ def _exit_on_error() -> Iterator[None]:
     try:
         yield
     except (ShardlineError, OSError) as error:
-        console.print(f"Error: {describe(error)}", style="bold red")
+        console.print(f"Error: {format_error(error)}", style="bold red")
         sys.exit(1)
 
 
-def _as_typed(path: Path) -> Path:
+def _relative_to_cwd(path: Path) -> Path:
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

@@ -3,59 +3,59 @@
 import atexit
 from pathlib import Path
 
-from workflow_lib.config.snapshot import STATE
+from workflow_lib.config.snapshot import STATE_DIR
 from workflow_lib.controller.snakemake_internals import JOB_COMMENT_PREFIX, LOCKS
 from workflow_lib.core import slurm
 from workflow_lib.core.console import console
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.core.files import children, remove_folder
-from workflow_lib.core.processes import Owner
-from workflow_lib.core.settings import Stored
+from workflow_lib.core.files import list_dir, remove_folder
+from workflow_lib.core.processes import ProcessIdentity
+from workflow_lib.core.settings import VersionedModel
 
-CONTROLLERS = STATE / "controllers"
+CONTROLLERS_DIR = STATE_DIR / "controllers"
 
 
-class Controller(Stored):
-    process: Owner
+class ControllerRecord(VersionedModel):
+    process: ProcessIdentity
     submits: bool
     snapshot: Path
 
 
-def controllers() -> dict[Path, Controller]:
+def read_controller_records() -> dict[Path, ControllerRecord]:
     """Those that run, or were killed and may have left jobs."""
-    return {path: Controller.read(path) for path in children(CONTROLLERS) if path.suffix == ".json"}
+    return {path: ControllerRecord.read(path) for path in list_dir(CONTROLLERS_DIR) if path.suffix == ".json"}
 
 
-def register(slurm_job: str | None, submits: bool, snapshot: Path) -> None:
+def register_controller(slurm_job: str | None, submits: bool, snapshot: Path) -> None:
     """Leaves a record that only a kill fails to remove."""
-    me = Owner.me(slurm_job)
-    path = CONTROLLERS / f"{me.host}-{me.pid}.json"
-    Controller(process=me, submits=submits, snapshot=snapshot).write(path)
+    me = ProcessIdentity.for_current_process(slurm_job)
+    path = CONTROLLERS_DIR / f"{me.host}-{me.pid}.json"
+    ControllerRecord(process=me, submits=submits, snapshot=snapshot).write(path)
     atexit.register(path.unlink, missing_ok=True)
 
 
-def workflow_jobs() -> list[slurm.QueuedJob]:
+def list_workflow_jobs() -> list[slurm.SlurmJob]:
     """The live jobs that a Snakemake in this folder submitted."""
     here = Path.cwd().resolve()
-    jobs = (job for job in slurm.live_jobs() if job.comment.startswith(JOB_COMMENT_PREFIX))
+    jobs = (job for job in slurm.list_active_jobs() if job.comment.startswith(JOB_COMMENT_PREFIX))
     return [job for job in jobs if job.workdir.resolve() == here]
 
 
-def recover() -> None:
+def clear_stale_lock() -> None:
     """Clears a dead controller's lock, once none of its jobs could still write."""
-    recorded = controllers()
+    recorded = read_controller_records()
     owners = [controller.process for controller in recorded.values()]
     if not owners:
         return
-    if alive := [owner for owner in owners if not owner.is_gone()]:
-        if children(LOCKS):
+    if alive := [owner for owner in owners if not owner.is_known_dead()]:
+        if list_dir(LOCKS):
             console.print(
                 f"This folder is in use by snakemake, {alive[0]}. "
                 "If that is gone, check `squeue --me` for its jobs, then run `snakemake --unlock`.",
                 style="yellow",
             )
             return
-    elif any(controller.submits for controller in recorded.values()) and (jobs := workflow_jobs()):
+    elif any(controller.submits for controller in recorded.values()) and (jobs := list_workflow_jobs()):
         ids = " ".join(job.id for job in jobs)
         raise ShardlineError(
             f"The last snakemake here ({owners[0]}) was killed, and these jobs of it still run:\n"

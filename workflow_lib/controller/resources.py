@@ -6,32 +6,32 @@ from functools import partial
 from typing import Any
 
 from workflow_lib.config.cluster import Allocation
-from workflow_lib.config.snapshot import Snapshot
-from workflow_lib.training.store import Store
+from workflow_lib.config.snapshot import ConfigSnapshot
+from workflow_lib.training.store import RunStore
 
 TRIAL_MINUTES = 20
 NO_OP_MINUTES = 10
 
 
-def allocation_for(snapshot: Snapshot, stage: str, run: str | None) -> Allocation:
+def compute_allocation(snapshot: ConfigSnapshot, stage: str, run: str | None) -> Allocation:
     cluster = snapshot.config.cluster
     if run is None or stage == "cpu":
         return cluster.cpu_allocation()
     settings = snapshot.config.runs[run]
-    wanted = cluster.allocate(settings.resources, settings.parallel, one_rank=stage == "predict")
+    wanted = cluster.gpu_allocation(settings.resources, settings.parallel, one_rank=stage == "predict")
     if stage == "trial":
         return replace(wanted, minutes=min(wanted.minutes, TRIAL_MINUTES))
     if stage == "train":
         # Snakemake asks again when the job is ready, and by then `plan` has run.
-        store = Store.planned(snapshot.layout, run)
-        if not settings.training.trains:
+        store = RunStore.for_run_if_planned(snapshot.layout, run)
+        if not settings.training.has_training_steps:
             return cluster.cpu_allocation()
-        if store and store.finished:
+        if store and store.is_finished:
             return replace(cluster.cpu_allocation(), minutes=min(cluster.cpu_jobs.time, NO_OP_MINUTES))
     return wanted
 
 
-def executor_resources(allocation: Allocation) -> dict[str, Any]:
+def to_executor_resources(allocation: Allocation) -> dict[str, Any]:
     gpu = ":".join(filter(None, ["gpu", allocation.gpu_type, str(allocation.gpus)]))
     spans_nodes = allocation.nodes > 1
     return {
@@ -51,8 +51,8 @@ def executor_resources(allocation: Allocation) -> dict[str, Any]:
     }
 
 
-def for_rule(snapshot: Snapshot, stage: str) -> dict[str, Callable[[Any], Any]]:
+def build_rule_resources(snapshot: ConfigSnapshot, stage: str) -> dict[str, Callable[[Any], Any]]:
     def resource(name: str, wildcards: Any) -> Any:
-        return executor_resources(allocation_for(snapshot, stage, wildcards.get("run")))[name]
+        return to_executor_resources(compute_allocation(snapshot, stage, wildcards.get("run")))[name]
 
-    return {name: partial(resource, name) for name in executor_resources(snapshot.config.cluster.cpu_allocation())}
+    return {name: partial(resource, name) for name in to_executor_resources(snapshot.config.cluster.cpu_allocation())}

@@ -3,44 +3,46 @@
 from collections import Counter
 
 from workflow_lib.core.console import console
-from workflow_lib.core.layout import Layout
-from workflow_lib.training.attempts import Attempt, Outcome
-from workflow_lib.training.store import Store
+from workflow_lib.core.layout import ResultsLayout
+from workflow_lib.training.attempts import Attempt, AttemptOutcome
+from workflow_lib.training.store import RunStore
 
-TRIES_WITHOUT_PROGRESS = 2
+MAX_ATTEMPTS_WITHOUT_PROGRESS = 2
 
 
-class Resubmission:
+class ResubmissionPolicy:
     """Remembers only this controller's submissions, so running the command again always tries again."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: ResultsLayout) -> None:
         self._layout = layout
-        self._fruitless = Counter[str]()
-        self._before = {path: _state(Store(path)) for path in layout.stores()}
+        self._num_stalled_attempts = Counter[str]()
+        self._last_progress = {path: _read_progress(RunStore(path)) for path in layout.list_store_dirs()}
 
-    def allows(self, run: str) -> bool:
+    def should_resubmit(self, run: str) -> bool:
         """To be asked once for each job that ended without a model."""
-        store = Store.planned(self._layout, run)
+        store = RunStore.for_run_if_planned(self._layout, run)
         if store is None:
             return False
-        attempts_before, step_before = self._before.get(store.root, (0, 0))
-        self._before[store.root] = _, step = _state(store)
-        new = Attempt.all(store.attempts)[attempts_before:]
-        outcome = Outcome.read(new[-1].outcome) if new and new[-1].outcome.exists() else None
+        attempts_before, step_before = self._last_progress.get(store.root, (0, 0))
+        self._last_progress[store.root] = _, step = _read_progress(store)
+        new = Attempt.list_all(store.attempts_dir)[attempts_before:]
+        outcome = AttemptOutcome.read(new[-1].outcome_path) if new and new[-1].outcome_path.exists() else None
         if outcome and outcome.kind == "failed":
             console.print(f"{run} failed, and is not resubmitted:\n{outcome.message}", style="bold red")
             return False
 
         began_at = outcome.first_checkpoint if outcome else step_before  # lower, after a damaged checkpoint
-        self._fruitless[run] = 0 if step > min(step_before, began_at) else self._fruitless[run] + 1
+        self._num_stalled_attempts[run] = (
+            0 if step > min(step_before, began_at) else self._num_stalled_attempts[run] + 1
+        )
         ending = outcome.message if outcome else "Its job ended without a word; see SLURM's log of it."
-        if self._fruitless[run] >= TRIES_WITHOUT_PROGRESS:
-            why = f"{TRIES_WITHOUT_PROGRESS} attempts in a row saved no new checkpoint"
+        if self._num_stalled_attempts[run] >= MAX_ATTEMPTS_WITHOUT_PROGRESS:
+            why = f"{MAX_ATTEMPTS_WITHOUT_PROGRESS} attempts in a row saved no new checkpoint"
             console.print(f"{run} is not resubmitted, because {why}. The last: {ending}", style="bold red")
             return False
         console.print(f"{run}: {ending} Resubmitting, to go on after step {step:,}.", style="yellow")
         return True
 
 
-def _state(store: Store) -> tuple[int, int]:
-    return len(Attempt.all(store.attempts)), store.newest_resumable()
+def _read_progress(store: RunStore) -> tuple[int, int]:
+    return len(Attempt.list_all(store.attempts_dir)), store.latest_resumable_step()

@@ -10,84 +10,92 @@ from collections.abc import Iterable
 from functools import cache, cached_property
 from pathlib import Path
 
-from workflow_lib.config.snapshot import STATE, DigestCache, Snapshot
+from workflow_lib.config.snapshot import STATE_DIR, ConfigSnapshot, DigestCache
 from workflow_lib.core.digests import digest_value
-from workflow_lib.core.files import children, write_text
-from workflow_lib.stages.jobs import JOBS, Job, jobs_of_dataset, jobs_of_run
-from workflow_lib.stages.jobs.stamps import Stamp, signature, upstream_digest
+from workflow_lib.core.files import atomic_write_text, list_dir
+from workflow_lib.stages.jobs import JOB_CLASSES, Job, iter_dataset_jobs, iter_run_jobs
+from workflow_lib.stages.jobs.stamps import Stamp, digest_input_stamps, file_signature
 
-RERUN_MARKER = STATE / "rerun"
+RERUN_MARKER = STATE_DIR / "rerun"
 """An input of every job. It is newer than the outputs of stale jobs, and `ancient` for the others."""
 
 
 class JobGraph:
     """All jobs of a config, and the state of their files when they are first looked at."""
 
-    def __init__(self, snapshot: Snapshot, digests: DigestCache) -> None:
+    def __init__(self, snapshot: ConfigSnapshot, digests: DigestCache) -> None:
         self._snapshot, self._layout, self._digests = snapshot, snapshot.layout, digests
         self._jobs: dict[tuple[str, ...], Job] = {}
-        self._is_stale: dict[Path, bool] = {}
-        self._stamp = cache(Stamp.beside)
+        self._stale_by_output: dict[Path, bool] = {}
+        self._read_stamp = cache(Stamp.read_for_output)
         # One listing for each folder, since a parallel filesystem is slow to answer for each file.
-        self._listing = cache(lambda folder: set(children(folder)))
+        self._list_folder = cache(lambda folder: set(list_dir(folder)))
 
-    def job(self, stage: str, **wildcards: str) -> Job:
+    def get_job(self, stage: str, **wildcards: str) -> Job:
         if (key := (stage, *(wildcards[name] for name in sorted(wildcards)))) not in self._jobs:
-            self._jobs[key] = JOBS[stage].of(self._snapshot, **wildcards)
+            self._jobs[key] = JOB_CLASSES[stage].from_snapshot(self._snapshot, **wildcards)
         return self._jobs[key]
 
     def is_stale(self, job: Job) -> bool:
         """Whether the job or one upstream has never finished, has changed since, or has lost a file."""
-        if (output := job.outputs(self._layout)[0]) not in self._is_stale:
-            self._is_stale[output] = not self._is_current(job)
-        return self._is_stale[output]
+        if (output := job.outputs(self._layout)[0]) not in self._stale_by_output:
+            self._stale_by_output[output] = not self._is_up_to_date(job)
+        return self._stale_by_output[output]
 
-    def stale_among(self, outputs: Iterable[Path]) -> list[Path]:
+    def filter_stale_outputs(self, outputs: Iterable[Path]) -> list[Path]:
         """Returns the stale ones. Outputs of the user's own rules are passed over."""
-        return [output for output in outputs if output in self._producers and self.is_stale(self._producers[output])]
+        return [
+            output for output in outputs if output in self._job_by_output and self.is_stale(self._job_by_output[output])
+        ]
 
-    def update_marker(self) -> None:
+    def update_rerun_marker(self) -> None:
         """Makes the marker newer than every stale output, so that Snakemake reruns those jobs."""
-        stale = (output for output, job in self._producers.items() if self._exists(output) and self.is_stale(job))
-        newest = max((path.stat().st_mtime for output in stale for path in [output, *_inside(output)]), default=0)
+        stale = (output for output, job in self._job_by_output.items() if self._exists(output) and self.is_stale(job))
+        newest = max(
+            (path.stat().st_mtime for output in stale for path in [output, *_folder_entries(output)]), default=0
+        )
         if not RERUN_MARKER.exists() or RERUN_MARKER.stat().st_mtime <= newest:
-            write_text(RERUN_MARKER, secrets.token_hex())  # Snakemake passes over an input whose content is the same
+            atomic_write_text(
+                RERUN_MARKER, secrets.token_hex()
+            )  # Snakemake passes over an input whose content is the same
             if RERUN_MARKER.stat().st_mtime <= newest:  # the results may lie on a disk whose clock is ahead
                 os.utime(RERUN_MARKER, (newest + 0.001,) * 2)
 
     @cached_property
-    def _producers(self) -> dict[Path, Job]:
+    def _job_by_output(self) -> dict[Path, Job]:
         snapshot, config = self._snapshot, self._snapshot.config
         listed = [
-            *(job for dataset in config.datasets for job in jobs_of_dataset(snapshot, dataset)),
-            *(job for run in config.runs for job in jobs_of_run(snapshot, run)),
+            *(job for dataset in config.datasets for job in iter_dataset_jobs(snapshot, dataset)),
+            *(job for run in config.runs for job in iter_run_jobs(snapshot, run)),
             ("compare", {}),
         ]
-        jobs = (self.job(stage, **wildcards) for stage, wildcards in listed)
+        jobs = (self.get_job(stage, **wildcards) for stage, wildcards in listed)
         return {output: job for job in jobs for output in job.outputs(self._layout)}
 
-    def _is_current(self, job: Job) -> bool:
+    def _is_up_to_date(self, job: Job) -> bool:
         outputs, inputs = job.outputs(self._layout), job.inputs(self._layout)
-        if job.is_pinned:
+        if job.is_content_addressed:
             return all(map(self._exists, outputs))
-        stamp = self._stamp(outputs[0])
+        stamp = self._read_stamp(outputs[0])
         return (
             stamp is not None
-            and all(self._stamp(output) == stamp for output in outputs)
-            and stamp.param == digest_value(job.param())
-            and stamp.upstream == upstream_digest(map(self._stamp, inputs))
-            and all(map(self._exists, job.gates(self._layout)))
-            and not any(self.is_stale(self._producers[path]) for path in inputs)
-            and all(self._is_intact(self._layout.path_of(name), digest) for name, digest in stamp.files.items())
+            and all(self._read_stamp(output) == stamp for output in outputs)
+            and stamp.param == digest_value(job.snakemake_param())
+            and stamp.upstream == digest_input_stamps(map(self._read_stamp, inputs))
+            and all(map(self._exists, job.order_only_inputs(self._layout)))
+            and not any(self.is_stale(self._job_by_output[path]) for path in inputs)
+            and all(
+                self._is_intact(self._layout.from_portable_name(name), digest) for name, digest in stamp.files.items()
+            )
         )
 
     def _is_intact(self, file: Path, digest: str | None) -> bool:
-        return self._exists(file) and (digest is None or signature(file, self._digests.digest) == digest)
+        return self._exists(file) and (digest is None or file_signature(file, self._digests.digest) == digest)
 
     def _exists(self, file: Path) -> bool:
-        return file in self._listing(file.parent)
+        return file in self._list_folder(file.parent)
 
 
-def _inside(output: Path) -> list[Path]:
+def _folder_entries(output: Path) -> list[Path]:
     """Snakemake takes the age of a folder from a hidden file in it."""
-    return children(output) if output.is_dir() else []
+    return list_dir(output) if output.is_dir() else []

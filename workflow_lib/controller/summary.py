@@ -4,34 +4,34 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from workflow_lib.config.snapshot import Snapshot
+from workflow_lib.config.snapshot import ConfigSnapshot
 from workflow_lib.controller.staleness import JobGraph
 from workflow_lib.core.console import console
 from workflow_lib.report.results import RunResults
 from workflow_lib.shards.validation import ValidationReport
 
 
-def print_results(snapshot: Snapshot, graph: JobGraph) -> None:
+def print_results(snapshot: ConfigSnapshot, graph: JobGraph) -> None:
     layout, config = snapshot.layout, snapshot.config
     for dataset in config.datasets:
-        if (report := layout.validation(dataset)).exists() and (found := ValidationReport.read(report).warnings):
+        if (report := layout.validation_report(dataset)).exists() and (found := ValidationReport.read(report).warnings):
             kinds = ", ".join(dict.fromkeys(finding.kind for finding in found))
             console.print(f"\nThe dataset {dataset} has warnings ({kinds}). See {report}", style="yellow")
     for name, settings in config.runs.items():
         run = RunResults(name, layout, settings.task)
-        if not graph.is_stale(graph.job("report", run=name)):
+        if not graph.is_stale(graph.get_job("report", run=name)):
             console.print(f"\n{name}", style="bold")
-            width = max(map(len, ["report", *run.headlines]))
-            for split, scores in run.headlines.items():
+            width = max(map(len, ["report", *run.headline_metrics]))
+            for split, scores in run.headline_metrics.items():
                 console.print(
                     f"  {split:<{width}}  " + "  ".join(f"{key} {value:.4f}" for key, value in scores.items())
                 )
             for warning in run.scorecard.warnings:
                 console.print(f"  Warning: {warning}", style="yellow")
-            console.print(f"  {'model':<{width}}  {run.files.model}\n  {'report':<{width}}  {run.files.report}")
-        elif not graph.is_stale(graph.job("stage", run=name)):
+            console.print(f"  {'model':<{width}}  {run.paths.model}\n  {'report':<{width}}  {run.paths.report}")
+        elif not graph.is_stale(graph.get_job("stage", run=name)):
             console.print(f"\n{name} is prepared. See what it will be fed with `shardline peek {name}`.")
-    if len(config.runs) > 1 and not graph.is_stale(graph.job("compare")):
+    if len(config.runs) > 1 and not graph.is_stale(graph.get_job("compare")):
         console.print(f"\nAll runs: {layout.report}")
     if not config.runs:
         console.print(f"\nThe config has no runs. The shards are in {layout.root / 'datasets'}.")

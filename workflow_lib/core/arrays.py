@@ -9,17 +9,19 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 
-class Ragged(NamedTuple):
+class RaggedArray(NamedTuple):
     """Sequences of any lengths, back to back."""
 
-    sizes: tuple[int, ...]
+    lengths: tuple[int, ...]
     values: Array
 
     @staticmethod
-    def of(sequences: Sequence[Array]) -> "Ragged":
-        return Ragged(tuple(map(len, sequences)), np.concatenate(sequences) if sequences else np.empty(0, np.int64))
+    def from_sequences(sequences: Sequence[Array]) -> "RaggedArray":
+        return RaggedArray(
+            tuple(map(len, sequences)), np.concatenate(sequences) if sequences else np.empty(0, np.int64)
+        )
 
 
-def join(arrays: Iterable[Array], *row: int, dtype: type = np.int64) -> Array:
+def concat_arrays(arrays: Iterable[Array], *row_shape: int, dtype: type = np.int64) -> Array:
     """Also of no arrays, for a rank with no samples."""
-    return np.concatenate([np.empty((0, *row), dtype=dtype), *arrays], dtype=dtype)
+    return np.concatenate([np.empty((0, *row_shape), dtype=dtype), *arrays], dtype=dtype)

@@ -7,19 +7,19 @@ from typing import Any, ClassVar, Self
 
 from workflow_lib.core.digests import canonical_json
 
-CONTENTS: dict[str, type["Content"]] = {}
+CONTENT_TYPES: dict[str, type["RecordContent"]] = {}
 
 
 @dataclass(frozen=True)
-class Content(ABC):
+class RecordContent(ABC):
     kind: ClassVar[str]
     """Its name in the shards."""
-    noun: ClassVar[str]
+    display_name: ClassVar[str]
     """What messages say that a dataset holds."""
 
     def __init_subclass__(cls) -> None:
         if "kind" in vars(cls):
-            CONTENTS[cls.kind] = cls
+            CONTENT_TYPES[cls.kind] = cls
 
     def to_json(self) -> dict[str, Any]:
         return dict(vars(self))
@@ -31,26 +31,26 @@ class Content(ABC):
 
     @property
     @abstractmethod
-    def given(self) -> str:
+    def input_key(self) -> str:
         """What a model is given of it. Records that agree on this go to the same generated split."""
 
     @property
-    def characters(self) -> int:
+    def num_chars(self) -> int:
         """How much text a tokenizer will be given."""
-        return len(self.given)
+        return len(self.input_key)
 
     @property
-    def fingerprints(self) -> tuple[str, str]:
+    def dedup_keys(self) -> tuple[str, str]:
         """Records that agree on the first leak between splits; those that agree on the second are duplicates."""
-        return self.given, canonical_json(self.to_json())
+        return self.input_key, canonical_json(self.to_json())
 
     @property
-    def group(self) -> str | None:
+    def split_group(self) -> str | None:
         """What it is a part of, where that must stay in one split."""
         return None
 
     @property
-    def form(self) -> str | None:
+    def shape_description(self) -> str | None:
         """Sizes that all records of a dataset must share, in words."""
         return None
 
@@ -58,37 +58,37 @@ class Content(ABC):
     def labels(self) -> list[str]:
         return []
 
-    def counts(self) -> dict[str, int]:
+    def count_items(self) -> dict[str, int]:
         return {}
 
-    def problems(self) -> Iterator[str]:
-        if not self.given:
+    def find_problems(self) -> Iterator[str]:
+        if not self.input_key:
             yield "has no text"
 
 
 @dataclass(frozen=True)
-class PlainText(Content):
+class PlainText(RecordContent):
     kind = "text"
-    noun = "plain text"
+    display_name = "plain text"
 
     text: str
 
     @property
-    def given(self) -> str:
+    def input_key(self) -> str:
         return self.text
 
 
 @dataclass(frozen=True)
-class LabelledText(Content):
+class LabelledText(RecordContent):
     kind = "labelled_text"
-    noun = "labelled texts"
+    display_name = "labelled texts"
 
     text: str
     text_pair: str | None
     label: str
 
     @property
-    def given(self) -> str:
+    def input_key(self) -> str:
         return self.text if self.text_pair is None else f"{self.text}\n\n{self.text_pair}"
 
     @property
@@ -97,31 +97,31 @@ class LabelledText(Content):
 
 
 @dataclass(frozen=True)
-class Example(Content):
+class Example(RecordContent):
     """Fields that a run's prompt template draws on, and the text that should come out."""
 
     kind = "example"
-    noun = "inputs with targets"
+    display_name = "inputs with targets"
 
     inputs: dict[str, str | list[str]]
     targets: list[str]
     """The first is trained on. Any of them counts as right."""
 
     @property
-    def given(self) -> str:
+    def input_key(self) -> str:
         return canonical_json(self.inputs)
 
     @property
-    def characters(self) -> int:
-        return len(self.given) + sum(map(len, self.targets))
+    def num_chars(self) -> int:
+        return len(self.input_key) + sum(map(len, self.targets))
 
 
 @dataclass(frozen=True)
-class TokenRun(Content):
+class TokenizedDocument(RecordContent):
     """A document of a tokenized corpus. The tokens stay in the raw file."""
 
     kind = "tokens"
-    noun = "token ids"
+    display_name = "token ids"
 
     start: int
     length: int
@@ -129,12 +129,12 @@ class TokenRun(Content):
     digest: str
 
     @property
-    def given(self) -> str:
+    def input_key(self) -> str:
         return self.digest
 
     @property
-    def fingerprints(self) -> tuple[str, str]:
+    def dedup_keys(self) -> tuple[str, str]:
         return self.digest, self.digest
 
-    def counts(self) -> dict[str, int]:
+    def count_items(self) -> dict[str, int]:
         return {"token_ids": self.length}

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from itertools import takewhile
 from typing import Any, Literal, Self
 
-from workflow_lib.core.content import Content
+from workflow_lib.core.content import RecordContent
 from workflow_lib.core.digests import canonical_json
 
 Role = Literal["system", "user", "assistant", "tool"]
@@ -25,9 +25,9 @@ class Message:
 
 
 @dataclass(frozen=True)
-class Conversation(Content):
+class Conversation(RecordContent):
     kind = "conversation"
-    noun = "conversations"
+    display_name = "conversations"
 
     messages: list[Message]
     tools: list[str] = field(default_factory=list)
@@ -42,28 +42,28 @@ class Conversation(Content):
         return cls([Message(**message) for message in fields["messages"]], fields["tools"])
 
     @property
-    def given(self) -> str:
+    def input_key(self) -> str:
         return canonical_json([message.text for message in self.messages if message.role != "assistant"])
 
     @property
-    def characters(self) -> int:
+    def num_chars(self) -> int:
         parts = (part for message in self.messages for part in (message.text, message.reasoning, *message.calls))
         return sum(map(len, parts)) + sum(map(len, self.tools))
 
-    def counts(self) -> dict[str, int]:
+    def count_items(self) -> dict[str, int]:
         return {"messages": len(self.messages)}
 
-    def problems(self) -> Iterator[str]:
+    def find_problems(self) -> Iterator[str]:
         if not any(message.role == "assistant" for message in self.messages):
             yield "has no assistant message"
 
 
 @dataclass(frozen=True)
-class Preference(Content):
+class PreferencePair(RecordContent):
     """Two whole conversations that begin alike."""
 
     kind = "preference"
-    noun = "preference pairs"
+    display_name = "preference pairs"
 
     chosen: Conversation
     rejected: Conversation
@@ -81,14 +81,14 @@ class Preference(Content):
         return [message for message, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
 
     @property
-    def given(self) -> str:
-        return Conversation(self.prompt).given
+    def input_key(self) -> str:
+        return Conversation(self.prompt).input_key
 
     @property
-    def characters(self) -> int:
-        return max(self.chosen.characters, self.rejected.characters)
+    def num_chars(self) -> int:
+        return max(self.chosen.num_chars, self.rejected.num_chars)
 
-    def problems(self) -> Iterator[str]:
+    def find_problems(self) -> Iterator[str]:
         shared, sides = len(self.prompt), (self.chosen, self.rejected)
         if not shared or any(side.messages[shared].role != "assistant" for side in sides):
             yield "has sides that do not share a prompt, and then go on with an assistant's reply"

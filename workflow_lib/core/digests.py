@@ -8,14 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from workflow_lib.core.files import visible_files
+from workflow_lib.core.files import list_visible_files
 
-PACKAGE = Path(__file__).parent.parent
-_CANONICAL = json.JSONEncoder(sort_keys=True, separators=(",", ":"), ensure_ascii=False)
+PACKAGE_DIR = Path(__file__).parent.parent
+_CANONICAL_ENCODER = json.JSONEncoder(sort_keys=True, separators=(",", ":"), ensure_ascii=False)
 
 
 def canonical_json(value: object) -> str:
-    return _CANONICAL.encode(value)
+    return _CANONICAL_ENCODER.encode(value)
 
 
 def digest_value(value: object) -> str:
@@ -32,18 +32,18 @@ def digest_file(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def digest_source(path: Path, companions: Iterable[Path] = ()) -> str:
+def digest_source(path: Path, sidecar_files: Iterable[Path] = ()) -> str:
     """Of a raw file or folder, together with the files that are read along with it. With none, the file's own."""
     own = "" if path.is_dir() else digest_file(path)
     whole, is_alone = hashlib.sha256(own.encode()), bool(own)
-    for file in companions:
+    for file in sidecar_files:
         name = os.path.relpath(file, path) if not own else ""  # a table holds its companions' names itself
         whole.update(os.fsencode(f"{name}\0{digest_file(file) if file.is_file() else 'missing'}\0"))
         is_alone = False
     return own if is_alone else whole.hexdigest()
 
 
-def status_of(files: Iterable[Path]) -> tuple[str, float]:
+def stat_signature(files: Iterable[Path]) -> tuple[str, float]:
     """A digest that changes whenever one of the files may have, and the time of the last change."""
     signature, changed = hashlib.sha256(), 0.0
     for file in files:
@@ -56,10 +56,10 @@ def status_of(files: Iterable[Path]) -> tuple[str, float]:
 
 
 def digest_folder(folder: Path) -> dict[str, str]:
-    return {str(path.relative_to(folder)): digest_file(path) for path in visible_files(folder)}
+    return {str(path.relative_to(folder)): digest_file(path) for path in list_visible_files(folder)}
 
 
-def changed_files(folder: Path, digests: dict[str, str]) -> list[str]:
+def find_changed_files(folder: Path, digests: dict[str, str]) -> list[str]:
     """The names that are missing, or no longer have their digest."""
 
     def is_intact(name: str) -> bool:

@@ -8,7 +8,7 @@ class ShardlineError(Exception):
     """The message names the place and the fix."""
 
 
-def suggest(word: str, choices: Iterable[str]) -> str:
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice, or all of them."""
     known = sorted(choices)
     by_lower = {choice.lower(): choice for choice in known}
@@ -17,7 +17,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f"Choose from: {', '.join(known)}." if known else "None is defined."
 
 
-def describe(error: ShardlineError | OSError | MemoryError) -> str:
+def format_error(error: ShardlineError | OSError | MemoryError) -> str:
     """An operating system error is a problem with the user's files, disk or memory, not a bug."""
     if isinstance(error, MemoryError):
         return "Out of memory. Raise `cluster.cpu_jobs.memory_gb`, or lower the dataset's `shard_samples`."

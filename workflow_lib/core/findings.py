@@ -6,14 +6,14 @@ from typing import Literal, Self
 
 from pydantic import Field
 
-from workflow_lib.core.settings import Frozen
+from workflow_lib.core.settings import FrozenModel
 
-LISTED_PER_KIND = 10
+MAX_LISTED_PER_KIND = 10
 
 Severity = Literal["error", "warning"]
 
 
-class Finding(Frozen):
+class Finding(FrozenModel):
     severity: Severity
     kind: str
     place: str
@@ -23,7 +23,7 @@ class Finding(Frozen):
         return f"{self.place}: {self.message}" if self.place else self.message
 
 
-class Findings(Frozen):
+class Findings(FrozenModel):
     """Lists the first few of each kind and counts them all, so a wholly bad file stays readable."""
 
     listed: list[Finding] = Field(default_factory=list)
@@ -37,22 +37,22 @@ class Findings(Frozen):
 
     def add(self, severity: Severity, kind: str, place: str, message: str) -> None:
         self.totals[kind] += 1
-        if self.totals[kind] <= LISTED_PER_KIND:
+        if self.totals[kind] <= MAX_LISTED_PER_KIND:
             self.listed.append(Finding(severity=severity, kind=kind, place=place, message=message))
 
-    def add_all(self, other: "Findings") -> None:
+    def extend(self, other: "Findings") -> None:
         for finding in other.listed:
             self.add(finding.severity, finding.kind, finding.place, finding.message)
         self.totals.update(other.totals - Counter(finding.kind for finding in other.listed))
 
     @classmethod
-    def merge(cls, many: Iterable["Findings"]) -> Self:
+    def merge(cls, parts: Iterable["Findings"]) -> Self:
         merged = cls()
-        for findings in many:
-            merged.add_all(findings)
+        for findings in parts:
+            merged.extend(findings)
         return merged
 
-    def of(self, severity: Severity) -> list[Finding]:
+    def with_severity(self, severity: Severity) -> list[Finding]:
         """With one last entry for each kind that has more than were listed."""
         chosen = [finding for finding in self.listed if finding.severity == severity]
         for kind, listed in Counter(finding.kind for finding in chosen).items():

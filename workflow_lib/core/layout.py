@@ -5,102 +5,102 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from workflow_lib.core.digests import digest_value
-from workflow_lib.core.files import children
+from workflow_lib.core.files import list_dir
 
 
 @dataclass(frozen=True)
-class Layout:
+class ResultsLayout:
     root: Path
     separate_store: Path | None = None
 
     @classmethod
-    def of(cls, results: str, store: str | None) -> "Layout":
+    def from_settings(cls, results: str, store: str | None) -> "ResultsLayout":
         return cls(Path(results), Path(store).expanduser() if store else None)
 
     @property
     def store_root(self) -> Path:
         return self.separate_store or self.root / "store"
 
-    def absolute(self) -> "Layout":
-        return Layout(self.root.absolute(), self.separate_store and self.separate_store.absolute())
+    def absolute(self) -> "ResultsLayout":
+        return ResultsLayout(self.root.absolute(), self.separate_store and self.separate_store.absolute())
 
-    def name_of(self, path: Path) -> str:
+    def to_portable_name(self, path: Path) -> str:
         """Returns a name for a file of the results or the store, which stays the same when either folder moves."""
         if path.is_relative_to(self.store_root):
             return str("store" / path.relative_to(self.store_root))
         return str(path.relative_to(self.root))
 
-    def path_of(self, name: str) -> Path:
+    def from_portable_name(self, name: str) -> Path:
         """The reverse of `name_of`."""
         return self.store_root / name.removeprefix("store/") if name.startswith("store/") else self.root / name
 
-    def download(self, sha256: str) -> Path:
+    def download_path(self, sha256: str) -> Path:
         return self.root / "downloads" / sha256
 
-    def downloaded_folder(self, sha256: str) -> Path:
+    def download_dir(self, sha256: str) -> Path:
         """For a hub dataset that is fetched as its files. The download itself then lists their digests."""
         return self.root / "downloads" / f"{sha256}.files"
 
-    def download_pin(self, sha256: str) -> Path:
+    def download_commit_file(self, sha256: str) -> Path:
         return self.root / "downloads" / f"{sha256}.commit"
 
-    def weights(self, source: str) -> Path:
+    def weights_metadata(self, source: str) -> Path:
         return self.root / "models" / source / "weights" / "receipt.json"
 
-    def tokenizer(self, source: str) -> Path:
+    def tokenizer_metadata(self, source: str) -> Path:
         return self.root / "models" / source / "tokenizer" / "receipt.json"
 
-    def pin(self, source: str) -> Path:
+    def model_commit_file(self, source: str) -> Path:
         return self.root / "models" / source / "commit"
 
-    def shards(self, dataset: str, split: str) -> Path:
-        return self.dataset(dataset) / split
+    def shards_dir(self, dataset: str, split: str) -> Path:
+        return self.dataset_dir(dataset) / split
 
     def manifest(self, dataset: str, split: str) -> Path:
-        return self.shards(dataset, split) / "manifest.json"
+        return self.shards_dir(dataset, split) / "manifest.json"
 
     def converted_part(self, dataset: str, split: str, part: int | str) -> Path:
-        return self.shards(dataset, split) / "parts" / f"{part}.converted.json"
+        return self.shards_dir(dataset, split) / "parts" / f"{part}.converted.json"
 
-    def rejected_part(self, dataset: str, split: str, part: int) -> Path:
-        return self.shards(dataset, split) / "parts" / f"{part}.rejects.jsonl"
+    def rejects_file(self, dataset: str, split: str, part: int) -> Path:
+        return self.shards_dir(dataset, split) / "parts" / f"{part}.rejects.jsonl"
 
     def validated_part(self, dataset: str, split: str, part: int | str) -> Path:
-        return self.shards(dataset, split) / "parts" / f"{part}.validated.json"
+        return self.shards_dir(dataset, split) / "parts" / f"{part}.validated.json"
 
-    def fingerprints(self, dataset: str, split: str, part: int | str) -> Path:
-        return self.shards(dataset, split) / "parts" / f"{part}.fingerprints.npy"
+    def dedup_hashes(self, dataset: str, split: str, part: int | str) -> Path:
+        return self.shards_dir(dataset, split) / "parts" / f"{part}.fingerprints.npy"
 
-    def validation(self, dataset: str) -> Path:
-        return self.dataset(dataset) / "validation.json"
+    def validation_report(self, dataset: str) -> Path:
+        return self.dataset_dir(dataset) / "validation.json"
 
-    def private_validation(self, dataset: str) -> Path:
-        return self.dataset(dataset) / "sensitive-findings.json"
+    def sensitive_findings(self, dataset: str) -> Path:
+        return self.dataset_dir(dataset) / "sensitive-findings.json"
 
-    def dataset(self, dataset: str) -> Path:
+    def dataset_dir(self, dataset: str) -> Path:
         return self.root / "datasets" / dataset
 
-    def dropped(self, dataset: str) -> Path:
-        return self.dataset(dataset) / "dropped.npy"
+    def dropped_records(self, dataset: str) -> Path:
+        return self.dataset_dir(dataset) / "dropped.npy"
 
-    def validation_stamp(self, dataset: str) -> Path:
-        return self.dataset(dataset) / ".valid"
+    def validation_marker(self, dataset: str) -> Path:
+        return self.dataset_dir(dataset) / ".valid"
 
-    def tokens(self, dataset: str, encoding: str, split: str) -> Path:
+    def token_cache_dir(self, dataset: str, encoding: str, split: str) -> Path:
         return self.root / "tokens" / dataset / encoding / split
 
     def encoded_part(self, dataset: str, encoding: str, split: str, part: int | str) -> Path:
-        return self.tokens(dataset, encoding, split) / f"{part}.encoded.json"
+        return self.token_cache_dir(dataset, encoding, split) / f"{part}.encoded.json"
 
-    def store(self, identity: str) -> Path:
+    def store_dir(self, identity: str) -> Path:
         return self.store_root / identity
 
-    def stores(self) -> list[Path]:
+    def list_store_dirs(self) -> list[Path]:
         """Only what is named as an identity: a separate root may hold other things."""
-        return children(self.store_root, lambda name: bool(re.fullmatch("[0-9a-f]{16}", name)))
+        return list_dir(self.store_root, lambda name: bool(re.fullmatch("[0-9a-f]{16}", name)))
 
     @property
-    def current_trainings(self) -> Path:
+    def current_trainings_dir(self) -> Path:
         """Where the store is separate, they lie in it, and so outlive a purge of the results."""
         if self.separate_store:
             return self.separate_store / ".current" / digest_value(str(self.root.resolve()))[:16]
@@ -119,7 +119,7 @@ class Layout:
     def report(self) -> Path:
         return self.root / "report.html"
 
-    def table(self, suffix: str) -> Path:
+    def comparison_table(self, suffix: str) -> Path:
         return self.root / f"comparison.{suffix}"
 
 
@@ -128,19 +128,19 @@ class RunLayout:
         self.root = root
         self.lengths = root / "lengths.json"
         self.lengths_plot = root / "lengths.svg"
-        self.basis = root / "basis.json"
+        self.run_inputs = root / "basis.json"
         self.plan = root / "plan.json"
-        self.staging = root / "staging.json"
-        self.model_check = root / ".model-fits"
-        self.trial = root / "trial.json"
-        self.steps = root / "steps.jsonl"
-        self.validations = root / "validation.jsonl"
+        self.staging_manifest = root / "staging.json"
+        self.model_check_marker = root / ".model-fits"
+        self.trial_report = root / "trial.json"
+        self.step_log = root / "steps.jsonl"
+        self.validation_log = root / "validation.jsonl"
         self.tensorboard = root / "tensorboard"
         self.model = root / "model"
-        self.predictions_folder = root / "predictions"
+        self.predictions_dir = root / "predictions"
         self.metrics = root / "metrics.json"
         self.analysis = root / "analysis.json"
         self.report = root / "report.html"
 
     def predictions(self, dataset: str, split: str) -> Path:
-        return self.predictions_folder / f"{dataset}.{split}.jsonl"
+        return self.predictions_dir / f"{dataset}.{split}.jsonl"

@@ -4,26 +4,26 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-RECORD_CHARACTERS = 4_000_000
+MAX_RECORD_CHARS = 4_000_000
 """Of a line, or of a record that has several. A tokenizer takes up to 650 bytes of memory for each."""
-ANNOTATED_CHARACTERS = 1_000_000
+MAX_ANNOTATED_CHARS = 1_000_000
 """Of the text in a record that is more than plain text, whose words or turns are each held apart."""
-RECORD_LINES = 1_000_000
-NESTING = 100
-MEDIUM_BYTES = 200_000_000
+MAX_RECORD_LINES = 1_000_000
+MAX_NESTING_DEPTH = 100
+MAX_MEDIA_BYTES = 200_000_000
 """Of an image, array or graph, unpacked."""
-IMAGE_PIXELS = 64_000_000
-EXPANSION = 1000
+MAX_IMAGE_PIXELS = 64_000_000
+MAX_COMPRESSION_RATIO = 1000
 """What a compressed file unpacks to, over what was read of it. Only the bytes past `FREE_EXPANSION` count."""
-FREE_EXPANSION = 4_000_000
-CONFIG_BYTES = 10_000_000
-CONFIG_VALUES = 200_000
+RATIO_EXEMPT_BYTES = 4_000_000
+MAX_CONFIG_BYTES = 10_000_000
+MAX_CONFIG_VALUES = 200_000
 """With every alias written out."""
 
 
-class TooDeep(ValueError):
+class NestingTooDeepError(ValueError):
     def __init__(self) -> None:
-        super().__init__(f"nested more than {NESTING} levels deep")
+        super().__init__(f"nested more than {MAX_NESTING_DEPTH} levels deep")
 
 
 def parse_json(text: str | bytes) -> Any:
@@ -31,21 +31,21 @@ def parse_json(text: str | bytes) -> Any:
     try:
         value = json.loads(text)
     except RecursionError:
-        raise TooDeep from None
-    may_be_deep = isinstance(text, bytes) or text.count("[") + text.count("{") > NESTING
-    return shallow(value) if may_be_deep else value
+        raise NestingTooDeepError from None
+    may_be_deep = isinstance(text, bytes) or text.count("[") + text.count("{") > MAX_NESTING_DEPTH
+    return check_nesting_depth(value) if may_be_deep else value
 
 
-def shallow(value: Any) -> Any:
+def check_nesting_depth(value: Any) -> Any:
     """Gives it back, or raises `TooDeep`."""
     level = [value]
-    for _ in range(NESTING + 1):
+    for _ in range(MAX_NESTING_DEPTH + 1):
         if not (containers := [each for each in level if isinstance(each, dict | list | tuple)]):
             return value
-        level = [item for each in containers for item in _items(each)]
-    raise TooDeep
+        level = [item for each in containers for item in _child_values(each)]
+    raise NestingTooDeepError
 
 
-def _items(container: Any) -> Iterable[Any]:
+def _child_values(container: Any) -> Iterable[Any]:
     items: Iterable[Any] = container.values() if isinstance(container, dict) else container
     return items

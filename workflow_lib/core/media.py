@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, Self
 
-from workflow_lib.core.content import Content
+from workflow_lib.core.content import RecordContent
 from workflow_lib.core.conversation import Conversation
 from workflow_lib.core.digests import canonical_json
 
@@ -18,7 +18,7 @@ def short_digest(payload: bytes) -> str:
 
 
 @dataclass(frozen=True)
-class Medium:
+class MediaItem:
     member: str
     """What follows the key in its name, such as `png` or `wrist.jpg`."""
     shape: list[int]
@@ -37,10 +37,10 @@ class Medium:
 
 
 @dataclass(frozen=True)
-class MediaContent(Content):
+class MediaContent(RecordContent):
     modality: ClassVar[Modality]
 
-    media: list[Medium]
+    media: list[MediaItem]
 
     @property
     @abstractmethod
@@ -48,10 +48,10 @@ class MediaContent(Content):
         """For people, and for tools that know only WebDataset's usual members."""
 
     @property
-    def characters(self) -> int:
+    def num_chars(self) -> int:
         return len(self.text)
 
-    def counts(self) -> dict[str, int]:
+    def count_items(self) -> dict[str, int]:
         return {"media": len(self.media)}
 
 
@@ -65,22 +65,22 @@ class MediaChat(MediaContent):
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
-        return cls([Medium(**medium) for medium in fields["media"]], Conversation.from_json(fields))
+        return cls([MediaItem(**medium) for medium in fields["media"]], Conversation.from_json(fields))
 
     @property
     def text(self) -> str:
         return "\n".join(message.text for message in self.conversation.messages)
 
     @property
-    def given(self) -> str:
+    def input_key(self) -> str:
         """The media alone, so that all questions about one image share a split."""
         return " ".join(medium.digest for medium in self.media)
 
     @property
-    def fingerprints(self) -> tuple[str, str]:
-        return self.given, self.given + canonical_json(self.conversation.to_json())
+    def dedup_keys(self) -> tuple[str, str]:
+        return self.input_key, self.input_key + canonical_json(self.conversation.to_json())
 
-    def problems(self) -> Iterator[str]:
+    def find_problems(self) -> Iterator[str]:
         if not self.media:
             yield f"has no {self.modality}"
         if not any(each.role == "assistant" and (each.text or each.calls) for each in self.conversation.messages):
@@ -90,25 +90,25 @@ class MediaChat(MediaContent):
 @dataclass(frozen=True)
 class ImageChat(MediaChat):
     kind = "images"
-    noun = "images"
+    display_name = "images"
     modality = "image"
 
 
 @dataclass(frozen=True)
 class SeriesChat(MediaChat):
     kind = "series"
-    noun = "time series"
+    display_name = "time series"
     modality = "series"
 
 
 @dataclass(frozen=True)
 class GraphChat(MediaChat):
     kind = "graph"
-    noun = "graphs"
+    display_name = "graphs"
     modality = "graph"
 
     @property
-    def form(self) -> str:
+    def shape_description(self) -> str:
         return f"nodes of {self.media[0].shape[1]} features"
 
 
@@ -117,7 +117,7 @@ class RobotStep(MediaContent):
     """What the cameras and the pose showed at one frame, and the action stored at the next."""
 
     kind = "robot_step"
-    noun = "robot episodes"
+    display_name = "robot episodes"
     modality = "image"
 
     instruction: str
@@ -135,7 +135,7 @@ class RobotStep(MediaContent):
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
         names = ("instruction", "pose", "action", "episode", "step", "steps")
-        return cls([Medium(**medium) for medium in fields["media"]], *(fields[name] for name in names))
+        return cls([MediaItem(**medium) for medium in fields["media"]], *(fields[name] for name in names))
 
     @property
     def cameras(self) -> list[str]:
@@ -146,23 +146,23 @@ class RobotStep(MediaContent):
         return self.instruction
 
     @property
-    def given(self) -> str:
+    def input_key(self) -> str:
         return f"{self.episode} {self.step}"
 
     @property
-    def fingerprints(self) -> tuple[str, str]:
-        return self.given, self.given
+    def dedup_keys(self) -> tuple[str, str]:
+        return self.input_key, self.input_key
 
     @property
-    def group(self) -> str:
+    def split_group(self) -> str:
         return self.episode
 
     @property
-    def form(self) -> str:
+    def shape_description(self) -> str:
         cameras = " and ".join(self.cameras)
         return f"the cameras {cameras}, a pose of {len(self.pose)} numbers and an action of {len(self.action)}"
 
-    def problems(self) -> Iterator[str]:
+    def find_problems(self) -> Iterator[str]:
         for name in ("media", "instruction", "pose", "action"):
             if not getattr(self, name):
                 yield f"has no {name}"

@@ -9,9 +9,9 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-def map_in_processes(work: Callable[[Item], Result], items: Sequence[Item], jobs: int) -> Iterator[Result]:
-    if (jobs := min(jobs, len(items))) <= 1:
-        yield from map(work, items)
+def map_in_processes(function: Callable[[Item], Result], items: Sequence[Item], num_workers: int) -> Iterator[Result]:
+    if (num_workers := min(num_workers, len(items))) <= 1:
+        yield from map(function, items)
         return
-    with ProcessPoolExecutor(jobs, multiprocessing.get_context("fork")) as pool:
-        yield from pool.map(work, items)
+    with ProcessPoolExecutor(num_workers, multiprocessing.get_context("fork")) as pool:
+        yield from pool.map(function, items)

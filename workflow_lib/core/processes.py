@@ -10,10 +10,10 @@ from typing import Self
 import psutil
 
 from workflow_lib.core import slurm
-from workflow_lib.core.settings import Stored
+from workflow_lib.core.settings import VersionedModel
 
 
-class Owner(Stored):
+class ProcessIdentity(VersionedModel):
     """A process, described so that another one, on any node, can tell whether it is gone."""
 
     host: str
@@ -23,20 +23,20 @@ class Owner(Stored):
     job_started: str | None
 
     @classmethod
-    def me(cls, job: str | None) -> Self:
+    def for_current_process(cls, slurm_job_id: str | None) -> Self:
         return cls(
             host=socket.gethostname(),
             pid=os.getpid(),
             started=_start_time(psutil.Process()),
-            job=job,
-            job_started=slurm.running_since(job) if job else None,
+            job=slurm_job_id,
+            job_started=slurm.job_start_time(slurm_job_id) if slurm_job_id else None,
         )
 
-    def is_gone(self) -> bool:
+    def is_known_dead(self) -> bool:
         """True only when that is known: a process on another host, outside SLURM, may live."""
         if self.job:
             with suppress(slurm.SlurmError):
-                if slurm.running_since(self.job) != self.job_started:
+                if slurm.job_start_time(self.job) != self.job_started:
                     return True
         if self.host != socket.gethostname():
             return False
@@ -61,11 +61,11 @@ def _start_time(process: psutil.Process) -> float:
     return process.create_time() - psutil.boot_time()
 
 
-def exit_with_parent(parent: int) -> None:
+def exit_with_parent(parent_pid: int) -> None:
     """A killed launcher must not leave ranks or workers running, even if it died while they started."""
 
     def watch() -> None:
-        while os.getppid() == parent:
+        while os.getppid() == parent_pid:
             time.sleep(0.2)
         os._exit(1)
 

@@ -4,22 +4,22 @@ import re
 from typing import Any
 from urllib.parse import urlsplit
 
-HIDDEN = "[hidden]"
+REDACTED = "[hidden]"
 _SECRET_KEY = re.compile(
     r"(?:^|[_.-])(?:pass|passw(?:or)?d|secret|credentials?|(?:api|access|secret|private)[_-]?key|token)$", re.IGNORECASE
 )
 _TOKENIZER_KEY = re.compile(r"(?:bos|eos|pad|unk|sep|cls|mask|image)_token$")
 
 
-def public_url(url: str, sha256: str) -> str:
+def redact_download_url(url: str, sha256: str) -> str:
     """Names a download by its host, the start of its sha256 and its suffixes. The path itself can be a secret."""
     suffixes = re.search(r"(?:\.[A-Za-z][A-Za-z0-9]{0,6}){0,2}$", urlsplit(url).path)
-    return f"{_origin(url)}/.../{sha256[:12]}{suffixes[0] if suffixes else ''}"
+    return f"{_url_origin(url)}/.../{sha256[:12]}{suffixes[0] if suffixes else ''}"
 
 
-def without_credentials(url: str) -> str:
+def strip_credentials(url: str) -> str:
     """Drops the user, the password and the query."""
-    return _origin(url) + urlsplit(url).path
+    return _url_origin(url) + urlsplit(url).path
 
 
 def redact_settings(value: Any, key: str = "") -> Any:
@@ -27,16 +27,16 @@ def redact_settings(value: Any, key: str = "") -> Any:
     if isinstance(value, dict):
         redacted = {name: redact_settings(inner, str(name)) for name, inner in value.items()}
         is_download = value.keys() == {"url", "sha256"} and all(isinstance(each, str) for each in value.values())
-        return redacted | {"url": public_url(value["url"], value["sha256"])} if is_download else redacted
+        return redacted | {"url": redact_download_url(value["url"], value["sha256"])} if is_download else redacted
     if isinstance(value, list):
         return [redact_settings(inner, key) for inner in value]
     if not isinstance(value, str):
         return value
     if _SECRET_KEY.search(key) and not _TOKENIZER_KEY.search(key):
-        return HIDDEN
-    return f"{_origin(value)}/..." if re.fullmatch(r"[\w+]+://[^\s{]+", value) else value
+        return REDACTED
+    return f"{_url_origin(value)}/..." if re.fullmatch(r"[\w+]+://[^\s{]+", value) else value
 
 
-def _origin(url: str) -> str:
+def _url_origin(url: str) -> str:
     scheme, _, rest = url.partition("://")
     return f"{scheme}://{re.split('[/?#]', rest)[0].rpartition('@')[2]}"

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from workflow_lib.core.errors import ShardlineError
 
-PAUSE_SECONDS = (2, 5, 15)
+RETRY_DELAYS_SECONDS = (2, 5, 15)
 
 
 class SlurmError(ShardlineError):
@@ -18,16 +18,16 @@ class SlurmError(ShardlineError):
 
 
 @dataclass(frozen=True)
-class QueuedJob:
+class SlurmJob:
     id: str
     state: str
     comment: str
     workdir: Path
 
 
-def call(*command: str, stdin: str | None = None, env: dict[str, str] | None = None) -> str:
+def run_command(*command: str, stdin: str | None = None, env: dict[str, str] | None = None) -> str:
     """Asks again while the controller is too busy to answer."""
-    for pause in (*PAUSE_SECONDS, None):
+    for pause in (*RETRY_DELAYS_SECONDS, None):
         try:
             done = subprocess.run(command, input=stdin, env=env, capture_output=True, text=True, timeout=120)
         except (FileNotFoundError, subprocess.TimeoutExpired) as error:
@@ -40,22 +40,22 @@ def call(*command: str, stdin: str | None = None, env: dict[str, str] | None = N
     raise SlurmError(f"`{command[0]}` failed: {done.stderr.strip()}")
 
 
-def current_job() -> str | None:
+def current_job_id() -> str | None:
     return os.environ.get("SLURM_JOB_ID")
 
 
-def live_jobs() -> list[QueuedJob]:
+def list_active_jobs() -> list[SlurmJob]:
     """This user's jobs that wait, run or are still being cleaned up."""
-    rows = call("squeue", "--noheader", "--all", f"--user={getpass.getuser()}", "--format=%i|%T|%k|%Z")
+    rows = run_command("squeue", "--noheader", "--all", f"--user={getpass.getuser()}", "--format=%i|%T|%k|%Z")
     cells = [row.split("|", 3) for row in rows.splitlines()]
-    return [QueuedJob(id, state, comment, Path(workdir)) for id, state, comment, workdir in cells]
+    return [SlurmJob(id, state, comment, Path(workdir)) for id, state, comment, workdir in cells]
 
 
-def running_since(job: str) -> str | None:
+def job_start_time(job_id: str) -> str | None:
     """When the job last started, or None once it has no processes. A requeue keeps the id, not this."""
     try:
         in_seconds = os.environ | {"SLURM_TIME_FORMAT": "%s"}  # so that it reads the same in every time zone
-        row = call("squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T|%S", env=in_seconds)
+        row = run_command("squeue", "--noheader", "--states=all", f"--jobs={job_id}", "--format=%T|%S", env=in_seconds)
     except SlurmError as error:
         if "Invalid job id" in str(error):
             return None
@@ -64,9 +64,9 @@ def running_since(job: str) -> str | None:
     return start if state in ("RUNNING", "COMPLETING", "CONFIGURING", "SUSPENDED", "STOPPED") else None
 
 
-def seconds_left(job: str) -> int | None:
+def job_seconds_left(job_id: str) -> int | None:
     """None for a job with no time limit."""
-    left = call("squeue", "--noheader", f"--jobs={job}", "--format=%L")
+    left = run_command("squeue", "--noheader", f"--jobs={job_id}", "--format=%L")
     return parse_duration(left) if left[:1].isdigit() else None
 
 

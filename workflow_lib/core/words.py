@@ -13,11 +13,11 @@ _CHARACTER = regex.compile(r"(?=\S)\X")
 _WORD = regex.compile(f"{_SPACED_WORD.pattern}|{_CHARACTER.pattern}", regex.V1)
 
 
-def is_unspaced(character: str) -> bool:
+def is_unspaced_script(character: str) -> bool:
     return not character.isascii() and bool(_UNSPACED_CHARACTER.match(character))
 
 
-def find_words(text: str, cuts: Collection[int] = ()) -> list[tuple[int, int]]:
+def find_word_offsets(text: str, extra_boundaries: Collection[int] = ()) -> list[tuple[int, int]]:
     """Runs of letters and digits, and each other character alone. A word also ends at any of `cuts`.
 
     In text that is mostly Chinese or Japanese every character is a word, as in their tagged files.
@@ -27,14 +27,16 @@ def find_words(text: str, cuts: Collection[int] = ()) -> list[tuple[int, int]]:
     return [
         piece
         for start, end in found
-        for piece in pairwise([start, *(at for at in range(start + 1, end) if at in cuts), end])
+        for piece in pairwise([start, *(at for at in range(start + 1, end) if at in extra_boundaries), end])
     ]
 
 
-def infer_gaps(words: Sequence[str]) -> list[str]:
+def infer_whitespace(words: Sequence[str]) -> list[str]:
     """What stood before each word, for a file that kept only the words."""
     joined = "".join(words)
     if len(joined) == len(words) and _UNSPACED_LETTER.search(joined):
         return [""] * len(words)
-    inner = ("" if is_unspaced(left[-1]) and is_unspaced(right[0]) else " " for left, right in pairwise(words))
+    inner = (
+        "" if is_unspaced_script(left[-1]) and is_unspaced_script(right[0]) else " " for left, right in pairwise(words)
+    )
     return ["", *inner]

@@ -17,23 +17,23 @@ from pydantic import (
     model_validator,
 )
 
-from workflow_lib.core.content import Content
+from workflow_lib.core.content import RecordContent
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.core.files import visible_files
+from workflow_lib.core.files import list_visible_files
 from workflow_lib.core.findings import Findings
-from workflow_lib.core.records import source_place
+from workflow_lib.core.records import format_location
 from workflow_lib.core.registry import Registry
-from workflow_lib.core.settings import Settings, refuse
-from workflow_lib.formats.division import Division
+from workflow_lib.core.settings import Settings, raise_validation_errors
+from workflow_lib.formats.generated_splits import SplitRatios
 from workflow_lib.formats.labels import read_label_types
-from workflow_lib.shards.checks import Policy
-from workflow_lib.shards.validation import Checks
+from workflow_lib.shards.checks import DuplicatePolicy
+from workflow_lib.shards.validation import ValidationRules
 from workflow_lib.sources.settings import HubSplit, Source, Sources, SplitName
-from workflow_lib.tagging.schemes import Scheme
+from workflow_lib.tagging.schemes import TagScheme
 
-TRAIN = "train"
-DOCUMENT = "document"
-EMPTY = "empty record"
+TRAIN_SPLIT = "train"
+DOCUMENT_KEY = "document"
+EMPTY_RECORD = "empty record"
 """One with no text and no entities. It is counted and left out, which loses nothing."""
 
 Raw = TypeVar("Raw")
@@ -45,15 +45,15 @@ class Entry(Generic[Raw]):
     raw: Raw
     item: str | None = None
     """Its name, where the raw file is a folder or a tar."""
-    size: int = 0
+    media_bytes: int = 0
     """About the bytes of media that it adds to a shard."""
-    continues: bool = False
+    same_shard_as_previous: bool = False
     """Whether it must share a shard with the entry before it."""
 
 
 class Parsed(NamedTuple):
-    content: Content
-    facts: Mapping[str, Any]
+    content: RecordContent
+    metadata: Mapping[str, Any]
     """What `group_by` may name: `document` where that is known, and the record's other fields."""
 
 
@@ -66,7 +66,7 @@ class Reader(ABC, Generic[Raw]):
         """What messages call the file."""
         self.counts = Counter[str]()
         """What `entries` passed over or treated specially, by its singular noun."""
-        self.scheme: Scheme | None = None
+        self.scheme: TagScheme | None = None
         """For a file of tags, once `entries` has given its first record."""
 
     @abstractmethod
@@ -81,14 +81,14 @@ class Reader(ABC, Generic[Raw]):
     def describe(self) -> str:
         """What was detected, once the file has been read."""
 
-    def check(self, content: Content) -> str | None:
+    def find_content_error(self, content: RecordContent) -> str | None:
         """What is wrong with a record that takes long to find, and so is sought only by the job that keeps it."""
         return None
 
     def place(self, entry: Entry[Raw]) -> str:
-        return source_place(self.name, entry.line, entry.item)
+        return format_location(self.name, entry.line, entry.item)
 
-    def as_found(self, entry: Entry[Raw]) -> Any:
+    def get_raw_record(self, entry: Entry[Raw]) -> Any:
         """For the file of rejected records."""
         return entry.raw
 
@@ -96,7 +96,7 @@ class Reader(ABC, Generic[Raw]):
 class DatasetSettings(Settings):
     fetches_whole_repository: ClassVar[bool] = False
     """Whether a hub dataset is wanted as its files, and not as a table."""
-    why_no_download: ClassVar[str | None] = None
+    local_only_error: ClassVar[str | None] = None
     """For a format whose sources must be paths: the error, with its fix."""
     _split: str | None = None
 
@@ -104,7 +104,7 @@ class DatasetSettings(Settings):
     """The raw files' format."""
     splits: dict[SplitName, Sources]
     """Each a file, folder, `{url, sha256}`, `{hub, split}` or list of those. `train` is trained on, others scored."""
-    divide: Division | None = None
+    divide: SplitRatios | None = None
     """Generates splits from `train`, or from the only split: `8,1,1`, or `{train: 9, validation: 1}`."""
     group_by: str | None = None
     """`document`, or a field such as `meta.patient`. A group stays whole in `divide`, leak checks and the bootstrap."""
@@ -114,9 +114,9 @@ class DatasetSettings(Settings):
     """With `skip`, a bad record is counted and goes to its split's `rejects.jsonl`."""
     max_rejected: PositiveFloat = 0.01
     """The ceiling for `skip`: a share of the records, or from 1 up, their number."""
-    duplicates: Policy = "warn"
+    duplicates: DuplicatePolicy = "warn"
     """For a record that its split has twice. `drop` trains on the first alone."""
-    leaks: Policy = "drop"
+    leaks: DuplicatePolicy = "drop"
     """For a text or group that two splits have. `drop` leaves it out of training. `warn` trains on it."""
     sensitive: bool = False
     """Keeps its text out of logs and reports, makes the files that hold it private, and unstages it."""
@@ -132,25 +132,27 @@ class DatasetSettings(Settings):
 
     @field_validator("splits")
     @classmethod
-    def _needs_a_split(cls, splits: dict[str, Any]) -> dict[str, Any]:
+    def _check_has_split(cls, splits: dict[str, Any]) -> dict[str, Any]:
         if not splits:
             raise ValueError("name at least one split, such as `train: data/train.tsv`")
         return splits
 
     @model_validator(mode="after")
-    def _can_be_reached(self) -> Self:
+    def _check_local_sources(self) -> Self:
         for split, sources in self.splits.items():
-            if self.why_no_download and not all(isinstance(source, str) for source in sources):
-                refuse({("splits", split): self.why_no_download})
+            if self.local_only_error and not all(isinstance(source, str) for source in sources):
+                raise_validation_errors({("splits", split): self.local_only_error})
         return self
 
     @model_validator(mode="after")
-    def _can_be_divided(self) -> Self:
+    def _check_divide(self) -> Self:
         if self.divide and len(self.splits) > 1:
-            if TRAIN not in self.splits:
-                refuse({("divide",): "needs one split to divide. Call it `train`."})
-            if given := sorted(self.divide.keys() & self.splits.keys() - {TRAIN}):
-                refuse({("divide",): f"would make `{given[0]}`, which `splits` gives already. Leave it out of one."})
+            if TRAIN_SPLIT not in self.splits:
+                raise_validation_errors({("divide",): "needs one split to divide. Call it `train`."})
+            if given := sorted(self.divide.keys() & self.splits.keys() - {TRAIN_SPLIT}):
+                raise_validation_errors(
+                    {("divide",): f"would make `{given[0]}`, which `splits` gives already. Leave it out of one."}
+                )
         return self
 
     @property
@@ -158,13 +160,13 @@ class DatasetSettings(Settings):
         """Of every split, generated ones too."""
         if not self.divide:
             return self.splits
-        whole = TRAIN if TRAIN in self.splits else next(iter(self.splits))
+        whole = TRAIN_SPLIT if TRAIN_SPLIT in self.splits else next(iter(self.splits))
         others = {name: sources for name, sources in self.splits.items() if name != whole}
         return dict.fromkeys(self.divide, self.splits[whole]) | others
 
     @property
-    def checks(self) -> Checks:
-        return Checks(
+    def checks(self) -> ValidationRules:
+        return ValidationRules(
             labels_declared=self.labels is not None,
             max_rejected=self.max_rejected,
             duplicates=self.duplicates,
@@ -176,10 +178,12 @@ class DatasetSettings(Settings):
         """For reading that split's sources, some of which have splits of their own to choose from."""
         settings = self.model_copy()
         is_divided = self.divide and split in self.divide
-        settings._split = (TRAIN if TRAIN in self.splits else next(iter(self.splits))) if is_divided else split
+        settings._split = (
+            (TRAIN_SPLIT if TRAIN_SPLIT in self.splits else next(iter(self.splits))) if is_divided else split
+        )
         return settings
 
-    def subset_of(self, source: str) -> str | None:
+    def get_source_split(self, source: str) -> str | None:
         """Which of a source's own splits is meant. Outside a config, all are."""
         given = self.splits.get(self._split or "", ())
         return next((hub.split for hub in given if isinstance(hub, HubSplit) and hub.public_url == source), self._split)
@@ -191,22 +195,22 @@ class DatasetSettings(Settings):
         own = {name: [s for s in each if isinstance(s, HubSplit)] for name, each in self.splits.items()}
         return self.model_copy(update={"splits": {n: s for n, s in own.items() if s and n == self._split}, **unread})
 
-    def expand(self, source: str) -> list[str]:
+    def expand_pattern(self, source: str) -> list[str]:
         """For a format whose sources may be patterns."""
         return [source]
 
-    def locate(self, source: str) -> Path:
+    def resolve_path(self, source: str) -> Path:
         return Path(source).expanduser()
 
-    def files_of(self, source: Path) -> list[Path]:
+    def list_files(self, source: Path) -> list[Path]:
         """Every file that reading a file or folder depends on."""
-        return visible_files(source) if source.is_dir() else [source]
+        return list_visible_files(source) if source.is_dir() else [source]
 
-    def companions(self, path: Path) -> Iterable[Path]:
+    def list_sidecar_files(self, path: Path) -> Iterable[Path]:
         """Files that are read along with one of `files_of`, and are too many to list. They count in its digest."""
         return ()
 
-    def check_together(self, files: Sequence[Path], findings: Findings) -> None:
+    def check_across_files(self, files: Sequence[Path], findings: Findings) -> None:
         """Adds what shows only among all of a split's files."""
 
     def reader(self, path: Path, name: str) -> Reader[Any] | None:
@@ -214,13 +218,13 @@ class DatasetSettings(Settings):
         raise NotImplementedError
 
 
-def paired_files(found: Sequence[Path], suffixes: tuple[str, str], advice: str) -> list[Path]:
+def list_paired_files(paths: Sequence[Path], suffixes: tuple[str, str], hint: str) -> list[Path]:
     """Each with its partner, which has the other suffix."""
-    if odd := next((path for path in found if path.suffix not in suffixes and path.suffix.lower() in suffixes), None):
+    if odd := next((path for path in paths if path.suffix not in suffixes and path.suffix.lower() in suffixes), None):
         raise ShardlineError(f"{odd} has a suffix in capitals. Rename it to {odd.stem}{odd.suffix.lower()}.")
-    pairs = sorted({path.with_suffix(suffix) for path in found for suffix in suffixes})
+    pairs = sorted({path.with_suffix(suffix) for path in paths for suffix in suffixes})
     if lone := next((path for path in pairs if not path.is_file()), None):
-        raise ShardlineError(f"{lone} is missing. {advice}")
+        raise ShardlineError(f"{lone} is missing. {hint}")
     return pairs
 
 
@@ -230,7 +234,7 @@ class TextFileSettings(DatasetSettings):
 
     @field_validator("encoding")
     @classmethod
-    def _is_text_encoding(cls, encoding: str) -> str:
+    def _check_encoding(cls, encoding: str) -> str:
         try:
             "".encode(encoding)
         except LookupError:

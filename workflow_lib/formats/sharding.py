@@ -5,15 +5,17 @@ from typing import Any
 from workflow_lib.formats.base import DatasetSettings, Entry
 
 
-class ShardCutter:
+class ShardAssigner:
     def __init__(self, settings: DatasetSettings) -> None:
-        self._most_samples, self._most_bytes = settings.shard_samples, settings.shard_mb * 1e6
-        self._shard = self._samples = self._bytes = 0
+        self._max_samples, self._max_bytes = settings.shard_samples, settings.shard_mb * 1e6
+        self._shard = self._num_samples = self._num_bytes = 0
 
-    def place(self, entry: Entry[Any]) -> int:
+    def assign(self, entry: Entry[Any]) -> int:
         """Both limits are soft, since an episode stays whole."""
-        if not entry.continues and (self._samples >= self._most_samples or self._bytes >= self._most_bytes):
-            self._shard, self._samples, self._bytes = self._shard + 1, 0, 0
-        self._samples += 1
-        self._bytes += entry.size
+        if not entry.same_shard_as_previous and (
+            self._num_samples >= self._max_samples or self._num_bytes >= self._max_bytes
+        ):
+            self._shard, self._num_samples, self._num_bytes = self._shard + 1, 0, 0
+        self._num_samples += 1
+        self._num_bytes += entry.media_bytes
         return self._shard

@@ -11,19 +11,19 @@ import torch
 from tokenizers import Tokenizer
 
 from workflow_lib.batching.generator import to_device
-from workflow_lib.batching.order import permutation
-from workflow_lib.batching.placement import cut
+from workflow_lib.batching.order import seeded_permutation
+from workflow_lib.batching.placement import split_microbatches
 from workflow_lib.batching.settings import BatchingSettings
 from workflow_lib.core.arrays import Array
 from workflow_lib.core.records import Record
-from workflow_lib.models.rows import Rows
+from workflow_lib.models.collator import SequenceCollator
 from workflow_lib.shards.cache import INPUT_IDS, Sample
 from workflow_lib.shards.cache_reader import CacheReader
-from workflow_lib.tasks.learner import Contrast, Learner, TaskModel
-from workflow_lib.training.baselines import with_baseline
+from workflow_lib.tasks.learner import Learner, MediaAblation, TaskModel
+from workflow_lib.training.reference_logprobs import with_reference_logprobs
 
-OPEN_CHUNKS = 1024
-BATCHING = BatchingSettings(strategy="padded", micro_batch_tokens=2048)
+MAX_OPEN_CHUNKS = 1024
+INFERENCE_BATCHING = BatchingSettings(strategy="padded", micro_batch_tokens=2048)
 """Sorted by length there is little padding, and every model can run it."""
 
 
@@ -36,27 +36,31 @@ class Predictor:
         self._learner = learner
         self._model = model.to(device).eval()
         self._tokenizer = tokenizer
-        self._rows = Rows(packed=False, pad_id=pad_id)
+        self._rows = SequenceCollator(packed=False, pad_id=pad_id)
         self._device = device
 
-    def by_sample(self, reader: CacheReader, baselines: Iterable[Any] | None = None) -> Iterator[tuple[int, Any]]:
+    def predict_split(
+        self, reader: CacheReader, reference_logprobs: Iterable[Any] | None = None
+    ) -> Iterator[tuple[int, Any]]:
         """Each sample's record and result, in source order."""
-        remaining, donors = iter(baselines or ()), _other_samples(reader)
+        remaining, donors = iter(reference_logprobs or ()), _iter_media_donors(reader)
         for chunk in reader.cache.chunks:
             samples = reader.read_chunk(chunk)
-            if baselines:
-                samples = [with_baseline(sample, next(remaining)) for sample in samples]
+            if reference_logprobs:
+                samples = [with_reference_logprobs(sample, next(remaining)) for sample in samples]
             results = self.predict(samples)
             if chunk.tar:
-                swapped = [replace(each, media=_as_many(next(donors).media, len(each.media))) for each in samples]
-                results = list(map(Contrast, results, self.predict(swapped)))
+                swapped = [
+                    replace(each, media=_cycle_to_length(next(donors).media, len(each.media))) for each in samples
+                ]
+                results = list(map(MediaAblation, results, self.predict(swapped)))
             yield from zip((sample.origin.record for sample in samples), results, strict=True)
 
     @torch.inference_mode()
     def predict(self, samples: Sequence[Sample]) -> list[Any]:
         lengths = np.array([len(sample.fields[INPUT_IDS]) for sample in samples])
         results: dict[int, Any] = {}
-        for numbers in cut(np.argsort(-lengths, kind="stable").tolist(), lengths, BATCHING):
+        for numbers in split_microbatches(np.argsort(-lengths, kind="stable").tolist(), lengths, INFERENCE_BATCHING):
             chosen = [samples[number] for number in numbers]
             batch = to_device(self._learner.collate(chosen, self._rows), self._device)
             results.update(
@@ -65,24 +69,29 @@ class Predictor:
         return [results[number] for number in range(len(samples))]
 
 
-def _other_samples(reader: CacheReader) -> Iterator[Sample]:
+def _iter_media_donors(reader: CacheReader) -> Iterator[Sample]:
     """For each sample in turn, another from anywhere in the split: neighbours often share their answer."""
-    ring, opened = permutation(reader.cache.samples, "shuffled media"), lru_cache(OPEN_CHUNKS)(reader.open_chunk)
+    ring, opened = (
+        seeded_permutation(reader.cache.num_samples, "shuffled media"),
+        lru_cache(MAX_OPEN_CHUNKS)(reader.open_chunk),
+    )
     starts = np.cumsum([0, *(chunk.samples for chunk in reader.cache.chunks)])
     for other in np.roll(ring, 1)[np.argsort(ring)]:
         number = int(np.searchsorted(starts, other, side="right")) - 1
         yield opened(number)[other - starts[number]]
 
 
-def _as_many(media: tuple[Array, ...], count: int) -> tuple[Array, ...]:
+def _cycle_to_length(media: tuple[Array, ...], count: int) -> tuple[Array, ...]:
     return tuple(islice(cycle(media), count))
 
 
-def by_record(records: Iterable[Record], results: Iterable[tuple[int, Any]]) -> Iterator[tuple[Record, list[Any]]]:
+def group_by_record(
+    records: Iterable[Record], results: Iterable[tuple[int, Any]]
+) -> Iterator[tuple[Record, list[Any]]]:
     """A record that became no sample has no results."""
     groups = ((number, [result for _, result in group]) for number, group in groupby(results, lambda pair: pair[0]))
     number, own = next(groups)
     for record in records:
-        yield record, own if record.number == number else []
-        if record.number == number:
+        yield record, own if record.index == number else []
+        if record.index == number:
             number, own = next(groups, (-1, []))

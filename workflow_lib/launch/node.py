@@ -17,50 +17,52 @@ import psutil
 
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.processes import exit_with_parent, host_name
-from workflow_lib.launch.node_data import staged_data
+from workflow_lib.launch.node_staging import stage_node_data
 from workflow_lib.launch.watchdog import HEARTBEAT_SECONDS
-from workflow_lib.staging.cache import NodeCache, cache_root
+from workflow_lib.staging.cache import NodeCache, resolve_cache_root
 from workflow_lib.training import events
-from workflow_lib.training.attempts import Attempt, Orders
-from workflow_lib.training.pulse import Position, PulseBoard
+from workflow_lib.training.attempts import Attempt, LaunchSpec
+from workflow_lib.training.phase_tracker import RankProgress, SharedProgressTable
 
 
-def run_node(attempt: Attempt, orders: Orders, node: int, host: str) -> None:
+def run_node(attempt: Attempt, launch_spec: LaunchSpec, node_rank: int, host: str) -> None:
     # Imported once TERM is handled: torch takes seconds to load.
-    from workflow_lib.launch.torchrun import run_ranks
-    from workflow_lib.training.world import choose_device
+    from workflow_lib.launch.torchrun import launch_ranks
+    from workflow_lib.training.distributed import resolve_device_type
 
     gc.freeze()  # the libraries' objects, which Python would search for garbage on its way out
-    parallel = orders.placement.parallel
-    parallel.prepare_node(choose_device(parallel.device, parallel.ranks_per_node, orders.placement.given_gpus))
+    parallel = launch_spec.placement.parallel
+    parallel.prepare_node(
+        resolve_device_type(parallel.device, parallel.ranks_per_node, launch_spec.placement.given_gpus)
+    )
     with tempfile.NamedTemporaryFile(prefix="shardline-pulse-") as pulse:
-        board = PulseBoard.create(Path(pulse.name), parallel.ranks_per_node)
-        threading.Thread(target=_send_heartbeats, args=(board, node, host), daemon=True).start()
-        with staged_data(orders, node, host, _staging_pulse(board)) as staged:
+        board = SharedProgressTable.create(Path(pulse.name), parallel.ranks_per_node)
+        threading.Thread(target=_send_heartbeats, args=(board, node_rank, host), daemon=True).start()
+        with stage_node_data(launch_spec, node_rank, host, _make_staging_callback(board)) as staged:
             for rank in range(parallel.ranks_per_node):
-                board.write(rank, Position(0, 0, "start"))
+                board.write(rank, RankProgress(0, 0, "start"))
             arguments = [str(attempt.root), "--pulse", pulse.name, "--parent", str(os.getpid())]
-            run_ranks(attempt, orders, node, [*arguments, *(["--staged", str(staged)] if staged else [])])
+            launch_ranks(attempt, launch_spec, node_rank, [*arguments, *(["--staged", str(staged)] if staged else [])])
 
 
-def _staging_pulse(board: PulseBoard) -> Callable[[], None]:
+def _make_staging_callback(board: SharedProgressTable) -> Callable[[], None]:
     def beat() -> None:
         for rank, position in enumerate(board.read()):
-            board.write(rank, Position(position.beat + 1, 0, "staging"))
+            board.write(rank, RankProgress(position.phase_count + 1, 0, "staging"))
 
     beat()
     return beat
 
 
-def _send_heartbeats(board: PulseBoard, node: int, host: str) -> None:
+def _send_heartbeats(board: SharedProgressTable, node: int, host: str) -> None:
     while True:
         positions = board.read()
         by_rank = dict(enumerate(positions, start=node * len(positions)))
-        events.send("heartbeat", node=node, host=host, positions=by_rank, frozen=_frozen_ranks())
+        events.send("heartbeat", node=node, host=host, positions=by_rank, frozen=_find_frozen_ranks())
         time.sleep(HEARTBEAT_SECONDS)
 
 
-def _frozen_ranks() -> list[int]:
+def _find_frozen_ranks() -> list[int]:
     frozen = []
     for child in psutil.Process().children():
         with suppress(psutil.Error, KeyError):
@@ -76,16 +78,16 @@ def main() -> None:
     parser.add_argument("--unstage", action="store_true", help="only remove what killed jobs left of sensitive data")
     arguments = parser.parse_args()
     attempt = Attempt(arguments.attempt)
-    signal.signal(signal.SIGTERM, lambda *_: attempt.stop_request.touch())
+    signal.signal(signal.SIGTERM, lambda *_: attempt.stop_request_path.touch())
     exit_with_parent(arguments.parent)
     events.open_channel()
     logging.getLogger("torch").setLevel(logging.CRITICAL)
     host = host_name()
     try:
-        orders = attempt.read_orders()
+        orders = attempt.read_launch_spec()
         node = int(os.environ["SLURM_NODEID"]) if orders.placement.parallel.nodes > 1 else 0
         if arguments.unstage:
-            NodeCache(cache_root(orders.placement.staging)).clear_dead_holds()
+            NodeCache(resolve_cache_root(orders.placement.staging)).clear_stale_leases()
         else:
             run_node(attempt, orders, node, host)
     except KeyboardInterrupt:

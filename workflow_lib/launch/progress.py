@@ -9,18 +9,18 @@ from typing import Self
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from workflow_lib.core.console import FILE_ONLY, console
-from workflow_lib.core.units import human_seconds
+from workflow_lib.core.formatting import format_duration
 
-LINE_EVERY_SECONDS = 30
-RECENT_STEPS = 50
+LOG_INTERVAL_SECONDS = 30
+SMOOTHING_WINDOW_STEPS = 50
 
 log = logging.getLogger(__name__)
 
 
 class TrainingProgress:
-    def __init__(self, name: str, done: int, steps: int) -> None:
-        self._steps = steps
-        self._recent: deque[tuple[float, int, float]] = deque(maxlen=RECENT_STEPS)
+    def __init__(self, name: str, completed_steps: int, total_steps: int) -> None:
+        self._total_steps = total_steps
+        self._recent: deque[tuple[float, int, float]] = deque(maxlen=SMOOTHING_WINDOW_STEPS)
         self._last_line = -float("inf")
         columns = (
             TextColumn(name, markup=False),
@@ -29,7 +29,7 @@ class TrainingProgress:
             TextColumn("{task.description}"),
         )
         self._bar = Progress(*columns, console=console, disable=not console.is_terminal, refresh_per_second=2)
-        self._task = self._bar.add_task("starting", total=steps, completed=done)
+        self._task = self._bar.add_task("starting", total=total_steps, completed=completed_steps)
 
     def __enter__(self) -> Self:
         self._bar.start()
@@ -42,9 +42,9 @@ class TrainingProgress:
     def advance(self, step: int, loss: float, tokens: int, seconds: float) -> None:
         self._recent.append((loss, tokens, seconds))
         mean_loss, mean_tokens, pace = (sum(column) / len(self._recent) for column in zip(*self._recent, strict=True))
-        left = human_seconds((self._steps - step) * pace)
+        left = format_duration((self._total_steps - step) * pace)
         status = f"loss {mean_loss:.4f}  {mean_tokens / pace:,.0f} tokens/s  ETA {left}"
         self._bar.update(self._task, completed=step, description=status)
-        if time.monotonic() - self._last_line >= LINE_EVERY_SECONDS or step == self._steps:
+        if time.monotonic() - self._last_line >= LOG_INTERVAL_SECONDS or step == self._total_steps:
             self._last_line = time.monotonic()
-            log.info("step %d/%d  %s", step, self._steps, status, extra={FILE_ONLY: console.is_terminal})
+            log.info("step %d/%d  %s", step, self._total_steps, status, extra={FILE_ONLY: console.is_terminal})

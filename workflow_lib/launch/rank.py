@@ -24,36 +24,36 @@ def main() -> None:
     from workflow_lib.core.processes import exit_with_parent
     from workflow_lib.training import events
     from workflow_lib.training.attempts import Attempt
-    from workflow_lib.training.pulse import Pulse, PulseBoard
+    from workflow_lib.training.phase_tracker import PhaseTracker, SharedProgressTable
 
     exit_with_parent(arguments.parent)
     events.open_channel()
     attempt, rank, pulse, status = Attempt(arguments.attempt), int(os.environ["RANK"]), None, 1
     try:
-        with attempt.rank_log(rank).open("ab") as log:
+        with attempt.rank_log_path(rank).open("ab") as log:
             for stream in (sys.stdout, sys.stderr):
                 os.dup2(log.fileno(), stream.fileno())
-        orders = attempt.read_orders()
+        orders = attempt.read_launch_spec()
         placement = orders.placement
-        pulse = Pulse(PulseBoard(arguments.pulse), int(os.environ["LOCAL_RANK"]), placement.watchdog)
+        pulse = PhaseTracker(SharedProgressTable(arguments.pulse), int(os.environ["LOCAL_RANK"]), placement.watchdog)
 
         gc.disable()
-        from workflow_lib.launch.torchrun import UNTIL_THE_WATCHDOG
+        from workflow_lib.launch.torchrun import DISTRIBUTED_TIMEOUT
+        from workflow_lib.training.distributed import DistributedContext, resolve_device_type
         from workflow_lib.training.loop import run_rank
-        from workflow_lib.training.world import World, choose_device
 
         # The libraries' objects stay for good. Each search of them for garbage would hold up every rank.
         gc.freeze()
         gc.enable()
-        device = choose_device(placement.parallel.device, placement.parallel.ranks_per_node, placement.given_gpus)
-        world = World.join(device, UNTIL_THE_WATCHDOG)
+        device = resolve_device_type(placement.parallel.device, placement.parallel.ranks_per_node, placement.given_gpus)
+        world = DistributedContext.from_torchrun_env(device, DISTRIBUTED_TIMEOUT)
         kind, message = run_rank(attempt, orders, world, pulse, arguments.staged, terminated)
-        if world.leads:
+        if world.is_main_process:
             events.send("ending", kind=kind, message=message)
         world.barrier()
         status = 0
     except BaseException as error:
-        where = f", step {pulse.position.step}, phase '{pulse.position.phase}'" if pulse and pulse.position.step else ""
+        where = f", step {pulse.progress.step}, phase '{pulse.progress.phase}'" if pulse and pulse.progress.step else ""
         events.send_failure(f"Rank {rank}{where}", error)
         traceback.print_exc()
     finally:

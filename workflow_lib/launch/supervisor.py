@@ -17,42 +17,44 @@ import psutil
 
 from workflow_lib.core import slurm
 from workflow_lib.core.console import FILE_ONLY, log_to_file
-from workflow_lib.core.errors import ShardlineError, describe
+from workflow_lib.core.errors import ShardlineError, format_error
 from workflow_lib.core.files import remove_partials
-from workflow_lib.core.processes import Owner
+from workflow_lib.core.processes import ProcessIdentity
 from workflow_lib.launch.progress import TrainingProgress
 from workflow_lib.launch.watchdog import HEARTBEAT_SECONDS, Watchdog
 from workflow_lib.training import events
-from workflow_lib.training.attempts import Attempt, Ending, Orders, Outcome, Placement
-from workflow_lib.training.pulse import Position
-from workflow_lib.training.store import Store
+from workflow_lib.training.attempts import Attempt, AttemptOutcome, AttemptResult, ExecutionConfig, LaunchSpec
+from workflow_lib.training.phase_tracker import RankProgress
+from workflow_lib.training.store import RunStore
 
 log = logging.getLogger(__name__)
 
-Launcher = Callable[[Attempt, Orders, TrainingProgress], Ending]
+Launcher = Callable[[Attempt, LaunchSpec, TrainingProgress], AttemptResult]
 
-_CAUSES = ["error", "signal", "peer"]
+_CAUSES_BY_PRIORITY = ["error", "signal", "peer"]
 """Root causes first: a rank that lost its peer is only a witness."""
 
 
-def launch(attempt: Attempt, orders: Orders, progress: TrainingProgress) -> Ending:
+def launch_nodes(attempt: Attempt, launch_spec: LaunchSpec, progress: TrainingProgress) -> AttemptResult:
     try:
-        return _watch_nodes(attempt, orders, progress)
+        return _watch_nodes(attempt, launch_spec, progress)
     finally:
-        if orders.placement.sensitive:  # a node that was killed has not removed its copies
-            done = subprocess.run([*_command(attempt, orders.placement), "--unstage"], capture_output=True)
+        if launch_spec.placement.sensitive:  # a node that was killed has not removed its copies
+            done = subprocess.run(
+                [*_build_node_command(attempt, launch_spec.placement), "--unstage"], capture_output=True
+            )
             if done.returncode:
                 log.warning("Staged copies of sensitive data may be left. Your next job on those nodes removes them.")
 
 
-def _watch_nodes(attempt: Attempt, orders: Orders, progress: TrainingProgress) -> Ending:
+def _watch_nodes(attempt: Attempt, orders: LaunchSpec, progress: TrainingProgress) -> AttemptResult:
     """Starts the nodes and follows their events until they end, or stall."""
     watchdog = Watchdog(orders.placement.watchdog, orders.placement.parallel.nodes)
     failures: list[dict[str, Any]] = []
-    ending: Ending | None = None
+    ending: AttemptResult | None = None
     stray: deque[str] = deque(maxlen=15)
-    with _stop_on_term(attempt), _started(_command(attempt, orders.placement)) as process:
-        for event in _follow(process):
+    with _request_stop_on_sigterm(attempt), _managed_process(_build_node_command(attempt, orders.placement)) as process:
+        for event in _iter_events(process):
             match event.pop("event"):
                 case "log":
                     log.log(event["level"], "%s", event["message"])
@@ -62,58 +64,62 @@ def _watch_nodes(attempt: Attempt, orders: Orders, progress: TrainingProgress) -
                 case "step":
                     progress.advance(**event)
                 case "heartbeat":
-                    positions = {int(rank): Position(*at) for rank, at in event["positions"].items()}
-                    watchdog.hear(event["node"], event["host"], positions, event["frozen"])
+                    positions = {int(rank): RankProgress(*at) for rank, at in event["positions"].items()}
+                    watchdog.record_heartbeat(event["node"], event["host"], positions, event["frozen"])
                 case "failure":
                     failures.append(event)
                 case "ending":
                     ending = event["kind"], event["message"]
-            if not failures and not ending and (stall := watchdog.stall()):
+            if not failures and not ending and (stall := watchdog.detect_stall()):
                 return "stalled", stall
     if ending:
         return ending
     if failures:
-        first = min(failures, key=lambda failure: (_CAUSES.index(failure["cause"]), failure["time"]))
+        first = min(failures, key=lambda failure: (_CAUSES_BY_PRIORITY.index(failure["cause"]), failure["time"]))
         return "failed" if first["cause"] == "error" else "died", first["message"]
     return "died", "\n".join([f"The launcher ended with status {process.returncode} before training did.", *stray])
 
 
-def supervise(
-    store: Store, placement: Placement, name: str, *, trial: bool = False, launcher: Launcher = launch
-) -> tuple[Attempt, Outcome]:
+def run_attempt(
+    store: RunStore, execution: ExecutionConfig, name: str, *, trial: bool = False, launcher: Launcher = launch_nodes
+) -> tuple[Attempt, AttemptOutcome]:
     """A trial has attempts of its own, and leaves the training's alone."""
-    attempt = Attempt.claim(store.trials if trial else store.attempts, Owner.me(placement.slurm_job))
-    first = store.spec.inherited_steps
-    with log_to_file(attempt.log):
+    attempt = Attempt.acquire(
+        store.trials_dir if trial else store.attempts_dir, ProcessIdentity.for_current_process(execution.slurm_job)
+    )
+    first = store.spec.parent_step
+    with log_to_file(attempt.log_path):
         try:
             if not trial:
                 remove_partials(store.root)
-                first = store.rewind()
-            orders = _prepare(store, attempt, placement, first, trial)
+                first = store.roll_back_to_resumable()
+            orders = _write_launch_spec(store, attempt, execution, first, trial)
             with TrainingProgress(name, first, store.spec.steps) as progress:
                 kind, message = launcher(attempt, orders, progress)
         except (ShardlineError, OSError) as error:
-            kind, message = "died" if isinstance(error, slurm.SlurmError) else "failed", describe(error)
-    last = store.newest_resumable()
-    outcome = Outcome(kind=kind, message=message, first_checkpoint=first, last_checkpoint=last)
+            kind, message = "died" if isinstance(error, slurm.SlurmError) else "failed", format_error(error)
+    last = store.latest_resumable_step()
+    outcome = AttemptOutcome(kind=kind, message=message, first_checkpoint=first, last_checkpoint=last)
     try:
-        outcome.write(attempt.outcome)
+        outcome.write(attempt.outcome_path)
     except OSError:  # on a full disk, deleting still releases the lease
-        attempt.owner.unlink()
+        attempt.owner_path.unlink()
     return attempt, outcome
 
 
-def _prepare(store: Store, attempt: Attempt, placement: Placement, resume_step: int, trial: bool) -> Orders:
+def _write_launch_spec(
+    store: RunStore, attempt: Attempt, placement: ExecutionConfig, resume_step: int, trial: bool
+) -> LaunchSpec:
     store.verify_inputs()
-    left = slurm.seconds_left(placement.slurm_job) if placement.slurm_job else None
-    orders = Orders(
+    left = slurm.job_seconds_left(placement.slurm_job) if placement.slurm_job else None
+    orders = LaunchSpec(
         store=store.root.absolute(),
         placement=placement,
         resume_step=resume_step,
         deadline=None if left is None else time.time() + left,
         trial=trial,
     )
-    orders.write(attempt.orders)
+    orders.write(attempt.launch_spec_path)
     start = f"resuming after step {resume_step:,}" if resume_step else "from the start"
     what = "Trial" if trial else "Attempt"
     log.info("%s %d at %s: %s steps, %s.", what, attempt.number, store.root, f"{store.spec.steps:,}", start)
@@ -122,7 +128,7 @@ def _prepare(store: Store, attempt: Attempt, placement: Placement, resume_step: 
     return orders
 
 
-def _command(attempt: Attempt, placement: Placement) -> list[str]:
+def _build_node_command(attempt: Attempt, placement: ExecutionConfig) -> list[str]:
     node = [sys.executable, "-m", "workflow_lib.launch.node", str(attempt.root.absolute())]
     if not placement.slurm_job:
         return [*node, "--parent", str(os.getpid())]
@@ -139,9 +145,9 @@ def _command(attempt: Attempt, placement: Placement) -> list[str]:
 
 
 @contextmanager
-def _stop_on_term(attempt: Attempt) -> Iterator[None]:
+def _request_stop_on_sigterm(attempt: Attempt) -> Iterator[None]:
     """Asks through a file, since srun answers a forwarded TERM by killing the ranks."""
-    previous = signal.signal(signal.SIGTERM, lambda *_: attempt.stop_request.touch())
+    previous = signal.signal(signal.SIGTERM, lambda *_: attempt.stop_request_path.touch())
     try:
         yield
     finally:
@@ -149,7 +155,7 @@ def _stop_on_term(attempt: Attempt) -> Iterator[None]:
 
 
 @contextmanager
-def _started(command: list[str]) -> Iterator[subprocess.Popen[str]]:
+def _managed_process(command: list[str]) -> Iterator[subprocess.Popen[str]]:
     """Whatever ends the block, nothing that was started outlives it."""
     process = subprocess.Popen(
         command,
@@ -176,7 +182,7 @@ def _started(command: list[str]) -> Iterator[subprocess.Popen[str]]:
         process.wait()
 
 
-def _follow(process: subprocess.Popen[str]) -> Iterator[dict[str, Any]]:
+def _iter_events(process: subprocess.Popen[str]) -> Iterator[dict[str, Any]]:
     """The process's events until it ends, with a tick whenever it is silent."""
     lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
 

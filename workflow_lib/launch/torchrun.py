@@ -13,28 +13,28 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalEx
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-from workflow_lib.core.settings import Stored
+from workflow_lib.core.settings import VersionedModel
 from workflow_lib.training import events
-from workflow_lib.training.attempts import Attempt, Orders
+from workflow_lib.training.attempts import Attempt, LaunchSpec
 
-UNTIL_THE_WATCHDOG = timedelta(days=7)
+DISTRIBUTED_TIMEOUT = timedelta(days=7)
 """Every library timeout. The watchdog acts first, and unlike them it knows who is to blame."""
 
 
-class Rendezvous(Stored):
+class RendezvousEndpoint(VersionedModel):
     host: str
     port: int
 
 
-def run_ranks(attempt: Attempt, orders: Orders, node: int, arguments: list[str]) -> None:
-    parallel = orders.placement.parallel
-    server = _serve(attempt, parallel.nodes) if node == 0 else None
-    while not attempt.rendezvous.exists():
+def launch_ranks(attempt: Attempt, launch_spec: LaunchSpec, node_rank: int, arguments: list[str]) -> None:
+    parallel = launch_spec.placement.parallel
+    server = _start_tcp_store(attempt, parallel.nodes) if node_rank == 0 else None
+    while not attempt.rendezvous_path.exists():
         time.sleep(0.2)
         os.listdir(attempt.root)  # refreshes what an NFS client remembers of the folder
-    meeting = Rendezvous.read(attempt.rendezvous)
+    meeting = RendezvousEndpoint.read(attempt.rendezvous_path)
 
-    cpus = min(orders.placement.cpus, os.cpu_count() or 1)
+    cpus = min(launch_spec.placement.cpus, os.cpu_count() or 1)
     threads = str(max(1, cpus // parallel.ranks_per_node))
     os.environ.update(OMP_NUM_THREADS=threads, MKL_NUM_THREADS=threads)
     if parallel.nodes == 1 and sys.platform == "linux":
@@ -44,10 +44,10 @@ def run_ranks(attempt: Attempt, orders: Orders, node: int, arguments: list[str])
             min_nodes=parallel.nodes,
             max_nodes=parallel.nodes,
             nproc_per_node=parallel.ranks_per_node,
-            run_id=f"{orders.store.name}-{attempt.number}",
+            run_id=f"{launch_spec.store.name}-{attempt.number}",
             rdzv_backend="static",
             rdzv_endpoint=f"{meeting.host}:{meeting.port}",
-            rdzv_configs={"rank": node, "timeout": int(UNTIL_THE_WATCHDOG.total_seconds())},
+            rdzv_configs={"rank": node_rank, "timeout": int(DISTRIBUTED_TIMEOUT.total_seconds())},
             max_restarts=0,
             logs_specs=DefaultLogsSpecs(log_dir=logs),
             # Not TERM, on which torchrun would kill ranks that are still saving.
@@ -59,12 +59,12 @@ def run_ranks(attempt: Attempt, orders: Orders, node: int, arguments: list[str])
         except SignalException:
             sys.exit(1)
         except ChildFailedError as error:
-            _report_signal(error)
+            _report_killed_rank(error)
             sys.exit(1)
     del server
 
 
-def _serve(attempt: Attempt, nodes: int) -> TCPStore:
+def _start_tcp_store(attempt: Attempt, nodes: int) -> TCPStore:
     """The system picks the port, and it stays bound: torchrun joins this server instead of starting one."""
     host = "127.0.0.1" if nodes == 1 else socket.gethostname()
     listener = socket.create_server((host if nodes == 1 else "", 0), backlog=socket.SOMAXCONN)
@@ -77,11 +77,11 @@ def _serve(attempt: Attempt, nodes: int) -> TCPStore:
         multi_tenant=True,
         master_listen_fd=listener.detach(),
     )
-    Rendezvous(host=host, port=port).write(attempt.rendezvous)
+    RendezvousEndpoint(host=host, port=port).write(attempt.rendezvous_path)
     return server
 
 
-def _report_signal(error: ChildFailedError) -> None:
+def _report_killed_rank(error: ChildFailedError) -> None:
     """A rank that raised has reported for itself. One that was killed could not."""
     rank, failure = min(error.failures.items(), key=lambda entry: (entry[1].timestamp, entry[1].exitcode))
     if failure.exitcode < 0:

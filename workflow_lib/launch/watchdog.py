@@ -4,57 +4,68 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from time import monotonic
 
-from workflow_lib.core.units import human_seconds
-from workflow_lib.training.pulse import Position, patience
+from workflow_lib.core.formatting import format_duration
+from workflow_lib.training.phase_tracker import RankProgress, phase_timeout_seconds
 from workflow_lib.training.settings import WatchdogSettings
 
 HEARTBEAT_SECONDS = 1.0
-SILENT_SECONDS = 5 * HEARTBEAT_SECONDS
+HEARTBEAT_TIMEOUT_SECONDS = 5 * HEARTBEAT_SECONDS
 
 
 @dataclass(frozen=True)
 class Heartbeat:
     host: str
-    positions: dict[int, Position]
-    frozen: list[int]
+    progress_by_rank: dict[int, RankProgress]
+    frozen_ranks: list[int]
     """Ranks that the kernel reports as stopped, or stuck in I/O."""
-    heard: float
+    received_at: float
 
 
 class Watchdog:
-    def __init__(self, settings: WatchdogSettings, nodes: int, clock: Callable[[], float] = monotonic) -> None:
+    def __init__(self, settings: WatchdogSettings, num_nodes: int, clock: Callable[[], float] = monotonic) -> None:
         self._settings = settings
-        self._nodes = nodes
+        self._nodes = num_nodes
         self._clock = clock
         self._latest: dict[int, Heartbeat] = {}
-        self._moved = clock()
+        self._last_progress_at = clock()
 
-    def hear(self, node: int, host: str, positions: dict[int, Position], frozen: list[int]) -> None:
-        if node not in self._latest or self._latest[node].positions != positions:
-            self._moved = self._clock()
-        self._latest[node] = Heartbeat(host, positions, frozen, self._clock())
+    def record_heartbeat(
+        self, node_rank: int, host: str, progress_by_rank: dict[int, RankProgress], frozen_ranks: list[int]
+    ) -> None:
+        if node_rank not in self._latest or self._latest[node_rank].progress_by_rank != progress_by_rank:
+            self._last_progress_at = self._clock()
+        self._latest[node_rank] = Heartbeat(host, progress_by_rank, frozen_ranks, self._clock())
 
-    def stall(self) -> str | None:
+    def detect_stall(self) -> str | None:
         """What to tell the user, once no rank has moved for longer than its phase allows."""
-        phases = {position.phase for beat in self._latest.values() for position in beat.positions.values()}
-        waited = self._clock() - self._moved
-        if waited <= max(patience(self._settings, phase) for phase in phases or {"start"}):
+        phases = {position.phase for beat in self._latest.values() for position in beat.progress_by_rank.values()}
+        waited = self._clock() - self._last_progress_at
+        if waited <= max(phase_timeout_seconds(self._settings, phase) for phase in phases or {"start"}):
             return None
         return (
-            f"Training stalled: nothing has moved for {human_seconds(waited)}. {self._culprit()} "
+            f"Training stalled: nothing has moved for {format_duration(waited)}. {self._describe_stalled_rank()} "
             "If it was only slow, raise watchdog.step_minutes or watchdog.io_minutes."
         )
 
-    def _culprit(self) -> str:
+    def _describe_stalled_rank(self) -> str:
         if missing := sorted(set(range(self._nodes)) - self._latest.keys()):
             return f"Node {missing[0]} never started."
-        ranks = [(rank, position, beat) for beat in self._latest.values() for rank, position in beat.positions.items()]
+        ranks = [
+            (rank, position, beat) for beat in self._latest.values() for rank, position in beat.progress_by_rank.items()
+        ]
 
-        def suspicion(entry: tuple[int, Position, Heartbeat]) -> tuple[int, ...]:
+        def suspicion(entry: tuple[int, RankProgress, Heartbeat]) -> tuple[int, ...]:
             rank, position, beat = entry
-            silent = self._clock() - beat.heard > SILENT_SECONDS
+            silent = self._clock() - beat.received_at > HEARTBEAT_TIMEOUT_SECONDS
             at_work = position.phase not in ("pipeline", "sync")
-            return silent, rank in beat.frozen, position.phase == "staging", -position.step, at_work, -position.beat
+            return (
+                silent,
+                rank in beat.frozen_ranks,
+                position.phase == "staging",
+                -position.step,
+                at_work,
+                -position.phase_count,
+            )
 
         worst = max(map(suspicion, ranks))
         suspects = sorted((entry for entry in ranks if suspicion(entry) == worst), key=lambda entry: entry[0])

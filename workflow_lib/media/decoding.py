@@ -2,22 +2,22 @@
 
 from workflow_lib.core.arrays import Array
 from workflow_lib.core.media import Modality
-from workflow_lib.media.arrays import as_numbers, decode_array
+from workflow_lib.media.arrays import decode_array, to_float32_array
 from workflow_lib.media.graphs import decode_graph
-from workflow_lib.media.images import inspect_image
+from workflow_lib.media.images import read_image_header
 
 
 def decode_series(payload: bytes) -> Array:
-    return as_numbers(decode_array(payload), most_axes=2)
+    return to_float32_array(decode_array(payload), max_ndim=2)
 
 
-def by_channel(series: Array, time_axis: int) -> Array:
+def to_channels_first(series: Array, time_axis: int) -> Array:
     """As (channels, steps)."""
     return series[None] if series.ndim == 1 else series.T if time_axis == 0 else series
 
 
-def shape_of(modality: Modality, payload: bytes) -> list[int]:
+def read_media_shape(modality: Modality, payload: bytes) -> list[int]:
     """Raises `BadMedium`. Of an image, only the header is read."""
     if modality == "image":
-        return inspect_image(payload)[1]
+        return read_image_header(payload)[1]
     return list((decode_series(payload) if modality == "series" else decode_graph(payload).x).shape)

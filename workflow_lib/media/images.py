@@ -8,29 +8,29 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from workflow_lib.core import limits
-from workflow_lib.media import BadMedium
+from workflow_lib.media import InvalidMediaError
 
-_SUFFIX_OF = {"JPEG": "jpg", "PNG": "png", "WEBP": "webp", "GIF": "gif", "BMP": "bmp", "TIFF": "tiff"}
+_SUFFIX_BY_FORMAT = {"JPEG": "jpg", "PNG": "png", "WEBP": "webp", "GIF": "gif", "BMP": "bmp", "TIFF": "tiff"}
 """The only formats that are opened. For some others Pillow starts a program."""
-SUFFIXES = (*_SUFFIX_OF.values(), "jpeg", "tif")
+IMAGE_SUFFIXES = (*_SUFFIX_BY_FORMAT.values(), "jpeg", "tif")
 
 
-def inspect_image(payload: bytes) -> tuple[str, list[int]]:
+def read_image_header(payload: bytes) -> tuple[str, list[int]]:
     """From its header alone: the suffix of its real format, and its height and width."""
-    with _opened(payload) as image:
-        return _SUFFIX_OF.get(image.format or "", "jpg"), [image.height, image.width]  # a phone's MPO is a JPEG
+    with _open_image(payload) as image:
+        return _SUFFIX_BY_FORMAT.get(image.format or "", "jpg"), [image.height, image.width]  # a phone's MPO is a JPEG
 
 
-def check_image(payload: bytes) -> None:
-    with _opened(payload) as image:
+def verify_image(payload: bytes) -> None:
+    with _open_image(payload) as image:
         image.verify()  # a PNG's checksums, which decoding passes over
-    with _opened(payload) as image:
+    with _open_image(payload) as image:
         image.load()
 
 
 def decode_image(payload: bytes) -> Image.Image:
     """As a viewer shows it: upright, in RGB, and with white behind what is transparent."""
-    with _opened(payload) as image:
+    with _open_image(payload) as image:
         ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
         values = np.asarray(image, dtype=np.float64)
@@ -42,17 +42,19 @@ def decode_image(payload: bytes) -> Image.Image:
 
 
 @contextmanager
-def _opened(payload: bytes) -> Iterator[Image.Image]:
+def _open_image(payload: bytes) -> Iterator[Image.Image]:
     if not payload:
-        raise BadMedium("is empty")
+        raise InvalidMediaError("is empty")
     try:
-        with Image.open(io.BytesIO(payload), formats=list(_SUFFIX_OF)) as image:
-            if image.width * image.height > limits.IMAGE_PIXELS:
+        with Image.open(io.BytesIO(payload), formats=list(_SUFFIX_BY_FORMAT)) as image:
+            if image.width * image.height > limits.MAX_IMAGE_PIXELS:
                 raise Image.DecompressionBombError
             yield image
     except UnidentifiedImageError:
-        raise BadMedium(f"is no {', '.join(_SUFFIX_OF)} image") from None
+        raise InvalidMediaError(f"is no {', '.join(_SUFFIX_BY_FORMAT)} image") from None
     except Image.DecompressionBombError:
-        raise BadMedium(f"is too large: it has more than {limits.IMAGE_PIXELS:,} pixels. Scale it down") from None
+        raise InvalidMediaError(
+            f"is too large: it has more than {limits.MAX_IMAGE_PIXELS:,} pixels. Scale it down"
+        ) from None
     except Exception as error:  # Pillow's decoders share no base class
-        raise BadMedium(f"is cut short or corrupt ({error})") from None
+        raise InvalidMediaError(f"is cut short or corrupt ({error})") from None

@@ -5,13 +5,13 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING, AutoConfig
 
-from workflow_lib.models.files import is_kept_from_transformers, read_config
+from workflow_lib.models.files import has_placeholder_model_type, read_config
 from workflow_lib.models.plugins import MODELS
 
 
 def load_config(folder: Path, **overrides: Any) -> Any:
     """Also reads the exports that `AutoConfig` refuses, and never runs code from the folder."""
     MODELS.install()
-    if is_kept_from_transformers(folder) and (config := read_config(folder))["model_type"] in CONFIG_MAPPING:
+    if has_placeholder_model_type(folder) and (config := read_config(folder))["model_type"] in CONFIG_MAPPING:
         return CONFIG_MAPPING[config["model_type"]].from_dict(config, **overrides)
     return AutoConfig.from_pretrained(folder, trust_remote_code=False, **overrides)

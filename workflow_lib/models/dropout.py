@@ -5,17 +5,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-_LEVELS = 2**16
+_NUM_LEVELS = 2**16
 
 
 def dropout(states: Tensor, probability: float) -> Tensor:
     """Draws 16 bits an element, from a generator that torch's seeds, so seeding and recompute work as ever."""
-    threshold = round(probability * _LEVELS)
-    if states.device.type != "cpu" or not 0 < threshold < _LEVELS:
+    threshold = round(probability * _NUM_LEVELS)
+    if states.device.type != "cpu" or not 0 < threshold < _NUM_LEVELS:
         return functional.dropout(states, probability)
     bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(-(-states.numel() // 4))
     kept = bits.view(np.uint16)[: states.numel()] >= threshold
-    mask = np.multiply(kept, _LEVELS / (_LEVELS - threshold), dtype=np.float32)
+    mask = np.multiply(kept, _NUM_LEVELS / (_NUM_LEVELS - threshold), dtype=np.float32)
     return states * torch.from_numpy(mask).view(states.shape).to(states.dtype)
 
 
@@ -24,7 +24,7 @@ class Dropout(nn.Dropout):
         return dropout(input, self.p) if self.training else input
 
 
-def turn_dropout_off(model: nn.Module) -> None:
+def disable_dropout(model: nn.Module) -> None:
     """Also in training mode. Attention layers keep their rate as a bare number."""
     for module in model.modules():
         for name in ("p",) if isinstance(module, nn.Dropout) else ("attention_dropout", "dropout"):

@@ -18,29 +18,29 @@ from transformers import AutoTokenizer
 
 from workflow_lib.core.digests import digest_file, digest_folder
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.core.files import atomic_folder, copy_file, link_file, write_text
+from workflow_lib.core.files import atomic_folder, atomic_write_text, copy_file, hardlink_or_copy
 from workflow_lib.models.auto_config import load_config
 from workflow_lib.models.files import (
     CONFIG_FILES,
     TOKENIZER_FILES,
     WEIGHT_FILES,
-    as_config_text,
-    is_kept_from_transformers,
-    model_files,
+    format_config_json,
+    has_placeholder_model_type,
+    list_model_files,
     read_config,
 )
 from workflow_lib.models.plugins import MODELS
 from workflow_lib.models.settings import (
-    PROVENANCE,
-    RECEIPT,
-    VISION,
+    METADATA_FILE,
+    PROVENANCE_FILE,
+    VISION_SUBFOLDER,
+    FetchMetadata,
     ModelSource,
-    Receipt,
-    TokenizerReceipt,
+    TokenizerMetadata,
     TokenizerSource,
-    WeightsReceipt,
+    WeightsMetadata,
 )
-from workflow_lib.models.tokenizer import named_tokens, special_tokens
+from workflow_lib.models.tokenizer import get_special_tokens, get_special_tokens_map
 
 UNLIMITED_LENGTH = 10**9
 
@@ -52,77 +52,87 @@ class UnknownModelType(ShardlineError):
 
 
 def fetch_weights(
-    source: ModelSource, target: Path, pin_of: Callable[[str], Path], trained: Path | None
-) -> WeightsReceipt:
+    source: ModelSource, target: Path, get_pin_path: Callable[[str], Path], trained_model_dir: Path | None
+) -> WeightsMetadata:
     """`trained` is the model's folder, where the source is a run."""
     with atomic_folder(target) as folder:
-        commit, config = _bring(source, folder, pin_of(source.origin), trained)
+        commit, config = _fetch_model_files(source, folder, get_pin_path(source.revision_slug), trained_model_dir)
         vision = None
         if source.vision:
-            its_commit, its_config = _bring(source.vision, folder / VISION, pin_of(source.vision.origin), None)
-            config[VISION] = _describe_vision(folder / VISION, source.vision.name) | {"keys": sorted(its_config)}
-            read = _read_from(source.vision, digest_folder(folder / VISION))
-            vision = Receipt(name=source.vision.name, commit=its_commit, files={}, read_from=read)
+            its_commit, its_config = _fetch_model_files(
+                source.vision, folder / VISION_SUBFOLDER, get_pin_path(source.vision.revision_slug), None
+            )
+            config[VISION_SUBFOLDER] = _describe_vision_model(folder / VISION_SUBFOLDER, source.vision.name) | {
+                "keys": sorted(its_config)
+            }
+            read = _source_file_digests(source.vision, digest_folder(folder / VISION_SUBFOLDER))
+            vision = FetchMetadata(name=source.vision.name, commit=its_commit, files={}, read_from=read)
         files = digest_folder(folder)
         own = {name: digest for name, digest in files.items() if "/" not in name}
-        made = _provenance(trained or Path(source.name), own) if source.pretrained and not commit else None
-        receipt = WeightsReceipt(
+        made = (
+            _read_provenance(trained_model_dir or Path(source.name), own) if source.pretrained and not commit else None
+        )
+        receipt = WeightsMetadata(
             name=source.name,
             commit=commit,
             identity=made and made["identity"],
             files=files,
-            read_from=_read_from(source, own | _config_as_found(source)),
+            read_from=_source_file_digests(source, own | _source_config_digest(source)),
             vision=vision,
             config=config,
             provenance=made,
         )
-        receipt.write(folder / RECEIPT)
+        receipt.write(folder / METADATA_FILE)
     return receipt
 
 
-def _read_from(source: ModelSource, files: dict[str, str]) -> dict[str, str]:
+def _source_file_digests(source: ModelSource, files: dict[str, str]) -> dict[str, str]:
     return {str(Path(source.name, name)): digest for name, digest in files.items()} if source.is_folder else {}
 
 
-def _config_as_found(source: ModelSource) -> dict[str, str]:
+def _source_config_digest(source: ModelSource) -> dict[str, str]:
     """The fetched copy of an export's config may have another `model_type` than the folder's."""
     return {"config.json": digest_file(Path(source.name, "config.json"))} if source.is_folder else {}
 
 
-def _provenance(origin: Path, files: dict[str, str]) -> dict[str, Any] | None:
+def _read_provenance(origin: Path, files: dict[str, str]) -> dict[str, Any] | None:
     """Of a model that Shardline exported, if these are still its weights."""
-    if not (origin / PROVENANCE).is_file():
+    if not (origin / PROVENANCE_FILE).is_file():
         return None
     with suppress(ValueError, KeyError, TypeError):
-        made: dict[str, Any] = json.loads((origin / PROVENANCE).read_bytes())
+        made: dict[str, Any] = json.loads((origin / PROVENANCE_FILE).read_bytes())
         weights = {name: digest for name, digest in files.items() if name.endswith(".safetensors")}
         if made["identity"] and all(made["files"][name] == digest for name, digest in weights.items()):
             return made
-    log.warning("%s does not describe the weights beside it, so it is not recorded as a parent.", origin / PROVENANCE)
+    log.warning(
+        "%s does not describe the weights beside it, so it is not recorded as a parent.", origin / PROVENANCE_FILE
+    )
     return None
 
 
-def _bring(source: ModelSource, folder: Path, pin: Path, trained: Path | None) -> tuple[str | None, dict[str, Any]]:
+def _fetch_model_files(
+    source: ModelSource, folder: Path, pin: Path, trained: Path | None
+) -> tuple[str | None, dict[str, Any]]:
     """Returns the hub's commit, and the model's config with its defaults."""
     wanted = WEIGHT_FILES if source.pretrained else CONFIG_FILES
-    origin, commit = (trained, None) if trained else _locate(source, wanted, pin)
-    files = model_files(origin, wanted)
+    origin, commit = (trained, None) if trained else _resolve_snapshot(source, wanted, pin)
+    files = list_model_files(origin, wanted)
     if source.pretrained:
         require_safetensors(source.name, files)
     for path in files:
         # The hub's cache and the store never rewrite a file. A user's folder may, and a hard link would follow.
-        (link_file if commit or trained else copy_file)(path, folder / path.name)
+        (hardlink_or_copy if commit or trained else copy_file)(path, folder / path.name)
     MODELS.install()
-    with _explained(f"The config of the model '{source.name}'"):
+    with _wrap_load_errors(f"The config of the model '{source.name}'"):
         kind = (own := read_config(folder)).get("model_type")
-    if is_kept_from_transformers(folder):
-        write_text(folder / "config.json", as_config_text(own))
+    if has_placeholder_model_type(folder):
+        atomic_write_text(folder / "config.json", format_config_json(own))
     if kind not in transformers.CONFIG_MAPPING:
         raise UnknownModelType(
             f"The model '{source.name}' is of the type '{kind}', which neither transformers nor a plugin has "
             "registered. Name its plugin in `plugins`, or choose another model."
         )
-    with _explained(f"The config of the model '{source.name}'"):
+    with _wrap_load_errors(f"The config of the model '{source.name}'"):
         config = json.loads(load_config(folder).to_json_string(use_diff=False))
     config.pop("_name_or_path", None)
     return commit, config
@@ -137,11 +147,11 @@ def require_safetensors(name: str, files: list[Path]) -> None:
         )
 
 
-def _describe_vision(folder: Path, name: str) -> dict[str, Any]:
+def _describe_vision_model(folder: Path, name: str) -> dict[str, Any]:
     """As its files have it, without this version's defaults, since it goes into a run's identity."""
     if not (folder / "preprocessor_config.json").is_file():
         raise ShardlineError(f"'{name}' has no preprocessor_config.json. Name a vision model in task.image.model.")
-    with _explained(f"The image processor of '{name}'"):
+    with _wrap_load_errors(f"The image processor of '{name}'"):
         # Pillow's, so that the pixels do not depend on whether torchvision is installed.
         processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
     config, settings = (
@@ -152,14 +162,14 @@ def _describe_vision(folder: Path, name: str) -> dict[str, Any]:
 
 
 def fetch_tokenizer(
-    source: TokenizerSource, target: Path, pin: Path, prepare_for_chat: Callable[[Any, str, str | None], list[str]]
-) -> TokenizerReceipt:
+    source: TokenizerSource, target: Path, pin_path: Path, prepare_for_chat: Callable[[Any, str, str | None], list[str]]
+) -> TokenizerMetadata:
     """Saved as `tokenizer.json` whatever form it came in, with the run's added tokens and chat template."""
-    origin, commit = _locate(source, TOKENIZER_FILES, pin)
+    origin, commit = _resolve_snapshot(source, TOKENIZER_FILES, pin_path)
     with TemporaryDirectory() as copies:  # so that the digests are of the very bytes that are loaded
-        for path in model_files(origin, TOKENIZER_FILES):
+        for path in list_model_files(origin, TOKENIZER_FILES):
             shutil.copyfile(path, Path(copies, path.name))
-        tokenizer, read = load_tokenizer(copies, source.name), _read_from(source, digest_folder(Path(copies)))
+        tokenizer, read = load_tokenizer(copies, source.name), _source_file_digests(source, digest_folder(Path(copies)))
     own, stops = len(tokenizer), []
     for extension in source.extensions:
         tokenizer.add_tokens(list(extension.added_tokens))
@@ -169,56 +179,56 @@ def fetch_tokenizer(
     with atomic_folder(target) as folder:
         tokenizer.save_pretrained(folder)
         facts = {"commit": commit, "files": digest_folder(folder), "read_from": read, "added": len(tokenizer) - own}
-        (receipt := describe_tokenizer(tokenizer, stops, source.name, **facts)).write(folder / RECEIPT)
+        (receipt := build_tokenizer_metadata(tokenizer, stops, source.name, **facts)).write(folder / METADATA_FILE)
     return receipt
 
 
 def load_tokenizer(folder: Path | str, name: str) -> Any:
     MODELS.install()
-    with _explained(f"The tokenizer of '{name}'"):
-        config = load_config(Path(folder)) if is_kept_from_transformers(Path(folder)) else None
+    with _wrap_load_errors(f"The tokenizer of '{name}'"):
+        config = load_config(Path(folder)) if has_placeholder_model_type(Path(folder)) else None
         tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
     if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.all_special_ids):
         raise ShardlineError(f"'{name}' has no usable tokenizer files. Name others with model.tokenizer.")
     return tokenizer
 
 
-def describe_tokenizer(tokenizer: Any, stops: list[str], name: str, **origin: Any) -> TokenizerReceipt:
+def build_tokenizer_metadata(tokenizer: Any, stop_tokens: list[str], name: str, **origin: Any) -> TokenizerMetadata:
     """`stops` end a reply, where it is prepared for chat."""
     backend = tokenizer.backend_tokenizer
     unknown_id = next(token for token in (tokenizer.unk_token_id, tokenizer.eos_token_id, 0) if token is not None)
     sentinels = (backend.token_to_id(f"<extra_id_{number}>") for number in count())
-    return TokenizerReceipt(
+    return TokenizerMetadata(
         name=name,
         vocabulary=len(tokenizer),
         pad_id=unknown_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
         unknown_id=unknown_id,
         eos_id=tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id,
         mask_id=tokenizer.mask_token_id,
-        special_ids=sorted(special_tokens(backend)),
+        special_ids=sorted(get_special_tokens(backend)),
         sentinel_ids=list(takewhile(lambda token: token is not None, sentinels)),
-        stop_ids=list(map(backend.token_to_id, stops)),
-        named_tokens=named_tokens(tokenizer),
-        chat_template=tokenizer.chat_template if stops else None,
+        stop_ids=list(map(backend.token_to_id, stop_tokens)),
+        named_tokens=get_special_tokens_map(tokenizer),
+        chat_template=tokenizer.chat_template if stop_tokens else None,
         max_length=tokenizer.model_max_length if tokenizer.model_max_length < UNLIMITED_LENGTH else None,
         **{"commit": None, "files": {}} | origin,
     )
 
 
-def _locate(source: ModelSource, patterns: list[str], pin: Path) -> tuple[Path, str | None]:
+def _resolve_snapshot(source: ModelSource, patterns: list[str], pin: Path) -> tuple[Path, str | None]:
     if source.is_folder:
         return Path(source.name), None
     if not sys.stderr.isatty():
         disable_progress_bars()
     revision = pin.read_text().strip() if pin.exists() else source.revision
-    with _explained(f"'{source.name}' is not a folder here, and as a Hugging Face model it"):
+    with _wrap_load_errors(f"'{source.name}' is not a folder here, and as a Hugging Face model it"):
         snapshot = Path(snapshot_download(source.name, revision=revision, allow_patterns=patterns))
-    write_text(pin, f"{snapshot.name}\n")
+    atomic_write_text(pin, f"{snapshot.name}\n")
     return snapshot, snapshot.name
 
 
 @contextmanager
-def _explained(subject: str) -> Iterator[None]:
+def _wrap_load_errors(subject: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the hub and transformers share no base class

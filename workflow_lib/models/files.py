@@ -8,10 +8,10 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from workflow_lib.core.errors import ShardlineError, suggest
-from workflow_lib.core.files import children
-from workflow_lib.models.routing import WITHOUT_IT, router_loss_coefficient
-from workflow_lib.models.settings import ModelSettings, TokenizerReceipt, WeightsReceipt
+from workflow_lib.core.errors import ShardlineError, did_you_mean
+from workflow_lib.core.files import list_dir
+from workflow_lib.models.router_config import DISABLE_ROUTER_LOSS_HINT, get_router_loss_coefficient
+from workflow_lib.models.settings import ModelSettings, TokenizerMetadata, WeightsMetadata
 
 CONFIG_FILES = ["config.json", "generation_config.json", "preprocessor_config.json"]
 WEIGHT_FILES = [
@@ -31,38 +31,46 @@ TOKENIZER_FILES = [
     "chat_template.*",
 ]
 
-OWN_MODEL_TYPE = "shardline_model_type"
+REAL_MODEL_TYPE_KEY = "shardline_model_type"
 """In the config of an export that transformers must not load: the real `model_type`, which is given a false one."""
-_POSITIONS_FROM_2 = ("roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet", "longformer", "data2vec-text")
+_TYPES_WITH_POSITION_OFFSET = (
+    "roberta",
+    "xlm-roberta",
+    "xlm-roberta-xl",
+    "camembert",
+    "mpnet",
+    "longformer",
+    "data2vec-text",
+)
 
 
 def read_config(folder: Path) -> dict[str, Any]:
     """Reads a model's config.json, with the `model_type` that transformers knows it by."""
     config: dict[str, Any] = json.loads((folder / "config.json").read_bytes())
-    if OWN_MODEL_TYPE in config:
-        config["model_type"] = config.pop(OWN_MODEL_TYPE)
+    if REAL_MODEL_TYPE_KEY in config:
+        config["model_type"] = config.pop(REAL_MODEL_TYPE_KEY)
     return config
 
 
-def is_kept_from_transformers(folder: Path) -> bool:
+def has_placeholder_model_type(folder: Path) -> bool:
     """Whether a folder holds an export whose config gives a false `model_type`."""
-    return (file := folder / "config.json").is_file() and OWN_MODEL_TYPE in json.loads(file.read_bytes())
+    return (file := folder / "config.json").is_file() and REAL_MODEL_TYPE_KEY in json.loads(file.read_bytes())
 
 
-def as_config_text(config: dict[str, Any]) -> str:
+def format_config_json(config: dict[str, Any]) -> str:
     """Lays a config out as transformers does, so that an unchanged one keeps its digest."""
     return json.dumps(config, indent=2) + "\n"
 
 
-def is_one_of(name: str, patterns: list[str]) -> bool:
+def matches_any(name: str, patterns: list[str]) -> bool:
     return any(fnmatch(name, pattern) for pattern in patterns)
 
 
-def model_files(folder: Path, patterns: list[str] = WEIGHT_FILES + TOKENIZER_FILES) -> list[Path]:
-    return [path for path in children(folder) if path.is_file() and is_one_of(path.name, patterns)]
+def list_model_files(folder: Path, patterns: list[str] = WEIGHT_FILES + TOKENIZER_FILES) -> list[Path]:
+    return [path for path in list_dir(folder) if path.is_file() and matches_any(path.name, patterns)]
 
 
-def weight_shapes(folder: Path, weights: WeightsReceipt) -> Iterator[tuple[str, list[int]]]:
+def read_weight_shapes(folder: Path, weights: WeightsMetadata) -> Iterator[tuple[str, list[int]]]:
     """From the files' headers."""
     for name in (name for name in weights.files if name.endswith(".safetensors")):
         try:
@@ -73,26 +81,29 @@ def weight_shapes(folder: Path, weights: WeightsReceipt) -> Iterator[tuple[str, 
             raise ShardlineError(f"{name} of {weights.name} is damaged ({error}). Copy it again.") from None
 
 
-def most_tokens(config: dict[str, Any], tokenizer_limit: int | None) -> int | None:
+def get_max_sequence_length(config: dict[str, Any], tokenizer_limit: int | None) -> int | None:
     positions: int | None = config.get("max_position_embeddings") or config.get("n_positions")
-    if positions and (config.get("model_type") in _POSITIONS_FROM_2 or tokenizer_limit == positions - 2):
+    if positions and (config.get("model_type") in _TYPES_WITH_POSITION_OFFSET or tokenizer_limit == positions - 2):
         return positions - 2
     return positions
 
 
-def misfits(
-    model: ModelSettings, weights: WeightsReceipt, tokenizer: TokenizerReceipt, cutoff_len: int
+def find_incompatible_settings(
+    model: ModelSettings, weights: WeightsMetadata, tokenizer: TokenizerMetadata, cutoff_len: int
 ) -> Iterator[tuple[str, str]]:
     """Each key of the run, and what is wrong with it."""
     for key in model.overrides:
         if key not in weights.config:
-            yield f"model.overrides.{key}", f"is not a key of {model.name}'s config. {suggest(key, weights.config)}"
+            yield (
+                f"model.overrides.{key}",
+                f"is not a key of {model.name}'s config. {did_you_mean(key, weights.config)}",
+            )
     config = weights.config | model.overrides
     if model.pretrained and tokenizer.vocabulary - tokenizer.added > config.get("vocab_size", tokenizer.vocabulary):
         sizes = f"has {tokenizer.vocabulary:,} tokens, but {model.name} has embeddings for {config['vocab_size']:,}"
         yield "model.tokenizer", f"({tokenizer.name}) {sizes}. Set it to the one that the model was trained with."
-    if config.get("is_encoder_decoder") and router_loss_coefficient(config, model.overrides):
-        yield "model.name", f"has a router loss, which Shardline computes only for decoders. {WITHOUT_IT}"
-    if (positions := most_tokens(config, tokenizer.max_length)) and cutoff_len > positions:
+    if config.get("is_encoder_decoder") and get_router_loss_coefficient(config, model.overrides):
+        yield "model.name", f"has a router loss, which Shardline computes only for decoders. {DISABLE_ROUTER_LOSS_HINT}"
+    if (positions := get_max_sequence_length(config, tokenizer.max_length)) and cutoff_len > positions:
         why = f"is {cutoff_len}, but {model.name} has {positions} positions. Set it to {positions} or less."
         yield "batching.cutoff_len", why

@@ -12,20 +12,20 @@ from transformers import PreTrainedModel
 from transformers.utils import logging as transformers_logging
 
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.core.files import children
+from workflow_lib.core.files import list_dir
 from workflow_lib.models.auto_config import load_config
-from workflow_lib.models.settings import TokenizerReceipt
+from workflow_lib.models.settings import TokenizerMetadata
 
 
 @dataclass(frozen=True)
-class Pretrained:
+class ModelLoader:
     folder: Path
     overrides: dict[str, Any] = field(default_factory=dict)
-    hollow: bool = False
+    meta_init: bool = False
     """Only the structure is wanted, and no weights are read."""
-    tokenizer: TokenizerReceipt | None = None
+    tokenizer: TokenizerMetadata | None = None
     """Where it has new tokens or ends a reply with its own, the model is fitted to it."""
-    is_random: bool = False
+    random_init: bool = False
 
     def load(self, auto_class: Any, **head_config: Any) -> PreTrainedModel:
         """In fp32. Only the head may be new: a backbone left at random would train without complaint."""
@@ -39,13 +39,13 @@ class Pretrained:
                 "Choose another model.name for this task."
             )
         vocabulary = self.tokenizer.vocabulary if self.tokenizer else 0
-        if self.hollow or self.is_random:
+        if self.meta_init or self.random_init:
             config.vocab_size = max(config.vocab_size, vocabulary)
             with self.init_context():
                 model: PreTrainedModel = auto_class.from_config(config, dtype=torch.float32)
             model.tie_weights()  # accelerate gives every name a parameter of its own
         else:
-            model = self.read_weights(auto_class, config)
+            model = self.load_pretrained(auto_class, config)
             if vocabulary > config.vocab_size:
                 model.resize_token_embeddings(vocabulary)
         if self.tokenizer and self.tokenizer.stop_ids and model.can_generate():
@@ -57,9 +57,9 @@ class Pretrained:
 
         Buffers stay real, since positions and rotary tables are in no checkpoint.
         """
-        return init_empty_weights(include_buffers=False) if self.hollow else nullcontext()
+        return init_empty_weights(include_buffers=False) if self.meta_init else nullcontext()
 
-    def read_weights(self, auto_class: Any, config: Any) -> PreTrainedModel:
+    def load_pretrained(self, auto_class: Any, config: Any) -> PreTrainedModel:
         model, loaded = auto_class.from_pretrained(
             self.folder,
             config=config,
@@ -76,12 +76,12 @@ class Pretrained:
             )
         return cast(PreTrainedModel, model)
 
-    def fill(self, module: torch.nn.Module, name: str) -> None:
+    def load_submodule_weights(self, module: torch.nn.Module, name: str) -> None:
         """Reads the weights of a module that a task added under `name`, which transformers passes over."""
-        if self.hollow:
+        if self.meta_init:
             return
         found: dict[str, torch.Tensor] = {}
-        for path in children(self.folder):
+        for path in list_dir(self.folder):
             if path.suffix == ".safetensors":
                 with safe_open(path, "pt") as file:
                     stored = file.keys()

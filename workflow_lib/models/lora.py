@@ -9,16 +9,18 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.models.modules import language_modules, select
+from workflow_lib.models.modules import get_language_modules, select_modules
 from workflow_lib.models.settings import LoraSettings
-from workflow_lib.models.towers import TOWERS
+from workflow_lib.models.towers import TOWERS_MODULE_NAME
 
 
 def add_lora(net: PreTrainedModel, settings: LoraSettings, *, train_head: bool, train_embeddings: bool) -> Any:
     """Changes the model in place, and freezes the rest of it. Returns peft's wrapper, which can merge and save."""
-    chosen = select(net, settings.targets or ["*.{*}.*"], "training.lora.targets")
-    chosen = chosen if settings.targets else {name: chosen[name] for name in language_modules(net) if name in chosen}
-    towers = set(getattr(net, TOWERS, nn.ModuleDict()).parameters())
+    chosen = select_modules(net, settings.targets or ["*.{*}.*"], "training.lora.targets")
+    chosen = (
+        chosen if settings.targets else {name: chosen[name] for name in get_language_modules(net) if name in chosen}
+    )
+    towers = set(getattr(net, TOWERS_MODULE_NAME, nn.ModuleDict()).parameters())
     unfrozen = [weight for weight in towers if weight.requires_grad]  # `task.frozen` decides for those
     linear = {name: module for name, module in chosen.items() if isinstance(module, nn.Linear | Conv1D)}
     if not linear:

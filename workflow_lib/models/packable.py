@@ -12,25 +12,25 @@ PACKABLE_TYPES = (
 )
 """The tests compare each of these, packed, with every sample run alone."""
 
-_OWN_ATTENTION = {
+_UNSUPPORTED_ATTENTION = {
     "gpt_oss": "its attention has sinks",
     **dict.fromkeys(("llama4", "llama4_text"), "its attention depends on a token's place in the row"),
 }
 
 
-def packing_obstacle(config: dict[str, Any], longest: int) -> str | None:
+def explain_unpackable(config: dict[str, Any], max_length: int) -> str | None:
     """Returns why samples of up to `longest` tokens must be padded for this model, or None if they can be packed."""
-    if obstacle := attention_obstacle(config, longest):
+    if obstacle := explain_unsupported_attention(config, max_length):
         return obstacle
     is_known = config["model_type"] in PACKABLE_TYPES
     return None if is_known else f"models of the type '{config['model_type']}' are not known to pack rightly"
 
 
-def attention_obstacle(config: dict[str, Any], longest: int) -> str | None:
+def explain_unsupported_attention(config: dict[str, Any], max_length: int) -> str | None:
     """Returns what the model's attention does that packed attention is known to leave out."""
     if config.get("attn_logit_softcapping"):
         return "its attention scores have a soft cap"
     window = config.get("sliding_window")
-    if window and longest > (window // 2 if config.get("use_bidirectional_attention") else window):
+    if window and max_length > (window // 2 if config.get("use_bidirectional_attention") else window):
         return f"its sliding window of {window:,} tokens is shorter than its longest sample"
-    return _OWN_ATTENTION.get(config["model_type"])
+    return _UNSUPPORTED_ATTENTION.get(config["model_type"])

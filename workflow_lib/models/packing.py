@@ -9,32 +9,32 @@ from transformers import PreTrainedModel
 
 from workflow_lib.batching.generator import Batch, to_device
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.kernels.attention.row import PackedRow
+from workflow_lib.kernels.attention.packed_row import PackedRow
 from workflow_lib.models.attention import use_packed_attention
-from workflow_lib.models.rows import Rows
-from workflow_lib.models.towers import TOWERS
+from workflow_lib.models.collator import SequenceCollator
+from workflow_lib.models.towers import TOWERS_MODULE_NAME
 
 TOLERANCE = 1e-3
 """Of the outputs' size. Rounding gives about 1e-5; samples that see each other give 1e-2 or more."""
 
-Outputs = Callable[[bool], torch.Tensor]
+OutputsFn = Callable[[bool], torch.Tensor]
 """Of some samples, packed or padded."""
 
 
-def enable_packing(model: PreTrainedModel, spelled_out: bool = False) -> None:
-    towers = model._modules.pop(TOWERS, None)  # transformers would hand the setting on to a vision model
-    use_packed_attention(model, spelled_out)
+def enable_packing(model: PreTrainedModel, eager: bool = False) -> None:
+    towers = model._modules.pop(TOWERS_MODULE_NAME, None)  # transformers would hand the setting on to a vision model
+    use_packed_attention(model, eager)
     if towers:
-        model.add_module(TOWERS, towers)
+        model.add_module(TOWERS_MODULE_NAME, towers)
 
 
-def first_position(model: PreTrainedModel) -> int:
+def get_position_offset(model: PreTrainedModel) -> int:
     """RoBERTa and its kin count positions from just past their padding id."""
     padding = getattr(getattr(model.base_model, "embeddings", None), "padding_idx", None)
     return 0 if padding is None else int(padding) + 1
 
 
-def model_inputs(model: PreTrainedModel, batch: Batch) -> dict[str, Any]:
+def build_model_inputs(model: PreTrainedModel, batch: Batch) -> dict[str, Any]:
     """The keywords for a transformers model, from what `Rows` laid out."""
     names = ["input_ids", "attention_mask", "decoder_input_ids", "decoder_attention_mask"]
     names += ["token_type_ids"] * (getattr(model.config, "type_vocab_size", 0) > 1)
@@ -45,27 +45,27 @@ def model_inputs(model: PreTrainedModel, batch: Batch) -> dict[str, Any]:
         return inputs
     inputs["packed_row"] = row = PackedRow(batch["lengths"], device := batch["input_ids"].device)
     if "decoder_lengths" in batch:
-        return inputs | {"decoder_row": PackedRow(batch["decoder_lengths"], device, like=row)}
-    return inputs | {"position_ids": batch["position_ids"] + first_position(model)}
+        return inputs | {"decoder_row": PackedRow(batch["decoder_lengths"], device, group_like=row)}
+    return inputs | {"position_ids": batch["position_ids"] + get_position_offset(model)}
 
 
 @torch.no_grad()
 def check_packing(
-    model: PreTrainedModel, name: str, longest: int, pad_id: int, task_outputs: Outputs | None = None
+    model: PreTrainedModel, name: str, max_length: int, pad_id: int, task_outputs: OutputsFn | None = None
 ) -> None:
     """Most ways to pack are silently wrong on some model family. Leaves the model set to pack."""
     # The run's longest length is among them, since sliding windows only show on long samples.
-    lengths = [min(length, longest) for length in (7, longest, 12, 11, 3)]
+    lengths = [min(length, max_length) for length in (7, max_length, 12, 11, 3)]
     usable = np.setdiff1d(np.arange(model.config.vocab_size), [pad_id])
     sequences = [np.random.default_rng(number).choice(usable, length) for number, length in enumerate(lengths)]
 
     def states(packed: bool) -> torch.Tensor:
-        rows, backbone, given = Rows(packed, pad_id), model.base_model, sequences
-        batch, starts = rows.lay_out(given)
+        rows, backbone, given = SequenceCollator(packed, pad_id), model.base_model, sequences
+        batch, starts = rows.collate(given)
         if model.config.is_encoder_decoder:
-            decoder, starts = rows.lay_out(given := [sequence[:9] for sequence in reversed(sequences)])
+            decoder, starts = rows.collate(given := [sequence[:9] for sequence in reversed(sequences)])
             batch |= {f"decoder_{key}": value for key, value in decoder.items()}
-        found = backbone(**model_inputs(model, to_device(batch, model.device)))[0].flatten(0, 1)
+        found = backbone(**build_model_inputs(model, to_device(batch, model.device)))[0].flatten(0, 1)
         return torch.cat([found[start : start + len(ids)] for start, ids in zip(starts, given, strict=True)])
 
     advice = "Set batching.strategy to `bucketed` (nearly as fast) or `padded`."

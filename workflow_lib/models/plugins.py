@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
-from workflow_lib.core.code import PluginCode
+from workflow_lib.core.code_digests import PluginDigests
 
 Installer = Callable[[], None]
 
@@ -29,10 +29,10 @@ class ModelRegistry:
         for installer in self._installers.values():
             installer()
 
-    def code(self) -> dict[str, PluginCode]:
+    def plugin_digests(self) -> dict[str, PluginDigests]:
         """Returns the digests of each model type's plugin."""
         files = {name: Path(inspect.getfile(inspect.unwrap(each))) for name, each in self._installers.items()}
-        return {name: PluginCode.of(file) for name, file in files.items()}
+        return {name: PluginDigests.from_file(file) for name, file in files.items()}
 
 
 MODELS = ModelRegistry()

@@ -11,7 +11,7 @@ from workflow_lib.batching.generator import Batch
 
 
 @contextmanager
-def first_tokens_apart(net: PreTrainedModel, batch: Batch) -> Iterator[None]:
+def pool_first_tokens(net: PreTrainedModel, batch: Batch) -> Iterator[None]:
     """The head sees each packed sample's first token as a row of its own."""
     if "lengths" not in batch:
         yield

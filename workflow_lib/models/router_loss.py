@@ -13,16 +13,16 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.models.routing import WITHOUT_IT
+from workflow_lib.models.router_config import DISABLE_ROUTER_LOSS_HINT
 
-STEP_ROUTING = "step_routing"
+ROUTING_STATS_KEY = "step_routing"
 """A batch's key for the `StepRouting`. Without it, the batch is taken to be the whole step."""
 
 
-class StepRouting(NamedTuple):
-    counts: Tensor
+class RoutingStats(NamedTuple):
+    tokens_per_expert: Tensor
     """How many tokens each expert is sent, over all layers."""
-    targets: int
+    num_targets: int
 
 
 @dataclass(frozen=True)
@@ -30,29 +30,35 @@ class RouterLoss:
     coefficient: float
     experts_per_token: int
 
-    def counts(self, router_logits: Sequence[Tensor], is_real: Tensor) -> Tensor:
+    def count_tokens_per_expert(self, router_logits: Sequence[Tensor], token_mask: Tensor) -> Tensor:
         """Counts the tokens that each expert is sent, without the padding."""
-        counts = torch.zeros(router_logits[0].shape[-1], dtype=torch.int64, device=is_real.device)
+        counts = torch.zeros(router_logits[0].shape[-1], dtype=torch.int64, device=token_mask.device)
         for logits in router_logits:
             chosen = logits.softmax(-1).topk(self.experts_per_token).indices
-            counts.scatter_add_(0, chosen.flatten(), is_real.long().repeat_interleave(self.experts_per_token))
+            counts.scatter_add_(0, chosen.flatten(), token_mask.long().repeat_interleave(self.experts_per_token))
         return counts
 
-    def summed(self, router_logits: Sequence[Tensor], is_real: Tensor, step: StepRouting) -> Tensor:
+    def compute_summed_loss(self, router_logits: Sequence[Tensor], token_mask: Tensor, stats: RoutingStats) -> Tensor:
         """Returns this batch's part of the loss, times the step's targets, by which every loss is later divided."""
-        probabilities = torch.stack([(each.float().softmax(-1) * is_real[:, None]).sum(0) for each in router_logits])
-        counts = step.counts.to(probabilities)
+        probabilities = torch.stack([(each.float().softmax(-1) * token_mask[:, None]).sum(0) for each in router_logits])
+        counts = stats.tokens_per_expert.to(probabilities)
         rows = (counts.sum() / self.experts_per_token).clamp(min=1)
-        return (probabilities.sum(0) / rows * counts / rows).sum() * (len(counts) * self.coefficient * step.targets)
+        return (probabilities.sum(0) / rows * counts / rows).sum() * (
+            len(counts) * self.coefficient * stats.num_targets
+        )
 
     @torch.no_grad()
-    def check(self, net: PreTrainedModel, name: str) -> None:
+    def check_matches_model(self, net: PreTrainedModel, name: str) -> None:
         """Refuses a model whose own router loss is another formula."""
         ids = torch.arange(5, 13, device=net.device)
         outputs, is_real = net(input_ids=ids[None], output_router_logits=True), torch.ones_like(ids, dtype=torch.bool)
         logits = outputs.get("router_logits")
         if logits and "aux_loss" in outputs:
-            ours = self.summed(logits, is_real, StepRouting(self.counts(logits, is_real), 1))
+            ours = self.compute_summed_loss(
+                logits, is_real, RoutingStats(self.count_tokens_per_expert(logits, is_real), 1)
+            )
             if torch.isclose(ours, self.coefficient * outputs.aux_loss, rtol=1e-3):
                 return
-        raise ShardlineError(f"{name} has a router loss of a kind that Shardline does not compute. {WITHOUT_IT}")
+        raise ShardlineError(
+            f"{name} has a router loss of a kind that Shardline does not compute. {DISABLE_ROUTER_LOSS_HINT}"
+        )

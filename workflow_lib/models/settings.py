@@ -7,17 +7,17 @@ from typing import Annotated, Any
 from pydantic import Field, PositiveInt, field_validator
 
 from workflow_lib.core.digests import digest_value
-from workflow_lib.core.patterns import Patterns
-from workflow_lib.core.settings import Frozen, Settings, Stored
+from workflow_lib.core.module_patterns import ModulePatterns
+from workflow_lib.core.settings import FrozenModel, Settings, VersionedModel
 
-RECEIPT = "receipt.json"
-PROVENANCE = "provenance.json"
-VISION = "vision"
+METADATA_FILE = "receipt.json"
+PROVENANCE_FILE = "provenance.json"
+VISION_SUBFOLDER = "vision"
 """Among fetched weights: the folder of a vision model that goes with them, and its key in their receipt's config."""
 Token = Annotated[str, Field(min_length=1)]
 
 
-class ModelSource(Frozen):
+class ModelSource(FrozenModel):
     name: str
     revision: str | None = None
     is_run: bool = False
@@ -35,12 +35,12 @@ class ModelSource(Frozen):
         return f"{readable}-{digest_value(self.model_dump(exclude_defaults=True))[:8]}"
 
     @property
-    def origin(self) -> str:
+    def revision_slug(self) -> str:
         """The slug that all sources with this name and revision share, so that they share one pinned commit."""
         return ModelSource(name=self.name, revision=self.revision).slug
 
 
-class Extension(Frozen):
+class TokenizerExtension(FrozenModel):
     """What one run does to a tokenizer."""
 
     added_tokens: tuple[str, ...] = ()
@@ -51,19 +51,21 @@ class Extension(Frozen):
 
 
 class TokenizerSource(ModelSource):
-    extensions: tuple[Extension, ...] = ()
+    extensions: tuple[TokenizerExtension, ...] = ()
     """In the order of the runs that build on one another, so that no earlier run's id moves."""
 
     @property
-    def chats(self) -> bool:
+    def has_chat_template(self) -> bool:
         return any(each.chat_template for each in self.extensions)
 
-    def extended(self, model: "ModelSettings", chats: bool) -> "TokenizerSource":
-        template = model.chat_template or ("auto" if model.system_message or (chats and not self.chats) else None)
-        own = Extension(
+    def with_extension(self, model: "ModelSettings", needs_chat_template: bool) -> "TokenizerSource":
+        template = model.chat_template or (
+            "auto" if model.system_message or (needs_chat_template and not self.has_chat_template) else None
+        )
+        own = TokenizerExtension(
             **model.model_dump(include={"added_tokens", "special_tokens", "system_message"}), chat_template=template
         )
-        return self if own == Extension() else self.model_copy(update={"extensions": (*self.extensions, own)})
+        return self if own == TokenizerExtension() else self.model_copy(update={"extensions": (*self.extensions, own)})
 
 
 class LoraSettings(Settings):
@@ -73,7 +75,7 @@ class LoraSettings(Settings):
     """An adapter's output is scaled by `alpha / rank`. By default twice the rank."""
     dropout: float = Field(default=0.0, ge=0, lt=1)
     """On an adapter's input."""
-    targets: Patterns = Field(default_factory=list)
+    targets: ModulePatterns = Field(default_factory=list)
     """Patterns of the linear layers that get one. By default, all inside the model's layers."""
 
 
@@ -112,32 +114,32 @@ class ModelSettings(Settings):
         return source
 
 
-class Receipt(Stored):
+class FetchMetadata(VersionedModel):
     name: str
     commit: str | None
     identity: str | None = None
     files: dict[str, str]
     read_from: dict[str, str] = Field(default_factory=dict)
     """Where the source is a folder: the paths that were read, and their digests."""
-    vision: "Receipt | None" = None
+    vision: "FetchMetadata | None" = None
     """Its files are among those above."""
 
     def __str__(self) -> str:
         return f"{self.name} at commit {self.commit[:12]}" if self.commit else self.name
 
 
-class WeightsReceipt(Receipt):
+class WeightsMetadata(FetchMetadata):
     config: dict[str, Any]
     """With its defaults filled in, so that later stages can check it without importing transformers."""
     provenance: dict[str, Any] | None = None
     """Where Shardline trained them."""
 
     @property
-    def is_config_alone(self) -> bool:
+    def is_config_only(self) -> bool:
         return not any(name.endswith(".safetensors") and "/" not in name for name in self.files)
 
 
-class TokenizerReceipt(Receipt):
+class TokenizerMetadata(FetchMetadata):
     vocabulary: int
     pad_id: int
     added: int = 0

@@ -6,29 +6,29 @@ from typing import Any
 from torch import nn
 
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.models.modules import layer_stack
+from workflow_lib.models.modules import find_layer_list
 
-BY_OUTPUT, BY_INPUT = 0, 1
+COLWISE, ROWWISE = 0, 1
 """Megatron's column and row parallelism. Each block has both, so its activations are summed once."""
 
-_STYLES = [
+_LAYER_PATTERNS = [
     # BERT, RoBERTa, ELECTRA
-    {BY_OUTPUT: r"attention\.self\.(query|key|value)|intermediate\.dense", BY_INPUT: r"(attention\.)?output\.dense"},
+    {COLWISE: r"attention\.self\.(query|key|value)|intermediate\.dense", ROWWISE: r"(attention\.)?output\.dense"},
     # Llama, Mistral, Qwen2
-    {BY_OUTPUT: r"self_attn\.[qkv]_proj|mlp\.(gate|up)_proj", BY_INPUT: r"self_attn\.o_proj|mlp\.down_proj"},
+    {COLWISE: r"self_attn\.[qkv]_proj|mlp\.(gate|up)_proj", ROWWISE: r"self_attn\.o_proj|mlp\.down_proj"},
 ]
 
 
-def tensor_plan(net: Any) -> dict[str, int]:
+def build_tensor_parallel_plan(net: Any) -> dict[str, int]:
     """A style fits only if it covers every weight of a layer but its outer norms."""
-    prefix, layers = layer_stack(net)
+    prefix, layers = find_layer_list(net)
     weighted = {
         f"{number}.{name}": (name, module)
         for number, layer in enumerate(layers)
         for name, module in layer.named_modules()
         if next(module.parameters(recurse=False), None) is not None and not name.lower().endswith("layernorm")
     }
-    for style in _STYLES:
+    for style in _LAYER_PATTERNS:
         plan = {
             f"{prefix}.{path}": dimension
             for path, (name, module) in weighted.items()
@@ -43,8 +43,8 @@ def tensor_plan(net: Any) -> dict[str, int]:
     )
 
 
-def split_dimension(plan: dict[str, int], parameter: str) -> int | None:
+def get_shard_dim(plan: dict[str, int], parameter: str) -> int | None:
     """None for a parameter that every rank holds whole, such as the bias after a sum."""
     module, _, kind = parameter.rpartition(".")
     dimension = plan.get(module)
-    return None if kind == "bias" and dimension == BY_INPUT else dimension
+    return None if kind == "bias" and dimension == ROWWISE else dimension

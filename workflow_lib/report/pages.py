@@ -5,20 +5,20 @@ from collections.abc import Mapping, Sequence
 import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from workflow_lib.audit.lineage import lineage_tree
+from workflow_lib.audit.lineage import build_lineage_tree
 from workflow_lib.batching.lengths import LengthAnalysis
-from workflow_lib.core.console import with_short_urls
-from workflow_lib.core.units import human_bytes, human_seconds
+from workflow_lib.core.console import shorten_urls
+from workflow_lib.core.formatting import format_bytes, format_duration
 from workflow_lib.report import plots
-from workflow_lib.report.gallery import Card
+from workflow_lib.report.gallery import GalleryItem
+from workflow_lib.report.leaderboard import Leaderboard
 from workflow_lib.report.results import RunResults
-from workflow_lib.report.standings import Standings
 from workflow_lib.shards.validation import ValidationReport
 
-MOST_CURVES = 10
+MAX_LOSS_CURVES = 10
 
 
-def _number(value: float | None) -> str:
+def _format_number(value: float | None) -> str:
     if value is None:
         return ""
     return f"{value:,}" if isinstance(value, int) else f"{value:.4f}"
@@ -28,17 +28,17 @@ _templates = Environment(
     loader=PackageLoader("workflow_lib.report"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
 )
 _templates.filters.update(
-    short_urls=with_short_urls, number=_number, seconds=human_seconds, bytes=human_bytes, percent="{:.1%}".format
+    short_urls=shorten_urls, number=_format_number, seconds=format_duration, bytes=format_bytes, percent="{:.1%}".format
 )
 
 
-def run_page(
+def render_run_page(
     run: RunResults,
     datasets: Mapping[str, ValidationReport],
-    galleries: Mapping[str, list[Card]],
-    sensitive: Sequence[str],
+    galleries: Mapping[str, list[GalleryItem]],
+    sensitive_datasets: Sequence[str],
 ) -> str:
-    lengths = LengthAnalysis.read(run.files.lengths)
+    lengths = LengthAnalysis.read(run.paths.lengths)
     has_ranks = any(len(line["tokens"]) > 1 for line in run.rank_times)
     return _templates.get_template("run.html").render(
         run=run,
@@ -49,20 +49,24 @@ def run_page(
             *(str(warning) for report in datasets.values() for warning in report.warnings),
             *lengths.warnings,
         ],
-        lengths_plot=plots.lengths_plot(lengths),
-        training_plot=plots.training_plot(run.steps) if run.steps else None,
-        validation_plot=plots.validation_plot(run.validations) if run.validations else None,
-        balance_plot=plots.balance_plot(run.rank_times) if has_ranks else None,
-        lineage=lineage_tree(run.provenance),
-        sensitive=sensitive,
+        lengths_plot=plots.plot_lengths(lengths),
+        training_plot=plots.plot_training(run.step_log) if run.step_log else None,
+        validation_plot=plots.plot_validation(run.validation_log) if run.validation_log else None,
+        balance_plot=plots.plot_rank_balance(run.rank_times) if has_ranks else None,
+        lineage=build_lineage_tree(run.provenance),
+        sensitive=sensitive_datasets,
         config=yaml.safe_dump(run.provenance.config, sort_keys=False, allow_unicode=True),
     )
 
 
-def comparison_page(tables: Sequence[Standings]) -> str:
-    def losses_plot(table: Standings) -> str | None:
+def render_comparison_page(leaderboards: Sequence[Leaderboard]) -> str:
+    def losses_plot(table: Leaderboard) -> str | None:
         """Of each variant's first seed."""
-        curves = {each.name: each.runs[0].steps for each in table.variants[:MOST_CURVES] if each.runs[0].steps}
-        return plots.losses_plot(curves) if curves else None
+        curves = {
+            each.name: each.runs[0].step_log for each in table.variants[:MAX_LOSS_CURVES] if each.runs[0].step_log
+        }
+        return plots.plot_losses(curves) if curves else None
 
-    return _templates.get_template("comparison.html").render(tables=[(table, losses_plot(table)) for table in tables])
+    return _templates.get_template("comparison.html").render(
+        tables=[(table, losses_plot(table)) for table in leaderboards]
+    )

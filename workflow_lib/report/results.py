@@ -5,56 +5,56 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from workflow_lib.core.layout import Layout
-from workflow_lib.models.settings import PROVENANCE
-from workflow_lib.scoring.scorecard import WITHOUT_LEAKS, Scorecard
+from workflow_lib.core.layout import ResultsLayout
+from workflow_lib.models.settings import PROVENANCE_FILE
+from workflow_lib.scoring.scorecard import WITHOUT_LEAKS_SUFFIX, Scorecard
 from workflow_lib.tasks.base import TaskSettings
 from workflow_lib.training.attempts import Attempt
 from workflow_lib.training.provenance import Provenance
-from workflow_lib.training.steplog import read_log
-from workflow_lib.training.store import Store
+from workflow_lib.training.steplog import read_step_log
+from workflow_lib.training.store import RunStore
 
 
 class RunResults:
-    def __init__(self, name: str, layout: Layout, task: TaskSettings) -> None:
+    def __init__(self, name: str, layout: ResultsLayout, task: TaskSettings) -> None:
         self.name = name
-        self.files = layout.run(name)
-        self.kind, self.scorer = task.kind, task.scorer()
+        self.paths = layout.run(name)
+        self.task_kind, self.scorer = task.kind, task.scorer()
         self._layout = layout
 
     @cached_property
     def provenance(self) -> Provenance:
-        return Provenance.read(self.files.model / PROVENANCE)
+        return Provenance.read(self.paths.model / PROVENANCE_FILE)
 
     @cached_property
     def scorecard(self) -> Scorecard:
-        return Scorecard.read(Store.of_run(self._layout, self.name).scorecard(self.name))
+        return Scorecard.read(RunStore.for_run(self._layout, self.name).scores_path(self.name))
 
     @cached_property
-    def validations(self) -> list[dict[str, Any]]:
-        return list(read_log(self.files.validations))
+    def validation_log(self) -> list[dict[str, Any]]:
+        return list(read_step_log(self.paths.validation_log))
 
     @cached_property
     def rank_times(self) -> list[dict[str, Any]]:
         """Of each step, from the last attempt that made it."""
-        attempts = Attempt.all(Store.of_run(self._layout, self.name).attempts)
-        lines = {line["step"]: line for attempt in attempts for line in read_log(attempt.rank_times)}
+        attempts = Attempt.list_all(RunStore.for_run(self._layout, self.name).attempts_dir)
+        lines = {line["step"]: line for attempt in attempts for line in read_step_log(attempt.rank_times_path)}
         return [lines[step] for step in sorted(lines)]
 
     @cached_property
-    def steps(self) -> list[dict[str, Any]]:
-        return list(read_log(self.files.steps))
+    def step_log(self) -> list[dict[str, Any]]:
+        return list(read_step_log(self.paths.step_log))
 
     @property
-    def seconds(self) -> float:
-        return float(sum(step["seconds"] for step in self.steps))
+    def train_seconds(self) -> float:
+        return float(sum(step["seconds"] for step in self.step_log))
 
     @property
     def tokens_per_second(self) -> float:
-        return sum(step["tokens"] for step in self.steps) / self.seconds if self.steps else 0
+        return sum(step["tokens"] for step in self.step_log) / self.train_seconds if self.step_log else 0
 
     @property
-    def headlines(self) -> dict[str, dict[str, float]]:
+    def headline_metrics(self) -> dict[str, dict[str, float]]:
         return {split: self.scorer.headline(scores) for split, scores in self._metrics.items()}
 
     @property
@@ -62,24 +62,24 @@ class RunResults:
         return {split: self.scorer.breakdown(scores) for split, scores in self._metrics.items()}
 
     @property
-    def intervals(self) -> dict[str, list[float] | None]:
+    def confidence_intervals(self) -> dict[str, list[float] | None]:
         return {split: self.scorer.interval(scores) for split, scores in self._metrics.items()}
 
     @property
-    def analyses(self) -> dict[str, Any]:
-        return _by_split(self.files.analysis)
+    def error_analyses(self) -> dict[str, Any]:
+        return _load_by_split(self.paths.analysis)
 
     @cached_property
     def _metrics(self) -> dict[str, Any]:
         """A split with leaked records is followed by its scores without them."""
         found = {}
-        for split, scores in _by_split(self.files.metrics).items():
+        for split, scores in _load_by_split(self.paths.metrics).items():
             found[split] = scores
             if "without_leaks" in scores:
-                found[split + WITHOUT_LEAKS] = scores["without_leaks"]
+                found[split + WITHOUT_LEAKS_SUFFIX] = scores["without_leaks"]
         return found
 
 
-def _by_split(path: Path) -> dict[str, Any]:
+def _load_by_split(path: Path) -> dict[str, Any]:
     datasets = json.loads(path.read_bytes())
     return {f"{dataset}/{split}": content for dataset, splits in datasets.items() for split, content in splits.items()}

@@ -6,19 +6,25 @@ from typing import Any, NamedTuple
 
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.records import Record
-from workflow_lib.core.tagged import Span, TaggedText
-from workflow_lib.scoring.resampling import CONFIDENCE, RESAMPLES, Comparison, f1_interval, paired_test
-from workflow_lib.scoring.tally import Tally
+from workflow_lib.core.tagged_text import Span, TaggedText
+from workflow_lib.scoring.label_counts import LabelCounts
+from workflow_lib.scoring.resampling import (
+    CONFIDENCE_LEVEL,
+    NUM_RESAMPLES,
+    SignificanceResult,
+    bootstrap_f1_interval,
+    paired_permutation_test,
+)
 
 EXACT_MODES = ("lenient", "strict")
 
 
-class Pair(NamedTuple):
+class EntityPrediction(NamedTuple):
     gold: Record
     predicted: TaggedText
 
 
-class _Mode(Tally):
+class _GroupedCounts(LabelCounts):
     """Also counts by group, which is what the bootstrap draws."""
 
     def __init__(self) -> None:
@@ -27,31 +33,38 @@ class _Mode(Tally):
 
     def add_record(self, record: Record, gold: set[Span], predicted: set[Span], correct: Collection[Span]) -> None:
         self.add(gold, predicted, correct)
-        counts = self.groups[record.number if record.group is None else record.group]
+        counts = self.groups[record.index if record.group is None else record.group]
         counts[0] += len(correct)
         counts[1] += len(gold) + len(predicted)
 
 
-def score_entities(pairs: Iterable[Pair]) -> dict[str, Any]:
-    modes = _tally(pairs)
+def compute_entity_metrics(pairs: Iterable[EntityPrediction]) -> dict[str, Any]:
+    modes = _count_matches(pairs)
     scores = {
         name: {
-            **mode.micro(),
-            "f1_interval": f1_interval(list(mode.groups.values())),
-            "macro": mode.macro(),
-            "by_type": mode.by_type(),
+            **mode.micro_average(),
+            "f1_interval": bootstrap_f1_interval(list(mode.groups.values())),
+            "macro": mode.macro_average(),
+            "by_type": mode.per_label(),
         }
         for name, mode in modes.items()
     }
     groups = modes["lenient"].groups
     unit = "group" if any(isinstance(group, str) for group in groups) else "sentence"
-    return scores | {"bootstrap": {"unit": unit, "units": len(groups), "resamples": RESAMPLES, "level": CONFIDENCE}}
+    return scores | {
+        "bootstrap": {"unit": unit, "units": len(groups), "resamples": NUM_RESAMPLES, "level": CONFIDENCE_LEVEL}
+    }
 
 
-def compare_entities(ours: Iterable[Pair], theirs: Iterable[Pair]) -> dict[str, Comparison]:
+def compare_entity_predictions(
+    pairs_a: Iterable[EntityPrediction], pairs_b: Iterable[EntityPrediction]
+) -> dict[str, SignificanceResult]:
     """Two systems on the same gold records."""
-    left, right = _tally(ours), _tally(theirs)
-    return {mode: paired_test(*(list(side[mode].groups.values()) for side in (left, right))) for mode in EXACT_MODES}
+    left, right = _count_matches(pairs_a), _count_matches(pairs_b)
+    return {
+        mode: paired_permutation_test(*(list(side[mode].groups.values()) for side in (left, right)))
+        for mode in EXACT_MODES
+    }
 
 
 def match_overlaps(gold: Iterable[Span], predicted: Iterable[Span]) -> list[Span]:
@@ -68,9 +81,9 @@ def match_overlaps(gold: Iterable[Span], predicted: Iterable[Span]) -> list[Span
     return matched
 
 
-def _tally(pairs: Iterable[Pair]) -> dict[str, _Mode]:
+def _count_matches(pairs: Iterable[EntityPrediction]) -> dict[str, _GroupedCounts]:
     """Strict leaves out ill-formed spans on both sides."""
-    modes = {name: _Mode() for name in (*EXACT_MODES, "overlap")}
+    modes = {name: _GroupedCounts() for name in (*EXACT_MODES, "overlap")}
     for record, prediction in pairs:
         gold, predicted = set(record.content.spans), set(prediction.spans)
         modes["lenient"].add_record(record, gold, predicted, gold & predicted)
@@ -80,16 +93,18 @@ def _tally(pairs: Iterable[Pair]) -> dict[str, _Mode]:
     return modes
 
 
-def check_types(gold: Collection[str], known: Collection[str], whose: str, gold_name: str = "the gold") -> None:
+def check_entity_types_overlap(
+    gold: Collection[str], known: Collection[str], known_name: str, gold_name: str = "the gold"
+) -> None:
     """Refuses to score entity types that have no name in common: the F1 would be 0, whatever was found."""
     if gold and known and set(gold).isdisjoint(known):
         raise ShardlineError(
-            f"The entity types of {gold_name} ({_listed(gold)}) have none in common with {whose} ({_listed(known)}). "
+            f"The entity types of {gold_name} ({_format_types(gold)}) have none in common with {known_name} ({_format_types(known)}). "
             "Give the types the same names on both sides."
         )
 
 
-def types_in(pairs: Iterable[Pair]) -> tuple[set[str], set[str]]:
+def collect_entity_types(pairs: Iterable[EntityPrediction]) -> tuple[set[str], set[str]]:
     """Returns the gold types and the predicted ones."""
     gold, predicted = set[str](), set[str]()
     for record, prediction in pairs:
@@ -106,5 +121,5 @@ def entity_warnings(gold: Collection[str], predicted: Collection[str]) -> Iterat
         yield "No entity at all was predicted, so F1 is 0."
 
 
-def _listed(types: Collection[str], most: int = 12) -> str:
+def _format_types(types: Collection[str], most: int = 12) -> str:
     return ", ".join([*sorted(types)[:most], *["..."] * (len(types) > most)])

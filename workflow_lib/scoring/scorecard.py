@@ -7,16 +7,16 @@ import numpy as np
 from pydantic import Field
 
 from workflow_lib.core.records import Record
-from workflow_lib.core.settings import Frozen, Stored
-from workflow_lib.scoring.resampling import Comparison, Counts, paired_test, seeds_test
+from workflow_lib.core.settings import FrozenModel, VersionedModel
+from workflow_lib.scoring.resampling import Counts, SignificanceResult, multi_seed_test, paired_permutation_test
 
-WITHOUT_LEAKS = " without leaks"
+WITHOUT_LEAKS_SUFFIX = " without leaks"
 """Follows the name of a split."""
-MOST_UNITS = 1000
+MAX_RESAMPLING_UNITS = 1000
 """More distinct ones than this are pooled in turn, which keeps a test valid and bounds its time."""
 
 
-class Term(NamedTuple):
+class RecordScore(NamedTuple):
     """A record's part in a task's main number, which is the sum of `value` over the sum of `weight`."""
 
     record: Record
@@ -24,16 +24,16 @@ class Term(NamedTuple):
     weight: float
 
 
-def units_of(terms: Iterable[Term]) -> list[tuple[float, float]]:
+def sum_by_group(record_scores: Iterable[RecordScore]) -> list[tuple[float, float]]:
     """A group is one unit."""
     units: dict[str | int, tuple[float, float]] = {}
-    for record, value, weight in terms:
-        so_far = units.get(key := record.group or record.number, (0, 0))
+    for record, value, weight in record_scores:
+        so_far = units.get(key := record.group or record.index, (0, 0))
         units[key] = (so_far[0] + value, so_far[1] + weight)
     return list(units.values())
 
 
-class SplitScores(Frozen):
+class SplitScores(FrozenModel):
     headline: dict[str, float]
     lower_is_better: bool
     exponential: bool
@@ -45,19 +45,19 @@ class SplitScores(Frozen):
     """How many of the split's records were among the training data."""
 
     @property
-    def metric(self) -> str:
+    def primary_metric(self) -> str:
         return next(iter(self.headline))
 
     @property
-    def main(self) -> float:
-        return self.headline[self.metric]
+    def primary_value(self) -> float:
+        return self.headline[self.primary_metric]
 
-    def measure(self, totals: Counts) -> Counts:
+    def metric_from_totals(self, totals: Counts) -> Counts:
         ratio = totals[..., 0] / np.where(totals[..., 1], totals[..., 1], 1)
         return np.asarray(np.exp(np.minimum(ratio, 700)) if self.exponential else ratio)
 
 
-class Scorecard(Stored):
+class Scorecard(VersionedModel):
     format_version: int = 2
     run: str | None = None
     splits: dict[str, SplitScores]
@@ -70,14 +70,14 @@ class Scorecard(Stored):
     """The digests of the model's provenance, the predictions and the metrics, by their paths in the run's folder."""
 
 
-def compare_scores(ours: Sequence[SplitScores], theirs: Sequence[SplitScores]) -> Comparison | None:
+def compare_scores(scores_a: Sequence[SplitScores], scores_b: Sequence[SplitScores]) -> SignificanceResult | None:
     """Each side has one score for each seed. None where they do not measure the same thing."""
-    both = [*ours, *theirs]
-    if len({(scores.basis, len(scores.units)) for scores in both}) > 1 or not ours[0].units:
+    both = [*scores_a, *scores_b]
+    if len({(scores.basis, len(scores.units)) for scores in both}) > 1 or not scores_a[0].units:
         return None
     units = np.hstack([scores.units for scores in both])
-    if len(np.unique(units, axis=0)) > MOST_UNITS:
-        units = np.array([units[start::MOST_UNITS].sum(axis=0) for start in range(MOST_UNITS)])
+    if len(np.unique(units, axis=0)) > MAX_RESAMPLING_UNITS:
+        units = np.array([units[start::MAX_RESAMPLING_UNITS].sum(axis=0) for start in range(MAX_RESAMPLING_UNITS)])
     if len(both) == 2:
-        return paired_test(units[:, :2], units[:, 2:], measure=ours[0].measure)
-    return seeds_test(units, len(ours), ours[0].measure)
+        return paired_permutation_test(units[:, :2], units[:, 2:], metric_fn=scores_a[0].metric_from_totals)
+    return multi_seed_test(units, len(scores_a), scores_a[0].metric_from_totals)

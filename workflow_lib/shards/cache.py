@@ -11,30 +11,30 @@ from pydantic import Field
 
 from workflow_lib.core.arrays import Array
 from workflow_lib.core.digests import derive_seed
-from workflow_lib.core.records import record_key, source_place
-from workflow_lib.core.settings import Frozen, Stored
-from workflow_lib.shards.manifest import RawFile, Shard
+from workflow_lib.core.records import format_location, format_record_key
+from workflow_lib.core.settings import FrozenModel, VersionedModel
+from workflow_lib.shards.manifest import RawFile, ShardInfo
 
 INPUT_IDS = "input_ids"
-TOKEN_TYPES = "token_type_ids"
+TOKEN_TYPE_IDS = "token_type_ids"
 """Which text of a pair each token is of. Of preferences, 1 is the chosen conversation and 2 the rejected."""
-TARGETS = "targets"
+NUM_TARGETS_FIELD = "targets"
 """One number: how many terms the sample adds to the loss."""
-ORIGIN = "origin"
+ORIGIN_FIELD = "origin"
 """An `Origin` for each record that the sample draws on."""
-PLACES = "places"
+CORPUS_SPANS_FIELD = "places"
 """Where tokens are read in place: the start and end, in the corpus, of each piece of the sample."""
-MEDIA = "media"
+MEDIA_FIELD = "media"
 """The offset and size, in the chunk's tar, of each of the sample's media."""
-ITEM = "item"
+ITEM_NAME_FIELD = "item"
 """The record's name within its raw file, in UTF-8."""
-NOTED_PLACES = 1000
-SHOWN_PLACES = 10
+MAX_STORED_LOCATIONS = 1000
+MAX_SHOWN_LOCATIONS = 10
 
-Fields = Mapping[str, Sequence[float] | Array]
+SampleFields = Mapping[str, Sequence[float] | Array]
 
 
-class Origin(NamedTuple):
+class SampleOrigin(NamedTuple):
     record: int
     window: int
     """A record longer than the cutoff becomes several samples."""
@@ -42,7 +42,7 @@ class Origin(NamedTuple):
     line: int
 
 
-class Chunk(Frozen):
+class CacheChunk(FrozenModel):
     name: str
     samples: int
     files: dict[str, str]
@@ -52,7 +52,7 @@ class Chunk(Frozen):
     """A link to the shard that holds its media."""
 
 
-class Extent(Frozen):
+class ByteRange(FrozenModel):
     """A run of bytes in one file."""
 
     file: str
@@ -60,7 +60,7 @@ class Extent(Frozen):
     size: int
 
 
-class Cache(Stored):
+class CacheManifest(VersionedModel):
     """One split, or one part of it, as one tokenizer and task encoded it."""
 
     dataset: str
@@ -69,11 +69,11 @@ class Cache(Stored):
     """The kind of its records."""
     form: str | None = None
     sources: list[RawFile]
-    shards: list[Shard] = Field(default_factory=list)
+    shards: list[ShardInfo] = Field(default_factory=list)
     labels: list[str]
     """What the label numbers in the fields mean."""
     dtypes: dict[str, str]
-    chunks: list[Chunk]
+    chunks: list[CacheChunk]
     counts: Counter[str]
     """Whatever the task had to split, cut, replace or leave out."""
     noted: dict[str, list[tuple[int, int]]] = Field(default_factory=dict)
@@ -84,26 +84,27 @@ class Cache(Stored):
         chunks = sorted((chunk for part in parts for chunk in part.chunks), key=lambda chunk: chunk.name)
         counts = sum((part.counts for part in parts), Counter[str]())
         noted = {
-            what: sorted(at for part in parts for at in part.noted.get(what, ()))[:NOTED_PLACES] for what in counts
+            what: sorted(at for part in parts for at in part.noted.get(what, ()))[:MAX_STORED_LOCATIONS]
+            for what in counts
         }
         shards = sorted((shard for part in parts for shard in part.shards), key=lambda shard: shard.name)
         return parts[0].model_copy(update={"shards": shards, "chunks": chunks, "counts": counts, "noted": noted})
 
-    def places(self, what: str) -> list[str]:
-        return [f"{self.sources[file].name}:{line}" for file, line in self.noted.get(what, ())]
+    def locations(self, count_name: str) -> list[str]:
+        return [f"{self.sources[file].name}:{line}" for file, line in self.noted.get(count_name, ())]
 
-    def notes(self) -> Iterator[str]:
+    def format_counts(self) -> Iterator[str]:
         for what, count in self.counts.items():
-            by_file = groupby(self.noted.get(what, [])[:SHOWN_PLACES], key=lambda place: place[0])
+            by_file = groupby(self.noted.get(what, [])[:MAX_SHOWN_LOCATIONS], key=lambda place: place[0])
             files = (f"{self.sources[file].name}:{', '.join(str(line) for _, line in at)}" for file, at in by_file)
-            yield f"{what}: {count:,} ({'; '.join(files)}{', ...' * (count > SHOWN_PLACES)})."
+            yield f"{what}: {count:,} ({'; '.join(files)}{', ...' * (count > MAX_SHOWN_LOCATIONS)})."
 
     @property
     def name(self) -> str:
         return f"{self.dataset}/{self.split}"
 
     @property
-    def samples(self) -> int:
+    def num_samples(self) -> int:
         return sum(chunk.samples for chunk in self.chunks)
 
     @property
@@ -112,25 +113,25 @@ class Cache(Stored):
 
 
 def sample_key(split: str, record: int, window: int) -> str:
-    return f"{split}/{record_key(record)}#{window}" if window else f"{split}/{record_key(record)}"
+    return f"{split}/{format_record_key(record)}#{window}" if window else f"{split}/{format_record_key(record)}"
 
 
 @dataclass(slots=True)  # a frozen one takes three times as long to make
 class Sample:
     fields: dict[str, Array]
-    cache: Cache
-    draw: tuple[int, ...] = ()
+    cache: CacheManifest
+    rng_key: tuple[int, ...] = ()
     """In training: the seed, the step and the sample's number."""
     media: tuple[Array, ...] = ()
     """The bytes of each, as they lie in the tar."""
 
     @property
-    def origin(self) -> Origin:
-        return Origin(*self.fields[ORIGIN][: len(Origin._fields)].tolist())
+    def origin(self) -> SampleOrigin:
+        return SampleOrigin(*self.fields[ORIGIN_FIELD][: len(SampleOrigin._fields)].tolist())
 
-    def random(self) -> np.random.RandomState:
+    def make_rng(self) -> np.random.RandomState:
         """For noise: other at each visit in training, always the same in a held-out split."""
-        return np.random.RandomState(np.random.PCG64(derive_seed("noise", *(self.draw or self.origin[:2]))))
+        return np.random.RandomState(np.random.PCG64(derive_seed("noise", *(self.rng_key or self.origin[:2]))))
 
     @property
     def key(self) -> str:
@@ -143,6 +144,6 @@ class Sample:
 
     @property
     def sources(self) -> list[str]:
-        origins = self.fields[ORIGIN].reshape(-1, len(Origin._fields)).tolist()
-        item = self.fields[ITEM].tobytes().decode() if ITEM in self.fields else None
-        return [source_place(self.cache.sources[file].name, line, item) for *_, file, line in origins]
+        origins = self.fields[ORIGIN_FIELD].reshape(-1, len(SampleOrigin._fields)).tolist()
+        item = self.fields[ITEM_NAME_FIELD].tobytes().decode() if ITEM_NAME_FIELD in self.fields else None
+        return [format_location(self.cache.sources[file].name, line, item) for *_, file, line in origins]

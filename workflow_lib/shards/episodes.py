@@ -1,29 +1,31 @@
 """Follows the robot steps of one shard, in which every episode must be whole and in order."""
 
 
-class EpisodeWatch:
+class EpisodeOrderChecker:
     """Each method gives what is wrong, if anything is."""
 
     def __init__(self) -> None:
-        self._seen: set[object] = set()
+        self._seen_episodes: set[object] = set()
         self._episode: object = None
-        self._next, self._steps = 0, 0
+        self._next_step, self._num_steps = 0, 0
 
-    def see(self, episode: object, step: int, steps: int | None = None) -> str | None:
+    def check_step(self, episode: object, step: int, num_steps: int | None = None) -> str | None:
         problem = None
         if episode != self._episode:
-            problem = self.end()
-            if step and episode in self._seen:
+            problem = self.check_complete()
+            if step and episode in self._seen_episodes:
                 problem = f"goes on with episode {episode} after another one"
             elif step:
                 problem = f"begins episode {episode} at step {step}: it lost its start, or it crosses shards"
-        elif step != self._next and (step or self._next != self._steps):  # a whole episode may occur twice
-            problem = f"is step {step} of episode {episode}, where step {self._next} belongs"
-        self._seen.add(episode)
-        self._episode, self._next, self._steps = episode, step + 1, steps or 0
+        elif step != self._next_step and (
+            step or self._next_step != self._num_steps
+        ):  # a whole episode may occur twice
+            problem = f"is step {step} of episode {episode}, where step {self._next_step} belongs"
+        self._seen_episodes.add(episode)
+        self._episode, self._next_step, self._num_steps = episode, step + 1, num_steps or 0
         return problem
 
-    def end(self) -> str | None:
-        if self._next < self._steps:
-            return f"episode {self._episode} ends after {self._next} of its {self._steps} steps"
+    def check_complete(self) -> str | None:
+        if self._next_step < self._num_steps:
+            return f"episode {self._episode} ends after {self._next_step} of its {self._num_steps} steps"
         return None

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from workflow_lib.core.files import atomic_file
 
-HEADER = struct.Struct("<9sQBQQ")
+INDEX_HEADER = struct.Struct("<9sQBQQ")
 """Magic, version, dtype code, sequences, documents + 1. The lengths follow it."""
 LENGTH_DTYPE = np.dtype("<i4")
 
@@ -18,47 +18,47 @@ _MAGIC = b"MMIDIDX\x00\x00"
 _DTYPE_CODES = {"uint8": 1, "int8": 2, "int16": 3, "int32": 4, "int64": 5, "float32": 7, "uint16": 8}
 
 
-class Index(NamedTuple):
+class MegatronIndex(NamedTuple):
     dtype: str
     lengths: NDArray[Any]
-    starts: NDArray[Any]
+    byte_offsets: NDArray[Any]
     """In bytes."""
-    documents: NDArray[Any]
+    document_indices: NDArray[Any]
     """The first sequence of each, and then the number of sequences."""
 
 
-def token_dtype(vocabulary: int) -> str:
-    return "uint16" if vocabulary < 65_500 else "int32"
+def choose_token_dtype(vocab_size: int) -> str:
+    return "uint16" if vocab_size < 65_500 else "int32"
 
 
-def open_index(path: Path) -> Index:
+def read_megatron_index(path: Path) -> MegatronIndex:
     """Memory-mapped. Raises ValueError for a file that is no whole index of token ids."""
     raw = np.asarray(np.memmap(path, mode="r"))
-    if len(raw) < HEADER.size or bytes(raw[: len(_MAGIC)]) != _MAGIC:
+    if len(raw) < INDEX_HEADER.size or bytes(raw[: len(_MAGIC)]) != _MAGIC:
         raise ValueError(f"{path.name} is not Megatron's memory-mapped index")
-    _, version, code, sequences, bounds = HEADER.unpack(bytes(raw[: HEADER.size]))
+    _, version, code, sequences, bounds = INDEX_HEADER.unpack(bytes(raw[: INDEX_HEADER.size]))
     dtype = next((name for name, known in _DTYPE_CODES.items() if known == code and "int" in name), None)
     if version != 1 or dtype is None:
         raise ValueError(f"{path.name} has version {version} and dtype code {code}, not 1 and that of an integer")
-    ends = np.cumsum([HEADER.size, 4 * sequences, 8 * sequences, 8 * bounds]).tolist()
+    ends = np.cumsum([INDEX_HEADER.size, 4 * sequences, 8 * sequences, 8 * bounds]).tolist()
     if len(raw) < ends[-1]:
         raise ValueError(f"{path.name} is cut short")
     _, lengths, starts, documents, _ = np.split(raw, ends)
-    index = Index(dtype, lengths.view(LENGTH_DTYPE), starts.view("<i8"), documents.view("<i8"))
-    if not bounds or (index.documents[0], index.documents[-1]) != (0, sequences):
+    index = MegatronIndex(dtype, lengths.view(LENGTH_DTYPE), starts.view("<i8"), documents.view("<i8"))
+    if not bounds or (index.document_indices[0], index.document_indices[-1]) != (0, sequences):
         raise ValueError(f"the documents of {path.name} do not cover its {sequences:,} sequences")
     return index
 
 
-def write_indexed(prefix: Path, sequences: Sequence[Any], dtype: str, values: bool = True) -> list[Path]:
+def write_indexed_dataset(prefix: Path, sequences: Sequence[Any], dtype: str, write_values: bool = True) -> list[Path]:
     """Returns the files: the `.bin`, where its values are wanted, and the `.idx`."""
     count, data, index = len(sequences), Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
     lengths = np.fromiter(map(len, sequences), dtype=LENGTH_DTYPE, count=count)
     starts = (np.cumsum(lengths, dtype="<i8") - lengths) * np.dtype(dtype).itemsize
-    if values:
+    if write_values:
         with atomic_file(data) as file:
             file.writelines(np.asarray(sequence, dtype=dtype).tobytes() for sequence in sequences)
     with atomic_file(index) as file:
-        file.write(HEADER.pack(_MAGIC, 1, _DTYPE_CODES[dtype], count, count + 1))
+        file.write(INDEX_HEADER.pack(_MAGIC, 1, _DTYPE_CODES[dtype], count, count + 1))
         file.write(lengths.tobytes() + starts.tobytes() + np.arange(count + 1, dtype="<i8").tobytes())
-    return [data, index] if values else [index]
+    return [data, index] if write_values else [index]

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Self, TypeVar
 
-from workflow_lib.core.files import children
+from workflow_lib.core.files import list_dir
 from workflow_lib.core.findings import Findings
-from workflow_lib.core.settings import Frozen, Stored
+from workflow_lib.core.settings import FrozenModel, VersionedModel
 
-MANIFEST = "manifest.json"
-REJECTS = "rejects.jsonl"
+MANIFEST_FILE = "manifest.json"
+REJECTS_FILE = "rejects.jsonl"
 
 Item = TypeVar("Item")
 
 
-class RawFile(Frozen):
+class RawFile(FrozenModel):
     name: str
     """The path or URL, as the config gives it."""
     sha256: str
@@ -27,16 +27,16 @@ class RawFile(Frozen):
         return self.name.startswith(("http://", "https://"))
 
 
-class Shard(Frozen):
+class ShardInfo(FrozenModel):
     name: str
     samples: int
     bytes: int
     sha256: str
 
 
-class Manifest(Stored):
+class Manifest(VersionedModel):
     samples: int
-    shards: list[Shard]
+    shards: list[ShardInfo]
     sources: list[RawFile]
     labels: dict[str, int]
     """How often each label occurs, in sorted order."""
@@ -58,12 +58,12 @@ class Manifest(Stored):
         )
 
 
-def share(items: Sequence[Item], part: int, parts: int) -> Sequence[Item]:
-    return items[part::parts]
+def select_part(items: Sequence[Item], part: int, num_parts: int) -> Sequence[Item]:
+    return items[part::num_parts]
 
 
-def remove_extra_parts(folder: Path, parts: int) -> None:
+def remove_extra_parts(folder: Path, num_parts: int) -> None:
     """Deletes the records of parts that a higher `parts` setting left: the others are about to rewrite their files."""
-    for path in children(folder):
-        if (number := path.name.lstrip(".").partition(".")[0]).isdigit() and int(number) >= parts:
+    for path in list_dir(folder):
+        if (number := path.name.lstrip(".").partition(".")[0]).isdigit() and int(number) >= num_parts:
             path.unlink(missing_ok=True)

@@ -15,16 +15,16 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-SUFFIXES = (".gz", ".zst", ".zstd")
+COMPRESSION_SUFFIXES = (".gz", ".zst", ".zstd")
 _LONG_WINDOWS = {zstd.DecompressionParameter.window_log_max: 31}
 """Allows files from `zstd --long`, in which large corpora are published."""
 
 
-class BadCompression(Exception):
+class DecompressionError(Exception):
     """A compressed file is damaged or expands too far. The message follows the file's name and line."""
 
 
-def unpacked(file: BinaryIO) -> Any:
+def open_decompressed(file: BinaryIO) -> Any:
     """Returns a stream of the decompressed bytes from the start of `file`.
 
     The magic number decides the codec, since downloads are stored under their digest, without a suffix.
@@ -53,8 +53,11 @@ class _LimitedReader(io.RawIOBase):
             size = self._decompressed.readinto1(buffer)
         except (EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError) as error:
             message = f"is compressed, and cut short or damaged here ({error}). Copy or download it again."
-            raise BadCompression(message) from error
-        if self._decompressed.tell() > limits.FREE_EXPANSION + limits.EXPANSION * self._compressed.tell():
-            message = f"unpacks to more than {limits.EXPANSION:,} times its size. If it is sound, unpack it yourself."
-            raise BadCompression(message)
+            raise DecompressionError(message) from error
+        if (
+            self._decompressed.tell()
+            > limits.RATIO_EXEMPT_BYTES + limits.MAX_COMPRESSION_RATIO * self._compressed.tell()
+        ):
+            message = f"unpacks to more than {limits.MAX_COMPRESSION_RATIO:,} times its size. If it is sound, unpack it yourself."
+            raise DecompressionError(message)
         return size

@@ -11,15 +11,15 @@ from huggingface_hub import HfApi, snapshot_download
 
 from workflow_lib.core.digests import digest_folder
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.core.files import atomic_file, atomic_folder, link_file, walk, write_text
-from workflow_lib.core.layout import Layout
+from workflow_lib.core.files import atomic_file, atomic_folder, atomic_write_text, hardlink_or_copy, iter_visible_files
+from workflow_lib.core.layout import ResultsLayout
 from workflow_lib.sources.settings import HubSplit
 
 log = logging.getLogger(__name__)
 
 
-def fetch_from_hub(source: HubSplit, layout: Layout, whole_repository: bool) -> None:
-    target, pin = layout.download(source.sha256), layout.download_pin(source.sha256)
+def fetch_from_hub(source: HubSplit, layout: ResultsLayout, whole_repository: bool) -> None:
+    target, pin = layout.download_path(source.sha256), layout.download_commit_file(source.sha256)
     if not sys.stderr.isatty():
         datasets.disable_progress_bars()
     try:
@@ -31,28 +31,26 @@ def fetch_from_hub(source: HubSplit, layout: Layout, whole_repository: bool) -> 
                 snapshot_download(source.hub, repo_type="dataset", revision=commit, ignore_patterns="videos/*")
             )
         else:
-            split = _with_its_images(
-                datasets.load_dataset(source.hub, source.config, split=source.split, revision=commit)
-            )
+            split = _embed_images(datasets.load_dataset(source.hub, source.config, split=source.split, revision=commit))
     except Exception as error:  # the hub and datasets share no base class
         raise ShardlineError(
             f"{source.public_url} could not be loaded: {' '.join(str(error).split())[:400]}\n"
             "Check `hub`, `config` and `split`. It needs the network, and HF_TOKEN if it is gated."
         ) from error
-    write_text(pin, f"{commit}\n")
+    atomic_write_text(pin, f"{commit}\n")
     if whole_repository:
-        with atomic_folder(layout.downloaded_folder(source.sha256)) as folder:
-            for path in walk(files):
-                link_file(path, folder / path.relative_to(files))
+        with atomic_folder(layout.download_dir(source.sha256)) as folder:
+            for path in iter_visible_files(files):
+                hardlink_or_copy(path, folder / path.relative_to(files))
             digests = digest_folder(folder)
-        write_text(target, json.dumps(digests, indent=1))
+        atomic_write_text(target, json.dumps(digests, indent=1))
     else:
         with atomic_file(target) as file:
             split.to_parquet(file)
     log.info("Fetched %s at commit %.12s.", source.public_url, commit)
 
 
-def _with_its_images(split: datasets.Dataset) -> datasets.Dataset:
+def _embed_images(split: datasets.Dataset) -> datasets.Dataset:
     """A repository of image files gives only their paths in this machine's cache."""
     if '"Image"' not in json.dumps(split.features.to_dict()):
         return split

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, StringConstraints
 
 from workflow_lib.core.digests import digest_value
-from workflow_lib.core.redaction import public_url, without_credentials
+from workflow_lib.core.redaction import redact_download_url, strip_credentials
 from workflow_lib.core.settings import Settings
 
 SPLIT_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_-]*"
@@ -15,13 +15,13 @@ SPLIT_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_-]*"
 SplitName = Annotated[str, StringConstraints(pattern=f"^{SPLIT_PATTERN}$")]
 
 
-class Download(Settings):
+class UrlSource(Settings):
     url: Annotated[str, StringConstraints(pattern=r"^https?://")]
     sha256: Annotated[str, StringConstraints(pattern=r"^[0-9a-fA-F]{64}$", to_lower=True)]
 
     @property
     def public_url(self) -> str:
-        return public_url(self.url, self.sha256)
+        return redact_download_url(self.url, self.sha256)
 
 
 class HubSplit(Settings):
@@ -42,18 +42,18 @@ class HubSplit(Settings):
         return digest_value(self.model_dump())
 
 
-def _source(value: Any) -> Any:
+def _parse_source(value: Any) -> Any:
     """Validated by its shape, so that a mistake gives one error and not one for each alternative."""
     if isinstance(value, dict):
-        return (HubSplit if "hub" in value else Download).model_validate(value)
-    if isinstance(value, Download | HubSplit):
+        return (HubSplit if "hub" in value else UrlSource).model_validate(value)
+    if isinstance(value, UrlSource | HubSplit):
         return value
     if not isinstance(value, str) or not value or "://" in value:
         raise ValueError("give a file, a folder, or {url: ..., sha256: ...}, or {hub: ..., split: ...}")
     return value
 
 
-Source = Annotated[str | Download | HubSplit, BeforeValidator(_source)]
+Source = Annotated[str | UrlSource | HubSplit, BeforeValidator(_parse_source)]
 Sources = Annotated[
     list[Source],
     BeforeValidator(lambda value: value if isinstance(value, list) else [value]),
@@ -61,7 +61,7 @@ Sources = Annotated[
 ]
 
 
-def urls_in(datasets: Mapping[str, Any]) -> dict[str, str]:
+def get_download_urls(datasets: Mapping[str, Any]) -> dict[str, str]:
     """Returns the URL of each download by its sha256, without credentials, from a config's `datasets` as JSON."""
     sources = (source for dataset in datasets.values() for split in dataset["splits"].values() for source in split)
-    return {s["sha256"]: without_credentials(s["url"]) for s in sources if isinstance(s, dict) and "url" in s}
+    return {s["sha256"]: strip_credentials(s["url"]) for s in sources if isinstance(s, dict) and "url" in s}

@@ -6,13 +6,13 @@ import logging
 import sys
 from pathlib import Path
 
-from workflow_lib.config.snapshot import Snapshot
+from workflow_lib.config.snapshot import ConfigSnapshot
 from workflow_lib.core.console import log_to_console, log_to_file
-from workflow_lib.core.errors import ShardlineError, describe
-from workflow_lib.stages.basis import record_basis
-from workflow_lib.stages.jobs import JOBS, Context
+from workflow_lib.core.errors import ShardlineError, format_error
+from workflow_lib.stages.jobs import JOB_CLASSES, JobContext
+from workflow_lib.stages.run_inputs import record_run_inputs
 
-COLLECT_AFTER = 100_000
+GC_THRESHOLD = 100_000
 """New objects. At Python's 700, a stage would spend much of its time on finding a shard's records still in use."""
 
 log = logging.getLogger("workflow_lib.stages")
@@ -21,25 +21,25 @@ log = logging.getLogger("workflow_lib.stages")
 def main() -> int:
     parser = argparse.ArgumentParser()
     parser.add_argument("snapshot", type=Path)
-    parser.add_argument("stage", choices=JOBS)
+    parser.add_argument("stage", choices=JOB_CLASSES)
     parser.add_argument("wildcards", nargs="*")
     parser.add_argument("--log", type=Path, required=True)
     parser.add_argument("--cpus", type=int, default=1)
     parser.add_argument("--on-cluster", action="store_true")
     arguments = parser.parse_intermixed_args()
 
-    gc.set_threshold(COLLECT_AFTER)
+    gc.set_threshold(GC_THRESHOLD)
     log_to_console()
     with log_to_file(arguments.log):
         try:
-            snapshot = Snapshot.thaw(arguments.snapshot)
+            snapshot = ConfigSnapshot.load(arguments.snapshot)
             wildcards = dict(pair.split("=", 1) for pair in arguments.wildcards)
-            job = JOBS[arguments.stage].of(snapshot, **wildcards)
-            job.execute(Context(snapshot.layout, arguments.cpus, arguments.on_cluster))
+            job = JOB_CLASSES[arguments.stage].from_snapshot(snapshot, **wildcards)
+            job.execute(JobContext(snapshot.layout, arguments.cpus, arguments.on_cluster))
             if "run" in wildcards:
-                record_basis(snapshot, job.stage, wildcards["run"])
+                record_run_inputs(snapshot, job.stage, wildcards["run"])
         except (ShardlineError, OSError, MemoryError) as error:
-            log.error("%s", describe(error))
+            log.error("%s", format_error(error))
             return 1
         except KeyboardInterrupt:
             return 130

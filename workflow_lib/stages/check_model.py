@@ -4,33 +4,33 @@ import logging
 import math
 
 from workflow_lib.checks.memory import ModelSize, check_memory
-from workflow_lib.checks.packing import check_strategy
-from workflow_lib.checks.verdict import Verdict
+from workflow_lib.checks.packing import check_packing_support
+from workflow_lib.checks.report import CheckReport
 from workflow_lib.config.problems import ConfigError
-from workflow_lib.core.files import write_text
-from workflow_lib.models.files import weight_shapes
-from workflow_lib.stages.jobs.base import Context
+from workflow_lib.core.files import atomic_write_text
+from workflow_lib.models.files import read_weight_shapes
+from workflow_lib.stages.jobs.base import JobContext
 from workflow_lib.stages.jobs.runs import CheckModelJob
-from workflow_lib.training.store import Store
+from workflow_lib.training.store import RunStore
 
 log = logging.getLogger(__name__)
 
 
-def check_model(job: CheckModelJob, context: Context) -> None:
-    store, files, verdict = Store.of_run(context.layout, job.run), context.layout.run(job.run), Verdict()
-    spec, config = store.spec, store.spec.architecture
+def check_model(job: CheckModelJob, context: JobContext) -> None:
+    store, files, verdict = RunStore.for_run(context.layout, job.run), context.layout.run(job.run), CheckReport()
+    spec, config = store.spec, store.spec.hf_config
     has_patterns = job.module_settings or spec.training.freeze or spec.training.lora
-    if has_patterns or spec.task.modalities or spec.weights.is_config_alone:
+    if has_patterns or spec.task.modalities or spec.weights.is_config_only:
         from workflow_lib.checks.modules import check_modules
-        from workflow_lib.training.assembly import build_model
+        from workflow_lib.training.builders import build_model
 
-        net = build_model(store, packed=False, hollow=True, with_adapter=False).net
+        net = build_model(store, packed=False, on_meta=True, with_adapter=False).net
         check_modules(job.run, job.settings, net, config, spec.head, spec.tokenizer, verdict)
-        size = ModelSize.of(net, config)
+        size = ModelSize.from_model(net, config)
     else:  # spare the login node torch's import
-        parameters = sum(math.prod(shape) for _, shape in weight_shapes(store.weights, spec.weights))
-        size = ModelSize.counted(parameters, parameters, config)
-    check_strategy(job.run, job.settings, spec.packing_obstacle, verdict)
+        parameters = sum(math.prod(shape) for _, shape in read_weight_shapes(store.weights_dir, spec.weights))
+        size = ModelSize.from_counts(parameters, parameters, config)
+    check_packing_support(job.run, job.settings, spec.unpackable_reason, verdict)
     check_memory(job.run, job.settings, job.cluster, size, verdict)
     for line in [*verdict.evidence["parallelism"], *verdict.evidence["memory"]]:
         log.info("%s.", line)
@@ -39,4 +39,4 @@ def check_model(job: CheckModelJob, context: Context) -> None:
             log.warning("%s", problem)
     if verdict.errors:
         raise ConfigError(verdict.errors)
-    write_text(files.model_check, "")
+    atomic_write_text(files.model_check_marker, "")

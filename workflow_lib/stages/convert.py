@@ -11,80 +11,82 @@ from pathlib import Path
 from workflow_lib.config.snapshot import RawInput
 from workflow_lib.core.digests import digest_source
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.core.files import atomic_file, children, remove_partials
-from workflow_lib.core.layout import Layout
+from workflow_lib.core.files import atomic_file, list_dir, remove_partials
+from workflow_lib.core.formatting import format_count
+from workflow_lib.core.layout import ResultsLayout
 from workflow_lib.core.records import Record
-from workflow_lib.core.units import plural
-from workflow_lib.formats.reading import SplitReader
-from workflow_lib.shards.manifest import REJECTS, Manifest, RawFile, remove_extra_parts
+from workflow_lib.formats.split_reader import SplitReader
+from workflow_lib.shards.manifest import REJECTS_FILE, Manifest, RawFile, remove_extra_parts
 from workflow_lib.shards.tars import index_path, shard_name, write_shard
-from workflow_lib.shards.validation import REJECTED
-from workflow_lib.stages.jobs.base import Context
+from workflow_lib.shards.validation import REJECTED_RECORD
+from workflow_lib.stages.jobs.base import JobContext
 from workflow_lib.stages.jobs.data import ConvertJob, ManifestJob
 
 log = logging.getLogger(__name__)
 
 
-def convert(job: ConvertJob, context: Context) -> None:
+def convert(job: ConvertJob, context: JobContext) -> None:
     layout, split = context.layout, job.split
-    labels, rejects_path = Counter[str](), layout.rejected_part(split.dataset, split.name, job.part)
+    labels, rejects_path = Counter[str](), layout.rejects_file(split.dataset, split.name, job.part)
 
     def counted(records: Iterable[tuple[int, Record]]) -> Iterator[Record]:
         for _, record in records:
             labels.update(record.content.labels)
             yield record
 
-    remove_extra_parts(rejects_path.parent, split.parts)
+    remove_extra_parts(rejects_path.parent, split.num_parts)
     remove_partials(rejects_path.parent, rejects_path.name)
     with atomic_file(rejects_path) as rejects:
-        files = [(_place_of(file, job, layout), file.name) for file in job.files]
+        files = [(_raw_input_path(file, job, layout), file.name) for file in job.files]
         reader = SplitReader(job.settings, files, split.name, rejects.write)
         shards = [
-            write_shard(split.shards(layout) / shard_name(number), counted(group))
-            for number, group in groupby(reader.by_shard(job.part, split.parts), key=itemgetter(0))
+            write_shard(split.shard_dir(layout) / shard_name(number), counted(group))
+            for number, group in groupby(reader.iter_shard_records(job.part, split.num_parts), key=itemgetter(0))
         ]
     Manifest(
         samples=sum(shard.samples for shard in shards),
         shards=shards,
-        sources=[_as_read(file, job, layout) for file in job.files],
+        sources=[_verify_raw_file(file, job, layout) for file in job.files],
         labels=dict(sorted(labels.items())),
         notes=reader.notes,
         findings=reader.findings,
     ).write(layout.converted_part(split.dataset, split.name, job.part))
 
 
-def _place_of(file: RawInput, job: ConvertJob, layout: Layout) -> Path:
+def _raw_input_path(file: RawInput, job: ConvertJob, layout: ResultsLayout) -> Path:
     is_folder = file.is_from_hub and job.settings.fetches_whole_repository
-    return layout.downloaded_folder(file.sha256) if is_folder else file.path(layout)
+    return layout.download_dir(file.sha256) if is_folder else file.path(layout)
 
 
-def _as_read(file: RawInput, job: ConvertJob, layout: Layout) -> RawFile:
+def _verify_raw_file(file: RawInput, job: ConvertJob, layout: ResultsLayout) -> RawFile:
     path = file.path(layout)
-    digest = digest_source(path, () if file.is_download else job.settings.companions(path))
+    digest = digest_source(path, () if file.is_download else job.settings.list_sidecar_files(path))
     if file.is_from_hub:
-        return RawFile(name=file.name, sha256=digest, commit=layout.download_pin(file.sha256).read_text().strip())
+        return RawFile(
+            name=file.name, sha256=digest, commit=layout.download_commit_file(file.sha256).read_text().strip()
+        )
     if digest != file.sha256:
         fix = f"Delete {file.path(layout)} and rerun." if file.is_download else "Run it again."
         raise ShardlineError(f"{file.name} has changed since the workflow started. {fix}")
     return RawFile(name=file.name, sha256=digest)
 
 
-def manifest(job: ManifestJob, context: Context) -> None:
+def manifest(job: ManifestJob, context: JobContext) -> None:
     layout, split = context.layout, job.split
     merged = Manifest.merge([Manifest.read(part) for part in job.inputs(layout)])
     current = {shard.name for shard in merged.shards}
-    for path in children(split.shards(layout)):
+    for path in list_dir(split.shard_dir(layout)):
         if path.suffix == ".tar" and path.name not in current:  # from when the split was larger
             path.unlink()
             index_path(path).unlink(missing_ok=True)
-    (rejects := split.shards(layout) / REJECTS).unlink(missing_ok=True)
-    if rejected := merged.findings.totals[REJECTED]:
+    (rejects := split.shard_dir(layout) / REJECTS_FILE).unlink(missing_ok=True)
+    if rejected := merged.findings.totals[REJECTED_RECORD]:
         with atomic_file(rejects) as whole:
-            for part in range(split.parts):
-                with layout.rejected_part(split.dataset, split.name, part).open("rb") as file:
+            for part in range(split.num_parts):
+                with layout.rejects_file(split.dataset, split.name, part).open("rb") as file:
                     shutil.copyfileobj(file, whole)
-        log.warning("%s: %s left out, and kept in %s.", split, plural(rejected, "bad record"), rejects)
-    merged.write(split.manifest(layout))
+        log.warning("%s: %s left out, and kept in %s.", split, format_count(rejected, "bad record"), rejects)
+    merged.write(split.manifest_path(layout))
     for note in () if job.sensitive else merged.notes:  # a first row that was taken for a header is text
         log.info("%s.", note)
-    log.info("%s: %s in %s.", split, plural(merged.samples, "record"), plural(len(merged.shards), "shard"))
+    log.info("%s: %s in %s.", split, format_count(merged.samples, "record"), format_count(len(merged.shards), "shard"))

@@ -12,31 +12,33 @@ from tenacity import retry, retry_if_exception, stop_after_attempt, wait_exponen
 
 from workflow_lib.core.digests import digest_file
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.core.files import atomic_file, copy_file, private_umask, visible_files
-from workflow_lib.sources.settings import Download, HubSplit
-from workflow_lib.stages.jobs.base import Context
+from workflow_lib.core.files import atomic_file, copy_file, list_visible_files, private_umask
+from workflow_lib.sources.settings import HubSplit, UrlSource
+from workflow_lib.stages.jobs.base import JobContext
 from workflow_lib.stages.jobs.sources import FetchJob
 
 TIMEOUT_SECONDS = 60
-TRIES = 3
+MAX_ATTEMPTS = 3
 
 log = logging.getLogger(__name__)
 
 
-def fetch(job: FetchJob, context: Context) -> None:
-    context.layout.download(job.sha256).parent.mkdir(parents=True, exist_ok=True)  # other datasets share the folder
+def fetch(job: FetchJob, context: JobContext) -> None:
+    context.layout.download_path(job.sha256).parent.mkdir(
+        parents=True, exist_ok=True
+    )  # other datasets share the folder
     with private_umask(job.sensitive):
         _fetch(job, context)
 
 
-def _fetch(job: FetchJob, context: Context) -> None:
-    target, download = context.layout.download(job.sha256), job.download
+def _fetch(job: FetchJob, context: JobContext) -> None:
+    target, download = context.layout.download_path(job.sha256), job.download
     if isinstance(download, HubSplit):
         from workflow_lib.sources.hub import fetch_from_hub  # `datasets` takes seconds to import
 
         fetch_from_hub(download, context.layout, job.whole_repository)
         return
-    if job.mirror and (found := _search(job.mirror, download)):
+    if job.mirror and (found := _find_in_mirror(job.mirror, download)):
         copy_file(found, target)
         log.info("Took %s from the mirror: %s.", download.public_url, found)
         return
@@ -49,15 +51,15 @@ def _fetch(job: FetchJob, context: Context) -> None:
             )
 
 
-def _search(mirror: Path, download: Download) -> Path | None:
+def _find_in_mirror(mirror: Path, download: UrlSource) -> Path | None:
     if not mirror.is_dir():
         raise ShardlineError(f"mirror: there is no folder {mirror}. Correct the path, or remove the key.")
     likely = (download.sha256, Path(urlsplit(download.url).path).name)
-    files = sorted(visible_files(mirror), key=lambda path: path.name not in likely)
+    files = sorted(list_visible_files(mirror), key=lambda path: path.name not in likely)
     return next((path for path in files if digest_file(path) == download.sha256), None)
 
 
-def _download(download: Download, file: BinaryIO) -> str:
+def _download(download: UrlSource, file: BinaryIO) -> str:
     """Downloads into `file`, and returns the sha256 of what arrived."""
     try:
         return _stream(download.url, file)
@@ -76,7 +78,12 @@ def _is_transient(error: BaseException) -> bool:
     )
 
 
-@retry(retry=retry_if_exception(_is_transient), stop=stop_after_attempt(TRIES), wait=wait_exponential(), reraise=True)
+@retry(
+    retry=retry_if_exception(_is_transient),
+    stop=stop_after_attempt(MAX_ATTEMPTS),
+    wait=wait_exponential(),
+    reraise=True,
+)
 def _stream(url: str, file: BinaryIO) -> str:
     digest = hashlib.sha256()
     file.truncate(file.seek(0))

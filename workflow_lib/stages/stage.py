@@ -3,25 +3,25 @@
 import logging
 
 from workflow_lib.core.files import copy_file
-from workflow_lib.core.units import human_bytes, plural
-from workflow_lib.stages.jobs.base import Context
+from workflow_lib.core.formatting import format_bytes, format_count
+from workflow_lib.stages.jobs.base import JobContext
 from workflow_lib.stages.jobs.runs import StageJob
-from workflow_lib.staging.blocks import describe_blocks
-from workflow_lib.training.store import Store
+from workflow_lib.staging.blocks import build_staging_manifest
+from workflow_lib.training.store import RunStore
 
 log = logging.getLogger(__name__)
 
 
-def stage(job: StageJob, context: Context) -> None:
-    store = Store.of_run(context.layout, job.run)
-    job.parallel.check_model(job.run, store.spec.architecture)
-    for reader in store.data:
+def stage(job: StageJob, context: JobContext) -> None:
+    store = RunStore.for_run(context.layout, job.run)
+    job.parallel.check_model_config(job.run, store.spec.hf_config)
+    for reader in store.train_readers:
         reader.verify()
-    manifest = describe_blocks(store.data, store.plan.block_bounds, store.plan.block_lanes)
-    manifest.write(store.staging)
-    copy_file(store.staging, context.layout.run(job.run).staging)
+    manifest = build_staging_manifest(store.train_readers, store.plan.block_bounds, store.plan.block_lanes)
+    manifest.write(store.staging_path)
+    copy_file(store.staging_path, context.layout.run(job.run).staging_manifest)
     size, lanes = (
         sum(block.bytes for block in manifest.blocks),
         len({block.lane for block in manifest.blocks}),
     )
-    log.info("%s: %s to stage, in %s.", job.run, human_bytes(size), plural(lanes, "lane"))
+    log.info("%s: %s to stage, in %s.", job.run, format_bytes(size), format_count(lanes, "lane"))

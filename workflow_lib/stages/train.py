@@ -8,54 +8,58 @@ from pathlib import Path
 
 from workflow_lib.core import slurm
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.core.files import copy_file, remove_partials, write_text
-from workflow_lib.launch.supervisor import Launcher, launch, supervise
-from workflow_lib.stages.jobs.base import Context
+from workflow_lib.core.files import atomic_write_text, copy_file, remove_partials
+from workflow_lib.launch.supervisor import Launcher, launch_nodes, run_attempt
+from workflow_lib.stages.jobs.base import JobContext
 from workflow_lib.stages.jobs.runs import TrainJob, TrialJob
-from workflow_lib.training.attempts import Attempt, Placement
+from workflow_lib.training.attempts import Attempt, ExecutionConfig
 from workflow_lib.training.publishing import publish_model
-from workflow_lib.training.steplog import read_log
-from workflow_lib.training.store import Store
+from workflow_lib.training.steplog import read_step_log
+from workflow_lib.training.store import RunStore
 
 log = logging.getLogger(__name__)
 
 
-def train(job: TrainJob, context: Context, launcher: Launcher = launch) -> None:
-    store, run = Store.of_run(context.layout, job.run), context.layout.run(job.run)
+def train(job: TrainJob, context: JobContext, launcher: Launcher = launch_nodes) -> None:
+    store, run = RunStore.for_run(context.layout, job.run), context.layout.run(job.run)
     run.tensorboard.unlink(missing_ok=True)
-    run.tensorboard.symlink_to(os.path.relpath(store.tensorboard, run.root))
-    if store.finished:
+    run.tensorboard.symlink_to(os.path.relpath(store.tensorboard_dir, run.root))
+    if store.is_finished:
         log.info("%s is already trained, as %s. Nothing to do.", job.run, store.root)
     else:
-        _attempt(job, context, store, launcher)
-    store.verify_model()
+        _run_attempt(job, context, store, launcher)
+    store.verify_exported_model()
     remove_partials(run.root, run.model.name)
-    publish_model(store, run.model, context.layout.tokenizer(job.tokenizer), job.settings.task, job.exported)
-    _copy_validations(store, run.validations)
-    copy_file(store.steps, run.steps)
+    publish_model(
+        store, run.model, context.layout.tokenizer_metadata(job.tokenizer_slug), job.settings.task, job.export_settings
+    )
+    _copy_validation_log(store, run.validation_log)
+    copy_file(store.step_log_path, run.step_log)
 
 
-def _copy_validations(store: Store, target: Path) -> None:
+def _copy_validation_log(store: RunStore, target: Path) -> None:
     """Leaves out scores on validation data that has changed since, which did not retrain the model."""
-    lines = list(read_log(store.validations))
+    lines = list(read_step_log(store.validation_log_path))
     current = [line for line in lines if store.monitor and line["data"] == store.monitor.data_digest]
     if store.monitor and (not current or len(current) < len(lines)):
         log.warning("Steps that were trained before the validation data changed have no validation scores on it.")
     target.unlink(missing_ok=True)
     if current:
-        write_text(target, "".join(f"{json.dumps(line)}\n" for line in current))
+        atomic_write_text(target, "".join(f"{json.dumps(line)}\n" for line in current))
 
 
-def trial(job: TrialJob, context: Context) -> None:
-    store = Store.of_run(context.layout, job.run)
+def trial(job: TrialJob, context: JobContext) -> None:
+    store = RunStore.for_run(context.layout, job.run)
     if not store.spec.steps:
         raise ShardlineError(f"The run '{job.run}' has `max_steps: 0`, so there is nothing to rehearse.")
-    copy_file(_attempt(job, context, store, launch).trial, context.layout.run(job.run).trial)
+    copy_file(
+        _run_attempt(job, context, store, launch_nodes).trial_report_path, context.layout.run(job.run).trial_report
+    )
 
 
-def _attempt(job: TrainJob, context: Context, store: Store, launcher: Launcher) -> Attempt:
-    placement = _placement(job, context, store)
-    attempt, outcome = supervise(store, placement, job.run, trial=isinstance(job, TrialJob), launcher=launcher)
+def _run_attempt(job: TrainJob, context: JobContext, store: RunStore, launcher: Launcher) -> Attempt:
+    placement = _build_placement(job, context, store)
+    attempt, outcome = run_attempt(store, placement, job.run, trial=isinstance(job, TrialJob), launcher=launcher)
     if outcome.kind != "finished":
         resumes = outcome.kind != "failed" and not context.on_cluster
         advice = "Run the same command to go on. " if resumes else ""
@@ -64,25 +68,25 @@ def _attempt(job: TrainJob, context: Context, store: Store, launcher: Launcher) 
     return attempt
 
 
-def _placement(job: TrainJob, context: Context, store: Store) -> Placement:
+def _build_placement(job: TrainJob, context: JobContext, store: RunStore) -> ExecutionConfig:
     settings, parallel = job.settings, job.settings.parallel
-    allocation = job.cluster.allocate(settings.resources, parallel)
+    allocation = job.cluster.gpu_allocation(settings.resources, parallel)
     if parallel.nodes > 1 and not context.on_cluster:
         log.warning("parallel.nodes is %d, but outside SLURM there is one. The steps are the same.", parallel.nodes)
-        parallel = parallel.on_one_node()
-    if (batching := store.spec.batching_for(settings.batching)) != settings.batching:
-        log.info("The micro-batches are padded, not packed: %s.", store.spec.packing_obstacle)
+        parallel = parallel.for_single_node()
+    if (batching := store.spec.resolve_batching(settings.batching)) != settings.batching:
+        log.info("The micro-batches are padded, not packed: %s.", store.spec.unpackable_reason)
         parallel = parallel.model_copy(update={"attention": "sdpa"})
-    return Placement(
+    return ExecutionConfig(
         batching=batching,
         parallel=parallel,
         staging=settings.staging,
         checkpoint=settings.checkpoint,
         watchdog=settings.watchdog,
         plugins=job.plugins,
-        sensitive=job.sensitive,
-        cpus=allocation.cpus if context.on_cluster else context.cpus,
+        sensitive=job.sensitive_datasets,
+        cpus=allocation.cpus if context.on_cluster else context.num_cpus,
         given_gpus=context.on_cluster and allocation.gpus > 0,
-        slurm_job=slurm.current_job() if context.on_cluster else None,
+        slurm_job=slurm.current_job_id() if context.on_cluster else None,
         container=shlex.split(job.cluster.container or ""),
     )

@@ -18,22 +18,22 @@ from pydantic import Field
 
 from workflow_lib.core.digests import digest_file
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.core.files import PARTIAL, children
-from workflow_lib.core.settings import Stored
-from workflow_lib.core.units import human_bytes
+from workflow_lib.core.files import PARTIAL_SUFFIX, list_dir
+from workflow_lib.core.formatting import format_bytes
+from workflow_lib.core.settings import VersionedModel
 from workflow_lib.staging.blocks import Block
 from workflow_lib.staging.settings import StagingSettings
 
 COPY_THREADS = 8
-SPARE_SHARE = 0.02
+RESERVED_DISK_FRACTION = 0.02
 """Of the free space, left for whatever else the node writes."""
 
 
-class NoRoom(Exception):
+class InsufficientSpaceError(Exception):
     """The message gives both sizes."""
 
 
-class Hold(Stored):
+class CacheLease(VersionedModel):
     """The blocks, with their sizes, that one job uses. It counts while that job holds its lock."""
 
     blocks: dict[str, int]
@@ -42,13 +42,13 @@ class Hold(Stored):
 
 
 @dataclass
-class CopyReport:
-    copied: int = 0
-    reused: int = 0
-    damaged: int = 0
+class CopyStats:
+    copied_bytes: int = 0
+    reused_bytes: int = 0
+    num_damaged: int = 0
 
 
-def cache_root(settings: StagingSettings) -> Path:
+def resolve_cache_root(settings: StagingSettings) -> Path:
     """To be called on the node, where its variables and its temporary folder are known."""
     folder = settings.dir or os.environ.get("SLURM_TMPDIR") or tempfile.gettempdir()
     folder = os.path.expanduser(os.path.expandvars(folder))
@@ -69,116 +69,122 @@ def make_private_folder(root: Path) -> Path:
 class NodeCache:
     def __init__(self, root: Path, max_bytes: float | None = None) -> None:
         make_private_folder(root)
-        self.blocks, self._holds, self._locks = folders = [root / name for name in ("blocks", "holds", "locks")]
+        self.blocks_dir, self._leases_dir, self._locks_dir = folders = [
+            root / name for name in ("blocks", "holds", "locks")
+        ]
         for folder in folders:
             folder.mkdir(exist_ok=True)
         self._max_bytes = max_bytes
 
     @contextmanager
-    def hold(
+    def lease(
         self,
         blocks: Sequence[Block],
-        read: Callable[[Block], Iterable[bytes]],
+        read_block: Callable[[Block], Iterable[bytes]],
         on_block: Callable[[], None] = lambda: None,
-        sensitive: Collection[int] = (),
-    ) -> Iterator[CopyReport]:
+        sensitive_datasets: Collection[int] = (),
+    ) -> Iterator[CopyStats]:
         """Copies what is missing, and keeps it all from eviction until the block ends or the process dies.
 
         The copies of the `sensitive` datasets are then removed.
         """
         wanted = {block.sha256: block for block in blocks}
-        hold = Hold(
+        hold = CacheLease(
             blocks={digest: block.bytes for digest, block in wanted.items()},
-            sensitive=[block.sha256 for block in blocks if block.dataset in sensitive],
+            sensitive=[block.sha256 for block in blocks if block.dataset in sensitive_datasets],
         )
-        path = self._holds / f"{secrets.token_hex(8)}.json"
+        path = self._leases_dir / f"{secrets.token_hex(8)}.json"
         with ExitStack() as stack:
             if hold.sensitive:
-                stack.callback(self.clear_dead_holds)
+                stack.callback(self.clear_stale_leases)
             stack.enter_context(_lock(path.with_suffix(".lock")))
             try:
-                with _lock(self._locks / "cache"):
-                    self._make_room(hold)
+                with _lock(self._locks_dir / "cache"):
+                    self._evict_to_fit(hold)
                     hold.write(path)
-                report = self._fill(list(wanted.values()), read, on_block)
+                report = self._copy_missing_blocks(list(wanted.values()), read_block, on_block)
             except OSError as error:
                 if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                     raise
-                raise self._no_room(sum(hold.blocks.values()), shutil.disk_usage(self.blocks).free) from error
+                raise self._insufficient_space_error(
+                    sum(hold.blocks.values()), shutil.disk_usage(self.blocks_dir).free
+                ) from error
             yield report
 
-    def clear_dead_holds(self) -> None:
-        with _lock(self._locks / "cache"):
-            self._held_by_live_jobs()
+    def clear_stale_leases(self) -> None:
+        with _lock(self._locks_dir / "cache"):
+            self._sweep_leases()
 
-    def _fill(
+    def _copy_missing_blocks(
         self, blocks: list[Block], read: Callable[[Block], Iterable[bytes]], on_block: Callable[[], None]
-    ) -> CopyReport:
+    ) -> CopyStats:
         def fetch(block: Block) -> str:
-            path = self.blocks / block.sha256
-            with _lock(self._locks / block.sha256[:2]):
+            path = self.blocks_dir / block.sha256
+            with _lock(self._locks_dir / block.sha256[:2]):
                 present = path.exists()
                 if present and digest_file(path) == block.sha256:
                     path.touch()
                     return "reused"
-                _copy(read(block), path)
+                _write_atomically(read(block), path)
                 return "damaged" if present else "copied"
 
-        report = CopyReport()
+        report = CopyStats()
         with ThreadPoolExecutor(COPY_THREADS) as pool:
             for block, outcome in zip(blocks, pool.map(fetch, blocks), strict=True):
-                report.reused += block.bytes * (outcome == "reused")
-                report.copied += block.bytes * (outcome != "reused")
-                report.damaged += outcome == "damaged"
+                report.reused_bytes += block.bytes * (outcome == "reused")
+                report.copied_bytes += block.bytes * (outcome != "reused")
+                report.num_damaged += outcome == "damaged"
                 on_block()
         return report
 
-    def _make_room(self, hold: Hold) -> None:
+    def _evict_to_fit(self, hold: CacheLease) -> None:
         """Evicts the longest unused first, and nothing at all if that would not be enough."""
-        others = self._held_by_live_jobs()
+        others = self._sweep_leases()
         held = others | hold.blocks
-        present = {path: path.stat() for path in children(self.blocks) if not _is_being_copied(path, others)}
+        present = {path: path.stat() for path in list_dir(self.blocks_dir) if not _is_being_copied(path, others)}
         idle = sorted((path for path in present if path.name not in held), key=lambda path: present[path].st_mtime)
-        room = shutil.disk_usage(self.blocks).free * (1 - SPARE_SHARE)
+        room = shutil.disk_usage(self.blocks_dir).free * (1 - RESERVED_DISK_FRACTION)
         if self._max_bytes is not None:
             room = min(room, self._max_bytes - sum(status.st_size for status in present.values()))
-        missing = {digest: size for digest, size in held.items() if self.blocks / digest not in present}
+        missing = {digest: size for digest, size in held.items() if self.blocks_dir / digest not in present}
         shortfall = sum(missing.values()) - room
         if (lacking := shortfall - sum(present[path].st_size for path in idle)) > 0:
             needed = sum(hold.blocks.values())
-            raise self._no_room(needed, max(0, needed - lacking))
+            raise self._insufficient_space_error(needed, max(0, needed - lacking))
         for path in idle:
             if shortfall <= 0:
                 break
             path.unlink()
             shortfall -= present[path].st_size
 
-    def _held_by_live_jobs(self) -> dict[str, int]:
+    def _sweep_leases(self) -> dict[str, int]:
         """Clears the others' holds, and their sensitive blocks. One that is still in use goes with its last user."""
         held, dead = dict[str, int](), []
-        for path in children(self._holds):
+        for path in list_dir(self._leases_dir):
             if path.suffix == ".json":
                 try:
                     with _lock(path.with_suffix(".lock"), timeout=0):
                         dead.append(path)
                 except Timeout:
-                    held |= Hold.read(path).blocks
+                    held |= CacheLease.read(path).blocks
         for path in dead:
-            sensitive = set(Hold.read(path).sensitive)
-            for block in (self.blocks / digest for digest in sensitive - held.keys()):
+            sensitive = set(CacheLease.read(path).sensitive)
+            for block in (self.blocks_dir / digest for digest in sensitive - held.keys()):
                 block.unlink(missing_ok=True)
-                block.with_suffix(PARTIAL).unlink(missing_ok=True)
+                block.with_suffix(PARTIAL_SUFFIX).unlink(missing_ok=True)
             if not sensitive & held.keys():
                 path.unlink()
                 path.with_suffix(".lock").unlink(missing_ok=True)
         return held
 
-    def _no_room(self, needed: float, free: float) -> NoRoom:
-        return NoRoom(f"{self.blocks.parent} has room for {human_bytes(free)}, and {human_bytes(needed)} is needed")
+    def _insufficient_space_error(self, needed: float, free: float) -> InsufficientSpaceError:
+        return InsufficientSpaceError(
+            f"{self.blocks_dir.parent} has room for {format_bytes(free)}, and {format_bytes(needed)} is needed"
+        )
 
 
-def _copy(pieces: Iterable[bytes], path: Path) -> None:
-    partial = path.with_suffix(PARTIAL)
+def _write_atomically(pieces: Iterable[bytes], path: Path) -> None:
+    partial = path.with_suffix(PARTIAL_SUFFIX)
     try:
         with partial.open("wb") as file:
             file.writelines(pieces)
@@ -188,7 +194,7 @@ def _copy(pieces: Iterable[bytes], path: Path) -> None:
 
 
 def _is_being_copied(path: Path, held: dict[str, int]) -> bool:
-    return path.suffix == PARTIAL and path.stem in held
+    return path.suffix == PARTIAL_SUFFIX and path.stem in held
 
 
 def _lock(path: Path, timeout: float = -1) -> FileLock:

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-OUTSIDE = "O"
+OUTSIDE_TAG = "O"
 
 SchemeName = Literal["IO", "IOB1", "BIO", "BIOS", "BIOES", "BILOU", "BMES"]
 
 
 @dataclass(frozen=True)
-class Scheme:
+class TagScheme:
     """The prefix of an entity's first, middle and last word, and of an entity of one word."""
 
     name: SchemeName
@@ -29,52 +29,56 @@ class Scheme:
         return [self.single] if length == 1 else [self.first, *[self.middle] * (length - 2), self.last]
 
 
-SCHEMES: dict[str, Scheme] = {
+SCHEMES: dict[str, TagScheme] = {
     scheme.name: scheme
     for scheme in (
-        Scheme("IO", "I", "I", "I", "I"),
-        Scheme("IOB1", "I", "I", "I", "I"),
-        Scheme("BIO", "B", "I", "I", "B"),
-        Scheme("BIOS", "B", "I", "I", "S"),
-        Scheme("BIOES", "B", "I", "E", "S"),
-        Scheme("BILOU", "B", "I", "L", "U"),
-        Scheme("BMES", "B", "M", "E", "S"),
+        TagScheme("IO", "I", "I", "I", "I"),
+        TagScheme("IOB1", "I", "I", "I", "I"),
+        TagScheme("BIO", "B", "I", "I", "B"),
+        TagScheme("BIOS", "B", "I", "I", "S"),
+        TagScheme("BIOES", "B", "I", "E", "S"),
+        TagScheme("BILOU", "B", "I", "L", "U"),
+        TagScheme("BMES", "B", "M", "E", "S"),
     )
 }
 BIO = SCHEMES["BIO"]
-PREFIXES = frozenset().union(*(scheme.prefixes for scheme in SCHEMES.values()))
-_SECOND_TAG = re.compile(f"^.- |[ |;,+](O$|[{''.join(sorted(PREFIXES))}]-)")
+TAG_PREFIXES = frozenset().union(*(scheme.prefixes for scheme in SCHEMES.values()))
+_SECOND_TAG = re.compile(f"^.- |[ |;,+](O$|[{''.join(sorted(TAG_PREFIXES))}]-)")
 
 
 def is_tag(text: str) -> bool:
     """A type may hold spaces, but "B-LOC O" and "B-LOC|I-ORG" are two tags."""
-    if text == OUTSIDE:
+    if text == OUTSIDE_TAG:
         return True
     return (
-        len(text) > 2 and text[0] in PREFIXES and text[1] == "-" and text.isprintable() and not _SECOND_TAG.search(text)
+        len(text) > 2
+        and text[0] in TAG_PREFIXES
+        and text[1] == "-"
+        and text.isprintable()
+        and not _SECOND_TAG.search(text)
     )
 
 
-def scheme_name(name: object) -> object:
+def normalize_scheme_name(name: object) -> object:
     """Ours for a scheme, from any of its usual names in any case."""
     others = {"IOB2": "BIO", "IOBES": "BIOES", "BMEOS": "BMES", "BILUO": "BILOU"}
     return others.get(name.upper(), name.upper()) if isinstance(name, str) else name
 
 
-def scheme_of_head(tags: Iterable[str]) -> Scheme:
+def infer_scheme_from_labels(tags: Iterable[str]) -> TagScheme:
     """The smallest scheme that has all of a model's tags."""
-    prefixes = {tag[0] for tag in tags if tag != OUTSIDE}
+    prefixes = {tag[0] for tag in tags if tag != OUTSIDE_TAG}
     fitting = (scheme for scheme in SCHEMES.values() if scheme.name != "IOB1" and prefixes <= scheme.prefixes)
     return next(fitting, BIO)
 
 
-def detect_scheme(sentences: Iterable[Sequence[str]]) -> Scheme:
+def detect_scheme(sentences: Iterable[Sequence[str]]) -> TagScheme:
     """The scheme that explains most tags, so that one stray prefix is reported, not adopted."""
-    counts = dict.fromkeys(PREFIXES, 0)
+    counts = dict.fromkeys(TAG_PREFIXES, 0)
     opened_by_inside = needless_begins = 0
     for tags in sentences:
-        for previous, tag in zip([OUTSIDE, *tags], tags, strict=False):
-            if tag != OUTSIDE:
+        for previous, tag in zip([OUTSIDE_TAG, *tags], tags, strict=False):
+            if tag != OUTSIDE_TAG:
                 counts[tag[0]] += 1
                 if tag[2:] != previous[2:]:
                     opened_by_inside += tag[0] == "I"

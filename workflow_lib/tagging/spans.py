@@ -2,16 +2,16 @@
 
 from collections.abc import Iterable, Sequence
 
-from workflow_lib.core.tagged import Span, TaggedText, in_order
-from workflow_lib.tagging.schemes import OUTSIDE, Scheme, is_tag
+from workflow_lib.core.tagged_text import Span, TaggedText, sort_spans
+from workflow_lib.tagging.schemes import OUTSIDE_TAG, TagScheme, is_tag
 
-OPENERS = frozenset("BSU")
-CLOSERS = frozenset("ELSU")
+START_PREFIXES = frozenset("BSU")
+END_PREFIXES = frozenset("ELSU")
 
 
-def tag_problem(tag: str, scheme: Scheme | None) -> str | None:
+def describe_invalid_tag(tag: str, scheme: TagScheme | None) -> str | None:
     """Why the tag is none of the scheme's, or with no scheme, no tag at all."""
-    if tag == OUTSIDE or (is_tag(tag) and (scheme is None or tag[0] in scheme.prefixes)):
+    if tag == OUTSIDE_TAG or (is_tag(tag) and (scheme is None or tag[0] in scheme.prefixes)):
         return None
     if scheme is None:
         return f"{tag!r} is not a tag, such as B-PER or O."
@@ -19,18 +19,18 @@ def tag_problem(tag: str, scheme: Scheme | None) -> str | None:
     return f"{tag!r} is not {'an' if scheme.name[0] == 'I' else 'a'} {scheme.name} tag ({forms} or O)."
 
 
-def lenient_spans(tags: Sequence[str]) -> list[Span]:
+def tags_to_spans(tags: Sequence[str]) -> list[Span]:
     """The conlleval rule, for any scheme: every tag but O belongs to some entity."""
     spans = []
     start, label = 0, ""
     for position, tag in enumerate(tags):
-        if label and (tag[2:] != label or tag[0] in OPENERS):
+        if label and (tag[2:] != label or tag[0] in START_PREFIXES):
             spans.append(Span(label, start, position))
             label = ""
-        if tag != OUTSIDE:
+        if tag != OUTSIDE_TAG:
             if not label:
                 start, label = position, tag[2:]
-            if tag[0] in CLOSERS:
+            if tag[0] in END_PREFIXES:
                 spans.append(Span(label, start, position + 1))
                 label = ""
     if label:
@@ -38,19 +38,19 @@ def lenient_spans(tags: Sequence[str]) -> list[Span]:
     return spans
 
 
-def is_well_formed(span: Span, tags: Sequence[str], scheme: Scheme) -> bool:
+def is_well_formed(span: Span, tags: Sequence[str], scheme: TagScheme) -> bool:
     prefixes = [tag[0] for tag in tags[span.start : span.end]]
     if scheme.name == "IOB1" and span.start and tags[span.start - 1][2:] == span.label:
         return prefixes[0] == "B"
     return prefixes == scheme.prefixes_for(len(prefixes))
 
 
-def first_fault(tags: Sequence[str], scheme: Scheme) -> tuple[int, str] | None:
+def find_first_tag_error(tags: Sequence[str], scheme: TagScheme) -> tuple[int, str] | None:
     """The position at which a sequence stops being well formed, and why."""
     for position, tag in enumerate(tags):
-        if problem := tag_problem(tag, scheme):
+        if problem := describe_invalid_tag(tag, scheme):
             return position, problem
-    for label, start, end in tagged_text([], tags, scheme).ill_formed:
+    for label, start, end in build_tagged_text([], tags, scheme).ill_formed:
         given, expected = tags[start:end], spans_to_tags([Span(label, 0, end - start)], end - start, scheme)
         if given[0][0] not in (scheme.first, scheme.single):
             return start, f"'{given[0]}' does not open an entity in {scheme.name}, and no {label} is open."
@@ -60,23 +60,23 @@ def first_fault(tags: Sequence[str], scheme: Scheme) -> tuple[int, str] | None:
     return None
 
 
-def tagged_text(words: list[str], tags: Sequence[str], scheme: Scheme) -> TaggedText:
-    spans = lenient_spans(tags)
+def build_tagged_text(words: list[str], tags: Sequence[str], scheme: TagScheme) -> TaggedText:
+    spans = tags_to_spans(tags)
     return TaggedText(words, spans, [span for span in spans if not is_well_formed(span, tags, scheme)])
 
 
-def outermost(spans: Iterable[Span]) -> list[Span]:
+def remove_overlapping_spans(spans: Iterable[Span]) -> list[Span]:
     """Leaves out each span that starts inside an earlier or a longer one."""
     kept: list[Span] = []
-    for span in in_order(spans):
+    for span in sort_spans(spans):
         if not kept or span.start >= kept[-1].end:
             kept.append(span)
     return kept
 
 
-def spans_to_tags(spans: Iterable[Span], length: int, scheme: Scheme) -> list[str]:
+def spans_to_tags(spans: Iterable[Span], length: int, scheme: TagScheme) -> list[str]:
     """The spans must not overlap. One may reach beyond either end, as in a window."""
-    tags = [OUTSIDE] * length
+    tags = [OUTSIDE_TAG] * length
     for label, start, end in sorted(spans, key=lambda span: span.start):
         prefixes = scheme.prefixes_for(end - start)
         if scheme.name == "IOB1" and start > 0 and tags[start - 1][2:] == label:

@@ -9,26 +9,26 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, Field, SerializeAsAny
 
-from workflow_lib.core.content import Content
+from workflow_lib.core.content import RecordContent
 from workflow_lib.core.records import Record
 from workflow_lib.core.registry import Registry
-from workflow_lib.core.settings import Frozen, Settings
+from workflow_lib.core.settings import FrozenModel, Settings
 
 if TYPE_CHECKING:
     from workflow_lib.core.arrays import Array
-    from workflow_lib.models.settings import ModelSource, TokenizerReceipt
-    from workflow_lib.scoring.scorecard import Term
+    from workflow_lib.models.settings import ModelSource, TokenizerMetadata
+    from workflow_lib.scoring.scorecard import RecordScore
     from workflow_lib.shards.cache import Sample
     from workflow_lib.shards.cache_reader import CacheReader
-    from workflow_lib.tasks.encoder import Encoder, EncoderSetup
+    from workflow_lib.tasks.encoder import EncoderSetup, SampleEncoder
     from workflow_lib.tasks.learner import Learner
 
 
-class NeedsData(Exception):
+class HeadNeedsDataError(Exception):
     pass
 
 
-class Head(Frozen):
+class Head(FrozenModel):
     labels: list[str]
     """What each output means."""
     inherited: bool
@@ -59,7 +59,7 @@ class Scorer(ABC):
         """Yields what makes the scores misleading. Raises a `ShardlineError` where they would mean nothing."""
         return iter(())
 
-    def terms(self, gold: Iterable[Record], predictions: Path) -> Iterator[Term]:
+    def terms(self, gold: Iterable[Record], predictions: Path) -> Iterator[RecordScore]:
         """Each record's part in the main number. Without them there is no paired test."""
         return iter(())
 
@@ -77,7 +77,7 @@ class Scorer(ABC):
 
 
 class TaskSettings(Settings):
-    reads: ClassVar[tuple[type[Content], ...]]
+    reads: ClassVar[tuple[type[RecordContent], ...]]
     """What its datasets may hold."""
     chats: ClassVar[bool] = False
     """Whether the tokenizer needs a chat template."""
@@ -113,7 +113,7 @@ class TaskSettings(Settings):
     def for_training(self) -> Self:
         return self.model_validate(self.model_dump(exclude=set(self.prediction_keys)))
 
-    def encoder(self, setup: EncoderSetup) -> Encoder:
+    def encoder(self, setup: EncoderSetup) -> SampleEncoder:
         raise NotImplementedError
 
     def trained_tokens(self, sample: Sample) -> Sequence[Array]:
@@ -124,13 +124,13 @@ class TaskSettings(Settings):
         """What these settings cannot do with a split."""
         return iter(())
 
-    def head(self, base_config: dict[str, Any], data: Sequence[CacheReader], tokenizer: TokenizerReceipt) -> Head:
+    def head(self, base_config: dict[str, Any], data: Sequence[CacheReader], tokenizer: TokenizerMetadata) -> Head:
         """For the training data. With none, the model's own."""
         raise NotImplementedError
 
-    def stand_in_head(self, base_config: dict[str, Any], tokenizer: TokenizerReceipt) -> Head:
+    def stand_in_head(self, base_config: dict[str, Any], tokenizer: TokenizerMetadata) -> Head:
         """For `shardline check`, which reads no data: one that gives the model the same modules."""
-        raise NeedsData
+        raise HeadNeedsDataError
 
     def runs_in_transformers(self, head: Head) -> bool:
         """Whether plain transformers gets the same answers from the exported model. If not, it cannot load it."""

@@ -10,18 +10,18 @@ from typing import NamedTuple
 from tokenizers import Tokenizer
 
 from workflow_lib.core.arrays import Array
-from workflow_lib.core.content import Content
-from workflow_lib.core.records import Record, source_place
-from workflow_lib.models.settings import TokenizerReceipt
-from workflow_lib.models.tokenizer import PlainTokenizer, Tokens, decode
-from workflow_lib.shards.cache import INPUT_IDS, NOTED_PLACES, ORIGIN, Fields, Origin, Sample
-from workflow_lib.shards.indexed import token_dtype
+from workflow_lib.core.content import RecordContent
+from workflow_lib.core.records import Record, format_location
+from workflow_lib.models.settings import TokenizerMetadata
+from workflow_lib.models.tokenizer import PlainTextTokenizer, TokenizedText, decode
+from workflow_lib.shards.cache import INPUT_IDS, MAX_STORED_LOCATIONS, ORIGIN_FIELD, Sample, SampleFields, SampleOrigin
+from workflow_lib.shards.indexed import choose_token_dtype
 
 
 @dataclass(frozen=True)
 class EncoderSetup:
     tokenizer: Tokenizer
-    receipt: TokenizerReceipt
+    tokenizer_metadata: TokenizerMetadata
     cutoff_len: int
     labels: list[str] = field(default_factory=list)
     for_training: bool = False
@@ -29,69 +29,71 @@ class EncoderSetup:
     """The split's raw files, which a record's `file` counts in."""
     sensitive: bool = False
     """Then no error may quote a record."""
-    example: Content | None = None
+    first_content: RecordContent | None = None
     """The split's first record."""
 
 
-class Shown(NamedTuple):
+class SamplePreview(NamedTuple):
     """A sample, for a person to read."""
 
-    pieces: list[tuple[str, bool]]
+    segments: list[tuple[str, bool]]
     """What the model is fed, and whether the loss is taken on each piece."""
     trained_text: str
 
 
-class Encoder(ABC):
+class SampleEncoder(ABC):
     def __init__(self, setup: EncoderSetup) -> None:
         self.setup = setup
-        self.plain = PlainTokenizer(setup.tokenizer)
-        self.dtypes = {INPUT_IDS: token_dtype(setup.receipt.vocabulary)}
-        self.counts = Counter[str]()
-        self.noted: dict[str, list[tuple[int, int]]] = {}
+        self.plain_tokenizer = PlainTextTokenizer(setup.tokenizer)
+        self.dtypes = {INPUT_IDS: choose_token_dtype(setup.tokenizer_metadata.vocabulary)}
+        self.issue_counts = Counter[str]()
+        self.issue_locations: dict[str, list[tuple[int, int]]] = {}
 
     @abstractmethod
-    def encode(self, records: Sequence[Record]) -> Iterator[list[Fields]]:
+    def encode(self, records: Sequence[Record]) -> Iterator[list[SampleFields]]:
         """The samples of each record. Each has `input_ids` and `targets`. A record with none must be noted."""
 
     @abstractmethod
-    def show(self, sample: Sample) -> Shown: ...
+    def preview(self, sample: Sample) -> SamplePreview: ...
 
-    def samples(self, records: Sequence[Record]) -> list[Fields]:
+    def build_samples(self, records: Sequence[Record]) -> list[SampleFields]:
         return [
-            {**fields, ORIGIN: Origin(record.number, window, record.file, record.line)}
+            {**fields, ORIGIN_FIELD: SampleOrigin(record.index, window, record.file_index, record.line)}
             for record, windows in zip(records, self.encode(records), strict=True)
             for window, fields in enumerate(windows)
         ]
 
-    def note(self, what: str, record: Record) -> None:
+    def report_issue(self, issue: str, record: Record) -> None:
         """Counts something that had to be split, cut, replaced or left out."""
-        self.counts[what] += 1
-        if len(places := self.noted.setdefault(what, [])) < NOTED_PLACES:
-            places.append((record.file, record.line))
+        self.issue_counts[issue] += 1
+        if len(places := self.issue_locations.setdefault(issue, [])) < MAX_STORED_LOCATIONS:
+            places.append((record.file_index, record.line))
 
-    def place(self, record: Record) -> str:
+    def source_location(self, record: Record) -> str:
         files = self.setup.files
-        return source_place(files[record.file], record.line, record.item) if files else f"Text {record.number + 1}"
+        return (
+            format_location(files[record.file_index], record.line, record.item) if files else f"Text {record.index + 1}"
+        )
 
-    def tokenize(self, texts: Sequence[str], records: Sequence[Record], noun: str = "texts") -> list[Tokens]:
-        found = self.plain(texts)
-        self._note_unknown([tokens.ids for tokens in found], records, noun)
+    def tokenize(self, texts: Sequence[str], records: Sequence[Record], noun: str = "texts") -> list[TokenizedText]:
+        found = self.plain_tokenizer(texts)
+        self._report_unknown_tokens([tokens.ids for tokens in found], records, noun)
         return found
 
-    def token_ids(self, texts: Sequence[str], records: Sequence[Record], noun: str = "texts") -> list[list[int]]:
-        self._note_unknown(found := self.plain.ids(texts), records, noun)
+    def tokenize_to_ids(self, texts: Sequence[str], records: Sequence[Record], noun: str = "texts") -> list[list[int]]:
+        self._report_unknown_tokens(found := self.plain_tokenizer.encode_ids(texts), records, noun)
         return found
 
-    def _note_unknown(self, found: list[list[int]], records: Sequence[Record], noun: str) -> None:
-        receipt = self.setup.receipt
+    def _report_unknown_tokens(self, found: list[list[int]], records: Sequence[Record], noun: str) -> None:
+        receipt = self.setup.tokenizer_metadata
         for ids, record in zip(found, records, strict=True) if "unk_token" in receipt.named_tokens else ():
             if receipt.unknown_id in ids:
-                self.note(f"{noun} with characters that the tokenizer does not know", record)
+                self.report_issue(f"{noun} with characters that the tokenizer does not know", record)
 
     def decode(self, ids: Sequence[int] | Array) -> str:
         return decode(self.setup.tokenizer, list(ids))
 
-    def pieces(self, ids: Array, is_trained: Array) -> list[tuple[str, bool]]:
+    def decode_segments(self, ids: Array, is_trained: Array) -> list[tuple[str, bool]]:
         """Each run is decoded after the token before it, on which the space between them depends."""
         pieces, start = [], 0
         for trained, run in groupby(is_trained.tolist()):

@@ -12,21 +12,21 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from workflow_lib.batching.generator import Batch
-from workflow_lib.core.content import Content
+from workflow_lib.core.content import RecordContent
 from workflow_lib.core.files import atomic_file
 from workflow_lib.core.records import Record
-from workflow_lib.models.loading import Pretrained
+from workflow_lib.models.collator import SequenceCollator
+from workflow_lib.models.loading import ModelLoader
 from workflow_lib.models.router_loss import RouterLoss
-from workflow_lib.models.rows import Rows
 from workflow_lib.shards.cache import Sample
-from workflow_lib.tasks.encoder import Encoder
+from workflow_lib.tasks.encoder import SampleEncoder
 from workflow_lib.tasks.predictions import SHUFFLED
 
-BASELINE = "baseline"
+REFERENCE_LOG_PROBS = "baseline"
 """A sample's field, for a task that `needs_baseline`: what `split_scores` gave for the untrained model."""
 
 
-class Output(NamedTuple):
+class TaskOutput(NamedTuple):
     loss: Tensor
     """Summed over the batch's targets, never averaged."""
     scores: tuple[Tensor, ...]
@@ -35,10 +35,10 @@ class Output(NamedTuple):
     """In evaluation, for a model with a router loss: how many tokens each expert was sent."""
 
 
-class Contrast(NamedTuple):
+class MediaAblation(NamedTuple):
     """What `Learner.predict` gives for a sample with media: as it is, and with another sample's media."""
 
-    own: Any
+    original: Any
     shuffled: Any
 
 
@@ -50,34 +50,34 @@ class TaskModel(nn.Module):
         self.net = net
         self.router_loss: RouterLoss | None = None
 
-    def balance_experts(self, coefficient: float) -> None:
+    def enable_router_loss(self, coefficient: float) -> None:
         """Adds the router loss of a mixture of experts, for the tasks in which transformers does."""
 
-    def check(self, name: str) -> None:
+    def check_architecture(self, model_name: str) -> None:
         """Raises where this kind of model would give a wrong loss in silence."""
 
 
 @dataclass(frozen=True)
-class Loaded:
+class InferenceContext:
     """A trained model, for new text."""
 
     net: PreTrainedModel
-    encoder: Encoder
-    run: Callable[[Sequence[Content]], list[list[Any]]]
+    encoder: SampleEncoder
+    predict_contents: Callable[[Sequence[RecordContent]], list[list[Any]]]
     """For each content, what `Learner.predict` gives for each of its samples."""
     max_new_tokens: int
 
 
 class Learner(ABC):
     @abstractmethod
-    def build_model(self, base: Pretrained) -> TaskModel:
+    def build_model(self, base: ModelLoader) -> TaskModel:
         """For training: the base model with this run's head."""
 
-    def load_model(self, trained: Pretrained) -> TaskModel:
+    def load_model(self, trained: ModelLoader) -> TaskModel:
         return self.build_model(trained)
 
     @abstractmethod
-    def collate(self, samples: Sequence[Sample], rows: Rows) -> Batch:
+    def collate(self, samples: Sequence[Sample], rows: SequenceCollator) -> Batch:
         """NumPy arrays. With no samples, a batch whose loss is zero."""
 
     def split_scores(self, samples: Sequence[Sample], scores: Sequence[Tensor]) -> list[Any]:
@@ -101,12 +101,12 @@ class Learner(ABC):
         with atomic_file(path) as file:
             for record, source, values in results:
                 control = {}
-                if values and isinstance(values[0], Contrast):
+                if values and isinstance(values[0], MediaAblation):
                     control = {SHUFFLED: self.prediction(record, [each.shuffled for each in values])}
-                    values = [each.own for each in values]
+                    values = [each.original for each in values]
                 line = json.dumps({"source": source, **self.prediction(record, values), **control}, ensure_ascii=False)
                 file.write(f"{line}\n".encode())
 
     @abstractmethod
-    def answer(self, model: Loaded, texts: Sequence[str]) -> Iterator[dict[str, Any]]:
+    def answer(self, model: InferenceContext, texts: Sequence[str]) -> Iterator[dict[str, Any]]:
         """What `shardline predict` says of each text."""

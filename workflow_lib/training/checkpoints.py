@@ -14,38 +14,40 @@ from torch.distributed.checkpoint.api import CheckpointException
 
 from workflow_lib.core.digests import digest_file
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.core.files import children, partial_name, sync
-from workflow_lib.models.settings import PROVENANCE
-from workflow_lib.training.engines.interface import Tensors
+from workflow_lib.core.files import fsync_path, list_dir, make_partial_path
+from workflow_lib.models.settings import PROVENANCE_FILE
+from workflow_lib.training.distributed import DistributedContext
+from workflow_lib.training.engines.interface import StateDict
 from workflow_lib.training.provenance import Provenance
-from workflow_lib.training.world import World
 
 
 def write_checkpoint(
-    folder: Path, state: Tensors, world: World, describe: Callable[[dict[str, str]], Provenance]
+    folder: Path, state: StateDict, world: DistributedContext, build_provenance: Callable[[dict[str, str]], Provenance]
 ) -> None:
     """Every rank writes and hashes its own files. The leader publishes them with one rename."""
-    draft = world.broadcast(partial_name(folder))
+    draft = world.broadcast(make_partial_path(folder))
     try:
-        with _explained(f"Saving {folder}"):
-            dcp.save(state, checkpoint_id=draft, process_group=world.messages, no_dist=world.messages is None)
-        mine = [path for path in children(draft) if _writer(path) == world.rank]
+        with _translate_checkpoint_errors(f"Saving {folder}"):
+            dcp.save(state, checkpoint_id=draft, process_group=world.gloo_group, no_dist=world.gloo_group is None)
+        mine = [path for path in list_dir(draft) if _writer_rank(path) == world.rank]
         digests = world.gather({path.name: digest_file(path) for path in mine})
-        if world.leads:
-            describe({name: digest for part in digests for name, digest in part.items()}).write(draft / PROVENANCE)
-            sync(draft)
+        if world.is_main_process:
+            build_provenance({name: digest for part in digests for name, digest in part.items()}).write(
+                draft / PROVENANCE_FILE
+            )
+            fsync_path(draft)
             draft.rename(folder)
-            sync(folder.parent)
+            fsync_path(folder.parent)
     except (ShardlineError, OSError):
         shutil.rmtree(draft, ignore_errors=True)  # on a full disk, leave room to say so
         raise
     world.barrier()
 
 
-def write_tensors(folder: Path, tensors: Tensors) -> None:
+def write_tensors(folder: Path, tensors: StateDict) -> None:
     """By one rank alone, for the others to read their parts of."""
     try:
-        with _explained(f"Writing {folder}"):
+        with _translate_checkpoint_errors(f"Writing {folder}"):
             dcp.save(tensors, storage_writer=dcp.FileSystemWriter(folder, sync_files=False), no_dist=True)
     except (ShardlineError, OSError):
         shutil.rmtree(folder, ignore_errors=True)
@@ -69,10 +71,10 @@ class CheckpointReader(dcp.FileSystemReader):
                     raise ShardlineError(f"{path} is not opened: {error}. Name another checkpoint.") from None
         return self._metadata
 
-    def __call__(self, tensors: Tensors) -> None:
+    def __call__(self, tensors: StateDict) -> None:
         if tensors:
             self.read_metadata()  # torch would pass over a refusal, and look for another index
-            with _explained(f"Loading {self.path}"):
+            with _translate_checkpoint_errors(f"Loading {self.path}"):
                 dcp.load(tensors, storage_reader=self, no_dist=True)
 
 
@@ -101,13 +103,13 @@ class _MetadataUnpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-def _writer(path: Path) -> int:
+def _writer_rank(path: Path) -> int:
     """From a data file's name, `__<rank>_<n>.distcp`. The leader writes the rest."""
     return int(path.name.split("_")[2]) if path.suffix == ".distcp" else 0
 
 
 @contextmanager
-def _explained(action: str) -> Iterator[None]:
+def _translate_checkpoint_errors(action: str) -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message="torch.distributed is (disabled|unavailable)")

@@ -14,17 +14,17 @@ from typing import Any, Self
 import psutil
 from pydantic import Field, model_validator
 
-from workflow_lib.core.code import digest_code
-from workflow_lib.core.digests import PACKAGE
-from workflow_lib.core.files import visible_files
-from workflow_lib.core.settings import Frozen
+from workflow_lib.core.code_digests import digest_code
+from workflow_lib.core.digests import PACKAGE_DIR
+from workflow_lib.core.files import list_visible_files
+from workflow_lib.core.settings import FrozenModel
 
-CODE = ("*.py", "*.smk", "*Snakefile", "*.jinja", "*.html", "*.yaml", "*.yml", "*.toml", "*.sh")
+CODE_FILE_PATTERNS = ("*.py", "*.smk", "*Snakefile", "*.jinja", "*.html", "*.yaml", "*.yml", "*.toml", "*.sh")
 """What an uncommitted diff covers. Data is recorded by its digest."""
-_TRAINING = ("launch", "inference", "training", "tasks", "models", "batching", "media")
+_TRAINING_PACKAGES = ("launch", "inference", "training", "tasks", "models", "batching", "media")
 
 
-class Checkout(Frozen):
+class GitCheckout(FrozenModel):
     commit: str
     dirty: bool
     diff_sha256: str | None = None
@@ -34,7 +34,7 @@ class Checkout(Frozen):
 
     @model_validator(mode="before")
     @classmethod
-    def _describe_diff(cls, fields: Any) -> Any:
+    def _summarize_diff(cls, fields: Any) -> Any:
         """Also reads version 1 of provenance, which held the diff itself."""
         if not isinstance(fields, dict) or not (diff := fields.get("diff")):
             return fields
@@ -42,7 +42,7 @@ class Checkout(Frozen):
         return fields | {"diff_sha256": hashlib.sha256(diff.encode()).hexdigest(), "changed_files": files}
 
     @classmethod
-    def of(cls, root: Path) -> Self | None:
+    def from_repo(cls, root: Path) -> Self | None:
         if not (commit := _git(root, "rev-parse", "--verify", "--quiet", "HEAD").strip()):
             return None
         plain = (
@@ -54,7 +54,7 @@ class Checkout(Frozen):
             "--src-prefix=a/",
             "--dst-prefix=b/",
         )
-        diff = _git(root, *plain, "HEAD", "--", *CODE)
+        diff = _git(root, *plain, "HEAD", "--", *CODE_FILE_PATTERNS)
         diff += "".join(_git(root, *plain, "--no-index", "/dev/null", new) for new in _untracked_modules(root))
         return cls(commit=commit, dirty=bool(diff), diff=diff or None)
 
@@ -62,31 +62,31 @@ class Checkout(Frozen):
         return f"commit {self.commit[:12]}{' with uncommitted changes' * self.dirty}"
 
 
-class Software(Frozen):
+class SoftwareInfo(FrozenModel):
     python: str
     packages: dict[str, str]
     code_digest: str
     """Of all of Shardline."""
     training_code: str
     """Of the part that a training runs."""
-    checkouts: dict[str, Checkout]
+    checkouts: dict[str, GitCheckout]
     """Of `shardline` and of the `project`, where they are in git."""
 
     @classmethod
-    def current(cls) -> Self:
+    def collect(cls) -> Self:
         # An installed copy may lie inside someone else's repository.
-        roots = {"shardline": PACKAGE.parent.resolve()} if (PACKAGE.parent / ".git").exists() else {}
+        roots = {"shardline": PACKAGE_DIR.parent.resolve()} if (PACKAGE_DIR.parent / ".git").exists() else {}
         project = _git(Path.cwd(), "rev-parse", "--show-toplevel").removesuffix("\n")
         roots |= {"project": Path(project)} if project and Path(project) not in roots.values() else {}
         return cls(
             python=platform.python_version(),
-            packages=_packages(),
-            code_digest=digest_code([PACKAGE]),
-            training_code=training_code(),
-            checkouts={name: found for name, root in roots.items() if (found := Checkout.of(root))},
+            packages=_installed_packages(),
+            code_digest=digest_code([PACKAGE_DIR]),
+            training_code=digest_training_code(),
+            checkouts={name: found for name, root in roots.items() if (found := GitCheckout.from_repo(root))},
         )
 
-    def diffs(self) -> dict[str, str]:
+    def uncommitted_diffs(self) -> dict[str, str]:
         """Returns the uncommitted diffs by their digest."""
         return {each.diff_sha256: each.diff for each in self.checkouts.values() if each.diff and each.diff_sha256}
 
@@ -99,7 +99,7 @@ class Software(Frozen):
         return "; ".join([own, *(f"{name} at {checkout}" for name, checkout in self.checkouts.items())])
 
 
-class Hardware(Frozen):
+class HardwareInfo(FrozenModel):
     hosts: list[str]
     cpu: str
     memory_bytes: int
@@ -107,7 +107,7 @@ class Hardware(Frozen):
     cuda: str | None
 
     @classmethod
-    def current(cls, hosts: list[str], cuda: str | None) -> Self:
+    def collect(cls, hosts: list[str], cuda: str | None) -> Self:
         named = None
         with suppress(OSError):
             named = re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
@@ -115,12 +115,14 @@ class Hardware(Frozen):
         return cls(hosts=list(dict.fromkeys(hosts)), cpu=cpu, memory_bytes=psutil.virtual_memory().total, cuda=cuda)
 
 
-def training_code() -> str:
-    return digest_code(file for name in _TRAINING for file in visible_files(PACKAGE / name) if file.stem != "score")
+def digest_training_code() -> str:
+    return digest_code(
+        file for name in _TRAINING_PACKAGES for file in list_visible_files(PACKAGE_DIR / name) if file.stem != "score"
+    )
 
 
 @cache
-def _packages() -> dict[str, str]:
+def _installed_packages() -> dict[str, str]:
     """Of two copies, the one that is imported."""
     installed = [found.metadata for found in metadata.distributions()]
     return dict(sorted({one["Name"].lower(): one["Version"] for one in reversed(installed) if one["Name"]}.items()))

@@ -4,67 +4,78 @@ import threading
 from contextlib import closing
 from pathlib import Path
 
-from workflow_lib.training.attempts import Attempt, Ending, Orders
+from workflow_lib.training.attempts import Attempt, AttemptResult, LaunchSpec
+from workflow_lib.training.coordinator import Coordinator, StepDecision
+from workflow_lib.training.distributed import DistributedContext
 from workflow_lib.training.export import export_model
-from workflow_lib.training.journal import RankReport
-from workflow_lib.training.leader import Decision, Leader
-from workflow_lib.training.pulse import Pulse
-from workflow_lib.training.schedule import learning_rate
+from workflow_lib.training.metrics_logger import RankStepReport
+from workflow_lib.training.phase_tracker import PhaseTracker
+from workflow_lib.training.schedule import compute_lr
 from workflow_lib.training.trainer import Trainer
-from workflow_lib.training.trial import rehearse
-from workflow_lib.training.validation import validate
-from workflow_lib.training.world import World
+from workflow_lib.training.trial import run_trial
+from workflow_lib.training.validation import run_validation
 
 
 def run_rank(
-    attempt: Attempt, orders: Orders, world: World, pulse: Pulse, staged: Path | None, terminated: threading.Event
-) -> Ending:
-    trainer = Trainer(attempt, orders, world, pulse, staged)
-    if orders.trial:
-        return rehearse(trainer, attempt)
-    store, last = trainer.store, orders.resume_step
-    if not store.training_ended_at(last):
-        trainer.start()
-        leader = Leader(store, attempt, orders) if world.leads else None
-        last, stop = train(trainer, leader, terminated)
+    attempt: Attempt,
+    launch_spec: LaunchSpec,
+    world: DistributedContext,
+    phase_tracker: PhaseTracker,
+    staged_dir: Path | None,
+    sigterm_event: threading.Event,
+) -> AttemptResult:
+    trainer = Trainer(attempt, launch_spec, world, phase_tracker, staged_dir)
+    if launch_spec.trial:
+        return run_trial(trainer, attempt)
+    store, last = trainer.store, launch_spec.resume_step
+    if not store.is_final_step(last):
+        trainer.setup()
+        leader = Coordinator(store, attempt, launch_spec) if world.is_main_process else None
+        last, stop = train(trainer, leader, sigterm_event)
         if stop:
             return "stopped", f"Saved step {last:,} of {store.spec.steps:,} and stopped, because {stop}."
 
-    pulse.enter("save")
-    chosen = store.ranking()[0] if store.monitor and store.monitor.settings.final == "best" else last
-    if world.leads:
+    phase_tracker.enter("save")
+    chosen = store.best_steps()[0] if store.monitor and store.monitor.settings.final == "best" else last
+    if world.is_main_process:
         export_model(store, chosen)
-    pulse.enter("done")
+    phase_tracker.enter("done")
     ending = f"Trained all {last:,} steps." if last == store.spec.steps else f"Stopped early, at step {last:,}."
     return "finished", ending + (f" The model is that of step {chosen:,}, the best." if chosen != last else "")
 
 
-def train(trainer: Trainer, leader: Leader | None, terminated: threading.Event) -> tuple[int, str | None]:
+def train(trainer: Trainer, coordinator: Coordinator | None, sigterm_event: threading.Event) -> tuple[int, str | None]:
     """Returns the last step, which is saved, and the reason if training must go on later."""
-    store, world, pulse = trainer.store, trainer.world, trainer.pulse
+    store, world, pulse = trainer.store, trainer.world, trainer.phase_tracker
     spec, monitor, epoch_ends = store.spec, store.monitor, store.plan.epoch_ends.tolist()
     pulse.enter("data", trainer.batches.state_dict()["step"] + 1)
     with closing(iter(trainer.batches)) as steps:
         for step in steps:
-            number, rate = step.number, learning_rate(spec.training, step.number, spec.steps)
+            number, rate = step.number, compute_lr(spec.training, step.number, spec.steps)
             loss, grad_norm = trainer.train_step(step, rate)
 
             pulse.enter("sync")
-            report = RankReport(trainer.speaks, step.keys, step.tokens, loss, pulse.take_seconds(), terminated.is_set())
+            report = RankStepReport(
+                trainer.reports_metrics, step.keys, step.tokens, loss, pulse.pop_phase_seconds(), sigterm_event.is_set()
+            )
             reports = world.gather(report)
-            if leader:
-                leader.stepped(number, step.targets, rate, grad_norm, reports)
-            if monitor and monitor.is_due(number, spec.steps, epoch_ends):
-                scores = validate(trainer, monitor)
-                if leader:
-                    leader.validated(number, monitor.data_digest, scores)
+            if coordinator:
+                coordinator.on_step_end(number, step.targets, rate, grad_norm, reports)
+            if monitor and monitor.should_validate(number, spec.steps, epoch_ends):
+                scores = run_validation(trainer, monitor)
+                if coordinator:
+                    coordinator.on_validation_end(number, monitor.data_digest, scores)
 
-            decision = world.broadcast(leader.decide(number, reports) if leader else Decision())
+            decision = world.broadcast(
+                coordinator.decide_save_and_stop(number, reports) if coordinator else StepDecision()
+            )
             if decision.save:
-                trainer.save(store.checkpoint(number), number, resumable=decision.resumable, final=decision.final)
-                if leader:
-                    leader.saved(decision.resumable)
-            if decision.stop or decision.final:
+                trainer.save_checkpoint(
+                    store.checkpoint_dir(number), number, resumable=decision.resumable, final=decision.final
+                )
+                if coordinator:
+                    coordinator.on_save_end(decision.resumable)
+            if decision.stop_reason or decision.final:
                 break
             pulse.enter("data", number + 1)
-    return number, decision.stop
+    return number, decision.stop_reason

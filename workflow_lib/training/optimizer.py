@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from workflow_lib.models.modules import backbone_parameters
+from workflow_lib.models.modules import get_backbone_parameters
 from workflow_lib.training.settings import TrainingSettings
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
+ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def weight_key(name: str) -> str:
@@ -21,11 +21,11 @@ def moment_key(name: str, moment: str) -> str:
     return f"optimizer.{name}.{moment}"
 
 
-def chosen_parameters(named: Mapping[str, nn.Parameter], trained_only: bool) -> dict[str, nn.Parameter]:
-    return {name: weight for name, weight in named.items() if weight.requires_grad or not trained_only}
+def filter_parameters(named_parameters: Mapping[str, nn.Parameter], trainable_only: bool) -> dict[str, nn.Parameter]:
+    return {name: weight for name, weight in named_parameters.items() if weight.requires_grad or not trainable_only}
 
 
-class Counters(NamedTuple):
+class OptimizerCounters(NamedTuple):
     updates: int = 0
     """Adam's own step count. It lags the run's where fp16 skipped a step."""
     loss_scale: float = 0.0
@@ -35,15 +35,15 @@ class Counters(NamedTuple):
         return {name: torch.tensor(value, dtype=torch.float64) for name, value in self._asdict().items()}
 
     @classmethod
-    def from_tensors(cls, state: Mapping[str, Tensor]) -> "Counters":
+    def from_tensors(cls, state: Mapping[str, Tensor]) -> "OptimizerCounters":
         updates, scale, steps = (float(state[name]) for name in cls._fields)
         return cls(int(updates), scale, int(steps))
 
 
-def parameter_groups(net: Any, settings: TrainingSettings) -> list[dict[str, Any]]:
+def build_param_groups(net: Any, settings: TrainingSettings) -> list[dict[str, Any]]:
     """Vectors, which are the biases and the norms' gains, are spared decay: their names vary by family."""
     groups: dict[tuple[float, float, object], list[nn.Parameter]] = {}
-    backbone = backbone_parameters(net)
+    backbone = get_backbone_parameters(net)
     head_factor = (settings.head_learning_rate or settings.learning_rate) / settings.learning_rate
     for weight in net.parameters():
         if weight.requires_grad:
@@ -57,46 +57,46 @@ def parameter_groups(net: Any, settings: TrainingSettings) -> list[dict[str, Any
     ]
 
 
-def torch_adamw(groups: list[dict[str, Any]], settings: TrainingSettings) -> torch.optim.AdamW:
+def build_adamw(groups: list[dict[str, Any]], settings: TrainingSettings) -> torch.optim.AdamW:
     return torch.optim.AdamW(groups, settings.learning_rate, settings.betas, settings.epsilon, fused=True)
 
 
-def fresh_state(weight: Tensor, step: Tensor | int) -> dict[str, Any]:
+def init_adam_state(weight: Tensor, step: Tensor | int) -> dict[str, Any]:
     """Optimizers make it at their first step, but a checkpoint is loaded into it before that."""
-    return {"step": step, **{moment: torch.zeros_like(weight) for moment in MOMENTS}}
+    return {"step": step, **{moment: torch.zeros_like(weight) for moment in ADAM_MOMENTS}}
 
 
-def set_learning_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:
+def set_learning_rate(optimizer: torch.optim.Optimizer, lr: float) -> None:
     for group in optimizer.param_groups:
-        group["lr"] = rate * group["rate_factor"]
+        group["lr"] = lr * group["rate_factor"]
 
 
-def gradients_of(weights: Iterable[nn.Parameter]) -> list[Tensor]:
+def materialize_grads(params: Iterable[nn.Parameter]) -> list[Tensor]:
     """Zeros for a weight that the step did not use, so that all share one step count, as under ZeRO."""
     gradients = []
-    for weight in weights:
+    for weight in params:
         if weight.grad is None:
             weight.grad = torch.zeros_like(weight)
         gradients.append(weight.grad)
     return gradients
 
 
-def local(tensor: Tensor) -> Tensor:
+def to_local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def clip_factor(norm: float, limit: float | None) -> float:
-    return min(1.0, limit / (norm + 1e-6)) if limit else 1.0
+def compute_clip_coef(norm: float, max_norm: float | None) -> float:
+    return min(1.0, max_norm / (norm + 1e-6)) if max_norm else 1.0
 
 
-def multiply(gradients: list[Tensor], factor: float) -> None:
+def scale_grads_(gradients: list[Tensor], factor: float) -> None:
     if factor != 1:
-        torch._foreach_mul_([local(gradient) for gradient in gradients], factor)
+        torch._foreach_mul_([to_local(gradient) for gradient in gradients], factor)
 
 
-def distributed_norm(pieces: Iterable[tuple[Tensor, int]], device: torch.device) -> float:
+def compute_global_norm(shards: Iterable[tuple[Tensor, int]], device: torch.device) -> float:
     """Over all ranks, from each one's pieces and the number of ranks that hold that same piece."""
-    squares = [torch.linalg.vector_norm(piece).to(device).square() / copies for piece, copies in pieces]
+    squares = [torch.linalg.vector_norm(piece).to(device).square() / copies for piece, copies in shards]
     total = torch.stack(squares).sum()
     torch.distributed.all_reduce(total)
     return float(total.sqrt())

@@ -7,18 +7,18 @@ from typing import Any, Self
 
 from pydantic import field_validator, model_validator
 
-from workflow_lib.core.redaction import public_url, redact_settings
-from workflow_lib.core.settings import Frozen, Stored
-from workflow_lib.models.settings import Receipt
-from workflow_lib.shards.manifest import RawFile, Shard
-from workflow_lib.training.environment import Hardware, Software
-from workflow_lib.training.spec import Location, TrainingData
+from workflow_lib.core.redaction import redact_download_url, redact_settings
+from workflow_lib.core.settings import FrozenModel, VersionedModel
+from workflow_lib.models.settings import FetchMetadata
+from workflow_lib.shards.manifest import RawFile, ShardInfo
+from workflow_lib.training.environment import HardwareInfo, SoftwareInfo
+from workflow_lib.training.spec import RunLocation, TokenizedDataset
 
 LOOP_VERSION = 2
 """Raised with a fix that changes the result of only some runs. `corrections.py` says which."""
 
 
-class Stretch(Frozen):
+class TrainingSegment(FrozenModel):
     """The steps trained by one attempt."""
 
     attempt: int
@@ -33,22 +33,22 @@ class Stretch(Frozen):
     kernels: tuple[str, ...] = ()
     """The fused ones that ran."""
     threads: int
-    hardware: Hardware
+    hardware: HardwareInfo
     slurm_job: str | None
-    software: Software
+    software: SoftwareInfo
     loop_version: int = 1
 
     @property
-    def placement(self) -> dict[str, Any]:
+    def config_blocks(self) -> dict[str, Any]:
         """As blocks of a run."""
         return {"parallel": self.parallel, "batching": self.batching}
 
 
-class DatasetOrigin(Frozen):
+class DatasetProvenance(FrozenModel):
     name: str
     split: str
     files: list[RawFile]
-    shards: list[Shard]
+    shards: list[ShardInfo]
     samples: int
     content: str
     consumed_samples: int = 0
@@ -57,29 +57,29 @@ class DatasetOrigin(Frozen):
 
     @field_validator("files")
     @classmethod
-    def _hide_url_paths(cls, files: list[RawFile]) -> list[RawFile]:
+    def _redact_urls(cls, files: list[RawFile]) -> list[RawFile]:
         """Token caches and provenance of version 1 name a download by its whole URL."""
         return [
-            file.model_copy(update={"name": public_url(file.name, file.sha256)}) if file.is_url else file
+            file.model_copy(update={"name": redact_download_url(file.name, file.sha256)}) if file.is_url else file
             for file in files
         ]
 
     @classmethod
-    def of(cls, data: TrainingData, samples: int = 0, tokens: int = 0) -> Self:
+    def from_training_data(cls, data: TokenizedDataset, consumed_samples: int = 0, consumed_tokens: int = 0) -> Self:
         cache = data.cache
         return cls(
             name=cache.dataset,
             split=cache.split,
             files=cache.sources,
             shards=cache.shards,
-            samples=cache.samples,
+            samples=cache.num_samples,
             content=data.content,
-            consumed_samples=samples,
-            consumed_tokens=tokens,
+            consumed_samples=consumed_samples,
+            consumed_tokens=consumed_tokens,
         )
 
 
-class Provenance(Stored):
+class Provenance(VersionedModel):
     format_version: int = 2
     identity: str
     run: str
@@ -92,15 +92,15 @@ class Provenance(Stored):
     final: bool
     """Whether training ended here, at its last step or early."""
     plan: str
-    datasets: list[DatasetOrigin]
-    selected_on: list[DatasetOrigin]
+    datasets: list[DatasetProvenance]
+    selected_on: list[DatasetProvenance]
     """The held-out data, where it picked the model."""
-    weights: Receipt
-    tokenizer: Receipt
+    weights: FetchMetadata
+    tokenizer: FetchMetadata
     labels: list[str]
     config: dict[str, Any]
-    location: Location
-    stretches: list[Stretch]
+    location: RunLocation
+    stretches: list[TrainingSegment]
     files: dict[str, str]
     """The digest of every other file in this folder."""
     resumed_from: "Provenance | None"
@@ -109,7 +109,7 @@ class Provenance(Stored):
 
     @model_validator(mode="before")
     @classmethod
-    def _upgrade(cls, fields: Any) -> Any:
+    def _upgrade_from_v1(cls, fields: Any) -> Any:
         """Reads version 1, whose config held whole URLs, as version 2."""
         if not isinstance(fields, dict) or "config" not in fields:
             return fields
@@ -117,24 +117,24 @@ class Provenance(Stored):
 
     @field_validator("files")
     @classmethod
-    def _stay_in_the_folder(cls, files: dict[str, str]) -> dict[str, str]:
+    def _reject_path_traversal(cls, files: dict[str, str]) -> dict[str, str]:
         """A received checkpoint must not make a store link or copy files elsewhere."""
         if any(name.startswith("/") or ".." in PurePosixPath(name).parts for name in files):
             raise ValueError("names a file outside its folder")
         return files
 
     @property
-    def settings(self) -> dict[str, Any]:
+    def run_config(self) -> dict[str, Any]:
         """Its run's block."""
         return dict(self.config["runs"][self.run])
 
     @property
-    def inherited_steps(self) -> int:
+    def parent_step(self) -> int:
         return self.resumed_from.step if self.resumed_from else 0
 
     @property
-    def own_stretches(self) -> list[Stretch]:
-        return [stretch for stretch in self.stretches if stretch.first_step > self.inherited_steps]
+    def segments_since_parent(self) -> list[TrainingSegment]:
+        return [stretch for stretch in self.stretches if stretch.first_step > self.parent_step]
 
     def lineage(self) -> Iterator["Provenance"]:
         """Itself, then its ancestors. A resumed run's base weights are its parent's too."""
@@ -142,8 +142,11 @@ class Provenance(Stored):
         if parent := self.resumed_from or self.initialised_from:
             yield from parent.lineage()
 
-    def diffs(self) -> dict[str, str]:
+    def uncommitted_diffs(self) -> dict[str, str]:
         """Returns the uncommitted diffs by their digest, where it was read from a file of version 1."""
         return {
-            k: v for each in self.lineage() for stretch in each.stretches for k, v in stretch.software.diffs().items()
+            k: v
+            for each in self.lineage()
+            for stretch in each.stretches
+            for k, v in stretch.software.uncommitted_diffs().items()
         }

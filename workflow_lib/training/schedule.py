@@ -5,11 +5,11 @@ import math
 from workflow_lib.training.settings import TrainingSettings
 
 
-def learning_rate(settings: TrainingSettings, step: int, steps: int) -> float:
+def compute_lr(settings: TrainingSettings, step: int, total_steps: int) -> float:
     """For a step counted from 1. As in transformers, a warmup starts from zero."""
     peak, floor, done = settings.learning_rate, settings.min_learning_rate, step - 1
-    warmup = math.ceil(settings.warmup_ratio * steps) if settings.warmup_steps is None else settings.warmup_steps
-    horizon = settings.decay_steps or math.ceil(settings.decay_ratio * steps)
+    warmup = math.ceil(settings.warmup_ratio * total_steps) if settings.warmup_steps is None else settings.warmup_steps
+    horizon = settings.decay_steps or math.ceil(settings.decay_ratio * total_steps)
     if settings.schedule == "constant":
         return peak
     if done < warmup:
@@ -17,10 +17,10 @@ def learning_rate(settings: TrainingSettings, step: int, steps: int) -> float:
     if settings.schedule == "inverse_sqrt":
         return max(floor, peak * math.sqrt(max(warmup, 1) / max(min(done, horizon), 1)))
     progress = min(1.0, (done - warmup) / max(1, horizon - warmup))
-    return floor + (peak - floor) * _remaining(settings, progress)
+    return floor + (peak - floor) * _decay_factor(settings, progress)
 
 
-def _remaining(settings: TrainingSettings, progress: float) -> float:
+def _decay_factor(settings: TrainingSettings, progress: float) -> float:
     match settings.schedule:
         case "linear":
             return 1 - progress

@@ -4,14 +4,14 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from workflow_lib.core.patterns import Patterns
-from workflow_lib.core.settings import Settings, refuse
+from workflow_lib.core.module_patterns import ModulePatterns
+from workflow_lib.core.settings import Settings, raise_validation_errors
 from workflow_lib.models.settings import LoraSettings
 
-Share = Annotated[float, Field(ge=0, le=1)]
-Beta = Annotated[float, Field(ge=0, lt=1)]
+Ratio = Annotated[float, Field(ge=0, le=1)]
+AdamBeta = Annotated[float, Field(ge=0, lt=1)]
 Precision = Literal["fp32", "bf16", "fp16"]
-Schedule = Literal[
+LrSchedule = Literal[
     "constant",
     "constant_with_warmup",
     "linear",
@@ -23,7 +23,7 @@ Schedule = Literal[
 ]
 
 DEFAULT_EPOCHS = 3
-DEFAULT_WARMUP = 0.1
+DEFAULT_WARMUP_RATIO = 0.1
 
 
 class TrainingSettings(Settings):
@@ -37,9 +37,9 @@ class TrainingSettings(Settings):
     """The peak rate."""
     head_learning_rate: PositiveFloat | None = None
     """The peak rate of the parameters outside the pretrained backbone. They follow the same schedule."""
-    schedule: Schedule = "linear"
+    schedule: LrSchedule = "linear"
     """How the rate moves after the warmup."""
-    warmup_ratio: Share = DEFAULT_WARMUP
+    warmup_ratio: Ratio = DEFAULT_WARMUP_RATIO
     """The share of all steps over which the rate rises."""
     warmup_steps: NonNegativeInt | None = None
     """In place of `warmup_ratio`."""
@@ -55,7 +55,7 @@ class TrainingSettings(Settings):
     """Of `cosine_with_restarts`."""
     cooldown_ratio: Annotated[float, Field(gt=0, le=1)] = 0.1
     """For `warmup_stable_decay`: the last share of the decay's span, in which the rate falls."""
-    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    betas: tuple[AdamBeta, AdamBeta] = (0.9, 0.999)
     """AdamW's."""
     epsilon: PositiveFloat = 1e-8
     """AdamW's."""
@@ -65,7 +65,7 @@ class TrainingSettings(Settings):
     """Gradients are clipped to this norm. `null` turns it off."""
     precision: Literal["auto", Precision] = "auto"
     """`auto` is bf16 on a GPU that has it, else fp32. Checkpoints are fp32 in any case."""
-    freeze: Patterns = Field(default_factory=list)
+    freeze: ModulePatterns = Field(default_factory=list)
     """Patterns of modules that are not trained."""
     lora: LoraSettings | None = None
     resume_from: str | None = None
@@ -79,7 +79,7 @@ class TrainingSettings(Settings):
 
     @model_validator(mode="before")
     @classmethod
-    def _default_length(cls, block: object) -> object:
+    def _fill_default_epochs(cls, block: object) -> object:
         """Spelled out, so that `epochs: 3` and no `epochs` at all are one identity."""
         block = {} if block is None else block
         if isinstance(block, dict) and block.get("epochs") is None and block.get("max_steps") is None:
@@ -87,24 +87,24 @@ class TrainingSettings(Settings):
         return block
 
     @model_validator(mode="after")
-    def _refuse_contradictions(self) -> Self:
+    def _check_consistency(self) -> Self:
         if self.epochs is not None and self.max_steps is not None:
-            refuse({("max_steps",): "give `epochs` or `max_steps`, not both."})
+            raise_validation_errors({("max_steps",): "give `epochs` or `max_steps`, not both."})
         for steps, ratio in (("warmup_steps", "warmup_ratio"), ("decay_steps", "decay_ratio")):
             if getattr(self, steps) is not None and getattr(self, ratio) != type(self).model_fields[ratio].default:
-                refuse({(steps,): f"give `{steps}` or `{ratio}`, not both."})
-        if self.schedule == "constant" and (self.warmup_steps or self.warmup_ratio not in (0, DEFAULT_WARMUP)):
-            refuse({("schedule",): "`constant` has no warmup. Use `constant_with_warmup`."})
+                raise_validation_errors({(steps,): f"give `{steps}` or `{ratio}`, not both."})
+        if self.schedule == "constant" and (self.warmup_steps or self.warmup_ratio not in (0, DEFAULT_WARMUP_RATIO)):
+            raise_validation_errors({("schedule",): "`constant` has no warmup. Use `constant_with_warmup`."})
         if self.skip_steps and not self.resume_from:
-            refuse({("skip_steps",): "counts from a checkpoint. Name one with `resume_from`."})
-        if self.resume_from and not self.trains:
-            refuse({("max_steps",): "is 0, which leaves `resume_from` nothing to train."})
+            raise_validation_errors({("skip_steps",): "counts from a checkpoint. Name one with `resume_from`."})
+        if self.resume_from and not self.has_training_steps:
+            raise_validation_errors({("max_steps",): "is 0, which leaves `resume_from` nothing to train."})
         if self.min_learning_rate > self.learning_rate:
-            refuse({("min_learning_rate",): "is above `learning_rate`. Lower it."})
+            raise_validation_errors({("min_learning_rate",): "is above `learning_rate`. Lower it."})
         return self
 
     @property
-    def trains(self) -> bool:
+    def has_training_steps(self) -> bool:
         return self.max_steps != 0
 
 
@@ -123,7 +123,7 @@ class ValidationSettings(Settings):
     """Which step becomes the model."""
 
     @property
-    def picks_the_model(self) -> bool:
+    def affects_final_model(self) -> bool:
         return self.patience is not None or self.final == "best"
 
 

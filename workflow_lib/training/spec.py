@@ -6,10 +6,10 @@ from pydantic import ConfigDict
 
 from workflow_lib.batching.settings import BatchingSettings
 from workflow_lib.core.digests import digest_value
-from workflow_lib.core.settings import Frozen, Stored
-from workflow_lib.models.packable import packing_obstacle
-from workflow_lib.models.settings import TokenizerReceipt, WeightsReceipt
-from workflow_lib.shards.cache import Cache
+from workflow_lib.core.settings import FrozenModel, VersionedModel
+from workflow_lib.models.packable import explain_unpackable
+from workflow_lib.models.settings import TokenizerMetadata, WeightsMetadata
+from workflow_lib.shards.cache import CacheManifest
 from workflow_lib.tasks.base import AnyTask, Head
 from workflow_lib.training.settings import TrainingSettings
 
@@ -17,13 +17,13 @@ RESULT_VERSION = 1
 """Raised when a change to the loop changes its numbers. The stored loss curves in the tests say when."""
 
 
-class TrainingData(Frozen):
-    cache: Cache
+class TokenizedDataset(FrozenModel):
+    cache: CacheManifest
     content: str
     """A digest of the tokens and labels alone."""
 
 
-class Parent(Frozen):
+class ParentCheckpoint(FrozenModel):
     """The checkpoint of another identity that a run goes on from."""
 
     identity: str
@@ -32,7 +32,7 @@ class Parent(Frozen):
     files: dict[str, str]
 
 
-class Location(Frozen):
+class RunLocation(FrozenModel):
     """Where a run was planned. The other two may be relative to `project`."""
 
     project: str
@@ -40,64 +40,64 @@ class Location(Frozen):
     store: str
 
 
-class RunOutline(Stored):
+class PartialRunSpec(VersionedModel):
     """The part of a `RunSpec` that can be read without its task's plugin."""
 
     model_config = ConfigDict(extra="ignore")
 
     format_version: int = 2
     run: str
-    data: list[TrainingData]
-    weights: WeightsReceipt
-    parent: Parent | None
+    data: list[TokenizedDataset]
+    weights: WeightsMetadata
+    parent: ParentCheckpoint | None
     config: dict[str, Any]
 
 
-class RunSpec(Stored):
+class RunSpec(VersionedModel):
     format_version: int = 2
-    data: list[TrainingData]
+    data: list[TokenizedDataset]
     plan: str
     steps: int
     longest: int
     """The most tokens in a training sample."""
-    weights: WeightsReceipt
+    weights: WeightsMetadata
     overrides: dict[str, Any]
-    tokenizer: TokenizerReceipt
+    tokenizer: TokenizerMetadata
     task: AnyTask
     head: Head
     training: TrainingSettings
     selection: str | None
     """A digest of the validation data and rule, where they pick the model."""
-    parent: Parent | None
+    parent: ParentCheckpoint | None
     plugin_code: str | None
     plugin_imports: str | None = None
     """A digest of the user's other modules that its plugins import."""
     replaces: str | None = None
     """The identity of an earlier training of the same run, which a fault that is now fixed made wrong."""
     run: str
-    location: Location
+    location: RunLocation
     config: dict[str, Any]
     """The run and its datasets, resolved, as they stood when the identity was first planned."""
 
     @property
-    def inherited_steps(self) -> int:
+    def parent_step(self) -> int:
         return self.parent.step if self.parent else 0
 
     @property
-    def architecture(self) -> dict[str, Any]:
+    def hf_config(self) -> dict[str, Any]:
         """The base model's config, with the run's overrides."""
         return self.weights.config | self.overrides
 
     @property
-    def packing_obstacle(self) -> str | None:
+    def unpackable_reason(self) -> str | None:
         """Why this run's micro-batches cannot be packed."""
-        return packing_obstacle(self.architecture, self.longest)
+        return explain_unpackable(self.hf_config, self.longest)
 
-    def batching_for(self, settings: BatchingSettings) -> BatchingSettings:
+    def resolve_batching(self, settings: BatchingSettings) -> BatchingSettings:
         """Where the model cannot pack, the same steps go into padded micro-batches."""
         return (
             settings.model_copy(update={"strategy": "padded"})
-            if settings.packed and self.packing_obstacle
+            if settings.packed and self.unpackable_reason
             else settings
         )
 
@@ -123,7 +123,7 @@ class RunSpec(Stored):
         )[:16]
 
 
-class PlanReceipt(Stored):
+class PlanMetadata(VersionedModel):
     """A run's `plan.json`: the way from its name to its place in the store."""
 
     identity: str

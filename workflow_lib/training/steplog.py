@@ -8,11 +8,11 @@ from typing import Any
 from workflow_lib.core.digests import digest_value
 
 
-def batch_digest(keys: list[str]) -> str:
+def digest_sample_keys(keys: list[str]) -> str:
     return digest_value(sorted(keys))[:16]
 
 
-def read_log(path: Path) -> Iterator[dict[str, Any]]:
+def read_step_log(path: Path) -> Iterator[dict[str, Any]]:
     """Stops at a line that a kill cut short."""
     if path.exists():
         with path.open("rb") as lines:

@@ -6,22 +6,28 @@ from collections.abc import Sequence
 import numpy as np
 
 WINDOW_STEPS = 20
-SLOWER_BY = 1.5
-NOTICEABLE_SHARE = 0.1
+SLOWDOWN_THRESHOLD = 1.5
+MIN_DELAY_FRACTION = 0.1
 """Of the steps' time. Less is noise, however large the ratio."""
 
 log = logging.getLogger(__name__)
 
 
-class StragglerWatch:
+class StragglerDetector:
     """Compares the time before the gradients meet. After that, every rank takes as long as the slowest."""
 
     def __init__(self) -> None:
         self._window: list[tuple[Sequence[float], Sequence[float], Sequence[int], float]] = []
-        self._named: set[int] = set()
+        self._reported_ranks: set[int] = set()
 
-    def observe(self, data: Sequence[float], forward: Sequence[float], tokens: Sequence[int], seconds: float) -> None:
-        self._window.append((data, forward, tokens, seconds))
+    def observe(
+        self,
+        data_seconds: Sequence[float],
+        forward_seconds: Sequence[float],
+        tokens: Sequence[int],
+        step_seconds: float,
+    ) -> None:
+        self._window.append((data_seconds, forward_seconds, tokens, step_seconds))
         if len(self._window) < WINDOW_STEPS:
             return
         # Medians over the steps, so that one slow start or one pause is not a straggler.
@@ -30,11 +36,11 @@ class StragglerWatch:
         own = waits + forwards
         for rank in np.flatnonzero(work).tolist():
             others = [other for other in np.flatnonzero(work) if other != rank]
-            if not others or rank in self._named:
+            if not others or rank in self._reported_ranks:
                 continue
             expected = float(np.median(own[others] / work[others])) * work[rank]
-            if own[rank] > SLOWER_BY * expected and own[rank] - expected > NOTICEABLE_SHARE * step:
-                self._named.add(rank)
+            if own[rank] > SLOWDOWN_THRESHOLD * expected and own[rank] - expected > MIN_DELAY_FRACTION * step:
+                self._reported_ranks.add(rank)
                 log.warning(
                     "Rank %d is a straggler: %.1f times as slow per token as the others, "
                     "with %.3f s a step waiting for data and %.3f s in the forward pass.",

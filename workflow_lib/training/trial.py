@@ -7,40 +7,40 @@ import time
 import numpy as np
 import torch
 
-from workflow_lib.batching.placement import cost
+from workflow_lib.batching.placement import estimate_cost
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.core.files import remove_folder, visible_files
-from workflow_lib.training.attempts import Attempt, Ending, TrialReport
-from workflow_lib.training.schedule import learning_rate
+from workflow_lib.core.files import list_visible_files, remove_folder
+from workflow_lib.training.attempts import Attempt, AttemptResult, TrialReport
+from workflow_lib.training.schedule import compute_lr
 from workflow_lib.training.trainer import Trainer
 
-ORDINARY_STEPS = 5
+NUM_TIMED_STEPS = 5
 RESUME_TOLERANCE = 1e-3
 
 
-def rehearse(trainer: Trainer, attempt: Attempt) -> Ending:
+def run_trial(trainer: Trainer, attempt: Attempt) -> AttemptResult:
     plan, spec, world = trainer.store.plan, trainer.store.spec, trainer.world
-    work = plan.sum_per_step(np.ceil(cost(plan.lengths)).astype(np.int64))
+    work = plan.sum_per_step(np.ceil(estimate_cost(plan.lengths)).astype(np.int64))
     heaviest = int(work.argmax()) + 1
-    ordinary = np.linspace(spec.inherited_steps + 1, plan.steps, ORDINARY_STEPS).astype(int).tolist()
+    ordinary = np.linspace(spec.parent_step + 1, plan.num_steps, NUM_TIMED_STEPS).astype(int).tolist()
 
     def run(number: int) -> tuple[float, float]:
         """The step's loss over all ranks, and its seconds."""
-        step, began = trainer.batches.load(number), time.perf_counter()
-        update = trainer.train_step(step, learning_rate(spec.training, number, spec.steps))
-        loss = world.broadcast(sum(world.gather(update.loss if trainer.speaks else 0)))
+        step, began = trainer.batches.load_step(number), time.perf_counter()
+        update = trainer.train_step(step, compute_lr(spec.training, number, spec.steps))
+        loss = world.broadcast(sum(world.gather(update.loss if trainer.reports_metrics else 0)))
         return loss / step.targets, time.perf_counter() - began
 
-    trainer.start()
+    trainer.setup()
     run(heaviest)  # the second time, the optimizer's state and the kernels are there
     _, heaviest_seconds = run(heaviest)
 
     folder, began = attempt.root / "checkpoint", time.perf_counter()
-    trainer.save(folder, 0)
+    trainer.save_checkpoint(folder, 0)
     save_seconds = time.perf_counter() - began
     losses, seconds = zip(*map(run, ordinary), strict=True)
     began = time.perf_counter()
-    trainer.load(folder)
+    trainer.load_checkpoint(folder)
     load_seconds = time.perf_counter() - began
     resumed, _ = run(ordinary[0])
     if not abs(resumed - losses[0]) <= RESUME_TOLERANCE * max(1, abs(losses[0])):
@@ -49,19 +49,19 @@ def rehearse(trainer: Trainer, attempt: Attempt) -> Ending:
     on_gpu = world.device.type == "cuda"
     host_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     peaks = world.gather((host_bytes, torch.cuda.max_memory_reserved() if on_gpu else 0))
-    if world.leads:
+    if world.is_main_process:
         per_work = float(np.median(np.array(seconds) / work[np.array(ordinary) - 1]))
         TrialReport(
-            steps=plan.steps,
+            steps=plan.num_steps,
             heaviest_step=heaviest,
-            heaviest_step_tokens=int(plan.lengths[plan.samples(heaviest)].sum()),
+            heaviest_step_tokens=int(plan.lengths[plan.step_samples(heaviest)].sum()),
             heaviest_step_seconds=heaviest_seconds,
             peak_host_bytes=max(host for host, _ in peaks),
             peak_gpu_bytes=max(gpu for _, gpu in peaks) if on_gpu else None,
-            checkpoint_bytes=sum(path.stat().st_size for path in visible_files(folder)),
+            checkpoint_bytes=sum(path.stat().st_size for path in list_visible_files(folder)),
             save_seconds=save_seconds,
             load_seconds=load_seconds,
             projected_hours=per_work * float(work.sum()) / 3600,
-        ).write(attempt.trial)
+        ).write(attempt.trial_report_path)
         remove_folder(folder)
     return "finished", "The trial passed."

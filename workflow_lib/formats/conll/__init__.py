@@ -17,8 +17,8 @@ class ConllSettings(TagSettings):
     tag_column: PositiveInt | None = None
     """Counted from 1. By default the one column that holds entity tags."""
 
-    def files_of(self, source: Path) -> list[Path]:
-        return [path for path in super().files_of(source) if path == source or path.name != LABELS_FILE]
+    def list_files(self, source: Path) -> list[Path]:
+        return [path for path in super().list_files(source) if path == source or path.name != LABELS_FILE]
 
     def reader(self, path: Path, name: str) -> Reader[Any]:
         from workflow_lib.formats.conll.reader import ConllReader

@@ -7,14 +7,14 @@ from itertools import chain, groupby, islice
 from typing import NamedTuple
 
 from workflow_lib.core.digests import digest_value
-from workflow_lib.formats.base import DOCUMENT
-from workflow_lib.formats.conll.dialect import STRAY, split_cells
-from workflow_lib.formats.long_records import RecordMeter
+from workflow_lib.formats.base import DOCUMENT_KEY
+from workflow_lib.formats.conll.dialect import INVISIBLE_CHARS, split_cells
+from workflow_lib.formats.record_limits import RecordSizeLimiter
 from workflow_lib.tagging.schemes import is_tag
 
-SENTENCES_IN_ID = 20
+DOCUMENT_ID_SENTENCES = 20
 
-_FACT = re.compile(r"#+\s*([\w.:-]+)\s*=\s*(.*)")
+_METADATA_COMMENT = re.compile(r"#+\s*([\w.:-]+)\s*=\s*(.*)")
 _NEW_DOCUMENT = re.compile(
     r"#+\s*(?:newdoc\b(?:\s*id\s*=)?|doc(?:ument)?_?id\s*=|document\s*=|begin document\b)\s*(.*)"
 )
@@ -23,24 +23,24 @@ _NEW_DOCUMENT = re.compile(
 class Sentence(NamedTuple):
     line: int
     lines: list[str]
-    facts: dict[str, str]
+    metadata: dict[str, str]
     """From `# key = value` comments. Each holds until it is given again or a new document starts."""
 
 
-def read_sentences(lines: RecordMeter, counts: Counter[str]) -> Iterator[Sentence]:
+def read_sentences(lines: RecordSizeLimiter, counts: Counter[str]) -> Iterator[Sentence]:
     """A document with no name is known by its first sentences, which holds wherever it is moved."""
-    for _, document in groupby(_by_document(lines, counts), key=lambda found: found[0]):
+    for _, document in groupby(_iter_document_sentences(lines, counts), key=lambda found: found[0]):
         sentences = (sentence for _, sentence in document)
-        first = list(islice(sentences, SENTENCES_IN_ID))
-        unnamed = {DOCUMENT: digest_value([line.split()[:-1] for each in first for line in each.lines])[:12]}
-        yield from (sentence._replace(facts=unnamed | sentence.facts) for sentence in chain(first, sentences))
+        first = list(islice(sentences, DOCUMENT_ID_SENTENCES))
+        unnamed = {DOCUMENT_KEY: digest_value([line.split()[:-1] for each in first for line in each.lines])[:12]}
+        yield from (sentence._replace(metadata=unnamed | sentence.metadata) for sentence in chain(first, sentences))
 
 
-def _by_document(numbered: RecordMeter, counts: Counter[str]) -> Iterator[tuple[int, Sentence]]:
+def _iter_document_sentences(numbered: RecordSizeLimiter, counts: Counter[str]) -> Iterator[tuple[int, Sentence]]:
     document, start, lines = 0, 0, list[str]()
     facts, new_facts = dict[str, str](), dict[str, str]()
     for number, line in chain(numbered, [(0, "")]):
-        bare = line.strip(STRAY)
+        bare = line.strip(INVISIBLE_CHARS)
         is_marker = bare.startswith(("-DOCSTART-", "#end document"))
         if lines and (is_marker or not bare):
             facts, new_facts = facts | new_facts, {}
@@ -54,10 +54,10 @@ def _by_document(numbered: RecordMeter, counts: Counter[str]) -> Iterator[tuple[
             lines.append(line)
             continue
         counts["document marker" if is_marker else "comment"] += 1
-        if fact := _FACT.fullmatch(bare):
+        if fact := _METADATA_COMMENT.fullmatch(bare):
             new_facts[fact[1]] = fact[2]
         if (named := _NEW_DOCUMENT.fullmatch(bare)) or is_marker:
-            document, facts = document + 1, {DOCUMENT: named[1]} if named and named[1] else {}
+            document, facts = document + 1, {DOCUMENT_KEY: named[1]} if named and named[1] else {}
 
 
 def _is_comment(line: str) -> bool:

@@ -8,27 +8,27 @@ from typing import Any, Literal
 from workflow_lib.core.content import PlainText
 from workflow_lib.core.findings import Findings
 from workflow_lib.formats.base import FORMATS, Entry, Parsed, Reader, TextFileSettings
-from workflow_lib.formats.long_records import RecordMeter
+from workflow_lib.formats.record_limits import RecordSizeLimiter
 from workflow_lib.sources.text import read_lines
 
 
 @FORMATS.register("text")
-class PlainSettings(TextFileSettings):
+class PlainTextSettings(TextFileSettings):
     record: Literal["line", "paragraph", "file"] = "line"
     """What one document is. Paragraphs end at a blank line."""
 
     def reader(self, path: Path, name: str) -> Reader[Any]:
-        return PlainReader(path, name, self)
+        return PlainTextReader(path, name, self)
 
 
-class PlainReader(Reader[str]):
-    def __init__(self, path: Path, name: str, settings: PlainSettings) -> None:
+class PlainTextReader(Reader[str]):
+    def __init__(self, path: Path, name: str, settings: PlainTextSettings) -> None:
         super().__init__(path, name)
         self._settings = settings
 
     def entries(self) -> Iterator[Entry[str]]:
         lines = read_lines(self.path, self.name, self._settings.encoding)
-        meter = RecordMeter(lines, self.name, "Cut it up, or set `record: line`.")
+        meter = RecordSizeLimiter(lines, self.name, "Cut it up, or set `record: line`.")
         keys = {"line": lambda line: line[0], "paragraph": lambda line: not line[1].strip(), "file": lambda line: 0}
         for _, group in groupby(lines if self._settings.record == "line" else meter, keys[self._settings.record]):
             numbers, texts = zip(*group, strict=True)

@@ -7,14 +7,14 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.core.files import children, walk
+from workflow_lib.core.files import iter_visible_files, list_dir
 from workflow_lib.core.settings import Settings
 from workflow_lib.formats.base import FORMATS, Entry, Reader
 from workflow_lib.formats.entities import TagSettings
 from workflow_lib.formats.labels import read_label_file
-from workflow_lib.sources.text import plain_suffix
+from workflow_lib.sources.text import uncompressed_suffix
 
-Holds = Literal["entities", "text", "labels", "examples", "conversations", "preferences"]
+RecordKind = Literal["entities", "text", "labels", "examples", "conversations", "preferences"]
 ARROW_SUFFIXES = (".arrow", ".parquet")
 
 
@@ -70,10 +70,10 @@ class FieldNames(Settings):
 
 
 class RowSettings(TagSettings):
-    rows_at_once: ClassVar[int] = 1000
+    arrow_batch_size: ClassVar[int] = 1000
     """Of an Arrow or Parquet file."""
 
-    holds: Holds | None = None
+    holds: RecordKind | None = None
     """What a record is. By default, what its fields suggest."""
     fields: FieldNames = FieldNames()
     roles: dict[str, Literal["system", "user", "assistant", "tool"]] = Field(default_factory=dict)
@@ -86,11 +86,11 @@ class RowSettings(TagSettings):
 
         return RowReader(path, name, self)
 
-    def rows(self, reader: Any) -> Iterator[Entry[Any]]:
+    def read_rows(self, reader: Any) -> Iterator[Entry[Any]]:
         """Of the reader's file: each a dict, or else a `BadRow`."""
         raise NotImplementedError
 
-    def shape(self, fields: Any, reader: Any) -> Any:
+    def build_schema(self, fields: Any, reader: Any) -> Any:
         """Where the format itself says what its rows hold."""
         return None
 
@@ -98,23 +98,23 @@ class RowSettings(TagSettings):
 @FORMATS.register("json")
 @FORMATS.register("jsonl")
 class JsonSettings(RowSettings):
-    def rows(self, reader: Any) -> Iterator[Entry[Any]]:
-        from workflow_lib.formats.rows.jsonl import json_rows
+    def read_rows(self, reader: Any) -> Iterator[Entry[Any]]:
+        from workflow_lib.formats.rows.jsonl import read_json_rows
 
-        return json_rows(reader.path, reader.name, self.encoding)
+        return read_json_rows(reader.path, reader.name, self.encoding)
 
 
 @FORMATS.register("dict_lines")
 class DictLineSettings(RowSettings):
-    def rows(self, reader: Any) -> Iterator[Entry[Any]]:
-        from workflow_lib.formats.rows.jsonl import literal_rows
+    def read_rows(self, reader: Any) -> Iterator[Entry[Any]]:
+        from workflow_lib.formats.rows.jsonl import read_literal_rows
 
-        return literal_rows(reader.path, reader.name, self.encoding)
+        return read_literal_rows(reader.path, reader.name, self.encoding)
 
 
 @FORMATS.register("csv")
 @FORMATS.register("tsv")
-class TableSettings(RowSettings):
+class CsvSettings(RowSettings):
     delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
     """By default a comma, semicolon, tab or bar, whichever the header has."""
     quoting: bool = True
@@ -122,48 +122,48 @@ class TableSettings(RowSettings):
     columns: list[str] | None = None
     """Their names, for a file with no header."""
 
-    def rows(self, reader: Any) -> Iterator[Entry[Any]]:
-        from workflow_lib.formats.rows.tables import table_rows
+    def read_rows(self, reader: Any) -> Iterator[Entry[Any]]:
+        from workflow_lib.formats.rows.delimited import read_csv_rows
 
-        return table_rows(reader.path, reader.name, self, reader.counts)
+        return read_csv_rows(reader.path, reader.name, self, reader.counts)
 
 
 @FORMATS.register("parquet")
 @FORMATS.register("hf")
 class ArrowSettings(RowSettings):
-    def files_of(self, source: Path) -> list[Path]:
-        return _arrow_files(source) if source.is_dir() else [source]
+    def list_files(self, source: Path) -> list[Path]:
+        return _find_arrow_files(source) if source.is_dir() else [source]
 
-    def rows(self, reader: Any) -> Iterator[Entry[Any]]:
-        from workflow_lib.formats.rows.arrow import arrow_rows
+    def read_rows(self, reader: Any) -> Iterator[Entry[Any]]:
+        from workflow_lib.formats.rows.arrow import read_arrow_rows
 
-        return arrow_rows(reader.path, reader.name, reader.class_labels, reader.settings.rows_at_once)
+        return read_arrow_rows(reader.path, reader.name, reader.class_labels, reader.settings.arrow_batch_size)
 
 
-def _arrow_files(folder: Path) -> list[Path]:
+def _find_arrow_files(folder: Path) -> list[Path]:
     if (folder / "dataset_dict.json").is_file():
-        inside = ", ".join(str(path) for path in children(folder) if path.is_dir())
+        inside = ", ".join(str(path) for path in list_dir(folder) if path.is_dir())
         raise ShardlineError(f"{folder} holds several splits. Give each of yours one of its folders: {inside}.")
-    tables = (path for path in walk(folder) if path.suffix.lower() in ARROW_SUFFIXES)
+    tables = (path for path in iter_visible_files(folder) if path.suffix.lower() in ARROW_SUFFIXES)
     return [path for path in tables if not path.name.startswith("cache-")]  # what `Dataset.map` leaves
 
 
-class AnyFileSettings(TableSettings):
+class AutoFormatSettings(CsvSettings):
     """Rows in whichever kind of file its name says."""
 
-    def files_of(self, source: Path) -> list[Path]:
-        return (_arrow_files(source) if source.is_dir() else []) or super().files_of(source)
+    def list_files(self, source: Path) -> list[Path]:
+        return (_find_arrow_files(source) if source.is_dir() else []) or super().list_files(source)
 
-    def rows(self, reader: Any) -> Iterator[Entry[Any]]:
-        suffix = plain_suffix(reader.name)
+    def read_rows(self, reader: Any) -> Iterator[Entry[Any]]:
+        suffix = uncompressed_suffix(reader.name)
         if suffix in (".csv", ".tsv"):
-            return super().rows(reader)
+            return super().read_rows(reader)
         container = ArrowSettings if suffix in ARROW_SUFFIXES or reader.name.startswith("hf://") else JsonSettings
-        return container.model_construct(encoding=self.encoding).rows(reader)  # type: ignore[call-arg]
+        return container.model_construct(encoding=self.encoding).read_rows(reader)  # type: ignore[call-arg]
 
 
 @FORMATS.register("alpaca")
 @FORMATS.register("sharegpt")
 @FORMATS.register("messages")
-class ChatSettings(AnyFileSettings):
+class ChatSettings(AutoFormatSettings):
     """Conversations or preference pairs."""

@@ -11,10 +11,12 @@ from pyarrow import parquet
 from workflow_lib.core import limits
 from workflow_lib.core.limits import parse_json
 from workflow_lib.formats.base import Entry
-from workflow_lib.sources.text import UnreadableFile
+from workflow_lib.sources.text import UnreadableFileError
 
 
-def arrow_rows(path: Path, name: str, class_labels: dict[str, list[str]], at_once: int = 1000) -> Iterator[Entry[Any]]:
+def read_arrow_rows(
+    path: Path, name: str, class_labels: dict[str, list[str]], batch_size: int = 1000
+) -> Iterator[Entry[Any]]:
     """A record's line is its row, counted from 1. Fills `class_labels` before it gives the first."""
     try:
         with path.open("rb") as file:
@@ -22,56 +24,58 @@ def arrow_rows(path: Path, name: str, class_labels: dict[str, list[str]], at_onc
             file.seek(0)
             if is_parquet:
                 table = parquet.ParquetFile(file, pre_buffer=False, buffer_size=1 << 20)
-                schema, batches = table.schema_arrow, table.iter_batches(_rows_that_fit(table, name, at_once))
+                schema, batches = table.schema_arrow, table.iter_batches(_limit_batch_size(table, name, batch_size))
             else:
                 batches = pyarrow.ipc.open_stream(file)
                 schema = batches.schema
             features = parse_json((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
-            class_labels.update(_class_labels(features))
-            encoded = {field for field, feature in features.items() if _holds_json(feature)}
+            class_labels.update(_get_class_labels(features))
+            encoded = {field for field, feature in features.items() if _has_json_feature(feature)}
             rows = (
                 row
                 for batch in batches
-                for start in range(0, len(batch), at_once)
-                for row in batch.slice(start, at_once).to_pylist()
+                for start in range(0, len(batch), batch_size)
+                for row in batch.slice(start, batch_size).to_pylist()
             )
             for number, row in enumerate(rows, start=1):
-                yield Entry(number, row | {field: _decoded(row.get(field), features[field]) for field in encoded})
+                yield Entry(
+                    number, row | {field: _decode_json_features(row.get(field), features[field]) for field in encoded}
+                )
     except (pyarrow.ArrowException, OSError, ValueError) as error:
-        raise UnreadableFile(
+        raise UnreadableFileError(
             name,
             f"is not a whole Arrow or Parquet file ({str(error).strip()[:200]}). "
             "Name a split's folder from `save_to_disk`, or its Parquet files.",
         ) from None
 
 
-def _rows_that_fit(table: Any, name: str, at_once: int) -> int:
+def _limit_batch_size(table: Any, name: str, at_once: int) -> int:
     """By the unpacked sizes that the file declares."""
     groups = map(table.metadata.row_group, range(table.num_row_groups))
     heaviest = max((group.total_byte_size // (group.num_rows or 1) for group in groups), default=0)
-    if heaviest > limits.MEDIUM_BYTES:
-        raise UnreadableFile(name, f"has rows of more than {limits.MEDIUM_BYTES:,} bytes each. Cut them up.")
-    return min(at_once, int(limits.MEDIUM_BYTES // max(heaviest, 1)))
+    if heaviest > limits.MAX_MEDIA_BYTES:
+        raise UnreadableFileError(name, f"has rows of more than {limits.MAX_MEDIA_BYTES:,} bytes each. Cut them up.")
+    return min(at_once, int(limits.MAX_MEDIA_BYTES // max(heaviest, 1)))
 
 
-def _class_labels(features: dict[str, Any]) -> dict[str, list[str]]:
-    items = {name: _item(feature) or feature for name, feature in features.items()}
+def _get_class_labels(features: dict[str, Any]) -> dict[str, list[str]]:
+    items = {name: _get_item_feature(feature) or feature for name, feature in features.items()}
     return {name: item["names"] for name, item in items.items() if item.get("_type") == "ClassLabel"}
 
 
-def _item(feature: Any) -> Any:
+def _get_item_feature(feature: Any) -> Any:
     """What a list holds, or None for anything else."""
     return feature[0] if isinstance(feature, list) else feature.get("feature")
 
 
-def _holds_json(feature: Any) -> bool:
+def _has_json_feature(feature: Any) -> bool:
     return '"_type": "Json"' in json.dumps(feature)
 
 
-def _decoded(value: Any, feature: Any) -> Any:
+def _decode_json_features(value: Any, feature: Any) -> Any:
     """`datasets` stores values of mixed shape, such as messages with and without tool calls, as JSON text."""
     if isinstance(value, list):
-        return [_decoded(item, _item(feature) or {}) for item in value]
+        return [_decode_json_features(item, _get_item_feature(feature) or {}) for item in value]
     if isinstance(value, dict):
-        return {key: _decoded(item, feature.get(key, {})) for key, item in value.items()}
+        return {key: _decode_json_features(item, feature.get(key, {})) for key, item in value.items()}
     return parse_json(value) if isinstance(value, str) and feature.get("_type") == "Json" else value

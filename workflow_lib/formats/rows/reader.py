@@ -7,28 +7,28 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, cast
 
-from workflow_lib.core.content import Content
+from workflow_lib.core.content import RecordContent
 from workflow_lib.core.digests import canonical_json
 from workflow_lib.core.findings import Findings
 from workflow_lib.core.media import MediaContent
-from workflow_lib.formats.base import DOCUMENT, EMPTY, Entry, Parsed, Reader
-from workflow_lib.formats.entities import SENTENCES_FOR_DETECTION
-from workflow_lib.formats.rows import ChatSettings, Holds, RowSettings
-from workflow_lib.formats.rows.chat import ConversationShape, PreferenceShape
-from workflow_lib.formats.rows.shape import BadRow, FieldFinder, Row, RowError, Shape, is_blank, lowered
-from workflow_lib.formats.rows.tagged import TaggedShape
-from workflow_lib.formats.rows.tagged_layouts import suggests_entities
-from workflow_lib.formats.rows.texts import ExampleShape, LabelShape, TextShape
-from workflow_lib.media import BadMedium
-from workflow_lib.media.images import check_image
-from workflow_lib.sources.text import UnreadableFile
+from workflow_lib.formats.base import DOCUMENT_KEY, EMPTY_RECORD, Entry, Parsed, Reader
+from workflow_lib.formats.entities import MAX_DETECTION_RECORDS
+from workflow_lib.formats.rows import ChatSettings, RecordKind, RowSettings
+from workflow_lib.formats.rows.chat import ConversationSchema, PreferenceSchema
+from workflow_lib.formats.rows.entity_fields import has_entity_fields
+from workflow_lib.formats.rows.schema import BadRow, FieldFinder, Row, RowError, RowSchema, is_blank, lowercase_keys
+from workflow_lib.formats.rows.tagged import EntitySchema
+from workflow_lib.formats.rows.texts import InputTargetSchema, LabelledTextSchema, PlainTextSchema
+from workflow_lib.media import InvalidMediaError
+from workflow_lib.media.images import verify_image
+from workflow_lib.sources.text import UnreadableFileError
 
-CHARACTERS_FOR_DETECTION = 4_000_000
+MAX_DETECTION_CHARS = 4_000_000
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class RowReader(Reader[Any]):
-    shape: Shape
+    schema: RowSchema
     """Once `entries` has given its first record."""
 
     def __init__(self, path: Path, name: str, settings: RowSettings) -> None:
@@ -38,77 +38,81 @@ class RowReader(Reader[Any]):
         """By field: the names of its numbers, where the file gives them."""
 
     def entries(self) -> Iterator[Entry[Any]]:
-        rows = self._filled_rows()
-        if first := list(_first_few(rows)):
+        rows = self._iter_nonblank_rows()
+        if first := list(_take_detection_rows(rows)):
             try:
-                self.shape = self._detect([entry.raw for entry in first])
+                self.schema = self._detect_schema([entry.raw for entry in first])
             except RowError as error:
-                raise UnreadableFile(self.place(first[0]), str(error)) from None
-            self.scheme = self.shape.scheme
+                raise UnreadableFileError(self.place(first[0]), str(error)) from None
+            self.scheme = self.schema.scheme
             for entry in chain(first, rows):
                 if isinstance(entry.raw, BadRow):
                     yield entry
-                elif reason := self.shape.reason_to_pass(entry.raw):
+                elif reason := self.schema.get_skip_reason(entry.raw):
                     self.counts[reason] += 1
                 else:
-                    yield replace(entry, size=size) if (size := self.shape.media_bytes(entry.raw)) else entry
+                    yield (
+                        replace(entry, media_bytes=size)
+                        if (size := self.schema.estimate_media_bytes(entry.raw))
+                        else entry
+                    )
 
     def parse(self, entry: Entry[Any], findings: Findings) -> Parsed | None:
         row, place = entry.raw, self.place(entry)
         try:
             if isinstance(row, BadRow):
                 raise RowError(row.message)
-            content = self.shape.read(row, place, findings)
+            content = self.schema.parse_row(row, place, findings)
             if content and _has_surrogate(content.to_json()):
                 raise RowError("holds half of a character (a lone surrogate, such as \\ud83d). Remove it.")
         except RowError as error:
             findings.error("bad record", place, str(error))
             return None
-        facts = lowered(row) | row
-        return Parsed(content, {**facts, DOCUMENT: facts.get(self.shape.document)}) if content else None
+        facts = lowercase_keys(row) | row
+        return Parsed(content, {**facts, DOCUMENT_KEY: facts.get(self.schema.document_field)}) if content else None
 
-    def check(self, content: Content) -> str | None:
+    def find_content_error(self, content: RecordContent) -> str | None:
         if not isinstance(content, MediaContent) or not getattr(self.settings, "check_images", False):
             return None
         for medium in content.media if content.modality == "image" else ():
             try:
-                check_image(medium.payload)
-            except BadMedium as error:
+                verify_image(medium.payload)
+            except InvalidMediaError as error:
                 return f"its image {error}. Replace it, or delete the record."
         return None
 
     def describe(self) -> str:
-        return str(self.shape)
+        return str(self.schema)
 
-    def as_found(self, entry: Entry[Any]) -> Any:
+    def get_raw_record(self, entry: Entry[Any]) -> Any:
         return entry.raw.raw if isinstance(entry.raw, BadRow) else entry.raw
 
-    def _filled_rows(self) -> Iterator[Entry[Any]]:
-        for entry in self.settings.rows(self):
-            if isinstance(row := _as_fields(entry.raw), dict) and all(map(is_blank, row.values())):
-                self.counts[EMPTY] += 1
+    def _iter_nonblank_rows(self) -> Iterator[Entry[Any]]:
+        for entry in self.settings.read_rows(self):
+            if isinstance(row := _normalize_row(entry.raw), dict) and all(map(is_blank, row.values())):
+                self.counts[EMPTY_RECORD] += 1
             else:
                 yield entry if row is entry.raw else replace(entry, raw=row)
 
-    def _detect(self, first: list[Any]) -> Shape:
+    def _detect_schema(self, first: list[Any]) -> RowSchema:
         if not (rows := [row for row in first if not isinstance(row, BadRow)]):
             raise RowError(first[0].message)
         settings, fields = self.settings, FieldFinder(rows, self.settings.fields)
-        if shape := settings.shape(fields, self):
-            return cast(Shape, shape)
-        match settings.holds or _guess(rows, fields, is_chat=isinstance(settings, ChatSettings)):
+        if shape := settings.build_schema(fields, self):
+            return cast(RowSchema, shape)
+        match settings.holds or _guess_record_kind(rows, fields, is_chat=isinstance(settings, ChatSettings)):
             case "entities":
-                return TaggedShape(rows, settings, self.class_labels)
+                return EntitySchema(rows, settings, self.class_labels)
             case "text":
-                return TextShape(fields)
+                return PlainTextSchema(fields)
             case "labels":
-                return LabelShape(fields, settings, self.class_labels)
+                return LabelledTextSchema(fields, settings, self.class_labels)
             case "examples":
-                return ExampleShape(fields)
+                return InputTargetSchema(fields)
             case "conversations":
-                return ConversationShape(fields, settings.roles)
+                return ConversationSchema(fields, settings.roles)
             case "preferences":
-                return PreferenceShape(fields, settings.roles)
+                return PreferenceSchema(fields, settings.roles)
 
 
 def _has_surrogate(fields: dict[str, Any]) -> bool:
@@ -116,10 +120,10 @@ def _has_surrogate(fields: dict[str, Any]) -> bool:
     return any(not text.isascii() and _SURROGATE.search(text) for text in texts)
 
 
-def _guess(rows: Sequence[Row], fields: FieldFinder, is_chat: bool) -> Holds:
+def _guess_record_kind(rows: Sequence[Row], fields: FieldFinder, is_chat: bool) -> RecordKind:
     """What `fields` names comes first, and then the most telling of the usual names."""
-    named = {role for role, name in fields.given if name}
-    telling: dict[Holds, set[str]] = {
+    named = {role for role, name in fields.configured if name}
+    telling: dict[RecordKind, set[str]] = {
         "preferences": {"chosen", "rejected"},
         "conversations": {"messages", "response"},
         "entities": {"words", "tags", "spans"},
@@ -134,34 +138,34 @@ def _guess(rows: Sequence[Row], fields: FieldFinder, is_chat: bool) -> Holds:
         return "preferences"
     if fields.find("messages") or (replies and fields.find("prompt")):
         return "conversations"
-    if not is_chat and suggests_entities(rows):
+    if not is_chat and has_entity_fields(rows):
         return "entities"
     if fields.find("target") or replies:
         return "examples"
     if is_chat:
         return "conversations"
-    _refuse_wrapped(rows)
+    _reject_wrapped_records(rows)
     return "labels" if fields.find("label") else "text"
 
 
-def _refuse_wrapped(rows: Sequence[Row]) -> None:
-    for key, value in rows[0].items() if len(rows) == 1 and "text" not in lowered(rows[0]) else ():
+def _reject_wrapped_records(rows: Sequence[Row]) -> None:
+    for key, value in rows[0].items() if len(rows) == 1 and "text" not in lowercase_keys(rows[0]) else ():
         if isinstance(value, list) and value and isinstance(value[0], dict):
             raise RowError(f"is one object, with records inside `{key}`. Save that list alone: `jq .{key}`.")
         if isinstance(value, dict) and "0" in value:
             raise RowError("has a field for each column. In pandas, save it with `to_json(orient='records')`.")
 
 
-def _first_few(rows: Iterator[Entry[Any]]) -> Iterator[Entry[Any]]:
+def _take_detection_rows(rows: Iterator[Entry[Any]]) -> Iterator[Entry[Any]]:
     characters = 0
     for count, entry in enumerate(rows, start=1):
         yield entry
         characters += len(str(entry.raw))
-        if count == SENTENCES_FOR_DETECTION or characters > CHARACTERS_FOR_DETECTION:
+        if count == MAX_DETECTION_RECORDS or characters > MAX_DETECTION_CHARS:
             return
 
 
-def _as_fields(row: Any) -> Any:
+def _normalize_row(row: Any) -> Any:
     match row:
         case BadRow() | dict():
             return row

@@ -3,27 +3,27 @@
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-from workflow_lib.core.files import visible_files
-from workflow_lib.formats.base import FORMATS, DatasetSettings, Reader, paired_files
+from workflow_lib.core.files import list_visible_files
+from workflow_lib.formats.base import FORMATS, DatasetSettings, Reader, list_paired_files
 
-TOKENS = ".bin"
+TOKENS_SUFFIX = ".bin"
 
 
 class TokenizedSettings(DatasetSettings):
     index_suffix: ClassVar[str]
-    why_no_download = "is read in place, beside its index. Download both, and give the path."
+    local_only_error = "is read in place, beside its index. Download both, and give the path."
 
-    def locate(self, source: str) -> Path:
+    def resolve_path(self, source: str) -> Path:
         """Megatron names a corpus by its prefix."""
-        path = super().locate(source)
-        return Path(f"{path}{TOKENS}") if Path(f"{path}{TOKENS}").is_file() else path
+        path = super().resolve_path(source)
+        return Path(f"{path}{TOKENS_SUFFIX}") if Path(f"{path}{TOKENS_SUFFIX}").is_file() else path
 
-    def files_of(self, source: Path) -> list[Path]:
-        suffixes = (TOKENS, self.index_suffix)
+    def list_files(self, source: Path) -> list[Path]:
+        suffixes = (TOKENS_SUFFIX, self.index_suffix)
         found = [source]
         if source.is_dir():
-            found = [path for path in visible_files(source) if path.suffix.lower() in suffixes]
-        return paired_files(found, suffixes, f"A {self.format} corpus needs both {' and '.join(suffixes)}.")
+            found = [path for path in list_visible_files(source) if path.suffix.lower() in suffixes]
+        return list_paired_files(found, suffixes, f"A {self.format} corpus needs both {' and '.join(suffixes)}.")
 
 
 @FORMATS.register("megatron")
@@ -33,7 +33,7 @@ class MegatronSettings(TokenizedSettings):
     def reader(self, path: Path, name: str) -> Reader[Any] | None:
         from workflow_lib.formats.tokens.reader import MegatronReader
 
-        return MegatronReader(path, name) if path.suffix == TOKENS else None
+        return MegatronReader(path, name) if path.suffix == TOKENS_SUFFIX else None
 
 
 @FORMATS.register("mmap")
@@ -46,4 +46,4 @@ class MmapSettings(TokenizedSettings):
     def reader(self, path: Path, name: str) -> Reader[Any] | None:
         from workflow_lib.formats.tokens.reader import MmapReader
 
-        return MmapReader(path, name, self.dtype) if path.suffix == TOKENS else None
+        return MmapReader(path, name, self.dtype) if path.suffix == TOKENS_SUFFIX else None

@@ -7,9 +7,9 @@ from pydantic import Field, PositiveInt, field_validator
 
 from workflow_lib.core.settings import Settings
 
-TOWERS = "media"
+TOWERS_MODULE_NAME = "media"
 """The name of the module that holds them, in the transformers model and so in checkpoints and the export."""
-CONFIG_KEY = "shardline_media"
+TOWERS_CONFIG_KEY = "shardline_media"
 """In an exported model's config: the shape of each tower."""
 
 
@@ -29,7 +29,7 @@ class ImageTowerSettings(Settings):
 
     @field_validator("tokens")
     @classmethod
-    def _is_square(cls, tokens: int) -> int:
+    def _check_square(cls, tokens: int) -> int:
         if math.isqrt(tokens) ** 2 != tokens:
             raise ValueError(f"must be a square, such as {math.isqrt(tokens) ** 2}")
         return tokens

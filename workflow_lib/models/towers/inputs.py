@@ -9,75 +9,89 @@ import transformers
 from PIL import Image
 
 from workflow_lib.batching.generator import Batch
-from workflow_lib.core.arrays import Array, join
-from workflow_lib.media.decoding import by_channel, decode_series
+from workflow_lib.core.arrays import Array, concat_arrays
+from workflow_lib.media.decoding import decode_series, to_channels_first
 from workflow_lib.media.graphs import Graph, decode_graph
 from workflow_lib.media.images import decode_image
 
 _FREQUENCIES = 2.8 / 2.0 ** np.arange(8)
-PER_NUMBER = 1 + 2 * len(_FREQUENCIES)
-PATCH_FACTS = 4
+FEATURES_PER_SCALAR = 1 + 2 * len(_FREQUENCIES)
+NUM_PATCH_STATS = 4
 """A channel's mean, spread and number, and the patch's place in it."""
 
 
-class Placed(NamedTuple):
+class MediaSpan(NamedTuple):
     """A medium, and the tokens that it fills in the flattened input."""
 
     payload: bytes
     start: int
-    tokens: int
+    num_tokens: int
     time_axis: int
 
 
-class TowerInputs:
+class MediaCollator:
     """Where a micro-batch lacks a modality its tower runs on a stand-in, since sharded ranks must all run it."""
 
-    def __init__(self, shapes: Mapping[str, Any]) -> None:
-        self._shapes = shapes
+    def __init__(self, tower_configs: Mapping[str, Any]) -> None:
+        self._tower_configs = tower_configs
 
-    def collate(self, media: Mapping[str, Sequence[Placed]]) -> Batch:
+    def collate(self, media: Mapping[str, Sequence[MediaSpan]]) -> Batch:
         batch: Batch = {}
-        for modality, prepare in (("image", self._images), ("series", self._series), ("graph", self._graphs)):
-            if modality in self._shapes:
+        for modality, prepare in (
+            ("image", self._collate_images),
+            ("series", self._collate_series),
+            ("graph", self._collate_graphs),
+        ):
+            if modality in self._tower_configs:
                 placed = media.get(modality, ())
-                arrays = prepare(placed) | {"positions": join(each.start + np.arange(each.tokens) for each in placed)}
+                arrays = prepare(placed) | {
+                    "positions": concat_arrays(each.start + np.arange(each.num_tokens) for each in placed)
+                }
                 batch |= {f"{modality}_{name}": value for name, value in arrays.items()}
         return batch
 
     @cached_property
-    def _processor(self) -> Any:
-        shape = self._shapes["image"]
+    def _image_processor(self) -> Any:
+        shape = self._tower_configs["image"]
         return getattr(transformers, shape["processor_class"]).from_dict(dict(shape["processor"]))
 
-    def _images(self, placed: Sequence[Placed]) -> Batch:
+    def _collate_images(self, placed: Sequence[MediaSpan]) -> Batch:
         images = [decode_image(each.payload) for each in placed] or [Image.new("RGB", (64, 64))]
         options: dict[str, Any] = {"input_data_format": "channels_last"}
-        if size := self._shapes["image"]["size"]:
+        if size := self._tower_configs["image"]["size"]:
             images = [image.resize((size, size), Image.Resampling.BICUBIC) for image in images]
             options |= {"do_resize": False, "do_center_crop": False}
-        pixels = self._processor(images, return_tensors="np", **options)["pixel_values"]
-        return {"pixels": np.asarray(pixels, dtype=np.float32), "tokens": placed[0].tokens if placed else 1}
+        pixels = self._image_processor(images, return_tensors="np", **options)["pixel_values"]
+        return {"pixels": np.asarray(pixels, dtype=np.float32), "tokens": placed[0].num_tokens if placed else 1}
 
-    def _series(self, placed: Sequence[Placed]) -> Batch:
-        series = [by_channel(decode_series(each.payload), each.time_axis) for each in placed] or [np.zeros((1, 1))]
-        patches = [_patches(each, self._shapes["series"]["patch"]) for each in series]
-        return {"features": np.concatenate(patches, dtype=np.float32), **_pooling(list(map(len, patches)), placed)}
+    def _collate_series(self, placed: Sequence[MediaSpan]) -> Batch:
+        series = [to_channels_first(decode_series(each.payload), each.time_axis) for each in placed] or [
+            np.zeros((1, 1))
+        ]
+        patches = [_patchify(each, self._tower_configs["series"]["patch"]) for each in series]
+        return {
+            "features": np.concatenate(patches, dtype=np.float32),
+            **_pooling_indices(list(map(len, patches)), placed),
+        }
 
-    def _graphs(self, placed: Sequence[Placed]) -> Batch:
+    def _collate_graphs(self, placed: Sequence[MediaSpan]) -> Batch:
         graphs = [decode_graph(each.payload) for each in placed] or [Graph(np.zeros((1, 1)), np.zeros((2, 0), int))]
-        sizes, width = [len(graph.x) for graph in graphs], self._shapes["graph"]["features"] * PER_NUMBER
-        features = [_waves(graph.x) for graph in graphs]
+        sizes, width = (
+            [len(graph.x) for graph in graphs],
+            self._tower_configs["graph"]["features"] * FEATURES_PER_SCALAR,
+        )
+        features = [_fourier_features(graph.x) for graph in graphs]
         shifted = (graph.edge_index.T + first for graph, first in zip(graphs, np.cumsum(sizes) - sizes, strict=True))
         return {
             "features": np.concatenate(
                 [np.pad(x, [(0, 0), (0, width - x.shape[1])]) for x in features], dtype=np.float32
             ),
-            "edges": join(shifted, 2),
-            **_pooling(sizes, placed),
+            "edges": concat_arrays(shifted, 2),
+            **_pooling_indices(sizes, placed),
         }
 
 
-def _patches(series: Array, patch: int) -> Array:
+def _patchify(series: Array, patch: int) -> Array:
     """Each channel is standardised, and its patches are told by how much, so that its level is not lost."""
     channels, steps = series.shape
     series = series.astype(np.float64)
@@ -85,27 +99,27 @@ def _patches(series: Array, patch: int) -> Array:
     count, padding = -(-steps // patch), [(0, 0), (0, -steps % patch)]
     values = np.pad((series - mean) / np.where(spread > 0, spread, 1), padding).reshape(-1, patch)
     is_real = np.pad(np.ones_like(series), padding).reshape(-1, patch)
-    facts = np.broadcast_arrays(_squashed(mean), _squashed(spread), np.arange(channels)[:, None], np.arange(count))
-    return np.hstack([values, is_real, _waves(np.stack(facts, axis=-1).reshape(-1, PATCH_FACTS))])
+    facts = np.broadcast_arrays(_symlog(mean), _symlog(spread), np.arange(channels)[:, None], np.arange(count))
+    return np.hstack([values, is_real, _fourier_features(np.stack(facts, axis=-1).reshape(-1, NUM_PATCH_STATS))])
 
 
-def _waves(numbers: Array) -> Array:
+def _fourier_features(numbers: Array) -> Array:
     """Sines at several scales suit a category's number and a measurement alike."""
     angles = numbers[..., None] * _FREQUENCIES
-    return np.concatenate([_squashed(numbers)[..., None], np.sin(angles), np.cos(angles)], -1).reshape(len(numbers), -1)
+    return np.concatenate([_symlog(numbers)[..., None], np.sin(angles), np.cos(angles)], -1).reshape(len(numbers), -1)
 
 
-def _squashed(numbers: Array) -> Array:
+def _symlog(numbers: Array) -> Array:
     return np.asarray(np.sign(numbers) * np.log1p(np.abs(numbers)))
 
 
-def _pooling(sizes: Sequence[int], placed: Sequence[Placed]) -> Batch:
+def _pooling_indices(sizes: Sequence[int], placed: Sequence[MediaSpan]) -> Batch:
     """Each token is the mean of an equal stretch of its medium's states: which state goes to which token."""
     starts, ends, first = [], [], 0
-    for size, tokens in zip(sizes, [each.tokens for each in placed] or [1], strict=True):
+    for size, tokens in zip(sizes, [each.num_tokens for each in placed] or [1], strict=True):
         starts.append(first + np.arange(tokens) * size // tokens)
         ends.append(first - (-np.arange(1, tokens + 1) * size // tokens))
         first += size
-    counts = join(ends) - join(starts)
+    counts = concat_arrays(ends) - concat_arrays(starts)
     within = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
-    return {"pooled": np.repeat(join(starts), counts) + within, "counts": counts}
+    return {"pooled": np.repeat(concat_arrays(starts), counts) + within, "counts": counts}

@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator
 
-from workflow_lib.config.snapshot import Snapshot
+from workflow_lib.config.snapshot import ConfigSnapshot
 from workflow_lib.stages.jobs import data, results, runs, sources  # noqa: F401 - importing them registers their jobs
-from workflow_lib.stages.jobs.base import JOBS, Context, Job
+from workflow_lib.stages.jobs.base import JOB_CLASSES, Job, JobContext
 
-__all__ = ["JOBS", "Context", "Job", "Wildcards", "jobs_of_dataset", "jobs_of_run"]
+__all__ = ["JOB_CLASSES", "Job", "JobContext", "Wildcards", "iter_dataset_jobs", "iter_run_jobs"]
 
 Wildcards = dict[str, str]
 
 
-def jobs_of_dataset(snapshot: Snapshot, dataset: str) -> Iterator[tuple[str, Wildcards]]:
+def iter_dataset_jobs(snapshot: ConfigSnapshot, dataset: str) -> Iterator[tuple[str, Wildcards]]:
     """Yields the stage and wildcards of each job that fetches, converts or validates a dataset."""
     for split, files in snapshot.raw[dataset].items():
         own = {"dataset": dataset, "split": split}
@@ -23,9 +23,9 @@ def jobs_of_dataset(snapshot: Snapshot, dataset: str) -> Iterator[tuple[str, Wil
     yield "validate", {"dataset": dataset}
 
 
-def jobs_of_run(snapshot: Snapshot, run: str) -> Iterator[tuple[str, Wildcards]]:
+def iter_run_jobs(snapshot: ConfigSnapshot, run: str) -> Iterator[tuple[str, Wildcards]]:
     """Yields the stage and wildcards of each job between a run's validated datasets and its report."""
-    config, encoding = snapshot.config, data.Encoding.of(snapshot.config, run).slug
+    config, encoding = snapshot.config, data.EncodingSpec.for_run(snapshot.config, run).slug
     yield "fetch_weights", {"source": config.weights_source(run).slug}
     yield "fetch_tokenizer", {"source": config.tokenizer_source(run).slug}
     for dataset in config.runs[run].data.all_datasets:
@@ -33,5 +33,7 @@ def jobs_of_run(snapshot: Snapshot, run: str) -> Iterator[tuple[str, Wildcards]]
             for part in map(str, range(config.datasets[dataset].parts)):
                 yield "encode", {"dataset": dataset, "encoding": encoding, "split": split, "part": part}
     yield from ((stage, {"run": run}) for stage in ("analyze", "plan", "stage", "check_model", "train", "trial"))
-    yield from (("predict", {"run": run, "dataset": name, "split": split}) for name, split in config.held_out(run))
+    yield from (
+        ("predict", {"run": run, "dataset": name, "split": split}) for name, split in config.held_out_splits(run)
+    )
     yield from ((stage, {"run": run}) for stage in ("score", "report"))

@@ -6,58 +6,64 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
-from workflow_lib.batching.mixing import Portion, quotas_for_all, subset_sizes
-from workflow_lib.batching.plan import Corpus
-from workflow_lib.batching.settings import BatchingSettings, StepRule
+from workflow_lib.batching.mixing import MixtureEntry, compute_nonzero_quotas, compute_subset_sizes
+from workflow_lib.batching.plan import CorpusIndex
+from workflow_lib.batching.settings import BatchingSettings, GlobalBatchSpec
 from workflow_lib.config.cluster import Allocation, ClusterSettings
 from workflow_lib.config.schema import RunSettings
-from workflow_lib.config.snapshot import Snapshot
-from workflow_lib.core.code import PluginCode, digest_code, imported_files
-from workflow_lib.core.digests import PACKAGE
-from workflow_lib.core.files import visible_files
-from workflow_lib.core.layout import Layout
-from workflow_lib.core.settings import Frozen
-from workflow_lib.formats.base import TRAIN
+from workflow_lib.config.snapshot import ConfigSnapshot
+from workflow_lib.core.code_digests import PluginDigests, digest_code, find_imported_files
+from workflow_lib.core.digests import PACKAGE_DIR
+from workflow_lib.core.files import list_visible_files
+from workflow_lib.core.layout import ResultsLayout
+from workflow_lib.core.settings import FrozenModel
+from workflow_lib.formats.base import TRAIN_SPLIT
 from workflow_lib.models.files import read_config
 from workflow_lib.models.plugins import MODELS
 from workflow_lib.models.settings import ModelSettings, ModelSource
 from workflow_lib.shards.cache_reader import CacheReader
-from workflow_lib.sources.settings import urls_in
-from workflow_lib.stages.jobs.base import Job, no_rerun
-from workflow_lib.stages.jobs.data import Encoding, Split
+from workflow_lib.sources.settings import get_download_urls
+from workflow_lib.stages.jobs.base import Job, no_rerun_field
+from workflow_lib.stages.jobs.data import DatasetSplit, EncodingSpec
 from workflow_lib.tasks.base import AnyTask
-from workflow_lib.training.engines.base import AnyEngine
-from workflow_lib.training.publishing import present_settings
+from workflow_lib.training.engines.base import AnyParallelSettings
+from workflow_lib.training.publishing import select_export_settings
 from workflow_lib.training.settings import TrainingSettings, ValidationSettings
 from workflow_lib.training.spec import RESULT_VERSION
-from workflow_lib.training.store import Store
+from workflow_lib.training.store import RunStore
 
 
-class Mixture(Frozen):
+class DataMixture(FrozenModel):
     """A run's training data."""
 
-    splits: list[Split]
-    blend: dict[str, Portion]
-    encoding: Encoding
+    splits: list[DatasetSplit]
+    portions: dict[str, MixtureEntry]
+    encoding: EncodingSpec
 
     @classmethod
-    def of(cls, snapshot: Snapshot, run: str) -> Self:
+    def for_run(cls, snapshot: ConfigSnapshot, run: str) -> Self:
         settings = snapshot.config.runs[run]
-        splits = [Split.of(snapshot, dataset, TRAIN) for dataset in settings.trained_on]
+        splits = [
+            DatasetSplit.from_snapshot(snapshot, dataset, TRAIN_SPLIT) for dataset in settings.datasets_trained_on
+        ]
         blend = settings.data.datasets if splits else {}
-        return cls(splits=splits, blend=blend, encoding=Encoding.of(snapshot.config, run))
+        return cls(splits=splits, portions=blend, encoding=EncodingSpec.for_run(snapshot.config, run))
 
-    def corpus(self, readers: Sequence[CacheReader]) -> Corpus:
-        sizes = {split.dataset: reader.cache.samples for split, reader in zip(self.splits, readers, strict=True)}
-        quotas, subsets = quotas_for_all(self.blend, sizes), subset_sizes(self.blend, sizes)
-        return Corpus.of(readers, None if quotas == sizes else list(quotas.values()), list(subsets.values()))
+    def build_corpus(self, readers: Sequence[CacheReader]) -> CorpusIndex:
+        sizes = {split.dataset: reader.cache.num_samples for split, reader in zip(self.splits, readers, strict=True)}
+        quotas, subsets = compute_nonzero_quotas(self.portions, sizes), compute_subset_sizes(self.portions, sizes)
+        return CorpusIndex.from_readers(
+            readers, None if quotas == sizes else list(quotas.values()), list(subsets.values())
+        )
 
-    def parts(self, layout: Layout) -> list[Path]:
-        return [part for split in self.splits for part in self.encoding.parts(layout, split)]
+    def part_paths(self, layout: ResultsLayout) -> list[Path]:
+        return [part for split in self.splits for part in self.encoding.part_paths(layout, split)]
 
 
-def held_out_splits(snapshot: Snapshot, run: str) -> list[Split]:
-    return [Split.of(snapshot, dataset, split) for dataset, split in snapshot.config.held_out(run)]
+def get_held_out_splits(snapshot: ConfigSnapshot, run: str) -> list[DatasetSplit]:
+    return [
+        DatasetSplit.from_snapshot(snapshot, dataset, split) for dataset, split in snapshot.config.held_out_splits(run)
+    ]
 
 
 class AnalyzeJob(Job):
@@ -65,53 +71,53 @@ class AnalyzeJob(Job):
     module = "analyze"
 
     run: str
-    mixture: Mixture
-    held_out: list[Split]
+    mixture: DataMixture
+    held_out_splits: list[DatasetSplit]
     task: AnyTask
-    batching: BatchingSettings = no_rerun()
+    batching: BatchingSettings = no_rerun_field()
     strategy: str
-    step_rule: StepRule
+    step_rule: GlobalBatchSpec
     seed: int
     epochs: int | None
     max_steps: int | None
-    first_weights: ModelSource
+    root_weights: ModelSource
     """Of the first run in its line, which are as large and need no training to be there."""
     overrides: dict[str, Any]
     lora_rank: int | None
-    kept_checkpoints: int
+    num_kept_checkpoints: int
 
     @classmethod
-    def of(cls, snapshot: Snapshot, run: str) -> Self:
+    def from_snapshot(cls, snapshot: ConfigSnapshot, run: str) -> Self:
         settings = snapshot.config.runs[run]
-        batching, training, first = settings.batching, settings.training, snapshot.config.line_of(run)[0]
+        batching, training, first = settings.batching, settings.training, snapshot.config.run_lineage(run)[0]
         return cls(
             run=run,
-            mixture=Mixture.of(snapshot, run),
-            held_out=held_out_splits(snapshot, run),
+            mixture=DataMixture.for_run(snapshot, run),
+            held_out_splits=get_held_out_splits(snapshot, run),
             task=settings.task.for_training(),
             batching=batching.model_copy(update={"micro_batch_size": None, "micro_batch_tokens": 2**62}),
             strategy=batching.strategy,
-            step_rule=batching.step_rule,
+            step_rule=batching.global_batch_spec,
             seed=training.seed,
             epochs=training.epochs,
             max_steps=training.max_steps,
-            first_weights=snapshot.config.weights_source(first),
+            root_weights=snapshot.config.weights_source(first),
             overrides=snapshot.config.runs[first].model.overrides | settings.model.overrides,
             lora_rank=training.lora and training.lora.rank,
-            kept_checkpoints=settings.checkpoint.keep_last + settings.checkpoint.keep_best,
+            num_kept_checkpoints=settings.checkpoint.keep_last + settings.checkpoint.keep_best,
         )
 
-    def inputs(self, layout: Layout) -> list[Path]:
-        held_out = [part for split in self.held_out for part in self.mixture.encoding.parts(layout, split)]
-        return [*self.mixture.parts(layout), *held_out, layout.weights(self.first_weights.slug)]
+    def inputs(self, layout: ResultsLayout) -> list[Path]:
+        held_out = [part for split in self.held_out_splits for part in self.mixture.encoding.part_paths(layout, split)]
+        return [*self.mixture.part_paths(layout), *held_out, layout.weights_metadata(self.root_weights.slug)]
 
-    def outputs(self, layout: Layout) -> list[Path]:
+    def outputs(self, layout: ResultsLayout) -> list[Path]:
         return [layout.run(self.run).lengths, layout.run(self.run).lengths_plot]
 
 
-def _model_code(source: ModelSource) -> dict[str, PluginCode]:
+def _find_model_plugin_code(source: ModelSource) -> dict[str, PluginDigests]:
     """A hub model's type is not known before it is fetched."""
-    if (code := MODELS.code()) and source.is_folder:
+    if (code := MODELS.plugin_digests()) and source.is_folder:
         with suppress(OSError, ValueError, KeyError):
             own = read_config(Path(source.name))["model_type"]
             return {name: digest for name, digest in code.items() if name == own}
@@ -123,68 +129,72 @@ class PlanJob(Job):
     module = "plan"
 
     run: str
-    mixture: Mixture
-    validated: list[str]
+    mixture: DataMixture
+    dataset_names: list[str]
     model: ModelSettings
     weights: ModelSource
     task: AnyTask
-    step_rule: StepRule
+    step_rule: GlobalBatchSpec
     training: TrainingSettings
     validation: ValidationSettings | None
-    validation_splits: list[Split]
-    resume_point: str | None
+    validation_splits: list[DatasetSplit]
+    resume_checkpoint_digest: str | None
     """A digest of the checkpoint that `resume_from` names."""
-    plugin_code: PluginCode | None
-    model_code: dict[str, PluginCode]
+    plugin_code: PluginDigests | None
+    model_plugin_code: dict[str, PluginDigests]
     """Of the plugins' model types that it may be of."""
     result_version: tuple[int, int]
-    config: dict[str, Any] = no_rerun()
-    config_name: str = no_rerun()
-    urls: dict[str, str] = no_rerun()
+    config: dict[str, Any] = no_rerun_field()
+    config_name: str = no_rerun_field()
+    urls: dict[str, str] = no_rerun_field()
     sensitive: bool
     fingerprint: str
 
     @classmethod
-    def of(cls, snapshot: Snapshot, run: str) -> Self:
+    def from_snapshot(cls, snapshot: ConfigSnapshot, run: str) -> Self:
         settings = snapshot.config.runs[run]
-        names = set((resolved := snapshot.config.resolved(run))["datasets"])
+        names = set((resolved := snapshot.config.dump_resolved(run))["datasets"])
         code = Path(inspect.getfile(type(settings.task)))
         return cls(
             run=run,
-            mixture=Mixture.of(snapshot, run),
-            validated=settings.data.all_datasets,
+            mixture=DataMixture.for_run(snapshot, run),
+            dataset_names=settings.data.all_datasets,
             model=settings.model,
             weights=snapshot.config.weights_source(run),
             validation=settings.validation,
-            validation_splits=[Split.of(snapshot, *split) for split in snapshot.config.validated_on(run)],
-            resume_point=snapshot.resume_points.get(run),
+            validation_splits=[
+                DatasetSplit.from_snapshot(snapshot, *split) for split in snapshot.config.validation_splits(run)
+            ],
+            resume_checkpoint_digest=snapshot.resume_points.get(run),
             task=settings.task.for_training(),
-            step_rule=settings.batching.step_rule,
+            step_rule=settings.batching.global_batch_spec,
             training=settings.training,
-            plugin_code=None if code.is_relative_to(PACKAGE) else PluginCode.of(code),
-            model_code=_model_code(snapshot.config.weights_source(snapshot.config.line_of(run)[0])),
+            plugin_code=None if code.is_relative_to(PACKAGE_DIR) else PluginDigests.from_file(code),
+            model_plugin_code=_find_model_plugin_code(
+                snapshot.config.weights_source(snapshot.config.run_lineage(run)[0])
+            ),
             result_version=(RESULT_VERSION, settings.task.result_version),
             config=resolved,
-            urls=urls_in(snapshot.config.model_dump(include={"datasets": names})["datasets"]),
+            urls=get_download_urls(snapshot.config.model_dump(include={"datasets": names})["datasets"]),
             config_name=snapshot.config_name,
-            sensitive=bool(snapshot.config.sensitive(run)),
-            fingerprint=snapshot.fingerprint(run),
+            sensitive=bool(snapshot.config.sensitive_datasets(run)),
+            fingerprint=snapshot.plan_fingerprint(run),
         )
 
-    def inputs(self, layout: Layout) -> list[Path]:
+    def inputs(self, layout: ResultsLayout) -> list[Path]:
         encoding = self.mixture.encoding
-        held_out = [part for split in self.validation_splits for part in encoding.parts(layout, split)]
-        base = [layout.weights(self.weights.slug), layout.tokenizer(encoding.tokenizer.slug)]
-        return [*self.mixture.parts(layout), *held_out, *base]
+        held_out = [part for split in self.validation_splits for part in encoding.part_paths(layout, split)]
+        base = [layout.weights_metadata(self.weights.slug), layout.tokenizer_metadata(encoding.tokenizer.slug)]
+        return [*self.mixture.part_paths(layout), *held_out, *base]
 
-    def gates(self, layout: Layout) -> list[Path]:
-        return [layout.validation_stamp(dataset) for dataset in self.validated]
+    def order_only_inputs(self, layout: ResultsLayout) -> list[Path]:
+        return [layout.validation_marker(dataset) for dataset in self.dataset_names]
 
-    def outputs(self, layout: Layout) -> list[Path]:
+    def outputs(self, layout: ResultsLayout) -> list[Path]:
         return [layout.run(self.run).plan]
 
-    def side_files(self, layout: Layout) -> Iterable[Path]:
-        return Store.of_run(layout, self.run).input_files()
+    def undeclared_outputs(self, layout: ResultsLayout) -> Iterable[Path]:
+        return RunStore.for_run(layout, self.run).input_files()
 
 
 class StageJob(Job):
@@ -194,24 +204,24 @@ class StageJob(Job):
     run: str
     task: AnyTask
     """Its code runs as the store's record is read."""
-    parallel: AnyEngine = no_rerun()
+    parallel: AnyParallelSettings = no_rerun_field()
 
     @classmethod
-    def of(cls, snapshot: Snapshot, run: str) -> Self:
+    def from_snapshot(cls, snapshot: ConfigSnapshot, run: str) -> Self:
         settings = snapshot.config.runs[run]
         return cls(run=run, task=settings.task.for_training(), parallel=settings.parallel)
 
-    def inputs(self, layout: Layout) -> list[Path]:
+    def inputs(self, layout: ResultsLayout) -> list[Path]:
         return [layout.run(self.run).plan]
 
-    def gates(self, layout: Layout) -> list[Path]:
+    def order_only_inputs(self, layout: ResultsLayout) -> list[Path]:
         return [layout.run(self.run).lengths]  # its warnings come before any GPU is asked for
 
-    def outputs(self, layout: Layout) -> list[Path]:
-        return [layout.run(self.run).staging]
+    def outputs(self, layout: ResultsLayout) -> list[Path]:
+        return [layout.run(self.run).staging_manifest]
 
-    def side_files(self, layout: Layout) -> Iterable[Path]:
-        return [Store.of_run(layout, self.run).staging]
+    def undeclared_outputs(self, layout: ResultsLayout) -> Iterable[Path]:
+        return [RunStore.for_run(layout, self.run).staging_path]
 
 
 class CheckModelJob(Job):
@@ -223,25 +233,25 @@ class CheckModelJob(Job):
     run: str
     task: AnyTask
     module_settings: dict[str, Any]
-    settings: RunSettings = no_rerun()
-    cluster: ClusterSettings = no_rerun()
+    settings: RunSettings = no_rerun_field()
+    cluster: ClusterSettings = no_rerun_field()
 
     @classmethod
-    def of(cls, snapshot: Snapshot, run: str) -> Self:
+    def from_snapshot(cls, snapshot: ConfigSnapshot, run: str) -> Self:
         settings, cluster = snapshot.config.runs[run], snapshot.config.cluster
         return cls(
             run=run,
             task=settings.task.for_training(),
             settings=settings,
             cluster=cluster,
-            module_settings=settings.parallel.module_settings(),
+            module_settings=settings.parallel.module_dependent_settings(),
         )
 
-    def inputs(self, layout: Layout) -> list[Path]:
+    def inputs(self, layout: ResultsLayout) -> list[Path]:
         return [layout.run(self.run).plan]
 
-    def outputs(self, layout: Layout) -> list[Path]:
-        return [layout.run(self.run).model_check]
+    def outputs(self, layout: ResultsLayout) -> list[Path]:
+        return [layout.run(self.run).model_check_marker]
 
 
 class TrainJob(Job):
@@ -251,60 +261,67 @@ class TrainJob(Job):
     module = "train"
 
     run: str
-    tokenizer: str
-    exported: dict[str, Any]
+    tokenizer_slug: str
+    export_settings: dict[str, Any]
     """The settings that the run's `model/` shows, which may change without a new training."""
-    settings: RunSettings = no_rerun()
-    cluster: ClusterSettings = no_rerun()
-    plugins: list[str] = no_rerun()
-    sensitive: list[str] = no_rerun()
+    settings: RunSettings = no_rerun_field()
+    cluster: ClusterSettings = no_rerun_field()
+    plugins: list[str] = no_rerun_field()
+    sensitive_datasets: list[str] = no_rerun_field()
     """All of the config's: an uncommitted diff could quote any."""
-    trainer: str = no_rerun()
+    training_run: str = no_rerun_field()
     """The run that trains this one's model: itself, or an earlier one that differs only in how it predicts."""
 
     @classmethod
-    def of(cls, snapshot: Snapshot, run: str) -> Self:
+    def from_snapshot(cls, snapshot: ConfigSnapshot, run: str) -> Self:
         config = snapshot.config
         return cls(
             run=run,
-            tokenizer=config.tokenizer_source(run).slug,
-            exported=present_settings(config.resolved(run)["runs"][run]),
+            tokenizer_slug=config.tokenizer_source(run).slug,
+            export_settings=select_export_settings(config.dump_resolved(run)["runs"][run]),
             settings=config.runs[run],
             cluster=config.cluster,
             plugins=config.plugins,
-            sensitive=[name for name, dataset in config.datasets.items() if dataset.sensitive],
-            trainer=config.trainers[run],
+            sensitive_datasets=[name for name, dataset in config.datasets.items() if dataset.sensitive],
+            training_run=config.training_owner_by_run[run],
         )
 
-    def inputs(self, layout: Layout) -> list[Path]:
-        return [layout.run(self.run).plan, layout.run(self.run).staging, layout.tokenizer(self.tokenizer)]
+    def inputs(self, layout: ResultsLayout) -> list[Path]:
+        return [
+            layout.run(self.run).plan,
+            layout.run(self.run).staging_manifest,
+            layout.tokenizer_metadata(self.tokenizer_slug),
+        ]
 
-    def gates(self, layout: Layout) -> list[Path]:
-        return [layout.run(self.run).model_check, *([layout.run(self.trainer).steps] * (self.trainer != self.run))]
+    def order_only_inputs(self, layout: ResultsLayout) -> list[Path]:
+        return [
+            layout.run(self.run).model_check_marker,
+            *([layout.run(self.training_run).step_log] * (self.training_run != self.run)),
+        ]
 
-    def outputs(self, layout: Layout) -> list[Path]:
-        return [layout.run(self.run).model, layout.run(self.run).steps]
+    def outputs(self, layout: ResultsLayout) -> list[Path]:
+        return [layout.run(self.run).model, layout.run(self.run).step_log]
 
-    def side_files(self, layout: Layout) -> Iterable[Path]:
-        run, store = layout.run(self.run), Store.of_run(layout, self.run)
-        weights = (file for file in visible_files(store.model) if file.suffix == ".safetensors")
-        return [*visible_files(run.model), *weights, run.tensorboard, *filter(Path.exists, [run.validations])]
+    def undeclared_outputs(self, layout: ResultsLayout) -> Iterable[Path]:
+        run, store = layout.run(self.run), RunStore.for_run(layout, self.run)
+        weights = (file for file in list_visible_files(store.model_dir) if file.suffix == ".safetensors")
+        return [*list_visible_files(run.model), *weights, run.tensorboard, *filter(Path.exists, [run.validation_log])]
 
     def code_digest(self) -> str:
         """Only the code that fills `model/` from the store counts, since a change to the loop retrains nothing."""
-        return digest_code(imported_files([PACKAGE / "training/publishing.py"]))
+        return digest_code(find_imported_files([PACKAGE_DIR / "training/publishing.py"]))
 
 
 class TrialJob(TrainJob):
     stage = "trial"
 
-    def gates(self, layout: Layout) -> list[Path]:
-        return [layout.run(self.run).model_check]
+    def order_only_inputs(self, layout: ResultsLayout) -> list[Path]:
+        return [layout.run(self.run).model_check_marker]
 
-    def outputs(self, layout: Layout) -> list[Path]:
-        return [layout.run(self.run).trial]
+    def outputs(self, layout: ResultsLayout) -> list[Path]:
+        return [layout.run(self.run).trial_report]
 
-    def side_files(self, layout: Layout) -> Iterable[Path]:
+    def undeclared_outputs(self, layout: ResultsLayout) -> Iterable[Path]:
         return ()
 
 
@@ -313,40 +330,40 @@ class PredictJob(Job):
     module = "predict"
 
     run: str
-    split: Split
-    encoding: Encoding
+    split: DatasetSplit
+    encoding: EncodingSpec
     task: AnyTask
-    sensitive: bool = no_rerun()
-    device: str = no_rerun()
-    allocation: Allocation = no_rerun()
+    sensitive: bool = no_rerun_field()
+    device: str = no_rerun_field()
+    allocation: Allocation = no_rerun_field()
 
     @classmethod
-    def of(cls, snapshot: Snapshot, run: str, dataset: str, split: str) -> Self:
+    def from_snapshot(cls, snapshot: ConfigSnapshot, run: str, dataset: str, split: str) -> Self:
         settings = snapshot.config.runs[run]
         return cls(
             run=run,
-            split=Split.of(snapshot, dataset, split),
-            encoding=Encoding.of(snapshot.config, run),
+            split=DatasetSplit.from_snapshot(snapshot, dataset, split),
+            encoding=EncodingSpec.for_run(snapshot.config, run),
             task=settings.task,
-            sensitive=bool(snapshot.config.sensitive(run)),
+            sensitive=bool(snapshot.config.sensitive_datasets(run)),
             device=settings.parallel.device,
-            allocation=snapshot.config.cluster.allocate(settings.resources, settings.parallel, one_rank=True),
+            allocation=snapshot.config.cluster.gpu_allocation(settings.resources, settings.parallel, one_rank=True),
         )
 
-    def inputs(self, layout: Layout) -> list[Path]:
+    def inputs(self, layout: ResultsLayout) -> list[Path]:
         return [
             layout.run(self.run).model,
-            self.split.manifest(layout),
-            *self.encoding.parts(layout, self.split),
+            self.split.manifest_path(layout),
+            *self.encoding.part_paths(layout, self.split),
         ]
 
-    def outputs(self, layout: Layout) -> list[Path]:
+    def outputs(self, layout: ResultsLayout) -> list[Path]:
         return [layout.run(self.run).predictions(self.split.dataset, self.split.name)]
 
-    def side_files(self, layout: Layout) -> Iterable[Path]:
+    def undeclared_outputs(self, layout: ResultsLayout) -> Iterable[Path]:
         (output,) = self.outputs(layout)
-        return [file for file in visible_files(output.parent) if file.stem == output.stem]
+        return [file for file in list_visible_files(output.parent) if file.stem == output.stem]
 
-    def private_paths(self, layout: Layout) -> list[Path]:
+    def private_paths(self, layout: ResultsLayout) -> list[Path]:
         """A model may repeat what it was trained on, so one sensitive dataset makes all predictions private."""
-        return [layout.run(self.run).predictions_folder] if self.sensitive else []
+        return [layout.run(self.run).predictions_dir] if self.sensitive else []

@@ -6,20 +6,28 @@ from typing import NamedTuple
 import numpy as np
 
 from workflow_lib.core.arrays import Array
-from workflow_lib.core.content import TokenRun
+from workflow_lib.core.content import TokenizedDocument
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.records import Record
-from workflow_lib.shards.cache import INPUT_IDS, ORIGIN, PLACES, TARGETS, Fields, Origin, Sample
-from workflow_lib.tasks.encoder import Encoder, EncoderSetup, Shown
-from workflow_lib.tasks.language.documents import document_tokens
+from workflow_lib.shards.cache import (
+    CORPUS_SPANS_FIELD,
+    INPUT_IDS,
+    NUM_TARGETS_FIELD,
+    ORIGIN_FIELD,
+    Sample,
+    SampleFields,
+    SampleOrigin,
+)
+from workflow_lib.tasks.encoder import EncoderSetup, SampleEncoder, SamplePreview
+from workflow_lib.tasks.language.documents import tokenize_documents
 
-SEGMENTS = "segments"
+SEGMENT_LENGTHS = "segments"
 """The length of each document's piece of the sample."""
-NEXT = "next"
+NEXT_TOKEN = "next"
 """Where the last document goes on in another sample: its next token, which is this one's last target."""
 
 
-class Piece(NamedTuple):
+class DocumentSegment(NamedTuple):
     record: Record
     window: int
     document: Array
@@ -27,68 +35,74 @@ class Piece(NamedTuple):
     end: int
 
 
-def segments_of(sample: Sample) -> Iterator[tuple[Array, Array]]:
+def split_segments(sample: Sample) -> Iterator[tuple[Array, Array]]:
     """Each piece's tokens and labels."""
-    *whole, last = np.split(sample.fields[INPUT_IDS], np.cumsum(sample.fields[SEGMENTS])[:-1])
+    *whole, last = np.split(sample.fields[INPUT_IDS], np.cumsum(sample.fields[SEGMENT_LENGTHS])[:-1])
     yield from ((ids, ids[1:]) for ids in whole)
-    yield last, np.append(last[1:], sample.fields[NEXT])
+    yield last, np.append(last[1:], sample.fields[NEXT_TOKEN])
 
 
-class CausalEncoder(Encoder):
+class CausalLmEncoder(SampleEncoder):
     def __init__(self, setup: EncoderSetup) -> None:
         super().__init__(setup)
-        self.dtypes |= {SEGMENTS: "int32", NEXT: "int32"}
-        if isinstance(setup.example, TokenRun):
-            self.dtypes |= {INPUT_IDS: setup.example.dtype, PLACES: "int64"}
+        self.dtypes |= {SEGMENT_LENGTHS: "int32", NEXT_TOKEN: "int32"}
+        if isinstance(setup.first_content, TokenizedDocument):
+            self.dtypes |= {INPUT_IDS: setup.first_content.dtype, CORPUS_SPANS_FIELD: "int64"}
 
-    def encode(self, records: Sequence[Record]) -> Iterator[list[Fields]]:
+    def encode(self, records: Sequence[Record]) -> Iterator[list[SampleFields]]:
         """Each document by itself, so that its score does not depend on its neighbours."""
-        for pair in zip(records, self._documents(records), strict=True):
-            yield list(self._join([pair]))
+        for pair in zip(records, self._tokenize_documents(records), strict=True):
+            yield list(self._pack_documents([pair]))
 
-    def samples(self, records: Sequence[Record]) -> list[Fields]:
+    def build_samples(self, records: Sequence[Record]) -> list[SampleFields]:
         if not self.setup.for_training:
-            return super().samples(records)
-        return list(self._join(list(zip(records, self._documents(records), strict=True))))
+            return super().build_samples(records)
+        return list(self._pack_documents(list(zip(records, self._tokenize_documents(records), strict=True))))
 
-    def show(self, sample: Sample) -> Shown:
-        pieces = [piece for ids, _ in segments_of(sample) for piece in self.pieces(ids, np.arange(len(ids)) > 0)]
-        return Shown(pieces, "".join(self.decode(labels) for _, labels in segments_of(sample)))
+    def preview(self, sample: Sample) -> SamplePreview:
+        pieces = [
+            piece for ids, _ in split_segments(sample) for piece in self.decode_segments(ids, np.arange(len(ids)) > 0)
+        ]
+        return SamplePreview(pieces, "".join(self.decode(labels) for _, labels in split_segments(sample)))
 
-    def _documents(self, records: Sequence[Record]) -> list[Array]:
-        end = self.setup.receipt.eos_id
-        if end is None and PLACES not in self.dtypes:
-            raise ShardlineError(f"{self.setup.receipt.name} has no token to end a text with. Choose a decoder.")
-        return document_tokens(self, records, (self.plain.opening, [end or 0]))
+    def _tokenize_documents(self, records: Sequence[Record]) -> list[Array]:
+        end = self.setup.tokenizer_metadata.eos_id
+        if end is None and CORPUS_SPANS_FIELD not in self.dtypes:
+            raise ShardlineError(
+                f"{self.setup.tokenizer_metadata.name} has no token to end a text with. Choose a decoder."
+            )
+        return tokenize_documents(self, records, (self.plain_tokenizer.prefix_ids, [end or 0]))
 
-    def _join(self, documents: list[tuple[Record, Array]]) -> Iterator[Fields]:
-        pieces, room = list[Piece](), self.setup.cutoff_len
+    def _pack_documents(self, documents: list[tuple[Record, Array]]) -> Iterator[SampleFields]:
+        pieces, room = list[DocumentSegment](), self.setup.cutoff_len
         for record, document in documents:
             if len(document) < 2:
-                self.note("documents of one token, left out", record)
+                self.report_issue("documents of one token, left out", record)
                 continue
             start = window = 0
             while start < len(document):
                 end = min(start + room, len(document))
-                pieces.append(Piece(record, window, document, start, end))
+                pieces.append(DocumentSegment(record, window, document, start, end))
                 start, window, room = end, window + 1, room - (end - start)
                 if not room:
-                    yield self._sample(pieces)
+                    yield self._build_sample(pieces)
                     pieces, room = [], self.setup.cutoff_len
         if any(piece.end - piece.start > 1 for piece in pieces):  # a lone last token has been a target already
-            yield self._sample(pieces)
+            yield self._build_sample(pieces)
 
-    def _sample(self, pieces: list[Piece]) -> Fields:
+    def _build_sample(self, pieces: list[DocumentSegment]) -> SampleFields:
         ids = np.concatenate([piece.document[piece.start : piece.end] for piece in pieces])
         following = pieces[-1].document[pieces[-1].end :][:1]
-        places = [(each.record.content.start, each) for each in pieces] if PLACES in self.dtypes else []
+        places = [(each.record.content.start, each) for each in pieces] if CORPUS_SPANS_FIELD in self.dtypes else []
         return {
             INPUT_IDS: ids,
-            SEGMENTS: [piece.end - piece.start for piece in pieces],
-            NEXT: following,
-            PLACES: [shift + edge for shift, piece in places for edge in (piece.start, piece.end)],
-            TARGETS: [len(ids) - len(pieces) + len(following)],
-            ORIGIN: [
-                n for record, window, *_ in pieces for n in Origin(record.number, window, record.file, record.line)
+            SEGMENT_LENGTHS: [piece.end - piece.start for piece in pieces],
+            NEXT_TOKEN: following,
+            CORPUS_SPANS_FIELD: [shift + edge for shift, piece in places for edge in (piece.start, piece.end)],
+            NUM_TARGETS_FIELD: [len(ids) - len(pieces) + len(following)],
+            ORIGIN_FIELD: [
+                n
+                for record, window, *_ in pieces
+                for n in SampleOrigin(record.index, window, record.file_index, record.line)
             ],
         }

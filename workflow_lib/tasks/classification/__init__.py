@@ -9,16 +9,16 @@ import numpy as np
 
 from workflow_lib.core.content import LabelledText
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.models.settings import TokenizerReceipt
+from workflow_lib.models.settings import TokenizerMetadata
 from workflow_lib.shards.cache_reader import CacheReader
 from workflow_lib.tasks.base import TASKS, Head, Scorer, TaskSettings
 
 if TYPE_CHECKING:
-    from workflow_lib.tasks.encoder import Encoder, EncoderSetup
+    from workflow_lib.tasks.encoder import EncoderSetup, SampleEncoder
     from workflow_lib.tasks.learner import Learner
 
 LABEL = "label"
-LOPSIDED = 0.9
+IMBALANCE_THRESHOLD = 0.9
 
 
 @TASKS.register("classification")
@@ -26,18 +26,18 @@ class ClassificationSettings(TaskSettings):
     reads = (LabelledText,)
     metrics = ("accuracy", "macro_f1")
 
-    def encoder(self, setup: EncoderSetup) -> Encoder:
-        from workflow_lib.tasks.classification.encode import ClassEncoder
+    def encoder(self, setup: EncoderSetup) -> SampleEncoder:
+        from workflow_lib.tasks.classification.encode import ClassificationEncoder
 
-        return ClassEncoder(setup)
+        return ClassificationEncoder(setup)
 
     def data_warnings(self, data: CacheReader) -> Iterator[str]:
-        counts, cache = np.bincount(data.values(LABEL)), data.cache
-        if (share := counts.max() / counts.sum()) >= LOPSIDED:
+        counts, cache = np.bincount(data.read_values(LABEL)), data.cache
+        if (share := counts.max() / counts.sum()) >= IMBALANCE_THRESHOLD:
             label = cache.labels[counts.argmax()]
             yield f"{cache.name}: {share:.0%} are '{label}', so always saying that scores well."
 
-    def head(self, base_config: dict[str, Any], data: Sequence[CacheReader], tokenizer: TokenizerReceipt) -> Head:
+    def head(self, base_config: dict[str, Any], data: Sequence[CacheReader], tokenizer: TokenizerMetadata) -> Head:
         """Keeps the model's own head where it has exactly these labels."""
         names, id2label = base_config.get("architectures") or [], base_config.get("id2label") or {}
         has_head = any(name.endswith("ForSequenceClassification") for name in names)
@@ -53,15 +53,15 @@ class ClassificationSettings(TaskSettings):
             raise ShardlineError(f"Every training sample has the label '{needed[0]}'. Check the dataset's `fields`.")
         return Head(labels=needed, inherited=False)
 
-    def stand_in_head(self, base_config: dict[str, Any], tokenizer: TokenizerReceipt) -> Head:
+    def stand_in_head(self, base_config: dict[str, Any], tokenizer: TokenizerMetadata) -> Head:
         return self.head(base_config | {"architectures": ["ForSequenceClassification"]}, [], tokenizer)
 
     def learner(self, head: Head) -> Learner:
-        from workflow_lib.tasks.classification.model import ClassLearner
+        from workflow_lib.tasks.classification.model import ClassificationLearner
 
-        return ClassLearner(head)
+        return ClassificationLearner(head)
 
     def scorer(self) -> Scorer:
-        from workflow_lib.tasks.classification.score import ClassScorer
+        from workflow_lib.tasks.classification.score import ClassificationScorer
 
-        return ClassScorer()
+        return ClassificationScorer()

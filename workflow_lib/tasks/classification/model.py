@@ -13,62 +13,69 @@ from workflow_lib.core.arrays import Array
 from workflow_lib.core.content import LabelledText
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.records import Record
-from workflow_lib.models.loading import Pretrained, reset_head
-from workflow_lib.models.packing import model_inputs
-from workflow_lib.models.pooling import first_tokens_apart
-from workflow_lib.models.rows import NO_LABEL, Rows
-from workflow_lib.scoring.classes import score_classes
-from workflow_lib.shards.cache import INPUT_IDS, TOKEN_TYPES, Sample
-from workflow_lib.shards.selection import column, labels
+from workflow_lib.models.collator import IGNORE_INDEX, SequenceCollator
+from workflow_lib.models.loading import ModelLoader, reset_head
+from workflow_lib.models.packing import build_model_inputs
+from workflow_lib.models.pooling import pool_first_tokens
+from workflow_lib.scoring.classification import compute_classification_metrics
+from workflow_lib.shards.cache import INPUT_IDS, TOKEN_TYPE_IDS, Sample
+from workflow_lib.shards.sample_batch import gather_field, gather_label_names
 from workflow_lib.tasks.base import Head
 from workflow_lib.tasks.classification import LABEL, ClassificationSettings
-from workflow_lib.tasks.learner import Learner, Loaded, Output, TaskModel
+from workflow_lib.tasks.learner import InferenceContext, Learner, TaskModel, TaskOutput
 
 
-class Classifier(TaskModel):
-    def forward(self, batch: Batch) -> Output:
-        net, inputs = self.net, model_inputs(self.net, batch)
+class SequenceClassifier(TaskModel):
+    def forward(self, batch: Batch) -> TaskOutput:
+        net, inputs = self.net, build_model_inputs(self.net, batch)
         if hasattr(net, "score"):  # a decoder, which would look for its last token by the padding
             logits = net.score(net.base_model(**inputs)[0].flatten(0, 1)[batch["last_positions"]])  # type: ignore[operator]
         else:
-            with first_tokens_apart(net, batch):
+            with pool_first_tokens(net, batch):
                 logits = net(**inputs).logits[: len(batch["labels"])]
-        loss = functional.cross_entropy(logits.float(), batch["labels"], reduction="sum", ignore_index=NO_LABEL)
-        return Output(loss, (logits.detach().float().softmax(-1),))
+        loss = functional.cross_entropy(logits.float(), batch["labels"], reduction="sum", ignore_index=IGNORE_INDEX)
+        return TaskOutput(loss, (logits.detach().float().softmax(-1),))
 
 
-class ClassLearner(Learner):
+class ClassificationLearner(Learner):
     def __init__(self, head: Head) -> None:
         self._head = head
-        self._ids = {label: number for number, label in enumerate(head.labels)}
+        self._label2id = {label: number for number, label in enumerate(head.labels)}
 
-    def build_model(self, base: Pretrained) -> TaskModel:
+    def build_model(self, base: ModelLoader) -> TaskModel:
         model = self.load_model(base)
         if not self._head.inherited:  # a head of the same size, for other labels, would have been loaded
             reset_head(model.net)
         return model
 
-    def load_model(self, trained: Pretrained) -> TaskModel:
-        names = {"id2label": dict(enumerate(self._head.labels)), "label2id": self._ids}
-        return Classifier(trained.load(AutoModelForSequenceClassification, **names))
+    def load_model(self, trained: ModelLoader) -> TaskModel:
+        names = {"id2label": dict(enumerate(self._head.labels)), "label2id": self._label2id}
+        return SequenceClassifier(trained.load(AutoModelForSequenceClassification, **names))
 
-    def collate(self, samples: Sequence[Sample], rows: Rows) -> Batch:
-        batch, starts = rows.lay_out(ids := column(samples, INPUT_IDS))
+    def collate(self, samples: Sequence[Sample], rows: SequenceCollator) -> Batch:
+        batch, starts = rows.collate(ids := gather_field(samples, INPUT_IDS))
         return batch | {
-            **rows.token_types(column(samples, TOKEN_TYPES)),
-            "last_positions": starts + np.array(ids.sizes, dtype=np.int64) - 1,
-            "labels": np.array([self._ids.get(label, NO_LABEL) for label in labels(samples, LABEL)], dtype=np.int64),
+            **rows.collate_token_types(gather_field(samples, TOKEN_TYPE_IDS)),
+            "last_positions": starts + np.array(ids.lengths, dtype=np.int64) - 1,
+            "labels": np.array(
+                [self._label2id.get(label, IGNORE_INDEX) for label in gather_label_names(samples, LABEL)],
+                dtype=np.int64,
+            ),
         }
 
     def measure(self, samples: Sequence[Sample], results: Sequence[Array]) -> dict[str, float]:
-        scores = score_classes(
-            zip(labels(samples, LABEL), (self._best(each)["label"] for each in results), strict=True)
+        scores = compute_classification_metrics(
+            zip(
+                gather_label_names(samples, LABEL),
+                (self._top_prediction(each)["label"] for each in results),
+                strict=True,
+            )
         )
         return {name: scores[name] for name in ClassificationSettings.metrics}
 
     def write_predictions(self, results: Iterable[tuple[Record, str, list[Any]]], path: Path) -> None:
         results = list(results)
-        if not (gold := {record.content.label for record, *_ in results}) & self._ids.keys():
+        if not (gold := {record.content.label for record, *_ in results}) & self._label2id.keys():
             raise ShardlineError(
                 f"{results[0][1]}: the labels here ({', '.join(sorted(gold)[:9])}) are none of the model's "
                 f"({', '.join(self._head.labels[:9])}). If they are numbers, name them with the dataset's `tag_names`."
@@ -76,13 +83,15 @@ class ClassLearner(Learner):
         super().write_predictions(results, path)
 
     def prediction(self, record: Record, results: list[Array]) -> dict[str, Any]:
-        return self._best(results[0])
+        return self._top_prediction(results[0])
 
-    def answer(self, model: Loaded, texts: Sequence[str]) -> Iterator[dict[str, Any]]:
+    def answer(self, model: InferenceContext, texts: Sequence[str]) -> Iterator[dict[str, Any]]:
         """A tab parts the two texts of a pair."""
         pairs = (text.partition("\t") for text in texts)
-        for (chances,) in model.run([LabelledText(first, second or None, "") for first, _, second in pairs]):
-            yield self._best(chances)
+        for (chances,) in model.predict_contents(
+            [LabelledText(first, second or None, "") for first, _, second in pairs]
+        ):
+            yield self._top_prediction(chances)
 
-    def _best(self, chances: Array) -> dict[str, Any]:
+    def _top_prediction(self, chances: Array) -> dict[str, Any]:
         return {"label": self._head.labels[int(chances.argmax())], "confidence": round(float(chances.max()), 4)}

@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING
 
 from pydantic import Field, PositiveFloat
 
-from workflow_lib.core.conversation import Preference
+from workflow_lib.core.conversation import PreferencePair
 from workflow_lib.tasks.base import TASKS, Head, Scorer
 from workflow_lib.tasks.sft import ChatTaskSettings
 
 if TYPE_CHECKING:
-    from workflow_lib.tasks.encoder import Encoder, EncoderSetup
+    from workflow_lib.tasks.encoder import EncoderSetup, SampleEncoder
     from workflow_lib.tasks.learner import Learner
 
 
 @TASKS.register("dpo")
 class DpoSettings(ChatTaskSettings):
-    reads = (Preference,)
+    reads = (PreferencePair,)
     metrics = ("loss", "reward_accuracy")
     needs_baseline = True
 
@@ -26,7 +26,7 @@ class DpoSettings(ChatTaskSettings):
     label_smoothing: float = Field(default=0.0, ge=0, lt=0.5)
     """The share of pairs that are taken to be the wrong way round."""
 
-    def encoder(self, setup: EncoderSetup) -> Encoder:
+    def encoder(self, setup: EncoderSetup) -> SampleEncoder:
         from workflow_lib.tasks.dpo.encode import DpoEncoder
 
         return DpoEncoder(setup)

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from workflow_lib.core.records import Record
-from workflow_lib.scoring.scorecard import Term
+from workflow_lib.scoring.scorecard import RecordScore
 from workflow_lib.tasks.base import Scorer
 from workflow_lib.tasks.predictions import read_predictions
 
@@ -25,9 +25,9 @@ class DpoScorer(Scorer):
             "left_out": len(rows) - len(scored),
         }
 
-    def terms(self, gold: Iterable[Record], predictions: Path) -> Iterator[Term]:
+    def terms(self, gold: Iterable[Record], predictions: Path) -> Iterator[RecordScore]:
         for record, row in zip(gold, read_predictions(predictions), strict=True):
-            yield Term(record, row.get("loss", 0), "loss" in row)
+            yield RecordScore(record, row.get("loss", 0), "loss" in row)
 
     def headline(self, metrics: dict[str, Any]) -> dict[str, float]:
         return {name.replace("_", " "): metrics[name] for name in ("loss", "reward_accuracy", "reward_margin")}

@@ -11,26 +11,26 @@ from pydantic import Field, model_validator
 from workflow_lib.core.arrays import Array
 from workflow_lib.core.content import LabelledText, PlainText
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.core.extras import not_installed
-from workflow_lib.core.settings import refuse
-from workflow_lib.core.tagged import TaggedText
-from workflow_lib.models.settings import TokenizerReceipt
+from workflow_lib.core.extras import missing_extra_message
+from workflow_lib.core.settings import raise_validation_errors
+from workflow_lib.core.tagged_text import TaggedText
+from workflow_lib.models.settings import TokenizerMetadata
 from workflow_lib.shards.cache import INPUT_IDS, Sample
 from workflow_lib.shards.cache_reader import CacheReader
 from workflow_lib.tasks.base import TASKS, Head
-from workflow_lib.tasks.language import LanguageSettings
+from workflow_lib.tasks.language import LanguageTaskSettings
 
 if TYPE_CHECKING:
-    from workflow_lib.tasks.encoder import Encoder, EncoderSetup
+    from workflow_lib.tasks.encoder import EncoderSetup, SampleEncoder
     from workflow_lib.tasks.learner import Learner
 
-ORDERING_MODELS = ("bert", "albert", "megatron-bert", "ernie", "mobilebert")
+SENTENCE_ORDER_MODEL_TYPES = ("bert", "albert", "megatron-bert", "ernie", "mobilebert")
 
 
 @TASKS.register("masked_lm")
-class MaskedSettings(LanguageSettings):
+class MaskedLmSettings(LanguageTaskSettings):
     reads = (PlainText, LabelledText, TaggedText)
-    architectures = ("ForMaskedLM", "ForPreTraining")
+    architecture_suffixes = ("ForMaskedLM", "ForPreTraining")
     metrics = ("loss", "accuracy")
     encoding_keys = ("mask_share", "whole_words", "chinese_words", "sentence_order")
 
@@ -46,33 +46,35 @@ class MaskedSettings(LanguageSettings):
     """Also predicts whether a sample's two halves were swapped."""
 
     @model_validator(mode="after")
-    def _can_find_words(self) -> Self:
+    def _check_chinese_words(self) -> Self:
         if self.chinese_words and not self.whole_words:
-            refuse({("chinese_words",): "finds whole words. Set `whole_words: true`, or remove this key."})
+            raise_validation_errors(
+                {("chinese_words",): "finds whole words. Set `whole_words: true`, or remove this key."}
+            )
         if self.chinese_words and importlib.util.find_spec("rjieba") is None:
-            refuse({("chinese_words",): f"{not_installed('jieba', 'chinese')}."})
+            raise_validation_errors({("chinese_words",): f"{missing_extra_message('jieba', 'chinese')}."})
         return self
 
-    def encoder(self, setup: EncoderSetup) -> Encoder:
-        from workflow_lib.tasks.masked_lm.encode import MaskedEncoder
+    def encoder(self, setup: EncoderSetup) -> SampleEncoder:
+        from workflow_lib.tasks.masked_lm.encode import MaskedLmEncoder
 
-        return MaskedEncoder(setup, self)
+        return MaskedLmEncoder(setup, self)
 
     def trained_tokens(self, sample: Sample) -> Sequence[Array]:
         return [sample.fields[INPUT_IDS]]
 
-    def head(self, base_config: dict[str, Any], data: Sequence[CacheReader], tokenizer: TokenizerReceipt) -> Head:
-        if self.sentence_order and (family := base_config["model_type"]) not in ORDERING_MODELS:
+    def head(self, base_config: dict[str, Any], data: Sequence[CacheReader], tokenizer: TokenizerMetadata) -> Head:
+        if self.sentence_order and (family := base_config["model_type"]) not in SENTENCE_ORDER_MODEL_TYPES:
             raise ShardlineError(f"task.sentence_order: '{family}' has no head for it. Use BERT or ALBERT.")
         return super().head(base_config, data, tokenizer)
 
-    def token_facts(self, tokenizer: TokenizerReceipt) -> dict[str, Any]:
+    def tokenizer_details(self, tokenizer: TokenizerMetadata) -> dict[str, Any]:
         if tokenizer.mask_id is None:
             raise ShardlineError(f"{tokenizer.name} has no mask token. Choose a model such as BERT.")
         return tokenizer.model_dump(include={"mask_id", "vocabulary", "special_ids"})
 
     def learner(self, head: Head) -> Learner:
         from workflow_lib.tasks.masked_lm.masking import Masker
-        from workflow_lib.tasks.masked_lm.model import MaskedLearner
+        from workflow_lib.tasks.masked_lm.model import MaskedLmLearner
 
-        return MaskedLearner(Masker(self.max_ngram, **head.details), self.sentence_order)
+        return MaskedLmLearner(Masker(self.max_ngram, **head.details), self.sentence_order)

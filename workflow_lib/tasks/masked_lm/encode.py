@@ -8,42 +8,49 @@ import numpy as np
 
 from workflow_lib.core.arrays import Array
 from workflow_lib.core.records import Record
-from workflow_lib.models.tokenizer import Tokens
-from workflow_lib.shards.cache import INPUT_IDS, TARGETS, Fields, Sample
-from workflow_lib.tasks.encoder import Encoder, EncoderSetup, Shown
-from workflow_lib.tasks.masked_lm import MaskedSettings
-from workflow_lib.tasks.masked_lm.masking import INSIDE_WORD, ROLES, SENTENCE_START, SPECIAL, WORD_START, Masker
+from workflow_lib.models.tokenizer import TokenizedText
+from workflow_lib.shards.cache import INPUT_IDS, NUM_TARGETS_FIELD, Sample, SampleFields
+from workflow_lib.tasks.encoder import EncoderSetup, SampleEncoder, SamplePreview
+from workflow_lib.tasks.masked_lm import MaskedLmSettings
+from workflow_lib.tasks.masked_lm.masking import INSIDE_WORD, SENTENCE_START, SPECIAL, TOKEN_ROLES, WORD_START, Masker
 
 _QUOTE_OR_SENTENCE_END = re.compile(r"\u201c[^\u201d]{0,300}\u201d|([\u3002\uff01\uff1f]+|\u2026{2}|[.!?]+(?=\s)|\n)")
 
 
-class MaskedEncoder(Encoder):
-    def __init__(self, setup: EncoderSetup, settings: MaskedSettings) -> None:
+class MaskedLmEncoder(SampleEncoder):
+    def __init__(self, setup: EncoderSetup, settings: MaskedLmSettings) -> None:
         super().__init__(setup)
-        self.dtypes[ROLES] = "uint8"
+        self.dtypes[TOKEN_ROLES] = "uint8"
         self._settings = settings
-        self._masker = Masker(settings.max_ngram, **settings.token_facts(setup.receipt))
-        self._room = setup.cutoff_len - len(self.plain.opening) - len(self.plain.closing) - settings.sentence_order
+        self._masker = Masker(settings.max_ngram, **settings.tokenizer_details(setup.tokenizer_metadata))
+        self._max_text_tokens = (
+            setup.cutoff_len
+            - len(self.plain_tokenizer.prefix_ids)
+            - len(self.plain_tokenizer.suffix_ids)
+            - settings.sentence_order
+        )
 
-    def encode(self, records: Sequence[Record]) -> Iterator[list[Fields]]:
-        texts = [record.content.given for record in records]
+    def encode(self, records: Sequence[Record]) -> Iterator[list[SampleFields]]:
+        texts = [record.content.input_key for record in records]
         for record, text, tokens in zip(records, texts, self.tokenize(texts, records), strict=True):
             if not tokens.ids:
-                self.note("documents with no token, left out", record)
-            roles = self._roles(text, tokens)
-            yield [self._sample(tokens.ids[window], roles[window].copy()) for window in self._windows(roles)]
+                self.report_issue("documents with no token, left out", record)
+            roles = self._token_roles(text, tokens)
+            yield [
+                self._build_sample(tokens.ids[window], roles[window].copy()) for window in self._split_windows(roles)
+            ]
 
-    def show(self, sample: Sample) -> Shown:
+    def preview(self, sample: Sample) -> SamplePreview:
         masked = self._masker(sample)
         is_trained, original = np.isin(np.arange(len(masked.ids)), masked.positions), masked.ids.copy()
         original[masked.positions] = masked.labels
-        hidden = (text.strip() for text, trained in self.pieces(original, is_trained) if trained)
-        return Shown(self.pieces(masked.ids, is_trained), " | ".join(hidden))
+        hidden = (text.strip() for text, trained in self.decode_segments(original, is_trained) if trained)
+        return SamplePreview(self.decode_segments(masked.ids, is_trained), " | ".join(hidden))
 
-    def _roles(self, text: str, tokens: Tokens) -> Array:
+    def _token_roles(self, text: str, tokens: TokenizedText) -> Array:
         roles, starts = np.full(len(tokens.ids), WORD_START), np.array([start for start, _ in tokens.offsets])
         if self._settings.whole_words:
-            roles[1:][np.diff(np.array(tokens.words, dtype=float)) == 0] = INSIDE_WORD
+            roles[1:][np.diff(np.array(tokens.word_ids, dtype=float)) == 0] = INSIDE_WORD
         if self._settings.chinese_words:
             import rjieba
 
@@ -57,22 +64,22 @@ class MaskedEncoder(Encoder):
             roles[is_first & (roles == WORD_START)] = SENTENCE_START
         return roles
 
-    def _windows(self, roles: Array) -> Iterator[slice]:
+    def _split_windows(self, roles: Array) -> Iterator[slice]:
         """Of about equal length, so that none is a few tokens with no context."""
         start = 0
         while left := len(roles) - start:
-            end = start + -(-left // -(-left // self._room))
+            end = start + -(-left // -(-left // self._max_text_tokens))
             end = next((at for at in range(end, start, -1) if at == len(roles) or roles[at] != INSIDE_WORD), end)
             yield slice(start, end)
             start = end
 
-    def _sample(self, ids: list[int], roles: Array) -> Fields:
+    def _build_sample(self, ids: list[int], roles: Array) -> SampleFields:
         roles[0] = WORD_START
-        opening, closing = self.plain.opening, self.plain.closing
+        opening, closing = self.plain_tokenizer.prefix_ids, self.plain_tokenizer.suffix_ids
         closing = [*closing, *closing[-1:] * bool((roles == SENTENCE_START).any())]
         shortest_word = int(np.diff(np.flatnonzero(roles != INSIDE_WORD), append=len(roles)).min())
         return {
             INPUT_IDS: [*opening, *ids, *closing],
-            ROLES: np.pad(roles, (len(opening), len(closing)), constant_values=SPECIAL),
-            TARGETS: [max(shortest_word, round(self._settings.mask_share * len(ids)))],
+            TOKEN_ROLES: np.pad(roles, (len(opening), len(closing)), constant_values=SPECIAL),
+            NUM_TARGETS_FIELD: [max(shortest_word, round(self._settings.mask_share * len(ids)))],
         }

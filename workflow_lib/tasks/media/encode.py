@@ -3,26 +3,26 @@
 from collections.abc import Sequence
 
 from workflow_lib.core.records import Record
-from workflow_lib.shards.cache import Fields, Sample
-from workflow_lib.shards.chunks import MEDIA_DTYPES, media_fields, media_of
+from workflow_lib.shards.cache import Sample, SampleFields
+from workflow_lib.shards.chunks import MEDIA_DTYPES, encode_media_fields, get_media
 
-SLOTS = "slots"
+MEDIA_SLOTS = "slots"
 """For each medium: its first token, how many it has, and its time axis."""
-DTYPES = {**MEDIA_DTYPES, SLOTS: "int32"}
+MEDIA_FIELD_DTYPES = {**MEDIA_DTYPES, MEDIA_SLOTS: "int32"}
 
 
-def slot_fields(record: Record, start: int, tokens: Sequence[int]) -> Fields:
+def build_media_slot_fields(record: Record, start: int, token_counts: Sequence[int]) -> SampleFields:
     slots = []
-    for medium, count in zip(media_of(record.content), tokens, strict=True):
+    for medium, count in zip(get_media(record.content), token_counts, strict=True):
         slots += [start, count, medium.time_axis]
         start += count
-    return {**media_fields(record), SLOTS: slots}
+    return {**encode_media_fields(record), MEDIA_SLOTS: slots}
 
 
-def slots_of(sample: Sample) -> list[list[int]]:
-    slots: list[list[int]] = sample.fields[SLOTS].reshape(-1, 3).tolist()
+def get_media_slots(sample: Sample) -> list[list[int]]:
+    slots: list[list[int]] = sample.fields[MEDIA_SLOTS].reshape(-1, 3).tolist()
     return slots
 
 
-def shown_media(sample: Sample, modality: str | None) -> str:
-    return "".join(f"[{modality}, {tokens} tokens]" for _, tokens, _ in slots_of(sample))
+def format_media_placeholders(sample: Sample, modality: str | None) -> str:
+    return "".join(f"[{modality}, {tokens} tokens]" for _, tokens, _ in get_media_slots(sample))

@@ -9,45 +9,49 @@ from transformers import PreTrainedModel
 
 from workflow_lib.batching.generator import Batch
 from workflow_lib.core.arrays import Array
-from workflow_lib.models.loading import Pretrained
-from workflow_lib.models.towers import CONFIG_KEY
-from workflow_lib.models.towers.inputs import Placed, TowerInputs
+from workflow_lib.models.loading import ModelLoader
+from workflow_lib.models.towers import TOWERS_CONFIG_KEY
+from workflow_lib.models.towers.inputs import MediaCollator, MediaSpan
 from workflow_lib.models.towers.modules import add_towers, freeze_parts
 from workflow_lib.shards.cache import Sample
 from workflow_lib.tasks.base import Head
 from workflow_lib.tasks.learner import Learner, TaskModel
-from workflow_lib.tasks.media import MediaSettings, modality_of
-from workflow_lib.tasks.media.encode import slots_of
+from workflow_lib.tasks.media import MediaTaskSettings, get_modality
+from workflow_lib.tasks.media.encode import get_media_slots
 
 
 class MediaLearner(Learner):
     auto_class: ClassVar[Any]
 
-    def __init__(self, settings: MediaSettings, head: Head) -> None:
-        self.shapes, self._kept, self._frozen = head.details["towers"], head.details["kept"], settings.frozen
-        self._inputs = TowerInputs(self.shapes)
+    def __init__(self, settings: MediaTaskSettings, head: Head) -> None:
+        self.tower_configs, self._inherited_towers, self._frozen_parts = (
+            head.details["towers"],
+            head.details["kept"],
+            settings.frozen,
+        )
+        self._tower_inputs = MediaCollator(self.tower_configs)
 
     @abstractmethod
-    def wrap(self, net: PreTrainedModel) -> TaskModel: ...
+    def wrap_model(self, net: PreTrainedModel) -> TaskModel: ...
 
-    def build_model(self, base: Pretrained) -> TaskModel:
-        return self._assemble(base, self._kept)
+    def build_model(self, base: ModelLoader) -> TaskModel:
+        return self._load_with_towers(base, self._inherited_towers)
 
-    def load_model(self, trained: Pretrained) -> TaskModel:
-        return self._assemble(trained, self.shapes)
+    def load_model(self, trained: ModelLoader) -> TaskModel:
+        return self._load_with_towers(trained, self.tower_configs)
 
     def collate_media(self, samples: Sequence[Sample], starts: Array) -> Batch:
         """`starts` are those of the samples, in the flattened input."""
-        media: dict[str, list[Placed]] = defaultdict(list)
+        media: dict[str, list[MediaSpan]] = defaultdict(list)
         for sample, first in zip(samples, starts.tolist(), strict=True):
-            for payload, (start, tokens, time_axis) in zip(sample.media, slots_of(sample), strict=True):
-                media[str(modality_of(sample.cache))].append(
-                    Placed(payload.tobytes(), first + start, tokens, time_axis)
+            for payload, (start, tokens, time_axis) in zip(sample.media, get_media_slots(sample), strict=True):
+                media[str(get_modality(sample.cache))].append(
+                    MediaSpan(payload.tobytes(), first + start, tokens, time_axis)
                 )
-        return self._inputs.collate(media)
+        return self._tower_inputs.collate(media)
 
-    def _assemble(self, source: Pretrained, kept: Collection[str]) -> TaskModel:
-        net = source.load(self.auto_class, **{CONFIG_KEY: self.shapes})
-        add_towers(net, self.shapes, source, kept)
-        freeze_parts(net, self._frozen)
-        return self.wrap(net)
+    def _load_with_towers(self, source: ModelLoader, kept: Collection[str]) -> TaskModel:
+        net = source.load(self.auto_class, **{TOWERS_CONFIG_KEY: self.tower_configs})
+        add_towers(net, self.tower_configs, source, kept)
+        freeze_parts(net, self._frozen_parts)
+        return self.wrap_model(net)

@@ -6,38 +6,40 @@ from pathlib import Path
 from typing import Any
 
 from workflow_lib.core.records import Record
-from workflow_lib.scoring.overlap import text_scores
-from workflow_lib.scoring.scorecard import Term
+from workflow_lib.scoring.rouge import compute_text_metrics
+from workflow_lib.scoring.scorecard import RecordScore
 from workflow_lib.tasks.base import Scorer
 from workflow_lib.tasks.predictions import SHUFFLED, read_predictions
 
-_NAMES = {"loss": "loss", "exact_match": "exact match", "rougeL": "ROUGE-L"}
+_DISPLAY_NAMES = {"loss": "loss", "exact_match": "exact match", "rougeL": "ROUGE-L"}
 
 
-class AnswerScorer(Scorer):
+class MultimodalScorer(Scorer):
     lower_is_better = True
     counts_tokens = True
 
     def score(self, gold: Iterable[Record], predictions: Path) -> dict[str, Any]:
         own, shuffled = Counter[str](), Counter[str]()
         for record, row in zip(gold, read_predictions(predictions), strict=True):
-            own.update(_sums(record, row))
-            shuffled.update(_sums(record, row[SHUFFLED]) if SHUFFLED in row else {})
+            own.update(_record_sums(record, row))
+            shuffled.update(_record_sums(record, row[SHUFFLED]) if SHUFFLED in row else {})
         counts = {key: own[key] for key in ("tokens", "records", "left_out")}
-        return _means(own) | counts | ({SHUFFLED: _means(shuffled)} if shuffled else {})
+        return _mean_metrics(own) | counts | ({SHUFFLED: _mean_metrics(shuffled)} if shuffled else {})
 
-    def terms(self, gold: Iterable[Record], predictions: Path) -> Iterator[Term]:
+    def terms(self, gold: Iterable[Record], predictions: Path) -> Iterator[RecordScore]:
         for record, row in zip(gold, read_predictions(predictions), strict=True):
-            yield Term(record, row["summed_loss"], row["tokens"])
+            yield RecordScore(record, row["summed_loss"], row["tokens"])
 
     def headline(self, metrics: dict[str, Any]) -> dict[str, float]:
         control = metrics.get(SHUFFLED, {})
-        return {name: metrics[key] for key, name in _NAMES.items() if key in metrics} | {
-            f"{_NAMES[key]} with shuffled media": control[key] for key in ("loss", "exact_match") if key in control
+        return {name: metrics[key] for key, name in _DISPLAY_NAMES.items() if key in metrics} | {
+            f"{_DISPLAY_NAMES[key]} with shuffled media": control[key]
+            for key in ("loss", "exact_match")
+            if key in control
         }
 
 
-def _sums(record: Record, row: dict[str, Any]) -> dict[str, float]:
+def _record_sums(record: Record, row: dict[str, Any]) -> dict[str, float]:
     sums = {key: row[key] for key in ("summed_loss", "tokens", "correct")}
     sums["records" if row["tokens"] else "left_out"] = 1
     if "prediction" not in row:
@@ -46,9 +48,9 @@ def _sums(record: Record, row: dict[str, Any]) -> dict[str, float]:
     if messages[0].role == "assistant" and record.content.kind == "conversation":
         messages = messages[1:]  # an opening reply is not trained
     replies = [message.text for message in messages if message.role == "assistant" and message.weight]
-    return sums | text_scores(row["prediction"], [replies[row["reply"] - 1]]) | {"answers": 1}
+    return sums | compute_text_metrics(row["prediction"], [replies[row["reply"] - 1]]) | {"answers": 1}
 
 
-def _means(sums: Counter[str]) -> dict[str, float]:
+def _mean_metrics(sums: Counter[str]) -> dict[str, float]:
     means = {"loss": sums["summed_loss"] / sums["tokens"], "accuracy": sums["correct"] / sums["tokens"]}
     return means | {key: sums[key] / sums["answers"] for key in ("exact_match", "rougeL") if sums["answers"]}

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from workflow_lib.core.settings import refuse
-from workflow_lib.core.tagged import TaggedText
-from workflow_lib.tagging.schemes import scheme_name
+from workflow_lib.core.settings import raise_validation_errors
+from workflow_lib.core.tagged_text import TaggedText
+from workflow_lib.tagging.schemes import normalize_scheme_name
 from workflow_lib.tasks.base import TASKS, Head, Scorer, TaskSettings
 
 if TYPE_CHECKING:
-    from workflow_lib.models.settings import TokenizerReceipt
+    from workflow_lib.models.settings import TokenizerMetadata
     from workflow_lib.shards.cache_reader import CacheReader
-    from workflow_lib.tasks.encoder import Encoder, EncoderSetup
+    from workflow_lib.tasks.encoder import EncoderSetup, SampleEncoder
     from workflow_lib.tasks.learner import Learner
 
 DecodeType = Literal["linear", "crf", "span", "biaffine"]
@@ -33,7 +33,7 @@ class NerSettings(TaskSettings):
     """The head. `span` and `biaffine` can find entities inside entities."""
     loss_type: LossType = "ce"
     """Cross entropy, focal loss (gamma 2), or label smoothing (0.1). `crf` has its own likelihood."""
-    scheme: Annotated[Literal["BIO", "BIOES"], BeforeValidator(scheme_name)] = "BIO"
+    scheme: Annotated[Literal["BIO", "BIOES"], BeforeValidator(normalize_scheme_name)] = "BIO"
     """The tags that `linear` and `crf` learn, whatever the files use. `transformers.pipeline` reads only BIO."""
     constrained: bool = False
     """For `linear`: predicts the likeliest well-formed tags of a sentence, in place of each word's likeliest tag."""
@@ -43,36 +43,40 @@ class NerSettings(TaskSettings):
     """For text longer than `cutoff_len`: the share of a window, on each side, that is only context."""
 
     @model_validator(mode="after")
-    def _suit_the_head(self) -> Self:
+    def _check_head_options(self) -> Self:
         head = self.decode_type
         if head == "crf" and self.loss_type != "ce":
-            refuse({("loss_type",): "a CRF is trained on the likelihood of whole sentences. Remove this key."})
+            raise_validation_errors(
+                {("loss_type",): "a CRF is trained on the likelihood of whole sentences. Remove this key."}
+            )
         if head != "linear" and self.constrained:
-            refuse({("constrained",): f"`{head}` never predicts an ill-formed entity. Remove this key."})
+            raise_validation_errors(
+                {("constrained",): f"`{head}` never predicts an ill-formed entity. Remove this key."}
+            )
         if head in ("span", "biaffine") and self.scheme != "BIO":
-            refuse({("scheme",): f"`{head}` predicts spans, not tags. Remove this key."})
+            raise_validation_errors({("scheme",): f"`{head}` predicts spans, not tags. Remove this key."})
         return self
 
-    def encoder(self, setup: EncoderSetup) -> Encoder:
+    def encoder(self, setup: EncoderSetup) -> SampleEncoder:
         from workflow_lib.tasks.ner.encode import NerEncoder
 
         return NerEncoder(setup, self.window_context)
 
     def data_warnings(self, data: CacheReader) -> Iterator[str]:
-        from workflow_lib.tasks.ner.survey import Survey
+        from workflow_lib.tasks.ner.entity_stats import EntityStats
 
-        if problem := Survey(data).out_of_reach(self.decode_type):
+        if problem := EntityStats(data).describe_unrepresentable(self.decode_type):
             yield f"{problem} They still count in the scores."
 
-    def head(self, base_config: dict[str, Any], data: Sequence[CacheReader], tokenizer: TokenizerReceipt) -> Head:
-        from workflow_lib.tasks.ner.head import choose_head
+    def head(self, base_config: dict[str, Any], data: Sequence[CacheReader], tokenizer: TokenizerMetadata) -> Head:
+        from workflow_lib.tasks.ner.head_config import choose_head
 
         return choose_head(self, base_config, data)
 
-    def stand_in_head(self, base_config: dict[str, Any], tokenizer: TokenizerReceipt) -> Head:
-        from workflow_lib.tasks.ner.head import HeadShape, new_head
+    def stand_in_head(self, base_config: dict[str, Any], tokenizer: TokenizerMetadata) -> Head:
+        from workflow_lib.tasks.ner.head_config import NerHeadConfig, build_new_head
 
-        return new_head(HeadShape(decode_type=self.decode_type, types=["X"], widest=1), self)
+        return build_new_head(NerHeadConfig(decode_type=self.decode_type, types=["X"], widest=1), self)
 
     def runs_in_transformers(self, head: Head) -> bool:
         """`transformers.pipeline` takes each word's likeliest tag, and reads only BIO."""

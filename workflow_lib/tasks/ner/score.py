@@ -4,11 +4,17 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from workflow_lib.core.formatting import join_with_and
 from workflow_lib.core.records import Record
-from workflow_lib.core.units import in_words
-from workflow_lib.scoring.entities import Pair, check_types, entity_warnings, score_entities, types_in
-from workflow_lib.scoring.mistakes import analyse_mistakes
-from workflow_lib.scoring.scorecard import Term
+from workflow_lib.scoring.entities import (
+    EntityPrediction,
+    check_entity_types_overlap,
+    collect_entity_types,
+    compute_entity_metrics,
+    entity_warnings,
+)
+from workflow_lib.scoring.entity_errors import analyze_entity_errors
+from workflow_lib.scoring.scorecard import RecordScore
 from workflow_lib.tasks.base import Head, Scorer
 from workflow_lib.tasks.ner.predictions import read_predicted_entities
 
@@ -17,22 +23,27 @@ class NerScorer(Scorer):
     analysis_template = "entity_mistakes.html"
 
     def score(self, gold: Iterable[Record], predictions: Path) -> dict[str, Any]:
-        return score_entities(_pairs(gold, predictions))
+        return compute_entity_metrics(_pair_with_predictions(gold, predictions))
 
     def warnings(self, gold: Iterable[Record], predictions: Path, head: Head) -> Iterator[str]:
-        (expected, predicted), known = types_in(_pairs(gold, predictions)), head.details["types"]
-        check_types(expected, known, "the model's")
+        (expected, predicted), known = (
+            collect_entity_types(_pair_with_predictions(gold, predictions)),
+            head.details["types"],
+        )
+        check_entity_types_overlap(expected, known, "the model's")
         yield from entity_warnings(expected, predicted)
         if unknown := sorted(expected - set(known)):
-            yield f"The model has no type {in_words(unknown)}, so those entities all count as missed."
+            yield f"The model has no type {join_with_and(unknown)}, so those entities all count as missed."
 
-    def terms(self, gold: Iterable[Record], predictions: Path) -> Iterator[Term]:
-        for record, predicted in _pairs(gold, predictions):
+    def terms(self, gold: Iterable[Record], predictions: Path) -> Iterator[RecordScore]:
+        for record, predicted in _pair_with_predictions(gold, predictions):
             expected, found = set(record.content.spans), set(predicted.spans)
-            yield Term(record, 2 * len(expected & found), len(expected) + len(found))
+            yield RecordScore(record, 2 * len(expected & found), len(expected) + len(found))
 
     def analyse(self, gold: Iterable[Record], predictions: Path, trained_on: Iterable[Record]) -> dict[str, Any]:
-        return analyse_mistakes(_pairs(gold, predictions), (record.content for record in trained_on))
+        return analyze_entity_errors(
+            _pair_with_predictions(gold, predictions), (record.content for record in trained_on)
+        )
 
     def headline(self, metrics: dict[str, Any]) -> dict[str, float]:
         lenient = metrics["lenient"]
@@ -54,6 +65,6 @@ class NerScorer(Scorer):
         return {name: {key: row[key] for key in columns} for name, row in (lenient["by_type"] | totals).items()}
 
 
-def _pairs(gold: Iterable[Record], predictions: Path) -> Iterator[Pair]:
+def _pair_with_predictions(gold: Iterable[Record], predictions: Path) -> Iterator[EntityPrediction]:
     for record, predicted in zip(gold, read_predicted_entities(predictions), strict=True):
-        yield Pair(record, predicted)
+        yield EntityPrediction(record, predicted)

@@ -11,25 +11,25 @@ from workflow_lib.core.arrays import Array
 from workflow_lib.core.content import Example
 from workflow_lib.shards.cache import Sample
 from workflow_lib.tasks.base import TASKS, Head, Scorer
-from workflow_lib.tasks.language import ENCODER_DECODERS, LanguageSettings
-from workflow_lib.tasks.language.prompts import Prompt
+from workflow_lib.tasks.language import SEQ2SEQ_LM_SUFFIXES, LanguageTaskSettings
+from workflow_lib.tasks.language.prompts import PromptTemplate
 
 if TYPE_CHECKING:
-    from workflow_lib.tasks.encoder import Encoder, EncoderSetup
+    from workflow_lib.tasks.encoder import EncoderSetup, SampleEncoder
     from workflow_lib.tasks.learner import Learner
 
 LABELS = "labels"
 
 
 @TASKS.register("seq2seq")
-class Seq2SeqSettings(LanguageSettings):
+class Seq2SeqSettings(LanguageTaskSettings):
     reads = (Example,)
-    architectures = ENCODER_DECODERS
+    architecture_suffixes = SEQ2SEQ_LM_SUFFIXES
     metrics = ("loss", "accuracy")
     encoding_keys = ("prompt", "choices", "max_target_len")
     prediction_keys = ("beams",)
 
-    prompt: Prompt | None = None
+    prompt: PromptTemplate | None = None
     """The encoder's text, such as `summarize: {text}`. `{choice:, }` joins a list. By default the one input."""
     choices: str | None = None
     """A field that lists the possible targets. The prediction is then one of them."""
@@ -38,7 +38,7 @@ class Seq2SeqSettings(LanguageSettings):
     beams: PositiveInt = 1
     """For predictions. 1 is greedy."""
 
-    def encoder(self, setup: EncoderSetup) -> Encoder:
+    def encoder(self, setup: EncoderSetup) -> SampleEncoder:
         from workflow_lib.tasks.seq2seq.encode import Seq2SeqEncoder
 
         return Seq2SeqEncoder(setup, self)

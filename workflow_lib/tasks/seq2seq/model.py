@@ -15,11 +15,11 @@ from workflow_lib.core.content import Example
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.limits import parse_json
 from workflow_lib.core.records import Record
-from workflow_lib.models.rows import Rows
+from workflow_lib.models.collator import SequenceCollator
 from workflow_lib.shards.cache import INPUT_IDS, Sample
 from workflow_lib.tasks.language.model import EncoderDecoderLearner
 from workflow_lib.tasks.language.prompts import template_fields
-from workflow_lib.tasks.learner import Loaded, TaskModel
+from workflow_lib.tasks.learner import InferenceContext, TaskModel
 from workflow_lib.tasks.seq2seq import LABELS, Seq2SeqSettings
 from workflow_lib.tasks.seq2seq.encode import CHOICE_LENGTHS, CHOICES
 
@@ -28,11 +28,11 @@ _SPACE_WITHIN_CHINESE = regex.compile(r"(?<=[\p{Han}\u3000-\u303f\uff00-\uffef])
 
 
 class Seq2SeqLearner(EncoderDecoderLearner):
-    def __init__(self, start_id: int, settings: Seq2SeqSettings) -> None:
-        super().__init__(start_id)
+    def __init__(self, decoder_start_id: int, settings: Seq2SeqSettings) -> None:
+        super().__init__(decoder_start_id)
         self._settings = settings
 
-    def collate(self, samples: Sequence[Sample], rows: Rows) -> Batch:
+    def collate(self, samples: Sequence[Sample], rows: SequenceCollator) -> Batch:
         return self.collate_pairs([(sample.fields[INPUT_IDS], sample.fields[LABELS]) for sample in samples], rows)
 
     def predict(self, model: TaskModel, samples: Sequence[Sample], batch: Batch, tokenizer: Tokenizer) -> list[Any]:
@@ -54,7 +54,7 @@ class Seq2SeqLearner(EncoderDecoderLearner):
             max_new_tokens=self._settings.max_target_len,
             num_beams=self._settings.beams,
             do_sample=False,
-            decoder_start_token_id=self._start_id,
+            decoder_start_token_id=self._decoder_start_id,
             eos_token_id=int(samples[0].fields[LABELS][-1]),
             **(free if self._settings.choices else {}),
         )[:, 1:].tolist()
@@ -68,17 +68,17 @@ class Seq2SeqLearner(EncoderDecoderLearner):
 
     def prediction(self, record: Record, results: list[Any]) -> dict[str, Any]:
         ((sums, output),) = results
-        return {"prediction": self._as_text(output, record.content)} | super().prediction(record, [sums])
+        return {"prediction": self._output_to_text(output, record.content)} | super().prediction(record, [sums])
 
-    def answer(self, model: Loaded, texts: Sequence[str]) -> Iterator[dict[str, Any]]:
-        examples = list(map(self._example, texts))
-        for example, ((_, output),) in zip(examples, model.run(examples), strict=True):
-            yield {"output": self._as_text(output, example)}
+    def answer(self, model: InferenceContext, texts: Sequence[str]) -> Iterator[dict[str, Any]]:
+        examples = list(map(self._parse_example, texts))
+        for example, ((_, output),) in zip(examples, model.predict_contents(examples), strict=True):
+            yield {"output": self._output_to_text(output, example)}
 
-    def _as_text(self, output: str | int, example: Example) -> str:
+    def _output_to_text(self, output: str | int, example: Example) -> str:
         return output if isinstance(output, str) else example.inputs[str(self._settings.choices).lower()][output]
 
-    def _example(self, text: str) -> Example:
+    def _parse_example(self, text: str) -> Example:
         """The prompt's one field, or a JSON object of its fields."""
         names = [*template_fields(self._settings.prompt or "{text}"), *filter(None, [self._settings.choices])]
         with suppress(ValueError, AttributeError):

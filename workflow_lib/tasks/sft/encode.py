@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 
 from workflow_lib.core.content import Example
-from workflow_lib.core.conversation import Conversation, Message, Preference
+from workflow_lib.core.conversation import Conversation, Message, PreferencePair
 from workflow_lib.core.records import Record
-from workflow_lib.shards.cache import TARGETS, Fields
+from workflow_lib.shards.cache import NUM_TARGETS_FIELD, SampleFields
 from workflow_lib.tasks.encoder import EncoderSetup
-from workflow_lib.tasks.language.chat import ChatEncoder, as_fields
-from workflow_lib.tasks.language.prompts import fill
+from workflow_lib.tasks.language.chat_encoder import ChatEncoder, build_chat_fields
+from workflow_lib.tasks.language.prompts import fill_template
 from workflow_lib.tasks.sft import SftSettings
 
 
@@ -17,21 +17,28 @@ class SftEncoder(ChatEncoder):
         super().__init__(setup)
         self._settings = settings
 
-    def encode(self, records: Sequence[Record]) -> Iterator[list[Fields]]:
+    def encode(self, records: Sequence[Record]) -> Iterator[list[SampleFields]]:
         for record in records:
-            whole = self.rendered(self.renderer.render, self._conversation(record), record)
-            if (kept := whole.cut(self.setup.cutoff_len)).trained:
-                self.note_losses([whole], record)
-                yield [{**as_fields([kept]), TARGETS: [sum(end - start for start, end, _ in kept.trained)]}]
+            whole = self.render_record(self.renderer.render, self._to_conversation(record), record)
+            if (kept := whole.truncate(self.setup.cutoff_len)).reply_spans:
+                self.report_dropped_text([whole], record)
+                yield [
+                    {
+                        **build_chat_fields([kept]),
+                        NUM_TARGETS_FIELD: [sum(end - start for start, end, _ in kept.reply_spans)],
+                    }
+                ]
             else:
-                why = "after the cut at cutoff_len" if whole.trained else "by their weights"
-                self.note(f"samples with nothing to train on {why}, left out", record)
+                why = "after the cut at cutoff_len" if whole.reply_spans else "by their weights"
+                self.report_issue(f"samples with nothing to train on {why}, left out", record)
                 yield []
 
-    def _conversation(self, record: Record) -> Conversation:
+    def _to_conversation(self, record: Record) -> Conversation:
         content = record.content
         if isinstance(content, Example):
-            asked = "".join(part.text for part in fill(self._settings.prompt, content, self.place(record)))
+            asked = "".join(
+                part.text for part in fill_template(self._settings.prompt, content, self.source_location(record))
+            )
             content = Conversation([Message("user", asked), Message("assistant", content.targets[0], weight=1.0)])
-        conversation: Conversation = content.chosen if isinstance(content, Preference) else content
+        conversation: Conversation = content.chosen if isinstance(content, PreferencePair) else content
         return conversation

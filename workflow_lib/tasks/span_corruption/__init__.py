@@ -8,23 +8,23 @@ from typing import TYPE_CHECKING, Any
 from pydantic import Field
 
 from workflow_lib.core.arrays import Array
-from workflow_lib.core.content import LabelledText, PlainText, TokenRun
+from workflow_lib.core.content import LabelledText, PlainText, TokenizedDocument
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.core.tagged import TaggedText
-from workflow_lib.models.settings import TokenizerReceipt
+from workflow_lib.core.tagged_text import TaggedText
+from workflow_lib.models.settings import TokenizerMetadata
 from workflow_lib.shards.cache import INPUT_IDS, Sample
 from workflow_lib.tasks.base import TASKS, Head
-from workflow_lib.tasks.language import ENCODER_DECODERS, LanguageSettings
+from workflow_lib.tasks.language import SEQ2SEQ_LM_SUFFIXES, LanguageTaskSettings
 
 if TYPE_CHECKING:
-    from workflow_lib.tasks.encoder import Encoder, EncoderSetup
+    from workflow_lib.tasks.encoder import EncoderSetup, SampleEncoder
     from workflow_lib.tasks.learner import Learner
 
 
 @TASKS.register("span_corruption")
-class SpanCorruptionSettings(LanguageSettings):
-    reads = (PlainText, TokenRun, LabelledText, TaggedText)
-    architectures = ENCODER_DECODERS
+class SpanCorruptionSettings(LanguageTaskSettings):
+    reads = (PlainText, TokenizedDocument, LabelledText, TaggedText)
+    architecture_suffixes = SEQ2SEQ_LM_SUFFIXES
     metrics = ("loss", "accuracy")
     encoding_keys = ("noise_share", "mean_span")
 
@@ -33,15 +33,17 @@ class SpanCorruptionSettings(LanguageSettings):
     mean_span: float = Field(default=3.0, ge=1)
     """In tokens."""
 
-    def encoder(self, setup: EncoderSetup) -> Encoder:
-        from workflow_lib.tasks.span_corruption.encode import Noise, SpanEncoder
+    def encoder(self, setup: EncoderSetup) -> SampleEncoder:
+        from workflow_lib.tasks.span_corruption.encode import SpanCorruptionEncoder, SpanCorruptor
 
-        return SpanEncoder(setup, Noise(self.noise_share, self.mean_span, **self.token_facts(setup.receipt)))
+        return SpanCorruptionEncoder(
+            setup, SpanCorruptor(self.noise_share, self.mean_span, **self.tokenizer_details(setup.tokenizer_metadata))
+        )
 
     def trained_tokens(self, sample: Sample) -> Sequence[Array]:
         return [sample.fields[INPUT_IDS]]
 
-    def token_facts(self, tokenizer: TokenizerReceipt) -> dict[str, Any]:
+    def tokenizer_details(self, tokenizer: TokenizerMetadata) -> dict[str, Any]:
         if not tokenizer.sentinel_ids:
             raise ShardlineError(
                 f"{tokenizer.name} has no <extra_id_0>, <extra_id_1>... List them in model.special_tokens."
@@ -49,8 +51,8 @@ class SpanCorruptionSettings(LanguageSettings):
         return tokenizer.model_dump(include={"sentinel_ids", "eos_id"})
 
     def learner(self, head: Head) -> Learner:
-        from workflow_lib.tasks.span_corruption.encode import Noise
-        from workflow_lib.tasks.span_corruption.model import SpanLearner
+        from workflow_lib.tasks.span_corruption.encode import SpanCorruptor
+        from workflow_lib.tasks.span_corruption.model import SpanCorruptionLearner
 
         facts = dict(head.details)
-        return SpanLearner(facts.pop("start_id"), Noise(self.noise_share, self.mean_span, **facts))
+        return SpanCorruptionLearner(facts.pop("start_id"), SpanCorruptor(self.noise_share, self.mean_span, **facts))

@@ -9,21 +9,21 @@ import numpy as np
 
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.media import RobotStep
-from workflow_lib.models.settings import TokenizerReceipt
-from workflow_lib.models.towers import CONFIG_KEY, ImageTowerSettings
+from workflow_lib.models.settings import TokenizerMetadata
+from workflow_lib.models.towers import TOWERS_CONFIG_KEY, ImageTowerSettings
 from workflow_lib.shards.cache_reader import CacheReader
 from workflow_lib.tasks.base import TASKS, Head, Scorer
-from workflow_lib.tasks.media import MediaSettings
+from workflow_lib.tasks.media import MediaTaskSettings
 
 if TYPE_CHECKING:
-    from workflow_lib.tasks.encoder import Encoder, EncoderSetup
+    from workflow_lib.tasks.encoder import EncoderSetup, SampleEncoder
     from workflow_lib.tasks.learner import Learner
 
 POSE, ACTION = "pose", "action"
 
 
 @TASKS.register("vla")
-class VlaSettings(MediaSettings):
+class VlaSettings(MediaTaskSettings):
     reads = (RobotStep,)
     encoding_keys = ("image",)
 
@@ -33,43 +33,48 @@ class VlaSettings(MediaSettings):
     def modalities(self) -> list[str]:
         return ["image"]
 
-    def encoder(self, setup: EncoderSetup) -> Encoder:
-        from workflow_lib.tasks.vla.encode import StepEncoder
+    def encoder(self, setup: EncoderSetup) -> SampleEncoder:
+        from workflow_lib.tasks.vla.encode import VlaEncoder
 
-        return StepEncoder(setup, self.image.tokens)
+        return VlaEncoder(setup, self.image.tokens)
 
-    def head(self, base_config: dict[str, Any], data: Sequence[CacheReader], tokenizer: TokenizerReceipt) -> Head:
+    def head(self, base_config: dict[str, Any], data: Sequence[CacheReader], tokenizer: TokenizerMetadata) -> Head:
         """Poses and actions are standardised as the training data has them, or as a trained model had them."""
-        kept = base_config.get(CONFIG_KEY, {})
+        kept = base_config.get(TOWERS_CONFIG_KEY, {})
         forms = {reader.cache.form: f"'{reader.cache.dataset}'" for reader in data}
         forms |= {kept[ACTION]["form"]: "model.name"} if ACTION in kept else {}
         if len(forms) > 1:
             found = "; ".join(f"{owner} has {form}" for form, owner in forms.items())
             raise ShardlineError(f"{found}. One run takes one kind of robot.")
-        shapes = {"image": self.image_shape(base_config)}
+        shapes = {"image": self.image_tower_config(base_config)}
         for name in (POSE, ACTION):
-            shapes[name] = kept.get(name) or (_moments(data, name) | {"form": next(iter(forms))} if data else {})
-        return self.head_of(base_config, shapes, bool(data))
+            shapes[name] = kept.get(name) or (
+                _compute_mean_std(data, name) | {"form": next(iter(forms))} if data else {}
+            )
+        return self.build_head(base_config, shapes, bool(data))
 
-    def stand_in_head(self, base_config: dict[str, Any], tokenizer: TokenizerReceipt) -> Head:
-        kept, one = base_config.get(CONFIG_KEY, {}), {"mean": [0.0], "spread": [1.0]}
-        shapes = {"image": self.image_shape(base_config), **{name: kept.get(name, one) for name in (POSE, ACTION)}}
-        return self.head_of(base_config, shapes, trains=True)
+    def stand_in_head(self, base_config: dict[str, Any], tokenizer: TokenizerMetadata) -> Head:
+        kept, one = base_config.get(TOWERS_CONFIG_KEY, {}), {"mean": [0.0], "spread": [1.0]}
+        shapes = {
+            "image": self.image_tower_config(base_config),
+            **{name: kept.get(name, one) for name in (POSE, ACTION)},
+        }
+        return self.build_head(base_config, shapes, will_train=True)
 
     def learner(self, head: Head) -> Learner:
-        from workflow_lib.tasks.vla.model import ActionLearner
+        from workflow_lib.tasks.vla.model import VlaLearner
 
-        return ActionLearner(self, head)
+        return VlaLearner(self, head)
 
     def scorer(self) -> Scorer:
-        from workflow_lib.tasks.vla.score import ActionScorer
+        from workflow_lib.tasks.vla.score import VlaScorer
 
-        return ActionScorer()
+        return VlaScorer()
 
 
-def _moments(data: Sequence[CacheReader], field: str) -> dict[str, Any]:
+def _compute_mean_std(data: Sequence[CacheReader], field: str) -> dict[str, Any]:
     """Rounded, so that the order of a sum cannot change the run's identity."""
-    values = np.concatenate([reader.values(field).reshape(reader.cache.samples, -1) for reader in data])
+    values = np.concatenate([reader.read_values(field).reshape(reader.cache.num_samples, -1) for reader in data])
     mean, spread = values.mean(axis=0, dtype=np.float64), values.std(axis=0, dtype=np.float64)
     spread[values.min(axis=0) == values.max(axis=0)] = 1
     return {"mean": [float(f"{each:.6g}") for each in mean], "spread": [float(f"{each:.6g}") for each in spread]}

@@ -9,13 +9,13 @@ import numpy as np
 from workflow_lib.core.arrays import Array
 from workflow_lib.core.media import RobotStep
 from workflow_lib.core.records import Record
-from workflow_lib.scoring.scorecard import Term
+from workflow_lib.scoring.scorecard import RecordScore
 from workflow_lib.tasks.base import Scorer
 from workflow_lib.tasks.predictions import SHUFFLED, read_predictions
 from workflow_lib.tasks.vla import ACTION
 
 
-class ActionScorer(Scorer):
+class VlaScorer(Scorer):
     lower_is_better = True
     breakdown_by = "dimension"
 
@@ -24,11 +24,11 @@ class ActionScorer(Scorer):
         errors = np.array(
             [np.subtract([row[ACTION], row[SHUFFLED][ACTION]], step.content.action) for step, row in pairs]
         )
-        return _errors(errors[:, 0]) | {"records": len(errors), SHUFFLED: _errors(errors[:, 1])}
+        return _error_metrics(errors[:, 0]) | {"records": len(errors), SHUFFLED: _error_metrics(errors[:, 1])}
 
-    def terms(self, gold: Iterable[Record[RobotStep]], predictions: Path) -> Iterator[Term]:
+    def terms(self, gold: Iterable[Record[RobotStep]], predictions: Path) -> Iterator[RecordScore]:
         for step, row in zip(gold, read_predictions(predictions), strict=True):
-            yield Term(step, float(np.abs(np.subtract(row[ACTION], step.content.action)).mean()), 1)
+            yield RecordScore(step, float(np.abs(np.subtract(row[ACTION], step.content.action)).mean()), 1)
 
     def headline(self, metrics: dict[str, Any]) -> dict[str, float]:
         return {"mean absolute error": metrics["mae"], "with shuffled media": metrics[SHUFFLED]["mae"]}
@@ -41,7 +41,7 @@ class ActionScorer(Scorer):
         }
 
 
-def _errors(errors: Array) -> dict[str, Any]:
+def _error_metrics(errors: Array) -> dict[str, Any]:
     def of(values: Array) -> dict[str, float]:
         return {"mae": float(np.abs(values).mean()), "rmse": float(np.sqrt(np.square(values).mean()))}
 

@@ -10,16 +10,16 @@ from pydantic import BeforeValidator, Field, PositiveInt, SerializeAsAny, model_
 
 from workflow_lib.batching.settings import BatchingSettings
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.core.patterns import Patterns
+from workflow_lib.core.module_patterns import ModulePatterns
 from workflow_lib.core.registry import Registry
-from workflow_lib.core.settings import Settings, refuse
-from workflow_lib.models.routing import WITHOUT_IT, router_loss_coefficient
+from workflow_lib.core.settings import Settings, raise_validation_errors
+from workflow_lib.models.router_config import DISABLE_ROUTER_LOSS_HINT, get_router_loss_coefficient
 from workflow_lib.training.settings import TrainingSettings
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from workflow_lib.training.engines.interface import Engine, Setup
+    from workflow_lib.training.engines.interface import Engine, EngineSetup
 
 
 KernelChoice = Literal["auto", "fused", "reference"]
@@ -55,66 +55,70 @@ class ParallelSettings(Settings):
     """Ranks of one node that split each layer. With `deepspeed` or `fsdp2`."""
     pipeline_parallel_size: PositiveInt = 1
     """Stages that the layers are dealt to. With `deepspeed`."""
-    recompute: Patterns = Field(default_factory=list)
+    recompute: ModulePatterns = Field(default_factory=list)
     """Patterns of modules whose activations are computed again in the backward pass, not kept."""
     attention: Literal["sdpa", "softmax"] = "sdpa"
     """On packed rows: torch's fused attention, or as in Megatron, two matrix products around a softmax."""
     kernels: KernelSettings = KernelSettings()
 
     @model_validator(mode="after")
-    def _sizes_divide(self) -> Self:
+    def _check_divisibility(self) -> Self:
         tensor, pipeline = self.tensor_parallel_size, self.pipeline_parallel_size
         if self.ranks_per_node % tensor:
             why = f"must divide ranks_per_node ({self.ranks_per_node}), as a layer stays in one node. Change one."
-            refuse({("tensor_parallel_size",): why})
-        if self.ranks % (tensor * pipeline):
-            refuse(
-                {("pipeline_parallel_size",): f"must divide the number of ranks ({self.ranks // tensor}). Change one."}
+            raise_validation_errors({("tensor_parallel_size",): why})
+        if self.world_size % (tensor * pipeline):
+            raise_validation_errors(
+                {
+                    (
+                        "pipeline_parallel_size",
+                    ): f"must divide the number of ranks ({self.world_size // tensor}). Change one."
+                }
             )
         return self
 
     @property
-    def ranks(self) -> int:
+    def world_size(self) -> int:
         return self.nodes * self.ranks_per_node
 
     @property
-    def data_ranks(self) -> int:
+    def dp_size(self) -> int:
         """How many different shares of each step there are."""
-        return self.ranks // (self.tensor_parallel_size * self.pipeline_parallel_size)
+        return self.world_size // (self.tensor_parallel_size * self.pipeline_parallel_size)
 
     @property
-    def data_groups(self) -> int:
+    def num_data_groups(self) -> int:
         """How many sets of nodes need different data. Pipeline stages on other nodes need the same."""
         stages = self.pipeline_parallel_size
         return self.nodes // stages if self.nodes % stages == 0 else 1
 
     @property
-    def autocasts(self) -> bool:
+    def uses_autocast(self) -> bool:
         """In half precision, whether the weights that it computes with stay in fp32."""
         return False
 
-    def data_rank(self, rank: int) -> int:
-        return rank // self.tensor_parallel_size % self.data_ranks
+    def dp_rank(self, rank: int) -> int:
+        return rank // self.tensor_parallel_size % self.dp_size
 
-    def speaks_for_share(self, rank: int) -> bool:
+    def reports_metrics(self, rank: int) -> bool:
         """Of the ranks that work on one share of a step, the one whose loss and samples are counted."""
-        last_stage = rank >= self.ranks - self.ranks // self.pipeline_parallel_size
+        last_stage = rank >= self.world_size - self.world_size // self.pipeline_parallel_size
         return last_stage and rank % self.tensor_parallel_size == 0
 
-    def on_one_node(self) -> Self:
+    def for_single_node(self) -> Self:
         stages = math.gcd(self.pipeline_parallel_size, self.ranks_per_node // self.tensor_parallel_size)
         return self.model_copy(update={"nodes": 1, "pipeline_parallel_size": stages})
 
-    def conflicts(self, training: TrainingSettings, batching: BatchingSettings) -> dict[str, str]:
+    def find_conflicts(self, training: TrainingSettings, batching: BatchingSettings) -> dict[str, str]:
         """Why a key of this block cannot go with the run's other blocks."""
         if self.attention == "softmax" and not batching.packed:
             return {"attention": "`softmax` is for packed rows. Set batching.strategy to `packed`, or leave this out."}
         for name in (name for name, wish in self.kernels if wish == "fused"):
-            if obstacle := self._obstacle_to(name, training, batching):
+            if obstacle := self._kernel_unsupported_reason(name, training, batching):
                 return {"kernels": f"`{name}` is `fused`, but {obstacle}. Set it to `auto`."}
         return {}
 
-    def why_idle(self, kernel: str, packed: bool) -> str | None:
+    def kernel_unused_reason(self, kernel: str, packed: bool) -> str | None:
         """Where the attention that is chosen has no use for this kernel."""
         if kernel == "softmax" and self.attention != "softmax":
             return "`attention` is not `softmax`"
@@ -122,59 +126,61 @@ class ParallelSettings(Settings):
             return "it is for packed rows under `attention: sdpa`"
         return None
 
-    def _obstacle_to(self, kernel: str, training: TrainingSettings, batching: BatchingSettings) -> str | None:
+    def _kernel_unsupported_reason(
+        self, kernel: str, training: TrainingSettings, batching: BatchingSettings
+    ) -> str | None:
         """Those that show without the model or the machine."""
-        if idle := self.why_idle(kernel, batching.packed):
+        if idle := self.kernel_unused_reason(kernel, batching.packed):
             return idle
         if kernel == "varlen_attention" and training.precision == "fp32":
             return "it needs bf16 or fp16"
         return "it needs a GPU, and `device` is `cpu`" if self.device == "cpu" else None
 
-    def check_model(self, run: str, config: dict[str, Any]) -> None:
+    def check_model_config(self, run: str, config: dict[str, Any]) -> None:
         for key in ("num_attention_heads", "num_key_value_heads", "intermediate_size"):
             if (config.get(key) or 0) % self.tensor_parallel_size:
                 raise ShardlineError(
                     f"runs.{run}.parallel.tensor_parallel_size must divide the model's {key} ({config[key]}). Lower it."
                 )
-        if self.pipeline_parallel_size > 1 and router_loss_coefficient(config, {}):
+        if self.pipeline_parallel_size > 1 and get_router_loss_coefficient(config, {}):
             raise ShardlineError(
                 f"runs.{run}.parallel.pipeline_parallel_size: the router loss of a mixture of experts cannot pass "
-                f"between stages. Use FSDP2 or ZeRO-3. {WITHOUT_IT}"
+                f"between stages. Use FSDP2 or ZeRO-3. {DISABLE_ROUTER_LOSS_HINT}"
             )
         if self.pipeline_parallel_size > (layers := config.get("num_hidden_layers", math.inf)):
             raise ShardlineError(
                 f"runs.{run}.parallel.pipeline_parallel_size exceeds the model's {layers} layers. Lower it."
             )
 
-    def bytes_per_parameter(self, value: int, on_gpu: bool) -> tuple[float, float, float]:
+    def bytes_per_parameter(self, dtype_bytes: int, on_gpu: bool) -> tuple[float, float, float]:
         """On a rank's device, for the weight, its gradient and the optimizer. `value` is the computing width."""
         return 4, 4, 8
 
-    def module_settings(self) -> dict[str, Any]:
+    def module_dependent_settings(self) -> dict[str, Any]:
         """Those that `check_modules` can fault."""
         keys = {"recompute", "wrap", "tensor_parallel_size", "pipeline_parallel_size"}
         return self.model_dump(include=keys, exclude_defaults=True)
 
     def check_modules(self, net: nn.Module) -> None:
-        from workflow_lib.models.pipeline_stage import deal_modules
-        from workflow_lib.models.tensor_plan import tensor_plan
+        from workflow_lib.models.pipeline_stage import assign_modules_to_stages
+        from workflow_lib.models.tensor_plan import build_tensor_parallel_plan
 
         if self.tensor_parallel_size > 1:
-            tensor_plan(net)
+            build_tensor_parallel_plan(net)
         if self.pipeline_parallel_size > 1:
-            deal_modules(net, self.pipeline_parallel_size)
+            assign_modules_to_stages(net, self.pipeline_parallel_size)
 
     def prepare_node(self, device: str) -> None:
         """Runs once on each node, before staging."""
 
-    def start(self, setup: Setup) -> Engine:
+    def build_engine(self, setup: EngineSetup) -> Engine:
         raise NotImplementedError
 
 
-def return_freed_memory() -> None:
+def set_malloc_mmap_threshold() -> None:
     """For the ranks that this process starts. glibc would keep the gigabytes that they gather and free."""
     os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(1 << 20))
 
 
 ENGINES = Registry[ParallelSettings]("workflow_lib.training.engines", key="engine", default="ddp")
-AnyEngine = Annotated[SerializeAsAny[ParallelSettings], BeforeValidator(ENGINES.parse)]
+AnyParallelSettings = Annotated[SerializeAsAny[ParallelSettings], BeforeValidator(ENGINES.parse)]

@@ -7,7 +7,7 @@ from workflow_lib.tasks.ner.heads.crf import CrfHead
 from workflow_lib.tasks.ner.heads.linear import LinearHead
 from workflow_lib.tasks.ner.heads.span import SpanHead
 
-HEADS: dict[DecodeType, type[NerHead]] = {
+NER_HEADS: dict[DecodeType, type[NerHead]] = {
     "linear": LinearHead,
     "crf": CrfHead,
     "span": SpanHead,

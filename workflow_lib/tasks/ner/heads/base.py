@@ -8,41 +8,41 @@ from torch import Tensor, nn
 
 from workflow_lib.batching.generator import Batch
 from workflow_lib.core.arrays import Array
-from workflow_lib.core.tagged import Span
-from workflow_lib.tasks.learner import Output
+from workflow_lib.core.tagged_text import Span
+from workflow_lib.tasks.learner import TaskOutput
 from workflow_lib.tasks.ner import NerSettings
-from workflow_lib.tasks.ner.encode import Words
-from workflow_lib.tasks.ner.head import HeadShape
-from workflow_lib.tasks.ner.predictions import Prediction
+from workflow_lib.tasks.ner.encode import SampleWords
+from workflow_lib.tasks.ner.head_config import NerHeadConfig
+from workflow_lib.tasks.ner.predictions import NerPrediction
 
-Scores = tuple[Array, ...]
+HeadScores = tuple[Array, ...]
 
 
 class NerHead(ABC):
-    reads_context: ClassVar[bool] = False
+    uses_right_context: ClassVar[bool] = False
     """Whether it also gets a row for each word in the context after a window's own."""
 
-    def __init__(self, settings: NerSettings, outputs: list[str], shape: HeadShape) -> None:
+    def __init__(self, settings: NerSettings, output_names: list[str], config: NerHeadConfig) -> None:
         self.settings = settings
-        self.outputs = outputs
-        self.shape = shape
-        self.type_ids = {label: number for number, label in enumerate(shape.types)}
+        self.output_names = output_names
+        self.config = config
+        self.type_ids = {label: number for number, label in enumerate(config.types)}
 
-    def layer(self) -> nn.Module | None:
+    def build_module(self) -> nn.Module | None:
         """Its own parameters, beyond the classifier's."""
         return None
 
     @abstractmethod
-    def targets(self, samples: Sequence[Words]) -> Batch: ...
+    def collate_targets(self, samples: Sequence[SampleWords]) -> Batch: ...
 
     @abstractmethod
-    def forward(self, rows: Tensor, batch: Batch, layer: Any) -> Output:
+    def forward(self, word_outputs: Tensor, batch: Batch, module: Any) -> TaskOutput:
         """The first of its scores has a row for each owned word. Any others hold for all words."""
 
     @abstractmethod
-    def decode(self, records: Sequence[Scores]) -> list[Prediction]:
+    def decode(self, records: Sequence[HeadScores]) -> list[NerPrediction]:
         """For whole records, whose windows' rows are joined."""
 
-    def known(self, spans: Iterable[Span]) -> list[Span]:
+    def filter_known_types(self, spans: Iterable[Span]) -> list[Span]:
         """Held-out data may have types that the head lacks. They are no target, and count as missed."""
         return [span for span in spans if span.label in self.type_ids]

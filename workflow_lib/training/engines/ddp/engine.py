@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from workflow_lib.models.hollow import allocate
-from workflow_lib.training.engines.interface import DTYPES, Setup
-from workflow_lib.training.engines.native import NativeEngine
+from workflow_lib.models.meta_init import allocate
+from workflow_lib.training.engines.interface import DTYPES, EngineSetup
+from workflow_lib.training.engines.native import TorchEngine
 
 
-class DdpEngine(NativeEngine):
-    def __init__(self, setup: Setup) -> None:
+class DdpEngine(TorchEngine):
+    def __init__(self, setup: EngineSetup) -> None:
         world = setup.world
         allocate(setup.model, world.device)
         setup.model.to(world.device)
@@ -20,14 +20,14 @@ class DdpEngine(NativeEngine):
         # which would change the order of sums, and so the bits, in the step after a resume.
         self._ddp = (
             DistributedDataParallel(setup.model, find_unused_parameters=True, init_sync=False)
-            if world.size > 1
+            if world.world_size > 1
             else None
         )
-        super().__init__(setup, self._ddp or setup.model, world.size)
+        super().__init__(setup, self._ddp or setup.model, world.world_size)
 
-    def computing(self) -> AbstractContextManager[Any]:
+    def autocast(self) -> AbstractContextManager[Any]:
         precision = self._setup.precision
         return torch.autocast(self._setup.world.device.type, DTYPES[precision], enabled=precision != "fp32")
 
-    def accumulating(self) -> AbstractContextManager[Any]:
+    def no_sync(self) -> AbstractContextManager[Any]:
         return self._ddp.no_sync() if self._ddp else nullcontext()

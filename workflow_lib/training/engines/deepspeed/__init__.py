@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from workflow_lib.batching.settings import BatchingSettings
-from workflow_lib.core.extras import not_installed
-from workflow_lib.core.settings import refuse
-from workflow_lib.training.engines.base import ENGINES, ParallelSettings, return_freed_memory
-from workflow_lib.training.engines.deepspeed.config import user_conflicts
+from workflow_lib.core.extras import missing_extra_message
+from workflow_lib.core.settings import raise_validation_errors
+from workflow_lib.training.engines.base import ENGINES, ParallelSettings, set_malloc_mmap_threshold
+from workflow_lib.training.engines.deepspeed.config import find_user_config_conflicts
 from workflow_lib.training.settings import TrainingSettings
 
 if TYPE_CHECKING:
-    from workflow_lib.training.engines.interface import Engine, Setup
+    from workflow_lib.training.engines.interface import Engine, EngineSetup
 
 
 @ENGINES.register("deepspeed")
@@ -35,7 +35,7 @@ class DeepSpeedSettings(ParallelSettings):
 
     @field_validator("deepspeed_config", mode="before")
     @classmethod
-    def _read_file(cls, value: Any) -> Any:
+    def _load_config_file(cls, value: Any) -> Any:
         """Now, so that jobs get the content that the controller saw."""
         try:
             return json.loads(Path(value).read_bytes()) if isinstance(value, str) else value
@@ -45,50 +45,54 @@ class DeepSpeedSettings(ParallelSettings):
             raise ValueError(f"{value} is not JSON: {error}") from None
 
     @model_validator(mode="after")
-    def _can_work(self) -> Self:
+    def _check_supported(self) -> Self:
         piped = self.pipeline_parallel_size > 1
         if importlib.util.find_spec("deepspeed") is None:
-            refuse({("engine",): f"{not_installed('DeepSpeed', 'deepspeed')}."})
+            raise_validation_errors({("engine",): f"{missing_extra_message('DeepSpeed', 'deepspeed')}."})
         if self.offload_optimizer and not self.zero_stage:
-            refuse({("offload_optimizer",): "is a part of ZeRO. Set `zero_stage` to 1 or more."})
+            raise_validation_errors({("offload_optimizer",): "is a part of ZeRO. Set `zero_stage` to 1 or more."})
         if self.offload_parameters and self.zero_stage < 3:
-            refuse({("offload_parameters",): "needs sharded weights. Set `zero_stage: 3`."})
+            raise_validation_errors({("offload_parameters",): "needs sharded weights. Set `zero_stage: 3`."})
         if piped and self.zero_stage > 1:
             why = "a pipeline accumulates whole gradients, which stages 2 and 3 shard. Set it to 0 or 1."
-            refuse({("zero_stage",): why})
+            raise_validation_errors({("zero_stage",): why})
         if piped and self.offload_optimizer:
-            refuse({("offload_optimizer",): "DeepSpeed's pipeline engine bypasses the hooks that offload needs."})
+            raise_validation_errors(
+                {("offload_optimizer",): "DeepSpeed's pipeline engine bypasses the hooks that offload needs."}
+            )
         if piped and self.tensor_parallel_size > 1:
             why = "DeepSpeed's pipeline engine and its AutoTP each lay out the ranks alone. Use one of the two."
-            refuse({("pipeline_parallel_size",): why})
+            raise_validation_errors({("pipeline_parallel_size",): why})
         return self
 
     @property
-    def autocasts(self) -> bool:
+    def uses_autocast(self) -> bool:
         return not self.zero_stage
 
-    def conflicts(self, training: TrainingSettings, batching: BatchingSettings) -> dict[str, str]:
+    def find_conflicts(self, training: TrainingSettings, batching: BatchingSettings) -> dict[str, str]:
         if training.precision == "fp16" and not self.zero_stage:
             return {"zero_stage": "stage 0 keeps no fp32 copy that loss scaling could update. Set it to 1 for fp16."}
         if training.precision == "fp16" and self.device == "cpu":
             return {"device": "DeepSpeed does not run fp16 on CPU. Use bf16, or another engine."}
-        found = user_conflicts(self, training, batching)
-        return {"deepspeed_config": " ".join(found)} if found else super().conflicts(training, batching)
+        found = find_user_config_conflicts(self, training, batching)
+        return {"deepspeed_config": " ".join(found)} if found else super().find_conflicts(training, batching)
 
-    def bytes_per_parameter(self, value: int, on_gpu: bool) -> tuple[float, float, float]:
+    def bytes_per_parameter(self, dtype_bytes: int, on_gpu: bool) -> tuple[float, float, float]:
         if not self.zero_stage:
-            return super().bytes_per_parameter(value, on_gpu)
-        weight = 0 if self.offload_parameters and on_gpu else value / (self.data_ranks if self.zero_stage == 3 else 1)
-        state = 0 if self.offload_optimizer and on_gpu else 12 / self.data_ranks
-        return weight, value / (self.data_ranks if self.zero_stage > 1 else 1), state
+            return super().bytes_per_parameter(dtype_bytes, on_gpu)
+        weight = (
+            0 if self.offload_parameters and on_gpu else dtype_bytes / (self.dp_size if self.zero_stage == 3 else 1)
+        )
+        state = 0 if self.offload_optimizer and on_gpu else 12 / self.dp_size
+        return weight, dtype_bytes / (self.dp_size if self.zero_stage > 1 else 1), state
 
     def prepare_node(self, device: str) -> None:
-        from workflow_lib.training.engines.deepspeed.native_ops import prepare_node
+        from workflow_lib.training.engines.deepspeed.native_ops import prebuild_cpu_adam
 
-        prepare_node(self, device)
-        return_freed_memory()
+        prebuild_cpu_adam(self, device)
+        set_malloc_mmap_threshold()
 
-    def start(self, setup: Setup) -> Engine:
+    def build_engine(self, setup: EngineSetup) -> Engine:
         from workflow_lib.training.engines.deepspeed.native_ops import import_deepspeed
 
         import_deepspeed(setup.world.device.type)

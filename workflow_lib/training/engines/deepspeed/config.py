@@ -6,17 +6,17 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from workflow_lib.batching.settings import BatchingSettings
-from workflow_lib.core.nested import flattened, unflattened
-from workflow_lib.training.loss_scale import FIRST_SCALE, GROWTH_STEPS
+from workflow_lib.core.nested_dicts import flatten_dict, unflatten_dict
+from workflow_lib.training.loss_scale import GROWTH_INTERVAL, INIT_SCALE
 from workflow_lib.training.settings import Precision, TrainingSettings
 
 if TYPE_CHECKING:
     from workflow_lib.training.engines.deepspeed import DeepSpeedSettings
 
-Flat = dict[str, Any]
+FlatConfig = dict[str, Any]
 """By dotted path."""
 
-_OURS_ALONE = {
+_MANAGED_BLOCKS = {
     "scheduler": "training.schedule",
     "optimizer": "the `training` block",
     "gradient_accumulation_steps": "batching.micro_batch_size",
@@ -29,8 +29,8 @@ _OURS_ALONE = {
 """Blocks whose job the run does itself, with where to say it instead."""
 
 
-BUCKETS, SMALLEST_BUCKET = 20, 5 * 10**6
-_STAGE_3_SIZES = {
+NUM_BUCKETS, MIN_BUCKET_SIZE = 20, 5 * 10**6
+_ZERO3_DEFAULT_SIZES = {
     "reduce_bucket_size": 5 * 10**8,
     "stage3_prefetch_bucket_size": 5 * 10**7,
     "stage3_max_reuse_distance": 10**9,
@@ -38,12 +38,20 @@ _STAGE_3_SIZES = {
 """DeepSpeed's own, in parameters. Under them, every rank would hold all of a model smaller than a billion."""
 
 
-def user_conflicts(settings: DeepSpeedSettings, training: TrainingSettings, batching: BatchingSettings) -> list[str]:
+def find_user_config_conflicts(
+    settings: DeepSpeedSettings, training: TrainingSettings, batching: BatchingSettings
+) -> list[str]:
     """`"auto"` never conflicts, as in transformers."""
     fixed = {
         "zero_optimization.stage": ("parallel.zero_stage", settings.zero_stage),
-        "zero_optimization.offload_optimizer.device": ("parallel.offload_optimizer", _host(settings.offload_optimizer)),
-        "zero_optimization.offload_param.device": ("parallel.offload_parameters", _host(settings.offload_parameters)),
+        "zero_optimization.offload_optimizer.device": (
+            "parallel.offload_optimizer",
+            _offload_device(settings.offload_optimizer),
+        ),
+        "zero_optimization.offload_param.device": (
+            "parallel.offload_parameters",
+            _offload_device(settings.offload_parameters),
+        ),
         "tensor_parallel.autotp_size": ("parallel.tensor_parallel_size", settings.tensor_parallel_size),
         "bf16.enabled": ("training.precision", training.precision == "bf16"),
         "fp16.enabled": ("training.precision", training.precision == "fp16"),
@@ -56,7 +64,7 @@ def user_conflicts(settings: DeepSpeedSettings, training: TrainingSettings, batc
         "optimizer.params.weight_decay": ("training.weight_decay", training.weight_decay),
     }
     found = []
-    for path, value in _stated(settings.deepspeed_config).items():
+    for path, value in _explicit_values(settings.deepspeed_config).items():
         block = path.partition(".")[0]
         if any(known.startswith(f"{path}.") for known in fixed):
             found.append(f"{path} should be a block of settings, but is {json.dumps(value)}.")
@@ -69,16 +77,19 @@ def user_conflicts(settings: DeepSpeedSettings, training: TrainingSettings, batc
                 found.append(
                     f"{path} is {json.dumps(value)}, but {key} makes it {json.dumps(ours)}. Change one of them."
                 )
-        elif block in _OURS_ALONE and (path, value) not in (("optimizer.type", "AdamW"), ("optimizer.type", "Adam")):
-            found.append(f"{path} cannot be set here: remove it, and use {_OURS_ALONE[block]}.")
+        elif block in _MANAGED_BLOCKS and (path, value) not in (
+            ("optimizer.type", "AdamW"),
+            ("optimizer.type", "Adam"),
+        ):
+            found.append(f"{path} cannot be set here: remove it, and use {_MANAGED_BLOCKS[block]}.")
     return found
 
 
-def deepspeed_config(
-    settings: DeepSpeedSettings, training: TrainingSettings, precision: Precision, on_gpu: bool, parameters: int
-) -> Flat:
+def build_deepspeed_config(
+    settings: DeepSpeedSettings, training: TrainingSettings, precision: Precision, on_gpu: bool, num_params: int
+) -> FlatConfig:
     zero = settings.zero_stage > 0
-    ours: Flat = {
+    ours: FlatConfig = {
         # Micro-batches vary in size and number. The engine scales the loss itself, and ends each step.
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
@@ -92,14 +103,14 @@ def deepspeed_config(
         "fp16.enabled": precision == "fp16",
         "fp16.auto_cast": False,  # it would round the batch's targets and weights
     }
-    defaults: Flat = {
-        "fp16.initial_scale_power": FIRST_SCALE.bit_length() - 1,
-        "fp16.loss_scale_window": GROWTH_STEPS,
+    defaults: FlatConfig = {
+        "fp16.initial_scale_power": INIT_SCALE.bit_length() - 1,
+        "fp16.loss_scale_window": GROWTH_INTERVAL,
         "fp16.hysteresis": 1,
     }
     if settings.zero_stage == 3:
-        share = max(SMALLEST_BUCKET, parameters // BUCKETS)
-        defaults |= {f"zero_optimization.{key}": min(share, own) for key, own in _STAGE_3_SIZES.items()}
+        share = max(MIN_BUCKET_SIZE, num_params // NUM_BUCKETS)
+        defaults |= {f"zero_optimization.{key}": min(share, own) for key, own in _ZERO3_DEFAULT_SIZES.items()}
     if not zero and precision == "bf16":  # DeepSpeed's own bf16 would keep no fp32 weights at stage 0
         ours |= {"torch_autocast.enabled": True, "torch_autocast.dtype": "bfloat16"}
     for block, offloaded in (
@@ -111,16 +122,16 @@ def deepspeed_config(
             defaults[f"zero_optimization.{block}.pin_memory"] = on_gpu
     theirs = {
         path: value
-        for path, value in _stated(settings.deepspeed_config).items()
-        if path.partition(".")[0] not in _OURS_ALONE
+        for path, value in _explicit_values(settings.deepspeed_config).items()
+        if path.partition(".")[0] not in _MANAGED_BLOCKS
     }
     theirs.pop("train_batch_size", None)  # checked against the run's, but DeepSpeed counts in micro-batches of 1
-    return unflattened(defaults | theirs | ours)
+    return unflatten_dict(defaults | theirs | ours)
 
 
-def _host(offloaded: bool) -> str:
+def _offload_device(offloaded: bool) -> str:
     return "cpu" if offloaded else "none"
 
 
-def _stated(config: dict[str, Any]) -> Flat:
-    return {path: value for path, value in flattened(config).items() if value != "auto"}
+def _explicit_values(config: dict[str, Any]) -> FlatConfig:
+    return {path: value for path, value in flatten_dict(config).items() if value != "auto"}

@@ -11,22 +11,22 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
 
-from workflow_lib.models.modules import sharded_units
-from workflow_lib.models.tensor_plan import BY_OUTPUT, tensor_plan
+from workflow_lib.models.modules import select_fsdp_units
+from workflow_lib.models.tensor_plan import COLWISE, build_tensor_parallel_plan
 from workflow_lib.training import optimizer as optim
 from workflow_lib.training.engines.fsdp2 import Fsdp2Settings
-from workflow_lib.training.engines.interface import DTYPES, Setup
-from workflow_lib.training.engines.native import NativeEngine
+from workflow_lib.training.engines.interface import DTYPES, EngineSetup
+from workflow_lib.training.engines.native import TorchEngine
 
 
-class Fsdp2Engine(NativeEngine):
-    def __init__(self, setup: Setup, settings: Fsdp2Settings) -> None:
+class Fsdp2Engine(TorchEngine):
+    def __init__(self, setup: EngineSetup, settings: Fsdp2Settings) -> None:
         model, device = setup.model, setup.world.device
-        shards = settings.shard_size or settings.data_ranks
-        shape = (settings.data_ranks // shards, shards, settings.tensor_parallel_size)
+        shards = settings.shard_size or settings.dp_size
+        shape = (settings.dp_size // shards, shards, settings.tensor_parallel_size)
         mesh = init_device_mesh(device.type, shape, mesh_dim_names=("replica", "shard", "tensor"))
         if settings.tensor_parallel_size > 1:
-            _split_layers(model.net, mesh["tensor"])
+            _apply_tensor_parallel(model.net, mesh["tensor"])
 
         options: dict[str, Any] = {
             "mesh": mesh["replica", "shard"] if shape[0] > 1 else mesh["shard"],
@@ -36,7 +36,7 @@ class Fsdp2Engine(NativeEngine):
             "reshard_after_forward": settings.reshard_after_forward,
         }
         policy = MixedPrecisionPolicy(DTYPES[setup.precision], reduce_dtype=torch.float32)
-        for unit in sharded_units(model.net, settings.wrap):
+        for unit in select_fsdp_units(model.net, settings.wrap):
             fully_shard(unit, mp_policy=policy, **options)
         # The root's input is the batch, whose targets, weights and reference log-probabilities must not be rounded.
         fully_shard(model, mp_policy=replace(policy, cast_forward_inputs=False), **options)
@@ -46,23 +46,24 @@ class Fsdp2Engine(NativeEngine):
         for path, buffer in buffers.items():
             owner, _, name = path.rpartition(".")
             setattr(model.get_submodule(owner), name, buffer.to(device))
-        super().__init__(setup, model, settings.data_ranks)
+        super().__init__(setup, model, settings.dp_size)
 
-    def gradient_norm(self, gradients: list[Tensor]) -> float:
+    def compute_grad_norm(self, gradients: list[Tensor]) -> float:
         """torch's own fails where gradients lie on different meshes."""
         world = self._setup.world
-        pieces = ((optim.local(gradient), world.size // _distinct_pieces(gradient)) for gradient in gradients)
-        return optim.distributed_norm(pieces, world.device)
+        pieces = ((optim.to_local(gradient), world.world_size // _num_shards(gradient)) for gradient in gradients)
+        return optim.compute_global_norm(pieces, world.device)
 
 
-def _split_layers(net: nn.Module, mesh: DeviceMesh) -> None:
+def _apply_tensor_parallel(net: nn.Module, mesh: DeviceMesh) -> None:
     styles: dict[str, ParallelStyle] = {
-        name: ColwiseParallel() if by == BY_OUTPUT else RowwiseParallel() for name, by in tensor_plan(net).items()
+        name: ColwiseParallel() if by == COLWISE else RowwiseParallel()
+        for name, by in build_tensor_parallel_plan(net).items()
     }
     parallelize_module(net, mesh, styles, src_data_rank=None)
 
 
-def _distinct_pieces(tensor: Tensor) -> int:
+def _num_shards(tensor: Tensor) -> int:
     assert isinstance(tensor, DTensor)
     sizes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
     return math.prod(size for size, placement in sizes if not placement.is_replicate())

@@ -1,0 +1,109 @@
+import contextlib
+from itertools import islice
+
+import pytest
+import torch
+
+from tests.support.language import use_rows, use_task
+from workflow_lib.api import PreparedRun, ShardlineError
+from workflow_lib.batching import prefetch
+from workflow_lib.shards.sample_batch import gather_field, gather_label_names
+from workflow_lib.staging.blocks import BlockReader, StagingManifest, read_verified_block
+
+
+def open_run(project, **batching):
+    with contextlib.chdir(project.configure(batching=batching).root):
+        return PreparedRun("tagger")
+
+
+def keys_by_step(generators, steps=None):
+    return [sorted(key for part in step for key in part.keys) for step in islice(zip(*generators, strict=True), steps)]
+
+
+def test_a_state_moves_between_world_sizes_and_worker_counts(project):
+    whole = keys_by_step([open_run(project.prepare()).batches()])
+    state, resumed = None, []
+    for ranks, workers, steps in [(4, 1, 7), (2, 3, 3), (3, 0, None)]:  # the second ends with an epoch
+        run = open_run(project, workers=workers, micro_batch_size=ranks)
+        generators = [run.batches(rank, ranks) for rank in range(ranks)]
+        if state:
+            for generator in generators:
+                generator.load_state_dict(state)
+        resumed += keys_by_step(generators, steps)
+        state = generators[-1].state_dict()
+    assert resumed == whole
+    assert len(whole) == len(generators[0]) == state["step"] == 20
+
+
+def test_after_a_resume_only_the_samples_of_later_steps_are_read(project, monkeypatch):
+    batches = open_run(project.prepare()).batches()
+    read, stock = [], BlockReader.select
+    monkeypatch.setattr(BlockReader, "select", lambda self, some, *at: read.extend(some) or stock(self, some, *at))
+    batches.load_state_dict(batches.state_dict() | {"step": 18})
+    assert [step.number for step in batches] == [19, 20]
+    assert sorted(read) == sorted(project.store.plan.order[-9:])
+
+
+@pytest.mark.parametrize("staged", [False, True])
+def test_whole_fields_of_a_selection_are_those_of_its_samples(project, language_models, tmp_path, staged):
+    use_task(project, "classification", language_models)
+    for name, own in {"news": "bc", "mail": "ab"}.items():  # `b` has another number in each
+        rows = [{"text": "the " * (n + 1), "text_pair": name, "label": own[n % 2]} for n in range(7)]
+        use_rows(project, {"train": rows}, name, shard_samples=3)
+    store = project.configure(data={"datasets": ["news", "mail"]}).prepare().store
+    for block in StagingManifest.read(store.staging_path).blocks:
+        (tmp_path / block.sha256).write_bytes(
+            b"".join(read_verified_block(store.train_readers[block.dataset].folder, block))
+        )
+    read = store.open_sample_reader(tmp_path if staged else None)
+    for numbers, gold in [([13, 0, 8, 1, 5], "abbcc"), ([], "")]:
+        selection, samples = read.select(numbers, 5, 2), list(map(read, numbers))
+        assert selection.keys() == [sample.key for sample in samples]
+        assert [sample.rng_key for sample in selection] == [(5, 2, number) for number in numbers]
+        assert gather_label_names(selection, "label") == gather_label_names(samples, "label") == list(gold)
+        for field in ("input_ids", "token_type_ids"):
+            joined, one_by_one = gather_field(selection, field), gather_field(samples, field)
+            assert (joined.lengths, joined.values.tolist()) == (one_by_one.lengths, one_by_one.values.tolist())
+
+
+def test_an_error_in_a_worker_comes_in_its_turn_with_its_traceback():
+    def produce(number):
+        if number == 50:
+            raise KeyError("odd")
+        return number
+
+    given = []
+    with pytest.raises(KeyError, match="odd") as raised:
+        given.extend(prefetch.prefetch(produce, range(90), num_workers=2))
+    assert given == list(range(50))
+    assert "in produce" in str(raised.value.__cause__)
+
+
+def test_a_worker_runs_torch_on_one_thread_since_a_forked_pool_hangs():
+    torch.set_num_threads(2)
+    try:
+        assert list(prefetch.prefetch(lambda _: torch.get_num_threads(), [0], num_workers=1)) == [1]
+    finally:
+        torch.set_num_threads(1)
+
+
+def test_workers_compute_only_a_few_items_ahead():
+    asked = []
+    items = prefetch.prefetch(str, (asked.append(number) or number for number in range(30)), num_workers=2)
+    assert max(len(asked) - given for given, _ in enumerate(items)) == 2 * prefetch.PREFETCH_FACTOR + 1
+
+
+def test_the_state_of_another_run_is_refused(project):
+    state = open_run(project.prepare()).batches().state_dict()
+    other = open_run(project.configure(training={"seed": 1}).prepare()).batches()
+    with pytest.raises(ShardlineError, match="belongs to the run"):
+        other.load_state_dict(state)
+
+
+def test_a_rank_with_nothing_to_do_still_gets_a_batch_that_adds_nothing(project):
+    run = open_run(project.prepare())
+    step, model = run.batches(rank=1, world_size=2).load(10).to("cpu"), run.model()
+    loss = model(step[0]).loss
+    loss.backward()
+    assert (step.keys, len(step), loss.item()) == ([], 1, 0)
+    assert all(torch.count_nonzero(weight.grad) == 0 for weight in model.parameters())

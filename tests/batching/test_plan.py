@@ -1,0 +1,128 @@
+from collections import Counter
+from itertools import chain
+
+import numpy as np
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from workflow_lib.batching.lengths import compute_exposure, estimate_strategies
+from workflow_lib.batching.placement import Topology, assign_microbatches, estimate_cost
+from workflow_lib.batching.plan import CorpusIndex, Plan, make_plan
+from workflow_lib.batching.settings import BatchingSettings, GlobalBatchSpec
+
+
+def corpus_of(chunks, quotas=None):
+    lengths = np.random.default_rng(0).lognormal(3, 0.7, sum(map(sum, chunks))).astype(np.int32) + 1
+    return CorpusIndex(chunks, lengths, lengths, quotas)
+
+
+CHUNKS = st.lists(st.lists(st.integers(1, 60), min_size=1, max_size=3), min_size=1, max_size=3)
+SETTINGS = st.builds(
+    BatchingSettings,
+    strategy=st.sampled_from(["packed", "padded", "bucketed"]),
+    global_batch_size=st.integers(4, 400),
+    micro_batch_size=st.none() | st.integers(1, 9),
+    micro_batch_tokens=st.integers(16, 2000),
+    lanes=st.integers(1, 8),
+)
+
+
+@given(chunks=CHUNKS, settings=SETTINGS, ranks=st.integers(1, 1024), seed=st.integers(0, 99))
+@example(chunks=[[1, 2, 20]], settings=BatchingSettings(global_batch_size=4), ranks=1, seed=0)
+@example(chunks=[[5000]], settings=BatchingSettings(global_batch_size=2048), ranks=1024, seed=0)
+def test_every_sample_is_trained_once_an_epoch_at_any_world_size(chunks, settings, ranks, seed):
+    corpus = corpus_of(chunks)
+    plan = make_plan(corpus, settings.global_batch_spec, seed, epochs=2)
+    for first, last in zip([0, *plan.epoch_ends], plan.epoch_ends, strict=False):
+        seen = []
+        for step in range(first + 1, last + 1):
+            placed = assign_microbatches(plan, step, Topology(ranks), settings)
+            assert len(placed) == ranks
+            assert len({len(batches) for batches in placed}) == 1, "ranks must make the same collective calls"
+            for batch in filter(None, chain.from_iterable(placed)):
+                lengths = corpus.lengths[batch]
+                tokens = lengths.sum() if settings.packed else lengths.max() * len(batch)
+                assert len(batch) == 1 or tokens <= settings.micro_batch_tokens
+                assert len(batch) <= (settings.micro_batch_size or len(batch))
+                seen += batch
+        assert sorted(seen) == list(range(len(corpus.lengths)))
+    assert len(plan.epoch_ends) == 2
+
+
+@given(chunks=CHUNKS, settings=SETTINGS, data=st.data())
+def test_under_local_partitioning_a_node_gets_only_its_lanes_and_the_steps_stay(chunks, settings, data):
+    plan = make_plan(corpus_of(chunks), settings.global_batch_spec, 0)
+    nodes, per_node = data.draw(st.integers(1, settings.lanes)), data.draw(st.integers(1, 4))
+    for step in range(1, plan.num_steps + 1):
+        hands = [
+            list(chain(*hand)) for hand in assign_microbatches(plan, step, Topology(nodes * per_node, nodes), settings)
+        ]
+        assert sorted(chain(*hands)) == sorted(plan.step_samples(step))
+        for rank, hand in enumerate(hands):
+            assert (plan.sample_lanes(np.array(hand, dtype=int)) % nodes == rank // per_node).all()
+
+
+@pytest.mark.parametrize("bucketed", [False, True])
+def test_lanes_are_even_and_every_step_draws_from_them_evenly(bucketed):
+    plan = make_plan(corpus_of([[3000, 500], [700]]), GlobalBatchSpec(size=32, lanes=4, bucketed=bucketed), 0)
+    assert np.ptp(np.bincount(plan.sample_lanes(plan.order))) < 0.07 * 4200 / 4
+    assert (
+        max(np.ptp(np.bincount(plan.sample_lanes(plan.step_samples(step)))) for step in range(1, plan.num_steps)) <= 2
+    )
+
+
+def test_weights_are_met_by_whole_passes_and_a_draw_evenly_through_the_epoch():
+    plan = make_plan(corpus_of([[300], [100]], quotas=[150, 250]), GlobalBatchSpec(size=8), 0, epochs=2)
+    for epoch in plan.order.reshape(2, 400):
+        visits = np.bincount(epoch, minlength=400)
+        assert (Counter(visits[:300].tolist()), Counter(visits[300:].tolist())) == ({0: 150, 1: 150}, {2: 50, 3: 50})
+    assert {int((plan.step_samples(step) < 300).sum()) for step in range(1, 101)} == {3}
+    replay = compute_exposure(plan, {"large": 300, "small": 100})
+    assert [(seen.share, seen.passes, seen.unseen) for seen in replay.values()] == [(3 / 8, 1, 0), (5 / 8, 5, 0)]
+
+
+def test_the_order_follows_the_seed_and_the_epoch_and_never_changes():
+    corpus = corpus_of([[50]])
+    orders = [make_plan(corpus, GlobalBatchSpec(size=8), seed, epochs=3).order.reshape(3, 50) for seed in (1, 2)]
+    assert len({epoch.tobytes() for order in orders for epoch in order}) == 6
+    assert orders[0][0, :6].tolist() == [47, 2, 34, 15, 8, 6]
+
+
+def test_max_steps_is_a_prefix_of_the_longer_plan():
+    corpus, rule = corpus_of([[50]]), GlobalBatchSpec(size=8)
+    short, long = make_plan(corpus, rule, 0, max_steps=9), make_plan(corpus, rule, 0, epochs=2)
+    assert (short.num_steps, short.epoch_ends.tolist(), short.order.tolist()) == (9, [7], long.order[:66].tolist())
+
+
+def test_a_saved_plan_is_opened_without_reading_it(tmp_path):
+    plan = make_plan(corpus_of([[50]]), GlobalBatchSpec(size=8), 0)
+    plan.save(tmp_path / "plan")
+    opened = Plan.load(tmp_path / "plan")
+    assert (opened.digest, type(opened.order.base)) == (plan.digest, np.memmap)
+
+
+def test_ranks_get_even_work():
+    settings = BatchingSettings(global_batch_size=64 * 32)
+    plan = make_plan(corpus_of([[64 * 32]]), settings.global_batch_spec, 0)
+    work = [
+        estimate_cost(plan.lengths[list(chain(*hand))]).sum()
+        for hand in assign_microbatches(plan, 1, Topology(64), settings)
+    ]
+    assert max(work) / min(work) < 1.02
+
+
+def test_the_forecast_is_exact_on_a_small_corpus():
+    lengths = np.array([10, 10, 10, 30] * 2)
+    forecasts = estimate_strategies(CorpusIndex([[8]], lengths, lengths), BatchingSettings(global_batch_size=8), 0)
+    assert {name: forecast.padding for name, forecast in forecasts.items()} == {
+        "packed": 0,
+        "padded": 0.5,
+        "bucketed": 0.5,
+    }
+    assert forecasts["packed"].imbalance[2] == 1
+
+
+def test_bucketing_removes_most_padding():
+    forecasts = estimate_strategies(corpus_of([[5000]]), BatchingSettings(), 0)
+    assert forecasts["bucketed"].padding < 0.15 < 0.6 < forecasts["padded"].padding

@@ -1,0 +1,29 @@
+"""Runs a user's transform on random numbers that belong to the sample, not to the worker or the rank."""
+
+import random
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from workflow_lib.core.digests import derive_seed
+from workflow_lib.shards.cache import Sample
+
+
+def apply_seeded_transform(samples: Sequence[Sample], transform: Callable[[Sample], Any]) -> list[Any]:
+    """Augmentations draw on the global generators, so those are seeded for each visit, and then put back."""
+    python_state, numpy_state, torch_state = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    results = []
+    try:
+        for sample in samples:
+            seed = derive_seed("transform", *sample.rng_key)
+            random.seed(seed)
+            np.random.seed(seed >> 28)  # the high bits: torch has the same generator, and takes the low ones
+            torch.default_generator.manual_seed(seed)
+            results.append(transform(sample))
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        torch.set_rng_state(torch_state)
+    return results

@@ -1,0 +1,96 @@
+"""The samples of any WebDataset tar, with where each member's bytes lie."""
+
+import tarfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+from workflow_lib.core import limits
+from workflow_lib.shards.webdataset_import import base_plus_ext, group_by_keys
+
+_END_OF_ARCHIVE = 2 * tarfile.BLOCKSIZE
+_MAX_PADDING = _END_OF_ARCHIVE + tarfile.RECORDSIZE
+"""Writers fill up the last record. More zeros than that are room which a copy never filled."""
+
+
+@dataclass(frozen=True, slots=True)
+class TarMember:
+    tar: Path
+    suffix: str
+    offset: int
+    size: int
+
+    def read(self) -> bytes:
+        with self.tar.open("rb") as file:
+            return self.read_from(file)
+
+    def read_from(self, tar: BinaryIO) -> bytes:
+        tar.seek(self.offset)
+        return tar.read(self.size)
+
+
+class TarSample(NamedTuple):
+    key: str
+    offset: int
+    """Of its first header."""
+    members: dict[str, TarMember]
+
+
+class CorruptTarError(Exception):
+    def __init__(self, key: str | None, message: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+    def location(self, tar: object) -> str:
+        return str(tar) if self.key is None else f"{tar}, key {self.key}"
+
+
+def read_tar_samples(path: Path) -> Iterator[TarSample]:
+    """Yields a tar's samples as webdataset groups them. Raises `BrokenTar` at the first fault in the structure."""
+    seen_keys, key = set[str](), None
+
+    def entries() -> Iterator[dict[str, Any]]:
+        """Gives webdataset each header in place of the payload, which is read only when it is needed."""
+        nonlocal key
+        for header in _file_headers(path):
+            stem, suffix = base_plus_ext(header.name)
+            if not suffix or header.name.rpartition("/")[2].startswith("."):  # such as the `._` files of macOS
+                continue
+            if stem != key and stem in seen_keys:
+                raise CorruptTarError(stem, "appears twice: a sample's members must be adjacent, and keys unique")
+            seen_keys.add(key := stem)
+            if header.size > limits.MAX_MEDIA_BYTES:
+                raise CorruptTarError(key, f"its .{suffix} has more than {limits.MAX_MEDIA_BYTES:,} bytes")
+            yield {"fname": header.name, "data": header, "__url__": str(path)}
+
+    def refuse_duplicate(_: Exception) -> bool:
+        raise CorruptTarError(key, "has two members with the same suffix: keys must be unique")
+
+    try:
+        for sample in group_by_keys(entries(), handler=refuse_duplicate):
+            headers = {suffix: value for suffix, value in sample.items() if isinstance(value, tarfile.TarInfo)}
+            members = {suffix: TarMember(path, suffix, each.offset_data, each.size) for suffix, each in headers.items()}
+            yield TarSample(sample["__key__"], min(header.offset for header in headers.values()), members)
+    except (tarfile.TarError, ValueError, OverflowError, MemoryError) as error:  # tarfile trusts a header's sizes
+        problem = "the tar is cut short or corrupt here" if key else "is cut short, or no uncompressed tar"
+        raise CorruptTarError(key, f"{problem} ({error})") from None
+
+
+def _file_headers(path: Path) -> Iterator[tarfile.TarInfo]:
+    """Yields the headers of regular files, and raises unless the tar ends as a whole one does."""
+    size = path.stat().st_size
+    with path.open("rb") as file, tarfile.open(fileobj=file, mode="r:") as tar:
+        for header in tar:
+            if header.size < 0 or header.issparse():
+                raise tarfile.ReadError(f"{header.name} is sparse, or has no size; write it without --sparse")
+            yield from [header] if header.isfile() else []
+        # tarfile stops in silence at a cut or at a bad header.
+        file.seek(tar.offset)
+        rest = file.read(_MAX_PADDING + 1)
+        if len(rest) < _END_OF_ARCHIVE or any(rest[:_END_OF_ARCHIVE]):
+            raise tarfile.ReadError(f"at byte {tar.offset:,}")
+        # Another blocking factor pads to a multiple of a power of two, and by less than that.
+        is_padding = len(rest) <= _MAX_PADDING or size - tar.offset - _END_OF_ARCHIVE < min(size & -size, 1 << 20)
+        if any(rest) or not is_padding:
+            raise tarfile.ReadError(f"readers stop at byte {tar.offset:,} of {size:,}")

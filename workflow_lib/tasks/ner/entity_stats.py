@@ -1,0 +1,60 @@
+"""What a split's entities ask of a head: how wide they are, and whether they overlap."""
+
+import numpy as np
+
+from workflow_lib.core.arrays import Array
+from workflow_lib.shards.cache import NUM_TARGETS_FIELD, ORIGIN_FIELD, SampleOrigin
+from workflow_lib.shards.cache_reader import CacheReader
+from workflow_lib.tasks.ner import DecodeType
+from workflow_lib.tasks.ner.encode import SPANS, WORD_STARTS
+
+
+class EntityStats:
+    def __init__(self, data: CacheReader) -> None:
+        self._data = data
+        spans, counts = data.read_values(SPANS).reshape(-1, 3), data.read_lengths(SPANS) // 3
+        starts_here = spans[:, 1] >= 0  # a later window lists it again
+        self._sample_index = np.repeat(np.arange(len(counts)), counts)[starts_here]
+        self._label, self._start, self._end = spans[starts_here].T
+
+    @property
+    def max_width(self) -> int:
+        return int((self._end - self._start).max(initial=1))
+
+    @property
+    def has_overlaps(self) -> bool:
+        return bool(self._overlap_mask(within_type=False).any())
+
+    def describe_unrepresentable(self, decode_type: DecodeType) -> str | None:
+        """A sentence on the entities that this head can never predict, with the place of the first and the fix."""
+        if decode_type == "biaffine":
+            lost = self._end > self._data.read_lengths(WORD_STARTS)[self._sample_index]
+            why, fix = "run on beyond their window", "Raise batching.cutoff_len or task.window_context"
+        elif decode_type == "span":
+            lost = self._overlap_mask(within_type=True)
+            why, fix = "overlap another of their type", "Use `decode_type: biaffine`"
+        else:
+            lost = self._overlap_mask(within_type=False)
+            why, fix = "overlap another", "Use `decode_type: biaffine`"
+        if not lost.any():
+            return None
+        cache = self._data.cache
+        first = SampleOrigin(
+            *self._data.read_values(ORIGIN_FIELD)
+            .reshape(-1, len(SampleOrigin._fields))[self._sample_index[lost][0]]
+            .tolist()
+        )
+        return (
+            f"{cache.sources[first.file].name}:{first.line}: {lost.sum():,} of the {len(lost):,} entities in "
+            f"{cache.name} {why}, the first here. The `{decode_type}` head cannot represent those. {fix}."
+        )
+
+    def _overlap_mask(self, within_type: bool) -> Array:
+        """Whether each entity starts inside an earlier one, with the split's words laid end to end."""
+        owned = self._data.read_values(NUM_TARGETS_FIELD).astype(np.int64)
+        shift = (np.cumsum(owned) - owned)[self._sample_index] + within_type * self._label * owned.sum()
+        start, end = self._start + shift, self._end + shift
+        order = np.lexsort((-end, start))
+        inside = np.zeros(len(order), dtype=bool)
+        inside[order[1:]] = start[order[1:]] < np.maximum.accumulate(end[order])[:-1]
+        return inside

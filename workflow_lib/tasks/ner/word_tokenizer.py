@@ -1,0 +1,78 @@
+"""Gives each word its own tokens, as near to those of the running text as that allows."""
+
+import json
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from tokenizers import Encoding, Tokenizer
+
+from workflow_lib.core.tagged_text import TaggedText
+from workflow_lib.core.words import is_unspaced_script
+
+TokenIdsByWord = list[list[int]]
+"""The token ids of each word."""
+
+
+class WordTokenizer:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._space_token_ids = {tokenizer.token_to_id(mark) for mark in ("\u2581", "\u0120")}
+        # Byte-level tokenizers mark a word's start by the space before it, which split words have lost.
+        running = tokenizer.encode("in it").ids
+        self._word_prefix = "" if tokenizer.encode(["in", "it"], is_pretokenized=True).ids == running else " "
+
+    def __call__(self, texts: Sequence[TaggedText]) -> list[TokenIdsByWord]:
+        spaced = [
+            [
+                self._word_prefix * bool(gap) + word
+                for gap, word in zip(text.leading_whitespace, text.words, strict=True)
+            ]
+            for text in texts
+        ]
+        found = _encode_words(self._tokenizer, spaced)
+        touching = [number for number, text in enumerate(texts) if not all(text.leading_whitespace[1:])]
+        if touching and self._no_prefix_tokenizer:
+            unspaced = _encode_words(self._no_prefix_tokenizer, [texts[number].words for number in touching])
+            for number, pieces in zip(touching, unspaced, strict=True):
+                for word, gap in enumerate(texts[number].leading_whitespace[1:], start=1):
+                    if not gap:
+                        found[number][word] = pieces[word]
+        return found
+
+    def label_token_index(self, word: str, token_ids: list[int]) -> int:
+        """The first, as in transformers. But SentencePiece opens Chinese text with a space that is not in it."""
+        return int(len(token_ids) > 1 and token_ids[0] in self._space_token_ids and is_unspaced_script(word[0]))
+
+    @cached_property
+    def _no_prefix_tokenizer(self) -> Tokenizer | None:
+        """For a word that touches the one before it, where the tokenizer would put a space before each."""
+        definition = json.loads(self._tokenizer.to_str())
+        changed = {stage: _disable_prefix_space(definition[stage]) for stage in ("normalizer", "pre_tokenizer")}
+        if all(definition[stage] == changed[stage] for stage in changed):
+            return None
+        tokenizer = Tokenizer.from_str(json.dumps(definition | changed))
+        tokenizer.encode_special_tokens = True
+        return tokenizer
+
+
+def _disable_prefix_space(node: Any) -> Any:
+    if isinstance(node, list):
+        return [_disable_prefix_space(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    off = {"add_prefix_space": False, "prepend_scheme": "never", "prepend": ""}
+    return {key: off.get(key, _disable_prefix_space(value)) for key, value in node.items()}
+
+
+def _encode_words(tokenizer: Tokenizer, texts: list[list[str]]) -> list[TokenIdsByWord]:
+    encodings = tokenizer.encode_batch(texts, is_pretokenized=True, add_special_tokens=False)
+    return [_group_by_word(encoding, len(words)) for words, encoding in zip(texts, encodings, strict=True)]
+
+
+def _group_by_word(encoding: Encoding, words: int) -> TokenIdsByWord:
+    pieces: TokenIdsByWord = [[] for _ in range(words)]
+    for token, word in zip(encoding.ids, encoding.word_ids, strict=True):
+        assert word is not None, "only special tokens have no word, and none was added"
+        pieces[word].append(token)
+    return pieces
