@@ -5,7 +5,7 @@ export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
 WORKERS ?= 2
 PYTEST := pytest --numprocesses $(WORKERS) --dist worksteal --durations 5
-# A folder with the public corpora; docs/development.md says what goes in it.
+# A folder with the public corpora; docs/reference/development.md says what goes in it.
 CORPORA ?=
 MIRROR := $(if $(CORPORA),--mirror "$(CORPORA)")
 BENCH ?= ner_throughput sft_throughput loading conversion balance tagging dry_run scale \
@@ -52,7 +52,7 @@ format: $(READY)
 	snakefmt Snakefile rules
 
 docs: $(READY)
-	python -m workflow_lib.config.reference > docs/configuration.md
+	python -m workflow_lib.config.reference > docs/reference/configuration.md
 
 peers: .venv-training/.installed .venv-loading/.installed
 

@@ -51,7 +51,7 @@ rule stage:
         lengths=ancient(rules.analyze.output.lengths),  # its warnings come before any GPU is asked for
         rerun=pipeline.rerun_marker("stage"),
     output:
-        run_files.staging,
+        run_files.staging_manifest,
     log:
         layout.log("stage", "{run}"),
     benchmark:
@@ -72,7 +72,7 @@ rule check_model:
         plan=rules.plan.output,
         rerun=pipeline.rerun_marker("check_model"),
     output:
-        run_files.model_check,
+        run_files.model_check_marker,
     log:
         layout.log("check_model", "{run}"),
     benchmark:
@@ -97,7 +97,7 @@ rule train:
         rerun=pipeline.rerun_marker("train"),
     output:
         model=directory(run_files.model),
-        steps=run_files.steps,
+        steps=run_files.step_log,
     log:
         layout.log("train", "{run}"),
     benchmark:
@@ -122,7 +122,7 @@ rule trial:
         model_check=ancient(rules.check_model.output),
         rerun=pipeline.rerun_marker("trial"),
     output:
-        run_files.trial,
+        run_files.trial_report,
     log:
         layout.log("trial", "{run}"),
     benchmark:

@@ -123,7 +123,7 @@ def test_two_nodes_of_two_ranks_agree_with_one_rank_and_stage_only_their_half(cl
     ]
     assert {(job["nodes"], job["gres"]) for job in jobs_of(cluster, project, "predict")} == {("1", "gres:gpu:fake:1")}
 
-    total = sum(block["bytes"] for block in json.loads(project.files.staging.read_text())["blocks"])
+    total = sum(block["bytes"] for block in json.loads(project.files.staging_manifest.read_text())["blocks"])
     sizes = [
         sum(path.stat().st_size for path in (tmp_path / "disks" / node).glob("*/blocks/*")) for node in ("n1", "n2")
     ]

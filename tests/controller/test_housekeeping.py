@@ -111,7 +111,10 @@ def test_projects_that_share_a_store_root_spare_each_others_trainings(short, mak
 def test_the_forecast_is_what_the_run_then_takes(short, caplog):
     short.configure({"datasets": {"news": {"shard_samples": 10}}}, batching={"lanes": 4}).prepare().train()
     short.execute("analyze", run="tagger")
-    disk, blocks = json.loads(short.files.lengths.read_text())["disk"], json.loads(short.files.staging.read_text())
+    disk, blocks = (
+        json.loads(short.files.lengths.read_text())["disk"],
+        json.loads(short.files.staging_manifest.read_text()),
+    )
     root = short.layout.root
     assert disk["shards"] == sum(path.stat().st_size for path in root.glob("datasets/**/*.tar"))
     assert disk["tokens"] == sum(path.stat().st_size for path in root.glob("tokens/**/shard-*"))

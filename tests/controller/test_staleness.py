@@ -92,9 +92,9 @@ def test_what_a_run_no_longer_has_is_removed(project):
 
 
 def test_validation_scores_on_other_data_are_not_shown_as_current(project, caplog):
-    assert project.configure(training=SHORT, validation={}).prepare().train().files.validations.exists()
+    assert project.configure(training=SHORT, validation={}).prepare().train().files.validation_log.exists()
     project.write("data/validation.tsv", sample_text("validation", 5, start=20))
-    assert not project.prepare().train().files.validations.exists()
+    assert not project.prepare().train().files.validation_log.exists()
     assert (project.outcomes(), "no validation scores on it" in caplog.text) == (["finished"], True)
 
 

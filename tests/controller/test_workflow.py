@@ -148,7 +148,7 @@ def test_only_what_changed_reruns(project, tmp_path, tiny_bert):
     assert status_of_tagger()["reason"] == "the next `snakemake` goes on after step 1"
     loop = code / "workflow_lib/training/loop.py"
     loop.write_text(loop.read_text().replace("Stopped early", "Ended early"))
-    project.snakemake(project.files.steps.relative_to(project.root))
+    project.snakemake(project.files.step_log.relative_to(project.root))
     made = project.provenance()
     assert [(each["first_step"], each["last_step"]) for each in made["stretches"]] == [(1, 1), (2, 20)]
     assert len({each["software"]["code_digest"] for each in made["stretches"]}) == 2

@@ -12,7 +12,7 @@ PAGES = [WORKFLOW_DIR / "README.md", *sorted(WORKFLOW_DIR.glob("docs/*.md"))]
 
 
 def test_the_config_reference_is_current():
-    assert (WORKFLOW_DIR / "docs/configuration.md").read_text() == render_reference(), "run `make docs`"
+    assert (WORKFLOW_DIR / "docs/reference/configuration.md").read_text() == render_reference(), "run `make docs`"
     assert "| None" not in render_reference(), "every setting needs a docstring"
 
 

@@ -166,7 +166,9 @@ def test_a_damaged_config_loads_or_is_refused_at_its_place(tmp_path, example):
     check()
 
 
-@pytest.mark.parametrize("source", sorted((Path(__file__).parent / "sources").iterdir()), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "source", sorted((Path(__file__).parents[1] / "migrate/configs").iterdir()), ids=lambda path: path.name
+)
 def test_a_damaged_source_is_migrated_or_refused_by_name(tmp_path, source):
     path = Path(shutil.copy(source, tmp_path))
 

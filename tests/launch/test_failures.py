@@ -56,7 +56,7 @@ def test_term_saves_at_a_step_boundary_and_a_slow_rank_is_named(project):
 def test_a_trial_reports_and_leaves_the_training_alone(project):
     project.configure(**TWO_RANKS).prepare_for_snakemake()
     output = project.finish(project.start("shardline", "trial", "tagger", "--local"))
-    report, plan = json.loads(project.files.trial.read_text()), project.store.plan
+    report, plan = json.loads(project.files.trial_report.read_text()), project.store.plan
     assert report["heaviest_step_tokens"] == plan.sum_per_step(plan.lengths).max()
     assert report["peak_host_bytes"] > 1e8
     assert 0 < report["projected_hours"] < 0.1

@@ -89,7 +89,7 @@ def test_killing_snakemake_and_single_processes_of_a_three_rank_run(make_project
     )
     whole.finish(whole.prepare().start_stage())
 
-    target = killed.prepare_for_snakemake().files.steps.relative_to(killed.root)
+    target = killed.prepare_for_snakemake().files.step_log.relative_to(killed.root)
     for victim, step in (("everything", 5), ("workflow_lib.stages", 13)):
         controller = killed.start("snakemake", target, "--cores", "2")
         wait_for(lambda step=step: killed.steps_so_far() >= step, f"step {step}")

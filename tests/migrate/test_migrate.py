@@ -23,7 +23,7 @@ from workflow_lib.migrate.request import MigrationRequest
 from workflow_lib.migrate.shell.script import parse_script
 from workflow_lib.migrate.translation import ConfigTranslation
 
-SOURCES = Path(__file__).parent / "sources"
+SOURCES = Path(__file__).parent / "configs"
 TARGET = [
     "--to",
     "mindspeed",

@@ -295,7 +295,7 @@ class Project:
         return RunStore.for_run(self.layout, "tagger")
 
     def steps(self):
-        return list(read_step_log(self.files.steps))
+        return list(read_step_log(self.files.step_log))
 
     def steps_so_far(self):
         return len(list(read_step_log(self.store.step_log_path))) if self.files.plan.exists() else 0

@@ -71,7 +71,7 @@ def test_a_head_learns_across_windows_and_predicts_new_text_by_character(make_pr
     for split in ("train", "test"):
         project.with_leaks().write(f"data/{split}.tsv", sentences)
     metrics = project.configure(validation={"split": "test", "every_steps": 999}).prepare().train().evaluate()
-    assert metrics["news"]["test"]["strict"]["f1"] == 1 == json.loads(project.files.validations.read_text())["f1"]
+    assert metrics["news"]["test"]["strict"]["f1"] == 1 == json.loads(project.files.validation_log.read_text())["f1"]
     assert len(project.store.plan.lengths) > 3
 
     row = json.loads(project.files.predictions("news", "test").read_text())

@@ -133,7 +133,7 @@ def test_two_ranks_equal_one_even_when_one_is_idle(make_run):
     blocks = {"batching": {"global_batch_size": 3, "micro_batch_size": 1}, "validation": {}}
     one, two = make_run("one", **blocks).train(), make_run("two", **blocks, parallel={"ranks_per_node": 2})
     assert_agree(two.train(forked()).steps(), one.steps())
-    (ours,), (theirs,) = (list(read_step_log(run.files.validations))[-1:] for run in (one, two))
+    (ours,), (theirs,) = (list(read_step_log(run.files.validation_log))[-1:] for run in (one, two))
     assert ours == pytest.approx(theirs, abs=1e-3)
 
 

@@ -12,7 +12,7 @@ LONG = {"training": {"epochs": 10, "learning_rate": 1e-2}}
 
 
 def history(project, metric):
-    return {line["step"]: line[metric] for line in read_step_log(project.files.validations)}
+    return {line["step"]: line[metric] for line in read_step_log(project.files.validation_log)}
 
 
 def resumable(project):
@@ -59,7 +59,7 @@ def test_validation_counts_each_entity_once_across_windows_and_changes_nothing(m
     assert_same_bits(watched, plain.prepare().train())
     assert watched.store.identity == plain.store.identity
     last, scored = (
-        list(read_step_log(watched.files.validations))[-1],
+        list(read_step_log(watched.files.validation_log))[-1],
         watched.evaluate()["news"]["validation"]["lenient"],
     )
     assert last["samples"] > 30

@@ -80,7 +80,7 @@ def test_seven_sentences_score_alike_on_1_2_3_and_8_ranks(make_project):
         blocks = {"training": {"epochs": None, "max_steps": 1}, "validation": {}, "parallel": {"ranks_per_node": ranks}}
         project = make_project(f"on {ranks}", model={"name": str(trained.files.model)}, **blocks)
         project.write("data/validation.tsv", sample_text("validation", 7))
-        (during,) = read_step_log(project.prepare().train(forked()).files.validations)
+        (during,) = read_step_log(project.prepare().train(forked()).files.validation_log)
         after = project.evaluate()["news"]["validation"]["lenient"]
         assert 0 < after["precision"] * after["recall"] < 1
         assert (during["samples"], during["precision"], during["recall"]) == (7, after["precision"], after["recall"])

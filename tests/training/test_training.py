@@ -69,7 +69,7 @@ def test_training_equals_a_plain_transformers_loop(project):
 
 def test_the_loss_curve_is_the_stored_one(project):
     """Where a change moves these numbers on purpose, raise RESULT_VERSION and store the new curve under it."""
-    stored = json.loads(Path(__file__).with_name("loss_curves.json").read_text())[str(RESULT_VERSION)]
+    stored = json.loads((Path(__file__).parents[1] / "loss_curves.json").read_text())[str(RESULT_VERSION)]
     assert [step["loss"] for step in project.prepare().train().steps()] == pytest.approx(stored, abs=1e-4)
 
 

@@ -1,4 +1,4 @@
-"""Writes docs/configuration.md from the settings classes: `make docs`."""
+"""Writes docs/reference/configuration.md from the settings classes: `make docs`."""
 
 import json
 

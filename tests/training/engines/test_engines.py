@@ -97,7 +97,7 @@ def logits(project):
 def assert_same_training(project, reference):
     assert_agree(project.steps(), reference.steps())
     torch.testing.assert_close(logits(project), logits(reference), atol=2e-4, rtol=0)
-    ours, theirs = (list(read_step_log(side.files.validations)) for side in (project, reference))
+    ours, theirs = (list(read_step_log(side.files.validation_log)) for side in (project, reference))
     assert [(line["step"], line["samples"]) for line in ours] == [(7, 10), (14, 10), (20, 10)]  # one in two windows
     assert ours == [pytest.approx(line, abs=1e-4) for line in theirs]
 
