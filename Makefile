@@ -2,6 +2,10 @@ PYTHON ?= python3
 VENV := .venv
 READY := $(VENV)/.installed
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
+# uv reads none of pip's settings, and a site may name its own torch wheel there.
+ifdef PIP_FIND_LINKS
+export UV_FIND_LINKS ?= $(PIP_FIND_LINKS)
+endif
 
 WORKERS ?= 2
 PYTEST := pytest --numprocesses $(WORKERS) --dist worksteal --durations 5
@@ -11,7 +15,7 @@ MIRROR := $(if $(CORPORA),--mirror "$(CORPORA)")
 BENCH ?= ner_throughput sft_throughput loading conversion balance tagging dry_run scale \
 	ner_quality engine_memory image_conversion
 
-.PHONY: run install test test-slow test-slurm test-corpora lint format docs peers bench pins
+.PHONY: run install test test-slow test-slurm test-corpora test-full lint format docs peers bench pins
 
 run: $(READY)
 	snakemake --cores 2
@@ -21,22 +25,27 @@ install: $(READY)
 $(READY): pyproject.toml envs/constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Shardline needs Python 3.11+: make PYTHON=python3.11")'
 	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install --quiet --constraint envs/constraints.txt --editable '.[dev]'
-	$(VENV)/bin/python -m compileall -q workflow_lib
+	$(VENV)/bin/pip install --quiet --constraint envs/constraints.txt uv
+	$(VENV)/bin/uv pip install --quiet --python $(VENV) --constraint envs/constraints.txt --editable '.[dev]'
+	$(VENV)/bin/python -m compileall -q workflow_lib kernels
 	touch $@
 
 test: $(READY)
-	$(PYTEST) -m 'not slow and not slurm and not corpora'
+	$(PYTEST) -m 'not slow and not slurm and not corpora and not full'
 
 test-slow: $(READY)
-	$(PYTEST) -m slow
+	$(PYTEST) -m 'slow and not full'
 
 test-slurm: $(READY)
 	tests/cluster/install.sh
-	$(PYTEST) -m slurm
+	$(PYTEST) -m 'slurm and not full'
 
 test-corpora: $(READY)
-	$(PYTEST) -m corpora --corpora="$(CORPORA)"
+	$(PYTEST) -m 'corpora and not full' --corpora="$(CORPORA)"
+
+test-full: $(READY)
+	tests/cluster/install.sh
+	$(PYTEST) --corpora="$(CORPORA)"
 
 lint: $(READY)
 	ruff check
@@ -67,4 +76,4 @@ bench: $(READY) peers
 	test -z "$$missed" || { echo "Missed or failed:$$missed"; exit 1; }
 
 pins: $(READY)
-	pip freeze --exclude-editable | sed 's/+cpu$$//' | grep -viE '^(nvidia|cuda)' > envs/constraints.txt
+	uv pip freeze --python $(VENV) --exclude-editable | sed 's/+cpu$$//' | grep -viE '^(nvidia|cuda)' > envs/constraints.txt

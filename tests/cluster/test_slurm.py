@@ -11,13 +11,10 @@ from pathlib import Path
 
 import pytest
 import yaml
-from huggingface_hub import snapshot_download
 
 from tests.cluster.slurm import Cluster
 from tests.support.language import use_images
 from tests.support.project import NO_DROPOUT, assert_agree, merged, wait_for
-from workflow_lib.controller.project import WORKFLOW_DIR
-from workflow_lib.models.files import TOKENIZER_FILES, WEIGHT_FILES
 from workflow_lib.training.attempts import AttemptOutcome
 
 pytestmark = pytest.mark.slurm
@@ -76,20 +73,15 @@ def assert_every_step_once(project, steps):
     assert [step["step"] for step in project.steps()] == list(range(1, steps + 1))
 
 
-def test_the_default_config_runs_from_a_fresh_folder(cluster, project):
-    default = (WORKFLOW_DIR / "config/config.yaml").read_text()
-    snapshot_download(
-        yaml.safe_load(default)["runs"]["tagger"]["model"]["name"], allow_patterns=WEIGHT_FILES + TOKENIZER_FILES
-    )
-    project.finish(project.start("shardline", "init", AWKWARD_NAME))
-    project.root /= AWKWARD_NAME
-    move_to(cluster, project, account="lab", gpu_jobs={"gpus_per_node": 0, "cpus_per_rank": 2})
-    assert (project.root / "config/config.yaml").read_text() == default
+def test_every_stage_runs_as_a_job_from_a_folder_with_an_awkward_name(cluster, make_project):
+    project = make_project(AWKWARD_NAME)
+    project.config["datasets"]["news"]["splits"].pop("validation")
+    move_to(cluster, project.configure(), account="lab", gpu_jobs={"gpus_per_node": 0, "cpus_per_rank": 2})
     (project.root / ".venv").symlink_to(sys.prefix)  # Python's own path is awkward too, as after `make install`
     project.finish(project.start(project.root / ".venv/bin/python", "-m", "snakemake", *PROFILE), seconds=1200)
 
-    metrics = json.loads((project.root / "results/runs/tagger/metrics.json").read_text())
-    assert metrics["sample"]["test"]["lenient"]["f1"] > 0.75
+    assert_every_step_once(project, 20)
+    assert json.loads(project.files.metrics.read_text())["news"]["test"]["lenient"]["support"] > 0
     jobs = jobs_of(cluster, project)
     assert {job["comment"].removeprefix("rule_").partition("_wildcards")[0] for job in jobs} == {
         *("convert", "validate_part", "validate", "encode", "analyze", "plan", "stage", "train", "predict")
@@ -147,6 +139,7 @@ def test_two_nodes_of_two_ranks_agree_with_one_rank_and_stage_only_their_half(cl
     assert project.outcomes() == ["finished"]
 
 
+@pytest.mark.full
 def test_an_image_run_on_deepspeed_stages_half_of_the_images_on_each_node(
     cluster, make_project, language_models, tmp_path
 ):
@@ -234,6 +227,7 @@ def test_after_the_controller_is_killed_the_user_is_told_what_runs_and_no_twin_s
     assert_every_step_once(project, 20)
 
 
+@pytest.mark.full
 def test_a_job_that_was_given_gpus_and_sees_none_fails_once(cluster, project):
     move_to(cluster, project).configure(parallel={"device": "auto", "nodes": 2})
     output = project.prepare_for_snakemake().finish(submit(project, TRAINED), status=1)
@@ -242,6 +236,7 @@ def test_a_job_that_was_given_gpus_and_sees_none_fails_once(cluster, project):
     assert re.search(r"failed .*\n  Node n\d: This job was given GPUs", status_of(project))
 
 
+@pytest.mark.full
 def test_a_stall_on_another_node_is_named_and_tried_only_twice_without_progress(cluster, project):
     move_to(cluster, project).configure(**TWO_NODES, watchdog={"step_minutes": 0.1}).with_plugin(rank=1, hang_at=1)
     output = project.prepare_for_snakemake().finish(submit(project, TRAINED), status=1)

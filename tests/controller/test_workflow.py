@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.project import one_step, sample_text
 from workflow_lib.controller.project import WORKFLOW_DIR
+from workflow_lib.stages.jobs import JOB_CLASSES
 
 AFTER_TRAINING = {
     "predict news tagger test",
@@ -18,6 +19,22 @@ AFTER_TRAINING = {
     "compare",
 }
 FROM_PLAN = {"plan tagger", "stage tagger", "check_model tagger", "train tagger"} | AFTER_TRAINING
+COMPARE_INPUTS = """
+import json
+from snakemake.io import is_flagged
+from workflow_lib.stages.jobs import iter_dataset_jobs, iter_run_jobs
+
+snapshot = pipeline._snapshot
+jobs = [job for name in snapshot.config.datasets for job in iter_dataset_jobs(snapshot, name)]
+jobs += [job for name in snapshot.config.runs for job in iter_run_jobs(snapshot, name)] + [("compare", {})]
+for stage, wildcards in jobs:
+    if stage != "fetch":
+        files = [f for f in workflow.get_rule(stage).expand_input(wildcards)[0] if not f.endswith("rerun")]
+        job = pipeline.job(stage, wildcards)
+        in_rule = [sorted(str(f) for f in files if is_flagged(f, "ancient") == ancient) for ancient in (False, True)]
+        in_job = [sorted(map(str, paths)) for paths in (job.inputs(layout), job.order_only_inputs(layout))]
+        print(json.dumps([stage, in_rule, in_job]))
+"""
 
 
 def test_one_command_runs_everything_and_a_second_nothing(make_project):
@@ -78,7 +95,25 @@ def test_reading_the_snakefile_imports_neither_torch_nor_transformers(project):
     project.env["PYTHONPROFILEIMPORTTIME"] = "1"
     imported = {line.rpartition("|")[2].strip() for line in project.snakemake("-n").splitlines()}
     assert "workflow_lib.controller.pipeline" in imported
-    assert not imported & {"torch", "transformers", "matplotlib"}
+    assert not imported & {"torch", "transformers", "matplotlib", "pandas"}
+
+
+def test_the_rules_name_the_inputs_that_the_stamps_record(project, tiny_bert):
+    """The rule files and the `Job` classes each list a job's inputs, and must agree."""
+    tagger = project.config["runs"]["tagger"]
+    runs = {
+        "tagger": {"validation": {"every_steps": 5}, "data": {"evaluate_on": ["web"]}},
+        "constrained": tagger | {"task": {"kind": "ner", "constrained": True}, "validation": {"every_steps": 5}},
+        "child": tagger | {"model": {"name": "tagger"}},
+    }
+    web = {"test": {"url": "https://example.invalid/a", "sha256": "0" * 64}, "other": {"hub": "a/b", "split": "test"}}
+    project.configure({"datasets": {"news": {"parts": 2}, "web": {"format": "parquet", "splits": web}}, "runs": runs})
+    with (project.root / "Snakefile").open("a") as snakefile:
+        snakefile.write(COMPARE_INPUTS)
+    output = project.snakemake("--dry-run", "--quiet", "all")
+    compared = [json.loads(line) for line in output.splitlines() if line.startswith('["')]
+    assert {stage for stage, *_ in compared} == set(JOB_CLASSES) - {"fetch"}
+    assert [row for row in compared if row[1] != row[2]] == []
 
 
 @pytest.mark.slow

@@ -16,11 +16,11 @@ NO_NETWORK = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo
 @pytest.fixture
 def installed(tmp_path):
     """The environment's `bin` folder."""
-    pip = [sys.executable, "-m", "pip", "--quiet"]
-    subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path / "dist", WORKFLOW_DIR], check=True)
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", environment := tmp_path / "environment"], check=True)
-    options = ["--no-compile", "--constraint", WORKFLOW_DIR / "envs/constraints.txt"]
-    subprocess.run([*pip, "--python", environment, "install", *options, *(tmp_path / "dist").iterdir()], check=True)
+    uv, environment = [sys.executable, "-m", "uv", "--quiet"], tmp_path / "environment"
+    subprocess.run([*uv, "build", "--wheel", "--out-dir", tmp_path / "dist", WORKFLOW_DIR], check=True)
+    subprocess.run([*uv, "venv", "--python", sys.executable, environment], check=True)
+    options = ["--python", environment, "--constraint", WORKFLOW_DIR / "envs/constraints.txt"]
+    subprocess.run([*uv, "pip", "install", *options, *(tmp_path / "dist").glob("*.whl")], check=True)
     (environment / "conda-meta").mkdir()  # as micromamba's has, with no `conda` on the path
     yield environment / "bin"
     shutil.rmtree(environment)  # gigabytes
@@ -40,6 +40,4 @@ def test_the_wheel_trains_the_sample_with_no_network_once_it_has_fetched(install
     assert "pytest" not in project.provenance()["stretches"][0]["software"]["packages"]
 
     project.config = yaml.safe_load((project.root / "config/config.yaml").read_text())
-    assert "Run `pip install 'shardline[deepspeed]'`" in project.configure(parallel={"engine": "deepspeed"}).snakemake(
-        status=1
-    )
+    assert "Run `pip install 'deepspeed" in project.configure(parallel={"engine": "deepspeed"}).snakemake(status=1)

@@ -1,25 +1,25 @@
 import ast
 import dataclasses
-import importlib.util
+import itertools
 import os
+import re
 import subprocess
 import sys
 import time
 
 import pytest
 import torch
-from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.project import NO_DROPOUT, assert_agree
 from workflow_lib.controller.project import WORKFLOW_DIR
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.kernels.attention import fused as fused_attention
 from workflow_lib.kernels.attention import varlen_attention
 from workflow_lib.kernels.attention.packed_row import PackedRow
 from workflow_lib.kernels.layer_norm import layer_norm, layer_norm_reference
 from workflow_lib.kernels.operation import Workload
 from workflow_lib.kernels.softmax import scaled_softmax
-from workflow_lib.kernels.verification import check_fused_kernel, run_forward_backward
+from workflow_lib.kernels.verification import check_fused_kernel
 from workflow_lib.training import kernel_selection
 
 CPU = torch.device("cpu")
@@ -68,38 +68,49 @@ def test_the_gpu_check_needs_only_torch_triton_and_transformers():
     assert "packed, fused kernels" in printed
 
 
-def test_the_softmax_reference_is_megatrons():
-    scores, hidden = torch.randn(2, 3, 6, 6), torch.rand(2, 1, 6, 6) > 0.7
-    expected = (0.4 * scores).masked_fill(hidden, -10_000).softmax(-1)
-    torch.testing.assert_close(scaled_softmax(scores, 0.4, ~hidden, False), expected)
-    expected = (0.4 * scores).masked_fill(torch.ones(6, 6, dtype=torch.bool).triu(1), -10_000).softmax(-1)
-    torch.testing.assert_close(scaled_softmax(scores, 0.4, None, True), expected)
+@pytest.mark.filterwarnings("ignore:.*(Transformer Engine|Apex|absl)")
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_softmax_reference_is_megatrons(causal):
+    from megatron.core.fusions.fused_softmax import FusedScaleMaskSoftmax
+    from megatron.core.transformer.enums import AttnMaskType
+    from megatron.core.transformer.utils import attention_mask_func
 
-
-@pytest.mark.parametrize(("causal", "other_lengths"), [(True, [9, 2, 5]), (False, [3, 7, 1])])
-def test_varlen_attention_is_called_as_torch_documents_it(monkeypatch, causal, other_lengths):
-    """The kernel itself needs a GPU. On the meta device it checks the call, and a loop stands in for its values."""
-
-    def arguments(device):
-        asked = PackedRow([9, 2, 5], device)
-        states = [torch.randn(1, *shape, 8, device=device) for shape in [(4, sum(other_lengths)), (2, 16), (2, 16)]]
-        return *states, PackedRow(other_lengths, device, group_like=asked), asked, causal, 0.2
-
-    assert varlen_attention.fused(*arguments(torch.device("meta"))).shape == (1, sum(other_lengths), 4, 8)
-
-    def by_sample(query, key, value, query_bounds, key_bounds, longest_query, longest_key, *, scale, window_size):
-        assert (longest_query, longest_key) == (query_bounds.diff().max(), key_bounds.diff().max())
-        pairs = [(query, query_bounds), (key, key_bounds), (value, key_bounds)]
-        parts = [states.transpose(0, 1).split(bounds.diff().tolist(), 1) for states, bounds in pairs]
-        options = {"scale": scale, "is_causal": window_size == (-1, 0)}
-        found = [functional.scaled_dot_product_attention(*sample, **options) for sample in zip(*parts, strict=True)]
-        return torch.cat(found, 1).transpose(0, 1)
-
-    monkeypatch.setattr(fused_attention, "varlen_attn", by_sample)
-    given = arguments(CPU)
+    scores = torch.randn(2, 3, 6, 6)
+    masked = torch.ones(6, 6, dtype=torch.bool).triu(1) if causal else torch.rand(2, 1, 6, 6) > 0.7
+    mask_type = AttnMaskType.causal if causal else AttnMaskType.padding
+    megatron = FusedScaleMaskSoftmax(False, False, mask_type, False, attention_mask_func, True, scale=0.4)
     torch.testing.assert_close(
-        run_forward_backward(varlen_attention.fused, given), run_forward_backward(varlen_attention.reference, given)
+        scaled_softmax(scores, 0.4, None if causal else ~masked, causal), megatron(scores, masked)
     )
+
+
+@pytest.mark.parametrize(("causal", "query_lengths"), [(True, [9, 2, 5]), (False, [3, 7, 1])])
+def test_torchs_varlen_operator_gets_each_samples_bounds_and_the_shared_heads(causal, query_lengths):
+    """The operator's kernel needs a GPU, so this checks its arguments. A run checks its values before using it."""
+    received = {}
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if operator.name() != "torch_attn::_varlen_attn":
+                return operator(*args, **kwargs or {})
+            received.update(zip([argument.name for argument in operator._schema.arguments], args, strict=False))
+            return args[0].clone(), torch.empty(0), torch.empty(0)
+
+    key_row = PackedRow([9, 2, 5], CPU)
+    query, key, value = (torch.randn(1, *shape, 8) for shape in [(4, sum(query_lengths)), (2, 16), (2, 16)])
+    query_row = PackedRow(query_lengths, CPU, group_like=key_row)
+    with Recorder():
+        output = varlen_attention.fused(query, key, value, query_row, key_row, causal, 0.2)
+    assert output.shape == (1, sum(query_lengths), 4, 8)
+    assert received["cu_seq_q"].tolist() == [0, *itertools.accumulate(query_lengths)]
+    assert (received["cu_seq_k"].tolist(), received["cu_seq_k"].dtype) == ([0, 9, 11, 16], torch.int32)
+    assert [received[name] for name in ("max_q", "max_k", "is_causal", "scale")] == [max(query_lengths), 9, causal, 0.2]
+    for name, states, heads in [
+        ("query", query, [0, 1, 2, 3]),
+        ("key", key, [0, 0, 1, 1]),
+        ("value", value, [0, 0, 1, 1]),
+    ]:
+        assert received[name].equal(states[0, heads].transpose(0, 1)), name
 
 
 def wrong_gradient(states, gain, bias, epsilon):
@@ -120,7 +131,7 @@ def crashing(*arguments):
         (f"{__name__}:wrong_gradient", "it differs from the reference by 1 "),
         (f"{__name__}:undefined", "it differs from the reference by nan"),
         (f"{__name__}:crashing", "it failed (RuntimeError: no kernel image)"),
-        ("triton:jit", "Triton is not installed. Run `pip install 'shardline[triton]'`"),
+        ("triton:jit", "Triton is not installed. Run `pip install 'triton"),
     ],
 )
 def test_a_trial_says_why_a_kernel_cannot_be_used(monkeypatch, fused_at, reason):
@@ -182,6 +193,25 @@ def test_attention_is_tried_on_several_samples_however_long_the_runs_are():
     assert len(row.groups) > 1
 
 
-def test_the_name_kernels_is_left_to_hugging_face():
-    assert not (WORKFLOW_DIR / "kernels").exists()
-    assert "workflow_lib" not in str(importlib.util.find_spec("kernels"))
+@pytest.mark.slow
+@pytest.mark.parametrize("is_installed", [False, True])
+def test_from_the_repository_root_the_name_kernels_is_left_to_hugging_face(tmp_path, is_installed):
+    if is_installed:
+        uv = [sys.executable, "-m", "uv", "--quiet", "pip", "install", "--python", sys.executable]
+        subprocess.run(
+            [*uv, "--target", tmp_path, "--constraint", WORKFLOW_DIR / "envs/constraints.txt", "kernels~=0.19.1"],
+            check=True,
+        )
+    program = """
+import kernels, workflow_lib.kernels.operation as ours
+from transformers.utils import is_kernels_available
+print(hasattr(kernels, "get_kernel"), is_kernels_available(), ours.__name__)
+"""
+    printed = python("-c", program, PYTHONPATH=str(tmp_path))
+    assert printed.split() == [str(is_installed), str(is_installed), "workflow_lib.kernels.operation"]
+
+
+def test_kernels_import_nothing_from_the_rest_of_shardline():
+    """import-linter does not follow the symlink through which the folder is imported."""
+    sources = [path.read_text() for path in (WORKFLOW_DIR / "kernels").rglob("*.py")]
+    assert {name for source in sources for name in re.findall(r"from workflow_lib\.(\w+)", source)} == {"kernels"}

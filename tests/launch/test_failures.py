@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.project import assert_same_bits, one_step, wait_for
+from tests.support.tables import full_only
 from workflow_lib.core.errors import ShardlineError
 
 pytestmark = pytest.mark.slow
@@ -25,9 +26,11 @@ def first_error(output):
     ("fault", "outcome", "message"),
     [
         ("raise_at", "failed", r"Rank 1, step 4, phase 'forward': ArithmeticError: the planted fault"),
-        ("die_at", "died", r"Rank 1 was ended by SIGKILL"),
         ("hang_at", "stalled", r"Training stalled: .* Rank 1 on \S+ is stuck at step 4, phase 'forward'\."),
-        ("freeze_at", "stalled", r"Training stalled: .* Rank 1 on \S+ is frozen at step 4, phase 'forward'\."),
+        *full_only(
+            ("die_at", "died", r"Rank 1 was ended by SIGKILL"),
+            ("freeze_at", "stalled", r"Training stalled: .* Rank 1 on \S+ is frozen at step 4, phase 'forward'\."),
+        ),
     ],
 )
 def test_one_ranks_fault_ends_all_and_is_the_first_thing_said(project, fault, outcome, message):

@@ -11,6 +11,7 @@ import pytest
 
 from tests.support.project import Project, assert_same_bits, wait_for
 from tests.support.ranks import processes
+from tests.support.tables import covering
 
 pytestmark = pytest.mark.slow
 
@@ -69,7 +70,7 @@ def uninterrupted(tmp_path_factory, tiny_bert):
     return whole.configure(**SETTINGS, staging={"partition_by": "off"}).prepare().train()
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", covering(range(4), 0))
 @pytest.mark.parametrize("moment", MOMENTS)
 def test_a_killed_stage_is_simply_run_again(make_project, uninterrupted, tmp_path, moment, seed):
     project = make_project("killed", **SETTINGS, staging={"dir": str(tmp_path / "node")})

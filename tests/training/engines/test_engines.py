@@ -11,6 +11,7 @@ import transformers
 from tests.support.models import save_tiny_model
 from tests.support.project import NO_DROPOUT, Project, assert_agree, assert_same_bits, merged
 from tests.support.ranks import forked
+from tests.support.tables import full_only
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.launch.supervisor import launch_nodes
 from workflow_lib.training.steplog import read_step_log
@@ -24,6 +25,7 @@ COMMON = {
     "validation": {"every_steps": 7},
 }
 LAYERS = {"bert": "bert.encoder.layer.{*}", "llama": "model.layers.{*}"}
+WRAPPED = ["bert.embeddings", "*.attention", "bert.encoder.layer.{0-1}"]
 
 
 def ddp(ranks):
@@ -38,30 +40,34 @@ def zero(stage, ranks, **options):
     return {"engine": "deepspeed", "zero_stage": stage, "ranks_per_node": ranks, "optimizer": "torch", **options}
 
 
+# CI runs each engine, ZeRO stage above 0, kind of parallelism, offload and model family at least once.
 LAYOUTS = [
     ("bert", ddp(3) | {"recompute": LAYERS["bert"]}),
-    ("bert", zero(0, 2)),
-    ("bert", zero(1, 2)),
-    ("bert", zero(2, 3)),
-    ("bert", zero(3, 2)),
-    ("llama", zero(3, 3, recompute=LAYERS["llama"])),
-    ("bert", zero(1, 2, offload_optimizer=True)),
-    ("bert", zero(2, 2, offload_optimizer=True, optimizer="auto")),
-    ("bert", zero(2, 2, optimizer="auto")),
+    ("llama", zero(2, 2, tensor_parallel_size=2)),
     ("bert", zero(3, 2, offload_optimizer=True, offload_parameters=True, optimizer="auto")),
-    ("bert", zero(1, 4, tensor_parallel_size=2)),
-    ("llama", zero(2, 4, tensor_parallel_size=2)),
-    ("llama", zero(0, 2, tensor_parallel_size=2)),
-    ("bert", zero(3, 4, tensor_parallel_size=2)),
-    ("bert", zero(1, 4, pipeline_parallel_size=2)),
     ("llama", zero(1, 4, pipeline_parallel_size=2, recompute=LAYERS["llama"])),
-    ("bert", zero(0, 3, pipeline_parallel_size=3)),
-    ("bert", fsdp2(3)),
-    ("bert", fsdp2(2, wrap=["bert.embeddings", "*.attention", "bert.encoder.layer.{0-1}"], recompute="*.intermediate")),
-    ("llama", fsdp2(2, offload=True, reshard_after_forward=False)),
-    ("bert", fsdp2(4, shard_size=2)),
     ("bert", fsdp2(4, tensor_parallel_size=2)),
-    ("llama", fsdp2(4, tensor_parallel_size=2, recompute=LAYERS["llama"])),
+    *full_only(
+        ("bert", zero(0, 2)),
+        ("bert", zero(1, 2)),
+        ("bert", zero(2, 3)),
+        ("bert", zero(3, 2)),
+        ("llama", zero(3, 3, recompute=LAYERS["llama"])),
+        ("bert", zero(1, 2, offload_optimizer=True)),
+        ("bert", zero(2, 2, offload_optimizer=True, optimizer="auto")),
+        ("bert", zero(2, 2, optimizer="auto")),
+        ("bert", zero(1, 4, tensor_parallel_size=2)),
+        ("llama", zero(2, 4, tensor_parallel_size=2)),
+        ("llama", zero(0, 2, tensor_parallel_size=2)),
+        ("bert", zero(3, 4, tensor_parallel_size=2)),
+        ("bert", zero(1, 4, pipeline_parallel_size=2)),
+        ("bert", zero(0, 3, pipeline_parallel_size=3)),
+        ("bert", fsdp2(3)),
+        ("bert", fsdp2(2, wrap=WRAPPED, recompute="*.intermediate")),
+        ("llama", fsdp2(2, offload=True, reshard_after_forward=False)),
+        ("bert", fsdp2(4, shard_size=2)),
+        ("llama", fsdp2(4, tensor_parallel_size=2, recompute=LAYERS["llama"])),
+    ),
 ]
 
 
@@ -129,12 +135,14 @@ def test_every_layout_agrees_with_one_process_across_a_resume(make_project, bloc
     "route",
     [
         [ddp(1), zero(3, 2), fsdp2(3), zero(1, 2)],
-        [
-            zero(1, 2, pipeline_parallel_size=2),
-            fsdp2(4, tensor_parallel_size=2),
-            zero(2, 2, tensor_parallel_size=2),
-            ddp(1),
-        ],
+        *full_only(
+            [
+                zero(1, 2, pipeline_parallel_size=2),
+                fsdp2(4, tensor_parallel_size=2),
+                zero(2, 2, tensor_parallel_size=2),
+                ddp(1),
+            ]
+        ),
     ],
     ids=["engines", "layouts"],
 )
@@ -149,7 +157,9 @@ def test_a_run_moves_between_engines(make_project, blocks, alone, route):
 
 
 @pytest.mark.parametrize(
-    "parallel", [zero(3, 2), zero(1, 2, pipeline_parallel_size=2), fsdp2(2, tensor_parallel_size=2)], ids=name
+    "parallel",
+    [fsdp2(2, tensor_parallel_size=2), *full_only(zero(3, 2), zero(1, 2, pipeline_parallel_size=2))],
+    ids=name,
 )
 def test_with_dropout_a_resume_is_bit_for_bit(make_project, parallel):
     whole, stopped = (
@@ -161,7 +171,7 @@ def test_with_dropout_a_resume_is_bit_for_bit(make_project, parallel):
 
 @pytest.mark.parametrize(
     "parallel",
-    [zero(3, 2), zero(1, 2, tensor_parallel_size=2), zero(1, 2, pipeline_parallel_size=2), fsdp2(2)],
+    [fsdp2(2), *full_only(zero(3, 2), zero(1, 2, tensor_parallel_size=2), zero(1, 2, pipeline_parallel_size=2))],
     ids=name,
 )
 def test_frozen_modules_stay_as_they_were(make_project, blocks, alone, parallel):
@@ -174,11 +184,9 @@ def test_frozen_modules_stay_as_they_were(make_project, blocks, alone, parallel)
 @pytest.mark.parametrize(
     ("head", "parallel"),
     [
-        ("crf", zero(3, 2)),
-        ("crf", zero(1, 2, pipeline_parallel_size=2)),
-        ("span", zero(2, 2)),
-        ("biaffine", zero(3, 2)),
-        ("biaffine", fsdp2(2)),
+        ("crf", zero(2, 2)),
+        *full_only(("crf", zero(3, 2)), ("crf", zero(1, 2, pipeline_parallel_size=2)), ("span", zero(2, 2))),
+        *full_only(("biaffine", zero(3, 2)), ("biaffine", fsdp2(2))),
     ],
     ids=name,
 )
@@ -192,9 +200,10 @@ def test_a_head_with_a_rate_of_its_own_agrees_on_sharded_engines(make_project, b
 @pytest.mark.parametrize(
     ("precision", "parallel"),
     [
-        *(("bf16", parallel) for parallel in (ddp(2), zero(0, 2), zero(2, 2), zero(3, 2), fsdp2(2))),
-        ("bf16", zero(1, 2, pipeline_parallel_size=2)),
-        *(("fp16", parallel) for parallel in (ddp(2), fsdp2(2))),
+        ("bf16", zero(2, 2)),
+        ("fp16", fsdp2(2)),
+        *full_only(*(("bf16", parallel) for parallel in (ddp(2), zero(0, 2), zero(3, 2), fsdp2(2)))),
+        *full_only(("bf16", zero(1, 2, pipeline_parallel_size=2)), ("fp16", ddp(2))),
     ],
     ids=name,
 )

@@ -7,6 +7,7 @@ import torch
 
 from tests.support.language import CASES, use_task
 from tests.support.ranks import forked
+from tests.support.tables import covering
 
 FEW = {"train": 16, "test": 4}
 ENGINES = {
@@ -33,7 +34,7 @@ def losses(project, precision, parallel, **training):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", covering(CASES, "vla"))
 def test_each_engine_leaves_the_batch_unrounded_and_stays_near_fp32(make_project, language_models, case):
     expected = losses(use_task(make_project("fp32"), case, language_models, FEW), "fp32", {})
     for name, parallel in ENGINES.items():
@@ -45,7 +46,7 @@ def test_each_engine_leaves_the_batch_unrounded_and_stays_near_fp32(make_project
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", covering(ENGINES, "fsdp2"))
 def test_dpo_starts_from_the_logarithm_of_two(project, language_models, engine):
     use_task(project, "dpo", language_models, FEW).configure(task={"beta": 1.0})
     found = losses(project, "bf16", ENGINES[engine], learning_rate=1e-12)

@@ -13,6 +13,7 @@ import transformers
 from tests.support.language import rows_of, use_rows, use_task
 from tests.support.project import assert_agree, assert_same_bits, one_step, wait_for
 from tests.support.ranks import forked
+from tests.support.tables import full_only
 from workflow_lib.training.checkpoints import CheckpointReader
 from workflow_lib.training.steplog import read_step_log
 from workflow_lib.training.store import RunStore
@@ -57,18 +58,20 @@ def test_lora_also_trains_new_tokens_and_new_heads(project, language_models, cas
 @pytest.mark.parametrize(
     ("case", "parallel", "training"),
     [
-        ("sft", ZERO_3, {}),
         ("dpo", ZERO_3, LORA),
-        ("dpo", {"engine": "fsdp2", "recompute": "model.layers.{*}"}, LORA),
-        ("dpo", {"engine": "deepspeed", "optimizer": "torch", "pipeline_parallel_size": 2}, {}),
-        ("causal_lm", {"engine": "fsdp2", "tensor_parallel_size": 2}, {}),
-        ("masked_lm+order", ZERO_3, {}),
-        ("seq2seq", ZERO_3, {}),
-        ("span_corruption", {"engine": "fsdp2"}, {}),
-        ("classification", {"engine": "fsdp2"}, LORA),
-        ("multimodal", ZERO_3, {}),
         ("multimodal", {"engine": "fsdp2"}, LORA),
-        ("vla", {"engine": "fsdp2"}, {}),
+        *full_only(
+            ("sft", ZERO_3, {}),
+            ("dpo", {"engine": "fsdp2", "recompute": "model.layers.{*}"}, LORA),
+            ("dpo", {"engine": "deepspeed", "optimizer": "torch", "pipeline_parallel_size": 2}, {}),
+            ("causal_lm", {"engine": "fsdp2", "tensor_parallel_size": 2}, {}),
+            ("masked_lm+order", ZERO_3, {}),
+            ("seq2seq", ZERO_3, {}),
+            ("span_corruption", {"engine": "fsdp2"}, {}),
+            ("classification", {"engine": "fsdp2"}, LORA),
+            ("multimodal", ZERO_3, {}),
+            ("vla", {"engine": "fsdp2"}, {}),
+        ),
     ],
 )
 def test_sharded_engines_agree_across_a_resume(make_project, language_models, case, parallel, training):
@@ -93,6 +96,7 @@ def test_bf16_stays_near_fp32(make_project, language_models, case):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_base_to_sft_to_dpo_runs_from_one_command_and_is_killed_once(project, language_models):
     base = use_task(project, "causal_lm", language_models).config["runs"].pop("tagger")
     use_rows(project, {"train": rows_of("text", "train", 40)})
