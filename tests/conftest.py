@@ -22,7 +22,7 @@ from tests.support.cli import shardline  # noqa: E402, F401 - a fixture
 from tests.support.language import save_language_models  # noqa: E402
 from tests.support.models import save_tiny_model  # noqa: E402
 from tests.support.project import Project  # noqa: E402
-from workflow_lib.controller.project import WORKFLOW  # noqa: E402
+from workflow_lib.controller.project import WORKFLOW_DIR  # noqa: E402
 
 gc.set_threshold(100_000)  # as in a stage
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
@@ -66,7 +66,7 @@ def language_models(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def example_data(tmp_path_factory):
-    runpy.run_path(str(WORKFLOW / "config/examples/make_media.py"))["main"](folder := tmp_path_factory.mktemp("media"))
+    runpy.run_path(str(WORKFLOW_DIR / "config/examples/make_media.py"))["main"](folder := tmp_path_factory.mktemp("media"))
     return folder
 
 

@@ -1,5 +1,6 @@
 """Through the real `snakemake`."""
 
+import hashlib
 import json
 import os
 import re
@@ -106,7 +107,8 @@ def test_the_rules_name_the_inputs_that_the_stamps_record(project, tiny_bert):
         "constrained": tagger | {"task": {"kind": "ner", "constrained": True}, "validation": {"every_steps": 5}},
         "child": tagger | {"model": {"name": "tagger"}},
     }
-    web = {"test": {"url": "https://example.invalid/a", "sha256": "0" * 64}, "other": {"hub": "a/b", "split": "test"}}
+    url = {"url": "https://example.invalid/a", "sha256": hashlib.sha256(b"never fetched").hexdigest()}
+    web = {"test": url, "other": {"hub": "a/b", "split": "test"}}
     project.configure({"datasets": {"news": {"parts": 2}, "web": {"format": "parquet", "splits": web}}, "runs": runs})
     with (project.root / "Snakefile").open("a") as snakefile:
         snakefile.write(COMPARE_INPUTS)

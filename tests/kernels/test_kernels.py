@@ -5,7 +5,9 @@ import os
 import re
 import subprocess
 import sys
+import sysconfig
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -196,22 +198,20 @@ def test_attention_is_tried_on_several_samples_however_long_the_runs_are():
 @pytest.mark.slow
 @pytest.mark.parametrize("is_installed", [False, True])
 def test_from_the_repository_root_the_name_kernels_is_left_to_hugging_face(tmp_path, is_installed):
-    if is_installed:
-        uv = [sys.executable, "-m", "uv", "--quiet", "pip", "install", "--python", sys.executable]
-        subprocess.run(
-            [*uv, "--target", tmp_path, "--constraint", WORKFLOW_DIR / "envs/constraints.txt", "kernels~=0.19.1"],
-            check=True,
-        )
+    for package in Path(sysconfig.get_path("purelib")).iterdir():  # transformers installs Hugging Face's `kernels`
+        if is_installed or package.name.partition("-")[0] != "kernels":
+            (tmp_path / package.name).symlink_to(package)
     program = """
 import kernels, workflow_lib.kernels.operation as ours
 from transformers.utils import is_kernels_available
 print(hasattr(kernels, "get_kernel"), is_kernels_available(), ours.__name__)
 """
-    printed = python("-c", program, PYTHONPATH=str(tmp_path))
+    printed = python("-S", "-c", program, PYTHONPATH=str(tmp_path))
     assert printed.split() == [str(is_installed), str(is_installed), "workflow_lib.kernels.operation"]
 
 
-def test_kernels_import_nothing_from_the_rest_of_shardline():
+def test_kernels_import_only_core_from_the_rest_of_shardline():
     """import-linter does not follow the symlink through which the folder is imported."""
     sources = [path.read_text() for path in (WORKFLOW_DIR / "kernels").rglob("*.py")]
-    assert {name for source in sources for name in re.findall(r"from workflow_lib\.(\w+)", source)} == {"kernels"}
+    imported = {name for source in sources for name in re.findall(r"from workflow_lib\.(\w+)", source)}
+    assert imported == {"kernels", "core"}
