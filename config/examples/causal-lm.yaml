@@ -1,5 +1,5 @@
-# Goes on pretraining a decoder, on C4 text. With `pretrained: false` under `model`, it starts from random weights.
-# The data is among LLaMA-Factory's demo files, each under its source's terms.
+# Continues the pretraining of a decoder on C4 text. To start from random weights, set `model.pretrained: false`.
+# The data comes from LLaMA-Factory's demo files. Each file is under the terms of its original source.
 #
 #   snakemake --cores 2 --configfile config/examples/causal-lm.yaml
 

@@ -1,4 +1,5 @@
-# Which kind of entity a sentence names first, on the bundled sample, which is synthetic and model-labelled.
+# Classifies each sentence of the bundled sample by the type of its first entity.
+# The sample is synthetic and model-labelled.
 #
 #   snakemake --cores 2 --configfile config/examples/classification.yaml
 

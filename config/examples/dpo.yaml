@@ -1,5 +1,5 @@
-# Preference pairs in two shapes. To go on from another run of the config, give its name as `model.name`.
-# The data is among LLaMA-Factory's demo files, each under its source's terms.
+# Runs DPO on preference pairs in two formats. To start from another run's model, put that run's name in `model.name`.
+# The data comes from LLaMA-Factory's demo files. Each file is under the terms of its original source.
 #
 #   snakemake --cores 2 --configfile config/examples/dpo.yaml
 

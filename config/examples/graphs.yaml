@@ -1,4 +1,4 @@
-# Describes molecules given as SMILES, with a small language model from random weights. It needs RDKit.
+# Trains a small language model from random weights to describe molecules given as SMILES. This example needs RDKit.
 #
 #   python config/examples/make_media.py
 #   snakemake --cores 2 --configfile config/examples/graphs.yaml

@@ -1,4 +1,4 @@
-# Names handwritten digits: a frozen DINOv2, a projector, and a small language model from random weights.
+# Trains a projector and a small language model from random weights to name handwritten digits, on a frozen DINOv2.
 #
 #   python config/examples/make_media.py
 #   snakemake --cores 2 --configfile config/examples/images.yaml

@@ -1,5 +1,5 @@
-# BERT's pretraining on C4 text: runs of whole words are masked, and sentences are swapped.
-# The data is among LLaMA-Factory's demo files, each under its source's terms.
+# Pretrains BERT on C4 text, with whole-word n-gram masking and sentence-order prediction.
+# The data comes from LLaMA-Factory's demo files. Each file is under the terms of its original source.
 #
 #   snakemake --cores 2 --configfile config/examples/masked-lm.yaml
 

@@ -1,5 +1,5 @@
-# Disease mentions in PubMed abstracts: the NCBI disease corpus (US National Library of Medicine, public
-# domain), in Sampo Pyysalo's CoNLL conversion.
+# Tags disease mentions in PubMed abstracts. The data is the NCBI disease corpus (US National Library of Medicine,
+# public domain), in Sampo Pyysalo's CoNLL conversion.
 #
 #   snakemake --cores 2 --configfile config/examples/ncbi-disease.yaml
 

@@ -1,5 +1,5 @@
-# The four NER heads on the NCBI disease corpus (US National Library of Medicine, public domain), in Sampo
-# Pyysalo's CoNLL conversion. results/report.html compares them, with paired tests.
+# Trains the four NER heads on the NCBI disease corpus (US National Library of Medicine, public domain), in Sampo
+# Pyysalo's CoNLL conversion. results/report.html compares the heads with paired tests.
 #
 #   snakemake --cores 2 --configfile config/examples/ncbi-heads.yaml
 

@@ -1,4 +1,4 @@
-# Chinese resumes, a character a line in BMES (Zhang and Yang, 2018; no licence is stated).
+# Tags entities in Chinese resumes, given as one character per line in BMES (Zhang and Yang, 2018; no licence is stated).
 #
 #   snakemake --cores 2 --configfile config/examples/resume-ner.yaml
 
@@ -23,5 +23,5 @@ runs:
     task: {kind: ner, decode_type: crf}
     data: {datasets: [resume]}
     batching: {global_batch_size: 16, cutoff_len: 256}
-    # Under half an epoch, which two CPU cores manage in minutes. With a GPU, use `epochs: 3`.
+    # 100 steps are under half an epoch, and take minutes on two CPU cores. With a GPU, use `epochs: 3`.
     training: {max_steps: 100, learning_rate: 1e-4, head_learning_rate: 3e-3}

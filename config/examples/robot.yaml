@@ -1,4 +1,5 @@
-# Reaches for the block that the instruction names, on synthetic episodes. Both models start from random weights.
+# Trains a robot policy on synthetic episodes to reach for the block that the instruction names.
+# The language model and the image encoder both start from random weights.
 #
 #   python config/examples/make_media.py
 #   snakemake --cores 2 --configfile config/examples/robot.yaml
@@ -6,7 +7,7 @@
 datasets:
   reaching:
     format: calvin
-    splits: {train: data/examples/episodes, validation: data/examples/episodes}    # as its meta/info.json divides it
+    splits: {train: data/examples/episodes, validation: data/examples/episodes}    # meta/info.json defines the splits
 
 runs:
   policy:

@@ -1,5 +1,5 @@
-# Text to text, on Alpaca's instructions. For LCSTS summaries the prompt would be 'summarize: {text}'.
-# The data is among LLaMA-Factory's demo files, each under its source's terms.
+# Trains a text-to-text model on Alpaca's instructions. For LCSTS summaries the prompt would be 'summarize: {text}'.
+# The data comes from LLaMA-Factory's demo files. Each file is under the terms of its original source.
 #
 #   snakemake --cores 2 --configfile config/examples/seq2seq.yaml
 

@@ -1,5 +1,5 @@
-# Chat and tool calls from three formats, mixed, with LoRA.
-# The data is among LLaMA-Factory's demo files, each under its source's terms.
+# Fine-tunes a chat model with LoRA, on a mixture of conversations and tool calls in three formats.
+# The data comes from LLaMA-Factory's demo files. Each file is under the terms of its original source.
 #
 #   snakemake --cores 2 --configfile config/examples/sft.yaml
 

@@ -1,5 +1,5 @@
-# T5's pretraining on C4 text.
-# The data is among LLaMA-Factory's demo files, each under its source's terms.
+# Pretrains T5 on C4 text, with span corruption.
+# The data comes from LLaMA-Factory's demo files. Each file is under the terms of its original source.
 #
 #   snakemake --cores 2 --configfile config/examples/span-corruption.yaml
 

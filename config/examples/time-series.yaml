@@ -1,4 +1,4 @@
-# Says what a window of one or two channels measures, with a small language model from random weights.
+# Trains a small language model from random weights to say what a time series of one or two channels measures.
 #
 #   python config/examples/make_media.py
 #   snakemake --cores 2 --configfile config/examples/time-series.yaml

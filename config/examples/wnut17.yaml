@@ -1,4 +1,4 @@
-# Emerging entities in social media: WNUT-17 (Derczynski, Nichols, van Erp and Limsopatham, 2017; CC BY 4.0).
+# Tags emerging entities in social media, on WNUT-17 (Derczynski, Nichols, van Erp and Limsopatham, 2017; CC BY 4.0).
 #
 #   snakemake --cores 2 --configfile config/examples/wnut17.yaml
 

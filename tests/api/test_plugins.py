@@ -1,4 +1,4 @@
-"""The example plugin of docs/plugins.md, in a process of its own, since a name is registered only once."""
+"""Runs the plugins of docs/guides/plugins.md in a subprocess, since a name can be registered only once."""
 
 import json
 import re
@@ -8,7 +8,7 @@ import sys
 from tests.support.language import sentences
 from workflow_lib.controller.project import WORKFLOW_DIR
 
-PAGE = (WORKFLOW_DIR / "docs/plugins.md").read_text()
+PAGE = (WORKFLOW_DIR / "docs/guides/plugins.md").read_text()
 STAGES = """
 import json, pathlib, sys
 sys.path.append(sys.argv[1])

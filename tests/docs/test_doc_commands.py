@@ -1,4 +1,4 @@
-"""Every shell line of the manual, in a project that has the files which they name."""
+"""Runs every shell command of the manual, in a project that has the files that the commands name."""
 
 import re
 import shlex
@@ -13,21 +13,21 @@ from tests.support.project import sample_text
 from workflow_lib.controller.project import WORKFLOW_DIR
 from workflow_lib.formats.base import FORMATS
 
-PAGES = [WORKFLOW_DIR / "README.md", WORKFLOW_DIR / "CONTRIBUTING.md", *sorted(WORKFLOW_DIR.glob("docs/*.md"))]
-ELSEWHERE = ("source ", "cd ", "pip install", "micromamba ")
-"""They change the shell or the environment. test_install.py installs."""
+PAGES = [WORKFLOW_DIR / "README.md", WORKFLOW_DIR / "CONTRIBUTING.md", *sorted(WORKFLOW_DIR.glob("docs/**/*.md"))]
+SKIPPED_PREFIXES = ("source ", "cd ", "pip install", "micromamba ")
+"""Commands that change the shell or the environment. test_install.py covers installing."""
 
 
 def commands(page):
     for kind, block in re.findall(r"^```(sh|console)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL):
         lines = block.replace("\\\n", "").splitlines()
         for line in lines if kind == "sh" else (line[2:] for line in lines if line.startswith("$ ")):
-            yield from (each for each in line.split(" && ") if not each.startswith(ELSEWHERE))
+            yield from (command for command in line.split(" && ") if not command.startswith(SKIPPED_PREFIXES))
 
 
 @pytest.fixture
 def trained(project, tiny_bert, monkeypatch):
-    """The default config, on a tiny model."""
+    """Returns a project with the default config, trained on a tiny model."""
     project.config = yaml.safe_load((WORKFLOW_DIR / "config/config.yaml").read_text())
     shutil.copytree(tiny_bert, project.root / "models/bert")
     project.configure(model={"name": "models/bert"}, batching={"cutoff_len": 128}, training={"epochs": 1})
@@ -48,7 +48,7 @@ def trained(project, tiny_bert, monkeypatch):
 
 @pytest.mark.slow
 def test_the_documented_commands_succeed(trained, shardline):
-    """Workflows and make targets are only rehearsed, since other tests run them."""
+    """Workflows and make targets get only a dry run, since other tests run them."""
     lines = [line for page in PAGES for line in commands(page)]
     assert len(lines) > 30
     for line in lines:
@@ -56,15 +56,15 @@ def test_the_documented_commands_succeed(trained, shardline):
         if program == "shardline":
             assert (result := shardline(*arguments)).status == 0, (line, result)
         else:
-            rehearse = {"snakemake": ["--dry-run"], "make": ["--dry-run", "--directory", WORKFLOW_DIR], "python": []}
-            trained.finish(trained.start(program, *rehearse[program], *arguments))
+            dry_run = {"snakemake": ["--dry-run"], "make": ["--dry-run", "--directory", WORKFLOW_DIR], "python": []}
+            trained.finish(trained.start(program, *dry_run[program], *arguments))
 
 
 def test_every_format_has_a_sample_that_is_valid(tmp_path, monkeypatch, shardline):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "notes").mkdir()
     (tmp_path / "cat.png").write_bytes(media.picture(0))
-    page = (WORKFLOW_DIR / "docs/sample-records.md").read_text()
+    _, page = (WORKFLOW_DIR / "docs/reference/formats.md").read_text().split("\n## A sample of each format\n")
     for name, language, content in re.findall(r"in `([^`]+)`[^\n]*\n\n```(\w+)\n(.*?)```", page, re.DOTALL):
         exec(content, {}) if language == "python" else (tmp_path / name).write_text(content)
     samples = dict(re.findall(r"`format: (\w+)`, in `([^`]+)`", page))
