@@ -1,4 +1,8 @@
-"""The whole public Python interface. Snakefiles and plugins import it, so torch comes only with its own names."""
+"""Exports Shardline's whole public Python interface, for plugins, Snakefiles and custom training loops.
+
+Snakefiles and plugins import this module, so the names that need torch are imported only when they are first used.
+Start with `TaskSettings` or `Reader` to write a plugin, and with `PreparedRun` to write a training loop.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -16,16 +20,11 @@ from workflow_lib.sources.text import read_lines
 from workflow_lib.tasks.base import TASKS, Head, Scorer, TaskSettings
 
 if TYPE_CHECKING:
-    from workflow_lib.api.torch_exports import (
-        BatchGenerator,
-        MultiWebDataset,
-        PreparedRun,
-        Renderer,
-        Step,
-        TextPredictor,
-        WebBatch,
-        WebSample,
-    )
+    from workflow_lib.api.prepared_run import PreparedRun
+    from workflow_lib.api.text_predictor import TextPredictor
+    from workflow_lib.batching.generator import BatchGenerator, Step
+    from workflow_lib.batching.web_dataset import MultiWebDataset, WebBatch, WebSample
+    from workflow_lib.chat.renderer import Renderer
 
 __all__ = [
     "FORMATS",
@@ -63,7 +62,18 @@ __all__ = [
 ]
 
 
+_LAZY_EXPORTS = {
+    "workflow_lib.api.prepared_run": ["PreparedRun"],
+    "workflow_lib.api.text_predictor": ["TextPredictor"],
+    "workflow_lib.batching.generator": ["BatchGenerator", "Step"],
+    "workflow_lib.batching.web_dataset": ["MultiWebDataset", "WebBatch", "WebSample"],
+    "workflow_lib.chat.renderer": ["Renderer"],
+}
+"""Lists the names that are slow to import, by their module."""
+
+
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
-    return getattr(importlib.import_module(f"{__name__}.torch_exports"), name)
+    for module, names in _LAZY_EXPORTS.items():
+        if name in names:
+            return getattr(importlib.import_module(module), name)
+    raise AttributeError(f"module '{__name__}' has no attribute '{name}'")

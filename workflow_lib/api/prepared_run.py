@@ -1,4 +1,4 @@
-"""The batches and the model of a planned run, for a loop of your own."""
+"""Gives a custom training loop the batches and the model of a planned run."""
 
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from workflow_lib.training.store import RunStore
 
 
 class PreparedRun:
-    """A run of the config, as `snakemake prepare` last planned it."""
+    """Opens one run of the config, as `snakemake prepare` last planned it."""
 
     def __init__(self, name: str, configfile: str | Path | None = None) -> None:
         config = load_config([Path(configfile)] if configfile else [])
@@ -26,19 +26,23 @@ class PreparedRun:
         self._batching = self._store.spec.resolve_batching(batching)
 
     def batches(self, rank: int = 0, world_size: int = 1) -> BatchGenerator:
-        """For DPO, the first call also scores the samples with the starting model."""
-        if unscored := (baselines := ReferenceLogProbs(store := self._store)).find_missing_chunks():
-            learner, model = store.spec.task.learner(store.spec.head), builders.build_model(store, packed=False)
+        """Returns the generator of one data-parallel rank's batches.
+
+        For DPO, the first call also computes the reference log-probabilities with the starting model.
+        """
+        store, spec, reference = self._store, self._store.spec, ReferenceLogProbs(self._store)
+        if missing := reference.find_missing_chunks():
+            learner, model = spec.task.learner(spec.head), builders.build_model(store, packed=False)
             device = torch.device(resolve_device_type("auto", 1, gpus_allocated=False))
-            predictor = Predictor(
-                learner, model, load_fast_tokenizer(store.tokenizer_dir), store.spec.tokenizer.pad_id, device
-            )
-            baselines.compute(unscored, predictor.predict)
-        return builders.build_batch_generator(self._store, self._batching, rank, Topology(world_size))
+            tokenizer = load_fast_tokenizer(store.tokenizer_dir)
+            reference.compute(missing, Predictor(learner, model, tokenizer, spec.tokenizer.pad_id, device).predict)
+        return builders.build_batch_generator(store, self._batching, rank, Topology(world_size))
 
     def model(self) -> TaskModel:
-        """Untrained, on CPU. `model(micro_batch).loss` is the summed loss; `model.net` is the transformers model."""
-        builders.verify_model(
-            builders.build_model(self._store, packed=False), self._store, self._batching.packed, "cpu"
-        )
-        return builders.build_model(self._store, self._batching.packed)
+        """Returns the run's starting model, on the CPU.
+
+        `model(micro_batch).loss` is the summed loss, and `model.net` is the transformers model.
+        """
+        store, packed = self._store, self._batching.packed
+        builders.verify_model(builders.build_model(store, packed=False), store, packed, "cpu")
+        return builders.build_model(store, packed)

@@ -1,4 +1,4 @@
-"""`TextPredictor`, with the plugins of the project in the working directory."""
+"""Provides the public `TextPredictor`, which first imports the plugins of the project in the working directory."""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,4 @@
-"""Digests of Python code, and the files that a module reaches through its imports."""
+"""Computes digests of Python code, and finds the files that a module reaches through its imports."""
 
 import ast
 import json
@@ -15,20 +15,23 @@ from workflow_lib.core.digests import PACKAGE_DIR, digest_value
 from workflow_lib.core.files import atomic_write_text, list_visible_files
 
 TEMPLATE_SUFFIXES = (".html", ".jinja")
+"""Files with these suffixes count as code, and are hashed as plain text."""
 _LIBRARY_FOLDERS = {Path(sysconfig.get_path(name)) for name in ("purelib", "platlib")}
 
 
 class ParsedModule(NamedTuple):
+    """Holds the digest, the imports and the attribute names of one source file."""
+
     ast_digest: str
-    """Of its syntax tree, so comments, docstrings and layout do not count."""
+    """The digest of the syntax tree, which ignores comments, docstrings and layout."""
     imports: dict[str, list[str]]
-    """The dotted names that it imports, by the outermost function that holds the statement, or under ""."""
+    """The imported dotted names, by the outermost function around the import. Module level has the empty key."""
     attributes: list[str]
-    """Every name that follows a dot in it."""
+    """Every name that follows a dot in the file."""
 
 
 def digest_code(paths: Iterable[Path]) -> str:
-    """Hashes Python files and templates, or folders of them."""
+    """Returns one digest for the given Python files and templates, or for those in the given folders."""
     return digest_value([parse_module(file).ast_digest for file in _code_files(paths)])
 
 
@@ -37,8 +40,8 @@ def find_imported_files(
 ) -> list[Path]:
     """Lists the roots and the files that they import, directly or not, from Shardline or from beside a plugin.
 
-    An import inside a function counts too. If that function's name is in `hooks`, it counts only where some listed
-    file calls a method of that name. Files under the folders in `skip` are neither listed nor followed.
+    An import inside a function counts too. If that function's name is in `lazy_methods`, the import counts only when
+    some listed file calls a method of that name. Files under the folders in `skip` are neither listed nor followed.
     """
     found, called = set[Path](), set[str]()
     uncalled = defaultdict[str, list[Path]](list)
@@ -47,23 +50,27 @@ def find_imported_files(
         if (file := waiting.pop()) in found or any(map(file.is_relative_to, skip)):
             continue
         found.add(file)
-        called.update((module := parse_module(file)).attributes)
+        module = parse_module(file)
+        called.update(module.attributes)
         for function, names in module.imports.items():
             (uncalled[function] if function in lazy_methods else waiting).extend(_resolve_imports(file, tuple(names)))
-        waiting += [each for hook in called & uncalled.keys() for each in uncalled.pop(hook)]
+        waiting += [path for method in called & uncalled.keys() for path in uncalled.pop(method)]
     folders = {file.parent for file in found if file.parent.is_relative_to(PACKAGE_DIR) and file.parent != PACKAGE_DIR}
     found.update(template for folder in folders for template in _list_templates(folder))
-    return sorted(found, key=lambda file: (file.name, parse_module(file).ast_digest))  # wherever they are installed
+    # This order does not depend on where the files are installed.
+    return sorted(found, key=lambda file: (file.name, parse_module(file).ast_digest))
 
 
 def find_plugin_root(file: Path) -> Path:
-    """Returns the outermost package that a plugin's module lies in, or the module if it lies in none."""
+    """Returns the outermost package that contains a plugin's module, or the module itself if it is in no package."""
     while (file.parent / "__init__.py").exists():
         file = file.parent
     return file
 
 
 class PluginDigests(NamedTuple):
+    """Holds the digests of a plugin's code, with which an edit to the plugin is noticed."""
+
     source_digest: str
     """The digest of a plugin's module, or of its whole package."""
     imports_digest: str | None
@@ -71,24 +78,29 @@ class PluginDigests(NamedTuple):
 
     @classmethod
     def from_file(cls, file: Path) -> "PluginDigests":
-        home = find_plugin_root(file)
-        helpers = [each for each in find_imported_files([home], skip=[PACKAGE_DIR]) if not each.is_relative_to(home)]
-        return cls(digest_code([home]), digest_code(helpers) if helpers else None)
+        """Computes the digests of the plugin that the module `file` belongs to."""
+        root = find_plugin_root(file)
+        helpers = [path for path in find_imported_files([root], skip=[PACKAGE_DIR]) if not path.is_relative_to(root)]
+        return cls(digest_code([root]), digest_code(helpers) if helpers else None)
 
 
 @cache
 def parse_module(path: Path) -> ParsedModule:
-    """For Shardline's own modules the result is kept beside their bytecode, since parsing them all takes seconds."""
-    source = path.read_text(encoding="utf-8")
+    """Parses a Python file, or only hashes a template.
+
+    For Shardline's modules the result is cached beside their bytecode, since parsing them all takes seconds.
+    """
+    # Python also imports a file that has a byte order mark, or that declares another encoding.
+    source = path.read_text(encoding="utf-8-sig", errors="backslashreplace")
     if path.suffix != ".py":
         return ParsedModule(digest_value(source), {}, [])
-    key, kept = digest_value([sys.version, source]), path.parent / "__pycache__" / f"{path.stem}.parsed.json"
+    key, cache_file = digest_value([sys.version, source]), path.parent / "__pycache__" / f"{path.stem}.parsed.json"
     with suppress(OSError, ValueError, KeyError, TypeError):
-        return ParsedModule(*json.loads(kept.read_bytes())[key])
+        return ParsedModule(*json.loads(cache_file.read_bytes())[key])
     module = _parse_source(source)
     if path.is_relative_to(PACKAGE_DIR):
         with suppress(OSError):  # as for bytecode, the folder may be read-only
-            atomic_write_text(kept, json.dumps({key: module}))
+            atomic_write_text(cache_file, json.dumps({key: module}))
     return module
 
 
@@ -113,7 +125,10 @@ def _is_docstring(statement: ast.stmt) -> bool:
 
 
 def _iter_imports(node: ast.AST, function: str = "") -> Iterator[tuple[str, str]]:
-    """Yields the enclosing function and the dotted name of each import. `from a import b` gives both a and a.b."""
+    """Yields the enclosing function and the dotted name of each import. `from a import b` gives both a and a.b.
+
+    An `if` statement whose test ends in `TYPE_CHECKING` is skipped, together with its `else`.
+    """
     if isinstance(node, ast.Import):
         yield from ((function, alias.name) for alias in node.names)
     elif isinstance(node, ast.ImportFrom):
@@ -129,18 +144,15 @@ def _iter_imports(node: ast.AST, function: str = "") -> Iterator[tuple[str, str]
 @cache
 def _resolve_imports(importer: Path, names: tuple[str, ...]) -> list[Path]:
     """Finds the files of imported names without importing them. Installed libraries are left out."""
-    own = (
-        set()
-        if importer.is_relative_to(PACKAGE_DIR)
-        else {find_plugin_root(importer).parent, Path.cwd()} - _LIBRARY_FOLDERS
-    )
+    is_plugin = not importer.is_relative_to(PACKAGE_DIR)
+    user_folders = {find_plugin_root(importer).parent, Path.cwd()} - _LIBRARY_FOLDERS if is_plugin else set()
     files: list[Path] = []
     for name in names:
         parts = name.lstrip(".").split(".")
         if level := len(name) - len(name.lstrip(".")):
             folders = {importer.parents[level - 1]}
         else:
-            folders = {PACKAGE_DIR.parent} if parts[0] == PACKAGE_DIR.name else own
+            folders = {PACKAGE_DIR.parent} if parts[0] == PACKAGE_DIR.name else user_folders
         for path in (folder.joinpath(*parts) for folder in folders):
             files += filter(Path.is_file, [path / "__init__.py", path.with_name(f"{path.name}.py")])
     return files

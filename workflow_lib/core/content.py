@@ -1,4 +1,7 @@
-"""What a record can hold. Entities and conversations have modules of their own."""
+"""Defines the base class of a record's content, and the content types for plain, labelled and tokenized text.
+
+The other content types are in tagged_text.py, conversation.py and media.py.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -8,66 +11,76 @@ from typing import Any, ClassVar, Self
 from workflow_lib.core.digests import canonical_json
 
 CONTENT_TYPES: dict[str, type["RecordContent"]] = {}
+"""Maps each `kind` to its content class. A subclass that sets `kind` adds itself."""
 
 
 @dataclass(frozen=True)
 class RecordContent(ABC):
+    """Defines the base class for the data in one record, in a form that depends on no model or tokenizer."""
+
     kind: ClassVar[str]
-    """Its name in the shards."""
+    """The name under which the shards store this content type."""
     display_name: ClassVar[str]
-    """What messages say that a dataset holds."""
+    """The words for this content type in messages, as in "the dataset holds plain text"."""
 
     def __init_subclass__(cls) -> None:
         if "kind" in vars(cls):
             CONTENT_TYPES[cls.kind] = cls
 
     def to_json(self) -> dict[str, Any]:
+        """Returns the fields as the shards store them."""
         return dict(vars(self))
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
+        """Rebuilds the content from what `to_json` returned. Other keys in `fields` are ignored."""
         names: tuple[str, ...] = cls.__match_args__
         return cls(*[fields[name] for name in names])
 
     @property
     @abstractmethod
     def input_key(self) -> str:
-        """What a model is given of it. Records that agree on this go to the same generated split."""
+        """Returns the model's input as a string. Records with equal keys go to the same generated split."""
 
     @property
     def num_chars(self) -> int:
-        """How much text a tokenizer will be given."""
+        """Returns the number of characters that a tokenizer will be given."""
         return len(self.input_key)
 
     @property
     def dedup_keys(self) -> tuple[str, str]:
-        """Records that agree on the first leak between splits; those that agree on the second are duplicates."""
+        """Returns two keys. Equal first keys in two splits are a leak, and equal second keys are duplicates."""
         return self.input_key, canonical_json(self.to_json())
 
     @property
     def split_group(self) -> str | None:
-        """What it is a part of, where that must stay in one split."""
+        """Returns the id of a larger unit, such as an episode, whose records must all stay in one split."""
         return None
 
     @property
     def shape_description(self) -> str | None:
-        """Sizes that all records of a dataset must share, in words."""
+        """Describes in words the sizes that all records of a dataset must share, if there are any."""
         return None
 
     @property
     def labels(self) -> list[str]:
+        """Returns the class or entity labels in the record, with repeats."""
         return []
 
     def count_items(self) -> dict[str, int]:
+        """Returns counts, such as of tokens or messages, that validation sums over a dataset."""
         return {}
 
     def find_problems(self) -> Iterator[str]:
+        """Yields each reason why the record is invalid, as a phrase such as "has no text"."""
         if not self.input_key:
             yield "has no text"
 
 
 @dataclass(frozen=True)
 class PlainText(RecordContent):
+    """Holds a text that has no labels."""
+
     kind = "text"
     display_name = "plain text"
 
@@ -80,6 +93,8 @@ class PlainText(RecordContent):
 
 @dataclass(frozen=True)
 class LabelledText(RecordContent):
+    """Holds a text, or a pair of texts, with one class label."""
+
     kind = "labelled_text"
     display_name = "labelled texts"
 
@@ -98,14 +113,14 @@ class LabelledText(RecordContent):
 
 @dataclass(frozen=True)
 class Example(RecordContent):
-    """Fields that a run's prompt template draws on, and the text that should come out."""
+    """Holds the fields that fill a run's prompt template, and the texts that the model should answer with."""
 
     kind = "example"
     display_name = "inputs with targets"
 
     inputs: dict[str, str | list[str]]
     targets: list[str]
-    """The first is trained on. Any of them counts as right."""
+    """The first target is trained on. In scoring, any of the targets counts as right."""
 
     @property
     def input_key(self) -> str:
@@ -118,7 +133,7 @@ class Example(RecordContent):
 
 @dataclass(frozen=True)
 class TokenizedDocument(RecordContent):
-    """A document of a tokenized corpus. The tokens stay in the raw file."""
+    """Points to one document of a corpus that is already tokenized. The token ids stay in the raw file."""
 
     kind = "tokens"
     display_name = "token ids"

@@ -1,4 +1,4 @@
-"""Conversations and preference pairs, in one form whatever tool wrote them."""
+"""Defines conversations and preference pairs, in one form for all chat formats."""
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
@@ -13,25 +13,29 @@ Role = Literal["system", "user", "assistant", "tool"]
 
 @dataclass(frozen=True)
 class Message:
+    """Holds one turn of a conversation."""
+
     role: Role
     text: str = ""
     reasoning: str = ""
     calls: list[str] = field(default_factory=list)
-    """Each the JSON of a `name`, its `arguments` and perhaps an `id`. As text, its keys keep their order."""
+    """The tool calls, each as JSON text with `name`, `arguments` and an optional `id`. Text keeps the key order."""
     call_id: str = ""
-    """For a tool's result: the call that it answers."""
+    """In a tool's result, the id of the call that the result answers."""
     weight: float = 0.0
-    """Of its tokens in the loss."""
+    """The weight of this message's tokens in the loss. With 0 the message is not trained on."""
 
 
 @dataclass(frozen=True)
 class Conversation(RecordContent):
+    """Holds the messages of one chat, and the tools that the assistant may call."""
+
     kind = "conversation"
     display_name = "conversations"
 
     messages: list[Message]
     tools: list[str] = field(default_factory=list)
-    """The JSON of each definition, in OpenAI's form."""
+    """The tool definitions, each as JSON text in OpenAI's form."""
 
     def to_json(self) -> dict[str, Any]:
         messages = [{key: value for key, value in asdict(message).items() if value} for message in self.messages]
@@ -60,7 +64,7 @@ class Conversation(RecordContent):
 
 @dataclass(frozen=True)
 class PreferencePair(RecordContent):
-    """Two whole conversations that begin alike."""
+    """Holds a chosen and a rejected conversation, which both begin with the same prompt."""
 
     kind = "preference"
     display_name = "preference pairs"
@@ -77,6 +81,7 @@ class PreferencePair(RecordContent):
 
     @property
     def prompt(self) -> list[Message]:
+        """Returns the leading messages that both conversations share, never including the last message of either."""
         pairs = zip(self.chosen.messages[:-1], self.rejected.messages[:-1], strict=False)
         return [message for message, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
 

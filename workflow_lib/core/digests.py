@@ -1,4 +1,4 @@
-"""SHA-256 of files and values, and seeds derived from them."""
+"""Computes SHA-256 digests of files and values, and derives seeds from them."""
 
 import hashlib
 import json
@@ -11,40 +11,47 @@ from pathlib import Path
 from workflow_lib.core.files import list_visible_files
 
 PACKAGE_DIR = Path(__file__).parent.parent
+"""The folder of the installed `workflow_lib` package."""
 _CANONICAL_ENCODER = json.JSONEncoder(sort_keys=True, separators=(",", ":"), ensure_ascii=False)
 
 
 def canonical_json(value: object) -> str:
+    """Returns compact JSON with sorted keys, so that equal values give equal text."""
     return _CANONICAL_ENCODER.encode(value)
 
 
 def digest_value(value: object) -> str:
+    """Returns the hex SHA-256 of a value's canonical JSON."""
     return hashlib.sha256(canonical_json(value).encode()).hexdigest()
 
 
 def hash_text(text: str) -> int:
-    """An int64, for finding equal texts among more than memory would hold."""
+    """Returns a signed 64-bit hash, for finding equal texts when the texts themselves would not fit in memory."""
     return int.from_bytes(hashlib.blake2b(text.encode(errors="surrogateescape"), digest_size=8).digest(), signed=True)
 
 
 def digest_file(path: Path) -> str:
+    """Returns the hex SHA-256 of a file's bytes."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def digest_source(path: Path, sidecar_files: Iterable[Path] = ()) -> str:
-    """Of a raw file or folder, together with the files that are read along with it. With none, the file's own."""
-    own = "" if path.is_dir() else digest_file(path)
-    whole, is_alone = hashlib.sha256(own.encode()), bool(own)
+    """Returns one digest for a raw file or folder and its sidecar files, such as the images that a table names.
+
+    For a file without sidecar files, this is the file's plain SHA-256.
+    """
+    file_digest = "" if path.is_dir() else digest_file(path)
+    combined, is_alone = hashlib.sha256(file_digest.encode()), bool(file_digest)
     for file in sidecar_files:
-        name = os.path.relpath(file, path) if not own else ""  # a table holds its companions' names itself
-        whole.update(os.fsencode(f"{name}\0{digest_file(file) if file.is_file() else 'missing'}\0"))
+        name = "" if file_digest else os.path.relpath(file, path)  # a table already holds its sidecar files' names
+        combined.update(os.fsencode(f"{name}\0{digest_file(file) if file.is_file() else 'missing'}\0"))
         is_alone = False
-    return own if is_alone else whole.hexdigest()
+    return file_digest if is_alone else combined.hexdigest()
 
 
 def stat_signature(files: Iterable[Path]) -> tuple[str, float]:
-    """A digest that changes whenever one of the files may have, and the time of the last change."""
+    """Returns a digest of the files' paths, sizes, times and inodes, and their latest ctime. No file is read."""
     signature, changed = hashlib.sha256(), 0.0
     for file in files:
         with suppress(FileNotFoundError, NotADirectoryError):
@@ -56,11 +63,12 @@ def stat_signature(files: Iterable[Path]) -> tuple[str, float]:
 
 
 def digest_folder(folder: Path) -> dict[str, str]:
+    """Returns the SHA-256 of each visible file below a folder, by relative path."""
     return {str(path.relative_to(folder)): digest_file(path) for path in list_visible_files(folder)}
 
 
 def find_changed_files(folder: Path, digests: dict[str, str]) -> list[str]:
-    """The names that are missing, or no longer have their digest."""
+    """Returns the names in `digests` whose file in `folder` is missing or has another digest."""
 
     def is_intact(name: str) -> bool:
         return (folder / name).is_file() and digest_file(folder / name) == digests[name]
@@ -70,5 +78,5 @@ def find_changed_files(folder: Path, digests: dict[str, str]) -> list[str]:
 
 
 def derive_seed(*parts: int | str) -> int:
-    """Hashed, not added: seed 1 at epoch 2 must not repeat seed 2 at epoch 1."""
+    """Returns a 60-bit seed. The parts are hashed, not added: seed 1 at epoch 2 must not repeat seed 2 at epoch 1."""
     return int(digest_value(parts)[:15], 16)

@@ -1,15 +1,15 @@
-"""Errors that a user can fix, and so are shown without a traceback."""
+"""Defines the error for problems that a user can fix, which is shown without a traceback."""
 
 import difflib
 from collections.abc import Iterable
 
 
 class ShardlineError(Exception):
-    """The message names the place and the fix."""
+    """Reports a problem that the user can fix. The message names the place and the fix."""
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest choice, or all of them."""
+    """Returns a sentence that suggests the choice nearest to `word`, or lists all choices if none is near."""
     known = sorted(choices)
     by_lower = {choice.lower(): choice for choice in known}
     if nearest := difflib.get_close_matches(word.lower(), by_lower, n=1):
@@ -18,7 +18,7 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 
 
 def format_error(error: ShardlineError | OSError | MemoryError) -> str:
-    """An operating system error is a problem with the user's files, disk or memory, not a bug."""
+    """Returns the message to print for an error. An OS or memory error is the user's to fix, and not a bug."""
     if isinstance(error, MemoryError):
         return "Out of memory. Raise `cluster.cpu_jobs.memory_gb`, or lower the dataset's `shard_samples`."
     if isinstance(error, OSError) and error.strerror:

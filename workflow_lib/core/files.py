@@ -1,4 +1,4 @@
-"""Files and folders that appear whole or not at all."""
+"""Writes files and folders atomically, lists folders, and sets permissions."""
 
 import os
 import secrets
@@ -10,16 +10,21 @@ from pathlib import Path
 from typing import BinaryIO
 
 PARTIAL_SUFFIX = ".partial"
+"""Ends the name of a temporary file or folder that is still being written."""
 GROUP_OTHER_PERMISSIONS = stat.S_IRWXG | stat.S_IRWXO
 
 
 def make_partial_path(path: Path) -> Path:
+    """Returns a hidden, unique temporary name in the same folder as `path`."""
     return path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
 
 
 @contextmanager
 def atomic_file(path: Path) -> Iterator[BinaryIO]:
-    """Renaming, unlike rewriting, also leaves the store's hard links to the old file alone."""
+    """Yields a temporary file, which is flushed to disk and renamed to `path` if the block succeeds.
+
+    Renaming, unlike rewriting in place, also leaves the store's hard links to the old file unchanged.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = make_partial_path(path)
     try:
@@ -36,13 +41,17 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
 
 
 def atomic_write_text(path: Path, text: str) -> None:
+    """Writes UTF-8 text to `path`, so that readers see either the old file or the complete new one."""
     with atomic_file(path) as file:
         file.write(text.encode())
 
 
 @contextmanager
 def atomic_folder(path: Path, *, replace: bool = True) -> Iterator[Path]:
-    """Without `replace`, a folder that another process finished first is kept."""
+    """Yields a temporary folder, which is renamed to `path` if the block succeeds.
+
+    With `replace=False`, a folder that another process finished first is kept, and the new one is discarded.
+    """
     partial = make_partial_path(path)
     partial.mkdir(parents=True)
     try:
@@ -59,20 +68,23 @@ def atomic_folder(path: Path, *, replace: bool = True) -> Iterator[Path]:
 
 
 def remove_folder(path: Path) -> None:
-    """Renames first, so that a kill cannot leave half a folder under its real name."""
+    """Deletes a folder if it exists. It is renamed first, so that a kill cannot leave half of it under its name."""
     if path.exists():
         shutil.rmtree(path.rename(make_partial_path(path)))
 
 
 def remove_partials(folder: Path, prefix: str = "") -> None:
-    """Clears what killed writers left. The caller must be the only writer of those names."""
+    """Deletes the temporary files and folders that killed writers left for names that start with `prefix`.
+
+    The caller must be the only writer of those names.
+    """
     for path in list_dir(folder):
         if path.name.startswith(f".{prefix}") and path.name.endswith(PARTIAL_SUFFIX):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 def list_dir(folder: Path, name_filter: Callable[[str], bool] = bool) -> list[Path]:
-    """Sorted, and empty for a missing folder. Uses scandir, since glob hangs on DAOS mounts."""
+    """Returns a folder's sorted entries, or none for a missing folder. Uses scandir, since glob hangs on DAOS."""
     try:
         with os.scandir(folder) as entries:
             return sorted(Path(entry.path) for entry in entries if name_filter(entry.name))
@@ -81,7 +93,10 @@ def list_dir(folder: Path, name_filter: Callable[[str], bool] = bool) -> list[Pa
 
 
 def iter_visible_files(folder: Path) -> Iterator[Path]:
-    """Every file below a folder, without the hidden ones that editors and file managers leave. It holds only names."""
+    """Yields every file below a folder in sorted order, without the hidden ones that editors and file managers leave.
+
+    To save memory in a large folder, only the names are held, and not their paths.
+    """
     try:
         with os.scandir(folder) as entries:
             names = sorted(entry.name for entry in entries if not entry.name.startswith("."))
@@ -92,16 +107,18 @@ def iter_visible_files(folder: Path) -> Iterator[Path]:
 
 
 def list_visible_files(folder: Path) -> list[Path]:
+    """Returns every file below a folder in sorted order, without hidden files and folders."""
     return list(iter_visible_files(folder))
 
 
 def copy_file(source: Path, target: Path) -> None:
+    """Copies a file's bytes atomically."""
     with source.open("rb") as original, atomic_file(target) as copy:
         shutil.copyfileobj(original, copy)
 
 
 def hardlink_or_copy(source: Path, target: Path) -> None:
-    """A hard link, or a copy where the filesystem refuses one."""
+    """Makes `target` a hard link to `source`, or a copy where the filesystem refuses the link."""
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
         os.link(source.resolve(), target)
@@ -110,10 +127,10 @@ def hardlink_or_copy(source: Path, target: Path) -> None:
 
 
 def symlink_file(source: Path, target: Path) -> None:
-    """For a file too large to copy, which may be another user's or on another filesystem."""
+    """Atomically points `target` at a file too large to copy, which may be another user's or on another filesystem."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    (fresh := make_partial_path(target)).symlink_to(source.resolve())
-    fresh.replace(target)
+    (link := make_partial_path(target)).symlink_to(source.resolve())
+    link.replace(target)
 
 
 def fsync_path(path: Path) -> None:
@@ -126,21 +143,21 @@ def fsync_path(path: Path) -> None:
 
 
 def make_private(path: Path) -> None:
-    """Takes all access to a file, or to a folder and its content, from all but the owner. Makes a missing folder."""
+    """Removes group and other permissions from a file, or from a folder and its content. Creates a missing folder."""
     if not path.exists():
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
     if not path.stat().st_mode & GROUP_OTHER_PERMISSIONS:
         return
     below = [Path(folder, name) for folder, folders, files in os.walk(path) for name in (*folders, *files)]
-    for each in [*below, path]:  # the folder last, so that an interrupted call is made again
+    for entry in [*below, path]:  # the folder last, so that an interrupted call is made again
         with suppress(FileNotFoundError):  # another job may be writing there
-            if not each.is_symlink():
-                each.chmod(stat.S_IMODE(each.stat().st_mode) & ~GROUP_OTHER_PERMISSIONS)
+            if not entry.is_symlink():
+                entry.chmod(stat.S_IMODE(entry.stat().st_mode) & ~GROUP_OTHER_PERMISSIONS)
 
 
 @contextmanager
 def private_umask(enabled: bool = True) -> Iterator[None]:
-    """Files that are created in the block can be read by their owner alone."""
+    """Makes the files that are created in the block accessible to their owner alone, if `enabled`."""
     before = os.umask(GROUP_OTHER_PERMISSIONS)
     os.umask(GROUP_OTHER_PERMISSIONS if enabled else before)
     try:
@@ -150,6 +167,6 @@ def private_umask(enabled: bool = True) -> Iterator[None]:
 
 
 def reset_mode_to_umask(path: Path) -> None:
-    """Gives a file the mode of a new one, where a library has left it private."""
+    """Gives a file the permissions that a new file would get, after a library has created it as private."""
     os.umask(umask := os.umask(GROUP_OTHER_PERMISSIONS))
     path.chmod(0o666 & ~umask)

@@ -1,4 +1,4 @@
-"""Numbers and lists, as people read them."""
+"""Formats numbers and lists for messages."""
 
 import json
 import re
@@ -6,17 +6,19 @@ from collections.abc import Sequence
 
 
 def format_setting(value: object) -> str:
-    """A setting's value: 1e-4, and not 0.0001."""
+    """Formats a setting's value as a user would write it in YAML: 1e-4, and not 0.0001."""
     if isinstance(value, float) and 0 < abs(value) < 0.01:
         return re.sub(r"\.?0*e-0?", "e-", f"{value:.12e}")
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def join_with_and(names: Sequence[str]) -> str:
+    """Joins names as "a, b and c"."""
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
 def format_bytes(size: float) -> str:
+    """Formats a size in decimal units, such as "1.5 GB"."""
     for unit in ("B", "kB", "MB", "GB"):
         if size < 1000:
             return f"{size:.0f} {unit}" if unit == "B" else f"{size:.1f} {unit}"
@@ -25,11 +27,13 @@ def format_bytes(size: float) -> str:
 
 
 def format_duration(seconds: float) -> str:
+    """Formats a duration in seconds, minutes or hours, whichever suits its size."""
     if seconds < 120:
         return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
 def format_count(count: int, noun: str) -> str:
-    several = f"{noun[:-1]}ies" if noun.endswith("ty") else f"{noun}s"
-    return f"{count:,} {noun if count == 1 else several}"
+    """Formats a count with its noun in the singular or plural, such as "1 step" or "1,200 entities"."""
+    plural = f"{noun[:-1]}ies" if noun.endswith("ty") else f"{noun}s"
+    return f"{count:,} {noun if count == 1 else plural}"

@@ -1,4 +1,4 @@
-"""Where everything lives under `results/`. Rules pass wildcards where stages pass names."""
+"""Defines the path of every file under `results/`. Where stages pass names, rules pass wildcards such as "{run}"."""
 
 import re
 from dataclasses import dataclass
@@ -10,18 +10,24 @@ from workflow_lib.core.files import list_dir
 
 @dataclass(frozen=True)
 class ResultsLayout:
+    """Builds the paths in one results folder and in its store, which holds each training's checkpoints."""
+
     root: Path
     separate_store: Path | None = None
+    """The config's `store`, if the store is not inside `root`."""
 
     @classmethod
     def from_settings(cls, results: str, store: str | None) -> "ResultsLayout":
+        """Returns the layout for the config's `results` and `store` settings."""
         return cls(Path(results), Path(store).expanduser() if store else None)
 
     @property
     def store_root(self) -> Path:
+        """Returns the folder that has one subfolder for each training."""
         return self.separate_store or self.root / "store"
 
     def absolute(self) -> "ResultsLayout":
+        """Returns the same layout with absolute paths."""
         return ResultsLayout(self.root.absolute(), self.separate_store and self.separate_store.absolute())
 
     def to_portable_name(self, path: Path) -> str:
@@ -31,107 +37,135 @@ class ResultsLayout:
         return str(path.relative_to(self.root))
 
     def from_portable_name(self, name: str) -> Path:
-        """The reverse of `name_of`."""
+        """Returns the path that `to_portable_name` gave this name to."""
         return self.store_root / name.removeprefix("store/") if name.startswith("store/") else self.root / name
 
     def download_path(self, sha256: str) -> Path:
         return self.root / "downloads" / sha256
 
     def download_dir(self, sha256: str) -> Path:
-        """For a hub dataset that is fetched as its files. The download itself then lists their digests."""
+        """Returns the folder for a hub dataset that is fetched as files. `download_path` then lists their digests."""
         return self.root / "downloads" / f"{sha256}.files"
 
     def download_commit_file(self, sha256: str) -> Path:
+        """Returns the file that pins a hub dataset to the commit that was first fetched."""
         return self.root / "downloads" / f"{sha256}.commit"
 
     def weights_metadata(self, source: str) -> Path:
+        """Returns the file that describes a model's fetched weights, and lies in their folder."""
         return self.root / "models" / source / "weights" / "receipt.json"
 
     def tokenizer_metadata(self, source: str) -> Path:
+        """Returns the file that describes a fetched tokenizer, and lies in its folder."""
         return self.root / "models" / source / "tokenizer" / "receipt.json"
 
     def model_commit_file(self, source: str) -> Path:
+        """Returns the file that pins a hub model to the commit that was first fetched."""
         return self.root / "models" / source / "commit"
 
     def shards_dir(self, dataset: str, split: str) -> Path:
         return self.dataset_dir(dataset) / split
 
     def manifest(self, dataset: str, split: str) -> Path:
+        """Returns the file that lists a split's shards."""
         return self.shards_dir(dataset, split) / "manifest.json"
 
     def converted_part(self, dataset: str, split: str, part: int | str) -> Path:
+        """Returns the output of the `convert` job for one part of a split."""
         return self.shards_dir(dataset, split) / "parts" / f"{part}.converted.json"
 
     def rejects_file(self, dataset: str, split: str, part: int) -> Path:
+        """Returns the file of the raw entries in one part that could not be converted."""
         return self.shards_dir(dataset, split) / "parts" / f"{part}.rejects.jsonl"
 
     def validated_part(self, dataset: str, split: str, part: int | str) -> Path:
+        """Returns the validation report for one part of a split."""
         return self.shards_dir(dataset, split) / "parts" / f"{part}.validated.json"
 
     def dedup_hashes(self, dataset: str, split: str, part: int | str) -> Path:
+        """Returns the file of one part's record hashes, with which duplicates and leaks are found."""
         return self.shards_dir(dataset, split) / "parts" / f"{part}.fingerprints.npy"
 
     def validation_report(self, dataset: str) -> Path:
         return self.dataset_dir(dataset) / "validation.json"
 
     def sensitive_findings(self, dataset: str) -> Path:
+        """Returns the private file for a sensitive dataset's full findings, which may quote its text."""
         return self.dataset_dir(dataset) / "sensitive-findings.json"
 
     def dataset_dir(self, dataset: str) -> Path:
         return self.root / "datasets" / dataset
 
     def dropped_records(self, dataset: str) -> Path:
+        """Returns the file that lists the training records that are dropped as duplicates or leaks."""
         return self.dataset_dir(dataset) / "dropped.npy"
 
     def validation_marker(self, dataset: str) -> Path:
+        """Returns the file that exists once a dataset has passed validation."""
         return self.dataset_dir(dataset) / ".valid"
 
     def token_cache_dir(self, dataset: str, encoding: str, split: str) -> Path:
+        """Returns the folder of a split's tokens. `encoding` names the tokenizer and the settings that made them."""
         return self.root / "tokens" / dataset / encoding / split
 
     def encoded_part(self, dataset: str, encoding: str, split: str, part: int | str) -> Path:
+        """Returns the output of the `encode` job for one part of a split."""
         return self.token_cache_dir(dataset, encoding, split) / f"{part}.encoded.json"
 
     def store_dir(self, identity: str) -> Path:
+        """Returns one training's folder. `identity` is the digest of all that determines the training's result."""
         return self.store_root / identity
 
     def list_store_dirs(self) -> list[Path]:
-        """Only what is named as an identity: a separate root may hold other things."""
+        """Lists the trainings' folders. Other entries are skipped, since a separate store may hold the user's files."""
         return list_dir(self.store_root, lambda name: bool(re.fullmatch("[0-9a-f]{16}", name)))
 
     @property
     def current_trainings_dir(self) -> Path:
-        """Where the store is separate, they lie in it, and so outlive a purge of the results."""
+        """Returns the folder that records which training each config's runs now use.
+
+        With a separate store the records lie in that store, and so outlive a purge of the results.
+        """
         if self.separate_store:
             return self.separate_store / ".current" / digest_value(str(self.root.resolve()))[:16]
         return self.root / ".current"
 
     def run(self, name: str) -> "RunLayout":
+        """Returns the paths of one run's files."""
         return RunLayout(self.root / "runs" / name)
 
     def log(self, *names: str) -> Path:
+        """Returns a job's log file, given the rule's name and the job's wildcards."""
         return self.root.joinpath("logs", *names[:-1], f"{names[-1]}.log")
 
     def benchmark(self, *names: str) -> Path:
+        """Returns a job's Snakemake benchmark file, given the rule's name and the job's wildcards."""
         return self.root.joinpath("benchmarks", *names[:-1], f"{names[-1]}.tsv")
 
     @property
     def report(self) -> Path:
+        """Returns the HTML page that compares all runs."""
         return self.root / "report.html"
 
     def comparison_table(self, suffix: str) -> Path:
+        """Returns the table that compares all runs. `suffix` is `csv` or `tex`."""
         return self.root / f"comparison.{suffix}"
 
 
 class RunLayout:
+    """Holds the paths of the files in one run's folder, `results/runs/NAME`."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self.lengths = root / "lengths.json"
         self.lengths_plot = root / "lengths.svg"
         self.run_inputs = root / "basis.json"
+        """The settings and digests that the run was last planned from, with which `status` explains a rerun."""
         self.plan = root / "plan.json"
         self.staging_manifest = root / "staging.json"
+        """The list of the data blocks that are copied to each node's disk."""
         self.model_check_marker = root / ".model-fits"
+        """Exists once the run's module patterns and parallel sizes are known to fit the model."""
         self.trial_report = root / "trial.json"
         self.step_log = root / "steps.jsonl"
         self.validation_log = root / "validation.jsonl"
@@ -143,4 +177,5 @@ class RunLayout:
         self.report = root / "report.html"
 
     def predictions(self, dataset: str, split: str) -> Path:
+        """Returns the file of the run's predictions for one split."""
         return self.predictions_dir / f"{dataset}.{split}.jsonl"

@@ -1,33 +1,34 @@
-"""How large an input may be. One record at a limit gets through every CPU stage under `ulimit -v` of 4 GB."""
+"""Limits the size of inputs. One record at a limit gets through every CPU stage under a `ulimit -v` of 4 GB."""
 
 import json
-from collections.abc import Iterable
 from typing import Any
 
 MAX_RECORD_CHARS = 4_000_000
-"""Of a line, or of a record that has several. A tokenizer takes up to 650 bytes of memory for each."""
+"""The most characters in a line, or in a record of several lines. A tokenizer needs up to 650 bytes for each."""
 MAX_ANNOTATED_CHARS = 1_000_000
-"""Of the text in a record that is more than plain text, whose words or turns are each held apart."""
+"""The most characters of text in a record that is not plain text, since its words or turns are separate objects."""
 MAX_RECORD_LINES = 1_000_000
 MAX_NESTING_DEPTH = 100
 MAX_MEDIA_BYTES = 200_000_000
-"""Of an image, array or graph, unpacked."""
+"""The largest size of one image, array or graph after decompression."""
 MAX_IMAGE_PIXELS = 64_000_000
 MAX_COMPRESSION_RATIO = 1000
-"""What a compressed file unpacks to, over what was read of it. Only the bytes past `FREE_EXPANSION` count."""
+"""The highest ratio of decompressed to compressed bytes. The first `RATIO_EXEMPT_BYTES` of output do not count."""
 RATIO_EXEMPT_BYTES = 4_000_000
 MAX_CONFIG_BYTES = 10_000_000
 MAX_CONFIG_VALUES = 200_000
-"""With every alias written out."""
+"""The most values in a config file, with every YAML alias expanded."""
 
 
 class NestingTooDeepError(ValueError):
+    """Reports a value whose lists and dicts are nested deeper than `MAX_NESTING_DEPTH`."""
+
     def __init__(self) -> None:
         super().__init__(f"nested more than {MAX_NESTING_DEPTH} levels deep")
 
 
 def parse_json(text: str | bytes) -> Any:
-    """Raises ValueError alone, and gives nothing that is too deep for the code that goes on to walk it."""
+    """Parses JSON, and raises only ValueError. A value too deep for later recursive code to walk is refused."""
     try:
         value = json.loads(text)
     except RecursionError:
@@ -37,15 +38,10 @@ def parse_json(text: str | bytes) -> Any:
 
 
 def check_nesting_depth(value: Any) -> Any:
-    """Gives it back, or raises `TooDeep`."""
+    """Returns `value` unchanged, or raises `NestingTooDeepError` if it is nested too deeply."""
     level = [value]
     for _ in range(MAX_NESTING_DEPTH + 1):
-        if not (containers := [each for each in level if isinstance(each, dict | list | tuple)]):
+        if not (containers := [item for item in level if isinstance(item, dict | list | tuple)]):
             return value
-        level = [item for each in containers for item in _child_values(each)]
+        level = [item for parent in containers for item in (parent.values() if isinstance(parent, dict) else parent)]
     raise NestingTooDeepError
-
-
-def _child_values(container: Any) -> Iterable[Any]:
-    items: Iterable[Any] = container.values() if isinstance(container, dict) else container
-    return items

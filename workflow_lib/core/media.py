@@ -1,4 +1,7 @@
-"""Records with images, a series or a graph. Those are members of their own in a tar, and the record says where."""
+"""Defines the content types that have images, a time series or a graph.
+
+Each media item is a separate member of a tar file. The record holds only the item's location, shape and digest.
+"""
 
 import hashlib
 from abc import abstractmethod
@@ -14,30 +17,36 @@ Modality = Literal["image", "series", "graph"]
 
 
 def short_digest(payload: bytes) -> str:
+    """Returns the first 16 hex digits of the SHA-256 of `payload`."""
     return hashlib.sha256(payload).hexdigest()[:16]
 
 
 @dataclass(frozen=True)
 class MediaItem:
+    """Describes one image, time series or graph, and where its bytes lie in a tar file."""
+
     member: str
-    """What follows the key in its name, such as `png` or `wrist.jpg`."""
+    """The part of the tar member's name after the sample's key, such as `png` or `wrist.jpg`."""
     shape: list[int]
-    """An image's height and width, a series' own shape, or a graph's nodes and features."""
+    """An image's height and width, a series' array shape, or a graph's numbers of nodes and features."""
     digest: str
     size: int
     offset: int = 0
     in_source: bool = False
-    """Whether `offset` is in the raw file, which is someone else's tar, and not in our shard."""
+    """Whether `offset` points into the user's raw tar file, and not into a shard that Shardline wrote."""
     time_axis: int = -1
     payload: bytes = field(default=b"", compare=False, repr=False)
-    """Only on the way from a raw file."""
+    """The item's bytes. They are held only during conversion, between reading the raw file and writing the shard."""
 
     def to_json(self) -> dict[str, Any]:
+        """Returns every field but `payload`."""
         return {name: value for name, value in vars(self).items() if name != "payload"}
 
 
 @dataclass(frozen=True)
 class MediaContent(RecordContent):
+    """Defines the base class for content that has media items of one modality."""
+
     modality: ClassVar[Modality]
 
     media: list[MediaItem]
@@ -45,7 +54,7 @@ class MediaContent(RecordContent):
     @property
     @abstractmethod
     def text(self) -> str:
-        """For people, and for tools that know only WebDataset's usual members."""
+        """Returns the record's text, for people and for tools that know only WebDataset's usual members."""
 
     @property
     def num_chars(self) -> int:
@@ -57,15 +66,17 @@ class MediaContent(RecordContent):
 
 @dataclass(frozen=True)
 class MediaChat(MediaContent):
+    """Defines the base class for media items together with a conversation about them."""
+
     conversation: Conversation
-    """A bare caption is the assistant's one message."""
+    """A plain caption is stored as a conversation of one assistant message."""
 
     def to_json(self) -> dict[str, Any]:
-        return {"media": [medium.to_json() for medium in self.media], **self.conversation.to_json()}
+        return {"media": [item.to_json() for item in self.media], **self.conversation.to_json()}
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
-        return cls([MediaItem(**medium) for medium in fields["media"]], Conversation.from_json(fields))
+        return cls([MediaItem(**item) for item in fields["media"]], Conversation.from_json(fields))
 
     @property
     def text(self) -> str:
@@ -73,8 +84,8 @@ class MediaChat(MediaContent):
 
     @property
     def input_key(self) -> str:
-        """The media alone, so that all questions about one image share a split."""
-        return " ".join(medium.digest for medium in self.media)
+        """Returns only the digests of the media, so that all questions about one image go to the same split."""
+        return " ".join(item.digest for item in self.media)
 
     @property
     def dedup_keys(self) -> tuple[str, str]:
@@ -83,12 +94,14 @@ class MediaChat(MediaContent):
     def find_problems(self) -> Iterator[str]:
         if not self.media:
             yield f"has no {self.modality}"
-        if not any(each.role == "assistant" and (each.text or each.calls) for each in self.conversation.messages):
+        if not any(turn.role == "assistant" and (turn.text or turn.calls) for turn in self.conversation.messages):
             yield "has no caption or answer"
 
 
 @dataclass(frozen=True)
 class ImageChat(MediaChat):
+    """Holds images with a caption or a conversation."""
+
     kind = "images"
     display_name = "images"
     modality = "image"
@@ -96,6 +109,8 @@ class ImageChat(MediaChat):
 
 @dataclass(frozen=True)
 class SeriesChat(MediaChat):
+    """Holds time series with a caption or a conversation."""
+
     kind = "series"
     display_name = "time series"
     modality = "series"
@@ -103,6 +118,8 @@ class SeriesChat(MediaChat):
 
 @dataclass(frozen=True)
 class GraphChat(MediaChat):
+    """Holds a graph with a caption or a conversation."""
+
     kind = "graph"
     display_name = "graphs"
     modality = "graph"
@@ -114,7 +131,7 @@ class GraphChat(MediaChat):
 
 @dataclass(frozen=True)
 class RobotStep(MediaContent):
-    """What the cameras and the pose showed at one frame, and the action stored at the next."""
+    """Holds one frame of a robot episode: its camera images and pose, and the action stored at the next frame."""
 
     kind = "robot_step"
     display_name = "robot episodes"
@@ -124,22 +141,23 @@ class RobotStep(MediaContent):
     pose: list[float]
     action: list[float]
     episode: str
-    """Made from its content, since two exports both have an episode 0."""
+    """The episode's id. It is derived from the content, since two exports would both have an episode 0."""
     step: int
     steps: int | None = None
-    """In the episode, where that is known."""
+    """The number of steps in the episode, if that is known."""
 
     def to_json(self) -> dict[str, Any]:
-        return {**vars(self), "media": [medium.to_json() for medium in self.media]}
+        return {**vars(self), "media": [item.to_json() for item in self.media]}
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
         names = ("instruction", "pose", "action", "episode", "step", "steps")
-        return cls([MediaItem(**medium) for medium in fields["media"]], *(fields[name] for name in names))
+        return cls([MediaItem(**item) for item in fields["media"]], *(fields[name] for name in names))
 
     @property
     def cameras(self) -> list[str]:
-        return [medium.member.rpartition(".")[0] or "image" for medium in self.media]
+        """Returns the camera's name for each image, such as `wrist` for `wrist.jpg`."""
+        return [item.member.rpartition(".")[0] or "image" for item in self.media]
 
     @property
     def text(self) -> str:

@@ -1,4 +1,7 @@
-"""Patterns over a model's dotted module names: `*`, `?`, `{*}` for a number and `{a-b}` for a range."""
+"""Matches a model's dotted module names against patterns.
+
+`*` matches any text, `?` one character, `{*}` any number, and `{a-b}` a number from a to b.
+"""
 
 import re
 from typing import Annotated
@@ -9,6 +12,7 @@ _TOKEN = re.compile(r"\{[^{}]*\}|.", re.DOTALL)
 
 
 def compile_module_pattern(pattern: str) -> re.Pattern[str]:
+    """Translates a module pattern into a regular expression. Raises ValueError for malformed braces."""
     return re.compile("".join(map(_token_to_regex, _TOKEN.findall(pattern))))
 
 
@@ -33,3 +37,4 @@ ModulePatterns = Annotated[
     list[Annotated[str, AfterValidator(_validate_pattern)]],
     BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
 ]
+"""Defines the type of a setting that takes one module pattern or a list of them."""

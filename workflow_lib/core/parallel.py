@@ -1,4 +1,4 @@
-"""Work that is spread over processes, and comes back in order."""
+"""Maps a function over items in several processes."""
 
 import multiprocessing
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +10,7 @@ Result = TypeVar("Result")
 
 
 def map_in_processes(function: Callable[[Item], Result], items: Sequence[Item], num_workers: int) -> Iterator[Result]:
+    """Yields `function(item)` for each item in order, from forked workers. With one worker or item, nothing forks."""
     if (num_workers := min(num_workers, len(items))) <= 1:
         yield from map(function, items)
         return

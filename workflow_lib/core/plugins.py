@@ -13,18 +13,22 @@ ENTRY_POINT_GROUP = "shardline.plugins"
 
 
 def import_plugins(names: Iterable[str]) -> None:
-    """A name is a module's, or an entry point's."""
+    """Imports all installed plugins, and then each of `names`, which is a module or an entry point.
+
+    A module may also lie in the working directory. Raises `ShardlineError` if an import fails.
+    """
     installed = installed_plugins()
     for name, module in installed.items():
-        _import_plugin(name, module, "Mend its package, or uninstall it.")
+        _import_plugin(name, module, "Fix the plugin's package, or uninstall it.")
     for name in names:
         if os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())
-        _import_plugin(name, installed.get(name, name), "Install it, or put it in the working directory.")
+        _import_plugin(name, installed.get(name, name), "Install the plugin, or put it in the working directory.")
 
 
 @cache
 def installed_plugins() -> dict[str, str]:
+    """Returns the module of each installed `shardline.plugins` entry point, by the entry point's name."""
     return {point.name: point.module for point in metadata.entry_points(group=ENTRY_POINT_GROUP)}
 
 
@@ -32,7 +36,5 @@ def _import_plugin(name: str, module: str, fix: str) -> None:
     try:
         importlib.import_module(module)
     except Exception as error:  # a plugin can raise anything
-        fix = fix if isinstance(error, ImportError) else "Mend it."
-        raise ShardlineError(
-            f"plugins: '{name}' cannot be imported ({type(error).__name__}: {error}). {fix}"
-        ) from error
+        problem = f"plugins: '{name}' cannot be imported ({type(error).__name__}: {error})."
+        raise ShardlineError(f"{problem} {fix if isinstance(error, ImportError) else 'Fix the plugin.'}") from error

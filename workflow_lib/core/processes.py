@@ -1,4 +1,4 @@
-"""Knowing whether a process lives, and setting up a worker."""
+"""Tells whether a recorded process is still alive, and ends a worker when its parent dies."""
 
 import os
 import socket
@@ -14,26 +14,26 @@ from workflow_lib.core.settings import VersionedModel
 
 
 class ProcessIdentity(VersionedModel):
-    """A process, described so that another one, on any node, can tell whether it is gone."""
+    """Identifies a process, so that another process on any node can tell whether it has died."""
 
     host: str
     pid: int
     started: float
+    """The start time in seconds since boot, which tells the process from a later one with the same pid."""
     job: str | None
+    """The id of the SLURM job that the process runs in, if any."""
     job_started: str | None
+    """The start time of that job, which changes when the job is requeued."""
 
     @classmethod
     def for_current_process(cls, slurm_job_id: str | None) -> Self:
-        return cls(
-            host=socket.gethostname(),
-            pid=os.getpid(),
-            started=_start_time(psutil.Process()),
-            job=slurm_job_id,
-            job_started=slurm.job_start_time(slurm_job_id) if slurm_job_id else None,
-        )
+        """Returns the identity of the calling process."""
+        host, started = socket.gethostname(), _start_time(psutil.Process())
+        job_started = slurm.job_start_time(slurm_job_id) if slurm_job_id else None
+        return cls(host=host, pid=os.getpid(), started=started, job=slurm_job_id, job_started=job_started)
 
     def is_known_dead(self) -> bool:
-        """True only when that is known: a process on another host, outside SLURM, may live."""
+        """Returns True only if the process has certainly ended. One on another host, outside SLURM, may be alive."""
         if self.job:
             with suppress(slurm.SlurmError):
                 if slurm.job_start_time(self.job) != self.job_started:
@@ -52,17 +52,20 @@ class ProcessIdentity(VersionedModel):
 
 
 def host_name() -> str:
-    """As SLURM knows it, in a job."""
+    """Returns this node's name. Inside a SLURM job, that is the name that SLURM uses."""
     return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
 def _start_time(process: psutil.Process) -> float:
-    """Since boot, so that setting the clock does not make a live process look like a new one."""
+    """Returns seconds since boot, so that setting the clock does not make a live process look like a new one."""
     return process.create_time() - psutil.boot_time()
 
 
 def exit_with_parent(parent_pid: int) -> None:
-    """A killed launcher must not leave ranks or workers running, even if it died while they started."""
+    """Starts a thread that ends this process once `parent_pid` is no longer its parent.
+
+    A killed launcher must not leave ranks or workers running, even if it died while they were starting.
+    """
 
     def watch() -> None:
         while os.getppid() == parent_pid:

@@ -1,4 +1,4 @@
-"""What a raw file becomes: records that know their origin and no model."""
+"""Defines the record: one entry of a raw file, with its origin, in a form that depends on no model."""
 
 from dataclasses import dataclass
 from typing import Any, Generic
@@ -14,32 +14,39 @@ _OPTIONAL_ID_FIELDS = ("document", "group", "item")
 
 @dataclass(frozen=True, slots=True)
 class Record(Generic[ContentT]):
+    """Holds the content of one entry of a split, and the file and line that it came from."""
+
     index: int
-    """Its position in the split."""
+    """The record's position in its split, from 0."""
     file_index: int
-    """Which of the split's raw files it is from. Names stay in the manifest, so shards hold no path."""
+    """The position of its raw file among the split's. File names stay in the manifest, so shards hold no path."""
     line: int
     content: ContentT
     document: str | None = None
+    """The id of the document that the record is part of, if the format has documents."""
     group: str | None = None
-    """Its value of the dataset's `group_by`."""
+    """The record's value for the dataset's `group_by` setting."""
     item: str | None = None
-    """Its name within the raw file, where that is a folder or a tar and `line` only counts."""
+    """The record's name inside a raw folder or tar, where `line` is only a running number."""
 
     def to_json(self) -> dict[str, Any]:
+        """Returns the JSON that a shard stores. The index is left out, since it is the sample's key in the tar."""
         ids = {name: value for name in _OPTIONAL_ID_FIELDS if (value := getattr(self, name)) is not None}
         source = {"file": self.file_index, "line": self.line}
         return {"kind": self.content.kind, **self.content.to_json(), **ids, "source": source}
 
     @staticmethod
     def from_json(key: str, fields: dict[str, Any]) -> "Record":
+        """Rebuilds a record from its key in the tar and its stored JSON."""
         source, content = fields["source"], CONTENT_TYPES[fields["kind"]].from_json(fields)
         return Record(int(key), source["file"], source["line"], content, *map(fields.get, _OPTIONAL_ID_FIELDS))
 
 
 def format_location(file: str, line: int, item: str | None = None) -> str:
+    """Formats a place in a raw file as `file:line`, or as `file:line (item)`."""
     return f"{file}:{line} ({item})" if item else f"{file}:{line}"
 
 
 def format_record_key(index: int) -> str:
+    """Returns a record's WebDataset key: its index, padded to nine digits."""
     return str(index).zfill(9)

@@ -12,21 +12,24 @@ _TOKENIZER_KEY = re.compile(r"(?:bos|eos|pad|unk|sep|cls|mask|image)_token$")
 
 
 def redact_download_url(url: str, sha256: str) -> str:
-    """Names a download by its host, the start of its sha256 and its suffixes. The path itself can be a secret."""
+    """Returns a name for a download: the host, the start of the sha256 and the suffixes. The path may be a secret."""
     suffixes = re.search(r"(?:\.[A-Za-z][A-Za-z0-9]{0,6}){0,2}$", urlsplit(url).path)
     return f"{_url_origin(url)}/.../{sha256[:12]}{suffixes[0] if suffixes else ''}"
 
 
 def strip_credentials(url: str) -> str:
-    """Drops the user, the password and the query."""
+    """Returns the URL without its user, password, query and fragment."""
     return _url_origin(url) + urlsplit(url).path
 
 
 def redact_settings(value: Any, key: str = "") -> Any:
-    """Hides each URL but for its host, and the text under a key that names a credential, as a plugin's may."""
+    """Returns a copy of nested settings that is safe to share.
+
+    Each URL is cut down to its host. Text under a key that names a credential, as a plugin's may, becomes `REDACTED`.
+    """
     if isinstance(value, dict):
         redacted = {name: redact_settings(inner, str(name)) for name, inner in value.items()}
-        is_download = value.keys() == {"url", "sha256"} and all(isinstance(each, str) for each in value.values())
+        is_download = value.keys() == {"url", "sha256"} and all(isinstance(field, str) for field in value.values())
         return redacted | {"url": redact_download_url(value["url"], value["sha256"])} if is_download else redacted
     if isinstance(value, list):
         return [redact_settings(inner, key) for inner in value]

@@ -1,4 +1,7 @@
-"""One name picks a settings class, and that class imports its heavy code late."""
+"""Maps a name in the config, such as `format: conll`, to its settings class.
+
+A settings class imports heavy code only when it is used, so loading all entries is cheap.
+"""
 
 import importlib
 import pkgutil
@@ -13,7 +16,11 @@ SettingsClassT = TypeVar("SettingsClassT", bound=type[Settings])
 
 
 class Registry(Generic[SettingsT]):
-    """Built-in entries are the folders of `package`, so adding one touches no other file."""
+    """Holds the settings classes of one kind, such as formats or tasks, by name.
+
+    Every subpackage of `package` is imported for the built-in entries, so adding one touches no other file. `key` is
+    the setting that names the entry, and `default` is the entry for a block without that setting.
+    """
 
     def __init__(self, package: str, key: str, default: str | None = None) -> None:
         self._package = package
@@ -22,6 +29,8 @@ class Registry(Generic[SettingsT]):
         self._entries: dict[str, Any] = {}
 
     def register(self, name: str) -> Callable[[SettingsClassT], SettingsClassT]:
+        """Returns a class decorator that registers a settings class under `name`."""
+
         def add(entry: SettingsClassT) -> SettingsClassT:
             if self._entries.setdefault(name, entry) is not entry:
                 raise ValueError(f"The {self.key} '{name}' is registered twice.")
@@ -30,13 +39,14 @@ class Registry(Generic[SettingsT]):
         return add
 
     def entries(self) -> dict[str, type[SettingsT]]:
+        """Returns all registered classes by name, after importing the built-in ones."""
         for module in pkgutil.iter_modules(importlib.import_module(self._package).__path__):
             if module.ispkg:
                 importlib.import_module(f"{self._package}.{module.name}")
         return self._entries
 
     def parse(self, block: Any) -> Any:
-        """A pydantic validator: the block as the settings class that it names."""
+        """Validates a config block as the settings class that the block names. Serves as a pydantic validator."""
         block = {} if block is None else block
         if not isinstance(block, dict):
             return block
@@ -46,18 +56,14 @@ class Registry(Generic[SettingsT]):
             raise_validation_errors({(self.key,): f"is required. {did_you_mean('', entries)}"})
         if str(name) not in entries:
             raise_validation_errors({(self.key,): f"'{name}' is not known. {did_you_mean(str(name), entries)}"})
-        for key in block.keys() - entries[name].model_fields.keys():
-            if others := [other for other, entry in entries.items() if key in entry.model_fields]:
-                raise_validation_errors(
-                    {(key,): f"unknown key for `{self.key}: {name}`. It belongs to {' and '.join(sorted(others))}."}
-                )
+        choice, fields = f"`{self.key}: {name}`", entries[name].model_fields
+        for key in block.keys() - fields.keys():
+            if owners := " and ".join(sorted(other for other in entries if key in entries[other].model_fields)):
+                raise_validation_errors({(key,): f"unknown key for {choice}. It belongs to {owners}."})
         if entries[name].__module__.startswith("workflow_lib."):
-            if block.get("extra") and "extra" in entries[name].model_fields:
-                raise_validation_errors(
-                    {("extra",): f"is for plugins, and `{self.key}: {name}` reads nothing in it. Remove it."}
-                )
-        elif unknown := sorted(map(str, block.keys() - entries[name].model_fields.keys())):
-            raise_validation_errors(
-                {(key,): f"unknown key for `{self.key}: {name}`. A plugin's own go under `extra`." for key in unknown}
-            )
+            if block.get("extra") and "extra" in fields:
+                raise_validation_errors({("extra",): f"is for plugins, and {choice} reads nothing in it. Remove it."})
+        elif unknown := sorted(map(str, block.keys() - fields.keys())):
+            message = f"unknown key for {choice}. A plugin's own go under `extra`."
+            raise_validation_errors({(key,): message for key in unknown})
         return entries[name].model_validate({**block, self.key: name})

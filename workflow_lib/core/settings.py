@@ -1,4 +1,4 @@
-"""Base classes for what users write (settings) and what Shardline writes (stored files)."""
+"""Defines the pydantic base classes for the settings that users write and the JSON files that Shardline writes."""
 
 import json
 from pathlib import Path
@@ -12,14 +12,17 @@ from workflow_lib.core.files import atomic_write_text
 
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_.-]*"
 Name = Annotated[str, StringConstraints(pattern=f"^{NAME_PATTERN}$")]
+"""Defines the type of a name for a dataset or a run, which must be safe in paths and Snakemake wildcards."""
 
 
 class FrozenModel(BaseModel):
+    """Defines an immutable pydantic model that refuses unknown fields."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
 
 class Settings(FrozenModel):
-    """A block of the config. A field's docstring is its entry in the reference."""
+    """Defines the base class of a config block. A field's docstring becomes its entry in the reference."""
 
     model_config = ConfigDict(use_attribute_docstrings=True, allow_inf_nan=False)
 
@@ -29,41 +32,39 @@ class Settings(FrozenModel):
         if block is None:  # a heading with nothing under it
             return {}
         if isinstance(block, dict) and (unknown := [key for key in block if key not in cls.model_fields]):
-            raise_validation_errors(
-                {(key,): f"unknown key. {did_you_mean(str(key), cls.model_fields)}" for key in unknown}
-            )
+            hints = {key: did_you_mean(str(key), cls.model_fields) for key in unknown}
+            raise_validation_errors({(key,): f"unknown key. {hint}" for key, hint in hints.items()})
         return block
 
 
 def raise_validation_errors(problems: dict[tuple[str | int, ...], str]) -> NoReturn:
-    """From a validator: fails at keys below the block being validated."""
-    details = [
-        InitErrorDetails(type=PydanticCustomError("refused", "{why}", {"why": why}), loc=keys, input=None)
-        for keys, why in problems.items()
-    ]
+    """Raises a pydantic error with a message for each key path. Paths are relative to the block being validated."""
+    errors = {keys: PydanticCustomError("refused", "{why}", {"why": why}) for keys, why in problems.items()}
+    details = [InitErrorDetails(type=error, loc=keys, input=None) for keys, error in errors.items()]
     raise ValidationError.from_exception_data("config", details)
 
 
 class CorruptFileError(ShardlineError):
-    pass
+    """Reports a stored file that cannot be parsed as what it should hold."""
 
 
 class VersionedModel(FrozenModel):
-    """A JSON file that carries its format's version."""
+    """Defines the base class of a stored JSON file, which records the version of its format."""
 
     format_version: int = 1
 
     def write(self, path: Path) -> None:
+        """Writes the model to `path` as JSON, atomically."""
         atomic_write_text(path, self.model_dump_json(indent=1) + "\n")
 
     @classmethod
     def read(cls, path: Path) -> Self:
+        """Reads the file. Raises `CorruptFileError` if it is invalid, and `ShardlineError` if its format is newer."""
         try:
             content = json.loads(path.read_bytes())
             if content["format_version"] > cls.model_fields["format_version"].default:
                 raise ShardlineError(f"{path} was written by a newer Shardline. Upgrade to read it.")
             return cls.model_validate(content)
         except (ValueError, KeyError, TypeError) as error:
-            raise CorruptFileError(
-                f"{path} is damaged, or was not written by Shardline. Restore it, or delete it and rerun."
-            ) from error
+            message = f"{path} is damaged, or was not written by Shardline. Restore it, or delete it and rerun."
+            raise CorruptFileError(message) from error

@@ -1,4 +1,4 @@
-"""Words with entities."""
+"""Defines the content type for named entity recognition: words with labelled spans."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -11,54 +11,57 @@ from workflow_lib.core.words import find_word_offsets, infer_whitespace
 
 
 class Span(NamedTuple):
-    """An entity from `start` up to, not including, `end`. Counted in words, unless a name says characters."""
+    """Marks an entity from `start` up to, not including, `end`. Positions count words, unless characters are stated."""
 
     label: str
     start: int
     end: int
 
     def overlaps(self, other: "Span") -> bool:
+        """Returns whether the two spans share a position."""
         return self.start < other.end and other.start < self.end
 
 
 def sort_spans(spans: Iterable[Span]) -> list[Span]:
-    """By position, an outer span before those inside it."""
+    """Sorts spans by position, with an outer span before the spans inside it."""
     return sorted(spans, key=lambda span: (span.start, -span.end, span.label))
 
 
 def are_disjoint(spans: Iterable[Span]) -> bool:
+    """Returns whether no two of the spans overlap or nest."""
     return not any(left.overlaps(right) for left, right in pairwise(sort_spans(spans)))
 
 
 @dataclass(frozen=True)
 class TaggedText(RecordContent):
+    """Holds a text as words, and its entities as spans over those words."""
+
     kind = "tagged_text"
     display_name = "entities"
 
     words: list[str]
     spans: list[Span]
     ill_formed: list[Span]
-    """Those of `spans` whose tags broke their scheme. Strict scoring leaves them out."""
+    """The entries of `spans` whose tags broke their tagging scheme. Strict scoring leaves them out."""
     gaps: list[str] | None = None
-    """The white space before each word, where the source was running text."""
+    """The whitespace before each word, or None if the source had only words and no raw text."""
 
     @classmethod
     def from_raw_text(
         cls, text: str, character_spans: Iterable[Span] = (), extra_boundaries: Iterable[int] = ()
     ) -> Self:
-        """The spans must start and end on something other than white space."""
+        """Splits raw text into words, and converts spans over characters into spans over words.
+
+        Words are also split at the edges of spans and at `extra_boundaries`. No span may start or end on whitespace.
+        """
         spans = sort_spans(character_spans)
-        bounds = find_word_offsets(
-            text, {*extra_boundaries, *(edge for span in spans for edge in (span.start, span.end))}
-        )
+        edges = {edge for span in spans for edge in (span.start, span.end)}
+        bounds = find_word_offsets(text, edges.union(extra_boundaries))
         first = {start: number for number, (start, _) in enumerate(bounds)}
         last = {end: number for number, (_, end) in enumerate(bounds)}
-        return cls(
-            words=[text[start:end] for start, end in bounds],
-            spans=[Span(label, first[start], last[end] + 1) for label, start, end in spans],
-            ill_formed=[],
-            gaps=[text[end:start] for (_, end), (start, _) in pairwise([(0, 0), *bounds])],
-        )
+        word_spans = [Span(label, first[start], last[end] + 1) for label, start, end in spans]
+        gaps = [text[end:start] for (_, end), (start, _) in pairwise([(0, 0), *bounds])]
+        return cls(words=[text[start:end] for start, end in bounds], spans=word_spans, ill_formed=[], gaps=gaps)
 
     def to_json(self) -> dict[str, Any]:
         fields = {"words": self.words, "spans": self.spans, "ill_formed": self.ill_formed}
@@ -71,25 +74,26 @@ class TaggedText(RecordContent):
 
     @cached_property
     def leading_whitespace(self) -> list[str]:
+        """Returns the whitespace before each word, which is inferred if the source did not have it."""
         return infer_whitespace(self.words) if self.gaps is None else self.gaps
 
     @cached_property
     def text(self) -> str:
+        """Returns the words joined into raw text."""
         return "".join(gap + word for gap, word in zip(self.leading_whitespace, self.words, strict=True))
 
     @cached_property
     def _word_ends(self) -> list[int]:
-        return list(
-            accumulate(len(gap) + len(word) for gap, word in zip(self.leading_whitespace, self.words, strict=True))
-        )
+        pairs = zip(self.leading_whitespace, self.words, strict=True)
+        return list(accumulate(len(gap) + len(word) for gap, word in pairs))
 
     def to_char_span(self, span: Span) -> Span:
-        return Span(
-            span.label, self._word_ends[span.start] - len(self.words[span.start]), self._word_ends[span.end - 1]
-        )
+        """Converts a span over words into a span over the characters of `text`."""
+        label, start, end = span
+        return Span(label, self._word_ends[start] - len(self.words[start]), self._word_ends[end - 1])
 
     def find_mid_word_boundaries(self) -> set[int]:
-        """Returns the words that begin only because a gold entity starts or ends there, inside a word of the text."""
+        """Returns the indices of words that exist only because a gold entity starts or ends inside a longer word."""
         edges = {edge for span in self.spans for edge in (span.start, span.end) if 0 < edge < len(self.words)}
         if not (gaps := self.gaps) or not (touching := [edge for edge in edges if not gaps[edge]]):
             return set()
@@ -97,6 +101,7 @@ class TaggedText(RecordContent):
         return {edge for edge in touching if self.to_char_span(Span("", edge, edge + 1)).start not in starts}
 
     def span_text(self, span: Span) -> str:
+        """Returns the part of `text` that a span over words covers."""
         _, start, end = self.to_char_span(span)
         return self.text[start:end]
 

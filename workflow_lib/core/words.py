@@ -1,4 +1,4 @@
-"""Between running text and words. Chinese and Japanese go by character."""
+"""Splits raw text into words, and infers the whitespace between words. Chinese and Japanese split by character."""
 
 from collections.abc import Collection, Sequence
 from itertools import pairwise
@@ -14,29 +14,27 @@ _WORD = regex.compile(f"{_SPACED_WORD.pattern}|{_CHARACTER.pattern}", regex.V1)
 
 
 def is_unspaced_script(character: str) -> bool:
+    """Returns whether a character is Chinese or Japanese, and so is written without spaces around it."""
     return not character.isascii() and bool(_UNSPACED_CHARACTER.match(character))
 
 
 def find_word_offsets(text: str, extra_boundaries: Collection[int] = ()) -> list[tuple[int, int]]:
-    """Runs of letters and digits, and each other character alone. A word also ends at any of `cuts`.
+    """Returns the start and end of each word: a run of letters and digits, or any other visible character alone.
 
-    In text that is mostly Chinese or Japanese every character is a word, as in their tagged files.
+    A word is also split at each offset in `extra_boundaries`. In text that is mostly Chinese or Japanese every
+    character is a word, as in the tagged corpora of those languages.
     """
     by_character = not text.isascii() and len(_UNSPACED_LETTER.findall(text)) > len(_SPACED_WORD.findall(text))
-    found = (match.span() for match in (_CHARACTER if by_character else _WORD).finditer(text))
-    return [
-        piece
-        for start, end in found
-        for piece in pairwise([start, *(at for at in range(start + 1, end) if at in extra_boundaries), end])
-    ]
+    offsets: list[tuple[int, int]] = []
+    for start, end in (match.span() for match in (_CHARACTER if by_character else _WORD).finditer(text)):
+        offsets += pairwise([start, *(at for at in range(start + 1, end) if at in extra_boundaries), end])
+    return offsets
 
 
 def infer_whitespace(words: Sequence[str]) -> list[str]:
-    """What stood before each word, for a file that kept only the words."""
+    """Returns the likely whitespace before each word, for a file that kept only the words."""
     joined = "".join(words)
     if len(joined) == len(words) and _UNSPACED_LETTER.search(joined):
         return [""] * len(words)
-    inner = (
-        "" if is_unspaced_script(left[-1]) and is_unspaced_script(right[0]) else " " for left, right in pairwise(words)
-    )
-    return ["", *inner]
+    touches = (is_unspaced_script(left[-1]) and is_unspaced_script(right[0]) for left, right in pairwise(words))
+    return ["", *("" if touching else " " for touching in touches)]
