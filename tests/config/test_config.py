@@ -1,4 +1,7 @@
+"""Loading a config: its messages, its snapshot, the resources that it asks for, and the digests of code."""
+
 import re
+from pathlib import Path
 
 import pytest
 
@@ -6,8 +9,9 @@ from workflow_lib.config.loading import load_config
 from workflow_lib.config.snapshot import ConfigSnapshot, DigestCache
 from workflow_lib.controller.project import WORKFLOW_DIR
 from workflow_lib.controller.resources import compute_allocation, to_executor_resources
-from workflow_lib.core.code_digests import digest_code
+from workflow_lib.core.code_digests import PluginDigests, digest_code
 from workflow_lib.core.errors import ShardlineError
+from workflow_lib.core.extras import missing_extra_message
 
 BASE = """\
 datasets:
@@ -28,9 +32,8 @@ def load(tmp_path, monkeypatch):
     (tmp_path / "train.tsv").write_text("a\tO\n")
 
     def load(text):
-        (path := tmp_path.joinpath("c.yaml").relative_to(tmp_path)).write_bytes(
-            text if isinstance(text, bytes) else text.encode()
-        )
+        path = Path("c.yaml")
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
         return ConfigSnapshot.from_config(load_config([path]), DigestCache())
 
     return load
@@ -100,7 +103,7 @@ def test_a_mistake_names_its_key_and_its_fix(load, text, message):
         load(text)
 
 
-def test_scalars_mean_what_people_mean(load):
+def test_scalars_follow_yaml_1_2(load):
     text = BASE.replace("some/model}", "some/model, overrides: {layer_norm_eps: 1e-5}}")
     text += "    staging: {partition_by: off}\n    resources: {time: 12:00:00}\n    checkpoint:\n"
     config = load(text + "  2024: {<<: *run, training: {replica: 1}}\n").config
@@ -113,7 +116,7 @@ def test_a_config_saved_on_windows_reads_the_same(load, encoding):
     assert load(BASE.replace("\n", "\r\n").encode(encoding)) == load(BASE)
 
 
-def test_a_frozen_config_thaws_whole_and_its_public_form_holds_no_credential(load):
+def test_a_saved_snapshot_loads_unchanged_and_its_public_form_holds_no_credential(load):
     source = f"{{url: 'https://me:secret@example.org/x?token=secret', sha256: {'a' * 64}}}"
     snapshot = load(BASE.replace("train.tsv", source) + "    training: {warmup_steps: 3, max_grad_norm: null}")
     assert ConfigSnapshot.load(snapshot.save()).model_dump() == snapshot.model_dump()
@@ -141,11 +144,11 @@ def test_only_train_and_predict_ask_for_gpus_as_the_run_says(load, tmp_path):
         BASE + "    parallel: {nodes: 3, ranks_per_node: 4}\n    resources: {gpu_type: h100, memory_gb: 90}"
     )
     keys = ("slurm_partition", "gres", "nodes", "tasks", "runtime", "mem_mb", "qos", "slurm_account")
-    asked = {
+    requested = {
         stage: to_executor_resources(compute_allocation(snapshot, stage, "a"))
         for stage in ("cpu", "train", "predict", "trial")
     }
-    assert {stage: [resources[key] for key in keys] for stage, resources in asked.items()} == {
+    assert {stage: [resources[key] for key in keys] for stage, resources in requested.items()} == {
         "cpu": ["small", None, 1, None, 120, 4000, None, "4711"],
         "train": ["big", "gpu:h100:4", 3, 3, 2880, 90000, "long", "4711"],
         "predict": ["big", "gpu:h100:1", 1, None, 2880, 90000, "long", "4711"],
@@ -163,3 +166,18 @@ def test_comments_and_docstrings_do_not_change_a_code_digest(tmp_path):
         (tmp_path / f"{number}.py").write_text(text)
     plain, commented, changed = (digest_code([tmp_path / f"{number}.py"]) for number in range(3))
     assert plain == commented != changed
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "latin-1"])
+def test_a_plugins_imports_are_followed_in_any_encoding(tmp_path, encoding):
+    (tmp_path / "helper.py").write_text("SCALE = 2\n")
+    cookie = "# coding: latin-1\n" if encoding == "latin-1" else ""
+    (tmp_path / "plugin.py").write_text(f"{cookie}import helper\nNAME = 'caf\xe9'\n", encoding=encoding)
+    (tmp_path / "plain.py").write_text("import helper\nNAME = 'caf\xe9'\n", encoding="utf-8")
+    expected = digest_code([tmp_path / "plain.py"]), digest_code([tmp_path / "helper.py"])
+    assert PluginDigests.from_file(tmp_path / "plugin.py") == expected
+
+
+def test_a_missing_extra_is_installed_by_its_own_requirement():
+    message = missing_extra_message("DeepSpeed", "deepspeed")
+    assert re.fullmatch(r"DeepSpeed is not installed\. Run `pip install 'deepspeed>=[\d.]+,<[\d.]+'`", message)

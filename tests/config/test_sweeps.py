@@ -1,4 +1,4 @@
-"""Sweeps, and the page and tables that compare runs."""
+"""Sweeps, and the page and tables that compare their runs."""
 
 import csv
 import json
@@ -17,28 +17,28 @@ from workflow_lib.scoring.scorecard import SplitScores, compare_scores
 RATES = {"grid": {"training.learning_rate": [1e-2, 1e-6]}, "seeds": [0, 1]}
 
 
-def test_cells_are_runs_with_configs_of_their_own(project):
+def test_a_sweep_expands_into_runs_with_configs_of_their_own(project):
     variants = {"plain": None, "crf": {"task": {"decode_type": "crf"}, "batching.cutoff_len": 64}}
     config = project.configure(sweep=RATES | {"variants": variants}).snapshot().config
     assert len(config.runs) == 8
     name = "tagger.crf.learning_rate-1e-6.seed-1"
     assert config.sweeps["tagger"]["crf.learning_rate-1e-6"] == [name.replace("seed-1", "seed-0"), name]
-    cell = config.runs[name]
-    assert (cell.task.decode_type, cell.batching.cutoff_len, cell.batching.global_batch_size) == ("crf", 64, 8)
-    assert (cell.training.learning_rate, cell.training.seed, cell.training.epochs) == (1e-6, 1, 2)
-    alone = load_config([project.write("cell.yaml", json.dumps(config.dump_resolved(name)))])
-    assert alone.runs == {name: cell}
+    run = config.runs[name]
+    assert (run.task.decode_type, run.batching.cutoff_len, run.batching.global_batch_size) == ("crf", 64, 8)
+    assert (run.training.learning_rate, run.training.seed, run.training.epochs) == (1e-6, 1, 2)
+    standalone = load_config([project.write("cell.yaml", json.dumps(config.dump_resolved(name)))])
+    assert standalone.runs == {name: run}
     with pytest.raises(ShardlineError, match=r"'tagger' is a sweep\. Name one of its runs, such as 'tagger\.plain"):
-        config.run("tagger")
+        config.get_run("tagger")
 
 
-def test_cells_share_every_stage_before_the_plan(project):
+def test_a_sweeps_runs_share_every_stage_before_the_plan(project):
     jobs = dict(re.findall(r"^(\w+) +(\d+)$", project.configure(sweep=RATES).snakemake("-n"), re.MULTILINE))
     counts = [jobs[rule] for rule in ("fetch_weights", "convert", "encode", "train", "compare")]
     assert counts == ["1", "3", "3", "4", "1"]
 
 
-def test_cells_that_differ_only_in_prediction_train_once(project):
+def test_runs_that_differ_only_in_prediction_train_once(project):
     project.configure(sweep={"grid": {"task": {"constrained": [False, True]}}}).prepare()
     first, second = "tagger.constrained-false", "tagger.constrained-true"
     assert f"runs/{first}/steps.jsonl" in re.search(rf"input: .*runs/{second}/staging.*", project.snakemake("-n"))[0]
@@ -54,7 +54,7 @@ def test_cells_that_differ_only_in_prediction_train_once(project):
         ("grid:\n        trainin.epochs: [1, 2]", 9, "unknown key. Did you mean 'training'?"),
         ("grid:\n        training.epochs: 2", 9, "should be a valid list"),
         ("grid:\n        training.epochs: [2, 2]", 9, "lists a value twice"),
-        ("grid:\n        training.seed: [1, 2]", 7, "List those under `seeds`"),
+        ("grid:\n        training.seed: [1, 2]", 7, "List the seeds under `seeds`"),
         ("grid:\n        parallel.ranks_per_node: [1, 2]", 3, "would train exactly what"),
         ("variants:\n        a: {training: {epochs: -1}}\n      seeds: [0, 1]", 9, "should be greater than 0"),
         ("seed: [0, 1]", 8, "or write 'seeds'"),
@@ -69,9 +69,9 @@ def test_a_bad_sweep_is_named_once_at_its_line(tmp_path, sweep, line, message):
     (path := tmp_path / "config.yaml").write_text(text)
     with pytest.raises(ShardlineError) as error:
         load_config([path])
-    (said,) = str(error.value).splitlines()
-    assert said.startswith(f"{path}:{line}: ")
-    assert message in said
+    (reported,) = str(error.value).splitlines()
+    assert reported.startswith(f"{path}:{line}: ")
+    assert message in reported
 
 
 def test_variants_are_ranked_on_validation_and_tested_against_each_other(project):
@@ -99,14 +99,14 @@ def scores_of(values):
     return SplitScores(headline={"m": fmean(values)}, lower_is_better=False, exponential=False, basis="", units=units)
 
 
-def test_the_tests_agree_with_students_and_count_the_spread_over_seeds():
+def test_p_values_agree_with_the_t_test_and_count_the_spread_over_seeds():
     random = np.random.RandomState(0)
-    ours = random.normal(size=3000)
-    theirs = ours + random.normal(0.03, 1, 3000)
-    found = compare_scores([scores_of(ours)], [scores_of(theirs)])
-    assert found.p_value == pytest.approx(stats.ttest_rel(ours, theirs).pvalue, abs=0.03)
+    scores_a = random.normal(size=3000)
+    scores_b = scores_a + random.normal(0.03, 1, 3000)
+    result = compare_scores([scores_of(scores_a)], [scores_of(scores_b)])
+    assert result.p_value == pytest.approx(stats.ttest_rel(scores_a, scores_b).pvalue, abs=0.03)
 
     left, right = [0.0, 0.3, 0.1, 0.5, 0.2, 0.4, 0.1, 0.3], [0.3, 0.5, 0.2, 0.6, 0.4, 0.7, 0.2, 0.4]
-    found = compare_scores(*([scores_of(ours[:50] + shift) for shift in side] for side in (left, right)))
-    assert found.p_value == pytest.approx(stats.ttest_ind(left, right, equal_var=False).pvalue, abs=0.03)
+    result = compare_scores(*([scores_of(scores_a[:50] + shift) for shift in side] for side in (left, right)))
+    assert result.p_value == pytest.approx(stats.ttest_ind(left, right, equal_var=False).pvalue, abs=0.03)
     assert holm_correction([0.01, 0.04, 0.03]) == pytest.approx([0.03, 0.06, 0.06])

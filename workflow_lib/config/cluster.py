@@ -1,4 +1,4 @@
-"""What a site tells Shardline about its cluster, and what a job asks of it."""
+"""Defines the settings that describe a SLURM cluster, and computes each job's allocation from them."""
 
 import math
 import re
@@ -25,54 +25,56 @@ def _parse_minutes(value: Any) -> Any:
 
 
 Minutes = Annotated[PositiveInt, BeforeValidator(_parse_minutes)]
+"""Defines the type of a time limit, which may be written as `90m`, `12h`, `2d`, `1-12:00:00` or a number of minutes."""
 
 
 def _validate_gpu_type(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9_.]+", name):
-        raise ValueError(
-            "Snakemake's executor takes only letters, digits, `_` and `.`. Use `constraint` or `partition`"
-        )
+        raise ValueError("Snakemake takes only letters, digits, `_` and `.` here. Use `constraint` or `partition`")
     return name
 
 
 class CpuResources(Settings):
+    """Sets what each CPU job asks SLURM for."""
+
     time: Minutes = 120
     """The time limit: `90m`, `12h`, `2d`, `1-12:00:00`, or a number of minutes."""
     memory_gb: PositiveFloat = 4
-    """For each job."""
+    """The memory for each job."""
     qos: str | None = None
-    """The quality of service."""
+    """SLURM's quality of service."""
 
 
 class GpuResources(Settings):
-    """What is not set here comes from the cluster's `gpu_jobs`."""
+    """Sets what a run's GPU jobs ask SLURM for. An unset field comes from the cluster's `gpu_jobs`."""
 
     time: Minutes | None = None
     """The time limit of one attempt, by default 4h. A longer training is resubmitted."""
     memory_gb: PositiveFloat | None = None
-    """For each node. By default 8 for each rank on it."""
+    """The host memory for each node. By default 8 for each rank on the node."""
     cpus_per_rank: PositiveInt | None = None
-    """By default 4."""
+    """The CPU cores for each rank, by default 4."""
     gpus_per_node: NonNegativeInt | None = None
-    """By default one for each rank, or none with `device: cpu`. Set 0 on a cluster without GPUs."""
+    """The GPUs on each node: by default one for each rank, or none with `device: cpu`. Set 0 without GPUs."""
     gpu_type: Annotated[str, AfterValidator(_validate_gpu_type)] | None = None
-    """As in `--gres=gpu:TYPE:N`."""
+    """The type of GPU, as in `--gres=gpu:TYPE:N`."""
     gpu_memory_gb: PositiveFloat | None = None
-    """Of one GPU. Only the estimate of memory reads it, and takes 80 by default."""
+    """The memory of one GPU, by default 80. Only the memory estimate reads this."""
     constraint: str | None = None
-    """Node features, as in `--constraint`."""
+    """The features that nodes must have, as in `--constraint`."""
     partition: str | None = None
-    """In place of the cluster's `gpu_partition`."""
+    """The partition to use instead of the cluster's `gpu_partition`."""
     qos: str | None = None
-    """The quality of service."""
+    """SLURM's quality of service."""
 
     def with_defaults(self, defaults: Self) -> Self:
+        """Returns these resources, with each unset field taken from `defaults`."""
         return defaults.model_copy(update=self.model_dump(exclude_none=True))
 
 
 @dataclass(frozen=True)
 class Allocation:
-    """One job's request. CPUs, memory and GPUs are for each node."""
+    """Holds what one job asks SLURM for. CPUs, memory and GPUs are for each node."""
 
     minutes: int
     memory_gb: float
@@ -87,39 +89,41 @@ class Allocation:
 
 
 class ClusterSettings(Settings):
+    """Describes a site's SLURM cluster: the config's `cluster` block, or `slurm/cluster.yaml`."""
+
     account: Annotated[str, Field(coerce_numbers_to_str=True)] | None = None
     """The account to charge."""
     cpu_partition: str | None = None
-    """For jobs without GPUs. By default the cluster's default partition."""
+    """The partition for jobs without GPUs. By default the cluster's default partition."""
     gpu_partition: str | None = None
-    """For `train` and `predict`."""
+    """The partition for `train` and `predict`."""
     setup: str | None = None
-    """A bash script that every job sources first: `module load`, NCCL variables."""
+    """A bash script that every job sources first, such as for `module load` and NCCL variables."""
     container: str | None = None
     """A command that runs its arguments in a container, such as `apptainer exec --nv image.sif`."""
     cpu_jobs: CpuResources = CpuResources()
     """What each CPU stage asks for."""
     gpu_jobs: GpuResources = GpuResources()
-    """Defaults for every run's `resources`."""
+    """The defaults for every run's `resources`."""
     controller_time: Minutes = 24 * 60
-    """The time limit of the job that `shardline submit` starts. It hands over to another before the end."""
+    """The time limit of the job that `shardline submit` starts. Before the limit, a new job takes over."""
 
     def cpu_allocation(self) -> Allocation:
-        return Allocation(
-            self.cpu_jobs.time, self.cpu_jobs.memory_gb, self.account, self.cpu_partition, self.cpu_jobs.qos
-        )
+        """Returns the allocation for a CPU stage."""
+        jobs = self.cpu_jobs
+        return Allocation(jobs.time, jobs.memory_gb, self.account, self.cpu_partition, jobs.qos)
 
     def gpu_allocation(
         self, resources: GpuResources, parallel: ParallelSettings, *, one_rank: bool = False
     ) -> Allocation:
+        """Returns the allocation for a run's training, or with `one_rank` for its prediction on at most one GPU."""
         wanted = resources.with_defaults(self.gpu_jobs)
         ranks = 1 if one_rank else parallel.ranks_per_node
-        gpus = wanted.gpus_per_node
-        if gpus is None:
-            gpus = 0 if parallel.device == "cpu" else ranks
+        default_gpus = 0 if parallel.device == "cpu" else ranks
+        gpus = default_gpus if wanted.gpus_per_node is None else wanted.gpus_per_node
         return Allocation(
             minutes=wanted.time or 4 * 60,
-            memory_gb=wanted.memory_gb or 8 * parallel.ranks_per_node,  # one rank then holds what all of them did
+            memory_gb=wanted.memory_gb or 8 * parallel.ranks_per_node,  # a single rank holds what all ranks shared
             account=self.account,
             partition=wanted.partition or (self.gpu_partition if gpus else self.cpu_partition),
             qos=wanted.qos,

@@ -1,4 +1,4 @@
-"""A JSON Schema for editors. Pydantic's own would refuse the short forms that the validators accept."""
+"""Builds the config's JSON Schema for editors. Pydantic's schema would refuse the short forms that are valid here."""
 
 from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
@@ -17,30 +17,26 @@ _BOUNDS = {"gt": "exclusiveMinimum", "ge": "minimum", "lt": "exclusiveMaximum", 
 
 
 def build_json_schema() -> JsonSchema:
-    """It requires no key, since a config may be merged from several files."""
-    return {
-        "$schema": "http://json-schema.org/draft-07/schema#",
-        "title": "Shardline config",
-        **_settings_schema(Config),
-    }
+    """Returns the schema of a config file. No key is required, since a config may be merged from several files."""
+    header = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "Shardline config"}
+    return {**header, **_settings_schema(Config)}
 
 
 def _settings_schema(block: type[Settings]) -> JsonSchema:
     validators = block.__pydantic_decorators__.field_validators.values()
-    lenient = {name for each in validators if each.info.mode == "before" for name in each.info.fields}
+    # A field with a "before" validator accepts more than its annotation says.
+    lenient = {name for validator in validators if validator.info.mode == "before" for name in validator.info.fields}
     properties = {name: _field_schema(info, name in lenient) for name, info in user_fields(block).items()}
     return {"type": ["object", "null"], "properties": properties, "additionalProperties": False}
 
 
 def _registry_schema(block: type[Settings]) -> JsonSchema:
-    key, entries = (registry := REGISTRIES[block]).key, registry.entries()
-    cases = [
-        {
-            "if": {"properties": {key: {"const": name}}, "required": [key] * (name != registry.default)},
-            "then": _settings_schema(entry),
-        }
-        for name, entry in sorted(entries.items())
-    ]
+    """Returns a schema with one `if`/`then` case for each registered format, task or engine."""
+    registry, cases = REGISTRIES[block], []
+    key, entries = registry.key, registry.entries()
+    for name in sorted(entries):
+        condition = {"properties": {key: {"const": name}}, "required": [] if name == registry.default else [key]}
+        cases.append({"if": condition, "then": _settings_schema(entries[name])})
     return {"type": ["object", "null"], "properties": {key: {"enum": sorted(entries)}}, "allOf": cases}
 
 
@@ -54,12 +50,10 @@ def _field_schema(info: FieldInfo, is_lenient: bool) -> JsonSchema:
 def _annotated_schema(annotation: Any, metadata: Any) -> JsonSchema:
     schema = _type_schema(annotation)
     holds_blocks = "properties" in schema or "properties" in schema.get("additionalProperties", {})
-    if any(isinstance(each, BeforeValidator) for each in metadata):
+    if any(isinstance(item, BeforeValidator) for item in metadata):
         return schema if holds_blocks else {}
-    constraints = [inner for each in metadata for inner in getattr(each, "metadata", [each])]
-    return schema | {
-        name: getattr(each, key) for each in constraints for key, name in _BOUNDS.items() if hasattr(each, key)
-    }
+    rules = [rule for item in metadata for rule in getattr(item, "metadata", [item])]
+    return schema | {name: getattr(rule, key) for rule in rules for key, name in _BOUNDS.items() if hasattr(rule, key)}
 
 
 def _type_schema(annotation: Any) -> JsonSchema:
@@ -73,10 +67,8 @@ def _type_schema(annotation: Any) -> JsonSchema:
     if origin in (list, tuple):
         return {"type": "array", "items": _type_schema(parts[0])}
     if origin is dict:
-        return {
-            "type": ["object", "null"],
-            "additionalProperties": {} if parts[1] is MixtureEntry else _type_schema(parts[1]),
-        }
+        values = {} if parts[1] is MixtureEntry else _type_schema(parts[1])
+        return {"type": ["object", "null"], "additionalProperties": values}
     if isinstance(annotation, type) and issubclass(annotation, Settings):
         return _registry_schema(annotation) if annotation in REGISTRIES else _settings_schema(annotation)
     return {"type": _TYPES[annotation]} if annotation in _TYPES else {}

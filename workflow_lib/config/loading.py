@@ -1,4 +1,4 @@
-"""From YAML files to a checked `Config`, with every problem reported at its line."""
+"""Loads YAML files into a validated `Config`, and reports every problem at its line."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -18,11 +18,15 @@ CLUSTER_CONFIG = Path("slurm/cluster.yaml")
 
 
 def load_config(files: Sequence[Path] = (), overrides: Mapping[str, Any] | None = None) -> Config:
+    """Reads, merges and validates the config files. Raises a `ConfigError` that lists all problems."""
     return parse_config(load_document(files, overrides))
 
 
 def load_document(files: Sequence[Path] = (), overrides: Mapping[str, Any] | None = None) -> ConfigDocument:
-    """The given files, merged in order, replace the default one."""
+    """Merges `slurm/cluster.yaml`, the files and the `--config` overrides in that order, without validating them.
+
+    With no files, `config/config.yaml` is read.
+    """
     document = _load_cluster_document()
     for path in files or [DEFAULT_CONFIG]:
         if not path.is_file():
@@ -34,7 +38,10 @@ def load_document(files: Sequence[Path] = (), overrides: Mapping[str, Any] | Non
 
 
 def make_config_name(files: Sequence[Path] = (), overrides: Mapping[str, Any] | None = None) -> str:
-    """Names a config by its files, and by the keys that `--config` sets. Their values may be secret."""
+    """Returns a name for a config, from its file names and the keys that `--config` sets.
+
+    The values of those keys may be secret, so the name has only their digest.
+    """
     names = [os.path.relpath(file) for file in files or [DEFAULT_CONFIG]]
     if overrides:
         names += ["--config", *overrides, f"({digest_value(str(overrides))[:8]})"]
@@ -42,8 +49,9 @@ def make_config_name(files: Sequence[Path] = (), overrides: Mapping[str, Any] | 
 
 
 def document_from_dict(content: Mapping[str, Any], location: str) -> ConfigDocument:
-    """For a config that comes from no file."""
-    (document := _load_cluster_document()).merge(ConfigDocument(dict(content), {(): location}))
+    """Returns the document for a config that comes from no file. Its problems are reported at `location`."""
+    document = _load_cluster_document()
+    document.merge(ConfigDocument(dict(content), {(): location}))
     return document
 
 
@@ -52,6 +60,7 @@ def _load_cluster_document() -> ConfigDocument:
 
 
 def parse_config(document: ConfigDocument) -> Config:
+    """Validates a document and returns its `Config`. Raises a `ConfigError` that lists all problems."""
     config, problems, _ = validate_document(document)
     if problems or not config:
         raise ConfigError(problems)
@@ -59,17 +68,17 @@ def parse_config(document: ConfigDocument) -> Config:
 
 
 class PartialConfig(NamedTuple):
+    """Holds the few settings that are needed to look at existing results."""
+
     layout: ResultsLayout
     plugins: list[str]
 
 
 def load_partial_config(files: Sequence[Path] = ()) -> PartialConfig:
-    """For looking at what was made. The rest of the config may have moved on, or be absent."""
+    """Reads only `results`, `store` and `plugins`. Other keys may be invalid, and the default file may be absent."""
     document = ConfigDocument()
     for path in files or filter(Path.is_file, [DEFAULT_CONFIG]):
         document.merge(read_document(path))
     results, store = map(document.content.get, ("results", "store"))
-    return PartialConfig(
-        ResultsLayout.from_settings(str(results or "results"), str(store) if store else None),
-        get_plugin_names(document),
-    )
+    layout = ResultsLayout.from_settings(str(results or "results"), str(store) if store else None)
+    return PartialConfig(layout, get_plugin_names(document))

@@ -1,4 +1,4 @@
-"""Every setting, read off the settings classes: for `shardline options`, the reference, and misplaced keys."""
+"""Lists every setting of the settings classes, for `shardline options`, the reference and hints on misplaced keys."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -20,6 +20,7 @@ REGISTRIES: dict[type[Settings], Registry[Any]] = {
     TaskSettings: TASKS,
     ParallelSettings: ENGINES,
 }
+"""Maps each settings class that has named variants to the registry of those variants."""
 OPTION_GROUPS = {
     "project": ("", "sweep"),
     "data": ("datasets", "groups", "mirror", "data", "staging"),
@@ -30,72 +31,81 @@ OPTION_GROUPS = {
     "parallel": ("parallel", "watchdog"),
     "cluster": ("cluster", "resources"),
 }
+"""Maps each group of `shardline options` to the config blocks that the group shows."""
 _TYPE_NAMES = {bool: "true or false", int: "integer", float: "number", str: "text", Any: "any"}
 
 
 @dataclass(frozen=True)
 class ConfigOption:
+    """Describes one setting: its place in the config, its type, its default and its meaning."""
+
     block: str
+    """The dotted path of the block that has the setting, such as `runs.NAME.training`."""
     name: str
     field_info: FieldInfo
     applies_to: list[str] = field(default_factory=list)
-    """The formats, tasks or engines that have it, where not all do."""
+    """The formats, tasks or engines that have this setting. It is empty if all of them do."""
     is_built_in: bool = True
+    """False for a setting that a plugin adds."""
 
     @property
     def key(self) -> str:
+        """Returns the setting's full dotted key."""
         return f"{self.block}.{self.name}".lstrip(".")
 
     @property
     def group(self) -> str:
+        """Returns the name of the entry in `OPTION_GROUPS` that the setting belongs to."""
         top = self.key.removeprefix("runs.NAME.").partition(".")[0]
         return next((group for group, blocks in OPTION_GROUPS.items() if top in blocks), "project")
 
     @property
     def default(self) -> Any:
+        """Returns the default value, or None for a required setting."""
         return None if self.field_info.is_required() else self.field_info.get_default(call_default_factory=True)
 
     @property
     def description(self) -> str:
+        """Returns the field's docstring as one line."""
         return " ".join(str(self.field_info.description or "").split())
 
     def to_json(self) -> dict[str, Any]:
+        """Returns the setting's entry in `shardline options --json`."""
         facts = {"type": format_type(self.field_info.annotation), "default": self.default, "meaning": self.description}
-        return {
-            "key": self.key,
-            "group": self.group,
-            **facts,
-            "required": self.field_info.is_required(),
-            "for": self.applies_to,
-        }
+        required = self.field_info.is_required()
+        return {"key": self.key, "group": self.group, **facts, "required": required, "for": self.applies_to}
 
 
 def list_options() -> list[ConfigOption]:
+    """Lists every setting of the config, including those of the plugins that have been imported."""
     blocks: dict[str, type[Settings]] = {"": Config, "datasets.NAME": DatasetSettings, "runs.NAME": RunSettings}
     return [option for path, block in blocks.items() for option in _iter_options(path, block)]
 
 
 def find_valid_key_paths(keys: KeyPath) -> list[str]:
-    """Where a key that is unknown in its place is known: in the same run or dataset, if there."""
+    """Returns up to three dotted paths at which a misplaced key is valid, preferring its own run or dataset."""
     scope = keys[0] if len(keys) > 2 and keys[0] in ("runs", "datasets") else ""
     paths = {tuple(option.key.split(".")) for option in list_options()}
-    homes = sorted({path[: at + 1] for path in paths for at, name in enumerate(path) if name == keys[-1]})
-    near = [home for home in homes if home[0] == scope and len(home) > 2]
-    named = (".".join(home).replace("NAME", keys[1] if near else "NAME") for home in near or homes)
-    return [name for name in named if name != ".".join(keys)][:3]
+    valid = sorted({path[: depth + 1] for path in paths for depth, name in enumerate(path) if name == keys[-1]})
+    near = [path for path in valid if path[0] == scope and len(path) > 2]
+    dotted = (".".join(path).replace("NAME", keys[1] if near else "NAME") for path in near or valid)
+    return [path for path in dotted if path != ".".join(keys)][:3]
 
 
 def user_fields(block: type[Settings]) -> dict[str, FieldInfo]:
+    """Returns the fields that users may write, which leaves out those marked `DERIVED`."""
     return {name: info for name, info in block.model_fields.items() if DERIVED not in info.metadata}
 
 
 def literal_choices(annotation: Any) -> list[Any]:
+    """Returns the values of every `Literal` inside a type annotation."""
     if get_origin(annotation) is Literal:
         return list(get_args(annotation))
     return [choice for part in get_args(annotation) for choice in literal_choices(part)]
 
 
 def format_type(annotation: Any) -> str:
+    """Describes a type annotation in a user's words, such as "list of integer"."""
     origin, parts = get_origin(annotation), get_args(annotation)
     if origin is Annotated:
         return format_type(parts[0])
@@ -119,17 +129,17 @@ def _iter_options(path: str, block: type[Settings]) -> Iterator[ConfigOption]:
 
 
 def _iter_registry_options(path: str, block: type[Settings]) -> Iterator[ConfigOption]:
-    """Each key once, with all the entries that have it."""
-    found: dict[object, ConfigOption] = {}
+    """Yields each setting that only some entries of a registry have, once, with the names of those entries."""
+    options: dict[object, ConfigOption] = {}
     for owner, entry in sorted(REGISTRIES[block].entries().items()):
         is_built_in = entry.__module__.startswith("workflow_lib.")
         for key, info in entry.model_fields.items():
             inner = _nested_settings_class(info)
-            flat = {f"{key}.{sub}": each for sub, each in inner.model_fields.items()} if inner else {key: info}
-            for name, each in flat.items() if key not in block.model_fields else ():
-                option = ConfigOption(path, name, each, is_built_in=is_built_in)
-                found.setdefault((name, each.description, is_built_in), option).applies_to.append(owner)
-    yield from found.values()
+            flat = {f"{key}.{sub}": leaf for sub, leaf in inner.model_fields.items()} if inner else {key: info}
+            for name, leaf in flat.items() if key not in block.model_fields else ():
+                option = ConfigOption(path, name, leaf, is_built_in=is_built_in)
+                options.setdefault((name, leaf.description, is_built_in), option).applies_to.append(owner)
+    yield from options.values()
 
 
 def _nested_settings_class(info: FieldInfo) -> type[Settings] | None:

@@ -1,4 +1,4 @@
-"""What is wrong with a config, each at its key and line."""
+"""Represents the errors and warnings about a config, each with its key and line."""
 
 import re
 from collections.abc import Iterable
@@ -9,29 +9,38 @@ from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.findings import Severity
 
 KeyPath = tuple[str, ...]
+"""Holds the keys that lead from the top of the config to one value."""
 CheckGate = Literal["linkage", "assets", "layering", "values", "parallelism", "memory"]
+"""Names the category under which `shardline check` reports a problem."""
 
 
 @dataclass(frozen=True)
 class ConfigProblem:
+    """Describes one error or warning about a config key."""
+
     gate: CheckGate
     keys: KeyPath
     message: str
-    """What is wrong, and then in its last sentence, the fix."""
+    """Says what is wrong. The last sentence gives the fix."""
     location: str | None = None
+    """Where the key was written: usually `file:line`, or else a file or `--config`."""
     severity: Severity = "error"
 
     def __str__(self) -> str:
         return ": ".join(filter(None, [self.location, ".".join(self.keys), self.message]))
 
     def with_default_location(self, location: str | None) -> "ConfigProblem":
+        """Returns a copy that has `location`, unless the problem already has a location."""
         return replace(self, location=self.location or location)
 
     @property
     def line(self) -> int | None:
-        return int(number) if (number := (self.location or "").rpartition(":")[2]).isdecimal() else None
+        """Returns the line number in `location`, if there is one."""
+        number = (self.location or "").rpartition(":")[2]
+        return int(number) if number.isdecimal() else None
 
     def to_json(self) -> dict[str, object]:
+        """Returns the problem's entry in `shardline check --json`."""
         where = {"file": (self.location or "").removesuffix(f":{self.line}"), "line": self.line}
         fix = re.split(r"(?<=[.?])\s+(?=[A-Z`])", self.message)[-1]
         facts = {"key": ".".join(self.keys), "message": self.message, "fix": fix}
@@ -39,6 +48,8 @@ class ConfigProblem:
 
 
 class ConfigError(ShardlineError):
+    """Reports all of a config's problems at once, one on each line and without repeats."""
+
     def __init__(self, problems: Iterable[ConfigProblem]) -> None:
         self.problems = list(dict.fromkeys(problems))
         super().__init__("\n".join(map(str, self.problems)))

@@ -1,4 +1,4 @@
-"""Writes docs/reference/configuration.md from the settings classes: `make docs`."""
+"""Prints docs/reference/configuration.md, generated from the settings classes. `make docs` runs this module."""
 
 import json
 
@@ -11,11 +11,12 @@ Shardline reads `config/config.yaml`. Files given with `--configfile` replace it
 `snakemake --config results=other` sets a top-level key. Paths are relative to the working directory.
 An unknown or repeated key is an error. Scalars follow YAML 1.2, so `1e-4` is a number and `off` is a word.
 
-`make docs` generates this page from the settings classes. [`shardline check`](checking.md) finds mistakes.
+`make docs` generates this page. [`shardline check`](../guides/troubleshooting.md#checking-a-config) finds mistakes.
 """
 
 
 def render_reference() -> str:
+    """Returns the Markdown page, with a table of the built-in settings for each config block."""
     tables: dict[tuple[str, str], list[ConfigOption]] = {}
     for option in list_options():
         if option.is_built_in:
@@ -39,7 +40,7 @@ def _format_default(option: ConfigOption) -> str:
 
 def _format_description(option: ConfigOption) -> str:
     listed = [f"`{choice}`" for choice in literal_choices(option.field_info.annotation)]
-    return option.description + f" One of {', '.join(listed)}." * (len(listed) > 1)
+    return f"{option.description} One of {', '.join(listed)}." if len(listed) > 1 else option.description
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The config's top level and its runs, and the checks that span blocks."""
+"""Defines the top level of the config and its runs, with the checks that involve more than one block."""
 
 from functools import cached_property
 from typing import Annotated, Any, Self
@@ -32,6 +32,8 @@ def _as_list(value: Any) -> Any:
 
 
 class DataSettings(Settings):
+    """Names the datasets that a run is trained on and scored on."""
+
     datasets: MixtureSpec
     """Datasets or groups to train on: a list, `{name: weight}`, or `{name: {weight or proportion, max_samples}}`."""
     evaluate_on: Annotated[list[str], BeforeValidator(_as_list)] = Field(default_factory=list)
@@ -39,14 +41,18 @@ class DataSettings(Settings):
 
     @property
     def train_datasets(self) -> list[str]:
+        """Returns the names of all datasets in the training mixture, with groups expanded."""
         return [name for name, _ in iter_leaf_datasets(self.datasets)]
 
     @property
     def all_datasets(self) -> list[str]:
+        """Returns the training datasets and then those of `evaluate_on`, each once."""
         return list(dict.fromkeys([*self.train_datasets, *self.evaluate_on]))
 
 
 class RunSettings(Settings):
+    """Holds all settings of one run: one entry of the config's `runs`."""
+
     model: ModelSettings
     task: AnyTask
     data: DataSettings
@@ -83,47 +89,50 @@ class RunSettings(Settings):
                 problems["model", key] = f"is not used by `kind: {self.task.kind}`. Remove it."
         metrics = [*self.task.metrics, "loss"]
         if self.validation and (metric := self.validation.metric) and metric not in metrics:
-            problems["validation", "metric"] = (
-                f"'{metric}' is not measured by this task. {did_you_mean(metric, metrics)}"
-            )
+            hint = did_you_mean(metric, metrics)
+            problems["validation", "metric"] = f"'{metric}' is not measured by this task. {hint}"
         if problems:
             raise_validation_errors(problems)
         return self
 
     @property
     def datasets_trained_on(self) -> list[str]:
+        """Returns the training datasets, or none for a run that takes no training steps."""
         return self.data.train_datasets if self.training.has_training_steps else []
 
     def identity_key(self) -> str:
-        """Two runs that agree on these have one identity."""
+        """Returns the settings that determine the run's result, as JSON. Runs with equal keys give the same result."""
         batching = [self.batching.global_batch_spec.model_dump(), self.batching.cutoff_len]
         data = [self.data.model_dump_json(include={"datasets"}), batching] if self.training.has_training_steps else None
-        picks = ["validation"] if self.validation and self.validation.affects_final_model else []
-        return canonical_json([self.model_dump(mode="json", include={"model", "task", "training", *picks}), data])
+        extra = ["validation"] if self.validation and self.validation.affects_final_model else []
+        return canonical_json([self.model_dump(mode="json", include={"model", "task", "training", *extra}), data])
 
     def training_key(self) -> str:
-        """The same, less those that only `predict` reads."""
+        """Returns `identity_key` without the settings that only `predict` reads. Equal keys share one training."""
         return self.model_copy(update={"task": self.task.for_training()}).identity_key()
 
 
 class Config(Settings):
+    """Holds a whole validated config, with its dataset groups and sweeps expanded."""
+
     datasets: dict[Name, AnyDataset]
     """The raw data, by name."""
     groups: dict[Name, MixtureSpec] = Field(default_factory=dict)
-    """Mixtures with a name, each written as a run's `data.datasets`, where the name then stands for it."""
+    """Named mixtures of datasets, each written like a run's `data.datasets`. A run can then use the group's name."""
     runs: Annotated[dict[Name, RunSettings], BeforeValidator(lambda runs: runs or {})] = Field(default_factory=dict)
-    """The trainings, by name. With none, the datasets are converted and validated."""
+    """The trainings, by name. With no runs, the datasets are only converted and validated."""
     results: str = Field(default="results", pattern=r"^[^{}<>]+$")
-    """Where everything is written."""
+    """The folder that all outputs are written to."""
     store: str | None = None
     """Where checkpoints are kept, such as a disk that is not purged. By default `store` in `results`."""
     mirror: str | None = None
     """A folder that is searched by sha256 before any download."""
     plugins: Annotated[list[str], BeforeValidator(_as_list)] = Field(default_factory=list)
-    """Modules that register formats, tasks or models. Installed entry points need no mention."""
+    """Modules that register formats, tasks or models. Installed entry points need not be listed."""
     cluster: ClusterSettings = ClusterSettings()
-    """By default, the content of `slurm/cluster.yaml`."""
+    """The SLURM cluster's settings. By default, the content of `slurm/cluster.yaml`."""
     sweeps: Annotated[dict[str, RunsByVariant], DERIVED] = Field(default_factory=dict)
+    """The runs that each sweep was expanded into, by the name of the run that had the `sweep` block."""
 
     @model_validator(mode="before")
     @classmethod
@@ -132,20 +141,15 @@ class Config(Settings):
 
     @model_validator(mode="after")
     def _check_runs(self) -> Self:
-        problems: ErrorsByKey = {
-            ("groups", group): self._unknown_dataset_message(name)
-            for group, members in self.groups.items()
-            for name, _ in iter_leaf_datasets(members)
-            if name not in self.datasets
-        }
-        seen: dict[str, str] = {}
+        problems: ErrorsByKey = {}
+        for group, members in self.groups.items():
+            if unknown := [name for name, _ in iter_leaf_datasets(members) if name not in self.datasets]:
+                problems["groups", group] = self._unknown_dataset_message(unknown[-1])
+        run_by_identity: dict[str, str] = {}
         for name, run in self.runs.items():
             problems |= {("runs", name, "data", key): why for key, why in self._data_problems(run).items()}
-            if (
-                run.validation
-                and ("runs", name, "data", "datasets") not in problems
-                and not self.validation_splits(name)
-            ):
+            has_valid_data = ("runs", name, "data", "datasets") not in problems
+            if run.validation and has_valid_data and not self.validation_splits(name):
                 why = f"no training dataset has a held-out split '{run.validation.split}'. Add one, or name another."
                 problems["runs", name, "validation", "split"] = why
             gpus, ranks = self.cluster.gpu_allocation(run.resources, run.parallel).gpus, run.parallel.ranks_per_node
@@ -153,14 +157,12 @@ class Config(Settings):
                 why = f"each of a node's {ranks} ranks needs a GPU, but `gpus_per_node` is {gpus}. Make them agree."
                 problems["runs", name, "parallel", "ranks_per_node"] = why
             if self.base_run(name) and not run.model.pretrained:
-                problems["runs", name, "model", "pretrained"] = "would discard what that run learns. Remove this key."
+                problems["runs", name, "model", "pretrained"] = "would discard what the base run learns. Remove it."
             if run.model.name in self.sweeps:
                 problems["runs", name, "model", "name"] = self._sweep_not_run_message(run.model.name)
             if self._has_base_run_cycle(name):
-                problems["runs", name, "model", "name"] = (
-                    "leads back to this run. One of them needs a pretrained model."
-                )
-            if (twin := seen.setdefault(run.identity_key(), name)) != name:
+                problems["runs", name, "model", "name"] = "leads back to this run. Start it from a pretrained model."
+            if (twin := run_by_identity.setdefault(run.identity_key(), name)) != name:
                 problems["runs", name] = (
                     f"would train exactly what '{twin}' trains: placement and names do not change a result. "
                     "To train it twice, set `replica: 1` in its `training` block."
@@ -191,43 +193,48 @@ class Config(Settings):
 
     @property
     def layout(self) -> ResultsLayout:
+        """Returns the paths of this config's results."""
         return ResultsLayout.from_settings(self.results, self.store)
 
     def run_lineage(self, run: str) -> list[str]:
-        """The runs that this one builds on, the first first, and then itself."""
+        """Returns the chain of runs that `run` starts from, oldest first, and then `run` itself."""
         base = self.base_run(run)
         return [*(self.run_lineage(base) if base else []), run]
 
     def sensitive_datasets(self, run: str) -> list[str]:
-        """Among its datasets, and those of the runs that it builds on."""
-        names = (name for each in self.run_lineage(run) for name in self.runs[each].data.all_datasets)
+        """Returns the datasets marked `sensitive` among those of the run and of the runs that it starts from."""
+        names = (name for ancestor in self.run_lineage(run) for name in self.runs[ancestor].data.all_datasets)
         return [name for name in dict.fromkeys(names) if self.datasets[name].sensitive]
 
     @cached_property
     def training_owner_by_run(self) -> dict[str, str]:
-        """For each run, the first that trains the same model. They differ where runs differ only in prediction."""
+        """Maps each run to the first run that trains the same model. Runs that differ only in prediction share one."""
         first: dict[str, str] = {}
         return {name: first.setdefault(run.training_key(), name) for name, run in self.runs.items()}
 
     def _has_base_run_cycle(self, run: str) -> bool:
-        line = [run]
-        while (base := self.base_run(line[-1])) and base not in line:
-            line.append(base)
+        chain = [run]
+        while (base := self.base_run(chain[-1])) and base not in chain:
+            chain.append(base)
         return base == run
 
     def base_run(self, run: str) -> str | None:
-        """The other run whose model this one starts from."""
+        """Returns the other run whose model `run` starts from, or None."""
         name = self.runs[run].model.name
         return name if name in self.runs and name != run else None
 
     def weights_source(self, run: str) -> ModelSource:
+        """Returns where a run's starting weights come from: a hub model, a folder or another run."""
         model = self.runs[run].model
         is_run = self.base_run(run) is not None
-        own = model.model_dump(include={"name", "revision", "pretrained"})
-        return ModelSource(**own, is_run=is_run, vision=self.runs[run].task.vision_source)
+        fields = model.model_dump(include={"name", "revision", "pretrained"})
+        return ModelSource(**fields, is_run=is_run, vision=self.runs[run].task.vision_source)
 
     def tokenizer_source(self, run: str) -> TokenizerSource:
-        """A base run's own source, so that encoding need not wait for its training."""
+        """Returns where a run's tokenizer comes from.
+
+        A run that starts from another run uses that run's source, so that encoding need not wait for its training.
+        """
         model, base = self.runs[run].model, self.base_run(run)
         if model.tokenizer:
             source = TokenizerSource(name=model.tokenizer)
@@ -236,16 +243,14 @@ class Config(Settings):
         return source.with_extension(model, self.runs[run].task.chats)
 
     def validation_splits(self, run: str) -> list[tuple[str, str]]:
-        """The datasets and splits that a run is scored on while it trains."""
+        """Returns each (dataset, split) that a run is scored on while it trains."""
         settings = self.runs[run]
-        split = settings.validation.split if settings.validation else TRAIN_SPLIT
-        return [
-            (name, split)
-            for name in settings.datasets_trained_on
-            if split != TRAIN_SPLIT and split in self.datasets[name].sources
-        ]
+        if not settings.validation or (split := settings.validation.split) == TRAIN_SPLIT:
+            return []
+        return [(name, split) for name in settings.datasets_trained_on if split in self.datasets[name].sources]
 
     def get_run(self, name: str) -> RunSettings:
+        """Returns a run's settings. Raises `ShardlineError`, with a suggestion, for an unknown run or a sweep."""
         if name in self.sweeps:
             raise ShardlineError(self._sweep_not_run_message(name))
         if name not in self.runs:
@@ -253,14 +258,14 @@ class Config(Settings):
         return self.runs[name]
 
     def dump_resolved(self, run: str) -> dict[str, Any]:
-        """A config of its own for one run and those it builds on, with every default spelled out and no credential."""
-        line = self.run_lineage(run)
-        names = {name for each in line for name in self.runs[each].data.all_datasets}
-        parts = {"datasets": names, "runs": set(line), "plugins": True}
+        """Returns a standalone config for a run and its base runs, with all defaults and no credentials."""
+        lineage = self.run_lineage(run)
+        names = {name for ancestor in lineage for name in self.runs[ancestor].data.all_datasets}
+        parts = {"datasets": names, "runs": set(lineage), "plugins": True}
         dumped = self.model_dump(mode="json", include=parts, exclude={"runs": {"__all__": {"sweep"}}})  # type: ignore[arg-type]
         return dict(redact_settings(dumped))
 
     def held_out_splits(self, run: str) -> list[tuple[str, str]]:
-        """The datasets and splits that a run is scored on."""
+        """Returns each (dataset, split) that a run's final model is scored on: all splits but `train`."""
         names = self.runs[run].data.all_datasets
         return [(name, split) for name in names for split in self.datasets[name].sources if split != TRAIN_SPLIT]

@@ -1,15 +1,15 @@
-"""The config as the controller froze it, with the digest of every raw input. Jobs read nothing else."""
+"""Captures a config with the digests of its input files. Jobs read this snapshot, and never the config's files."""
 
 import json
 import re
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
-from workflow_lib.config.loading import DEFAULT_CONFIG
+from workflow_lib.config.loading import DEFAULT_CONFIG, load_config, make_config_name
 from workflow_lib.config.problems import ConfigError, ConfigProblem, KeyPath
 from workflow_lib.config.schema import Config
 from workflow_lib.core.digests import digest_source, digest_value, stat_signature
@@ -25,23 +25,30 @@ from workflow_lib.sources.settings import HubSplit, Source
 from workflow_lib.training.spec import PlanMetadata
 
 STATE_DIR = Path(".snakemake/shardline")
+"""The folder for the controller's own state, such as snapshots and cached digests."""
 MIN_CACHEABLE_AGE_SECONDS = 2
-"""A file changed more recently could change again within the same clock tick, unnoticed."""
+"""A younger file's digest is not cached, since the file could change again unnoticed within the same clock tick."""
 
 
 class RawInput(FrozenModel):
+    """Identifies one raw file, folder or download of a split."""
+
     name: str
     sha256: str
     is_download: bool = False
     is_from_hub: bool = False
-    """Then `sha256` is of its settings, not of its content."""
+    """Whether this is a hub dataset. `sha256` is then the digest of its settings, and not of its content."""
 
     def path(self, layout: ResultsLayout) -> Path:
+        """Returns where the input lies on disk, which for a download is under `results`."""
         return layout.download_path(self.sha256) if self.is_download else Path(self.name)
 
 
 class DigestCache:
-    """Hashes a file again only when its status changes. The change time catches a restored mtime."""
+    """Caches file digests on disk, and hashes a file again only when its size, times or inode change.
+
+    The ctime catches an edit after which the mtime was restored.
+    """
 
     def __init__(self, path: Path = STATE_DIR / "digests.json") -> None:
         self._path = path
@@ -53,9 +60,13 @@ class DigestCache:
     def digest(
         self, file: Path, sidecar_files: Callable[[Path], Iterable[Path]] = lambda file: (), key_suffix: str = ""
     ) -> str:
-        """`use` keeps apart the splits that read one source, each with other companions."""
+        """Returns the digest of a file or folder together with its sidecar files.
+
+        `key_suffix` separates the cache entries of splits that read one source with different sidecar files.
+        """
         signature, changed = stat_signature(chain([file], sidecar_files(file)))
-        if self._entries.get(key := f"{file.absolute()}{key_suffix}", [None])[0] == signature:
+        key = f"{file.absolute()}{key_suffix}"
+        if self._entries.get(key, [None])[0] == signature:
             return str(self._entries[key][1])
         digest = digest_source(file, sidecar_files(file))
         if time.time() - changed > MIN_CACHEABLE_AGE_SECONDS:
@@ -63,45 +74,41 @@ class DigestCache:
         return digest
 
     def save(self) -> None:
+        """Writes the cache to disk if it has new entries."""
         if self._is_dirty:
             atomic_write_text(self._path, json.dumps(self._entries))
 
 
 class ConfigSnapshot(VersionedModel):
+    """Holds a validated config, and the digests that its input files had when the workflow started."""
+
     config: Config
     config_name: str = str(DEFAULT_CONFIG)
-    """Tells apart the configs that share one `results`."""
+    """The name that tells this config from others that share its `results` folder."""
     raw: dict[str, dict[str, list[RawInput]]]
-    """By dataset and split."""
+    """The raw inputs, by dataset and split."""
     model_folders: dict[str, dict[str, str]]
-    """The digests of the files in each model or tokenizer that is a folder."""
+    """The digests of the files in each model or tokenizer that is a local folder."""
     resume_points: dict[str, str]
-    """By run: the digest of the provenance of the checkpoint that `resume_from` names."""
+    """The digest of the provenance file of the checkpoint that `resume_from` names, by run."""
 
     @classmethod
     def from_config(cls, config: Config, digests: DigestCache, config_name: str = str(DEFAULT_CONFIG)) -> Self:
+        """Finds and hashes the config's input files. Raises a `ConfigError` that lists every missing one."""
         problems: list[ConfigProblem] = []
 
         def missing(name: str, kind: str, *keys: str) -> None:
             problems.append(ConfigProblem("assets", keys, _missing_path_message(name, kind)))
 
-        raw = {
-            name: {
-                split: _resolve_raw_inputs(
-                    dataset.for_split(split),
-                    sources,
-                    ("datasets", name, "splits", *[split] * (split in dataset.splits)),
-                    digests,
-                    problems,
-                )
-                for split, sources in dataset.sources.items()
-            }
-            for name, dataset in config.datasets.items()
-        }
+        raw: dict[str, dict[str, list[RawInput]]] = {name: {} for name in config.datasets}
+        for name, dataset in config.datasets.items():
+            for split, sources in dataset.sources.items():
+                keys = ("datasets", name, "splits", split) if split in dataset.splits else ("datasets", name, "splits")
+                raw[name][split] = _resolve_raw_inputs(dataset.for_split(split), sources, keys, digests, problems)
         folders, points = {}, {}
         for name, run in config.runs.items():
-            if (point := run.training.resume_from) and (record := Path(point, PROVENANCE_FILE)).is_file():
-                points[name] = digests.digest(record)
+            if (point := run.training.resume_from) and Path(point, PROVENANCE_FILE).is_file():
+                points[name] = digests.digest(Path(point, PROVENANCE_FILE))
             elif point:
                 missing(point, "checkpoint", "runs", name, "training", "resume_from")
             named = {"model.name": run.model.name, "model.tokenizer": run.model.tokenizer}
@@ -116,39 +123,46 @@ class ConfigSnapshot(VersionedModel):
             raise ConfigError(problems)
         return cls(config=config, config_name=config_name, raw=raw, model_folders=folders, resume_points=points)
 
+    @classmethod
+    def from_files(cls, configfiles: Sequence[Path], digests: DigestCache) -> Self:
+        """Loads the config from its files, and returns its snapshot."""
+        return cls.from_config(load_config(configfiles), digests, make_config_name(configfiles))
+
     @property
     def layout(self) -> ResultsLayout:
+        """Returns the paths of the config's results."""
         return self.config.layout
 
     def plan_fingerprint(self, run: str) -> str:
-        """Of the settings and files that its identity follows from. A change to any of them reruns `plan`."""
+        """Returns a digest of the settings and files that determine a run's identity. A change reruns `plan`."""
         facts: list[Any] = []
         for settings in map(self.config.runs.__getitem__, self.config.run_lineage(run)):
             facts += [settings.training_key(), self.model_folders.get(settings.model.name)]
             for name in settings.datasets_trained_on:
                 dataset = self.config.datasets[name]
                 facts.append(dataset.for_split(TRAIN_SPLIT).for_conversion().model_dump(mode="json"))
-                splits = (
-                    self.raw[name] if dataset.leaks == "drop" else [TRAIN_SPLIT]
-                )  # the others decide what is dropped
-                facts.append([dataset.duplicates, *([file.sha256 for file in self.raw[name][each]] for each in splits)])
+                # With `leaks: drop`, the held-out splits decide which training records are dropped.
+                splits = self.raw[name].values() if dataset.leaks == "drop" else [self.raw[name][TRAIN_SPLIT]]
+                facts.append([dataset.duplicates, *([file.sha256 for file in files] for files in splits)])
         return digest_value(facts)
 
     def has_current_plan(self, run: str) -> bool:
-        """As it stands now."""
+        """Returns whether the run has a plan that was made from the present settings and files."""
         plan = self.layout.run(run).plan
         return plan.exists() and PlanMetadata.read(plan).fingerprint == self.plan_fingerprint(run)
 
     def save(self) -> Path:
+        """Writes the snapshot under `STATE_DIR`, named by its digest, and returns the path."""
         path = STATE_DIR / "snapshots" / f"{digest_value(self.model_dump_json())[:16]}.json"
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
-            with private_umask():  # it holds whole URLs, with any credentials
+            with private_umask():  # the snapshot holds whole URLs, with any credentials
                 self.write(path)
         return path
 
     @classmethod
     def load(cls, path: Path) -> Self:
+        """Reads a saved snapshot, after importing the plugins that its config names."""
         import_plugins(json.loads(path.read_bytes())["config"]["plugins"])
         return cls.read(path)
 
@@ -156,18 +170,17 @@ class ConfigSnapshot(VersionedModel):
 def _resolve_raw_inputs(
     dataset: DatasetSettings, sources: list[Source], keys: KeyPath, digests: DigestCache, problems: list[ConfigProblem]
 ) -> list[RawInput]:
+    """Returns a split's downloads and its hashed local files. A missing file is added to `problems`, at `keys`."""
     inputs = []
     for source in sources:
         if not isinstance(source, str):
-            from_hub = isinstance(source, HubSplit)
-            inputs.append(
-                RawInput(name=source.public_url, sha256=source.sha256, is_download=True, is_from_hub=from_hub)
-            )
+            is_hub = isinstance(source, HubSplit)
+            inputs.append(RawInput(name=source.public_url, sha256=source.sha256, is_download=True, is_from_hub=is_hub))
             continue
         try:
-            for file in (file for each in dataset.expand_pattern(source) for file in _list_source_files(dataset, each)):
-                use = f"#{dataset.get_source_split(source)}" if file.is_dir() else ""
-                inputs.append(RawInput(name=str(file), sha256=digests.digest(file, dataset.list_sidecar_files, use)))
+            for file in (file for name in dataset.expand_pattern(source) for file in _list_source_files(dataset, name)):
+                key = f"#{dataset.get_source_split(source)}" if file.is_dir() else ""
+                inputs.append(RawInput(name=str(file), sha256=digests.digest(file, dataset.list_sidecar_files, key)))
         except ShardlineError as error:
             problems.append(ConfigProblem("assets", keys, str(error)))
     return inputs

@@ -1,4 +1,7 @@
-"""Finds every mistake in a config. One mistake can hide others, so each is set aside and the rest tried again."""
+"""Validates a config document, and finds all of its mistakes in one go.
+
+One mistake can hide others. So each invalid key is dropped or gets a placeholder, and validation is repeated.
+"""
 
 import copy
 import re
@@ -18,7 +21,7 @@ from workflow_lib.core.plugins import import_plugins
 
 MAX_PASSES = 50
 PLACEHOLDER = "stand-in"
-"""Takes the place of a broken name or dataset."""
+"""The name that replaces an invalid model name or dataset, so that validation can continue."""
 _PLACEHOLDER_DATASET = {"format": "text", "splits": dict.fromkeys(("train", "validation", "test"), __file__)}
 _REQUIRED_PLACEHOLDERS: dict[KeyPath, Any] = {
     ("model",): {"name": PLACEHOLDER},
@@ -30,33 +33,36 @@ _REQUIRED_PLACEHOLDERS: dict[KeyPath, Any] = {
 
 
 _MAIN_KEYS = {"model": "name", "task": "kind", "data": "datasets", "parallel": "engine"}
+"""Gives the key that a user probably meant when writing a single value in place of one of these blocks."""
 _FOREIGN_KEY_NAMES = {
     "lr": "training.learning_rate",
-    "batch_size": "batching.global_batch_size",
-    "gradient_accumulation_steps": "batching.global_batch_size",
+    **dict.fromkeys(("batch_size", "gradient_accumulation_steps"), "batching.global_batch_size"),
     **dict.fromkeys(("max_length", "max_seq_length"), "batching.cutoff_len"),
     **dict.fromkeys(("num_train_epochs", "max_epochs"), "training.epochs"),
     **dict.fromkeys(("bf16", "fp16", "dtype"), "training.precision"),
     "gpus": "parallel.ranks_per_node",
 }
-"""What other tools call a setting."""
+"""Maps the names that other tools use for a setting to Shardline's key."""
 
 
 class ConfigValidationResult(NamedTuple):
+    """Holds a config's problems, and as much of the config as is valid."""
+
     config: Config | None
-    """What is left without the mistakes. It is only fit for further checks, unless there were none."""
+    """The config without its invalid keys. If there are problems, it is fit only for further checks."""
     problems: list[ConfigProblem]
     placeholder_keys: set[KeyPath]
-    """The keys that have a stand-in."""
+    """The keys whose values were replaced by placeholders."""
 
 
 def get_plugin_names(document: ConfigDocument) -> list[str]:
+    """Returns the names under `plugins` in a document that has not been validated."""
     plugins = document.content.get("plugins") or []
     return list(map(str, plugins if isinstance(plugins, list) else [plugins]))
 
 
 def validate_document(document: ConfigDocument) -> ConfigValidationResult:
-    """Expands the document's sweeps, in place."""
+    """Imports the document's plugins, expands its sweeps in place, and validates it. Problems are returned."""
     problems, replaced = [*document.problems, *_plugin_problems(document)], set[KeyPath]()
     if "sweeps" in document.content:
         problems.append(ConfigProblem("layering", ("sweeps",), "unknown key. Give a run a `sweep` block."))
@@ -67,19 +73,19 @@ def validate_document(document: ConfigDocument) -> ConfigValidationResult:
             config = Config.model_validate(content)
             break
         except ValidationError as error:
-            found = [_to_config_problem(details) for details in error.errors()]
-        problems += [each for each in found if not _is_cascading_error(each, problems, replaced)]
+            errors = [_to_config_problem(details) for details in error.errors()]
+        problems += [problem for problem in errors if not _is_cascading_error(problem, problems, replaced)]
         content = _copy_without_aliasing(content)
-        goes_on = [_drop_or_replace_key(content, each.keys, replaced) for each in found]
-        if not all(goes_on):
+        can_continue = [_drop_or_replace_key(content, problem.keys, replaced) for problem in errors]
+        if not all(can_continue):
             break
-    once: dict[object, ConfigProblem] = {}
-    for problem in (each.with_default_location(document.locate(each.keys) or "config") for each in problems):
-        # The cells of a sweep share their lines, and so their mistakes.
-        once.setdefault(
-            (problem.location, problem.keys[2 * (problem.keys[:1] == ("runs",)) :], problem.message), problem
-        )
-    return ConfigValidationResult(config, list(once.values()), replaced)
+    unique: dict[object, ConfigProblem] = {}
+    for problem in problems:
+        located = problem.with_default_location(document.locate(problem.keys) or "config")
+        # The runs of a sweep share their lines, and so their mistakes: the run's name does not count.
+        keys = problem.keys[2:] if problem.keys[:1] == ("runs",) else problem.keys
+        unique.setdefault((located.location, keys, problem.message), located)
+    return ConfigValidationResult(config, list(unique.values()), replaced)
 
 
 def _plugin_problems(document: ConfigDocument) -> list[ConfigProblem]:
@@ -105,24 +111,25 @@ def _expand_sweeps(document: ConfigDocument, problems: list[ConfigProblem]) -> d
 
 
 def _copy_without_aliasing(value: Any) -> Any:
-    """YAML's anchors make blocks that are one object."""
+    """Returns a deep copy in which the blocks that a YAML anchor shares are separate objects."""
     if isinstance(value, dict):
         return {key: _copy_without_aliasing(inner) for key, inner in value.items()}
     return list(map(_copy_without_aliasing, value)) if isinstance(value, list) else value
 
 
 def _is_cascading_error(problem: ConfigProblem, earlier: list[ConfigProblem], replaced: set[KeyPath]) -> bool:
-    keys, set_aside = problem.keys, [each for each in earlier if "given twice" not in each.message]
-    if any(keys[: len(each)] == each for each in replaced) or any(keys == each.keys for each in set_aside):
+    """Returns whether a problem only results from dropping or replacing a key in an earlier pass."""
+    keys, dropped = problem.keys, [other.keys for other in earlier if "given twice" not in other.message]
+    if keys in dropped or any(keys[: len(prefix)] == prefix for prefix in replaced):
         return True
     if len(keys) == 2 and keys[0] == "runs" and "would train exactly" in problem.message:
-        return any(each.keys[:1] == ("runs",) for each in earlier)
+        return any(other.keys[:1] == ("runs",) for other in earlier)
     needs_the_task = keys[2:] in (("validation", "metric"), ("model", "chat_template"), ("model", "system_message"))
     return needs_the_task and (*keys[:2], "task") in replaced
 
 
 def _drop_or_replace_key(content: dict[str, Any], keys: KeyPath, replaced: set[KeyPath]) -> bool:
-    """False where nothing is left to go on with."""
+    """Removes an invalid key, or gives a required one a placeholder. Returns False if validation cannot continue."""
     if keys in ((), ("datasets",)):
         return False
     block: Any = content
@@ -130,7 +137,7 @@ def _drop_or_replace_key(content: dict[str, Any], keys: KeyPath, replaced: set[K
     while depth < len(keys) - 1 and isinstance(block.get(keys[depth]), dict):
         block, depth = block[keys[depth]], depth + 1
     if keys[depth] not in block and depth > 1 and keys[2 : depth + 1] not in _REQUIRED_PLACEHOLDERS:
-        return _drop_or_replace_key(content, keys[:depth], replaced)  # it is required, so its block goes
+        return _drop_or_replace_key(content, keys[:depth], replaced)  # a required key is missing, so drop its block
     keys, section = keys[: depth + 1], keys[0]
     if section == "runs" and (keys[2:] == ("task", "kind") or keys[2:4] == ("data", "datasets")):
         keys = keys[: 3 if keys[2] == "task" else 4]
@@ -141,11 +148,10 @@ def _drop_or_replace_key(content: dict[str, Any], keys: KeyPath, replaced: set[K
             content["datasets"][PLACEHOLDER] = _PLACEHOLDER_DATASET
         replaced.add(keys)
     elif section == "datasets" and keys[2:3] in ((), ("format",), ("splits",)) and keys[:2] not in replaced:
-        given = content["datasets"][keys[1]]
-        splits = given.get("splits") if keys[2:] == ("format",) else None
-        content["datasets"][keys[1]] = _PLACEHOLDER_DATASET | (
-            {"splits": splits} if splits and not given.get("divide") else {}
-        )
+        dataset = content["datasets"][keys[1]]
+        splits = dataset.get("splits") if keys[2:] == ("format",) else None
+        kept = {"splits": splits} if splits and not dataset.get("divide") else {}
+        content["datasets"][keys[1]] = _PLACEHOLDER_DATASET | kept
         replaced.add((*keys[:2], "format") if splits else keys[:2])
     else:
         block.pop(keys[-1], None)
@@ -153,8 +159,9 @@ def _drop_or_replace_key(content: dict[str, Any], keys: KeyPath, replaced: set[K
 
 
 def _to_config_problem(details: ErrorDetails, block: KeyPath = ()) -> ConfigProblem:
+    """Rewrites one pydantic error as a message that ends with a fix."""
     keys = (*block, *(str(key) for key in details["loc"] if key != "[key]"))
-    given = "nothing" if details["input"] is None else repr(details["input"])[:60]
+    value = "nothing" if details["input"] is None else repr(details["input"])[:60]
     match details["type"]:
         case "refused":
             why = details["msg"]
@@ -167,12 +174,12 @@ def _to_config_problem(details: ErrorDetails, block: KeyPath = ()) -> ConfigProb
         case "model_type" | "dict_type" | "model_attributes_type":
             main = _MAIN_KEYS.get(keys[-1] if keys else "")
             fix = f"Write it as `{keys[-1]}: {{{main}: ...}}`" if main else "Write it so"
-            why = f"should be a block of `key: value` lines, but is {given}. {fix}."
+            why = f"should be a block of `key: value` lines, but is {value}. {fix}."
         case _:
-            why = f"{details['msg'].removeprefix('Input ')}, but is {given}. Correct it, or leave it out."
-    if why.startswith("unknown key.") and (homes := find_valid_key_paths(keys)):
+            why = f"{details['msg'].removeprefix('Input ')}, but is {value}. Correct it, or leave it out."
+    if why.startswith("unknown key.") and (paths := find_valid_key_paths(keys)):
         near = re.search(r"Did you mean ('.*')\?", why)
-        why = f"unknown key at this depth. Move it to {' or '.join(homes)}{f', or write {near[1]}' if near else ''}."
+        why = f"unknown key at this depth. Move it to {' or '.join(paths)}{f', or write {near[1]}' if near else ''}."
     elif why.startswith("unknown key.") and keys[-1] in _FOREIGN_KEY_NAMES:
         why = f"unknown key. Use `{_FOREIGN_KEY_NAMES[keys[-1]]}`."
     return ConfigProblem(_gate_for_problem(keys, why), keys, why)
