@@ -1,4 +1,4 @@
-# Shardline: from raw files to a trained, scored and auditable model.
+# Shardline turns raw files into a trained, scored and auditable model. The rules are in rules/.
 
 from snakemake.utils import min_version
 

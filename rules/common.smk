@@ -1,11 +1,11 @@
-# Input functions. Each says which outputs of which rule a job reads.
+# These input functions say which outputs of which rule a job reads.
 #
 # An `ancient` input must exist before the job starts, but a change to that input does not rerun the job.
 # Every rule also has the input `rerun`: a marker file that is newer than the outputs of stale jobs.
 
 
 def downloads(wildcards):
-    # A URL's sha256 is in the job's params. Local files are no inputs: Snakemake reads `{x}` in a name as a wildcard.
+    # A URL's sha256 is in the job's params. Local files are not inputs: Snakemake takes `{x}` for a wildcard.
     files = [file for file in pipeline.job("convert", wildcards).files if file.is_download]
     paths = expand(rules.fetch.output, sha256=[file.sha256 for file in files])
     return [path if file.is_from_hub else ancient(path) for file, path in zip(files, paths)]
@@ -67,7 +67,7 @@ def run_tokenizer(wildcards):
 
 
 def shared_training(wildcards):
-    # Runs that differ only in how they predict share one training, which the first of them does.
+    # Runs that differ only in how they predict share one training, which the first of those runs performs.
     trainer = pipeline.job("train", wildcards).training_run
     return ancient(expand(rules.train.output.steps, run=trainer)) if trainer != wildcards.run else []
 

@@ -1,8 +1,8 @@
-# From raw files to validated shards and the token cache.
+# These rules turn raw files into validated shards, and the shards into a token cache.
 
 
 rule convert:
-    """One part of a split's raw records, as WebDataset tars."""
+    """Converts one part of a split's raw records into WebDataset tars."""
     input:
         downloads=downloads,
         rerun=pipeline.rerun_marker("convert"),
@@ -24,7 +24,7 @@ rule convert:
 
 
 rule manifest:
-    """Joins the parts of a split."""
+    """Lists the shards of all of a split's parts in one manifest."""
     input:
         parts=converted_parts,
         rerun=pipeline.rerun_marker("manifest"),
@@ -44,7 +44,7 @@ rule manifest:
 
 
 rule validate_part:
-    """Reads one part's shards back."""
+    """Reads one part's shards back, checks their records, and hashes each record to find duplicates and leaks."""
     input:
         manifest=rules.manifest.output,
         rerun=pipeline.rerun_marker("validate_part"),
@@ -67,7 +67,7 @@ rule validate_part:
 
 
 rule validate:
-    """Judges a dataset. The output is a stamp, so that validation.json outlives a failure."""
+    """Passes or fails a dataset. The output is a marker, so that Snakemake keeps validation.json after a failure."""
     input:
         parts=validated_parts,
         rerun=pipeline.rerun_marker("validate"),
@@ -88,7 +88,7 @@ rule validate:
 
 
 rule encode:
-    """One part of a split, as tokens."""
+    """Tokenizes one part of a split into the token cache."""
     input:
         unpack(encode_inputs),
         manifest=rules.manifest.output,

@@ -1,8 +1,8 @@
-# From a model to predictions, scores and reports.
+# These rules turn a trained model into predictions, scores and reports.
 
 
 rule predict:
-    """The final model's predictions for one held-out split."""
+    """Writes the final model's predictions for one held-out split."""
     input:
         model=rules.train.output.model,
         manifest=rules.manifest.output,
@@ -27,7 +27,7 @@ rule predict:
 
 
 rule score:
-    """Metrics against the gold records, and an analysis of the mistakes."""
+    """Computes a run's metrics against the gold records, and analyses the mistakes."""
     input:
         unpack(score_inputs),
         steps=rules.train.output.steps,
@@ -49,7 +49,7 @@ rule score:
 
 
 rule report:
-    """One run's page."""
+    """Renders one run's HTML report."""
     input:
         metrics=rules.score.output.metrics,
         analysis=rules.score.output.analysis,
@@ -74,7 +74,7 @@ rule report:
 
 
 rule compare:
-    """The page and tables of all runs."""
+    """Renders the HTML page and the CSV and LaTeX tables that compare all runs."""
     input:
         reports=run_reports,
         rerun=pipeline.rerun_marker("compare"),

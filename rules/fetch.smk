@@ -1,8 +1,8 @@
-# The only rules that use the network. They stay local, since compute nodes often have none.
+# Only these rules use the network. They run locally, since compute nodes often have no network.
 
 
 rule fetch:
-    """A raw file, by its sha256."""
+    """Downloads a raw file or hub dataset, and names it by its sha256."""
     output:
         layout.download_path("{sha256}"),
     log:
@@ -19,7 +19,7 @@ rule fetch:
 
 
 rule fetch_weights:
-    """A model's config and weights. Those of another run wait for its training."""
+    """Fetches a model's config and weights. If the model is another run's, this waits for that run's training."""
     input:
         model=base_run_model,
         rerun=pipeline.rerun_marker("fetch_weights"),
@@ -39,7 +39,7 @@ rule fetch_weights:
 
 
 rule fetch_tokenizer:
-    """A model's tokenizer."""
+    """Fetches a model's tokenizer."""
     input:
         rerun=pipeline.rerun_marker("fetch_tokenizer"),
     output:

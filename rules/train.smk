@@ -1,8 +1,8 @@
-# From the token cache to a model. Checkpoints are never outputs, which Snakemake would delete.
+# These rules train a model from the token cache. Checkpoints are never outputs, since Snakemake would delete them.
 
 
 rule analyze:
-    """Length statistics and forecasts."""
+    """Computes statistics of a run's sample lengths, and forecasts what the run will need."""
     input:
         unpack(analyze_inputs),
         rerun=pipeline.rerun_marker("analyze"),
@@ -24,7 +24,7 @@ rule analyze:
 
 
 rule plan:
-    """Every step of the run, and its identity."""
+    """Assigns the samples to every step of the run, and computes the training's identity."""
     input:
         unpack(plan_inputs),
         rerun=pipeline.rerun_marker("plan"),
@@ -45,10 +45,10 @@ rule plan:
 
 
 rule stage:
-    """The blocks that each lane needs on a node's disk."""
+    """Lists the blocks of the token cache that each lane needs on a node's disk."""
     input:
         plan=rules.plan.output,
-        lengths=ancient(rules.analyze.output.lengths),  # its warnings come before any GPU is asked for
+        lengths=ancient(rules.analyze.output.lengths),  # so that its warnings come before any GPU is requested
         rerun=pipeline.rerun_marker("stage"),
     output:
         run_files.staging_manifest,
@@ -67,7 +67,7 @@ rule stage:
 
 
 rule check_model:
-    """Whether the run's module patterns and parallel sizes fit the model."""
+    """Checks that the run's module patterns and parallel sizes fit the model."""
     input:
         plan=rules.plan.output,
         rerun=pipeline.rerun_marker("check_model"),
@@ -87,7 +87,7 @@ rule check_model:
 
 
 rule train:
-    """Stages the data on each node and trains, from the newest whole checkpoint."""
+    """Stages the data on each node and trains, resuming from the newest complete checkpoint."""
     input:
         plan=rules.plan.output,
         staging=rules.stage.output,
@@ -114,7 +114,7 @@ rule train:
 
 
 rule trial:
-    """A rehearsal of the run, for `shardline trial`."""
+    """Rehearses the run's heaviest step, a save and a resume, for `shardline trial`."""
     input:
         plan=rules.plan.output,
         staging=rules.stage.output,

@@ -1,4 +1,4 @@
-"""A `snakemake` that exits 0 leaves what a build from nothing would, whatever failed before."""
+"""Checks that a `snakemake` that exits 0 leaves what a clean build would, whatever failed before."""
 
 import json
 import shutil
@@ -11,7 +11,7 @@ from tests.support.language import CASES, use_task
 from tests.support.project import sample_text
 from workflow_lib.controller.project import WORKFLOW_DIR
 from workflow_lib.core.digests import PACKAGE_DIR
-from workflow_lib.stages.jobs import JOB_CLASSES
+from workflow_lib.stages.jobs import Job
 from workflow_lib.stages.jobs.data import EncodingSpec
 
 SHORT = {"epochs": None, "max_steps": 2}
@@ -39,7 +39,7 @@ def test_an_edit_is_not_lost_when_its_conversion_fails(project):
 
 @pytest.mark.slow
 def test_random_edits_and_faults_end_as_a_clean_build_does(project):
-    """These seeds fail `convert`, `manifest` and `validate_part` first. docs/development.md has the long run."""
+    """These seeds fail `convert`, `manifest` and `validate_part` first. The long run is in the developer docs."""
     project.env["PYTHONPATH"] = str(WORKFLOW_DIR)
     assert "3 of 3 sequences ended as a clean" in project.finish(
         project.start(sys.executable, "-m", "tests.sequences", 3, 3)
@@ -111,7 +111,7 @@ def test_a_held_out_edit_that_changes_no_leak_does_not_tokenize_the_training_spl
     ("stage", "module"),
     [
         *(("encode", f"shards/{name}.py") for name in ("chunks", "cache")),
-        *(("predict", f"models/{name}.py") for name in ("rows", "packing", "loading")),
+        *(("predict", f"models/{name}.py") for name in ("collator", "packing", "loading")),
     ],
 )
 def test_an_edit_to_code_that_a_stage_runs_changes_its_param(project, tmp_path, stage, module):
@@ -123,31 +123,33 @@ def test_an_edit_to_code_that_a_stage_runs_changes_its_param(project, tmp_path, 
     )
     script = (
         "from workflow_lib.stages.jobs import JOB_CLASSES; from workflow_lib.config.snapshot import *; import sys\n"
-        f"print(JOB_CLASSES[{stage!r}].from_snapshot(ConfigSnapshot.load(Path(sys.argv[1])), **{wildcards!r}).snakemake_param())"
+        "snapshot = ConfigSnapshot.load(Path(sys.argv[1]))\n"
+        f"print(JOB_CLASSES[{stage!r}].from_snapshot(snapshot, **{wildcards!r}).snakemake_param())"
     )
-    project.snapshot().write(frozen := tmp_path / "frozen.json")
+    snapshot = tmp_path / "snapshot.json"
+    project.snapshot().write(snapshot)
     project.env["PYTHONPATH"] = str(code.parent)
-    before = project.finish(project.start(sys.executable, "-c", script, frozen))
+    before = project.finish(project.start(sys.executable, "-c", script, snapshot))
     with (code / module).open("a") as file:
         file.write("EDITED = True\n")
-    assert project.finish(project.start(sys.executable, "-c", script, frozen)) != before
+    assert project.finish(project.start(sys.executable, "-c", script, snapshot)) != before
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if "+" not in case])
 def test_every_function_that_a_stage_calls_is_in_its_code_digest(project, language_models, monkeypatch, case):
-    execute, missing = JOB_CLASSES["plan"].execute, set()
+    execute, missing = Job.execute, set()
 
-    def watched(job, context):
+    def traced_execute(job, context):
         called = set()
         sys.settrace(lambda frame, *_: (frame.f_code.co_flags & 1 and called.add(frame.f_code.co_filename)) or None)
         try:
             execute(job, context)
         finally:
             sys.settrace(None)
-        own = {path for path in map(Path, called) if path.is_relative_to(PACKAGE_DIR) and "config" not in path.parts}
-        missing.update((job.stage, path.relative_to(PACKAGE_DIR)) for path in own - set(job.code_files()))
+        files = {path for path in map(Path, called) if path.is_relative_to(PACKAGE_DIR) and "config" not in path.parts}
+        missing.update((job.stage, path.relative_to(PACKAGE_DIR)) for path in files - set(job.code_files()))
 
-    monkeypatch.setattr(JOB_CLASSES["plan"].__mro__[1], "execute", watched)
+    monkeypatch.setattr(Job, "execute", traced_execute)
     use_task(project, case, language_models, {"train": 8, "test": 4}).configure(training=SHORT)
     finish_in_process(project)
     assert missing == set()

@@ -1,4 +1,4 @@
-"""Runs the controller as a SLURM job, which hands over to another before its time runs out."""
+"""Runs the controlling `snakemake` as a SLURM job, which submits a successor before its time limit."""
 
 import os
 import shlex
@@ -19,46 +19,45 @@ from workflow_lib.core.errors import ShardlineError
 JOB_NAME = "shardline-controller"
 CONTROLLER_LOG = Path("shardline-controller.log")
 HANDOVER_FRACTION = 0.25
+"""The handover comes this fraction of the job's time before its limit, but at most `MAX_HANDOVER_SECONDS` before."""
 MAX_HANDOVER_SECONDS = 120
 POLL_SECONDS = 5
 
 
 def snakemake_command(arguments: Sequence[str]) -> list[str]:
+    """Returns the command that runs Snakemake with this Python."""
     return [sys.executable, "-m", "snakemake", *arguments]
 
 
 def submit_controller(cluster: ClusterSettings, arguments: Sequence[str]) -> str:
-    """Returns the job's id. `arguments` go to Snakemake."""
-    here = Path.cwd().resolve()
-    for job in slurm.list_active_jobs():
-        if job.comment == JOB_NAME and job.workdir.resolve() == here:
-            raise ShardlineError(
-                f"Job {job.id} already controls this folder. Follow it with `tail -f {CONTROLLER_LOG}`."
-            )
-    site = cluster.cpu_allocation()
-    chosen = {"account": site.account, "partition": site.partition, "qos": site.qos}
-    options = [f"--{name}={value}" for name, value in chosen.items() if value]
-    options += [f"--time={cluster.controller_time}", f"--mem={round(site.memory_gb * 1000)}"]
+    """Submits a controller job that passes `arguments` to Snakemake, and returns the job's id.
+
+    Raises `ShardlineError` if this folder already has a controller job.
+    """
+    if ids := [job.id for job in recovery.list_workflow_jobs(JOB_NAME) if job.comment == JOB_NAME]:
+        raise ShardlineError(f"Job {ids[0]} already controls this folder. Follow it with `tail -f {CONTROLLER_LOG}`.")
+    allocation = cluster.cpu_allocation()
+    site = {"account": allocation.account, "partition": allocation.partition, "qos": allocation.qos}
+    options = [f"--{name}={value}" for name, value in site.items() if value]
+    options += [f"--time={cluster.controller_time}", f"--mem={round(allocation.memory_gb * 1000)}"]
     return _sbatch(options, arguments)
 
 
 def _sbatch(options: Sequence[str], arguments: Sequence[str], after: str | None = None) -> str:
-    relay = [sys.executable, "-m", __spec__.name, shlex.join(options), *arguments]
-    fixed = [
-        f"--job-name={JOB_NAME}",
-        f"--comment={JOB_NAME}",
-        f"--output={CONTROLLER_LOG}",
-        "--open-mode=append",
-        "--requeue",
-    ]
-    waits = [f"--dependency=afterany:{after}"] if after else []
-    script = f"#!/bin/sh\nexec {shlex.join(relay)}\n"
-    return slurm.run_command("sbatch", "--parsable", "--export=ALL", *fixed, *options, *waits, stdin=script).split(";")[
-        0
-    ]
+    """Submits this module as a job, which starts once the job `after` has ended. Returns the new job's id."""
+    command = shlex.join([sys.executable, "-m", __spec__.name, shlex.join(options), *arguments])
+    flags = ["--parsable", "--export=ALL", f"--job-name={JOB_NAME}", f"--comment={JOB_NAME}"]
+    flags += [f"--output={CONTROLLER_LOG}", "--open-mode=append", "--requeue", *options]
+    flags += [f"--dependency=afterany:{after}"] if after else []
+    return slurm.run_command("sbatch", *flags, stdin=f"#!/bin/sh\nexec {command}\n").split(";")[0]
 
 
 def run_controller(options: Sequence[str], arguments: Sequence[str]) -> int:
+    """Runs Snakemake inside the controller job, once the previous controller's jobs have ended.
+
+    Near the time limit, it kills Snakemake and submits a successor with the same sbatch `options`. Returns the job's
+    exit status.
+    """
     job, cancelled = os.environ["SLURM_JOB_ID"], threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: cancelled.set())
     left = slurm.job_seconds_left(job)
@@ -66,7 +65,7 @@ def run_controller(options: Sequence[str], arguments: Sequence[str]) -> int:
     print(f"Controller job {job} has started.", flush=True)
 
     def wait_while(busy: Callable[[], object]) -> bool:
-        """False where the job's time is up first, or it is cancelled."""
+        """Waits until `busy` is false. Returns False if the handover or a cancellation comes first."""
         while busy():
             if cancelled.wait(min(POLL_SECONDS, max(0, handover - time.time()))) or time.time() >= handover:
                 return False
@@ -79,17 +78,15 @@ def run_controller(options: Sequence[str], arguments: Sequence[str]) -> int:
         if wait_while(lambda: process.poll() is None):
             return process.returncode
         if cancelled.is_set():
-            process.send_signal(signal.SIGINT)  # on which Snakemake cancels its jobs
+            process.send_signal(signal.SIGINT)  # SIGINT makes Snakemake cancel its jobs
             return process.wait()
         with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)  # on which it cannot, and they go on
+            os.killpg(process.pid, signal.SIGKILL)  # SIGKILL leaves its jobs running
         process.wait()
     if cancelled.is_set():
         return 1
-    print(
-        f"Controller job {job} is near its time limit. Job {_sbatch(options, arguments, job)} takes over.",
-        flush=True,
-    )
+    successor = _sbatch(options, arguments, after=job)
+    print(f"Controller job {job} is near its time limit. Job {successor} takes over.", flush=True)
     return 0
 
 

@@ -1,4 +1,4 @@
-"""What `shardline gc` may free: all that no current run, live job or kept checkpoint needs."""
+"""Finds what `shardline gc` may delete: everything that no current run, live job or kept checkpoint needs."""
 
 import logging
 import os
@@ -6,8 +6,8 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from workflow_lib.audit.checkpoint import AuditedCheckpoint
 from workflow_lib.config.schema import Config
@@ -24,25 +24,28 @@ from workflow_lib.training.attempts import Attempt
 from workflow_lib.training.spec import PartialRunSpec
 from workflow_lib.training.store import RunStore
 
-_OWNERSHIP_MARKERS = {
-    "runs": ("lengths.json", "plan.json"),
-    "datasets": (".converted.json",),
-    "tokens": (".encoded.json",),
-    "models": (METADATA_FILE, "commit"),
+_RESULT_KINDS: dict[str, tuple[str, tuple[str, ...]]] = {
+    "runs": ("the results of a run that is not in the config", ("lengths.json", "plan.json")),
+    "datasets": ("shards that nothing uses", (".converted.json",)),
+    "tokens": ("a token cache that no run uses", (".encoded.json",)),
+    "models": ("a model or tokenizer that no run uses", (METADATA_FILE, "commit")),
+    "downloads": ("a download that nothing uses", ()),
 }
-"""Files that only Shardline writes."""
+"""Gives, for each folder of `results`, the reason that `gc` prints and the file names that only Shardline writes."""
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class GarbageItem:
+class GarbageItem(NamedTuple):
+    """Describes a file or folder that can be deleted, and why."""
+
     path: Path
     reason: str
     freed_bytes: int
-    """What deleting it, and all listed before it, frees. A file that is linked from what stays frees nothing."""
+    """The bytes freed by deleting this item after all earlier items. A file with another hard link frees none."""
 
     def delete(self) -> None:
+        """Deletes the file or folder. For a symbolic link, only the link is deleted."""
         if self.path.is_symlink() or not self.path.is_dir():
             self.path.unlink(missing_ok=True)
         else:
@@ -50,19 +53,20 @@ class GarbageItem:
 
 
 class RetainedPaths:
-    """Paths that stay, with all below them."""
+    """Collects the paths that `gc` must keep. A kept folder is kept with all of its content."""
 
     def __init__(self, layout: ResultsLayout) -> None:
         self.layout = layout
         self.paths: set[Path] = set()
         self.checkpoints: set[Path] = set()
-        """Those that a run goes on from, or that the user keeps. Resolved."""
+        """The resolved paths of the checkpoints that a run resumes from, or that the user keeps."""
 
     def add_config(self, config: Config) -> None:
+        """Keeps the downloads, shards, token caches, models and trainings that a config uses."""
         layout = self.layout
         for name, dataset in config.datasets.items():
             self.paths |= {layout.shards_dir(name, split) for split in dataset.sources}
-            for download in (each for split in dataset.splits.values() for each in split if not isinstance(each, str)):
+            for download in (item for split in dataset.splits.values() for item in split if not isinstance(item, str)):
                 self._add_download(download.sha256)
         for name, run in config.runs.items():
             self.paths.add(layout.run(name).root)
@@ -71,27 +75,25 @@ class RetainedPaths:
                 self.paths |= {layout.token_cache_dir(data, encoding, split) for split in config.datasets[data].sources}
             sources: list[ModelSource | None] = [config.weights_source(name), config.tokenizer_source(name)]
             for source in filter(None, [*sources, run.task.vision_source]):
-                self.paths |= {
-                    layout.model_commit_file(source.slug).parent,
-                    layout.model_commit_file(source.revision_slug).parent,
-                }
+                self.paths |= {layout.model_commit_file(slug).parent for slug in (source.slug, source.revision_slug)}
             if store := RunStore.for_run_if_planned(layout, name):
                 self.add_store(store)
             for folder in filter(None, [run.training.resume_from, run.model.name, run.model.tokenizer]):
                 self.add_checkpoint(Path(folder))
 
     def add_other_run(self, run: str, store: RunStore) -> None:
-        """Keeps a run of another config whole. Its store records which datasets that config gave it."""
+        """Keeps everything of a run in another config. The run's store records which datasets it uses."""
         layout = self.layout
         self.add_store(store)
-        self.paths |= {layout.run(run).root, *list_dir(layout.root / "models")}  # those hold its pinned commits
-        for name in (datasets := PartialRunSpec.read(store.spec_path).config["datasets"]):
+        self.paths |= {layout.run(run).root, *list_dir(layout.root / "models")}  # models hold pinned commits
+        datasets = PartialRunSpec.read(store.spec_path).config["datasets"]
+        for name in datasets:
             self.paths |= {layout.dataset_dir(name), layout.root / "tokens" / name}
         for sha256 in get_download_urls(datasets):
             self._add_download(sha256)
 
     def add_inputs(self, snapshot: ConfigSnapshot) -> None:
-        """Raw files and models may lie under `results`, such as an old dataset's shards."""
+        """Keeps the raw files and models that lie under `results`, such as an old dataset's shards."""
         raw = (file.name for splits in snapshot.raw.values() for files in splits.values() for file in files)
         root = self.layout.root.resolve()
         for path in (Path(name).resolve() for name in [*raw, *snapshot.model_folders]):
@@ -99,18 +101,15 @@ class RetainedPaths:
                 self.paths.add(self.layout.root / (path if path.is_dir() else path.parent).relative_to(root))
 
     def add_checkpoint(self, folder: Path) -> None:
-        """A checkpoint or model, which may lie in the store or in a run's folder."""
+        """Keeps a checkpoint or model, in the store or in a run's folder, with its training. Ignores other folders."""
         if (folder / PROVENANCE_FILE).is_file():
-            self.checkpoints.add(folder.resolve())
-            self.paths |= {
-                run for run in list_dir(self.layout.root / "runs") if run.resolve() == folder.resolve().parent
-            }
-            self.add_store(
-                RunStore(self.layout.store_dir(AuditedCheckpoint.find(str(folder), self.layout).provenance.identity))
-            )
+            layout, resolved = self.layout, folder.resolve()
+            self.checkpoints.add(resolved)
+            self.paths |= {run for run in list_dir(layout.root / "runs") if run.resolve() == resolved.parent}
+            self.add_store(RunStore(layout.store_dir(AuditedCheckpoint.find(str(folder), layout).provenance.identity)))
 
     def add_store(self, store: RunStore) -> None:
-        """With its lineage: its parents, and the shards and downloads that it was trained on."""
+        """Keeps a training, the trainings that it started from, and the shards and downloads that they used."""
         if store.root in self.paths:
             return
         self.paths.add(store.root)
@@ -137,102 +136,96 @@ class RetainedPaths:
 def find_garbage(
     snapshot: ConfigSnapshot, keep: Sequence[str] = (), drop: Sequence[str] = (), include_checkpoints: bool = False
 ) -> list[GarbageItem]:
-    """With `checkpoints`, it also lists the `step-N` folders of the config's trainings that have their final model."""
+    """Lists what nothing needs any more, without deleting it.
+
+    `keep` names further runs, identities or checkpoints to keep. `drop` names trainings of other configs that may go.
+    With `include_checkpoints`, the `step-N` folders of this config's finished trainings are listed too.
+    """
     layout, controllers = snapshot.layout, recovery.read_controller_records()
-    needs = RetainedPaths(layout)
-    for each in [snapshot, *(ConfigSnapshot.load(controller.snapshot) for controller in controllers.values())]:
-        needs.add_config(each.config)
-        needs.add_inputs(each)
-    # Only a plan says which identity a run has, so until then it may be any.
+    retained = RetainedPaths(layout)
+    for active in [snapshot, *(ConfigSnapshot.load(controller.snapshot) for controller in controllers.values())]:
+        retained.add_config(active.config)
+        retained.add_inputs(active)
+    # Only a plan says which identity a run has, so an unplanned run may need any training.
     if unplanned := [run for run in snapshot.config.runs if not snapshot.has_current_plan(run)]:
         log.warning("Every training stays, since %s has no current plan. Run `snakemake prepare` first.", unplanned[0])
     if shared := sum(_is_shared(RunStore(root), layout) for root in layout.list_store_dirs()):
         log.warning("Left alone, as planned from another `results` folder: %s.", format_count(shared, "training"))
-    own = set(needs.paths)
+    config_paths = set(retained.paths)
     for training in find_protected_trainings(snapshot, drop):
         if training.run:
-            needs.add_other_run(training.run, training.store)
+            retained.add_other_run(training.run, training.store)
         else:
-            needs.add_store(training.store)
-        if training.store.root not in own:
+            retained.add_store(training.store)
+        if training.store.root not in config_paths:
             log.info("Left alone: %s. To delete it, give --drop %s.", training, training.drop_name)
-    # Another config may go on from one of its checkpoints.
-    foreign = (RunStore(root) for root in layout.list_store_dirs() if root in needs.paths - own)
-    needs.checkpoints |= {
-        store.checkpoint_dir(step).resolve() for store in foreign for step in store.checkpoint_steps()
-    }
+    # Another config may resume from any checkpoint of its trainings.
+    for store in (RunStore(root) for root in layout.list_store_dirs() if root in retained.paths - config_paths):
+        retained.checkpoints |= {store.checkpoint_dir(step).resolve() for step in store.checkpoint_steps()}
     for name in keep:
-        needs.add_checkpoint(AuditedCheckpoint.find(name, layout).folder)
-    # A workflow that runs now may be writing something that it has not yet named.
+        retained.add_checkpoint(AuditedCheckpoint.find(name, layout).folder)
+    # A running workflow may be writing something that no plan names yet, so all that is newer than its start stays.
     since = min((path.stat().st_mtime for path in controllers), default=float("inf"))
     for store in map(RunStore, layout.list_store_dirs()):
         if unplanned or _has_running_attempt(store) or _is_shared(store, layout) or store.root.stat().st_mtime >= since:
-            needs.add_store(store)
-    found = [*_unneeded_results(needs, since), *_unneeded_in_store(needs, include_checkpoints)]
+            retained.add_store(store)
+    unneeded = [*_unneeded_results(retained, since), *_unneeded_in_store(retained, include_checkpoints)]
     links = Counter[tuple[int, int]]()
-    return [GarbageItem(path, why, _count_freed_bytes(path, links)) for path, why in found]
+    return [GarbageItem(path, reason, _count_freed_bytes(path, links)) for path, reason in unneeded]
 
 
-def _unneeded_results(needs: RetainedPaths, since: float) -> Iterator[tuple[Path, str]]:
-    above = {parent for path in needs.paths for parent in path.parents}
+def _unneeded_results(retained: RetainedPaths, since: float) -> Iterator[tuple[Path, str]]:
+    ancestors = {parent for path in retained.paths for parent in path.parents}
 
-    def below(folder: Path) -> Iterator[Path]:
+    def walk(folder: Path) -> Iterator[Path]:
         for path in list_dir(folder):
-            if path in above and path not in needs.paths:
-                yield from filter(Path.is_dir, below(path))  # the files beside splits are their dataset's
-            elif path not in needs.paths and path.lstat().st_mtime < since:
+            if path in ancestors and path not in retained.paths:
+                yield from filter(Path.is_dir, walk(path))  # files beside the splits belong to the dataset
+            elif path not in retained.paths and path.lstat().st_mtime < since:
                 yield path
 
-    kinds = {
-        "runs": "the results of a run that is not in the config",
-        "datasets": "shards that nothing uses",
-        "tokens": "a token cache that no run uses",
-        "models": "a model or tokenizer that no run uses",
-        "downloads": "a download that nothing uses",
-    }
-    for folder, why in kinds.items():
-        yield from ((path, why) for path in below(needs.layout.root / folder) if _is_shardline_output(path, folder))
+    for kind, (reason, _) in _RESULT_KINDS.items():
+        yield from ((path, reason) for path in walk(retained.layout.root / kind) if _is_shardline_output(path, kind))
 
 
 def _is_shardline_output(path: Path, kind: str) -> bool:
-    """`results` may be a folder that also holds the user's own `datasets` or `models`."""
+    """Returns whether Shardline wrote `path`. `results` may also hold the user's own `datasets` or `models`."""
     if kind == "downloads":
         return bool(re.match("[0-9a-f]{64}", path.name))
-    return path.is_dir() and any(file.name.endswith(_OWNERSHIP_MARKERS[kind]) for file in iter_visible_files(path))
+    _, markers = _RESULT_KINDS[kind]
+    return path.is_dir() and any(file.name.endswith(markers) for file in iter_visible_files(path))
 
 
-def _unneeded_in_store(needs: RetainedPaths, checkpoints: bool) -> Iterator[tuple[Path, str]]:
-    for store in map(RunStore, needs.layout.list_store_dirs()):
-        if store.root not in needs.paths:
+def _unneeded_in_store(retained: RetainedPaths, include_checkpoints: bool) -> Iterator[tuple[Path, str]]:
+    for store in map(RunStore, retained.layout.list_store_dirs()):
+        if store.root not in retained.paths:
             run = PartialRunSpec.read(store.spec_path).run if store.spec_path.exists() else "a run"
             yield store.root, f"an earlier {'finished' if store.is_finished else 'unfinished'} training of {run}"
-        elif not _has_running_attempt(store) and not _is_shared(store, needs.layout):
+        elif not _has_running_attempt(store) and not _is_shared(store, retained.layout):
             for path in list_dir(store.root, lambda name: ".damaged-" in name):
                 yield path, "a damaged checkpoint"
-            for step in store.checkpoint_steps() if checkpoints and store.is_finished else ():
-                if store.checkpoint_dir(step).resolve() not in needs.checkpoints:
+            for step in store.checkpoint_steps() if include_checkpoints and store.is_finished else ():
+                if store.checkpoint_dir(step).resolve() not in retained.checkpoints:
                     yield store.checkpoint_dir(step), "a checkpoint of a finished training"
 
 
 def _is_shared(store: RunStore, layout: ResultsLayout) -> bool:
-    """Whether another project has planned it too, in a store root that they share."""
+    """Returns whether another results folder that shares the store has planned this training too."""
     return bool(layout.separate_store and set(store.registered_results_dirs()) - {layout.root.resolve()})
 
 
 def _has_running_attempt(store: RunStore) -> bool:
-    return any(
-        last.lease_holder()
-        for folder in (store.attempts_dir, store.trials_dir)
-        for last in Attempt.list_all(folder)[-1:]
-    )
+    folders = (store.attempts_dir, store.trials_dir)
+    return any(last.lease_holder() for folder in folders for last in Attempt.list_all(folder)[-1:])
 
 
 def _count_freed_bytes(path: Path, links: Counter[tuple[int, int]]) -> int:
+    """Sums the sizes of the files whose last hard link is under `path`. `links` counts the links seen so far."""
     files = [Path(folder, name) for folder, _, names in os.walk(path) for name in names] if path.is_dir() else [path]
     total = 0
     for file in files:
         with suppress(FileNotFoundError):
             status = file.lstat()
-            links[inode := (status.st_dev, status.st_ino)] += 1
-            total += status.st_size * (links[inode] == status.st_nlink)
+            links[status.st_dev, status.st_ino] += 1
+            total += status.st_size if links[status.st_dev, status.st_ino] == status.st_nlink else 0
     return total

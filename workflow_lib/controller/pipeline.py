@@ -1,9 +1,8 @@
-"""The one object that the Snakefile and the rules talk to."""
+"""Connects the Snakefile and its rules to the rest of Shardline, through one `Pipeline` object."""
 
 import shlex
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +18,8 @@ from workflow_lib.controller.shard_integrity import check_results, check_stores
 from workflow_lib.controller.snakemake_internals import WorkflowState
 from workflow_lib.controller.staleness import RERUN_MARKER, JobGraph
 from workflow_lib.core import slurm
-from workflow_lib.core.console import console
-from workflow_lib.core.errors import ShardlineError, format_error
+from workflow_lib.core.console import exit_on_user_error
+from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import atomic_write_text
 from workflow_lib.stages.jobs import Job
 from workflow_lib.training.current_trainings import record_current_training
@@ -28,16 +27,23 @@ from workflow_lib.training.store import RunStore
 
 
 class Pipeline:
+    """Loads the config for a Snakefile, and gives the rules their jobs, params, resources, targets and handlers."""
+
     def __init__(self, workflow: Any, config: Mapping[str, Any]) -> None:
-        """`config` counts only for a Snakemake `module`. Otherwise the files are read anew, for their line numbers."""
+        """Snapshots the config in the main Snakemake process. Inside a job, it loads that snapshot instead.
+
+        `config` is used only in a Snakemake `module`. Otherwise the files are read again, for their line numbers.
+        """
         self._workflow = WorkflowState(workflow)
         self._module_config = config if self._workflow.is_module else None
         self._slurm_job = slurm.current_job_id()  # the executor will clear SLURM's variables
         self._digests = DigestCache()
-        with _exit_on_error():
-            self._snapshot, self._snapshot_path = (
-                self._create_snapshot() if self._workflow.is_main_process else self._load_snapshot()
-            )
+        with exit_on_user_error():
+            if self._workflow.is_main_process:
+                self._snapshot, self._snapshot_path = self._create_snapshot()
+            else:
+                self._snapshot_path = self._workflow.configfiles[-1].with_suffix(".json")
+                self._snapshot = ConfigSnapshot.load(self._snapshot_path)
             self.layout = self._snapshot.layout
             self._graph = JobGraph(self._snapshot, self._digests)
             if self._workflow.is_main_process:
@@ -59,39 +65,45 @@ class Pipeline:
         return marker
 
     def param(self, stage: str) -> Callable[[Any], str]:
+        """Returns a params function whose value changes when the job's settings, raw data or code do."""
         return lambda wildcards: self.job(stage, wildcards).snakemake_param()
 
     def resources(self, stage: str = "cpu") -> dict[str, Callable[[Any], Any]]:
+        """Returns a rule's SLURM resources. `stage` is `train`, `trial`, `predict`, or `cpu` for any other rule."""
         return resources.build_rule_resources(self._snapshot, stage)
 
     def max_threads(self, wildcards: Any) -> int:
-        """On a cluster the allocation decides instead."""
+        """Returns `--cores` for a local run. On a cluster it returns 1, since the allocation decides."""
         return self._workflow.local_cores()
 
     def shell_prefix(self) -> str:
-        """Snakemake's own, and the two commands of our shell lines. A launch stays outside the container, with srun."""
+        """Returns Snakemake's usual strict mode, and the shell functions `shardline_stage` and `shardline_launch`.
+
+        Both run a stage. `shardline_launch` stays outside the cluster's container, since it has to call srun.
+        """
         stage, launch = self._stage_command(in_container=True), self._stage_command(in_container=False)
         prefix = f'set -euo pipefail; shardline_stage() {{ {stage} "$@"; }}; shardline_launch() {{ {launch} "$@"; }}; '
         return prefix.replace("{", "{{").replace("}", "}}")
 
     def conda_environment(self, wildcards: Any) -> str | None:
-        """Every rule runs where Shardline is installed. With `--use-conda`, that environment is activated too.
+        """Returns the conda environment that Shardline is installed in with `--use-conda`, and None without.
 
-        Otherwise it is not named, since Snakemake would call `conda` on it, which micromamba's users lack.
+        If the environment were always named, Snakemake would call `conda` on it, which micromamba's users lack.
         """
         return sys.prefix if self._workflow.uses_conda and Path(sys.prefix, "conda-meta").is_dir() else None
 
     def prepare_targets(self) -> list[str]:
+        """Returns the inputs of the `prepare` rule: everything that can be made before any training."""
         layout, config = self.layout, self._snapshot.config
         manifests = [layout.manifest(name, split) for name, data in config.datasets.items() for split in data.sources]
-        # A run that starts from another cannot be planned until that one is trained.
+        # A run that starts from another cannot be planned until its base run is trained.
         plannable = [layout.run(name) for name in config.runs if not config.base_run(name)]
         runs = [path for run in plannable for path in (run.staging_manifest, run.model_check_marker)]
         runs += [layout.run(name).lengths for name in config.runs]
         return [str(path) for path in (*manifests, *map(layout.validation_marker, config.datasets), *runs)]
 
     def all_targets(self) -> list[str]:
-        """Every promised file, so that Snakemake makes a deleted one again."""
+        """Returns the inputs of the `all` rule. Every result is listed, so that Snakemake makes a deleted one again."""
         config, paths = self._snapshot.config, list[Path]()
         for name in config.runs:
             run = self.layout.run(name)
@@ -101,23 +113,24 @@ class Pipeline:
         return [*self.prepare_targets(), *map(str, paths)]
 
     def on_start(self) -> None:
-        with _exit_on_error():
+        """Checks the stores, records this controller, and on a cluster turns on the resubmission of trainings."""
+        with exit_on_user_error():
             check_stores(self._snapshot)
         recovery.register_controller(self._slurm_job, self._workflow.submits_jobs(), self._snapshot_path)
         if self._workflow.submits_jobs():
             snakemake_internals.retry_while(self._workflow.train_rule, ResubmissionPolicy(self.layout).should_resubmit)
 
     def on_success(self) -> None:
+        """Prints the results. Exits with an error instead if an output became stale while the workflow ran."""
         graph = JobGraph(self._snapshot, self._digests)
-        with _exit_on_error():
+        with exit_on_user_error():
             if stale := graph.filter_stale_outputs(self._workflow.outputs()):
-                raise ShardlineError(
-                    f"{stale[0]} is not up to date: it, or the code that makes it, changed while the workflow ran. "
-                    "Run the same command again."
-                )
+                why = "it, or the code that makes it, changed while the workflow ran"
+                raise ShardlineError(f"{stale[0]} is not up to date: {why}. Run the same command again.")
         summary.print_results(self._snapshot, graph)
 
     def on_error(self) -> None:
+        """Prints the error message of each failed job."""
         summary.print_failures(self._workflow.failed_logs())
 
     def _stage_command(self, in_container: bool) -> str:
@@ -130,15 +143,12 @@ class Pipeline:
         return f"{setup}exec {(in_container and cluster.container) or ''} {python} --on-cluster"
 
     def _load_document(self) -> ConfigDocument:
-        if self._module_config is None:
-            return load_document(
-                list(map(_relative_to_cwd, self._workflow.configfiles)), self._workflow.config_overrides
-            )
-        if self._workflow.has_prefix:
+        workflow, config = self._workflow, self._module_config
+        if config is None:
+            return load_document(list(map(_relative_to_cwd, workflow.configfiles)), workflow.config_overrides)
+        if workflow.has_prefix:
             raise ShardlineError("Shardline's module takes no `prefix`. Set `results` in its config instead.")
-        return (
-            document_from_dict(self._module_config, "the module's config") if self._module_config else load_document()
-        )
+        return document_from_dict(config, "the module's config") if config else load_document()
 
     def _check_existing_results(self) -> None:
         check_results(self._snapshot, self._graph, self._digests)
@@ -146,9 +156,8 @@ class Pipeline:
         self._digests.save()
         for run in self._snapshot.config.runs:
             if not self._graph.is_stale(self._graph.get_job("plan", run=run)):  # another config may have planned it
-                record_current_training(
-                    self.layout, self._snapshot.config_name, run, RunStore.for_run(self.layout, run).identity
-                )
+                identity = RunStore.for_run(self.layout, run).identity
+                record_current_training(self.layout, self._snapshot.config_name, run, identity)
 
     def _create_snapshot(self) -> tuple[ConfigSnapshot, Path]:
         recovery.clear_stale_lock()
@@ -157,30 +166,15 @@ class Pipeline:
         try:
             snapshot = ConfigSnapshot.from_config(parse_config(document), self._digests, name)
         except ConfigError as error:
-            raise ConfigError(
-                problem.with_default_location(document.locate(problem.keys)) for problem in error.problems
-            ) from None
-        frozen = snapshot.save()
-        # Snakemake hands its config files on to the jobs. They get an empty one that lies beside the frozen config,
-        # in place of the live ones. Those of a workflow that we are a module of are not ours to take away.
-        if not (pointer := frozen.with_suffix(".yaml")).exists():
+            problems = (problem.with_default_location(document.locate(problem.keys)) for problem in error.problems)
+            raise ConfigError(problems) from None
+        path = snapshot.save()
+        # Snakemake passes its config files on to the jobs. In place of the user's files, jobs get an empty file whose
+        # name leads to the snapshot. A workflow that includes Shardline as a module keeps its config files.
+        if not (pointer := path.with_suffix(".yaml")).exists():
             atomic_write_text(pointer, "{}")
         self._workflow.replace_configfiles([*(configfiles if self._workflow.is_module else ()), pointer.absolute()])
-        return snapshot, frozen
-
-    def _load_snapshot(self) -> tuple[ConfigSnapshot, Path]:
-        frozen = self._workflow.configfiles[-1].with_suffix(".json")
-        return ConfigSnapshot.load(frozen), frozen
-
-
-@contextmanager
-def _exit_on_error() -> Iterator[None]:
-    """Prints a user's mistake without Snakemake's traceback."""
-    try:
-        yield
-    except (ShardlineError, OSError) as error:
-        console.print(f"Error: {format_error(error)}", style="bold red")
-        sys.exit(1)
+        return snapshot, path
 
 
 def _relative_to_cwd(path: Path) -> Path:

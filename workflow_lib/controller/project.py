@@ -1,4 +1,4 @@
-"""Project folders that run the installed workflow."""
+"""Locates the installed workflow, and creates project folders that run it."""
 
 import os
 from pathlib import Path
@@ -8,8 +8,9 @@ from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import atomic_write_text, copy_file, list_visible_files
 
 WORKFLOW_DIR = PACKAGE_DIR / "bundled" if (PACKAGE_DIR / "bundled").is_dir() else PACKAGE_DIR.parent
-"""Holds the Snakefile and what goes with it: inside the package for a wheel, beside it for a checkout."""
+"""The folder with the Snakefile, rules, config and profiles: inside the package in a wheel, beside it in a checkout."""
 SNAKEFILE = str(WORKFLOW_DIR / "Snakefile")
+"""The path of Shardline's Snakefile, for a project's Snakefile to include."""
 
 _PROJECT_SNAKEFILE = '''\
 """Runs the installed Shardline on config/config.yaml. Rules of your own can go below."""
@@ -21,11 +22,9 @@ workflow.include(SNAKEFILE, overwrite_default_target=True)
 
 
 def create_project(folder: Path) -> None:
-    files = [
-        path.relative_to(WORKFLOW_DIR)
-        for name in ("config", "profiles")
-        for path in list_visible_files(WORKFLOW_DIR / name)
-    ]
+    """Writes a Snakefile, the sample config and the profiles into `folder`. Raises if any of the files exists."""
+    shipped = list_visible_files(WORKFLOW_DIR / "config") + list_visible_files(WORKFLOW_DIR / "profiles")
+    files = [path.relative_to(WORKFLOW_DIR) for path in shipped]
     if taken := [name for name in (Path("Snakefile"), Path("slurm"), *files) if os.path.lexists(folder / name)]:
         raise ShardlineError(f"{folder / taken[0]} exists already, and nothing was written. Choose another folder.")
     for name in files:

@@ -1,4 +1,4 @@
-"""The trainings that `gc` spares though its config does not need them, since another config may."""
+"""Finds the trainings that `gc` keeps although its config does not need them, because another config may."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -18,45 +18,49 @@ from workflow_lib.training.store import RunStore
 
 
 class ProtectedTraining(NamedTuple):
+    """Describes a training that another config may still use."""
+
     store: RunStore
     run: str | None
-    """The run whose current training it is, where that is known."""
+    """The run that currently uses this training, if that is known."""
     drop_name: str
-    """What `--drop` knows it by."""
+    """The name to give to `gc --drop` in order to delete this training."""
     config_name: str | None = None
 
     def __str__(self) -> str:
         if not self.run:
             return f"{self.store.root}, which an earlier release trained for a config that is not known"
-        return f"{self.store.root}, the current training of {self.run}" + f" in {self.config_name}" * bool(
-            self.config_name
-        )
+        where = f" in {self.config_name}" if self.config_name else ""
+        return f"{self.store.root}, the current training of {self.run}{where}"
 
 
 def find_protected_trainings(snapshot: ConfigSnapshot, drop: Sequence[str]) -> list[ProtectedTraining]:
-    """Lists each once, without those that `drop` names by their run or identity."""
-    found = [training for training in _iter_candidates(snapshot) if training.store.spec_path.exists()]
+    """Lists each protected training once, except those that `drop` names by run or by identity.
+
+    Raises `ShardlineError` if a name in `drop` is a run of this config, or matches no training.
+    """
+    candidates = [training for training in _iter_candidates(snapshot) if training.store.spec_path.exists()]
     for name in drop:
         if name in snapshot.config.runs:
             raise ShardlineError(f"--drop {name}: that run is in the config. Take it out first, or name an identity.")
-        if not any(_matches_name(training, name) for training in found):
-            known = {training.drop_name for training in found}
+        if not any(_matches_name(training, name) for training in candidates):
+            known = {training.drop_name for training in candidates}
             raise ShardlineError(f"--drop {name}: no other run or training has that name. {did_you_mean(name, known)}")
-    kept: dict[tuple[str, str | None], ProtectedTraining] = {}
-    for training in found:
+    unique: dict[tuple[str, str | None], ProtectedTraining] = {}
+    for training in candidates:
         if not any(_matches_name(training, name) for name in drop):
-            kept.setdefault((training.store.identity, training.run), training)
-    return list(kept.values())
+            unique.setdefault((training.store.identity, training.run), training)
+    return list(unique.values())
 
 
 def _iter_candidates(snapshot: ConfigSnapshot) -> Iterator[ProtectedTraining]:
+    """Yields other configs' current trainings, those of runs outside the config, and those of earlier releases."""
     layout, seen = snapshot.layout, set[str]()
 
     def of_run(run: str, identity: str, config: str | None = None) -> ProtectedTraining:
         seen.add(identity)
-        return ProtectedTraining(
-            RunStore(layout.store_dir(identity)), run, identity if run in snapshot.config.runs else run, config
-        )
+        drop_name = identity if run in snapshot.config.runs else run
+        return ProtectedTraining(RunStore(layout.store_dir(identity)), run, drop_name, config)
 
     for record in read_current_trainings(layout):
         if record.project != relative_project_path(layout):
@@ -70,13 +74,12 @@ def _iter_candidates(snapshot: ConfigSnapshot) -> Iterator[ProtectedTraining]:
                 yield of_run(run, planned.identity)
             yield of_run(run, Provenance.read(layout.run(run).model / PROVENANCE_FILE).identity)
     for store in map(RunStore, layout.list_store_dirs()):
-        # A record of version 1 comes from before `current_trainings`.
+        # A spec of version 1 was written before current trainings were recorded, so its config is unknown.
         is_unknown = store.identity not in seen and store.spec_path.exists() and store.attempts_dir.exists()
         if is_unknown and PartialRunSpec.read(store.spec_path).format_version == 1:
             yield ProtectedTraining(store, None, store.identity)
 
 
 def _matches_name(training: ProtectedTraining, name: str) -> bool:
-    return name == training.run or (
-        len(name) >= MIN_IDENTITY_PREFIX_LENGTH and training.store.identity.startswith(name)
-    )
+    is_identity_prefix = len(name) >= MIN_IDENTITY_PREFIX_LENGTH and training.store.identity.startswith(name)
+    return name == training.run or is_identity_prefix

@@ -1,6 +1,7 @@
-"""Picks up after a controlling `snakemake` that was killed."""
+"""Records each running controller, so that the next `snakemake` can recover if a controller is killed."""
 
 import atexit
+import socket
 from pathlib import Path
 
 from workflow_lib.config.snapshot import STATE_DIR
@@ -16,49 +17,48 @@ CONTROLLERS_DIR = STATE_DIR / "controllers"
 
 
 class ControllerRecord(VersionedModel):
+    """Describes a controlling `snakemake` process, in a file that exists while the process runs."""
+
     process: ProcessIdentity
     submits: bool
+    """Whether the controller submits cluster jobs, which would outlive it."""
     snapshot: Path
+    """The config snapshot that the controller's jobs read."""
 
 
 def read_controller_records() -> dict[Path, ControllerRecord]:
-    """Those that run, or were killed and may have left jobs."""
+    """Returns, by file, the records of the controllers that are running, or were killed and may have left jobs."""
     return {path: ControllerRecord.read(path) for path in list_dir(CONTROLLERS_DIR) if path.suffix == ".json"}
 
 
 def register_controller(slurm_job: str | None, submits: bool, snapshot: Path) -> None:
-    """Leaves a record that only a kill fails to remove."""
-    me = ProcessIdentity.for_current_process(slurm_job)
-    path = CONTROLLERS_DIR / f"{me.host}-{me.pid}.json"
-    ControllerRecord(process=me, submits=submits, snapshot=snapshot).write(path)
+    """Writes this process's record. The record is removed at exit, so only a kill leaves it behind."""
+    process = ProcessIdentity.for_current_process(slurm_job)
+    path = CONTROLLERS_DIR / f"{process.host}-{process.pid}.json"
+    ControllerRecord(process=process, submits=submits, snapshot=snapshot).write(path)
     atexit.register(path.unlink, missing_ok=True)
 
 
-def list_workflow_jobs() -> list[slurm.SlurmJob]:
-    """The live jobs that a Snakemake in this folder submitted."""
-    here = Path.cwd().resolve()
-    jobs = (job for job in slurm.list_active_jobs() if job.comment.startswith(JOB_COMMENT_PREFIX))
-    return [job for job in jobs if job.workdir.resolve() == here]
+def list_workflow_jobs(comment_prefix: str = JOB_COMMENT_PREFIX) -> list[slurm.SlurmJob]:
+    """Lists this folder's active SLURM jobs whose comment has the prefix: by default, those of Snakemake's rules."""
+    jobs = (job for job in slurm.list_active_jobs() if job.comment.startswith(comment_prefix))
+    return [job for job in jobs if job.workdir.resolve() == Path.cwd().resolve()]
 
 
 def clear_stale_lock() -> None:
-    """Clears a dead controller's lock, once none of its jobs could still write."""
-    recorded = read_controller_records()
-    owners = [controller.process for controller in recorded.values()]
-    if not owners:
+    """Removes the lock and the record of a killed controller. Raises `ShardlineError` while its jobs still run."""
+    if not (records := read_controller_records()):
         return
-    if alive := [owner for owner in owners if not owner.is_known_dead()]:
+    processes = [record.process for record in records.values()]
+    if alive := [process for process in processes if not process.is_known_dead()]:
         if list_dir(LOCKS):
-            console.print(
-                f"This folder is in use by snakemake, {alive[0]}. "
-                "If that is gone, check `squeue --me` for its jobs, then run `snakemake --unlock`.",
-                style="yellow",
-            )
+            advice = "If that process is gone, check `squeue --me` for its jobs, then run `snakemake --unlock`."
+            console.print(f"This folder is in use by snakemake, {alive[0]}. {advice}", style="yellow")
             return
-    elif any(controller.submits for controller in recorded.values()) and (jobs := list_workflow_jobs()):
+    elif any(record.submits for record in records.values()) and (jobs := list_workflow_jobs()):
         ids = " ".join(job.id for job in jobs)
         raise ShardlineError(
-            f"The last snakemake here ({owners[0]}) was killed, and these jobs of it still run:\n"
+            f"The last snakemake here ({processes[0]}) was killed, and these jobs of it still run:\n"
             + "".join(f"  {job.id}  {job.state.lower()}  {job.comment}\n" for job in jobs)
             + "Nothing is lost. To go on, do one of these:\n"
             "  - run `shardline submit`, which waits for them and then carries on by itself;\n"
@@ -68,5 +68,9 @@ def clear_stale_lock() -> None:
     else:
         console.print("The last snakemake here was killed. Clearing its lock and going on.", style="yellow")
         remove_folder(LOCKS)
-    for path in recorded:
-        path.unlink(missing_ok=True)
+    # `gc` needs a live controller's record. But a process on another host, outside SLURM, cannot be checked: for that
+    # one, the missing lock is the user's word that it is gone.
+    running = [process for process in alive if process.job or process.host == socket.gethostname()]
+    for path, record in records.items():
+        if record.process not in running:
+            path.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""What each rule asks SLURM for, in the words of Snakemake's executor."""
+"""Computes what each rule asks SLURM for, as resources for Snakemake's SLURM executor."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,16 +11,21 @@ from workflow_lib.training.store import RunStore
 
 TRIAL_MINUTES = 20
 NO_OP_MINUTES = 10
+"""The time limit of a `train` job whose training is already finished in the store."""
 
 
 def compute_allocation(snapshot: ConfigSnapshot, stage: str, run: str | None) -> Allocation:
+    """Returns a job's allocation. `stage` is `train`, `trial`, `predict`, or `cpu` for any other rule.
+
+    A `train` job that has no steps to take asks for no GPU.
+    """
     cluster = snapshot.config.cluster
     if run is None or stage == "cpu":
         return cluster.cpu_allocation()
     settings = snapshot.config.runs[run]
-    wanted = cluster.gpu_allocation(settings.resources, settings.parallel, one_rank=stage == "predict")
+    allocation = cluster.gpu_allocation(settings.resources, settings.parallel, one_rank=stage == "predict")
     if stage == "trial":
-        return replace(wanted, minutes=min(wanted.minutes, TRIAL_MINUTES))
+        return replace(allocation, minutes=min(allocation.minutes, TRIAL_MINUTES))
     if stage == "train":
         # Snakemake asks again when the job is ready, and by then `plan` has run.
         store = RunStore.for_run_if_planned(snapshot.layout, run)
@@ -28,10 +33,11 @@ def compute_allocation(snapshot: ConfigSnapshot, stage: str, run: str | None) ->
             return cluster.cpu_allocation()
         if store and store.is_finished:
             return replace(cluster.cpu_allocation(), minutes=min(cluster.cpu_jobs.time, NO_OP_MINUTES))
-    return wanted
+    return allocation
 
 
 def to_executor_resources(allocation: Allocation) -> dict[str, Any]:
+    """Translates an allocation into the resource names of Snakemake's SLURM executor."""
     gpu = ":".join(filter(None, ["gpu", allocation.gpu_type, str(allocation.gpus)]))
     spans_nodes = allocation.nodes > 1
     return {
@@ -45,13 +51,15 @@ def to_executor_resources(allocation: Allocation) -> dict[str, Any]:
         "gres": gpu if allocation.gpus else None,
         "tasks_per_gpu": 0 if allocation.gpus else None,  # or the rule would run once for each GPU
         "nodes": allocation.nodes,
-        # `mpi` makes the executor leave srun to us. It refuses that for a single task.
+        # With `mpi`, the executor lets Shardline call srun. The executor refuses `mpi` for a single task.
         "mpi": "srun" if spans_nodes else None,
         "tasks": allocation.nodes if spans_nodes else None,
     }
 
 
 def build_rule_resources(snapshot: ConfigSnapshot, stage: str) -> dict[str, Callable[[Any], Any]]:
+    """Returns a rule's `resources`: for each name, a function from a job's wildcards to the value."""
+
     def resource(name: str, wildcards: Any) -> Any:
         return to_executor_resources(compute_allocation(snapshot, stage, wildcards.get("run")))[name]
 

@@ -11,7 +11,10 @@ MAX_ATTEMPTS_WITHOUT_PROGRESS = 2
 
 
 class ResubmissionPolicy:
-    """Remembers only this controller's submissions, so running the command again always tries again."""
+    """Decides whether to resubmit a `train` job that ended without a model.
+
+    Only this controller's submissions are counted, so running `snakemake` again always tries again.
+    """
 
     def __init__(self, layout: ResultsLayout) -> None:
         self._layout = layout
@@ -19,7 +22,10 @@ class ResubmissionPolicy:
         self._last_progress = {path: _read_progress(RunStore(path)) for path in layout.list_store_dirs()}
 
     def should_resubmit(self, run: str) -> bool:
-        """To be asked once for each job that ended without a model."""
+        """Returns False after an error, or after too many attempts in a row without a new checkpoint.
+
+        Prints the decision. Call this exactly once for each job that ended without a model.
+        """
         store = RunStore.for_run_if_planned(self._layout, run)
         if store is None:
             return False
@@ -32,9 +38,8 @@ class ResubmissionPolicy:
             return False
 
         began_at = outcome.first_checkpoint if outcome else step_before  # lower, after a damaged checkpoint
-        self._num_stalled_attempts[run] = (
-            0 if step > min(step_before, began_at) else self._num_stalled_attempts[run] + 1
-        )
+        has_advanced = step > min(step_before, began_at)
+        self._num_stalled_attempts[run] = 0 if has_advanced else self._num_stalled_attempts[run] + 1
         ending = outcome.message if outcome else "Its job ended without a word; see SLURM's log of it."
         if self._num_stalled_attempts[run] >= MAX_ATTEMPTS_WITHOUT_PROGRESS:
             why = f"{MAX_ATTEMPTS_WITHOUT_PROGRESS} attempts in a row saved no new checkpoint"
@@ -45,4 +50,5 @@ class ResubmissionPolicy:
 
 
 def _read_progress(store: RunStore) -> tuple[int, int]:
+    """Returns the number of attempts, and the latest step that training can resume from."""
     return len(Attempt.list_all(store.attempts_dir)), store.latest_resumable_step()

@@ -1,4 +1,4 @@
-"""Tells `status` which fixes change the result of a training that an earlier release made."""
+"""Explains, for `shardline status`, which bug fixes change the result of a training from an earlier release."""
 
 from collections.abc import Iterator
 
@@ -16,13 +16,13 @@ from workflow_lib.training.upgrades import find_known_bugs
 
 
 def find_retrain_reasons(snapshot: ConfigSnapshot, run: str) -> Iterator[str]:
-    """Yields a clause for each fix, for the training that the run's folder shows."""
+    """Yields a clause for each fix that makes the run train again. A training by this release has none.
+
+    The training is that of the model in the run's folder, or else that of the run's plan.
+    """
     layout, record = snapshot.layout, snapshot.layout.run(run).model / PROVENANCE_FILE
-    store = (
-        RunStore(layout.store_dir(Provenance.read(record).identity))
-        if record.exists()
-        else RunStore.for_run_if_planned(layout, run)
-    )
+    identity = Provenance.read(record).identity if record.exists() else None
+    store = RunStore(layout.store_dir(identity)) if identity else RunStore.for_run_if_planned(layout, run)
     if not store or not store.attempts_dir.exists() or store.spec.format_version > 1:
         return
     yield from find_known_bugs(store)
@@ -41,7 +41,7 @@ def _leak_reasons(snapshot: ConfigSnapshot, run: str, store: RunStore) -> Iterat
         is_new = snapshot.config.datasets[name].leaks == "drop" and recorded.get(name, {}).get("leaks") == "warn"
         if is_new and (report := snapshot.layout.validation_report(name)).exists():
             warnings = ValidationReport.read(report).warnings
-            if any(each.kind == "leak" and "also in train)" in each.message for each in warnings):
+            if any(finding.kind == "leak" and "also in train)" in finding.message for finding in warnings):
                 yield f"it trained on held-out records of {name}, which are now dropped. `leaks: warn` keeps the model"
 
 
@@ -59,7 +59,5 @@ def _resampled_subset_reasons(snapshot: ConfigSnapshot, run: str, store: RunStor
 
 def _has_tool_calls(store: RunStore) -> bool:
     tokenizer = load_fast_tokenizer(store.tokenizer_dir)
-    texts = (
-        decode(tokenizer, sample.fields[INPUT_IDS].tolist()) for reader in store.train_readers for sample in reader
-    )
-    return any("<tool_call>" in text.replace(" ", "") for text in texts)
+    samples = (sample.fields[INPUT_IDS].tolist() for reader in store.train_readers for sample in reader)
+    return any("<tool_call>" in decode(tokenizer, ids).replace(" ", "") for ids in samples)

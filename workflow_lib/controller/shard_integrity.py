@@ -1,4 +1,4 @@
-"""Checks of existing results that stop a workflow before any job starts."""
+"""Checks existing results, so that a workflow with a problem stops before any job starts."""
 
 from workflow_lib.config.snapshot import ConfigSnapshot, DigestCache
 from workflow_lib.controller.staleness import JobGraph
@@ -12,35 +12,38 @@ from workflow_lib.training.store import RunStore
 def check_results(snapshot: ConfigSnapshot, graph: JobGraph, digests: DigestCache) -> None:
     """Raises a `ShardlineError` for a damaged shard, or for parallel sizes that do not fit a fetched model."""
     _check_shards(snapshot, graph, digests)
-    _check_placements(snapshot)
+    _check_parallel_sizes(snapshot)
 
 
 def _check_shards(snapshot: ConfigSnapshot, graph: JobGraph, digests: DigestCache) -> None:
-    """Only a tar that was touched is hashed."""
+    """Compares shards with their manifests' digests. Only a tar that changed after its manifest is hashed."""
     layout = snapshot.layout
     for dataset, split in ((dataset, split) for dataset, splits in snapshot.raw.items() for split in splits):
         if graph.is_stale(graph.get_job("manifest", dataset=dataset, split=split)):
-            continue  # it is being converted, or will be
+            continue  # the split is being converted, or will be
         path, folder = layout.manifest(dataset, split), layout.shards_dir(dataset, split)
         written = path.stat().st_mtime
         for shard in Manifest.read(path).shards:
-            status = (tar := folder / shard.name).stat()
-            touched = status.st_mtime if status.st_nlink > 1 else status.st_ctime  # a new hard link moves that
+            tar = folder / shard.name
+            status = tar.stat()
+            touched = status.st_mtime if status.st_nlink > 1 else status.st_ctime  # a new hard link changes ctime
             if touched > written and digests.digest(tar) != shard.sha256:
-                raise ShardlineError(
-                    f"The shard {tar} is damaged: its bytes have changed. {format_rebuild_hint(folder)}"
-                )
+                hint = format_rebuild_hint(folder)
+                raise ShardlineError(f"The shard {tar} is damaged: its bytes have changed. {hint}")
 
 
 def check_stores(snapshot: ConfigSnapshot) -> None:
-    """Stops before `train` deletes a model whose store is gone: that model may be the only copy."""
+    """Raises `ShardlineError` if a run has a model but its store is gone. `train` would delete that only copy."""
     for run in snapshot.config.runs:
         if snapshot.layout.run(run).model.exists() and RunStore.for_run_if_planned(snapshot.layout, run):
             RunStore.for_run(snapshot.layout, run)
 
 
-def _check_placements(snapshot: ConfigSnapshot) -> None:
-    """`stage` checks a new run's. But a changed `parallel` block reruns no CPU stage, so it is checked here."""
+def _check_parallel_sizes(snapshot: ConfigSnapshot) -> None:
+    """Checks each run's parallel sizes against its model, if the model has been fetched.
+
+    The `stage` rule checks a new run. But a changed `parallel` block reruns no CPU stage, so it is checked here too.
+    """
     for name, run in snapshot.config.runs.items():
-        if (receipt := snapshot.layout.weights_metadata(snapshot.config.weights_source(name).slug)).exists():
-            run.parallel.check_model_config(name, WeightsMetadata.read(receipt).config | run.model.overrides)
+        if (metadata := snapshot.layout.weights_metadata(snapshot.config.weights_source(name).slug)).exists():
+            run.parallel.check_model_config(name, WeightsMetadata.read(metadata).config | run.model.overrides)

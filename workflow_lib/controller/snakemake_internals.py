@@ -1,4 +1,4 @@
-"""Everything in Shardline that reaches past Snakemake's documented interface, each with its reason.
+"""Holds everything in Shardline that reaches past Snakemake's documented interface, each with its reason.
 
 pyproject.toml pins Snakemake and its SLURM plugin to the minor versions that this module is tested with, by
 tests/controller/test_snakemake_internals.py. Snakemake is imported inside the functions, since the CLI needs only the
@@ -24,7 +24,7 @@ def job_comment(rule: str, wildcard: str) -> str:
 
 
 class WorkflowState:
-    """What Shardline reads from a Snakefile's `workflow` object, whose attributes are not documented."""
+    """Exposes what Shardline needs from a Snakefile's `workflow` object, whose attributes are not documented."""
 
     def __init__(self, workflow: Any) -> None:
         self._workflow = workflow
@@ -33,6 +33,7 @@ class WorkflowState:
         self.is_cluster_job: bool = workflow.remote_exec
         self.is_module = not workflow.modifier.is_main_snakefile()
         self.has_prefix: bool = workflow.modifier.modify_path("results", "output") != "results"
+        """Whether the `module` statement that includes Shardline sets a `prefix`."""
         self.train_rule: str = workflow.modifier.modify_rulename("train")
         """The name of the `train` rule, which a `use rule ... as` statement may change."""
         self.configfiles = list(map(Path, workflow.config_settings.configfiles))
@@ -41,7 +42,7 @@ class WorkflowState:
         self.uses_conda = any(method.name == "CONDA" for method in workflow.deployment_settings.deployment_method)
 
     def submits_jobs(self) -> bool:
-        """Whether the executor is a cluster's. That is known only once the workflow has started."""
+        """Returns whether jobs go to a cluster. That is known only once the workflow has started."""
         return bool(self._workflow.non_local_exec)
 
     def local_cores(self) -> int:

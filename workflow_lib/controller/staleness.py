@@ -1,7 +1,7 @@
-"""Finds the jobs whose outputs are not what a build from nothing would give.
+"""Finds the stale jobs: those whose outputs differ from what a clean build would give.
 
-Snakemake's own records are not enough: it deletes a failed job's output and record, and then sees no reason to rebuild
-the descendants that still exist. So the stamps beside the outputs decide.
+Snakemake's records are not enough: it deletes a failed job's output and record, and then sees no reason to rebuild
+the descendants that still exist. So the decision rests on stamps, which each job writes beside its outputs.
 """
 
 import os
@@ -17,11 +17,11 @@ from workflow_lib.stages.jobs import JOB_CLASSES, Job, iter_dataset_jobs, iter_r
 from workflow_lib.stages.jobs.stamps import Stamp, digest_input_stamps, file_signature
 
 RERUN_MARKER = STATE_DIR / "rerun"
-"""An input of every job. It is newer than the outputs of stale jobs, and `ancient` for the others."""
+"""This file is an input of every job. It is newer than the outputs of stale jobs, and `ancient` for other jobs."""
 
 
 class JobGraph:
-    """All jobs of a config, and the state of their files when they are first looked at."""
+    """Holds all jobs of a config, and tells which are stale. Each file's state is cached when it is first read."""
 
     def __init__(self, snapshot: ConfigSnapshot, digests: DigestCache) -> None:
         self._snapshot, self._layout, self._digests = snapshot, snapshot.layout, digests
@@ -32,44 +32,38 @@ class JobGraph:
         self._list_folder = cache(lambda folder: set(list_dir(folder)))
 
     def get_job(self, stage: str, **wildcards: str) -> Job:
+        """Returns the job that a stage runs for these wildcards."""
         if (key := (stage, *(wildcards[name] for name in sorted(wildcards)))) not in self._jobs:
             self._jobs[key] = JOB_CLASSES[stage].from_snapshot(self._snapshot, **wildcards)
         return self._jobs[key]
 
     def is_stale(self, job: Job) -> bool:
-        """Whether the job or one upstream has never finished, has changed since, or has lost a file."""
+        """Returns whether the job, or a job upstream of it, has never finished, has changed, or has lost a file."""
         if (output := job.outputs(self._layout)[0]) not in self._stale_by_output:
             self._stale_by_output[output] = not self._is_up_to_date(job)
         return self._stale_by_output[output]
 
     def filter_stale_outputs(self, outputs: Iterable[Path]) -> list[Path]:
-        """Returns the stale ones. Outputs of the user's own rules are passed over."""
-        return [
-            output for output in outputs if output in self._job_by_output and self.is_stale(self._job_by_output[output])
-        ]
+        """Returns the outputs whose jobs are stale. Outputs of the user's own rules are ignored."""
+        return [path for path in outputs if path in self._job_by_output and self.is_stale(self._job_by_output[path])]
 
     def update_rerun_marker(self) -> None:
         """Makes the marker newer than every stale output, so that Snakemake reruns those jobs."""
-        stale = (output for output, job in self._job_by_output.items() if self._exists(output) and self.is_stale(job))
-        newest = max(
-            (path.stat().st_mtime for output in stale for path in [output, *_folder_entries(output)]), default=0
-        )
+        stale = [output for output, job in self._job_by_output.items() if self._exists(output) and self.is_stale(job)]
+        # Snakemake takes the age of a folder from a hidden file in that folder.
+        stale += [entry for output in stale if output.is_dir() for entry in list_dir(output)]
+        newest = max((path.stat().st_mtime for path in stale), default=0)
         if not RERUN_MARKER.exists() or RERUN_MARKER.stat().st_mtime <= newest:
-            atomic_write_text(
-                RERUN_MARKER, secrets.token_hex()
-            )  # Snakemake passes over an input whose content is the same
+            atomic_write_text(RERUN_MARKER, secrets.token_hex())  # Snakemake ignores an input with unchanged content
             if RERUN_MARKER.stat().st_mtime <= newest:  # the results may lie on a disk whose clock is ahead
                 os.utime(RERUN_MARKER, (newest + 0.001,) * 2)
 
     @cached_property
     def _job_by_output(self) -> dict[Path, Job]:
         snapshot, config = self._snapshot, self._snapshot.config
-        listed = [
-            *(job for dataset in config.datasets for job in iter_dataset_jobs(snapshot, dataset)),
-            *(job for run in config.runs for job in iter_run_jobs(snapshot, run)),
-            ("compare", {}),
-        ]
-        jobs = (self.get_job(stage, **wildcards) for stage, wildcards in listed)
+        listed = [job for dataset in config.datasets for job in iter_dataset_jobs(snapshot, dataset)]
+        listed += [job for run in config.runs for job in iter_run_jobs(snapshot, run)]
+        jobs = [*(self.get_job(stage, **wildcards) for stage, wildcards in listed), self.get_job("compare")]
         return {output: job for job in jobs for output in job.outputs(self._layout)}
 
     def _is_up_to_date(self, job: Job) -> bool:
@@ -84,18 +78,12 @@ class JobGraph:
             and stamp.upstream == digest_input_stamps(map(self._read_stamp, inputs))
             and all(map(self._exists, job.order_only_inputs(self._layout)))
             and not any(self.is_stale(self._job_by_output[path]) for path in inputs)
-            and all(
-                self._is_intact(self._layout.from_portable_name(name), digest) for name, digest in stamp.files.items()
-            )
+            and all(self._is_intact(name, digest) for name, digest in stamp.files.items())
         )
 
-    def _is_intact(self, file: Path, digest: str | None) -> bool:
+    def _is_intact(self, name: str, digest: str | None) -> bool:
+        file = self._layout.from_portable_name(name)
         return self._exists(file) and (digest is None or file_signature(file, self._digests.digest) == digest)
 
     def _exists(self, file: Path) -> bool:
         return file in self._list_folder(file.parent)
-
-
-def _folder_entries(output: Path) -> list[Path]:
-    """Snakemake takes the age of a folder from a hidden file in it."""
-    return list_dir(output) if output.is_dir() else []

@@ -1,11 +1,10 @@
-"""Each run's state, and why it would rerun."""
+"""Works out each run's state for `shardline status`, and why the run would rerun."""
 
-import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from shutil import which
 from typing import Literal
 
-from workflow_lib.config.loading import load_config
 from workflow_lib.config.snapshot import ConfigSnapshot, DigestCache
 from workflow_lib.controller import recovery
 from workflow_lib.controller.retrain_reasons import find_retrain_reasons
@@ -27,51 +26,53 @@ from workflow_lib.training.store import RunStore
 
 STAGES = ("convert", "validate", "encode", "analyze", "plan", "train", "predict", "score", "report")
 EXPENSIVE_STAGES = ("convert", "encode", "train", "predict", "score")
+"""A message names only these stages, unless none of them would run."""
 
 RunState = Literal["new", "prepared", "queued", "running", "stopped", "failed", "trained", "stale", "finished"]
 
 
 class RunStatus(FrozenModel):
+    """Describes one run's state and progress, as `shardline status --json` prints it."""
+
     run: str
     state: RunState
     identity: str | None
     step: int
+    """The last training step that was logged, out of `steps`."""
     steps: int | None
     reruns: list[str]
-    """The stages that the next `snakemake` would run for it."""
+    """The stages that the next `snakemake` would run for this run."""
     reason: str
     corrections: list[str]
-    """Why a training by an earlier release will be made again."""
+    """The reasons why a training from an earlier release will be repeated."""
     older_code: str | None
+    """A notice, if the model was trained by other training code than is installed now."""
 
 
 def collect_run_statuses(configfiles: Sequence[Path]) -> list[RunStatus]:
-    config, digests = load_config(configfiles), DigestCache()
-    snapshot = ConfigSnapshot.from_config(config, digests)
+    """Returns the status of every run in the config, without starting Snakemake."""
+    digests = DigestCache()
+    snapshot = ConfigSnapshot.from_files(configfiles, digests)
     graph = JobGraph(snapshot, digests)
     check_results(snapshot, graph, digests)
-    reruns = {run: _stale_stages(snapshot, graph, run) for run in config.runs}
+    reruns = {run: _stale_stages(snapshot, graph, run) for run in snapshot.config.runs}
     digests.save()
-    submits = any(controller.submits for controller in recovery.read_controller_records().values()) and shutil.which(
-        "squeue"
-    )
-    queued = {job.comment: job.id for job in recovery.list_workflow_jobs()} if submits else {}
-    return [_build_status(snapshot, run, reruns[run], queued.get(job_comment("train", run))) for run in config.runs]
+    submits = any(controller.submits for controller in recovery.read_controller_records().values())
+    queued = {job.comment: job.id for job in recovery.list_workflow_jobs()} if submits and which("squeue") else {}
+    return [_build_status(snapshot, run, reruns[run], queued.get(job_comment("train", run))) for run in reruns]
 
 
 def _stale_stages(snapshot: ConfigSnapshot, graph: JobGraph, run: str) -> list[str]:
     """Returns the stages that the next `snakemake` would run for a run and its datasets."""
-    data_jobs = (
-        job for name in snapshot.config.runs[run].data.all_datasets for job in iter_dataset_jobs(snapshot, name)
-    )
-    jobs = [*data_jobs, *iter_run_jobs(snapshot, run)]
+    datasets = snapshot.config.runs[run].data.all_datasets
+    jobs = [*(job for name in datasets for job in iter_dataset_jobs(snapshot, name)), *iter_run_jobs(snapshot, run)]
     stale = {stage for stage, wildcards in jobs if graph.is_stale(graph.get_job(stage, **wildcards))}
     return [stage for stage in STAGES if stage in stale]
 
 
-def _build_status(snapshot: ConfigSnapshot, run: str, reruns: list[str], queued_as: str | None) -> RunStatus:
+def _build_status(snapshot: ConfigSnapshot, run: str, reruns: list[str], job_id: str | None) -> RunStatus:
     store = RunStore.for_run_if_planned(snapshot.layout, run)
-    state, reason = _compute_state(snapshot, run, store, reruns, queued_as)
+    state, reason = _compute_state(snapshot, run, store, reruns, job_id)
     store = store if store and store.spec_path.exists() else None
     corrections = list(find_retrain_reasons(snapshot, run)) if "train" in reruns else []
     return RunStatus(
@@ -83,21 +84,20 @@ def _build_status(snapshot: ConfigSnapshot, run: str, reruns: list[str], queued_
         reruns=reruns,
         reason=reason,
         corrections=corrections,
-        older_code=_older_code_notice(store, snapshot.config.runs[run].training.replica)
-        if store and not corrections
-        else None,
+        older_code=_older_code_notice(snapshot, run, store) if store and not corrections else None,
     )
 
 
 def _compute_state(
-    snapshot: ConfigSnapshot, run: str, store: RunStore | None, reruns: list[str], job: str | None
+    snapshot: ConfigSnapshot, run: str, store: RunStore | None, reruns: list[str], job_id: str | None
 ) -> tuple[RunState, str]:
+    """Returns a run's state and the reason for it. `job_id` is the run's `train` job, if SLURM has one."""
     files = snapshot.layout.run(run)
     last = next(reversed(Attempt.list_all(store.attempts_dir)), None) if store else None
     if last and (holder := last.lease_holder()):
         return "running", f"attempt {last.number}, by {holder}"
-    if job:
-        return "queued", f"as SLURM job {job}"
+    if job_id:
+        return "queued", f"as SLURM job {job_id}"
     if store and not store.spec_path.exists() and files.model.exists():
         return "failed", f"{store.root} is gone: restore it, set `store`, or delete {files.root} to train afresh"
     if not reruns:
@@ -106,28 +106,21 @@ def _compute_state(
         for dataset in snapshot.config.runs[run].data.all_datasets:
             if (report := snapshot.layout.validation_report(dataset)).exists() and ValidationReport.read(report).errors:
                 return "failed", f"the last validation of {dataset} found errors. See {report}"
+    stages = join_with_and([stage for stage in reruns if stage in EXPENSIVE_STAGES] or reruns)
     if not files.run_inputs.exists():
-        records = filter(Path.exists, (RunStore(root).spec_path for root in snapshot.layout.list_store_dirs()))
-        if any(PartialRunSpec.read(record).run == run for record in records):
-            return (
-                "stale",
-                f"its results are gone, but the store has a training of it: {_format_pending_stages(reruns, 'rerun')}",
-            )
-        return "new", _format_pending_stages(reruns, "run")
+        specs = filter(Path.exists, (RunStore(root).spec_path for root in snapshot.layout.list_store_dirs()))
+        if any(PartialRunSpec.read(spec).run == run for spec in specs):
+            return "stale", f"its results are gone, but the store has a training of it: {stages} will rerun"
+        return "new", f"{stages} will run"
     is_under_way = last and store and not store.is_finished and "plan" not in reruns
-    if not is_under_way and (changes := list(_describe_changes(snapshot, run, reruns))):
-        return "stale", f"{'; '.join(changes)}: {_format_pending_stages(reruns, 'rerun')}"
+    if not is_under_way and (changes := _describe_changes(snapshot, run, reruns)):
+        return "stale", f"{'; '.join(changes)}: {stages} will rerun"
     if store and not snapshot.has_current_plan(run):
-        return "stale", f"it was last planned with other settings or data: {_format_pending_stages(reruns, 'rerun')}"
+        return "stale", f"it was last planned with other settings or data: {stages} will rerun"
     if not store or "plan" in reruns or (store.is_finished and files.report.exists() and "report" in reruns):
-        return (
-            "stale",
-            f"some of its files are missing, edited or out of date: {_format_pending_stages(reruns, 'rerun')}",
-        )
-    if store.is_finished:
-        return "trained", _format_pending_stages(reruns, "run")
-    if not last:
-        return "prepared", _format_pending_stages(reruns, "run")
+        return "stale", f"some of its files are missing, edited or out of date: {stages} will rerun"
+    if store.is_finished or not last:
+        return ("trained" if store.is_finished else "prepared"), f"{stages} will run"
     outcome = AttemptOutcome.read(last.outcome_path) if last.outcome_path.exists() else None
     if outcome and outcome.kind == "failed":
         return "failed", f"{outcome.message.splitlines()[0]} See {last.log_path}"
@@ -135,26 +128,17 @@ def _compute_state(
     return "stopped", f"the next `snakemake` {f'goes on after step {saved:,}' if saved else 'starts it again'}"
 
 
-def _describe_changes(snapshot: ConfigSnapshot, run: str, reruns: list[str]) -> Iterator[str]:
-    yield from RunInputs.from_snapshot(snapshot, run).describe_changes(
-        RunInputs.read(snapshot.layout.run(run).run_inputs)
-    )
-    base = snapshot.config.base_run(run)
-    if (
-        base
-        and "plan" in reruns
-        and snapshot.layout.run(base).run_inputs.exists()
-        and any(_describe_changes(snapshot, base, reruns))
-    ):
-        yield f"it starts from {base}, which is stale"
+def _describe_changes(snapshot: ConfigSnapshot, run: str, reruns: list[str]) -> list[str]:
+    """Returns a phrase for each input that has changed since the run was last planned."""
+    layout, base = snapshot.layout, snapshot.config.base_run(run)
+    changes = list(RunInputs.from_snapshot(snapshot, run).describe_changes(RunInputs.read(layout.run(run).run_inputs)))
+    if base and "plan" in reruns and layout.run(base).run_inputs.exists() and _describe_changes(snapshot, base, reruns):
+        changes.append(f"it starts from {base}, which is stale")
+    return changes
 
 
-def _format_pending_stages(stages: list[str], verb: str) -> str:
-    return f"{join_with_and([stage for stage in stages if stage in EXPENSIVE_STAGES] or stages)} will {verb}"
-
-
-def _older_code_notice(store: RunStore, replica: int) -> str | None:
-    stretches = Provenance.read(store.model_dir / PROVENANCE_FILE).segments_since_parent if store.is_finished else []
-    older = next((each.software for each in stretches if each.software.training_code != digest_training_code()), None)
-    advice = f"To retrain it, set `training.replica: {replica + 1}`."
+def _older_code_notice(snapshot: ConfigSnapshot, run: str, store: RunStore) -> str | None:
+    segments = Provenance.read(store.model_dir / PROVENANCE_FILE).segments_since_parent if store.is_finished else []
+    older = next((part.software for part in segments if part.software.training_code != digest_training_code()), None)
+    advice = f"To retrain it, set `training.replica: {snapshot.config.runs[run].training.replica + 1}`."
     return f"Trained by older code ({older}). {advice}" if older else None

@@ -1,4 +1,4 @@
-"""The last thing that a workflow prints."""
+"""Prints the summary at the end of a workflow: the results, or the errors of the failed jobs."""
 
 import re
 from collections.abc import Sequence
@@ -12,10 +12,12 @@ from workflow_lib.shards.validation import ValidationReport
 
 
 def print_results(snapshot: ConfigSnapshot, graph: JobGraph) -> None:
+    """Prints each dataset's warnings, each finished run's headline metrics, and the paths of models and reports."""
     layout, config = snapshot.layout, snapshot.config
     for dataset in config.datasets:
-        if (report := layout.validation_report(dataset)).exists() and (found := ValidationReport.read(report).warnings):
-            kinds = ", ".join(dict.fromkeys(finding.kind for finding in found))
+        report = layout.validation_report(dataset)
+        if report.exists() and (warnings := ValidationReport.read(report).warnings):
+            kinds = ", ".join(dict.fromkeys(finding.kind for finding in warnings))
             console.print(f"\nThe dataset {dataset} has warnings ({kinds}). See {report}", style="yellow")
     for name, settings in config.runs.items():
         run = RunResults(name, layout, settings.task)
@@ -23,9 +25,8 @@ def print_results(snapshot: ConfigSnapshot, graph: JobGraph) -> None:
             console.print(f"\n{name}", style="bold")
             width = max(map(len, ["report", *run.headline_metrics]))
             for split, scores in run.headline_metrics.items():
-                console.print(
-                    f"  {split:<{width}}  " + "  ".join(f"{key} {value:.4f}" for key, value in scores.items())
-                )
+                metrics = "  ".join(f"{key} {value:.4f}" for key, value in scores.items())
+                console.print(f"  {split:<{width}}  {metrics}")
             for warning in run.scorecard.warnings:
                 console.print(f"  Warning: {warning}", style="yellow")
             console.print(f"  {'model':<{width}}  {run.paths.model}\n  {'report':<{width}}  {run.paths.report}")
@@ -38,7 +39,7 @@ def print_results(snapshot: ConfigSnapshot, graph: JobGraph) -> None:
 
 
 def print_failures(logs: Sequence[Path]) -> None:
-    """Repeats each failed stage's own error, which Snakemake's output has scrolled away or never showed."""
+    """Prints the error in each failed job's log, which Snakemake's output has scrolled past or never showed."""
     for log in logs:
         text = log.read_text(encoding="utf-8", errors="replace") if log.exists() else ""
         if error := re.search(r"^[\d :-]{19} (Error: .*)", text, re.MULTILINE | re.DOTALL):
