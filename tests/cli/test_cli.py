@@ -1,7 +1,10 @@
+"""The `shardline` commands: their output, their messages and their exit statuses."""
+
 import json
 
 import pytest
 
+from workflow_lib.cli import data as validate_command
 from workflow_lib.training.steplog import digest_sample_keys
 
 
@@ -71,7 +74,7 @@ def test_score_warns_apart_from_its_json_where_words_differ(shardline, project):
 
 
 @pytest.mark.parametrize(
-    ("gold", "predicted", "options", "strict", "said"),
+    ("gold", "predicted", "options", "strict", "message"),
     [
         ("B-X I-X E-X O S-Y", "B-X I-X I-X O S-Y", [], 2 / 3, "guess: BIOES tags"),
         ("B-X E-X B-X E-X B-X E-X", "B-X E-X B-X I-X B-X I-X", [], 0.5, "guess: BIOES tags"),
@@ -83,12 +86,12 @@ def test_score_warns_apart_from_its_json_where_words_differ(shardline, project):
     ],
 )
 def test_score_reads_a_system_in_the_golds_scheme_and_says_so(
-    shardline, project, gold, predicted, options, strict, said
+    shardline, project, gold, predicted, options, strict, message
 ):
     for name, tags in (("gold", gold), ("guess", predicted)):
         project.write(name, "".join(f"w\t{tag}\n" for tag in tags.split(" ")))
     result = shardline("score", "gold", "guess", "--json", *options)
-    assert (result.json["strict"]["f1"], said in result.err) == (strict, True), result
+    assert (result.json["strict"]["f1"], message in result.err) == (strict, True), result
 
 
 def test_score_pairs_any_two_formats_and_tests_two_systems(shardline, project):
@@ -145,3 +148,17 @@ def test_a_block_is_set_whole_or_by_dotted_keys(shardline, project, options):
     project.write("tickets.csv", "Body,Team\nno wifi,network\ncold soup,food\n")
     result = shardline("validate", "tickets.csv", "--json", *(f"--set={option}" for option in options))
     assert result.json["labels"] == {"network": 1, "food": 1}
+
+
+@pytest.mark.parametrize(
+    ("options", "decodes"), [([], False), (["--check-images"], True), (["--set", "check_images=true"], True)]
+)
+def test_validate_decodes_images_when_the_flag_or_the_setting_asks(shardline, monkeypatch, options, decodes):
+    def record_setting(settings, *_):
+        seen.append(settings.check_images)
+        raise SystemExit(0)
+
+    seen = []
+    monkeypatch.setattr(validate_command, "validate_tars", record_setting)
+    shardline("validate", "images.tar", "--format", "webdataset", *options)
+    assert seen == [decodes]

@@ -1,4 +1,4 @@
-"""`sensitive: true`, with a planted string."""
+"""Checks that `sensitive: true` keeps a dataset's text out of shared files, by planting a string in the data."""
 
 import hashlib
 import os
@@ -17,7 +17,7 @@ PLANTED = "Zqxjkvplanted"
 SENSITIVE = {"datasets": {"news": {"sensitive": True}}}
 
 
-def holders(folder):
+def files_with_planted_text(folder):
     return {
         str(path.relative_to(folder))
         for path in folder.rglob("*")
@@ -25,7 +25,7 @@ def holders(folder):
     }
 
 
-def staged(tmp_path):
+def staged_blocks(tmp_path):
     return list(tmp_path.glob("tmp/shardline-*/blocks/*"))
 
 
@@ -37,20 +37,29 @@ def test_the_planted_string_shows_without_the_flag_and_not_with_it(project, shar
     project.write("tool.py", f"PATIENT = '{PLANTED}'\n")
     project.write("data/test.tsv", f"{PLANTED}\tB-PER\n{PLANTED}\tB-LOC\n\n" + sample_text("test", 3))
 
-    def shared_files(**training):
+    def train_and_find_leaks(**training):
         project.configure(training={"epochs": None, "max_steps": 2, **training}).prepare().train().evaluate()
         for stage in ("analyze", "report"):
             project.execute(stage, run="tagger")
-        shardline("audit", "tagger", "--crate", crate := project.files.root / f"crate-{len(training)}")
-        return {name for name in holders(project.files.root) if not name.startswith(("predictions", "crate-0"))}, crate
+        crate = project.files.root / f"crate-{len(training)}"
+        assert shardline("audit", "tagger", "--crate", crate).status == 0
+        return {
+            name
+            for name in files_with_planted_text(project.files.root)
+            if not name.startswith(("predictions", "crate-0"))
+        }, crate
 
-    found, crate = shared_files()
-    assert (found, holders(crate)) == ({"analysis.json", "report.html"}, set())
-    for block in staged(tmp_path) or pytest.fail("nothing was staged"):
+    leaks, crate = train_and_find_leaks()
+    assert (leaks, files_with_planted_text(crate)) == ({"analysis.json", "report.html"}, set())
+    for block in staged_blocks(tmp_path) or pytest.fail("nothing was staged"):
         block.unlink()
     project.configure(SENSITIVE)
     assert PLANTED not in shardline("audit", "tagger", "--json").out, "though it was trained before the flag was set"
-    assert (shared_files(seed=1)[0], holders(project.store.root), staged(tmp_path)) == (set(), set(), [])
+    assert (train_and_find_leaks(seed=1)[0], files_with_planted_text(project.store.root), staged_blocks(tmp_path)) == (
+        set(),
+        set(),
+        [],
+    )
     assert "No text of news is shown" in project.files.report.read_text()
 
 
@@ -77,7 +86,7 @@ def test_findings_name_the_line_and_quote_nothing(project, caplog, format, text)
 
 
 @pytest.mark.parametrize("set_later", [False, True])
-def test_the_files_that_hold_its_text_are_private_and_the_model_follows_the_umask(project, request, set_later):
+def test_files_with_sensitive_text_are_private_and_the_model_follows_the_umask(project, request, set_later):
     request.addfinalizer(partial(os.umask, os.umask(0o022)))
     project.write("data/train.tsv", "a\tO\n\nb\n\n" + sample_text("train", 20))
     project.configure({"datasets": {"news": {"on_error": "skip", "max_rejected": 1}}}, training={"epochs": 1})
@@ -108,12 +117,12 @@ def test_staged_copies_go_even_when_the_node_is_killed(project, tmp_path):
     project.with_plugin(hang_at=3).configure(SENSITIVE, watchdog=watchdog).prepare()
     with pytest.raises(ShardlineError):
         project.train(launch_nodes)
-    assert (project.outcomes(), staged(tmp_path)) == (["stalled"], [])
+    assert (project.outcomes(), staged_blocks(tmp_path)) == (["stalled"], [])
     assert "staged to" in project.attempts()[0].log_path.read_text()
 
 
 @pytest.mark.slow
-def test_through_snakemake_no_log_or_report_holds_it_or_a_credential(project, tmp_path):
+def test_through_snakemake_no_log_or_report_holds_sensitive_text_or_a_credential(project, tmp_path):
     project.write(
         "data/train.tsv", f"a\tO\n\nb\t{PLANTED}\n\n{PLANTED}\tO\n\n{PLANTED}\tO\n\n" + sample_text("train", 73)
     )
@@ -126,7 +135,7 @@ def test_through_snakemake_no_log_or_report_holds_it_or_a_credential(project, tm
     assert "data/train.tsv:3" in output
     zipfile.ZipFile(project.root / "workflow.zip").extractall(project.layout.root / "workflow")
     assert {"comparison.csv", "report.html"} <= {path.name for path in project.layout.root.glob("workflow/*/data/**/*")}
-    is_data = ("datasets/news/train/", "datasets/news/test/", "downloads/", "runs/tagger/predictions/")
-    found = {name for name in holders(project.layout.root) if not name.startswith(is_data)}
-    assert (found, PLANTED in output, staged(tmp_path)) == ({"datasets/news/sensitive-findings.json"}, False, [])
-    assert holders(project.root / ".snakemake/log") == set()
+    data_folders = ("datasets/news/train/", "datasets/news/test/", "downloads/", "runs/tagger/predictions/")
+    leaks = {name for name in files_with_planted_text(project.layout.root) if not name.startswith(data_folders)}
+    assert (leaks, PLANTED in output, staged_blocks(tmp_path)) == ({"datasets/news/sensitive-findings.json"}, False, [])
+    assert files_with_planted_text(project.root / ".snakemake/log") == set()

@@ -1,1 +1,5 @@
-"""The `shardline` command. Each module holds the commands of one topic, and little but their output."""
+"""Implements the `shardline` command.
+
+Start with main.py, which lists the commands. Each other module has the commands of one topic. A command only parses
+its options and prints its output, and leaves the work to other packages.
+"""

@@ -1,4 +1,4 @@
-"""`shardline audit` and `shardline diff`."""
+"""Implements `shardline audit` and `shardline diff`, which show where a checkpoint came from."""
 
 import logging
 import re
@@ -6,17 +6,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
 import yaml
 from rich.text import Text
 from rich.tree import Tree
+from typer import Argument, BadParameter, Exit, Option
 
 from workflow_lib.audit.checkpoint import AuditedCheckpoint
 from workflow_lib.audit.diff import ScoreDifference, diff_provenance, diff_scores, format_diff_value
 from workflow_lib.audit.lineage import LineageNode, build_lineage_tree
 from workflow_lib.audit.reproduce import build_reproduction_config
 from workflow_lib.audit.samples import RecordUsage, describe_step, trace_record
-from workflow_lib.audit.verify import IntegrityCheck, verify_checkpoint, verify_sources
+from workflow_lib.audit.verify import verify_checkpoint, verify_sources
 from workflow_lib.cli.common import ConfigFilesOption, JsonOption, print_json, print_table, stdout
 from workflow_lib.config.loading import load_partial_config
 from workflow_lib.core.errors import ShardlineError
@@ -24,35 +24,30 @@ from workflow_lib.core.files import atomic_write_text
 from workflow_lib.core.formatting import format_count, join_with_and
 from workflow_lib.core.plugins import import_plugins
 
-CheckpointArgument = Annotated[str, typer.Argument(help="A run, an identity, or the folder of a model or checkpoint.")]
+CheckpointArgument = Annotated[str, Argument(help="A run, an identity, or the folder of a model or checkpoint.")]
 
 log = logging.getLogger(__name__)
 
 
 def audit(
     checkpoint: CheckpointArgument,
-    verifies: Annotated[
-        bool,
-        typer.Option("--verify_checkpoint", help="Hash everything again. Exits 1 if a file has changed or is missing."),
-    ] = False,
-    allow_missing: Annotated[
-        bool, typer.Option("--allow-missing", help="With --verify: pass what is out of reach, such as purged data.")
-    ] = False,
-    step: Annotated[int | None, typer.Option(min=1, help="List this step's samples, by file and line.")] = None,
-    sample: Annotated[str | None, typer.Option(metavar="FILE:LINE", help="Say when a record was trained on.")] = None,
-    config: Annotated[bool, typer.Option("--config", help="Print the config that rebuilds it.")] = False,
-    card: Annotated[Path | None, typer.Option(help="Write a Hugging Face model card to this file.")] = None,
-    crate: Annotated[Path | None, typer.Option(help="Write an RO-Crate to this new folder or .zip file.")] = None,
+    verify: Annotated[bool, Option("--verify", help="Hash all files again. Exit 1 if any changed or is gone.")] = False,
+    allow_missing: Annotated[bool, Option("--allow-missing", help="With --verify: accept purged files.")] = False,
+    step: Annotated[int | None, Option(min=1, help="List this step's samples, by file and line.")] = None,
+    sample: Annotated[str | None, Option(metavar="FILE:LINE", help="Say when a record was trained on.")] = None,
+    config: Annotated[bool, Option("--config", help="Print the config that rebuilds the checkpoint.")] = False,
+    card: Annotated[Path | None, Option(help="Write a Hugging Face model card to this file.")] = None,
+    crate: Annotated[Path | None, Option(help="Write an RO-Crate to this new folder or .zip file.")] = None,
     configfile: ConfigFilesOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Show what a checkpoint was made from."""
-    if sum(map(bool, [verifies, step, sample, config, card or crate])) > 1:
-        raise typer.BadParameter("Give one of --verify, --step, --sample, --config, or the exports.")
-    if allow_missing and not verifies:
-        raise typer.BadParameter("--allow-missing goes with --verify.")
+    """Show the data, settings and code that a checkpoint was made from."""
+    if sum(map(bool, [verify, step, sample, config, card or crate])) > 1:
+        raise BadParameter("Give one of --verify, --step, --sample, --config, or the exports.")
+    if allow_missing and not verify:
+        raise BadParameter("--allow-missing goes with --verify.")
     subject = _find_checkpoint(checkpoint, configfile)
-    if verifies:
+    if verify:
         _verify(subject, allow_missing, as_json)
     elif step:
         (print_json if as_json else _print_step)(describe_step(subject, step))
@@ -72,26 +67,20 @@ def diff(
     a: CheckpointArgument, b: CheckpointArgument, configfile: ConfigFilesOption = None, as_json: JsonOption = False
 ) -> None:
     """Show what differs between two checkpoints, and test their scores against each other."""
-    ours, theirs = _find_checkpoint(a, configfile), _find_checkpoint(b, configfile)
-    found, scores = diff_provenance(ours.provenance, theirs.provenance), list(diff_scores(ours, theirs))
+    left, right = _find_checkpoint(a, configfile), _find_checkpoint(b, configfile)
+    changes, scores = diff_provenance(left.provenance, right.provenance), list(diff_scores(left, right))
     if as_json:
-        listed = {part: {key: {"a": x, "b": y} for key, x, y in rows} for part, rows in found.items()}
+        parts = {part: {key: {"a": x, "b": y} for key, x, y in rows} for part, rows in changes.items()}
         metrics = [score.model_dump() for score in scores]
-        print_json({"a": ours.provenance.identity, "b": theirs.provenance.identity, **listed, "metrics": metrics})
+        print_json({"a": left.provenance.identity, "b": right.provenance.identity, **parts, "metrics": metrics})
         return
-    for letter, subject in (("A", ours), ("B", theirs)):
-        stdout.print(
-            f"{letter} is {subject.provenance.run} ({subject.provenance.identity}) at step {subject.provenance.step:,}."
-        )
-    for part, rows in found.items():
+    stdout.print(f"A is {_format_checkpoint(left)}.\nB is {_format_checkpoint(right)}.")
+    for part, rows in changes.items():
         if rows:
             stdout.print()
-            print_table(
-                [part, "A", "B"],
-                ([key, format_diff_value(x), format_diff_value(y)] for key, x, y in rows),
-                align_right=False,
-            )
-    if same := [part for part, rows in found.items() if not rows]:
+            cells = ([key, format_diff_value(x), format_diff_value(y)] for key, x, y in rows)
+            print_table([part, "A", "B"], cells, align_right=False)
+    if same := [part for part, rows in changes.items() if not rows]:
         stdout.print(f"\nThe same: {join_with_and(same)}.")
     stdout.print()
     if scores:
@@ -99,18 +88,22 @@ def diff(
     for score in scores:
         if score.note:
             stdout.print(f"No test on {score.split}: {score.note}.")
-    for letter, card in (("A", ours.load_scorecard()), ("B", theirs.load_scorecard())):
+    for letter, card in (("A", left.load_scorecard()), ("B", right.load_scorecard())):
         for warning in card.warnings if card else ():
             stdout.print(f"{letter}, on {warning}", style="yellow")
     if not scores:
         stdout.print("No scores: only a final model has them, in its store.")
 
 
+def _format_checkpoint(subject: AuditedCheckpoint) -> str:
+    return f"{subject.provenance.run} ({subject.provenance.identity}) at step {subject.provenance.step:,}"
+
+
 def _find_checkpoint(name: str, configfiles: list[Path] | None) -> AuditedCheckpoint:
-    outline = load_partial_config(configfiles or [])
-    with suppress(ShardlineError):  # `--verify` names the files that needed one
-        import_plugins(outline.plugins)
-    return AuditedCheckpoint.find(name, outline.layout)
+    config = load_partial_config(configfiles or [])
+    with suppress(ShardlineError):  # `--verify` names the files that need a missing plugin
+        import_plugins(config.plugins)
+    return AuditedCheckpoint.find(name, config.layout)
 
 
 def _to_rich_tree(node: LineageNode) -> Tree:
@@ -121,30 +114,27 @@ def _to_rich_tree(node: LineageNode) -> Tree:
 
 def _verify(subject: AuditedCheckpoint, allow_missing: bool, as_json: bool) -> None:
     checks = verify_checkpoint(subject)
-    changed, unreachable = ([one for one in checks if one.state == state] for state in ("changed", "out of reach"))
+    changed, unreachable = (
+        [{"kind": kind, "name": name, "why": why} for state, kind, name, why in checks if state == wanted]
+        for wanted in ("changed", "out of reach")
+    )
     intact = len(checks) - len(changed) - len(unreachable)
     if as_json:
-
-        def listed(some: list[IntegrityCheck]) -> list[dict[str, str]]:
-            return [{"kind": kind, "name": name, "why": why} for _, kind, name, why in some]
-
-        print_json({"intact": intact, "changed": listed(changed), "out_of_reach": listed(unreachable)})
+        print_json({"intact": intact, "changed": changed, "out_of_reach": unreachable})
     else:
         if subject.project_dir != Path.cwd():
             stdout.print(f"Its project is {subject.project_dir}.")
-        for title, some, style in (("Changed:", changed, "bold red"), ("Out of reach:", unreachable, "yellow")):
-            if some:
+        for title, files, style in (("Changed:", changed, "bold red"), ("Out of reach:", unreachable, "yellow")):
+            if files:
                 stdout.print(title, style=style)
-            for _, kind, name, why in some:
-                stdout.print(f"  {kind:<12}  {name}{f' ({why})' * bool(why)}")
+            for file in files:
+                stdout.print(f"  {file['kind']:<12}  {file['name']}" + (f" ({file['why']})" if file["why"] else ""))
         counts = f"{intact:,} intact, {len(changed):,} changed, {len(unreachable):,} out of reach"
-        stdout.print(
-            f"{subject.provenance.run} ({subject.provenance.identity}) at step {subject.provenance.step:,}: {counts}."
-        )
+        stdout.print(f"{_format_checkpoint(subject)}: {counts}.")
         if unreachable and not changed and not allow_missing:
             stdout.print("Restore what is out of reach, or give --allow-missing to accept that it is not checked.")
     if changed or (unreachable and not allow_missing):
-        raise typer.Exit(1)
+        raise Exit(1)
 
 
 def _print_step(step: dict[str, Any]) -> None:
@@ -157,37 +147,35 @@ def _print_step(step: dict[str, Any]) -> None:
         stdout.print("This step came after the checkpoint.")
 
 
-def _trace_sample(subject: AuditedCheckpoint, place: str, as_json: bool) -> None:
-    if not (match := re.fullmatch(r"(.+):([1-9]\d*)(?: \(.*\))?", place)):
-        raise typer.BadParameter("Give --sample a file and a line from 1, such as data/train.tsv:120.")
-    visits = trace_record(subject, file := match[1], line := int(match[2]))
+def _trace_sample(subject: AuditedCheckpoint, sample: str, as_json: bool) -> None:
+    if not (match := re.fullmatch(r"(.+):([1-9]\d*)(?: \(.*\))?", sample)):
+        raise BadParameter("Give --sample a file and a line from 1, such as data/train.tsv:120.")
+    file, line = match[1], int(match[2])
+    usages = trace_record(subject, file, line)
     if as_json:
-        steps = sorted({step for each in visits if not each.is_base for step in each.steps})
-        trained = True if any(each.steps for each in visits) else None if any(e.nearest for e in visits) else False
-        print_json({"sample": place, "trained": trained, "steps": steps, "lineage": [v.model_dump() for v in visits]})
+        steps = sorted({step for usage in usages if not usage.is_base for step in usage.steps})
+        # None means unknown: the line may be inside a record of a file that has changed since.
+        trained = True if any(u.steps for u in usages) else None if any(u.nearest for u in usages) else False
+        print_json({"sample": sample, "trained": trained, "steps": steps, "lineage": [u.model_dump() for u in usages]})
         return
-    if not visits:
-        stdout.print(f"{subject.provenance.run} never trained on {place}: {file} is not among its training data.")
-    for each in visits:
-        stdout.print(_format_sample_usage(each, line))
-    for name in dict.fromkeys(each.file for each in visits if not each.is_as_trained):
-        stdout.print(
-            f"{name} has changed or gone since. Lines are those of the file as it was trained on.", style="yellow"
-        )
+    if not usages:
+        stdout.print(f"{subject.provenance.run} never trained on {sample}: {file} is not among its training data.")
+    for usage in usages:
+        stdout.print(_format_sample_usage(usage, line))
+    for name in dict.fromkeys(usage.file for usage in usages if not usage.is_as_trained):
+        stdout.print(f"{name} has changed or gone since. Line numbers refer to the file as trained on.", style="yellow")
 
 
-def _format_sample_usage(visits: RecordUsage, asked: int) -> str:
-    who = f"{'Its base model ' * visits.is_base}{visits.run} ({visits.identity})"
-    if visits.nearest:
-        return (
-            f"{who} has no record that starts at line {asked}. If that was inside one, ask for line {visits.nearest}."
-        )
-    if not visits.line:
-        return f"{who} never trained on {visits.file}:{asked}: no record is there."
-    record = f"the record at {visits.file}:{visits.line}"
-    if not visits.steps:
-        return f"{who} never trained on {record}."
-    return f"{who} trained on {record} at step{'s' * (len(visits.steps) > 1)} {join_with_and(list(map(str, visits.steps)))}."
+def _format_sample_usage(usage: RecordUsage, line: int) -> str:
+    who = f"{'Its base model ' if usage.is_base else ''}{usage.run} ({usage.identity})"
+    if usage.nearest:
+        return f"{who} has no record that starts at line {line}. If that was inside one, ask for line {usage.nearest}."
+    if not usage.line:
+        return f"{who} never trained on {usage.file}:{line}: no record is there."
+    if not usage.steps:
+        return f"{who} never trained on the record at {usage.file}:{usage.line}."
+    steps = f"{'steps' if len(usage.steps) > 1 else 'step'} {join_with_and(list(map(str, usage.steps)))}"
+    return f"{who} trained on the record at {usage.file}:{usage.line} at {steps}."
 
 
 def _print_config(subject: AuditedCheckpoint, as_json: bool) -> None:

@@ -1,28 +1,28 @@
-"""What the commands share: options, and ways to print."""
+"""Defines the options and the printing helpers that the commands share."""
 
 import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
 from rich.console import Console
 from rich.table import Table
+from typer import Option
 
 stdout = Console(soft_wrap=True, highlight=False, markup=False, emoji=False)
+"""Prints a command's results to standard output, without Rich's markup or highlighting."""
 
-ConfigFilesOption = Annotated[
-    list[Path] | None,
-    typer.Option("--configfile", help="In place of config/config.yaml.", show_default=False),
-]
-JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
+ConfigFilesOption = Annotated[list[Path] | None, Option("--configfile", help="Read this, not config/config.yaml.")]
+JsonOption = Annotated[bool, Option("--json", help="Print JSON, and nothing else.")]
 
 
 def print_json(value: Any) -> None:
+    """Prints a value to standard output as indented JSON."""
     print(json.dumps(value, indent=1, ensure_ascii=False))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], align_right: bool = True) -> None:
+    """Prints a table without borders. With `align_right`, all columns but the first are aligned right, for numbers."""
     table = Table(box=None, pad_edge=False)
     for number, title in enumerate(header):
         table.add_column(title, justify="right" if number and align_right else "left", overflow="fold")
@@ -32,3 +32,4 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], align_righ
 
 
 STATUS_COLOURS = {"pass": "green", "fail": "red", "not run": "yellow", "error": "bold red", "warning": "yellow"}
+"""Maps the result of a check, or the severity of a problem, to its Rich style."""

@@ -1,12 +1,11 @@
-"""`shardline status` and `shardline gc`."""
+"""Implements `shardline status` and `shardline gc`."""
 
 from typing import Annotated
 
-import typer
 from rich.text import Text
+from typer import Option
 
 from workflow_lib.cli.common import ConfigFilesOption, JsonOption, print_json, stdout
-from workflow_lib.config.loading import load_config, make_config_name
 from workflow_lib.config.snapshot import ConfigSnapshot, DigestCache
 from workflow_lib.controller.garbage_collection import find_garbage
 from workflow_lib.controller.status import collect_run_statuses
@@ -26,9 +25,8 @@ def status(configfile: ConfigFilesOption = None, as_json: JsonOption = False) ->
         progress = f"step {run.step:,} of {run.steps:,}  {run.identity}" if run.steps is not None else ""
         state = (f"{run.state:<8}", _STATE_COLOURS.get(run.state, ""))
         stdout.print(Text.assemble((f"{run.run:<{width}}  ", "bold"), state, f"  {progress}".rstrip()))
-        for line in filter(
-            None, [run.reason, *(f"It will train again: {why}." for why in run.corrections), run.older_code]
-        ):
+        corrections = [f"It will train again: {why}." for why in run.corrections]
+        for line in filter(None, [run.reason, *corrections, run.older_code]):
             stdout.print(f"  {line}")
     if any(run.state == "stale" and "train" in run.reruns for run in runs):
         stdout.print("\n`train` takes no step, and no GPU, where the store already holds its result.")
@@ -37,39 +35,32 @@ def status(configfile: ConfigFilesOption = None, as_json: JsonOption = False) ->
 
 
 def gc(
-    delete: Annotated[bool, typer.Option("--delete", help="Really delete what is listed.")] = False,
-    keep: Annotated[
-        list[str] | None, typer.Option(help="A run, identity or checkpoint that stays, with its lineage. Repeatable.")
-    ] = None,
-    drop: Annotated[
-        list[str] | None,
-        typer.Option(help="A run or identity that goes, though it may be current in another config. Repeatable."),
-    ] = None,
-    checkpoints: Annotated[
-        bool, typer.Option("--checkpoints", help="Also the step-N folders of trainings that have a final model.")
-    ] = False,
+    delete: Annotated[bool, Option("--delete", help="Really delete what is listed.")] = False,
+    keep: Annotated[list[str] | None, Option(help="Keep a run, identity or checkpoint, with its lineage.")] = None,
+    drop: Annotated[list[str] | None, Option(help="Free a run or identity that another config may still use.")] = None,
+    checkpoints: Annotated[bool, Option("--checkpoints", help="Also free finished trainings' step-N folders.")] = False,
     configfile: ConfigFilesOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """List the shards, caches and trainings that nothing needs any more. With --delete, free them."""
-    snapshot = ConfigSnapshot.from_config(
-        load_config(configfile or []), DigestCache(), make_config_name(configfile or [])
-    )
+    """List the shards, caches and trainings that nothing needs any more. With --delete, free them.
+
+    --keep and --drop can be repeated.
+    """
+    snapshot = ConfigSnapshot.from_files(configfile or [], DigestCache())
     garbage = find_garbage(snapshot, keep or [], drop or [], checkpoints)
-    total = sum(each.freed_bytes for each in garbage)
-    for each in garbage:
+    total = sum(item.freed_bytes for item in garbage)
+    for item in garbage:
         if delete:
-            each.delete()
+            item.delete()
         if not as_json:
-            stdout.print(f"{format_bytes(each.freed_bytes):>9}  {each.path}  ({each.reason})")
+            stdout.print(f"{format_bytes(item.freed_bytes):>9}  {item.path}  ({item.reason})")
     if as_json:
-        listed = [{"path": str(each.path), "bytes": each.freed_bytes, "why": each.reason} for each in garbage]
-        print_json({"deleted": delete, "bytes": total, "garbage": listed})
+        items = [{"path": str(item.path), "bytes": item.freed_bytes, "why": item.reason} for item in garbage]
+        print_json({"deleted": delete, "bytes": total, "garbage": items})
     elif not garbage:
         stdout.print("There is nothing to free.")
     elif delete:
         stdout.print(f"Freed {format_bytes(total)}.")
     else:
-        stdout.print(
-            f"This would free {format_bytes(total)}. Nothing was deleted: add --delete, and --keep to spare a run."
-        )
+        advice = "Nothing was deleted: add --delete, and --keep to spare a run."
+        stdout.print(f"This would free {format_bytes(total)}. {advice}")

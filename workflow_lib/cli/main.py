@@ -1,30 +1,22 @@
-"""Puts the commands together. Exit 0 is fine, 1 a problem found, 2 wrong usage."""
+"""Assembles the `shardline` command. Its exit status is 0 for success, 1 for a problem found, and 2 for wrong usage."""
 
 import io
 import sys
+from collections.abc import Callable
 from importlib import metadata
 from typing import Annotated
 
 import typer
 
 from workflow_lib.cli import auditing, configs, data, housekeeping, migrating, predicting, project, runs, scoring
-from workflow_lib.core.console import console, log_to_console
-from workflow_lib.core.errors import ShardlineError, format_error
+from workflow_lib.core.console import exit_on_user_error, log_to_console
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(project.init)
-app.command()(configs.check)
-app.command()(configs.options)
-app.command()(migrating.migrate)
-app.command()(data.validate)
-app.command()(scoring.score)
-app.command()(predicting.predict)
-app.command()(runs.peek)
-app.command()(runs.trial)
-app.command()(housekeeping.status)
-app.command()(auditing.audit)
-app.command()(auditing.diff)
-app.command()(housekeeping.gc)
+_COMMANDS: list[Callable[..., None]] = [project.init, configs.check, configs.options, migrating.migrate]
+_COMMANDS += [data.validate, scoring.score, predicting.predict, runs.peek, runs.trial]
+_COMMANDS += [housekeeping.status, auditing.audit, auditing.diff, housekeeping.gc]
+for command in _COMMANDS:
+    app.command()(command)
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(project.submit)
 
 
@@ -38,15 +30,16 @@ def _print_version(asked: bool) -> None:
 def shardline(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    """Tools around the workflow. The workflow itself is `snakemake --cores 2`, or `snakemake --profile slurm`."""
+    """Check, inspect and clean up a Shardline project. Run the workflow itself with `snakemake`.
+
+    On this machine, that is `snakemake --cores 2`. On a cluster, it is `snakemake --profile slurm`.
+    """
 
 
 def main() -> None:
+    """Runs the `shardline` command, and prints a user's mistake without a traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # batch jobs often have an ASCII locale
         sys.stdout.reconfigure(encoding="utf-8")
     log_to_console()
-    try:
+    with exit_on_user_error():
         app()
-    except (ShardlineError, OSError, MemoryError) as error:
-        console.print(f"Error: {format_error(error)}", style="bold red")
-        sys.exit(1)

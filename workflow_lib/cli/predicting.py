@@ -1,4 +1,4 @@
-"""`shardline predict`."""
+"""Implements `shardline predict`, which runs a trained model on new text."""
 
 import io
 import json
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+from typer import Argument, BadParameter, Option
 
 from workflow_lib.cli.common import ConfigFilesOption, stdout
 from workflow_lib.cli.dataset_options import EncodingOption, build_dataset_settings
@@ -16,45 +16,44 @@ from workflow_lib.config.loading import DEFAULT_CONFIG, load_config, load_partia
 from workflow_lib.core.console import console
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.plugins import import_plugins
-from workflow_lib.media.images import IMAGE_SUFFIXES as IMAGE_SUFFIXES
+from workflow_lib.media.images import IMAGE_SUFFIXES
 from workflow_lib.sources.text import decode_lines, read_lines
 from workflow_lib.tasks.base import TaskSettings
 
 
 def predict(
-    run_or_model: Annotated[str, typer.Argument(help="A run of the config, or a model's folder.")],
-    texts: Annotated[
-        list[str] | None,
-        typer.Argument(help="Each is one text. By default, the lines of standard input.", show_default=False),
-    ] = None,
-    file: Annotated[Path | None, typer.Option(help="Read the lines of this file.", show_default=False)] = None,
+    run_or_model: Annotated[str, Argument(help="A run of the config, or a model's folder.")],
+    texts: Annotated[list[str] | None, Argument(help="The texts. By default, the lines of standard input.")] = None,
+    file: Annotated[Path | None, Option(help="Read the lines of this file.")] = None,
     encoding: EncodingOption = None,
-    device: Annotated[str, typer.Option(help="auto, cuda or cpu.")] = "auto",
-    max_new_tokens: Annotated[int, typer.Option(min=1, help="For a reply or a continuation.")] = 256,
+    device: Annotated[str, Option(help="auto, cuda or cpu.")] = "auto",
+    max_new_tokens: Annotated[int, Option(min=1, help="The most tokens in a reply or a continuation.")] = 256,
     configfile: ConfigFilesOption = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each text.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print a line of JSON for each text.")] = False,
 ) -> None:
-    """Run a trained model on plain text: entities, a label, a reply or a continuation, as its task has it."""
+    """Run a trained model on plain text. Its task decides the output: entities, a label, a reply or a continuation."""
     if texts and file:
-        raise typer.BadParameter("Give texts or --file, not both.")
+        raise BadParameter("Give texts or --file, not both.")
     if device not in ("auto", "cuda", "cpu"):
-        raise typer.BadParameter("is not auto, cuda or cpu.", param_hint="--device")
-    build_dataset_settings(Path(), "conll", None, encoding=encoding)  # refuses an unknown one
+        raise BadParameter("is not auto, cuda or cpu.", param_hint="--device")
+    build_dataset_settings(Path(), "conll", None, encoding=encoding)  # refuses an unknown encoding
     folder, task = _find_model(run_or_model, configfile or [])
     lines = list(_read_input_lines(texts, file, encoding or "utf-8"))
 
     from workflow_lib.inference.text_predictor import TextPredictor  # torch takes seconds to import
 
-    for answer in (predictor := TextPredictor(folder, device=device, task=task, max_new_tokens=max_new_tokens))(lines):
+    predictor = TextPredictor(folder, device=device, task=task, max_new_tokens=max_new_tokens)
+    for prediction in predictor(lines):
         if as_json:
-            print(json.dumps(answer, ensure_ascii=False))
+            print(json.dumps(prediction, ensure_ascii=False))
         else:
-            _print_prediction(answer)
-    for what, count in predictor.counts.items():
-        console.print(f"Warning: {what}: {count:,}.", style="yellow")
+            _print_prediction(prediction)
+    for warning, count in predictor.counts.items():
+        console.print(f"Warning: {warning}: {count:,}.", style="yellow")
 
 
 def _find_model(name: str, configfiles: list[Path]) -> tuple[Path, TaskSettings | None]:
+    """Returns the model's folder, and for a run of the config also the run's current task settings."""
     if (Path(name) / "config.json").is_file() or "/" in name or not (configfiles or DEFAULT_CONFIG.is_file()):
         import_plugins(load_partial_config(configfiles).plugins)
         return Path(name), None
@@ -68,12 +67,12 @@ def _find_model(name: str, configfiles: list[Path]) -> tuple[Path, TaskSettings 
 def _read_input_lines(texts: list[str] | None, file: Path | None, encoding: str) -> Iterator[str]:
     if texts:
         if len(texts) == 1 and "\n" not in texts[0] and len(texts[0]) < 256 and _is_text_file(Path(texts[0])):
-            raise typer.BadParameter(f"{texts[0]} is a file. To read it, give --file {texts[0]}.")
+            raise BadParameter(f"{texts[0]} is a file. To read it, give --file {texts[0]}.")
         yield from (text.encode(errors="replace").decode() for text in texts)
     elif file:
         yield from (line for _, line in read_lines(file, str(file), encoding))
     elif sys.stdin.isatty():
-        raise typer.BadParameter("Give some text, or --file, or pipe lines in.")
+        raise BadParameter("Give some text, or --file, or pipe lines in.")
     else:
         yield from (line for _, line in decode_lines(io.BytesIO(sys.stdin.buffer.read()), "standard input", encoding))
 
@@ -82,11 +81,11 @@ def _is_text_file(path: Path) -> bool:
     return path.suffix.lower()[1:] not in IMAGE_SUFFIXES and path.is_file()
 
 
-def _print_prediction(answer: dict[str, Any]) -> None:
-    stdout.print(answer["text"], style="bold")
-    if "label" in answer:
-        stdout.print("  {confidence:.2f}  {label}".format(**answer))
-    if "output" in answer:
-        stdout.print(textwrap.indent(answer["output"], "  "))
-    for entity in answer.get("entities", ()):
+def _print_prediction(prediction: dict[str, Any]) -> None:
+    stdout.print(prediction["text"], style="bold")
+    if "label" in prediction:
+        stdout.print("  {confidence:.2f}  {label}".format(**prediction))
+    if "output" in prediction:
+        stdout.print(textwrap.indent(prediction["output"], "  "))
+    for entity in prediction.get("entities", ()):
         stdout.print("  {start:>4} {end:>4}  {confidence:.2f}  {label}  {text}".format(**entity))

@@ -1,4 +1,4 @@
-"""`shardline init` and `shardline submit`."""
+"""Implements `shardline init` and `shardline submit`."""
 
 import shlex
 from pathlib import Path
@@ -7,7 +7,6 @@ from typing import Annotated
 import typer
 
 from workflow_lib.cli.common import ConfigFilesOption, stdout
-from workflow_lib.config.loading import load_config
 from workflow_lib.config.snapshot import ConfigSnapshot, DigestCache
 from workflow_lib.controller import controller_job
 from workflow_lib.controller.project import create_project
@@ -27,12 +26,11 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
 
 def submit(context: typer.Context, configfile: ConfigFilesOption = None) -> None:
     """Run `snakemake --profile slurm` as a SLURM job that outlives its time limit. Other arguments go to Snakemake."""
-    config, digests = load_config(configfile or []), DigestCache()
-    ConfigSnapshot.from_config(config, digests)  # so that a missing file shows now, not after the queue
+    digests = DigestCache()
+    snapshot = ConfigSnapshot.from_files(configfile or [], digests)  # a missing file shows now, not after the queue
     digests.save()
-    job = controller_job.submit_controller(
-        config.cluster, [*context.args, *(["--configfile", *map(str, configfile)] if configfile else [])]
-    )
+    files = ["--configfile", *map(str, configfile)] if configfile else []
+    job = controller_job.submit_controller(snapshot.config.cluster, [*context.args, *files])
     stdout.print(
         f"Submitted the controller as job {job}.\n"
         f"  follow it:  tail -f {controller_job.CONTROLLER_LOG}\n"

@@ -1,4 +1,4 @@
-"""`shardline peek` and `shardline trial`."""
+"""Implements `shardline peek` and `shardline trial`, which try out a run before it is trained."""
 
 import shutil
 import subprocess
@@ -21,30 +21,24 @@ RunArgument = Annotated[str, typer.Argument(help="A run of the config.")]
 
 def peek(
     run: RunArgument,
-    step: Annotated[int, typer.Option(min=1, help="Counted from 1.")] = 1,
+    step: Annotated[int, typer.Option(min=1, help="The step to show, counted from 1.")] = 1,
     configfile: ConfigFilesOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Show what the model is fed at one step, decoded from the very tokens that it trains on. Green is trained."""
+    """Show one step's samples, decoded from the tokens that the model trains on. Tokens in the loss are green."""
     config = load_config(configfile or [])
-    config.get_run(run)
+    config.get_run(run)  # refuses an unknown run
     samples = decode_step_samples(RunStore.for_run(config.layout, run), step)
     if as_json:
         print_json([sample.to_json() for sample in samples])
         return
-    for key, sources, (pieces, trained_text) in samples:
+    for key, sources, (segments, trained_text) in samples:
         stdout.print(f"{key}  {', '.join(sources)}", style="bold")
-        stdout.print(
-            Text.assemble(
-                "  fed:      ",
-                *((_indent_continuation_lines(text), TRAINED_TOKEN_STYLE * trained) for text, trained in pieces),
-            )
-        )
-        if not (
-            stdout.color_system
-            and not stdout.no_color
-            and "".join(trained_text.split()) == _join_trained_pieces(pieces)
-        ):
+        fed = ((_indent_continuation_lines(text), TRAINED_TOKEN_STYLE if trained else "") for text, trained in segments)
+        stdout.print(Text.assemble("  fed:      ", *fed))
+        # The second line is needed only if the colour does not already show the trained text.
+        coloured = "".join(text for text, trained in segments if trained)
+        if not stdout.color_system or stdout.no_color or "".join(trained_text.split()) != "".join(coloured.split()):
             stdout.print(Text.assemble("  trained:  ", (_indent_continuation_lines(trained_text), TRAINED_TOKEN_STYLE)))
 
 
@@ -52,19 +46,15 @@ def _indent_continuation_lines(text: str) -> str:
     return text.replace("\n", "\n" + " " * 12)
 
 
-def _join_trained_pieces(pieces: list[tuple[str, bool]]) -> str:
-    return "".join("".join(text.split()) for text, trained in pieces if trained)
-
-
 def trial(
     run: RunArgument,
-    local: Annotated[bool, typer.Option("--local", help="On this machine, even where there is a cluster.")] = False,
+    local: Annotated[bool, typer.Option("--local", help="Run on this machine, even if there is a cluster.")] = False,
     configfile: ConfigFilesOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Rehearse a run on a short allocation: its heaviest step, a save and a resume."""
     config = load_config(configfile or [])
-    config.get_run(run)
+    config.get_run(run)  # refuses an unknown run
     target = config.layout.run(run).trial_report
     where = ["--cores", "all"] if local or not shutil.which("sbatch") else ["--profile", "slurm"]
     files = ["--configfile", *map(str, configfile)] if configfile else []
