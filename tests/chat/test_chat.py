@@ -1,4 +1,4 @@
-"""The renderer, and what users report of other tools' chat and preference training."""
+"""Tests the chat renderer, and guards against faults that users report of other tools' SFT and DPO training."""
 
 import json
 import math
@@ -26,11 +26,12 @@ THINKS_LAST = TURNS.replace(
     "BODY",
     "('<think>' + (m.reasoning_content or '') + '</think>' if loop.last and m.role == 'assistant' else '') + m.content",
 )
-"""As Qwen3's: only the last reply has a reasoning block, and always has one."""
+"""A template like Qwen3's: only the last reply has a reasoning block, and always has one."""
 CALL = {"name": "add", "arguments": {"b": 1, "a": "é"}}
 
 
 def turns(*texts):
+    """Returns messages that alternate between the user and the assistant."""
     return [{"role": ("user", "assistant")[number % 2], "content": text} for number, text in enumerate(texts)]
 
 
@@ -42,13 +43,13 @@ def tokenizer(tmp_path_factory):
 
 
 def process(tokenizer, sample, template="auto"):
-    """What is fed, and each run of trained text."""
+    """Returns the model inputs for a sample, and the text of each run of tokens that is in the loss."""
     (processed,) = Renderer.from_pretrained(tokenizer.name_or_path, template).process_samples([sample])
     runs = groupby(processed["labels"], key=lambda label: label != -100)
     return processed, [tokenizer.decode(list(run)) for is_trained, run in runs if is_trained]
 
 
-def test_every_reply_and_its_terminator_are_trained_in_one_pass_by_weight(tokenizer):
+def test_every_reply_and_its_stop_token_are_trained_in_one_pass_by_weight(tokenizer):
     messages = turns("ping", "pong", "b", "ignored", "c", "twice")
     messages[3]["weight"], messages[5]["loss_weight"] = 0, 2
     processed, trained = process(tokenizer, {"messages": messages})
@@ -56,18 +57,18 @@ def test_every_reply_and_its_terminator_are_trained_in_one_pass_by_weight(tokeni
     assert [weight for weight, _ in groupby(processed["loss_weights"])] == [0, 1, 0, 2, 0]
 
 
-def test_a_terminator_that_is_also_the_padding_is_trained(tokenizer):
+def test_a_stop_token_that_is_also_the_padding_is_trained(tokenizer):
     template = "{% for m in messages %}{{ m.role + ':' + m.content + eos_token }}{% endfor %}"
     template += "{% if add_generation_prompt %}assistant:{% endif %}"
     assert tokenizer.pad_token == END
     assert process(tokenizer, {"messages": turns("ping", "pong")}, template)[1] == [f"pong{END}"]
 
 
-@pytest.mark.parametrize("terminator", [END, STOP])
-def test_a_padded_batch_trains_each_reply_and_its_terminator_and_no_padding(project, language_models, terminator):
-    template = (TURNS.replace("BODY", "m.content") + PROMPT).replace(STOP, terminator)
+@pytest.mark.parametrize("stop_token", [END, STOP])
+def test_a_padded_batch_trains_each_reply_and_its_stop_token_and_no_padding(project, language_models, stop_token):
+    template = (TURNS.replace("BODY", "m.content") + PROMPT).replace(STOP, stop_token)
     use_task(project, "sft", language_models).configure(
-        model={"chat_template": template if terminator == END else "chatml"}
+        model={"chat_template": template if stop_token == END else "chatml"}
     )
     rows = [{"messages": turns("ping", "pong")}, {"messages": turns("a much longer ping", "pong!")}]
     store = use_rows(project, {"train": rows}).prepare().store
@@ -75,7 +76,7 @@ def test_a_padded_batch_trains_each_reply_and_its_terminator_and_no_padding(proj
     batch = store.spec.task.learner(store.spec.head).collate(samples, SequenceCollator(False, pad_id))
     decode = partial(load_fast_tokenizer(store.tokenizer_dir).decode, skip_special_tokens=False)
     assert (decode([pad_id]), batch["attention_mask"].all()) == (END, False)
-    assert decode(batch["labels"].tolist()) == f"pong{terminator}pong!{terminator}"
+    assert decode(batch["labels"].tolist()) == f"pong{stop_token}pong!{stop_token}"
 
 
 def test_only_calls_and_the_reply_carry_loss_and_they_parse_back(tokenizer):
@@ -84,9 +85,9 @@ def test_only_calls_and_the_reply_carry_loss_and_they_parse_back(tokenizer):
     conversation = [{"from": speaker, "value": value} for speaker, value in zip(speakers, values, strict=True)]
     conversation[-1]["reasoning_content"] = "Hm."
     processed, (calls, reply) = process(tokenizer, {"conversations": conversation, "tools": [{"name": "add"}]})
-    fed, renderer = tokenizer.decode(processed["input_ids"]), Renderer.from_pretrained(tokenizer.name_or_path)
-    assert '<tools>\n{"type": "function", "function": {"name": "add"}}\n</tools>' in fed
-    assert "user\n<tool_response>\nR1\n</tool_response>\n<tool_response>\nR2\n</tool_response>" in fed
+    text, renderer = tokenizer.decode(processed["input_ids"]), Renderer.from_pretrained(tokenizer.name_or_path)
+    assert '<tools>\n{"type": "function", "function": {"name": "add"}}\n</tools>' in text
+    assert "user\n<tool_response>\nR1\n</tool_response>\n<tool_response>\nR2\n</tool_response>" in text
     assert (
         renderer.parse_message(calls)["content"]
         == [{"type": "tool_call", "value": json.dumps(CALL, ensure_ascii=False)}] * 2
@@ -142,10 +143,11 @@ def test_special_token_strings_in_the_data_stay_text(tokenizer):
 def test_a_pair_is_typed_1_and_2_shares_its_prompt_and_keeps_its_tools(tokenizer):
     sample = {"prompt": turns("a", "earlier", "b"), "chosen": "yes", "rejected": "no", "tools": [{"name": "add"}]}
     processed, trained = process(tokenizer, sample)
-    middle, prompt = processed["token_type_ids"].count(1), [label != -100 for label in processed["labels"]].index(True)
+    chosen_len = processed["token_type_ids"].count(1)
+    prompt = [label != -100 for label in processed["labels"]].index(True)
     assert [kind for kind, _ in groupby(processed["token_type_ids"])] == [1, 2]
-    assert processed["input_ids"][:prompt] == processed["input_ids"][middle:][:prompt]
-    assert (trained, processed["position_ids"][middle]) == ([f"yes{STOP}", f"no{STOP}"], 0)
+    assert processed["input_ids"][:prompt] == processed["input_ids"][chosen_len:][:prompt]
+    assert (trained, processed["position_ids"][chosen_len]) == ([f"yes{STOP}", f"no{STOP}"], 0)
     assert tokenizer.decode(processed["input_ids"]).count('"add"') == 2
 
 
@@ -155,9 +157,9 @@ def test_samples_with_nothing_left_to_train_on_are_listed_by_line_and_none_left_
     use_rows(project, {"train": [short, long, short, long], "test": [long, short]}, leaks="warn").prepare().execute(
         "analyze", run="tagger"
     )
-    said = "news/train: samples with nothing to train on after the cut at cutoff_len, left out: 2 "
-    said += "(data/news-train.jsonl:2, 4)."
-    assert said in json.loads(project.files.lengths.read_text())["warnings"]
+    warning = "news/train: samples with nothing to train on after the cut at cutoff_len, left out: 2 "
+    warning += "(data/news-train.jsonl:2, 4)."
+    assert warning in json.loads(project.files.lengths.read_text())["warnings"]
     scores = project.configure(training={"max_steps": 1}).prepare().train().evaluate()["news"]["test"]
     assert (scores["records"], scores["left_out"]) == (1, 1)
     with pytest.raises(ShardlineError, match=r"(?s)No sample of news/train is left.*news-train.jsonl:1\)"):
@@ -186,8 +188,7 @@ def test_the_reference_is_computed_once_and_outlives_a_resume(project, language_
 
 
 @pytest.mark.parametrize("case", ["causal_lm", "sft", "dpo"])
-def test_no_document_or_side_sees_its_neighbour(project, language_models, case):
-
+def test_no_document_or_conversation_attends_to_its_neighbour(project, language_models, case):
     store = use_task(project, case, language_models).prepare().store
     samples = list(map(store.open_sample_reader(), range(3)))
 
@@ -253,26 +254,26 @@ INSISTS_ON_IDS = """{%- if tools %}[AVAILABLE_TOOLS]{{ tools | tojson }}{% endif
   {%- elif m.role == 'assistant' %}{{ m.content }}{{ eos_token }}
   {%- else %}[INST]{{ m.content }}[/INST]{% endif %}
 {%- endfor %}"""
-"""As Mistral-Nemo's does."""
+"""A template that refuses call ids of any length but nine, as Mistral-Nemo's does."""
 
 
-@pytest.mark.parametrize("given", ["abcDEF123", "call_of_another_length", None])
-def test_a_template_that_insists_on_call_ids_keeps_its_own_tool_syntax(tokenizer, given):
+@pytest.mark.parametrize("given_id", ["abcDEF123", "call_of_another_length", None])
+def test_a_template_that_insists_on_call_ids_keeps_its_own_tool_syntax(tokenizer, given_id):
     def chat(call_id):
         call = {"type": "function", **({"id": call_id} if call_id else {}), "function": CALL}
         result = {"role": "tool", "content": "2"} | ({"tool_call_id": call_id} if call_id else {})
         return [*turns("Sum?"), {"role": "assistant", "tool_calls": [call]}, result, *turns("", "Two.")[1:]]
 
     tools = [{"type": "function", "function": {"name": "add", "description": "Adds", "parameters": {}}}]
-    processed, trained = process(tokenizer, {"messages": chat(given), "tools": tools}, INSISTS_ON_IDS)
+    processed, trained = process(tokenizer, {"messages": chat(given_id), "tools": tools}, INSISTS_ON_IDS)
     text = tokenizer.decode(processed["input_ids"])
     assert (trained[0].startswith("[TOOL_CALLS]"), trained[1]) == (True, f"Two.{END}")
-    used = given if given == "abcDEF123" else text.partition(" for ")[2][:9]
+    used = given_id if given_id == "abcDEF123" else text.partition(" for ")[2][:9]
     assert text == tokenizer.apply_chat_template(chat(used), tools, chat_template=INSISTS_ON_IDS, tokenize=False)
 
 
 def test_a_template_that_takes_arguments_as_text_keeps_its_calls_and_gets_the_definitions(tokenizer):
-    """As DeepSeek's, which has no place for definitions."""
+    """The template is like DeepSeek's, which has no place for tool definitions."""
     call = "'<call>' + m.tool_calls[0].function.name + m.tool_calls[0].function.arguments"
     body = f"({call} if m.content is none else m.content)"
     messages = [*turns("Sum?"), {"role": "assistant", "tool_calls": [{"type": "function", "function": CALL}]}]

@@ -1,4 +1,4 @@
-"""Real corpora, against their published counts and scores."""
+"""Tests real corpora against their published counts and scores."""
 
 import json
 import math
@@ -26,6 +26,7 @@ COUNTS = {
     "resume-ner/dev.char.bmes": (463, 13890, 1497),
     "resume-ner/test.char.bmes": (477, 15100, 1630),
 }
+"""The published numbers of sentences, words and entities in each file."""
 ROWS = {
     "chat/alpaca_en_demo.json": (999, "conversation"),
     "chat/glaive_toolcall_en_demo.json": (300, "conversation"),
@@ -91,15 +92,17 @@ def test_the_language_examples_account_for_every_record_and_train_on_each_file(p
     project.config = config | {"runs": {"tagger": run}, "mirror": str(corpora)}
     store = project.configure().fetch().prepare().train().store
     for reader in store.train_readers:
-        left_out = sum(count for what, count in reader.cache.counts.items() if what.endswith(", left out"))
+        left_out = sum(count for issue, count in reader.cache.counts.items() if issue.endswith(", left out"))
         encoded = {source for sample in reader for source in sample.sources}
         records = json.loads(project.layout.validation_report(reader.cache.dataset).read_text())["splits"]["train"][
             "samples"
         ]
         assert len(encoded) + left_out == records
     assert {store.open_sample_reader()(number).cache.dataset for number in store.plan.order} == set(config["datasets"])
-    chance = math.log(store.spec.tokenizer.vocabulary)
-    assert 0 < statistics.mean(step["loss"] for step in project.steps()) < 0.7 * chance, "the weights are pretrained"
+    uniform_loss = math.log(store.spec.tokenizer.vocabulary)
+    assert 0 < statistics.mean(step["loss"] for step in project.steps()) < 0.7 * uniform_loss, (
+        "the weights are pretrained"
+    )
     shutil.rmtree(project.layout.root)  # gigabytes
 
 
@@ -113,10 +116,10 @@ def test_the_examples_run_from_the_mirror_with_every_entity_scored(project, corp
     project.config = config | {"runs": {"tagger": run}, "mirror": str(corpora)}
     project.configure().fetch().prepare().train().evaluate()
 
-    expected = [found for name, found in COUNTS.items() if name.startswith(example)]
+    expected = [published for name, published in COUNTS.items() if name.startswith(example)]
     report = json.loads(project.layout.validation_report(dataset).read_text())
     assert [counts(split) for split in report["splits"].values()] == expected
     assert project.store.plan.targets.sum() == expected[0][1]
     metrics = json.loads(project.files.metrics.read_text())[dataset]
-    assert [scores["lenient"]["support"] for scores in metrics.values()] == [found[2] for found in expected[1:]]
+    assert [scores["lenient"]["support"] for scores in metrics.values()] == [published[2] for published in expected[1:]]
     assert len(project.provenance()["weights"]["commit"]) == 40

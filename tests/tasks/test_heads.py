@@ -1,4 +1,4 @@
-"""What holds for all four NER heads."""
+"""Tests what holds for all four NER heads."""
 
 import io
 import json
@@ -24,6 +24,7 @@ SAME_TYPE = {"text": "at the Port Elm Club Board", "label": [[7, 26, "ORG"], [7,
 
 
 def with_rows(project, rows):
+    """Makes `rows` both the training and the test split of the project."""
     project.write("data/rows.jsonl", "".join(f"{json.dumps(row)}\n" for row in rows))
     project.config["datasets"]["news"] = {
         "format": "jsonl",
@@ -80,10 +81,10 @@ def test_a_head_learns_across_windows_and_predicts_new_text_by_character(make_pr
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(f"\r\n{text}\r\n".encode("utf-8-sig"))))
     blank, answer = map(json.loads, shardline("predict", "tagger", "--json").out.splitlines())
     assert (blank, answer["text"]) == ({"text": "", "entities": []}, text)
-    assert [(text[found["start"] : found["end"]].split(), found["label"]) for found in answer["entities"]] == [
+    assert [(text[entity["start"] : entity["end"]].split(), entity["label"]) for entity in answer["entities"]] == [
         (span["text"].split(), span["label"]) for span in row["spans"]
     ]
-    assert all(0.5 < found["confidence"] <= 1 for found in answer["entities"])
+    assert all(0.5 < entity["confidence"] <= 1 for entity in answer["entities"])
     assert shardline("predict", project.files.model, text, "--json").json == answer
 
     scored = make_project("scored", model={"name": str(project.files.model)}, training={"epochs": None, "max_steps": 0})
@@ -138,11 +139,15 @@ def test_a_head_moves_at_its_own_rate(project):
 
 def test_the_losses_are_the_published_formulas():
     logits, targets = torch.randn(9, 4, generator=torch.Generator().manual_seed(0)), torch.arange(9) % 4
-    logs = logits.log_softmax(-1)
-    right = logs[range(9), targets]
-    expected = {"ce": -right, "focal": -((1 - right.exp()) ** 2) * right, "lsr": -0.9 * right - 0.1 * logs.mean(-1)}
-    for kind, losses in expected.items():
-        torch.testing.assert_close(multiclass_loss(logits, targets, kind), losses.sum())
+    log_probs = logits.log_softmax(-1)
+    target_log_probs = log_probs[range(9), targets]
+    expected = {
+        "ce": -target_log_probs,
+        "focal": -((1 - target_log_probs.exp()) ** 2) * target_log_probs,
+        "lsr": -0.9 * target_log_probs - 0.1 * log_probs.mean(-1),
+    }
+    for loss_type, losses in expected.items():
+        torch.testing.assert_close(multiclass_loss(logits, targets, loss_type), losses.sum())
     yes = logits > 0.5
     binary = torch.nn.functional.binary_cross_entropy_with_logits(logits, yes.float(), reduction="sum")
     torch.testing.assert_close(binary_loss(logits, yes, "ce"), binary)

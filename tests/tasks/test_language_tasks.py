@@ -1,4 +1,4 @@
-"""What is particular to pretraining, text-to-text and classification."""
+"""Tests what is particular to the pretraining, text-to-text and classification tasks."""
 
 import json
 import random
@@ -20,12 +20,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.support.language import byte_tokenizer, rows_of, sentences, use_rows, use_task
 from tests.support.models import save_tiny_model
 from workflow_lib.api import PreparedRun
+from workflow_lib.core.content import LabelledText, PlainText
 from workflow_lib.core.errors import ShardlineError
+from workflow_lib.core.records import Record
 from workflow_lib.models import chunked_lm_head
+from workflow_lib.models.settings import TokenizerMetadata
 from workflow_lib.models.tokenizer import PlainTextTokenizer, configure_for_plain_text
 from workflow_lib.scoring.classification import compute_classification_metrics
 from workflow_lib.scoring.rouge import compute_text_metrics
+from workflow_lib.tasks.base import TASKS, Head
 from workflow_lib.tasks.causal_lm.encode import split_segments
+from workflow_lib.tasks.encoder import EncoderSetup
+from workflow_lib.tasks.learner import InferenceContext
 from workflow_lib.tasks.masked_lm.masking import INSIDE_WORD, Masker
 from workflow_lib.tasks.span_corruption.encode import SpanCorruptor
 from workflow_lib.training.peek import decode_step_samples
@@ -35,9 +41,9 @@ def test_documents_are_joined_and_cut_with_every_token_a_target_once(project, la
     store = use_task(project, "causal_lm", language_models).prepare().store
     tokenizer, samples = byte_tokenizer(), list(store.train_readers[0])
     documents = [[*tokenizer.encode(row["text"]), 0] for row in rows_of("text", "train", 73)]
-    pieces = [piece for sample in samples for piece in split_segments(sample)]
+    segments = [segment for sample in samples for segment in split_segments(sample)]
     assert set(store.plan.lengths[:-1].tolist()) == {24}
-    assert np.concatenate([labels for _, labels in pieces]).tolist() == [n for ids in documents for n in ids[1:]]
+    assert np.concatenate([labels for _, labels in segments]).tolist() == [n for ids in documents for n in ids[1:]]
     assert list(dict.fromkeys(source for sample in samples for source in sample.sources)) == [
         f"data/news-train.jsonl:{line}" for line in range(1, 74)
     ]
@@ -59,8 +65,8 @@ def test_a_model_starts_from_its_config_alone(project, language_models):
 @pytest.mark.parametrize(
     ("case", "family", "message"),
     [
-        ("causal_lm", "bert", "sees the tokens that it is to predict"),
-        ("causal_lm", "t5", "needs a model that is no encoder-decoder"),
+        ("causal_lm", "bert", "sees the tokens that it must predict"),
+        ("causal_lm", "t5", "needs a model that is not an encoder-decoder"),
         ("seq2seq", "llama", "needs a model that is an encoder-decoder"),
         ("masked_lm", "llama", "has no mask token"),
     ],
@@ -81,7 +87,9 @@ def test_weights_that_the_config_calls_tied_and_the_files_hold_apart_stay_apart(
     assert 0 < (trained.shared.weight + head).abs().max() < 0.01
 
 
-class Largest(TorchDispatchMode):
+class LargestTensor(TorchDispatchMode):
+    """Records the number of elements in the largest tensor that any operation returns."""
+
     def __init__(self):
         super().__init__()
         self.elements = 0
@@ -108,7 +116,7 @@ def test_the_projection_gives_plain_gradients_and_never_holds_all_logits(tmp_pat
     plain = net(ids).logits.flatten(0, 1)[positions].log_softmax(-1).gather(1, labels[:, None])[:, 0]
     expected = torch.autograd.grad(plain @ weights, list(net.parameters()))
     monkeypatch.setattr(chunked_lm_head, "MAX_LOGITS_PER_CHUNK", 33 * vocabulary)
-    with Largest() as largest:
+    with LargestTensor() as largest:
         scores, _ = chunked_lm_head.score_labels(net, {"input_ids": ids}, positions, labels)
         gradients = torch.autograd.grad(scores.log_probs @ weights, list(net.parameters()))
     torch.testing.assert_close((scores.log_probs, gradients), (plain, expected), atol=1e-4, rtol=1e-4)
@@ -116,13 +124,12 @@ def test_the_projection_gives_plain_gradients_and_never_holds_all_logits(tmp_pat
 
 
 def test_a_packed_t5_holds_nothing_the_square_of_its_row(project, language_models):
-
     use_task(project, "span_corruption", language_models).configure(batching={"global_batch_size": 73}).prepare()
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(project.root)
         run = PreparedRun("tagger")
         model, (batch,) = run.model(), next(iter(run.batches()))
-    with Largest() as largest:
+    with LargestTensor() as largest:
         model(batch).loss.backward()
     assert largest.elements < sum(batch["lengths"]) ** 2 / 4
 
@@ -130,18 +137,18 @@ def test_a_packed_t5_holds_nothing_the_square_of_its_row(project, language_model
 def test_masks_cover_whole_words_in_runs_and_change_at_each_visit(project, language_models):
     use_task(project, "masked_lm", language_models)
     store = use_rows(project, {"train": [{"text": " ".join(sentences()[:40])}]}).prepare().store
-    masker, runs, fates = Masker(3, **store.spec.head.details), [], []
+    masker, runs, outcomes = Masker(3, **store.spec.head.details), [], []
     for sample in store.train_readers[0]:
         drawn = [masker(replace(sample, rng_key=(0, step, 0))) for step in range(300)]
-        assert len({each.positions.tobytes() for each in drawn}) == 300
+        assert len({masked.positions.tobytes() for masked in drawn}) == 300
         inside = sample.fields["roles"] == INSIDE_WORD
         for ids, positions, labels, *_ in drawn:
             chosen = np.isin(np.arange(len(ids)), positions)
             assert (chosen[1:] == chosen[:-1])[inside[1:]].all()
             assert (chosen[0], chosen[-1], len(positions)) == (False, False, round(0.15 * (len(ids) - 2)))
             runs += np.bincount(np.cumsum(~chosen)[chosen & ~inside]).tolist()
-            fates += np.select([ids[positions] == 4, ids[positions] == labels], [0, 1], 2).tolist()
-    assert np.bincount(fates) / len(fates) == pytest.approx([0.8, 0.1, 0.1], abs=0.02)
+            outcomes += np.select([ids[positions] == 4, ids[positions] == labels], [0, 1], 2).tolist()
+    assert np.bincount(outcomes) / len(outcomes) == pytest.approx([0.8, 0.1, 0.1], abs=0.02)
     once, twice, thrice = np.bincount(runs)[1:]
     assert once > twice > thrice > 0
 
@@ -153,26 +160,62 @@ def test_chinese_words_and_sentences_are_found(project, language_models, tmp_pat
     use_task(project, "masked_lm+order", language_models)
     project.configure(model={"tokenizer": str(tmp_path / "zh")}, task={"chinese_words": True, "max_ngram": 1})
     store = use_rows(project, {"train": [{"text": text}]}).prepare().store
-    shown = [decode_step_samples(store, step)[0].preview for step in range(1, 21)]
-    hidden = "|".join(each.trained_text.replace(" ", "") for each in shown)
-    assert 0 < hidden.count("北京") == hidden.count("北") == hidden.count("京")
+    previews = [decode_step_samples(store, step)[0].preview for step in range(1, 21)]
+    masked_text = "|".join(preview.trained_text.replace(" ", "") for preview in previews)
+    assert 0 < masked_text.count("北京") == masked_text.count("北") == masked_text.count("京")
     (sample,) = store.train_readers[0]
     assert np.flatnonzero(sample.fields["roles"] == 3).tolist() == [1 + text.index("“")]
-    assert {"".join(piece for piece, _ in each.segments).count("[SEP]") for each in shown} == {2}
+    assert {"".join(segment for segment, _ in preview.segments).count("[SEP]") for preview in previews} == {2}
 
 
 def test_span_corruption_has_t5s_lengths_and_loses_no_token(project, language_models):
-    noise = SpanCorruptor(0.15, 3, list(range(1000, 1100)), 1)
-    assert [(n := noise.max_raw_length(limit), sum(noise.count_noise(n)) + 1) for limit in (128, 512, 1024)] == [
+    corruptor = SpanCorruptor(0.15, 3, list(range(1000, 1100)), 1)
+    assert [
+        (n := corruptor.max_raw_length(limit), sum(corruptor.count_noise(n)) + 1) for limit in (128, 512, 1024)
+    ] == [
         (141, 29),
         (568, 114),
         (1137, 229),
     ]
     for sample in use_task(project, "span_corruption", language_models).prepare().store.train_readers[0]:
-        source, target = (ids.tolist()[:-1] for ids in noise(sample))
+        source, target = (ids.tolist()[:-1] for ids in corruptor(sample))
         spans = np.split(target, np.flatnonzero(np.array(target) >= 1000))[1:]
         restored = [n for token in source for n in (spans[token - 1000][1:] if token >= 1000 else [token])]
         assert (restored, len(target) + 1) == (sample.fields["input_ids"].tolist(), sample.fields["targets"][0])
+
+
+def encoder_setup(**metadata):
+    """Returns the setup of a byte-level tokenizer with two special tokens, of which the second, id 1, is padding."""
+    defaults = {"name": "tiny", "commit": None, "files": {}, "vocabulary": 700, "unknown_id": 1, "max_length": None}
+    tokenizer = configure_for_plain_text(byte_tokenizer("<pad>").backend_tokenizer)
+    return EncoderSetup(tokenizer, TokenizerMetadata(**defaults, pad_id=1, **metadata), cutoff_len=64)
+
+
+@pytest.mark.parametrize(("eos_id", "end_id"), [(0, 0), (None, 1)])
+@pytest.mark.parametrize(
+    ("task", "content"),
+    [
+        ({"kind": "classification"}, LabelledText("the cat", "sat", "a")),
+        ({"kind": "multimodal", "series": {}}, PlainText("the cat")),
+    ],
+)
+def test_a_text_ends_in_eos_even_if_its_id_is_0_and_else_in_padding(task, content, eos_id, end_id):
+    encoder = TASKS.parse(task).encoder(encoder_setup(eos_id=eos_id, chat_template="{{ messages }}"))
+    ((sample,),) = encoder.encode([Record(0, 0, 1, content)])
+    assert [token for token in sample["input_ids"] if token in (0, 1)] == [end_id]
+
+
+def test_span_corruption_refuses_a_tokenizer_with_no_eos():
+    with pytest.raises(ShardlineError, match="tiny has no token to end a text with"):
+        TASKS.parse({"kind": "span_corruption"}).encoder(encoder_setup(sentinel_ids=[1]))
+
+
+def test_span_corruption_refuses_a_text_with_more_gaps_than_sentinels():
+    task, details = TASKS.parse({"kind": "span_corruption"}), {"sentinel_ids": [1], "eos_id": 0}
+    learner = task.learner(Head(labels=[], inherited=True, details=details | {"start_id": 0}))
+    model = InferenceContext(None, task.encoder(encoder_setup(**details)), None, max_new_tokens=8)
+    with pytest.raises(ShardlineError, match="has more gaps than the model's 1 sentinels"):
+        learner.answer(model, ["a <extra_id_0> b <extra_id_1> c"])
 
 
 def test_sentencepiece_cannot_find_its_end_token_in_a_text():
@@ -193,9 +236,9 @@ def test_a_long_prompt_keeps_its_template_and_a_prediction_is_one_of_the_choices
         task=task, batching={"cutoff_len": 48}, training={"max_steps": 1}
     )
     use_rows(project, {"train": [row], "test": [row]}, leaks="warn").prepare().train().evaluate()
-    ((fed, _),) = decode_step_samples(project.store, 1)[0].preview.segments
-    assert "|new in start x" in fed
-    assert fed.endswith("pick red, blue sky?<|endoftext|>")
+    ((prompt, _),) = decode_step_samples(project.store, 1)[0].preview.segments
+    assert "|new in start x" in prompt
+    assert prompt.endswith("pick red, blue sky?<|endoftext|>")
     assert project.store.plan.lengths.tolist() == [48]
     assert json.loads(project.files.predictions("news", "test").read_text())["prediction"] in row["choice"]
     with pytest.raises(ShardlineError, match=r"train.jsonl:1 has no `pasage`.*Did you mean 'passage'"):
@@ -228,8 +271,11 @@ TEXTS = st.lists(st.sampled_from(["the", "The", "cat", "sat,", "7", "-"]), max_s
 @given(TEXTS, st.lists(TEXTS, min_size=1, max_size=2))
 def test_rouge_equals_the_usual_package_on_english(predicted, references):
     names = ["rouge1", "rouge2", "rougeL"]
-    theirs, ours = RougeScorer(names).score_multi(references, predicted), compute_text_metrics(predicted, references)
-    assert [ours[name] for name in names] == pytest.approx([theirs[name].fmeasure for name in names])
+    expected, scores = (
+        RougeScorer(names).score_multi(references, predicted),
+        compute_text_metrics(predicted, references),
+    )
+    assert [scores[name] for name in names] == pytest.approx([expected[name].fmeasure for name in names])
 
 
 def test_rouge_goes_by_character_in_chinese():

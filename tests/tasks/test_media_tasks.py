@@ -1,4 +1,4 @@
-"""What `multimodal` and `vla` hold to beyond the contract of all tasks."""
+"""Tests what the `multimodal` and `vla` tasks guarantee beyond the contract of all tasks."""
 
 import json
 import re
@@ -16,25 +16,29 @@ from workflow_lib.training.builders import build_model
 from workflow_lib.training.steplog import digest_sample_keys, read_step_log
 from workflow_lib.training.store import RunStore
 
-FEW = {"train": 12, "test": 3}
+SPLIT_SIZES = {"train": 12, "test": 3}
 
 
 @pytest.fixture
 def mixed(project, language_models):
-    return use_task(project, "multimodal", language_models, FEW).configure(training={"max_steps": 3})
+    """A multimodal project with datasets of images, series, graphs and plain conversations."""
+    return use_task(project, "multimodal", language_models, SPLIT_SIZES).configure(training={"max_steps": 3})
 
 
 def test_media_tokens_count_in_the_length_and_only_the_answer_is_trained(mixed, shardline, monkeypatch, caplog):
     store = mixed.configure(batching={"global_batch_size": 21}).prepare().train().store
     monkeypatch.chdir(mixed.root)
-    fed = {sample["key"]: sample for sample in shardline("peek", "tagger", "--json").json}
+    previews = {sample["key"]: sample for sample in shardline("peek", "tagger", "--json").json}
     expected = {
         "news/train/000000001": ("[image, 4 tokens]", "green"),
         "series/train/000000001": ("[series, 4 tokens]", "up"),
         "graphs/train/000000002": ("[graph, 5 tokens]", "ring"),
     }
-    for key, (shown, answer) in expected.items():
-        assert (fed[key]["text"][: len(shown)], fed[key]["trained_text"]) == (shown, f"{answer}<|im_end|>")
+    for key, (placeholder, answer) in expected.items():
+        assert (previews[key]["text"][: len(placeholder)], previews[key]["trained_text"]) == (
+            placeholder,
+            f"{answer}<|im_end|>",
+        )
     assert mixed.steps()[0]["tokens"] == sum(
         len(sample.fields["input_ids"]) for data in store.train_readers for sample in data
     )
@@ -84,7 +88,7 @@ def test_a_second_run_goes_on_from_the_towers_of_the_first_and_answers_about_new
 
 @pytest.mark.slow
 def test_a_text_run_and_an_image_run_never_see_each_others_data(project, language_models):
-    use_images(project, FEW)
+    use_images(project, SPLIT_SIZES)
     use_rows(project, {"train": rows_of("conversations", "train", 12)}, "chats")
     image = {"model": str(language_models["vit"]), "tokens": 4}
     project.configure(model={"name": str(language_models["llama"])}, task={"kind": "multimodal", "image": image})

@@ -1,3 +1,5 @@
+"""Tests the NER task: its windows, its word tokenization, and training with the default head."""
+
 import json
 from itertools import accumulate, pairwise
 from unittest.mock import ANY
@@ -19,27 +21,28 @@ from workflow_lib.models.tokenizer import load_fast_tokenizer
 from workflow_lib.tasks.encoder import EncoderSetup
 from workflow_lib.tasks.ner.encode import NerEncoder, plan_windows
 
-RECEIPT = TokenizerMetadata(name="", commit=None, files={}, vocabulary=999, pad_id=0, unknown_id=1, max_length=None)
+METADATA = TokenizerMetadata(name="", commit=None, files={}, vocabulary=999, pad_id=0, unknown_id=1, max_length=None)
 
 
 def encode(tokenizer, words, cutoff_len=64):
-    encoder = NerEncoder(EncoderSetup(tokenizer, RECEIPT, cutoff_len), 0.125)
+    """Returns the samples of one record, and the issues that the encoder counted."""
+    encoder = NerEncoder(EncoderSetup(tokenizer, METADATA, cutoff_len), 0.125)
     return next(encoder.encode([Record(0, 0, 1, TaggedText(words, [], []))])), +encoder.issue_counts
 
 
-@given(data=st.data(), room=st.integers(1, 30), share=st.floats(0, 0.4))
-def test_windows_own_every_word_once_and_fit(data, room, share):
-    bounds = [0, *accumulate(data.draw(st.lists(st.integers(1, room), min_size=1, max_size=60)))]
-    windows = list(plan_windows(bounds, room, int(room * share)))
-    assert [word for window in windows for word in window.target_words] == list(range(len(bounds) - 1))
-    for seen, owned in windows:
-        assert seen.start <= owned.start < owned.stop <= seen.stop
-        assert bounds[seen.stop] - bounds[seen.start] <= room
-    assert (len(windows) == 1) == (bounds[-1] <= room)
+@given(data=st.data(), max_tokens=st.integers(1, 30), context_ratio=st.floats(0, 0.4))
+def test_windows_fit_and_make_every_word_a_target_once(data, max_tokens, context_ratio):
+    offsets = [0, *accumulate(data.draw(st.lists(st.integers(1, max_tokens), min_size=1, max_size=60)))]
+    windows = list(plan_windows(offsets, max_tokens, int(max_tokens * context_ratio)))
+    assert [word for window in windows for word in window.target_words] == list(range(len(offsets) - 1))
+    for inputs, targets in windows:
+        assert inputs.start <= targets.start < targets.stop <= inputs.stop
+        assert offsets[inputs.stop] - offsets[inputs.start] <= max_tokens
+    assert (len(windows) == 1) == (offsets[-1] <= max_tokens)
 
 
 @pytest.mark.parametrize("splitter", [pre_tokenizers.ByteLevel(add_prefix_space=False), pre_tokenizers.Metaspace()])
-def test_words_get_the_pieces_that_they_have_in_running_text(splitter):
+def test_words_get_the_tokens_that_they_have_in_running_text(splitter):
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = splitter
     tokenizer.train_from_iterator(["a cat in Oslo", "Oslo is in it"], trainers.BpeTrainer(show_progress=False))
@@ -65,8 +68,8 @@ def test_each_chinese_character_is_labelled_on_its_own_token_with_no_space_added
     tokenizer.pre_tokenizer = splitter
     tokenizer.train_from_iterator(["去黄山3号", "a in it"], trainers.BpeTrainer(show_progress=False))
     (sample,), _ = encode(tokenizer, list("山黄去3"))
-    pieces = [tokenizer.id_to_token(token) for token in sample["input_ids"]]
-    words = ["".join(pieces[start:end]) for start, end in pairwise([*sample["word_starts"], len(pieces)])]
+    tokens = [tokenizer.id_to_token(token) for token in sample["input_ids"]]
+    words = ["".join(tokens[start:end]) for start, end in pairwise([*sample["word_starts"], len(tokens)])]
     as_bytes = isinstance(splitter, pre_tokenizers.ByteLevel)
     assert [decoders.ByteLevel().decode([word]) if as_bytes else word for word in words] == list("山黄去3")
 
@@ -112,8 +115,8 @@ def test_a_tiny_model_learns_its_data_and_transformers_pipeline_agrees(project, 
     rows = [json.loads(line) for line in project.files.predictions("news", "validation").read_text().splitlines()]
     for row in filter(lambda row: all(word.isalnum() or len(word) == 1 for word in row["words"]), rows):
         sentence = " ".join(row["words"])
-        found = [(entity["entity_group"], sentence[entity["start"] : entity["end"]]) for entity in tagger(sentence)]
-        assert found == [(span["label"], span["text"]) for span in row["spans"]]
+        entities = [(entity["entity_group"], sentence[entity["start"] : entity["end"]]) for entity in tagger(sentence)]
+        assert entities == [(span["label"], span["text"]) for span in row["spans"]]
 
 
 def test_constrained_decoding_leaves_no_ill_formed_entity_and_does_not_retrain(project):

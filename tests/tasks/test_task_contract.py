@@ -1,4 +1,4 @@
-"""What every registered task must hold to."""
+"""Tests the contract that every registered task must keep."""
 
 import copy
 import json
@@ -39,11 +39,12 @@ def test_every_task_has_a_case(case):
 
 
 def ids(values):
+    """Returns the values as an int64 tensor of one row."""
     return torch.tensor(np.array(values, dtype=np.int64)).reshape(1, -1)
 
 
 def token_losses(net, sample, start, end, embeddings=None):
-    """Of one conversation, from its whole logits, times their weights."""
+    """Returns the weighted loss of each token of the conversation `[start:end]`, computed from the full logits."""
     tokens, weights = ids(sample.fields["input_ids"][start:end]), torch.zeros(len(sample.fields["input_ids"]))
     for (first, last), weight in zip(sample.fields["stretches"].reshape(-1, 2), sample.fields["weights"], strict=True):
         weights[first:last] = float(weight)
@@ -52,36 +53,36 @@ def token_losses(net, sample, start, end, embeddings=None):
 
 
 def embeddings_with_media(net, sample, batch):
-    """The towers' tokens stand where the sample's placeholders did."""
+    """Returns the sample's input embeddings, with the towers' outputs in place of the placeholders."""
     tokens = list(net.get_input_embeddings()(ids(sample.fields["input_ids"]))[0])
     for name, tower in net.media.items():
-        given = {key.partition("_")[2]: value for key, value in batch.items() if key.startswith(f"{name}_")}
-        if len(positions := given.pop("positions", ())):
-            for position, token in zip(positions, tower(**to_device(given, "cpu")), strict=True):
+        inputs = {key.partition("_")[2]: value for key, value in batch.items() if key.startswith(f"{name}_")}
+        if len(positions := inputs.pop("positions", ())):
+            for position, token in zip(positions, tower(**to_device(inputs, "cpu")), strict=True):
                 tokens[position] = token
     return torch.stack(tokens)[None]
 
 
-def plain_loss(kind, net, frozen, learner, sample):
-    """One sample's summed loss, by transformers' own forward pass. The learner gives only the noise and label ids."""
+def plain_loss(kind, net, reference_net, learner, sample):
+    """Returns one sample's summed loss from transformers' forward pass. The learner gives only masks and label ids."""
     fields, count = sample.fields, int(sample.fields["targets"][0])
     batch = learner.collate([sample], SequenceCollator(packed=False, pad_id=0))
-    given = {name: ids(batch[name]) for name in ("input_ids", "token_type_ids") if name in batch}
+    inputs = {name: ids(batch[name]) for name in ("input_ids", "token_type_ids") if name in batch}
     match kind:
         case "ner" | "masked_lm":
-            labels = torch.full_like(given["input_ids"], -100)
+            labels = torch.full_like(inputs["input_ids"], -100)
             labels[0, batch["word_positions" if kind == "ner" else "label_positions"]] = ids(batch["labels"])[0]
             order = {"next_sentence_label": ids(batch["swapped"]).clamp(min=0)} if "swapped" in batch else {}
-            output = net(**given, labels=labels, **order)
+            output = net(**inputs, labels=labels, **order)
             if order and batch["swapped"][0] < 0:
                 return functional.cross_entropy(output.prediction_logits[0], labels[0]) * count
             return output.loss * count
         case "causal_lm":
-            *whole, last = np.split(fields["input_ids"], np.cumsum(fields["segments"])[:-1])
-            documents = [each for each in (*whole, np.append(last, fields["next"])) if len(each) > 1]
-            return sum(net(ids(each), labels=ids(each)).loss * (len(each) - 1) for each in documents)
+            *earlier, last = np.split(fields["input_ids"], np.cumsum(fields["segments"])[:-1])
+            documents = [document for document in (*earlier, np.append(last, fields["next"])) if len(document) > 1]
+            return sum(net(ids(document), labels=ids(document)).loss * (len(document) - 1) for document in documents)
         case "span_corruption" | "seq2seq":
-            return net(**given, labels=ids(batch["labels"])).loss * count
+            return net(**inputs, labels=ids(batch["labels"])).loss * count
         case "classification":
             types = {"token_type_ids": ids(fields["token_type_ids"])} if net.config.model_type == "bert" else {}
             return net(ids(fields["input_ids"]), **types, labels=ids(batch["labels"])[0]).loss
@@ -94,10 +95,10 @@ def plain_loss(kind, net, frozen, learner, sample):
             moments = learner.tower_configs["action"]
             return functional.mse_loss(action, torch.tensor((fields["action"] - moments["mean"]) / moments["spread"]))
         case "dpo":
-            middle = int((fields["token_type_ids"] == 1).sum())
+            chosen_len = int((fields["token_type_ids"] == 1).sum())
             chosen, rejected = (
-                token_losses(frozen, sample, *side).sum() - token_losses(net, sample, *side).sum()
-                for side in ((0, middle), (middle, None))
+                token_losses(reference_net, sample, *side).sum() - token_losses(net, sample, *side).sum()
+                for side in ((0, chosen_len), (chosen_len, None))
             )
             return -functional.logsigmoid(0.1 * (chosen - rejected))
 
@@ -106,7 +107,7 @@ def test_training_equals_plain_transformers_on_single_samples_and_padded_trainin
     packed = make_run("packed").train()
     store = packed.store
     net, learner = build_model(store, packed=False).net, store.spec.task.learner(store.spec.head)
-    frozen, optimizer = (
+    reference_net, optimizer = (
         copy.deepcopy(net).requires_grad_(False),
         torch.optim.AdamW(net.parameters(), 3e-3, weight_decay=0),
     )
@@ -116,7 +117,7 @@ def test_training_equals_plain_transformers_on_single_samples_and_padded_trainin
     for step in range(1, 21):
         numbers = store.plan.step_samples(step).tolist()
         samples = [replace(store.open_sample_reader()(number), rng_key=(0, step, number)) for number in numbers]
-        losses = [plain_loss(store.spec.task.kind, net, frozen, learner, sample) for sample in samples]
+        losses = [plain_loss(store.spec.task.kind, net, reference_net, learner, sample) for sample in samples]
         (loss := sum(losses) / store.plan.targets[numbers].sum()).backward()
         norm = torch.nn.utils.clip_grad_norm_(net.parameters(), 1.0)
         for advance in (optimizer.step, schedule.step, lambda: optimizer.zero_grad(set_to_none=False)):
@@ -133,8 +134,8 @@ def test_two_ranks_equal_one_even_when_one_is_idle(make_run):
     blocks = {"batching": {"global_batch_size": 3, "micro_batch_size": 1}, "validation": {}}
     one, two = make_run("one", **blocks).train(), make_run("two", **blocks, parallel={"ranks_per_node": 2})
     assert_agree(two.train(forked()).steps(), one.steps())
-    (ours,), (theirs,) = (list(read_step_log(run.files.validation_log))[-1:] for run in (one, two))
-    assert ours == pytest.approx(theirs, abs=1e-3)
+    (one_rank,), (two_ranks,) = (list(read_step_log(run.files.validation_log))[-1:] for run in (one, two))
+    assert one_rank == pytest.approx(two_ranks, abs=1e-3)
 
 
 def test_a_resume_is_exact_with_dropout_on(make_run):

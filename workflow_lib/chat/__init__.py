@@ -1,1 +1,5 @@
-"""Conversations to tokens through a chat template, and generated text back to messages."""
+"""Turns conversations into tokens through a chat template, and generated text back into messages.
+
+Start with `renderer.Renderer`. `templates` chooses and runs the Jinja template, `tool_calls` builds the template's
+input, and `replies` parses what a model generated.
+"""

@@ -1,4 +1,4 @@
-"""Generated text, back into text, reasoning and tool calls."""
+"""Parses a generated reply into text, reasoning and tool calls."""
 
 import json
 import re
@@ -14,15 +14,18 @@ _BARE_TOOL_CALLS = re.compile(r'\s*(?:\[TOOL_CALLS\]|<\|python_tag\|>)?\s*(\[?\s
 
 
 def parse_reply(text: str) -> list[dict[str, str]]:
-    """Typed blocks, in order. Raises where a tool call is not JSON with a name and arguments."""
+    """Splits a reply into `{type, value}` blocks, in order. A type is `text`, `reasoning` or `tool_call`.
+
+    Raises `ShardlineError` if a `<tool_call>` is not JSON with a name and arguments.
+    """
     if bare := _BARE_TOOL_CALLS.fullmatch(text):
         with suppress(ShardlineError):  # a reply may be JSON that has a name, and yet no call
             return _parse_tool_calls(bare[1])
     if "</think>" in text and "<think>" not in text:  # some prompts end with the opening tag
         text = f"<think>{text}"
     blocks = []
-    pieces = _TAGGED_BLOCK.split(text)
-    for before, tag, inside in zip(pieces[::3], [*pieces[1::3], ""], [*pieces[2::3], ""], strict=True):
+    parts = _TAGGED_BLOCK.split(text)
+    for before, tag, inside in zip(parts[::3], [*parts[1::3], ""], [*parts[2::3], ""], strict=True):
         blocks.append({"type": "text", "value": before.strip()})
         blocks += _parse_tool_calls(inside) if tag == "tool_call" else [{"type": "reasoning", "value": inside.strip()}]
     return [block for block in blocks if block["value"]]
@@ -30,10 +33,10 @@ def parse_reply(text: str) -> list[dict[str, str]]:
 
 def _parse_tool_calls(text: str) -> list[dict[str, str]]:
     try:
-        given: Any = parse_json(text)
+        parsed: Any = parse_json(text)
         calls = [
             {"name": call["name"], "arguments": call["arguments" if "arguments" in call else "parameters"]}
-            for call in (given if isinstance(given, list) else [given])
+            for call in (parsed if isinstance(parsed, list) else [parsed])
         ]
     except (ValueError, KeyError, TypeError):
         raise ShardlineError(f"The tool call {text.strip()[:200]!r} is not JSON with `name` and `arguments`.") from None

@@ -1,4 +1,4 @@
-"""What the pipeline asks of a task. Nothing here imports torch."""
+"""Defines the interface between the pipeline and a task. This module does not import torch."""
 
 from __future__ import annotations
 
@@ -25,123 +25,164 @@ if TYPE_CHECKING:
 
 
 class HeadNeedsDataError(Exception):
-    pass
+    """Raised by `stand_in_head` when a task cannot describe its head without reading the training data."""
 
 
 class Head(FrozenModel):
+    """Describes a model's output layer. It is stored with the run, and is part of the training's identity."""
+
     labels: list[str]
-    """What each output means."""
+    """The name of each output, in order. Empty for a head that predicts tokens or numbers."""
     inherited: bool
-    """Whether the base model's own head is kept."""
+    """Whether the base model's pretrained head is kept. If not, a new one is initialised."""
     details: dict[str, Any] = Field(default_factory=dict)
-    """Whatever else the task fitted to the training data."""
+    """Any other JSON values that the task's learner needs, such as statistics of the training data."""
 
 
 class Scorer(ABC):
+    """Computes a task's metrics on a held-out split.
+
+    In every method, `gold` is the split's reference records, and `predictions` is a JSON Lines file with one line for
+    each record, in the same order. The primary metric is the first that `headline` returns.
+    """
+
     analysis_template: ClassVar[str | None] = None
-    """In `report/templates`: shows what `analyse` gives."""
+    """The HTML template, in `report/templates`, that shows the result of `analyse`."""
     breakdown_by: ClassVar[str] = "type"
+    """What a row of the `breakdown` table stands for. It is the heading of the table's first column."""
     lower_is_better = False
-    """Of the main number."""
+    """Whether a lower primary metric is better."""
     exponential = False
-    """Whether that is the exponential of its terms' ratio."""
+    """Whether the primary metric is the exponential of the ratio that `terms` defines, as perplexity is."""
     counts_tokens: ClassVar[bool] = False
-    """Whether it is a mean over tokens, and so means nothing beside another tokenizer's."""
+    """Whether the primary metric is a mean over tokens, and so cannot be compared across tokenizers."""
 
     @abstractmethod
-    def score(self, gold: Iterable[Record], predictions: Path) -> dict[str, Any]: ...
+    def score(self, gold: Iterable[Record], predictions: Path) -> dict[str, Any]:
+        """Returns all metrics of a split, as the JSON values that go into `metrics.json`."""
 
     def analyse(self, gold: Iterable[Record], predictions: Path, trained_on: Iterable[Record]) -> dict[str, Any]:
-        """What went wrong, for the report. Text goes under `examples`, which a sensitive dataset's report lacks."""
+        """Returns an error analysis for the report. `trained_on` is the training records.
+
+        Quoted text must go under the key `examples`, which is emptied for a sensitive dataset.
+        """
         return {}
 
     def warnings(self, gold: Iterable[Record], predictions: Path, head: Head) -> Iterator[str]:
-        """Yields what makes the scores misleading. Raises a `ShardlineError` where they would mean nothing."""
+        """Yields each reason why the scores may mislead. Raises `ShardlineError` if they are invalid."""
         return iter(())
 
     def terms(self, gold: Iterable[Record], predictions: Path) -> Iterator[RecordScore]:
-        """Each record's part in the main number. Without them there is no paired test."""
+        """Yields each record's numerator and denominator of the primary metric, which is the ratio of their sums.
+
+        The paired test between two runs resamples these terms. A scorer that yields none gets no paired test.
+        """
         return iter(())
 
     def interval(self, metrics: dict[str, Any]) -> list[float] | None:
-        """The main number's confidence interval."""
+        """Returns the primary metric's confidence interval from the result of `score`, or None if there is none."""
         return None
 
     @abstractmethod
     def headline(self, metrics: dict[str, Any]) -> dict[str, float]:
-        """The few numbers for a summary, the main one first."""
+        """Picks the few summary metrics from the result of `score`, by display name, with the primary one first."""
 
     def breakdown(self, metrics: dict[str, Any]) -> dict[str, dict[str, float]]:
-        """Rows of a table for the report."""
+        """Returns a table for the report from the result of `score`, as `{row name: {column name: value}}`."""
         return {}
 
 
 class TaskSettings(Settings):
+    """The `task` block of a run. Each task subclasses it, to add settings and build its encoder, learner and scorer.
+
+    Overrides import their heavy modules inside the method. Reading a config then loads no torch, and editing such a
+    module reruns only the stages that call the method.
+    """
+
     reads: ClassVar[tuple[type[RecordContent], ...]]
-    """What its datasets may hold."""
+    """The types of record content that the task accepts. A dataset of any other type is refused."""
     chats: ClassVar[bool] = False
-    """Whether the tokenizer needs a chat template."""
+    """Whether the task renders conversations, so that the tokenizer needs a chat template."""
     needs_baseline: ClassVar[bool] = False
-    """Whether its loss measures against the untrained model's scores."""
+    """Whether the loss needs each sample's scores under the starting model, as DPO needs reference log-probs."""
     result_version: ClassVar[int] = 1
-    """Raised when a change to the task's code changes what it learns."""
+    """A part of each training's identity. Increase it when a change to the task's code changes what a model learns."""
     metrics: ClassVar[tuple[str, ...]] = ("loss",)
-    """What `Learner.measure` gives, the default first. Higher is better, except for the loss."""
+    """The validation metrics that can select a checkpoint, the default first: `loss` or keys of `Learner.measure`.
+
+    Higher is better, except for the loss.
+    """
     encoding_keys: ClassVar[tuple[str, ...]] = ()
-    """The settings that `encoder` reads. Runs that agree on them share a token cache."""
+    """The names of the settings that `encoder` reads. Runs that agree on these settings share a token cache."""
     prediction_keys: ClassVar[tuple[str, ...]] = ()
-    """The settings that only `predict` reads. Changing one does not retrain."""
+    """The names of the settings that only the `predict` stage reads. Changing one does not retrain."""
 
     kind: str
-    """The task."""
+    """The task to train, such as `ner` or `sft`."""
     extra: dict[str, Any] = Field(default_factory=dict)
-    """A plugin task's own settings."""
+    """Free-form settings for a task that a plugin defines."""
 
     @property
     def modalities(self) -> list[str]:
-        """What its model takes beside text."""
+        """The kinds of input that the model takes besides text, such as `image`."""
         return []
 
     @property
     def vision_source(self) -> ModelSource | None:
-        """A second model, which is fetched along with the first."""
+        """The vision model to fetch along with the base model, or None if the task needs none."""
         return None
 
     def for_encoding(self) -> Self:
+        """Returns a copy in which every setting that does not affect the token cache has its default."""
         return self.model_validate({key: getattr(self, key) for key in ("kind", "extra", *self.encoding_keys)})
 
     def for_training(self) -> Self:
+        """Returns a copy in which the `prediction_keys`, which do not affect training, have their defaults."""
         return self.model_validate(self.model_dump(exclude=set(self.prediction_keys)))
 
     def encoder(self, setup: EncoderSetup) -> SampleEncoder:
+        """Returns the object that tokenizes this task's records into samples."""
         raise NotImplementedError
 
     def trained_tokens(self, sample: Sample) -> Sequence[Array]:
-        """The stretches of text that the model learns to give, where that is what it learns."""
+        """Returns the runs of token ids that the model learns to produce for a sample, for the data diagnostics.
+
+        A task that predicts no text, such as classification, returns none.
+        """
         return []
 
     def data_warnings(self, data: CacheReader) -> Iterator[str]:
-        """What these settings cannot do with a split."""
+        """Yields a warning for each problem that these settings have with an encoded split."""
         return iter(())
 
     def head(self, base_config: dict[str, Any], data: Sequence[CacheReader], tokenizer: TokenizerMetadata) -> Head:
-        """For the training data. With none, the model's own."""
+        """Chooses the output head, from the base model's `config.json` and the encoded training splits.
+
+        With empty `data` nothing will be trained, so it describes the base model's existing head, or raises.
+        """
         raise NotImplementedError
 
     def stand_in_head(self, base_config: dict[str, Any], tokenizer: TokenizerMetadata) -> Head:
-        """For `shardline check`, which reads no data: one that gives the model the same modules."""
+        """Returns a placeholder head with the real head's modules, for `shardline check`, which reads no data."""
         raise HeadNeedsDataError
 
     def runs_in_transformers(self, head: Head) -> bool:
-        """Whether plain transformers gets the same answers from the exported model. If not, it cannot load it."""
+        """Returns whether plain transformers gets the same answers from the exported model.
+
+        If not, the model is exported so that plain transformers refuses to load it.
+        """
         return True
 
     def learner(self, head: Head) -> Learner:
+        """Returns the object that builds the model with `head`, collates its batches and makes its predictions."""
         raise NotImplementedError
 
     def scorer(self) -> Scorer:
+        """Returns the object that scores this task's predictions on held-out splits."""
         raise NotImplementedError
 
 
 TASKS = Registry[TaskSettings]("workflow_lib.tasks", key="kind")
+"""The registry from each `task.kind` to its settings class. Plugins add to it with `@TASKS.register(kind)`."""
 AnyTask = Annotated[SerializeAsAny[TaskSettings], BeforeValidator(TASKS.parse)]
+"""The type of a pydantic field that parses a `task` block into the settings class of its `kind`."""

@@ -1,8 +1,8 @@
-"""The part of a task that turns records into samples. It needs no torch."""
+"""Defines the base class that tokenizes a task's records into samples. This module does not import torch."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple
@@ -20,43 +20,70 @@ from workflow_lib.shards.indexed import choose_token_dtype
 
 @dataclass(frozen=True)
 class EncoderSetup:
+    """The tokenizer, the length limit and the facts about a split that a `SampleEncoder` is built from."""
+
     tokenizer: Tokenizer
     tokenizer_metadata: TokenizerMetadata
     cutoff_len: int
+    """The maximum number of tokens in a sample."""
     labels: list[str] = field(default_factory=list)
+    """The split's class or entity labels. Samples store indices into this list."""
     for_training: bool = False
+    """Whether the split is the training split."""
     files: Sequence[str] = ()
-    """The split's raw files, which a record's `file` counts in."""
+    """The names of the split's raw files, by `Record.file_index`. Empty for text given to `shardline predict`."""
     sensitive: bool = False
-    """Then no error may quote a record."""
+    """Whether the dataset is sensitive, so that no error message may quote a record."""
     first_content: RecordContent | None = None
-    """The split's first record."""
+    """The content of the split's first record. All the other records have the same type."""
 
 
 class SamplePreview(NamedTuple):
-    """A sample, for a person to read."""
+    """A sample decoded into text, for a person to read."""
 
     segments: list[tuple[str, bool]]
-    """What the model is fed, and whether the loss is taken on each piece."""
+    """The model's input as consecutive pieces of text, each with whether its tokens are in the loss."""
     trained_text: str
+    """The target that the model learns to produce, such as the reply or the label."""
 
 
 class SampleEncoder(ABC):
+    """Turns records into tokenized samples for one task, and counts what had to be truncated or dropped."""
+
     def __init__(self, setup: EncoderSetup) -> None:
-        self.setup = setup
+        self.setup, self.metadata = setup, setup.tokenizer_metadata
         self.plain_tokenizer = PlainTextTokenizer(setup.tokenizer)
-        self.dtypes = {INPUT_IDS: choose_token_dtype(setup.tokenizer_metadata.vocabulary)}
+        """Tokenizes text without adding special tokens, and without finding any in the text."""
+        self.prefix_ids, self.suffix_ids = self.plain_tokenizer.prefix_ids, self.plain_tokenizer.suffix_ids
+        """The special tokens that go before and after a text, such as [CLS] and [SEP]."""
+        self.end_id = self.metadata.pad_id if self.metadata.eos_id is None else self.metadata.eos_id
+        """The token that ends a text: EOS, or the padding token if the tokenizer has no EOS."""
+        self.label_ids = {label: index for index, label in enumerate(setup.labels)}
+        self.dtypes = {INPUT_IDS: choose_token_dtype(self.metadata.vocabulary)}
+        """The dtype in which the token cache stores each field of a sample. Subclasses add their fields."""
         self.issue_counts = Counter[str]()
+        """How often each issue was passed to `report_issue`."""
         self.issue_locations: dict[str, list[tuple[int, int]]] = {}
+        """The file index and line of the first few records that had each issue."""
+
+    @property
+    def max_text_tokens(self) -> int:
+        """The number of tokens that fit in a sample between the prefix and the suffix."""
+        return self.setup.cutoff_len - len(self.prefix_ids) - len(self.suffix_ids)
 
     @abstractmethod
     def encode(self, records: Sequence[Record]) -> Iterator[list[SampleFields]]:
-        """The samples of each record. Each has `input_ids` and `targets`. A record with none must be noted."""
+        """Yields a list of samples for each record. A record that gives no sample must be passed to `report_issue`.
+
+        Every sample has the fields `input_ids` and `targets`, which is the number of its terms in the loss.
+        """
 
     @abstractmethod
-    def preview(self, sample: Sample) -> SamplePreview: ...
+    def preview(self, sample: Sample) -> SamplePreview:
+        """Decodes a sample back into text, for `shardline peek`."""
 
     def build_samples(self, records: Sequence[Record]) -> list[SampleFields]:
+        """Returns the samples of all the records in one list, each with the record and window that it came from."""
         return [
             {**fields, ORIGIN_FIELD: SampleOrigin(record.index, window, record.file_index, record.line)}
             for record, windows in zip(records, self.encode(records), strict=True)
@@ -64,41 +91,52 @@ class SampleEncoder(ABC):
         ]
 
     def report_issue(self, issue: str, record: Record) -> None:
-        """Counts something that had to be split, cut, replaced or left out."""
+        """Counts one record under `issue`, a phrase that says what was split, truncated, replaced or dropped."""
         self.issue_counts[issue] += 1
-        if len(places := self.issue_locations.setdefault(issue, [])) < MAX_STORED_LOCATIONS:
-            places.append((record.file_index, record.line))
+        if len(locations := self.issue_locations.setdefault(issue, [])) < MAX_STORED_LOCATIONS:
+            locations.append((record.file_index, record.line))
 
-    def source_location(self, record: Record) -> str:
-        files = self.setup.files
-        return (
-            format_location(files[record.file_index], record.line, record.item) if files else f"Text {record.index + 1}"
-        )
+    def location(self, record: Record) -> str:
+        """Returns the record's file and line for an error message, or its number if it came from no file."""
+        if not self.setup.files:
+            return f"Text {record.index + 1}"
+        return format_location(self.setup.files[record.file_index], record.line, record.item)
 
     def tokenize(self, texts: Sequence[str], records: Sequence[Record], noun: str = "texts") -> list[TokenizedText]:
-        found = self.plain_tokenizer(texts)
-        self._report_unknown_tokens([tokens.ids for tokens in found], records, noun)
-        return found
+        """Tokenizes one text per record, with offsets. Texts with unknown tokens are reported, as `noun`."""
+        tokenized = self.plain_tokenizer(texts)
+        self._report_unknown_tokens([tokens.ids for tokens in tokenized], records, noun)
+        return tokenized
 
     def tokenize_to_ids(self, texts: Sequence[str], records: Sequence[Record], noun: str = "texts") -> list[list[int]]:
-        self._report_unknown_tokens(found := self.plain_tokenizer.encode_ids(texts), records, noun)
-        return found
+        """Does the same as `tokenize`, but returns only the token ids, which is faster."""
+        ids_by_text = self.plain_tokenizer.encode_ids(texts)
+        self._report_unknown_tokens(ids_by_text, records, noun)
+        return ids_by_text
 
-    def _report_unknown_tokens(self, found: list[list[int]], records: Sequence[Record], noun: str) -> None:
-        receipt = self.setup.tokenizer_metadata
-        for ids, record in zip(found, records, strict=True) if "unk_token" in receipt.named_tokens else ():
-            if receipt.unknown_id in ids:
-                self.report_issue(f"{noun} with characters that the tokenizer does not know", record)
+    def _report_unknown_tokens(self, ids_by_text: list[list[int]], records: Sequence[Record], noun: str) -> None:
+        if "unk_token" in self.metadata.named_tokens:
+            for ids, record in zip(ids_by_text, records, strict=True):
+                if self.metadata.unknown_id in ids:
+                    self.report_issue(f"{noun} with characters that the tokenizer does not know", record)
+
+    def add_special_tokens(self, ids: Iterable[int]) -> list[int]:
+        """Returns the ids between the tokenizer's prefix and suffix."""
+        return [*self.prefix_ids, *ids, *self.suffix_ids]
 
     def decode(self, ids: Sequence[int] | Array) -> str:
+        """Returns the text of the token ids, special tokens included."""
         return decode(self.setup.tokenizer, list(ids))
 
     def decode_segments(self, ids: Array, is_trained: Array) -> list[tuple[str, bool]]:
-        """Each run is decoded after the token before it, on which the space between them depends."""
-        pieces, start = [], 0
+        """Decodes the ids into `(text, is_trained)` pairs, one for each run of equal `is_trained` values.
+
+        Each run is decoded together with the token before it, because the space between them depends on that token.
+        """
+        segments, start = [], 0
         for trained, run in groupby(is_trained.tolist()):
             end, lead = start + len(list(run)), max(start - 1, 0)
             text, before = self.decode(ids[lead:end]), self.decode(ids[lead:start])
-            pieces.append((text[len(before) :] if text.startswith(before) else self.decode(ids[start:end]), trained))
+            segments.append((text[len(before) :] if text.startswith(before) else self.decode(ids[start:end]), trained))
             start = end
-        return pieces
+        return segments

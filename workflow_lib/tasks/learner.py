@@ -1,4 +1,4 @@
-"""The part of a task that needs torch."""
+"""Defines the base classes for the part of a task that needs torch: its model, batches and predictions."""
 
 import json
 from abc import ABC, abstractmethod
@@ -23,27 +23,32 @@ from workflow_lib.tasks.encoder import SampleEncoder
 from workflow_lib.tasks.predictions import SHUFFLED
 
 REFERENCE_LOG_PROBS = "baseline"
-"""A sample's field, for a task that `needs_baseline`: what `split_scores` gave for the untrained model."""
+"""The sample field that holds the starting model's `Learner.split_scores`, in a task that sets `needs_baseline`."""
 
 
 class TaskOutput(NamedTuple):
+    """What a `TaskModel` returns for one micro-batch."""
+
     loss: Tensor
-    """Summed over the batch's targets, never averaged."""
+    """The loss summed over the micro-batch's targets, never averaged."""
     scores: tuple[Tensor, ...]
-    """Detached. What predictions are made from."""
+    """Detached tensors, such as class probabilities, from which predictions and validation metrics are made."""
     expert_counts: Tensor | None = None
-    """In evaluation, for a model with a router loss: how many tokens each expert was sent."""
+    """The number of tokens routed to each expert. It is set only in evaluation, for a model with a router loss."""
 
 
 class MediaAblation(NamedTuple):
-    """What `Learner.predict` gives for a sample with media: as it is, and with another sample's media."""
+    """Two results of `Learner.predict` for one sample: with the sample's media, and with another sample's media."""
 
     original: Any
     shuffled: Any
 
 
 class TaskModel(nn.Module):
-    """Called with one micro-batch, it returns an `Output`. All its parameters are in `net`."""
+    """Wraps a transformers model, `net`, with a task's loss. `forward` takes a micro-batch and returns a `TaskOutput`.
+
+    All parameters belong to `net`.
+    """
 
     def __init__(self, net: PreTrainedModel) -> None:
         super().__init__()
@@ -51,62 +56,74 @@ class TaskModel(nn.Module):
         self.router_loss: RouterLoss | None = None
 
     def enable_router_loss(self, coefficient: float) -> None:
-        """Adds the router loss of a mixture of experts, for the tasks in which transformers does."""
+        """Turns on a mixture of experts' load-balancing loss. It does nothing in tasks where transformers adds none."""
 
     def check_architecture(self, model_name: str) -> None:
-        """Raises where this kind of model would give a wrong loss in silence."""
+        """Raises `ShardlineError` if the architecture of `net` would silently give a wrong loss for this task."""
 
 
 @dataclass(frozen=True)
 class InferenceContext:
-    """A trained model, for new text."""
+    """A trained model, with everything that `Learner.answer` needs to run it on new text."""
 
     net: PreTrainedModel
     encoder: SampleEncoder
     predict_contents: Callable[[Sequence[RecordContent]], list[list[Any]]]
-    """For each content, what `Learner.predict` gives for each of its samples."""
+    """Encodes record contents and runs the model. Returns, per content, `Learner.predict`'s result for each sample."""
     max_new_tokens: int
 
 
 class Learner(ABC):
+    """Builds a task's model, collates its batches, and turns the model's scores into metrics and predictions."""
+
     @abstractmethod
     def build_model(self, base: ModelLoader) -> TaskModel:
-        """For training: the base model with this run's head."""
+        """Returns the model that a training starts from: the base model with this run's head."""
 
     def load_model(self, trained: ModelLoader) -> TaskModel:
+        """Returns a model that is already trained, loaded with its saved head."""
         return self.build_model(trained)
 
     @abstractmethod
     def collate(self, samples: Sequence[Sample], rows: SequenceCollator) -> Batch:
-        """NumPy arrays. With no samples, a batch whose loss is zero."""
+        """Builds a micro-batch of NumPy arrays, with the token ids packed or padded by `rows`.
+
+        With no samples, it must return a batch whose loss is zero.
+        """
 
     def split_scores(self, samples: Sequence[Sample], scores: Sequence[Tensor]) -> list[Any]:
-        """A micro-batch's scores as one small, picklable value per sample. By default, the rows of the first."""
+        """Splits `TaskOutput.scores` into a small, picklable value per sample: by default, the first tensor's rows."""
         return list(scores[0].float().cpu().numpy())
 
     def measure(self, samples: Sequence[Sample], results: Sequence[Any]) -> dict[str, float]:
-        """The task's `metrics` during training, from samples in source order and their `split_scores`."""
+        """Computes the validation metrics during training: each of `TaskSettings.metrics` except the loss.
+
+        `samples` is a split's samples in source order, and `results` has each sample's value from `split_scores`.
+        """
         return {}
 
     def predict(self, model: TaskModel, samples: Sequence[Sample], batch: Batch, tokenizer: Tokenizer) -> list[Any]:
-        """A value per sample, after training."""
+        """Runs a trained model on a micro-batch, and returns one result per sample: by default, `split_scores`."""
         return self.split_scores(samples, model(batch).scores)
 
     def prediction(self, record: Record, results: list[Any]) -> dict[str, Any]:
-        """A line of the predictions, from the values of a record's samples. It may have none."""
+        """Formats one record's line of the predictions file, from `predict`'s results for the record's samples.
+
+        `results` is empty if the encoder dropped the record.
+        """
         raise NotImplementedError
 
     def write_predictions(self, results: Iterable[tuple[Record, str, list[Any]]], path: Path) -> None:
-        """From each record, its source, and the values of its samples."""
+        """Writes the JSON Lines predictions file, given each record, its source location and its samples' results."""
         with atomic_file(path) as file:
             for record, source, values in results:
-                control = {}
+                ablation = {}
                 if values and isinstance(values[0], MediaAblation):
-                    control = {SHUFFLED: self.prediction(record, [each.shuffled for each in values])}
-                    values = [each.original for each in values]
-                line = json.dumps({"source": source, **self.prediction(record, values), **control}, ensure_ascii=False)
-                file.write(f"{line}\n".encode())
+                    ablation = {SHUFFLED: self.prediction(record, [value.shuffled for value in values])}
+                    values = [value.original for value in values]
+                row = {"source": source, **self.prediction(record, values), **ablation}
+                file.write(f"{json.dumps(row, ensure_ascii=False)}\n".encode())
 
     @abstractmethod
     def answer(self, model: InferenceContext, texts: Sequence[str]) -> Iterator[dict[str, Any]]:
-        """What `shardline predict` says of each text."""
+        """Runs the model on raw texts, and yields for each text the fields that `shardline predict` prints."""

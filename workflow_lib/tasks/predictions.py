@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 SHUFFLED = "shuffled_media"
-"""The key, in a prediction and in the metrics, of the control in which the model got another record's media."""
+"""The key, in a prediction and in the metrics, of the ablation in which the model got another record's media."""
 
 
 def read_predictions(path: Path) -> Iterator[dict[str, Any]]:

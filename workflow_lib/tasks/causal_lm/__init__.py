@@ -1,4 +1,7 @@
-"""Next-token prediction on documents."""
+"""Registers the `causal_lm` task: next-token prediction on documents.
+
+`encode` packs documents into samples, and `model` collates those samples.
+"""
 
 from __future__ import annotations
 
@@ -19,25 +22,30 @@ if TYPE_CHECKING:
 
 @TASKS.register("causal_lm")
 class CausalLmSettings(LanguageTaskSettings):
+    """The settings of causal language modelling, which has no options."""
+
     reads = (PlainText, TokenizedDocument, LabelledText, TaggedText)
-    metrics = ("loss", "accuracy")
 
     def encoder(self, setup: EncoderSetup) -> SampleEncoder:
+        """Returns the encoder that packs documents into samples of `cutoff_len` tokens."""
         from workflow_lib.tasks.causal_lm.encode import CausalLmEncoder
 
         return CausalLmEncoder(setup)
 
     def trained_tokens(self, sample: Sample) -> Sequence[Array]:
+        """Returns the token ids of each document's segment in the sample."""
         from workflow_lib.tasks.causal_lm.encode import split_segments
 
         return [ids for ids, _ in split_segments(sample)]
 
     def learner(self, head: Head) -> Learner:
+        """Returns the learner that trains next-token prediction."""
         from workflow_lib.tasks.causal_lm.model import CausalLmLearner
 
         return CausalLmLearner()
 
     def scorer(self) -> Scorer:
+        """Returns the scorer whose primary metric is perplexity."""
         from workflow_lib.tasks.language.score import LossScorer
 
         return LossScorer("perplexity", "loss")

@@ -1,4 +1,4 @@
-"""A transformers sequence classifier, on packed rows too."""
+"""Trains a transformers sequence classifier, on packed rows as well as on padded ones."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -26,9 +26,12 @@ from workflow_lib.tasks.learner import InferenceContext, Learner, TaskModel, Tas
 
 
 class SequenceClassifier(TaskModel):
+    """Classifies each sequence from its first token in an encoder, or from its last token in a decoder."""
+
     def forward(self, batch: Batch) -> TaskOutput:
+        """Returns the summed cross-entropy. The scores are each sample's class probabilities."""
         net, inputs = self.net, build_model_inputs(self.net, batch)
-        if hasattr(net, "score"):  # a decoder, which would look for its last token by the padding
+        if hasattr(net, "score"):  # a decoder, whose own forward would find the last token by the padding
             logits = net.score(net.base_model(**inputs)[0].flatten(0, 1)[batch["last_positions"]])  # type: ignore[operator]
         else:
             with pool_first_tokens(net, batch):
@@ -38,60 +41,58 @@ class SequenceClassifier(TaskModel):
 
 
 class ClassificationLearner(Learner):
+    """The learner of the `classification` task."""
+
     def __init__(self, head: Head) -> None:
         self._head = head
-        self._label2id = {label: number for number, label in enumerate(head.labels)}
+        self._label2id = {label: index for index, label in enumerate(head.labels)}
 
     def build_model(self, base: ModelLoader) -> TaskModel:
+        """Loads the base model, with a newly initialised classifier unless the pretrained one is kept."""
         model = self.load_model(base)
-        if not self._head.inherited:  # a head of the same size, for other labels, would have been loaded
+        if not self._head.inherited:  # transformers loads a head of the same size even if its labels differ
             reset_head(model.net)
         return model
 
     def load_model(self, trained: ModelLoader) -> TaskModel:
+        """Loads a classifier that has this run's labels."""
         names = {"id2label": dict(enumerate(self._head.labels)), "label2id": self._label2id}
         return SequenceClassifier(trained.load(AutoModelForSequenceClassification, **names))
 
     def collate(self, samples: Sequence[Sample], rows: SequenceCollator) -> Batch:
-        batch, starts = rows.collate(ids := gather_field(samples, INPUT_IDS))
-        return batch | {
-            **rows.collate_token_types(gather_field(samples, TOKEN_TYPE_IDS)),
-            "last_positions": starts + np.array(ids.lengths, dtype=np.int64) - 1,
-            "labels": np.array(
-                [self._label2id.get(label, IGNORE_INDEX) for label in gather_label_names(samples, LABEL)],
-                dtype=np.int64,
-            ),
-        }
+        """Builds a micro-batch. A sample whose label the head lacks adds nothing to the loss."""
+        ids = gather_field(samples, INPUT_IDS)
+        batch, starts = rows.collate(ids)
+        labels = [self._label2id.get(label, IGNORE_INDEX) for label in gather_label_names(samples, LABEL)]
+        batch |= rows.collate_token_types(gather_field(samples, TOKEN_TYPE_IDS))
+        last_positions = starts + np.array(ids.lengths, dtype=np.int64) - 1
+        return batch | {"last_positions": last_positions, "labels": np.array(labels, dtype=np.int64)}
 
     def measure(self, samples: Sequence[Sample], results: Sequence[Array]) -> dict[str, float]:
-        scores = compute_classification_metrics(
-            zip(
-                gather_label_names(samples, LABEL),
-                (self._top_prediction(each)["label"] for each in results),
-                strict=True,
-            )
-        )
+        """Returns the validation accuracy and macro F1."""
+        predicted = (self._top_prediction(probs)["label"] for probs in results)
+        scores = compute_classification_metrics(zip(gather_label_names(samples, LABEL), predicted, strict=True))
         return {name: scores[name] for name in ClassificationSettings.metrics}
 
     def write_predictions(self, results: Iterable[tuple[Record, str, list[Any]]], path: Path) -> None:
+        """Writes the predictions file. Raises if the split and the model have no label in common."""
         results = list(results)
         if not (gold := {record.content.label for record, *_ in results}) & self._label2id.keys():
             raise ShardlineError(
-                f"{results[0][1]}: the labels here ({', '.join(sorted(gold)[:9])}) are none of the model's "
-                f"({', '.join(self._head.labels[:9])}). If they are numbers, name them with the dataset's `tag_names`."
+                f"{results[0][1]}: the split's labels ({', '.join(sorted(gold)[:9])}) are none of the model's "
+                f"({', '.join(self._head.labels[:9])}). Name numeric labels with the dataset's `tag_names`."
             )
         super().write_predictions(results, path)
 
     def prediction(self, record: Record, results: list[Array]) -> dict[str, Any]:
+        """Returns a record's line of the predictions file: the likeliest `label` and its `confidence`."""
         return self._top_prediction(results[0])
 
     def answer(self, model: InferenceContext, texts: Sequence[str]) -> Iterator[dict[str, Any]]:
-        """A tab parts the two texts of a pair."""
+        """Yields the likeliest `label` and its `confidence` for each text. A tab separates the two texts of a pair."""
         pairs = (text.partition("\t") for text in texts)
-        for (chances,) in model.predict_contents(
-            [LabelledText(first, second or None, "") for first, _, second in pairs]
-        ):
-            yield self._top_prediction(chances)
+        contents = [LabelledText(first, second or None, "") for first, _, second in pairs]
+        return (self._top_prediction(probs) for (probs,) in model.predict_contents(contents))
 
-    def _top_prediction(self, chances: Array) -> dict[str, Any]:
-        return {"label": self._head.labels[int(chances.argmax())], "confidence": round(float(chances.max()), 4)}
+    def _top_prediction(self, probs: Array) -> dict[str, Any]:
+        return {"label": self._head.labels[int(probs.argmax())], "confidence": round(float(probs.max()), 4)}

@@ -1,4 +1,4 @@
-"""Accuracy and F1, against the gold records."""
+"""Scores predicted labels against the records' reference labels, with accuracy and F1."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -15,10 +15,14 @@ from workflow_lib.tasks.base import Head, Scorer
 from workflow_lib.tasks.predictions import read_predictions
 
 MAX_CONFUSIONS_SHOWN = 10
+"""The number of most frequent confusions between two labels that the report lists."""
 
 
 class ClassificationScorer(Scorer):
+    """Scores the `classification` task. The primary metric is accuracy."""
+
     def score(self, gold: Iterable[Record[LabelledText]], predictions: Path) -> dict[str, Any]:
+        """Returns the accuracy with its bootstrap interval, the macro F1, and each label's scores."""
         records, labels = list(gold), [row["label"] for row in read_predictions(predictions)]
         scores = compute_classification_metrics(zip((record.content.label for record in records), labels, strict=True))
         # With one gold and one predicted label a record, F1 is accuracy.
@@ -26,6 +30,7 @@ class ClassificationScorer(Scorer):
         return scores | {"accuracy_interval": bootstrap_f1_interval(units)}
 
     def warnings(self, gold: Iterable[Record[LabelledText]], predictions: Path, head: Head) -> Iterator[str]:
+        """Warns if the split has labels that the model lacks, or if the model predicted a single label throughout."""
         expected = {record.content.label for record in gold}
         if unknown := sorted(expected - set(head.labels)):
             yield f"The model has no label {join_with_and(unknown)}, so those records all count as wrong."
@@ -33,21 +38,26 @@ class ClassificationScorer(Scorer):
             yield f"Every record was given the label {predicted.pop()}."
 
     def terms(self, gold: Iterable[Record[LabelledText]], predictions: Path) -> Iterator[RecordScore]:
+        """Yields whether each record was classified correctly, with weight 1."""
         for record, row in zip(gold, read_predictions(predictions), strict=True):
             yield RecordScore(record, record.content.label == row["label"], 1)
 
     def analyse(self, gold: Iterable[Record], predictions: Path, trained_on: Iterable[Record]) -> dict[str, Any]:
+        """Returns the most frequent mistakes under `confused`, as rows of true label, predicted label and count."""
         pairs = zip(gold, read_predictions(predictions), strict=True)
         confused = Counter((record.content.label, row["label"]) for record, row in pairs)
         mistakes = [[*labels, count] for labels, count in confused.most_common() if labels[0] != labels[1]]
         return {"confused": mistakes[:MAX_CONFUSIONS_SHOWN]}
 
     def interval(self, metrics: dict[str, Any]) -> list[float] | None:
+        """Returns the bootstrap confidence interval of the accuracy."""
         interval: list[float] | None = metrics["accuracy_interval"]
         return interval
 
     def headline(self, metrics: dict[str, Any]) -> dict[str, float]:
+        """Returns the summary metrics: accuracy and macro F1."""
         return {"accuracy": metrics["accuracy"], "macro F1": metrics["macro_f1"]}
 
     def breakdown(self, metrics: dict[str, Any]) -> dict[str, dict[str, float]]:
+        """Returns a table with one row of scores for each label."""
         return dict(metrics["by_label"])

@@ -1,4 +1,7 @@
-"""Direct preference optimisation."""
+"""Registers the `dpo` task: direct preference optimisation on pairs of a chosen and a rejected reply.
+
+`encode` builds one sample for each pair, `model` has the loss, and `score` has the metrics.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ from pydantic import Field, PositiveFloat
 
 from workflow_lib.core.conversation import PreferencePair
 from workflow_lib.tasks.base import TASKS, Head, Scorer
-from workflow_lib.tasks.sft import ChatTaskSettings
+from workflow_lib.tasks.language import ChatTaskSettings
 
 if TYPE_CHECKING:
     from workflow_lib.tasks.encoder import EncoderSetup, SampleEncoder
@@ -17,26 +20,31 @@ if TYPE_CHECKING:
 
 @TASKS.register("dpo")
 class DpoSettings(ChatTaskSettings):
+    """The settings of direct preference optimisation. The reference model is the model that the run starts from."""
+
     reads = (PreferencePair,)
     metrics = ("loss", "reward_accuracy")
     needs_baseline = True
 
     beta: PositiveFloat = 0.1
-    """The higher, the nearer the model stays to the one that it started from."""
+    """The strength of the KL penalty. A higher value keeps the model nearer to the model that it started from."""
     label_smoothing: float = Field(default=0.0, ge=0, lt=0.5)
-    """The share of pairs that are taken to be the wrong way round."""
+    """The share of pairs that are assumed to be labelled the wrong way round."""
 
     def encoder(self, setup: EncoderSetup) -> SampleEncoder:
+        """Returns the encoder that turns each preference pair into one sample."""
         from workflow_lib.tasks.dpo.encode import DpoEncoder
 
         return DpoEncoder(setup)
 
     def learner(self, head: Head) -> Learner:
+        """Returns the learner that trains with the DPO loss."""
         from workflow_lib.tasks.dpo.model import DpoLearner
 
         return DpoLearner(self)
 
     def scorer(self) -> Scorer:
+        """Returns the scorer of the DPO loss, the reward accuracy and the reward margin."""
         from workflow_lib.tasks.dpo.score import DpoScorer
 
         return DpoScorer()

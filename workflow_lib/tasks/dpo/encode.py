@@ -1,4 +1,4 @@
-"""A pair is one sample, so that no step, rank or micro-batch parts it. Each side is cut by itself."""
+"""Encodes each preference pair as one sample, so that no step, rank or micro-batch separates its two conversations."""
 
 from collections.abc import Iterator, Sequence
 
@@ -10,21 +10,23 @@ from workflow_lib.tasks.language.chat_encoder import ChatEncoder, build_chat_fie
 
 
 class DpoEncoder(ChatEncoder):
+    """Concatenates the chosen conversation (token type 1) and the rejected one (2), each truncated separately."""
+
     def __init__(self, setup: EncoderSetup) -> None:
         super().__init__(setup)
         self.dtypes[TOKEN_TYPE_IDS] = "uint8"
 
     def encode(self, records: Sequence[Record[PreferencePair]]) -> Iterator[list[SampleFields]]:
+        """Yields one sample for each pair, or none if truncation leaves no two replies that differ."""
         for record in records:
-            whole = self.render_record(self.renderer.render_pair, record.content, record)
-            chosen, rejected = (side.truncate(self.setup.cutoff_len) for side in whole)
+            pair = self.render(record.content, record)
+            chosen, rejected = (rendered.truncate(self.setup.cutoff_len) for rendered in pair)
             if chosen.reply_spans and rejected.reply_spans and chosen.ids != rejected.ids:
-                self.report_dropped_text(whole, record)
+                self.report_dropped_text(pair, record)
                 types = [1] * len(chosen.ids) + [2] * len(rejected.ids)
                 yield [{**build_chat_fields([chosen, rejected]), TOKEN_TYPE_IDS: types, NUM_TARGETS_FIELD: [1]}]
             else:
-                is_usable = whole[0].ids != whole[1].ids and all(side.reply_spans for side in whole)
-                self.report_issue(
-                    f"pairs with no two replies that differ{' before cutoff_len' * is_usable}, left out", record
-                )
+                differs_later = pair[0].ids != pair[1].ids and all(rendered.reply_spans for rendered in pair)
+                where = " before cutoff_len" if differs_later else ""
+                self.report_issue(f"pairs with no two replies that differ{where}, left out", record)
                 yield []

@@ -1,4 +1,4 @@
-"""The loss, and how often the chosen reply has gained more than the rejected one."""
+"""Scores the DPO loss, and how often the chosen reply has a higher reward than the rejected one."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -12,9 +12,12 @@ from workflow_lib.tasks.predictions import read_predictions
 
 
 class DpoScorer(Scorer):
+    """Scores preference pairs. The primary metric is the mean DPO loss."""
+
     lower_is_better = True
 
     def score(self, gold: Iterable[Record], predictions: Path) -> dict[str, Any]:
+        """Returns the mean loss, reward accuracy and reward margin, and the counts of scored and dropped pairs."""
         rows = list(read_predictions(predictions))
         scored = [row for row in rows if "loss" in row]
         return {
@@ -26,8 +29,10 @@ class DpoScorer(Scorer):
         }
 
     def terms(self, gold: Iterable[Record], predictions: Path) -> Iterator[RecordScore]:
+        """Yields each pair's loss with weight 1, or with weight 0 if the encoder dropped the pair."""
         for record, row in zip(gold, read_predictions(predictions), strict=True):
             yield RecordScore(record, row.get("loss", 0), "loss" in row)
 
     def headline(self, metrics: dict[str, Any]) -> dict[str, float]:
+        """Returns the summary metrics: the loss, the reward accuracy and the reward margin."""
         return {name.replace("_", " "): metrics[name] for name in ("loss", "reward_accuracy", "reward_margin")}

@@ -1,27 +1,39 @@
-"""The learner of the chat tasks, which answers a text with a generated reply."""
+"""Trains a causal language model on the replies in conversations, and generates replies to new text."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from workflow_lib.batching.generator import Batch
 from workflow_lib.core.conversation import Conversation, Message
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.limits import parse_json
 from workflow_lib.formats.rows.messages import parse_messages, parse_tools
 from workflow_lib.formats.rows.schema import RowError
-from workflow_lib.tasks.language.chat_encoder import ChatEncoder, WeightedSequence
+from workflow_lib.models.collator import SequenceCollator
+from workflow_lib.shards.cache import Sample
+from workflow_lib.tasks.language.chat_encoder import ChatEncoder, split_conversations
 from workflow_lib.tasks.language.model import LabelledSequence, LanguageLearner, generate_greedy
 from workflow_lib.tasks.learner import InferenceContext
 
 
-def to_labelled_sequence(sequence: WeightedSequence) -> LabelledSequence:
-    trained = np.flatnonzero(sequence.weights[1:])
-    return LabelledSequence(sequence.ids, trained, sequence.ids[trained + 1], sequence.weights[trained + 1])
+def label_conversations(sample: Sample) -> Iterator[LabelledSequence]:
+    """Yields each conversation of a sample, with a next-token label wherever the next token is in a trained reply."""
+    for ids, weights in split_conversations(sample):
+        positions = np.flatnonzero(weights[1:])
+        yield LabelledSequence(ids, positions, ids[positions + 1], weights[positions + 1])
 
 
 class ChatLearner(LanguageLearner):
+    """The learner of `sft`, and the base of the other chat tasks' learners. A reply's loss is scaled by its weight."""
+
+    def collate(self, samples: Sequence[Sample], rows: SequenceCollator) -> Batch:
+        """Builds a micro-batch whose labels are the tokens of the replies."""
+        return self.collate_labelled([list(label_conversations(sample)) for sample in samples], rows)
+
     def answer(self, model: InferenceContext, texts: Sequence[str]) -> Iterator[dict[str, Any]]:
+        """Generates a reply to each text. Yields it raw as `output`, with the parsed `message` or else an `error`."""
         assert isinstance(model.encoder, ChatEncoder)
         renderer = model.encoder.renderer
         for reply in generate_greedy(model, [renderer.render_prompt(_parse_conversation(text)) for text in texts]):
@@ -34,14 +46,14 @@ class ChatLearner(LanguageLearner):
 
 
 def _parse_conversation(text: str) -> Conversation:
-    """A user's message, unless it is a JSON object with `messages`."""
+    """Reads a JSON object that has `messages` as a conversation, and any other text as one user message."""
     try:
-        given = parse_json(text)
+        row = parse_json(text)
     except ValueError:
-        given = None
-    if not isinstance(given, dict) or "messages" not in given:
+        row = None
+    if not isinstance(row, dict) or "messages" not in row:
         return Conversation([Message("user", text)])
     try:
-        return Conversation(parse_messages(given["messages"], {}), parse_tools(given.get("tools")))
+        return Conversation(parse_messages(row["messages"], {}), parse_tools(row.get("tools")))
     except RowError as error:
         raise ShardlineError(f"The conversation {text[:60]} {error}") from None

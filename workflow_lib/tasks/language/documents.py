@@ -1,8 +1,7 @@
-"""A record's tokens, whether it is text or was tokenized before."""
+"""Gets the token ids of pretraining documents, which are either text or part of an already tokenized corpus."""
 
 from collections.abc import Sequence
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 
@@ -14,28 +13,29 @@ from workflow_lib.tasks.encoder import SampleEncoder
 
 
 def tokenize_documents(
-    encoder: SampleEncoder, records: Sequence[Record], affixes: tuple[list[int], list[int]]
+    encoder: SampleEncoder, records: Sequence[Record], prefix: Sequence[int] = (), suffix: Sequence[int] = ()
 ) -> list[Array]:
-    """Text gets the tokens of `around` before and after it. A tokenized corpus is taken as it is."""
-    if not isinstance(example := encoder.setup.first_content, TokenizedDocument):
-        found = encoder.tokenize_to_ids([record.content.input_key for record in records], records)
-        return [np.array([*affixes[0], *ids, *affixes[1]], dtype=np.int32) for ids in found]
+    """Returns each record's token ids. Text gets `prefix` and `suffix`; a tokenized corpus is read unchanged."""
+    first = encoder.setup.first_content
+    if not isinstance(first, TokenizedDocument):
+        ids_by_text = encoder.tokenize_to_ids([record.content.input_key for record in records], records)
+        return [np.array([*prefix, *ids, *suffix], dtype=np.int32) for ids in ids_by_text]
 
     @cache
-    def corpus(file: int) -> Array:
-        return np.asarray(np.memmap(Path(encoder.setup.files[file]), example.dtype, mode="r"))
+    def open_corpus(file_index: int) -> Array:
+        return np.asarray(np.memmap(encoder.setup.files[file_index], first.dtype, mode="r"))
 
-    documents, receipt = [], encoder.setup.tokenizer_metadata
+    documents, metadata = [], encoder.metadata
     for record in records:
-        run: TokenizedDocument = record.content
-        if run.dtype != example.dtype:
+        document: TokenizedDocument = record.content
+        if document.dtype != first.dtype:
+            fix = "Put this file in a dataset of its own."
+            raise ShardlineError(f"{encoder.location(record)} is {document.dtype}, not {first.dtype}. {fix}")
+        ids = open_corpus(record.file_index)[document.start : document.start + document.length]
+        if not 0 <= ids.min() <= ids.max() < metadata.vocabulary:
             raise ShardlineError(
-                f"{encoder.source_location(record)} is {run.dtype}, not {example.dtype}. Give it its own dataset."
+                f"{encoder.location(record)} has token ids from {ids.min()} to {ids.max()}, but {metadata.name} has "
+                f"{metadata.vocabulary:,} tokens. Set model.tokenizer to the one that the corpus was made with."
             )
-        documents.append(ids := corpus(record.file_index)[run.start : run.start + run.length])
-        if not 0 <= ids.min() <= ids.max() < receipt.vocabulary:
-            raise ShardlineError(
-                f"{encoder.source_location(record)} has token ids from {ids.min()} to {ids.max()}, but {receipt.name} has "
-                f"{receipt.vocabulary:,} tokens. Set model.tokenizer to the one that the corpus was made with."
-            )
+        documents.append(ids)
     return documents

@@ -1,4 +1,4 @@
-"""A model that predicts tokens at some positions, and the batches for it."""
+"""Defines the model, the batches and the greedy generation of every task that predicts tokens."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -21,61 +21,46 @@ from workflow_lib.shards.cache import Sample
 from workflow_lib.tasks.learner import InferenceContext, Learner, TaskModel, TaskOutput
 
 LOSS_COLUMN, COUNT_COLUMN, CORRECT_COLUMN = range(3)
-"""The columns of a `LanguageModel`'s scores: sums over a sample's labels."""
+"""The columns of a `LanguageModel`'s scores: a sample's summed loss, its number of labels, and how many were right."""
 
 
 class LabelledSequence(NamedTuple):
-    """One sequence, and the tokens to predict at some of its positions."""
+    """A sequence of token ids, in which the output at `positions[i]` must predict the token `labels[i]`."""
 
     ids: Array
     positions: Array
     labels: Array
     weights: Array | float = 1.0
-
-
-def collate_labelled_sequences(
-    groups: Sequence[Sequence[LabelledSequence]], rows: SequenceCollator, prefix: str = ""
-) -> Batch:
-    """The scores will have a row for each group. No lesson attends to another, even within a group."""
-    lessons = [lesson for group in groups for lesson in group]
-    inputs, starts = rows.collate([lesson.ids for lesson in lessons])
-    sizes = [sum(len(lesson.labels) for lesson in group) for group in groups]
-    return {f"{prefix}{name}": value for name, value in inputs.items()} | {
-        "label_positions": concat_arrays([start + each.positions for start, each in zip(starts, lessons, strict=True)]),
-        "labels": concat_arrays([lesson.labels for lesson in lessons]),
-        "label_weights": concat_arrays(
-            [np.broadcast_to(each.weights, len(each.labels)) for each in lessons], dtype=np.float32
-        ),
-        "label_owners": np.repeat(np.arange(len(groups)), sizes),
-        "owners": len(groups),
-    }
+    """The weight of each label in the loss, or one weight for all the labels."""
 
 
 class LanguageModel(TaskModel):
-    def forward(self, batch: Batch) -> TaskOutput:
-        sums, outputs = self.compute_sample_sums(batch)
-        return self.add_router_loss(
-            TaskOutput(sums[:, LOSS_COLUMN].sum(), (sums.detach(),)), outputs, batch, len(batch["labels"])
-        )
+    """Computes the cross-entropy at the labelled positions, for a causal, masked or encoder-decoder model."""
 
-    def add_router_loss(self, output: TaskOutput, outputs: Any, batch: Batch, num_targets: int) -> TaskOutput:
-        """Adds it in training. In evaluation the loss stays the task's own, and the experts' counts are returned."""
+    def forward(self, batch: Batch) -> TaskOutput:
+        """Returns the summed loss. The scores have a row per sample: its loss, label count and correct count."""
+        sums, outputs = self.compute_sample_sums(batch)
+        output = TaskOutput(sums[:, LOSS_COLUMN].sum(), (sums.detach(),))
+        return self.add_router_loss(output, outputs, batch, len(batch["labels"]))
+
+    def add_router_loss(self, output: TaskOutput, net_outputs: Any, batch: Batch, num_targets: int) -> TaskOutput:
+        """Returns `output` plus the router loss, if enabled. In evaluation, adds only the token counts per expert."""
         if not self.router_loss:
             return output
         is_real = batch.get("attention_mask", torch.ones_like(batch["input_ids"])).flatten() * bool(batch["owners"])
-        counts = self.router_loss.count_tokens_per_expert(outputs.router_logits, is_real)
+        counts = self.router_loss.count_tokens_per_expert(net_outputs.router_logits, is_real)
         if not self.training:
             return output._replace(expert_counts=counts)
-        step = batch.get(ROUTING_STATS_KEY, RoutingStats(counts, num_targets))
-        return output._replace(
-            loss=output.loss + self.router_loss.compute_summed_loss(outputs.router_logits, is_real, step)
-        )
+        stats = batch.get(ROUTING_STATS_KEY, RoutingStats(counts, num_targets))
+        router_loss = self.router_loss.compute_summed_loss(net_outputs.router_logits, is_real, stats)
+        return output._replace(loss=output.loss + router_loss)
 
     def prepare_inputs(self, batch: Batch) -> dict[str, Any]:
+        """Returns the keyword arguments with which the transformers model is called."""
         return build_model_inputs(self.net, batch)
 
     def compute_sample_sums(self, batch: Batch) -> tuple[Tensor, Any]:
-        """A row for each owner, and the transformers model's other outputs."""
+        """Runs the model. Returns a row of the three score columns per group, and the transformers model's outputs."""
         inputs = self.prepare_inputs(batch) | ({"output_router_logits": True} if self.router_loss else {})
         scores, outputs = score_labels(self.net, inputs, batch["label_positions"], batch["labels"])
         losses = -scores.log_probs * batch["label_weights"]
@@ -83,48 +68,79 @@ class LanguageModel(TaskModel):
         return terms.new_zeros(batch["owners"], 3).index_add(0, batch["label_owners"], terms), outputs
 
     def check_architecture(self, model_name: str) -> None:
+        """Raises if computing the logits in chunks would not give the model's real logits."""
         check_chunked_lm_head(self.net, model_name)
 
 
 class CausalLanguageModel(LanguageModel):
+    """A decoder-only `LanguageModel`, which may be a mixture of experts."""
+
     def enable_router_loss(self, coefficient: float) -> None:
+        """Turns on the experts' load-balancing loss, with `coefficient` as its weight."""
         self.router_loss = RouterLoss(coefficient, self.net.config.num_experts_per_tok)
 
     @torch.no_grad()
     def check_architecture(self, model_name: str) -> None:
-        """transformers builds a "causal" BERT that still looks ahead, and so learns nothing."""
+        """Raises if the chunked logits or the router loss would be wrong, or if the model attends to later tokens.
+
+        transformers builds a "causal" BERT that still looks ahead, and so learns nothing.
+        """
         super().check_architecture(model_name)
         if self.router_loss:
             self.router_loss.check_matches_model(self.net, model_name)
         ids = torch.tensor([[5, 6, 7, 8], [5, 6, 9, 10]], device=self.net.device)
         first, second = self.net.base_model(input_ids=ids)[0][:, :2]
         if not torch.allclose(first, second, atol=1e-4 * float(first.abs().max())):
-            raise ShardlineError(
-                f"{model_name} sees the tokens that it is to predict. Choose a decoder, such as Llama."
-            )
+            raise ShardlineError(f"{model_name} sees the tokens that it must predict. Choose a decoder, such as Llama.")
 
 
 class LanguageLearner(Learner):
+    """The base learner of the tasks that predict tokens. By default it builds a causal language model."""
+
     auto_class: ClassVar[Any] = AutoModelForCausalLM
+    """The transformers Auto class that loads the weights."""
     model_class: ClassVar[type[LanguageModel]] = CausalLanguageModel
+    """The class that wraps the loaded model with the loss."""
 
     def build_model(self, base: ModelLoader) -> TaskModel:
+        """Loads the base model with a language-model head."""
         return self.model_class(base.load(self.auto_class))
 
-    def prediction(self, record: Record, results: list[Array]) -> dict[str, Any]:
-        sums = np.sum([np.zeros(3), *results], axis=0)
-        return {
-            "summed_loss": float(sums[LOSS_COLUMN]),
-            "tokens": int(sums[COUNT_COLUMN]),
-            "correct": int(sums[CORRECT_COLUMN]),
+    def collate_labelled(
+        self, groups: Sequence[Sequence[LabelledSequence]], rows: SequenceCollator, prefix: str = ""
+    ) -> Batch:
+        """Builds a micro-batch whose scores will have one row for each group of sequences, usually a sample.
+
+        No sequence attends to another, even within a group. `prefix` goes before the names of the model's inputs.
+        In the batch, `owners` is the number of groups, and `label_owners` is the group of each label.
+        """
+        sequences = [seq for group in groups for seq in group]
+        inputs, starts = rows.collate([seq.ids for seq in sequences])
+        positions = [start + seq.positions for start, seq in zip(starts, sequences, strict=True)]
+        weights = [np.broadcast_to(seq.weights, len(seq.labels)) for seq in sequences]
+        sizes = [sum(len(seq.labels) for seq in group) for group in groups]
+        return {f"{prefix}{name}": value for name, value in inputs.items()} | {
+            "label_positions": concat_arrays(positions),
+            "labels": concat_arrays([seq.labels for seq in sequences]),
+            "label_weights": concat_arrays(weights, dtype=np.float32),
+            "label_owners": np.repeat(np.arange(len(groups)), sizes),
+            "owners": len(groups),
         }
 
+    def prediction(self, record: Record, results: list[Array]) -> dict[str, Any]:
+        """Returns a record's line of the predictions file: its summed loss, label count and correct count."""
+        loss, count, correct = np.sum([np.zeros(3), *results], axis=0)
+        return {"summed_loss": float(loss), "tokens": int(count), "correct": int(correct)}
+
     def measure(self, samples: Sequence[Sample], results: Sequence[Array]) -> dict[str, float]:
+        """Returns the validation accuracy: the share of labels that were the model's likeliest token."""
         sums = np.sum(results, axis=0)
         return {"accuracy": float(sums[CORRECT_COLUMN] / sums[COUNT_COLUMN])}
 
 
 class EncoderDecoderLearner(LanguageLearner):
+    """The base learner of the tasks that train an encoder-decoder, such as T5, with teacher forcing."""
+
     auto_class = AutoModelForSeq2SeqLM
     model_class = LanguageModel
 
@@ -132,34 +148,30 @@ class EncoderDecoderLearner(LanguageLearner):
         self._decoder_start_id = decoder_start_id
 
     def collate_pairs(self, pairs: Sequence[tuple[Array, Array]], rows: SequenceCollator) -> Batch:
-        """From each sample's source and target."""
-        lessons = [
-            [LabelledSequence(np.append(self._decoder_start_id, ids[:-1]), np.arange(len(ids)), ids)]
-            for _, ids in pairs
-        ]
-        return rows.collate([source for source, _ in pairs])[0] | collate_labelled_sequences(lessons, rows, "decoder_")
+        """Builds a micro-batch from each sample's source and target ids. The decoder reads the target shifted right."""
+        start = self._decoder_start_id
+        targets = [[LabelledSequence(np.append(start, ids[:-1]), np.arange(len(ids)), ids)] for _, ids in pairs]
+        return rows.collate([source for source, _ in pairs])[0] | self.collate_labelled(targets, rows, "decoder_")
 
 
 def generate_greedy(model: InferenceContext, prompts: Sequence[list[int]]) -> Iterator[list[int]]:
-    """The new tokens after each prompt, greedily. A terminator is left out."""
-    net, receipt = model.net, model.encoder.setup.tokenizer_metadata
+    """Yields the token ids that greedy decoding generates after each prompt, without the stop token."""
+    net, metadata = model.net, model.encoder.metadata
     limit = getattr(net.config, "max_position_embeddings", None) or 10**9
-    configured = net.generation_config.eos_token_id
-    stops = {*receipt.stop_ids, receipt.eos_id, *(configured if isinstance(configured, list) else [configured])} - {
-        None
-    }
+    eos = net.generation_config.eos_token_id
+    stop_ids = {*metadata.stop_ids, metadata.eos_id, *(eos if isinstance(eos, list) else [eos])} - {None}
     for prompt in prompts:
-        given = 1 if net.config.is_encoder_decoder else len(prompt)
+        prefix_len = 1 if net.config.is_encoder_decoder else len(prompt)
         if len(prompt) >= limit:
             raise ShardlineError(f"A prompt has {len(prompt):,} tokens, but the model has {limit:,} positions.")
         ids = torch.tensor([prompt], device=net.device)
         output = net.generate(  # type: ignore[operator]
             ids,
             attention_mask=torch.ones_like(ids),
-            max_new_tokens=min(model.max_new_tokens, limit - given),
+            max_new_tokens=min(model.max_new_tokens, limit - prefix_len),
             do_sample=False,
-            eos_token_id=list(stops) or None,
-            pad_token_id=receipt.pad_id,
+            eos_token_id=list(stop_ids) or None,
+            pad_token_id=metadata.pad_id,
         )
-        new = output[0, given:].tolist()
-        yield new[:-1] if new[-1] in stops else new
+        new_ids = output[0, prefix_len:].tolist()
+        yield new_ids[:-1] if new_ids[-1] in stop_ids else new_ids

@@ -1,4 +1,7 @@
-"""Prompt templates: `{field}` is a record's field, and `{field:, }` a list joined by what follows the colon."""
+"""Fills prompt templates.
+
+`{field}` is a record's field, and `{field:, }` joins a list with what follows the colon.
+"""
 
 from collections.abc import Iterator
 from string import Formatter
@@ -11,6 +14,8 @@ from workflow_lib.core.errors import ShardlineError, did_you_mean
 
 
 class PromptPart(NamedTuple):
+    """A piece of a filled prompt: literal text of the template, or the value of a field, which may be a joined list."""
+
     text: str
     is_field: bool = False
     is_list: bool = False
@@ -23,29 +28,28 @@ def _validate_template(template: str) -> str:
 
 
 PromptTemplate = Annotated[str, AfterValidator(_validate_template)]
+"""The type of a `prompt` setting: a format string that names at least one field."""
 
 
 def template_fields(template: str) -> list[str]:
+    """Returns the names of the fields in a template, in lower case, in order and without repeats."""
     return list(dict.fromkeys(name.strip().lower() for _, name, _, _ in Formatter().parse(template) if name))
 
 
 def fill_template(template: str | None, example: Example, location: str) -> Iterator[PromptPart]:
-    """With no template, a record must have a single input."""
+    """Yields the parts of the prompt for an example. `location` names the example in error messages.
+
+    With no template, the example must have a single input, which is the whole prompt.
+    """
     if template is None and len(example.inputs) > 1:
-        offer = " ".join(f"{name}: {{{name}}}" for name in example.inputs)
-        raise ShardlineError(
-            f"{location} has several inputs. Say how to join them in the task, as in `prompt: '{offer}'`."
-        )
+        suggestion = " ".join(f"{name}: {{{name}}}" for name in example.inputs)
+        raise ShardlineError(f"{location} has several inputs. Join them in the task, as in `prompt: '{suggestion}'`.")
     parts = Formatter().parse(template) if template else [("", next(iter(example.inputs)), "", None)]
     for literal, name, separator, _ in parts:
         yield PromptPart(literal)
         if name:
             if (value := example.inputs.get(name.strip().lower())) is None:
-                raise ShardlineError(
-                    f"{location} has no `{name}`, which task.prompt names. {did_you_mean(name, example.inputs)}"
-                )
-            yield (
-                PromptPart(value, True)
-                if isinstance(value, str)
-                else PromptPart((separator or "\n").join(value), True, True)
-            )
+                hint = did_you_mean(name, example.inputs)
+                raise ShardlineError(f"{location} has no `{name}`, which task.prompt names. {hint}")
+            text = value if isinstance(value, str) else (separator or "\n").join(value)
+            yield PromptPart(text, is_field=True, is_list=not isinstance(value, str))

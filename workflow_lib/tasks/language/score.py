@@ -1,4 +1,4 @@
-"""Loss, perplexity and accuracy, from the sums that `predict` wrote for each record."""
+"""Scores loss, perplexity and token accuracy, from the sums that the `predict` stage wrote for each record."""
 
 import math
 from collections import Counter
@@ -12,9 +12,12 @@ from workflow_lib.tasks.base import Scorer
 from workflow_lib.tasks.predictions import read_predictions
 
 _MAX_EXPONENT = 700
+"""A larger loss would overflow `math.exp`."""
 
 
 class LossScorer(Scorer):
+    """Scores a language model per token. `headline_metrics` names the summary metrics, the primary one first."""
+
     counts_tokens = True
 
     def __init__(self, *headline_metrics: str) -> None:
@@ -23,23 +26,22 @@ class LossScorer(Scorer):
         self.exponential = self._headline_metrics[0] == "perplexity"
 
     def terms(self, gold: Iterable[Record], predictions: Path) -> Iterator[RecordScore]:
+        """Yields each record's summed loss, or its correct count if accuracy is primary, over its token count."""
         for record, row in zip(gold, read_predictions(predictions), strict=True):
             yield RecordScore(record, row.get("summed_loss" if self.lower_is_better else "correct", 0), row["tokens"])
 
     def score(self, gold: Iterable[Record], predictions: Path) -> dict[str, Any]:
+        """Returns the mean loss, perplexity and accuracy, and the counts of tokens, records and dropped records."""
         sums = Counter[str]()
         for row in read_predictions(predictions):
             sums.update({key: value for key, value in row.items() if key != "source"})
             sums["records" if row["tokens"] else "left_out"] += 1
-        loss = sums["summed_loss"] / sums["tokens"]
-        scores = {
-            "loss": loss,
-            "perplexity": math.exp(min(loss, _MAX_EXPONENT)),
-            "accuracy": sums["correct"] / sums["tokens"],
-        }
+        loss, accuracy = sums["summed_loss"] / sums["tokens"], sums["correct"] / sums["tokens"]
+        scores = {"loss": loss, "perplexity": math.exp(min(loss, _MAX_EXPONENT)), "accuracy": accuracy}
         if sums["ordered"]:
             scores["sentence_order_accuracy"] = sums["order_correct"] / sums["ordered"]
         return scores | {key: sums[key] for key in ("tokens", "records", "left_out")}
 
     def headline(self, metrics: dict[str, Any]) -> dict[str, float]:
+        """Returns the summary metrics that the constructor named: by default, the loss and the accuracy."""
         return {name: metrics[name] for name in self._headline_metrics}

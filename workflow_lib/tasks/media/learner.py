@@ -1,4 +1,4 @@
-"""Builds a transformers model with towers, and collates the media for them."""
+"""Builds a transformers model with towers, the modules that embed media, and collates the media for those towers."""
 
 from abc import abstractmethod
 from collections import defaultdict
@@ -21,37 +21,39 @@ from workflow_lib.tasks.media.encode import get_media_slots
 
 
 class MediaLearner(Learner):
+    """The base learner of the tasks whose model has towers."""
+
     auto_class: ClassVar[Any]
+    """The transformers Auto class that loads the language model."""
 
     def __init__(self, settings: MediaTaskSettings, head: Head) -> None:
-        self.tower_configs, self._inherited_towers, self._frozen_parts = (
-            head.details["towers"],
-            head.details["kept"],
-            settings.frozen,
-        )
-        self._tower_inputs = MediaCollator(self.tower_configs)
+        self.tower_configs, self._inherited_towers = head.details["towers"], head.details["kept"]
+        self._frozen_parts = settings.frozen
+        self._media_collator = MediaCollator(self.tower_configs)
 
     @abstractmethod
-    def wrap_model(self, net: PreTrainedModel) -> TaskModel: ...
+    def wrap_model(self, net: PreTrainedModel) -> TaskModel:
+        """Wraps the transformers model, which has its towers by now, with the task's loss."""
 
     def build_model(self, base: ModelLoader) -> TaskModel:
+        """Loads the base model with the towers that it has, and adds the missing towers."""
         return self._load_with_towers(base, self._inherited_towers)
 
     def load_model(self, trained: ModelLoader) -> TaskModel:
+        """Loads a trained model with the saved weights of all its towers."""
         return self._load_with_towers(trained, self.tower_configs)
 
     def collate_media(self, samples: Sequence[Sample], starts: Array) -> Batch:
-        """`starts` are those of the samples, in the flattened input."""
+        """Returns the towers' inputs for the samples' media. `starts` is each sample's offset in the flattened ids."""
         media: dict[str, list[MediaSpan]] = defaultdict(list)
-        for sample, first in zip(samples, starts.tolist(), strict=True):
-            for payload, (start, tokens, time_axis) in zip(sample.media, get_media_slots(sample), strict=True):
-                media[str(get_modality(sample.cache))].append(
-                    MediaSpan(payload.tobytes(), first + start, tokens, time_axis)
-                )
-        return self._tower_inputs.collate(media)
+        for sample, offset in zip(samples, starts.tolist(), strict=True):
+            modality = str(get_modality(sample.cache))
+            for payload, (start, count, time_axis) in zip(sample.media, get_media_slots(sample), strict=True):
+                media[modality].append(MediaSpan(payload.tobytes(), offset + start, count, time_axis))
+        return self._media_collator.collate(media)
 
-    def _load_with_towers(self, source: ModelLoader, kept: Collection[str]) -> TaskModel:
+    def _load_with_towers(self, source: ModelLoader, saved_towers: Collection[str]) -> TaskModel:
         net = source.load(self.auto_class, **{TOWERS_CONFIG_KEY: self.tower_configs})
-        add_towers(net, self.tower_configs, source, kept)
+        add_towers(net, self.tower_configs, source, saved_towers)
         freeze_parts(net, self._frozen_parts)
         return self.wrap_model(net)

@@ -1,4 +1,4 @@
-"""The media's tokens, and then the conversation, of which only the answers are trained."""
+"""Encodes conversations about media: placeholder tokens for the media, and then the conversation's tokens."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,100 +9,76 @@ from workflow_lib.core.conversation import Conversation, Message
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.media import MediaChat, MediaItem
 from workflow_lib.core.records import Record
-from workflow_lib.shards.cache import INPUT_IDS, NUM_TARGETS_FIELD, Sample, SampleFields
+from workflow_lib.shards.cache import INPUT_IDS, Sample, SampleFields
 from workflow_lib.shards.chunks import get_media
 from workflow_lib.tasks.encoder import EncoderSetup, SamplePreview
 from workflow_lib.tasks.language.chat_encoder import ChatEncoder, build_chat_fields
 from workflow_lib.tasks.language.reply_spans import token_loss_weights
 from workflow_lib.tasks.media import get_modality
-from workflow_lib.tasks.media.encode import (
-    MEDIA_FIELD_DTYPES,
-    build_media_slot_fields,
-    format_media_placeholders,
-    get_media_slots,
-)
+from workflow_lib.tasks.media.encode import MEDIA_FIELD_DTYPES, build_media_fields, describe_media, find_media_end
 from workflow_lib.tasks.multimodal import MultimodalSettings
 
 
 class MultimodalEncoder(ChatEncoder):
+    """Encodes conversations with or without media, of which only the replies are trained, and plain documents."""
+
+    truncation_reason = "after the cut at cutoff_len, in which the media count"
+
     def __init__(self, setup: EncoderSetup, settings: MultimodalSettings) -> None:
         super().__init__(setup)
         self.dtypes |= MEDIA_FIELD_DTYPES
         self._settings = settings
 
     def encode(self, records: Sequence[Record]) -> Iterator[list[SampleFields]]:
+        """Yields a sample for each window of a document, and at most one sample for a conversation."""
         for record in records:
-            yield list(
-                self._encode_document(record) if isinstance(record.content, PlainText) else self._encode_chat(record)
-            )
+            encode = self._encode_document if isinstance(record.content, PlainText) else self._encode_chat
+            yield list(encode(record))
 
     def preview(self, sample: Sample) -> SamplePreview:
-        after = max((start + tokens for start, tokens, _ in get_media_slots(sample)), default=0)
-        pieces = self.decode_segments(sample.fields[INPUT_IDS][after:], token_loss_weights(sample)[after:] > 0)
-        trained = "\n".join(text for text, is_trained in pieces if is_trained)
-        return SamplePreview([(format_media_placeholders(sample, get_modality(sample.cache)), False), *pieces], trained)
+        """Decodes the text after a summary of the media, such as `[image, 64 tokens]`."""
+        start = find_media_end(sample)
+        segments = self.decode_segments(sample.fields[INPUT_IDS][start:], token_loss_weights(sample)[start:] > 0)
+        trained_text = "\n".join(text for text, is_trained in segments if is_trained)
+        return SamplePreview([(describe_media(sample, get_modality(sample.cache)), False), *segments], trained_text)
 
-    def _encode_document(self, record: Record[PlainText]) -> Iterator[SampleFields]:
-        """Windows overlap by a token, so that every token but the first is a target."""
+    def _encode_document(self, record: Record) -> Iterator[SampleFields]:
+        """Yields windows that overlap by one token, so that every token but the document's first is a target."""
         (tokens,), cutoff = self.tokenize([record.content.text], [record]), self.setup.cutoff_len
-        ids = [
-            *self.plain_tokenizer.prefix_ids,
-            *tokens.ids,
-            self.setup.tokenizer_metadata.eos_id or self.setup.tokenizer_metadata.pad_id,
-        ]
+        ids = [*self.prefix_ids, *tokens.ids, self.end_id]
         for start in range(0, len(ids) - 1, cutoff - 1):
             window = ids[start : start + cutoff]
-            yield self._build_sample(
-                RenderedConversation(window, [ReplySpan(1, len(window), 1.0)]), build_media_slot_fields(record, 0, [])
-            )
+            rendered = RenderedConversation(window, [ReplySpan(1, len(window), 1.0)])
+            yield {**build_chat_fields([rendered]), **build_media_fields(record, 0, [])}
 
-    def _encode_chat(self, record: Record[MediaChat | Conversation]) -> Iterator[SampleFields]:
-        content = record.content
+    def _encode_chat(self, record: Record) -> Iterator[SampleFields]:
+        """Renders the conversation, and inserts the media's placeholders at its start, after any BOS token."""
+        content: MediaChat | Conversation = record.content
         conversation = content.conversation if isinstance(content, MediaChat) else content
         if isinstance(content, MediaChat) and conversation.messages[0].role == "assistant":
             conversation = Conversation([Message("user", self._settings.caption_prompt), *conversation.messages])
-        ids, trained, is_whole = self.render_record(self.renderer.render, conversation, record)
-        tokens = [self._count_media_tokens(medium, record) for medium in get_media(content)]
-        start, shift = (
-            len(self.plain_tokenizer.prefix_ids)
-            * (ids[: len(self.plain_tokenizer.prefix_ids)] == self.plain_tokenizer.prefix_ids),
-            sum(tokens),
-        )
-        whole = RenderedConversation(
-            [*ids[:start], *[self.setup.tokenizer_metadata.pad_id] * shift, *ids[start:]],
-            [ReplySpan(each.start + shift, each.end + shift, each.weight) for each in trained],
-            is_whole,
-        )
-        if (kept := whole.truncate(self.setup.cutoff_len)).reply_spans:
-            self.report_dropped_text([whole], record)
-            yield self._build_sample(kept, build_media_slot_fields(record, start, tokens))
-        else:
-            why = "after the cut at cutoff_len, in which the media count" if trained else "by their weights"
-            self.report_issue(f"samples with nothing to train on {why}, left out", record)
+        ids, spans, is_complete = self.render(conversation, record)[0]
+        counts = [self._count_media_tokens(item, record) for item in get_media(content)]
+        start, shift = len(self.prefix_ids) if ids[: len(self.prefix_ids)] == self.prefix_ids else 0, sum(counts)
+        ids = ids[:start] + [self.metadata.pad_id] * shift + ids[start:]
+        spans = [ReplySpan(span.start + shift, span.end + shift, span.weight) for span in spans]
+        for fields in self.truncate_to_sample(RenderedConversation(ids, spans, is_complete), record):
+            yield {**fields, **build_media_fields(record, start, counts)}
 
-    def _build_sample(self, rendered: RenderedConversation, slots: SampleFields) -> SampleFields:
-        return {
-            **build_chat_fields([rendered]),
-            **slots,
-            NUM_TARGETS_FIELD: [sum(end - start for start, end, _ in rendered.reply_spans)],
-        }
-
-    def _count_media_tokens(self, medium: MediaItem, record: Record) -> int:
-        modality, shape = record.content.modality, medium.shape
+    def _count_media_tokens(self, item: MediaItem, record: Record) -> int:
+        modality, shape = record.content.modality, item.shape
         if not (tower := getattr(self._settings, modality)):
             block = "{model: ...}" if modality == "image" else "{}"
             raise ShardlineError(
-                f"{self.source_location(record)} has the modality `{modality}`, but the model takes only "
+                f"{self.location(record)} has the modality `{modality}`, but the model takes only "
                 f"{' and '.join(self._settings.modalities)}. Add `{modality}: {block}` to the task, or use other data."
             )
         if modality == "image":
             return int(tower.tokens)
         if modality == "graph" and shape[1] > tower.features:
-            raise ShardlineError(
-                f"{self.source_location(record)} has {shape[1]} features a node. Raise task.graph.features."
-            )
-        steps = shape[medium.time_axis]
-        natural = shape[0] if modality == "graph" else math.prod(shape) // steps * math.ceil(steps / tower.patch)
-        if natural > tower.max_tokens:
+            raise ShardlineError(f"{self.location(record)} has {shape[1]} features a node. Raise task.graph.features.")
+        steps = shape[item.time_axis]
+        unpooled = shape[0] if modality == "graph" else math.prod(shape) // steps * math.ceil(steps / tower.patch)
+        if unpooled > tower.max_tokens:
             self.report_issue(f"{record.content.display_name} pooled to task.{modality}.max_tokens", record)
-        return int(min(natural, tower.max_tokens))
+        return int(min(unpooled, tower.max_tokens))

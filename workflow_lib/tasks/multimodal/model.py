@@ -1,4 +1,4 @@
-"""A decoder with towers. It is trained on the answers, and predicts by generating the last one."""
+"""Trains a decoder with media towers on a conversation's replies, and predicts by generating the last reply."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -24,9 +24,8 @@ from workflow_lib.models.collator import SequenceCollator
 from workflow_lib.models.towers.modules import build_multimodal_inputs
 from workflow_lib.shards.cache import INPUT_IDS, Sample
 from workflow_lib.tasks.base import Head
-from workflow_lib.tasks.language.chat_encoder import split_conversations
-from workflow_lib.tasks.language.chat_learner import to_labelled_sequence
-from workflow_lib.tasks.language.model import CausalLanguageModel, LanguageLearner, collate_labelled_sequences
+from workflow_lib.tasks.language.chat_learner import ChatLearner
+from workflow_lib.tasks.language.model import CausalLanguageModel
 from workflow_lib.tasks.language.reply_spans import REPLY_SPANS
 from workflow_lib.tasks.learner import InferenceContext, TaskModel
 from workflow_lib.tasks.media.learner import MediaLearner
@@ -36,62 +35,72 @@ _SCHEMA_BY_FIELD = {"image": ImageSchema, "series": SeriesSchema, "smiles": Grap
 
 
 class MultimodalLanguageModel(CausalLanguageModel):
+    """A causal language model whose input embeddings include the towers' outputs."""
+
     def prepare_inputs(self, batch: Batch) -> dict[str, Any]:
+        """Returns the model's inputs, with the embedded media in place of the placeholder tokens."""
         return build_multimodal_inputs(self.net, batch)
 
 
-class MultimodalLearner(MediaLearner, LanguageLearner):
+class MultimodalLearner(MediaLearner, ChatLearner):
+    """The learner of the `multimodal` task."""
+
     def __init__(self, settings: MultimodalSettings, head: Head) -> None:
         super().__init__(settings, head)
         self._max_answer_len = settings.max_answer_len
 
     def wrap_model(self, net: PreTrainedModel) -> TaskModel:
+        """Wraps the model and its towers with the language-modelling loss."""
         return MultimodalLanguageModel(net)
 
     def collate(self, samples: Sequence[Sample], rows: SequenceCollator) -> Batch:
+        """Builds a micro-batch of the conversations, with their media as the towers' inputs."""
         _, starts = rows.collate([sample.fields[INPUT_IDS] for sample in samples])
-        lessons = [list(map(to_labelled_sequence, split_conversations(sample))) for sample in samples]
-        return collate_labelled_sequences(lessons, rows) | self.collate_media(samples, starts)
+        return super().collate(samples, rows) | self.collate_media(samples, starts)
 
     def predict(self, model: TaskModel, samples: Sequence[Sample], batch: Batch, tokenizer: Tokenizer) -> list[Any]:
-        """Each sample's sums, and for a conversation the number and text of its last reply."""
+        """Returns, per sample, the loss sums and a dict with the generated last reply and its number, from 1.
+
+        The dict is empty for plain documents, and if `max_answer_len` is 0.
+        """
         sums = super().predict(model, samples, batch, tokenizer)
         if not self._max_answer_len or samples[0].cache.holds == PlainText.kind:
-            return [(own, {}) for own in sums]
+            return [(row, {}) for row in sums]
         answers = tokenizer.decode_batch(self._generate(model.net, samples, batch))
-        return [
-            (own, {"prediction": answer.strip(), "reply": len(sample.fields[REPLY_SPANS]) // 2})
-            for own, answer, sample in zip(sums, answers, samples, strict=True)
-        ]
+        replies = [len(sample.fields[REPLY_SPANS]) // 2 for sample in samples]
+        results = zip(sums, answers, replies, strict=True)
+        return [(row, {"prediction": answer.strip(), "reply": reply}) for row, answer, reply in results]
 
     def prediction(self, record: Record, results: list[Any]) -> dict[str, Any]:
+        """Returns a record's line of the predictions file: any generated reply, and the loss sums."""
         answer: dict[str, Any] = results[0][1] if results else {}
         return answer | super().prediction(record, [sums for sums, _ in results])
 
     def answer(self, model: InferenceContext, texts: Sequence[str]) -> Iterator[dict[str, Any]]:
-        self._max_answer_len = model.max_new_tokens
+        """Yields the generated reply to each text as `output`. From then on, `model` limits the replies' length."""
+        self._max_answer_len = model.max_new_tokens  # `predict_contents` calls this learner's `predict`
         for text, results in zip(texts, model.predict_contents(list(map(_parse_prompt, texts))), strict=True):
             if not results:
-                raise ShardlineError(f"{text[:60]} and its media leave no room for an answer. Shorten it.")
+                raise ShardlineError(f"{text[:60]} and its media leave no room for an answer. Shorten the text.")
             yield {"output": results[0][1]["prediction"]}
 
     def _generate(self, net: Any, samples: Sequence[Sample], batch: Batch) -> list[list[int]]:
-        """From the padded rows, each moved right so that its prompt ends where the others' do."""
+        """Generates each sample's last reply. The padded rows are shifted right, so that all prompts end together."""
         embeddings = build_multimodal_inputs(net, batch)["inputs_embeds"]
         ends = np.array([int(sample.fields[REPLY_SPANS][-2]) for sample in samples])
         columns = torch.as_tensor(np.arange(ends.max()) - (ends.max() - ends)[:, None], device=embeddings.device)
-        room = (getattr(net.config, "max_position_embeddings", None) or 10**9) - int(ends.max())
+        budget = (getattr(net.config, "max_position_embeddings", None) or 10**9) - int(ends.max())
         generated = net.generate(
             inputs_embeds=torch.take_along_dim(embeddings, columns.clamp(min=0)[..., None], dim=1),
             attention_mask=(columns >= 0).long(),
-            max_new_tokens=min(self._max_answer_len, room),
+            max_new_tokens=min(self._max_answer_len, budget),
             do_sample=False,
         )
         return list(generated.tolist())
 
 
 def _parse_prompt(text: str) -> RecordContent:
-    """An image's path, a JSON object with a record's fields but for its answer, or else a user's message."""
+    """Reads a text as an image's path, as a JSON record that lacks its answer, or else as a user's message."""
     try:
         row = parse_json(text)
     except ValueError:
@@ -102,13 +111,14 @@ def _parse_prompt(text: str) -> RecordContent:
     if isinstance(turns := row.get("messages"), list):
         row["messages"] = [*turns, {"role": "assistant", "content": placeholder.text}]
     settings = FORMATS.parse({"format": "time_series", "splits": {"given": "-"}, "fields": {"caption": "unanswered"}})
-    fields = FieldFinder([row := row | {"unanswered": placeholder.text}], settings.fields)
+    row["unanswered"] = placeholder.text
+    fields = FieldFinder([row], settings.fields)
     try:
-        if not (kind := next((kind for role, kind in _SCHEMA_BY_FIELD.items() if fields.find(role)), None)):
+        if not (schema_class := next((cls for name, cls in _SCHEMA_BY_FIELD.items() if fields.find(name)), None)):
             raise RowError(f"has none of the fields {', '.join(_SCHEMA_BY_FIELD)}. Add one, or give plain text.")
-        shape = kind(fields, settings, {})  # type: ignore[abstract]
-        if isinstance(shape, SeriesSchema):
-            shape.time_axis = row.get("time_axis")
-        return shape.parse_row(row, "", Findings())
+        schema = schema_class(fields, settings, {})  # type: ignore[abstract]
+        if isinstance(schema, SeriesSchema):
+            schema.time_axis = row.get("time_axis")
+        return schema.parse_row(row, "", Findings())
     except RowError as error:
         raise ShardlineError(f"{text[:60]}: {error}") from None

@@ -1,4 +1,4 @@
-"""The answers' loss, exact match and ROUGE-L; and the same with each record given another's media."""
+"""Scores replies about media, and repeats the scores with each record given another record's media."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -15,28 +15,30 @@ _DISPLAY_NAMES = {"loss": "loss", "exact_match": "exact match", "rougeL": "ROUGE
 
 
 class MultimodalScorer(Scorer):
+    """Scores the `multimodal` task. The primary metric is the loss per token."""
+
     lower_is_better = True
     counts_tokens = True
 
     def score(self, gold: Iterable[Record], predictions: Path) -> dict[str, Any]:
-        own, shuffled = Counter[str](), Counter[str]()
+        """Returns loss, accuracy, exact match and ROUGE-L, the counts, and the scores with shuffled media."""
+        original, shuffled = Counter[str](), Counter[str]()
         for record, row in zip(gold, read_predictions(predictions), strict=True):
-            own.update(_record_sums(record, row))
+            original.update(_record_sums(record, row))
             shuffled.update(_record_sums(record, row[SHUFFLED]) if SHUFFLED in row else {})
-        counts = {key: own[key] for key in ("tokens", "records", "left_out")}
-        return _mean_metrics(own) | counts | ({SHUFFLED: _mean_metrics(shuffled)} if shuffled else {})
+        counts = {key: original[key] for key in ("tokens", "records", "left_out")}
+        return _mean_metrics(original) | counts | ({SHUFFLED: _mean_metrics(shuffled)} if shuffled else {})
 
     def terms(self, gold: Iterable[Record], predictions: Path) -> Iterator[RecordScore]:
+        """Yields each record's summed loss over its number of trained tokens."""
         for record, row in zip(gold, read_predictions(predictions), strict=True):
             yield RecordScore(record, row["summed_loss"], row["tokens"])
 
     def headline(self, metrics: dict[str, Any]) -> dict[str, float]:
-        control = metrics.get(SHUFFLED, {})
-        return {name: metrics[key] for key, name in _DISPLAY_NAMES.items() if key in metrics} | {
-            f"{_DISPLAY_NAMES[key]} with shuffled media": control[key]
-            for key in ("loss", "exact_match")
-            if key in control
-        }
+        """Returns the summary metrics: loss, exact match and ROUGE-L, and the first two with shuffled media."""
+        summary = {name: metrics[key] for key, name in _DISPLAY_NAMES.items() if key in metrics}
+        keys = [key for key in ("loss", "exact_match") if key in metrics.get(SHUFFLED, {})]
+        return summary | {f"{_DISPLAY_NAMES[key]} with shuffled media": metrics[SHUFFLED][key] for key in keys}
 
 
 def _record_sums(record: Record, row: dict[str, Any]) -> dict[str, float]:

@@ -1,4 +1,8 @@
-"""Named-entity recognition."""
+"""Registers the `ner` task: named-entity recognition.
+
+`encode` splits records into windows of words, and `head_config` chooses the head. `model` runs one of the four heads in
+`heads`, `predictions` writes the entities that were found, and `score` scores them.
+"""
 
 from __future__ import annotations
 
@@ -19,76 +23,82 @@ if TYPE_CHECKING:
     from workflow_lib.tasks.learner import Learner
 
 DecodeType = Literal["linear", "crf", "span", "biaffine"]
+"""The name of a head in `heads`."""
 LossType = Literal["ce", "focal", "lsr"]
+"""The name of a loss: cross-entropy, focal loss, or cross-entropy with label smoothing."""
 
 
 @TASKS.register("ner")
 class NerSettings(TaskSettings):
+    """The settings of named-entity recognition."""
+
     reads = (TaggedText,)
     metrics = ("f1", "precision", "recall")
     encoding_keys = ("window_context",)
     prediction_keys = ("constrained",)
 
     decode_type: DecodeType = "linear"
-    """The head. `span` and `biaffine` can find entities inside entities."""
+    """The head that finds the entities. `span` and `biaffine` can find entities inside other entities."""
     loss_type: LossType = "ce"
-    """Cross entropy, focal loss (gamma 2), or label smoothing (0.1). `crf` has its own likelihood."""
+    """The loss: cross-entropy, focal loss (gamma 2), or label smoothing (0.1). `crf` always uses its likelihood."""
     scheme: Annotated[Literal["BIO", "BIOES"], BeforeValidator(normalize_scheme_name)] = "BIO"
-    """The tags that `linear` and `crf` learn, whatever the files use. `transformers.pipeline` reads only BIO."""
+    """The tag scheme that `linear` and `crf` learn, whatever the files use. `transformers.pipeline` reads only BIO."""
     constrained: bool = False
-    """For `linear`: predicts the likeliest well-formed tags of a sentence, in place of each word's likeliest tag."""
+    """Whether `linear` predicts a sentence's likeliest well-formed tags, in place of each word's likeliest tag."""
     out_of_reach: Literal["fail", "warn"] = "fail"
-    """For training entities that the head cannot represent, such as nested ones under `linear`."""
+    """What to do if the head cannot represent some training entities, such as nested ones under `linear`."""
     window_context: float = Field(default=0.125, ge=0, le=0.4)
-    """For text longer than `cutoff_len`: the share of a window, on each side, that is only context."""
+    """The share of a window, on each side, that is only context, where a text is longer than `cutoff_len`."""
 
     @model_validator(mode="after")
     def _check_head_options(self) -> Self:
         head = self.decode_type
         if head == "crf" and self.loss_type != "ce":
-            raise_validation_errors(
-                {("loss_type",): "a CRF is trained on the likelihood of whole sentences. Remove this key."}
-            )
+            raise_validation_errors({("loss_type",): "a CRF is trained on its own likelihood. Remove this key."})
         if head != "linear" and self.constrained:
-            raise_validation_errors(
-                {("constrained",): f"`{head}` never predicts an ill-formed entity. Remove this key."}
-            )
+            raise_validation_errors({("constrained",): f"`{head}` predicts no ill-formed entity. Remove this key."})
         if head in ("span", "biaffine") and self.scheme != "BIO":
             raise_validation_errors({("scheme",): f"`{head}` predicts spans, not tags. Remove this key."})
         return self
 
     def encoder(self, setup: EncoderSetup) -> SampleEncoder:
+        """Returns the encoder that tokenizes words and splits long records into windows."""
         from workflow_lib.tasks.ner.encode import NerEncoder
 
         return NerEncoder(setup, self.window_context)
 
     def data_warnings(self, data: CacheReader) -> Iterator[str]:
+        """Yields a warning if a split has entities that the head cannot represent."""
         from workflow_lib.tasks.ner.entity_stats import EntityStats
 
         if problem := EntityStats(data).describe_unrepresentable(self.decode_type):
             yield f"{problem} They still count in the scores."
 
     def head(self, base_config: dict[str, Any], data: Sequence[CacheReader], tokenizer: TokenizerMetadata) -> Head:
+        """Keeps the base model's NER head if it suits the training data, and otherwise describes a new one."""
         from workflow_lib.tasks.ner.head_config import choose_head
 
         return choose_head(self, base_config, data)
 
     def stand_in_head(self, base_config: dict[str, Any], tokenizer: TokenizerMetadata) -> Head:
+        """Returns a placeholder head for `shardline check`: the configured kind of head, with one entity type."""
         from workflow_lib.tasks.ner.head_config import NerHeadConfig, build_new_head
 
         return build_new_head(NerHeadConfig(decode_type=self.decode_type, types=["X"], widest=1), self)
 
     def runs_in_transformers(self, head: Head) -> bool:
-        """`transformers.pipeline` takes each word's likeliest tag, and reads only BIO."""
+        """Returns whether `transformers.pipeline`, which takes each word's likeliest BIO tag, would agree."""
         is_bio = all(label == "O" or label.startswith(("B-", "I-")) for label in head.labels)
         return is_bio and head.details.get("decode_type", "linear") == "linear" and not self.constrained
 
     def learner(self, head: Head) -> Learner:
+        """Returns the learner that trains a token classifier with `head`."""
         from workflow_lib.tasks.ner.model import NerLearner
 
         return NerLearner(self, head)
 
     def scorer(self) -> Scorer:
+        """Returns the scorer of entity-level precision, recall and F1."""
         from workflow_lib.tasks.ner.score import NerScorer
 
         return NerScorer()

@@ -1,4 +1,7 @@
-"""Records to samples, with long text split into windows so that no word is lost."""
+"""Encodes tagged text as samples. Long text is split into overlapping windows, so that no word is lost.
+
+A window's target words are the ones that it is trained on and predicts. The words around them are only context.
+"""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
@@ -13,108 +16,117 @@ from workflow_lib.tasks.encoder import EncoderSetup, SampleEncoder, SamplePrevie
 from workflow_lib.tasks.ner.word_tokenizer import TokenIdsByWord, WordTokenizer
 
 WORD_STARTS = "word_starts"
-"""The labelled token of each word that the sample owns, and then of each in the context after those."""
+"""The sample field with the position of the labelled token of each target word, and of each context word after them."""
 SPANS = "spans"
-"""Label, start and end of each entity, counted in the owned words. One may reach beyond them."""
+"""The sample field with each entity's label index, start and end, in words from the first target word.
+
+An entity may start before the target words, or end after them.
+"""
 WORDS_AROUND = "words_around"
-"""How many of the record's words come before the owned ones, and how many after."""
+"""The sample field with the numbers of the record's words that come before and after the target words."""
 
 
 class WordWindow(NamedTuple):
+    """The words of a record that one sample feeds to the model, and the target words among them."""
+
     input_words: range
     target_words: range
 
 
 class SampleWords(NamedTuple):
-    """A sample's words. Only those that it owns are trained on and predicted."""
+    """The word-level fields of a sample. Only its target words are trained on and predicted."""
 
     token_positions: Array
+    """The position of the labelled token of each target word, and then of each context word after the targets."""
     num_targets: int
     num_before: int
+    """The number of the record's words before the targets. `num_after` counts the words after them."""
     num_after: int
     spans: list[Span]
+    """The entities that overlap the target words, in words from the first target word."""
 
     @classmethod
     def from_sample(cls, sample: Sample) -> Self:
+        """Reads the word-level fields of an encoded sample."""
         fields = sample.fields
         spans = [Span(sample.cache.labels[label], *extent) for label, *extent in fields[SPANS].reshape(-1, 3).tolist()]
         before, after = fields[WORDS_AROUND].tolist()
         return cls(fields[WORD_STARTS], int(fields[NUM_TARGETS_FIELD][0]), before, after, spans)
 
 
-def plan_windows(word_offsets: Sequence[int], max_tokens: int, context_tokens: int) -> Iterator[WordWindow]:
-    """Each word is owned by one window. `bounds` are the words' token offsets, and the total."""
-    words, start = len(word_offsets) - 1, 0
-    while start < words:
-        first = bisect_left(
-            word_offsets, max(word_offsets[start] - context_tokens, word_offsets[start + 1] - max_tokens)
-        )
-        last = bisect_right(word_offsets, word_offsets[first] + max_tokens) - 1
-        stop = (
-            last
-            if last == words
-            else max(start + 1, bisect_right(word_offsets, word_offsets[last] - context_tokens) - 1)
-        )
+def plan_windows(offsets: Sequence[int], max_tokens: int, context_tokens: int) -> Iterator[WordWindow]:
+    """Yields windows of at most `max_tokens` tokens, such that each word is a target in exactly one window.
+
+    `offsets` is each word's first token, and then the total number of tokens. A window has about `context_tokens` of
+    context on each side where the record continues.
+    """
+    num_words, start = len(offsets) - 1, 0
+    while start < num_words:
+        first = bisect_left(offsets, max(offsets[start] - context_tokens, offsets[start + 1] - max_tokens))
+        last = bisect_right(offsets, offsets[first] + max_tokens) - 1
+        stop = last if last == num_words else max(start + 1, bisect_right(offsets, offsets[last] - context_tokens) - 1)
         yield WordWindow(range(first, last), range(start, stop))
         start = stop
 
 
 class NerEncoder(SampleEncoder):
+    """Tokenizes tagged text word by word. `context_ratio` is the share of a window that is context, on each side."""
+
     def __init__(self, setup: EncoderSetup, context_ratio: float) -> None:
         super().__init__(setup)
         self.dtypes |= dict.fromkeys((WORD_STARTS, SPANS, WORDS_AROUND), "int32")
         self._word_tokenizer = WordTokenizer(setup.tokenizer)
-        self._label_ids = {label: number for number, label in enumerate(setup.labels)}
-        self._prefix_ids, self._suffix_ids = self.plain_tokenizer.prefix_ids, self.plain_tokenizer.suffix_ids
-        self._max_text_tokens = setup.cutoff_len - len(self._prefix_ids) - len(self._suffix_ids)
-        self._context_tokens = int(self._max_text_tokens * context_ratio)
+        self._context_tokens = int(self.max_text_tokens * context_ratio)
 
     def encode(self, records: Sequence[Record[TaggedText]]) -> Iterator[list[SampleFields]]:
+        """Yields a sample for each window of a record."""
         texts = [record.content for record in records]
-        for record, text, pieces in zip(records, texts, self._word_tokenizer(texts), strict=True):
-            self._fix_empty_and_long_words(pieces, record)
-            bounds = [0, *accumulate(map(len, pieces))]
-            windows = list(plan_windows(bounds, self._max_text_tokens, self._context_tokens))
+        for record, text, tokens in zip(records, texts, self._word_tokenizer(texts), strict=True):
+            self._fix_empty_and_long_words(tokens, record)
+            bounds = [0, *accumulate(map(len, tokens))]
+            windows = list(plan_windows(bounds, self.max_text_tokens, self._context_tokens))
             if len(windows) > 1:
                 self.report_issue("records split into windows", record)
-            yield [self._build_sample(text, pieces, bounds, window) for window in windows]
+            yield [self._build_sample(text, tokens, bounds, window) for window in windows]
 
     def preview(self, sample: Sample) -> SamplePreview:
-        ids, own = sample.fields[INPUT_IDS].tolist(), SampleWords.from_sample(sample)
-        bounds = [*own.token_positions.tolist(), len(ids) - len(self._suffix_ids)][: own.num_targets + 1]
+        """Decodes the input. The trained text is the target words, with each entity as `[words](LABEL)`."""
+        ids, layout = sample.fields[INPUT_IDS].tolist(), SampleWords.from_sample(sample)
+        bounds = [*layout.token_positions.tolist(), len(ids) - len(self.suffix_ids)][: layout.num_targets + 1]
         words = [self.decode(ids[start:end]).strip() for start, end in pairwise(bounds)]
-        for label, start, end in sorted(own.spans, key=lambda span: span.end - span.start):
+        for label, start, end in sorted(layout.spans, key=lambda span: span.end - span.start):
             first, last = max(start, 0), min(end, len(words)) - 1
             words[first] = f"[{words[first]}"
             words[last] = f"{words[last]}]({label})"
         return SamplePreview([(self.decode(ids), False)], " ".join(words))
 
-    def _fix_empty_and_long_words(self, pieces: TokenIdsByWord, record: Record) -> None:
-        for word in pieces:
+    def _fix_empty_and_long_words(self, tokens: TokenIdsByWord, record: Record) -> None:
+        """Gives every word, in place, at least one token and at most as many as fit in a sample."""
+        limit = self.max_text_tokens
+        for word in tokens:
             if not word:
                 self.report_issue("words with no token, given the unknown token", record)
-                word.append(self.setup.tokenizer_metadata.unknown_id)
-            elif len(word) > self._max_text_tokens:
+                word.append(self.metadata.unknown_id)
+            elif len(word) > limit:
                 self.report_issue("words cut to cutoff_len", record)
-                del word[self._max_text_tokens :]
+                del word[limit:]
 
     def _build_sample(
-        self, text: TaggedText, pieces: TokenIdsByWord, bounds: list[int], window: WordWindow
+        self, text: TaggedText, tokens: TokenIdsByWord, bounds: list[int], window: WordWindow
     ) -> SampleFields:
-        seen, owned = window
-        shift = len(self._prefix_ids) - bounds[seen.start]
+        inputs, targets = window
+        shift = len(self.prefix_ids) - bounds[inputs.start]
+        overlapping = [span for span in text.spans if span.start < targets.stop and span.end > targets.start]
+        spans = [
+            (self.label_ids[label], start - targets.start, end - targets.start) for label, start, end in overlapping
+        ]
         return {
-            INPUT_IDS: [*self._prefix_ids, *chain.from_iterable(pieces[seen.start : seen.stop]), *self._suffix_ids],
+            INPUT_IDS: self.add_special_tokens(chain.from_iterable(tokens[inputs.start : inputs.stop])),
             WORD_STARTS: [
-                shift + bounds[word] + self._word_tokenizer.label_token_index(text.words[word], pieces[word])
-                for word in range(owned.start, seen.stop)
+                shift + bounds[word] + self._word_tokenizer.label_token_index(text.words[word], tokens[word])
+                for word in range(targets.start, inputs.stop)
             ],
-            SPANS: [
-                number
-                for label, start, end in text.spans
-                if start < owned.stop and end > owned.start
-                for number in (self._label_ids[label], start - owned.start, end - owned.start)
-            ],
-            WORDS_AROUND: [owned.start, len(pieces) - owned.stop],
-            NUM_TARGETS_FIELD: [len(owned)],
+            SPANS: list(chain.from_iterable(spans)),
+            WORDS_AROUND: [targets.start, len(tokens) - targets.stop],
+            NUM_TARGETS_FIELD: [len(targets)],
         }

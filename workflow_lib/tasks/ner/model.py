@@ -1,4 +1,4 @@
-"""The tagger: a transformers token classifier, and one of the heads on its outputs."""
+"""Trains a transformers token classifier with one of the NER heads on its outputs."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice, pairwise, tee
@@ -28,50 +28,58 @@ from workflow_lib.tasks.ner.heads.base import HeadScores, NerHead
 from workflow_lib.tasks.ner.predictions import NerPrediction, write_ner_predictions
 
 HEAD_MODULE_NAME = "entity_head"
-"""The name of a head's own parameters in the transformers model, and so in checkpoints and the export."""
+"""The name of a head's extra module inside the transformers model, and so in checkpoints and in the export."""
 DECODE_BATCH_SIZE = 128
+"""The number of records whose scores are decoded into entities together."""
 
 
 class NerModel(TaskModel):
+    """A token classifier whose outputs at each word's labelled token go to an `NerHead`."""
+
     def __init__(self, net: PreTrainedModel, head: NerHead) -> None:
         super().__init__(net)
         self._head = head
 
     def forward(self, batch: Batch) -> TaskOutput:
+        """Returns the head's summed loss and scores."""
         rows = self.net(**build_model_inputs(self.net, batch)).logits.flatten(0, 1)[batch["word_positions"]]
         return self._head.forward(rows, batch, getattr(self.net, HEAD_MODULE_NAME, None))
 
 
 class NerLearner(Learner):
+    """The learner of the `ner` task."""
+
     def __init__(self, settings: NerSettings, head: Head) -> None:
         self._head_spec = head
-        shape = NerHeadConfig(**head.details)
-        self._head = NER_HEADS[shape.decode_type](settings, head.labels, shape)
+        config = NerHeadConfig(**head.details)
+        self._head = NER_HEADS[config.decode_type](settings, head.labels, config)
 
     def build_model(self, base: ModelLoader) -> TaskModel:
+        """Loads the base model, with a newly initialised head unless the pretrained one is kept."""
         return self._load_with_head(base, self._head_spec.inherited)
 
     def load_model(self, trained: ModelLoader) -> TaskModel:
+        """Loads a trained tagger with the saved weights of its head."""
         return self._load_with_head(trained, has_head=True)
 
     def collate(self, samples: Sequence[Sample], rows: SequenceCollator) -> Batch:
+        """Builds a micro-batch with the position of each word's labelled token, and the head's targets."""
         batch, offsets = rows.collate([sample.fields[INPUT_IDS] for sample in samples])
         words = list(map(SampleWords.from_sample, samples))
-        starts = (
-            each.token_positions if self._head.uses_right_context else each.token_positions[: each.num_targets]
-            for each in words
-        )
-        positions = concat_arrays(offset + own for offset, own in zip(offsets, starts, strict=True))
+        starts = (w.token_positions[: None if self._head.uses_right_context else w.num_targets] for w in words)
+        positions = concat_arrays(offset + start for offset, start in zip(offsets, starts, strict=True))
         return batch | {"word_positions": positions} | self._head.collate_targets(words)
 
     def split_scores(self, samples: Sequence[Sample], scores: Sequence[Tensor]) -> list[HeadScores]:
+        """Returns, per sample, its target words' rows of the first tensor, and then the other tensors whole."""
         rows, *shared = (tensor.cpu().numpy() for tensor in scores)
         ends = np.cumsum([SampleWords.from_sample(sample).num_targets for sample in samples])
-        return [(own, *shared) for own in np.split(rows, ends[:-1])]
+        return [(sample_rows, *shared) for sample_rows in np.split(rows, ends[:-1])]
 
     def measure(self, samples: Sequence[Sample], results: Sequence[HeadScores]) -> dict[str, float]:
+        """Returns the validation F1, precision and recall, after joining each record's windows."""
         words, score = list(map(SampleWords.from_sample, samples)), EntityScore()
-        firsts = [number for number, each in enumerate(words) if not each.num_before]
+        firsts = [index for index, window in enumerate(words) if not window.num_before]
         records = list(pairwise([*firsts, len(words)]))
         predictions = self._decode(results[first:stop] for first, stop in records)
         for (first, stop), prediction in zip(records, predictions, strict=True):
@@ -84,34 +92,32 @@ class NerLearner(Learner):
         return {name: score.result()[0][name] for name in NerSettings.metrics}
 
     def write_predictions(self, results: Iterable[tuple[Record, str, list[HeadScores]]], path: Path) -> None:
-        named, scored = tee(results)
-        pairs = zip(named, self._decode(windows for *_, windows in scored), strict=True)
+        """Decodes each record's scores into entities, and writes them as JSON Lines and, if possible, as CoNLL."""
+        for_records, for_scores = tee(results)
+        pairs = zip(for_records, self._decode(windows for *_, windows in for_scores), strict=True)
         write_ner_predictions(((record, source, prediction) for (record, source, _), prediction in pairs), path)
 
     def answer(self, model: InferenceContext, texts: Sequence[str]) -> Iterator[dict[str, Any]]:
+        """Yields the `entities` that are found in each text, with character offsets."""
         contents = list(map(TaggedText.from_raw_text, texts))
         predictions = self._decode(model.predict_contents([content for content in contents if content.words]))
         for content in contents:
             yield {"entities": next(predictions).to_char_spans(content) if content.words else []}
 
     def _decode(self, records: Iterable[Sequence[HeadScores]]) -> Iterator[NerPrediction]:
-        """From the scores of each record's windows."""
+        """Yields a prediction for each record, from the scores of the record's windows."""
         joined = ((np.concatenate([rows for rows, *_ in windows]), *windows[0][1:]) for windows in records)
-        while some := list(islice(joined, DECODE_BATCH_SIZE)):
-            yield from self._head.decode(some)
+        while batch := list(islice(joined, DECODE_BATCH_SIZE)):
+            yield from self._head.decode(batch)
 
     def _load_with_head(self, source: ModelLoader, has_head: bool) -> NerModel:
-        outputs = self._head_spec.labels
-        net = source.load(
-            AutoModelForTokenClassification,
-            id2label=dict(enumerate(outputs)),
-            label2id={name: number for number, name in enumerate(outputs)},
-            **{HEAD_CONFIG_KEY: self._head_spec.details},
-        )
-        if not has_head:  # a classifier of the same size, for other labels, would have been loaded
+        id2label = dict(enumerate(self._head_spec.labels))
+        names: dict[str, Any] = {"id2label": id2label, "label2id": {name: index for index, name in id2label.items()}}
+        net = source.load(AutoModelForTokenClassification, **names, **{HEAD_CONFIG_KEY: self._head_spec.details})
+        if not has_head:  # transformers loads a classifier of the same size even if its labels differ
             reset_head(net)
-        if layer := self._head.build_module():
-            net.add_module(HEAD_MODULE_NAME, layer)
+        if module := self._head.build_module():
+            net.add_module(HEAD_MODULE_NAME, module)
             if has_head:
-                source.load_submodule_weights(layer, HEAD_MODULE_NAME)
+                source.load_submodule_weights(module, HEAD_MODULE_NAME)
         return NerModel(net, self._head)

@@ -1,4 +1,4 @@
-"""Predicted entities, and their files: span JSONL and, where no two overlap, CoNLL."""
+"""Holds predicted entities, and writes and reads their files: JSON Lines and, if no two entities overlap, CoNLL."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -19,59 +19,65 @@ _BREAKS_TO_SPACES = str.maketrans("\t\r\n", "   ")
 
 @dataclass(frozen=True)
 class NerPrediction:
+    """The entities that a head predicted for one record, as spans of words."""
+
     confidences: dict[Span, float]
+    """Every predicted entity, with the model's probability for it."""
     ill_formed: list[Span] = field(default_factory=list)
+    """The predicted entities whose tags break the scheme, such as an `I-` with no `B-` before it."""
     tags: list[str] | None = None
-    """As the head gave them, where it gives tags."""
+    """Each word's predicted tag, or None if the head predicts spans directly."""
 
     def expand_to_whole_words(self, text: TaggedText) -> "NerPrediction":
-        """Widens entities that start or end where only the gold split a word. On new text the model could not."""
-        if not (cuts := text.find_mid_word_boundaries()):
+        """Returns a prediction in which no entity starts or ends inside a word that only the annotation split.
+
+        On new text the model would not be given such a boundary, so it must get no credit for one.
+        """
+        if not (mid_word := text.find_mid_word_boundaries()):
             return self
 
         def widened(span: Span) -> Span:
-            start = next(edge for edge in range(span.start, -1, -1) if edge not in cuts)
-            return Span(span.label, start, next(edge for edge in count(span.end) if edge not in cuts))
+            start = next(edge for edge in range(span.start, -1, -1) if edge not in mid_word)
+            return Span(span.label, start, next(edge for edge in count(span.end) if edge not in mid_word))
 
         confidences = {widened(span): confidence for span, confidence in self.confidences.items()}
         return NerPrediction(confidences, list(map(widened, self.ill_formed)))
 
     def to_word_spans(self, text: TaggedText) -> list[dict[str, Any]]:
-        return [
-            {**span._asdict(), **self._text_and_confidence(span, text), "well_formed": span not in self.ill_formed}
-            for span in sort_spans(self.confidences)
-        ]
+        """Returns each entity as a dict for the predictions file, with `start` and `end` counted in words."""
+        entities = self._describe_entities(text)
+        return [{**span._asdict(), **fields, "well_formed": span not in self.ill_formed} for span, fields in entities]
 
     def to_char_spans(self, text: TaggedText) -> list[dict[str, Any]]:
-        return [
-            {**text.to_char_span(span)._asdict(), **self._text_and_confidence(span, text)}
-            for span in sort_spans(self.confidences)
-        ]
+        """Returns each entity as a dict for `shardline predict`, with `start` and `end` counted in characters."""
+        return [{**text.to_char_span(span)._asdict(), **fields} for span, fields in self._describe_entities(text)]
 
-    def _text_and_confidence(self, span: Span, text: TaggedText) -> dict[str, Any]:
-        return {"text": text.span_text(span), "confidence": round(self.confidences[span], 4)}
+    def _describe_entities(self, text: TaggedText) -> Iterator[tuple[Span, dict[str, Any]]]:
+        for span in sort_spans(self.confidences):
+            yield span, {"text": text.span_text(span), "confidence": round(self.confidences[span], 4)}
 
 
 def write_ner_predictions(results: Iterable[tuple[Record, str, NerPrediction]], path: Path) -> None:
-    flat = True
+    """Writes a JSON line for each record, source and prediction, and a `.conll` file too if no entities overlap."""
+    is_flat = True
     with atomic_file(path) as jsonl, atomic_file(path.with_suffix(".conll")) as conll:
         for record, source, prediction in results:
-            prediction = prediction.expand_to_whole_words(text := record.content)
-            spans = prediction.confidences
-            row = {"source": source, "document": record.document, "words": text.words, "gaps": text.gaps}
-            known = {key: value for key, value in row.items() if value is not None}
-            jsonl.write(
-                f"{json.dumps(known | {'spans': prediction.to_word_spans(text)}, ensure_ascii=False)}\n".encode()
-            )
-            if flat := flat and are_disjoint(spans):
-                tags = prediction.tags or spans_to_tags(spans, len(text.words), BIO)
+            text = record.content
+            prediction = prediction.expand_to_whole_words(text)
+            fields = {"source": source, "document": record.document, "words": text.words, "gaps": text.gaps}
+            row: dict[str, Any] = {key: value for key, value in fields.items() if value is not None}
+            row["spans"] = prediction.to_word_spans(text)
+            jsonl.write(f"{json.dumps(row, ensure_ascii=False)}\n".encode())
+            if is_flat := is_flat and are_disjoint(prediction.confidences):
+                tags = prediction.tags or spans_to_tags(prediction.confidences, len(text.words), BIO)
                 words = (word.translate(_BREAKS_TO_SPACES) for word in text.words)
                 conll.write("".join([*map("{}\t{}\n".format, words, tags), "\n"]).encode())
-    if not flat:
+    if not is_flat:
         path.with_suffix(".conll").unlink()
 
 
 def read_predicted_entities(path: Path) -> Iterator[TaggedText]:
+    """Yields each record's words and predicted entities from a file that `write_ner_predictions` wrote."""
     for row in read_predictions(path):
         spans = {Span(span["label"], span["start"], span["end"]): span["well_formed"] for span in row["spans"]}
-        yield TaggedText(row["words"], list(spans), [span for span, sound in spans.items() if not sound])
+        yield TaggedText(row["words"], list(spans), [span for span, well_formed in spans.items() if not well_formed])

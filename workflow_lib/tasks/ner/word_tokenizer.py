@@ -1,4 +1,4 @@
-"""Gives each word its own tokens, as near to those of the running text as that allows."""
+"""Tokenizes text word by word, keeping the tokens as near as possible to those of the running text."""
 
 import json
 from collections.abc import Sequence
@@ -11,10 +11,12 @@ from workflow_lib.core.tagged_text import TaggedText
 from workflow_lib.core.words import is_unspaced_script
 
 TokenIdsByWord = list[list[int]]
-"""The token ids of each word."""
+"""The token ids of each word of a text."""
 
 
 class WordTokenizer:
+    """Tokenizes each word separately, so that no token spans two words."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._space_token_ids = {tokenizer.token_to_id(mark) for mark in ("\u2581", "\u0120")}
@@ -23,30 +25,31 @@ class WordTokenizer:
         self._word_prefix = "" if tokenizer.encode(["in", "it"], is_pretokenized=True).ids == running else " "
 
     def __call__(self, texts: Sequence[TaggedText]) -> list[TokenIdsByWord]:
-        spaced = [
-            [
-                self._word_prefix * bool(gap) + word
-                for gap, word in zip(text.leading_whitespace, text.words, strict=True)
-            ]
-            for text in texts
-        ]
-        found = _encode_words(self._tokenizer, spaced)
-        touching = [number for number, text in enumerate(texts) if not all(text.leading_whitespace[1:])]
+        """Returns the token ids of each word of each text. A word that has no space before it is given none."""
+        ids_by_text = _encode_words(self._tokenizer, list(map(self._restore_spaces, texts)))
+        touching = [index for index, text in enumerate(texts) if not all(text.leading_whitespace[1:])]
         if touching and self._no_prefix_tokenizer:
-            unspaced = _encode_words(self._no_prefix_tokenizer, [texts[number].words for number in touching])
-            for number, pieces in zip(touching, unspaced, strict=True):
-                for word, gap in enumerate(texts[number].leading_whitespace[1:], start=1):
+            unspaced = _encode_words(self._no_prefix_tokenizer, [texts[index].words for index in touching])
+            for index, ids_by_word in zip(touching, unspaced, strict=True):
+                for word, gap in enumerate(texts[index].leading_whitespace[1:], start=1):
                     if not gap:
-                        found[number][word] = pieces[word]
-        return found
+                        ids_by_text[index][word] = ids_by_word[word]
+        return ids_by_text
 
     def label_token_index(self, word: str, token_ids: list[int]) -> int:
-        """The first, as in transformers. But SentencePiece opens Chinese text with a space that is not in it."""
+        """Returns which of a word's tokens carries its label: the first, as in transformers.
+
+        The exception is the second, where SentencePiece opens Chinese text with a space token that is not in the text.
+        """
         return int(len(token_ids) > 1 and token_ids[0] in self._space_token_ids and is_unspaced_script(word[0]))
+
+    def _restore_spaces(self, text: TaggedText) -> list[str]:
+        gaps_and_words = zip(text.leading_whitespace, text.words, strict=True)
+        return [self._word_prefix + word if gap else word for gap, word in gaps_and_words]
 
     @cached_property
     def _no_prefix_tokenizer(self) -> Tokenizer | None:
-        """For a word that touches the one before it, where the tokenizer would put a space before each."""
+        """A copy of the tokenizer that adds no space before a word, or None if the tokenizer adds none anyway."""
         definition = json.loads(self._tokenizer.to_str())
         changed = {stage: _disable_prefix_space(definition[stage]) for stage in ("normalizer", "pre_tokenizer")}
         if all(definition[stage] == changed[stage] for stage in changed):
@@ -70,9 +73,9 @@ def _encode_words(tokenizer: Tokenizer, texts: list[list[str]]) -> list[TokenIds
     return [_group_by_word(encoding, len(words)) for words, encoding in zip(texts, encodings, strict=True)]
 
 
-def _group_by_word(encoding: Encoding, words: int) -> TokenIdsByWord:
-    pieces: TokenIdsByWord = [[] for _ in range(words)]
+def _group_by_word(encoding: Encoding, num_words: int) -> TokenIdsByWord:
+    ids_by_word: TokenIdsByWord = [[] for _ in range(num_words)]
     for token, word in zip(encoding.ids, encoding.word_ids, strict=True):
         assert word is not None, "only special tokens have no word, and none was added"
-        pieces[word].append(token)
-    return pieces
+        ids_by_word[word].append(token)
+    return ids_by_word

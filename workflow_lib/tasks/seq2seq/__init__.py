@@ -1,4 +1,7 @@
-"""Text to text: summaries, answers, choices and replies."""
+"""Registers the `seq2seq` task: an encoder-decoder turns text into text, such as summaries, answers or choices.
+
+`encode` fills the prompt template, `model` trains and generates, and `score` computes ROUGE.
+"""
 
 from __future__ import annotations
 
@@ -19,39 +22,47 @@ if TYPE_CHECKING:
     from workflow_lib.tasks.learner import Learner
 
 LABELS = "labels"
+"""The sample field with the target's token ids."""
 
 
 @TASKS.register("seq2seq")
 class Seq2SeqSettings(LanguageTaskSettings):
+    """The settings of text-to-text training."""
+
     reads = (Example,)
     architecture_suffixes = SEQ2SEQ_LM_SUFFIXES
-    metrics = ("loss", "accuracy")
     encoding_keys = ("prompt", "choices", "max_target_len")
     prediction_keys = ("beams",)
 
     prompt: PromptTemplate | None = None
-    """The encoder's text, such as `summarize: {text}`. `{choice:, }` joins a list. By default the one input."""
+    """The template of the encoder's input, such as `summarize: {text}`. `{choice:, }` joins a list with commas. By
+    default, the record's only input field.
+    """
     choices: str | None = None
-    """A field that lists the possible targets. The prediction is then one of them."""
+    """The name of a field that lists a record's possible targets. Each prediction is then one of those targets."""
     max_target_len: int = Field(default=128, ge=2)
-    """The most tokens that are trained on, or generated, for one record."""
+    """The most target tokens that are trained on, or generated, for one record."""
     beams: PositiveInt = 1
-    """For predictions. 1 is greedy."""
+    """The number of beams with which predictions are generated. 1 is greedy decoding."""
 
     def encoder(self, setup: EncoderSetup) -> SampleEncoder:
+        """Returns the encoder that turns each example into a prompt and a target."""
         from workflow_lib.tasks.seq2seq.encode import Seq2SeqEncoder
 
         return Seq2SeqEncoder(setup, self)
 
     def trained_tokens(self, sample: Sample) -> Sequence[Array]:
+        """Returns the target's token ids, or nothing if the target is one of a list of choices."""
         return [] if self.choices else [sample.fields[LABELS]]
 
     def learner(self, head: Head) -> Learner:
+        """Returns the learner that trains on the targets, and predicts by generating."""
         from workflow_lib.tasks.seq2seq.model import Seq2SeqLearner
 
         return Seq2SeqLearner(head.details["start_id"], self)
 
     def scorer(self) -> Scorer:
+        """Returns the scorer of ROUGE and exact match."""
         from workflow_lib.tasks.seq2seq.score import Seq2SeqScorer
 
         return Seq2SeqScorer()

@@ -1,44 +1,30 @@
-"""A conversation is one sample, however many replies it has."""
+"""Encodes each conversation as one sample, however many replies it has."""
 
 from collections.abc import Iterator, Sequence
 
 from workflow_lib.core.content import Example
 from workflow_lib.core.conversation import Conversation, Message, PreferencePair
 from workflow_lib.core.records import Record
-from workflow_lib.shards.cache import NUM_TARGETS_FIELD, SampleFields
+from workflow_lib.shards.cache import SampleFields
 from workflow_lib.tasks.encoder import EncoderSetup
-from workflow_lib.tasks.language.chat_encoder import ChatEncoder, build_chat_fields
+from workflow_lib.tasks.language.chat_encoder import ChatEncoder
 from workflow_lib.tasks.language.prompts import fill_template
-from workflow_lib.tasks.sft import SftSettings
 
 
 class SftEncoder(ChatEncoder):
-    def __init__(self, setup: EncoderSetup, settings: SftSettings) -> None:
+    """Encodes conversations, the chosen side of preference pairs, and input-target examples filled into `prompt`."""
+
+    def __init__(self, setup: EncoderSetup, prompt: str | None) -> None:
         super().__init__(setup)
-        self._settings = settings
+        self._prompt = prompt
 
     def encode(self, records: Sequence[Record]) -> Iterator[list[SampleFields]]:
+        """Yields one truncated sample for each record, or none if no reply is left to train on."""
         for record in records:
-            whole = self.render_record(self.renderer.render, self._to_conversation(record), record)
-            if (kept := whole.truncate(self.setup.cutoff_len)).reply_spans:
-                self.report_dropped_text([whole], record)
-                yield [
-                    {
-                        **build_chat_fields([kept]),
-                        NUM_TARGETS_FIELD: [sum(end - start for start, end, _ in kept.reply_spans)],
-                    }
-                ]
-            else:
-                why = "after the cut at cutoff_len" if whole.reply_spans else "by their weights"
-                self.report_issue(f"samples with nothing to train on {why}, left out", record)
-                yield []
-
-    def _to_conversation(self, record: Record) -> Conversation:
-        content = record.content
-        if isinstance(content, Example):
-            asked = "".join(
-                part.text for part in fill_template(self._settings.prompt, content, self.source_location(record))
-            )
-            content = Conversation([Message("user", asked), Message("assistant", content.targets[0], weight=1.0)])
-        conversation: Conversation = content.chosen if isinstance(content, PreferencePair) else content
-        return conversation
+            content = record.content
+            if isinstance(content, Example):
+                question = "".join(part.text for part in fill_template(self._prompt, content, self.location(record)))
+                reply = Message("assistant", content.targets[0], weight=1.0)
+                content = Conversation([Message("user", question), reply])
+            (rendered,) = self.render(content.chosen if isinstance(content, PreferencePair) else content, record)
+            yield list(self.truncate_to_sample(rendered, record))

@@ -1,18 +1,18 @@
-"""T5's pretraining: spans of a text are replaced by sentinels, and generated back."""
+"""Registers the `span_corruption` task: T5's pretraining, in which the model generates a text's removed spans.
+
+`encode` splits documents into samples and corrupts them, and `model` builds the batches.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
 
-from workflow_lib.core.arrays import Array
 from workflow_lib.core.content import LabelledText, PlainText, TokenizedDocument
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.tagged_text import TaggedText
 from workflow_lib.models.settings import TokenizerMetadata
-from workflow_lib.shards.cache import INPUT_IDS, Sample
 from workflow_lib.tasks.base import TASKS, Head
 from workflow_lib.tasks.language import SEQ2SEQ_LM_SUFFIXES, LanguageTaskSettings
 
@@ -23,36 +23,38 @@ if TYPE_CHECKING:
 
 @TASKS.register("span_corruption")
 class SpanCorruptionSettings(LanguageTaskSettings):
+    """The settings of span corruption."""
+
     reads = (PlainText, TokenizedDocument, LabelledText, TaggedText)
     architecture_suffixes = SEQ2SEQ_LM_SUFFIXES
-    metrics = ("loss", "accuracy")
     encoding_keys = ("noise_share", "mean_span")
 
     noise_share: float = Field(default=0.15, gt=0, le=0.5)
-    """Of a text's tokens."""
+    """The share of a text's tokens that are replaced by sentinel tokens. T5 calls this the noise density."""
     mean_span: float = Field(default=3.0, ge=1)
-    """In tokens."""
+    """The mean length of a replaced span, in tokens."""
 
     def encoder(self, setup: EncoderSetup) -> SampleEncoder:
+        """Returns the encoder that splits documents into windows that fit `cutoff_len` after corruption."""
         from workflow_lib.tasks.span_corruption.encode import SpanCorruptionEncoder, SpanCorruptor
 
-        return SpanCorruptionEncoder(
-            setup, SpanCorruptor(self.noise_share, self.mean_span, **self.tokenizer_details(setup.tokenizer_metadata))
-        )
-
-    def trained_tokens(self, sample: Sample) -> Sequence[Array]:
-        return [sample.fields[INPUT_IDS]]
+        details = self.tokenizer_details(setup.tokenizer_metadata)
+        return SpanCorruptionEncoder(setup, SpanCorruptor(self.noise_share, self.mean_span, **details))
 
     def tokenizer_details(self, tokenizer: TokenizerMetadata) -> dict[str, Any]:
+        """Returns the ids of the sentinel tokens and of EOS. Raises if the tokenizer lacks either."""
         if not tokenizer.sentinel_ids:
-            raise ShardlineError(
-                f"{tokenizer.name} has no <extra_id_0>, <extra_id_1>... List them in model.special_tokens."
-            )
+            raise ShardlineError(f"{tokenizer.name} has no <extra_id_N> tokens. Add some to model.special_tokens.")
+        if tokenizer.eos_id is None:
+            raise ShardlineError(f"{tokenizer.name} has no token to end a text with. Choose a tokenizer such as T5's.")
         return tokenizer.model_dump(include={"sentinel_ids", "eos_id"})
 
     def learner(self, head: Head) -> Learner:
+        """Returns the learner that corrupts each sample and trains on the removed spans."""
         from workflow_lib.tasks.span_corruption.encode import SpanCorruptor
         from workflow_lib.tasks.span_corruption.model import SpanCorruptionLearner
 
-        facts = dict(head.details)
-        return SpanCorruptionLearner(facts.pop("start_id"), SpanCorruptor(self.noise_share, self.mean_span, **facts))
+        details = dict(head.details)
+        return SpanCorruptionLearner(
+            details.pop("start_id"), SpanCorruptor(self.noise_share, self.mean_span, **details)
+        )

@@ -1,5 +1,6 @@
-"""Documents in windows that fit `cutoff_len` once they are corrupted, and the corruption itself."""
+"""Implements T5's span corruption, and splits documents into windows that fit `cutoff_len` once corrupted."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
@@ -15,28 +16,35 @@ from workflow_lib.tasks.language.documents import tokenize_documents
 
 @dataclass(frozen=True)
 class SpanCorruptor:
+    """Replaces random spans of a sample by sentinel tokens. The replaced tokens are called noise, as in T5."""
+
     noise_density: float
     mean_span_length: float
     sentinel_ids: list[int]
     eos_id: int
 
     def count_noise(self, length: int) -> tuple[int, int]:
-        """The tokens that are hidden in a text of this length, and the spans that they form."""
-        hidden = min(max(round(length * self.noise_density), 1), length - 1)
-        return hidden, min(max(round(hidden / self.mean_span_length), 1), length - hidden, len(self.sentinel_ids))
+        """Returns the number of noise tokens in a text of `length` tokens, and the number of spans that they form."""
+        noise = min(max(round(length * self.noise_density), 1), length - 1)
+        return noise, min(max(round(noise / self.mean_span_length), 1), length - noise, len(self.sentinel_ids))
+
+    def target_length(self, length: int) -> int:
+        """Returns the length of the target for a text of `length` tokens: the noise tokens, sentinels and EOS."""
+        return sum(self.count_noise(length)) + 1
 
     def max_raw_length(self, cutoff_len: int) -> int:
+        """Returns the length of the longest text whose corrupted form, with EOS, fits in `cutoff_len` tokens."""
         return next(n for n in count(2) if n - self.count_noise(n)[0] + self.count_noise(n)[1] + 1 > cutoff_len) - 1
 
     def __call__(self, sample: Sample) -> tuple[Array, Array]:
-        """The source and the target. Kept and hidden runs alternate, a kept one first."""
-        ids, random = sample.fields[INPUT_IDS].astype(np.int64), sample.make_rng()
-        hidden, spans = self.count_noise(len(ids))
+        """Returns the encoder's input and the decoder's target. Kept and noise runs alternate, a kept run first."""
+        ids, rng = sample.fields[INPUT_IDS].astype(np.int64), sample.make_rng()
+        noise, spans = self.count_noise(len(ids))
 
-        def lengths(total: int) -> Array:
-            return np.diff(np.sort(random.permutation(total - 1)[: spans - 1] + 1), prepend=0, append=total)
+        def draw_lengths(total: int) -> Array:
+            return np.diff(np.sort(rng.permutation(total - 1)[: spans - 1] + 1), prepend=0, append=total)
 
-        runs = np.split(ids, np.cumsum(np.column_stack([lengths(len(ids) - hidden), lengths(hidden)]))[:-1])
+        runs = np.split(ids, np.cumsum(np.column_stack([draw_lengths(len(ids) - noise), draw_lengths(noise)]))[:-1])
         sentinels = np.array(self.sentinel_ids[:spans])[:, None]
         source = [part for pair in zip(runs[::2], sentinels, strict=True) for part in pair]
         target = [part for pair in zip(sentinels, runs[1::2], strict=True) for part in pair]
@@ -44,21 +52,22 @@ class SpanCorruptor:
 
 
 class SpanCorruptionEncoder(SampleEncoder):
+    """Stores documents uncorrupted, in windows of about equal length. The noise is drawn when a batch is built."""
+
     def __init__(self, setup: EncoderSetup, corruptor: SpanCorruptor) -> None:
         super().__init__(setup)
         self._corruptor = corruptor
-        self._max_text_tokens = corruptor.max_raw_length(setup.cutoff_len)
+        self._max_window = corruptor.max_raw_length(setup.cutoff_len)
 
     def encode(self, records: Sequence[Record]) -> Iterator[list[SampleFields]]:
-        for record, ids in zip(records, tokenize_documents(self, records, ([], [])), strict=True):
+        """Yields a sample for each window of a document. A document of fewer than two tokens gives none."""
+        for record, ids in zip(records, tokenize_documents(self, records), strict=True):
             if len(ids) < 2:
                 self.report_issue("documents of one token, left out", record)
-            windows = np.array_split(ids, -(-len(ids) // self._max_text_tokens)) if len(ids) > 1 else []
-            yield [
-                {INPUT_IDS: window, NUM_TARGETS_FIELD: [sum(self._corruptor.count_noise(len(window))) + 1]}
-                for window in windows
-            ]
+            windows = np.array_split(ids, math.ceil(len(ids) / self._max_window)) if len(ids) > 1 else []
+            yield [{INPUT_IDS: part, NUM_TARGETS_FIELD: [self._corruptor.target_length(len(part))]} for part in windows]
 
     def preview(self, sample: Sample) -> SamplePreview:
+        """Corrupts the sample, and decodes the encoder's input and the decoder's target."""
         source, target = self._corruptor(sample)
         return SamplePreview([(self.decode(source), False)], self.decode(target))

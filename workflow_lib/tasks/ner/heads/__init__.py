@@ -1,4 +1,7 @@
-"""The four heads. Each reads the outputs of transformers' token classifier, one row a word."""
+"""Holds the four NER heads. Each reads the outputs of a transformers token classifier, one row for each word.
+
+Start with `base.NerHead`, and then `linear`, which is the simplest head.
+"""
 
 from workflow_lib.tasks.ner import DecodeType
 from workflow_lib.tasks.ner.heads.base import NerHead
@@ -13,3 +16,4 @@ NER_HEADS: dict[DecodeType, type[NerHead]] = {
     "span": SpanHead,
     "biaffine": BiaffineHead,
 }
+"""The head class for each value of `task.decode_type`."""

@@ -1,4 +1,4 @@
-"""What a head does: targets from gold spans, a loss from the classifier's outputs, and spans from its scores."""
+"""Defines what an NER head does: it builds targets, computes a loss, and decodes scores into entities."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -16,33 +16,37 @@ from workflow_lib.tasks.ner.head_config import NerHeadConfig
 from workflow_lib.tasks.ner.predictions import NerPrediction
 
 HeadScores = tuple[Array, ...]
+"""A head's scores for one sample or record: an array with a row per word, and then any arrays that all words share."""
 
 
 class NerHead(ABC):
+    """Turns a token classifier's outputs into a loss and into entities. `output_names` names those outputs."""
+
     uses_right_context: ClassVar[bool] = False
-    """Whether it also gets a row for each word in the context after a window's own."""
+    """Whether `forward` also gets a row for each context word after a window's target words."""
 
     def __init__(self, settings: NerSettings, output_names: list[str], config: NerHeadConfig) -> None:
         self.settings = settings
         self.output_names = output_names
         self.config = config
-        self.type_ids = {label: number for number, label in enumerate(config.types)}
+        self.type_ids = {label: index for index, label in enumerate(config.types)}
 
     def build_module(self) -> nn.Module | None:
-        """Its own parameters, beyond the classifier's."""
+        """Returns a new module with the head's parameters beyond the classifier's, or None if it has none."""
         return None
 
     @abstractmethod
-    def collate_targets(self, samples: Sequence[SampleWords]) -> Batch: ...
+    def collate_targets(self, samples: Sequence[SampleWords]) -> Batch:
+        """Returns the arrays that `forward` needs for its loss, built from the samples' reference entities."""
 
     @abstractmethod
     def forward(self, word_outputs: Tensor, batch: Batch, module: Any) -> TaskOutput:
-        """The first of its scores has a row for each owned word. Any others hold for all words."""
+        """Returns the summed loss and the `HeadScores`, given each word's outputs and the module of `build_module`."""
 
     @abstractmethod
     def decode(self, records: Sequence[HeadScores]) -> list[NerPrediction]:
-        """For whole records, whose windows' rows are joined."""
+        """Returns the entities of each record, from scores in which the rows of the record's windows are joined."""
 
     def filter_known_types(self, spans: Iterable[Span]) -> list[Span]:
-        """Held-out data may have types that the head lacks. They are no target, and count as missed."""
+        """Returns the spans whose type the head has. Held-out entities of other types are no target, and are missed."""
         return [span for span in spans if span.label in self.type_ids]

@@ -1,4 +1,4 @@
-"""For each type and each pair of a first and a last word, whether that is an entity. Any spans may overlap."""
+"""Defines the biaffine head, which classifies each pair of a first and a last word as an entity of each type or not."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,7 +19,7 @@ from workflow_lib.tasks.ner.predictions import NerPrediction
 
 
 class Biaffine(nn.Module):
-    """Scores only the band of widths that entities have, so memory is linear in a packed row's length."""
+    """Scores spans of up to `max_width` words only, so that memory is linear in the length of a packed row."""
 
     def __init__(self, hidden_size: int, num_types: int, max_width: int) -> None:
         super().__init__()
@@ -28,54 +28,52 @@ class Biaffine(nn.Module):
         self._num_types, self._max_width = num_types, max_width
 
     def forward(self, features: Tensor) -> Tensor:
-        """From (words, 2 * size) to (first word, further words, type)."""
+        """Maps start and end features, `(words, 2 * hidden_size)`, to logits, `(first word, width - 1, type)`."""
         first, last = functional.gelu(features).chunk(2, dim=1)
-        asking = self.pairing(first).unflatten(1, (self._num_types, last.shape[1] + 1))
+        queries = self.pairing(first).unflatten(1, (self._num_types, last.shape[1] + 1))
         last = functional.pad(functional.pad(last, (0, 1), value=1), (0, 0, 0, self._max_width))[:, :, None]
-        band = [(asking @ last[further : further + len(first)])[:, :, 0] for further in range(self._max_width)]
+        band = [(queries @ last[extra : extra + len(first)])[:, :, 0] for extra in range(self._max_width)]
         return torch.stack(band, dim=1).float() + self.width_bias.view(self._max_width, self._num_types) + PRIOR_LOGIT
 
 
 class BiaffineHead(NerHead):
-    """An entity belongs to the window that owns its first word, and may end in that window's context."""
+    """Decides on every span separately, so entities may overlap in any way.
+
+    An entity belongs to the window in which its first word is a target, and may end in that window's context.
+    """
 
     uses_right_context = True
 
     def build_module(self) -> nn.Module:
+        """Returns a new `Biaffine` scorer."""
         return Biaffine(len(self.output_names) // 2, len(self.type_ids), self.config.widest)
 
     def collate_targets(self, samples: Sequence[SampleWords]) -> Batch:
-        return {
-            "labels": concat_arrays(
-                map(self._span_labels, samples), self.config.widest, len(self.type_ids), dtype=bool
-            ),
-            "is_owned": concat_arrays(
-                (np.arange(len(words.token_positions)) < words.num_targets for words in samples), dtype=bool
-            ),
-            "words_left": concat_arrays(len(words.token_positions) - np.arange(words.num_targets) for words in samples),
-        }
+        """Returns each span's labels, which words are targets, and how many words each window has from a target on."""
+        labels = concat_arrays(map(self._span_labels, samples), self.config.widest, len(self.type_ids), dtype=bool)
+        is_target = (np.arange(len(words.token_positions)) < words.num_targets for words in samples)
+        words_left = concat_arrays(len(words.token_positions) - np.arange(words.num_targets) for words in samples)
+        return {"labels": labels, "is_target": concat_arrays(is_target, dtype=bool), "words_left": words_left}
 
     def forward(self, word_outputs: Tensor, batch: Batch, module: Any) -> TaskOutput:
-        logits = module(word_outputs)[batch["is_owned"]]
-        real = torch.arange(self.config.widest, device=word_outputs.device) < batch["words_left"][:, None]
-        loss = binary_loss(logits[real], batch["labels"][real], self.settings.loss_type)
-        return TaskOutput(loss, (logits.detach().masked_fill(~real[:, :, None], -torch.inf),))
+        """Returns the summed binary loss of the spans inside their window. The scores are the spans' logits."""
+        logits = module(word_outputs)[batch["is_target"]]
+        in_window = torch.arange(self.config.widest, device=word_outputs.device) < batch["words_left"][:, None]
+        loss = binary_loss(logits[in_window], batch["labels"][in_window], self.settings.loss_type)
+        return TaskOutput(loss, (logits.detach().masked_fill(~in_window[:, :, None], -torch.inf),))
 
     def decode(self, records: Sequence[HeadScores]) -> list[NerPrediction]:
+        """Returns the spans with positive logits: the best disjoint set, unless training entities overlapped."""
         return list(map(self._decode_record, records))
 
     def _decode_record(self, scores: HeadScores) -> NerPrediction:
-        gains = find_positive_spans(scores[0], self.config.types)
-        return NerPrediction(
-            {
-                span: sigmoid(gains[span])
-                for span in (gains if self.config.overlapping else select_non_overlapping(gains))
-            }
-        )
+        logits = find_positive_spans(scores[0], self.config.types)
+        spans = list(logits) if self.config.overlapping else select_non_overlapping(logits)
+        return NerPrediction({span: sigmoid(logits[span]) for span in spans})
 
     def _span_labels(self, words: SampleWords) -> Array:
-        cells = np.zeros((words.num_targets, self.config.widest, len(self.type_ids)), dtype=bool)
+        labels = np.zeros((words.num_targets, self.config.widest, len(self.type_ids)), dtype=bool)
         for label, start, end in self.filter_known_types(words.spans):
             if start >= 0 and end - start <= self.config.widest:
-                cells[start, end - start - 1, self.type_ids[label]] = True
-        return cells
+                labels[start, end - start - 1, self.type_ids[label]] = True
+        return labels

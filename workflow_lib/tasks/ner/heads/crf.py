@@ -1,4 +1,4 @@
-"""A linear-chain CRF over the tags, in which a transition that breaks the scheme is impossible."""
+"""Defines a linear-chain CRF over the tags, in which a transition that breaks the tag scheme is impossible."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from workflow_lib.batching.generator import Batch
-from workflow_lib.core.arrays import Array, concat_arrays
+from workflow_lib.core.arrays import Array
 from workflow_lib.kernels.crf import log_partition, viterbi
 from workflow_lib.tagging.transitions import BOUNDARY_INDEX
 from workflow_lib.tasks.learner import TaskOutput
@@ -19,12 +19,16 @@ from workflow_lib.tasks.ner.heads.linear_chain import LinearChainDecoder
 from workflow_lib.tasks.ner.predictions import NerPrediction
 
 FORBIDDEN_SCORE = -1e4
-"""As good as minus infinity in fp32, without its undefined gradients."""
+"""The score of a forbidden transition. It acts as minus infinity in fp32, but has defined gradients."""
 
 
 class CrfTransitions(nn.Module):
+    """The CRF's learned transition scores. The last row and column stand for a sentence's start and end."""
+
     allowed: Tensor
+    """Whether the tag scheme permits each transition."""
     operations = (log_partition, viterbi)
+    """The kernels that a model with this module needs. Kernel selection reads this attribute."""
 
     def __init__(self, allowed: Array) -> None:
         super().__init__()
@@ -32,49 +36,51 @@ class CrfTransitions(nn.Module):
         self.register_buffer("allowed", torch.as_tensor(allowed), persistent=False)
 
     def forward(self, emissions: Tensor) -> Tensor:
+        """Returns the transition matrix in fp32, with forbidden transitions masked. `emissions` is not used."""
         return self.weight.float().masked_fill(~self.allowed, FORBIDDEN_SCORE)
 
 
 class CrfHead(LinearHead):
+    """Predicts a sentence's tags jointly, with the classifier's outputs as the CRF's emissions."""
+
     def build_module(self) -> nn.Module:
+        """Returns new transition scores, all zero."""
         return CrfTransitions(self.transition_mask)
 
     def collate_targets(self, samples: Sequence[SampleWords]) -> Batch:
-        at_edge = concat_arrays(
-            (np.array([[not words.num_before, not words.num_after]]) for words in samples), 2, dtype=bool
-        )
-        return super().collate_targets(samples) | {
-            "words": tuple(words.num_targets for words in samples),
-            "at_edge": at_edge,
-        }
+        """Returns the tags, each sample's number of words, and whether each sample starts and ends its record."""
+        at_edge = np.array([[not words.num_before, not words.num_after] for words in samples], dtype=bool)
+        lengths = tuple(words.num_targets for words in samples)
+        return super().collate_targets(samples) | {"words": lengths, "at_edge": at_edge.reshape(-1, 2)}
 
     def forward(self, word_outputs: Tensor, batch: Batch, module: Any) -> TaskOutput:
+        """Returns the summed negative log-likelihood. The scores are the emissions and the transitions."""
         emissions, transitions = word_outputs.float(), module(word_outputs)
         losses = negative_log_likelihood(emissions, transitions, batch["labels"], batch["words"], batch["at_edge"])
         return TaskOutput(losses.sum(), (emissions.detach(), transitions.detach()))
 
     def decode(self, records: Sequence[HeadScores]) -> list[NerPrediction]:
-        chains = LinearChainDecoder(
-            [rows for rows, _ in records], np.where(self.transition_mask, records[0][1], -np.inf)
-        )
-        return list(map(self.path_to_prediction, chains.best_paths(), chains.marginals()))
+        """Returns the entities of each record's Viterbi path, with confidences from the tags' marginals."""
+        transitions = np.where(self.transition_mask, records[0][1], -np.inf)
+        decoder = LinearChainDecoder([emissions for emissions, _ in records], transitions)
+        return list(map(self.path_to_prediction, decoder.best_paths(), decoder.marginals()))
 
 
 def negative_log_likelihood(
     emissions: Tensor, transitions: Tensor, tags: Tensor, lengths: Sequence[int], at_edge: Tensor
 ) -> Tensor:
-    """Of each sequence, where all lie back to back with no padding.
+    """Returns the CRF loss of each sequence. The sequences lie back to back, with no padding.
 
-    `at_edge` says whether each starts, and ends, its sentence. A window that does not may be cut inside an entity.
+    `at_edge` says whether each sequence starts, and whether it ends, its sentence. Only there do the start and end
+    transitions apply, because a window may be cut inside an entity.
     """
     sizes = torch.tensor(lengths, dtype=torch.int64, device=tags.device)
-    firsts, owner = sizes.cumsum(0) - sizes, torch.repeat_interleave(sizes, output_size=len(tags))
-    emissions = emissions.index_add(0, firsts, at_edge[:, :1] * transitions[BOUNDARY_INDEX, :BOUNDARY_INDEX])
-    emissions = emissions.index_add(
-        0, firsts + sizes - 1, at_edge[:, 1:] * transitions[:BOUNDARY_INDEX, BOUNDARY_INDEX]
-    )
+    firsts, sequence_index = sizes.cumsum(0) - sizes, torch.repeat_interleave(sizes, output_size=len(tags))
+    from_start, to_end = transitions[BOUNDARY_INDEX, :BOUNDARY_INDEX], transitions[:BOUNDARY_INDEX, BOUNDARY_INDEX]
+    emissions = emissions.index_add(0, firsts, at_edge[:, :1] * from_start)
+    emissions = emissions.index_add(0, firsts + sizes - 1, at_edge[:, 1:] * to_end)
     between = transitions[:BOUNDARY_INDEX, :BOUNDARY_INDEX]
 
     steps = between[tags.roll(1), tags].index_fill(0, firsts, 0) + emissions.gather(1, tags[:, None])[:, 0]
-    gold = steps.new_zeros(len(sizes)).index_add(0, owner, steps)
+    gold = steps.new_zeros(len(sizes)).index_add(0, sequence_index, steps)
     return log_partition(emissions, between, lengths) - gold

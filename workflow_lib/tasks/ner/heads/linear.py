@@ -1,4 +1,4 @@
-"""A tag for each word, chosen on its own."""
+"""Defines the linear head, which classifies each word's tag independently."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -21,46 +21,51 @@ from workflow_lib.tasks.ner.predictions import NerPrediction
 
 
 class LinearHead(NerHead):
+    """Takes the classifier's outputs as each word's tag logits. Entities cannot overlap."""
+
     @cached_property
     def scheme(self) -> TagScheme:
+        """The tag scheme, such as BIO, that the names of the outputs follow."""
         return infer_scheme_from_labels(self.output_names)
 
     @cached_property
     def transition_mask(self) -> Array:
+        """Whether the scheme lets each tag follow each other tag. The last row and column are the sentence boundary."""
         return allowed_transitions(self.output_names, self.scheme)
 
     @cached_property
     def _tag_ids(self) -> dict[str, int]:
-        return {tag: number for number, tag in enumerate(self.output_names)}
+        return {tag: index for index, tag in enumerate(self.output_names)}
 
     def collate_targets(self, samples: Sequence[SampleWords]) -> Batch:
+        """Returns each target word's tag id as `labels`."""
         return {"labels": concat_arrays(map(self._tag_labels, samples))}
 
     def forward(self, word_outputs: Tensor, batch: Batch, module: Any) -> TaskOutput:
+        """Returns the summed loss of the tags. The scores are each word's log-probabilities."""
         logits = word_outputs.float()
-        return TaskOutput(
-            multiclass_loss(logits, batch["labels"], self.settings.loss_type), (logits.detach().log_softmax(-1),)
-        )
+        loss = multiclass_loss(logits, batch["labels"], self.settings.loss_type)
+        return TaskOutput(loss, (logits.detach().log_softmax(-1),))
 
     def decode(self, records: Sequence[HeadScores]) -> list[NerPrediction]:
-        logs = [rows for rows, *_ in records]
+        """Returns the entities of each word's likeliest tag, or of the likeliest well-formed path if `constrained`."""
+        log_probs = [rows for rows, *_ in records]
         if self.settings.constrained:
-            paths = LinearChainDecoder(logs, np.where(self.transition_mask, 0.0, -np.inf)).best_paths()
+            paths = LinearChainDecoder(log_probs, np.where(self.transition_mask, 0.0, -np.inf)).best_paths()
         else:
-            paths = [rows.argmax(axis=1).tolist() for rows in logs]
-        return list(map(self.path_to_prediction, paths, map(np.exp, logs)))
+            paths = [rows.argmax(axis=1).tolist() for rows in log_probs]
+        return list(map(self.path_to_prediction, paths, map(np.exp, log_probs)))
 
     def path_to_prediction(self, path: list[int], probabilities: Array) -> NerPrediction:
-        """An entity's confidence is the mean probability of its tags."""
-        tags, chosen = [self.output_names[number] for number in path], probabilities[np.arange(len(path)), path]
+        """Converts a path of tag ids into entities. An entity's confidence is the mean probability of its tags."""
+        tags, tag_probs = [self.output_names[index] for index in path], probabilities[np.arange(len(path)), path]
         text = build_tagged_text([], tags, self.scheme)
-        return NerPrediction(
-            {span: float(chosen[span.start : span.end].mean()) for span in text.spans}, text.ill_formed, tags
-        )
+        confidences = {span: float(tag_probs[span.start : span.end].mean()) for span in text.spans}
+        return NerPrediction(confidences, text.ill_formed, tags)
 
     def _tag_labels(self, words: SampleWords) -> Array:
-        tags = spans_to_tags(
-            remove_overlapping_spans(self.filter_known_types(words.spans)), words.num_targets, self.scheme
+        spans = remove_overlapping_spans(self.filter_known_types(words.spans))
+        outside = self._tag_ids.get(OUTSIDE_TAG, 0)  # a pretrained tagger may lack a tag, but then it is only scored
+        return np.array(
+            [self._tag_ids.get(tag, outside) for tag in spans_to_tags(spans, words.num_targets, self.scheme)]
         )
-        outside = self._tag_ids.get(OUTSIDE_TAG, 0)  # someone else's tagger may lack a tag, but is only scored
-        return np.array([self._tag_ids.get(tag, outside) for tag in tags])

@@ -1,4 +1,4 @@
-"""For each type, whether an entity starts at a word and whether one ends there. Types may nest."""
+"""Defines the span head, which predicts for each word and type whether an entity starts or ends there."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,38 +18,43 @@ from workflow_lib.tasks.ner.heads.span_decoding import PRIOR_LOGIT, find_positiv
 from workflow_lib.tasks.ner.predictions import NerPrediction
 
 START, END = 0, 1
+"""The indices along the second axis of the logits and labels, whose shape is `(words, 2, types)`."""
 
 
 class SpanHead(NerHead):
+    """Pairs up predicted starts and ends. Entities of different types may nest, but those of one type may not."""
+
     def collate_targets(self, samples: Sequence[SampleWords]) -> Batch:
+        """Returns, as `labels`, whether each target word starts and ends an entity of each type."""
         return {"labels": concat_arrays(map(self._boundary_labels, samples), 2, len(self.type_ids), dtype=bool)}
 
     def forward(self, word_outputs: Tensor, batch: Batch, module: Any) -> TaskOutput:
+        """Returns the summed binary loss of the starts and ends. The scores are their logits."""
         logits = word_outputs.float().unflatten(1, (2, len(self.type_ids))) + PRIOR_LOGIT
         return TaskOutput(binary_loss(logits, batch["labels"], self.settings.loss_type), (logits.detach(),))
 
     def decode(self, records: Sequence[HeadScores]) -> list[NerPrediction]:
+        """Returns each record's likeliest set of starts and ends that pair up into entities."""
         return list(map(self._decode_record, records))
 
     def _decode_record(self, scores: HeadScores) -> NerPrediction:
-        """The likeliest set of starts and ends that pair up."""
-        starts, ends, widest = scores[0][:, START], scores[0][:, END], self.config.widest
-        ahead = sliding_window_view(np.pad(ends, ((0, widest - 1), (0, 0))), widest, axis=0).transpose(0, 2, 1)
-        gains = find_positive_spans(starts[:, None] + ahead, self.config.types)
-        rivals = [gains]
+        starts, ends, max_width = scores[0][:, START], scores[0][:, END], self.config.widest
+        ends_by_width = sliding_window_view(np.pad(ends, ((0, max_width - 1), (0, 0))), max_width, axis=0)
+        logits = find_positive_spans(starts[:, None] + ends_by_width.transpose(0, 2, 1), self.config.types)
+        groups = [logits]
         if self.config.overlapping:
-            rivals = [{span: gain for span, gain in gains.items() if span.label == label} for label in self.type_ids]
+            groups = [{span: logit for span, logit in logits.items() if span.label == label} for label in self.type_ids]
         confidences = {}
-        for span in (span for among in rivals for span in select_non_overlapping(among)):
+        for span in (span for group in groups for span in select_non_overlapping(group)):
             label = self.type_ids[span.label]
             confidences[span] = (sigmoid(starts[span.start, label]) + sigmoid(ends[span.end - 1, label])) / 2
         return NerPrediction(confidences)
 
     def _boundary_labels(self, words: SampleWords) -> Array:
         edges = np.zeros((words.num_targets, 2, len(self.type_ids)), dtype=bool)
-        for label, number in self.type_ids.items():
+        for label, type_id in self.type_ids.items():
             for span in remove_overlapping_spans(span for span in words.spans if span.label == label):
                 for edge, word in ((START, span.start), (END, span.end - 1)):
                     if 0 <= word < words.num_targets:
-                        edges[word, edge, number] = True
+                        edges[word, edge, type_id] = True
         return edges
