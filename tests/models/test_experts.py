@@ -68,7 +68,7 @@ def test_the_loss_and_its_gradient_are_those_of_transformers(mixture, family, ov
         ),
     ],
 )
-def test_placement_does_not_change_it(mixture, case, parallel):
+def test_the_router_loss_does_not_depend_on_ranks_or_microbatches(mixture, case, parallel):
     whole, split = (mixture(name, case=case, router_aux_loss_coef=2.0) for name in ("whole", "split"))
     split.configure(parallel=parallel, batching={"micro_batch_size": 3, "strategy": "packed" if parallel else "padded"})
     assert_agree(split.prepare().train(forked() if parallel else None).steps(), whole.prepare().train().steps())

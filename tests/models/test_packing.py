@@ -1,3 +1,5 @@
+"""Packed samples give the same results as samples that are run alone, or else the model is padded."""
+
 from types import SimpleNamespace
 
 import numpy as np
@@ -53,9 +55,8 @@ def test_on_every_backend_a_sample_is_blind_to_its_neighbour(backend, causal):
     def attend(states):
         torch.manual_seed(0)
         row = PackedRow(np.array([9, 30, 8, 1, 27]), torch.device("cpu"))
-        return attention.packed_attention(SimpleNamespace(is_causal=causal), *states, None, packed_row=row, **backend)[
-            0
-        ]
+        module = SimpleNamespace(is_causal=causal)
+        return attention.packed_attention(module, *states, None, packed_row=row, **backend)[0]
 
     before = attend(states := torch.randn(3, 1, 2, 75, 8))
     states[..., :9, :] *= -2
@@ -97,10 +98,10 @@ def test_a_model_that_packing_would_change_trains_padded_and_says_so(
         for name, batching in (("default", {}), ("padded", {"strategy": "padded"}))
     )
     default.prepare()
-    said_before_the_queue = caplog.text
+    logged_by_prepare = caplog.text
     assert_agree(default.train().steps(), padded.prepare().train().steps())
     assert default.provenance()["stretches"][0]["batching"]["strategy"] == "padded"
-    assert why in said_before_the_queue
+    assert why in logged_by_prepare
 
 
 def test_a_model_of_an_unknown_kind_trains_padded(project, tmp_path, caplog):
@@ -113,13 +114,13 @@ def test_every_type_that_is_packed_gives_what_each_sample_gives_alone():
     from workflow_lib.models.packable import PACKABLE_TYPES, explain_unpackable
 
     experts = {"num_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
-    own = {"gemma2": {"attn_logit_softcapping": None}, "gpt2": {"scale_attn_by_inverse_layer_idx": True}}
+    overrides = {"gemma2": {"attn_logit_softcapping": None}, "gpt2": {"scale_attn_by_inverse_layer_idx": True}}
     for family in PACKABLE_TYPES:
         sizes = SIZES | FAMILIES.get(family, {}) | {"num_key_value_heads": 2, "head_dim": 8, "vocab_size": 99}
         sizes |= experts | T5_SIZES | {"shared_expert_intermediate_size": 16, "bos_token_id": None}
         defaults = transformers.AutoConfig.for_model(family)
         known = {key: value for key, value in sizes.items() if hasattr(defaults, key)}
-        config = transformers.AutoConfig.for_model(family, **known | own.get(family, {}))
+        config = transformers.AutoConfig.for_model(family, **known | overrides.get(family, {}))
         model = transformers.AutoModel.from_config(config)
         for weight in (weight for weight in model.parameters() if weight.ndim > 1):
             torch.nn.init.normal_(weight, std=0.2)  # large enough that attention matters
@@ -147,10 +148,8 @@ def test_attention_with_dropout_is_the_same_attention(monkeypatch, causal, key_h
     module, row = torch.nn.Module(), PackedRow([9, 8, 3], torch.device("cpu"))
     module.is_causal = causal
     states = [torch.randn(1, heads, 20, 8) for heads in (4, key_heads, key_heads)]
-    plain, spelled_out = (
-        attention.packed_attention(module, *states, None, packed_row=row, dropout=p) for p in (0, 0.1)
-    )
-    torch.testing.assert_close(spelled_out, plain)
+    plain, eager = (attention.packed_attention(module, *states, None, packed_row=row, dropout=p) for p in (0, 0.1))
+    torch.testing.assert_close(eager, plain)
 
 
 def test_fast_dropout_keeps_its_share_and_the_mean_and_follows_the_seed():

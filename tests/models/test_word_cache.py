@@ -1,4 +1,4 @@
-"""Ids by word are those of the whole text, or else the cache is not used."""
+"""The word cache gives the same ids as encoding the whole text, or else it is not used."""
 
 import pytest
 from hypothesis import given
@@ -29,7 +29,7 @@ def make_tokenizer():
 
 
 def whole_ids(tokenizer, texts):
-    return [each.ids for each in tokenizer.encode_batch(texts, add_special_tokens=False)]
+    return [encoding.ids for encoding in tokenizer.encode_batch(texts, add_special_tokens=False)]
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,12 @@
-"""The attention function that transformers calls on a packed row, in which no sample sees another."""
+"""Gives transformers an attention function for packed rows, in which no sample attends to another."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, PreTrainedModel
 
 from workflow_lib.kernels.attention import varlen_attention
@@ -29,29 +30,31 @@ def packed_attention(
     eager: bool = False,
     **_: Any,
 ) -> tuple[Tensor, None]:
+    """Computes attention within each sample of a packed row, with the signature of transformers' `AttentionInterface`.
+
+    `attention_mask` is ignored: `packed_row` gives the samples' bounds, and `decoder_row` gives them for the decoder of
+    an encoder-decoder model. `eager` uses explicit matrix products and the softmax kernel in place of torch's SDPA.
+    """
     causal = bool(getattr(module, "is_causal", False))
-    asking = decoder_row if decoder_row and getattr(module, "is_decoder", False) else packed_row
-    asked = asking if causal else packed_row
+    q_row = decoder_row if decoder_row and getattr(module, "is_decoder", False) else packed_row
+    k_row = q_row if causal else packed_row
     if not (eager or dropout or position_bias is not None):
-        return varlen_attention(query, key, value, asking, asked, causal, scaling), None
-    # torch has no fused CPU kernel with dropout, so spelling it out there loses nothing.
+        return varlen_attention(query, key, value, q_row, k_row, causal, scaling), None
+    # torch has no fused CPU kernel with dropout, so eager attention loses nothing there.
     attend = _eager_attention if eager or (dropout and query.device.type == "cpu") else _sdpa_attention
-    scale, parts = scaling or query.shape[-1] ** -0.5, []
-    for group, *states in zip(
-        asked.groups, asking.pad_groups(query), asked.pad_groups(key), asked.pad_groups(value), strict=True
-    ):
-        visible = None if causal else group.attn_mask  # padding comes last, so causal attention never reaches it
-        bias = (
-            position_bias[..., : group.max_length, : group.max_length]
-            if position_bias is not None and asking is asked
-            else None
-        )
-        parts.append(attend(states, visible, bias, causal, scale, dropout))
-    return asking.unpad_groups(parts), None
+    scale, outputs = scaling or query.shape[-1] ** -0.5, []
+    padded = zip(q_row.pad_groups(query), k_row.pad_groups(key), k_row.pad_groups(value), strict=True)
+    for group, qkv in zip(k_row.groups, padded, strict=True):
+        mask = None if causal else group.attn_mask  # padding comes last, so causal attention never reaches it
+        length = group.max_length
+        bias = position_bias[..., :length, :length] if position_bias is not None and q_row is k_row else None
+        outputs.append(attend(qkv, mask, bias, causal, scale, dropout))
+    return q_row.unpad_groups(outputs), None
 
 
 def use_packed_attention(model: PreTrainedModel, eager: bool = False) -> None:
-    name = "shardline_packed" + "_softmax" * eager
+    """Makes `packed_attention` the attention implementation of the model and of every model nested in it."""
+    name = "shardline_packed_softmax" if eager else "shardline_packed"
     AttentionInterface.register(name, partial(packed_attention, eager=eager))
     for module in model.modules():
         if isinstance(module, PreTrainedModel):  # T5's stacks have configs of their own
@@ -60,39 +63,31 @@ def use_packed_attention(model: PreTrainedModel, eager: bool = False) -> None:
             module.register_forward_pre_hook(_limit_position_bias, with_kwargs=True)
 
 
-def _limit_position_bias(module: Any, arguments: Any, keywords: dict[str, Any]) -> None:
-    """Before T5's attention, which would compute a bias for the whole row's square. The longest sample's will do."""
-    if "packed_row" in keywords and keywords.get("position_bias") is None:
-        longest = keywords["decoder_row" if module.is_decoder else "packed_row"].max_length
-        has_own = module.has_relative_attention_bias
-        keywords["position_bias"] = module.compute_bias(longest, longest) if has_own else torch.zeros(())
+def _limit_position_bias(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    """Hands T5's attention a position bias for the longest sample, or it would compute one for the whole row."""
+    if "packed_row" in kwargs and kwargs.get("position_bias") is None:
+        length = kwargs["decoder_row" if module.is_decoder else "packed_row"].max_length
+        has_bias = module.has_relative_attention_bias
+        kwargs["position_bias"] = module.compute_bias(length, length) if has_bias else torch.zeros(())
 
 
 def _sdpa_attention(
-    states: list[Tensor], visible: Tensor | None, bias: Tensor | None, causal: bool, scale: float, dropout: float
+    qkv: Sequence[Tensor], mask: Tensor | None, bias: Tensor | None, causal: bool, scale: float, dropout: float
 ) -> Tensor:
-    (query, key, value), mask = states, visible
+    query, key, value = qkv
     if bias is not None:
-        visible = torch.ones_like(bias[0, 0], dtype=torch.bool).tril() if causal else visible
-        mask = bias if visible is None else torch.where(visible, bias, -torch.inf)
-    return functional.scaled_dot_product_attention(
-        query,
-        key,
-        value,
-        mask,
-        dropout,
-        causal and mask is None,
-        scale=scale,
-        enable_gqa=query.shape[1] != key.shape[1],
-    )
+        mask = torch.ones_like(bias[0, 0], dtype=torch.bool).tril() if causal else mask
+        mask = bias if mask is None else torch.where(mask, bias, -torch.inf)
+    is_causal, is_gqa = causal and mask is None, query.shape[1] != key.shape[1]
+    return scaled_dot_product_attention(query, key, value, mask, dropout, is_causal, scale=scale, enable_gqa=is_gqa)
 
 
 def _eager_attention(
-    states: list[Tensor], visible: Tensor | None, bias: Tensor | None, causal: bool, scale: float, dropout: float
+    qkv: Sequence[Tensor], mask: Tensor | None, bias: Tensor | None, causal: bool, scale: float, dropout: float
 ) -> Tensor:
-    query, key, value = states
-    if (sharing := query.shape[1] // key.shape[1]) > 1:
-        key, value = (each.repeat_interleave(sharing, dim=1) for each in (key, value))
+    query, key, value = qkv
+    if (repeats := query.shape[1] // key.shape[1]) > 1:
+        key, value = (states.repeat_interleave(repeats, dim=1) for states in (key, value))
     scores = query @ key.mT
-    chances = scaled_softmax(scores if bias is None else scores.add(bias, alpha=1 / scale), scale, visible, causal)
-    return fast_dropout(chances, dropout) @ value
+    attn_probs = scaled_softmax(scores if bias is None else scores.add(bias, alpha=1 / scale), scale, mask, causal)
+    return fast_dropout(attn_probs, dropout) @ value

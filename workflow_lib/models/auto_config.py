@@ -10,7 +10,10 @@ from workflow_lib.models.plugins import MODELS
 
 
 def load_config(folder: Path, **overrides: Any) -> Any:
-    """Also reads the exports that `AutoConfig` refuses, and never runs code from the folder."""
+    """Returns the transformers config of the model in `folder`, with `overrides` applied.
+
+    Unlike `AutoConfig`, it also reads exports with a placeholder `model_type`. It never runs code from the folder.
+    """
     MODELS.install()
     if has_placeholder_model_type(folder) and (config := read_config(folder))["model_type"] in CONFIG_MAPPING:
         return CONFIG_MAPPING[config["model_type"]].from_dict(config, **overrides)

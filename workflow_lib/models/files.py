@@ -1,4 +1,4 @@
-"""Which files of a model folder matter, and whether the model fits a run's settings."""
+"""Reads a model folder without importing transformers, and checks that the model fits a run's settings."""
 
 import json
 from collections.abc import Iterator
@@ -14,38 +14,21 @@ from workflow_lib.models.router_config import DISABLE_ROUTER_LOSS_HINT, get_rout
 from workflow_lib.models.settings import ModelSettings, TokenizerMetadata, WeightsMetadata
 
 CONFIG_FILES = ["config.json", "generation_config.json", "preprocessor_config.json"]
-WEIGHT_FILES = [
-    *CONFIG_FILES,
-    "model.safetensors",
-    "model-*-of-*.safetensors",
-    "model.safetensors.index.json",
-]
-TOKENIZER_FILES = [
-    "config.json",
-    "tokenizer*",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.*",
-    "merges.txt",
-    "*.model",
-    "chat_template.*",
-]
+"""The files that are fetched for a model that starts from random weights."""
+WEIGHT_FILES = [*CONFIG_FILES, "model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json"]
+"""Glob patterns of the files that are fetched for a pretrained model."""
+_VOCABULARY_FILES = ["vocab.*", "merges.txt", "*.model", "added_tokens.json", "special_tokens_map.json"]
+TOKENIZER_FILES = ["config.json", "tokenizer*", "chat_template.*", *_VOCABULARY_FILES]
+"""Glob patterns of the files that are fetched for a tokenizer."""
 
 REAL_MODEL_TYPE_KEY = "shardline_model_type"
-"""In the config of an export that transformers must not load: the real `model_type`, which is given a false one."""
-_TYPES_WITH_POSITION_OFFSET = (
-    "roberta",
-    "xlm-roberta",
-    "xlm-roberta-xl",
-    "camembert",
-    "mpnet",
-    "longformer",
-    "data2vec-text",
-)
+"""The config key for the real `model_type` of an export that has a placeholder, so that transformers refuses it."""
+_ROBERTA_TYPES = ("roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet", "longformer", "data2vec-text")
+"""The model types whose positions start at 2."""
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    """Reads a model's config.json, with the `model_type` that transformers knows it by."""
+    """Reads a model's config.json, with the real `model_type` in place of any placeholder."""
     config: dict[str, Any] = json.loads((folder / "config.json").read_bytes())
     if REAL_MODEL_TYPE_KEY in config:
         config["model_type"] = config.pop(REAL_MODEL_TYPE_KEY)
@@ -53,25 +36,27 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def has_placeholder_model_type(folder: Path) -> bool:
-    """Whether a folder holds an export whose config gives a false `model_type`."""
+    """Returns whether `folder` holds an export whose config hides its real `model_type` from transformers."""
     return (file := folder / "config.json").is_file() and REAL_MODEL_TYPE_KEY in json.loads(file.read_bytes())
 
 
 def format_config_json(config: dict[str, Any]) -> str:
-    """Lays a config out as transformers does, so that an unchanged one keeps its digest."""
+    """Formats a config as transformers does, so that an unchanged config keeps its digest."""
     return json.dumps(config, indent=2) + "\n"
 
 
 def matches_any(name: str, patterns: list[str]) -> bool:
+    """Returns whether a file name matches any of the glob patterns."""
     return any(fnmatch(name, pattern) for pattern in patterns)
 
 
 def list_model_files(folder: Path, patterns: list[str] = WEIGHT_FILES + TOKENIZER_FILES) -> list[Path]:
+    """Lists the files directly in `folder` that match the glob patterns: by default, weights and tokenizer files."""
     return [path for path in list_dir(folder) if path.is_file() and matches_any(path.name, patterns)]
 
 
 def read_weight_shapes(folder: Path, weights: WeightsMetadata) -> Iterator[tuple[str, list[int]]]:
-    """From the files' headers."""
+    """Yields the name and shape of every stored tensor, reading only the headers of the safetensors files."""
     for name in (name for name in weights.files if name.endswith(".safetensors")):
         try:
             with safe_open(folder / name, "numpy") as file:
@@ -82,8 +67,9 @@ def read_weight_shapes(folder: Path, weights: WeightsMetadata) -> Iterator[tuple
 
 
 def get_max_sequence_length(config: dict[str, Any], tokenizer_limit: int | None) -> int | None:
+    """Returns how many tokens the model has position embeddings for, or None if its config sets no limit."""
     positions: int | None = config.get("max_position_embeddings") or config.get("n_positions")
-    if positions and (config.get("model_type") in _TYPES_WITH_POSITION_OFFSET or tokenizer_limit == positions - 2):
+    if positions and (config.get("model_type") in _ROBERTA_TYPES or tokenizer_limit == positions - 2):
         return positions - 2
     return positions
 
@@ -91,13 +77,11 @@ def get_max_sequence_length(config: dict[str, Any], tokenizer_limit: int | None)
 def find_incompatible_settings(
     model: ModelSettings, weights: WeightsMetadata, tokenizer: TokenizerMetadata, cutoff_len: int
 ) -> Iterator[tuple[str, str]]:
-    """Each key of the run, and what is wrong with it."""
+    """Yields the config key and a message for each setting of a run that does not fit its model or tokenizer."""
     for key in model.overrides:
         if key not in weights.config:
-            yield (
-                f"model.overrides.{key}",
-                f"is not a key of {model.name}'s config. {did_you_mean(key, weights.config)}",
-            )
+            hint = did_you_mean(key, weights.config)
+            yield f"model.overrides.{key}", f"is not a key of {model.name}'s config. {hint}"
     config = weights.config | model.overrides
     if model.pretrained and tokenizer.vocabulary - tokenizer.added > config.get("vocab_size", tokenizer.vocabulary):
         sizes = f"has {tokenizer.vocabulary:,} tokens, but {model.name} has embeddings for {config['vocab_size']:,}"
@@ -105,5 +89,5 @@ def find_incompatible_settings(
     if config.get("is_encoder_decoder") and get_router_loss_coefficient(config, model.overrides):
         yield "model.name", f"has a router loss, which Shardline computes only for decoders. {DISABLE_ROUTER_LOSS_HINT}"
     if (positions := get_max_sequence_length(config, tokenizer.max_length)) and cutoff_len > positions:
-        why = f"is {cutoff_len}, but {model.name} has {positions} positions. Set it to {positions} or less."
-        yield "batching.cutoff_len", why
+        message = f"is {cutoff_len}, but {model.name} has {positions} positions. Set it to {positions} or less."
+        yield "batching.cutoff_len", message

@@ -1,4 +1,4 @@
-"""Low-rank adapters, through peft."""
+"""Adds low-rank adapters (LoRA) to a model, through peft."""
 
 import warnings
 from typing import Any
@@ -14,19 +14,21 @@ from workflow_lib.models.settings import LoraSettings
 from workflow_lib.models.towers import TOWERS_MODULE_NAME
 
 
-def add_lora(net: PreTrainedModel, settings: LoraSettings, *, train_head: bool, train_embeddings: bool) -> Any:
-    """Changes the model in place, and freezes the rest of it. Returns peft's wrapper, which can merge and save."""
-    chosen = select_modules(net, settings.targets or ["*.{*}.*"], "training.lora.targets")
-    chosen = (
-        chosen if settings.targets else {name: chosen[name] for name in get_language_modules(net) if name in chosen}
-    )
-    towers = set(getattr(net, TOWERS_MODULE_NAME, nn.ModuleDict()).parameters())
-    unfrozen = [weight for weight in towers if weight.requires_grad]  # `task.frozen` decides for those
-    linear = {name: module for name, module in chosen.items() if isinstance(module, nn.Linear | Conv1D)}
+def add_lora(model: PreTrainedModel, settings: LoraSettings, *, train_head: bool, train_embeddings: bool) -> Any:
+    """Adds adapters to the model in place, and returns peft's wrapper, which can merge and save them.
+
+    All other weights are frozen, except trainable towers and, if asked for, the head and the embeddings.
+    """
+    targets = select_modules(model, settings.targets or ["*.{*}.*"], "training.lora.targets")
+    if not settings.targets:
+        targets = {name: targets[name] for name in get_language_modules(model) if name in targets}
+    towers = set(getattr(model, TOWERS_MODULE_NAME, nn.ModuleDict()).parameters())
+    unfrozen = [weight for weight in towers if weight.requires_grad]  # `task.frozen` decides for the towers
+    linear = {name: module for name, module in targets.items() if isinstance(module, nn.Linear | Conv1D)}
     if not linear:
-        raise ShardlineError("training.lora.targets matches no linear layer. Name those themselves, as in '*.q_proj'.")
-    backbone = {weight for name, weight in net.base_model.named_parameters() if "pooler" not in name}
-    head = [weight for weight in net.parameters() if weight not in backbone and weight not in towers]
+        raise ShardlineError("training.lora.targets matches no linear layer. Name linear layers, as in '*.q_proj'.")
+    backbone = {weight for name, weight in model.base_model.named_parameters() if "pooler" not in name}
+    head = [weight for weight in model.parameters() if weight not in backbone and weight not in towers]
     config = LoraConfig(
         r=settings.rank,
         lora_alpha=settings.alpha or 2 * settings.rank,
@@ -34,9 +36,9 @@ def add_lora(net: PreTrainedModel, settings: LoraSettings, *, train_head: bool, 
         target_modules=list(linear),
         fan_in_fan_out=isinstance(next(iter(linear.values())), Conv1D),
     )
-    with warnings.catch_warnings(action="ignore"):  # of tied embeddings, which it is not asked to adapt
-        adapted = get_peft_model(net, config)
-    embeddings = filter(None, [net.get_input_embeddings(), net.get_output_embeddings()]) if train_embeddings else ()
+    with warnings.catch_warnings(action="ignore"):  # peft warns of tied embeddings, which get no adapter here
+        peft_model = get_peft_model(model, config)
+    embeddings = filter(None, [model.get_input_embeddings(), model.get_output_embeddings()]) if train_embeddings else ()
     for weight in [*unfrozen, *(head if train_head else ()), *(module.weight for module in embeddings)]:
         weight.requires_grad_(True)
-    return adapted
+    return peft_model

@@ -7,22 +7,23 @@ from torch import nn
 
 
 def untie(model: nn.Module, distinct: Collection[str]) -> None:
-    """Gives each of these names a parameter of its own.
+    """Gives each tied parameter that is named in `distinct` a separate copy.
 
-    A config may call weights tied that its files hold apart, as Flan-T5's does. Only loading them shows that.
+    A config may say that weights are tied although the files store different ones, as Flan-T5's does. That shows only
+    once the weights are loaded.
     """
-    own = dict(model.named_parameters())
+    unique = dict(model.named_parameters())
     for name, weight in list(model.named_parameters(remove_duplicate=False)):
-        if name in distinct and name not in own:
+        if name in distinct and name not in unique:
             module, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(module), attribute, nn.Parameter(weight.clone(), weight.requires_grad))
 
 
 def allocate(model: nn.Module, device: torch.device | str, dtype: torch.dtype = torch.float32) -> None:
-    """Gives the parameters memory, still unwritten, and keeps tied ones tied."""
-    fresh: dict[nn.Parameter, nn.Parameter] = {}
+    """Replaces every parameter by an uninitialised one on `device`, and keeps tied parameters tied."""
+    real: dict[nn.Parameter, nn.Parameter] = {}
     for module in model.modules():
         for name, weight in list(module.named_parameters(recurse=False)):
-            if weight not in fresh:
-                fresh[weight] = nn.Parameter(torch.empty_like(weight, device=device, dtype=dtype), weight.requires_grad)
-            setattr(module, name, fresh[weight])
+            if weight not in real:
+                real[weight] = nn.Parameter(torch.empty_like(weight, device=device, dtype=dtype), weight.requires_grad)
+            setattr(module, name, real[weight])

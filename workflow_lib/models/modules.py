@@ -1,4 +1,4 @@
-"""Finds a model's modules by pattern or by role, and freezes or recomputes them."""
+"""Finds a model's modules by pattern or by role, and freezes them or applies activation checkpointing to them."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -13,76 +13,84 @@ from workflow_lib.core.module_patterns import compile_module_pattern
 from workflow_lib.models.towers import TOWERS_MODULE_NAME
 
 
-def select_modules(net: nn.Module, patterns: Iterable[str], config_key: str) -> dict[str, nn.Module]:
-    """In the model's order. Each pattern must match something, or a typing error would pass for a setting."""
-    modules, chosen = dict(net.named_modules()), set[str]()
+def select_modules(model: nn.Module, patterns: Iterable[str], config_key: str) -> dict[str, nn.Module]:
+    """Returns the modules whose whole name matches a pattern, by name and in the model's order.
+
+    Raises an error that names `config_key` if a pattern matches nothing, so that a typing error is not ignored.
+    """
+    modules, selected = dict(model.named_modules()), set[str]()
     for pattern in patterns:
-        if not (found := list(filter(compile_module_pattern(pattern).fullmatch, modules))):
-            shapes = dict.fromkeys(re.sub(r"\b\d+\b", "{*}", name) for name in modules if 0 < len(name.split(".")) <= 4)
-            known = ", ".join(filter(None, shapes))
-            raise ShardlineError(
-                f"{config_key}: '{pattern}' matches no module. It must cover a whole name, such as: {known}."
-            )
-        chosen.update(found)
-    return {name: module for name, module in modules.items() if name in chosen}
+        if not (matches := list(filter(compile_module_pattern(pattern).fullmatch, modules))):
+            examples = dict.fromkeys(re.sub(r"\b\d+\b", "{*}", name) for name in modules if name.count(".") < 4)
+            hint = f"It must cover a whole name, such as: {', '.join(filter(None, examples))}."
+            raise ShardlineError(f"{config_key}: '{pattern}' matches no module. {hint}")
+        selected.update(matches)
+    return {name: module for name, module in modules.items() if name in selected}
 
 
-def get_language_modules(net: nn.Module) -> dict[str, nn.Module]:
-    """All but the towers for images, series and graphs."""
-    return {name: module for name, module in net.named_modules() if name.partition(".")[0] != TOWERS_MODULE_NAME}
+def get_language_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """Returns all modules by name, except the towers that encode images, series and graphs."""
+    return {name: module for name, module in model.named_modules() if name.partition(".")[0] != TOWERS_MODULE_NAME}
 
 
-def get_backbone_parameters(net: Any) -> set[nn.Parameter]:
-    """Those of the transformers backbone, and of a vision model beside it."""
-    towers: Any = getattr(net, TOWERS_MODULE_NAME, nn.ModuleDict())
+def get_backbone_parameters(model: Any) -> set[nn.Parameter]:
+    """Returns the parameters of the transformers base model and of any vision encoder, without heads or projectors."""
+    towers: Any = getattr(model, TOWERS_MODULE_NAME, nn.ModuleDict())
     vision = towers["image"].encoder.parameters() if "image" in towers else ()
-    return set(net.base_model.parameters()) - set(towers.parameters()) | set(vision)
+    return set(model.base_model.parameters()) - set(towers.parameters()) | set(vision)
 
 
-def find_layer_list(net: nn.Module) -> tuple[str, nn.ModuleList]:
-    """The model's list of layers, with its name: the list that holds most parameters."""
-    stacks = [(name, module) for name, module in get_language_modules(net).items() if isinstance(module, nn.ModuleList)]
-    if not stacks:
-        raise ShardlineError(
-            f"parallel.engine: {type(net).__name__} has no list of layers to split. Use `engine: ddp`."
-        )
-    return max(stacks, key=lambda stack: sum(weight.numel() for weight in stack[1].parameters()))
+def find_layer_list(model: nn.Module) -> tuple[str, nn.ModuleList]:
+    """Returns the name and the list of the model's layers, taken to be the `ModuleList` with the most parameters."""
+    lists = [(name, child) for name, child in get_language_modules(model).items() if isinstance(child, nn.ModuleList)]
+    if not lists:
+        name = type(model).__name__
+        raise ShardlineError(f"parallel.engine: {name} has no list of layers to split. Use `engine: ddp`.")
+    return max(lists, key=lambda item: sum(weight.numel() for weight in item[1].parameters()))
 
 
-def freeze_modules(net: nn.Module, patterns: Iterable[str]) -> None:
-    for module in select_modules(net, patterns, "training.freeze").values():
+def freeze_modules(model: nn.Module, patterns: Iterable[str]) -> None:
+    """Freezes the modules that match the patterns of `training.freeze`. Raises if nothing is left to train."""
+    for module in select_modules(model, patterns, "training.freeze").values():
         module.requires_grad_(False)
-    if not any(weight.requires_grad for weight in net.parameters()):
+    if not any(weight.requires_grad for weight in model.parameters()):
         raise ShardlineError("training.freeze leaves nothing to train. Narrow its patterns.")
 
 
-def apply_activation_checkpointing(net: nn.Module, patterns: Iterable[str]) -> None:
-    """In place: a wrapper module would change the names that checkpoints are keyed by."""
-    chosen = select_callable_modules(net, patterns, "parallel.recompute")
-    for name, module in chosen.items():
-        if not any(name.startswith(f"{outer}.") for outer in chosen):
+def apply_activation_checkpointing(model: nn.Module, patterns: Iterable[str]) -> None:
+    """Makes the outermost modules that match the patterns compute their activations again in the backward pass.
+
+    Their `forward` is patched in place, since a wrapper module would change the names that checkpoints are keyed by.
+    """
+    selected = select_callable_modules(model, patterns, "parallel.recompute")
+    for name, module in selected.items():
+        if not any(name.startswith(f"{outer}.") for outer in selected):
             module.forward = partial(_checkpointed_forward, module.forward)
 
 
-def select_fsdp_units(net: nn.Module, patterns: Iterable[str] | None) -> list[nn.Module]:
-    """By default the layers. Children come before their parents, as FSDP requires."""
+def select_fsdp_units(model: nn.Module, patterns: Iterable[str] | None) -> list[nn.Module]:
+    """Returns the modules that FSDP wraps, children before parents as it requires. With no patterns, the layers."""
     if patterns is None:
-        return list(find_layer_list(net)[1])
-    return list(reversed(select_callable_modules(net, patterns, "parallel.wrap").values()))
+        return list(find_layer_list(model)[1])
+    return list(reversed(select_callable_modules(model, patterns, "parallel.wrap").values()))
 
 
-def select_callable_modules(net: nn.Module, patterns: Iterable[str], config_key: str) -> dict[str, nn.Module]:
-    chosen = select_modules(net, patterns, config_key)
-    for name, module in chosen.items():
+def select_callable_modules(model: nn.Module, patterns: Iterable[str], config_key: str) -> dict[str, nn.Module]:
+    """Returns what `select_modules` does, but raises if a pattern matches a `ModuleList`, which is never called."""
+    selected = select_modules(model, patterns, config_key)
+    for name, module in selected.items():
         if isinstance(module, nn.ModuleList):
             raise ShardlineError(f"{config_key}: '{name}' is a list, which never runs. Use '{name}.{{*}}'.")
-    return chosen
+    return selected
 
 
-def _checkpointed_forward(forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-    """All by position: torch restores a GPU's random state only where it finds a tensor among those."""
+def _checkpointed_forward(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Calls `forward` under activation checkpointing.
+
+    All arguments go by position, since torch restores a GPU's random state only if a positional argument is on it.
+    """
 
     def run(*values: Any) -> Any:
-        return forward(*values[: len(arguments)], **dict(zip(keywords, values[len(arguments) :], strict=True)))
+        return forward(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
 
-    return checkpoint(run, *arguments, *keywords.values(), use_reentrant=False)
+    return checkpoint(run, *args, *kwargs.values(), use_reentrant=False)

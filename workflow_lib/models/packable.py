@@ -1,4 +1,4 @@
-"""Says from a model's config whether packed attention gives what the model's own attention does.
+"""Decides from a model's config whether packed attention gives the same result as the model's usual attention.
 
 Comparing outputs cannot settle that: fresh weights never reach a soft cap, and a large model is compared only in part.
 """
@@ -10,7 +10,7 @@ PACKABLE_TYPES = (
     *("cohere", "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral", "mixtral"),
     *("olmo", "olmo2", "olmoe", "phi", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3"),
 )
-"""The tests compare each of these, packed, with every sample run alone."""
+"""The model types that can be packed. The tests compare each one, packed, with every sample run alone."""
 
 _UNSUPPORTED_ATTENTION = {
     "gpt_oss": "its attention has sinks",
@@ -19,15 +19,15 @@ _UNSUPPORTED_ATTENTION = {
 
 
 def explain_unpackable(config: dict[str, Any], max_length: int) -> str | None:
-    """Returns why samples of up to `longest` tokens must be padded for this model, or None if they can be packed."""
-    if obstacle := explain_unsupported_attention(config, max_length):
-        return obstacle
-    is_known = config["model_type"] in PACKABLE_TYPES
-    return None if is_known else f"models of the type '{config['model_type']}' are not known to pack rightly"
+    """Returns why this model needs padding for samples of up to `max_length` tokens, or None if it can pack them."""
+    reason = explain_unsupported_attention(config, max_length)
+    if reason or config["model_type"] in PACKABLE_TYPES:
+        return reason
+    return f"models of the type '{config['model_type']}' are not known to pack rightly"
 
 
 def explain_unsupported_attention(config: dict[str, Any], max_length: int) -> str | None:
-    """Returns what the model's attention does that packed attention is known to leave out."""
+    """Returns the feature of the model's attention that packed attention is known to lack, or None."""
     if config.get("attn_logit_softcapping"):
         return "its attention scores have a soft cap"
     window = config.get("sliding_window")

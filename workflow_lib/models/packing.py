@@ -15,13 +15,17 @@ from workflow_lib.models.collator import SequenceCollator
 from workflow_lib.models.towers import TOWERS_MODULE_NAME
 
 TOLERANCE = 1e-3
-"""Of the outputs' size. Rounding gives about 1e-5; samples that see each other give 1e-2 or more."""
+"""The most that packed and padded outputs may differ, relative to their root mean square.
+
+Rounding gives about 1e-5; samples that attend to each other give 1e-2 or more.
+"""
 
 OutputsFn = Callable[[bool], torch.Tensor]
-"""Of some samples, packed or padded."""
+"""Returns a model's outputs for some fixed samples: packed if the argument is True, and otherwise padded."""
 
 
 def enable_packing(model: PreTrainedModel, eager: bool = False) -> None:
+    """Switches the language model to packed attention, and leaves its media towers as they are."""
     towers = model._modules.pop(TOWERS_MODULE_NAME, None)  # transformers would hand the setting on to a vision model
     use_packed_attention(model, eager)
     if towers:
@@ -29,21 +33,23 @@ def enable_packing(model: PreTrainedModel, eager: bool = False) -> None:
 
 
 def get_position_offset(model: PreTrainedModel) -> int:
-    """RoBERTa and its kin count positions from just past their padding id."""
+    """Returns the position id of a sample's first token: 0, or just past the padding id in models like RoBERTa."""
     padding = getattr(getattr(model.base_model, "embeddings", None), "padding_idx", None)
     return 0 if padding is None else int(padding) + 1
 
 
 def build_model_inputs(model: PreTrainedModel, batch: Batch) -> dict[str, Any]:
-    """The keywords for a transformers model, from what `Rows` laid out."""
+    """Returns the keyword arguments for the model's forward pass, from a batch that `SequenceCollator` collated."""
     names = ["input_ids", "attention_mask", "decoder_input_ids", "decoder_attention_mask"]
-    names += ["token_type_ids"] * (getattr(model.config, "type_vocab_size", 0) > 1)
+    if getattr(model.config, "type_vocab_size", 0) > 1:
+        names.append("token_type_ids")
     inputs = {name: batch[name] for name in names if name in batch}
     if getattr(model.config, "use_cache", False):
         inputs["use_cache"] = False
     if "lengths" not in batch:
         return inputs
-    inputs["packed_row"] = row = PackedRow(batch["lengths"], device := batch["input_ids"].device)
+    device = batch["input_ids"].device
+    inputs["packed_row"] = row = PackedRow(batch["lengths"], device)
     if "decoder_lengths" in batch:
         return inputs | {"decoder_row": PackedRow(batch["decoder_lengths"], device, group_like=row)}
     return inputs | {"position_ids": batch["position_ids"] + get_position_offset(model)}
@@ -53,32 +59,33 @@ def build_model_inputs(model: PreTrainedModel, batch: Batch) -> dict[str, Any]:
 def check_packing(
     model: PreTrainedModel, name: str, max_length: int, pad_id: int, task_outputs: OutputsFn | None = None
 ) -> None:
-    """Most ways to pack are silently wrong on some model family. Leaves the model set to pack."""
-    # The run's longest length is among them, since sliding windows only show on long samples.
-    lengths = [min(length, max_length) for length in (7, max_length, 12, 11, 3)]
-    usable = np.setdiff1d(np.arange(model.config.vocab_size), [pad_id])
-    sequences = [np.random.default_rng(number).choice(usable, length) for number, length in enumerate(lengths)]
+    """Raises unless the backbone, and any `task_outputs`, give the same result for packed and padded samples.
 
-    def states(packed: bool) -> torch.Tensor:
-        rows, backbone, given = SequenceCollator(packed, pad_id), model.base_model, sequences
-        batch, starts = rows.collate(given)
+    Most ways to pack are silently wrong on some model family. The model is left in eval mode, with packing enabled.
+    """
+    # One sample has the run's greatest length, since sliding windows only show on long samples.
+    lengths = [min(length, max_length) for length in (7, max_length, 12, 11, 3)]
+    token_ids = np.setdiff1d(np.arange(model.config.vocab_size), [pad_id])
+    sequences = [np.random.default_rng(seed).choice(token_ids, length) for seed, length in enumerate(lengths)]
+
+    def hidden_states(packed: bool) -> torch.Tensor:
+        collator, targets = SequenceCollator(packed, pad_id), sequences
+        batch, starts = collator.collate(sequences)
         if model.config.is_encoder_decoder:
-            decoder, starts = rows.collate(given := [sequence[:9] for sequence in reversed(sequences)])
-            batch |= {f"decoder_{key}": value for key, value in decoder.items()}
-        found = backbone(**build_model_inputs(model, to_device(batch, model.device)))[0].flatten(0, 1)
-        return torch.cat([found[start : start + len(ids)] for start, ids in zip(starts, given, strict=True)])
+            targets = [sequence[:9] for sequence in reversed(sequences)]
+            decoder_batch, starts = collator.collate(targets)
+            batch |= {f"decoder_{key}": value for key, value in decoder_batch.items()}
+        states = model.base_model(**build_model_inputs(model, to_device(batch, model.device)))[0].flatten(0, 1)
+        return torch.cat([states[start : start + len(ids)] for start, ids in zip(starts, targets, strict=True)])
 
     advice = "Set batching.strategy to `bucketed` (nearly as fast) or `padded`."
     model.eval()
-    padded = {outputs: outputs(False) for outputs in filter(None, [states, task_outputs])}
+    padded = {run: run(False) for run in filter(None, [hidden_states, task_outputs])}
     try:
         enable_packing(model)
-        error = max(
-            float((run(True) - plain).abs().max() / plain.square().mean().sqrt()) for run, plain in padded.items()
-        )
+        error = max(float((run(True) - out).abs().max() / out.square().mean().sqrt()) for run, out in padded.items())
     except (TypeError, ValueError, RuntimeError, IndexError, KeyError) as failure:
         raise ShardlineError(f"{name} cannot run on packed samples ({failure}). {advice}") from failure
     if not error <= TOLERANCE:
-        raise ShardlineError(
-            f"{name} cannot pack: its packed outputs differ from its padded ones by {error:.2g} of their size. {advice}"
-        )
+        problem = f"its packed outputs differ from its padded ones by {error:.2g} of their size"
+        raise ShardlineError(f"{name} cannot pack: {problem}. {advice}")

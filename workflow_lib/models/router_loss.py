@@ -1,7 +1,7 @@
-"""The load-balancing loss of a mixture of experts, as transformers gives it for a whole step in one batch.
+"""Computes the load-balancing loss of a mixture of experts, as transformers would for a whole step in one batch.
 
-For each expert, it multiplies the share of tokens that are sent there by the router's mean probability for it. The
-shares have no gradient. So once those of the whole step are known, the loss is a sum over micro-batches and ranks.
+For each expert, the loss multiplies the fraction of tokens routed to it by the router's mean probability for it. The
+fractions have no gradient, so once they are known for the whole step, the loss is a sum over micro-batches and ranks.
 """
 
 from collections.abc import Sequence
@@ -16,49 +16,49 @@ from workflow_lib.core.errors import ShardlineError
 from workflow_lib.models.router_config import DISABLE_ROUTER_LOSS_HINT
 
 ROUTING_STATS_KEY = "step_routing"
-"""A batch's key for the `StepRouting`. Without it, the batch is taken to be the whole step."""
+"""The key of the `RoutingStats` in a batch. A batch without the key is taken to be the whole step."""
 
 
 class RoutingStats(NamedTuple):
+    """Holds the totals of a whole optimizer step, over all micro-batches and ranks."""
+
     tokens_per_expert: Tensor
-    """How many tokens each expert is sent, over all layers."""
+    """How many tokens are routed to each expert, summed over the layers."""
     num_targets: int
+    """How many terms the step's main loss has."""
 
 
 @dataclass(frozen=True)
 class RouterLoss:
+    """Computes the loss with the weight `coefficient`, for routers that pick `experts_per_token` experts."""
+
     coefficient: float
     experts_per_token: int
 
     def count_tokens_per_expert(self, router_logits: Sequence[Tensor], token_mask: Tensor) -> Tensor:
-        """Counts the tokens that each expert is sent, without the padding."""
+        """Counts the tokens routed to each expert, over all layers. `token_mask` is False for padding."""
         counts = torch.zeros(router_logits[0].shape[-1], dtype=torch.int64, device=token_mask.device)
         for logits in router_logits:
-            chosen = logits.softmax(-1).topk(self.experts_per_token).indices
-            counts.scatter_add_(0, chosen.flatten(), token_mask.long().repeat_interleave(self.experts_per_token))
+            experts = logits.softmax(-1).topk(self.experts_per_token).indices
+            counts.scatter_add_(0, experts.flatten(), token_mask.long().repeat_interleave(self.experts_per_token))
         return counts
 
     def compute_summed_loss(self, router_logits: Sequence[Tensor], token_mask: Tensor, stats: RoutingStats) -> Tensor:
-        """Returns this batch's part of the loss, times the step's targets, by which every loss is later divided."""
-        probabilities = torch.stack([(each.float().softmax(-1) * token_mask[:, None]).sum(0) for each in router_logits])
-        counts = stats.tokens_per_expert.to(probabilities)
+        """Returns this batch's part of the loss, times `stats.num_targets`, by which every loss is later divided."""
+        probs = torch.stack([(logits.float().softmax(-1) * token_mask[:, None]).sum(0) for logits in router_logits])
+        counts = stats.tokens_per_expert.to(probs)
         rows = (counts.sum() / self.experts_per_token).clamp(min=1)
-        return (probabilities.sum(0) / rows * counts / rows).sum() * (
-            len(counts) * self.coefficient * stats.num_targets
-        )
+        return (probs.sum(0) / rows * counts / rows).sum() * (len(counts) * self.coefficient * stats.num_targets)
 
     @torch.no_grad()
-    def check_matches_model(self, net: PreTrainedModel, name: str) -> None:
-        """Refuses a model whose own router loss is another formula."""
-        ids = torch.arange(5, 13, device=net.device)
-        outputs, is_real = net(input_ids=ids[None], output_router_logits=True), torch.ones_like(ids, dtype=torch.bool)
+    def check_matches_model(self, model: PreTrainedModel, name: str) -> None:
+        """Raises unless this loss equals the `aux_loss` that the model itself computes for a few tokens."""
+        ids = torch.arange(5, 13, device=model.device)
+        outputs, mask = model(input_ids=ids[None], output_router_logits=True), torch.ones_like(ids, dtype=torch.bool)
         logits = outputs.get("router_logits")
         if logits and "aux_loss" in outputs:
-            ours = self.compute_summed_loss(
-                logits, is_real, RoutingStats(self.count_tokens_per_expert(logits, is_real), 1)
-            )
-            if torch.isclose(ours, self.coefficient * outputs.aux_loss, rtol=1e-3):
+            loss = self.compute_summed_loss(logits, mask, RoutingStats(self.count_tokens_per_expert(logits, mask), 1))
+            if torch.isclose(loss, self.coefficient * outputs.aux_loss, rtol=1e-3):
                 return
-        raise ShardlineError(
-            f"{name} has a router loss of a kind that Shardline does not compute. {DISABLE_ROUTER_LOSS_HINT}"
-        )
+        problem = f"{name} has a router loss of a kind that Shardline does not compute."
+        raise ShardlineError(f"{problem} {DISABLE_ROUTER_LOSS_HINT}")

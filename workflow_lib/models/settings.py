@@ -1,4 +1,4 @@
-"""The `model` block, and the receipts of what was fetched for it."""
+"""Defines the config's `model` block, and the metadata that is stored with fetched weights and tokenizers."""
 
 import re
 from pathlib import Path
@@ -11,26 +11,34 @@ from workflow_lib.core.module_patterns import ModulePatterns
 from workflow_lib.core.settings import FrozenModel, Settings, VersionedModel
 
 METADATA_FILE = "receipt.json"
+"""The file in a fetched folder that holds its `FetchMetadata`."""
 PROVENANCE_FILE = "provenance.json"
+"""The file in an exported model that records how Shardline trained it."""
 VISION_SUBFOLDER = "vision"
-"""Among fetched weights: the folder of a vision model that goes with them, and its key in their receipt's config."""
+"""The subfolder of fetched weights that holds a vision model, and that model's key in `WeightsMetadata.config`."""
 Token = Annotated[str, Field(min_length=1)]
+"""The text of a token, which must not be empty."""
 
 
 class ModelSource(FrozenModel):
+    """Says where a model is fetched from: `name` is a hub model, a folder or, with `is_run`, another run."""
+
     name: str
     revision: str | None = None
     is_run: bool = False
     pretrained: bool = True
+    """If False, only the config is fetched."""
     vision: "ModelSource | None" = None
+    """A vision model that is fetched along with this one."""
 
     @property
     def is_folder(self) -> bool:
+        """Whether `name` is a local folder."""
         return not self.is_run and Path(self.name).is_dir()
 
     @property
     def slug(self) -> str:
-        """A folder name that people can recognise, and that two sources never share."""
+        """The name of the folder that this source is fetched into: readable, and different for every source."""
         readable = re.sub(r"[^A-Za-z0-9_.-]+", "-", Path(self.name).name).strip("-._") or "model"
         return f"{readable}-{digest_value(self.model_dump(exclude_defaults=True))[:8]}"
 
@@ -41,68 +49,73 @@ class ModelSource(FrozenModel):
 
 
 class TokenizerExtension(FrozenModel):
-    """What one run does to a tokenizer."""
+    """Holds the tokens and the chat template that one run adds to a tokenizer."""
 
     added_tokens: tuple[str, ...] = ()
     special_tokens: tuple[str, ...] = ()
     chat_template: str | None = None
-    """`auto`, `chatml` or a template's source."""
+    """`auto`, `chatml` or the text of a Jinja template."""
     system_message: str | None = None
 
 
 class TokenizerSource(ModelSource):
+    """Says where a tokenizer is fetched from, and what runs add to it."""
+
     extensions: tuple[TokenizerExtension, ...] = ()
-    """In the order of the runs that build on one another, so that no earlier run's id moves."""
+    """The additions, in the order of the runs that build on one another, so that earlier token ids never move."""
 
     @property
     def has_chat_template(self) -> bool:
-        return any(each.chat_template for each in self.extensions)
+        """Whether any extension sets a chat template."""
+        return any(extension.chat_template for extension in self.extensions)
 
     def with_extension(self, model: "ModelSettings", needs_chat_template: bool) -> "TokenizerSource":
-        template = model.chat_template or (
-            "auto" if model.system_message or (needs_chat_template and not self.has_chat_template) else None
-        )
-        own = TokenizerExtension(
-            **model.model_dump(include={"added_tokens", "special_tokens", "system_message"}), chat_template=template
-        )
-        return self if own == TokenizerExtension() else self.model_copy(update={"extensions": (*self.extensions, own)})
+        """Returns this source with the tokens and chat template that a run's `model` block adds, if it adds any."""
+        is_auto = model.system_message or (needs_chat_template and not self.has_chat_template)
+        fields = model.model_dump(include={"added_tokens", "special_tokens", "system_message"})
+        new = TokenizerExtension(**fields, chat_template=model.chat_template or ("auto" if is_auto else None))
+        return self if new == TokenizerExtension() else self.model_copy(update={"extensions": (*self.extensions, new)})
 
 
 class LoraSettings(Settings):
+    """The config's `training.lora` block, which trains low-rank adapters in place of the model's weights."""
+
     rank: PositiveInt = 8
-    """Of each adapter."""
+    """The rank of each adapter."""
     alpha: PositiveInt | None = None
     """An adapter's output is scaled by `alpha / rank`. By default twice the rank."""
     dropout: float = Field(default=0.0, ge=0, lt=1)
-    """On an adapter's input."""
+    """The dropout probability on an adapter's input."""
     targets: ModulePatterns = Field(default_factory=list)
-    """Patterns of the linear layers that get one. By default, all inside the model's layers."""
+    """Patterns of the linear layers that get an adapter. By default, every linear layer in the model's layers."""
 
 
 class ModelSettings(Settings):
+    """The config's `model` block, which names the model and tokenizer that a run starts from."""
+
     name: str = Field(min_length=1)
     """A Hugging Face model, a folder that holds one, or another run, which then trains first."""
     revision: str | None = None
     """A hub branch, tag or commit. The commit that the first fetch finds stays pinned."""
     tokenizer: str | None = None
-    """A hub name or folder. By default the model's own."""
+    """The Hugging Face name or the folder of a tokenizer. By default, the model's tokenizer."""
     overrides: dict[str, Any] = Field(default_factory=dict)
-    """Keys of the model's own config, such as `hidden_dropout_prob`."""
+    """Values that replace those in the model's config.json, such as `hidden_dropout_prob`."""
     pretrained: bool = True
     """False takes only the model's config, and starts from random weights."""
     added_tokens: list[Token] = Field(default_factory=list)
-    """New tokens, which are found in any text. Their embeddings start from the mean of the others."""
+    """New tokens, which are recognised in any text. Their embeddings start from the mean of the existing ones."""
     special_tokens: list[Token] = Field(default_factory=list)
-    """New tokens for a template's own use. In the data, their names stay text."""
+    """New tokens that only a template can produce. Where the data spells one out, it stays ordinary text."""
     chat_template: str | None = None
-    """`chatml`, a Jinja file, or a template's source. By default the tokenizer's own, or else ChatML."""
+    """`chatml`, a Jinja file, or the text of a template. By default the tokenizer's template, or else ChatML."""
     system_message: str | None = None
-    """For conversations that have none. It goes into the template, so the export and later runs keep it."""
+    """The system message for conversations without one. The export and later runs keep it, in the template."""
 
     @field_validator("chat_template")
     @classmethod
     def _read_template(cls, value: str | None) -> str | None:
-        """Now, so that jobs get the content that the controller saw."""
+        """Reads a template file as the config loads, so that jobs get the content that the controller saw."""
         if value is None or value == "chatml" or "{{" in value:
             return value
         try:
@@ -110,47 +123,59 @@ class ModelSettings(Settings):
         except (OSError, UnicodeError):
             source = ""
         if "{{" not in source:
-            raise ValueError(f"'{value}' is neither `chatml` nor a readable Jinja template. Correct it")
+            raise ValueError(f"'{value}' is neither `chatml` nor a readable Jinja template. Check the path")
         return source
 
 
 class FetchMetadata(VersionedModel):
+    """Records which model or tokenizer was fetched, and from which hub commit."""
+
     name: str
     commit: str | None
     identity: str | None = None
+    """The identity of the training that made the weights, if Shardline exported them."""
     files: dict[str, str]
+    """The digest of each fetched file, by its path in the fetched folder."""
     read_from: dict[str, str] = Field(default_factory=dict)
-    """Where the source is a folder: the paths that were read, and their digests."""
+    """The digest of each file that was read, by its path, if the source is a folder."""
     vision: "FetchMetadata | None" = None
-    """Its files are among those above."""
+    """The vision model that was fetched too. Its files are listed in this model's `files`."""
 
     def __str__(self) -> str:
         return f"{self.name} at commit {self.commit[:12]}" if self.commit else self.name
 
 
 class WeightsMetadata(FetchMetadata):
+    """Describes a model's fetched weights."""
+
     config: dict[str, Any]
-    """With its defaults filled in, so that later stages can check it without importing transformers."""
+    """The model's config with its defaults filled in, so that later stages can check it without transformers."""
     provenance: dict[str, Any] | None = None
-    """Where Shardline trained them."""
+    """The record of how the weights were trained, if Shardline trained them."""
 
     @property
     def is_config_only(self) -> bool:
+        """Whether no weights were fetched for the main model, as under `pretrained: false`."""
         return not any(name.endswith(".safetensors") and "/" not in name for name in self.files)
 
 
 class TokenizerMetadata(FetchMetadata):
+    """Describes a fetched tokenizer, so that jobs know its size and special tokens without loading it."""
+
     vocabulary: int
+    """The number of tokens, including added ones."""
     pad_id: int
     added: int = 0
-    """How many of the vocabulary the run added."""
+    """The number of tokens that runs added."""
     unknown_id: int
     eos_id: int | None = None
     mask_id: int | None = None
     special_ids: list[int] = Field(default_factory=list)
     sentinel_ids: list[int] = Field(default_factory=list)
+    """The ids of T5's `<extra_id_N>` tokens, in order."""
     stop_ids: list[int] = Field(default_factory=list)
-    """What ends a reply, where it is prepared for chat."""
+    """The ids that end a reply, if the tokenizer is prepared for chat."""
     named_tokens: dict[str, str] = Field(default_factory=dict)
+    """The text of `eos_token`, `bos_token` and the like."""
     chat_template: str | None = None
     max_length: int | None

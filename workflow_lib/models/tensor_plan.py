@@ -1,4 +1,4 @@
-"""Which linear layers tensor parallelism splits, and along which dimension of their weight."""
+"""Decides which linear layers tensor parallelism splits, and along which dimension of their weight."""
 
 import re
 from typing import Any
@@ -9,7 +9,10 @@ from workflow_lib.core.errors import ShardlineError
 from workflow_lib.models.modules import find_layer_list
 
 COLWISE, ROWWISE = 0, 1
-"""Megatron's column and row parallelism. Each block has both, so its activations are summed once."""
+"""The weight dimension that a column-parallel or a row-parallel layer is split along, as in Megatron.
+
+Each block has layers of both kinds, so its activations are all-reduced once.
+"""
 
 _LAYER_PATTERNS = [
     # BERT, RoBERTa, ELECTRA
@@ -19,32 +22,35 @@ _LAYER_PATTERNS = [
 ]
 
 
-def build_tensor_parallel_plan(net: Any) -> dict[str, int]:
-    """A style fits only if it covers every weight of a layer but its outer norms."""
-    prefix, layers = find_layer_list(net)
+def build_tensor_parallel_plan(model: Any) -> dict[str, int]:
+    """Returns `COLWISE` or `ROWWISE` for each linear module in the model's layers, by the module's name.
+
+    Raises unless the patterns of one model family cover every weight of the layers, except their outer norms.
+    """
+    prefix, layers = find_layer_list(model)
     weighted = {
-        f"{number}.{name}": (name, module)
-        for number, layer in enumerate(layers)
+        f"{index}.{name}": (name, module)
+        for index, layer in enumerate(layers)
         for name, module in layer.named_modules()
         if next(module.parameters(recurse=False), None) is not None and not name.lower().endswith("layernorm")
     }
-    for style in _LAYER_PATTERNS:
+    for patterns in _LAYER_PATTERNS:
         plan = {
-            f"{prefix}.{path}": dimension
+            f"{prefix}.{path}": dim
             for path, (name, module) in weighted.items()
-            for dimension, pattern in style.items()
+            for dim, pattern in patterns.items()
             if isinstance(module, nn.Linear) and re.fullmatch(pattern, name)
         }
         if len(plan) == len(weighted):
             return plan
     raise ShardlineError(
-        f"parallel.tensor_parallel_size: the layers of '{net.config.model_type}' are neither BERT's nor Llama's, "
+        f"parallel.tensor_parallel_size: the layers of '{model.config.model_type}' are neither BERT's nor Llama's, "
         "and cannot be split. Set it to 1; FSDP2 and ZeRO-3 shard any model."
     )
 
 
 def get_shard_dim(plan: dict[str, int], parameter: str) -> int | None:
-    """None for a parameter that every rank holds whole, such as the bias after a sum."""
+    """Returns the dimension along which a parameter is split, or None if it is replicated, like a row-parallel bias."""
     module, _, kind = parameter.rpartition(".")
-    dimension = plan.get(module)
-    return None if kind == "bias" and dimension == ROWWISE else dimension
+    dim = plan.get(module)
+    return None if kind == "bias" and dim == ROWWISE else dim

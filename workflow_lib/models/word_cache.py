@@ -1,4 +1,4 @@
-"""Tokenizes each distinct word once, where that gives the ids of the whole text. The gain grows with the corpus."""
+"""Speeds up tokenizing a large corpus by encoding each distinct word once, where that gives the same ids."""
 
 import json
 import re
@@ -8,26 +8,25 @@ from itertools import chain
 from tokenizers import Tokenizer
 
 MAX_CACHED_CHARACTERS = 4_000_000
-"""Of the words that are remembered. Past that it starts afresh."""
+"""The cache is emptied once its words have more characters than this in all."""
 
 _WORD_SEPARATOR = re.compile(r" (?<=\S )(?=\S)")
-"""A lone space. Other white space stays inside a word, since byte-level tokenizers join it."""
+"""Matches a lone space. Other white space stays inside a word, since byte-level tokenizers merge it."""
 _SAFE_NORMALIZERS = {
     ("BertPreTokenizer",): (None, "BertNormalizer"),
     ("ByteLevel",): (None, "NFC"),
     ("Digits", "ByteLevel"): (None, "NFC"),
 }
-"""The pre-tokenizers that always cut at such a gap, each with the normalizers that leave the gap alone."""
+"""The pre-tokenizers that always split at a lone space, each with the normalizers that leave that space alone."""
 
 
 def tokenizes_words_independently(tokenizer: Tokenizer) -> bool:
-    """Whether its definition shows that no word's ids depend on another word."""
+    """Returns whether the tokenizer's definition shows that no word's ids depend on another word."""
     definition = json.loads(tokenizer.to_str())
-    cutter = definition["pre_tokenizer"] or {}
-    steps = cutter.get("pretokenizers", [cutter])
+    pre_tokenizer, normalizer = definition["pre_tokenizer"] or {}, definition["normalizer"] or {}
+    steps = pre_tokenizer.get("pretokenizers", [pre_tokenizer])
     return (
-        (definition["normalizer"] or {}).get("type")
-        in _SAFE_NORMALIZERS.get(tuple(step.get("type") for step in steps), ())
+        normalizer.get("type") in _SAFE_NORMALIZERS.get(tuple(step.get("type") for step in steps), ())
         and all(step.get("use_regex", True) and not step.get("add_prefix_space") for step in steps)
         and not definition["model"].get("dropout")
         and tokenizer.encode_special_tokens
@@ -36,20 +35,22 @@ def tokenizes_words_independently(tokenizer: Tokenizer) -> bool:
 
 
 class WordCache:
+    """Wraps a function that encodes texts, and remembers the ids of each word that follows a space."""
+
     def __init__(self, encode: Callable[[Sequence[str]], list[list[int]]]) -> None:
         self._encode = encode
         self._ids_by_word: dict[str, list[int]] = {}
-        """The ids of each word, after a space."""
         self._num_characters = 0
 
     def __call__(self, texts: Sequence[str]) -> list[list[int]]:
+        """Returns each text's token ids. A text's first word follows no space, and so is never cached."""
         if self._num_characters > MAX_CACHED_CHARACTERS:
             self._ids_by_word, self._num_characters = {}, 0
-        later = list(map(_WORD_SEPARATOR.split, texts))
-        found = self._encode([words.pop(0) for words in later])
-        new = list(set(chain.from_iterable(later)).difference(self._ids_by_word))
-        self._ids_by_word.update(zip(new, self._encode([f" {word}" for word in new]), strict=True))
-        self._num_characters += sum(map(len, new))
-        for ids, words in zip(found, later, strict=True):
+        later_words = list(map(_WORD_SEPARATOR.split, texts))
+        encoded = self._encode([words.pop(0) for words in later_words])
+        unseen = list(set(chain.from_iterable(later_words)).difference(self._ids_by_word))
+        self._ids_by_word.update(zip(unseen, self._encode([f" {word}" for word in unseen]), strict=True))
+        self._num_characters += sum(map(len, unseen))
+        for ids, words in zip(encoded, later_words, strict=True):
             ids += chain.from_iterable(map(self._ids_by_word.__getitem__, words))
-        return found
+        return encoded

@@ -1,4 +1,4 @@
-"""The towers: each an encoder, and a projector to the language model's width."""
+"""Defines the towers. Each is an encoder for one modality, and a projector to the language model's hidden size."""
 
 import inspect
 import math
@@ -21,6 +21,7 @@ from workflow_lib.models.towers.inputs import FEATURES_PER_SCALAR, NUM_PATCH_STA
 
 
 def build_mlp(in_features: int, hidden_features: int, out_features: int) -> nn.Sequential:
+    """Returns two linear layers with a GELU between them."""
     return nn.Sequential(nn.Linear(in_features, hidden_features), nn.GELU(), nn.Linear(hidden_features, out_features))
 
 
@@ -29,28 +30,26 @@ def _to_module_dtype(values: Tensor, module: nn.Module) -> Tensor:
 
 
 class ImageTower(nn.Module):
+    """Encodes images with a transformers vision model, which starts from random weights if `weights_dir` is None."""
+
     def __init__(self, tower_config: Mapping[str, Any], hidden_size: int, weights_dir: Path | None) -> None:
         super().__init__()
         config = AutoConfig.for_model(**tower_config["config"])
-        whole = (
-            ModelLoader(weights_dir).load_pretrained(AutoModel, config)
-            if weights_dir
-            else AutoModel.from_config(config)
-        )
-        encoder: Any = whole.vision_model if hasattr(config, "vision_config") else whole
+        loader = ModelLoader(weights_dir) if weights_dir else None
+        model = loader.load_pretrained(AutoModel, config) if loader else AutoModel.from_config(config)
+        encoder: Any = model.vision_model if hasattr(config, "vision_config") else model
         self.encoder: Any = encoder.float()
         if "pixel_values" not in (accepted := inspect.signature(encoder.forward).parameters):
             raise ShardlineError(f"task.image.model: '{config.model_type}' takes no images. Choose a vision model.")
         config = getattr(config, "vision_config", config)
         resizes = tower_config["size"] and tower_config["size"] != getattr(config, "image_size", None)
-        self._forward_kwargs = (
-            {"interpolate_pos_encoding": True} if resizes and "interpolate_pos_encoding" in accepted else {}
-        )
+        interpolates = resizes and "interpolate_pos_encoding" in accepted
+        self._forward_kwargs = {"interpolate_pos_encoding": True} if interpolates else {}
         features = getattr(config, "hidden_size", None) or config.hidden_sizes[-1]
         self.projector = nn.Sequential(nn.LayerNorm(features), *build_mlp(features, hidden_size, hidden_size))
 
     def train(self, mode: bool = True) -> Self:
-        """A batch's own statistics would make the result depend on which samples share a rank."""
+        """Keeps batch norm in eval mode: batch statistics would make results depend on which samples share a rank."""
         super().train(mode)
         for module in self.modules():
             if isinstance(module, nn.BatchNorm2d):
@@ -58,6 +57,7 @@ class ImageTower(nn.Module):
         return self
 
     def forward(self, pixels: Tensor, tokens: int) -> Tensor:
+        """Returns `tokens` embeddings for each image, as (images * tokens, hidden size)."""
         grid = self.encoder(pixel_values=_to_module_dtype(pixels, self.projector), **self._forward_kwargs)[0]
         if grid.ndim == 3:  # a transformer's patches, after any class and register tokens
             side = math.isqrt(grid.shape[1])
@@ -73,12 +73,13 @@ class _ResidualBlock(nn.Module):
         self.update = build_mlp(width * (3 if message_passing else 1), 2 * width, width)
 
     def forward(self, states: Tensor, edges: Tensor | None) -> Tensor:
-        seen = [own := self.norm(states)]
+        normed = self.norm(states)
+        inputs = [normed]
         for source, target in () if edges is None else (edges.T, edges.T.flip(0)):
-            # Over the root of the degree: a sum would blow up at a hub, and a mean could not count.
-            degree = torch.bincount(target, minlength=len(own)).clamp(min=1).to(own.dtype)
-            seen.append(torch.zeros_like(own).index_add(0, target, own[source]) * degree.rsqrt()[:, None])
-        return states + self.update(torch.cat(seen, dim=1))  # type: ignore[no-any-return]
+            # Divided by the root of the degree: a sum would blow up at a hub, and a mean could not count.
+            degree = torch.bincount(target, minlength=len(normed)).clamp(min=1).to(normed.dtype)
+            inputs.append(torch.zeros_like(normed).index_add(0, target, normed[source]) * degree.rsqrt()[:, None])
+        return states + self.update(torch.cat(inputs, dim=1))  # type: ignore[no-any-return]
 
 
 class _FeatureEncoder(nn.Module):
@@ -95,22 +96,25 @@ class _FeatureEncoder(nn.Module):
 
 
 class FeatureTower(nn.Module):
-    """For a series' patches, or a graph's nodes."""
+    """Encodes rows of features, which are a series' patches or a graph's nodes, and pools them into tokens."""
 
     def __init__(self, encoder: _FeatureEncoder, hidden_size: int) -> None:
         super().__init__()
         self.encoder = encoder
-        own = encoder.embed.out_features
-        self.projector = nn.Sequential(nn.LayerNorm(own), *build_mlp(own, hidden_size, hidden_size))
+        width = encoder.embed.out_features
+        self.projector = nn.Sequential(nn.LayerNorm(width), *build_mlp(width, hidden_size, hidden_size))
 
     def forward(self, features: Tensor, pooled: Tensor, counts: Tensor, edges: Tensor | None = None) -> Tensor:
+        """Returns an embedding for each token. Token i is the mean of the next `counts[i]` rows that `pooled` lists."""
         states = self.encoder(features, edges)
-        owners = torch.repeat_interleave(counts, output_size=len(pooled))
-        sums = states.new_zeros(len(counts), states.shape[1]).index_add(0, owners, states[pooled])
+        token_indices = torch.repeat_interleave(counts, output_size=len(pooled))
+        sums = states.new_zeros(len(counts), states.shape[1]).index_add(0, token_indices, states[pooled])
         return self.projector(sums / counts[:, None])  # type: ignore[no-any-return]
 
 
 class PoseTower(nn.Module):
+    """Projects a robot's pose vector to one token embedding."""
+
     def __init__(self, pose_dim: int, hidden_size: int) -> None:
         super().__init__()
         self.projector = build_mlp(pose_dim, hidden_size, hidden_size)
@@ -119,43 +123,50 @@ class PoseTower(nn.Module):
         return self.projector(_to_module_dtype(values, self))  # type: ignore[no-any-return]
 
 
-def add_towers(net: Any, tower_configs: Mapping[str, Any], source: ModelLoader, saved_towers: Collection[str]) -> None:
-    """Those that are `kept` have their weights in the source's own files."""
-    width, towers = net.get_input_embeddings().weight.shape[1], nn.ModuleDict()
-    for name, shape in sorted(tower_configs.items()):
+def add_towers(
+    model: Any, tower_configs: Mapping[str, Any], source: ModelLoader, saved_towers: Collection[str]
+) -> None:
+    """Builds a tower for each entry of `tower_configs`, and adds them to the model as one submodule.
+
+    The towers that are named in `saved_towers` load their weights from the model's files in `source`.
+    """
+    width, towers = model.get_input_embeddings().weight.shape[1], nn.ModuleDict()
+    for name, config in sorted(tower_configs.items()):
         match name:
             case "image":
-                has_weights = name not in saved_towers and not source.meta_init and shape["pretrained"]
+                has_weights = name not in saved_towers and not source.meta_init and config["pretrained"]
                 with source.init_context():
-                    towers[name] = ImageTower(shape, width, source.folder / VISION_SUBFOLDER if has_weights else None)
+                    towers[name] = ImageTower(config, width, source.folder / VISION_SUBFOLDER if has_weights else None)
             case "series":
-                features = 2 * shape["patch"] + NUM_PATCH_STATS * FEATURES_PER_SCALAR
-                towers[name] = FeatureTower(_FeatureEncoder(features, shape["width"], 2, message_passing=False), width)
+                features = 2 * config["patch"] + NUM_PATCH_STATS * FEATURES_PER_SCALAR
+                towers[name] = FeatureTower(_FeatureEncoder(features, config["width"], 2, message_passing=False), width)
             case "graph":
-                features = shape["features"] * FEATURES_PER_SCALAR
-                towers[name] = FeatureTower(_FeatureEncoder(features, shape["width"], shape["layers"], True), width)
+                features = config["features"] * FEATURES_PER_SCALAR
+                towers[name] = FeatureTower(_FeatureEncoder(features, config["width"], config["layers"], True), width)
             case "pose":
-                towers[name] = PoseTower(len(shape["mean"]), width)
+                towers[name] = PoseTower(len(config["mean"]), width)
             case "action":
-                towers[name] = build_mlp(net.config.hidden_size, width, len(shape["mean"]))
+                towers[name] = build_mlp(model.config.hidden_size, width, len(config["mean"]))
         if name in saved_towers:
             source.load_submodule_weights(towers[name], f"{TOWERS_MODULE_NAME}.{name}")
-    net.add_module(TOWERS_MODULE_NAME, towers)
+    model.add_module(TOWERS_MODULE_NAME, towers)
 
 
-def freeze_parts(net: PreTrainedModel, parts: Collection[str]) -> None:
-    for name, weight in net.named_parameters():
-        home, *below = name.split(".")
-        if (below[1] if home == TOWERS_MODULE_NAME else "language_model") in parts:
+def freeze_parts(model: PreTrainedModel, parts: Collection[str]) -> None:
+    """Freezes the named parts of the model: `language_model`, every tower's `encoder`, or every tower's `projector`."""
+    for name, weight in model.named_parameters():
+        top_level, *below = name.split(".")
+        if (below[1] if top_level == TOWERS_MODULE_NAME else "language_model") in parts:
             weight.requires_grad_(False)
 
 
-def build_multimodal_inputs(net: PreTrainedModel, batch: Batch) -> dict[str, Any]:
-    """The keywords for the transformers model, with the towers' tokens among the embeddings."""
-    inputs = build_model_inputs(net, batch)
-    embeddings = net.get_input_embeddings()(ids := inputs.pop("input_ids")).flatten(0, 1)
-    for name, tower in net.get_submodule(TOWERS_MODULE_NAME).named_children():
-        if given := {key.removeprefix(f"{name}_"): value for key, value in batch.items() if key.startswith(f"{name}_")}:
-            positions = given.pop("positions")
-            embeddings = embeddings.index_copy(0, positions, tower(**given)[: len(positions)].to(embeddings.dtype))
+def build_multimodal_inputs(model: PreTrainedModel, batch: Batch) -> dict[str, Any]:
+    """Returns the keyword arguments for the model, with the towers' outputs at their positions in `inputs_embeds`."""
+    inputs = build_model_inputs(model, batch)
+    ids = inputs.pop("input_ids")
+    embeddings = model.get_input_embeddings()(ids).flatten(0, 1)
+    for name, tower in model.get_submodule(TOWERS_MODULE_NAME).named_children():
+        if kwargs := {key.removeprefix(f"{name}_"): batch[key] for key in batch if key.startswith(f"{name}_")}:
+            positions = kwargs.pop("positions")
+            embeddings = embeddings.index_copy(0, positions, tower(**kwargs)[: len(positions)].to(embeddings.dtype))
     return inputs | {"inputs_embeds": embeddings.unflatten(0, ids.shape)}
