@@ -1,3 +1,5 @@
+"""Writing shards, reading them back and validating them."""
+
 import io
 import json
 import subprocess
@@ -91,10 +93,10 @@ def test_duplicates_leaks_and_lookalike_labels_warn_with_both_places(project):
     warnings = {warning["kind"]: f"{warning['place']} {warning['message']}" for warning in report["warnings"]}
     line = sample_text("train", 73).count("\n") + 1
     assert warnings["duplicate"].startswith(f"data/train.tsv:{line} same text as data/train.tsv:1 ")
-    said = (
+    expected = (
         "data/test.tsv:3 same text as data/train.tsv:1 (1 of 2 in test also in train); they are dropped from training"
     )
-    assert warnings["leak"] == said
+    assert warnings["leak"] == expected
     assert "Did you mean 'LOC'?" in warnings["rare label"]
 
 

@@ -1,4 +1,4 @@
-"""The token cache: a chunk per shard, and in each chunk one ragged array per field."""
+"""Defines the token cache, which has a chunk for each shard, and in each chunk one ragged array for each field."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,44 +16,53 @@ from workflow_lib.core.settings import FrozenModel, VersionedModel
 from workflow_lib.shards.manifest import RawFile, ShardInfo
 
 INPUT_IDS = "input_ids"
+"""The field with a sample's token ids."""
 TOKEN_TYPE_IDS = "token_type_ids"
-"""Which text of a pair each token is of. Of preferences, 1 is the chosen conversation and 2 the rejected."""
+"""The field that says which text of a pair each token is in. For preferences, 1 is chosen and 2 is rejected."""
 NUM_TARGETS_FIELD = "targets"
-"""One number: how many terms the sample adds to the loss."""
+"""The field with one number: how many terms the sample adds to the loss."""
 ORIGIN_FIELD = "origin"
-"""An `Origin` for each record that the sample draws on."""
+"""The field with a `SampleOrigin` for each record that the sample has text from."""
 CORPUS_SPANS_FIELD = "places"
-"""Where tokens are read in place: the start and end, in the corpus, of each piece of the sample."""
+"""The field with the start and end of each piece of the sample, if its tokens are read straight from a raw corpus."""
 MEDIA_FIELD = "media"
-"""The offset and size, in the chunk's tar, of each of the sample's media."""
+"""The field with the offset and size, in the chunk's tar, of each of the sample's media items."""
 ITEM_NAME_FIELD = "item"
-"""The record's name within its raw file, in UTF-8."""
+"""The field with the record's name within its raw file, in UTF-8."""
 MAX_STORED_LOCATIONS = 1000
+"""The most record locations that a manifest stores for each count."""
 MAX_SHOWN_LOCATIONS = 10
+"""The most record locations that a message shows for each count."""
 
 SampleFields = Mapping[str, Sequence[float] | Array]
+"""The values of one sample, by field, as they are written to the cache."""
 
 
 class SampleOrigin(NamedTuple):
+    """Says where a sample came from: the record's number, the index of its raw file, and its line there."""
+
     record: int
     window: int
-    """A record longer than the cutoff becomes several samples."""
+    """The sample's index within the record, since a record longer than the cutoff becomes several samples."""
     file: int
     line: int
 
 
 class CacheChunk(FrozenModel):
+    """Describes the cached samples of one shard, which are stored as `NAME.FIELD.bin` and `NAME.FIELD.idx`."""
+
     name: str
     samples: int
     files: dict[str, str]
+    """The digest of each of the chunk's files, by name."""
     corpus: str | None = None
-    """A link to the raw file that holds its tokens, where they are read in place."""
+    """The name of a link to the raw file that holds the chunk's tokens, if they were not copied."""
     tar: str | None = None
-    """A link to the shard that holds its media."""
+    """The name of a link to the tar that holds the chunk's media."""
 
 
 class ByteRange(FrozenModel):
-    """A run of bytes in one file."""
+    """Names `size` consecutive bytes of a file, starting at `offset`."""
 
     file: str
     offset: int
@@ -61,89 +70,101 @@ class ByteRange(FrozenModel):
 
 
 class CacheManifest(VersionedModel):
-    """One split, or one part of it, as one tokenizer and task encoded it."""
+    """Describes one split, or one part of a split, as one tokenizer and task encoded it."""
 
     dataset: str
     split: str
     holds: str = ""
-    """The kind of its records."""
+    """The kind of content in the split's records."""
     form: str | None = None
+    """The shape that all the records share, in words, for content that has one."""
     sources: list[RawFile]
     shards: list[ShardInfo] = Field(default_factory=list)
     labels: list[str]
-    """What the label numbers in the fields mean."""
+    """The label that each label id in the fields stands for."""
     dtypes: dict[str, str]
+    """The NumPy dtype of each field."""
     chunks: list[CacheChunk]
     counts: Counter[str]
-    """Whatever the task had to split, cut, replace or leave out."""
+    """How many times the task had to split, truncate, replace or leave out something, by a description of each."""
     noted: dict[str, list[tuple[int, int]]] = Field(default_factory=dict)
-    """The file and line of the first records that each count is of."""
+    """The file index and line of the first records behind each count."""
 
     @classmethod
     def merge(cls, parts: Sequence[Self]) -> Self:
+        """Combines the manifests of a split's parts into the manifest of the whole split."""
         chunks = sorted((chunk for part in parts for chunk in part.chunks), key=lambda chunk: chunk.name)
         counts = sum((part.counts for part in parts), Counter[str]())
-        noted = {
-            what: sorted(at for part in parts for at in part.noted.get(what, ()))[:MAX_STORED_LOCATIONS]
-            for what in counts
-        }
+        locations = {name: sorted(at for part in parts for at in part.noted.get(name, ())) for name in counts}
+        noted = {name: locations[name][:MAX_STORED_LOCATIONS] for name in counts}
         shards = sorted((shard for part in parts for shard in part.shards), key=lambda shard: shard.name)
         return parts[0].model_copy(update={"shards": shards, "chunks": chunks, "counts": counts, "noted": noted})
 
     def locations(self, count_name: str) -> list[str]:
+        """Returns `file:line` for the first records behind one of the `counts`."""
         return [f"{self.sources[file].name}:{line}" for file, line in self.noted.get(count_name, ())]
 
     def format_counts(self) -> Iterator[str]:
-        for what, count in self.counts.items():
-            by_file = groupby(self.noted.get(what, [])[:MAX_SHOWN_LOCATIONS], key=lambda place: place[0])
+        """Yields a line of text for each of the `counts`, with the locations of its first records."""
+        for name, count in self.counts.items():
+            by_file = groupby(self.noted.get(name, [])[:MAX_SHOWN_LOCATIONS], key=lambda location: location[0])
             files = (f"{self.sources[file].name}:{', '.join(str(line) for _, line in at)}" for file, at in by_file)
-            yield f"{what}: {count:,} ({'; '.join(files)}{', ...' * (count > MAX_SHOWN_LOCATIONS)})."
+            yield f"{name}: {count:,} ({'; '.join(files)}{', ...' if count > MAX_SHOWN_LOCATIONS else ''})."
 
     @property
     def name(self) -> str:
+        """The split's full name, as `dataset/split`."""
         return f"{self.dataset}/{self.split}"
 
     @property
     def num_samples(self) -> int:
+        """The number of samples in all the chunks."""
         return sum(chunk.samples for chunk in self.chunks)
 
     @property
     def files(self) -> dict[str, str]:
+        """The digest of every file of the cache, by name."""
         return {name: digest for chunk in self.chunks for name, digest in chunk.files.items()}
 
 
 def sample_key(split: str, record: int, window: int) -> str:
+    """Returns a sample's key: the split's name and the record's key, and `#window` for any window but the first."""
     return f"{split}/{format_record_key(record)}#{window}" if window else f"{split}/{format_record_key(record)}"
 
 
 @dataclass(slots=True)  # a frozen one takes three times as long to make
 class Sample:
+    """Holds one sample's values, by field, and the manifest of the cache that it is from."""
+
     fields: dict[str, Array]
     cache: CacheManifest
     rng_key: tuple[int, ...] = ()
-    """In training: the seed, the step and the sample's number."""
+    """The seed, the step and the sample's index in the plan. It is empty outside training."""
     media: tuple[Array, ...] = ()
-    """The bytes of each, as they lie in the tar."""
+    """The bytes of each media item, as they are stored in the tar."""
 
     @property
     def origin(self) -> SampleOrigin:
+        """The origin of the sample's first record."""
         return SampleOrigin(*self.fields[ORIGIN_FIELD][: len(SampleOrigin._fields)].tolist())
 
     def make_rng(self) -> np.random.RandomState:
-        """For noise: other at each visit in training, always the same in a held-out split."""
+        """Returns a generator for noise, which differs each time training sees the sample, and is fixed otherwise."""
         return np.random.RandomState(np.random.PCG64(derive_seed("noise", *(self.rng_key or self.origin[:2]))))
 
     @property
     def key(self) -> str:
+        """The key that identifies the sample among all datasets."""
         return sample_key(self.cache.name, *self.origin[:2])
 
     @property
     def source(self) -> str:
-        """Where it begins."""
+        """The location in the raw files of the sample's first record."""
         return self.sources[0]
 
     @property
     def sources(self) -> list[str]:
+        """The location in the raw files of each record that the sample has text from."""
         origins = self.fields[ORIGIN_FIELD].reshape(-1, len(SampleOrigin._fields)).tolist()
         item = self.fields[ITEM_NAME_FIELD].tobytes().decode() if ITEM_NAME_FIELD in self.fields else None
         return [format_location(self.cache.sources[file].name, line, item) for *_, file, line in origins]

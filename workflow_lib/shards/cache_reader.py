@@ -10,61 +10,56 @@ import numpy as np
 from workflow_lib.core.arrays import Array
 from workflow_lib.core.digests import digest_value, find_changed_files
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.shards.cache import (
-    CORPUS_SPANS_FIELD,
-    INPUT_IDS,
-    ITEM_NAME_FIELD,
-    MEDIA_FIELD,
-    ORIGIN_FIELD,
-    ByteRange,
-    CacheChunk,
-    CacheManifest,
-    Sample,
-)
+from workflow_lib.shards import cache as schema
+from workflow_lib.shards.cache import CORPUS_SPANS_FIELD, INPUT_IDS, ByteRange, CacheChunk, CacheManifest, Sample
 from workflow_lib.shards.indexed import INDEX_HEADER, LENGTH_DTYPE
+
+_LOCATION_FIELDS = {schema.ORIGIN_FIELD, schema.CORPUS_SPANS_FIELD, schema.MEDIA_FIELD, schema.ITEM_NAME_FIELD}
 
 
 class SampleRange:
-    """Consecutive samples, read from a pair of buffers (lengths, values) for each field, and one for any media."""
+    """Gives consecutive samples of a chunk by index, from the bytes that `CacheReader.byte_ranges` names.
+
+    `buffers` has the lengths and then the values of each field, followed by the media's bytes if there are any.
+    """
 
     def __init__(self, cache: CacheManifest, buffers: Sequence[Array]) -> None:
         self.cache, self.split_name = cache, cache.name
         *buffers, self._tar = buffers if len(buffers) % 2 else [*buffers, np.empty(0)]
-        self._values = {
-            field: raw.view(dtype) for (field, dtype), raw in zip(cache.dtypes.items(), buffers[1::2], strict=True)
-        }
-        self._fields = list(
-            zip(self._values, map(_cumulative_offsets, buffers[::2]), self._values.values(), strict=True)
-        )
-        # Cast from bytes: in a staged block they are not aligned, and NumPy's own view of those cannot be indexed.
+        arrays = [raw.view(dtype) for dtype, raw in zip(cache.dtypes.values(), buffers[1::2], strict=True)]
+        self._values = dict(zip(cache.dtypes, arrays, strict=True))
+        self._fields = list(zip(cache.dtypes, map(_cumulative_offsets, buffers[::2]), arrays, strict=True))
+        # Cast from bytes: in a staged block the values are unaligned, and NumPy's memoryview of them cannot be indexed.
         self.columns: dict[str, tuple[memoryview, memoryview]] = {
             field: (bounds, values.view(np.uint8).data.cast(values.dtype.char))  # type: ignore[arg-type, misc]
             for field, bounds, values in self._fields
             if values.dtype.kind in "iu"
         }
-        self._tar_start = int(self._values[MEDIA_FIELD][::2].min()) if len(self._tar) else None
+        """For each integer field, the offset at which each sample's values start, and all the values."""
+        self._tar_start = int(self._values[schema.MEDIA_FIELD][::2].min()) if len(self._tar) else None
 
     def __getitem__(self, index: int) -> Sample:
-        fields, following = {}, index + 1
-        for field, bounds, values in self._fields:
-            fields[field] = values[bounds[index] : bounds[following]]
+        fields = {field: values[bounds[index] : bounds[index + 1]] for field, bounds, values in self._fields}
         if CORPUS_SPANS_FIELD in fields:
-            pieces = (fields[CORPUS_SPANS_FIELD] - self._values[CORPUS_SPANS_FIELD][0]).reshape(-1, 2)
-            fields[INPUT_IDS] = np.concatenate([self._values[INPUT_IDS][start:end] for start, end in pieces])
+            spans = (fields[CORPUS_SPANS_FIELD] - self._values[CORPUS_SPANS_FIELD][0]).reshape(-1, 2)
+            fields[INPUT_IDS] = np.concatenate([self._values[INPUT_IDS][start:end] for start, end in spans])
         if self._tar_start is None:
             return Sample(fields, self.cache)
-        places = (fields[MEDIA_FIELD].reshape(-1, 2) - [self._tar_start, 0]).tolist()
-        return Sample(fields, self.cache, media=tuple(self._tar[start : start + size] for start, size in places))
+        ranges = (fields[schema.MEDIA_FIELD].reshape(-1, 2) - [self._tar_start, 0]).tolist()
+        return Sample(fields, self.cache, media=tuple(self._tar[start : start + size] for start, size in ranges))
 
 
 def _cumulative_offsets(raw_lengths: Array) -> memoryview:
-    """Where each sample's values start, and the last one's end. A memoryview gives plain integers, and so quickly."""
+    """Returns where each sample's values start, and the last one's end, as a memoryview, which is quick to index."""
     bounds = np.append(0, np.cumsum(raw_lengths.view(LENGTH_DTYPE), dtype=np.int64))
     return bounds.astype(np.min_scalar_type(bounds[-1])).data
 
 
 def mmap_byte_range(folder: Path, byte_range: ByteRange) -> Array:
-    """Through Arrow, whose maps hold no file descriptor: a rank keeps thousands of them."""
+    """Maps part of a file in `folder` into memory, as an array of bytes.
+
+    It uses Arrow, whose maps hold no file descriptor, since a rank keeps thousands of them.
+    """
     import pyarrow
 
     if not byte_range.size:
@@ -75,33 +70,35 @@ def mmap_byte_range(folder: Path, byte_range: ByteRange) -> Array:
 
 @dataclass(frozen=True)
 class CacheReader:
+    """Reads the token cache in `folder`, whose manifest is `cache`. Iterate over the reader to get its samples."""
+
     folder: Path
     cache: CacheManifest
 
     def verify(self) -> None:
+        """Raises if any of the cache's files is missing or differs from its digest."""
         if changed := find_changed_files(self.folder, self.cache.files):
-            raise ShardlineError(
-                f"{self.folder / changed[0]} is missing or damaged. "
-                "Rebuild the token cache with `snakemake --forcerun encode`."
-            )
+            hint = "Rebuild the token cache with `snakemake --forcerun encode`."
+            raise ShardlineError(f"{self.folder / changed[0]} is missing or damaged. {hint}")
 
     def read_lengths(self, field: str = INPUT_IDS) -> Array:
+        """Returns how many values each sample has in a field: by default, its number of tokens."""
         return np.concatenate([self._read_chunk_lengths(chunk, field) for chunk in self.cache.chunks])
 
     def read_values(self, field: str) -> Array:
-        """Every sample's values, back to back."""
+        """Returns one field's values for all the samples, concatenated."""
         files = [self.folder / f"{chunk.name}.{field}.bin" for chunk in self.cache.chunks]
         return np.concatenate([np.fromfile(file, dtype=self.cache.dtypes[field]) for file in files])
 
     def read_ragged(self, chunk: CacheChunk, field: str) -> tuple[Array, Array]:
-        """One field of one chunk: where each sample's values start, and all the values."""
+        """Returns one field of one chunk: the offsets that bound each sample's values, and all the values."""
         values = np.fromfile(self.folder / f"{chunk.name}.{field}.bin", dtype=self.cache.dtypes[field])
         return np.append(0, np.cumsum(self._read_chunk_lengths(chunk, field))), values
 
     def content_digest(self) -> str:
-        """Of what a model would learn from: not of names, line numbers or how it is cut into files."""
+        """Returns a digest of what a model would learn from, which ignores names, line numbers and chunk bounds."""
         digests = {}
-        for field in self.cache.dtypes.keys() - {ORIGIN_FIELD, CORPUS_SPANS_FIELD, MEDIA_FIELD, ITEM_NAME_FIELD}:
+        for field in self.cache.dtypes.keys() - _LOCATION_FIELDS:
             digest = hashlib.sha256(self.read_lengths(field).tobytes())
             for chunk in self.cache.chunks:
                 if chunk.corpus and field == INPUT_IDS:
@@ -112,41 +109,36 @@ class CacheReader:
         return digest_value([digests, self.cache.labels])
 
     def byte_ranges(self, chunk: CacheChunk, start: int, stop: int) -> list[ByteRange]:
-        """The bytes that `SampleRange` needs for these samples of a chunk."""
-        extents = {}
-        for field, dtype in self.cache.dtypes.items():
+        """Returns the byte ranges that `SampleRange` needs for the samples of a chunk from `start` up to `stop`."""
+        ranges, dtypes = {}, self.cache.dtypes
+        for field, dtype in dtypes.items():
             sizes = self._read_chunk_lengths(chunk, field).astype(np.int64) * np.dtype(dtype).itemsize
             prefix, width = f"{chunk.name}.{field}", LENGTH_DTYPE.itemsize
-            extents[field] = [
+            ranges[field] = [
                 ByteRange(file=f"{prefix}.idx", offset=INDEX_HEADER.size + start * width, size=(stop - start) * width),
                 ByteRange(file=f"{prefix}.bin", offset=int(sizes[:start].sum()), size=int(sizes[start:stop].sum())),
             ]
         if chunk.corpus:
-            places = mmap_byte_range(self.folder, extents[CORPUS_SPANS_FIELD][1]).view(
-                self.cache.dtypes[CORPUS_SPANS_FIELD]
-            )
-            first, end = (places[[0, -1]] * np.dtype(self.cache.dtypes[INPUT_IDS]).itemsize).tolist()
-            extents[INPUT_IDS][1] = ByteRange(file=chunk.corpus, offset=first, size=end - first)
-        found = [extent for pair in extents.values() for extent in pair]
+            spans = mmap_byte_range(self.folder, ranges[CORPUS_SPANS_FIELD][1]).view(dtypes[CORPUS_SPANS_FIELD])
+            first, end = (spans[[0, -1]] * np.dtype(dtypes[INPUT_IDS]).itemsize).tolist()
+            ranges[INPUT_IDS][1] = ByteRange(file=chunk.corpus, offset=first, size=end - first)
+        result = [byte_range for pair in ranges.values() for byte_range in pair]
         if chunk.tar:
-            offsets, sizes = (
-                mmap_byte_range(self.folder, extents[MEDIA_FIELD][1])
-                .view(self.cache.dtypes[MEDIA_FIELD])
-                .reshape(-1, 2)
-                .T
-            )
-            found.append(ByteRange(file=chunk.tar, offset=offsets.min(), size=(offsets + sizes).max() - offsets.min()))
-        return found
+            media = mmap_byte_range(self.folder, ranges[schema.MEDIA_FIELD][1]).view(dtypes[schema.MEDIA_FIELD])
+            offsets, sizes = media.reshape(-1, 2).T
+            result.append(ByteRange(file=chunk.tar, offset=offsets.min(), size=(offsets + sizes).max() - offsets.min()))
+        return result
 
     def open_chunk(self, index: int) -> SampleRange:
+        """Maps the chunk with this index into memory, for random access to its samples."""
         return self._open_chunk(self.cache.chunks[index])
 
     def _open_chunk(self, chunk: CacheChunk) -> SampleRange:
-        return SampleRange(
-            self.cache, [mmap_byte_range(self.folder, each) for each in self.byte_ranges(chunk, 0, chunk.samples)]
-        )
+        buffers = [mmap_byte_range(self.folder, byte_range) for byte_range in self.byte_ranges(chunk, 0, chunk.samples)]
+        return SampleRange(self.cache, buffers)
 
     def read_chunk(self, chunk: CacheChunk) -> list[Sample]:
+        """Returns all the samples of a chunk."""
         samples = self._open_chunk(chunk)
         return [samples[index] for index in range(chunk.samples)]
 

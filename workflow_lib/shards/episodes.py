@@ -1,8 +1,8 @@
-"""Follows the robot steps of one shard, in which every episode must be whole and in order."""
+"""Checks that every robot episode in a shard is whole and in order."""
 
 
 class EpisodeOrderChecker:
-    """Each method gives what is wrong, if anything is."""
+    """Follows the robot steps of one shard, in the order that they are stored."""
 
     def __init__(self) -> None:
         self._seen_episodes: set[object] = set()
@@ -10,6 +10,10 @@ class EpisodeOrderChecker:
         self._next_step, self._num_steps = 0, 0
 
     def check_step(self, episode: object, step: int, num_steps: int | None = None) -> str | None:
+        """Records the next step, and returns what is wrong with its position, or None.
+
+        `num_steps` is the length of the episode, if known.
+        """
         problem = None
         if episode != self._episode:
             problem = self.check_complete()
@@ -17,15 +21,15 @@ class EpisodeOrderChecker:
                 problem = f"goes on with episode {episode} after another one"
             elif step:
                 problem = f"begins episode {episode} at step {step}: it lost its start, or it crosses shards"
-        elif step != self._next_step and (
-            step or self._next_step != self._num_steps
-        ):  # a whole episode may occur twice
+        # A whole episode may occur twice in a row.
+        elif step != self._next_step and (step or self._next_step != self._num_steps):
             problem = f"is step {step} of episode {episode}, where step {self._next_step} belongs"
         self._seen_episodes.add(episode)
         self._episode, self._next_step, self._num_steps = episode, step + 1, num_steps or 0
         return problem
 
     def check_complete(self) -> str | None:
+        """Returns a message if the current episode still lacks steps, or None."""
         if self._next_step < self._num_steps:
             return f"episode {self._episode} ends after {self._next_step} of its {self._num_steps} steps"
         return None

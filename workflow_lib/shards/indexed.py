@@ -1,4 +1,4 @@
-"""Ragged arrays in Megatron's `.bin`/`.idx` layout, one document a sequence."""
+"""Reads and writes ragged arrays in Megatron's `.bin`/`.idx` layout."""
 
 import struct
 from collections.abc import Sequence
@@ -11,28 +11,33 @@ from numpy.typing import NDArray
 from workflow_lib.core.files import atomic_file
 
 INDEX_HEADER = struct.Struct("<9sQBQQ")
-"""Magic, version, dtype code, sequences, documents + 1. The lengths follow it."""
+"""The header of an `.idx`: magic, version, dtype code, number of sequences, number of documents + 1."""
 LENGTH_DTYPE = np.dtype("<i4")
+"""The dtype of the sequences' lengths, which follow the header."""
 
 _MAGIC = b"MMIDIDX\x00\x00"
 _DTYPE_CODES = {"uint8": 1, "int8": 2, "int16": 3, "int32": 4, "int64": 5, "float32": 7, "uint16": 8}
 
 
 class MegatronIndex(NamedTuple):
+    """Holds the contents of an `.idx` file."""
+
     dtype: str
     lengths: NDArray[Any]
+    """The number of tokens in each sequence."""
     byte_offsets: NDArray[Any]
-    """In bytes."""
+    """The byte at which each sequence starts in the `.bin` file."""
     document_indices: NDArray[Any]
-    """The first sequence of each, and then the number of sequences."""
+    """The first sequence of each document, and then the number of sequences."""
 
 
 def choose_token_dtype(vocab_size: int) -> str:
+    """Returns the dtype in which Megatron stores the token ids of a vocabulary of this size."""
     return "uint16" if vocab_size < 65_500 else "int32"
 
 
 def read_megatron_index(path: Path) -> MegatronIndex:
-    """Memory-mapped. Raises ValueError for a file that is no whole index of token ids."""
+    """Maps an `.idx` file into memory. Raises ValueError unless it is a complete index of integer sequences."""
     raw = np.asarray(np.memmap(path, mode="r"))
     if len(raw) < INDEX_HEADER.size or bytes(raw[: len(_MAGIC)]) != _MAGIC:
         raise ValueError(f"{path.name} is not Megatron's memory-mapped index")
@@ -51,7 +56,7 @@ def read_megatron_index(path: Path) -> MegatronIndex:
 
 
 def write_indexed_dataset(prefix: Path, sequences: Sequence[Any], dtype: str, write_values: bool = True) -> list[Path]:
-    """Returns the files: the `.bin`, where its values are wanted, and the `.idx`."""
+    """Writes `PREFIX.idx` and, if `write_values`, `PREFIX.bin`, with a document per sequence. Returns the paths."""
     count, data, index = len(sequences), Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
     lengths = np.fromiter(map(len, sequences), dtype=LENGTH_DTYPE, count=count)
     starts = (np.cumsum(lengths, dtype="<i8") - lengths) * np.dtype(dtype).itemsize

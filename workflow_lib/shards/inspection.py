@@ -23,15 +23,16 @@ from workflow_lib.shards.tars import build_sidecar_members, index_path
 
 
 class InspectionOptions(FrozenModel):
-    """How closely shards are looked at."""
+    """Says how strictly `inspect_shard` checks a shard."""
 
     decode_images: bool = False
+    """Whether every image is decoded in full, and not only its header."""
     require_whole_episodes: bool = True
-    """False where `on_error: skip` has left steps out."""
+    """Whether a gap in a robot episode is an error. It is False if `on_error: skip` has left steps out."""
 
 
 def inspect_shard(folder: Path, shard: ShardInfo, findings: Findings, options: InspectionOptions) -> Iterator[Record]:
-    """The shard's sound records. Everything else becomes a finding."""
+    """Yields a shard's valid records, and adds an error to `findings` for each fault in the shard or its index."""
     path = folder / shard.name
     if not path.is_file():
         findings.error("missing shard", str(path), "is in the manifest but not on disk")
@@ -41,25 +42,23 @@ def inspect_shard(folder: Path, shard: ShardInfo, findings: Findings, options: I
     elif digest_file(path) != shard.sha256:
         findings.error("damaged shard", str(path), "its bytes have changed since the manifest was written")
 
-    offsets, episodes, place = [], EpisodeOrderChecker(), str(path)
+    offsets, episodes, location = [], EpisodeOrderChecker(), str(path)
     try:
         with path.open("rb") as tar:
             for sample in read_tar_samples(path):
                 offsets.append(sample.offset)
-                if record := _read_valid_record(tar, sample, place := f"{path}, key {sample.key}", findings, options):
-                    step = (
-                        record.content
-                        if options.require_whole_episodes and isinstance(record.content, RobotStep)
-                        else None
-                    )
-                    if step and (problem := episodes.check_step(step.episode, step.step, step.steps)):
-                        findings.error("broken episode", place, problem)
+                location = f"{path}, key {sample.key}"
+                if record := _read_valid_record(tar, sample, location, findings, options):
+                    step = record.content if isinstance(record.content, RobotStep) else None
+                    problem = episodes.check_step(step.episode, step.step, step.steps) if step else None
+                    if problem and options.require_whole_episodes:
+                        findings.error("broken episode", location, problem)
                     yield record
     except CorruptTarError as error:
         findings.error("damaged shard", error.location(path), str(error))
         return
-    if problem := episodes.check_complete():
-        findings.error("broken episode", place, problem)
+    if options.require_whole_episodes and (problem := episodes.check_complete()):
+        findings.error("broken episode", location, problem)
     if len(offsets) != shard.samples:
         message = f"holds {len(offsets):,} samples; the manifest says {shard.samples:,}"
         findings.error("damaged shard", str(path), message)
@@ -68,38 +67,37 @@ def inspect_shard(folder: Path, shard: ShardInfo, findings: Findings, options: I
 
 
 def _read_valid_record(
-    tar: BinaryIO, sample: TarSample, place: str, findings: Findings, depth: InspectionOptions
+    tar: BinaryIO, sample: TarSample, location: str, findings: Findings, options: InspectionOptions
 ) -> Record | None:
     try:
         record = Record.from_json(sample.key, json.loads(sample.members["json"].read_from(tar).decode()))
         problems = list(record.content.find_problems())
         if isinstance(record.content, MediaContent):
-            problems += _member_problems(record.content, sample, depth)
+            problems += _member_problems(record.content, sample, options)
     except (KeyError, TypeError, ValueError) as error:
         problems = [f"is not a readable record ({type(error).__name__}: {error})"]
     for problem in problems:
-        findings.error("bad sample", place, problem)
+        findings.error("bad sample", location, problem)
     return None if problems else record
 
 
-def _member_problems(content: MediaContent, sample: TarSample, depth: InspectionOptions) -> Iterator[str]:
-    media, plain = (
-        {medium.member: medium for medium in content.media if not medium.in_source},
-        build_sidecar_members(content),
-    )
-    for suffix in [*media, *plain]:
+def _member_problems(content: MediaContent, sample: TarSample, options: InspectionOptions) -> Iterator[str]:
+    """Yields a message for each tar member of a sample that is missing or differs from what the record says."""
+    media = {item.member: item for item in content.media if not item.in_source}
+    sidecars = build_sidecar_members(content)
+    for suffix in [*media, *sidecars]:
         if suffix not in sample.members:
             yield f"lacks its member .{suffix}"
             continue
-        payload, medium = sample.members[suffix].read(), media.get(suffix)
+        payload, item = sample.members[suffix].read(), media.get(suffix)
         try:
-            if medium and (shape := read_media_shape(content.modality, payload)) != medium.shape:
-                raise InvalidMediaError(f"has the shape {shape}, but its record says {medium.shape}")
-            if medium and content.modality == "image" and depth.decode_images:
+            if item and (shape := read_media_shape(content.modality, payload)) != item.shape:
+                raise InvalidMediaError(f"has the shape {shape}, but its record says {item.shape}")
+            if item and content.modality == "image" and options.decode_images:
                 verify_image(payload)
-            if not medium and suffix.endswith(".npy"):
+            if not item and suffix.endswith(".npy"):
                 to_float32_array(decode_array(payload), max_ndim=1)
-            if short_digest(payload) != (medium.digest if medium else short_digest(plain[suffix])):
+            if short_digest(payload) != (item.digest if item else short_digest(sidecars[suffix])):
                 raise InvalidMediaError("is not what its record describes" if payload else "is empty")
         except InvalidMediaError as error:
             yield f"its member .{suffix} {error}"

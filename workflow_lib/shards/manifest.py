@@ -1,4 +1,4 @@
-"""What a folder of shards holds, and what it was made from."""
+"""Defines the manifest, which says what a folder of shards holds and which raw files it was made from."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -11,23 +11,29 @@ from workflow_lib.core.settings import FrozenModel, VersionedModel
 
 MANIFEST_FILE = "manifest.json"
 REJECTS_FILE = "rejects.jsonl"
+"""The file that lists the bad records which `on_error: skip` left out."""
 
 Item = TypeVar("Item")
 
 
 class RawFile(FrozenModel):
+    """Identifies a file that a dataset was read from."""
+
     name: str
     """The path or URL, as the config gives it."""
     sha256: str
     commit: str | None = None
-    """Of a dataset from the hub."""
+    """The commit, for a dataset from the Hugging Face hub."""
 
     @property
     def is_url(self) -> bool:
+        """Whether the file was downloaded from an HTTP or HTTPS address."""
         return self.name.startswith(("http://", "https://"))
 
 
 class ShardInfo(FrozenModel):
+    """Holds one tar's file name, number of samples, size and digest."""
+
     name: str
     samples: int
     bytes: int
@@ -35,6 +41,8 @@ class ShardInfo(FrozenModel):
 
 
 class Manifest(VersionedModel):
+    """Describes the shards of one split, or of one part of a split."""
+
     samples: int
     shards: list[ShardInfo]
     sources: list[RawFile]
@@ -43,10 +51,11 @@ class Manifest(VersionedModel):
     notes: list[str]
     """What the reader detected, such as columns and tag scheme."""
     findings: Findings
-    """From reading the raw files. A record with an error is in no shard, and validation fails."""
+    """The problems found in the raw files. A record with an error is in no shard, and makes validation fail."""
 
     @classmethod
     def merge(cls, parts: Sequence["Manifest"]) -> Self:
+        """Combines the manifests of a split's parts into the manifest of the whole split."""
         labels = sum((Counter(part.labels) for part in parts), Counter[str]())
         return cls(
             samples=sum(part.samples for part in parts),
@@ -59,11 +68,15 @@ class Manifest(VersionedModel):
 
 
 def select_part(items: Sequence[Item], part: int, num_parts: int) -> Sequence[Item]:
+    """Returns the items that one of `num_parts` parallel jobs handles: every `num_parts`-th, starting at `part`."""
     return items[part::num_parts]
 
 
 def remove_extra_parts(folder: Path, num_parts: int) -> None:
-    """Deletes the records of parts that a higher `parts` setting left: the others are about to rewrite their files."""
+    """Deletes the files in `folder` that are named for a part number of `num_parts` or more.
+
+    A higher `parts` setting left those records, and the remaining parts are about to rewrite the files that they list.
+    """
     for path in list_dir(folder):
         if (number := path.name.lstrip(".").partition(".")[0]).isdigit() and int(number) >= num_parts:
             path.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""A micro-batch's samples, left where they lie: taking whole fields is faster than making each `Sample`."""
+"""Gathers whole fields of a micro-batch straight from the cache, which is faster than building each `Sample`."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,13 +14,16 @@ from workflow_lib.shards.cache_reader import SampleRange
 
 @dataclass
 class LazySampleBatch(Sequence[Sample]):
+    """A sequence of a micro-batch's samples, which builds the `Sample` objects only if they are asked for."""
+
     sample_indices: Sequence[int]
-    """In the plan."""
+    """The index of each sample in the plan."""
     locations: list[tuple[SampleRange, int]]
+    """The range that holds each sample, and the sample's index within that range."""
     seed_and_step: tuple[int, int]
-    """The seed and the step."""
+    """The run's seed and the step's number, which go into each sample's `rng_key`."""
     dtypes: Mapping[str, str]
-    """Of the fields whose stored bytes can simply be joined."""
+    """The dtypes of the fields whose stored bytes can simply be concatenated."""
 
     def __len__(self) -> int:
         return len(self.locations)
@@ -32,22 +35,23 @@ class LazySampleBatch(Sequence[Sample]):
         return iter(self._samples)
 
     def keys(self) -> list[str]:
+        """Returns the key of each sample."""
         return [
-            sample_key(samples.split_name, origins[start := bounds[index]], origins[start + 1])
+            sample_key(samples.split_name, origins[bounds[index]], origins[bounds[index] + 1])
             for samples, index in self.locations
             for bounds, origins in [samples.columns[ORIGIN_FIELD]]
         ]
 
     @cached_property
     def _samples(self) -> list[Sample]:
-        made = [samples[index] for samples, index in self.locations]
-        for sample, number in zip(made, self.sample_indices, strict=True):
-            sample.rng_key = (*self.seed_and_step, number)
-        return made
+        result = [samples[index] for samples, index in self.locations]
+        for sample, sample_index in zip(result, self.sample_indices, strict=True):
+            sample.rng_key = (*self.seed_and_step, sample_index)
+        return result
 
 
 def find_joinable_dtypes(caches: Sequence[CacheManifest]) -> dict[str, str]:
-    """The integer fields that all of them store alike, and whole."""
+    """Returns the integer fields that have the same dtype in every cache, or none if a cache reads a raw corpus."""
     if not caches or any(CORPUS_SPANS_FIELD in cache.dtypes for cache in caches):
         return {}
     shared = set.intersection(*(set(cache.dtypes.items()) for cache in caches))
@@ -55,23 +59,23 @@ def find_joinable_dtypes(caches: Sequence[CacheManifest]) -> dict[str, str]:
 
 
 def gather_field(samples: Sequence[Sample], field: str) -> RaggedArray:
-    """One field of all the samples."""
+    """Returns one field of all the samples, concatenated."""
     if isinstance(samples, LazySampleBatch) and field in samples.dtypes:
         pieces = [
             values[bounds[index] : bounds[index + 1]]
-            for each, index in samples.locations
-            for bounds, values in [each.columns[field]]
+            for sample_range, index in samples.locations
+            for bounds, values in [sample_range.columns[field]]
         ]
         return RaggedArray(tuple(map(len, pieces)), np.frombuffer(b"".join(pieces), samples.dtypes[field]))
     return RaggedArray.from_sequences([sample.fields[field] for sample in samples])
 
 
 def gather_label_names(samples: Sequence[Sample], field: str) -> list[str]:
-    """What each sample's one number in this field means in its own cache. Empty where it has no label."""
+    """Returns each sample's label, from its id in `field` and the labels of its cache. A negative id gives ""."""
     if isinstance(samples, LazySampleBatch):
         return [
-            each.cache.labels[number] if (number := values[bounds[index]]) >= 0 else ""
-            for each, index in samples.locations
-            for bounds, values in [each.columns[field]]
+            sample_range.cache.labels[label] if (label := values[bounds[index]]) >= 0 else ""
+            for sample_range, index in samples.locations
+            for bounds, values in [sample_range.columns[field]]
         ]
-    return [each.cache.labels[number] if (number := each.fields[field].item(0)) >= 0 else "" for each in samples]
+    return [sample.cache.labels[label] if (label := sample.fields[field].item(0)) >= 0 else "" for sample in samples]

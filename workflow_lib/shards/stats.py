@@ -1,4 +1,4 @@
-"""Counts records, and remembers enough of each for the checks of whole splits."""
+"""Counts records and labels, and keeps a fingerprint of each record for the checks of whole splits."""
 
 from array import array
 from collections import Counter
@@ -17,44 +17,48 @@ from workflow_lib.core.records import Record, format_location
 from workflow_lib.core.settings import VersionedModel
 
 Fingerprints = NDArray[np.int64]
-"""A row per record: hashes of its input, of all of it and of its group (or 0), and its number, file and line."""
+"""A row for each record: hashes of its input, whole content and group (or 0), then its number, file index and line."""
 INPUT_HASH_COL, RECORD_HASH_COL, GROUP_HASH_COL, RECORD_NUMBER_COL, FILE_COL, LINE_COL = range(6)
 
 
 class DatasetStats(VersionedModel):
+    """Holds the counts over some records, and the problems found while reading them."""
+
     counts: Counter[str]
+    """The numbers of samples, and of whatever their content counts, such as tokens and entities."""
     labels: Counter[str]
     first_use: dict[str, tuple[int, int]]
-    """The file and line where each label is first seen."""
+    """The file index and line at which each label is first seen."""
     kinds: dict[str, tuple[int, int]]
-    """The same for each kind of content."""
+    """The file index and line at which each kind of content is first seen."""
     forms: dict[str, tuple[int, int]] = Field(default_factory=dict)
+    """The file index and line at which each shape of content is first seen."""
     findings: Findings
 
     @classmethod
     def compute(cls, records: Iterable[Record], findings: Findings) -> tuple[Self, Fingerprints]:
-        counts, labels, first_use, rows = Counter(samples=0), Counter[str](), {}, array("q")
+        """Returns the records' statistics and their fingerprints. Reading `records` may add to `findings`."""
+        counts, labels, first_use, rows = Counter(samples=0), Counter[str](), dict[str, tuple[int, int]](), array("q")
         kinds, forms = dict[str, tuple[int, int]](), dict[str, tuple[int, int]]()
         for record in records:
-            kinds.setdefault(record.content.kind, (record.file_index, record.line))
-            if form := record.content.shape_description:
-                forms.setdefault(form, (record.file_index, record.line))
+            content, location = record.content, (record.file_index, record.line)
+            kinds.setdefault(content.kind, location)
+            if shape := content.shape_description:
+                forms.setdefault(shape, location)
             counts["samples"] += 1
-            for what, count in record.content.count_items().items():
-                counts[what] += count
-            for label in record.content.labels:
+            for name, count in content.count_items().items():
+                counts[name] += count
+            for label in content.labels:
                 labels[label] += 1
-                if label not in first_use:
-                    first_use[label] = (record.file_index, record.line)
+                first_use.setdefault(label, location)
             group = hash_text(record.group) if record.group else 0
-            rows.extend(
-                (*map(hash_text, record.content.dedup_keys), group, record.index, record.file_index, record.line)
-            )
-        census = cls(counts=counts, labels=labels, first_use=first_use, kinds=kinds, forms=forms, findings=findings)
-        return census, np.array(rows, dtype=np.int64).reshape(-1, LINE_COL + 1)
+            rows.extend((*map(hash_text, content.dedup_keys), group, record.index, *location))
+        stats = cls(counts=counts, labels=labels, first_use=first_use, kinds=kinds, forms=forms, findings=findings)
+        return stats, np.array(rows, dtype=np.int64).reshape(-1, LINE_COL + 1)
 
     @classmethod
     def merge(cls, parts: Sequence["DatasetStats"]) -> Self:
+        """Combines the statistics of several sets of records."""
         counts = Counter[str]()
         for part in parts:
             counts.update(part.counts)
@@ -70,25 +74,30 @@ class DatasetStats(VersionedModel):
 
 @dataclass(frozen=True)
 class SplitStats:
+    """Holds a whole split's statistics and fingerprints, and the names of its raw files."""
+
     stats: DatasetStats
     fingerprints: Fingerprints
     files: Sequence[str]
-    get_item_name: Callable[[tuple[int, int]], str | None] = lambda place: None
+    get_item_name: Callable[[tuple[int, int]], str | None] = lambda location: None
+    """Returns the name within its raw file of the record at a (file index, line), if the record has one."""
 
     def location(self, file: int, line: int) -> str:
+        """Formats a record's location for a message. `file` is an index into `files`."""
         return format_location(self.files[file], line, self.get_item_name((file, line)))
 
     @property
     def modality(self) -> str:
-        """What two records with the same fingerprint share."""
+        """The word, such as "text" or "image", for what two records with the same fingerprint share."""
         return next((getattr(CONTENT_TYPES[kind], "modality", "text") for kind in self.stats.kinds), "text")
 
     def row_location(self, row: int) -> str:
+        """Formats the location of the record in this row of the fingerprints."""
         return self.location(*self.fingerprints[row, FILE_COL:])
 
 
 def _merge_first_uses(parts: Iterable[Mapping[str, tuple[int, int]]]) -> dict[str, tuple[int, int]]:
     first: dict[str, tuple[int, int]] = {}
-    for name, place in sorted((use for part in parts for use in part.items()), key=lambda use: use[1]):
-        first.setdefault(name, place)
+    for name, location in sorted((use for part in parts for use in part.items()), key=lambda use: use[1]):
+        first.setdefault(name, location)
     return first

@@ -1,4 +1,4 @@
-"""The samples of any WebDataset tar, with where each member's bytes lie."""
+"""Lists the samples of any WebDataset tar, with the byte range of each member, and checks the tar's structure."""
 
 import tarfile
 from collections.abc import Iterator
@@ -11,43 +11,52 @@ from workflow_lib.shards.webdataset_import import base_plus_ext, group_by_keys
 
 _END_OF_ARCHIVE = 2 * tarfile.BLOCKSIZE
 _MAX_PADDING = _END_OF_ARCHIVE + tarfile.RECORDSIZE
-"""Writers fill up the last record. More zeros than that are room which a copy never filled."""
+"""Tar writers pad the last record with zeros. More zeros than this are space that an unfinished copy never filled."""
 
 
 @dataclass(frozen=True, slots=True)
 class TarMember:
+    """Says where the bytes of one file lie within a tar."""
+
     tar: Path
     suffix: str
     offset: int
     size: int
 
     def read(self) -> bytes:
+        """Opens the tar, and returns the member's bytes."""
         with self.tar.open("rb") as file:
             return self.read_from(file)
 
     def read_from(self, tar: BinaryIO) -> bytes:
+        """Returns the member's bytes from the already open tar."""
         tar.seek(self.offset)
         return tar.read(self.size)
 
 
 class TarSample(NamedTuple):
+    """Holds the members of a tar that share one key, by their suffix."""
+
     key: str
     offset: int
-    """Of its first header."""
+    """The byte at which the sample's first header starts."""
     members: dict[str, TarMember]
 
 
 class CorruptTarError(Exception):
+    """Raised for a fault in a tar's structure. `key` is the sample at the fault, or None if none was reached."""
+
     def __init__(self, key: str | None, message: str) -> None:
         super().__init__(message)
         self.key = key
 
     def location(self, tar: object) -> str:
+        """Formats the fault's location for a message, given the tar's name."""
         return str(tar) if self.key is None else f"{tar}, key {self.key}"
 
 
 def read_tar_samples(path: Path) -> Iterator[TarSample]:
-    """Yields a tar's samples as webdataset groups them. Raises `BrokenTar` at the first fault in the structure."""
+    """Yields a tar's samples as webdataset groups them. Raises `CorruptTarError` at the first structural fault."""
     seen_keys, key = set[str](), None
 
     def entries() -> Iterator[dict[str, Any]]:
@@ -70,7 +79,7 @@ def read_tar_samples(path: Path) -> Iterator[TarSample]:
     try:
         for sample in group_by_keys(entries(), handler=refuse_duplicate):
             headers = {suffix: value for suffix, value in sample.items() if isinstance(value, tarfile.TarInfo)}
-            members = {suffix: TarMember(path, suffix, each.offset_data, each.size) for suffix, each in headers.items()}
+            members = {suffix: TarMember(path, suffix, info.offset_data, info.size) for suffix, info in headers.items()}
             yield TarSample(sample["__key__"], min(header.offset for header in headers.values()), members)
     except (tarfile.TarError, ValueError, OverflowError, MemoryError) as error:  # tarfile trusts a header's sizes
         problem = "the tar is cut short or corrupt here" if key else "is cut short, or no uncompressed tar"
@@ -78,14 +87,15 @@ def read_tar_samples(path: Path) -> Iterator[TarSample]:
 
 
 def _file_headers(path: Path) -> Iterator[tarfile.TarInfo]:
-    """Yields the headers of regular files, and raises unless the tar ends as a whole one does."""
+    """Yields the headers of the tar's regular files, and raises unless the tar has a proper end."""
     size = path.stat().st_size
     with path.open("rb") as file, tarfile.open(fileobj=file, mode="r:") as tar:
         for header in tar:
             if header.size < 0 or header.issparse():
                 raise tarfile.ReadError(f"{header.name} is sparse, or has no size; write it without --sparse")
-            yield from [header] if header.isfile() else []
-        # tarfile stops in silence at a cut or at a bad header.
+            if header.isfile():
+                yield header
+        # tarfile stops silently where the file is truncated, or at a bad header.
         file.seek(tar.offset)
         rest = file.read(_MAX_PADDING + 1)
         if len(rest) < _END_OF_ARCHIVE or any(rest[:_END_OF_ARCHIVE]):

@@ -1,8 +1,9 @@
-"""Standard WebDataset tars, each with an index of where its samples start."""
+"""Writes and reads Shardline's shards: standard WebDataset tars, each with an index of where its samples start."""
 
 import json
 import os
 from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from tarfile import BLOCKSIZE, LENGTH_NAME, TarError, TarInfo
@@ -22,17 +23,21 @@ _FIXED_HEADER = {"user": "", "group": "", "mode": 0o644, "mtime": 0}
 
 
 def shard_name(number: int) -> str:
+    """Returns the file name of the shard with this number."""
     return f"shard-{number:06d}.tar"
 
 
 def index_path(shard: Path) -> Path:
-    """An int64 array: the byte at which each sample's first header starts."""
+    """Returns the path of a shard's index, an int64 array of the byte at which each sample's first header starts."""
     return shard.with_suffix(".index.npy")
 
 
 def build_sidecar_members(content: MediaContent) -> dict[str, bytes]:
-    """What other tools look for beside the media. It is all in the record too."""
-    if any(medium.in_source for medium in content.media):
+    """Returns the members, by suffix, that other tools expect beside media, such as `txt`. They repeat the record.
+
+    There are none if the media stay in the raw file.
+    """
+    if any(item.in_source for item in content.media):
         return {}
     if not isinstance(content, RobotStep):
         return {"txt": content.text.encode()}
@@ -41,7 +46,7 @@ def build_sidecar_members(content: MediaContent) -> dict[str, bytes]:
 
 
 def write_shard(path: Path, records: Iterable[Record]) -> ShardInfo:
-    """Headers carry no time or owner, so the same records give the same bytes."""
+    """Writes the records as a tar, with its index. Headers have no time or owner, so equal records give equal bytes."""
     remove_partials(path.parent, path.stem)
     offsets = []
     with atomic_file(path) as file, TarWriter(file, encoder=False, keep_meta=True, **_FIXED_HEADER) as writer:
@@ -54,12 +59,12 @@ def write_shard(path: Path, records: Iterable[Record]) -> ShardInfo:
 
 
 def _add_record(writer: TarWriter, record: Record) -> None:
-    """The JSON comes last, since it says where the media lie."""
+    """Writes one record's members. The JSON comes last, since it holds the offsets of the media."""
     key = format_record_key(record.index)
     if isinstance(content := record.content, MediaContent):
         media = [
-            each if each.in_source else replace(each, offset=_add_member(writer, key, each.member, each.payload))
-            for each in content.media
+            item if item.in_source else replace(item, offset=_add_member(writer, key, item.member, item.payload))
+            for item in content.media
         ]
         for suffix, payload in build_sidecar_members(content).items():
             _add_member(writer, key, suffix, payload)
@@ -68,16 +73,16 @@ def _add_record(writer: TarWriter, record: Record) -> None:
 
 
 def _add_member(writer: TarWriter, key: str, suffix: str, payload: bytes) -> int:
-    """Writes one member, and returns the offset of its payload. A whole sample would be sorted by suffix."""
+    """Writes one member, and returns its payload's offset. Given a whole sample, TarWriter would sort the members."""
     if len(f"{key}.{suffix}".encode()) > LENGTH_NAME:
-        raise ShardlineError(f"'{key}.{suffix}' is too long for a name in a tar. Shorten the field that it is from.")
+        raise ShardlineError(f"'{key}.{suffix}' is too long for a name in a tar. Shorten the name of its field.")
     offset: int = writer.tarstream.offset + BLOCKSIZE
     writer.write({"__key__": key, suffix: payload})
     return offset
 
 
 def read_shard(folder: Path, shard: ShardInfo) -> Iterator[Record]:
-    """After checking the shard against its manifest entry."""
+    """Yields a shard's records. Raises if the shard is missing or differs from its digest."""
     path = folder / shard.name
     if not path.is_file() or digest_file(path) != shard.sha256:
         raise ShardlineError(f"{path} is missing or damaged. {format_rebuild_hint(folder)}")
@@ -85,7 +90,7 @@ def read_shard(folder: Path, shard: ShardInfo) -> Iterator[Record]:
 
 
 def read_records(path: Path, record_slice: slice = slice(None)) -> Iterator[Record]:
-    """Seeks by the index, and passes over the media."""
+    """Yields a shard's records, or a slice of them, without reading their media or checking the digest."""
     with path.open("rb") as file:
         for offset in np.load(index_path(path))[record_slice].tolist():
             file.seek(offset)
@@ -95,31 +100,31 @@ def read_records(path: Path, record_slice: slice = slice(None)) -> Iterator[Reco
 
 
 def read_split(folder: Path) -> Generator[Record, None, None]:
+    """Yields the records of all the shards that the folder's manifest lists."""
     for shard in Manifest.read(folder / MANIFEST_FILE).shards:
         yield from read_shard(folder, shard)
 
 
 def read_medium(medium: MediaItem, shard: Path, raw_file: str) -> bytes:
+    """Returns a media item's bytes, from the shard or, if the item was not copied there, from its raw file."""
     with (Path(raw_file) if medium.in_source else shard).open("rb") as file:
         file.seek(medium.offset)
         return file.read(medium.size)
 
 
 def find_item_name(folder: Path, shards: Sequence[ShardInfo], file: int, line: int) -> str | None:
-    """The `item` of the record from that line, for a message."""
-    try:
+    """Returns the `item` name of the record from this raw file and line, for a message, or None if it has none."""
+    with suppress(OSError, ValueError, KeyError, EOFError, TarError):  # damage is reported by another finding
         for path in (folder / shard.name for shard in shards):
             (last,) = read_records(path, slice(-1, None))
             if last.item is None:
                 return None
             if (last.file_index, last.line) >= (file, line):
-                return next(
-                    (each.item for each in read_records(path) if (each.file_index, each.line) == (file, line)), None
-                )
-    except (OSError, ValueError, KeyError, EOFError, TarError):  # damage has a finding of its own
-        pass
+                matches = (record for record in read_records(path) if (record.file_index, record.line) == (file, line))
+                return next((record.item for record in matches), None)
     return None
 
 
 def format_rebuild_hint(folder: Path) -> str:
+    """Returns the sentence that tells a user how to rebuild a damaged folder of shards."""
     return f"Delete {folder} and rerun: it is rebuilt from the raw files, and no finished training is repeated."

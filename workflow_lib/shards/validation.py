@@ -1,4 +1,4 @@
-"""The validation report, for a dataset, a folder of shards or a raw file."""
+"""Builds the validation report for a dataset, a folder of shards or a raw file."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -21,31 +21,38 @@ from workflow_lib.shards.stats import RECORD_NUMBER_COL, DatasetStats, Fingerpri
 from workflow_lib.shards.tars import find_item_name
 
 REJECTED_RECORD = "rejected record"
+"""The kind of finding for a bad record that `on_error: skip` left out."""
 _KINDS_WITHOUT_DATA = {"duplicate", "leak", "one group", "mixed contents", "wrong shape", "too many rejects"}
-"""The kinds of finding whose message holds only places and counts. Any other may quote the data."""
+"""The kinds of finding whose message holds only locations and counts. Any other kind may quote the data."""
 
 
 class ValidationRules(FrozenModel):
-    """What a dataset's settings say of its validation."""
+    """Holds the settings of a dataset that affect its validation."""
 
     labels_declared: bool = False
+    """Whether the config lists the labels, in which case rare and held-out labels are not questioned."""
     max_rejected: float = math.inf
+    """The most bad records that may be skipped: a number if at least 1, and else a fraction."""
     duplicates: DuplicatePolicy = "warn"
     leaks: DuplicatePolicy = "warn"
     sensitive: bool = False
 
     @property
     def drops_records(self) -> bool:
+        """Whether duplicates or leaks are dropped from training."""
         return "drop" in (self.duplicates, self.leaks)
 
 
 class ValidationReport(VersionedModel):
+    """Holds the counts, errors and warnings of a dataset's validation."""
+
     samples: int
     rejected: int
-    """Bad records that `on_error: skip` left out. They are not among the samples."""
+    """The number of bad records that `on_error: skip` left out. They are not among the samples."""
     dropped: int
-    """Samples of the train split that are duplicates or leaks, and are not trained on."""
+    """The number of the train split's samples that are duplicates or leaks, and are not trained on."""
     holds: str | None
+    """The kind of content in the records."""
     tokens: int | None
     entities: int | None
     labels: dict[str, int]
@@ -62,17 +69,15 @@ class ValidationReport(VersionedModel):
         notes: Iterable[str] = (),
         rules: ValidationRules = ValidationRules(),  # noqa: B008 - frozen
     ) -> Self:
-        """Adds the checks that need whole splits to what reading them found."""
+        """Runs the checks that need whole splits, and reports their findings together with `read_findings`."""
         total = DatasetStats.merge([split.stats for split in splits.values()])
         findings = Findings.merge([*read_findings, total.findings])
         checks.find_mixed_kinds(splits, findings)
         checks.find_mixed_shapes(splits, findings)
-        rejected = findings.totals[REJECTED_RECORD]
-        if rejected > rules.max_rejected * (1 if rules.max_rejected >= 1 else rejected + total.counts["samples"]):
-            message = f"{rejected:,} of {rejected + total.counts['samples']:,} records are bad, which is more than"
-            findings.error(
-                "too many rejects", "", f"{message} `max_rejected: {rules.max_rejected:g}`. See {REJECTS_FILE}."
-            )
+        rejected, samples, limit = findings.totals[REJECTED_RECORD], total.counts["samples"], rules.max_rejected
+        if rejected > (limit if limit >= 1 else limit * (rejected + samples)):
+            message = f"{rejected:,} of {rejected + samples:,} records are bad, which is more than"
+            findings.error("too many rejects", "", f"{message} `max_rejected: {limit:g}`. See {REJECTS_FILE}.")
         if "train" in splits and not rules.labels_declared and not findings.with_severity("error"):
             checks.find_labels_missing_from_train(splits, findings)
         for name, split in splits.items():
@@ -84,10 +89,9 @@ class ValidationReport(VersionedModel):
         dropped = len(checks.records_to_drop(splits, rules.duplicates, rules.leaks))
         if dropped and dropped == len(splits["train"].fingerprints):
             message = "Every training record is also held out, so `leaks: drop` leaves nothing to train on."
-            fix = "Give the splits other records, or set `leaks: warn`."
-            findings.error("all leaked", "", f"{message} {fix}")
+            findings.error("all leaked", "", f"{message} Give the splits other records, or set `leaks: warn`.")
         return cls(
-            samples=total.counts["samples"],
+            samples=samples,
             rejected=rejected,
             dropped=dropped,
             holds=next(iter(total.kinds), None),
@@ -101,71 +105,69 @@ class ValidationReport(VersionedModel):
         )
 
     def redacted(self, full_report_path: Path) -> Self:
-        """For a sensitive dataset. `whole` is where the report is kept as it was."""
+        """Returns a copy that quotes no data, for a sensitive dataset. Its messages point to `full_report_path`."""
 
-        def hidden(finding: Finding) -> Finding:
+        def redact(finding: Finding) -> Finding:
             message = f"{finding.kind}. The dataset is sensitive, so see {full_report_path} for the rest."
             is_safe = finding.kind in _KINDS_WITHOUT_DATA or not finding.place
             return finding if is_safe else finding.model_copy(update={"message": message})
 
-        findings = {"errors": list(map(hidden, self.errors)), "warnings": list(map(hidden, self.warnings))}
+        findings = {"errors": list(map(redact, self.errors)), "warnings": list(map(redact, self.warnings))}
         return self.model_copy(update={"notes": [], "labels": {}, **findings})
 
     def format_totals(self) -> str:
+        """Returns the report's counts as one line of text."""
         counts = {"sample": self.samples, "word": self.tokens, "entity": self.entities}
         counts |= {REJECTED_RECORD: self.rejected or None}
         totals = ", ".join(format_count(count, name) for name, count in counts.items() if count is not None)
-        return totals + f"; {self.dropped:,} dropped from training" * bool(self.dropped)
+        return f"{totals}; {self.dropped:,} dropped from training" if self.dropped else totals
 
 
 def compute_shard_stats(
     folder: Path, manifest: Manifest, shards: Sequence[ShardInfo], decode_images: bool = False
 ) -> tuple[DatasetStats, Fingerprints]:
-    findings, depth = (
-        Findings(),
-        InspectionOptions(
-            decode_images=decode_images, require_whole_episodes=not manifest.findings.totals[REJECTED_RECORD]
-        ),
-    )
-    records = (record for shard in shards for record in inspect_shard(folder, shard, findings, depth))
+    """Inspects some of a split's shards, and returns the statistics and fingerprints of their valid records."""
+    findings, has_rejects = Findings(), manifest.findings.totals[REJECTED_RECORD] > 0
+    options = InspectionOptions(decode_images=decode_images, require_whole_episodes=not has_rejects)
+    records = (record for shard in shards for record in inspect_shard(folder, shard, findings, options))
     return DatasetStats.compute(records, findings)
 
 
 def merge_split_stats(
     folder: Path, manifest: Manifest, parts: Sequence[tuple[DatasetStats, Fingerprints]]
 ) -> SplitStats:
+    """Combines the results of `compute_shard_stats` for all of a split's shards, in the order of the records."""
     fingerprints = np.concatenate([fingerprints for _, fingerprints in parts])
     return SplitStats(
-        DatasetStats.merge([census for census, _ in parts]),
+        DatasetStats.merge([stats for stats, _ in parts]),
         fingerprints[np.argsort(fingerprints[:, RECORD_NUMBER_COL])],
         [source.name for source in manifest.sources],
-        lambda place: find_item_name(folder, manifest.shards, *place),
+        lambda location: find_item_name(folder, manifest.shards, *location),
     )
 
 
 def find_manifest_folders(folder: Path) -> list[Path]:
-    """Those that Shardline wrote: the folder itself, or those in a dataset's folder."""
-
-    def is_ours(manifest: Path) -> bool:
-        return manifest.is_file() and b'"format_version"' in manifest.read_bytes()[:100]
-
-    return [path for path in [folder, *list_dir(folder)] if is_ours(path / MANIFEST_FILE)] if folder.is_dir() else []
+    """Returns those of `folder` and its subfolders that have a manifest written by Shardline."""
+    paths = [path / MANIFEST_FILE for path in [folder, *list_dir(folder)]] if folder.is_dir() else []
+    return [path.parent for path in paths if path.is_file() and b'"format_version"' in path.read_bytes()[:100]]
 
 
 def validate_shards(folder: Path, decode_images: bool = False, jobs: int = 1) -> ValidationReport:
-    splits, earlier, notes = {}, [], []
-    for split in find_manifest_folders(folder):
-        manifest = Manifest.read(split / MANIFEST_FILE)
-        inspect = partial(compute_shard_stats, split, manifest, decode_images=decode_images)
-        shares = [select_part(manifest.shards, job, jobs) for job in range(max(1, min(jobs, len(manifest.shards))))]
-        splits[split.name] = census = merge_split_stats(split, manifest, list(map_in_processes(inspect, shares, jobs)))
+    """Validates the folder of a split or of a dataset that Shardline wrote, in `jobs` processes and with no config."""
+    splits, read_findings, notes = {}, [], []
+    for split_dir in find_manifest_folders(folder):
+        manifest = Manifest.read(split_dir / MANIFEST_FILE)
+        inspect = partial(compute_shard_stats, split_dir, manifest, decode_images=decode_images)
+        parts = [select_part(manifest.shards, job, jobs) for job in range(max(1, min(jobs, len(manifest.shards))))]
+        split = merge_split_stats(split_dir, manifest, list(map_in_processes(inspect, parts, jobs)))
         listed = {shard.name for shard in manifest.shards}
-        for tar in list_dir(split, lambda name: name.endswith(".tar")):
+        for tar in list_dir(split_dir, lambda name: name.endswith(".tar")):
             if tar.name not in listed:
-                census.stats.findings.error("stray shard", str(tar), "is not in the manifest. Remove it.")
+                split.stats.findings.error("stray shard", str(tar), "is not in the manifest. Remove it.")
         if not listed:
-            census.stats.findings.error("no shards", str(split), "has a manifest that lists no shard.")
-        earlier.append(manifest.findings)
+            split.stats.findings.error("no shards", str(split_dir), "has a manifest that lists no shard.")
+        splits[split_dir.name] = split
+        read_findings.append(manifest.findings)
         notes += manifest.notes
     # The config, which may declare the labels, is not at hand here.
-    return ValidationReport.from_splits(splits, earlier, notes, ValidationRules(labels_declared=True))
+    return ValidationReport.from_splits(splits, read_findings, notes, ValidationRules(labels_declared=True))
