@@ -1,4 +1,4 @@
-"""An operation with two implementations: a reference that runs anywhere, and a fused one for a GPU."""
+"""Defines an operation with two implementations: a PyTorch reference that runs anywhere, and a fused GPU kernel."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Workload:
-    """The sizes that a kernel is tried on."""
+    """Holds the device, dtype and sizes of the random inputs that a fused kernel is checked on."""
 
     device: torch.device
     dtype: torch.dtype
@@ -22,31 +22,37 @@ class Workload:
     hidden_size: int
     num_heads: int
     num_tags: int = 0
+    """The number of tags of a CRF."""
     causal: bool = False
 
     @property
     def lengths(self) -> list[int]:
-        """From the longest down, and then again, for as many as make up the tokens."""
+        """Sample lengths that fall from `max_length` to 1, repeatedly, until they add up to at least `num_tokens`."""
         sizes = np.resize(np.linspace(self.max_length, 1, 8).astype(int), self.num_tokens)
         return [int(size) for size in sizes[: np.searchsorted(sizes.cumsum(), self.num_tokens) + 1]]
 
     def randn(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        """Returns normal random values that depend only on the shape, without using torch's global generator."""
         generator = torch.Generator(self.device).manual_seed(int(np.prod(shape)) + len(shape))
         return torch.randn(shape, generator=generator, device=self.device).to(dtype or self.dtype)
 
 
 @dataclass(eq=False)
 class KernelOp:
+    """A callable that runs the fused kernel for inputs on `fused_device`, and the reference for all others."""
+
     name: str
     reference: Callable[..., Tensor]
     fused_path: str
-    """As `module:function`. It is imported late, since Triton may be missing."""
+    """The fused kernel, as `module:function`. It is imported on first use, since Triton may be missing."""
     make_example_inputs: Callable[[Workload], tuple[Any, ...]]
+    """Returns the arguments with which the two implementations are compared."""
     fused_device: torch.device | None = None
-    """Where the fused one has been chosen, for this process."""
+    """The device on which this process has enabled the fused kernel, or None."""
 
     @cached_property
     def fused(self) -> Callable[..., Tensor]:
+        """The fused implementation."""
         function: Callable[..., Tensor] = resolve_name(self.fused_path)
         return function
 

@@ -1,48 +1,41 @@
-"""Attention over a packed row. States are (1, heads, tokens, size), and the result is (1, tokens, heads, size)."""
+"""Computes variable-length attention over a packed row, in which each sample attends only to itself.
+
+Queries, keys and values are (1, heads, tokens, head size), and the result is (1, tokens, heads, head size).
+"""
 
 from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
-from torch.nn import functional
+from torch.nn.functional import scaled_dot_product_attention
 
 from workflow_lib.kernels.attention.packed_row import PackedRow
 from workflow_lib.kernels.operation import KernelOp, Workload
 
 
 def varlen_attention_reference(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    query_row: PackedRow,
-    key_row: PackedRow,
-    causal: bool,
-    scale: float | None,
+    query: Tensor, key: Tensor, value: Tensor, q_row: PackedRow, k_row: PackedRow, causal: bool, scale: float | None
 ) -> Tensor:
-    """A call for each group of similar samples. Padding comes last, so causal attention never reaches it."""
-    groups = zip(
-        key_row.groups, query_row.pad_groups(query), key_row.pad_groups(key), key_row.pad_groups(value), strict=True
-    )
+    """Calls torch's SDPA once for each padded group of samples of similar length.
+
+    `q_row` and `k_row` give the samples' bounds among the queries and the keys. They differ only in cross-attention.
+    """
+    # Padding comes last, so causal attention never reaches it.
+    masks = [None if causal else group.attn_mask for group in k_row.groups]
+    groups = zip(q_row.pad_groups(query), k_row.pad_groups(key), k_row.pad_groups(value), masks, strict=True)
     options: dict[str, Any] = {"is_causal": causal, "scale": scale, "enable_gqa": query.shape[1] != key.shape[1]}
-    return query_row.unpad_groups(
-        [
-            functional.scaled_dot_product_attention(
-                queries, keys, values, None if causal else group.attn_mask, **options
-            )
-            for group, queries, keys, values in groups
-        ]
-    )
+    return q_row.unpad_groups([scaled_dot_product_attention(q, k, v, mask, **options) for q, k, v, mask in groups])
 
 
 def _example_inputs(work: Workload) -> tuple[Any, ...]:
-    """Short enough that the row has several samples, which must not see each other."""
-    row = PackedRow(lengths := replace(work, max_length=min(work.max_length, 1024)).lengths, work.device)
-    query, key, value = work.randn(3, 1, sum(lengths), work.num_heads, work.hidden_size // work.num_heads).transpose(
-        2, 3
-    )
+    """Returns a row of samples that are short enough for it to hold several, which must not attend to each other."""
+    lengths = replace(work, max_length=min(work.max_length, 1024)).lengths
+    row, head_size = PackedRow(lengths, work.device), work.hidden_size // work.num_heads
+    query, key, value = work.randn(3, 1, sum(lengths), work.num_heads, head_size).transpose(2, 3)
     return query, key, value, row, row, work.causal, None
 
 
 varlen_attention = KernelOp(
     "varlen_attention", varlen_attention_reference, f"{__name__}.fused:varlen_attention", _example_inputs
 )
+"""The operation to call. It takes the arguments of `varlen_attention_reference`."""

@@ -1,6 +1,7 @@
-"""A linear-chain CRF's forward algorithm and Viterbi, over sequences that lie back to back.
+"""Computes a linear-chain CRF's forward algorithm and Viterbi path, for sequences that are concatenated.
 
-`emissions` is (words, tags) and `between` is (from, to), both in logarithms. No sequence is empty.
+`emissions` is (words, tags) and `transitions` is (from tag, to tag), both as log scores. `lengths` has the number of
+words in each sequence, which must not be 0.
 """
 
 from collections.abc import Sequence
@@ -13,122 +14,114 @@ from torch import Tensor
 from workflow_lib.kernels.operation import KernelOp, Workload
 
 MIN_LOG_SCORE = -300.0
-"""The least that a score counts for, against the best beside it. A product of two such still fits in float64."""
+"""The floor on a log score, relative to the best score beside it. A product of two such still fits in float64."""
 
 
 class _TimeMajorIndex:
-    """The words in the order that a recursion takes them: every sequence's first, longest first, and so on."""
+    """Orders the words as torch's `PackedSequence` does: every sequence's first word, longest first, and so on."""
 
     def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
         sizes = np.array(lengths, dtype=np.int64)
         order = np.argsort(-sizes, kind="stable")
         running = sizes[order] > np.arange(sizes.max(initial=1))[:, None]
-        positions, places = running.nonzero()
-        owners, ends = order[places], np.cumsum(sizes)
+        positions, ranks = running.nonzero()
+        sequences, ends = order[ranks], np.cumsum(sizes)
         self.batch_sizes: list[int] = running.sum(axis=1).tolist()
-        self.sequence_ids = torch.as_tensor(owners, device=device)
-        self.forward_indices = torch.as_tensor((ends - sizes)[owners] + positions, device=device)
-        self.backward_indices = torch.as_tensor(ends[owners] - 1 - positions, device=device)
+        self.sequence_ids = torch.as_tensor(sequences, device=device)
+        self.forward_indices = torch.as_tensor((ends - sizes)[sequences] + positions, device=device)
+        self.backward_indices = torch.as_tensor(ends[sequences] - 1 - positions, device=device)
 
 
 class _Lattice:
-    """The recursions from both ends at once, as products of probabilities, which are far cheaper than logsumexp."""
+    """Runs the forward and backward recursions at once, on probabilities, which is far cheaper than logsumexp."""
 
-    def __init__(self, emissions: Tensor, between: Tensor, lengths: Sequence[int]) -> None:
-        walk = _TimeMajorIndex(lengths, emissions.device)
-        emissions, between = emissions.double(), between.double()
-        tops, top = emissions.amax(1, keepdim=True), between.max()
-        self._emission_probs, self._transition_probs = (
-            (emissions - tops).clamp_(min=MIN_LOG_SCORE).exp_(),
-            (between - top).clamp_(min=MIN_LOG_SCORE).exp_(),
-        )
+    def __init__(self, emissions: Tensor, transitions: Tensor, lengths: Sequence[int]) -> None:
+        index = _TimeMajorIndex(lengths, emissions.device)
+        emissions, transitions = emissions.double(), transitions.double()
+        max_emissions, max_transition = emissions.amax(1, keepdim=True), transitions.max()
+        self._emission_probs = (emissions - max_emissions).clamp_(min=MIN_LOG_SCORE).exp_()
+        self._transition_probs = (transitions - max_transition).clamp_(min=MIN_LOG_SCORE).exp_()
 
-        paths = self._emission_probs[torch.stack([walk.forward_indices, walk.backward_indices])]
-        totals, moves = (
-            paths.new_empty(2, len(emissions), 1),
-            torch.stack([self._transition_probs, self._transition_probs.T]),
-        )
+        paths = self._emission_probs[torch.stack([index.forward_indices, index.backward_indices])]
+        both_ways = torch.stack([self._transition_probs, self._transition_probs.T])
+        totals = paths.new_empty(2, len(emissions), 1)
         previous = None
-        for current, total in zip(paths.split(walk.batch_sizes, 1), totals.split(walk.batch_sizes, 1), strict=True):
+        for current, total in zip(paths.split(index.batch_sizes, 1), totals.split(index.batch_sizes, 1), strict=True):
             if previous is not None:
-                current *= previous.narrow(1, 0, current.shape[1]).bmm(moves)
+                current *= previous.narrow(1, 0, current.shape[1]).bmm(both_ways)
             previous = current.div_(torch.sum(current, 2, keepdim=True, out=total))
 
-        self._alphas = torch.empty_like(emissions).index_copy_(0, walk.forward_indices, paths[0])
-        self._betas = torch.empty_like(emissions).index_copy_(0, walk.backward_indices, paths[1])
-        self._first_indices = walk.forward_indices[: len(lengths)]
-        gains = (totals[0].log() + tops[walk.forward_indices])[:, 0] + top
-        self.log_partition = gains.new_zeros(len(lengths)).index_add_(0, walk.sequence_ids, gains) - top
-        self.sequence_ids = torch.empty_like(walk.sequence_ids).index_copy_(0, walk.forward_indices, walk.sequence_ids)
+        forward, sequence_ids = index.forward_indices, index.sequence_ids
+        self._alphas = torch.empty_like(emissions).index_copy_(0, forward, paths[0])
+        self._betas = torch.empty_like(emissions).index_copy_(0, index.backward_indices, paths[1])
+        self._first_indices = forward[: len(lengths)]
+        terms = (totals[0].log() + max_emissions[forward])[:, 0] + max_transition
+        self.log_partition = terms.new_zeros(len(lengths)).index_add_(0, sequence_ids, terms) - max_transition
+        self.sequence_ids = torch.empty_like(sequence_ids).index_copy_(0, forward, sequence_ids)
 
     def marginals(self) -> Tensor:
         joint = self._alphas / self._emission_probs * self._betas
         return joint / joint.sum(1, keepdim=True)
 
     def expected_transitions(self, weights: Tensor) -> Tensor:
-        """Summed over the words, each with its weight."""
+        """Returns each transition's probability, summed over the words with a weight for each word."""
         before = self._alphas.roll(1, 0)
         totals = (before @ self._transition_probs * self._betas).sum(1, keepdim=True)
-        return (
-            (before * (weights / totals).index_fill_(0, self._first_indices, 0)).T
-            @ self._betas
-            * self._transition_probs
-        )
+        weighted = before * (weights / totals).index_fill_(0, self._first_indices, 0)
+        return weighted.T @ self._betas * self._transition_probs
 
 
 class _LogPartition(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, emissions: Tensor, between: Tensor, lengths: Sequence[int]) -> Tensor:
-        context.lattice = lattice = _Lattice(emissions, between, lengths)
+    def forward(ctx: Any, emissions: Tensor, transitions: Tensor, lengths: Sequence[int]) -> Tensor:
+        ctx.lattice = lattice = _Lattice(emissions, transitions, lengths)
         return lattice.log_partition.to(emissions.dtype, copy=True)
 
     @staticmethod
-    def backward(context: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
-        lattice = context.lattice
-        weights = incoming[lattice.sequence_ids, None]
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        lattice = ctx.lattice
+        weights = grad_output[lattice.sequence_ids, None]
         return lattice.marginals() * weights, lattice.expected_transitions(weights), None
 
 
 def log_partition_reference(emissions: Tensor, transitions: Tensor, lengths: Sequence[int]) -> Tensor:
-    """For each sequence, the logarithm of the summed weight of all its paths."""
-    found: Tensor = _LogPartition.apply(emissions, transitions, lengths)  # type: ignore[no-untyped-call]
-    return found
+    """Returns, for each sequence, the logsumexp of the scores of all its tag paths. It is differentiable."""
+    return _LogPartition.apply(emissions, transitions, lengths)  # type: ignore[no-any-return, no-untyped-call]
 
 
 def compute_marginals(emissions: Tensor, transitions: Tensor, lengths: Sequence[int]) -> Tensor:
-    """The probability of each tag at each word, over all paths."""
+    """Returns the probability of each tag at each word, over all paths."""
     return _Lattice(emissions, transitions, lengths).marginals()
 
 
 @torch.no_grad()
 def viterbi_reference(emissions: Tensor, transitions: Tensor, lengths: Sequence[int]) -> Tensor:
-    """Each word's tag on its sequence's best path. Of equal paths, the one with the lower tags, from the end."""
-    walk, into = _TimeMajorIndex(lengths, emissions.device), transitions.T.contiguous()
-    best, *later = emissions[walk.forward_indices].unsqueeze(1).split(walk.batch_sizes)
-    came_from = []
+    """Returns each word's tag on its sequence's best path. Ties go to the lower tag, starting from the last word."""
+    index, transposed = _TimeMajorIndex(lengths, emissions.device), transitions.T.contiguous()
+    best, *later = emissions[index.forward_indices].unsqueeze(1).split(index.batch_sizes)
+    backpointers = []
     for step in later:
         running = best[: len(step)]
-        scores, pointers = (running + into).max(2)
+        scores, pointers = (running + transposed).max(2)
         torch.add(scores.unsqueeze(1), step, out=running)
-        came_from.append(pointers)
+        backpointers.append(pointers)
     tags, path = best.argmax(2), []
-    for pointers in reversed(came_from):
+    for pointers in reversed(backpointers):
         running = tags[: len(pointers)]
         path.append(running.clone())
         running.copy_(pointers.gather(1, running))
-    return torch.empty_like(walk.forward_indices).index_copy_(
-        0, walk.forward_indices, torch.cat([tags, *reversed(path)])[:, 0]
-    )
+    time_major = torch.cat([tags, *reversed(path)])[:, 0]
+    return torch.empty_like(index.forward_indices).index_copy_(0, index.forward_indices, time_major)
 
 
 def _example_inputs(work: Workload) -> tuple[Any, ...]:
-    """In 64ths, which add up exactly, so that rounding cannot choose another path."""
-    lengths = work.lengths
-    emissions, between = (
-        work.randn(rows, work.num_tags, dtype=torch.float32) for rows in (sum(lengths), work.num_tags)
-    )
-    return (emissions * 64).round() / 64, (between * 64).round() / 64, lengths
+    """Returns scores in multiples of 1/64, which add up exactly, so that rounding cannot choose another path."""
+    lengths, tags = work.lengths, work.num_tags
+    emissions, transitions = (work.randn(rows, tags, dtype=torch.float32) for rows in (sum(lengths), tags))
+    return (emissions * 64).round() / 64, (transitions * 64).round() / 64, lengths
 
 
 log_partition = KernelOp("crf", log_partition_reference, f"{__name__}.fused:log_partition", _example_inputs)
+"""The operation to call for the loss. It takes the arguments of `log_partition_reference`."""
 viterbi = KernelOp("viterbi", viterbi_reference, f"{__name__}.fused:viterbi", _example_inputs)
+"""The operation to call for decoding. It takes the arguments of `viterbi_reference`."""

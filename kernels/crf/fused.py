@@ -1,4 +1,4 @@
-"""A program for each sequence, which keeps the table of transitions in registers."""
+"""Implements the CRF in Triton, with a program for each sequence that keeps the transition matrix in registers."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -10,7 +10,9 @@ import triton.language as tl
 from torch import Tensor
 
 NEG_INF = tl.constexpr(-1e30)
+"""A finite stand-in for minus infinity, so that subtracting one such score from another gives no NaN."""
 MAX_TAGS = 256
+"""The most tags that the kernels accept."""
 
 
 @triton.jit
@@ -28,7 +30,7 @@ def _load_matrix(table: tl.tensor, tags: int, BLOCK: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _logsumexp(values: tl.tensor) -> tl.tensor:
-    """Over the first axis."""
+    """Reduces the first axis."""
     top = tl.max(values, 0)
     return top + tl.log(tl.sum(tl.exp(values - top), 0))
 
@@ -43,16 +45,16 @@ def forward_kernel(
     tags: int,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Each word's alphas are normalised, or fp32 would lose their differences in a long sequence."""
+    """Stores one sequence's log partition, and its words' alphas, normalised so that fp32 keeps their differences."""
     sequence, columns = tl.program_id(0), tl.arange(0, BLOCK)
-    moves, reach = _load_matrix(transitions, tags, BLOCK), tl.zeros((BLOCK,), tl.float32)
+    matrix, arriving = _load_matrix(transitions, tags, BLOCK), tl.zeros((BLOCK,), tl.float32)
     partition = tl.zeros((), tl.float64)
     for word in range(tl.load(cu_seqlens + sequence), tl.load(cu_seqlens + sequence + 1)):
-        alpha = reach + _load_row(emissions, word, tags, BLOCK)
+        alpha = arriving + _load_row(emissions, word, tags, BLOCK)
         total = _logsumexp(alpha)
         partition += total.to(tl.float64)
         tl.store(alphas + word * tags + columns, alpha - total, mask=columns < tags)
-        reach = _logsumexp((alpha - total)[:, None] + moves)
+        arriving = _logsumexp((alpha - total)[:, None] + matrix)
     tl.store(log_partitions + sequence, partition.to(tl.float32))
 
 
@@ -67,21 +69,21 @@ def backward_kernel(
     tags: int,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A word's marginal is handed back to the tags before it, in proportion to how each leads there."""
+    """Stores one sequence's gradients, by passing each word's marginals back to the tags that lead to them."""
     sequence, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     first, last = tl.load(cu_seqlens + sequence), tl.load(cu_seqlens + sequence + 1) - 1
-    moves, expected = _load_matrix(transitions, tags, BLOCK), tl.zeros((BLOCK, BLOCK), tl.float32)
+    matrix, expected = _load_matrix(transitions, tags, BLOCK), tl.zeros((BLOCK, BLOCK), tl.float32)
     marginal = tl.exp(_load_row(alphas, last, tags, BLOCK)) * tl.load(grad_output + sequence)
     for back in range(last - first):
         tl.store(grad_emissions + (last - back) * tags + columns, marginal, mask=columns < tags)
-        ways = _load_row(alphas, last - back - 1, tags, BLOCK)[:, None] + moves
-        shares = tl.exp(ways - tl.max(ways, 0))
+        scores = _load_row(alphas, last - back - 1, tags, BLOCK)[:, None] + matrix
+        shares = tl.exp(scores - tl.max(scores, 0))
         pairs = shares * (marginal / tl.sum(shares, 0))
         expected += pairs
         marginal = tl.sum(pairs, 1)
     tl.store(grad_emissions + first * tags + columns, marginal, mask=columns < tags)
-    places = (sequence * tags + columns[:, None]) * tags + columns[None, :]
-    tl.store(grad_transitions + places, expected, mask=(columns[:, None] < tags) & (columns[None, :] < tags))
+    offsets = (sequence * tags + columns[:, None]) * tags + columns[None, :]
+    tl.store(grad_transitions + offsets, expected, mask=(columns[:, None] < tags) & (columns[None, :] < tags))
 
 
 @triton.jit
@@ -94,13 +96,14 @@ def viterbi_kernel(
     tags: int,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Stores one sequence's best tags in `path`, using `backpointers` as scratch space."""
     sequence, columns = tl.program_id(0), tl.arange(0, BLOCK)
     first, last = tl.load(cu_seqlens + sequence), tl.load(cu_seqlens + sequence + 1) - 1
-    moves, best = _load_matrix(transitions, tags, BLOCK), _load_row(emissions, first, tags, BLOCK)
+    matrix, best = _load_matrix(transitions, tags, BLOCK), _load_row(emissions, first, tags, BLOCK)
     for word in range(first + 1, last + 1):
-        ways = (best - tl.max(best, 0))[:, None] + moves
-        tl.store(backpointers + word * tags + columns, tl.argmax(ways, 0), mask=columns < tags)
-        best = tl.max(ways, 0) + _load_row(emissions, word, tags, BLOCK)
+        scores = (best - tl.max(best, 0))[:, None] + matrix
+        tl.store(backpointers + word * tags + columns, tl.argmax(scores, 0), mask=columns < tags)
+        best = tl.max(scores, 0) + _load_row(emissions, word, tags, BLOCK)
     tl.debug_barrier()  # each thread now reads pointers that others wrote
     tag = tl.argmax(best, 0)
     for back in range(last - first):
@@ -111,43 +114,43 @@ def viterbi_kernel(
 
 class _LogPartition(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, emissions: Tensor, between: Tensor, bounds: Tensor) -> Tensor:
-        alphas, partitions = torch.empty_like(emissions), emissions.new_empty(len(bounds) - 1)
-        forward_kernel[partitions.shape](emissions, between, bounds, alphas, partitions, **_launch_kwargs(between))
-        context.save_for_backward(between, bounds, alphas)
-        return partitions
+    def forward(ctx: Any, emissions: Tensor, transitions: Tensor, cu_seqlens: Tensor) -> Tensor:
+        alphas, output = torch.empty_like(emissions), emissions.new_empty(len(cu_seqlens) - 1)
+        forward_kernel[output.shape](emissions, transitions, cu_seqlens, alphas, output, **_launch_kwargs(transitions))
+        ctx.save_for_backward(transitions, cu_seqlens, alphas)
+        return output
 
     @staticmethod
-    def backward(context: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
-        between, bounds, alphas = context.saved_tensors
-        to_emissions, to_between = torch.empty_like(alphas), between.new_empty(len(incoming), *between.shape)
-        backward_kernel[incoming.shape](
-            between, bounds, alphas, incoming.contiguous(), to_emissions, to_between, **_launch_kwargs(between)
-        )
-        return to_emissions, to_between.sum(0), None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        transitions, cu_seqlens, alphas = ctx.saved_tensors
+        grad_emissions = torch.empty_like(alphas)
+        grad_transitions = transitions.new_empty(len(grad_output), *transitions.shape)
+        args = transitions, cu_seqlens, alphas, grad_output.contiguous(), grad_emissions, grad_transitions
+        backward_kernel[grad_output.shape](*args, **_launch_kwargs(transitions))
+        return grad_emissions, grad_transitions.sum(0), None
 
 
 def log_partition(emissions: Tensor, transitions: Tensor, lengths: Sequence[int]) -> Tensor:
-    partitions: Tensor = _LogPartition.apply(*_prepare_inputs(emissions, transitions, lengths))  # type: ignore[no-untyped-call]
-    return partitions
+    """Returns, for each of the concatenated sequences, the logsumexp of the scores of all its tag paths."""
+    return _LogPartition.apply(*_prepare_inputs(emissions, transitions, lengths))  # type: ignore[no-any-return, no-untyped-call]
 
 
 def viterbi(emissions: Tensor, transitions: Tensor, lengths: Sequence[int]) -> Tensor:
-    came_from = torch.empty(emissions.shape, dtype=torch.int32, device=emissions.device)
-    path = torch.empty(len(emissions), dtype=torch.int64, device=emissions.device)
-    viterbi_kernel[(len(lengths),)](
-        *_prepare_inputs(emissions, transitions, lengths), came_from, path, **_launch_kwargs(transitions)
-    )
+    """Returns each word's tag on the best path of its sequence."""
+    inputs = _prepare_inputs(emissions, transitions, lengths)
+    backpointers = emissions.new_empty(emissions.shape, dtype=torch.int32)
+    path = emissions.new_empty(len(emissions), dtype=torch.int64)
+    viterbi_kernel[(len(lengths),)](*inputs, backpointers, path, **_launch_kwargs(transitions))
     return path
 
 
-def _prepare_inputs(emissions: Tensor, between: Tensor, lengths: Sequence[int]) -> tuple[Tensor, ...]:
-    bounds = torch.tensor([0, *accumulate(lengths)], device=emissions.device)
-    return emissions.float().contiguous(), between.float().contiguous(), bounds
+def _prepare_inputs(emissions: Tensor, transitions: Tensor, lengths: Sequence[int]) -> tuple[Tensor, ...]:
+    cu_seqlens = torch.tensor([0, *accumulate(lengths)], device=emissions.device)
+    return emissions.float().contiguous(), transitions.float().contiguous(), cu_seqlens
 
 
-def _launch_kwargs(between: Tensor) -> dict[str, int]:
-    if (tags := len(between)) > MAX_TAGS:
-        raise ValueError(f"it holds up to {MAX_TAGS} tags, not {tags}")
+def _launch_kwargs(transitions: Tensor) -> dict[str, int]:
+    if (tags := len(transitions)) > MAX_TAGS:
+        raise ValueError(f"the fused CRF holds up to {MAX_TAGS} tags, not {tags}")
     block = triton.next_power_of_2(tags)
     return {"tags": tags, "BLOCK": block, "num_warps": min(16, max(1, block * block // 512))}

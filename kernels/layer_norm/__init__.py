@@ -1,4 +1,4 @@
-"""Layer norm over the last dimension, with a gain and a bias."""
+"""Computes layer norm over the last dimension, with a weight and a bias."""
 
 from typing import Any
 
@@ -9,24 +9,28 @@ from workflow_lib.kernels.operation import KernelOp, Workload
 
 
 def layer_norm_reference(states: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    """Applies torch's layer norm."""
     return functional.layer_norm(states, weight.shape, weight, bias, eps)
 
 
 def _example_inputs(work: Workload) -> tuple[Any, ...]:
-    gain, bias = work.randn(2, work.hidden_size)
-    return work.randn(work.num_tokens, work.hidden_size), gain, bias, 1e-5
+    weight, bias = work.randn(2, work.hidden_size)
+    return work.randn(work.num_tokens, work.hidden_size), weight, bias, 1e-5
 
 
 layer_norm = KernelOp("layer_norm", layer_norm_reference, f"{__name__}.fused:layer_norm", _example_inputs)
+"""The operation to call. It takes the arguments of `layer_norm_reference`."""
 
 
 class LayerNorm(nn.LayerNorm):
+    """An `nn.LayerNorm` that calls the `layer_norm` operation, and so uses the fused kernel once that is enabled."""
+
     def forward(self, input: Tensor) -> Tensor:
         return layer_norm(input, self.weight, self.bias, self.eps)
 
 
 def patch_layer_norms(model: nn.Module) -> None:
-    """Through the operation, in place, so that each parameter keeps its name."""
+    """Turns each one-dimensional `nn.LayerNorm` with a bias into a `LayerNorm`, in place, so parameters keep names."""
     for module in model.modules():
         if type(module) is nn.LayerNorm and len(module.normalized_shape) == 1 and module.bias is not None:
             module.__class__ = LayerNorm

@@ -1,4 +1,4 @@
-"""Megatron's scaled masked softmax and causal softmax, for any length and shape."""
+"""Computes Megatron's scaled masked softmax and its causal softmax, for any length and shape."""
 
 from typing import Any
 
@@ -8,13 +8,13 @@ from torch import Tensor
 from workflow_lib.kernels.operation import KernelOp, Workload
 
 MASK_VALUE = -1e30
-"""Finite, so that a row with nothing visible is uniform, as in Megatron, and not undefined."""
+"""The score of a masked key. It is finite, so that a fully masked row is uniform, as in Megatron, and not NaN."""
 
 
 def scaled_softmax_reference(scores: Tensor, scale: float, attn_mask: Tensor | None, causal: bool) -> Tensor:
-    """Over the keys of (batch, heads, queries, keys), in fp32 or better. `visible` broadcasts to that shape.
+    """Returns the softmax of `scores * scale` over the keys of (batch, heads, queries, keys), in fp32 or better.
 
-    Where `causal`, the last query sees the last key.
+    `attn_mask` broadcasts to that shape, and is False for masked keys. A causal mask is aligned at the last key.
     """
     if causal:
         queries, keys = scores.shape[-2:]
@@ -27,8 +27,9 @@ def scaled_softmax_reference(scores: Tensor, scale: float, attn_mask: Tensor | N
 def _example_inputs(work: Workload) -> tuple[Any, ...]:
     length = min(work.max_length, 1024)  # its float64 copies must fit beside the model
     samples = max(1, work.num_tokens // length)
-    visible = None if work.causal else work.randn(samples, 1, 1, length) > -1
-    return work.randn(samples, work.num_heads, length, length), 0.5, visible, work.causal
+    attn_mask = None if work.causal else work.randn(samples, 1, 1, length) > -1
+    return work.randn(samples, work.num_heads, length, length), 0.5, attn_mask, work.causal
 
 
 scaled_softmax = KernelOp("softmax", scaled_softmax_reference, f"{__name__}.fused:scaled_softmax", _example_inputs)
+"""The operation to call. It takes the arguments of `scaled_softmax_reference`."""

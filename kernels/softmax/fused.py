@@ -1,4 +1,4 @@
-"""A program for each row, which goes over it a block at a time, so that no length is too great."""
+"""Implements the scaled masked softmax in Triton. A program reads its row a block at a time, so any length works."""
 
 from typing import Any
 
@@ -11,24 +11,25 @@ from workflow_lib.kernels import softmax
 
 MASK_VALUE = tl.constexpr(softmax.MASK_VALUE)
 MAX_BLOCK_SIZE = 2048
+"""The most keys of a row that a program loads at once."""
 
 
 @triton.jit
 def _load_masked_scores(
     scores: tl.tensor,
-    visible: tl.tensor,
+    attn_mask: tl.tensor,
     columns: tl.tensor,
     keys: int,
-    reach: int,
+    key_limit: int,
     scale: float,
     key_stride: int,
     MASKED: tl.constexpr,
 ) -> tl.tensor:
-    shown = columns < reach
+    visible = columns < key_limit
     if MASKED:
-        shown = shown & (tl.load(visible + columns * key_stride, mask=shown, other=0) != 0)
-    values = tl.load(scores + columns, mask=shown, other=0.0).to(tl.float32) * scale
-    return tl.where(columns < keys, tl.where(shown, values, MASK_VALUE), -float("inf"))
+        visible = visible & (tl.load(attn_mask + columns * key_stride, mask=visible, other=0) != 0)
+    values = tl.load(scores + columns, mask=visible, other=0.0).to(tl.float32) * scale
+    return tl.where(columns < keys, tl.where(visible, values, MASK_VALUE), -float("inf"))
 
 
 @triton.jit
@@ -48,67 +49,65 @@ def forward_kernel(
     CAUSAL: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Stores the softmax of one query's scores in `attn_probs`. The strides are those of `attn_mask`."""
     row = tl.program_id(0).to(tl.int64)
     query, head, sample = row % queries, row // queries % heads, row // queries // heads
     scores += row * keys
     attn_probs += row * keys
     attn_mask += sample * batch_stride + head * head_stride + query * query_stride
-    reach = keys - queries + query + 1 if CAUSAL else keys
+    key_limit = keys - queries + query + 1 if CAUSAL else keys
 
-    top, total = tl.full((), MASK_VALUE, tl.float32), tl.zeros((), tl.float32)
-    for start in range(0, keys, BLOCK):
-        values = _load_masked_scores(
-            scores, attn_mask, start + tl.arange(0, BLOCK), keys, reach, scale, key_stride, MASKED
-        )
-        new_top = tl.maximum(top, tl.max(values))
-        total = total * tl.exp(top - new_top) + tl.sum(tl.exp(values - new_top))
-        top = new_top
+    row_max, total = tl.full((), MASK_VALUE, tl.float32), tl.zeros((), tl.float32)
     for start in range(0, keys, BLOCK):
         columns = start + tl.arange(0, BLOCK)
-        values = _load_masked_scores(scores, attn_mask, columns, keys, reach, scale, key_stride, MASKED)
-        tl.store(attn_probs + columns, tl.exp(values - top) / total, mask=columns < keys)
+        values = _load_masked_scores(scores, attn_mask, columns, keys, key_limit, scale, key_stride, MASKED)
+        new_max = tl.maximum(row_max, tl.max(values))
+        total = total * tl.exp(row_max - new_max) + tl.sum(tl.exp(values - new_max))
+        row_max = new_max
+    for start in range(0, keys, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        values = _load_masked_scores(scores, attn_mask, columns, keys, key_limit, scale, key_stride, MASKED)
+        tl.store(attn_probs + columns, tl.exp(values - row_max) / total, mask=columns < keys)
 
 
 @triton.jit
 def backward_kernel(
     attn_probs: tl.tensor, grad_output: tl.tensor, grad_input: tl.tensor, scale: float, keys: int, BLOCK: tl.constexpr
 ) -> None:
+    """Stores the gradient of one query's scores in `grad_input`."""
     first = tl.program_id(0).to(tl.int64) * keys
     products = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, keys, BLOCK):
         columns = start + tl.arange(0, BLOCK)
-        chance = tl.load(attn_probs + first + columns, mask=columns < keys, other=0.0).to(tl.float32)
-        products += chance * tl.load(grad_output + first + columns, mask=columns < keys, other=0.0).to(tl.float32)
+        probs = tl.load(attn_probs + first + columns, mask=columns < keys, other=0.0).to(tl.float32)
+        products += probs * tl.load(grad_output + first + columns, mask=columns < keys, other=0.0).to(tl.float32)
     expected = tl.sum(products)
     for start in range(0, keys, BLOCK):
         columns = start + tl.arange(0, BLOCK)
-        chance = tl.load(attn_probs + first + columns, mask=columns < keys, other=0.0).to(tl.float32)
-        slope = tl.load(grad_output + first + columns, mask=columns < keys, other=0.0).to(tl.float32)
-        tl.store(grad_input + first + columns, scale * chance * (slope - expected), mask=columns < keys)
+        probs = tl.load(attn_probs + first + columns, mask=columns < keys, other=0.0).to(tl.float32)
+        grad = tl.load(grad_output + first + columns, mask=columns < keys, other=0.0).to(tl.float32)
+        tl.store(grad_input + first + columns, scale * probs * (grad - expected), mask=columns < keys)
 
 
 class _Softmax(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, scores: Tensor, scale: float, visible: Tensor | None, causal: bool) -> Tensor:
-        chances, keys = torch.empty_like(scores), scores.shape[-1]
-        mask = scores if visible is None else visible.view(torch.uint8).expand(scores.shape)
-        context.scale, context.block = scale, min(triton.next_power_of_2(keys), MAX_BLOCK_SIZE)
-        forward_kernel[(scores.numel() // keys,)](
-            scores, mask, chances, scale, *scores.shape[1:], *mask.stride(), visible is not None, causal, context.block
-        )
-        context.save_for_backward(chances)
-        return chances
+    def forward(ctx: Any, scores: Tensor, scale: float, attn_mask: Tensor | None, causal: bool) -> Tensor:
+        probs, keys = torch.empty_like(scores), scores.shape[-1]
+        mask = scores if attn_mask is None else attn_mask.view(torch.uint8).expand(scores.shape)
+        ctx.scale, ctx.block = scale, min(triton.next_power_of_2(keys), MAX_BLOCK_SIZE)
+        launch = forward_kernel[(scores.numel() // keys,)]
+        launch(scores, mask, probs, scale, *scores.shape[1:], *mask.stride(), attn_mask is not None, causal, ctx.block)
+        ctx.save_for_backward(probs)
+        return probs
 
     @staticmethod
-    def backward(context: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
-        (chances,) = context.saved_tensors
-        outgoing, keys = torch.empty_like(chances), chances.shape[-1]
-        backward_kernel[(chances.numel() // keys,)](
-            chances, incoming.contiguous(), outgoing, context.scale, keys, context.block
-        )
-        return outgoing, None, None, None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        (probs,) = ctx.saved_tensors
+        grad_output, grad_input, keys = grad_output.contiguous(), torch.empty_like(probs), probs.shape[-1]
+        backward_kernel[(probs.numel() // keys,)](probs, grad_output, grad_input, ctx.scale, keys, ctx.block)
+        return grad_input, None, None, None
 
 
 def scaled_softmax(scores: Tensor, scale: float, attn_mask: Tensor | None, causal: bool) -> Tensor:
-    chances: Tensor = _Softmax.apply(scores.contiguous(), float(scale), attn_mask, causal)  # type: ignore[no-untyped-call]
-    return chances
+    """Returns the softmax of `scores * scale` over the last dimension, without the keys that are False in the mask."""
+    return _Softmax.apply(scores.contiguous(), float(scale), attn_mask, causal)  # type: ignore[no-any-return, no-untyped-call]
