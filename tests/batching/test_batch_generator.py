@@ -1,3 +1,5 @@
+"""`BatchGenerator`, its state, and the workers that load steps ahead."""
+
 import contextlib
 from itertools import islice
 
@@ -21,7 +23,7 @@ def keys_by_step(generators, steps=None):
 
 
 def test_a_state_moves_between_world_sizes_and_worker_counts(project):
-    whole = keys_by_step([open_run(project.prepare()).batches()])
+    uninterrupted = keys_by_step([open_run(project.prepare()).batches()])
     state, resumed = None, []
     for ranks, workers, steps in [(4, 1, 7), (2, 3, 3), (3, 0, None)]:  # the second ends with an epoch
         run = open_run(project, workers=workers, micro_batch_size=ranks)
@@ -31,52 +33,52 @@ def test_a_state_moves_between_world_sizes_and_worker_counts(project):
                 generator.load_state_dict(state)
         resumed += keys_by_step(generators, steps)
         state = generators[-1].state_dict()
-    assert resumed == whole
-    assert len(whole) == len(generators[0]) == state["step"] == 20
+    assert resumed == uninterrupted
+    assert len(uninterrupted) == len(generators[0]) == state["step"] == 20
 
 
 def test_after_a_resume_only_the_samples_of_later_steps_are_read(project, monkeypatch):
     batches = open_run(project.prepare()).batches()
-    read, stock = [], BlockReader.select
-    monkeypatch.setattr(BlockReader, "select", lambda self, some, *at: read.extend(some) or stock(self, some, *at))
+    read, select = [], BlockReader.select
+    monkeypatch.setattr(BlockReader, "select", lambda self, ids, *args: read.extend(ids) or select(self, ids, *args))
     batches.load_state_dict(batches.state_dict() | {"step": 18})
     assert [step.number for step in batches] == [19, 20]
     assert sorted(read) == sorted(project.store.plan.order[-9:])
 
 
 @pytest.mark.parametrize("staged", [False, True])
-def test_whole_fields_of_a_selection_are_those_of_its_samples(project, language_models, tmp_path, staged):
+def test_fields_gathered_from_a_lazy_batch_equal_those_of_its_samples(project, language_models, tmp_path, staged):
     use_task(project, "classification", language_models)
-    for name, own in {"news": "bc", "mail": "ab"}.items():  # `b` has another number in each
-        rows = [{"text": "the " * (n + 1), "text_pair": name, "label": own[n % 2]} for n in range(7)]
+    for name, labels in {"news": "bc", "mail": "ab"}.items():  # `b` has another number in each
+        rows = [{"text": "the " * (n + 1), "text_pair": name, "label": labels[n % 2]} for n in range(7)]
         use_rows(project, {"train": rows}, name, shard_samples=3)
     store = project.configure(data={"datasets": ["news", "mail"]}).prepare().store
     for block in StagingManifest.read(store.staging_path).blocks:
         (tmp_path / block.sha256).write_bytes(
             b"".join(read_verified_block(store.train_readers[block.dataset].folder, block))
         )
-    read = store.open_sample_reader(tmp_path if staged else None)
-    for numbers, gold in [([13, 0, 8, 1, 5], "abbcc"), ([], "")]:
-        selection, samples = read.select(numbers, 5, 2), list(map(read, numbers))
-        assert selection.keys() == [sample.key for sample in samples]
-        assert [sample.rng_key for sample in selection] == [(5, 2, number) for number in numbers]
-        assert gather_label_names(selection, "label") == gather_label_names(samples, "label") == list(gold)
+    reader = store.open_sample_reader(tmp_path if staged else None)
+    for indices, gold in [([13, 0, 8, 1, 5], "abbcc"), ([], "")]:
+        batch, samples = reader.select(indices, 5, 2), list(map(reader, indices))
+        assert batch.keys() == [sample.key for sample in samples]
+        assert [sample.rng_key for sample in batch] == [(5, 2, index) for index in indices]
+        assert gather_label_names(batch, "label") == gather_label_names(samples, "label") == list(gold)
         for field in ("input_ids", "token_type_ids"):
-            joined, one_by_one = gather_field(selection, field), gather_field(samples, field)
+            joined, one_by_one = gather_field(batch, field), gather_field(samples, field)
             assert (joined.lengths, joined.values.tolist()) == (one_by_one.lengths, one_by_one.values.tolist())
 
 
 def test_an_error_in_a_worker_comes_in_its_turn_with_its_traceback():
-    def produce(number):
+    def load_item(number):
         if number == 50:
             raise KeyError("odd")
         return number
 
-    given = []
+    yielded = []
     with pytest.raises(KeyError, match="odd") as raised:
-        given.extend(prefetch.prefetch(produce, range(90), num_workers=2))
-    assert given == list(range(50))
-    assert "in produce" in str(raised.value.__cause__)
+        yielded.extend(prefetch.prefetch(load_item, range(90), num_workers=2))
+    assert yielded == list(range(50))
+    assert "in load_item" in str(raised.value.__cause__)
 
 
 def test_a_worker_runs_torch_on_one_thread_since_a_forked_pool_hangs():
@@ -88,9 +90,9 @@ def test_a_worker_runs_torch_on_one_thread_since_a_forked_pool_hangs():
 
 
 def test_workers_compute_only_a_few_items_ahead():
-    asked = []
-    items = prefetch.prefetch(str, (asked.append(number) or number for number in range(30)), num_workers=2)
-    assert max(len(asked) - given for given, _ in enumerate(items)) == 2 * prefetch.PREFETCH_FACTOR + 1
+    submitted = []
+    items = prefetch.prefetch(str, (submitted.append(number) or number for number in range(30)), num_workers=2)
+    assert max(len(submitted) - done for done, _ in enumerate(items)) == 2 * prefetch.PREFETCH_FACTOR + 1
 
 
 def test_the_state_of_another_run_is_refused(project):
@@ -100,9 +102,15 @@ def test_the_state_of_another_run_is_refused(project):
         other.load_state_dict(state)
 
 
+def test_a_state_from_a_newer_version_is_refused(project):
+    batches = open_run(project.prepare()).batches()
+    with pytest.raises(ShardlineError, match="newer Shardline"):
+        batches.load_state_dict(batches.state_dict() | {"format_version": 2})
+
+
 def test_a_rank_with_nothing_to_do_still_gets_a_batch_that_adds_nothing(project):
     run = open_run(project.prepare())
-    step, model = run.batches(rank=1, world_size=2).load(10).to("cpu"), run.model()
+    step, model = run.batches(rank=1, world_size=2).load_step(10).to("cpu"), run.model()
     loss = model(step[0]).loss
     loss.backward()
     assert (step.keys, len(step), loss.item()) == ([], 1, 0)

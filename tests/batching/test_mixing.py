@@ -1,4 +1,4 @@
-"""Mixtures, steps by tokens, duplicates and leaks, and what `analyze` says of them."""
+"""Mixtures, steps sized in tokens, duplicates and leaks, and what `analyze` reports about them."""
 
 import json
 from itertools import pairwise
@@ -43,8 +43,8 @@ def config_of(data, **groups):
 def test_weights_proportions_caps_and_groups_give_an_epochs_quotas(mixture, quotas):
     groups = {"small": ["b", "c"], "even": {"b": 1, "c": 1}, "nested": {"a": {"max_samples": 20}, "small": None}}
     config = config_of({"datasets": mixture}, **groups)
-    found = list(compute_epoch_quotas(config.runs["r"].data.datasets, SIZES).values())
-    assert found == quotas
+    actual = list(compute_epoch_quotas(config.runs["r"].data.datasets, SIZES).values())
+    assert actual == quotas
     assert Config.model_validate_json(config.model_dump_json()) == config
 
 
@@ -104,8 +104,8 @@ def test_duplicates_and_leaks_warn_fail_or_are_dropped_and_counted(project, lang
     use_rows(project, {"train": [*rows, rows[0], rows[1]], "test": [rows[5]] * 2}, parts=2, shard_samples=5)
     assert len(project.prepare().store.plan.lengths) == 11, "the leak is dropped unasked"
     assert len(project.with_leaks().prepare().store.plan.lengths) == 12
-    for key, said in (("duplicates", "train.jsonl:11: same text as"), ("leaks", "test.jsonl:1: same text as")):
-        with pytest.raises(ShardlineError, match=f"{said}.*set `{key}: drop`"):
+    for key, message in (("duplicates", "train.jsonl:11: same text as"), ("leaks", "test.jsonl:1: same text as")):
+        with pytest.raises(ShardlineError, match=f"{message}.*set `{key}: drop`"):
             project.configure({"datasets": {"news": {key: "fail"}}}).prepare()
         project.configure({"datasets": {"news": {key: "drop"}}})
     (data,) = project.prepare().store.train_readers
@@ -124,8 +124,8 @@ def test_repeated_documents_are_found_wherever_they_are_cut(project, language_mo
 
 
 def test_analyze_says_why_a_loss_would_fall_fast_and_metrics_are_per_dataset(project, language_models):
-    def chat(texts, opening=""):
-        return [{"prompt": f"Say {number}.", "completion": f"{opening}{text}"} for number, text in enumerate(texts)]
+    def chat(texts, prefix=""):
+        return [{"prompt": f"Say {number}.", "completion": f"{prefix}{text}"} for number, text in enumerate(texts)]
 
     texts = ["".join(f"{hash_:x} " for hash_ in np.random.RandomState(n).randint(2**20, size=5)) for n in range(90)]
     use_task(project, "sft", language_models).configure(training={"max_steps": None, "epochs": 1})
@@ -141,12 +141,14 @@ def test_analyze_says_why_a_loss_would_fall_fast_and_metrics_are_per_dataset(pro
     project.config["runs"]["tagger"]["data"] = {"datasets": {"news": 1, "small": 1}}
     project.configure().prepare().execute("analyze", run="tagger")
     analysis = json.loads(project.files.lengths.read_text())
-    said = "\n".join(analysis["warnings"])
+    warnings = "\n".join(analysis["warnings"])
     assert (analysis["replay"]["small"]["share"], analysis["replay"]["small"]["passes"]) == (0.5, 3)
-    assert "small is seen 3.0 times" in said
-    assert "small/train: 17% of the samples repeat earlier training samples, first data/small-train.jsonl:11" in said
-    assert "of the trained text is phrases that many samples share" in said
-    assert "small/test: 100% of the samples are mostly found in the training data" in said
+    assert "small is seen 3.0 times" in warnings
+    assert (
+        "small/train: 17% of the samples repeat earlier training samples, first data/small-train.jsonl:11" in warnings
+    )
+    assert "of the trained text is phrases that many samples share" in warnings
+    assert "small/test: 100% of the samples are mostly found in the training data" in warnings
     assert {name: list(splits) for name, splits in project.train().evaluate().items()} == {
         "news": ["test"],
         "small": ["test"],
@@ -170,9 +172,9 @@ def seen_by_epoch(project):
 def test_a_proportion_or_a_cap_is_a_fixed_subset_inside_any_larger_one(make_project, smaller, larger):
     few, many = (
         seen_by_epoch(
-            make_project(name, top={"groups": {"all": ["news"]}}, data={"datasets": blend}, training={"epochs": 10})
+            make_project(name, top={"groups": {"all": ["news"]}}, data={"datasets": mixture}, training={"epochs": 10})
         )
-        for name, blend in (("smaller", smaller), ("larger", larger))
+        for name, mixture in (("smaller", smaller), ("larger", larger))
     )
     assert (len(few[0]), len(many[0])) == (7, 36)
     assert (few, many) == ([few[0]] * 10, [many[0]] * 10)
@@ -195,7 +197,7 @@ def test_a_weight_still_goes_through_all_of_its_dataset(project):
 
 def test_no_member_of_a_group_loses_a_sample_as_the_groups_subset_grows():
     sizes = {"a": 60, "b": 60, "c": 20}
-    blends = [{"all": mixing.MixtureEntry(max_samples=cap, datasets=list(sizes))} for cap in range(1, 141)]
-    subsets = [list(mixing.compute_subset_sizes(blend, sizes).values()) for blend in blends]
+    mixtures = [{"all": mixing.MixtureEntry(max_samples=cap, datasets=list(sizes))} for cap in range(1, 141)]
+    subsets = [list(mixing.compute_subset_sizes(mixture, sizes).values()) for mixture in mixtures]
     assert (list(map(sum, subsets)), np.diff(subsets, axis=0).min()) == (list(range(1, 141)), 0)
-    assert subsets == [list(mixing.compute_epoch_quotas(blend, sizes).values()) for blend in blends]
+    assert subsets == [list(mixing.compute_epoch_quotas(mixture, sizes).values()) for mixture in mixtures]

@@ -1,12 +1,15 @@
+"""The plan, its division among ranks, and the statistics that `analyze` computes from it."""
+
 from collections import Counter
 from itertools import chain
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from workflow_lib.batching.lengths import compute_exposure, estimate_strategies
+from workflow_lib.batching.lengths import SplitLengthStats, compute_exposure, estimate_strategies
 from workflow_lib.batching.placement import Topology, assign_microbatches, estimate_cost
 from workflow_lib.batching.plan import CorpusIndex, Plan, make_plan
 from workflow_lib.batching.settings import BatchingSettings, GlobalBatchSpec
@@ -37,10 +40,10 @@ def test_every_sample_is_trained_once_an_epoch_at_any_world_size(chunks, setting
     for first, last in zip([0, *plan.epoch_ends], plan.epoch_ends, strict=False):
         seen = []
         for step in range(first + 1, last + 1):
-            placed = assign_microbatches(plan, step, Topology(ranks), settings)
-            assert len(placed) == ranks
-            assert len({len(batches) for batches in placed}) == 1, "ranks must make the same collective calls"
-            for batch in filter(None, chain.from_iterable(placed)):
+            by_rank = assign_microbatches(plan, step, Topology(ranks), settings)
+            assert len(by_rank) == ranks
+            assert len({len(batches) for batches in by_rank}) == 1, "ranks must make the same collective calls"
+            for batch in filter(None, chain.from_iterable(by_rank)):
                 lengths = corpus.lengths[batch]
                 tokens = lengths.sum() if settings.packed else lengths.max() * len(batch)
                 assert len(batch) == 1 or tokens <= settings.micro_batch_tokens
@@ -55,12 +58,11 @@ def test_under_local_partitioning_a_node_gets_only_its_lanes_and_the_steps_stay(
     plan = make_plan(corpus_of(chunks), settings.global_batch_spec, 0)
     nodes, per_node = data.draw(st.integers(1, settings.lanes)), data.draw(st.integers(1, 4))
     for step in range(1, plan.num_steps + 1):
-        hands = [
-            list(chain(*hand)) for hand in assign_microbatches(plan, step, Topology(nodes * per_node, nodes), settings)
-        ]
-        assert sorted(chain(*hands)) == sorted(plan.step_samples(step))
-        for rank, hand in enumerate(hands):
-            assert (plan.sample_lanes(np.array(hand, dtype=int)) % nodes == rank // per_node).all()
+        by_rank = assign_microbatches(plan, step, Topology(nodes * per_node, nodes), settings)
+        rank_samples = [list(chain(*batches)) for batches in by_rank]
+        assert sorted(chain(*rank_samples)) == sorted(plan.step_samples(step))
+        for rank, samples in enumerate(rank_samples):
+            assert (plan.sample_lanes(np.array(samples, dtype=int)) % nodes == rank // per_node).all()
 
 
 @pytest.mark.parametrize("bucketed", [False, True])
@@ -78,8 +80,8 @@ def test_weights_are_met_by_whole_passes_and_a_draw_evenly_through_the_epoch():
         visits = np.bincount(epoch, minlength=400)
         assert (Counter(visits[:300].tolist()), Counter(visits[300:].tolist())) == ({0: 150, 1: 150}, {2: 50, 3: 50})
     assert {int((plan.step_samples(step) < 300).sum()) for step in range(1, 101)} == {3}
-    replay = compute_exposure(plan, {"large": 300, "small": 100})
-    assert [(seen.share, seen.passes, seen.unseen) for seen in replay.values()] == [(3 / 8, 1, 0), (5 / 8, 5, 0)]
+    exposure = compute_exposure(plan, {"large": 300, "small": 100})
+    assert [(seen.share, seen.passes, seen.unseen) for seen in exposure.values()] == [(3 / 8, 1, 0), (5 / 8, 5, 0)]
 
 
 def test_the_order_follows_the_seed_and_the_epoch_and_never_changes():
@@ -90,8 +92,8 @@ def test_the_order_follows_the_seed_and_the_epoch_and_never_changes():
 
 
 def test_max_steps_is_a_prefix_of_the_longer_plan():
-    corpus, rule = corpus_of([[50]]), GlobalBatchSpec(size=8)
-    short, long = make_plan(corpus, rule, 0, max_steps=9), make_plan(corpus, rule, 0, epochs=2)
+    corpus, spec = corpus_of([[50]]), GlobalBatchSpec(size=8)
+    short, long = make_plan(corpus, spec, 0, max_steps=9), make_plan(corpus, spec, 0, epochs=2)
     assert (short.num_steps, short.epoch_ends.tolist(), short.order.tolist()) == (9, [7], long.order[:66].tolist())
 
 
@@ -106,23 +108,35 @@ def test_ranks_get_even_work():
     settings = BatchingSettings(global_batch_size=64 * 32)
     plan = make_plan(corpus_of([[64 * 32]]), settings.global_batch_spec, 0)
     work = [
-        estimate_cost(plan.lengths[list(chain(*hand))]).sum()
-        for hand in assign_microbatches(plan, 1, Topology(64), settings)
+        estimate_cost(plan.lengths[list(chain(*batches))]).sum()
+        for batches in assign_microbatches(plan, 1, Topology(64), settings)
     ]
     assert max(work) / min(work) < 1.02
 
 
-def test_the_forecast_is_exact_on_a_small_corpus():
+def test_the_estimate_is_exact_on_a_small_corpus():
     lengths = np.array([10, 10, 10, 30] * 2)
-    forecasts = estimate_strategies(CorpusIndex([[8]], lengths, lengths), BatchingSettings(global_batch_size=8), 0)
-    assert {name: forecast.padding for name, forecast in forecasts.items()} == {
+    estimates = estimate_strategies(CorpusIndex([[8]], lengths, lengths), BatchingSettings(global_batch_size=8), 0)
+    assert {name: estimate.padding for name, estimate in estimates.items()} == {
         "packed": 0,
         "padded": 0.5,
         "bucketed": 0.5,
     }
-    assert forecasts["packed"].imbalance[2] == 1
+    assert estimates["packed"].imbalance[2] == 1
+
+
+@pytest.mark.parametrize("size", [1, 2, 10, 99, 100, 1000])
+def test_length_statistics_agree_with_numpy(size):
+    lengths = np.random.default_rng(size).integers(1, 300, size).tolist()
+    cache = SimpleNamespace(dataset="news", split="train", counts={})
+    stats = SplitLengthStats.from_reader(SimpleNamespace(cache=cache, read_lengths=lambda: np.int32(lengths)))
+    assert [stats.median, stats.p90, stats.p99] == np.quantile(
+        lengths, [0.5, 0.9, 0.99], method="inverted_cdf"
+    ).tolist()
+    assert (stats.min, stats.mean, stats.max) == (min(lengths), np.mean(lengths), max(lengths))
+    assert list(stats.histogram.items()) == sorted(Counter(lengths).items())
 
 
 def test_bucketing_removes_most_padding():
-    forecasts = estimate_strategies(corpus_of([[5000]]), BatchingSettings(), 0)
-    assert forecasts["bucketed"].padding < 0.15 < 0.6 < forecasts["padded"].padding
+    estimates = estimate_strategies(corpus_of([[5000]]), BatchingSettings(), 0)
+    assert estimates["bucketed"].padding < 0.15 < 0.6 < estimates["padded"].padding

@@ -1,4 +1,4 @@
-"""`MultiWebDataset`."""
+"""`MultiWebDataset`, which loads any WebDataset shards without a config."""
 
 import os
 import random
@@ -24,8 +24,8 @@ def open_dataset(tmp_path):
     media.write_tar(tmp_path / "series/0.tar", series)
 
     def make(names=("images", "series"), **options):
-        usual = {"global_batch_size": 8, "workers": 0, "index_dir": tmp_path / "index"}
-        return MultiWebDataset({name: tmp_path / name for name in names}, **usual | options)
+        defaults = {"global_batch_size": 8, "workers": 0, "index_dir": tmp_path / "index"}
+        return MultiWebDataset({name: tmp_path / name for name in names}, **defaults | options)
 
     return make
 
@@ -49,6 +49,12 @@ def test_weights_are_met_in_every_step(open_dataset):
     assert {tuple(sorted(Counter(s.dataset for s in batch.samples).items())) for batch in batches} == {
         (("images", 2), ("series", 6))
     }
+
+
+@pytest.mark.parametrize("limit", [{"max_samples": 12}, {"proportion": 0.25}])
+def test_a_cap_or_a_proportion_is_the_same_subset_in_every_epoch(open_dataset, limit):
+    steps = keys_by_step(open_dataset(["images"], weights={"images": limit}, epochs=3))
+    assert list(Counter(key for step in steps for key in step).values()) == [3] * 12
 
 
 def test_a_resume_is_exact_at_another_world_size_and_only_on_the_same_data(open_dataset):
@@ -107,12 +113,13 @@ def test_buckets_hold_similar_sizes(open_dataset):
 
 
 def test_each_node_copies_only_its_half_and_reads_it_there(open_dataset, tmp_path):
-    whole = keys_by_step(open_dataset(["images"], lanes=2))
+    unstaged = keys_by_step(open_dataset(["images"], lanes=2))
     local = {"partition_by": "local", "nodes": 2, "world_size": 4}
     ranks = [open_dataset(["images"], rank=n, local_shards_dir=tmp_path / f"node{n // 2}", **local) for n in range(4)]
     (tmp_path / "images").rename(tmp_path / "gone")
-    assert keys_by_step(*ranks) == whole
+    assert keys_by_step(*ranks) == unstaged
     copies = [{path.name for path in (tmp_path / node).glob("*/blocks/*")} for node in ("node0", "node1")]
+    assert copies[0]
     assert (len(copies[0]), copies[0] & copies[1]) == (len(copies[1]), set())
 
 

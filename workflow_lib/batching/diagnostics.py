@@ -1,5 +1,6 @@
-"""Why a loss might fall faster, or a score come out higher, than the model deserves."""
+"""Finds repeated, templated and leaked text, which make a loss fall faster or a score higher than it should."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 from typing import NamedTuple
@@ -13,109 +14,105 @@ from workflow_lib.shards.cache_reader import CacheReader
 from workflow_lib.shards.chunks import MEDIA_DIGESTS_FIELD
 
 NGRAM_SIZE = 13
-"""Tokens in a row that two texts rarely share by chance."""
+"""The length in tokens of the n-grams that are compared: enough that two texts rarely share one by chance."""
 MAX_EXAMINED_TOKENS = 20_000_000
-"""Of each split. Beyond that, evenly spaced samples stand for it."""
+"""A split with more tokens than this is represented by evenly spaced samples."""
 TEMPLATE_MIN_FRACTION, TEMPLATE_MIN_COUNT = 0.01, 5
-"""A phrase is part of a template when both this share and this many of a dataset's samples have it."""
+"""An n-gram belongs to a template if at least this fraction, and this many, of a dataset's samples have it."""
 
 NEAR_DUPLICATE_THRESHOLD = 0.8
+"""A sample counts as a repeat if more than this fraction of its n-grams occurred in earlier samples."""
 _HASH_MULTIPLIERS = np.uint64(0x9E3779B97F4A7C15) ** np.arange(1, NGRAM_SIZE + 1, dtype=np.uint64)
 
 TargetSpansFn = Callable[[Sample], Sequence[Array]]
+"""Returns the spans of a sample's token ids that the loss is computed on."""
 
 
 class DataDiagnostics(FrozenModel):
-    """Shares of one split's examined samples or tokens."""
+    """Says how much of one split is repeated, templated or leaked, as fractions of its `examined` samples or tokens."""
 
     examined: int
     repeated: float | None = None
-    """Training samples that came earlier, whole or nearly phrase for phrase, in this dataset or another."""
+    """The fraction of training samples that equal or nearly equal an earlier one, in this dataset or another."""
     templated: float | None = None
-    """Trained tokens that lie in a phrase which many samples have."""
+    """The fraction of the trained text's n-grams that many samples share."""
     overlap: float | None = None
-    """Held-out samples most of whose phrases occur in the training data."""
+    """The fraction of held-out samples that occur in the training data, whole or in most of their n-grams."""
     first: str | None = None
-    """The place of the first repeated or overlapping sample."""
+    """The location of the first repeated or overlapping sample."""
 
 
 class _SampleHashes(NamedTuple):
     source: str
     content_hash: int
     ngrams: Array
-    """Of its trained stretches, or with none, of its input."""
+    """The hashes of the n-grams in the sample's target spans, or in its input if it has no such spans."""
 
 
 def compute_diagnostics(
     training: Sequence[CacheReader], held_out: Sequence[CacheReader], get_target_spans: TargetSpansFn
 ) -> list[DataDiagnostics]:
-    """For each of the training splits, and then each held-out one. `targets` gives a sample's trained stretches."""
+    """Returns the diagnostics of each training split, followed by those of each held-out split."""
     splits = [[_hash_sample(sample, get_target_spans) for sample in _subsample(reader)] for reader in training]
     samples = [sample for split in splits for sample in split]
     owners = np.repeat(np.arange(len(samples)), [len(sample.ngrams) for sample in samples])
-    phrases, first_seen = np.unique(np.concatenate([sample.ngrams for sample in samples]), return_index=True)
+    train_ngrams, first_seen = np.unique(np.concatenate([sample.ngrams for sample in samples]), return_index=True)
     first_owner = owners[first_seen]
-    known: dict[int, int] = {}
-    found, numbers = [], count()
+    index_by_hash: dict[int, int] = {}
+    results, indices = [], count()
     for reader, split in zip(training, splits, strict=True):
-        repeats, fresh = list[str](), list[Array]()
-        for sample, number in zip(split, numbers, strict=False):
-            earlier = first_owner[np.searchsorted(phrases, sample.ngrams)] < number
-            if known.setdefault(
-                sample.content_hash, number
-            ) != number or earlier.sum() > NEAR_DUPLICATE_THRESHOLD * len(earlier):
+        repeats, originals = list[str](), list[Array]()
+        for sample, index in zip(split, indices, strict=False):
+            is_copy = index_by_hash.setdefault(sample.content_hash, index) != index
+            is_earlier = first_owner[np.searchsorted(train_ngrams, sample.ngrams)] < index
+            if is_copy or is_earlier.sum() > NEAR_DUPLICATE_THRESHOLD * len(is_earlier):
                 repeats.append(sample.source)
             else:
-                fresh.append(sample.ngrams)
-        templated = _templated_fraction(fresh) if get_target_spans(next(iter(reader))) else None
-        shares = {"repeated": len(repeats) / len(split), "templated": templated}
-        found.append(DataDiagnostics(examined=len(split), first=next(iter(repeats), None), **shares))
+                originals.append(sample.ngrams)
+        templated = _templated_fraction(originals) if get_target_spans(next(iter(reader))) else None
+        repeated, first = len(repeats) / len(split), next(iter(repeats), None)
+        results.append(DataDiagnostics(examined=len(split), repeated=repeated, templated=templated, first=first))
+
+    def is_leaked(sample: _SampleHashes) -> bool:
+        num_shared = int(_isin_sorted(train_ngrams, sample.ngrams).sum())
+        return sample.content_hash in index_by_hash or 2 * num_shared > len(sample.ngrams)
+
     for reader in held_out:
         split = [_hash_sample(sample, get_target_spans) for sample in _subsample(reader)]
-        places = [
-            s.source
-            for s in split
-            if s.content_hash in known or 2 * _isin_sorted(phrases, s.ngrams).sum() > len(s.ngrams)
-        ]
-        found.append(
-            DataDiagnostics(examined=len(split), overlap=len(places) / len(split), first=next(iter(places), None))
-        )
-    return found
+        leaks = [sample.source for sample in split if is_leaked(sample)]
+        overlap, first = len(leaks) / len(split), next(iter(leaks), None)
+        results.append(DataDiagnostics(examined=len(split), overlap=overlap, first=first))
+    return results
 
 
 def _subsample(reader: CacheReader) -> Iterator[Sample]:
-    stride = -(-int(reader.read_lengths().sum(dtype=np.int64)) // MAX_EXAMINED_TOKENS)
-    chunk_stride = min(stride, len(reader.cache.chunks))  # passing over whole chunks spares reading them
+    """Yields evenly spaced samples, with about `MAX_EXAMINED_TOKENS` tokens at most."""
+    stride = math.ceil(int(reader.read_lengths().sum(dtype=np.int64)) / MAX_EXAMINED_TOKENS)
+    chunk_stride = min(stride, len(reader.cache.chunks))  # skipping whole chunks spares reading them
     for chunk in reader.cache.chunks[::chunk_stride]:
-        yield from reader.read_chunk(chunk)[:: -(-stride // chunk_stride)]
+        yield from reader.read_chunk(chunk)[:: math.ceil(stride / chunk_stride)]
 
 
-def _hash_sample(sample: Sample, targets: TargetSpansFn) -> _SampleHashes:
-    """A stretch shorter than a phrase, such as "Yes.", has none."""
-    ids, stretches = sample.fields[INPUT_IDS], targets(sample)
+def _hash_sample(sample: Sample, get_target_spans: TargetSpansFn) -> _SampleHashes:
+    """Hashes a sample's content and its n-grams. A span that is shorter than an n-gram, such as "Yes.", has none."""
+    ids, spans, empty = sample.fields[INPUT_IDS], get_target_spans(sample), np.empty(0, dtype=np.uint64)
     if sample.media:  # many images rightly share a caption
-        return _SampleHashes(
-            sample.source, hash((ids.tobytes(), sample.fields[MEDIA_DIGESTS_FIELD].tobytes())), np.empty(0, np.uint64)
-        )
-    long = (stretch.astype(np.uint64) + 1 for stretch in stretches or [ids] if len(stretch) >= NGRAM_SIZE)
-    phrases = [
-        np.empty(0, dtype=np.uint64),
-        *(np.convolve(stretch, _HASH_MULTIPLIERS, mode="valid") for stretch in long),
-    ]
-    return _SampleHashes(
-        sample.source, hash(tuple(tuple(each.tolist()) for each in (ids, *stretches))), np.concatenate(phrases)
-    )
+        return _SampleHashes(sample.source, hash((ids.tobytes(), sample.fields[MEDIA_DIGESTS_FIELD].tobytes())), empty)
+    long_spans = (span.astype(np.uint64) + 1 for span in spans or [ids] if len(span) >= NGRAM_SIZE)
+    ngrams = np.concatenate([empty, *(np.convolve(span, _HASH_MULTIPLIERS, mode="valid") for span in long_spans)])
+    return _SampleHashes(sample.source, hash(tuple(tuple(span.tolist()) for span in (ids, *spans))), ngrams)
 
 
-def _templated_fraction(samples: list[Array]) -> float:
-    if not sum(map(len, samples)):
+def _templated_fraction(sample_ngrams: list[Array]) -> float:
+    if not sum(map(len, sample_ngrams)):
         return 0.0
-    distinct, counts = np.unique(np.concatenate(list(map(np.unique, samples))), return_counts=True)
-    common = distinct[counts >= max(TEMPLATE_MIN_COUNT, TEMPLATE_MIN_FRACTION * len(samples))]
-    return float(_isin_sorted(common, np.concatenate(samples)).mean())
+    distinct, counts = np.unique(np.concatenate(list(map(np.unique, sample_ngrams))), return_counts=True)
+    common = distinct[counts >= max(TEMPLATE_MIN_COUNT, TEMPLATE_MIN_FRACTION * len(sample_ngrams))]
+    return float(_isin_sorted(common, np.concatenate(sample_ngrams)).mean())
 
 
 def _isin_sorted(ordered: Array, values: Array) -> Array:
+    """Returns `np.isin(values, ordered)`, without sorting `ordered` again on every call."""
     if not len(ordered):
         return np.zeros(len(values), dtype=bool)
     return np.asarray(ordered[np.searchsorted(ordered, values) % len(ordered)] == values)

@@ -1,4 +1,4 @@
-"""`BatchGenerator`: executes a plan on one rank."""
+"""Loads one rank's micro-batches for each step of a plan."""
 
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -19,32 +19,32 @@ from workflow_lib.shards.sample_batch import LazySampleBatch
 from workflow_lib.staging.blocks import BlockReader
 
 Batch = dict[str, Any]
+"""A collated micro-batch: arrays or tensors, and other values, by name."""
 
 
 def to_device(batch: Batch, device: torch.device | str) -> Batch:
-    """Arrays become tensors there. Other values, such as the packed lengths, stay as they are."""
-    return {
-        name: value.to(device) if isinstance(value, torch.Tensor) else value
-        for name, value in as_tensors(batch).items()
-    }
+    """Returns the batch with its arrays as tensors on `device`. Other values, such as packed lengths, are unchanged."""
+    return {name: value.to(device) if torch.is_tensor(value) else value for name, value in as_tensors(batch).items()}
 
 
 def as_tensors(batch: Batch) -> Batch:
+    """Returns the batch with its NumPy arrays as tensors that share their memory."""
     return {name: torch.from_numpy(value) if isinstance(value, np.ndarray) else value for name, value in batch.items()}
 
 
 @dataclass(frozen=True)
 class Step:
-    """One optimizer step on one rank. Iterate over it for the micro-batches."""
+    """Holds one rank's micro-batches for one optimizer step. Iterate over the step to get them."""
 
     number: int
+    """The step's number, counted from 1."""
     micro_batches: list[Batch]
     targets: int
-    """Loss terms in the whole step, over all ranks. Divide each summed loss by it."""
+    """The number of loss terms in the whole step, over all ranks. Divide each summed loss by it."""
     keys: list[str]
-    """Of the samples that this rank loaded."""
+    """The keys of the samples that this rank loaded."""
     tokens: int
-    """In those samples, without padding."""
+    """The number of tokens in this rank's samples, without padding."""
 
     def __iter__(self) -> Iterator[Batch]:
         return iter(self.micro_batches)
@@ -56,11 +56,15 @@ class Step:
         return self.micro_batches[index]
 
     def to(self, device: torch.device | str, non_blocking: bool = False) -> Self:
+        """Returns the step with its tensors on `device`. `non_blocking` is ignored, but Lightning passes it."""
         return replace(self, micro_batches=[to_device(batch, device) for batch in self])
 
 
 class BatchGenerator:
-    """Gives this rank's share of every step of the run, all epochs included. Its state is a step number."""
+    """Yields one rank's share of every step of a run, all epochs included. Its only state is a step number.
+
+    `identity` names the run, so that the state of another run is refused. `seed` seeds each sample's random numbers.
+    """
 
     def __init__(
         self,
@@ -90,9 +94,9 @@ class BatchGenerator:
         return self._plan.num_steps
 
     def __iter__(self) -> Generator[Step, None, None]:
-        """Goes on after the last step that it gave, or from where it is moved to meanwhile."""
-        while numbers := range(self._steps_done + 1, len(self) + 1):
-            with closing(prefetch(self.load_step, numbers, self._settings.workers)) as steps:
+        """Yields the steps after the last one yielded. A `seek` or a loaded state takes effect even in mid-loop."""
+        while remaining := range(self._steps_done + 1, len(self) + 1):
+            with closing(prefetch(self.load_step, remaining, self._settings.workers)) as steps:
                 for step in steps:
                     self._steps_done = step.number
                     step.micro_batches[:] = map(as_tensors, step)
@@ -101,27 +105,31 @@ class BatchGenerator:
                         break
 
     def load_step(self, number: int) -> Step:
-        """Any one step, as NumPy arrays, without moving the generator."""
-        placed = assign_microbatches(self._plan, number, self._topology, self._settings)[self._rank]
-        batches = [self._reader.select(numbers, self._seed, number) for numbers in placed]
+        """Returns any one step, with NumPy arrays in place of tensors, and without moving the generator."""
+        microbatches = assign_microbatches(self._plan, number, self._topology, self._settings)[self._rank]
+        batches = [self._reader.select(indices, self._seed, number) for indices in microbatches]
         return Step(
             number=number,
             micro_batches=[self._collate(batch) for batch in batches],
             targets=sum(self._plan.targets.take(self._plan.step_samples(number)).tolist()),
             keys=list(chain.from_iterable(map(LazySampleBatch.keys, batches))),
-            tokens=sum(map(self._plan.lengths.item, chain(*placed))),
+            tokens=sum(map(self._plan.lengths.item, chain(*microbatches))),
         )
 
     def seek(self, steps_done: int) -> None:
+        """Moves the generator, so that the next step it yields is `steps_done + 1`."""
         if not 0 <= steps_done <= len(self):
             raise ShardlineError(f"Step {steps_done} is outside the plan's {len(self)} steps.")
         self._steps_done = steps_done
 
     def state_dict(self) -> dict[str, Any]:
-        """The same on every rank, and valid for any other number of ranks and workers."""
+        """Returns the position, which is the same on every rank and valid for any other number of ranks and workers."""
         return {"format_version": 1, "identity": self._identity, "step": self._steps_done}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restores a position from `state_dict`. Raises if the state belongs to another run."""
+        if state.get("format_version", 1) > 1:
+            raise ShardlineError("This loader state was written by a newer Shardline. Upgrade to load it.")
         if state["identity"] != self._identity:
             raise ShardlineError(
                 f"This state belongs to the run {state['identity']}, not to {self._identity}: "

@@ -1,4 +1,4 @@
-"""Length statistics, and what each strategy would cost."""
+"""Computes what `analyze` reports: sample lengths, the cost of each batching strategy, and each dataset's share."""
 
 from collections.abc import Iterable
 from typing import Self, get_args
@@ -15,10 +15,14 @@ from workflow_lib.core.settings import FrozenModel, VersionedModel
 from workflow_lib.shards.cache_reader import CacheReader
 
 MAX_SIMULATED_STEPS = 500
+"""The most steps, evenly spaced over the first epoch, from which a strategy's cost is estimated."""
 SIMULATED_WORLD_SIZES = (2, 8, 64)
+"""The numbers of ranks for which the imbalance is estimated."""
 
 
 class SplitLengthStats(FrozenModel):
+    """Holds the statistics of the sample lengths in one split, in tokens."""
+
     dataset: str
     split: str
     samples: int
@@ -30,58 +34,71 @@ class SplitLengthStats(FrozenModel):
     p99: int
     max: int
     counts: dict[str, int]
-    """Whatever the task had to split, cut, replace or leave out."""
+    """How many times the task had to split, truncate, replace or leave out something, by a description of each."""
     places: dict[str, list[str]]
-    """For each count, the first thousand records."""
+    """The locations of the first thousand records behind each count."""
     histogram: dict[int, int]
-    """Samples of each length."""
+    """The number of samples of each length."""
 
     @classmethod
     def from_reader(cls, reader: CacheReader) -> Self:
-        cache, lengths = reader.cache, reader.read_lengths()
-        values, frequencies = np.unique(lengths, return_counts=True)
-        median, p90, p99 = np.quantile(lengths, [0.5, 0.9, 0.99], method="inverted_cdf").tolist()
+        """Computes the statistics of a token cache. A percentile is the least length that covers that many samples."""
+        import pandas as pd  # here, since it is slow to import and only `analyze` needs it
+
+        cache, lengths = reader.cache, pd.Series(reader.read_lengths())
+        histogram = lengths.value_counts().sort_index()
+        median, p90, p99 = (int(histogram.cumsum().ge(q * len(lengths)).idxmax()) for q in (0.5, 0.9, 0.99))
         return cls(
             dataset=cache.dataset,
             split=cache.split,
             samples=len(lengths),
             tokens=int(lengths.sum()),
-            min=int(values[0]),
+            min=int(lengths.min()),
             mean=float(lengths.mean()),
             median=median,
             p90=p90,
             p99=p99,
-            max=int(values[-1]),
+            max=int(lengths.max()),
             counts=cache.counts,
-            places={what: cache.locations(what) for what in cache.counts},
-            histogram=dict(zip(values.tolist(), frequencies.tolist(), strict=True)),
+            places={name: cache.locations(name) for name in cache.counts},
+            histogram=histogram.to_dict(),
         )
 
 
 class StrategyEstimate(FrozenModel):
+    """Holds the estimated waste of one batching strategy."""
+
     padding: float
-    """The share of one rank's computed tokens that are padding."""
+    """The fraction of the computed tokens that are padding, on a single rank."""
     imbalance: dict[int, float]
-    """By number of ranks: the slowest rank's work over the mean rank's."""
+    """The slowest rank's work divided by the mean rank's, by the number of ranks."""
 
 
 class DatasetExposure(FrozenModel):
+    """Says how much a run trains on one dataset."""
+
     share: float
-    """Of the run's samples."""
+    """The dataset's fraction of all the samples that the run trains on."""
     token_share: float
+    """The dataset's fraction of all the tokens that the run trains on."""
     passes: float
     """How often the run sees each sample, on average."""
     unseen: int
+    """The number of samples that the run never sees."""
 
 
 class LengthAnalysis(VersionedModel):
+    """The stored result of the `analyze` stage for one run."""
+
     cutoff_len: int
     strategy: BatchingStrategy
     steps: int
     splits: list[SplitLengthStats]
     strategies: dict[BatchingStrategy, StrategyEstimate]
     replay: dict[str, DatasetExposure]
+    """How much the run trains on each dataset."""
     suspects: dict[str, DataDiagnostics]
+    """The repeated, templated and leaked text in each split."""
     disk: DiskUsageEstimate
     warnings: list[str]
 
@@ -89,11 +106,9 @@ class LengthAnalysis(VersionedModel):
 def estimate_strategies(
     corpus: CorpusIndex, settings: BatchingSettings, seed: int
 ) -> dict[BatchingStrategy, StrategyEstimate]:
-    """By really placing the first epoch's steps, or an even selection of them."""
-    variants = (
-        settings.model_copy(update={"strategy": strategy, "drop_last": False})
-        for strategy in get_args(BatchingStrategy)
-    )
+    """Estimates each strategy's padding and imbalance, by forming the real micro-batches of first-epoch steps."""
+    updates = ({"strategy": strategy, "drop_last": False} for strategy in get_args(BatchingStrategy))
+    variants = (settings.model_copy(update=update) for update in updates)
     return {variant.strategy: _estimate_strategy(corpus, variant, seed) for variant in variants}
 
 
@@ -101,31 +116,27 @@ def _estimate_strategy(corpus: CorpusIndex, settings: BatchingSettings, seed: in
     plan = make_plan(corpus, settings.global_batch_spec, seed)
     steps = np.unique(np.linspace(1, plan.num_steps, MAX_SIMULATED_STEPS).astype(int)).tolist()
 
-    def computed(batches: Iterable[list[int]]) -> Array:
+    def padded_lengths(batches: Iterable[list[int]]) -> Array:
         lengths = [plan.lengths[batch] for batch in batches if batch]
         rows = lengths if settings.packed else [np.full(len(row), row.max()) for row in lengths]
         return np.concatenate([np.zeros(1, dtype=int), *rows])
 
     def imbalance(ranks: int) -> float:
-        placed = (assign_microbatches(plan, step, Topology(ranks), settings) for step in steps)
-        work = np.array([[estimate_cost(computed(batches)).sum() for batches in step] for step in placed])
+        assigned = (assign_microbatches(plan, step, Topology(ranks), settings) for step in steps)
+        work = np.array([[estimate_cost(padded_lengths(batches)).sum() for batches in step] for step in assigned])
         return float(work.max(axis=1).sum() / work.mean(axis=1).sum())
 
-    real = sum(int(plan.lengths[plan.step_samples(step)].sum()) for step in steps)
-    total = sum(int(computed(assign_microbatches(plan, step, Topology(1), settings)[0]).sum()) for step in steps)
-    usable = [ranks for ranks in SIMULATED_WORLD_SIZES if ranks <= np.diff(plan.step_bounds).max()]
-    return StrategyEstimate(padding=1 - real / total, imbalance={ranks: imbalance(ranks) for ranks in usable})
+    unpadded = sum(int(plan.lengths[plan.step_samples(step)].sum()) for step in steps)
+    total = sum(int(padded_lengths(assign_microbatches(plan, step, Topology(1), settings)[0]).sum()) for step in steps)
+    world_sizes = [ranks for ranks in SIMULATED_WORLD_SIZES if ranks <= np.diff(plan.step_bounds).max()]
+    return StrategyEstimate(padding=1 - unpadded / total, imbalance={ranks: imbalance(ranks) for ranks in world_sizes})
 
 
 def compute_exposure(plan: Plan, dataset_sizes: dict[str, int]) -> dict[str, DatasetExposure]:
+    """Returns how much the plan trains on each dataset. `dataset_sizes` must be in the plan's order of datasets."""
     visits, bounds = np.bincount(plan.order, minlength=len(plan.lengths)), np.cumsum(list(dataset_sizes.values()))[:-1]
-    tokens = visits * plan.lengths
-    return {
-        name: DatasetExposure(
-            share=seen.sum() / visits.sum(),
-            token_share=own.sum() / tokens.sum(),
-            passes=seen.mean(),
-            unseen=int((seen == 0).sum()),
-        )
-        for name, seen, own in zip(dataset_sizes, np.split(visits, bounds), np.split(tokens, bounds), strict=True)
-    }
+    tokens, exposure = visits * plan.lengths, {}
+    for name, seen, seen_tokens in zip(dataset_sizes, np.split(visits, bounds), np.split(tokens, bounds), strict=True):
+        share, token_share, unseen = seen.sum() / visits.sum(), seen_tokens.sum() / tokens.sum(), int((seen == 0).sum())
+        exposure[name] = DatasetExposure(share=share, token_share=token_share, passes=seen.mean(), unseen=unseen)
+    return exposure

@@ -1,4 +1,4 @@
-"""How many samples each dataset gives to an epoch."""
+"""Parses a mixture of datasets, and computes how many samples each dataset gives to an epoch."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, Self
@@ -11,14 +11,16 @@ from workflow_lib.core.settings import Settings, raise_validation_errors
 
 
 class MixtureEntry(Settings):
+    """Says how much of one dataset, or of one group of datasets, a run trains on."""
+
     weight: PositiveFloat | None = None
-    """Its share of the samples, beside the other weights. A bare number means this."""
+    """The dataset's share of the samples, relative to the other weights. A bare number is a weight."""
     proportion: PositiveFloat | None = None
-    """In place of a weight: how much of it an epoch has. 0.5 is a fixed half, and 2 is all of it twice."""
+    """In place of a weight: how much of the dataset an epoch has. 0.5 is a fixed half, and 2 is all of it twice."""
     max_samples: PositiveInt | None = None
     """Trains on a fixed subset of this many samples, and gives an epoch no more."""
     datasets: "MixtureSpec | None" = None
-    """For a group: its members."""
+    """The members of a group."""
 
     @model_validator(mode="after")
     def _check_weight_or_proportion(self) -> Self:
@@ -28,45 +30,46 @@ class MixtureEntry(Settings):
 
 
 def normalize_mixture(value: Any) -> Any:
-    """From a name, a list of names, or names with weights."""
-    listed = [value] if isinstance(value, str) else value
-    if isinstance(listed, list):
-        if len(set(map(str, listed))) < len(listed):
+    """Turns a name, a list of names, or names with bare weights into a dict of each dataset's `MixtureEntry` fields."""
+    value = [value] if isinstance(value, str) else value
+    if isinstance(value, list):
+        if len(set(map(str, value))) < len(value):
             raise ValueError("names a dataset twice. To see one more often, give weights: {a: 2, b: 1}")
-        listed = dict.fromkeys(map(str, listed))
-    if not isinstance(listed, dict):
-        return listed
-    return {
-        name: given if isinstance(given, dict | MixtureEntry) else {"weight": given} for name, given in listed.items()
-    }
+        value = dict.fromkeys(map(str, value))
+    if not isinstance(value, dict):
+        return value
+    return {name: item if isinstance(item, dict | MixtureEntry) else {"weight": item} for name, item in value.items()}
 
 
-def _validate_mixture(blend: dict[str, MixtureEntry]) -> dict[str, MixtureEntry]:
-    if len({portion.weight is None for portion in blend.values()}) > 1:
+def _validate_mixture(mixture: dict[str, MixtureEntry]) -> dict[str, MixtureEntry]:
+    if len({entry.weight is None for entry in mixture.values()}) > 1:
         raise ValueError("give every dataset a weight, or none")
-    names = [name for name, _ in iter_leaf_datasets(blend)]
-    if twice := [name for name in names if names.count(name) > 1]:
-        raise ValueError(f"reaches '{twice[0]}' twice, through its groups. Keep it in one")
-    return blend
+    names = [name for name, _ in iter_leaf_datasets(mixture)]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise ValueError(f"reaches '{repeated[0]}' twice, through its groups. Keep the dataset in only one of them")
+    return mixture
 
 
 MixtureSpec = Annotated[
     dict[str, MixtureEntry], BeforeValidator(normalize_mixture), Field(min_length=1), AfterValidator(_validate_mixture)
 ]
+"""The type of a setting that mixes datasets and groups: an entry for each, by name."""
 
 
 def iter_leaf_datasets(mixture: Mapping[str, MixtureEntry]) -> Iterator[tuple[str, MixtureEntry]]:
-    for name, portion in mixture.items():
-        yield from iter_leaf_datasets(portion.datasets) if portion.datasets else [(name, portion)]
+    """Yields the name and entry of every dataset in the mixture, with groups replaced by their members."""
+    for name, entry in mixture.items():
+        yield from iter_leaf_datasets(entry.datasets) if entry.datasets else [(name, entry)]
 
 
 def apportion(total: int, weights: Sequence[float]) -> list[int]:
+    """Divides `total` into whole numbers that are proportional to the weights and add up to `total`."""
     bounds = np.rint(np.cumsum(weights) / (sum(weights) or 1) * total).astype(int)
     return [int(quota) for quota in np.diff(bounds, prepend=0)]
 
 
 def apportion_subset(total: int, sizes: Sequence[int]) -> list[int]:
-    """Shares a subset out by Webster's method, under which no member's share shrinks as the total grows."""
+    """Divides `total` in proportion to `sizes` by Webster's method, under which no share shrinks as `total` grows."""
     shares = [max(0, total - len(sizes)) * size // (sum(sizes) or 1) for size in sizes]
     for _ in range(total - sum(shares)):
         shares[max(range(len(sizes)), key=lambda member: sizes[member] / (shares[member] + 0.5))] += 1
@@ -74,7 +77,7 @@ def apportion_subset(total: int, sizes: Sequence[int]) -> list[int]:
 
 
 def compute_nonzero_quotas(mixture: Mapping[str, MixtureEntry], sizes: Mapping[str, int]) -> dict[str, int]:
-    """A dataset that would never be drawn from is an error."""
+    """Returns `compute_epoch_quotas`, but raises if a dataset would get no samples."""
     quotas = compute_epoch_quotas(mixture, sizes)
     if starved := [name for name, quota in quotas.items() if not quota]:
         raise ShardlineError(f"The weight or proportion of '{starved[0]}' gives it no sample in an epoch. Raise it.")
@@ -82,41 +85,41 @@ def compute_nonzero_quotas(mixture: Mapping[str, MixtureEntry], sizes: Mapping[s
 
 
 def compute_epoch_quotas(mixture: Mapping[str, MixtureEntry], sizes: Mapping[str, int]) -> dict[str, int]:
-    """Weights share out an epoch as long as the datasets together. A cap then shortens it."""
-    members = [
-        compute_epoch_quotas(portion.datasets, sizes) if portion.datasets else {name: sizes[name]}
-        for name, portion in mixture.items()
-    ]
-    natural = [sum(each.values()) for each in members]
-    if weights := [portion.weight for portion in mixture.values() if portion.weight]:
-        totals = apportion(sum(natural), weights)
+    """Returns how many samples each dataset gives to an epoch.
+
+    Weights divide up an epoch that is as long as the datasets together. `max_samples` then shortens the epoch.
+    """
+    members = [_member_quotas(name, entry, sizes) for name, entry in mixture.items()]
+    full_sizes = [sum(member.values()) for member in members]
+    if weights := [entry.weight for entry in mixture.values() if entry.weight]:
+        totals = apportion(sum(full_sizes), weights)
     else:
-        totals = [
-            round(size * (portion.proportion or 1)) for size, portion in zip(natural, mixture.values(), strict=True)
-        ]
+        totals = [round(n * (entry.proportion or 1)) for n, entry in zip(full_sizes, mixture.values(), strict=True)]
     quotas: dict[str, int] = {}
-    for portion, each, total in zip(mixture.values(), members, totals, strict=True):
-        total, whole = min(total, portion.max_samples or total), sum(each.values())
-        share_out = apportion_subset if total == _subset_limit(portion, whole) < whole else apportion
-        quotas |= zip(each, share_out(total, list(each.values())), strict=True)
-    return {
-        name: min(quotas[name], portion.max_samples or quotas[name]) for name, portion in iter_leaf_datasets(mixture)
-    }
+    for entry, member, full_size, total in zip(mixture.values(), members, full_sizes, totals, strict=True):
+        total = min(total, entry.max_samples or total)
+        divide = apportion_subset if total == _subset_limit(entry, full_size) < full_size else apportion
+        quotas |= zip(member, divide(total, list(member.values())), strict=True)
+    return {name: min(quotas[name], entry.max_samples or quotas[name]) for name, entry in iter_leaf_datasets(mixture)}
 
 
 def compute_subset_sizes(mixture: Mapping[str, MixtureEntry], sizes: Mapping[str, int]) -> dict[str, int]:
-    """Returns how many distinct samples of each dataset may ever be trained on. Weights leave that as it is."""
+    """Returns how many distinct samples of each dataset may ever be trained on. Weights do not limit that number."""
     subsets: dict[str, int] = {}
-    for name, portion in mixture.items():
-        own = compute_subset_sizes(portion.datasets, sizes) if portion.datasets else {name: sizes[name]}
-        quotas = compute_epoch_quotas(portion.datasets, sizes) if portion.datasets else own
-        whole = sum(quotas.values())
-        if (limit := _subset_limit(portion, whole)) < whole:
+    for name, entry in mixture.items():
+        subsets |= compute_subset_sizes(entry.datasets, sizes) if entry.datasets else {name: sizes[name]}
+        quotas = _member_quotas(name, entry, sizes)
+        full_size = sum(quotas.values())
+        if (limit := _subset_limit(entry, full_size)) < full_size:
             shares = apportion_subset(limit, list(quotas.values()))
-            own = {member: min(own[member], share) for member, share in zip(quotas, shares, strict=True)}
-        subsets |= own
+            subsets |= {member: min(subsets[member], share) for member, share in zip(quotas, shares, strict=True)}
     return subsets
 
 
-def _subset_limit(portion: MixtureEntry, whole: int) -> int:
-    return min(round(whole * (portion.proportion or 1)), portion.max_samples or whole)
+def _member_quotas(name: str, entry: MixtureEntry, sizes: Mapping[str, int]) -> dict[str, int]:
+    """Returns the quotas of a group's members, or one dataset's size, before the entry's settings are applied."""
+    return compute_epoch_quotas(entry.datasets, sizes) if entry.datasets else {name: sizes[name]}
+
+
+def _subset_limit(entry: MixtureEntry, full_size: int) -> int:
+    return min(round(full_size * (entry.proportion or 1)), entry.max_samples or full_size)

@@ -1,4 +1,8 @@
-"""The order of an epoch: pure functions of sizes, weights and the seed."""
+"""Computes the order of an epoch's samples, with pure functions of sizes, quotas and the seed.
+
+A block is a run of consecutive samples that is staged as a unit. A lane is a fixed set of blocks, which one node holds
+under `partition_by: local`.
+"""
 
 import heapq
 from collections.abc import Sequence
@@ -10,39 +14,42 @@ from workflow_lib.core.arrays import Array
 from workflow_lib.core.digests import derive_seed
 
 BLOCKS_PER_LANE = 16
+"""With several lanes, each lane gets at least about this many blocks of every dataset, so that lanes are even."""
 STEPS_PER_BUCKET_WINDOW = 50
+"""How many consecutive steps have their samples sorted by length together."""
 
 
 def seeded_permutation(size: int, *key: int | str) -> Array:
+    """Returns a permutation of `range(size)` that depends only on `size` and `key`."""
     # NumPy promises to keep RandomState's stream, unlike Generator's. A plan must outlive upgrades.
     return np.random.RandomState(np.random.PCG64(derive_seed(*key))).permutation(size)
 
 
 def sample_subset(size: int, count: int, seed: int, dataset: int) -> Array:
-    """Picks `count` of a dataset's samples. With one seed, a smaller subset lies inside a larger one."""
+    """Returns the indices of `count` of a dataset's samples. With one seed, a smaller subset is inside a larger one."""
     return seeded_permutation(size, seed, "turns", dataset)[:count]
 
 
 def draw_epoch_samples(
     size: int, quota: int, seed: int, epoch: int, dataset: int, subset_size: int | None = None
 ) -> Array:
-    """Returns an epoch's samples from a dataset, or from its fixed subset.
+    """Returns the indices of the `quota` samples that a dataset, or its fixed subset, gives to an epoch.
 
-    Those are whole passes, and then a draw that goes on where the last epoch's ended, so all samples get their turn.
+    They are shuffled whole passes, then a remainder that starts where the last epoch's ended, so every sample is seen.
     """
     count = subset_size or size
     passes, extra = (0, quota) if quota <= count < size else divmod(quota, count)
-    parts = [seeded_permutation(count, seed, "pass", epoch, dataset, number) for number in range(passes)]
+    parts = [seeded_permutation(count, seed, "pass", epoch, dataset, index) for index in range(passes)]
     if extra or count < size:
-        chosen = sample_subset(size, count, seed, dataset)
-        parts = [chosen[part] for part in parts] if count < size else parts
-        turns = chosen[(epoch * extra + np.arange(extra)) % count]
-        parts.append(turns[seeded_permutation(extra, seed, "extra", epoch, dataset)])
+        subset = sample_subset(size, count, seed, dataset)
+        parts = [subset[part] for part in parts] if count < size else parts
+        rotation = subset[(epoch * extra + np.arange(extra)) % count]
+        parts.append(rotation[seeded_permutation(extra, seed, "extra", epoch, dataset)])
     return np.concatenate(parts) if parts else np.empty(0, dtype=np.int64)
 
 
 def interleave(streams: Sequence[Array]) -> Array:
-    """Keeps each stream's order, and spreads each one evenly over the result."""
+    """Merges arrays into one, keeping the order within each array and spreading each evenly over the result."""
     if len(streams) == 1:
         return streams[0]
     positions = np.concatenate([(np.arange(len(stream)) + 0.5) / max(len(stream), 1) for stream in streams])
@@ -50,32 +57,35 @@ def interleave(streams: Sequence[Array]) -> Array:
 
 
 def assign_blocks_to_lanes(chunks: Sequence[Sequence[int]], num_lanes: int, seed: int) -> tuple[Array, Array]:
-    """Cuts each dataset's chunks into blocks. Returns the blocks' bounds, and each one's lane."""
-    sizes, dealt, totals = list[int](), list[int](), [0] * num_lanes
+    """Cuts the chunks into blocks, and returns the blocks' bounds in samples and the lane of each block.
+
+    `chunks` has, for each dataset, the number of samples in each of its chunks.
+    """
+    sizes, all_lanes, totals = list[int](), list[int](), [0] * num_lanes
     for dataset, chunk_sizes in enumerate(chunks):
-        most = max(chunk_sizes) if num_lanes == 1 else max(1, sum(chunk_sizes) // (num_lanes * BLOCKS_PER_LANE))
-        blocks = [min(most, chunk - start) for chunk in chunk_sizes for start in range(0, chunk, most)]
+        limit = max(chunk_sizes) if num_lanes == 1 else max(1, sum(chunk_sizes) // (num_lanes * BLOCKS_PER_LANE))
+        blocks = [min(limit, chunk - start) for chunk in chunk_sizes for start in range(0, chunk, limit)]
         block_lanes = [0] * len(blocks)
-        # Each lane gets its share of every dataset; ties go to the lane with least of the earlier ones.
+        # Each lane gets its share of every dataset; ties go to the lane with the least of earlier datasets.
         emptiest = sorted((0, total, lane) for lane, total in enumerate(totals))
         for block in seeded_permutation(len(blocks), seed, "blocks", dataset).tolist():
-            held, earlier, lane = emptiest[0]
-            heapq.heapreplace(emptiest, (held + blocks[block], earlier, lane))
+            count, earlier, lane = emptiest[0]
+            heapq.heapreplace(emptiest, (count + blocks[block], earlier, lane))
             block_lanes[block] = lane
             totals[lane] += blocks[block]
         sizes += blocks
-        dealt += block_lanes
-    return np.cumsum([0, *sizes]), np.array(dealt, dtype=np.int64)
+        all_lanes += block_lanes
+    return np.cumsum([0, *sizes]), np.array(all_lanes, dtype=np.int64)
 
 
 def interleave_lanes(order: Array, sample_lanes: Array, num_lanes: int) -> Array:
-    """Reorders an epoch so that any stretch of it draws from the lanes in proportion to their size."""
+    """Reorders an epoch so that any span of it draws from the lanes in proportion to their size."""
     bounds = np.cumsum(np.bincount(sample_lanes, minlength=num_lanes))[:-1]
     return interleave(np.split(order[np.argsort(sample_lanes, kind="stable")], bounds))
 
 
 def compute_step_sizes(lengths: Array, batch_spec: GlobalBatchSpec) -> Array:
-    """The size of each step, for samples of these lengths in this order. A step has at least one."""
+    """Returns the number of samples in each step, at least 1, for samples of these lengths in this order."""
     if not batch_spec.tokens:
         return np.diff(np.append(np.arange(0, len(lengths), batch_spec.size), len(lengths)))
     totals, bounds = np.append(0, np.cumsum(lengths, dtype=np.int64)), [0]
@@ -85,6 +95,7 @@ def compute_step_sizes(lengths: Array, batch_spec: GlobalBatchSpec) -> Array:
 
 
 def drop_last_partial_step(order: Array, lengths: Array, batch_spec: GlobalBatchSpec) -> Array:
+    """Returns an epoch's order without the samples of its last step, unless that step is full."""
     last = order[len(order) - compute_step_sizes(lengths[order], batch_spec)[-1] :]
     is_full = lengths[last].sum() >= batch_spec.tokens if batch_spec.tokens else len(last) == batch_spec.size
     return order if is_full else order[: -len(last)]
@@ -93,12 +104,15 @@ def drop_last_partial_step(order: Array, lengths: Array, batch_spec: GlobalBatch
 def bucket_by_length(
     order: Array, sample_lanes: Array, lengths: Array, batch_spec: GlobalBatchSpec, seed: int, epoch: int
 ) -> tuple[Array, Array]:
-    """Sorts by length within windows of steps, each lane keeping its places, then shuffles the full steps."""
+    """Returns an epoch's order with samples of similar length in each step, and the size of each step.
+
+    Samples are sorted within windows of steps, each lane keeping its positions. The full steps are then shuffled.
+    """
     sizes = compute_step_sizes(lengths[order], batch_spec)
     window = np.repeat(np.arange(len(sizes)) // STEPS_PER_BUCKET_WINDOW, sizes)
     bucketed = np.empty_like(order)
     bucketed[np.lexsort((sample_lanes, window))] = order[np.lexsort((lengths[order], sample_lanes, window))]
     sizes = compute_step_sizes(lengths[bucketed], batch_spec)
-    full = len(sizes) - bool(batch_spec.tokens or sizes[-1] < batch_spec.size)
-    turns = np.append(seeded_permutation(full, seed, "steps", epoch), np.arange(full, len(sizes)))
-    return bucketed[np.argsort(np.repeat(np.argsort(turns), sizes), kind="stable")], sizes[turns]
+    num_full = len(sizes) - bool(batch_spec.tokens or sizes[-1] < batch_spec.size)
+    shuffled = np.append(seeded_permutation(num_full, seed, "steps", epoch), np.arange(num_full, len(sizes)))
+    return bucketed[np.argsort(np.repeat(np.argsort(shuffled), sizes), kind="stable")], sizes[shuffled]

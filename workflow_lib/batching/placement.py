@@ -1,4 +1,4 @@
-"""Deals a step's samples to ranks and cuts them into micro-batches. It never changes the step."""
+"""Divides a step's samples among the ranks and into micro-batches, without changing which samples are in the step."""
 
 import heapq
 from bisect import bisect_right
@@ -12,67 +12,71 @@ from workflow_lib.batching.settings import BatchingSettings
 from workflow_lib.core.arrays import Array
 
 ATTENTION_BREAK_EVEN_LENGTH = 4096
-"""About the length at which attention costs as much as the rest of a layer."""
+"""The approximate sample length at which attention costs as much as the rest of a layer."""
 
 MicroBatches = list[list[int]]
+"""One rank's micro-batches, each a list of sample indices."""
 
 
 @dataclass(frozen=True)
 class Topology:
-    """Data-parallel ranks, and the groups of them that hold the same lanes on their disks."""
+    """Holds the number of data-parallel ranks, and of the groups of ranks that have the same lanes on their disk."""
 
     num_ranks: int
     num_groups: int = 1
 
 
 def lanes_to_groups(lanes: Array, num_groups: int) -> Array:
+    """Returns the group of ranks that holds each of these lanes."""
     return lanes % num_groups
 
 
 def estimate_cost(lengths: Array) -> Array:
+    """Returns the relative compute cost of samples of these lengths: linear, plus a quadratic term for attention."""
     return np.asarray(lengths * (1 + lengths / ATTENTION_BREAK_EVEN_LENGTH))
 
 
 def assign_microbatches(plan: Plan, step: int, topology: Topology, settings: BatchingSettings) -> list[MicroBatches]:
-    """Every rank gets as many micro-batches, some perhaps empty, so all make the same collective calls."""
-    samples = plan.step_samples(step)
-    shares = [samples]
+    """Splits one step's samples into micro-batches for each data-parallel rank.
+
+    Ranks are padded with empty micro-batches to the same count, so that they all make the same collective calls.
+    """
+    samples, ranks_per_group = plan.step_samples(step), topology.num_ranks // topology.num_groups
+    by_group = [samples]
     if topology.num_groups > 1:
         groups = lanes_to_groups(plan.sample_lanes(samples), topology.num_groups)
-        shares = [samples[groups == group] for group in range(topology.num_groups)]
-    hands = [
-        hand
-        for share in shares
-        for hand in partition_by_cost(share, plan.lengths, topology.num_ranks // topology.num_groups)
-    ]
-    return pad_microbatches([split_microbatches(hand, plan.lengths, settings) for hand in hands])
+        by_group = [samples[groups == group] for group in range(topology.num_groups)]
+    by_rank = (share for group in by_group for share in partition_by_cost(group, plan.lengths, ranks_per_group))
+    return pad_microbatches([split_microbatches(rank_samples, plan.lengths, settings) for rank_samples in by_rank])
 
 
 def partition_by_cost(samples: Array, lengths: Array, num_ranks: int) -> list[list[int]]:
-    """Longest first, each to the rank with least work so far."""
+    """Returns each rank's samples, longest first. Each sample goes to the rank with the least work so far."""
     samples = samples.take((-lengths.take(samples)).argsort(kind="stable"))
     if num_ranks == 1:
         return [samples.tolist()]
-    hands: list[list[int]] = [[] for _ in range(num_ranks)]
+    rank_samples: list[list[int]] = [[] for _ in range(num_ranks)]
     loads = [(0.0, rank) for rank in range(num_ranks)]
-    for sample, work in zip(samples.tolist(), estimate_cost(lengths[samples]).tolist(), strict=True):
+    for sample, cost in zip(samples.tolist(), estimate_cost(lengths[samples]).tolist(), strict=True):
         load, rank = loads[0]
-        hands[rank].append(sample)
-        heapq.heapreplace(loads, (load + work, rank))
-    return hands
+        rank_samples[rank].append(sample)
+        heapq.heapreplace(loads, (load + cost, rank))
+    return rank_samples
 
 
 def split_microbatches(longest_first: list[int], lengths: Array, settings: BatchingSettings) -> MicroBatches:
-    """Each as full as the limits allow, and with at least one sample."""
-    sizes, room = lengths[longest_first].tolist(), settings.micro_batch_tokens
+    """Splits one rank's samples into micro-batches, each as full as the settings allow and never empty."""
+    sizes, budget = lengths[longest_first].tolist(), settings.micro_batch_tokens
     batches, totals, start = MicroBatches(), [0, *accumulate(sizes)], 0
     while start < len(sizes):
-        fitting = bisect_right(totals, totals[start] + room) - 1 - start if settings.packed else room // sizes[start]
-        count = max(1, min(fitting, settings.micro_batch_size or fitting))
-        batches.append(longest_first[start : (start := start + count)])
+        fits = bisect_right(totals, totals[start] + budget) - 1 - start if settings.packed else budget // sizes[start]
+        count = max(1, min(fits, settings.micro_batch_size or fits))
+        batches.append(longest_first[start : start + count])
+        start += count
     return batches
 
 
 def pad_microbatches(batches_by_rank: list[MicroBatches]) -> list[MicroBatches]:
-    most = max(map(len, batches_by_rank))
-    return [batches + [[] for _ in range(most - len(batches))] for batches in batches_by_rank]
+    """Appends empty micro-batches until every rank has the same number."""
+    count = max(map(len, batches_by_rank))
+    return [batches + [[] for _ in range(count - len(batches))] for batches in batches_by_rank]

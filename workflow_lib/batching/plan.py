@@ -1,4 +1,4 @@
-"""The plan: which samples make up every optimizer step of a run."""
+"""Builds a run's plan: which samples make up every optimizer step, whatever the number of ranks."""
 
 import hashlib
 from collections.abc import Iterable, Sequence
@@ -18,18 +18,21 @@ from workflow_lib.shards.cache import NUM_TARGETS_FIELD
 from workflow_lib.shards.cache_reader import CacheReader
 
 COUNT_CHUNK_SIZE = 1 << 22
+"""How many samples `Plan.count_consumed` reads at a time, to bound its memory."""
 
 
 @dataclass(frozen=True)
 class CorpusIndex:
-    """All that planning needs to know. Samples are numbered through the datasets in turn."""
+    """Holds all that planning needs to know of the training data. Samples are numbered through the datasets in turn."""
 
     chunk_sizes: Sequence[Sequence[int]]
-    """For each dataset, the samples in each of its chunks."""
+    """For each dataset, the number of samples in each of its chunks."""
     lengths: Array
+    """The number of tokens in each sample."""
     target_counts: Array
+    """The number of loss terms in each sample."""
     quotas: Sequence[int] | None = None
-    """The samples that each dataset gives to an epoch. By default, each of its own once."""
+    """The number of samples that each dataset gives to an epoch. By default, its size."""
     subset_sizes: Sequence[int] | None = None
     """The size of each dataset's fixed subset, from which all epochs draw. By default, the whole dataset."""
 
@@ -37,56 +40,67 @@ class CorpusIndex:
     def from_readers(
         cls, readers: Sequence[CacheReader], quotas: Sequence[int] | None, subsets: Sequence[int] | None = None
     ) -> Self:
-        nothing = np.empty(0, dtype=np.int32)
+        """Builds the index from each dataset's token cache. `subsets` become the `subset_sizes`."""
+        empty = np.empty(0, dtype=np.int32)
         return cls(
             chunk_sizes=[[chunk.samples for chunk in reader.cache.chunks] for reader in readers],
-            lengths=np.concatenate([nothing, *(reader.read_lengths() for reader in readers)]),
-            target_counts=np.concatenate([nothing, *(reader.read_values(NUM_TARGETS_FIELD) for reader in readers)]),
+            lengths=np.concatenate([empty, *(reader.read_lengths() for reader in readers)]),
+            target_counts=np.concatenate([empty, *(reader.read_values(NUM_TARGETS_FIELD) for reader in readers)]),
             quotas=quotas,
             subset_sizes=subsets,
         )
 
     @property
     def dataset_sizes(self) -> list[int]:
+        """The number of samples in each dataset."""
         return [sum(chunks) for chunks in self.chunk_sizes]
 
     @property
     def samples_per_epoch(self) -> list[int]:
+        """The number of samples that each dataset gives to an epoch."""
         return list(self.quotas or self.dataset_sizes)
 
 
 @dataclass(frozen=True)
 class Plan:
+    """Holds the samples of every step of a run. Each field is stored as a `.npy` file of the same name."""
+
     order: Array
+    """The indices of the samples in the order of training, through all epochs."""
     step_bounds: Array
     """Step n, counted from 1, is `order[step_bounds[n - 1]:step_bounds[n]]`."""
     epoch_ends: Array
     """The last step of each whole epoch."""
     lengths: Array
+    """The number of tokens in each sample."""
     targets: Array
+    """The number of loss terms in each sample."""
     block_bounds: Array
+    """The first sample of each block (the unit of staging), and then the number of samples."""
     block_lanes: Array
+    """The lane (a fixed partition of the data) that each block belongs to."""
     earlier_visits: Array
-    """How often each sample had come up in the plans that this one continues. Otherwise a single zero."""
+    """How many times each sample was seen in the plans that this one continues, or else a single zero."""
 
     @property
     def num_steps(self) -> int:
+        """The number of steps, including the empty ones with which a continued plan starts."""
         return len(self.step_bounds) - 1
 
     def step_samples(self, step: int) -> Array:
+        """Returns the indices of the samples in a step, which is counted from 1."""
         return self.order[self.step_bounds[step - 1] : self.step_bounds[step]]
 
-    def sample_blocks(self, samples: Array) -> Array:
-        return np.searchsorted(self.block_bounds, samples, side="right") - 1
-
     def sample_lanes(self, samples: Array) -> Array:
-        return np.asarray(self.block_lanes[self.sample_blocks(samples)])
+        """Returns the lane of each of these samples."""
+        return np.asarray(self.block_lanes[np.searchsorted(self.block_bounds, samples, side="right") - 1])
 
     def sum_per_step(self, per_sample: Array) -> Array:
+        """Returns, for each step, the sum of its samples' values in `per_sample`."""
         return np.diff(np.append(0, np.cumsum(per_sample[self.order], dtype=np.int64))[self.step_bounds])
 
     def count_consumed(self, step: int, dataset_sizes: Sequence[int]) -> list[tuple[int, int]]:
-        """The samples and tokens that each dataset has given by the end of a step."""
+        """Returns the numbers of samples and of tokens that each dataset has given by the end of a step."""
         totals, ends = np.zeros((2, len(dataset_sizes)), dtype=np.int64), np.cumsum(dataset_sizes)
         done = self.order[: self.step_bounds[step]]
         for start in range(0, len(done), COUNT_CHUNK_SIZE):
@@ -98,49 +112,40 @@ class Plan:
 
     @cached_property
     def digest(self) -> str:
-        """Of the steps alone. It reads the whole order, so ranks take it from the run's record."""
+        """The SHA-256 of the steps' samples. It reads the whole order, so ranks take it from the run's record."""
         digest = hashlib.sha256()
         for array in (self.order, self.step_bounds):
             digest.update(np.ascontiguousarray(array, dtype="<i8").data)
         return digest.hexdigest()
 
     def save(self, folder: Path) -> None:
+        """Writes the plan into a new folder."""
         folder.mkdir(parents=True)
         for field in fields(self):
             np.save(folder / f"{field.name}.npy", getattr(self, field.name))
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        """Memory-mapped: a rank reads only the steps that it reaches."""
+        """Opens a saved plan with memory maps, so that a rank reads only the steps that it reaches."""
         return cls(*(np.asarray(np.load(folder / f"{field.name}.npy", mmap_mode="r")) for field in fields(cls)))
 
 
 EpochDraws = Iterable[tuple[int, list[Array]]]
-"""Each epoch's number, and its samples from each dataset."""
+"""Each epoch's number, and the indices of its samples within each dataset."""
 
 
 def make_plan(
     corpus: CorpusIndex, batch_spec: GlobalBatchSpec, seed: int, *, epochs: int | None = 1, max_steps: int | None = None
 ) -> Plan:
-    """With `max_steps`, as many epochs as that takes. No step crosses an epoch."""
-    datasets = list(
-        enumerate(
-            zip(
-                corpus.dataset_sizes, corpus.samples_per_epoch, corpus.subset_sizes or corpus.dataset_sizes, strict=True
-            )
-        )
-    )
-    draws = (
-        (
-            epoch,
-            [
-                ordering.draw_epoch_samples(size, quota, seed, epoch, dataset, subset)
-                for dataset, (size, quota, subset) in datasets
-            ],
-        )
-        for epoch in count()
-    )
-    return build_plan_from_draws(draws, corpus, batch_spec, seed, epochs, max_steps)
+    """Returns the plan for `max_steps` steps if that is given, and else for `epochs`. No step spans two epochs."""
+    return build_plan_from_draws(_draw_epochs(corpus, seed), corpus, batch_spec, seed, epochs, max_steps)
+
+
+def _draw_epochs(corpus: CorpusIndex, seed: int) -> EpochDraws:
+    sizes, quotas = corpus.dataset_sizes, corpus.samples_per_epoch
+    limits = list(enumerate(corpus.subset_sizes or sizes))
+    for epoch in count():
+        yield epoch, [ordering.draw_epoch_samples(sizes[i], quotas[i], seed, epoch, i, limit) for i, limit in limits]
 
 
 def build_plan_from_draws(
@@ -153,14 +158,18 @@ def build_plan_from_draws(
     num_empty_steps: int = 0,
     earlier_epoch_ends: Sequence[int] = (),
 ) -> Plan:
+    """Orders each epoch's samples and cuts them into steps, until `max_steps` or else `epochs` is reached.
+
+    A plan that continues another starts with `num_empty_steps` empty steps, and with that plan's `earlier_epoch_ends`.
+    """
     block_bounds, block_lanes = ordering.assign_blocks_to_lanes(corpus.chunk_sizes, batch_spec.lanes, seed)
-    lane_of = np.repeat(block_lanes.astype(np.int32), np.diff(block_bounds))
+    sample_lanes = np.repeat(block_lanes.astype(np.int32), np.diff(block_bounds))
     orders = [np.empty(0, dtype=np.uint32 if len(corpus.lengths) < 2**32 else np.int64)]
     sizes, ends, steps = [np.zeros(num_empty_steps, dtype=np.int64)], list(earlier_epoch_ends), num_empty_steps
     for epoch, drawn in draws:
         if (epoch >= (epochs or 0)) if max_steps is None else (steps >= max_steps):
             break
-        order, step_sizes = _order_epoch(drawn, corpus, batch_spec, lane_of, seed, epoch)
+        order, step_sizes = _order_epoch(drawn, corpus, batch_spec, sample_lanes, seed, epoch)
         if not len(order) and sum(map(len, drawn)) >= sum(corpus.samples_per_epoch):
             raise ShardlineError("batching.drop_last leaves nothing: an epoch is less than one step. Lower the batch.")
         orders.append(order.astype(orders[0].dtype))
@@ -180,15 +189,15 @@ def build_plan_from_draws(
 
 
 def _order_epoch(
-    draws: list[Array], corpus: CorpusIndex, rule: GlobalBatchSpec, lane_of: Array, seed: int, epoch: int
+    draws: list[Array], corpus: CorpusIndex, spec: GlobalBatchSpec, sample_lanes: Array, seed: int, epoch: int
 ) -> tuple[Array, Array]:
-    """An epoch's order, and the sizes of its steps."""
-    firsts = accumulate(corpus.dataset_sizes, initial=0)
-    order = ordering.interleave([first + draw for first, draw in zip(firsts, draws, strict=False)])
-    if rule.lanes > 1:
-        order = ordering.interleave_lanes(order, lane_of[order], rule.lanes)
-    if rule.drop_last and len(order):  # before bucketing, or it would always be the longest that are dropped
-        order = ordering.drop_last_partial_step(order, corpus.lengths, rule)
-    if rule.bucketed and len(order):
-        return ordering.bucket_by_length(order, lane_of[order], corpus.lengths, rule, seed, epoch)
-    return order, ordering.compute_step_sizes(corpus.lengths[order], rule)
+    """Returns an epoch's samples in order, and the size of each of its steps."""
+    offsets = accumulate(corpus.dataset_sizes, initial=0)
+    order = ordering.interleave([offset + draw for offset, draw in zip(offsets, draws, strict=False)])
+    if spec.lanes > 1:
+        order = ordering.interleave_lanes(order, sample_lanes[order], spec.lanes)
+    if spec.drop_last and len(order):  # before bucketing, or it would always be the longest that are dropped
+        order = ordering.drop_last_partial_step(order, corpus.lengths, spec)
+    if spec.bucketed and len(order):
+        return ordering.bucket_by_length(order, sample_lanes[order], corpus.lengths, spec, seed, epoch)
+    return order, ordering.compute_step_sizes(corpus.lengths[order], spec)

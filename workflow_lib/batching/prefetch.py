@@ -23,17 +23,17 @@ _load_item: Callable[[int], Any]
 
 
 def prefetch(load_item: Callable[[int], Item], indices: Iterable[int], num_workers: int) -> Generator[Item, None, None]:
-    """Yields `produce(number)` for each number, computed ahead in `workers` processes, or here if that is 0.
+    """Yields `load_item(index)` for each index, computed ahead in `num_workers` processes, or in this one if that is 0.
 
     torch's DataLoader is not used, because its workers die of the TERM that SLURM sends, and take the rank along.
     """
     if not num_workers:
-        for number in indices:  # `map` would take a stray StopIteration for the end
-            yield load_item(number)
+        for index in indices:  # `map` would take a stray StopIteration for the end
+            yield load_item(index)
         return
-    # Forked workers inherit `produce`, with its memory maps, instead of unpickling a copy.
+    # Forked workers inherit `load_item`, with its memory maps, instead of unpickling a copy.
     pool = ProcessPoolExecutor(num_workers, multiprocessing.get_context("fork"), _init_worker, (load_item, os.getpid()))
-    futures = (pool.submit(_produce_in_worker, number) for number in indices)
+    futures = (pool.submit(_load_in_worker, index) for index in indices)
     try:
         pending = deque(islice(futures, num_workers * PREFETCH_FACTOR))
         while pending:
@@ -43,14 +43,14 @@ def prefetch(load_item: Callable[[int], Item], indices: Iterable[int], num_worke
         pool.shutdown(cancel_futures=True)
 
 
-def _init_worker(produce: Callable[[int], Any], parent: int) -> None:
+def _init_worker(load_item: Callable[[int], Any], parent_pid: int) -> None:
     global _load_item
-    _load_item = produce
+    _load_item = load_item
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    exit_with_parent(parent)
+    exit_with_parent(parent_pid)
     torch.set_num_threads(1)  # a fork has none of the parent's threads, and OpenMP would wait for them for ever
     gc.freeze()  # collecting the parent's objects would copy their pages
 
 
-def _produce_in_worker(number: int) -> Any:
-    return _load_item(number)
+def _load_in_worker(index: int) -> Any:
+    return _load_item(index)

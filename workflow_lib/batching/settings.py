@@ -1,4 +1,4 @@
-"""The `batching` block."""
+"""Defines the config's `batching` block."""
 
 from typing import Literal, Self
 
@@ -11,58 +11,56 @@ DEFAULT_GLOBAL_BATCH_SIZE = 32
 
 
 class GlobalBatchSpec(FrozenModel):
-    """The part of the settings that decides which samples share a step."""
+    """Holds the settings that decide which samples share a step, and so are part of a training's identity."""
 
     size: int = DEFAULT_GLOBAL_BATCH_SIZE
+    """The number of samples in a step, over all ranks."""
     tokens: int | None = None
-    """In place of `size`."""
+    """The most tokens in a step. If given, it replaces `size`."""
     drop_last: bool = False
     lanes: int = 1
     bucketed: bool = False
 
 
 class BatchingSettings(Settings):
+    """The config's `batching` block, which says how samples form optimizer steps and micro-batches."""
+
     strategy: BatchingStrategy = "packed"
-    """`packed` has no padding, and is `padded` where the model cannot pack. `bucketed` gives a step similar lengths."""
+    """`packed` has no padding, and falls back to `padded` for a model that cannot pack. `bucketed` pads, and gives
+    each step samples of similar length."""
     global_batch_size: PositiveInt = DEFAULT_GLOBAL_BATCH_SIZE
-    """Samples in an optimizer step, over all ranks."""
+    """The number of samples in an optimizer step, over all ranks."""
     global_batch_tokens: PositiveInt | None = None
-    """In place of that: a step takes samples for as long as their tokens, without padding, fit in this."""
+    """In place of `global_batch_size`: a step takes as many samples as fit in this many tokens, without padding."""
     drop_last: bool = False
-    """Leaves out each epoch's last step where it is short."""
+    """Leaves out each epoch's last step if that step is not full."""
     cutoff_len: int = Field(default=512, ge=8)
-    """The most tokens in a sample. Longer text is split into windows, or where it cannot be, cut and counted."""
+    """The most tokens in a sample. Longer text is split into windows if possible, and else truncated and counted."""
     micro_batch_size: PositiveInt | None = None
     """The most samples in one forward pass on one rank."""
     micro_batch_tokens: PositiveInt = 16_384
     """The most tokens, padding included, in one forward pass on one rank. Lower it to save memory."""
     lanes: PositiveInt = 1
-    """Fixed shares of the data. `partition_by: local` works on up to this many nodes."""
+    """The number of fixed partitions of the data. `partition_by: local` works on up to this many nodes."""
     workers: NonNegativeInt = 1
-    """Processes per rank that prepare steps ahead. With 0, the rank does it itself."""
+    """The number of processes per rank that load steps ahead. With 0, the rank loads each step itself."""
 
     @model_validator(mode="after")
     def _check_global_batch(self) -> Self:
-        if self.global_batch_tokens and self.global_batch_size != DEFAULT_GLOBAL_BATCH_SIZE:
-            raise_validation_errors(
-                {("global_batch_tokens",): "give `global_batch_size` or `global_batch_tokens`, not both."}
-            )
-        if self.global_batch_tokens and self.global_batch_tokens < self.cutoff_len:
-            raise_validation_errors(
-                {("global_batch_tokens",): f"is less than one sample may have (`cutoff_len: {self.cutoff_len}`)."}
-            )
+        key, tokens = ("global_batch_tokens",), self.global_batch_tokens
+        if tokens and self.global_batch_size != DEFAULT_GLOBAL_BATCH_SIZE:
+            raise_validation_errors({key: "give `global_batch_size` or `global_batch_tokens`, not both."})
+        if tokens and tokens < self.cutoff_len:
+            raise_validation_errors({key: f"is less than one sample may have (`cutoff_len: {self.cutoff_len}`)."})
         return self
 
     @property
     def packed(self) -> bool:
+        """Whether the strategy is `packed`."""
         return self.strategy == "packed"
 
     @property
     def global_batch_spec(self) -> GlobalBatchSpec:
-        return GlobalBatchSpec(
-            size=self.global_batch_size,
-            tokens=self.global_batch_tokens,
-            drop_last=self.drop_last,
-            lanes=self.lanes,
-            bucketed=self.strategy == "bucketed",
-        )
+        """The part of these settings that decides which samples share a step."""
+        size, tokens, bucketed = self.global_batch_size, self.global_batch_tokens, self.strategy == "bucketed"
+        return GlobalBatchSpec(size=size, tokens=tokens, drop_last=self.drop_last, lanes=self.lanes, bucketed=bucketed)

@@ -1,4 +1,4 @@
-"""Runs a user's transform on random numbers that belong to the sample, not to the worker or the rank."""
+"""Runs a user's transform with random numbers that depend on the sample, not on the worker or the rank."""
 
 import random
 from collections.abc import Callable, Sequence
@@ -12,7 +12,10 @@ from workflow_lib.shards.cache import Sample
 
 
 def apply_seeded_transform(samples: Sequence[Sample], transform: Callable[[Sample], Any]) -> list[Any]:
-    """Augmentations draw on the global generators, so those are seeded for each visit, and then put back."""
+    """Returns `transform(sample)` for each sample, with the global generators seeded from the sample's `rng_key`.
+
+    Augmentations use the global generators of `random`, NumPy and torch, whose states are restored afterwards.
+    """
     python_state, numpy_state, torch_state = random.getstate(), np.random.get_state(), torch.get_rng_state()
     results = []
     try:

@@ -1,4 +1,4 @@
-"""`MultiWebDataset`: the plan, the staging and the generator, for any shards and with no config."""
+"""Provides `MultiWebDataset`, which mixes, stages and loads any WebDataset shards without a config."""
 
 import os
 import socket
@@ -14,7 +14,7 @@ from PIL.Image import Image
 from pydantic import TypeAdapter, ValidationError
 
 from workflow_lib.batching.generator import Batch, BatchGenerator
-from workflow_lib.batching.mixing import MixtureSpec, compute_nonzero_quotas
+from workflow_lib.batching.mixing import MixtureSpec, compute_nonzero_quotas, compute_subset_sizes
 from workflow_lib.batching.placement import Topology, lanes_to_groups
 from workflow_lib.batching.plan import CorpusIndex, Plan, make_plan
 from workflow_lib.batching.settings import BatchingSettings
@@ -37,38 +37,51 @@ from workflow_lib.staging.node import stage_blocks
 from workflow_lib.staging.settings import StagingSettings
 
 ShardPaths = str | Path | Sequence[str | Path]
+"""The shards of one dataset: a tar, a folder of tars or a pattern such as `{000..009}.tar`, or a list of those."""
 
 
 @dataclass(frozen=True)
 class WebSample:
+    """Holds one sample with its media decoded. Fields that its kind of record lacks are empty or None."""
+
     dataset: str
     key: str
-    """In its tar."""
+    """The sample's key in its tar."""
     shard: str
+    """The path of the sample's tar."""
     text: str
     """The caption or last answer, the instruction, or the document."""
     content: RecordContent
     """The whole record, without its media."""
     messages: list[Message] = field(default_factory=list)
     images: list[Image] = field(default_factory=list)
-    """In RGB. A robot's cameras are in the order of their names."""
+    """The images, in RGB. A robot's cameras are in the order of their names."""
     series: Array | None = None
-    """float32, in the shape that it was stored in."""
+    """The time series, as float32 and in the shape that it was stored in."""
     graph: Graph | None = None
     pose: Array | None = None
     action: Array | None = None
 
 
 class WebBatch(NamedTuple):
+    """Holds one rank's share of one step."""
+
     step: int
-    """Counted from 1."""
+    """The step's number, counted from 1."""
     samples: list[Any]
-    """This rank's. In an epoch's short last step it may have none."""
+    """This rank's `WebSample`s, or the transform's results. In an epoch's short last step there may be none."""
     global_size: int
+    """The number of samples in the step, over all ranks."""
 
 
 class MultiWebDataset:
-    """Gives this rank's share of every step, all epochs included. Every rank gets the same number of steps."""
+    """Yields one rank's share of every step, all epochs included. Every rank gets the same number of steps.
+
+    `datasets` gives the shards of each dataset by name. `weights` mixes them as a config's `data.datasets` does, and
+    `options` has each one's settings for the `webdataset` format. The tars are indexed on first use, into `index_dir`.
+    `bucket_by` gives a step samples of similar size, and `transform` is applied to each sample in the workers.
+    `local_shards_dir` copies the data to the node first; `partition_by="local"` copies only the node's share.
+    """
 
     def __init__(
         self,
@@ -95,73 +108,66 @@ class MultiWebDataset:
         rank, world_size = _resolve_rank_and_world_size(rank, world_size)
         if not isinstance(datasets, Mapping):
             raise ShardlineError(f"Give each dataset a name, as in MultiWebDataset({{'mine': {datasets!r}}}).")
-        if unknown := {*(weights or ()), *(options or ())} - datasets.keys():
+        weights, options = weights or {}, options or {}
+        if unknown := {*weights, *options} - datasets.keys():
             raise ShardlineError(f"`weights` or `options` names '{min(unknown)}', which is not among the datasets.")
         if bucket_by not in (None, "text", "media"):
             raise ShardlineError(f"bucket_by is {bucket_by!r}. Give 'text', 'media' or None.")
         groups = nodes if partition_by == "local" else 1
-        if world_size % groups or (lanes := lanes or groups) < groups:
+        lanes = lanes or groups
+        if world_size % groups or lanes < groups:
             raise ShardlineError(f"nodes is {nodes}. It must divide world_size ({world_size}), and not exceed lanes.")
         try:
-            blend = TypeAdapter[Any](MixtureSpec).validate_python(
-                {name: (weights or {}).get(name) for name in datasets}
-            )
+            mixture = TypeAdapter[Any](MixtureSpec).validate_python({name: weights.get(name) for name in datasets})
             strategy = "bucketed" if bucket_by else "packed"
             sizes = {"global_batch_size": global_batch_size, "micro_batch_tokens": 2**62}
             batching = BatchingSettings(strategy=strategy, lanes=lanes, workers=workers, **sizes)
             staging = StagingSettings(partition_by=partition_by, dir=local_shards_dir and str(local_shards_dir))
-            settings = {
-                name: _build_dataset_settings(each, split, (options or {}).get(name, {}))
-                for name, each in datasets.items()
-            }
+            settings = {name: _parse_settings(datasets[name], split, options.get(name, {})) for name in datasets}
         except ValidationError as error:
             problem = error.errors()[0]
             raise ShardlineError(f"{'.'.join(map(str, problem['loc'])) or 'weights'}: {problem['msg']}") from None
 
         index_dir = Path(index_dir).expanduser()
-        readers = [load_or_build_index(name, each, split, index_dir) for name, each in settings.items()]
-        self._plan = plan = make_plan(
-            _build_corpus(readers, blend, bucket_by),
-            batching.global_batch_spec,
-            seed,
-            epochs=epochs,
-            max_steps=max_steps,
-        )
+        readers = [load_or_build_index(name, settings[name], split, index_dir) for name in datasets]
+        corpus = _build_corpus(readers, mixture, bucket_by)
+        plan = make_plan(corpus, batching.global_batch_spec, seed, epochs=epochs, max_steps=max_steps)
         blocks, self._exit_stack, staged = _load_or_describe_blocks(readers, plan, index_dir), ExitStack(), None
         if local_shards_dir or partition_by == "local":
-            is_mine = lanes_to_groups(plan.block_lanes, groups) == rank // (world_size // groups)
-            mine = [block for block, wanted in zip(blocks, is_mine, strict=True) if wanted]
+            is_local = lanes_to_groups(plan.block_lanes, groups) == rank // (world_size // groups)
+            local = [block for block, wanted in zip(blocks, is_local, strict=True) if wanted]
             folders, total = [reader.folder for reader in readers], sum(block.bytes for block in blocks)
-            staged = self._exit_stack.enter_context(stage_blocks(mine, folders, staging, socket.gethostname(), total))
+            staged = self._exit_stack.enter_context(stage_blocks(local, folders, staging, socket.gethostname(), total))
 
         def decode(samples: Sequence[Sample]) -> Batch:
             if transform is None:
                 return {"samples": list(map(_decode_sample, samples))}
             return {"samples": apply_seeded_transform(samples, lambda sample: transform(_decode_sample(sample)))}
 
-        identity = digest_value([plan.digest, [[raw.sha256 for raw in each.cache.sources] for each in readers]])[:16]
-        read, topology = BlockReader(readers, blocks, staged), Topology(world_size, groups)
+        identity = digest_value([plan.digest, [[tar.sha256 for tar in index.cache.sources] for index in readers]])[:16]
+        reader, topology = BlockReader(readers, blocks, staged), Topology(world_size, groups)
         self._generator = BatchGenerator(
-            plan, read, decode, batching, rank=rank, topology=topology, identity=identity, seed=seed
+            plan, reader, decode, batching, rank=rank, topology=topology, identity=identity, seed=seed
         )
 
     def __len__(self) -> int:
         return len(self._generator)
 
     def __iter__(self) -> Iterator[WebBatch]:
-        """Goes on after the last step that it gave."""
+        """Yields the steps after the last one yielded."""
         for step in self._generator:
             yield WebBatch(step.number, [sample for batch in step for sample in batch["samples"]], step.targets)
 
     def state_dict(self) -> dict[str, Any]:
-        """The same on every rank, and valid for any other number of ranks and workers."""
+        """Returns the position, which is the same on every rank and valid for any other number of ranks and workers."""
         return self._generator.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restores a position from `state_dict`. Raises if the data or its order has changed."""
         self._generator.load_state_dict(state)
 
     def close(self) -> None:
-        """Lets other jobs evict the staged copies. The end of the process does so too."""
+        """Lets other jobs evict the copies that were staged on this node, as the end of the process also does."""
         self._exit_stack.close()
 
     def __enter__(self) -> Self:
@@ -179,33 +185,33 @@ def _resolve_rank_and_world_size(rank: int | None, world_size: int | None) -> tu
             return dist.get_rank(), dist.get_world_size()
         if os.environ.get("WORLD_SIZE") in (None, "", "1"):
             return 0, 1
-    raise ShardlineError(
-        "Give both rank and world_size, or start torch.distributed first. Else ranks would share data."
-    )
+    raise ShardlineError("Give both rank and world_size, or start torch.distributed, so that ranks share no data.")
 
 
-def _build_dataset_settings(shards: ShardPaths, split: str, options: Mapping[str, Any]) -> Any:
+def _parse_settings(shards: ShardPaths, split: str, options: Mapping[str, Any]) -> Any:
     if unused := {"divide", "leaks", "duplicates", "sensitive"} & options.keys():
         raise ShardlineError(f"`{min(unused)}` works only in a config's dataset. Take it out of `options`.")
     sources = list(map(str, [shards] if isinstance(shards, str | Path) else shards))
     return FORMATS.parse({**options, "format": "webdataset", "splits": {split: sources}}).for_split(split)
 
 
-def _build_corpus(readers: Sequence[CacheReader], blend: Any, bucket_by: str | None) -> CorpusIndex:
-    """Without buckets all samples count alike, so that ranks get equal numbers of them."""
-    counts = {reader.cache.dataset: reader.cache.num_samples for reader in readers}
-    lengths = ones = np.ones(sum(counts.values()), dtype=np.int64)
+def _build_corpus(readers: Sequence[CacheReader], mixture: MixtureSpec, bucket_by: str | None) -> CorpusIndex:
+    """Returns the corpus to plan. Without buckets every sample has length 1, so that ranks get equally many."""
+    sizes = {reader.cache.dataset: reader.cache.num_samples for reader in readers}
+    lengths = ones = np.ones(sum(sizes.values()), dtype=np.int64)
     if bucket_by:
-        lengths = np.concatenate(
-            [reader.read_values(SIZES_FIELD)[bucket_by == "media" :: 2] for reader in readers]
-        ).clip(min=1)
+        column = 1 if bucket_by == "media" else 0
+        lengths = np.concatenate([reader.read_values(SIZES_FIELD)[column::2] for reader in readers]).clip(min=1)
     chunks = [[chunk.samples for chunk in reader.cache.chunks] for reader in readers]
-    return CorpusIndex(chunks, lengths, ones, list(compute_nonzero_quotas(blend, counts).values()))
+    quotas, subsets = compute_nonzero_quotas(mixture, sizes), compute_subset_sizes(mixture, sizes)
+    return CorpusIndex(chunks, lengths, ones, list(quotas.values()), list(subsets.values()))
 
 
 def _load_or_describe_blocks(readers: Sequence[CacheReader], plan: Plan, index_dir: Path) -> list[Block]:
-    """Kept, since describing them reads all the data."""
-    key = digest_value([[each.folder.name for each in readers], plan.block_bounds.tolist(), plan.block_lanes.tolist()])
+    """Returns the plan's blocks. They are cached in `index_dir`, since computing their digests reads all the data."""
+    key = digest_value(
+        [[index.folder.name for index in readers], plan.block_bounds.tolist(), plan.block_lanes.tolist()]
+    )
     if not (path := index_dir / f"{key[:24]}.blocks.json").exists():
         build_staging_manifest(readers, plan.block_bounds, plan.block_lanes).write(path)
     return StagingManifest.read(path).blocks
