@@ -1,1 +1,4 @@
-"""Runs a trained model: predictor.py on a prepared split, and text_predictor.py on new text."""
+"""Runs a trained model.
+
+Start with predictor.py, which predicts a tokenized split. text_predictor.py builds on it to answer new text.
+"""

@@ -1,4 +1,4 @@
-"""Runs a trained model over a held-out split."""
+"""Runs a trained model over tokenized samples, such as a held-out split."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -14,7 +14,6 @@ from workflow_lib.batching.generator import to_device
 from workflow_lib.batching.order import seeded_permutation
 from workflow_lib.batching.placement import split_microbatches
 from workflow_lib.batching.settings import BatchingSettings
-from workflow_lib.core.arrays import Array
 from workflow_lib.core.records import Record
 from workflow_lib.models.collator import SequenceCollator
 from workflow_lib.shards.cache import INPUT_IDS, Sample
@@ -23,12 +22,13 @@ from workflow_lib.tasks.learner import Learner, MediaAblation, TaskModel
 from workflow_lib.training.reference_logprobs import with_reference_logprobs
 
 MAX_OPEN_CHUNKS = 1024
+"""At most this many chunks stay open while media are drawn from all over a split."""
 INFERENCE_BATCHING = BatchingSettings(strategy="padded", micro_batch_tokens=2048)
-"""Sorted by length there is little padding, and every model can run it."""
+"""Every model can run padded batches, and samples that are sorted by length need little padding."""
 
 
 class Predictor:
-    """Always in fp32, so that a score does not depend on the device."""
+    """Batches samples and runs the task's `Learner.predict` on them, in fp32 so that no score depends on the device."""
 
     def __init__(
         self, learner: Learner, model: TaskModel, tokenizer: Tokenizer, pad_id: int, device: torch.device
@@ -36,62 +36,63 @@ class Predictor:
         self._learner = learner
         self._model = model.to(device).eval()
         self._tokenizer = tokenizer
-        self._rows = SequenceCollator(packed=False, pad_id=pad_id)
+        self._collator = SequenceCollator(packed=False, pad_id=pad_id)
         self._device = device
 
     def predict_split(
         self, reader: CacheReader, reference_logprobs: Iterable[Any] | None = None
     ) -> Iterator[tuple[int, Any]]:
-        """Each sample's record and result, in source order."""
-        remaining, donors = iter(reference_logprobs or ()), _iter_media_donors(reader)
+        """Yields each sample's record index and prediction, in source order.
+
+        `reference_logprobs` has an entry for each sample, for a task that needs them. A sample with media is predicted
+        again with another sample's media, and its prediction is a `MediaAblation` of both.
+        """
+        logprobs, donors = iter(reference_logprobs or ()), _iter_media_donors(reader)
         for chunk in reader.cache.chunks:
             samples = reader.read_chunk(chunk)
             if reference_logprobs:
-                samples = [with_reference_logprobs(sample, next(remaining)) for sample in samples]
+                samples = [with_reference_logprobs(sample, next(logprobs)) for sample in samples]
             results = self.predict(samples)
             if chunk.tar:
-                swapped = [
-                    replace(each, media=_cycle_to_length(next(donors).media, len(each.media))) for each in samples
-                ]
+                swapped = [_swap_media(sample, next(donors)) for sample in samples]
                 results = list(map(MediaAblation, results, self.predict(swapped)))
             yield from zip((sample.origin.record for sample in samples), results, strict=True)
 
     @torch.inference_mode()
     def predict(self, samples: Sequence[Sample]) -> list[Any]:
+        """Returns each sample's prediction, in the order of `samples`."""
         lengths = np.array([len(sample.fields[INPUT_IDS]) for sample in samples])
         results: dict[int, Any] = {}
-        for numbers in split_microbatches(np.argsort(-lengths, kind="stable").tolist(), lengths, INFERENCE_BATCHING):
-            chosen = [samples[number] for number in numbers]
-            batch = to_device(self._learner.collate(chosen, self._rows), self._device)
-            results.update(
-                zip(numbers, self._learner.predict(self._model, chosen, batch, self._tokenizer), strict=True)
-            )
-        return [results[number] for number in range(len(samples))]
+        for indices in split_microbatches(np.argsort(-lengths, kind="stable").tolist(), lengths, INFERENCE_BATCHING):
+            batch = [samples[index] for index in indices]
+            inputs = to_device(self._learner.collate(batch, self._collator), self._device)
+            results |= zip(indices, self._learner.predict(self._model, batch, inputs, self._tokenizer), strict=True)
+        return [results[index] for index in range(len(samples))]
 
 
 def _iter_media_donors(reader: CacheReader) -> Iterator[Sample]:
-    """For each sample in turn, another from anywhere in the split: neighbours often share their answer."""
-    ring, opened = (
-        seeded_permutation(reader.cache.num_samples, "shuffled media"),
-        lru_cache(MAX_OPEN_CHUNKS)(reader.open_chunk),
-    )
+    """Yields another sample for each sample, from anywhere in the split, since neighbours often share their answer."""
+    ring = seeded_permutation(reader.cache.num_samples, "shuffled media")
+    open_chunk = lru_cache(MAX_OPEN_CHUNKS)(reader.open_chunk)
     starts = np.cumsum([0, *(chunk.samples for chunk in reader.cache.chunks)])
-    for other in np.roll(ring, 1)[np.argsort(ring)]:
-        number = int(np.searchsorted(starts, other, side="right")) - 1
-        yield opened(number)[other - starts[number]]
+    for donor in np.roll(ring, 1)[np.argsort(ring)]:
+        chunk_index = int(np.searchsorted(starts, donor, side="right")) - 1
+        yield open_chunk(chunk_index)[donor - starts[chunk_index]]
 
 
-def _cycle_to_length(media: tuple[Array, ...], count: int) -> tuple[Array, ...]:
-    return tuple(islice(cycle(media), count))
+def _swap_media(sample: Sample, donor: Sample) -> Sample:
+    """Returns the sample with the donor's media, repeated or cut to the same number of items."""
+    return replace(sample, media=tuple(islice(cycle(donor.media), len(sample.media))))
 
 
 def group_by_record(
     records: Iterable[Record], results: Iterable[tuple[int, Any]]
 ) -> Iterator[tuple[Record, list[Any]]]:
-    """A record that became no sample has no results."""
-    groups = ((number, [result for _, result in group]) for number, group in groupby(results, lambda pair: pair[0]))
-    number, own = next(groups)
+    """Yields each record with its samples' predictions, from `predict_split`. A record without samples gets none."""
+    groups = ((index, [result for _, result in group]) for index, group in groupby(results, lambda pair: pair[0]))
+    exhausted: tuple[int, list[Any]] = (-1, [])
+    index, group = next(groups, exhausted)
     for record in records:
-        yield record, own if record.index == number else []
-        if record.index == number:
-            number, own = next(groups, (-1, []))
+        yield record, group if record.index == index else []
+        if record.index == index:
+            index, group = next(groups, exhausted)

@@ -1,4 +1,4 @@
-"""A trained model on new text, from its folder alone."""
+"""Runs a trained model on new text, from the model's folder alone."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -29,6 +29,7 @@ from workflow_lib.training.distributed import resolve_device_type
 from workflow_lib.training.provenance import Provenance
 
 TEXTS_PER_CHUNK = 256
+"""This many texts are read and batched together."""
 _TASKS_BY_HEAD = {
     "ForSequenceClassification": "classification",
     "ForMaskedLM": "masked_lm",
@@ -39,7 +40,11 @@ _TASKS_BY_HEAD = {
 
 
 class TextPredictor:
-    """A model that Shardline did not train will do too: its head says what the task is."""
+    """Loads a model's folder, and answers texts when it is called.
+
+    The task is `task`, or else the one that the model was trained for. For a model that Shardline did not train, it is
+    inferred from the architecture's name.
+    """
 
     def __init__(
         self, folder: str | Path, *, device: str = "auto", task: TaskSettings | None = None, max_new_tokens: int = 256
@@ -47,77 +52,69 @@ class TextPredictor:
         folder = Path(folder)
         if not (folder / "config.json").is_file():
             raise ShardlineError(f"{folder} holds no model: it has no config.json. Name a run's `model` folder.")
-        as_trained, config, loaded = (
-            _read_trained_task(folder),
-            read_config(folder),
-            load_tokenizer(folder, str(folder)),
-        )
-        recorded, cutoff_len = as_trained or (_infer_task_from_architecture(config, bool(loaded.chat_template)), None)
-        task = task or recorded
-        receipt = build_tokenizer_metadata(
-            loaded, setup_chat_template(loaded, "auto") if task.chats else [], name=str(folder)
-        )
-        tokenizer = configure_for_plain_text(loaded.backend_tokenizer)
-        self._learner = task.learner(task.head(config, [], receipt))
-        self._encoder = task.encoder(
-            EncoderSetup(tokenizer, receipt, cutoff_len or get_max_sequence_length(config, receipt.max_length) or 512)
-        )
-        model, where = (
-            self._learner.load_model(ModelLoader(folder)),
-            torch.device(resolve_device_type(device, 1, False)),
-        )
-        self._predictor = Predictor(self._learner, model, tokenizer, receipt.pad_id, where)
-        self._loaded = InferenceContext(model.net, self._encoder, self._predict_contents, max_new_tokens)
+        trained, config = _read_trained_task(folder), read_config(folder)
+        hf_tokenizer = load_tokenizer(folder, str(folder))
+        default_task, cutoff_len = trained or (_infer_task(config, bool(hf_tokenizer.chat_template)), None)
+        task = task or default_task
+        stop_tokens = setup_chat_template(hf_tokenizer, "auto") if task.chats else []
+        metadata = build_tokenizer_metadata(hf_tokenizer, stop_tokens, name=str(folder))
+        tokenizer = configure_for_plain_text(hf_tokenizer.backend_tokenizer)
+        self._learner = task.learner(task.head(config, [], metadata))
+        max_length = cutoff_len or get_max_sequence_length(config, metadata.max_length) or 512
+        self._encoder = task.encoder(EncoderSetup(tokenizer, metadata, max_length))
+        model = self._learner.load_model(ModelLoader(folder))
+        torch_device = torch.device(resolve_device_type(device, 1, False))
+        self._predictor = Predictor(self._learner, model, tokenizer, metadata.pad_id, torch_device)
+        self._context = InferenceContext(model.net, self._encoder, self._predict_contents, max_new_tokens)
 
     def __call__(self, texts: Iterable[str]) -> Iterator[dict[str, Any]]:
-        """For each text, in order: `text`, and the task's answer, such as `entities`, `label` or `output`."""
+        """Yields a dict for each text, in order, with `text` and the task's answer, such as `entities` or `label`."""
         remaining = iter([texts] if isinstance(texts, str) else texts)
-        while some := list(islice(remaining, TEXTS_PER_CHUNK)):
-            for text, answer in zip(some, self._learner.answer(self._loaded, some), strict=True):
+        while chunk := list(islice(remaining, TEXTS_PER_CHUNK)):
+            for text, answer in zip(chunk, self._learner.answer(self._context, chunk), strict=True):
                 yield {"text": text, **answer}
 
     @property
     def counts(self) -> Counter[str]:
-        """What had to be split, cut or replaced in the texts so far."""
+        """Returns how often the texts so far had to be split, cut or altered, by the kind of issue."""
         return self._encoder.issue_counts
 
     def _predict_contents(self, contents: Sequence[RecordContent]) -> list[list[Any]]:
-        windows = list(self._encoder.encode([Record(number, 0, 0, each) for number, each in enumerate(contents)]))
-        samples = [
-            self._build_sample(fields, content)
-            for content, each in zip(contents, windows, strict=True)
-            for fields in each
-        ]
+        """Returns the predictions for each content's samples. A long text may be split into several samples."""
+        encoded = list(self._encoder.encode([Record(index, 0, 0, content) for index, content in enumerate(contents)]))
+        pairs = zip(contents, encoded, strict=True)
+        samples = [self._build_sample(fields, content) for content, windows in pairs for fields in windows]
         results = iter(self._predictor.predict(samples) if samples else ())
-        return [list(islice(results, len(each))) for each in windows]
+        return [list(islice(results, len(windows))) for windows in encoded]
 
     def _build_sample(self, fields: SampleFields, content: RecordContent) -> Sample:
-        facts = {"holds": content.kind, "form": content.shape_description}
-        nowhere = CacheManifest(
-            dataset="", split="", sources=[], labels=[], dtypes={}, chunks=[], counts=Counter(), **facts
+        """Returns a sample as a token cache would give it, with an empty manifest in place of that cache's."""
+        kind = {"holds": content.kind, "form": content.shape_description}
+        cache = CacheManifest(
+            dataset="", split="", sources=[], labels=[], dtypes={}, chunks=[], counts=Counter(), **kind
         )
         arrays = {name: np.array(values, self._encoder.dtypes.get(name, "int64")) for name, values in fields.items()}
-        return Sample(
-            arrays, nowhere, media=tuple(np.frombuffer(each.payload, np.uint8) for each in get_media(content))
-        )
+        return Sample(arrays, cache, media=tuple(np.frombuffer(item.payload, np.uint8) for item in get_media(content)))
 
 
 def _read_trained_task(folder: Path) -> tuple[TaskSettings, int] | None:
-    """The task and `cutoff_len` of the run that made the model."""
+    """Returns the task and `cutoff_len` that the model was trained with, or None if Shardline did not train it."""
     if not (folder / PROVENANCE_FILE).is_file():
         return None
-    made = Provenance.read(folder / PROVENANCE_FILE)
-    import_plugins([])  # the installed ones
-    if (kind := made.run_config["task"]["kind"]) not in TASKS.entries():
-        # Whoever wrote the folder chose those names, so importing them would run their code.
+    provenance = Provenance.read(folder / PROVENANCE_FILE)
+    import_plugins([])  # only the installed plugins
+    if (kind := provenance.run_config["task"]["kind"]) not in TASKS.entries():
+        # Whoever wrote the folder chose the plugins' names, so importing them would run their code.
+        plugins = ", ".join(provenance.config["plugins"])
         raise ShardlineError(
-            f"{folder} was trained for the task '{kind}', with the plugins {', '.join(made.config['plugins'])}. "
-            "If you trust those, name them in your config's `plugins`, or import them first."
+            f"{folder} was trained for the task '{kind}', with the plugins {plugins}. "
+            "If you trust these plugins, name them in your config's `plugins`, or import them first."
         )
-    return TASKS.parse(made.run_config["task"]), made.run_config["batching"]["cutoff_len"]
+    return TASKS.parse(provenance.run_config["task"]), provenance.run_config["batching"]["cutoff_len"]
 
 
-def _infer_task_from_architecture(config: dict[str, Any], has_template: bool) -> TaskSettings:
+def _infer_task(config: dict[str, Any], has_template: bool) -> TaskSettings:
+    """Returns the task that the architecture's name suggests. A causal model with a chat template gets `sft`."""
     name = (config.get("architectures") or [""])[0]
     kind = next((kind for head, kind in _TASKS_BY_HEAD.items() if name.endswith(head)), "ner")
     task: TaskSettings = TASKS.parse({"kind": "sft" if kind == "causal_lm" and has_template else kind})

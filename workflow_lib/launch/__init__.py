@@ -1,4 +1,5 @@
-"""The processes of an attempt, and how they are watched.
+"""Starts the processes of an attempt at a training, and watches them.
 
-One `supervisor` starts a `node` on each machine, which stages that machine's data and starts each `rank`.
+Start with supervisor.py, which starts a node.py process on each machine. A node stages its machine's data, and starts
+the rank.py processes through torchrun.py. watchdog.py decides when they have stalled.
 """

@@ -1,4 +1,4 @@
-"""One machine's part in an attempt: stages its data, then runs its ranks through torchrun."""
+"""Runs one machine's part of an attempt: stages its data, starts its ranks, and sends heartbeats to the supervisor."""
 
 import argparse
 import gc
@@ -9,7 +9,6 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -26,43 +25,41 @@ from workflow_lib.training.phase_tracker import RankProgress, SharedProgressTabl
 
 
 def run_node(attempt: Attempt, launch_spec: LaunchSpec, node_rank: int, host: str) -> None:
-    # Imported once TERM is handled: torch takes seconds to load.
+    """Stages this node's data, then runs its ranks until they exit."""
+    # Imported only after TERM has a handler, since torch takes seconds to load.
     from workflow_lib.launch.torchrun import launch_ranks
     from workflow_lib.training.distributed import resolve_device_type
 
-    gc.freeze()  # the libraries' objects, which Python would search for garbage on its way out
-    parallel = launch_spec.placement.parallel
-    parallel.prepare_node(
-        resolve_device_type(parallel.device, parallel.ranks_per_node, launch_spec.placement.given_gpus)
-    )
-    with tempfile.NamedTemporaryFile(prefix="shardline-pulse-") as pulse:
-        board = SharedProgressTable.create(Path(pulse.name), parallel.ranks_per_node)
-        threading.Thread(target=_send_heartbeats, args=(board, node_rank, host), daemon=True).start()
-        with stage_node_data(launch_spec, node_rank, host, _make_staging_callback(board)) as staged:
+    gc.freeze()  # so that Python does not search the libraries' objects for garbage when it exits
+    parallel, gpus_allocated = launch_spec.placement.parallel, launch_spec.placement.given_gpus
+    parallel.prepare_node(resolve_device_type(parallel.device, parallel.ranks_per_node, gpus_allocated))
+    with tempfile.NamedTemporaryFile(prefix="shardline-progress-") as file:
+        table = SharedProgressTable.create(Path(file.name), parallel.ranks_per_node)
+        threading.Thread(target=_send_heartbeats, args=(table, node_rank, host), daemon=True).start()
+        _report_staging(table)
+        with stage_node_data(launch_spec, node_rank, host, lambda: _report_staging(table)) as staged_dir:
             for rank in range(parallel.ranks_per_node):
-                board.write(rank, RankProgress(0, 0, "start"))
-            arguments = [str(attempt.root), "--pulse", pulse.name, "--parent", str(os.getpid())]
-            launch_ranks(attempt, launch_spec, node_rank, [*arguments, *(["--staged", str(staged)] if staged else [])])
+                table.write(rank, RankProgress(0, 0, "start"))
+            args = [str(attempt.root), "--progress", file.name, "--parent", str(os.getpid())]
+            launch_ranks(attempt, launch_spec, node_rank, [*args, "--staged", str(staged_dir)] if staged_dir else args)
 
 
-def _make_staging_callback(board: SharedProgressTable) -> Callable[[], None]:
-    def beat() -> None:
-        for rank, position in enumerate(board.read()):
-            board.write(rank, RankProgress(position.phase_count + 1, 0, "staging"))
-
-    beat()
-    return beat
+def _report_staging(table: SharedProgressTable) -> None:
+    """Advances every rank's phase count, so that the watchdog sees each staged block as progress."""
+    for rank, progress in enumerate(table.read()):
+        table.write(rank, RankProgress(progress.phase_count + 1, 0, "staging"))
 
 
-def _send_heartbeats(board: SharedProgressTable, node: int, host: str) -> None:
+def _send_heartbeats(table: SharedProgressTable, node_rank: int, host: str) -> None:
     while True:
-        positions = board.read()
-        by_rank = dict(enumerate(positions, start=node * len(positions)))
-        events.send("heartbeat", node=node, host=host, positions=by_rank, frozen=_find_frozen_ranks())
+        progress = table.read()
+        by_rank = dict(enumerate(progress, start=node_rank * len(progress)))
+        events.send("heartbeat", node=node_rank, host=host, progress=by_rank, frozen=_find_frozen_ranks())
         time.sleep(HEARTBEAT_SECONDS)
 
 
 def _find_frozen_ranks() -> list[int]:
+    """Returns the ranks of this node that the kernel reports as stopped, or stuck in I/O."""
     frozen = []
     for child in psutil.Process().children():
         with suppress(psutil.Error, KeyError):
@@ -72,24 +69,24 @@ def _find_frozen_ranks() -> list[int]:
 
 
 def main() -> None:
+    """Runs the node for the attempt folder on the command line, and reports any error to the supervisor."""
     parser = argparse.ArgumentParser()
     parser.add_argument("attempt", type=Path)
     parser.add_argument("--parent", type=int, default=os.getppid())
     parser.add_argument("--unstage", action="store_true", help="only remove what killed jobs left of sensitive data")
-    arguments = parser.parse_args()
-    attempt = Attempt(arguments.attempt)
+    args = parser.parse_args()
+    attempt, host = Attempt(args.attempt), host_name()
     signal.signal(signal.SIGTERM, lambda *_: attempt.stop_request_path.touch())
-    exit_with_parent(arguments.parent)
+    exit_with_parent(args.parent)
     events.open_channel()
     logging.getLogger("torch").setLevel(logging.CRITICAL)
-    host = host_name()
     try:
-        orders = attempt.read_launch_spec()
-        node = int(os.environ["SLURM_NODEID"]) if orders.placement.parallel.nodes > 1 else 0
-        if arguments.unstage:
-            NodeCache(resolve_cache_root(orders.placement.staging)).clear_stale_leases()
+        launch_spec = attempt.read_launch_spec()
+        node_rank = int(os.environ["SLURM_NODEID"]) if launch_spec.placement.parallel.nodes > 1 else 0
+        if args.unstage:
+            NodeCache(resolve_cache_root(launch_spec.placement.staging)).clear_stale_leases()
         else:
-            run_node(attempt, orders, node, host)
+            run_node(attempt, launch_spec, node_rank, host)
     except KeyboardInterrupt:
         sys.exit(1)
     except (ShardlineError, OSError) as error:

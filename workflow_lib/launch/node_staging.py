@@ -1,4 +1,4 @@
-"""Which of a run's blocks a node needs."""
+"""Copies the blocks of training data that one node's ranks read onto that node's disk."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -14,18 +14,17 @@ from workflow_lib.training.store import RunStore
 def stage_node_data(
     launch_spec: LaunchSpec, node_rank: int, host: str, on_block: Callable[[], None]
 ) -> AbstractContextManager[Path | None]:
-    """Gives the folder of this node's copies, or None where the ranks are to read in place."""
-    store, settings = RunStore(launch_spec.store), launch_spec.placement.staging
-    groups = launch_spec.placement.topology.num_groups
-    every_block = StagingManifest.read(store.staging_path).blocks
-    is_mine = lanes_to_groups(store.plan.block_lanes, groups) == node_rank % groups
-    blocks = [block for block, mine in zip(every_block, is_mine, strict=True) if mine]
-    if settings.partition_by == "off":  # they are only checked, so the nodes share the work
-        blocks = blocks[node_rank :: launch_spec.placement.parallel.nodes]
-    folders, total = [reader.folder for reader in store.train_readers], sum(block.bytes for block in every_block)
-    sensitive = [
-        number
-        for number, data in enumerate(store.train_readers)
-        if data.cache.dataset in launch_spec.placement.sensitive
-    ]
-    return stage_blocks(blocks, folders, settings, host, total, on_block, sensitive)
+    """Returns a context that stages this node's blocks, and calls `on_block` after each.
+
+    The context gives the folder of the copies, or None if the ranks are to read the data in place.
+    """
+    store, execution = RunStore(launch_spec.store), launch_spec.placement
+    groups, readers = execution.topology.num_groups, store.train_readers
+    all_blocks = StagingManifest.read(store.staging_path).blocks
+    is_local = lanes_to_groups(store.plan.block_lanes, groups) == node_rank % groups
+    blocks = [block for block, local in zip(all_blocks, is_local, strict=True) if local]
+    if execution.staging.partition_by == "off":  # the blocks are only verified, so the nodes share that work
+        blocks = blocks[node_rank :: execution.parallel.nodes]
+    folders, total_bytes = [reader.folder for reader in readers], sum(block.bytes for block in all_blocks)
+    sensitive = [index for index, reader in enumerate(readers) if reader.cache.dataset in execution.sensitive]
+    return stage_blocks(blocks, folders, execution.staging, host, total_bytes, on_block, sensitive)

@@ -1,4 +1,4 @@
-"""Runs one attempt at a training: takes the lease, starts the nodes, watches them, records the outcome."""
+"""Runs one attempt at a training: takes the lease, starts the nodes, watches them, and records the outcome."""
 
 import logging
 import os
@@ -30,123 +30,115 @@ from workflow_lib.training.store import RunStore
 log = logging.getLogger(__name__)
 
 Launcher = Callable[[Attempt, LaunchSpec, TrainingProgress], AttemptResult]
+"""A function that runs an attempt's ranks until they end. Tests pass their own in place of `launch_nodes`."""
 
 _CAUSES_BY_PRIORITY = ["error", "signal", "peer"]
-"""Root causes first: a rank that lost its peer is only a witness."""
+"""Of several failures, the root cause is reported. A rank that lost its peer is only a witness."""
 
 
 def launch_nodes(attempt: Attempt, launch_spec: LaunchSpec, progress: TrainingProgress) -> AttemptResult:
+    """Starts a process on each node, and follows their events until they end or stall. Returns how they ended."""
     try:
-        return _watch_nodes(attempt, launch_spec, progress)
+        return _watch_nodes(attempt, launch_spec.placement, progress)
     finally:
         if launch_spec.placement.sensitive:  # a node that was killed has not removed its copies
-            done = subprocess.run(
-                [*_build_node_command(attempt, launch_spec.placement), "--unstage"], capture_output=True
-            )
-            if done.returncode:
-                log.warning("Staged copies of sensitive data may be left. Your next job on those nodes removes them.")
+            command = [*_build_node_command(attempt, launch_spec.placement), "--unstage"]
+            if subprocess.run(command, capture_output=True).returncode:
+                log.warning("Staged copies of sensitive data may be left. Your next job on a node removes them there.")
 
 
-def _watch_nodes(attempt: Attempt, orders: LaunchSpec, progress: TrainingProgress) -> AttemptResult:
-    """Starts the nodes and follows their events until they end, or stall."""
-    watchdog = Watchdog(orders.placement.watchdog, orders.placement.parallel.nodes)
+def _watch_nodes(attempt: Attempt, execution: ExecutionConfig, progress: TrainingProgress) -> AttemptResult:
+    watchdog = Watchdog(execution.watchdog, execution.parallel.nodes)
     failures: list[dict[str, Any]] = []
-    ending: AttemptResult | None = None
-    stray: deque[str] = deque(maxlen=15)
-    with _request_stop_on_sigterm(attempt), _managed_process(_build_node_command(attempt, orders.placement)) as process:
+    result: AttemptResult | None = None
+    output: deque[str] = deque(maxlen=15)
+    with _request_stop_on_sigterm(attempt), _managed_process(_build_node_command(attempt, execution)) as process:
         for event in _iter_events(process):
             match event.pop("event"):
                 case "log":
                     log.log(event["level"], "%s", event["message"])
                 case "output":
                     log.info("%s", event["line"], extra={FILE_ONLY: True})
-                    stray.append(event["line"])
+                    output.append(event["line"])
                 case "step":
                     progress.advance(**event)
                 case "heartbeat":
-                    positions = {int(rank): RankProgress(*at) for rank, at in event["positions"].items()}
-                    watchdog.record_heartbeat(event["node"], event["host"], positions, event["frozen"])
+                    by_rank = {int(rank): RankProgress(*fields) for rank, fields in event["progress"].items()}
+                    watchdog.record_heartbeat(event["node"], event["host"], by_rank, event["frozen"])
                 case "failure":
                     failures.append(event)
-                case "ending":
-                    ending = event["kind"], event["message"]
-            if not failures and not ending and (stall := watchdog.detect_stall()):
+                case "result":
+                    result = event["kind"], event["message"]
+            if not failures and not result and (stall := watchdog.detect_stall()):
                 return "stalled", stall
-    if ending:
-        return ending
+    if result:
+        return result
     if failures:
         first = min(failures, key=lambda failure: (_CAUSES_BY_PRIORITY.index(failure["cause"]), failure["time"]))
         return "failed" if first["cause"] == "error" else "died", first["message"]
-    return "died", "\n".join([f"The launcher ended with status {process.returncode} before training did.", *stray])
+    return "died", "\n".join([f"The launcher ended with status {process.returncode} before training did.", *output])
 
 
 def run_attempt(
     store: RunStore, execution: ExecutionConfig, name: str, *, trial: bool = False, launcher: Launcher = launch_nodes
 ) -> tuple[Attempt, AttemptOutcome]:
-    """A trial has attempts of its own, and leaves the training's alone."""
-    attempt = Attempt.acquire(
-        store.trials_dir if trial else store.attempts_dir, ProcessIdentity.for_current_process(execution.slurm_job)
-    )
+    """Resumes or starts the training, and returns the attempt and its outcome. A failure is an outcome, not an error.
+
+    Raises if another process is training. A trial has its own attempts, and leaves the training's files alone.
+    """
+    owner = ProcessIdentity.for_current_process(execution.slurm_job)
+    attempt = Attempt.acquire(store.trials_dir if trial else store.attempts_dir, owner)
     first = store.spec.parent_step
     with log_to_file(attempt.log_path):
         try:
             if not trial:
                 remove_partials(store.root)
                 first = store.roll_back_to_resumable()
-            orders = _write_launch_spec(store, attempt, execution, first, trial)
+            launch_spec = _write_launch_spec(store, attempt, execution, first, trial)
             with TrainingProgress(name, first, store.spec.steps) as progress:
-                kind, message = launcher(attempt, orders, progress)
+                kind, message = launcher(attempt, launch_spec, progress)
         except (ShardlineError, OSError) as error:
             kind, message = "died" if isinstance(error, slurm.SlurmError) else "failed", format_error(error)
-    last = store.latest_resumable_step()
+    last = store.latest_resumable_step() or store.spec.parent_step
     outcome = AttemptOutcome(kind=kind, message=message, first_checkpoint=first, last_checkpoint=last)
     try:
         outcome.write(attempt.outcome_path)
-    except OSError:  # on a full disk, deleting still releases the lease
+    except OSError:  # on a full disk, deleting the owner's file still releases the lease
         attempt.owner_path.unlink()
     return attempt, outcome
 
 
 def _write_launch_spec(
-    store: RunStore, attempt: Attempt, placement: ExecutionConfig, resume_step: int, trial: bool
+    store: RunStore, attempt: Attempt, execution: ExecutionConfig, resume_step: int, trial: bool
 ) -> LaunchSpec:
+    """Verifies the inputs, writes the launch spec for the nodes, and logs what is about to run."""
     store.verify_inputs()
-    left = slurm.job_seconds_left(placement.slurm_job) if placement.slurm_job else None
-    orders = LaunchSpec(
-        store=store.root.absolute(),
-        placement=placement,
-        resume_step=resume_step,
-        deadline=None if left is None else time.time() + left,
-        trial=trial,
-    )
-    orders.write(attempt.launch_spec_path)
+    seconds_left = slurm.job_seconds_left(execution.slurm_job) if execution.slurm_job else None
+    root, deadline = store.root.absolute(), None if seconds_left is None else time.time() + seconds_left
+    launch_spec = LaunchSpec(store=root, placement=execution, resume_step=resume_step, deadline=deadline, trial=trial)
+    launch_spec.write(attempt.launch_spec_path)
     start = f"resuming after step {resume_step:,}" if resume_step else "from the start"
-    what = "Trial" if trial else "Attempt"
-    log.info("%s %d at %s: %s steps, %s.", what, attempt.number, store.root, f"{store.spec.steps:,}", start)
+    kind = "Trial" if trial else "Attempt"
+    log.info("%s %d at %s: %s steps, %s.", kind, attempt.number, store.root, f"{store.spec.steps:,}", start)
     for line in store.describe_data():
         log.info("%s", line)
-    return orders
+    return launch_spec
 
 
-def _build_node_command(attempt: Attempt, placement: ExecutionConfig) -> list[str]:
-    node = [sys.executable, "-m", "workflow_lib.launch.node", str(attempt.root.absolute())]
-    if not placement.slurm_job:
-        return [*node, "--parent", str(os.getpid())]
-    node = [*(placement.container or []), *node]
-    if (nodes := placement.parallel.nodes) == 1:
-        return node
-    geometry = [
-        f"--nodes={nodes}",
-        f"--ntasks={nodes}",
-        "--ntasks-per-node=1",
-        f"--cpus-per-task={placement.cpus}",
-    ]
-    return ["srun", *geometry, "--kill-on-bad-exit=1", "--export=ALL", *node]
+def _build_node_command(attempt: Attempt, execution: ExecutionConfig) -> list[str]:
+    """Returns the command that starts node.py on every node, through srun if there are several."""
+    command = [sys.executable, "-m", "workflow_lib.launch.node", str(attempt.root.absolute())]
+    if not execution.slurm_job:
+        return [*command, "--parent", str(os.getpid())]
+    nodes = execution.parallel.nodes
+    layout = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", f"--cpus-per-task={execution.cpus}"]
+    srun = ["srun", *layout, "--kill-on-bad-exit=1", "--export=ALL"] if nodes > 1 else []
+    return [*srun, *(execution.container or []), *command]
 
 
 @contextmanager
 def _request_stop_on_sigterm(attempt: Attempt) -> Iterator[None]:
-    """Asks through a file, since srun answers a forwarded TERM by killing the ranks."""
+    """Turns TERM into the attempt's stop file. srun would answer a forwarded TERM by killing the ranks."""
     previous = signal.signal(signal.SIGTERM, lambda *_: attempt.stop_request_path.touch())
     try:
         yield
@@ -156,14 +148,9 @@ def _request_stop_on_sigterm(attempt: Attempt) -> Iterator[None]:
 
 @contextmanager
 def _managed_process(command: list[str]) -> Iterator[subprocess.Popen[str]]:
-    """Whatever ends the block, nothing that was started outlives it."""
+    """Starts a process with its output piped, and kills it and its descendants if it outlives the block."""
     process = subprocess.Popen(
-        command,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
     )
     try:
         yield process
@@ -173,17 +160,15 @@ def _managed_process(command: list[str]) -> Iterator[subprocess.Popen[str]]:
             with suppress(subprocess.TimeoutExpired):
                 process.wait(30)
         if process.poll() is None:
-            for member in [
-                psutil.Process(process.pid),
-                *psutil.Process(process.pid).children(recursive=True),
-            ]:
+            parent = psutil.Process(process.pid)
+            for member in [parent, *parent.children(recursive=True)]:
                 with suppress(psutil.NoSuchProcess):
                     member.kill()
         process.wait()
 
 
 def _iter_events(process: subprocess.Popen[str]) -> Iterator[dict[str, Any]]:
-    """The process's events until it ends, with a tick whenever it is silent."""
+    """Yields the process's events until it ends. Other lines are `output` events, and silence gives `tick` events."""
     lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
 
     def read() -> None:

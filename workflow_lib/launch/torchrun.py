@@ -1,4 +1,4 @@
-"""Starts a node's ranks through torchrun, meeting the other nodes on a port that no other job can have."""
+"""Starts a node's ranks through torchrun, with a rendezvous on a port that no other job can have."""
 
 import os
 import signal
@@ -18,21 +18,24 @@ from workflow_lib.training import events
 from workflow_lib.training.attempts import Attempt, LaunchSpec
 
 DISTRIBUTED_TIMEOUT = timedelta(days=7)
-"""Every library timeout. The watchdog acts first, and unlike them it knows who is to blame."""
+"""Replaces torch's timeouts, so that the watchdog acts first. Unlike torch, it knows which rank is to blame."""
 
 
 class RendezvousEndpoint(VersionedModel):
+    """Tells the other nodes where node 0's TCPStore listens, through a file in the attempt's folder."""
+
     host: str
     port: int
 
 
-def launch_ranks(attempt: Attempt, launch_spec: LaunchSpec, node_rank: int, arguments: list[str]) -> None:
+def launch_ranks(attempt: Attempt, launch_spec: LaunchSpec, node_rank: int, rank_args: list[str]) -> None:
+    """Runs rank.py with `rank_args` for each of this node's ranks. Exits the process with status 1 if a rank fails."""
     parallel = launch_spec.placement.parallel
     server = _start_tcp_store(attempt, parallel.nodes) if node_rank == 0 else None
     while not attempt.rendezvous_path.exists():
         time.sleep(0.2)
         os.listdir(attempt.root)  # refreshes what an NFS client remembers of the folder
-    meeting = RendezvousEndpoint.read(attempt.rendezvous_path)
+    endpoint = RendezvousEndpoint.read(attempt.rendezvous_path)
 
     cpus = min(launch_spec.placement.cpus, os.cpu_count() or 1)
     threads = str(max(1, cpus // parallel.ranks_per_node))
@@ -46,7 +49,7 @@ def launch_ranks(attempt: Attempt, launch_spec: LaunchSpec, node_rank: int, argu
             nproc_per_node=parallel.ranks_per_node,
             run_id=f"{launch_spec.store.name}-{attempt.number}",
             rdzv_backend="static",
-            rdzv_endpoint=f"{meeting.host}:{meeting.port}",
+            rdzv_endpoint=f"{endpoint.host}:{endpoint.port}",
             rdzv_configs={"rank": node_rank, "timeout": int(DISTRIBUTED_TIMEOUT.total_seconds())},
             max_restarts=0,
             logs_specs=DefaultLogsSpecs(log_dir=logs),
@@ -55,34 +58,27 @@ def launch_ranks(attempt: Attempt, launch_spec: LaunchSpec, node_rank: int, argu
             shutdown_timeout=2,
         )
         try:
-            elastic_launch(config, sys.executable)("-u", "-m", "workflow_lib.launch.rank", *arguments)
+            elastic_launch(config, sys.executable)("-u", "-m", "workflow_lib.launch.rank", *rank_args)
         except SignalException:
             sys.exit(1)
         except ChildFailedError as error:
             _report_killed_rank(error)
             sys.exit(1)
-    del server
+    del server  # it had to stay alive until the ranks exited
 
 
 def _start_tcp_store(attempt: Attempt, nodes: int) -> TCPStore:
-    """The system picks the port, and it stays bound: torchrun joins this server instead of starting one."""
+    """Serves the rendezvous on a port that the system picks. torchrun joins this server instead of starting one."""
     host = "127.0.0.1" if nodes == 1 else socket.gethostname()
     listener = socket.create_server((host if nodes == 1 else "", 0), backlog=socket.SOMAXCONN)
-    port = listener.getsockname()[1]
-    server = TCPStore(
-        host,
-        port,
-        is_master=True,
-        wait_for_workers=False,
-        multi_tenant=True,
-        master_listen_fd=listener.detach(),
-    )
+    port, fd = listener.getsockname()[1], listener.detach()
+    server = TCPStore(host, port, is_master=True, wait_for_workers=False, multi_tenant=True, master_listen_fd=fd)
     RendezvousEndpoint(host=host, port=port).write(attempt.rendezvous_path)
     return server
 
 
 def _report_killed_rank(error: ChildFailedError) -> None:
-    """A rank that raised has reported for itself. One that was killed could not."""
+    """Sends a failure event if a signal killed the first rank to fail. A rank that raised has reported for itself."""
     rank, failure = min(error.failures.items(), key=lambda entry: (entry[1].timestamp, entry[1].exitcode))
     if failure.exitcode < 0:
         name = signal.Signals(-failure.exitcode).name

@@ -1,1 +1,5 @@
-"""Training: the store, the loop and its engines. `launch` starts the processes that run them."""
+"""Trains a model: the train loop, its engines, and the store that holds a training's inputs and results.
+
+Start with loop.py, then trainer.py, which builds one rank's model and data. store.py describes what is on disk, and
+engines/ holds DDP, FSDP2 and DeepSpeed. The `launch` package starts the processes that run the loop.
+"""

@@ -1,4 +1,7 @@
-"""Attempts at a training. The newest one's folder is the lease: while it is open, no other may start."""
+"""Keeps the files of each attempt at a training, where an attempt is one launch of the training's processes.
+
+The newest attempt's folder is also a lease: until that attempt ends, no other may start.
+"""
 
 import json
 import shutil
@@ -19,11 +22,13 @@ from workflow_lib.training.engines.base import AnyParallelSettings
 from workflow_lib.training.settings import CheckpointSettings, WatchdogSettings
 
 OutcomeKind = Literal["finished", "stopped", "failed", "stalled", "died"]
+"""Says how an attempt ended: with a model, saved for later, by an error, by the watchdog, or by a killed process."""
 AttemptResult = tuple[OutcomeKind, str]
+"""Pairs the way an attempt ended with a message for the user."""
 
 
 class ExecutionConfig(FrozenModel):
-    """How and where an attempt runs. None of it is in the identity."""
+    """Says how and where an attempt runs. Changing any field continues the same training."""
 
     batching: BatchingSettings
     parallel: AnyParallelSettings
@@ -32,44 +37,57 @@ class ExecutionConfig(FrozenModel):
     watchdog: WatchdogSettings
     plugins: list[str]
     cpus: int
-    """On each node."""
+    """The number of CPUs on each node."""
     sensitive: list[str] = Field(default_factory=list)
-    """Among the project's datasets."""
+    """The names of the project's datasets that are marked as sensitive."""
     given_gpus: bool = False
+    """Whether SLURM allocated GPUs to the job."""
     slurm_job: str | None = None
     container: list[str] | None = None
+    """The command prefix that runs a node's process in a container."""
 
     @property
     def topology(self) -> Topology:
+        """Returns the number of data-parallel ranks, and of the groups of nodes that stage different data."""
         groups = self.parallel.num_data_groups if self.staging.partition_by == "local" else 1
         return Topology(self.parallel.dp_size, groups)
 
 
 class LaunchSpec(VersionedModel):
-    """What the supervisor tells the nodes and ranks."""
+    """Tells the node and rank processes what to run. The supervisor writes one for each attempt."""
 
     store: Path
+    """The root of the training's `RunStore`."""
     placement: ExecutionConfig
     resume_step: int
+    """The step whose checkpoint is loaded, or 0 to start from the base model."""
     deadline: float | None
     """When the job's time runs out, in seconds since the epoch."""
     trial: bool = False
+    """Whether to measure a few steps (`shardline trial`) instead of training."""
 
 
 class AttemptOutcome(VersionedModel):
+    """Records how an attempt ended."""
+
     kind: OutcomeKind
     message: str
     first_checkpoint: int
+    """The step that the attempt resumed from."""
     last_checkpoint: int
+    """The step that the next attempt would resume from."""
 
 
 class TrialReport(VersionedModel):
+    """Holds what `shardline trial` measured, and the training time that it projects."""
+
     steps: int
     heaviest_step: int
+    """The step with the highest estimated cost."""
     heaviest_step_tokens: int
     heaviest_step_seconds: float
     peak_host_bytes: int
-    """Of the hungriest rank."""
+    """The highest peak resident memory of any rank."""
     peak_gpu_bytes: int | None
     checkpoint_bytes: int
     save_seconds: float
@@ -78,6 +96,8 @@ class TrialReport(VersionedModel):
 
 
 class Attempt:
+    """Names the files in one attempt's folder, and takes or checks the lease on the training."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self.owner_path = root / "owner.json"
@@ -87,48 +107,51 @@ class Attempt:
         self.rank_times_path = root / "ranks.jsonl"
         self.rendezvous_path = root / "rendezvous.json"
         self.stop_request_path = root / "stop"
+        """Creating this file makes the ranks save and stop after the current step."""
         self.trial_report_path = root / "trial.json"
 
     @property
     def number(self) -> int:
+        """Returns the attempt's position among the training's attempts, counted from 1."""
         return int(self.root.name)
 
     def rank_log_path(self, rank: int) -> Path:
+        """Returns the file that takes a rank's standard output and error."""
         return self.root / f"rank-{rank}.log"
 
     def read_launch_spec(self) -> LaunchSpec:
-        """Plugins first, since the orders and the run's record may name what they register."""
+        """Reads the launch spec after importing its plugins, which may register the run's engine or task."""
         import_plugins(json.loads(self.launch_spec_path.read_bytes())["placement"]["plugins"])
         return LaunchSpec.read(self.launch_spec_path)
 
     @classmethod
     def list_all(cls, folder: Path) -> list[Self]:
-        return sorted((cls(path) for path in list_dir(folder) if path.name.isdigit()), key=lambda one: one.number)
+        """Returns the attempts in a folder, oldest first."""
+        return sorted(map(cls, list_dir(folder, str.isdigit)), key=lambda attempt: attempt.number)
 
     @classmethod
     def acquire(cls, folder: Path, owner: ProcessIdentity) -> Self:
-        """Takes the next number. Renaming a folder that is not empty succeeds for one claimant only."""
+        """Creates the next attempt, leased to `owner`. Raises if another process holds the lease."""
         while True:
             last = next(reversed(cls.list_all(folder)), None)
             if last and (holder := last.lease_holder()):
                 raise ShardlineError(
-                    f"{holder} is already training {folder.parent}. Wait for it, or end it. "
-                    f"If it ran on a machine that is known to be down, delete {last.owner_path}."
+                    f"{holder} is already training {folder.parent}. Wait for that process, or end it. "
+                    f"If you know that its machine is down, delete {last.owner_path}."
                 )
             attempt = cls(folder / f"{last.number + 1 if last else 1:03d}")
-            draft = cls(make_partial_path(attempt.root))
-            owner.write(draft.owner_path)
+            pending = cls(make_partial_path(attempt.root))
+            owner.write(pending.owner_path)
             try:
-                draft.root.rename(attempt.root)
+                # A rename onto a folder that is not empty fails, so only one of several claimants succeeds.
+                return cls(pending.root.rename(attempt.root))
             except OSError:
-                shutil.rmtree(draft.root)
+                shutil.rmtree(pending.root)
                 if not attempt.root.exists():
                     raise
-            else:
-                return attempt
 
     def lease_holder(self) -> ProcessIdentity | None:
-        """Its owner, unless the attempt has ended or the owner is known to be gone."""
+        """Returns the process that runs this attempt, or None if the attempt has ended or the process is dead."""
         if self.outcome_path.exists() or not self.owner_path.exists():
             return None
         owner = ProcessIdentity.read(self.owner_path)

@@ -1,6 +1,6 @@
-"""A run's model and batches, built from the store."""
+"""Builds a run's model and batch generator from its store."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,28 +27,26 @@ from workflow_lib.shards.cache import Sample
 from workflow_lib.tasks.base import Head
 from workflow_lib.tasks.learner import TaskModel, TaskOutput
 from workflow_lib.training.engines.base import ParallelSettings
-from workflow_lib.training.optimizer import filter_parameters, weight_key
+from workflow_lib.training.optimizer import get_weight_state, weight_key
 from workflow_lib.training.reference_logprobs import TRAIN_KEY, ReferenceLogProbs
-from workflow_lib.training.spec import RunSpec
 from workflow_lib.training.store import RunStore
 
 MAX_PARAMS_FOR_FULL_CHECK = 10**9
+"""`verify_model` cuts a larger model down to `NUM_LAYERS_TO_CHECK` layers, since it may not fit on one device."""
 NUM_LAYERS_TO_CHECK = 6
 NUM_CHECK_CANDIDATES = 100
-"""The shortest two of the run's first samples go through the task's own head, packed and padded."""
+"""`verify_model` compares packed and padded outputs on the shortest two of this many first samples."""
 
 
 def build_model(store: RunStore, packed: bool, *, on_meta: bool = False, with_adapter: bool = True) -> TaskModel:
-    """The run's starting point: the same weights on every call, or with `hollow`, none."""
-    spec = store.spec
-    base = ModelLoader(
-        store.weights_dir, spec.overrides, on_meta, spec.tokenizer, random_init=spec.weights.is_config_only
-    )
+    """Returns the model that a run starts from, with the same weights on every call, or with `on_meta`, with none."""
+    spec, random_init = store.spec, store.spec.weights.is_config_only
+    loader = ModelLoader(store.weights_dir, spec.overrides, on_meta, spec.tokenizer, random_init=random_init)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(derive_seed(spec.training.seed, "head"))
-        model = spec.task.learner(spec.head).build_model(base)
+        model = spec.task.learner(spec.head).build_model(loader)
         if with_adapter:
-            add_run_adapter(spec, model.net)
+            apply_lora(model.net, spec.training.lora, spec.head, spec.tokenizer)
     if coefficient := get_router_loss_coefficient(spec.weights.config, spec.overrides):
         model.enable_router_loss(coefficient)
     use_fast_dropout(model)
@@ -58,12 +56,8 @@ def build_model(store: RunStore, packed: bool, *, on_meta: bool = False, with_ad
     return model.train()
 
 
-def add_run_adapter(spec: RunSpec, net: PreTrainedModel) -> Any:
-    return apply_lora(net, spec.training.lora, spec.head, spec.tokenizer)
-
-
 def apply_lora(net: PreTrainedModel, lora: LoraSettings | None, head: Head, tokenizer: TokenizerMetadata) -> Any:
-    """peft's wrapper, or None for a run without LoRA."""
+    """Adds LoRA adapters to `net` in place and returns peft's wrapper. Returns None if `lora` is None."""
     if not lora:
         return None
     from workflow_lib.models.lora import add_lora  # peft takes seconds to import
@@ -71,23 +65,27 @@ def apply_lora(net: PreTrainedModel, lora: LoraSettings | None, head: Head, toke
     return add_lora(net, lora, train_head=bool(head.labels) or not head.inherited, train_embeddings=tokenizer.added > 0)
 
 
-def build_meta_model(
-    store: RunStore, parallel: ParallelSettings, packed: bool, parameter_names: Collection[str] = ()
-) -> TaskModel:
-    """As an engine gets it. `parameters` are the names that the model has with its weights."""
+def build_meta_model(store: RunStore, parallel: ParallelSettings, packed: bool, names: Collection[str]) -> TaskModel:
+    """Returns the run's model on the meta device, with freezing and activation checkpointing applied.
+
+    `names` are the parameter names of the model when it is loaded with its weights. They show which weights are tied.
+    """
     model = build_model(store, packed=False, on_meta=True)
     if packed:
         enable_packing(model.net, eager=parallel.attention == "softmax")
-    untie(model.net, parameter_names)
+    untie(model.net, names)
     freeze_modules(model.net, store.spec.training.freeze)
     apply_activation_checkpointing(model.net, parallel.recompute)
     return model
 
 
 def verify_model(model: TaskModel, store: RunStore, packed: bool, device: torch.device | str) -> None:
-    """That this kind of model gives the task's loss, and gives the same on packed samples. It uses the model up."""
+    """Raises if the architecture would give the task a wrong loss, or if packing would change its outputs.
+
+    The check alters `model`, which cannot be trained afterwards.
+    """
     spec, model = store.spec, model.eval()
-    if sum(weight.numel() for weight in model.parameters()) > MAX_PARAMS_FOR_FULL_CHECK:  # it may not fit on one device
+    if sum(param.numel() for param in model.parameters()) > MAX_PARAMS_FOR_FULL_CHECK:
         del find_layer_list(model.net)[1][NUM_LAYERS_TO_CHECK:]
     model.to(device).check_architecture(spec.weights.name)
     first = store.plan.order[:NUM_CHECK_CANDIDATES]
@@ -105,31 +103,25 @@ def verify_model(model: TaskModel, store: RunStore, packed: bool, device: torch.
 def build_batch_generator(
     store: RunStore, settings: BatchingSettings, rank: int, topology: Topology, staged_dir: Path | None = None
 ) -> BatchGenerator:
-    spec = store.spec
-    collate = partial(
-        spec.task.learner(spec.head).collate, rows=SequenceCollator(settings.packed, spec.tokenizer.pad_id)
-    )
-    baselines = ReferenceLogProbs(store)
+    """Returns the generator of a data-parallel rank's batches, positioned at the run's first step."""
+    spec, reference = store.spec, ReferenceLogProbs(store)
+    collator = SequenceCollator(settings.packed, spec.tokenizer.pad_id)
+    collate_samples = partial(spec.task.learner(spec.head).collate, rows=collator)
 
-    def with_baselines(samples: Sequence[Sample]) -> Batch:
-        return collate([baselines.attach(TRAIN_KEY, sample.rng_key[-1], sample) for sample in samples])
+    def collate_with_logprobs(samples: Sequence[Sample]) -> Batch:
+        return collate_samples([reference.attach(TRAIN_KEY, sample.rng_key[-1], sample) for sample in samples])
 
+    collate: Callable[..., Batch] = collate_with_logprobs if spec.task.needs_baseline else collate_samples
+    read, seed = store.open_sample_reader(staged_dir), spec.training.seed
     batches = BatchGenerator(
-        store.plan,
-        store.open_sample_reader(staged_dir),
-        with_baselines if spec.task.needs_baseline else collate,
-        settings,
-        rank=rank,
-        topology=topology,
-        identity=store.identity,
-        seed=spec.training.seed,
+        store.plan, read, collate, settings, rank=rank, topology=topology, identity=store.identity, seed=seed
     )
     batches.seek(spec.parent_step)
     return batches
 
 
 def get_persistent_buffers(net: nn.Module) -> dict[str, Tensor]:
-    """Those that the model would save itself, such as a batch norm's statistics."""
+    """Returns the buffers that belong in a checkpoint, such as a batch norm's statistics, by checkpoint key."""
     return {
         weight_key(f"{path}.{name}".lstrip(".")): buffer
         for path, module in net.named_modules()
@@ -139,5 +131,5 @@ def get_persistent_buffers(net: nn.Module) -> dict[str, Tensor]:
 
 
 def get_model_state(net: nn.Module, trainable_only: bool = False) -> dict[str, Tensor]:
-    named = filter_parameters(dict(net.named_parameters()), trainable_only)
-    return {weight_key(name): weight.detach() for name, weight in named.items()} | get_persistent_buffers(net)
+    """Returns the parameters and persistent buffers by checkpoint key. The tensors share the model's storage."""
+    return get_weight_state(dict(net.named_parameters()), trainable_only) | get_persistent_buffers(net)

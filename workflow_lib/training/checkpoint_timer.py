@@ -1,53 +1,57 @@
-"""Knows when a timed save is due, and when the job has just enough time left for a last one."""
+"""Decides when a timed save is due, and when the job has just enough time left for a last save."""
 
 import math
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from workflow_lib.core.settings import VersionedModel
 
 SHUTDOWN_SECONDS = 15
-"""For the processes to end, and for clocks that differ."""
+"""The time allowed for the processes to exit, and for clocks that differ between nodes."""
 
 
 class SaveDuration(VersionedModel):
+    """Records how long the last resumable save took, so that the next attempt knows from its first step."""
+
     seconds: float
 
 
+@dataclass
 class CheckpointTimer:
-    """Counts only saves that training can resume from."""
+    """Times steps and saves against the save interval and the job's deadline. Only resumable saves count."""
 
-    def __init__(
-        self,
-        every_minutes: float | None,
-        deadline: float | None,
-        save_seconds: float | None,
-        clock: Callable[[], float] = time.time,
-    ) -> None:
-        self._interval = 60 * every_minutes if every_minutes else math.inf
-        self._deadline = deadline
-        self._clock = clock
-        self._last_save = clock()
-        self._step_seconds: deque[float] = deque([0.0], maxlen=20)
-        self._save_seconds = save_seconds
-        self.validation_seconds = 0.0
+    every_minutes: float | None
+    deadline: float | None
+    """When the job's time runs out, as a reading of `clock`."""
+    save_seconds: float | None
+    """How long the last save took, or None before the training's first."""
+    validation_seconds: float = 0.0
+    clock: Callable[[], float] = time.time
+
+    def __post_init__(self) -> None:
+        self._last_save = self.clock()
+        self._step_seconds = deque([0.0], maxlen=20)
 
     @property
     def margin_seconds(self) -> float:
-        return 2 * ((self._save_seconds or 0) + max(self._step_seconds)) + self.validation_seconds + SHUTDOWN_SECONDS
+        """Returns how long before the deadline training must stop, to be sure of one more step, validation and save."""
+        return 2 * ((self.save_seconds or 0) + max(self._step_seconds)) + self.validation_seconds + SHUTDOWN_SECONDS
 
     def record_step(self, seconds: float) -> None:
+        """Notes how long a step took."""
         self._step_seconds.append(seconds)
 
     def record_save(self, seconds: float) -> None:
-        self._last_save = self._clock()
-        self._save_seconds = seconds
+        """Notes how long a save took, and restarts the interval."""
+        self._last_save, self.save_seconds = self.clock(), seconds
 
     def is_save_due(self) -> bool:
-        """Under a time limit the first save comes at once, since the margin needs its measure."""
-        unmeasured = self._deadline is not None and self._save_seconds is None
-        return unmeasured or self._clock() - self._last_save >= self._interval
+        """Returns whether the interval has passed. Under a deadline the first save is due at once, to measure it."""
+        unmeasured = self.deadline is not None and self.save_seconds is None
+        return unmeasured or self.clock() - self._last_save >= 60 * (self.every_minutes or math.inf)
 
     def is_deadline_near(self) -> bool:
-        return self._deadline is not None and self._clock() + self.margin_seconds >= self._deadline
+        """Returns whether the deadline is within `margin_seconds`."""
+        return self.deadline is not None and self.clock() + self.margin_seconds >= self.deadline

@@ -1,4 +1,4 @@
-"""The one checkpoint format: torch distributed checkpoint, by parameter name, whole or absent."""
+"""Writes and reads the checkpoint format that all engines share: torch's distributed checkpoint, by parameter name."""
 
 import pickle
 import shutil
@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -20,96 +20,102 @@ from workflow_lib.training.distributed import DistributedContext
 from workflow_lib.training.engines.interface import StateDict
 from workflow_lib.training.provenance import Provenance
 
+_METADATA_GLOBALS: dict[str, tuple[str, ...]] = {
+    "torch": ("Size",),
+    "torch.serialization": ("_get_layout",),
+    "torch.distributed.checkpoint.filesystem": ("_StorageInfo",),
+    "torch.distributed.checkpoint.metadata": (
+        *("Metadata", "MetadataIndex", "StorageMeta", "TensorStorageMetadata", "ChunkStorageMetadata"),
+        *("TensorProperties", "_MEM_FORMAT_ENCODING"),
+    ),
+    "pathlib": ("PosixPath",),
+    "pathlib._local": ("PosixPath",),
+}
+"""What a `.metadata` pickle may name. `BytesStorageMetadata` is left out, since torch would unpickle its entry."""
+
 
 def write_checkpoint(
     folder: Path, state: StateDict, world: DistributedContext, build_provenance: Callable[[dict[str, str]], Provenance]
 ) -> None:
-    """Every rank writes and hashes its own files. The leader publishes them with one rename."""
-    draft = world.broadcast(make_partial_path(folder))
-    try:
+    """Saves a checkpoint, which appears complete or not at all. Every rank must call this function.
+
+    Each rank writes and hashes its own files. Rank 0 gives the digests to `build_provenance`, and renames the folder.
+    """
+    partial = world.broadcast(make_partial_path(folder))
+    with _remove_on_failure(partial):
         with _translate_checkpoint_errors(f"Saving {folder}"):
-            dcp.save(state, checkpoint_id=draft, process_group=world.gloo_group, no_dist=world.gloo_group is None)
-        mine = [path for path in list_dir(draft) if _writer_rank(path) == world.rank]
-        digests = world.gather({path.name: digest_file(path) for path in mine})
+            dcp.save(state, checkpoint_id=partial, process_group=world.gloo_group, no_dist=world.gloo_group is None)
+        written = [path for path in list_dir(partial) if _writer_rank(path) == world.rank]
+        digests_by_rank = world.gather({path.name: digest_file(path) for path in written})
         if world.is_main_process:
-            build_provenance({name: digest for part in digests for name, digest in part.items()}).write(
-                draft / PROVENANCE_FILE
-            )
-            fsync_path(draft)
-            draft.rename(folder)
+            digests = {name: digest for part in digests_by_rank for name, digest in part.items()}
+            build_provenance(digests).write(partial / PROVENANCE_FILE)
+            fsync_path(partial)
+            partial.rename(folder)
             fsync_path(folder.parent)
-    except (ShardlineError, OSError):
-        shutil.rmtree(draft, ignore_errors=True)  # on a full disk, leave room to say so
-        raise
     world.barrier()
 
 
 def write_tensors(folder: Path, tensors: StateDict) -> None:
-    """By one rank alone, for the others to read their parts of."""
-    try:
-        with _translate_checkpoint_errors(f"Writing {folder}"):
-            dcp.save(tensors, storage_writer=dcp.FileSystemWriter(folder, sync_files=False), no_dist=True)
-    except (ShardlineError, OSError):
-        shutil.rmtree(folder, ignore_errors=True)
-        raise
+    """Saves tensors from one rank as a temporary checkpoint, from which every rank can read its own shards."""
+    with _remove_on_failure(folder), _translate_checkpoint_errors(f"Writing {folder}"):
+        dcp.save(tensors, storage_writer=dcp.FileSystemWriter(folder, sync_files=False), no_dist=True)
 
 
 class CheckpointReader(dcp.FileSystemReader):
-    """Fills the tensors that it is called with. Each rank reads for itself, so ranks may ask for different ones."""
+    """Reads a checkpoint without running code from it. Calling the reader fills the given tensors in place.
 
-    def __init__(self, folder: Path) -> None:
-        super().__init__(folder)
-        self._metadata: dcp.Metadata | None = None
+    It makes no collective call, so ranks may ask for different tensors.
+    """
 
-    def read_metadata(self, *arguments: Any, **keywords: Any) -> dcp.Metadata:
-        """Reads it once, since DeepSpeed's state is read a parameter at a time."""
+    _metadata: dcp.Metadata | None = None
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
+        """Returns the checkpoint's index. It is cached, since DeepSpeed's state is read one parameter at a time."""
         if self._metadata is None:
-            with (path := Path(self.path, ".metadata")).open("rb") as file:
-                try:
+            path = Path(self.path, ".metadata")
+            try:
+                with path.open("rb") as file:
                     self._metadata = _MetadataUnpickler(file).load()
-                except (pickle.UnpicklingError, EOFError) as error:
-                    raise ShardlineError(f"{path} is not opened: {error}. Name another checkpoint.") from None
+            except (pickle.UnpicklingError, EOFError) as error:
+                raise ShardlineError(f"{path} is not opened: {error}. Name another checkpoint.") from None
         return self._metadata
 
     def __call__(self, tensors: StateDict) -> None:
         if tensors:
-            self.read_metadata()  # torch would pass over a refusal, and look for another index
+            self.read_metadata()  # torch would swallow a refusal, and look for another index
             with _translate_checkpoint_errors(f"Loading {self.path}"):
                 dcp.load(tensors, storage_reader=self, no_dist=True)
 
 
 class _MetadataUnpickler(pickle.Unpickler):
-    """torch keeps a checkpoint's index as a pickle. This builds only the plain records that such an index holds.
-
-    `BytesStorageMetadata` is not among them, since torch would unpickle the entry that it describes.
-    """
-
-    ALLOWED: ClassVar[dict[str, tuple[str, ...]]] = {
-        "torch": ("Size",),
-        "torch.serialization": ("_get_layout",),
-        "torch.distributed.checkpoint.filesystem": ("_StorageInfo",),
-        "torch.distributed.checkpoint.metadata": (
-            *("Metadata", "MetadataIndex", "StorageMeta", "TensorStorageMetadata", "ChunkStorageMetadata"),
-            *("TensorProperties", "_MEM_FORMAT_ENCODING"),
-        ),
-        "pathlib": ("PosixPath",),
-        "pathlib._local": ("PosixPath",),
-    }
+    """Unpickles a checkpoint's index, and refuses every global but dtypes and `_METADATA_GLOBALS`."""
 
     def find_class(self, module: str, name: str) -> Any:
         is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
-        if not is_dtype and name not in self.ALLOWED.get(module, ()):
+        if not is_dtype and name not in _METADATA_GLOBALS.get(module, ()):
             raise pickle.UnpicklingError(f"it would run {module}.{name}, which no checkpoint needs")
         return super().find_class(module, name)
 
 
 def _writer_rank(path: Path) -> int:
-    """From a data file's name, `__<rank>_<n>.distcp`. The leader writes the rest."""
+    """Returns the rank that wrote a file. Data files are named `__<rank>_<n>.distcp`, and rank 0 writes the rest."""
     return int(path.name.split("_")[2]) if path.suffix == ".distcp" else 0
 
 
 @contextmanager
+def _remove_on_failure(folder: Path) -> Iterator[None]:
+    """Removes a half-written folder, so that a full disk has room for the error's log."""
+    try:
+        yield
+    except (ShardlineError, OSError):
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+
+
+@contextmanager
 def _translate_checkpoint_errors(action: str) -> Iterator[None]:
+    """Turns torch's CheckpointException into a ShardlineError that names the action and the first cause."""
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message="torch.distributed is (disabled|unavailable)")
@@ -118,5 +124,5 @@ def _translate_checkpoint_errors(action: str) -> Iterator[None]:
         cause, _ = next(iter(error.failures.values()))
         # torch.save reports a failed write as a position mismatch, with the system's error behind it.
         full = isinstance(cause, OSError) or "unexpected pos" in str(cause) or "write failed" in str(cause)
-        advice = " If the disk or quota is full, free space and rerun; earlier checkpoints are whole." if full else ""
+        advice = " If the disk or quota is full, free space and rerun; earlier checkpoints are intact." if full else ""
         raise ShardlineError(f"{action} failed: {cause}.{advice}") from None

@@ -1,6 +1,6 @@
-"""Which fused kernels a training uses: those that it needs and that agree with their reference.
+"""Selects the fused kernels that a training uses: those that its model needs and that agree with their reference.
 
-Nothing is timed: a resumed run must make the same choices, and so round as it did before.
+Nothing is timed, since a resumed run must make the same choices, and so round as it did before.
 """
 
 import logging
@@ -20,14 +20,16 @@ from workflow_lib.tasks.learner import TaskModel
 from workflow_lib.training.engines.base import ParallelSettings
 
 FUSABLE_OPS = (varlen_attention, scaled_softmax, layer_norm, log_partition, viterbi)
+"""The operations that have both a fused kernel and a PyTorch reference."""
 NUM_PROBE_TOKENS = 4096
+"""The size of the example input on which a fused kernel is compared with its reference."""
 _ATTENTION_DROPOUT_KEYS = ("attention_probs_dropout_prob", "attention_dropout", "attn_pdrop")
 
 log = logging.getLogger(__name__)
 
 
 def build_workload(model: TaskModel, device: torch.device, dtype: torch.dtype, max_seq_len: int) -> Workload:
-    """A plugin's model may have no attention, or name its sizes otherwise."""
+    """Returns the sizes at which to check the kernels. Defaults stand in where a plugin's model config lacks one."""
     config, causal = model.net.config, any(getattr(module, "is_causal", False) for module in model.modules())
     heads = getattr(config, "num_attention_heads", 1)
     width = heads * (getattr(config, "head_dim", None) or getattr(config, "hidden_size", 64 * heads) // heads)
@@ -35,55 +37,55 @@ def build_workload(model: TaskModel, device: torch.device, dtype: torch.dtype, m
 
 
 def select_fused_kernels(model: TaskModel, parallel: ParallelSettings, packed: bool, workload: Workload) -> list[str]:
-    """The names of those to use. The log says why, of each that the run has a use for."""
-    chosen, passed_over = [], dict[str, list[str]]()
-    for operation in FUSABLE_OPS:
-        wish = getattr(parallel.kernels, name := operation.name)
-        idle = _unused_reason(operation, model, parallel, packed)
-        if idle and wish != "fused":
+    """Returns the names of the fused kernels to use, and logs each choice. Raises if a required kernel cannot run."""
+    selected, rejected_by_reason = [], dict[str, list[str]]()
+    for op in FUSABLE_OPS:
+        setting, unused = getattr(parallel.kernels, op.name), _unused_reason(op, model, parallel, packed)
+        if unused and setting != "fused":
             continue
-        obstacle = (
-            "the config says so" if wish == "reference" else idle or _unsupported_reason(operation, model, workload)
-        )
-        if operation is layer_norm and wish == "auto" and not obstacle:
-            obstacle = "torch's own is fused already"
-        in_fp32 = operation is layer_norm and parallel.uses_autocast  # which leaves norms and their inputs as they are
-        tried = replace(workload, dtype=torch.float32) if in_fp32 else workload
-        trial = KernelCheckResult(obstacle) if obstacle else check_fused_kernel(operation, tried)
-        if wish == "fused" and trial.failure_reason:
-            raise ShardlineError(f"parallel.kernels.{name} is `fused`, but {trial}. Set it to `auto`.")
-        if not trial.failure_reason:
-            chosen.append(name)
-            log.info("The fused kernel runs for %s: %s.", name, trial)
+        reason = "the config says so" if setting == "reference" else unused or _unsupported_reason(op, model, workload)
+        if op is layer_norm and setting == "auto" and not reason:
+            reason = "torch's own is fused already"
+        in_fp32 = op is layer_norm and parallel.uses_autocast  # autocast leaves norms and their inputs in fp32
+        probe = replace(workload, dtype=torch.float32) if in_fp32 else workload
+        result = KernelCheckResult(reason) if reason else check_fused_kernel(op, probe)
+        if not result.failure_reason:
+            selected.append(op.name)
+            log.info("The fused kernel runs for %s: %s.", op.name, result)
+        elif setting == "fused":
+            raise ShardlineError(f"parallel.kernels.{op.name} is `fused`, but {result}. Set it to `auto`.")
         else:
-            passed_over.setdefault(str(trial), []).append(name)
-    for reason, names in passed_over.items():
-        log.info("The PyTorch reference runs for %s, not a fused kernel: %s.", ", ".join(names), reason)
-    if workload.device.type == "cuda":  # so that the trials count in no run's peak
+            rejected_by_reason.setdefault(str(result), []).append(op.name)
+    for why, names in rejected_by_reason.items():
+        log.info("The PyTorch reference runs for %s, not a fused kernel: %s.", ", ".join(names), why)
+    if workload.device.type == "cuda":  # so that the checks do not count in the run's peak memory
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(workload.device)
-    return chosen
+    return selected
 
 
 def enable_fused_kernels(names: Collection[str], device: torch.device) -> None:
-    for operation in FUSABLE_OPS:
-        operation.fused_device = device if operation.name in names else None
+    """Makes the named operations run their fused kernel on `device`, and all others their reference."""
+    for op in FUSABLE_OPS:
+        op.fused_device = device if op.name in names else None
 
 
-def _unused_reason(operation: KernelOp, model: TaskModel, parallel: ParallelSettings, packed: bool) -> str | None:
-    if operation in (varlen_attention, scaled_softmax):
-        return parallel.kernel_unused_reason(operation.name, packed)
-    if operation is layer_norm:
-        has_one = any(isinstance(module, LayerNorm) for module in model.modules())
-        return None if has_one else "the model has no layer norm with a bias"
-    has_crf = any(operation in getattr(module, "operations", ()) for module in model.modules())
+def _unused_reason(op: KernelOp, model: TaskModel, parallel: ParallelSettings, packed: bool) -> str | None:
+    """Returns why this run never calls the operation, or None if it does."""
+    if op in (varlen_attention, scaled_softmax):
+        return parallel.kernel_unused_reason(op.name, packed)
+    if op is layer_norm:
+        has_norm = any(isinstance(module, LayerNorm) for module in model.modules())
+        return None if has_norm else "the model has no layer norm with a bias"
+    has_crf = any(op in getattr(module, "operations", ()) for module in model.modules())
     return None if has_crf else "the model has no CRF"
 
 
-def _unsupported_reason(operation: KernelOp, model: TaskModel, workload: Workload) -> str | None:
+def _unsupported_reason(op: KernelOp, model: TaskModel, workload: Workload) -> str | None:
+    """Returns why the fused kernel cannot serve this model on this device, or None if it can."""
     if not is_cuda(workload.device):
         return "there is no GPU"
-    if operation is not varlen_attention:
+    if op is not varlen_attention:
         return None
     if workload.dtype == torch.float32:
         return "it needs bf16 or fp16"
@@ -96,4 +98,5 @@ def _unsupported_reason(operation: KernelOp, model: TaskModel, workload: Workloa
 
 
 def is_cuda(device: torch.device) -> bool:
+    """Returns whether the device is a GPU. Tests replace this function to try the selection on CPU."""
     return device.type == "cuda"

@@ -1,4 +1,4 @@
-"""The train loop. It knows no task and no engine."""
+"""Runs the train loop on one rank. The loop knows no task and no engine."""
 
 import threading
 from contextlib import closing
@@ -24,58 +24,60 @@ def run_rank(
     staged_dir: Path | None,
     sigterm_event: threading.Event,
 ) -> AttemptResult:
+    """Does one rank's part of an attempt: trains the remaining steps and exports the model, or runs a trial.
+
+    `staged_dir` holds this node's copy of the data. Setting `sigterm_event` makes all ranks save and stop.
+    """
     trainer = Trainer(attempt, launch_spec, world, phase_tracker, staged_dir)
     if launch_spec.trial:
         return run_trial(trainer, attempt)
     store, last = trainer.store, launch_spec.resume_step
     if not store.is_final_step(last):
         trainer.setup()
-        leader = Coordinator(store, attempt, launch_spec) if world.is_main_process else None
-        last, stop = train(trainer, leader, sigterm_event)
-        if stop:
-            return "stopped", f"Saved step {last:,} of {store.spec.steps:,} and stopped, because {stop}."
+        coordinator = Coordinator(store, attempt, launch_spec) if world.is_main_process else None
+        last, stop_reason = train(trainer, coordinator, sigterm_event)
+        if stop_reason:
+            return "stopped", f"Saved step {last:,} of {store.spec.steps:,} and stopped, because {stop_reason}."
 
     phase_tracker.enter("save")
-    chosen = store.best_steps()[0] if store.monitor and store.monitor.settings.final == "best" else last
+    exported = store.best_steps()[0] if store.exports_best_step else last
     if world.is_main_process:
-        export_model(store, chosen)
+        export_model(store, exported)
     phase_tracker.enter("done")
-    ending = f"Trained all {last:,} steps." if last == store.spec.steps else f"Stopped early, at step {last:,}."
-    return "finished", ending + (f" The model is that of step {chosen:,}, the best." if chosen != last else "")
+    summary = f"Trained all {last:,} steps." if last == store.spec.steps else f"Stopped early, at step {last:,}."
+    return "finished", summary + (f" The model is from step {exported:,}, the best." if exported != last else "")
 
 
 def train(trainer: Trainer, coordinator: Coordinator | None, sigterm_event: threading.Event) -> tuple[int, str | None]:
-    """Returns the last step, which is saved, and the reason if training must go on later."""
-    store, world, pulse = trainer.store, trainer.world, trainer.phase_tracker
+    """Trains, validates and saves until rank 0 decides to stop. `coordinator` is None on the other ranks.
+
+    Returns the last step, which is saved, and the reason for stopping if training is unfinished.
+    """
+    store, world, phases = trainer.store, trainer.world, trainer.phase_tracker
     spec, monitor, epoch_ends = store.spec, store.monitor, store.plan.epoch_ends.tolist()
-    pulse.enter("data", trainer.batches.state_dict()["step"] + 1)
+    phases.enter("data", trainer.batches.state_dict()["step"] + 1)
     with closing(iter(trainer.batches)) as steps:
         for step in steps:
-            number, rate = step.number, compute_lr(spec.training, step.number, spec.steps)
-            loss, grad_norm = trainer.train_step(step, rate)
+            number, lr = step.number, compute_lr(spec.training, step.number, spec.steps)
+            loss, grad_norm = trainer.train_step(step, lr)
 
-            pulse.enter("sync")
-            report = RankStepReport(
-                trainer.reports_metrics, step.keys, step.tokens, loss, pulse.pop_phase_seconds(), sigterm_event.is_set()
-            )
-            reports = world.gather(report)
+            phases.enter("sync")
+            times, stop = phases.pop_phase_seconds(), sigterm_event.is_set()
+            reports = world.gather(RankStepReport(trainer.reports_metrics, step.keys, step.tokens, loss, times, stop))
             if coordinator:
-                coordinator.on_step_end(number, step.targets, rate, grad_norm, reports)
+                coordinator.on_step_end(step, lr, grad_norm, reports)
             if monitor and monitor.should_validate(number, spec.steps, epoch_ends):
                 scores = run_validation(trainer, monitor)
                 if coordinator:
                     coordinator.on_validation_end(number, monitor.data_digest, scores)
 
-            decision = world.broadcast(
-                coordinator.decide_save_and_stop(number, reports) if coordinator else StepDecision()
-            )
-            if decision.save:
-                trainer.save_checkpoint(
-                    store.checkpoint_dir(number), number, resumable=decision.resumable, final=decision.final
-                )
+            decision = coordinator.decide_save_and_stop(number, reports) if coordinator else StepDecision()
+            save, resumable, final, stop_reason = world.broadcast(decision)
+            if save:
+                trainer.save_checkpoint(store.checkpoint_dir(number), number, resumable=resumable, final=final)
                 if coordinator:
-                    coordinator.on_save_end(decision.resumable)
-            if decision.stop_reason or decision.final:
+                    coordinator.on_save_end(resumable)
+            if stop_reason or final:
                 break
-            pulse.enter("data", number + 1)
-    return number, decision.stop_reason
+            phases.enter("data", number + 1)
+    return number, stop_reason

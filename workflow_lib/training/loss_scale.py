@@ -1,11 +1,15 @@
-"""Dynamic loss scaling for fp16, in terms that every engine's checkpoint shares."""
+"""Scales the loss dynamically for fp16, with a state that every engine can save and load."""
 
 INIT_SCALE = 2**16
 GROWTH_INTERVAL = 1000
+"""The scale doubles after this many steps without an overflow."""
 
 
 class DynamicLossScaler:
-    """Not torch's GradScaler, which judges overflow per device: here the global gradient norm says it."""
+    """Halves the loss scale on an overflow, and doubles it after a run of stable steps. Disabled, its scale stays 1.
+
+    torch's GradScaler detects overflow on each device. Here the global gradient norm shows it, so all ranks agree.
+    """
 
     def __init__(self, enabled: bool) -> None:
         self._enabled = enabled
@@ -14,14 +18,16 @@ class DynamicLossScaler:
 
     @property
     def state(self) -> tuple[float, int]:
+        """Returns the scale and the steps since it changed, or zeros if scaling is disabled."""
         return (self.scale, self._steps_at_scale) if self._enabled else (0.0, 0)
 
     def load_state(self, scale: float, steps_at_scale: int) -> None:
+        """Restores a saved `state`, unless it was saved without scaling."""
         if self._enabled and scale:
             self.scale, self._steps_at_scale = scale, steps_at_scale
 
     def update(self, overflowed: bool) -> bool:
-        """Whether to skip the step. An overflow with no scale left to lower is a real one."""
+        """Adjusts the scale, and returns whether to skip the step. At a scale of 1, an overflow is real divergence."""
         if not self._enabled or (overflowed and self.scale <= 1):
             return False
         self._steps_at_scale += 1

@@ -1,6 +1,6 @@
-"""AdamW's parameter groups, its gradients, and the names of its state in a checkpoint."""
+"""Holds what all engines share about AdamW: parameter groups, gradient clipping, and the keys of a checkpoint."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -14,89 +14,103 @@ ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def weight_key(name: str) -> str:
+    """Returns the checkpoint key of a parameter or buffer."""
     return f"model.{name}"
 
 
 def moment_key(name: str, moment: str) -> str:
+    """Returns the checkpoint key of one of a parameter's `ADAM_MOMENTS`."""
     return f"optimizer.{name}.{moment}"
 
 
-def filter_parameters(named_parameters: Mapping[str, nn.Parameter], trainable_only: bool) -> dict[str, nn.Parameter]:
-    return {name: weight for name, weight in named_parameters.items() if weight.requires_grad or not trainable_only}
+def filter_parameters(params: Mapping[str, nn.Parameter], trainable_only: bool) -> dict[str, nn.Parameter]:
+    """Returns all the named parameters, or with `trainable_only`, those that require gradients."""
+    return {name: param for name, param in params.items() if param.requires_grad or not trainable_only}
+
+
+def get_weight_state(params: Mapping[str, nn.Parameter], trainable_only: bool) -> dict[str, Tensor]:
+    """Returns the named parameters by checkpoint key, detached but sharing their storage."""
+    return {weight_key(name): param.detach() for name, param in filter_parameters(params, trainable_only).items()}
 
 
 class OptimizerCounters(NamedTuple):
+    """Holds the scalars of the optimizer's state. The field names are checkpoint keys."""
+
     updates: int = 0
-    """Adam's own step count. It lags the run's where fp16 skipped a step."""
+    """Adam's step count. It lags behind the run's step where fp16 overflowed."""
     loss_scale: float = 0.0
+    """The fp16 loss scale, or 0 in other precisions."""
     steps_at_scale: int = 0
 
     def to_tensors(self) -> dict[str, Tensor]:
+        """Returns the counters as entries of a checkpoint."""
         return {name: torch.tensor(value, dtype=torch.float64) for name, value in self._asdict().items()}
 
     @classmethod
     def from_tensors(cls, state: Mapping[str, Tensor]) -> "OptimizerCounters":
+        """Returns the counters in a loaded checkpoint."""
         updates, scale, steps = (float(state[name]) for name in cls._fields)
         return cls(int(updates), scale, int(steps))
 
 
 def build_param_groups(net: Any, settings: TrainingSettings) -> list[dict[str, Any]]:
-    """Vectors, which are the biases and the norms' gains, are spared decay: their names vary by family."""
+    """Groups the trainable parameters by weight decay and by `rate_factor`, which scales the learning rate.
+
+    Biases and norm weights get no decay. They are recognised as vectors, since their names vary by model family.
+    """
     groups: dict[tuple[float, float, object], list[nn.Parameter]] = {}
     backbone = get_backbone_parameters(net)
     head_factor = (settings.head_learning_rate or settings.learning_rate) / settings.learning_rate
-    for weight in net.parameters():
-        if weight.requires_grad:
-            is_vector = len(getattr(weight, "ds_shape", weight.shape)) < 2  # ZeRO-3 empties the tensor itself
-            mesh = weight.device_mesh if isinstance(weight, DTensor) else None  # one fused call takes one mesh
-            decay, factor = 0.0 if is_vector else settings.weight_decay, 1.0 if weight in backbone else head_factor
-            groups.setdefault((decay, factor, mesh), []).append(weight)
-    return [
-        {"params": members, "weight_decay": decay, "rate_factor": factor}
-        for (decay, factor, _), members in groups.items()
-    ]
+    for param in net.parameters():
+        if param.requires_grad:
+            is_vector = len(getattr(param, "ds_shape", param.shape)) < 2  # ZeRO-3 empties the tensor itself
+            mesh = param.device_mesh if isinstance(param, DTensor) else None  # one fused call takes one mesh
+            decay, factor = 0.0 if is_vector else settings.weight_decay, 1.0 if param in backbone else head_factor
+            groups.setdefault((decay, factor, mesh), []).append(param)
+    return [{"params": params, "weight_decay": wd, "rate_factor": factor} for (wd, factor, _), params in groups.items()]
 
 
 def build_adamw(groups: list[dict[str, Any]], settings: TrainingSettings) -> torch.optim.AdamW:
+    """Returns torch's fused AdamW for the parameter groups."""
     return torch.optim.AdamW(groups, settings.learning_rate, settings.betas, settings.epsilon, fused=True)
 
 
-def init_adam_state(weight: Tensor, step: Tensor | int) -> dict[str, Any]:
-    """Optimizers make it at their first step, but a checkpoint is loaded into it before that."""
-    return {"step": step, **{moment: torch.zeros_like(weight) for moment in ADAM_MOMENTS}}
+def init_adam_state(param: Tensor, step: Tensor | int) -> dict[str, Any]:
+    """Returns a zeroed Adam state. Optimizers create it at their first step, but a checkpoint is loaded before that."""
+    return {"step": step, **{moment: torch.zeros_like(param) for moment in ADAM_MOMENTS}}
 
 
 def set_learning_rate(optimizer: torch.optim.Optimizer, lr: float) -> None:
+    """Sets each parameter group's learning rate to `lr` times the group's `rate_factor`."""
     for group in optimizer.param_groups:
         group["lr"] = lr * group["rate_factor"]
 
 
 def materialize_grads(params: Iterable[nn.Parameter]) -> list[Tensor]:
-    """Zeros for a weight that the step did not use, so that all share one step count, as under ZeRO."""
-    gradients = []
-    for weight in params:
-        if weight.grad is None:
-            weight.grad = torch.zeros_like(weight)
-        gradients.append(weight.grad)
-    return gradients
+    """Returns the gradients. Unused parameters get zeros, so that all share one Adam step count, as under ZeRO."""
+    grads = []
+    for param in params:
+        if param.grad is None:
+            param.grad = torch.zeros_like(param)
+        grads.append(param.grad)
+    return grads
 
 
 def to_local(tensor: Tensor) -> Tensor:
+    """Returns this rank's shard of a DTensor, or a plain tensor unchanged."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def compute_clip_coef(norm: float, max_norm: float | None) -> float:
-    return min(1.0, max_norm / (norm + 1e-6)) if max_norm else 1.0
-
-
-def scale_grads_(gradients: list[Tensor], factor: float) -> None:
+def clip_grads_(grads: Collection[Tensor], norm: float, max_norm: float | None, loss_scale: float = 1.0) -> None:
+    """Unscales and clips the gradients in place, in one multiplication. `norm` is their unscaled global norm."""
+    factor = (min(1.0, max_norm / (norm + 1e-6)) if max_norm else 1.0) / loss_scale
     if factor != 1:
-        torch._foreach_mul_([to_local(gradient) for gradient in gradients], factor)
+        torch._foreach_mul_([to_local(grad) for grad in grads], factor)
 
 
 def compute_global_norm(shards: Iterable[tuple[Tensor, int]], device: torch.device) -> float:
-    """Over all ranks, from each one's pieces and the number of ranks that hold that same piece."""
-    squares = [torch.linalg.vector_norm(piece).to(device).square() / copies for piece, copies in shards]
+    """Returns the L2 norm over all ranks. Each rank passes its shards, each with the number of ranks that hold it."""
+    squares = [torch.linalg.vector_norm(shard).to(device).square() / copies for shard, copies in shards]
     total = torch.stack(squares).sum()
     torch.distributed.all_reduce(total)
     return float(total.sqrt())

@@ -1,4 +1,4 @@
-"""A step's samples as text."""
+"""Decodes the samples of a training step back into text, for `shardline peek`."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,25 +10,28 @@ from workflow_lib.training.store import RunStore
 
 
 class DecodedSample(NamedTuple):
+    """Holds a training sample as text, with the parts that the loss covers marked."""
+
     key: str
     sources: list[str]
+    """The place in the raw files of each record in the sample."""
     preview: SamplePreview
 
     def to_json(self) -> dict[str, object]:
-        text = "".join(piece for piece, _ in self.preview.segments)
+        """Returns the sample as a JSON object, which lists `sources` only if there are several."""
+        text = "".join(segment for segment, _ in self.preview.segments)
         fields = {"key": self.key, "source": self.sources[0], "text": text, "trained_text": self.preview.trained_text}
         return {**fields, **({"sources": self.sources} if len(self.sources) > 1 else {})}
 
 
 def decode_step_samples(store: RunStore, step: int) -> list[DecodedSample]:
-    spec = store.spec
+    """Returns the samples that a step trains on, over all ranks. Raises if the step is not one of this training's."""
+    spec, parent = store.spec, store.spec.parent
     if not 1 <= step <= spec.steps:
         raise ShardlineError(f"There is no step {step:,}: the run has {spec.steps:,}.")
-    if spec.parent and step <= spec.parent.step:
-        raise ShardlineError(
-            f"This run starts at step {spec.parent.step + 1:,}; earlier ones are {spec.parent.identity}'s."
-        )
+    if parent and step <= parent.step:
+        raise ShardlineError(f"This run starts at step {parent.step + 1:,}; earlier ones are {parent.identity}'s.")
     encoder = spec.task.encoder(EncoderSetup(load_fast_tokenizer(store.tokenizer_dir), spec.tokenizer, spec.longest))
-    read, numbers = store.open_sample_reader(), store.plan.step_samples(step).tolist()
-    samples = (replace(read(number), rng_key=(spec.training.seed, step, number)) for number in numbers)
+    read, indices = store.open_sample_reader(), store.plan.step_samples(step).tolist()
+    samples = (replace(read(index), rng_key=(spec.training.seed, step, index)) for index in indices)
     return [DecodedSample(sample.key, sample.sources, encoder.preview(sample)) for sample in samples]

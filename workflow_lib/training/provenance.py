@@ -1,4 +1,4 @@
-"""`provenance.json`: what a checkpoint or a model was made from."""
+"""Defines `provenance.json`, which records the data, config, code and hardware behind a checkpoint or a model."""
 
 from collections.abc import Iterator
 from datetime import datetime
@@ -15,11 +15,11 @@ from workflow_lib.training.environment import HardwareInfo, SoftwareInfo
 from workflow_lib.training.spec import RunLocation, TokenizedDataset
 
 LOOP_VERSION = 2
-"""Raised with a fix that changes the result of only some runs. `corrections.py` says which."""
+"""Raise this with a fix that changes the result of only some runs, and describe those runs in upgrades.py."""
 
 
 class TrainingSegment(FrozenModel):
-    """The steps trained by one attempt."""
+    """Describes the consecutive steps that one attempt trained, and the settings and machines that it used."""
 
     attempt: int
     first_step: int
@@ -31,7 +31,7 @@ class TrainingSegment(FrozenModel):
     device: str
     precision: str
     kernels: tuple[str, ...] = ()
-    """The fused ones that ran."""
+    """The names of the fused kernels that ran."""
     threads: int
     hardware: HardwareInfo
     slurm_job: str | None
@@ -40,25 +40,28 @@ class TrainingSegment(FrozenModel):
 
     @property
     def config_blocks(self) -> dict[str, Any]:
-        """As blocks of a run."""
+        """Returns the `parallel` and `batching` blocks of a run's config, as this segment used them."""
         return {"parallel": self.parallel, "batching": self.batching}
 
 
 class DatasetProvenance(FrozenModel):
+    """Describes one split that a training read: its raw files, its shards, and how much of it was consumed."""
+
     name: str
     split: str
     files: list[RawFile]
     shards: list[ShardInfo]
     samples: int
     content: str
+    """The digest of the split's tokens and labels."""
     consumed_samples: int = 0
-    """By this identity's steps so far. Those before `resumed_from` are in its own record."""
+    """This counts only the training's own steps. `Provenance.resumed_from` has the counts for earlier steps."""
     consumed_tokens: int = 0
 
     @field_validator("files")
     @classmethod
     def _redact_urls(cls, files: list[RawFile]) -> list[RawFile]:
-        """Token caches and provenance of version 1 name a download by its whole URL."""
+        """Hides the paths of download URLs, which token caches and provenance of version 1 hold in full."""
         return [
             file.model_copy(update={"name": redact_download_url(file.name, file.sha256)}) if file.is_url else file
             for file in files
@@ -66,6 +69,7 @@ class DatasetProvenance(FrozenModel):
 
     @classmethod
     def from_training_data(cls, data: TokenizedDataset, consumed_samples: int = 0, consumed_tokens: int = 0) -> Self:
+        """Returns the description of a tokenized split."""
         cache = data.cache
         return cls(
             name=cache.dataset,
@@ -80,37 +84,44 @@ class DatasetProvenance(FrozenModel):
 
 
 class Provenance(VersionedModel):
+    """Records how the checkpoint or model in the same folder was made, and the digests of its files."""
+
     format_version: int = 2
     identity: str
+    """The hash of the training's inputs, which names its folder in the store."""
     run: str
-    """Its name in `config`."""
+    """The name of the run in `config["runs"]`."""
     step: int
     steps: int
+    """The number of steps that were planned. `step` is the one that was saved here."""
     consumed_samples: int
     resumable: bool
-    """Whether it holds the optimizer's state."""
+    """Whether the checkpoint holds the optimizer's state."""
     final: bool
     """Whether training ended here, at its last step or early."""
     plan: str
+    """The fingerprint of the plan, which fixes the samples of every step."""
     datasets: list[DatasetProvenance]
     selected_on: list[DatasetProvenance]
-    """The held-out data, where it picked the model."""
+    """The validation data, if it decided when to stop or which step became the model."""
     weights: FetchMetadata
     tokenizer: FetchMetadata
     labels: list[str]
     config: dict[str, Any]
     location: RunLocation
     stretches: list[TrainingSegment]
+    """A segment for each attempt that led to this step, oldest first, including those of `resumed_from`."""
     files: dict[str, str]
     """The digest of every other file in this folder."""
     resumed_from: "Provenance | None"
+    """The provenance of the checkpoint that `training.resume_from` named."""
     initialised_from: "Provenance | None"
-    """Parents are held whole, so that a folder explains itself wherever it is copied."""
+    """The provenance of the base model, if Shardline trained it. Both are embedded, so a copied folder is complete."""
 
     @model_validator(mode="before")
     @classmethod
     def _upgrade_from_v1(cls, fields: Any) -> Any:
-        """Reads version 1, whose config held whole URLs, as version 2."""
+        """Reads version 1, whose config held full URLs, as version 2."""
         if not isinstance(fields, dict) or "config" not in fields:
             return fields
         return fields | {"format_version": 2, "config": redact_settings(fields["config"])}
@@ -118,35 +129,33 @@ class Provenance(VersionedModel):
     @field_validator("files")
     @classmethod
     def _reject_path_traversal(cls, files: dict[str, str]) -> dict[str, str]:
-        """A received checkpoint must not make a store link or copy files elsewhere."""
+        """Refuses names with which someone else's checkpoint could make a store link or copy files elsewhere."""
         if any(name.startswith("/") or ".." in PurePosixPath(name).parts for name in files):
             raise ValueError("names a file outside its folder")
         return files
 
     @property
     def run_config(self) -> dict[str, Any]:
-        """Its run's block."""
+        """Returns the run's block of the recorded config."""
         return dict(self.config["runs"][self.run])
 
     @property
     def parent_step(self) -> int:
+        """Returns the step of the checkpoint that `resume_from` named, or 0."""
         return self.resumed_from.step if self.resumed_from else 0
 
     @property
     def segments_since_parent(self) -> list[TrainingSegment]:
-        return [stretch for stretch in self.stretches if stretch.first_step > self.parent_step]
+        """Returns the segments of this training itself, without those inherited through `resume_from`."""
+        return [segment for segment in self.stretches if segment.first_step > self.parent_step]
 
     def lineage(self) -> Iterator["Provenance"]:
-        """Itself, then its ancestors. A resumed run's base weights are its parent's too."""
+        """Yields this provenance, then its ancestors'. A resumed run's base model is reached through its parent."""
         yield self
         if parent := self.resumed_from or self.initialised_from:
             yield from parent.lineage()
 
     def uncommitted_diffs(self) -> dict[str, str]:
-        """Returns the uncommitted diffs by their digest, where it was read from a file of version 1."""
-        return {
-            k: v
-            for each in self.lineage()
-            for stretch in each.stretches
-            for k, v in stretch.software.uncommitted_diffs().items()
-        }
+        """Returns the lineage's uncommitted diffs by their digest. Only files of version 1 hold any."""
+        software = (segment.software for ancestor in self.lineage() for segment in ancestor.stretches)
+        return {sha256: diff for info in software for sha256, diff in info.uncommitted_diffs().items()}

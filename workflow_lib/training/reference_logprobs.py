@@ -1,4 +1,4 @@
-"""The untrained model's scores, for a task that measures against them. They are computed once, and stored."""
+"""Computes and stores the starting model's log-probabilities, for tasks such as DPO whose loss compares with them."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -15,61 +15,63 @@ from workflow_lib.tasks.learner import REFERENCE_LOG_PROBS
 from workflow_lib.training.store import RunStore
 
 SAMPLES_PER_FILE = 2048
-"""Samples in a file. An interruption loses at most one file's work."""
+"""An interruption loses at most one file's work."""
 TRAIN_KEY = "train"
+"""The `data_key` of the training data."""
 
 
 class LogProbChunk(NamedTuple):
+    """Names the samples whose log-probabilities go into one file."""
+
     data_key: str
-    """`TRAINING`, or the content of a validation split."""
+    """`TRAIN_KEY`, or the content digest of a validation split."""
     sample_indices: list[int]
-    """Of a training piece's samples, only those that the plan reaches."""
+    """The indices in ascending order. For the training data, only those of samples that the plan uses."""
 
 
 class ReferenceLogProbs:
+    """Writes and reads the reference log-probabilities of a training's samples, which are computed only once."""
+
     def __init__(self, store: RunStore) -> None:
         self._store = store
-        self._open = lru_cache(256)(partial(np.load, mmap_mode="r"))
+        self._load = lru_cache(256)(partial(np.load, mmap_mode="r"))
 
     def find_missing_chunks(self) -> list[LogProbChunk]:
-        if not self._store.spec.task.needs_baseline:
-            return []
-        return [
-            piece
-            for piece in self._iter_chunks()
-            if not self._chunk_path(piece.data_key, piece.sample_indices[0]).exists()
-        ]
+        """Returns the chunks that are still to be computed. A task that needs no reference has none."""
+        chunks = self._iter_chunks() if self._store.spec.task.needs_baseline else ()
+        return [chunk for chunk in chunks if not self._chunk_path(chunk.data_key, chunk.sample_indices[0]).exists()]
 
     def compute(self, chunks: Sequence[LogProbChunk], score_fn: Callable[[list[Sample]], Sequence[Any]]) -> None:
-        """`score` gives nothing on the ranks that are not to write."""
+        """Scores each chunk's samples and saves the result. `score_fn` returns nothing on ranks that must not write."""
         store, read = self._store, self._store.open_sample_reader()
         readers = store.validation_readers(store.monitor) if store.monitor else []
-        contents = [data.content for data in store.monitor.data] if store.monitor else []
-        held_out = cache(lambda data: list(readers[contents.index(data)]))
-        for data, numbers in chunks:
-            if results := score_fn(list(map(read if data == TRAIN_KEY else held_out(data).__getitem__, numbers))):
-                table = np.full((numbers[-1] % SAMPLES_PER_FILE + 1, len(results[0])), np.nan, dtype=np.float32)
-                table[np.array(numbers) % SAMPLES_PER_FILE] = results
-                with atomic_file(self._chunk_path(data, numbers[0])) as file:
+        keys = [data.content for data in store.monitor.data] if store.monitor else []
+        read_held_out = cache(lambda key: list(readers[keys.index(key)]))
+        for key, indices in chunks:
+            if scores := score_fn([read(i) if key == TRAIN_KEY else read_held_out(key)[i] for i in indices]):
+                table = np.full((indices[-1] % SAMPLES_PER_FILE + 1, len(scores[0])), np.nan, dtype=np.float32)
+                table[np.array(indices) % SAMPLES_PER_FILE] = scores
+                with atomic_file(self._chunk_path(key, indices[0])) as file:
                     np.save(file, table)
 
     def attach(self, data_key: str, sample_index: int, sample: Sample) -> Sample:
+        """Returns the sample with its stored log-probabilities added, or unchanged if the task needs none."""
         if not self._store.spec.task.needs_baseline:
             return sample
-        return with_reference_logprobs(
-            sample, self._open(self._chunk_path(data_key, sample_index))[sample_index % SAMPLES_PER_FILE]
-        )
+        table = self._load(self._chunk_path(data_key, sample_index))
+        return with_reference_logprobs(sample, table[sample_index % SAMPLES_PER_FILE])
 
     def _iter_chunks(self) -> Iterator[LogProbChunk]:
         monitor = self._store.monitor
-        wanted = {data.content: np.arange(data.cache.num_samples) for data in (monitor.data if monitor else ())}
-        for data, numbers in {TRAIN_KEY: np.unique(self._store.plan.order), **wanted}.items():
-            parts = np.split(numbers, np.flatnonzero(np.diff(numbers // SAMPLES_PER_FILE)) + 1)
-            yield from (LogProbChunk(data, part.tolist()) for part in parts if len(part))
+        held_out = {data.content: np.arange(data.cache.num_samples) for data in (monitor.data if monitor else ())}
+        for key, indices in {TRAIN_KEY: np.unique(self._store.plan.order), **held_out}.items():
+            parts = np.split(indices, np.flatnonzero(np.diff(indices // SAMPLES_PER_FILE)) + 1)
+            yield from (LogProbChunk(key, part.tolist()) for part in parts if len(part))
 
-    def _chunk_path(self, data: str, number: int) -> Path:
-        return self._store.reference_logprobs_dir / f"{data[:16]}-{number // SAMPLES_PER_FILE:06d}.npy"
+    def _chunk_path(self, data_key: str, sample_index: int) -> Path:
+        return self._store.reference_logprobs_dir / f"{data_key[:16]}-{sample_index // SAMPLES_PER_FILE:06d}.npy"
 
 
 def with_reference_logprobs(sample: Sample, logprobs: Array) -> Sample:
+    """Returns a copy of the sample with `logprobs` in its `REFERENCE_LOG_PROBS` field."""
     return replace(sample, fields=sample.fields | {REFERENCE_LOG_PROBS: logprobs})

@@ -1,4 +1,4 @@
-"""The learning rate as a pure function of the step, so that it needs no state."""
+"""Computes the learning rate as a pure function of the step, so that a checkpoint needs no scheduler state."""
 
 import math
 
@@ -6,7 +6,7 @@ from workflow_lib.training.settings import TrainingSettings
 
 
 def compute_lr(settings: TrainingSettings, step: int, total_steps: int) -> float:
-    """For a step counted from 1. As in transformers, a warmup starts from zero."""
+    """Returns the learning rate of a step, counted from 1. As in transformers, a warmup starts from zero."""
     peak, floor, done = settings.learning_rate, settings.min_learning_rate, step - 1
     warmup = math.ceil(settings.warmup_ratio * total_steps) if settings.warmup_steps is None else settings.warmup_steps
     horizon = settings.decay_steps or math.ceil(settings.decay_ratio * total_steps)
@@ -21,6 +21,7 @@ def compute_lr(settings: TrainingSettings, step: int, total_steps: int) -> float
 
 
 def _decay_factor(settings: TrainingSettings, progress: float) -> float:
+    """Returns the remaining fraction of the rate, as `progress` through the decay goes from 0 to 1."""
     match settings.schedule:
         case "linear":
             return 1 - progress

@@ -1,4 +1,4 @@
-"""The `training`, `checkpoint` and `watchdog` blocks."""
+"""Defines the `training`, `validation`, `checkpoint` and `watchdog` blocks of a run's config."""
 
 from typing import Annotated, Literal, Self
 
@@ -27,60 +27,60 @@ DEFAULT_WARMUP_RATIO = 0.1
 
 
 class TrainingSettings(Settings):
-    """Everything here decides the result, and so is part of a run's identity."""
+    """Sets the length, optimizer and schedule of a training. Changing any field starts a new training."""
 
     epochs: PositiveInt | None = None
-    """Passes over the data. 3, unless `max_steps` is given."""
+    """The number of passes over the data. The default is 3, unless `max_steps` is given."""
     max_steps: NonNegativeInt | None = None
-    """Optimizer steps, in place of `epochs`. With 0 the model is scored as it is."""
+    """The number of optimizer steps, in place of `epochs`. With 0, the base model is scored without training."""
     learning_rate: PositiveFloat = 5e-5
-    """The peak rate."""
+    """The peak learning rate."""
     head_learning_rate: PositiveFloat | None = None
-    """The peak rate of the parameters outside the pretrained backbone. They follow the same schedule."""
+    """The peak learning rate of the parameters outside the pretrained backbone, which follow the same schedule."""
     schedule: LrSchedule = "linear"
-    """How the rate moves after the warmup."""
+    """How the learning rate changes after the warmup."""
     warmup_ratio: Ratio = DEFAULT_WARMUP_RATIO
-    """The share of all steps over which the rate rises."""
+    """The fraction of all steps over which the learning rate rises from zero."""
     warmup_steps: NonNegativeInt | None = None
-    """In place of `warmup_ratio`."""
+    """The length of the warmup in steps, in place of `warmup_ratio`."""
     decay_ratio: Annotated[float, Field(gt=0)] = 1.0
-    """Where the decay ends, as a share of all steps, warmup included."""
+    """Where the decay ends, as a fraction of all steps, warmup included."""
     decay_steps: PositiveInt | None = None
-    """In place of `decay_ratio`."""
+    """The step at which the decay ends, in place of `decay_ratio`."""
     min_learning_rate: NonNegativeFloat = 0.0
-    """The floor that every decay ends on."""
+    """The learning rate at which every decay ends."""
     power: PositiveFloat = 1.0
-    """Of the `polynomial` schedule."""
+    """The exponent of the `polynomial` schedule."""
     cycles: PositiveInt = 1
-    """Of `cosine_with_restarts`."""
+    """The number of cycles of the `cosine_with_restarts` schedule."""
     cooldown_ratio: Annotated[float, Field(gt=0, le=1)] = 0.1
-    """For `warmup_stable_decay`: the last share of the decay's span, in which the rate falls."""
+    """For `warmup_stable_decay`: the last fraction of the decay's span, in which the learning rate falls."""
     betas: tuple[AdamBeta, AdamBeta] = (0.9, 0.999)
-    """AdamW's."""
+    """AdamW's two betas."""
     epsilon: PositiveFloat = 1e-8
-    """AdamW's."""
+    """AdamW's epsilon."""
     weight_decay: NonNegativeFloat = 0.0
-    """Decoupled. Biases and norms are spared."""
+    """AdamW's decoupled weight decay. It is not applied to biases and norms."""
     max_grad_norm: PositiveFloat | None = 1.0
-    """Gradients are clipped to this norm. `null` turns it off."""
+    """Gradients are clipped to this norm. `null` turns clipping off."""
     precision: Literal["auto", Precision] = "auto"
-    """`auto` is bf16 on a GPU that has it, else fp32. Checkpoints are fp32 in any case."""
+    """The precision to compute in. `auto` is bf16 on a GPU that has it, else fp32. Checkpoints are always fp32."""
     freeze: ModulePatterns = Field(default_factory=list)
     """Patterns of modules that are not trained."""
     lora: LoraSettings | None = None
     resume_from: str | None = None
-    """Another identity's `step-N` folder, to go on from with its optimizer state and the samples it had not seen."""
+    """Another training's `step-N` folder. This run continues from its weights, optimizer state and unseen samples."""
     skip_steps: NonNegativeInt = 0
-    """With `resume_from`: how many of that run's next steps to leave out, as after a loss spike."""
+    """With `resume_from`: how many of that training's next steps to leave out, as after a loss spike."""
     seed: NonNegativeInt = 0
-    """Decides the order of the data, the new head and dropout."""
+    """Seeds the order of the data, the new head's weights and dropout."""
     replica: NonNegativeInt = 0
-    """Change it to train again with all else the same."""
+    """Change this number to train again with all other settings the same."""
 
     @model_validator(mode="before")
     @classmethod
     def _fill_default_epochs(cls, block: object) -> object:
-        """Spelled out, so that `epochs: 3` and no `epochs` at all are one identity."""
+        """Writes the default out, so that `epochs: 3` and no `epochs` at all give the same identity."""
         block = {} if block is None else block
         if isinstance(block, dict) and block.get("epochs") is None and block.get("max_steps") is None:
             return {**block, "epochs": DEFAULT_EPOCHS}
@@ -105,18 +105,19 @@ class TrainingSettings(Settings):
 
     @property
     def has_training_steps(self) -> bool:
+        """Returns False under `max_steps: 0`, which only scores the base model."""
         return self.max_steps != 0
 
 
 class ValidationSettings(Settings):
-    """Without this block, held-out data is scored only after training."""
+    """Sets the validation during training. Without this block, held-out data is scored only after training."""
 
     split: str = "validation"
-    """Of the training datasets that have it."""
+    """The split to validate on, from each training dataset that has it."""
     every_steps: PositiveInt | None = None
-    """By default, at the end of each epoch. The last step is always validated."""
+    """Validates at every multiple of this step, or by default after each epoch. The last step is always validated."""
     metric: str | None = None
-    """`loss`, or one of the task's, such as `f1`, `accuracy` or `reward_accuracy`. By default the task's main one."""
+    """`loss`, or a metric of the task, such as `f1`, `accuracy` or `reward_accuracy`. The default is its main one."""
     patience: PositiveInt | None = None
     """Stops early after this many validations with no new best."""
     final: Literal["last", "best"] = "last"
@@ -124,26 +125,31 @@ class ValidationSettings(Settings):
 
     @property
     def affects_final_model(self) -> bool:
+        """Returns whether the scores can change which weights are exported."""
         return self.patience is not None or self.final == "best"
 
 
 class CheckpointSettings(Settings):
+    """Sets when checkpoints are saved, and how many are kept."""
+
     every_steps: PositiveInt | None = None
     """Saves at every multiple of this step."""
     every_epochs: PositiveInt | None = None
-    """Saves at the end of every such epoch."""
+    """Saves at the end of every multiple of this epoch."""
     every_minutes: PositiveFloat | None = 30
-    """Saves when the last save is this old."""
+    """Saves when this many minutes have passed since the last resumable save."""
     keep_last: PositiveInt = 2
-    """How many of the newest checkpoints stay. With 2 full ones, a damaged one has one to fall back to."""
+    """How many of the newest checkpoints are kept. With 2, training can fall back if the newest is damaged."""
     keep_best: NonNegativeInt = 0
-    """How many of the best-validated steps are saved and stay, beside those."""
+    """How many of the steps with the best validation scores are saved and kept, besides the newest."""
     weights_only: bool = False
-    """Leaves the optimizer's state out, except when saving by the clock or for an interruption."""
+    """Leaves the optimizer's state out, except in a save for `every_minutes` or for an interruption."""
 
 
 class WatchdogSettings(Settings):
+    """Sets how long training may make no progress before the job is ended."""
+
     step_minutes: PositiveFloat = 10
     """A rank that stays in one phase of a step for this long has stalled."""
     io_minutes: PositiveFloat = 60
-    """The same for starting, staging one block, loading and saving."""
+    """The limit for starting, staging one block of data, loading and saving."""

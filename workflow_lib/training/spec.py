@@ -1,4 +1,4 @@
-"""What a run is, and the identity that follows from it."""
+"""Defines `RunSpec`, the record of a training's inputs, and the identity that is hashed from it."""
 
 from typing import Any
 
@@ -14,26 +14,29 @@ from workflow_lib.tasks.base import AnyTask, Head
 from workflow_lib.training.settings import TrainingSettings
 
 RESULT_VERSION = 1
-"""Raised when a change to the loop changes its numbers. The stored loss curves in the tests say when."""
+"""Raise this when a change to the loop changes every run's numbers. tests/loss_curves.json shows when that happens."""
 
 
 class TokenizedDataset(FrozenModel):
+    """Describes one tokenized split that a training reads."""
+
     cache: CacheManifest
     content: str
-    """A digest of the tokens and labels alone."""
+    """The digest of the tokens and labels alone, whatever files they came from."""
 
 
 class ParentCheckpoint(FrozenModel):
-    """The checkpoint of another identity that a run goes on from."""
+    """Describes the checkpoint of another training that `training.resume_from` names."""
 
     identity: str
     step: int
     consumed_samples: int
     files: dict[str, str]
+    """The digest of each of the checkpoint's files."""
 
 
 class RunLocation(FrozenModel):
-    """Where a run was planned. The other two may be relative to `project`."""
+    """Names the folders in which a run was planned. `results` and `store` may be relative to `project`."""
 
     project: str
     results: str
@@ -41,7 +44,7 @@ class RunLocation(FrozenModel):
 
 
 class PartialRunSpec(VersionedModel):
-    """The part of a `RunSpec` that can be read without its task's plugin."""
+    """Reads the fields of a stored `RunSpec` that do not need its task's plugin to be imported."""
 
     model_config = ConfigDict(extra="ignore")
 
@@ -54,77 +57,78 @@ class PartialRunSpec(VersionedModel):
 
 
 class RunSpec(VersionedModel):
+    """Records everything that a training is made from. The store keeps it as `run.json`."""
+
     format_version: int = 2
     data: list[TokenizedDataset]
     plan: str
+    """The fingerprint of the plan, which fixes the samples of every step."""
     steps: int
     longest: int
-    """The most tokens in a training sample."""
+    """The number of tokens in the longest training sample."""
     weights: WeightsMetadata
     overrides: dict[str, Any]
+    """The run's changes to the base model's config."""
     tokenizer: TokenizerMetadata
     task: AnyTask
     head: Head
     training: TrainingSettings
     selection: str | None
-    """A digest of the validation data and rule, where they pick the model."""
+    """The digest of the validation data and rule, if they decide when to stop or which step becomes the model."""
     parent: ParentCheckpoint | None
     plugin_code: str | None
+    """The digest of the source of the plugins that the run uses."""
     plugin_imports: str | None = None
-    """A digest of the user's other modules that its plugins import."""
+    """The digest of the user's other modules that those plugins import."""
     replaces: str | None = None
-    """The identity of an earlier training of the same run, which a fault that is now fixed made wrong."""
+    """The identity of an earlier training of the same run, whose result a bug made wrong."""
     run: str
     location: RunLocation
     config: dict[str, Any]
-    """The run and its datasets, resolved, as they stood when the identity was first planned."""
+    """The resolved config of the run and its datasets, as it stood when this training was first planned."""
 
     @property
     def parent_step(self) -> int:
+        """Returns the step of the checkpoint that `resume_from` named, or 0."""
         return self.parent.step if self.parent else 0
 
     @property
     def hf_config(self) -> dict[str, Any]:
-        """The base model's config, with the run's overrides."""
+        """Returns the base model's config, with the run's overrides applied."""
         return self.weights.config | self.overrides
 
     @property
     def unpackable_reason(self) -> str | None:
-        """Why this run's micro-batches cannot be packed."""
+        """Returns why this run's micro-batches cannot be packed, or None if they can."""
         return explain_unpackable(self.hf_config, self.longest)
 
     def resolve_batching(self, settings: BatchingSettings) -> BatchingSettings:
-        """Where the model cannot pack, the same steps go into padded micro-batches."""
-        return (
-            settings.model_copy(update={"strategy": "padded"})
-            if settings.packed and self.unpackable_reason
-            else settings
-        )
+        """Returns the settings, switched from packed to padded if the model cannot pack. The steps stay the same."""
+        must_pad = settings.packed and self.unpackable_reason
+        return settings.model_copy(update={"strategy": "padded"}) if must_pad else settings
 
     @property
     def identity(self) -> str:
-        """Of what decides the result. Defaults are left out, so a new setting changes no old identity."""
-        return digest_value(
-            {
-                "data": [data.content for data in self.data],
-                "plan": self.plan,
-                "weights": self.weights.files,
-                "overrides": self.overrides,
-                "tokenizer": self.tokenizer.files["tokenizer.json"],
-                "task": self.task.model_dump(mode="json", exclude_defaults=True),
-                "head": self.head.model_dump(),
-                "training": self.training.model_dump(mode="json", exclude_defaults=True, exclude={"resume_from"}),
-                "selection": self.selection,
-                "parent": self.parent and [self.parent.identity, self.parent.step],
-                "plugin_code": self.plugin_code,
-                "result_version": [RESULT_VERSION, self.task.result_version],
-            }
-            | self.model_dump(include={"plugin_imports", "replaces"}, exclude_none=True)
-        )[:16]
+        """Returns a hash of all that decides the result. Defaults are left out, so new settings change no old hash."""
+        inputs: dict[str, Any] = {
+            "data": [data.content for data in self.data],
+            "plan": self.plan,
+            "weights": self.weights.files,
+            "overrides": self.overrides,
+            "tokenizer": self.tokenizer.files["tokenizer.json"],
+            "task": self.task.model_dump(mode="json", exclude_defaults=True),
+            "head": self.head.model_dump(),
+            "training": self.training.model_dump(mode="json", exclude_defaults=True, exclude={"resume_from"}),
+            "selection": self.selection,
+            "parent": self.parent and [self.parent.identity, self.parent.step],
+            "plugin_code": self.plugin_code,
+            "result_version": [RESULT_VERSION, self.task.result_version],
+        }
+        return digest_value(inputs | self.model_dump(include={"plugin_imports", "replaces"}, exclude_none=True))[:16]
 
 
 class PlanMetadata(VersionedModel):
-    """A run's `plan.json`: the way from its name to its place in the store."""
+    """Leads from a run's name to its training in the store, and gives the plan's size. It is a run's `plan.json`."""
 
     identity: str
     fingerprint: str

@@ -1,4 +1,4 @@
-"""`results/store/<identity>/`: all that a training reads, and all that it leaves."""
+"""Manages `results/store/<identity>/`, the folder with everything that one training reads and writes."""
 
 import copy
 import logging
@@ -10,20 +10,10 @@ from pathlib import Path
 from typing import Self
 
 from workflow_lib.batching.plan import Plan
+from workflow_lib.core import files
 from workflow_lib.core.content import CONTENT_TYPES
 from workflow_lib.core.digests import digest_value, find_changed_files
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.core.files import (
-    atomic_folder,
-    atomic_write_text,
-    copy_file,
-    hardlink_or_copy,
-    list_dir,
-    list_visible_files,
-    make_partial_path,
-    remove_folder,
-    symlink_file,
-)
 from workflow_lib.core.formatting import format_count
 from workflow_lib.core.layout import ResultsLayout
 from workflow_lib.core.settings import CorruptFileError
@@ -39,8 +29,15 @@ from workflow_lib.training.validation_monitor import ValidationMonitor
 
 log = logging.getLogger(__name__)
 
+_DigestsByFolder = list[tuple[Path, dict[str, str]]]
+
 
 class RunStore:
+    """Gives access to one training's folder: its spec, plan, linked inputs, checkpoints, logs and final model.
+
+    The folder is named by the training's identity, a hash of its inputs, so runs with equal inputs share it.
+    """
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self.spec_path = root / "run.json"
@@ -62,171 +59,181 @@ class RunStore:
 
     @classmethod
     def for_run_if_planned(cls, layout: ResultsLayout, run: str) -> Self | None:
-        receipt = layout.run(run).plan
-        return cls(layout.store_dir(PlanMetadata.read(receipt).identity)) if receipt.exists() else None
+        """Returns the store that a run's plan names, or None if the run has no plan. The folder may be gone."""
+        path = layout.run(run).plan
+        return cls(layout.store_dir(PlanMetadata.read(path).identity)) if path.exists() else None
 
     @classmethod
     def for_run(cls, layout: ResultsLayout, run: str) -> Self:
+        """Returns the store that a run's plan names. Raises if the run has no plan, or the folder is gone."""
         if not (store := cls.for_run_if_planned(layout, run)):
             raise ShardlineError(f"The run '{run}' has no plan yet. Make it with `snakemake --cores 2 prepare`.")
         if not store.spec_path.exists():
-            raise ShardlineError(
-                f"{store.root} is gone. Restore it, set `store` to where it is now, "
-                f"or delete {layout.run(run).root} to train afresh."
-            )
+            fixes = f"Restore it, set `store` to where it is now, or delete {layout.run(run).root} to train afresh."
+            raise ShardlineError(f"{store.root} is gone. {fixes}")
         return store
 
     def create(self, spec: RunSpec, plan: Plan, source_dirs: Sequence[Path]) -> None:
-        """`origins` are the folders of the weights, the tokenizer, any parent checkpoint, and each dataset.
+        """Creates the folder and links the inputs into it. If the folder exists, only restores damaged inputs.
 
-        An identity that has been tried is kept as it is, except that damaged inputs are restored.
+        `source_dirs` are the folders of the weights, the tokenizer, any parent checkpoint, and each dataset.
         """
         if self._is_stale_and_untrained(spec):
-            remove_folder(self.root)
+            files.remove_folder(self.root)
         if self.root.exists():
-            for origin, (target, files) in zip(source_dirs, self._input_files_by_dir(), strict=True):
-                _link_missing_or_damaged(origin, target, files)
+            for source, (target, digests) in zip(source_dirs, self._training_inputs(), strict=True):
+                _link_missing_or_damaged(source, target, digests)
             return
-        with atomic_folder(self.root, replace=False) as folder:
-            draft = RunStore(folder)
-            spec.write(draft.spec_path)
+        with files.atomic_folder(self.root, replace=False) as folder:
+            new = RunStore(folder)
+            spec.write(new.spec_path)
             plan.save(folder / "plan")
-            for origin, (target, files) in zip(source_dirs, draft._input_files_by_dir(), strict=True):
-                for name in files:
-                    _link_input(origin / name, target / name)
-            draft.step_log_path.touch()
+            for source, (target, digests) in zip(source_dirs, new._training_inputs(), strict=True):
+                for name in digests:
+                    _link_input(source / name, target / name)
             if spec.parent:
-                Provenance.read(source_dirs[2] / PROVENANCE_FILE).write(
-                    draft.checkpoint_dir(spec.parent.step) / PROVENANCE_FILE
-                )
-                copy_file(RunStore(source_dirs[2].resolve().parent).step_log_path, draft.step_log_path)
-                StepLog(draft.step_log_path, spec.parent.step)
+                source, target = source_dirs[2], new.checkpoint_dir(spec.parent.step)
+                Provenance.read(source / PROVENANCE_FILE).write(target / PROVENANCE_FILE)
+                files.copy_file(RunStore(source.resolve().parent).step_log_path, new.step_log_path)
+            StepLog(new.step_log_path, spec.parent_step)  # creates the log, or cuts the parent's off at that step
 
     def _is_stale_and_untrained(self, spec: RunSpec) -> bool:
-        """Planned from other raw files, such as before a blank line was added, and never trained."""
+        """Returns whether the store has no attempt, and was planned from other raw files that gave the same tokens."""
         if not self.spec_path.exists() or self.attempts_dir.exists() or self.trials_dir.exists():
             return False
-        return [data.cache.sources for data in PartialRunSpec.read(self.spec_path).data] != [
-            d.cache.sources for d in spec.data
-        ]
+        stored = PartialRunSpec.read(self.spec_path)
+        return [data.cache.sources for data in stored.data] != [data.cache.sources for data in spec.data]
 
     def register_results_dir(self, layout: ResultsLayout) -> None:
-        """So that `gc` in one project spares what another keeps in the same root."""
+        """Notes that a results folder uses this training, so that `gc` in another project does not delete it."""
         results = str(layout.root.resolve())
-        atomic_write_text(self._planned_by_dir / digest_value(results)[:16], results)
+        files.atomic_write_text(self._planned_by_dir / digest_value(results)[:16], results)
 
     def registered_results_dirs(self) -> list[Path]:
-        return [Path(path.read_text(encoding="utf-8")) for path in list_visible_files(self._planned_by_dir)]
+        """Returns the results folders that have planned this training."""
+        return [Path(path.read_text(encoding="utf-8")) for path in files.list_visible_files(self._planned_by_dir)]
 
     def set_monitor(self, monitor: ValidationMonitor | None, source_dirs: Sequence[Path]) -> None:
+        """Saves the validation rule and links its data from `source_dirs`. None turns validation off."""
         if monitor is None:
             self._monitor_path.unlink(missing_ok=True)
             return
-        for origin, reader in zip(source_dirs, self.validation_readers(monitor), strict=True):
-            _link_missing_or_damaged(origin, reader.folder, reader.cache.files)
+        for source, reader in zip(source_dirs, self.validation_readers(monitor), strict=True):
+            _link_missing_or_damaged(source, reader.folder, reader.cache.files)
         monitor.write(self._monitor_path)
 
     def input_files(self) -> list[Path]:
-        """Lists the plan's arrays, and the base model and tokens that the training reads."""
-        held_out = self.validation_readers(self.monitor) if self.monitor else []
-        folders = [*self._input_files_by_dir(), *((reader.folder, reader.cache.files) for reader in held_out)]
-        return [
-            *list_visible_files(self.root / "plan"),
-            *(folder / name for folder, files in folders for name in files),
-        ]
+        """Returns the files that the training reads: the plan's arrays, the base model, and the tokenized data."""
+        folders = self._training_inputs() + self._validation_inputs()
+        return files.list_visible_files(self.root / "plan") + [path / name for path, names in folders for name in names]
 
     def verify_inputs(self) -> None:
-        """All but the training data, which each node checks as it stages it."""
-        held_out = self.validation_readers(self.monitor) if self.monitor else []
-        for folder, files in [*self._base_model_files(), *((reader.folder, reader.cache.files) for reader in held_out)]:
-            if changed := find_changed_files(folder, files):
-                raise ShardlineError(
-                    f"{folder / changed[0]} is missing or damaged. "
-                    "Restore it with `snakemake --forcerun fetch_weights fetch_tokenizer encode`."
-                )
+        """Raises if the base model or validation data is damaged. Nodes check the training data as they stage it."""
+        for folder, digests in self._model_inputs() + self._validation_inputs():
+            if changed := find_changed_files(folder, digests):
+                fix = "Restore it with `snakemake --forcerun fetch_weights fetch_tokenizer encode`."
+                raise ShardlineError(f"{folder / changed[0]} is missing or damaged. {fix}")
 
     def verify_exported_model(self) -> None:
+        """Raises if a file of the final model is missing or has changed."""
         if damage := find_checkpoint_damage(self.model_dir):
-            raise ShardlineError(
-                f"The model in {self.model_dir} is damaged: {damage}. "
-                "Delete that folder and rerun: it is exported again from its checkpoint."
-            )
+            fix = "Delete that folder and rerun, to export the model again from its checkpoint."
+            raise ShardlineError(f"The model in {self.model_dir} is damaged: {damage}. {fix}")
 
     @property
     def identity(self) -> str:
+        """Returns the hash of the training's inputs, which is the folder's name."""
         return self.root.name
 
     @property
     def is_finished(self) -> bool:
+        """Returns whether the final model has been exported."""
         return self.model_dir.is_dir()
+
+    @property
+    def exports_best_step(self) -> bool:
+        """Returns whether the step with the best validation score becomes the model, rather than the last step."""
+        return self.monitor is not None and self.monitor.settings.final == "best"
 
     @cached_property
     def spec(self) -> RunSpec:
+        """Returns the record of the training's inputs. The plugin of its task, if any, must have been imported."""
         return RunSpec.read(self.spec_path)
 
     @cached_property
     def plan(self) -> Plan:
+        """Returns the plan, which fixes the samples of every step."""
         return Plan.load(self.root / "plan")
 
     @cached_property
     def train_readers(self) -> list[CacheReader]:
-        datasets = enumerate(PartialRunSpec.read(self.spec_path).data)
-        return [CacheReader(self.root / "data" / str(number), data.cache) for number, data in datasets]
+        """Returns a reader for the tokens of each training dataset."""
+        datasets = PartialRunSpec.read(self.spec_path).data
+        return [CacheReader(self.root / "data" / str(index), data.cache) for index, data in enumerate(datasets)]
 
     def describe_data(self) -> Iterator[str]:
+        """Yields lines for the log: the kinds of input that the model takes, then each dataset's size and place."""
         yield f"The model takes {' and '.join(['text', *self.spec.task.modalities])}."
         for reader in self.train_readers:
             cache = reader.cache
             links = [reader.folder / name for chunk in cache.chunks if (name := chunk.tar or chunk.corpus)]
             in_place = dict.fromkeys(str(link.resolve().parent) for link in links if link.is_symlink())
-            holds = CONTENT_TYPES[cache.holds].display_name if cache.holds in CONTENT_TYPES else cache.holds
+            content = CONTENT_TYPES[cache.holds].display_name if cache.holds in CONTENT_TYPES else cache.holds
             where = f"{format_count(len(cache.chunks), 'shard')} at {reader.folder}"
-            where += f", read in place from {', '.join(in_place)}" * bool(in_place)
-            yield f"{cache.dataset}: {format_count(cache.num_samples, 'sample')} of {holds}, in {where}."
+            where += f", read in place from {', '.join(in_place)}" if in_place else ""
+            yield f"{cache.dataset}: {format_count(cache.num_samples, 'sample')} of {content}, in {where}."
 
     def open_sample_reader(self, staged_dir: Path | None = None) -> BlockReader:
+        """Returns a function from a training sample's index to the sample. It prefers the copies in `staged_dir`."""
         if not self.staging_path.exists():
             raise ShardlineError("The run is planned but not staged. Finish with `snakemake --cores 2 prepare`.")
         return BlockReader(self.train_readers, StagingManifest.read(self.staging_path).blocks, staged_dir)
 
     @cached_property
     def monitor(self) -> ValidationMonitor | None:
+        """Returns the validation data and rule, or None if nothing is validated during training."""
         return ValidationMonitor.read(self._monitor_path) if self._monitor_path.exists() else None
 
     def validation_readers(self, monitor: ValidationMonitor) -> list[CacheReader]:
+        """Returns a reader for the tokens of each of the monitor's splits."""
         caches = [data.cache for data in monitor.data]
         return [CacheReader(self.root / "validation" / digest_value(cache.files)[:16], cache) for cache in caches]
 
     def scores_path(self, run: str) -> Path:
+        """Returns the file in which the store keeps a run's final scores."""
         return self.scores_dir / f"{run}.json"
 
     def best_steps(self) -> list[int]:
-        """The validated steps, best first."""
+        """Returns the validated steps, best first."""
         return self.monitor.sort_steps_by_score(read_step_log(self.validation_log_path)) if self.monitor else []
 
     def download_urls(self) -> dict[str, str]:
-        """Returns the URLs of the run's downloads by their sha256, as far as this user may read them."""
-        recorded = (
-            get_download_urls(PartialRunSpec.read(self.spec_path).config["datasets"]) if self.spec_path.exists() else {}
-        )
-        return recorded | self.private.read_urls()  # a record of version 1 holds them itself
+        """Returns the URLs of the run's downloads by their SHA-256, as far as this user may read them."""
+        datasets = PartialRunSpec.read(self.spec_path).config["datasets"] if self.spec_path.exists() else {}
+        return get_download_urls(datasets) | self.private.read_urls()  # a spec of version 1 holds the URLs itself
+
+    def read_provenance(self, step: int) -> Provenance:
+        """Returns the provenance of a step's checkpoint."""
+        return Provenance.read(self.checkpoint_dir(step) / PROVENANCE_FILE)
 
     def latest_provenance(self) -> Provenance | None:
-        """Of the final model, or else of the newest checkpoint that has one."""
+        """Returns the provenance of the final model, or else of the newest checkpoint whose provenance can be read."""
         for folder in [self.model_dir, *map(self.checkpoint_dir, reversed(self.checkpoint_steps()))]:
             with suppress(CorruptFileError, FileNotFoundError):
                 return Provenance.read(folder / PROVENANCE_FILE)
         return None
 
     def consumed_samples(self, step: int) -> int:
+        """Returns how many samples have been trained on by the end of a step, including the parent training's."""
         return (self.spec.parent.consumed_samples if self.spec.parent else 0) + int(self.plan.step_bounds[step])
 
     def build_provenance(
-        self, step: int, segments: list[TrainingSegment], resumable: bool, final: bool, files: dict[str, str]
+        self, step: int, segments: list[TrainingSegment], resumable: bool, final: bool, digests: dict[str, str]
     ) -> Provenance:
-        spec, config = self.spec, copy.deepcopy(self.spec.config)
+        """Returns the provenance for a step's checkpoint or model, whose files have the given digests."""
+        spec, config, describe = self.spec, copy.deepcopy(self.spec.config), DatasetProvenance.from_training_data
         consumed = self.plan.count_consumed(step, [data.cache.num_samples for data in spec.data])
-        config["runs"][spec.run] |= segments[-1].config_blocks if segments else {}  # it may change after planning
+        config["runs"][spec.run] |= segments[-1].config_blocks if segments else {}  # they may change after planning
         return Provenance(
             identity=self.identity,
             run=spec.run,
@@ -236,85 +243,92 @@ class RunStore:
             resumable=resumable,
             final=final,
             plan=spec.plan,
-            datasets=[
-                DatasetProvenance.from_training_data(data, *counts)
-                for data, counts in zip(spec.data, consumed, strict=True)
-            ],
-            selected_on=list(map(DatasetProvenance.from_training_data, self.monitor.data))
-            if self.monitor and spec.selection
-            else [],
+            datasets=[describe(data, *counts) for data, counts in zip(spec.data, consumed, strict=True)],
+            selected_on=[describe(data) for data in self.monitor.data] if self.monitor and spec.selection else [],
             weights=spec.weights,
             tokenizer=spec.tokenizer,
             labels=spec.head.labels,
             config=config,
             location=spec.location,
             stretches=segments,
-            files=files,
-            resumed_from=spec.parent and Provenance.read(self.checkpoint_dir(spec.parent.step) / PROVENANCE_FILE),
+            files=digests,
+            resumed_from=spec.parent and self.read_provenance(spec.parent.step),
             initialised_from=spec.weights.provenance,
         )
 
     def checkpoint_dir(self, step: int) -> Path:
+        """Returns the folder of a step's checkpoint. The checkpoint that `resume_from` named is linked as `parent`."""
         return self.root / ("parent" if step and step == self.spec.parent_step else f"step-{step}")
 
     def checkpoint_steps(self) -> list[int]:
-        matches = (re.fullmatch(r"step-(\d+)", path.name) for path in list_dir(self.root))
+        """Returns the steps that have a checkpoint of this training, in ascending order."""
+        matches = (re.fullmatch(r"step-(\d+)", path.name) for path in files.list_dir(self.root))
         return sorted(int(match[1]) for match in matches if match)
 
     def latest_resumable_step(self) -> int:
-        """The step that another attempt would go on from, unless its files turn out damaged."""
+        """Returns the newest step of this training that an attempt could resume from, or 0. No file is verified."""
         for step in reversed(self.checkpoint_steps()):
             with suppress(CorruptFileError, FileNotFoundError):
-                if (made := Provenance.read(self.checkpoint_dir(step) / PROVENANCE_FILE)).resumable or made.final:
+                if self._can_resume_from(step):
                     return step
         return 0
 
     def is_final_step(self, step: int) -> bool:
-        if step == self.spec.parent_step:
-            return step == self.spec.steps
-        return Provenance.read(self.checkpoint_dir(step) / PROVENANCE_FILE).final
+        """Returns whether training is complete at the step that an attempt resumes from."""
+        return step == self.spec.steps if step == self.spec.parent_step else self.read_provenance(step).final
 
     def roll_back_to_resumable(self) -> int:
-        """The step to go on from. Only the lease's holder may call this.
+        """Returns the step to resume from, and clears later checkpoints. Only the lease's holder may call this method.
 
-        Damaged checkpoints are set aside, not deleted. Weights saved after that step will be made again.
+        Damaged checkpoints are renamed, not deleted. Weights-only ones are deleted, since their steps run again.
         """
         for step in reversed(self.checkpoint_steps()):
             folder = self.checkpoint_dir(step)
             if damage := find_checkpoint_damage(folder):
-                aside = folder.rename(folder.with_name(f"{folder.name}.damaged-{len(list_dir(self.attempts_dir))}"))
-                log.warning("The checkpoint %s is damaged (%s). Moved to %s; falling back.", folder, damage, aside.name)
-            elif (made := Provenance.read(folder / PROVENANCE_FILE)).resumable or made.final:
+                name = f"{folder.name}.damaged-{len(files.list_dir(self.attempts_dir))}"
+                folder.rename(folder.with_name(name))
+                log.warning("The checkpoint %s is damaged (%s). Moved to %s; falling back.", folder, damage, name)
+            elif self._can_resume_from(step):
                 return step
             else:
-                remove_folder(folder)
+                files.remove_folder(folder)
         return self.spec.parent_step
 
-    def _base_model_files(self) -> list[tuple[Path, dict[str, str]]]:
+    def _can_resume_from(self, step: int) -> bool:
+        provenance = self.read_provenance(step)
+        return provenance.resumable or provenance.final
+
+    def _model_inputs(self) -> _DigestsByFolder:
         spec = self.spec
         parent = [(self.checkpoint_dir(spec.parent.step), spec.parent.files)] if spec.parent else []
         return [(self.weights_dir, spec.weights.files), (self.tokenizer_dir, spec.tokenizer.files), *parent]
 
-    def _input_files_by_dir(self) -> list[tuple[Path, dict[str, str]]]:
-        return self._base_model_files() + [(reader.folder, reader.cache.files) for reader in self.train_readers]
+    def _training_inputs(self) -> _DigestsByFolder:
+        return self._model_inputs() + [(reader.folder, reader.cache.files) for reader in self.train_readers]
+
+    def _validation_inputs(self) -> _DigestsByFolder:
+        readers = self.validation_readers(self.monitor) if self.monitor else []
+        return [(reader.folder, reader.cache.files) for reader in readers]
 
 
 def _link_input(source: Path, target: Path) -> None:
-    """A corpus that is read in place stays where it is."""
-    (symlink_file if source.is_symlink() else hardlink_or_copy)(source, target)
+    """Hard-links a file. A symlink stays a symlink, so that a corpus that is read in place is not copied."""
+    (files.symlink_file if source.is_symlink() else files.hardlink_or_copy)(source, target)
 
 
-def _link_missing_or_damaged(origin: Path, target: Path, files: dict[str, str]) -> None:
-    """Links each file that the target lacks whole, where the origin has it whole."""
-    for name in find_changed_files(target, files):
-        if not find_changed_files(origin, {name: files[name]}):
+def _link_missing_or_damaged(source: Path, target: Path, digests: dict[str, str]) -> None:
+    """Links each file that is missing or damaged in `target`, if `source` has an intact copy."""
+    for name in find_changed_files(target, digests):
+        if not find_changed_files(source, {name: digests[name]}):
             if (target / name).exists():
                 log.warning("Restoring %s, which was damaged.", target / name)
-            _link_input(origin / name, fresh := make_partial_path(target / name))
-            fresh.replace(target / name)
+            partial = files.make_partial_path(target / name)
+            _link_input(source / name, partial)
+            partial.replace(target / name)
 
 
 def find_checkpoint_damage(folder: Path) -> str | None:
+    """Returns what is wrong with a checkpoint's or a model's files, or None if all match the recorded digests."""
     try:
         changed = find_changed_files(folder, Provenance.read(folder / PROVENANCE_FILE).files)
     except (CorruptFileError, FileNotFoundError):

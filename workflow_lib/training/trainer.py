@@ -1,4 +1,4 @@
-"""One rank's model, data and checkpoints, put together from the store."""
+"""Puts together one rank's model, engine and data from the store, and offers the operations that the loop calls."""
 
 import gc
 import logging
@@ -21,21 +21,13 @@ from workflow_lib.core.processes import host_name
 from workflow_lib.core.redaction import redact_settings
 from workflow_lib.models.collator import SequenceCollator
 from workflow_lib.models.router_loss import ROUTING_STATS_KEY, RoutingStats
-from workflow_lib.models.settings import PROVENANCE_FILE
 from workflow_lib.shards.cache import INPUT_IDS, Sample
 from workflow_lib.tasks.learner import TaskModel
+from workflow_lib.training import builders
 from workflow_lib.training.attempts import Attempt, LaunchSpec
-from workflow_lib.training.builders import (
-    build_batch_generator,
-    build_meta_model,
-    build_model,
-    get_model_state,
-    get_persistent_buffers,
-    verify_model,
-)
 from workflow_lib.training.checkpoints import CheckpointReader, write_checkpoint, write_tensors
-from workflow_lib.training.distributed import DistributedContext, get_device_name, resolve_precision
-from workflow_lib.training.engines.interface import DTYPES, Engine, EngineSetup, StepResult
+from workflow_lib.training.distributed import DTYPES, DistributedContext, get_device_name, resolve_precision
+from workflow_lib.training.engines.interface import Engine, EngineSetup, StepResult
 from workflow_lib.training.environment import HardwareInfo, SoftwareInfo
 from workflow_lib.training.kernel_selection import build_workload, enable_fused_kernels, select_fused_kernels
 from workflow_lib.training.phase_tracker import Phase, PhaseTracker
@@ -44,193 +36,188 @@ from workflow_lib.training.reference_logprobs import ReferenceLogProbs
 from workflow_lib.training.store import RunStore
 
 EVAL_CHUNK_SIZE = 256
-"""Samples for each rank. Bounds the outputs that are held, and the time between two pulses."""
+"""Each rank evaluates this many samples at a time, which bounds the outputs held and the watchdog's wait."""
 
 log = logging.getLogger(__name__)
 
 
 class Trainer:
+    """Trains, evaluates, saves and loads on one rank. Every rank must make the same calls in the same order."""
+
     engine: Engine
-    """Set by `start`."""
+    """The engine exists once `setup` has run."""
 
     def __init__(
-        self,
-        attempt: Attempt,
-        launch_spec: LaunchSpec,
-        world: DistributedContext,
-        phase_tracker: PhaseTracker,
-        staged_dir: Path | None,
+        self, attempt: Attempt, launch: LaunchSpec, world: DistributedContext, phases: PhaseTracker, staged: Path | None
     ) -> None:
-        self.store = store = RunStore(launch_spec.store)
+        """Opens the batches after the step that `launch` resumes from. `staged` holds this node's copy of the data."""
+        self.store = store = RunStore(launch.store)
         self.world = world
-        self.phase_tracker = phase_tracker
+        self.phase_tracker = phases
         self.learner = store.spec.task.learner(store.spec.head)
         self.reference_logprobs = ReferenceLogProbs(store)
+        self._parallel, self._batching = launch.placement.parallel, launch.placement.batching
+        self._dp_rank, topology = self._parallel.dp_rank(world.rank), launch.placement.topology
+        self.reports_metrics = self._parallel.reports_metrics(world.rank)
+        """Whether this rank's loss and samples count, rather than repeat another rank's."""
+        self.batches = builders.build_batch_generator(store, self._batching, self._dp_rank, topology, staged)
+        self.batches.seek(launch.resume_step)
         self._saves_adapter_only = store.spec.training.lora is not None
-        self.execution = placement = launch_spec.placement
-        self.dp_rank = placement.parallel.dp_rank(world.rank)
-        self.reports_metrics = placement.parallel.reports_metrics(world.rank)
-        self.batches = build_batch_generator(store, placement.batching, self.dp_rank, placement.topology, staged_dir)
-        self.batches.seek(launch_spec.resume_step)
-        self._base_weights_dir = store.root / f".start-{attempt.number}{'-trial' * launch_spec.trial}.partial"
+        self._base_weights_dir = store.root / f".start-{attempt.number}{'-trial' if launch.trial else ''}.partial"
         self._precision = resolve_precision(store.spec.training.precision, world.device)
-        self._resume_dir = store.checkpoint_dir(launch_spec.resume_step) if launch_spec.resume_step else None
-        self._earlier_segments = (
-            Provenance.read(self._resume_dir / PROVENANCE_FILE).stretches if self._resume_dir else []
-        )
+        self._resume_step = launch.resume_step
+        self._earlier_segments = store.read_provenance(launch.resume_step).stretches if launch.resume_step else []
         hosts = world.gather(host_name())
-        self._segment = self._begin_segment(attempt, launch_spec, hosts) if world.is_main_process else None
+        self._segment = self._begin_segment(attempt, launch, hosts) if world.is_main_process else None
 
     def setup(self) -> None:
-        """Ranks build the model without weights, and read only their part of it from a checkpoint."""
-        placement, store, world = self.execution, self.store, self.world
-        unscored = world.broadcast(self.reference_logprobs.find_missing_chunks() if world.is_main_process else [])
-        needs_base = not self._resume_dir or self._saves_adapter_only or bool(unscored)
-        parameters = world.broadcast(self._verify_and_dump_base_model(needs_base) if world.is_main_process else [])
+        """Builds the engine, loads the weights, and computes any reference log-probabilities that are missing.
+
+        Each rank builds the model on the meta device, and reads only its own shards from a checkpoint.
+        """
+        store, world, is_main = self.store, self.world, self.world.is_main_process
+        unscored = world.broadcast(self.reference_logprobs.find_missing_chunks() if is_main else [])
+        needs_base = not self._resume_step or self._saves_adapter_only or bool(unscored)
+        param_names = world.broadcast(self._verify_base_model(write_weights=needs_base) if is_main else [])
         gc.collect()
-        model = build_meta_model(store, placement.parallel, placement.batching.packed, parameters)
-        enable_fused_kernels(
-            world.broadcast(self._select_kernels(model) if world.is_main_process else []), world.device
-        )
-        self.engine = placement.parallel.build_engine(EngineSetup(model, store.spec.training, self._precision, world))
+        model = builders.build_meta_model(store, self._parallel, self._batching.packed, param_names)
+        enable_fused_kernels(world.broadcast(self._select_kernels(model) if is_main else []), world.device)
+        self.engine = self._parallel.build_engine(EngineSetup(model, store.spec.training, self._precision, world))
         self._net, self._has_router_loss = model.net, model.router_loss is not None
         if needs_base:
             self._load_state(self._base_weights_dir, with_optimizer=False, trainable_only=False)
+        if unscored and is_main:
+            count = sum(len(chunk.sample_indices) for chunk in unscored)
+            log.info("Scoring %s with the starting model.", format_count(count, "sample"))
         if unscored:
-            if world.is_main_process:
-                log.info(
-                    "Scoring %s with the starting model.",
-                    format_count(sum(len(p.sample_indices) for p in unscored), "sample"),
-                )
             self.reference_logprobs.compute(unscored, lambda samples: self.evaluate(samples)[1])
-        if self._resume_dir:
-            self.load_checkpoint(self._resume_dir)
+        if self._resume_step:
+            self.load_checkpoint(store.checkpoint_dir(self._resume_step))
         world.barrier()
-        if world.is_main_process:
+        if is_main:
             remove_folder(self._base_weights_dir)
 
     def train_step(self, step: Step, lr: float) -> StepResult:
+        """Makes one optimizer step. Dropout is seeded by step, rank and micro-batch, so a resumed run repeats it."""
         device, seed = self.world.device, self.store.spec.training.seed
         # Ranks that split a layer must drop the same activations.
-        drawer = self.world.rank // self.execution.parallel.tensor_parallel_size
+        dropout_rank = self.world.rank // self._parallel.tensor_parallel_size
 
-        def enter(phase: Phase, micro_batch: int) -> None:
+        def on_phase(phase: Phase, micro_batch: int) -> None:
             if phase == "forward":
-                torch.manual_seed(derive_seed(seed, "dropout", step.number, drawer, micro_batch))
+                torch.manual_seed(derive_seed(seed, "dropout", step.number, dropout_rank, micro_batch))
             elif phase == "backward" and device.type == "cuda" and self.world.world_size > 1:
                 torch.cuda.current_stream().synchronize()  # so that the forward time can show a straggler
             self.phase_tracker.enter(phase, step.number)
 
-        return self.engine.train_step(self._attach_expert_counts(step.to(device)), lr, enter)
+        return self.engine.train_step(self._attach_expert_counts(step.to(device)), lr, on_phase)
 
     def evaluate(self, samples: Sequence[Sample]) -> tuple[float, list[Any]]:
-        """On the leader, the summed loss and each sample's scores. Each counts once, at any world size."""
-        loss, results, size = 0.0, list[Any](), EVAL_CHUNK_SIZE * self.execution.parallel.dp_size
+        """Returns the summed loss and each sample's scores on rank 0, and 0 and an empty list on the other ranks.
+
+        Every rank passes the same samples. Each sample counts once, at any world size.
+        """
+        loss, scores, size = 0.0, list[Any](), EVAL_CHUNK_SIZE * self._parallel.dp_size
         for start in range(0, len(samples), size):
             self.phase_tracker.enter("validate")
-            shares = self.world.gather(list(self._evaluate_local_samples(samples[start : start + size])))
-            loss += sum(batch_loss for share in shares for batch_loss, _ in share)
-            found = {number: result for share in shares for _, batch in share for number, result in batch.items()}
-            results += [found[number] for number in sorted(found)]
-        return loss, results
+            by_rank = self.world.gather(list(self._evaluate_local_samples(samples[start : start + size])))
+            loss += sum(batch_loss for batches in by_rank for batch_loss, _ in batches)
+            by_index = {index: score for batches in by_rank for _, batch in batches for index, score in batch.items()}
+            scores += [by_index[index] for index in sorted(by_index)]
+        return loss, scores
 
     def save_checkpoint(self, folder: Path, step: int, *, resumable: bool = True, final: bool = False) -> None:
+        """Saves the weights, or under LoRA only the trainable ones, and if `resumable`, the optimizer's state."""
         self.phase_tracker.enter("save")
         state = self.engine.state_dict(resumable, self._saves_adapter_only)
-        state |= get_persistent_buffers(self._net) | {"step": torch.tensor(step)}
+        state |= builders.get_persistent_buffers(self._net) | {"step": torch.tensor(step)}
         write_checkpoint(folder, state, self.world, partial(self._build_provenance, step, resumable, final))
 
-    def load_checkpoint(self, checkpoint: Path) -> None:
-        self._load_state(checkpoint, with_optimizer=True, trainable_only=self._saves_adapter_only)
+    def load_checkpoint(self, folder: Path) -> None:
+        """Restores the weights and the optimizer's state from a resumable checkpoint."""
+        self._load_state(folder, with_optimizer=True, trainable_only=self._saves_adapter_only)
 
     def _attach_expert_counts(self, step: Step) -> Step:
-        """Gives each micro-batch the whole step's counts of tokens by expert, so that placement changes no loss.
+        """Gives each micro-batch the whole step's token count per expert, so that the split changes no router loss.
 
-        Unless the step is one batch, counting them takes a forward pass of its own, without gradients.
+        Unless the step is a single micro-batch, the counting takes an extra forward pass, without gradients.
         """
-        if not self._has_router_loss or len(step) * self.execution.parallel.dp_size == 1:
+        if not self._has_router_loss or len(step) * self._parallel.dp_size == 1:
             return step
         outputs = self.engine.evaluate(step.micro_batches)
-        own = [
-            output.expert_counts.cpu()
-            for output in outputs
-            if output.expert_counts is not None and self.reports_metrics
-        ]
-        counts = self.world.broadcast(sum(counts for rank in self.world.gather(own) for counts in rank))
-        routing = RoutingStats(torch.as_tensor(counts), step.targets)
+        local = [out.expert_counts.cpu() for out in outputs if out.expert_counts is not None and self.reports_metrics]
+        total = self.world.broadcast(sum(counts for rank_counts in self.world.gather(local) for counts in rank_counts))
+        routing = RoutingStats(torch.as_tensor(total), step.targets)
         return replace(step, micro_batches=[batch | {ROUTING_STATS_KEY: routing} for batch in step])
 
-    def _begin_segment(self, attempt: Attempt, orders: LaunchSpec, hosts: list[str]) -> TrainingSegment:
-        placement, device, software = self.execution, self.world.device, SoftwareInfo.collect()
-        if not placement.sensitive:
+    def _begin_segment(self, attempt: Attempt, launch: LaunchSpec, hosts: list[str]) -> TrainingSegment:
+        """Returns this attempt's entry for provenance, and saves any uncommitted diffs in the private folder."""
+        device, software = self.world.device, SoftwareInfo.collect()
+        if not launch.placement.sensitive:
             self.store.private.save_diffs(software.uncommitted_diffs())
         return TrainingSegment(
             attempt=attempt.number,
-            first_step=orders.resume_step + 1,
-            last_step=orders.resume_step,
+            first_step=launch.resume_step + 1,
+            last_step=launch.resume_step,
             began=_now(),
             ended=_now(),
-            parallel=redact_settings(placement.parallel.model_dump(mode="json")),
-            batching=placement.batching.model_dump(mode="json"),
+            parallel=redact_settings(self._parallel.model_dump(mode="json")),
+            batching=self._batching.model_dump(mode="json"),
             device=get_device_name(device),
             precision=self._precision,
             threads=torch.get_num_threads(),
             hardware=HardwareInfo.collect(hosts, torch.version.cuda if device.type == "cuda" else None),
-            slurm_job=placement.slurm_job,
+            slurm_job=launch.placement.slurm_job,
             software=software,
             loop_version=LOOP_VERSION,
         )
 
     def _select_kernels(self, model: TaskModel) -> list[str]:
         workload = build_workload(model, self.world.device, DTYPES[self._precision], self.store.spec.longest)
-        chosen = select_fused_kernels(model, self.execution.parallel, self.execution.batching.packed, workload)
-        self._segment = self._segment and self._segment.model_copy(update={"kernels": tuple(chosen)})
-        return chosen
+        names = select_fused_kernels(model, self._parallel, self._batching.packed, workload)
+        self._segment = self._segment and self._segment.model_copy(update={"kernels": tuple(names)})
+        return names
 
-    def _build_provenance(self, step: int, resumable: bool, final: bool, files: dict[str, str]) -> Provenance:
-        own = [self._segment.model_copy(update={"last_step": step, "ended": _now()})] if self._segment else []
-        return self.store.build_provenance(step, [*self._earlier_segments, *own], resumable, final, files)
+    def _build_provenance(self, step: int, resumable: bool, final: bool, digests: dict[str, str]) -> Provenance:
+        current = [self._segment.model_copy(update={"last_step": step, "ended": _now()})] if self._segment else []
+        return self.store.build_provenance(step, self._earlier_segments + current, resumable, final, digests)
 
     def _load_state(self, folder: Path, with_optimizer: bool, trainable_only: bool) -> None:
         self.phase_tracker.enter("load")
-        read = CheckpointReader(folder)
-        self.engine.load_state(read, with_optimizer, trainable_only)
-        read(get_persistent_buffers(self._net))
+        reader = CheckpointReader(folder)
+        self.engine.load_state(reader, with_optimizer, trainable_only)
+        reader(builders.get_persistent_buffers(self._net))
 
     def _evaluate_local_samples(self, samples: Sequence[Sample]) -> Iterator[tuple[float, dict[int, Any]]]:
-        """This rank's micro-batches: the loss of each, and its samples' results by their number."""
-        batching = self.execution.batching
-        rows = SequenceCollator(batching.packed, self.store.spec.tokenizer.pad_id)
+        """Yields the loss of each of this rank's micro-batches, with its samples' scores by index in `samples`."""
+        collator = SequenceCollator(self._batching.packed, self.store.spec.tokenizer.pad_id)
         lengths = np.array([len(sample.fields[INPUT_IDS]) for sample in samples])
-        hands = partition_by_cost(np.arange(len(samples)), lengths, self.execution.parallel.dp_size)
-        mine = pad_microbatches([split_microbatches(hand, lengths, batching) for hand in hands])[self.dp_rank]
-        chosen = [[samples[number] for number in numbers] for numbers in mine]
-        outputs = self.engine.evaluate(
-            [to_device(self.learner.collate(batch, rows), self.world.device) for batch in chosen]
-        )
-        for numbers, batch, output in zip(mine, chosen, outputs, strict=True) if self.reports_metrics else ():
-            if numbers:
-                yield (
-                    float(output.loss),
-                    dict(zip(numbers, self.learner.split_scores(batch, output.scores), strict=True)),
-                )
+        by_rank = partition_by_cost(np.arange(len(samples)), lengths, self._parallel.dp_size)
+        local = pad_microbatches([split_microbatches(part, lengths, self._batching) for part in by_rank])[self._dp_rank]
+        batches = [[samples[index] for index in indices] for indices in local]
+        inputs = [to_device(self.learner.collate(batch, collator), self.world.device) for batch in batches]
+        outputs = self.engine.evaluate(inputs)
+        if not self.reports_metrics:
+            return
+        for indices, batch, output in zip(local, batches, outputs, strict=True):
+            if indices:
+                scores = self.learner.split_scores(batch, output.scores)
+                yield float(output.loss), dict(zip(indices, scores, strict=True))
 
-    def _verify_and_dump_base_model(self, unpack: bool) -> list[str]:
-        """The one place where a whole model is held, by one rank. Returns the names of its parameters."""
-        parallel, batching = self.execution.parallel, self.execution.batching
-        facts = (
-            parallel.engine,
-            format_count(self.world.world_size, "rank"),
-            get_device_name(self.world.device),
-            self._precision,
-        )
-        log.info("Training with %s on %s (%s, %s), %s.", *facts, batching.strategy)
-        model = build_model(self.store, packed=False)
-        parameters = [name for name, _ in model.net.named_parameters()]
-        if unpack:
-            write_tensors(self._base_weights_dir, get_model_state(model.net))
-        verify_model(model, self.store, batching.packed, self.world.device)
-        return parameters
+    def _verify_base_model(self, write_weights: bool) -> list[str]:
+        """Checks the starting model, and returns its parameter names. Only rank 0 holds a whole model, and only here.
+
+        With `write_weights`, the weights are also written as a temporary checkpoint, for every rank to load from.
+        """
+        ranks, device = format_count(self.world.world_size, "rank"), get_device_name(self.world.device)
+        engine, strategy = self._parallel.engine, self._batching.strategy
+        log.info("Training with %s on %s (%s, %s), %s.", engine, ranks, device, self._precision, strategy)
+        model = builders.build_model(self.store, packed=False)
+        param_names = [name for name, _ in model.net.named_parameters()]
+        if write_weights:
+            write_tensors(self._base_weights_dir, builders.get_model_state(model.net))
+        builders.verify_model(model, self.store, self._batching.packed, self.world.device)
+        return param_names
 
 
 def _now() -> datetime:

@@ -8,13 +8,13 @@ from workflow_lib.training.validation_monitor import LOSS_METRIC, ValidationMoni
 
 
 def run_validation(trainer: Trainer, monitor: ValidationMonitor) -> dict[str, float]:
-    """The scores on the leader, and nothing on the other ranks."""
-    loss, samples, results = 0.0, list[Sample](), list[Any]()
+    """Returns the sample count, mean loss and task metrics on rank 0, and an empty dict on the other ranks."""
+    loss, samples, scores = 0.0, list[Sample](), list[Any]()
     for data, reader in zip(monitor.data, trainer.store.validation_readers(monitor), strict=True):
-        read = [trainer.reference_logprobs.attach(data.content, number, sample) for number, sample in enumerate(reader)]
-        own_loss, own_results = trainer.evaluate(read)
-        loss, samples, results = loss + own_loss, samples + read, results + own_results
+        split = [trainer.reference_logprobs.attach(data.content, index, sample) for index, sample in enumerate(reader)]
+        split_loss, split_scores = trainer.evaluate(split)
+        loss, samples, scores = loss + split_loss, samples + split, scores + split_scores
     if not trainer.world.is_main_process:
         return {}
-    targets = sum(int(sample.fields[NUM_TARGETS_FIELD][0]) for sample in samples)
-    return {"samples": len(samples), LOSS_METRIC: loss / targets, **trainer.learner.measure(samples, results)}
+    num_targets = sum(int(sample.fields[NUM_TARGETS_FIELD][0]) for sample in samples)
+    return {"samples": len(samples), LOSS_METRIC: loss / num_targets, **trainer.learner.measure(samples, scores)}

@@ -1,4 +1,4 @@
-"""What is validated during training, and what follows from its scores: the best steps, and early stopping."""
+"""Decides when to validate during training, which steps are the best, and when to stop early."""
 
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -12,32 +12,39 @@ LOSS_METRIC = "loss"
 
 
 class ValidationMonitor(VersionedModel):
-    """Unless it picks the model it is no part of the identity, and a later plan may replace it."""
+    """Holds a training's validation data and rule.
+
+    Unless it affects the final model, it is not part of the training's identity, and a later plan may replace it.
+    """
 
     settings: ValidationSettings
     metric: str
+    """The score that ranks the steps. Lower is better for the loss, and higher for any other metric."""
     data: list[TokenizedDataset]
 
     @property
     def data_digest(self) -> str:
+        """Returns the digest of the validation data, which is logged with each score."""
         return digest_value([data.content for data in self.data])[:16]
 
     @property
     def selection_digest(self) -> str | None:
-        """Its part in the identity."""
+        """Returns what validation adds to the training's identity, or None if it cannot affect the final model."""
         rule = self.settings.model_dump(exclude={"split", "metric"}, exclude_defaults=True)
         return digest_value([rule, self.metric, self.data_digest]) if self.settings.affects_final_model else None
 
     def should_validate(self, step: int, total_steps: int, epoch_ends: list[int]) -> bool:
+        """Returns whether to validate after a step. `epoch_ends` lists the last step of each epoch."""
         every = self.settings.every_steps
         return step == total_steps or (step % every == 0 if every else step in epoch_ends)
 
     def sort_steps_by_score(self, history: Iterable[dict[str, Any]]) -> list[int]:
-        """The validated steps, best first. Of two equal ones the earlier is better."""
+        """Returns the steps in a validation log, best first and then earliest. Scores on other data are ignored."""
         sign = 1 if self.metric == LOSS_METRIC else -1
         scores = {line["step"]: sign * line[self.metric] for line in history if line["data"] == self.data_digest}
         return sorted(scores, key=lambda step: (scores[step], step))
 
     def should_stop_early(self, best_steps: Collection[int]) -> bool:
+        """Returns whether `patience` validations have followed the best. `best_steps` is sorted best first."""
         best, patience = next(iter(best_steps), 0), self.settings.patience
         return patience is not None and sum(step > best for step in best_steps) >= patience

@@ -1,4 +1,4 @@
-"""The `parallel` block, which each engine extends. Nothing here imports torch."""
+"""Defines the `parallel` block of a run's config, which each engine extends. Nothing here imports torch."""
 
 from __future__ import annotations
 
@@ -26,39 +26,42 @@ KernelChoice = Literal["auto", "fused", "reference"]
 
 
 class KernelSettings(Settings):
-    """`auto` takes a fused kernel where it can run and agrees with its reference. `fused` demands it."""
+    """Chooses each kernel. `auto` takes the fused one if it runs and agrees with its reference; `fused` requires it."""
 
     varlen_attention: KernelChoice = "auto"
-    """torch's variable-length attention, for packed rows."""
+    """The kernel for variable-length attention on packed rows. The fused one is torch's."""
     softmax: KernelChoice = "auto"
-    """The scaled masked and causal softmax, under `attention: softmax`."""
+    """The kernel for the scaled masked and causal softmax, under `attention: softmax`."""
     layer_norm: KernelChoice = "auto"
-    """For layer norms with a bias, as in BERT and GPT-2. `auto` keeps torch's own, which is fused already."""
+    """The kernel for layer norms with a bias, as in BERT and GPT-2. `auto` keeps torch's, which is fused already."""
     crf: KernelChoice = "auto"
-    """The CRF's forward algorithm and its gradient."""
+    """The kernel for the CRF's forward algorithm and its gradient."""
     viterbi: KernelChoice = "auto"
-    """The CRF's best path, in validation."""
+    """The kernel that decodes the CRF's best path in validation."""
 
 
 class ParallelSettings(Settings):
-    """Ranks are numbered with the tensor index running fastest, then the data index, then the pipeline stage."""
+    """Lays out a training's ranks, and builds its engine. Each engine registers a subclass in `ENGINES`.
+
+    Ranks are numbered with the tensor index running fastest, then the data index, then the pipeline stage.
+    """
 
     engine: str = "ddp"
     """How ranks share the work: `ddp`, `deepspeed` or `fsdp2`."""
     nodes: PositiveInt = 1
-    """Machines in the job. Outside SLURM, one is used."""
+    """The number of machines in the job. Outside SLURM, only one is used."""
     ranks_per_node: PositiveInt = 1
-    """GPUs on each, or on CPU, processes."""
+    """The number of GPUs on each machine, or on CPU, of processes."""
     device: Literal["auto", "cuda", "cpu"] = "auto"
-    """`auto` is CUDA where there is one. A SLURM job that was given GPUs must see them."""
+    """`auto` is CUDA where there is a GPU. A SLURM job that was given GPUs fails if it sees none."""
     tensor_parallel_size: PositiveInt = 1
-    """Ranks of one node that split each layer. With `deepspeed` or `fsdp2`."""
+    """How many ranks of one node split each layer. It needs `deepspeed` or `fsdp2`."""
     pipeline_parallel_size: PositiveInt = 1
-    """Stages that the layers are dealt to. With `deepspeed`."""
+    """How many pipeline stages the layers are divided into. It needs `deepspeed`."""
     recompute: ModulePatterns = Field(default_factory=list)
-    """Patterns of modules whose activations are computed again in the backward pass, not kept."""
+    """Patterns of modules whose activations are not kept, but computed again in the backward pass."""
     attention: Literal["sdpa", "softmax"] = "sdpa"
-    """On packed rows: torch's fused attention, or as in Megatron, two matrix products around a softmax."""
+    """How packed rows attend: by torch's fused attention, or as in Megatron, by two matrix products and a softmax."""
     kernels: KernelSettings = KernelSettings()
 
     @model_validator(mode="after")
@@ -68,100 +71,96 @@ class ParallelSettings(Settings):
             why = f"must divide ranks_per_node ({self.ranks_per_node}), as a layer stays in one node. Change one."
             raise_validation_errors({("tensor_parallel_size",): why})
         if self.world_size % (tensor * pipeline):
-            raise_validation_errors(
-                {
-                    (
-                        "pipeline_parallel_size",
-                    ): f"must divide the number of ranks ({self.world_size // tensor}). Change one."
-                }
-            )
+            why = f"must divide the number of ranks ({self.world_size // tensor}). Change one."
+            raise_validation_errors({("pipeline_parallel_size",): why})
         return self
 
     @property
     def world_size(self) -> int:
+        """Returns the number of ranks on all nodes."""
         return self.nodes * self.ranks_per_node
 
     @property
     def dp_size(self) -> int:
-        """How many different shares of each step there are."""
+        """Returns the number of data-parallel ranks, among which each step's samples are split."""
         return self.world_size // (self.tensor_parallel_size * self.pipeline_parallel_size)
 
     @property
     def num_data_groups(self) -> int:
-        """How many sets of nodes need different data. Pipeline stages on other nodes need the same."""
+        """Returns how many sets of nodes need different data. The nodes of one pipeline's stages need the same."""
         stages = self.pipeline_parallel_size
         return self.nodes // stages if self.nodes % stages == 0 else 1
 
     @property
     def uses_autocast(self) -> bool:
-        """In half precision, whether the weights that it computes with stay in fp32."""
+        """Returns whether half precision comes from autocast over fp32 weights, rather than from cast weights."""
         return False
 
     def dp_rank(self, rank: int) -> int:
+        """Returns the data-parallel rank of a global rank."""
         return rank // self.tensor_parallel_size % self.dp_size
 
     def reports_metrics(self, rank: int) -> bool:
-        """Of the ranks that work on one share of a step, the one whose loss and samples are counted."""
+        """Returns whether a rank's loss and samples are counted. Of the ranks that share samples, exactly one is."""
         last_stage = rank >= self.world_size - self.world_size // self.pipeline_parallel_size
         return last_stage and rank % self.tensor_parallel_size == 0
 
     def for_single_node(self) -> Self:
+        """Returns these settings reduced to one node, for a run outside SLURM."""
         stages = math.gcd(self.pipeline_parallel_size, self.ranks_per_node // self.tensor_parallel_size)
         return self.model_copy(update={"nodes": 1, "pipeline_parallel_size": stages})
 
     def find_conflicts(self, training: TrainingSettings, batching: BatchingSettings) -> dict[str, str]:
-        """Why a key of this block cannot go with the run's other blocks."""
+        """Returns an error message for each key of this block that contradicts the run's other blocks."""
         if self.attention == "softmax" and not batching.packed:
             return {"attention": "`softmax` is for packed rows. Set batching.strategy to `packed`, or leave this out."}
-        for name in (name for name, wish in self.kernels if wish == "fused"):
-            if obstacle := self._kernel_unsupported_reason(name, training, batching):
-                return {"kernels": f"`{name}` is `fused`, but {obstacle}. Set it to `auto`."}
+        for name, choice in self.kernels:
+            if choice == "fused" and (reason := self._why_unsupported(name, training.precision, batching.packed)):
+                return {"kernels": f"`{name}` is `fused`, but {reason}. Set it to `auto`."}
         return {}
 
     def kernel_unused_reason(self, kernel: str, packed: bool) -> str | None:
-        """Where the attention that is chosen has no use for this kernel."""
+        """Returns why the chosen attention never calls a kernel, or None if it may."""
         if kernel == "softmax" and self.attention != "softmax":
             return "`attention` is not `softmax`"
         if kernel == "varlen_attention" and (not packed or self.attention != "sdpa"):
             return "it is for packed rows under `attention: sdpa`"
         return None
 
-    def _kernel_unsupported_reason(
-        self, kernel: str, training: TrainingSettings, batching: BatchingSettings
-    ) -> str | None:
-        """Those that show without the model or the machine."""
-        if idle := self.kernel_unused_reason(kernel, batching.packed):
-            return idle
-        if kernel == "varlen_attention" and training.precision == "fp32":
+    def _why_unsupported(self, kernel: str, precision: str, packed: bool) -> str | None:
+        """Returns why a fused kernel cannot run, as far as that shows without the model or the machine."""
+        if reason := self.kernel_unused_reason(kernel, packed):
+            return reason
+        if kernel == "varlen_attention" and precision == "fp32":
             return "it needs bf16 or fp16"
         return "it needs a GPU, and `device` is `cpu`" if self.device == "cpu" else None
 
     def check_model_config(self, run: str, config: dict[str, Any]) -> None:
+        """Raises if a model with this transformers config cannot be split as the settings ask."""
+        tensor_key, pipeline_key = (f"runs.{run}.parallel.{kind}_parallel_size" for kind in ("tensor", "pipeline"))
         for key in ("num_attention_heads", "num_key_value_heads", "intermediate_size"):
             if (config.get(key) or 0) % self.tensor_parallel_size:
-                raise ShardlineError(
-                    f"runs.{run}.parallel.tensor_parallel_size must divide the model's {key} ({config[key]}). Lower it."
-                )
+                raise ShardlineError(f"{tensor_key} must divide the model's {key} ({config[key]}). Lower it.")
         if self.pipeline_parallel_size > 1 and get_router_loss_coefficient(config, {}):
-            raise ShardlineError(
-                f"runs.{run}.parallel.pipeline_parallel_size: the router loss of a mixture of experts cannot pass "
-                f"between stages. Use FSDP2 or ZeRO-3. {DISABLE_ROUTER_LOSS_HINT}"
-            )
+            why = "the router loss of a mixture of experts cannot pass between stages"
+            raise ShardlineError(f"{pipeline_key}: {why}. Use FSDP2 or ZeRO-3. {DISABLE_ROUTER_LOSS_HINT}")
         if self.pipeline_parallel_size > (layers := config.get("num_hidden_layers", math.inf)):
-            raise ShardlineError(
-                f"runs.{run}.parallel.pipeline_parallel_size exceeds the model's {layers} layers. Lower it."
-            )
+            raise ShardlineError(f"{pipeline_key} exceeds the model's {layers} layers. Lower it.")
 
     def bytes_per_parameter(self, dtype_bytes: int, on_gpu: bool) -> tuple[float, float, float]:
-        """On a rank's device, for the weight, its gradient and the optimizer. `value` is the computing width."""
+        """Returns the bytes on a rank's device for one parameter's weight, gradient and optimizer state.
+
+        `dtype_bytes` is the size of a number in the precision that the run computes in.
+        """
         return 4, 4, 8
 
     def module_dependent_settings(self) -> dict[str, Any]:
-        """Those that `check_modules` can fault."""
+        """Returns the settings that can be checked only against the model's modules, where they are not defaults."""
         keys = {"recompute", "wrap", "tensor_parallel_size", "pipeline_parallel_size"}
         return self.model_dump(include=keys, exclude_defaults=True)
 
     def check_modules(self, net: nn.Module) -> None:
+        """Raises if the model's modules cannot be split or wrapped as the settings ask."""
         from workflow_lib.models.pipeline_stage import assign_modules_to_stages
         from workflow_lib.models.tensor_plan import build_tensor_parallel_plan
 
@@ -171,16 +170,21 @@ class ParallelSettings(Settings):
             assign_modules_to_stages(net, self.pipeline_parallel_size)
 
     def prepare_node(self, device: str) -> None:
-        """Runs once on each node, before staging."""
+        """Does any set-up that the engine needs once on each node, before the data is staged."""
 
     def build_engine(self, setup: EngineSetup) -> Engine:
+        """Returns this rank's engine. A subclass imports torch only inside this method and the other hooks."""
         raise NotImplementedError
 
 
 def set_malloc_mmap_threshold() -> None:
-    """For the ranks that this process starts. glibc would keep the gigabytes that they gather and free."""
+    """Makes the ranks that this process starts return large freed blocks to the system.
+
+    glibc would otherwise keep the gigabytes of weights that they gather and free.
+    """
     os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(1 << 20))
 
 
 ENGINES = Registry[ParallelSettings]("workflow_lib.training.engines", key="engine", default="ddp")
 AnyParallelSettings = Annotated[SerializeAsAny[ParallelSettings], BeforeValidator(ENGINES.parse)]
+"""A field of this type is parsed as the settings class of the engine that its block names."""

@@ -1,4 +1,4 @@
-"""All that the loop knows of an engine."""
+"""Defines `Engine`, which is all that the train loop knows of DDP, FSDP2 and DeepSpeed."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -14,51 +14,56 @@ from workflow_lib.training.distributed import DistributedContext
 from workflow_lib.training.phase_tracker import Phase
 from workflow_lib.training.settings import Precision, TrainingSettings
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
 StateDict = dict[str, Tensor]
 LoadFn = Callable[[StateDict], None]
-"""Fills the tensors that it is given from a checkpoint."""
+"""A function that fills the given tensors in place from a checkpoint."""
 PhaseCallback = Callable[[Phase, int], None]
-"""To be called with each phase and its micro-batch. It seeds dropout, and feeds the watchdog."""
+"""An engine calls this at the start of each phase, with the micro-batch's index, to seed dropout and show progress."""
 
 
 @dataclass(frozen=True)
 class EngineSetup:
+    """Holds what an engine is built from."""
+
     model: TaskModel
-    """On the meta device. The engine allocates this rank's part, and `restore` fills it."""
+    """The model on the meta device. The engine allocates this rank's part, and `load_state` fills it."""
     training: TrainingSettings
     precision: Precision
     world: DistributedContext
 
 
 class StepResult(NamedTuple):
+    """Holds one rank's result of an optimizer step."""
+
     loss: float
-    """Summed over this rank's share of the step."""
+    """The loss, summed over this rank's samples."""
     grad_norm: float | None
-    """Of the whole model's gradient, before clipping. None where fp16 overflowed, and the step was skipped."""
+    """The whole model's gradient norm before clipping, or None if fp16 overflowed and the step was skipped."""
 
 
 class Engine(ABC):
+    """Trains, evaluates, saves and loads a model across ranks. Every rank must make the same calls."""
+
     @abstractmethod
     def train_step(self, step: Step, learning_rate: float, on_phase: PhaseCallback) -> StepResult:
-        """Follows the gradient of all ranks' summed loss, divided by `step.targets`."""
+        """Makes one optimizer step on the loss that is summed over all ranks and divided by `step.targets`."""
 
     @abstractmethod
     def evaluate(self, batches: Sequence[Batch]) -> list[TaskOutput]:
-        """Without dropout or gradients. Empty on a pipeline stage other than the last."""
+        """Returns each batch's output, without dropout or gradients. Pipeline stages before the last return none."""
 
     @abstractmethod
     def state_dict(self, with_optimizer: bool, trainable_only: bool) -> StateDict:
-        """In fp32, by parameter name. Between them the ranks give every tensor, whole or as DTensors."""
+        """Returns fp32 tensors by checkpoint key. Together, the ranks return every tensor, whole or as a DTensor."""
 
     @abstractmethod
-    def load_state(self, load_fn: LoadFn, with_optimizer: bool, trainable_only: bool) -> None: ...
+    def load_state(self, load_fn: LoadFn, with_optimizer: bool, trainable_only: bool) -> None:
+        """Restores what `state_dict` returns with the same options, by passing `load_fn` the tensors to fill."""
 
-
-def evaluate_batches(model: torch.nn.Module, batches: Sequence[Batch]) -> list[TaskOutput]:
-    model.eval()
-    with torch.no_grad():
-        outputs = [model(batch) for batch in batches]
-    model.train()
-    return outputs
+    @staticmethod
+    def _evaluate_with(model: torch.nn.Module, batches: Sequence[Batch]) -> list[TaskOutput]:
+        model.eval()
+        with torch.no_grad():
+            outputs = [model(batch) for batch in batches]
+        model.train()
+        return outputs

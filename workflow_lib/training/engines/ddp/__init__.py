@@ -1,4 +1,4 @@
-"""Plain data parallelism: every rank holds the whole model."""
+"""Registers `engine: ddp`, plain data parallelism, in which every rank holds the whole model."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 @ENGINES.register("ddp")
 class DdpSettings(ParallelSettings):
+    """Defines the `parallel` block for `engine: ddp`, which allows neither tensor nor pipeline parallelism."""
+
     @model_validator(mode="after")
     def _reject_model_parallelism(self) -> Self:
         why = "`ddp` keeps the whole model on every rank. Set `engine` to"

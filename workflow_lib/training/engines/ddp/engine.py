@@ -1,4 +1,4 @@
-"""torch's DistributedDataParallel."""
+"""Implements `engine: ddp` with torch's DistributedDataParallel."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -7,22 +7,23 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from workflow_lib.models.meta_init import allocate
-from workflow_lib.training.engines.interface import DTYPES, EngineSetup
+from workflow_lib.training.distributed import DTYPES
+from workflow_lib.training.engines.interface import EngineSetup
 from workflow_lib.training.engines.native import TorchEngine
 
 
 class DdpEngine(TorchEngine):
+    """Trains a whole fp32 copy of the model on each rank, under autocast. A single rank runs without the wrapper."""
+
     def __init__(self, setup: EngineSetup) -> None:
         world = setup.world
         allocate(setup.model, world.device)
         setup.model.to(world.device)
         # Looking for unused parameters also keeps DDP from rebuilding its buckets after the first step,
         # which would change the order of sums, and so the bits, in the step after a resume.
-        self._ddp = (
-            DistributedDataParallel(setup.model, find_unused_parameters=True, init_sync=False)
-            if world.world_size > 1
-            else None
-        )
+        self._ddp: DistributedDataParallel | None = None
+        if world.world_size > 1:
+            self._ddp = DistributedDataParallel(setup.model, find_unused_parameters=True, init_sync=False)
         super().__init__(setup, self._ddp or setup.model, world.world_size)
 
     def autocast(self) -> AbstractContextManager[Any]:

@@ -1,4 +1,7 @@
-"""DeepSpeed: ZeRO, offload, and tensor or pipeline parallelism."""
+"""Registers `engine: deepspeed`, which offers ZeRO, offload, and tensor or pipeline parallelism.
+
+config.py builds DeepSpeed's JSON, engine.py and pipeline.py run a step, and state.py converts checkpoints.
+"""
 
 from __future__ import annotations
 
@@ -22,21 +25,23 @@ if TYPE_CHECKING:
 
 @ENGINES.register("deepspeed")
 class DeepSpeedSettings(ParallelSettings):
+    """Defines the `parallel` block for `engine: deepspeed`."""
+
     zero_stage: Literal[0, 1, 2, 3] = 1
-    """What is sharded: nothing, the optimizer's state, gradients too, or weights too."""
+    """What is sharded: nothing (0), the optimizer's state (1), also the gradients (2), or also the weights (3)."""
     offload_optimizer: bool = False
-    """Keeps the optimizer's state, and its step, on the host."""
+    """Keeps the optimizer's state in the host's memory, and runs its step on the CPU."""
     offload_parameters: bool = False
-    """Keeps the weights on the host. Needs stage 3."""
+    """Keeps the weights in the host's memory. It needs `zero_stage: 3`."""
     optimizer: Literal["auto", "torch"] = "auto"
-    """`auto` builds DeepSpeed's own Adam where it can. `torch` builds nothing."""
+    """`auto` compiles DeepSpeed's Adam where it can. `torch` uses torch's AdamW, and compiles nothing."""
     deepspeed_config: dict[str, Any] = Field(default_factory=dict)
-    """A DeepSpeed JSON file of your own, or its content. It is merged in, and must not contradict the run."""
+    """The path of your own DeepSpeed JSON file, or its content. It is merged in, and must not contradict the run."""
 
     @field_validator("deepspeed_config", mode="before")
     @classmethod
     def _load_config_file(cls, value: Any) -> Any:
-        """Now, so that jobs get the content that the controller saw."""
+        """Reads the file while the config is parsed, so that jobs get the content that the controller saw."""
         try:
             return json.loads(Path(value).read_bytes()) if isinstance(value, str) else value
         except OSError as error:
@@ -46,21 +51,20 @@ class DeepSpeedSettings(ParallelSettings):
 
     @model_validator(mode="after")
     def _check_supported(self) -> Self:
-        piped = self.pipeline_parallel_size > 1
+        pipelined = self.pipeline_parallel_size > 1
         if importlib.util.find_spec("deepspeed") is None:
             raise_validation_errors({("engine",): f"{missing_extra_message('DeepSpeed', 'deepspeed')}."})
         if self.offload_optimizer and not self.zero_stage:
             raise_validation_errors({("offload_optimizer",): "is a part of ZeRO. Set `zero_stage` to 1 or more."})
         if self.offload_parameters and self.zero_stage < 3:
             raise_validation_errors({("offload_parameters",): "needs sharded weights. Set `zero_stage: 3`."})
-        if piped and self.zero_stage > 1:
+        if pipelined and self.zero_stage > 1:
             why = "a pipeline accumulates whole gradients, which stages 2 and 3 shard. Set it to 0 or 1."
             raise_validation_errors({("zero_stage",): why})
-        if piped and self.offload_optimizer:
-            raise_validation_errors(
-                {("offload_optimizer",): "DeepSpeed's pipeline engine bypasses the hooks that offload needs."}
-            )
-        if piped and self.tensor_parallel_size > 1:
+        if pipelined and self.offload_optimizer:
+            why = "DeepSpeed's pipeline engine bypasses the hooks that offload needs. Use one of the two."
+            raise_validation_errors({("offload_optimizer",): why})
+        if pipelined and self.tensor_parallel_size > 1:
             why = "DeepSpeed's pipeline engine and its AutoTP each lay out the ranks alone. Use one of the two."
             raise_validation_errors({("pipeline_parallel_size",): why})
         return self
@@ -74,17 +78,16 @@ class DeepSpeedSettings(ParallelSettings):
             return {"zero_stage": "stage 0 keeps no fp32 copy that loss scaling could update. Set it to 1 for fp16."}
         if training.precision == "fp16" and self.device == "cpu":
             return {"device": "DeepSpeed does not run fp16 on CPU. Use bf16, or another engine."}
-        found = find_user_config_conflicts(self, training, batching)
-        return {"deepspeed_config": " ".join(found)} if found else super().find_conflicts(training, batching)
+        problems = find_user_config_conflicts(self, training, batching)
+        return {"deepspeed_config": " ".join(problems)} if problems else super().find_conflicts(training, batching)
 
     def bytes_per_parameter(self, dtype_bytes: int, on_gpu: bool) -> tuple[float, float, float]:
         if not self.zero_stage:
             return super().bytes_per_parameter(dtype_bytes, on_gpu)
-        weight = (
-            0 if self.offload_parameters and on_gpu else dtype_bytes / (self.dp_size if self.zero_stage == 3 else 1)
-        )
+        shard = dtype_bytes / self.dp_size
+        weight = 0 if self.offload_parameters and on_gpu else shard if self.zero_stage == 3 else dtype_bytes
         state = 0 if self.offload_optimizer and on_gpu else 12 / self.dp_size
-        return weight, dtype_bytes / (self.dp_size if self.zero_stage > 1 else 1), state
+        return weight, shard if self.zero_stage > 1 else dtype_bytes, state
 
     def prepare_node(self, device: str) -> None:
         from workflow_lib.training.engines.deepspeed.native_ops import prebuild_cpu_adam

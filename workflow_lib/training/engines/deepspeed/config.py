@@ -1,4 +1,4 @@
-"""DeepSpeed's JSON: what the run's settings fix in it, and how a user's own is merged in."""
+"""Builds DeepSpeed's JSON config from the run's settings, and checks and merges in the user's own JSON."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from workflow_lib.training.engines.deepspeed import DeepSpeedSettings
 
 FlatConfig = dict[str, Any]
-"""By dotted path."""
+"""A config whose keys are dotted paths, such as "zero_optimization.stage"."""
 
 _MANAGED_BLOCKS = {
     "scheduler": "training.schedule",
@@ -26,32 +26,29 @@ _MANAGED_BLOCKS = {
     "torch_autocast": "training.precision",
     "amp": "training.precision",
 }
-"""Blocks whose job the run does itself, with where to say it instead."""
+"""The blocks of DeepSpeed's config whose job Shardline does itself, each with the setting to use instead."""
 
 
 NUM_BUCKETS, MIN_BUCKET_SIZE = 20, 5 * 10**6
+"""ZeRO-3's buckets shrink to this fraction of the model, but to no fewer than this many parameters."""
 _ZERO3_DEFAULT_SIZES = {
     "reduce_bucket_size": 5 * 10**8,
     "stage3_prefetch_bucket_size": 5 * 10**7,
     "stage3_max_reuse_distance": 10**9,
 }
-"""DeepSpeed's own, in parameters. Under them, every rank would hold all of a model smaller than a billion."""
+"""DeepSpeed's defaults, in parameters. Under them, every rank would hold all of a model smaller than a billion."""
 
 
 def find_user_config_conflicts(
     settings: DeepSpeedSettings, training: TrainingSettings, batching: BatchingSettings
 ) -> list[str]:
-    """`"auto"` never conflicts, as in transformers."""
+    """Returns a message for each value in the user's JSON that contradicts the run. As in transformers, "auto" fits."""
+    optimizer_device = "cpu" if settings.offload_optimizer else "none"
+    param_device = "cpu" if settings.offload_parameters else "none"
     fixed = {
         "zero_optimization.stage": ("parallel.zero_stage", settings.zero_stage),
-        "zero_optimization.offload_optimizer.device": (
-            "parallel.offload_optimizer",
-            _offload_device(settings.offload_optimizer),
-        ),
-        "zero_optimization.offload_param.device": (
-            "parallel.offload_parameters",
-            _offload_device(settings.offload_parameters),
-        ),
+        "zero_optimization.offload_optimizer.device": ("parallel.offload_optimizer", optimizer_device),
+        "zero_optimization.offload_param.device": ("parallel.offload_parameters", param_device),
         "tensor_parallel.autotp_size": ("parallel.tensor_parallel_size", settings.tensor_parallel_size),
         "bf16.enabled": ("training.precision", training.precision == "bf16"),
         "fp16.enabled": ("training.precision", training.precision == "fp16"),
@@ -63,33 +60,29 @@ def find_user_config_conflicts(
         "optimizer.params.eps": ("training.epsilon", training.epsilon),
         "optimizer.params.weight_decay": ("training.weight_decay", training.weight_decay),
     }
-    found = []
+    problems = []
     for path, value in _explicit_values(settings.deepspeed_config).items():
-        block = path.partition(".")[0]
+        block, shown = path.partition(".")[0], json.dumps(value, default=str)
         if any(known.startswith(f"{path}.") for known in fixed):
-            found.append(f"{path} should be a block of settings, but is {json.dumps(value)}.")
+            problems.append(f"{path} should be a block of settings, but is {shown}.")
         elif path in ("bf16.enabled", "fp16.enabled") and training.precision == "auto":
             if value or block == "bf16":
-                found.append(f'{path} would decide the precision. Set training.precision to match, or write "auto".')
+                problems.append(f'{path} would decide the precision. Set training.precision to match, or write "auto".')
         elif path in fixed:
-            key, ours = fixed[path]
-            if value != ours:
-                found.append(
-                    f"{path} is {json.dumps(value)}, but {key} makes it {json.dumps(ours)}. Change one of them."
-                )
-        elif block in _MANAGED_BLOCKS and (path, value) not in (
-            ("optimizer.type", "AdamW"),
-            ("optimizer.type", "Adam"),
-        ):
-            found.append(f"{path} cannot be set here: remove it, and use {_MANAGED_BLOCKS[block]}.")
-    return found
+            key, required = fixed[path]
+            if value != required:
+                problems.append(f"{path} is {shown}, but {key} makes it {json.dumps(required)}. Change one of them.")
+        elif block in _MANAGED_BLOCKS and not (path == "optimizer.type" and value in ("AdamW", "Adam")):
+            problems.append(f"{path} cannot be set here: remove it, and use {_MANAGED_BLOCKS[block]}.")
+    return problems
 
 
 def build_deepspeed_config(
     settings: DeepSpeedSettings, training: TrainingSettings, precision: Precision, on_gpu: bool, num_params: int
-) -> FlatConfig:
+) -> dict[str, Any]:
+    """Returns the config for `deepspeed.initialize`: defaults, then the user's JSON, then what the run requires."""
     zero = settings.zero_stage > 0
-    ours: FlatConfig = {
+    required: FlatConfig = {
         # Micro-batches vary in size and number. The engine scales the loss itself, and ends each step.
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
@@ -109,28 +102,18 @@ def build_deepspeed_config(
         "fp16.hysteresis": 1,
     }
     if settings.zero_stage == 3:
-        share = max(MIN_BUCKET_SIZE, num_params // NUM_BUCKETS)
-        defaults |= {f"zero_optimization.{key}": min(share, own) for key, own in _ZERO3_DEFAULT_SIZES.items()}
+        bucket = max(MIN_BUCKET_SIZE, num_params // NUM_BUCKETS)
+        defaults |= {f"zero_optimization.{key}": min(bucket, size) for key, size in _ZERO3_DEFAULT_SIZES.items()}
     if not zero and precision == "bf16":  # DeepSpeed's own bf16 would keep no fp32 weights at stage 0
-        ours |= {"torch_autocast.enabled": True, "torch_autocast.dtype": "bfloat16"}
-    for block, offloaded in (
-        ("offload_optimizer", settings.offload_optimizer),
-        ("offload_param", settings.offload_parameters),
-    ):
+        required |= {"torch_autocast.enabled": True, "torch_autocast.dtype": "bfloat16"}
+    for part, offloaded in (("optimizer", settings.offload_optimizer), ("param", settings.offload_parameters)):
         if offloaded:
-            ours[f"zero_optimization.{block}.device"] = "cpu"
-            defaults[f"zero_optimization.{block}.pin_memory"] = on_gpu
-    theirs = {
-        path: value
-        for path, value in _explicit_values(settings.deepspeed_config).items()
-        if path.partition(".")[0] not in _MANAGED_BLOCKS
-    }
-    theirs.pop("train_batch_size", None)  # checked against the run's, but DeepSpeed counts in micro-batches of 1
-    return unflatten_dict(defaults | theirs | ours)
-
-
-def _offload_device(offloaded: bool) -> str:
-    return "cpu" if offloaded else "none"
+            required[f"zero_optimization.offload_{part}.device"] = "cpu"
+            defaults[f"zero_optimization.offload_{part}.pin_memory"] = on_gpu
+    explicit = _explicit_values(settings.deepspeed_config)
+    user = {path: value for path, value in explicit.items() if path.partition(".")[0] not in _MANAGED_BLOCKS}
+    user.pop("train_batch_size", None)  # checked against the run's, but DeepSpeed counts in micro-batches of 1
+    return unflatten_dict(defaults | user | required)
 
 
 def _explicit_values(config: dict[str, Any]) -> FlatConfig:

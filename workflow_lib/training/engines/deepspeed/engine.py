@@ -1,4 +1,4 @@
-"""A training step under DeepSpeed, with ZeRO and its automatic tensor parallelism."""
+"""Implements `engine: deepspeed` with ZeRO and DeepSpeed's automatic tensor parallelism (AutoTP)."""
 
 import logging
 import math
@@ -16,47 +16,40 @@ from workflow_lib.models.meta_init import allocate
 from workflow_lib.models.tensor_plan import COLWISE, build_tensor_parallel_plan, get_shard_dim
 from workflow_lib.tasks.learner import TaskOutput
 from workflow_lib.training import optimizer as optim
+from workflow_lib.training.distributed import DTYPES
 from workflow_lib.training.engines.deepspeed import DeepSpeedSettings
 from workflow_lib.training.engines.deepspeed.config import build_deepspeed_config
 from workflow_lib.training.engines.deepspeed.native_ops import preferred_adam_name, try_build_adam
 from workflow_lib.training.engines.deepspeed.state import ZeroStateAdapter
-from workflow_lib.training.engines.interface import (
-    DTYPES,
-    Engine,
-    EngineSetup,
-    LoadFn,
-    PhaseCallback,
-    StateDict,
-    StepResult,
-    evaluate_batches,
-)
+from workflow_lib.training.engines.interface import Engine, EngineSetup, LoadFn, PhaseCallback, StateDict, StepResult
 
 log = logging.getLogger(__name__)
 
 
 class DeepSpeedEngine(Engine):
+    """Trains through `deepspeed.initialize`. `PipelineEngine` extends it for pipeline parallelism."""
+
     def __init__(self, setup: EngineSetup, settings: DeepSpeedSettings) -> None:
         self._setup = setup
         self._settings = settings
         world, net = setup.world, setup.model.net
         if setup.precision == "fp16" and world.device.type == "cpu":
             raise ShardlineError("DeepSpeed does not run fp16 on CPU. Use bf16, or another engine.")
-        on_gpu, parameters = world.device.type == "cuda", sum(weight.numel() for weight in net.parameters())
-        config = build_deepspeed_config(settings, setup.training, setup.precision, on_gpu, parameters)
+        on_gpu, num_params = world.device.type == "cuda", sum(param.numel() for param in net.parameters())
+        config = build_deepspeed_config(settings, setup.training, setup.precision, on_gpu, num_params)
         self._tp_plan = build_tensor_parallel_plan(net) if settings.tensor_parallel_size > 1 else {}
         if self._tp_plan:
             config["tensor_parallel"] = _build_autotp_config(self._tp_plan, settings.tensor_parallel_size)
         deepspeed.init_distributed(dist_backend=torch.distributed.get_backend(), dist_init_required=False)
         adam, self._grad_norm = self._select_adam(), math.nan
 
-        def make_optimizer(_: Any) -> torch.optim.Optimizer:
-            """Late, since tensor parallelism replaces the parameters."""
-            training = setup.training
-            groups = self._build_param_groups()
+        def make_optimizer(_: Any) -> Any:
+            """DeepSpeed calls this function after tensor parallelism has replaced the parameters."""
+            groups, training = self._build_param_groups(), setup.training
             if adam is None:
                 return optim.build_adamw(groups, training)
-            kind = getattr(deepspeed.ops.adam, adam)
-            return kind(groups, lr=training.learning_rate, betas=training.betas, eps=training.epsilon)  # type: ignore[no-any-return]
+            adam_class = getattr(deepspeed.ops.adam, adam)
+            return adam_class(groups, lr=training.learning_rate, betas=training.betas, eps=training.epsilon)
 
         try:
             module = self._build_module(config)
@@ -65,14 +58,15 @@ class DeepSpeedEngine(Engine):
             if not settings.deepspeed_config:
                 raise
             raise ShardlineError(f"DeepSpeed refuses parallel.deepspeed_config: {error}") from error
-        if self._tp_plan:  # its check that a group's ranks get the same input fails on a dict. The plan ensures that.
+        if self._tp_plan:
+            # DeepSpeed's check that a group's ranks get the same input fails on a dict. Batching already ensures it.
             self._engine.first_dataloader_check.remove()
-        self._state = ZeroStateAdapter(self._engine, net, settings, self._tp_plan, world)
+        self._state = ZeroStateAdapter(self._engine, setup, settings, self._tp_plan)
         if not settings.zero_stage:
             self._engine.basic_optimizer.register_step_pre_hook(self._clip_grads)
 
     def _build_module(self, config: dict[str, Any]) -> nn.Module:
-        """Host memory that is never written costs nothing, so only what DeepSpeed keeps becomes real."""
+        """Returns the module to initialise. Its host memory is never written, so only the kept shards take space."""
         model = self._setup.model
         sharded = self._settings.zero_stage == 3 and not self._tp_plan
         # DeepSpeed casts a whole model to the run's precision, but leaves a sharded one as it finds it.
@@ -93,24 +87,24 @@ class DeepSpeedEngine(Engine):
         if self._setup.precision == "fp16" and not self._engine.was_step_applied():
             return StepResult(loss, None)
         self._state.num_updates += 1
-        return StepResult(
-            loss, float(self._engine.get_global_grad_norm()) if self._settings.zero_stage else self._grad_norm
-        )
+        grad_norm = float(self._engine.get_global_grad_norm()) if self._settings.zero_stage else self._grad_norm
+        return StepResult(loss, grad_norm)
 
-    def _forward_backward_step(self, step: Step, enter: PhaseCallback) -> float:
-        total = torch.zeros((), device=self._setup.world.device)
+    def _forward_backward_step(self, step: Step, on_phase: PhaseCallback) -> float:
+        """Runs every micro-batch and the optimizer, and returns this rank's summed loss."""
+        total_loss = torch.zeros((), device=self._setup.world.device)
         for index, batch in enumerate(step):
-            enter("forward", index)
+            on_phase("forward", index)
             loss = self._engine(batch).loss
-            enter("backward", index)
+            on_phase("backward", index)
             self._engine.backward(loss * (self._settings.dp_size / step.targets), scale_wrt_gas=False)
-            total += loss.detach()
-        enter("update", 0)
+            total_loss += loss.detach()
+        on_phase("update", 0)
         self._engine.step()
-        return float(total)
+        return float(total_loss)
 
     def evaluate(self, batches: Sequence[Batch]) -> list[TaskOutput]:
-        return evaluate_batches(self._engine, batches)
+        return self._evaluate_with(self._engine, batches)
 
     def state_dict(self, with_optimizer: bool, trainable_only: bool) -> StateDict:
         return self._state.state_dict(with_optimizer, trainable_only)
@@ -119,18 +113,16 @@ class DeepSpeedEngine(Engine):
         self._state.load_state(load_fn, with_optimizer, trainable_only)
 
     def _clip_grads(self, *_: Any) -> None:
-        settings = self._settings
-        trained = {name: w for name, w in self._setup.model.net.named_parameters() if w.requires_grad}
-        gradients = optim.materialize_grads(trained.values())
-        copies = [
-            settings.dp_size * (settings.tensor_parallel_size if get_shard_dim(self._tp_plan, name) is None else 1)
-            for name in trained
-        ]
-        self._grad_norm = optim.compute_global_norm(zip(gradients, copies, strict=True), self._setup.world.device)
-        optim.scale_grads_(gradients, optim.compute_clip_coef(self._grad_norm, self._setup.training.max_grad_norm))
+        """Computes the gradient norm and clips by it, before each optimizer step of ZeRO stage 0."""
+        params = optim.filter_parameters(dict(self._setup.model.net.named_parameters()), trainable_only=True)
+        grads = optim.materialize_grads(params.values())
+        dp_size, tp_size = self._settings.dp_size, self._settings.tensor_parallel_size
+        copies = [dp_size * (tp_size if get_shard_dim(self._tp_plan, name) is None else 1) for name in params]
+        self._grad_norm = optim.compute_global_norm(zip(grads, copies, strict=True), self._setup.world.device)
+        optim.clip_grads_(grads, self._grad_norm, self._setup.training.max_grad_norm)
 
     def _select_adam(self) -> str | None:
-        """The name of DeepSpeed's optimizer, or None for torch's. All ranks choose alike."""
+        """Returns the name of DeepSpeed's Adam class if every rank can build it, or None for torch's AdamW."""
         world, adam = self._setup.world, preferred_adam_name(self._settings)
         failures = world.gather(adam and try_build_adam(adam, world.device.type))
         failure = world.broadcast(next(filter(None, failures), None))
@@ -146,7 +138,7 @@ class DeepSpeedEngine(Engine):
 
 def _build_autotp_config(plan: dict[str, int], size: int) -> dict[str, Any]:
     specs = [
-        {"patterns": [rf".*\b{re.escape(name)}\.weight$"], "partition_type": "column" if by == COLWISE else "row"}
-        for name, by in plan.items()
+        {"patterns": [rf".*\b{re.escape(name)}\.weight$"], "partition_type": "column" if split == COLWISE else "row"}
+        for name, split in plan.items()
     ]
     return {"autotp_size": size, "partition_config": {"use_default_specs": False, "layer_specs": specs}}

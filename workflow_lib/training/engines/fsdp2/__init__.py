@@ -1,4 +1,4 @@
-"""torch's FSDP2: weights, gradients and optimizer state are sharded over the ranks."""
+"""Registers `engine: fsdp2`, which shards the weights, gradients and optimizer state over the ranks."""
 
 from __future__ import annotations
 
@@ -19,24 +19,25 @@ if TYPE_CHECKING:
 
 @ENGINES.register("fsdp2")
 class Fsdp2Settings(ParallelSettings):
+    """Defines the `parallel` block for `engine: fsdp2`, which allows tensor but not pipeline parallelism."""
+
     wrap: ModulePatterns | None = None
-    """Patterns of the modules that are gathered one at a time. By default, each of the model's layers."""
+    """Patterns of the modules whose weights are gathered one at a time. The default is each of the model's layers."""
     shard_size: PositiveInt | None = None
-    """Data-parallel ranks that share one copy of the model. Fewer than all is hybrid sharding."""
+    """How many data-parallel ranks share one copy of the model. The default is all; fewer gives hybrid sharding."""
     reshard_after_forward: bool = True
-    """False keeps gathered weights until the backward pass: faster, in more memory."""
+    """`false` keeps the gathered weights until the backward pass, which is faster but takes more memory."""
     offload: bool = False
     """Keeps weights, gradients and optimizer state in the host's memory."""
 
     @model_validator(mode="after")
     def _check_supported(self) -> Self:
         if self.pipeline_parallel_size > 1:
-            why = "torch's pipeline schedules need micro-batches of one shape, and ours vary. Set `engine: deepspeed`."
+            why = "torch's pipeline schedules need micro-batches of one shape, but they vary. Set `engine: deepspeed`."
             raise_validation_errors({("pipeline_parallel_size",): why})
         if self.shard_size and self.dp_size % self.shard_size:
-            raise_validation_errors(
-                {("shard_size",): f"must divide the number of data-parallel ranks ({self.dp_size}). Change one."}
-            )
+            why = f"must divide the number of data-parallel ranks ({self.dp_size}). Change one."
+            raise_validation_errors({("shard_size",): why})
         return self
 
     def for_single_node(self) -> Self:
@@ -44,8 +45,8 @@ class Fsdp2Settings(ParallelSettings):
         return smaller.model_copy(update={"shard_size": math.gcd(self.shard_size or 0, smaller.dp_size)})
 
     def bytes_per_parameter(self, dtype_bytes: int, on_gpu: bool) -> tuple[float, float, float]:
-        share = 0 if self.offload and on_gpu else 1 / (self.shard_size or self.dp_size)
-        return 4 * share + (0 if self.reshard_after_forward else dtype_bytes), 4 * share, 8 * share
+        fraction = 0 if self.offload and on_gpu else 1 / (self.shard_size or self.dp_size)
+        return 4 * fraction + (0 if self.reshard_after_forward else dtype_bytes), 4 * fraction, 8 * fraction
 
     def check_modules(self, net: nn.Module) -> None:
         from workflow_lib.models.modules import select_fsdp_units

@@ -1,4 +1,4 @@
-"""FSDP2 over a mesh of replicas, shards and tensor-parallel ranks."""
+"""Implements `engine: fsdp2` with torch's `fully_shard`."""
 
 import math
 from dataclasses import replace
@@ -14,12 +14,15 @@ from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, Ro
 from workflow_lib.models.modules import select_fsdp_units
 from workflow_lib.models.tensor_plan import COLWISE, build_tensor_parallel_plan
 from workflow_lib.training import optimizer as optim
+from workflow_lib.training.distributed import DTYPES
 from workflow_lib.training.engines.fsdp2 import Fsdp2Settings
-from workflow_lib.training.engines.interface import DTYPES, EngineSetup
+from workflow_lib.training.engines.interface import EngineSetup
 from workflow_lib.training.engines.native import TorchEngine
 
 
 class Fsdp2Engine(TorchEngine):
+    """Shards the model over a device mesh of replicas, shards and tensor-parallel ranks. Gradients reduce in fp32."""
+
     def __init__(self, setup: EngineSetup, settings: Fsdp2Settings) -> None:
         model, device = setup.model, setup.world.device
         shards = settings.shard_size or settings.dp_size
@@ -28,11 +31,10 @@ class Fsdp2Engine(TorchEngine):
         if settings.tensor_parallel_size > 1:
             _apply_tensor_parallel(model.net, mesh["tensor"])
 
+        offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if settings.offload else OffloadPolicy()
         options: dict[str, Any] = {
             "mesh": mesh["replica", "shard"] if shape[0] > 1 else mesh["shard"],
-            "offload_policy": CPUOffloadPolicy(pin_memory=device.type == "cuda")
-            if settings.offload
-            else OffloadPolicy(),
+            "offload_policy": offload,
             "reshard_after_forward": settings.reshard_after_forward,
         }
         policy = MixedPrecisionPolicy(DTYPES[setup.precision], reduce_dtype=torch.float32)
@@ -48,22 +50,22 @@ class Fsdp2Engine(TorchEngine):
             setattr(model.get_submodule(owner), name, buffer.to(device))
         super().__init__(setup, model, settings.dp_size)
 
-    def compute_grad_norm(self, gradients: list[Tensor]) -> float:
-        """torch's own fails where gradients lie on different meshes."""
+    def compute_grad_norm(self, grads: list[Tensor]) -> float:
+        """Returns the gradient's norm from the local shards, since torch's function fails on a mix of meshes."""
         world = self._setup.world
-        pieces = ((optim.to_local(gradient), world.world_size // _num_shards(gradient)) for gradient in gradients)
-        return optim.compute_global_norm(pieces, world.device)
+        shards = ((optim.to_local(grad), world.world_size // _num_shards(grad)) for grad in grads)
+        return optim.compute_global_norm(shards, world.device)
 
 
 def _apply_tensor_parallel(net: nn.Module, mesh: DeviceMesh) -> None:
-    styles: dict[str, ParallelStyle] = {
-        name: ColwiseParallel() if by == COLWISE else RowwiseParallel()
-        for name, by in build_tensor_parallel_plan(net).items()
-    }
+    plan = build_tensor_parallel_plan(net)
+    styles: dict[str, ParallelStyle]
+    styles = {name: ColwiseParallel() if split == COLWISE else RowwiseParallel() for name, split in plan.items()}
     parallelize_module(net, mesh, styles, src_data_rank=None)
 
 
 def _num_shards(tensor: Tensor) -> int:
+    """Returns into how many different shards a DTensor is split."""
     assert isinstance(tensor, DTensor)
     sizes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
     return math.prod(size for size, placement in sizes if not placement.is_replicate())
