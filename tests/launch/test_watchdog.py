@@ -1,3 +1,5 @@
+"""Tests which rank the watchdog and the straggler detector name."""
+
 from workflow_lib.launch.watchdog import Watchdog
 from workflow_lib.training.phase_tracker import RankProgress
 from workflow_lib.training.settings import WatchdogSettings
@@ -7,11 +9,14 @@ WAITING, BEHIND = RankProgress(41, 7, "backward"), RankProgress(39, 7, "data")
 
 
 class Cluster:
+    """Feeds a watchdog the heartbeats of two nodes with two ranks each, on a fake clock."""
+
     def __init__(self):
         self.now = 0
         self.watchdog = Watchdog(WatchdogSettings(step_minutes=1, io_minutes=10), num_nodes=2, clock=lambda: self.now)
 
     def at(self, now, *nodes):
+        """Sends each given node's heartbeat at the time `now`, and returns the watchdog's verdict."""
         self.now = now
         for node, (first, second) in enumerate(nodes):
             self.watchdog.record_heartbeat(node, f"n{node + 1}", {2 * node: first, 2 * node + 1: second}, [])
@@ -25,10 +30,8 @@ def test_the_rank_that_is_behind_is_named_once_its_time_is_up():
 
 
 def test_in_a_pipeline_the_stage_at_work_is_named_not_those_that_wait_for_it():
-    cluster, state = (
-        Cluster(),
-        [(RankProgress(45, 7, "forward"), RankProgress(44, 7, "pipeline")), [RankProgress(9, 7, "pipeline")] * 2],
-    )
+    cluster, waiting = Cluster(), RankProgress(9, 7, "pipeline")
+    state = [(RankProgress(45, 7, "forward"), RankProgress(44, 7, "pipeline")), (waiting, waiting)]
     cluster.at(0, *state)
     assert "Rank 0 on n1 is stuck at step 7, phase 'forward'." in cluster.at(61, *state)
 
@@ -52,12 +55,7 @@ def test_a_node_that_is_silent_or_never_started_is_named():
 
 
 def test_a_straggler_is_named_once_and_a_rank_with_more_tokens_is_none(caplog):
-    watch = StragglerDetector()
+    detector = StragglerDetector()
     for _ in range(3 * WINDOW_STEPS):
-        watch.observe(
-            data_seconds=[0, 0, 0.3, 0],
-            forward_seconds=[0.1, 0.3, 0.1, 0.1],
-            tokens=[100, 300, 100, 100],
-            step_seconds=1,
-        )
+        detector.observe([0, 0, 0.3, 0], forward=[0.1, 0.3, 0.1, 0.1], tokens=[100, 300, 100, 100], step_seconds=1)
     assert [message[:46] for message in caplog.messages] == ["Rank 2 is a straggler: 4.0 times as slow per t"]

@@ -1,4 +1,4 @@
-"""An export gives in other tools what it gives in Shardline, or they refuse to load it."""
+"""Tests that an export gives the same outputs in other tools as in Shardline, or that they refuse to load it."""
 
 import json
 import os
@@ -59,7 +59,8 @@ def test_the_tokenizer_knows_the_models_length_and_colleagues_can_read_the_weigh
     assert (folder / "model.safetensors").stat().st_mode & 0o777 == 0o640
 
 
-def assert_adapter_equals(folder):
+def assert_adapter_matches_merged(folder):
+    """Asserts that the adapter, loaded by peft on its base model, gives the merged model's logits."""
     ids = torch.arange(5, 20)[None]
     adapted = peft.AutoPeftModelForCausalLM.from_pretrained(folder / "adapter")
     merged = transformers.AutoModelForCausalLM.from_pretrained(folder)
@@ -70,7 +71,7 @@ def assert_adapter_equals(folder):
 def test_an_adapter_that_grew_the_vocabulary_loads_on_its_base(project, language_models, family):
     use_task(project, "sft", language_models).configure(model={"name": str(language_models[family])}, training=LORA)
     assert project.prepare().train().store.spec.tokenizer.added == 2
-    assert_adapter_equals(project.files.model)
+    assert_adapter_matches_merged(project.files.model)
 
 
 def test_the_adapter_of_a_run_on_another_run_loads_on_that_runs_model(project, language_models, tmp_path, monkeypatch):
@@ -82,16 +83,14 @@ def test_the_adapter_of_a_run_on_another_run_loads_on_that_runs_model(project, l
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     base = json.loads((project.files.model / "adapter/adapter_config.json").read_text())["base_model_name_or_path"]
     assert os.path.isdir(base)
-    assert_adapter_equals(project.files.model)
+    assert_adapter_matches_merged(project.files.model)
 
 
 def test_an_adapter_holds_the_head_that_was_trained_with_it(project, tiny_bert):
-    folder, load = (
-        project.configure(training=LORA | SHORT).prepare().train().files.model,
-        transformers.BertForTokenClassification,
-    )
-    merged, ids = load.from_pretrained(folder), torch.arange(5, 20)[None]
-    adapted = peft.PeftModel.from_pretrained(load.from_pretrained(tiny_bert, config=merged.config), folder / "adapter")
+    folder = project.configure(training=LORA | SHORT).prepare().train().files.model
+    load = transformers.BertForTokenClassification.from_pretrained
+    merged, ids = load(folder), torch.arange(5, 20)[None]
+    adapted = peft.PeftModel.from_pretrained(load(tiny_bert, config=merged.config), folder / "adapter")
     torch.testing.assert_close(adapted(ids).logits, merged(ids).logits, atol=1e-4, rtol=1e-4)
 
 
@@ -111,12 +110,12 @@ def test_where_an_adapter_could_not_equal_the_model_the_log_says_why_there_is_no
 def test_a_runs_model_follows_edits_that_change_no_trained_token(project, language_models, shardline, monkeypatch):
     monkeypatch.chdir(project.root)
     use_task(project, "sft", language_models).configure(training={"max_steps": 2})
-    unreached = "{% if messages[0].role == 'system' %}Rules first. {% endif %}"
-    project.configure(model={"chat_template": unreached + CHATML_TEMPLATE}, batching={"cutoff_len": 200})
+    unused_branch = "{% if messages[0].role == 'system' %}Rules first. {% endif %}"
+    project.configure(model={"chat_template": unused_branch + CHATML_TEMPLATE}, batching={"cutoff_len": 200})
     project.configure(model={"special_tokens": ["<|im_start|>", "<|im_end|>"]})
     earlier = project.prepare().train().store.identity
     project.configure(
-        model={"chat_template": unreached.replace("first", "last") + CHATML_TEMPLATE}, batching={"cutoff_len": 300}
+        model={"chat_template": unused_branch.replace("first", "last") + CHATML_TEMPLATE}, batching={"cutoff_len": 300}
     )
     assert project.prepare().train().store.identity == earlier
     assert "Rules last." in transformers.AutoTokenizer.from_pretrained(project.files.model).chat_template

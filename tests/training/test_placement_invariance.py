@@ -1,4 +1,4 @@
-"""What users of other tools report: hangs, lost optimizers, and gradients or scores that depend on the ranks."""
+"""Tests that steps, gradients, optimizer state and scores do not depend on how samples are spread over ranks."""
 
 import itertools
 import shutil
@@ -14,12 +14,13 @@ from workflow_lib.training.checkpoints import CheckpointReader
 from workflow_lib.training.steplog import read_step_log
 
 
-def moments(project, step, suffixes=(".exp_avg", ".exp_avg_sq")):
-    read = CheckpointReader(project.store.checkpoint_dir(step))
-    stored = read.read_metadata().state_dict_metadata
-    read(found := {name: torch.empty(entry.size) for name, entry in stored.items() if name.endswith(suffixes)})
-    assert any(tensor.any() for tensor in found.values())
-    return found
+def adam_moments(project, step, suffixes=(".exp_avg", ".exp_avg_sq")):
+    reader = CheckpointReader(project.store.checkpoint_dir(step))
+    stored = reader.read_metadata().state_dict_metadata
+    tensors = {name: torch.empty(entry.size) for name, entry in stored.items() if name.endswith(suffixes)}
+    reader(tensors)
+    assert any(tensor.any() for tensor in tensors.values())
+    return tensors
 
 
 def test_shards_of_1_2_and_20_samples_give_every_rank_the_same_steps(tmp_path):
@@ -34,34 +35,33 @@ def test_shards_of_1_2_and_20_samples_give_every_rank_the_same_steps(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_zero_checkpoint_of_two_ranks_goes_on_with_one_and_with_four(make_project):
+def test_a_zero_checkpoint_of_two_ranks_resumes_on_one_and_on_four(make_project):
     blocks = {**NO_DROPOUT, "training": {"epochs": None, "max_steps": 6}}
     zero = {"engine": "deepspeed", "zero_stage": 2, "optimizer": "torch"}
-    whole = make_project("whole", **blocks).prepare().train()
+    uninterrupted = make_project("uninterrupted", **blocks).prepare().train()
+    two = make_project("two", **blocks, parallel=zero | {"ranks_per_node": 2}).prepare()
     with pytest.raises(ShardlineError, match="Saved step 3 of 6"):
-        (two := make_project("two", **blocks, parallel=zero | {"ranks_per_node": 2})).prepare().train(forked(3))
+        two.train(forked(3))
     for ranks in (1, 4):
         resumed = make_project(f"on {ranks}", **blocks, parallel=zero | {"ranks_per_node": ranks})
         shutil.copytree(two.layout.root, resumed.layout.root, symlinks=True)
-        for ours, theirs in zip(resumed.train(forked()).steps(), whole.steps(), strict=True):
-            assert (ours["learning_rate"], ours["loss"]) == (
-                theirs["learning_rate"],
-                pytest.approx(theirs["loss"], abs=1e-4),
-            )
-        assert [stretch["first_step"] for stretch in resumed.provenance()["stretches"]] == [1, 4]
-        torch.testing.assert_close(moments(resumed, 6), moments(whole, 6), atol=1e-6, rtol=1e-3)
+        for actual, expected in zip(resumed.train(forked()).steps(), uninterrupted.steps(), strict=True):
+            assert actual["learning_rate"] == expected["learning_rate"]
+            assert actual["loss"] == pytest.approx(expected["loss"], abs=1e-4)
+        assert [segment["first_step"] for segment in resumed.provenance()["stretches"]] == [1, 4]
+        torch.testing.assert_close(adam_moments(resumed, 6), adam_moments(uninterrupted, 6), atol=1e-6, rtol=1e-3)
 
 
 @pytest.mark.slow
-def test_samples_of_1_and_9_labels_give_one_gradient_however_they_are_dealt(make_project):
+def test_samples_of_1_and_9_labels_give_one_gradient_however_they_are_split(make_project):
     def gradient(name, launcher=None, **blocks):
-        """With Adam's first beta at 0, its first moment is the gradient."""
+        """Returns the first step's gradient, which is Adam's first moment when the first beta is 0."""
         training = {"epochs": 1, "betas": [0, 0.999], "max_grad_norm": None}
         project = make_project(name, **NO_DROPOUT, training=training, **blocks)
         project.config["datasets"]["news"]["splits"] = {"train": "data/train.tsv"}
         project.write("data/train.tsv", "Ann\tB-PER\n\n" + "went\tO\nto\tO\nRome\tB-LOC\n" * 3)
         assert sorted(project.configure().prepare().train(launcher).store.plan.targets) == [1, 9]
-        return moments(project, 1, ".exp_avg")
+        return adam_moments(project, 1, ".exp_avg")
 
     together = gradient("together")
     torch.testing.assert_close(gradient("in turn", batching={"micro_batch_size": 1}), together, atol=1e-6, rtol=0)

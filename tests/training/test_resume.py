@@ -1,3 +1,5 @@
+"""Tests resuming after stops and damage, the lease on a training, timed saves, and resubmission."""
+
 import contextlib
 import os
 import signal
@@ -14,21 +16,21 @@ from workflow_lib.core.processes import ProcessIdentity
 from workflow_lib.core.slurm import SlurmError
 from workflow_lib.training.attempts import Attempt
 from workflow_lib.training.checkpoint_timer import SHUTDOWN_SECONDS, CheckpointTimer
+from workflow_lib.training.steplog import StepLog, read_step_log
 from workflow_lib.training.trainer import Trainer
 
 
 def test_stopping_at_every_step_of_three_epochs_ends_in_the_same_bits(make_project):
-    whole, stopped = (make_project(name, training={"epochs": 3}) for name in ("whole", "stopped"))
-    for project in (whole, stopped):
+    uninterrupted, stopped = (make_project(name, training={"epochs": 3}) for name in ("uninterrupted", "stopped"))
+    for project in (uninterrupted, stopped):
         project.write("data/train.tsv", sample_text("train", 20))
         project.prepare()
     for _ in range(9):
         one_step(stopped)
     assert stopped.outcomes() == ["stopped"] * 8 + ["finished"]
-    assert_same_bits(stopped, whole.train())
-    assert [(s["first_step"], s["last_step"]) for s in stopped.provenance()["stretches"]] == [
-        (n, n) for n in range(1, 10)
-    ]
+    assert_same_bits(stopped, uninterrupted.train())
+    segments = stopped.provenance()["stretches"]
+    assert [(s["first_step"], s["last_step"]) for s in segments] == [(step, step) for step in range(1, 10)]
 
 
 @pytest.mark.parametrize("file", ["__0_0.distcp", ".metadata", "provenance.json"])
@@ -36,7 +38,7 @@ def test_a_damaged_newest_checkpoint_falls_back_loudly(make_project, caplog, fil
     project = one_step(one_step(make_project("damaged").prepare()))
     path = project.store.checkpoint_dir(2) / file
     path.write_bytes(path.read_bytes()[:-9] + b"x" * 9)
-    assert_same_bits(project.train(), make_project("whole").prepare().train())
+    assert_same_bits(project.train(), make_project("uninterrupted").prepare().train())
     assert "step-2 is damaged" in caplog.text
     assert "resuming after step 1" in caplog.text
     assert list(project.store.root.glob("step-2.damaged-*"))
@@ -61,6 +63,15 @@ def test_damaged_training_data_stops_the_attempt_and_is_restored(project):
     assert len(project.prepare().train().steps()) == 20
 
 
+@pytest.mark.parametrize("damage", [b'{"step": 3', b'\0\0\0{"step": 4}\n{"step": 5}\n'], ids=["kill", "power loss"])
+def test_a_step_log_is_read_and_continued_up_to_its_first_damaged_line(tmp_path, damage):
+    path = tmp_path / "steps.jsonl"
+    path.write_bytes(b'{"step": 1}\n{"step": 2}\n' + damage)
+    assert [entry["step"] for entry in read_step_log(path)] == [1, 2]
+    StepLog(path, resume_step=9).append({"step": 3})
+    assert [entry["step"] for entry in read_step_log(path)] == [1, 2, 3]
+
+
 def test_only_one_of_many_claimants_gets_the_lease(tmp_path):
     def claim(_):
         with contextlib.suppress(ShardlineError):
@@ -71,36 +82,34 @@ def test_only_one_of_many_claimants_gets_the_lease(tmp_path):
 
 
 def test_a_lease_is_taken_over_only_when_its_owner_is_known_to_be_gone(tmp_path):
-    code = "import sys, pathlib; from workflow_lib.core.processes import ProcessIdentity\n"
-    code += "from workflow_lib.training.attempts import Attempt\n"
-    code += "Attempt.acquire(pathlib.Path(sys.argv[1]), ProcessIdentity.for_current_process(None)); print(flush=True); input()"
-    with subprocess.Popen(
-        [sys.executable, "-c", code, tmp_path], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-    ) as holder:
+    code = """
+import pathlib, sys
+from workflow_lib.core.processes import ProcessIdentity
+from workflow_lib.training.attempts import Attempt
+Attempt.acquire(pathlib.Path(sys.argv[1]), ProcessIdentity.for_current_process(None))
+print(flush=True)
+input()
+"""
+    command, me = [sys.executable, "-c", code, tmp_path], ProcessIdentity.for_current_process(None)
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         holder.stdout.readline()
         with pytest.raises(ShardlineError, match=f"process {holder.pid} on .* is already training"):
-            Attempt.acquire(tmp_path, ProcessIdentity.for_current_process(None))
+            Attempt.acquire(tmp_path, me)
         os.kill(holder.pid, signal.SIGKILL)
-    assert (
-        Attempt.acquire(
-            tmp_path,
-            ProcessIdentity.for_current_process(None).model_copy(update={"host": "elsewhere", "pid": holder.pid}),
-        ).number
-        == 2
-    )
+    assert Attempt.acquire(tmp_path, me.model_copy(update={"host": "elsewhere", "pid": holder.pid})).number == 2
     with pytest.raises(ShardlineError, match="on elsewhere is already training"):
-        Attempt.acquire(tmp_path, ProcessIdentity.for_current_process(None))
+        Attempt.acquire(tmp_path, me)
 
 
 def test_the_margin_before_a_time_limit_comes_from_a_measured_save():
     now = [0.0]
-    clock = CheckpointTimer(every_minutes=10, deadline=1000, save_seconds=None, clock=lambda: now[0])
-    assert clock.is_save_due()
-    clock.record_save(100)
-    clock.record_step(5)
+    timer = CheckpointTimer(every_minutes=10, deadline=1000, save_seconds=None, clock=lambda: now[0])
+    assert timer.is_save_due()
+    timer.record_save(100)
+    timer.record_step(5)
     states = []
     for now[0] in (599, 600, 789 - SHUTDOWN_SECONDS, 790 - SHUTDOWN_SECONDS):
-        states.append((clock.is_save_due(), clock.is_deadline_near()))
+        states.append((timer.is_save_due(), timer.is_deadline_near()))
     assert states == [(False, False), (True, False), (True, False), (True, True)]
 
 
@@ -109,7 +118,7 @@ def test_checkpoints_roll_by_the_clock(project):
     assert project.store.checkpoint_steps() == [19, 20]
 
 
-def test_resubmission_goes_on_with_progress_and_ends_after_two_attempts_without(project):
+def test_resubmission_continues_with_progress_and_ends_after_two_attempts_without(project):
     policy = ResubmissionPolicy(project.prepare().layout)
 
     def dies():
@@ -123,14 +132,14 @@ def test_resubmission_goes_on_with_progress_and_ends_after_two_attempts_without(
     assert answers == [True, True, True, True, False]
 
 
-def test_weights_that_no_attempt_can_go_on_from_are_no_progress(project, monkeypatch):
+def test_weights_that_no_attempt_can_resume_from_are_no_progress(project, monkeypatch):
     policy = ResubmissionPolicy(project.configure(checkpoint={"weights_only": True, "every_steps": 2}).prepare().layout)
     train_step = Trainer.train_step
 
-    def until_step_3(trainer, step, rate):
+    def until_step_3(trainer, step, lr):
         if step.number == 3:
             raise SlurmError("The node went down.")
-        return train_step(trainer, step, rate)
+        return train_step(trainer, step, lr)
 
     monkeypatch.setattr(Trainer, "train_step", until_step_3)
     answers = []

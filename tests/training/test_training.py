@@ -1,3 +1,5 @@
+"""Tests the train loop against a plain transformers loop, and its logs, identity, errors and schedules."""
+
 import json
 import math
 from pathlib import Path
@@ -7,9 +9,11 @@ import torch
 import transformers
 
 from tests.support.project import NO_DROPOUT, assert_agree, sample_text
+from workflow_lib.core.digests import PACKAGE_DIR
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.launch.supervisor import launch_nodes
 from workflow_lib.models.collator import SequenceCollator
+from workflow_lib.training import environment
 from workflow_lib.training.builders import build_model
 from workflow_lib.training.schedule import compute_lr
 from workflow_lib.training.settings import TrainingSettings
@@ -38,8 +42,8 @@ def test_two_ranks_through_torchrun_agree_with_one(make_project):
         "two", **NO_DROPOUT, parallel={"ranks_per_node": 2}, batching={"micro_batch_size": 3, "workers": 1}
     )
     assert_agree(two.prepare().train(launch_nodes).steps(), one.steps())
-    assert [stretch["parallel"]["ranks_per_node"] for stretch in two.provenance()["stretches"]] == [2]
-    last = json.loads(two.attempts()[0].rank_times_path_path.read_text().splitlines()[-1])
+    assert [segment["parallel"]["ranks_per_node"] for segment in two.provenance()["stretches"]] == [2]
+    last = json.loads(two.attempts()[0].rank_times_path.read_text().splitlines()[-1])
     assert (last["step"], last["tokens"][1], len(last["seconds"]), len(last["data_wait"])) == (20, 0, 2, 2)
     two.evaluate()
     for stage in ("analyze", "report"):
@@ -79,13 +83,14 @@ def test_the_step_log_and_provenance_say_what_happened(project):
     assert [step["consumed_samples"] for step in steps][8:11] == [72, 73, 81]
     assert sum(step["tokens"] for step in steps) == 2 * project.store.plan.lengths.sum()
     assert project.store.checkpoint_steps() == [12, 18, 20]
-    made = json.loads((project.store.checkpoint_dir(12) / "provenance.json").read_text())
-    assert (made["identity"], made["step"], made["consumed_samples"]) == (project.store.identity, 12, 89)
-    assert made["datasets"][0]["files"] == [
+    provenance = json.loads((project.store.checkpoint_dir(12) / "provenance.json").read_text())
+    assert provenance["identity"] == project.store.identity
+    assert (provenance["step"], provenance["consumed_samples"]) == (12, 89)
+    assert provenance["datasets"][0]["files"] == [
         {"name": "data/train.tsv", "sha256": project.snapshot().raw["news"]["train"][0].sha256, "commit": None}
     ]
-    assert made["config"]["runs"]["tagger"]["training"]["learning_rate"] == 3e-3
-    assert set(made["files"]) == {".metadata", "__0_0.distcp"}
+    assert provenance["config"]["runs"]["tagger"]["training"]["learning_rate"] == 3e-3
+    assert set(provenance["files"]) == {".metadata", "__0_0.distcp"}
 
 
 def test_the_identity_follows_content_and_nothing_else(make_project):
@@ -107,6 +112,13 @@ def test_the_identity_follows_content_and_nothing_else(make_project):
         identity("dropout", **NO_DROPOUT),
     ]
     assert len({base, *others}) == 6
+
+
+def test_the_digest_of_the_training_code_covers_the_kernels_but_not_scoring(monkeypatch):
+    monkeypatch.setattr(environment, "digest_code", list)
+    files = {str(file.relative_to(PACKAGE_DIR)) for file in environment.digest_training_code()}
+    assert {"training/loop.py", "launch/rank.py", "kernels/operation.py"} <= files
+    assert "tasks/ner/score.py" not in files
 
 
 def test_a_finished_identity_is_never_trained_again_and_outlives_its_sources(project):
@@ -150,7 +162,7 @@ def test_a_backbone_is_never_left_at_random_in_silence(project):
 
 
 @pytest.mark.parametrize(
-    ("name", "ours", "theirs"),
+    ("name", "options", "hf_options"),
     [
         ("constant", {}, {}),
         ("constant_with_warmup", {}, {}),
@@ -162,10 +174,10 @@ def test_a_backbone_is_never_left_at_random_in_silence(project):
         ("warmup_stable_decay", {"cooldown_ratio": 0.25}, {"num_decay_steps": 10, "decay_type": "linear"}),
     ],
 )
-def test_schedules_equal_those_of_transformers(name, ours, theirs):
+def test_schedules_equal_those_of_transformers(name, options, hf_options):
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
-    reference = transformers.get_scheduler(name, optimizer, 10, 50, scheduler_specific_kwargs=theirs).lr_lambdas[0]
-    settings = TrainingSettings(schedule=name, learning_rate=1, warmup_steps=10 * (name != "constant"), **ours)
+    reference = transformers.get_scheduler(name, optimizer, 10, 50, scheduler_specific_kwargs=hf_options).lr_lambdas[0]
+    settings = TrainingSettings(schedule=name, learning_rate=1, warmup_steps=0 if name == "constant" else 10, **options)
     assert [compute_lr(settings, step + 1, 50) for step in range(50)] == pytest.approx(list(map(reference, range(50))))
 
 
