@@ -1,6 +1,7 @@
-"""`shardline migrate`. The sources in tests/migrate/configs are written for these tests, in the shape of public ones."""
+"""Tests `shardline migrate`. The sources in configs/ were written for these tests, modelled on public ones."""
 
 import json
+import shlex
 import shutil
 import subprocess
 from pathlib import Path
@@ -18,30 +19,21 @@ from workflow_lib.config.loading import load_config
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.nested_dicts import iter_leaves, set_dotted_key
 from workflow_lib.migrate.dispatch import translate_source
+from workflow_lib.migrate.lost_settings import check_lost_settings
 from workflow_lib.migrate.migration import assemble_config
 from workflow_lib.migrate.request import MigrationRequest
 from workflow_lib.migrate.shell.script import parse_script
 from workflow_lib.migrate.translation import ConfigTranslation
 
 SOURCES = Path(__file__).parent / "configs"
-TARGET = [
-    "--to",
-    "mindspeed",
-    "--model-id",
-    "lab",
-    "--dataset-type",
-    "chats",
-    "--plugin",
-    "p/model",
-    "--plugin",
-    "p/data",
-]
-NO_NOISE = ["--without", "neftune_noise_alpha"]
-HERE = ["--set", "parallel.device=cpu", "--set", "batching.workers=0"]
+TO_MINDSPEED = shlex.split("--to mindspeed --model-id lab --dataset-type chats --plugin p/model --plugin p/data")
+WITHOUT_NEFTUNE = ["--without", "neftune_noise_alpha"]
+ON_CPU = ["--set", "parallel.device=cpu", "--set", "batching.workers=0"]
 
 
 @pytest.fixture
 def migrate(project, shardline, monkeypatch):
+    """Returns a function that runs the command, asserts its exit status, and adds the parsed output to the result."""
     monkeypatch.chdir(project.root)
     project.write("dialogues.json", json.dumps(rows_of("conversations", "train", 20)))
 
@@ -59,6 +51,7 @@ def migrate(project, shardline, monkeypatch):
 
 
 def train(project, result):
+    """Prepares, trains and evaluates the migrated run, and returns its metrics."""
     project.config = result.config | {"runs": {"tagger": result.run}}
     return project.configure().prepare().train().evaluate()
 
@@ -108,7 +101,7 @@ def test_a_llama_factory_config_keeps_its_defaults_and_trains(migrate, project, 
         "unused": {"hf_hub_url": "some-lab/unused"},
     }
     project.write("data/dataset_info.json", json.dumps(info))
-    result = migrate("llama_factory.yaml", "--model", language_models["llama"], *HERE, *NO_NOISE)
+    result = migrate("llama_factory.yaml", "--model", language_models["llama"], *ON_CPU, *WITHOUT_NEFTUNE)
     training = result.run["training"]
     assert training["lora"] == {"rank": 8, "targets": ["*.q_proj", "*.v_proj"]}
     assert (training["seed"], training["precision"], result.run["parallel"]["recompute"]) == (42, "fp32", ["*.{*}"])
@@ -118,14 +111,14 @@ def test_a_llama_factory_config_keeps_its_defaults_and_trains(migrate, project, 
     assert train(project, result).keys() == {"recipes", "dialogues"}
     assert project.steps()[-1]["loss"] < project.steps()[0]["loss"]
 
-    larger = migrate("llama_factory.yaml", "--model", language_models["llama"], "--ranks", 16, *NO_NOISE).run
+    larger = migrate("llama_factory.yaml", "--model", language_models["llama"], "--ranks", 16, *WITHOUT_NEFTUNE).run
     assert (larger["batching"]["global_batch_size"], larger["parallel"]["nodes"]) == (128, 2)
     project.write("packed.yaml", (SOURCES / "llama_factory.yaml").read_text() + "packing: true\n")
-    packed = migrate("packed.yaml", "--model", language_models["llama"], *NO_NOISE).run
+    packed = migrate("packed.yaml", "--model", language_models["llama"], *WITHOUT_NEFTUNE).run
     assert packed["batching"]["global_batch_tokens"] == 8 * 128
 
 
-def test_llama_factorys_second_form(migrate, project, language_models):
+def test_a_llama_factory_v1_config_keeps_its_meaning(migrate, project, language_models):
     project.write("pairs.jsonl", jsonl(rows_of("preferences", "train", 4)))
     result = migrate("llama_factory_v1.yaml", "--model", language_models["llama"], "--ranks", 2)
     assert (result.run["task"], result.run["parallel"]["engine"]) == ({"kind": "dpo", "beta": 0.2}, "fsdp2")
@@ -148,11 +141,11 @@ def test_a_megatron_script_whose_data_is_elsewhere_fails_a_gate_and_is_still_wri
     assert result.unsupported == {"export CUDA_DEVICE_MAX_CONNECTIONS"}
 
 
-def test_deepspeeds_json_alone(migrate, tiny_bert):
+def test_a_deepspeed_json_migrates_once_model_data_and_task_are_given(migrate, tiny_bert):
     assert migrate("deepspeed.json", status=1).json["gates"]["source"] == "fail"
     assert "Give --model" in Path("out/linkage_check_report.md").read_text()
-    assets = ["--model", tiny_bert, "--dataset", "data/train.tsv", "--task", "ner", "--set", "batching.cutoff_len=64"]
-    result = migrate("deepspeed.json", *assets, "--ranks", 4, "--without", "*curriculum*")
+    options = ["--model", tiny_bert, "--dataset", "data/train.tsv", "--task", "ner", "--set", "batching.cutoff_len=64"]
+    result = migrate("deepspeed.json", *options, "--ranks", 4, "--without", "*curriculum*")
     assert result.run["batching"] == {"micro_batch_size": 4, "global_batch_size": 64, "cutoff_len": 64}
     training = result.run["training"]
     assert (training["max_steps"], training["warmup_steps"], training["precision"]) == (400, 20, "bf16")
@@ -180,13 +173,13 @@ def test_mindspeeds_yaml_is_read_and_what_only_it_has_survives_a_return(migrate,
 
     again = migrate("mindspeed.yaml", "--model", language_models["llama"], "--to", "mindspeed")
     source, written = (
-        dict(iter_leaves(each)) for each in (yaml.safe_load(Path("mindspeed.yaml").read_text()), again.config)
+        dict(iter_leaves(config)) for config in (yaml.safe_load(Path("mindspeed.yaml").read_text()), again.config)
     )
     assert {keys[-1] for keys, value in source.items() if written[keys] != value} == {"model_name_or_path", "dataset"}
 
 
-def test_ours_to_mindspeed_and_back_keeps_every_setting_that_both_have(migrate, project, language_models):
-    both = {
+def test_a_round_trip_through_mindspeed_keeps_every_setting_that_both_have(migrate, project, language_models):
+    run = {
         "model": {"name": str(language_models["llama"]), "tokenizer": str(language_models["gpt2"])},
         "task": {"kind": "sft"},
         "data": {"datasets": {"data": {"max_samples": 12}}},
@@ -223,30 +216,32 @@ def test_ours_to_mindspeed_and_back_keeps_every_setting_that_both_have(migrate, 
         "roles": {"cook": "assistant"},
     }
     data |= {"divide": {"train": 0.75, "validation": 0.25}, "fields": {"messages": "messages"}}
-    ours = project.write("ours.yaml", json.dumps({"datasets": {"data": data}, "runs": {"config": both}}))
-    there = migrate(ours, *TARGET)
-    assert (there.unsupported, there.config["training"]["gradient_accumulation_steps"]) == (set(), 2)
-    assert there.config["training"]["plugin"] == ["p/model", "p/data"]
-    assert {state for gate, state in there.json["gates"].items() if gate.startswith(("G6", "MindSpeed"))} == {"not run"}
+    source = project.write("shardline.yaml", json.dumps({"datasets": {"data": data}, "runs": {"config": run}}))
+    exported = migrate(source, *TO_MINDSPEED)
+    assert (exported.unsupported, exported.config["training"]["gradient_accumulation_steps"]) == (set(), 2)
+    assert exported.config["training"]["plugin"] == ["p/model", "p/data"]
+    assert {state for gate, state in exported.json["gates"].items() if gate.startswith(("G6", "MindSpeed"))} == {
+        "not run"
+    }
     assert migrate("out/config.yaml", out="back").unsupported == set()
-    assert load_config([Path("back/config.yaml")]) == load_config([ours])
+    assert load_config([Path("back/config.yaml")]) == load_config([source])
 
 
 def test_mindspeeds_ids_are_never_invented_and_what_it_lacks_is_named(migrate, project, language_models):
     project.write("chat.yaml", "model_name_or_path: x\ndataset: mine\ncutoff_len: 64\nper_device_train_batch_size: 6\n")
-    assets = ["--model", language_models["llama"], "--dataset", "dialogues.json"]
-    result = migrate("chat.yaml", *assets, "--to", "mindspeed", status=1)
+    options = ["--model", language_models["llama"], "--dataset", "dialogues.json"]
+    result = migrate("chat.yaml", *options, "--to", "mindspeed", status=1)
     assert (result.config["model"]["model_id"], result.config["training"]["plugin"]) == (None, [])
     assert "--model-id was not given" in Path("out/linkage_check_report.md").read_text()
     assert "Give --set training.lora=null" in Path("out/linkage_check_report.md").read_text(), "its default is LoRA"
     project.write("chat.yaml", Path("chat.yaml").read_text() + "template: llama3\npacking: true\n")
-    result = migrate("chat.yaml", *assets, *TARGET, "--set", "training.lora=null")
+    result = migrate("chat.yaml", *options, *TO_MINDSPEED, "--set", "training.lora=null")
     basic = result.config["data"]["dataset_param"]["basic_parameters"]
     assert (basic["template"], basic["packing"], result.config["training"]["micro_batch_size"]) == ("llama3", True, 6)
     assert result.config["training"]["train_iters"] == 3 * 4, "three epochs of twenty samples, by six"
 
 
-def test_a_script_is_never_run_and_what_it_would_compute_is_no_value(migrate, project, tiny_bert):
+def test_a_script_is_never_run_and_computed_values_are_reported_as_unknown(migrate, project, tiny_bert):
     script = "A=$(touch x)\n`touch y`\ncat > z <<E\n$(touch w)\nE\neval touch v\nexport HF_TOKEN=abcdefgh1234\n"
     project.write(
         "a.sh", script + "python tagging.py --model_path $A --train_batchsize $(nproc --all) --max_seq_length 64\n"
@@ -268,6 +263,12 @@ def test_a_script_is_never_run_and_what_it_would_compute_is_no_value(migrate, pr
         'A=1; A+=2; if [ "$A" -gt 20 ]; then B=big; elif [ $A == 12 ]; then B=mid; else B=small; fi; run $B',
         'S=b; case $S in a) V=1;; b|c) V=2;; *) V=3;; esac; [ -z "$UNSET" ] && V=${V}0; run $V',
         "go() { run $1 --k=$2; }; let n=2*3; go one $n",
+        'go() { run --a "$@" $@ "${@}" "x$@y" "$*" $*; }; go --lr "1 2" ""',
+        'go() { name=$1; shift; run $name $1 "$@"; }; go a b c',
+        'inner() { X=$1; }; go() { inner other; run $X $1 ${2:-none} "$@"; }; go first',
+        'go() { X=$1; }; go a b; E=(); run ${1:-none} "$@" "${E[@]}" "$*"',
+        'set -- a b c; shift 2; run "$@"',
+        "run $((-7 % 3)) $((7 % -3)) $((2 ** 10))",
         'C="run --a \\\n 1"; eval $C',
     ],
 )
@@ -278,7 +279,8 @@ def test_words_are_those_that_bash_would_pass(script):
     assert parse_script(script, Path("s"), {}).commands[-1].words[1:] == bash.stdout.split("\0")[:-1]
 
 
-def translated(path):
+def translate(path):
+    """Returns the translation of a source, without running the gates."""
     t = ConfigTranslation(MigrationRequest.from_cli(path))
     translate_source(t)
     return t
@@ -304,6 +306,16 @@ DEEPSPEED = 'cat > d.json <<E\n{"zero_optimization": {"stage": 2}}\nE\nexport PL
         (f"deepspeed --include localhost:0,1,2,3 src/train.py {LLAMA_FACTORY}", "batching.global_batch_size", 8),
         (f"lmf train {LLAMA_FACTORY}\nlmf export --stage sft --a 1 --b 2 --c 3", "batching.micro_batch_size", 2),
         ("torchrun --nproc_per_node 8 trainer.py mindspeed.yaml", "batching.global_batch_size", 24),
+        ("#SBATCH -N2 -G8\npython tagging.py --train_batchsize 2", "batching.global_batch_size", 16),
+        ("srun -N2 -c8 -plong python tagging.py --train_batchsize 2", "resources.cpus_per_rank", 8),
+        ('go() { python p.py --train-iters 5 "$@"; }\ngo --lr 0.5', "training.learning_rate", 0.5),
+        ('python p.py --train-iters 5 "$@"', "training.max_steps", 5),
+        ("bash -c 'python p.py --train-iters 5 \"$@\"' _ --lr 0.5", "training.learning_rate", 0.5),
+        (
+            "python -m torch.distributed.run --nproc_per_node 8 -m pkg.train --micro-batch-size 2",
+            "batching.global_batch_size",
+            16,
+        ),
         ("cd below\npython tagging.py --train_batchsize 2 --model_path base", "model.name", "below/base"),
     ],
 )
@@ -311,15 +323,33 @@ def test_a_scripts_meaning_is_kept(tmp_path, script, key, value):
     (tmp_path / "below/base").mkdir(parents=True)
     shutil.copy(SOURCES / "mindspeed.yaml", tmp_path)
     (tmp_path / "a.sh").write_text(script)
-    found = dict(iter_leaves(translated(tmp_path / "a.sh").run)).get(tuple(key.split(".")))
-    assert found == (str(tmp_path / value) if key == "model.name" else value)
+    actual = dict(iter_leaves(translate(tmp_path / "a.sh").run)).get(tuple(key.split(".")))
+    assert actual == (str(tmp_path / value) if key == "model.name" else value)
 
 
 @pytest.mark.parametrize("setting", ["finetuning_type: freeze", "stage: dpo\npref_loss: orpo", "stage: ppo"])
 def test_a_method_that_cannot_be_kept_fails_a_gate(tmp_path, setting):
     (tmp_path / "a.yaml").write_text(f"model_name_or_path: a/b\n{setting}\n")
-    (blocker,) = translated(tmp_path / "a.yaml").errors
-    assert "It would train by another method" in blocker
+    (error,) = translate(tmp_path / "a.yaml").errors
+    assert "would train by another method" in error
+
+
+@pytest.mark.parametrize(
+    ("setting", "is_error"),
+    [("lr_scheduler_type: novel", False), ("save_steps: 0.5", False), ("save_steps: soon", True), ("seed: $S", True)],
+)
+def test_a_malformed_value_is_an_error_and_an_unsupported_one_is_not(tmp_path, setting, is_error):
+    (tmp_path / "a.yaml").write_text(f"model_name_or_path: a/b\n{setting}\n")
+    t, name = translate(tmp_path / "a.yaml"), setting.partition(":")[0]
+    assert [row.name for row in t.mapping_rows() if row.status == "unsupported"] == [name]
+    assert len(t.errors) == is_error
+    lost = list(check_lost_settings(t, t.mapping_rows()))
+    assert len(lost) == (name == "lr_scheduler_type"), "an error is not reported twice, and saving affects no result"
+
+
+def test_the_format_of_a_missing_file_is_guessed_despite_compression(tmp_path):
+    (tmp_path / "a.yaml").write_text("model: a/b\ntrain_dataset: elsewhere.csv.gz\n")
+    assert translate(tmp_path / "a.yaml").config["datasets"]["data"]["format"] == "csv"
 
 
 CHAT = "model_name_or_path: x\ndataset: mine\ncutoff_len: 64\n"
@@ -341,10 +371,10 @@ CHAT = "model_name_or_path: x\ndataset: mine\ncutoff_len: 64\n"
 )
 def test_a_lost_setting_that_may_decide_the_result_fails_the_gate(migrate, project, language_models, setting):
     project.write("chat.yaml", f"{CHAT}{setting}\n")
-    assets, name = ["--model", language_models["llama"], "--dataset", "dialogues.json"], setting.partition(":")[0]
-    assert migrate("chat.yaml", *assets, status=1).json["gates"]["source"] == "fail"
+    options, name = ["--model", language_models["llama"], "--dataset", "dialogues.json"], setting.partition(":")[0]
+    assert migrate("chat.yaml", *options, status=1).json["gates"]["source"] == "fail"
     assert f"chat.yaml:4: {name} may decide the result" in Path("out/linkage_check_report.md").read_text()
-    assert migrate("chat.yaml", *assets, "--without", name).unsupported == {name}
+    assert migrate("chat.yaml", *options, "--without", name).unsupported == {name}
 
 
 @pytest.mark.parametrize(
@@ -365,8 +395,8 @@ def test_a_lost_setting_that_may_decide_the_result_fails_the_gate(migrate, proje
 )
 def test_a_named_template_is_carried_over_and_not_left_to_the_tokenizer(tmp_path, name, expected):
     (tmp_path / "a.yaml").write_text(f"{CHAT}template: {name}\n")
-    model, tokenizer = translated(tmp_path / "a.yaml").run["model"], byte_tokenizer("<|eot_id|>", "<end_of_turn>")
-    tokenizer.bos_token, tokenizer.chat_template = "<s>", "its own"
+    model, tokenizer = translate(tmp_path / "a.yaml").run["model"], byte_tokenizer("<|eot_id|>", "<end_of_turn>")
+    tokenizer.bos_token, tokenizer.chat_template = "<s>", "the tokenizer's template"
     setup_chat_template(tokenizer, model["chat_template"], model.get("system_message"))
     turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}]
     assert tokenizer.apply_chat_template(turns, tokenize=False) == expected
@@ -392,7 +422,7 @@ NEW_KEYS = st.from_regex(r"[a-z]{3,8}_[a-z]{3}", fullmatch=True)
 def test_no_setting_is_dropped_in_silence(tmp_path, data, source):
     """Whatever is changed or added, each setting has a row, and a mapped one's target is in the config."""
     if source.suffix == ".sh":
-        known = sorted(name[2:] for name, *_ in translated(source).settings.values() if name.startswith("--"))
+        known = sorted(name[2:] for name, *_ in translate(source).settings.values() if name.startswith("--"))
         added = data.draw(st.dictionaries(st.sampled_from(known) | NEW_KEYS, VALUES, max_size=4))
         flags = " ".join(f"--{name} '{value}'" for name, value in added.items())
         text = (
@@ -402,16 +432,17 @@ def test_no_setting_is_dropped_in_silence(tmp_path, data, source):
     else:
         content = json.loads(source.read_text()) if source.suffix == ".json" else yaml.safe_load(source.read_text())
         known = [".".join(keys) for keys, _ in iter_leaves(content)]
-        beside = st.tuples(st.sampled_from(known), NEW_KEYS).map(
+        sibling_keys = st.tuples(st.sampled_from(known), NEW_KEYS).map(
             lambda pair: ".".join([*pair[0].split(".")[:-1], pair[1]])
         )
-        for key, value in data.draw(st.dictionaries(st.sampled_from(known) | beside, VALUES, max_size=4)).items():
+        for key, value in data.draw(st.dictionaries(st.sampled_from(known) | sibling_keys, VALUES, max_size=4)).items():
             set_dotted_key(content, key, value)
         text = json.dumps(content) if source.suffix == ".json" else yaml.safe_dump(content)
-        expected = {"deepspeed." * (source.suffix == ".json") + ".".join(keys) for keys, _ in iter_leaves(content)}
+        prefix = "deepspeed." if source.suffix == ".json" else ""
+        expected = {prefix + ".".join(keys) for keys, _ in iter_leaves(content)}
     (path := tmp_path / source.name).write_text(text)
-    t = translated(path)
-    rows, config = t.rows(), assemble_config(t)
+    t = translate(path)
+    rows, config = t.mapping_rows(), assemble_config(t)
     assert expected <= {row.name for row in rows}
     written = [".".join(keys) for keys, _ in iter_leaves(config | t.run)]
     for row in rows:
@@ -425,14 +456,15 @@ def test_no_setting_is_dropped_in_silence(tmp_path, data, source):
         ("a.sh", "echo hello\n", "has no python, torchrun or deepspeed command"),
         ("a.sh", "if true; then\npython a.py\n", "is not bash"),
         ("a.sh", "A=aaaaaaaa\n" + "A=$A$A$A$A\n" * 12 + "python a.py", "grows past"),
+        ("a.sh", "go() { go $@ $@ $@ $@; }\ngo " + "a" * 1000, "grows past"),
         ("a.sh", "python run_clm.py --per_device_train_batch_size 2\n", "are not those of Fengshen"),
-        ("a.yaml", "colour: blue\n", "is of no kind that is known"),
+        ("a.yaml", "colour: blue\n", "is not a known kind of source"),
     ],
 )
-def test_what_is_no_source_is_refused(tmp_path, name, text, message):
+def test_an_unusable_source_is_refused(tmp_path, name, text, message):
     (tmp_path / name).write_text(text)
     with pytest.raises(ShardlineError, match=message):
-        translated(tmp_path / name)
+        translate(tmp_path / name)
 
 
 def test_a_suffix_in_capitals_is_still_yaml(tmp_path):

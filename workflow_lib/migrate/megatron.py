@@ -1,18 +1,11 @@
-"""Megatron's flags, and the files beside them in MindSpeed-MM's older scripts."""
+"""Translates a Megatron launch script, and the data and model files that MindSpeed-MM's older scripts pass to it."""
 
 from contextlib import suppress
 
 from workflow_lib.config.yaml_documents import ConfigDocument, parse_yaml_value
 from workflow_lib.core.limits import parse_json
-from workflow_lib.migrate.converters import (
-    map_choices,
-    to_bool,
-    to_float,
-    to_float_or_none,
-    to_int,
-    to_str,
-    to_str_list,
-)
+from workflow_lib.migrate import translation
+from workflow_lib.migrate.converters import one_of, to_bool, to_float, to_float_or_none, to_int, to_str, to_str_list
 from workflow_lib.migrate.deepspeed import add_deepspeed_config, translate_deepspeed
 from workflow_lib.migrate.launch_script import read_referenced_file, translate_resources
 from workflow_lib.migrate.mindspeed import translate_fsdp_plan, translate_mindspeed_data
@@ -30,6 +23,7 @@ _ARCHITECTURE_FLAGS = {
     "hidden_dropout": ("resid_pdrop", "hidden_dropout_prob"),
     "init_method_std": ("initializer_range",),
 }
+"""Maps a Megatron flag to the names that transformers' model configs have for the same value."""
 _SCHEDULES = {
     "constant": "constant_with_warmup",
     "linear": "linear",
@@ -41,6 +35,10 @@ _MINDSPEED_KEYS = "log_interval no_load_optim no_load_rng no_save_rng init_model
 
 
 def translate_megatron(t: ConfigTranslation, script: ParsedScript, program: str) -> None:
+    """Fills in `t.run` and the datasets from the flags in `t`, with Megatron's defaults written out.
+
+    The pretraining task is guessed from `program`, the path of the training program, such as `pretrain_bert.py`.
+    """
     translate_resources(t)
     for flag, prefix in (("mm_data", "data."), ("mm_model", "mm_model."), ("fsdp2_config_path", "fsdp2.")):
         _add_config_file(t, script, flag, prefix)
@@ -49,182 +47,152 @@ def translate_megatron(t: ConfigTranslation, script: ParsedScript, program: str)
     t.set_target("batching.drop_last", True, why="Megatron has no short batch")
     t.map_setting("seq_length", "batching.cutoff_len", to_int)
     t.map_setting("num_workers", "batching.workers", to_int, 2)
-    _translate_model_and_data(t, program)
+    t.set_model("data.dataset_param.preprocess_parameters.model_name_or_path model_path")
+    if t.match_keys("data.*"):  # MindSpeed-MM's data JSON
+        translate_mindspeed_data(t)
+        if t.has_any("mm_model.model_id"):
+            t.mindspeed_keys["mm_model.model_id"] = "model.model_id"
+        t.mark_not_needed(*_ARCHITECTURE_FLAGS, why="the value comes from the model's config")
+    else:
+        _translate_task_and_model(t, program)
+        _translate_data(t)
     _translate_optimizer(t)
     translate_deepspeed(t)
     t.map_setting("save_interval", "checkpoint.every_steps", to_int)
     t.set_target("checkpoint.keep_last", KEEP_ALL_CHECKPOINTS, why="Megatron keeps every checkpoint")
     t.map_setting("no_save_optim", "checkpoint.weights_only", to_bool)
-    if any("validation" in data.get("divide", data["splits"]) for data in t.config["datasets"].values()):
+    if any(map(t.has_validation_split, t.config["datasets"])):
         t.map_setting("eval_interval", "validation.every_steps", to_int, 1000)
     t.mindspeed_keys |= {key: f"training.{key}" for key in _MINDSPEED_KEYS.split() if t.has_any(key)}
     t.mark_not_needed("eval_iters eval_interval", why="the whole validation split is scored, where there is one")
-    t.mark_not_needed(
-        "save load no_load_* no_save_rng finetune ckpt_format",
-        why="a run resumes from its own store; Megatron's checkpoints are not read",
-    )
+    why = "a run resumes automatically; Megatron's checkpoints are not read"
+    t.mark_not_needed("save load no_load_* no_save_rng finetune ckpt_format", why=why)
     t.mark_not_needed("log_* tensorboard_* timing_log_level", why="every step is logged")
-    t.mark_not_needed(
-        "use_flash_attn distributed_backend data_impl init_model_with_meta_device *_fusion overlap_*",
-        "use_mcore_models transformer_impl",
-        why="it changes speed or memory, and no result",
-    )
-    t.mark_not_needed(
-        "vocab_file merge_file tokenizer_type make_vocab_size_divisible_by", why="the tokenizer comes with the model"
-    )
-    t.mark_unsupported("env.*", why="if jobs need it, put it in `cluster.setup`")
+    keys = "use_flash_attn distributed_backend data_impl init_model_with_meta_device *_fusion overlap_*"
+    t.mark_not_needed(keys, "use_mcore_models transformer_impl", why=translation.PERFORMANCE_ONLY_REASON)
+    keys = "vocab_file merge_file tokenizer_type make_vocab_size_divisible_by"
+    t.mark_not_needed(keys, why="the tokenizer comes with the model")
 
 
 def _add_config_file(t: ConfigTranslation, script: ParsedScript, flag: str, prefix: str) -> None:
-    if path := t.get_value(flag):
-        found = read_referenced_file(t, script, path)
-        content = found and parse_yaml_value(found[1])
-        with suppress(ValueError, TypeError):
-            content = parse_json(found[1]) if found else None
-        if found and isinstance(content, dict):
-            t.add_document(ConfigDocument(content, {(): found[0]}), prefix)
-            t.mark_not_needed(flag, why="its own settings are listed here")
-        else:
-            t.mark_unsupported(flag, why="the file was not found, or cannot be read")
-            t.errors.append(f"{t.settings[flag].location}: {path} cannot be read. Put it where the script names it.")
+    """Adds the keys of the JSON or YAML file that `flag` names, under `prefix`."""
+    if not (path := t.get_value(flag)):
+        return
+    location, text = read_referenced_file(t, script, path) or ("", "")
+    try:
+        content = parse_json(text)
+    except ValueError:
+        content = parse_yaml_value(text)
+    if isinstance(content, dict):
+        t.add_document(ConfigDocument(content, {(): location}), prefix)
+        t.mark_not_needed(flag, why="the file's settings are listed in this table")
+    else:
+        t.mark_unsupported(flag, why="the file was not found, or cannot be read")
+        t.errors.append(f"{t.settings[flag].location}: {path} cannot be read. Put a JSON or YAML file at that path.")
 
 
 def _translate_engine(t: ConfigTranslation, script: ParsedScript) -> None:
-    tensor = t.map_setting("tensor_model_parallel_size", "parallel.tensor_parallel_size", to_int) or 1
-    pipeline = t.map_setting("pipeline_model_parallel_size", "parallel.pipeline_parallel_size", to_int) or 1
-    if t.has_any("use_torch_fsdp2", "fsdp2_config_path"):
+    tp_size = t.map_setting("tensor_model_parallel_size", "parallel.tensor_parallel_size", to_int) or 1
+    pp_size = t.map_setting("pipeline_model_parallel_size", "parallel.pipeline_parallel_size", to_int) or 1
+    if t.has_any("use_torch_fsdp2 fsdp2_config_path"):
         t.set_target("parallel.engine", "fsdp2", "use_torch_fsdp2")
-        plan = {"apply_modules": "sub_modules_to_wrap", "cpu_offload": "offload_to_cpu"}
-        translate_fsdp_plan(t, lambda key: f"fsdp2.{plan.get(key, key)}")
-        t.map_setting(
-            "fsdp2.sharding_size", "parallel.shard_size", to_int, None if t.has_any("fsdp2.sharding_size") else 1
-        )
+        old_names = {"apply_modules": "sub_modules_to_wrap", "cpu_offload": "offload_to_cpu"}
+        translate_fsdp_plan(t, lambda key: f"fsdp2.{old_names.get(key, key)}")
+        key = "fsdp2.sharding_size"
+        t.map_setting(key, "parallel.shard_size", to_int, None if t.has_any(key) else 1)
         t.map_setting("fsdp2.recompute_modules", "parallel.recompute", to_str_list)
     elif path := t.get_value("deepspeed_config"):
         add_deepspeed_config(t, read_referenced_file(t, script, path), "deepspeed_config deepspeed zero_stage")
-    elif tensor > 1 or pipeline > 1 or t.has_any("use_distributed_optimizer"):
-        sources = "use_distributed_optimizer tensor_model_parallel_size pipeline_model_parallel_size"
-        t.set_target(
-            "parallel.engine", "deepspeed", sources, "the engine that splits a model or its optimizer as Megatron does"
-        )
-        t.set_target(
-            "parallel.zero_stage", int(t.has_any("use_distributed_optimizer", "fp16")), "use_distributed_optimizer"
-        )
-    if t.has_any(
-        *(flags := "recompute_activations recompute_granularity recompute_method checkpoint_activations").split()
-    ):
-        t.set_target(
-            "parallel.recompute", [ALL_LAYERS_PATTERN], f"{flags} recompute_num_layers", "whole layers are recomputed"
-        )
-    if "precision" not in t.run.get("training", {}) or t.has_any("bf16", "fp16"):
-        t.set_target(
-            "training.precision", "bf16" if t.has_any("bf16") else "fp16" if t.has_any("fp16") else "fp32", "bf16 fp16"
-        )
+    elif tp_size > 1 or pp_size > 1 or t.has_any("use_distributed_optimizer"):
+        keys = "use_distributed_optimizer tensor_model_parallel_size pipeline_model_parallel_size"
+        t.set_target("parallel.engine", "deepspeed", keys, "this engine splits a model or optimizer as Megatron does")
+        zero_stage = 1 if t.has_any("use_distributed_optimizer fp16") else 0
+        t.set_target("parallel.zero_stage", zero_stage, "use_distributed_optimizer")
+    keys = "recompute_activations recompute_granularity recompute_method checkpoint_activations"
+    if t.has_any(keys):
+        why = "whole layers are recomputed"
+        t.set_target("parallel.recompute", [ALL_LAYERS_PATTERN], f"{keys} recompute_num_layers", why)
+    if "precision" not in t.run.get("training", {}) or t.has_any("bf16 fp16"):
+        precision = "bf16" if t.has_any("bf16") else "fp16" if t.has_any("fp16") else "fp32"
+        t.set_target("training.precision", precision, "bf16 fp16")
     t.sequence_parallel_size = max(1, t.get_value("context_parallel_size", to_int, 1))
-    t.mark_unsupported_unless(
-        "context_parallel_size expert_model_parallel_size", (1,), "Shardline has no such parallelism"
-    )
+    t.support_only("context_parallel_size expert_model_parallel_size", (1,), "Shardline has no such parallelism")
 
 
-def _translate_model_and_data(t: ConfigTranslation, program: str) -> None:
-    t.set_model("data.dataset_param.preprocess_parameters.model_name_or_path model_path")
-    if t.match_keys("data.*"):
-        translate_mindspeed_data(t)
-        t.mindspeed_keys |= {"mm_model.model_id": "model.model_id"} if t.has_any("mm_model.model_id") else {}
-        t.mark_not_needed(*_ARCHITECTURE_FLAGS, why="the model's own config says")
-        return
-    kinds = {"bert": "masked_lm", "t5": "span_corruption"}
-    t.set_target(
-        "task.kind",
-        next((kind for name, kind in kinds.items() if name in program.rpartition("/")[2]), "causal_lm"),
-        why=f"from {program}",
-    )
-    loaded = t.settings["load"].value if t.has_any("load") else None
-    if t.has_any("finetune") or (loaded and not (t.has_any("save") and t.settings["save"].value == loaded)):
-        why = "Megatron's checkpoint is not read: the weights are those of --model, which must be the same ones"
+def _translate_task_and_model(t: ConfigTranslation, program: str) -> None:
+    """Sets the task and `model.pretrained`, and maps the architecture flags to the names in the model's config."""
+    file_name = program.rpartition("/")[2]
+    kind = "masked_lm" if "bert" in file_name else "span_corruption" if "t5" in file_name else "causal_lm"
+    t.set_target("task.kind", kind, why=f"from {program}")
+    load, save = (t.settings[key].value if t.has_any(key) else None for key in ("load", "save"))
+    if t.has_any("finetune") or (load and load != save):  # loading from the save folder only resumes
+        why = "Megatron's checkpoint is not read, so --model must hold the same weights"
         t.set_target("model.pretrained", True, "load finetune", why)
         t.assumptions.append(why)
     else:
-        t.set_target(
-            "model.pretrained",
-            False,
-            why="Megatron starts from random weights; --model gives the architecture and tokenizer",
-        )
-    _translate_architecture(t)
-    given = t.get_value(
-        "data_path train_data dataset_path",
-        lambda value: list(map(to_str, value if isinstance(value, list) else [value])),
-        [],
-    )
-    weighted = (
-        len(given) > 1
-        and all(isinstance(parse_yaml_value(word), int | float) for word in given[::2])
-        and len(given) % 2 == 0
-    )
-    prefixes = [""] if "" in t.request.datasets else given[1::2] if weighted else given
-    shares = t.get_value(
-        "split", lambda value: [to_float(each) for each in to_str_list(to_str(value).replace("/", ","))], [969, 30, 1]
-    )
-    divide = {split: share for split, share in zip(("train", "validation", "test"), shares, strict=False) if share}
-    sources, settings = (
-        "data_path train_data dataset_path split",
-        {"format": "megatron", "divide": divide if len(divide) > 1 else None},
-    )
-    added = [
-        t.add_dataset(prefix.rpartition("/")[2] or "data", {"train": prefix}, sources, len(prefixes) == 1, **settings)
-        for prefix in prefixes
-    ]
-    if added:
-        t.set_target(
-            "data.datasets",
-            dict(zip(added, map(to_float, given[::2]), strict=False)) if weighted and len(added) > 1 else added,
-            "data_path",
-        )
-        t.mark_mapped("split", f"datasets.{added[0]}", "documents are divided by a hash, not in their order")
-
-
-def _translate_architecture(t: ConfigTranslation) -> None:
-    """Under the names that this model's config has for them."""
+        why = "Megatron starts from random weights; --model gives the architecture and tokenizer"
+        t.set_target("model.pretrained", False, why=why)
     config = None
-    with suppress(Exception):  # the gates say why
+    with suppress(Exception):  # the gates report why the model's config cannot be loaded
         from transformers import AutoConfig
 
         config = AutoConfig.from_pretrained(t.run["model"]["name"])
-    for flag, keys in _ARCHITECTURE_FLAGS.items():
-        if (
-            key := next((config.attribute_map.get(key, key) for key in keys if hasattr(config, key)), None)
-            if config
-            else None
-        ):
-            t.map_setting(flag, f"model.overrides.{key}", to_float if "drop" in flag or "std" in flag else to_int)
+    for flag, names in _ARCHITECTURE_FLAGS.items():
+        if config and (name := next((name for name in names if hasattr(config, name)), None)):
+            convert = to_float if "drop" in flag or "std" in flag else to_int
+            t.map_setting(flag, f"model.overrides.{config.attribute_map.get(name, name)}", convert)
         t.mark_unsupported(flag, why="the config of --model has no such key")
 
 
+def _translate_data(t: ConfigTranslation) -> None:
+    """Adds a dataset for each prefix in `--data-path`, which lists `PREFIX ...` or `WEIGHT PREFIX ...`."""
+    keys = "data_path train_data dataset_path"
+    words = t.get_value(keys, lambda value: list(map(to_str, value if isinstance(value, list) else [value])), [])
+    is_weighted = len(words) % 2 == 0 and all(isinstance(parse_yaml_value(word), int | float) for word in words[::2])
+    prefixes = [""] if "" in t.request.datasets else words[1::2] if is_weighted else words
+    sizes = t.get_value("split", _to_split_sizes, [969, 30, 1])
+    divide = {split: size for split, size in zip(("train", "validation", "test"), sizes, strict=False) if size}
+    settings, names = {"format": "megatron", "divide": divide if len(divide) > 1 else None}, []
+    for prefix in prefixes:
+        name = prefix.rpartition("/")[2] or "data"
+        names.append(t.add_dataset(name, {"train": prefix}, f"{keys} split", len(prefixes) == 1, **settings))
+    if names:
+        has_weights = is_weighted and len(names) > 1
+        mixture = dict(zip(names, map(to_float, words[::2]), strict=False)) if has_weights else names
+        t.set_target("data.datasets", mixture, "data_path")
+        t.mark_mapped("split", f"datasets.{names[0]}", "documents are divided by a hash, not in their order")
+
+
+def _to_split_sizes(value: object) -> list[float]:
+    return [to_float(size) for size in to_str_list(to_str(value).replace("/", ","))]
+
+
 def _translate_optimizer(t: ConfigTranslation) -> None:
-    batch = max(1, t.run["batching"]["global_batch_size"])
+    batch_size = max(1, t.run["batching"]["global_batch_size"])
 
-    def steps(iterations: str, samples: str, target: str) -> int | None:
-        t.map_setting(samples, target, lambda count: to_int(count) // batch, why="samples over the global batch")
-        t.map_setting(iterations, target, to_int)
-        return t.run.get("training", {}).get(target.removeprefix("training."))  # type: ignore[no-any-return]
+    def map_steps(flag: str, target: str) -> int | None:
+        """Sets `training.target` from the flag's `_iters` or else `_samples` form, and returns the steps."""
+        why = "samples divided by the global batch"
+        t.map_setting(f"{flag}_samples", f"training.{target}", lambda count: to_int(count) // batch_size, why=why)
+        t.map_setting(f"{flag}_iters", f"training.{target}", to_int)
+        return t.run.get("training", {}).get(target)  # type: ignore[no-any-return]
 
-    total = steps("train_iters", "train_samples", "training.max_steps")
-    decay = steps("lr_decay_iters", "lr_decay_samples", "training.decay_steps")
-    if (share := t.get_value("lr_warmup_fraction", to_float)) is not None and decay:
-        t.set_target("training.warmup_steps", round(share * decay), "lr_warmup_fraction", "it is a share of the decay")
-    elif share is not None or steps("lr_warmup_iters", "lr_warmup_samples", "training.warmup_steps") is None:
-        t.set_target("training.warmup_ratio", share or 0.0, "lr_warmup_fraction")
+    max_steps, decay_steps = map_steps("train", "max_steps"), map_steps("lr_decay", "decay_steps")
+    if (fraction := t.get_value("lr_warmup_fraction", to_float)) is not None and decay_steps:
+        why = "the value is a fraction of the decay steps"
+        t.set_target("training.warmup_steps", round(fraction * decay_steps), "lr_warmup_fraction", why)
+    elif fraction is not None or map_steps("lr_warmup", "warmup_steps") is None:
+        t.set_target("training.warmup_ratio", fraction or 0.0, "lr_warmup_fraction")
     t.map_setting("lr", "training.learning_rate", to_float)
     t.map_setting("min_lr", "training.min_learning_rate", to_float)
-    t.map_setting("lr_decay_style", "training.schedule", map_choices(_SCHEDULES), "linear")
-    if span := decay or total:
-        t.map_setting(
-            "lr_wsd_decay_iters", "training.cooldown_ratio", lambda last: to_int(last) / span, why="it falls linearly"
-        )
-    t.require_supported("lr_decay_style", "Choose one with --set training.schedule=NAME, and take the flag out.")
+    t.map_setting("lr_decay_style", "training.schedule", one_of(_SCHEDULES), "linear")
+    if span := decay_steps or max_steps:
+        why = "the rate falls linearly"
+        t.map_setting("lr_wsd_decay_iters", "training.cooldown_ratio", lambda steps: to_int(steps) / span, why=why)
+    t.require_supported("lr_decay_style", "Choose a schedule with --set training.schedule=NAME, and remove the flag.")
     t.map_setting("weight_decay", "training.weight_decay", to_float, 0.01)
     t.map_setting("clip_grad", "training.max_grad_norm", to_float_or_none, 1.0)
     t.set_adam_betas()
     t.map_setting("adam_eps", "training.epsilon", to_float)
     t.map_setting("seed", "training.seed", to_int, 1234)
-    t.mark_unsupported_unless("optimizer", ("adam", "adamw"), "the optimizer is AdamW")
+    t.support_only("optimizer", ("adam", "adamw"), "the optimizer is AdamW")

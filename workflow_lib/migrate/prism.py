@@ -1,4 +1,4 @@
-"""PRISM's dataset YAML: groups of WebDataset folders, and presets over them."""
+"""Translates PRISM's dataset YAML: groups of WebDataset folders, and presets that combine the groups."""
 
 import math
 import os
@@ -9,79 +9,82 @@ from workflow_lib.formats.webdataset.manifests import find_split_folders, find_t
 from workflow_lib.migrate.converters import to_bool, to_float, to_str_list
 from workflow_lib.migrate.translation import ConfigTranslation, sanitize_name
 
-_WEIGHT_REASON = "its share of the samples, whatever its size"
-
 
 def translate_prism(t: ConfigTranslation, content: dict[str, Any]) -> None:
-    """PRISM normalises weights over all chosen datasets, so each of our groups lists datasets and no groups."""
+    """Adds the datasets of the parsed YAML `content`, and a Shardline group per PRISM group, per preset and for "all".
+
+    PRISM normalises weights over all chosen datasets, so each Shardline group lists datasets, never other groups.
+    A run is added only if the user gave `--model`.
+    """
     root = t.use_dataset_override("") or t.get_value("daos.mount_base", default="")
     groups = {
         str(group): {str(name): f"groups.{group}.datasets.{name}" for name in _as_dict(_as_dict(body).get("datasets"))}
         for group, body in _as_dict(content.get("groups")).items()
     }
-    blends = {group: _build_mixture(t, root, members, None) for group, members in groups.items()}
+    mixtures = {group: _build_mixture(t, root, members) for group, members in groups.items()}
     for preset in _as_dict(content.get("presets")):
-        chosen = t.get_value(f"presets.{preset}.groups", to_str_list, [])
+        groups_key = f"presets.{preset}.groups"
+        chosen = t.get_value(groups_key, to_str_list, [])
         if unknown := [group for group in chosen if group not in groups]:
-            t.errors.append(f"presets.{preset}.groups names '{unknown[0]}', which is no group. Correct it.")
+            t.errors.append(f"{groups_key} names '{unknown[0]}', which is not a group. Correct the name.")
         members = {name: key for group in chosen for name, key in groups.get(group, {}).items()}
-        blends[preset] = _build_mixture(t, root, members, f"presets.{preset}")
-        if blends[preset]:
-            t.mark_mapped(f"presets.{preset}.groups", "groups")
-        t.mark_not_needed(f"presets.{preset}.groups", why="it leaves no dataset")
-    blends.setdefault(
-        "all",
-        _build_mixture(t, root, {name: key for members in groups.values() for name, key in members.items()}, None),
-    )
-    taken = t.config["datasets"]
-    t.config["groups"] = {
-        f"{sanitize_name(name)}{'-group' * (sanitize_name(name) in taken)}": blend
-        for name, blend in blends.items()
-        if blend
-    }
-    t.mark_mapped("daos.mount_base", "datasets", "it is put before each path")
-    t.mark_not_needed("*.description *.skip_reason *.modality", why="it is a comment")
-    t.mark_not_needed("groups.*.samples groups.*.shards", why="they are counted from the tars")
+        mixtures[preset] = _build_mixture(t, root, members, f"presets.{preset}")
+        if mixtures[preset]:
+            t.mark_mapped(groups_key, "groups")
+        t.mark_not_needed(groups_key, why="the preset has no dataset left")
+    all_members = {name: key for members in groups.values() for name, key in members.items()}
+    mixtures.setdefault("all", _build_mixture(t, root, all_members))
+    named = ((sanitize_name(name), mixture) for name, mixture in mixtures.items() if mixture)
+    t.config["groups"] = {f"{name}-group" if name in t.config["datasets"] else name: mixture for name, mixture in named}
+    t.mark_mapped("daos.mount_base", "datasets", "this folder is put before each path")
+    t.mark_not_needed("*.description *.skip_reason *.modality", why="the value is only a comment")
+    t.mark_not_needed("groups.*.samples groups.*.shards", why="samples and shards are counted from the tars")
     t.mark_not_needed("daos.*", why="the mounted folder is all that is read")
     if t.request.model:
         t.set_model("")
-        t.set_target("task.kind", "multimodal", why="name its encoders with --set, such as task.image.model=NAME")
+        t.set_target("task.kind", "multimodal", why="name the encoders with --set, such as task.image.model=NAME")
         t.set_target("data.datasets", ["all"], why="PRISM's default. For a preset, give --set data.datasets=NAME")
         t.set_target("training.seed", 42)
 
 
-def _build_mixture(t: ConfigTranslation, root: str, members: dict[str, str], preset: str | None) -> dict[str, float]:
-    blend = {}
+def _build_mixture(t: ConfigTranslation, root: str, members: dict[str, str], preset: str = "") -> dict[str, float]:
+    """Adds the datasets in `members` (name to source key), and returns their weights. A `preset`'s overrides win."""
+    mixture = {}
     for name, key in members.items():
-        weights, shares = (
-            f"{f'{preset}.{what}_overrides.{name} ' * bool(preset)}{key}.{what}" for what in ("weight", "proportion")
-        )
-        if t.get_value(f"{key}.skip", to_bool) or (weight := t.get_value(weights, to_float, 1.0)) <= 0:
-            own = t.get_value(f"{key}.skip", to_bool) or not preset
-            t.mark_not_needed(f"{key}.*" if own else weights.split()[0], why="the dataset is left out")
+        weight_keys, proportion_keys = f"{key}.weight", f"{key}.proportion"
+        if preset:
+            weight_keys = f"{preset}.weight_overrides.{name} {weight_keys}"
+            proportion_keys = f"{preset}.proportion_overrides.{name} {proportion_keys}"
+        is_skipped = t.get_value(f"{key}.skip", to_bool)
+        if is_skipped or (weight := t.get_value(weight_keys, to_float, 1.0)) <= 0:
+            unused = f"{key}.*" if is_skipped or not preset else weight_keys.split()[0]
+            t.mark_not_needed(unused, why="the dataset is left out")
             continue
-        added = _add_dataset(t, name, key, os.path.join(root, t.get_value(f"{key}.path", default=name)), shares)
-        blend[added] = weight
-        t.mark_mapped(weights, "groups", _WEIGHT_REASON)
-        t.mark_not_needed(f"{key}.skip", why="it is switched off")
-    return blend
+        path = os.path.join(root, t.get_value(f"{key}.path", default=name))
+        mixture[_add_dataset(t, name, key, path, proportion_keys)] = weight
+        t.mark_mapped(weight_keys, "groups", "the dataset's share of the samples, whatever its size")
+        t.mark_not_needed(f"{key}.skip", why="the setting is switched off")
+    return mixture
 
 
-def _add_dataset(t: ConfigTranslation, name: str, key: str, path: str, shares: str) -> str:
-    folder, share = (
-        Path(t.use_dataset_override(name) or t.request.resolve_path(path)),
-        t.get_value(shares, to_float, 1.0),
-    )
-    own = find_split_folders(folder) if os.path.isdir(folder) else {}
-    splits: dict[str, Any] = {"train": str(folder)} | ({"validation": str(folder)} if "validation" in own else {})
-    if 0 < share < 1 and os.path.isdir(folder):
-        tars = find_tars(own.get("train", folder))
-        splits["train"], name = list(map(str, tars[: max(1, math.floor(len(tars) * share))])), f"{name}-{share:g}"
-        t.mark_mapped(shares, f"datasets.{sanitize_name(name)}", "the first shards are named one by one")
-    elif share != 1:
-        t.mark_unsupported(shares, why="the first shards can be named only where the folder is at hand")
-    t.mark_not_needed(shares, why="all shards are used")
-    t.config["datasets"][name := sanitize_name(name)] = {"format": "webdataset", "splits": splits}
+def _add_dataset(t: ConfigTranslation, name: str, key: str, path: str, proportion_keys: str) -> str:
+    """Adds a WebDataset folder, and returns its name. A proportion below 1 keeps the first tars, as PRISM does."""
+    folder = Path(t.use_dataset_override(name) or t.request.resolve_path(path))
+    proportion = t.get_value(proportion_keys, to_float, 1.0)
+    split_folders = find_split_folders(folder) if os.path.isdir(folder) else {}
+    splits: dict[str, Any] = {"train": str(folder)}
+    if "validation" in split_folders:
+        splits["validation"] = str(folder)
+    if 0 < proportion < 1 and os.path.isdir(folder):
+        tars = find_tars(split_folders.get("train", folder))
+        splits["train"] = [str(tar) for tar in tars[: max(1, math.floor(len(tars) * proportion))]]
+        name = f"{name}-{proportion:g}"
+        t.mark_mapped(proportion_keys, f"datasets.{sanitize_name(name)}", "the first shards are named one by one")
+    elif proportion != 1:
+        t.mark_unsupported(proportion_keys, why="the first shards can be named only if the folder is on this disk")
+    t.mark_not_needed(proportion_keys, why="all shards are used")
+    name = sanitize_name(name)
+    t.config["datasets"][name] = {"format": "webdataset", "splits": splits}
     t.mark_mapped(f"{key}.path", f"datasets.{name}")
     return name
 

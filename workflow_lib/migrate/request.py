@@ -1,4 +1,4 @@
-"""What the user says beside the source."""
+"""Holds the command-line options of `shardline migrate`."""
 
 import os
 from collections.abc import Sequence
@@ -12,41 +12,51 @@ from workflow_lib.core.errors import ShardlineError
 
 @dataclass(frozen=True)
 class MigrationRequest:
+    """Names the file to migrate, and holds the user's options. Most fields are named after their option."""
+
     source: Path
     datasets: dict[str, str]
-    """By the name of a dataset or split. The empty name is for the data as a whole."""
+    """Maps a dataset's or split's name to the path from `--dataset NAME=PATH`. A bare PATH has the name ""."""
     overrides: dict[str, Any]
+    """Maps a dotted key of the run to the value from `--set`."""
     model: str | None = None
     task: str | None = None
     ranks: int | None = None
+    """The number of GPUs that the source ran on."""
     run: str | None = None
+    """The run to export, if the source is a Shardline config."""
     to_mindspeed: bool = False
+    """Whether to write MindSpeed-MM's YAML instead of Shardline's. The next four fields apply only then."""
     model_id: str | None = None
     dataset_type: str | None = None
     plugins: list[str] = field(default_factory=list)
     collator: str | None = None
     without: list[str] = field(default_factory=list)
-    """Names or patterns of unsupported settings that the user accepts to lose."""
+    """Names or glob patterns of the unsupported settings that the user accepts losing."""
     script_cwd: str = ""
-    """Where a script's `cd` commands lead."""
+    """The directory that a launch script changes to with `cd` before it trains. This is not an option."""
 
     @classmethod
     def from_cli(cls, source: Path, datasets: Sequence[str] = (), overrides: Sequence[str] = (), **others: Any) -> Self:
-        if bad := [change for change in overrides if "=" not in change]:
-            raise ShardlineError(f"--set {bad[0]} has no value. Write it as training.epochs=3.")
-        parted = (
-            each.partition("=") if "=" in each and not os.path.exists(each) else ("", "", each) for each in datasets
-        )
-        if len(named := {name: path for name, _, path in parted}) < len(datasets):
+        """Builds a request from the raw `--dataset [NAME=]PATH` and `--set KEY=VALUE` strings, and other fields."""
+        if malformed := [override for override in overrides if "=" not in override]:
+            raise ShardlineError(f"--set {malformed[0]} has no value. Write KEY=VALUE, such as training.epochs=3.")
+        pairs = (text.split("=", 1) if "=" in text and not os.path.exists(text) else ["", text] for text in datasets)
+        if len(paths := dict(pairs)) < len(datasets):
             raise ShardlineError("--dataset is given twice for the same data. Write each as NAME=PATH.")
-        values = {key: parse_yaml_value(value) for key, _, value in (change.partition("=") for change in overrides)}
-        return cls(source, named, values, **others)
+        values = {key: parse_yaml_value(value) for key, value in (text.split("=", 1) for text in overrides)}
+        return cls(source, paths, values, **others)
 
     def resolve_path(self, path: str) -> str:
-        """A source's relative path may count from here, or from its own folder or one above."""
+        """Returns the absolute location of a path that the source names, or `path` unchanged if nothing is there.
+
+        A relative path is tried from the working directory, then from the source's folder and the three above it,
+        each joined with `script_cwd`. A Megatron data prefix counts as found if its `.idx` file exists.
+        """
         if not path or len(path) > 4000:
             return path
-        for folder in (start / self.script_cwd for start in (Path.cwd(), *self.source.absolute().parents[:4])):
-            if any(os.path.exists(f"{folder / Path(path).expanduser()}{suffix}") for suffix in ("", ".idx")):
-                return os.path.normpath(folder / Path(path).expanduser())
+        for start in (Path.cwd(), *self.source.absolute().parents[:4]):
+            candidate = start / self.script_cwd / Path(path).expanduser()
+            if os.path.exists(candidate) or os.path.exists(f"{candidate}.idx"):
+                return os.path.normpath(candidate)
         return path

@@ -1,4 +1,4 @@
-"""Quotes, variables and arithmetic. What only a running shell could know stays as it was written."""
+"""Expands bash words: quotes, variables and arithmetic. What only a running shell could know is left as written."""
 
 import ast
 import operator
@@ -11,51 +11,59 @@ from typing import Any
 from workflow_lib.core.errors import ShardlineError
 
 MAX_VALUE_LENGTH = 1 << 20
+"""The most characters that an expansion may produce, so that a script cannot exhaust memory."""
 NO_BREAK_SPACE = "\u00a0"
-"""Keeps an unknown `$(command with arguments)` one word."""
-
-ShellVariables = dict[str, str | list[str]]
+"""Replaces the spaces in an unresolved `$(command with arguments)`, so that the text stays one word."""
 
 _CLOSING_BRACKETS = {"(": ")", "{": "}", "[": "]"}
 _VARIABLE_NAME = re.compile(r"[A-Za-z_]\w*|[\d@*#?$!]")
-_PARAMETER_EXPANSION = re.compile(r"([A-Za-z_]\w*|\d+)(?:\[([@*]|\d+)\])?(:?[-=?+]|##?|%%?|)(.*)", re.DOTALL)
+_PARAMETER_EXPANSION = re.compile(r"([A-Za-z_]\w*|\d{1,9}|[@*])(?:\[([@*]|\d+)\])?(:?[-=?+]|##?|%%?|)(.*)", re.DOTALL)
 _OPERATORS: dict[type, Callable[..., int]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
+    # Bash divides towards zero, and Python towards minus infinity.
     ast.Div: lambda a, b: abs(a) // abs(b) * (1 if a * b >= 0 else -1),
-    ast.Mod: operator.mod,
-    ast.Pow: lambda a, b: int(a**b) if 0 <= b < 64 else 1 // 0,
+    ast.Mod: lambda a, b: abs(a) % abs(b) * (1 if a >= 0 else -1),
+    ast.Pow: operator.pow,
     ast.USub: operator.neg,
 }
 
 
 def has_unresolved_expansion(text: str) -> bool:
+    """Returns whether expanded text still holds a `$name`, `$(...)` or backquote, whose value is unknown."""
     return bool(re.search(r"\$[\w({\[]|`", text))
 
 
 class ShellExpander:
+    """Expands bash source text, using only the variables that the caller has set."""
+
     def __init__(self) -> None:
-        self.variables: ShellVariables = {}
+        self.variables: dict[str, str | list[str]] = {}
+        """The shell variables by name. An array is a list."""
+        self.arguments: list[str] = []
+        """The positional parameters: `$1`, `$2`, ... and `$@`."""
 
     def expand_words(self, source: str) -> list[str]:
-        """The arguments that one word of a command becomes."""
-        words, is_open = list[str](), False
+        """Returns the arguments that one word of a command becomes, after expansion and word splitting."""
+        array = re.fullmatch(r'"\$(?:@|\{@\}|\{(\w+)\[@\]\})"', source)
+        if array and (self.variables.get(array[1]) if array[1] else self.arguments) == []:
+            return []  # despite the quotes, an empty "$@" or "${array[@]}" gives no argument
+        words, in_word = list[str](), False
         for text, splits in self._iter_segments(source):
-            parts = re.split(r"[ \t\n]+", text) if splits else text.split("\0")
-            for number, part in enumerate(parts):
-                is_open = is_open and not number
+            for index, part in enumerate(re.split(r"[ \t\n]+", text) if splits else text.split("\0")):
+                in_word = in_word and index == 0
                 if part or not splits:
-                    words += [] if is_open else [""]
-                    words[-1], is_open = words[-1] + part, True
+                    words.append(words.pop() + part if in_word else part)
+                    in_word = True
         return words
 
     def expand_text(self, source: str) -> str:
-        """As in an assignment, where nothing is split."""
+        """Returns a word expanded without word splitting, as on the right of an assignment."""
         return _check_length("".join(text for text, _ in self._iter_segments(source)).replace("\0", " "))
 
     def expand_quoted(self, source: str, escapable: str = '$`\\"') -> str:
-        """The inside of double quotes, or of a here-document."""
+        """Expands the inside of double quotes or of a here-document. A backslash escapes only `escapable`."""
         parts, at = [], 0
         while at < len(source):
             if source[at] == "\\" and source[at + 1 : at + 2] in (*escapable, "\n"):
@@ -68,25 +76,29 @@ class ShellExpander:
         return _check_length("".join(parts))
 
     def evaluate_arithmetic(self, expression: str) -> int | None:
-        def value(node: Any) -> int:
+        """Returns the value of the inside of `$((...))`, or None if the value is unknown, invalid or over 64 bits."""
+
+        def evaluate(node: Any) -> int:
             match node:
                 case ast.Constant(value=int(number)):
                     return number
                 case ast.Name():
                     return int(str(self.variables[node.id]))
                 case ast.BinOp():
-                    result = _OPERATORS[type(node.op)](value(node.left), value(node.right))
-                    return result if abs(result) < 2**63 else 1 // 0
+                    left, right = evaluate(node.left), evaluate(node.right)
+                    is_bad_power = isinstance(node.op, ast.Pow) and not 0 <= right < 64
+                    if not is_bad_power and abs(result := _OPERATORS[type(node.op)](left, right)) < 2**63:
+                        return result
                 case ast.UnaryOp():
-                    return _OPERATORS[type(node.op)](value(node.operand))
+                    return _OPERATORS[type(node.op)](evaluate(node.operand))
             raise ValueError
 
         with suppress(SyntaxError, ValueError, KeyError, ZeroDivisionError, RecursionError, MemoryError):
-            return value(ast.parse(" ".join(self.expand_quoted(expression).split()), mode="eval").body)
+            return evaluate(ast.parse(" ".join(self.expand_quoted(expression).split()), mode="eval").body)
         return None
 
     def _iter_segments(self, source: str) -> Iterator[tuple[str, bool]]:
-        """Each with whether spaces split it."""
+        """Yields the expanded pieces of a word, each with whether word splitting applies to the piece."""
         at = 0
         while at < len(source):
             if source[at] == "'":
@@ -98,65 +110,72 @@ class ShellExpander:
                 yield self.expand_quoted(source[at + 1 : end]), False
                 at = end + 1
             elif source[at] == "\\":
-                yield from [(source[at + 1 : at + 2], False)] if source[at + 1 : at + 2] != "\n" else []
+                if source[at + 1 : at + 2] != "\n":
+                    yield source[at + 1 : at + 2], False
                 at += 2
             elif source[at] in "$`":
                 text, at = self._expand_substitution(source, at)
-                yield text.replace("\0", " "), True
+                yield _check_length(text).replace("\0", " "), True
             else:
                 yield source[at], False
                 at += 1
 
     def _expand_substitution(self, source: str, at: int) -> tuple[str, int]:
-        """Its value, and where it ends. An array's members are parted by NUL."""
-        value, opener = None, source[at + 1 : at + 2]
+        """Returns the value of the `$...` or backquote at `at`, and its end. NUL separates an array's elements."""
+        value: int | str | None
+        opener = source[at + 1 : at + 2]
         if source[at] == "`":
             end = (source + "`").index("`", at + 1) + 1
             value = self._expand_command(source[at + 1 : end - 1])
         elif opener in _CLOSING_BRACKETS:
             end = _find_bracket_end(source, at + 1)
             inside = source[at + 2 : end - 1]
-            is_sum = opener == "[" or (opener == "(" and inside.startswith("(") and inside.endswith(")"))
-            value = (
-                self.evaluate_arithmetic(inside)
-                if is_sum
-                else self._expand_parameter(inside)
-                if opener == "{"
-                else self._expand_command(inside)
-            )
+            if opener == "[" or (opener == "(" and inside.startswith("(") and inside.endswith(")")):
+                value = self.evaluate_arithmetic(inside)
+            else:
+                value = self._expand_parameter(inside) if opener == "{" else self._expand_command(inside)
         elif name := _VARIABLE_NAME.match(source, at + 1):
-            end, value = name.end(), self._expand_parameter(name[0]) if name[0] not in "@*" else ""
+            end, value = name.end(), self._expand_parameter(name[0])
         else:
             return "$", at + 1
         return re.sub(r"\s", NO_BREAK_SPACE, source[at:end]) if value is None else str(value), end
 
     def _expand_command(self, command: str) -> int | str | None:
-        if sum_ := re.fullmatch(r"\s*expr\s+(.*)", command, re.DOTALL):
-            return self.evaluate_arithmetic(sum_[1].replace("\\*", "*"))
+        """Returns the output of `expr` or `pwd`, and None for any other command."""
+        if expr := re.fullmatch(r"\s*expr\s+(.*)", command, re.DOTALL):
+            return self.evaluate_arithmetic(expr[1].replace("\\*", "*"))
         return "." if command.strip() == "pwd" else None
 
     def _expand_parameter(self, inside: str) -> str | None:
+        """Returns the value of `${inside}`, or None if the variable is unknown or the form is not implemented."""
         if not (match := _PARAMETER_EXPANSION.fullmatch(inside)) or (match[4] and not match[3]):
             return None
-        name, index, operation, argument = match.groups()
-        held = self.variables.get(name)
-        if isinstance(held, list):
-            held = "\0".join(held if index in ("@", "*") else held[int(index or 0) :][:1])
-        is_unset = held is None or (operation.startswith(":") and not held)
+        name, index, operation, operand = match.groups()
+        value = self.variables.get(name)
+        if name in ("@", "*"):
+            value, index = self.arguments, name
+        elif name.isdigit() and 0 < int(name) <= len(self.arguments):
+            value = self.arguments[int(name) - 1]
+        if isinstance(value, list):
+            elements = value if index in ("@", "*") else value[int(index or 0) :][:1]
+            value = (" " if index == "*" else "\0").join(elements)
+        is_unset = value is None or (operation.startswith(":") and not value)
         match operation.lstrip(":"):
             case "-" | "=" if is_unset:
-                held = self.expand_text(argument)
-                self.variables |= {name: held} if "=" in operation else {}
+                value = self.expand_text(operand)
+                if "=" in operation:
+                    self.variables[name] = value
             case "+":
-                return "" if is_unset else self.expand_text(argument)
-            case "#" | "##" | "%" | "%%" if held is not None:
-                return _strip_pattern(held, operation, self.expand_text(argument))
-        return held
+                return "" if is_unset else self.expand_text(operand)
+            case "#" | "##" | "%" | "%%" if value is not None:
+                return _strip_pattern(value, operation, self.expand_text(operand))
+        return value
 
 
 def _strip_pattern(text: str, operation: str, pattern: str) -> str:
-    from_start, cuts = operation[0] == "#", range(min(len(text), 4096) + 1)
-    for length in reversed(cuts) if len(operation) == 2 else cuts:
+    """Removes the shortest (`#`, `%`) or longest (`##`, `%%`) prefix (`#`) or suffix (`%`) that matches the glob."""
+    from_start, lengths = operation[0] == "#", range(min(len(text), 4096) + 1)
+    for length in reversed(lengths) if len(operation) == 2 else lengths:
         cut = length if from_start else len(text) - length
         if fnmatchcase(text[:cut] if from_start else text[cut:], pattern):
             return text[cut:] if from_start else text[:cut]
@@ -164,6 +183,7 @@ def _strip_pattern(text: str, operation: str, pattern: str) -> str:
 
 
 def _find_bracket_end(source: str, at: int) -> int:
+    """Returns the index just past the bracket that closes the one at `at`."""
     depth, opener = 0, source[at]
     for end in range(at, len(source)):
         depth += (source[end] == opener) - (source[end] == _CLOSING_BRACKETS[opener])
@@ -173,14 +193,15 @@ def _find_bracket_end(source: str, at: int) -> int:
 
 
 def _find_closing_quote(source: str, at: int) -> int:
+    """Returns the index of the double quote that closes the one at `at`, skipping escapes and substitutions."""
     at += 1
     while at < len(source) and source[at] != '"':
-        opens = source[at] == "$" and source[at + 1 : at + 2] in ("(", "{")
-        at = _find_bracket_end(source, at + 1) if opens else at + 1 + (source[at] == "\\")
+        step = 2 if source[at] == "\\" else 1
+        at = _find_bracket_end(source, at + 1) if source.startswith(("$(", "${"), at) else at + step
     return at
 
 
 def _check_length(text: str) -> str:
     if len(text) > MAX_VALUE_LENGTH:
-        raise ShardlineError(f"A value in the script grows past {MAX_VALUE_LENGTH:,} characters. Check its variables.")
+        raise ShardlineError(f"A value in the script grows past {MAX_VALUE_LENGTH:,} characters. Check the variables.")
     return text

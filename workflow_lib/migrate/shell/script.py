@@ -1,10 +1,12 @@
-"""Walks a script's statements, and gathers the commands that it would run and the files that it would write."""
+"""Walks a bash script's statements, and collects the commands that it would run and the files that it would write."""
 
+import operator
 import re
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
@@ -12,22 +14,21 @@ from tree_sitter import Language, Node, Parser
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.migrate.shell.expansion import ShellExpander, has_unresolved_expansion
 
+# These limits end a script that recurses forever.
 MAX_STATEMENTS, MAX_CALL_DEPTH = 20_000, 20
-_COMPARISONS = {
-    "=": "eq",
-    "==": "eq",
-    "!=": "ne",
-    **{f"-{name}": name for name in ("eq", "ne", "lt", "le", "gt", "ge")},
-}
+_COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {"=": operator.eq, "==": operator.eq, "!=": operator.ne}
+_COMPARISONS |= {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 
 
 class ShellCommand(NamedTuple):
+    """Holds a command that the script would run: its line number, and its program and arguments after expansion."""
+
     line: int
     words: list[str]
 
 
 class UnresolvedStatement(NamedTuple):
-    """Something that only a running shell could decide."""
+    """Describes a loop or branch that could not be followed exactly. `why` says what was assumed instead."""
 
     line: int
     text: str
@@ -36,40 +37,48 @@ class UnresolvedStatement(NamedTuple):
 
 @dataclass
 class ParsedScript:
+    """Holds what a script would do if it were run."""
+
     commands: list[ShellCommand] = field(default_factory=list)
     exports: dict[str, tuple[int, str]] = field(default_factory=dict)
+    """Maps each environment variable that the script sets to its line number and value."""
     heredoc_files: dict[str, tuple[int, str]] = field(default_factory=dict)
-    """What here-documents write, by path."""
+    """Maps the path of each file that a here-document writes to its line number and text."""
     unresolved: list[UnresolvedStatement] = field(default_factory=list)
 
 
 def parse_script(text: str, path: Path, variables: dict[str, str]) -> ParsedScript:
-    """`known` are the variables that SLURM would set."""
-    walker = _ScriptVisitor(path)
-    walker.expander.variables |= variables
+    """Interprets the script `text` without running anything. Raises `ShardlineError` if the text is not valid bash.
+
+    `variables` are set at the start, such as those that SLURM would set. `path` is used only in messages.
+    """
+    visitor = _ScriptVisitor(path)
+    visitor.expander.variables |= variables
     try:
-        walker.visit_text(text, None)
+        visitor.visit_text(text, None)
     except RecursionError:
         raise ShardlineError(f"{path} nests too deeply. Give a script with the launch command alone.") from None
-    return walker.script
+    return visitor.script
 
 
 class _ScriptVisitor:
-    def __init__(self, name: Path) -> None:
+    """Follows tree-sitter's syntax tree in execution order, and fills in `script`."""
+
+    def __init__(self, path: Path) -> None:
         self.script, self.expander = ParsedScript(), ShellExpander()
-        self._path, self._functions = name, dict[str, Node]()
+        self._path, self._functions = path, dict[str, Node]()
         self._num_statements, self._call_depth = 0, 0
         self._outer_line: int | None = None
 
     def visit_text(self, text: str, line: int | None) -> None:
+        """Parses and visits bash code. For the code inside `eval` or `bash -c`, `line` is that command's line."""
         root = Parser(Language(tree_sitter_bash.language())).parse(f"{text}\n".encode(errors="replace")).root_node
-        outer, self._outer_line = self._outer_line, line
+        outer_line, self._outer_line = self._outer_line, line
         if root.has_error:
-            raise ShardlineError(
-                f"{self._path}:{self._line_number(_find_first_error(root))}: is not bash. Check it with `bash -n`."
-            )
+            location = f"{self._path}:{self._line_number(_find_first_error(root))}"
+            raise ShardlineError(f"{location}: is not bash. Check the script with `bash -n`.")
         self._visit(root)
-        self._outer_line = outer
+        self._outer_line = outer_line
 
     def _visit(self, node: Node) -> None:
         self._num_statements += 1
@@ -94,18 +103,14 @@ class _ScriptVisitor:
                 self._visit(child)
 
     def _visit_assignment(self, node: Node) -> str:
+        """Applies `name=value` or `name+=value`, and returns the name."""
         name, value = _node_text(node.named_children[0]), node.child_by_field_name("value")
-        before = self.expander.variables.get(name) if any(child.type == "+=" for child in node.children) else None
+        previous = self.expander.variables.get(name) if any(child.type == "+=" for child in node.children) else None
         if value and value.type == "array":
-            members = (child for child in value.named_children if child.type != "comment")
-            self.expander.variables[name] = [
-                *(before or ()),
-                *(w for each in members for w in self.expander.expand_words(_node_text(each))),
-            ]
+            self.expander.variables[name] = [*(previous or ()), *self._expand_nodes(value.named_children)]
         else:
-            self.expander.variables[name] = self.expander.expand_text(
-                f"${name}" * bool(before) + f'""{_node_text(value) if value else ""}'
-            )
+            start = f'${name}""' if previous else ""  # the quotes end the variable's name
+            self.expander.variables[name] = self.expander.expand_text(start + (_node_text(value) if value else ""))
         return name
 
     def _visit_declaration(self, node: Node) -> None:
@@ -114,129 +119,126 @@ class _ScriptVisitor:
             if node.children[0].type == "export" and name in self.expander.variables:
                 self.script.exports[name] = (self._line_number(child), str(self.expander.variables[name]))
 
-    def _visit_command(self, node: Node, more: tuple[Node, ...] = ()) -> None:
-        parts = [
-            child for child in [*node.named_children, *more] if "redirect" not in child.type and child.type != "comment"
-        ]
-        words = [
-            word
-            for part in parts
-            if part.type != "variable_assignment"
-            for word in self.expander.expand_words(_node_text(part))
-        ]
+    def _visit_command(self, node: Node, extra_arguments: Sequence[Node] = ()) -> None:
+        """Records a command, or follows it if it is a function, `eval`, `bash -c`, `let`, `shift` or `set --`."""
+        expander, commands = self.expander, self.script.commands
+        parts = [child for child in [*node.named_children, *extra_arguments] if "redirect" not in child.type]
+        words = self._expand_nodes(part for part in parts if part.type != "variable_assignment")
         for part in (part for part in parts if part.type == "variable_assignment"):
             name = self._visit_assignment(part)
-            self.script.exports[name] = (self._line_number(part), str(self.expander.variables[name]))
-        inner = next(
-            (at for at in range(1, len(words) - 1) if words[at] == "-c" and words[at - 1].endswith("sh")), None
-        )
-        if words[:1] == ["let"]:
-            for name, _, expression in (word.partition("=") for word in words[1:]):
-                self.expander.variables[name] = self.expander.expand_text(f"$(({expression}))")
-        elif words and words[0] in self._functions and self._call_depth < MAX_CALL_DEPTH:
-            self._call_depth += 1
-            self.expander.variables |= {str(number): word for number, word in enumerate(words)}
-            self._visit(self._functions[words[0]])
-            self._call_depth -= 1
-        elif inner or words[:1] == ["eval"]:
-            first = len(self.script.commands)
-            self.visit_text(words[inner + 1] if inner else " ".join(words[1:]), self._line_number(node))
-            before = words[: inner - 1] if inner else []
-            self.script.commands[first:] = [
-                ShellCommand(line, [*before, *own]) for line, own in self.script.commands[first:]
-            ]
-        elif words:
-            self.script.commands.append(ShellCommand(self._line_number(node), words))
+            self.script.exports[name] = (self._line_number(part), str(expander.variables[name]))
+        shell_at = next((i for i in range(len(words) - 2) if words[i].endswith("sh") and words[i + 1] == "-c"), None)
+        match words:
+            case ["let", *assignments]:
+                for name, _, expression in (word.partition("=") for word in assignments):
+                    expander.variables[name] = expander.expand_text(f"$(({expression}))")
+            case [function, *arguments] if function in self._functions and self._call_depth < MAX_CALL_DEPTH:
+                self._call_depth += 1
+                outer_arguments, expander.arguments = expander.arguments, arguments
+                self._visit(self._functions[function])
+                expander.arguments = outer_arguments
+                self._call_depth -= 1
+            case _ if shell_at is not None:  # WRAPPER... bash -c CODE NAME ARGUMENTS...
+                first = len(commands)
+                outer_arguments, expander.arguments = expander.arguments, words[shell_at + 4 :]
+                self.visit_text(words[shell_at + 2], self._line_number(node))
+                expander.arguments = outer_arguments
+                commands[first:] = [ShellCommand(line, words[:shell_at] + inner) for line, inner in commands[first:]]
+            case ["eval", *code]:
+                self.visit_text(" ".join(code), self._line_number(node))
+            case ["shift", *count] if expander.arguments:
+                expander.arguments = expander.arguments[expander.evaluate_arithmetic("".join(count) or "1") :]
+            case ["set", "--", *arguments]:
+                expander.arguments = arguments
+            case [_, *_]:
+                commands.append(ShellCommand(self._line_number(node), words))
 
     def _visit_redirection(self, node: Node) -> None:
         body, *redirects = node.named_children
-        inner = [child for each in redirects for child in each.named_children]
-        targets = [each for each in [*redirects, *inner] if each.type == "file_redirect"]
-        document = {child.type: child for child in inner}
-        if "heredoc_body" in document and targets:
-            text = _node_text(document["heredoc_body"])
-            is_literal = re.search(r"['\"\\]", _node_text(document["heredoc_start"]))
+        children = [child for redirect in redirects for child in redirect.named_children]
+        targets = [child for child in [*redirects, *children] if child.type == "file_redirect"]
+        by_type = {child.type: child for child in children}
+        if "heredoc_body" in by_type and targets:
             path = self.expander.expand_text(_node_text(targets[0].named_children[-1]))
-            self.script.heredoc_files[path] = (
-                self._line_number(node),
-                text if is_literal else self.expander.expand_quoted(text, "$`\\"),
-            )
+            text = _node_text(by_type["heredoc_body"])
+            if not re.search(r"['\"\\]", _node_text(by_type["heredoc_start"])):  # a quoted delimiter stops expansion
+                text = self.expander.expand_quoted(text, "$`\\")
+            self.script.heredoc_files[path] = (self._line_number(node), text)
         elif body.type == "command":  # arguments may follow a redirection
-            self._visit_command(
-                body, tuple(word for each in targets for word in each.children_by_field_name("destination")[1:])
-            )
+            arguments = [word for target in targets for word in target.children_by_field_name("destination")[1:]]
+            self._visit_command(body, arguments)
         else:
             self._visit(body)
 
     def _visit_if(self, node: Node) -> None:
-        """Also for `elif`. Where the answer is not known, the first branch is taken."""
-        split = next(at for at, child in enumerate(node.children) if child.type == "then")
-        tests, rest = ([c for c in part if c.is_named] for part in (node.children[:split], node.children[split:]))
-        others = [child for child in rest if child.type in ("elif_clause", "else_clause")]
-        if self._evaluate_condition(tests[0], node):
-            for child in (child for child in rest if child not in others):
+        """Visits the first branch whose condition is true or unknown."""
+        then_at = next(at for at, child in enumerate(node.children) if child.type == "then")
+        test = next(child for child in node.children[:then_at] if child.is_named)
+        rest = [child for child in node.children[then_at:] if child.is_named]
+        clauses = [child for child in rest if child.type in ("elif_clause", "else_clause")]
+        if self._evaluate_condition(test, node):
+            for child in (child for child in rest if child not in clauses):
                 self._visit(child)
             return
-        for other in others:
-            if other.type == "else_clause" or self._evaluate_condition(other.named_children[0], other):
-                for child in other.named_children[other.type == "elif_clause" :]:
+        for clause in clauses:
+            is_else = clause.type == "else_clause"
+            if is_else or self._evaluate_condition(clause.named_children[0], clause):
+                for child in clause.named_children if is_else else clause.named_children[1:]:
                     self._visit(child)
                 return
 
     def _visit_and_or_list(self, node: Node) -> None:
+        """Visits `a && b` or `a || b`. Any command but a test is assumed to succeed."""
         first, *_, last = (child for child in node.named_children if child.type != "comment")
         self._visit(first)
-        on_success = any(child.type == "&&" for child in node.children)
-        if (self._evaluate_condition(first, node) if first.type == "test_command" else True) == on_success:
+        succeeds = first.type != "test_command" or self._evaluate_condition(first, node)
+        if succeeds == any(child.type == "&&" for child in node.children):
             self._visit(last)
 
     def _visit_case(self, node: Node) -> None:
         subject = self.expander.expand_text(_node_text(node.named_children[0]))
-        items = [child for child in node.named_children if child.type == "case_item"]
-        if has_unresolved_expansion(subject):
-            self._record_unresolved(node, "its value is not known, so the first case was taken")
-        for item in items:
+        if is_unknown := has_unresolved_expansion(subject):
+            self._record_unresolved(node, "the value is not known, so the first case was taken")
+        for item in (child for child in node.named_children if child.type == "case_item"):
             patterns = item.children_by_field_name("value")
-            if has_unresolved_expansion(subject) or any(
-                fnmatchcase(subject, self.expander.expand_text(_node_text(each))) for each in patterns
-            ):
+            if is_unknown or any(fnmatchcase(subject, self.expander.expand_text(_node_text(p))) for p in patterns):
                 for child in (child for child in item.named_children if child not in patterns):
                     self._visit(child)
                 return
 
     def _visit_for(self, node: Node) -> None:
-        values = [
-            word
-            for child in node.children_by_field_name("value")
-            for word in self.expander.expand_words(_node_text(child))
-        ]
-        self.expander.variables |= {_node_text(node.named_children[0]): values[0]} if values else {}
-        self._record_unresolved(node, "only its first pass was read. For the others, give the run a `sweep`")
+        if values := self._expand_nodes(node.children_by_field_name("value")):
+            self.expander.variables[_node_text(node.named_children[0])] = values[0]
+        self._record_unresolved(node, "only the loop's first pass was read. For the others, give the run a `sweep`")
         self._visit(node.named_children[-1])
 
     def _evaluate_condition(self, test: Node, statement: Node) -> bool:
-        words = [
-            self.expander.expand_text(word)
-            for word in re.findall(r"""(?:"[^"]*"|'[^']*'|\S)+""", _node_text(test))[1:-1]
-        ]
+        """Evaluates `-z`, `-n` and comparisons of known values. Any other condition is taken as true."""
+        tokens = re.findall(r"""(?:"[^"]*"|'[^']*'|\S)+""", _node_text(test))[1:-1]
+        words = [self.expander.expand_text(token) for token in tokens]
         is_negated = words[:1] == ["!"]
-        match words[is_negated:] if test.type == "test_command" else None:
-            case [("-z" | "-n") as flag, value] if not has_unresolved_expansion(value) or re.fullmatch(
-                r"\$\{?\w+\}?", value
-            ):
-                return ((not value or has_unresolved_expansion(value)) == (flag == "-z")) != is_negated
+        operands = words[1:] if is_negated else words
+        match operands if test.type == "test_command" else None:
+            case [("-z" | "-n") as flag, value]:
+                is_unset = bool(re.fullmatch(r"\$\{?\w+\}?", value))  # a variable that the script never sets
+                if is_unset or not has_unresolved_expansion(value):
+                    return ((is_unset or not value) == (flag == "-z")) != is_negated
             case [left, sign, right] if sign in _COMPARISONS and not has_unresolved_expansion(left + right):
-                numbers = sign.startswith("-") and all(re.fullmatch(r"-?\d{1,18}", each) for each in (left, right))
-                sides = (int(left), int(right)) if numbers else (left, right)
-                return bool(getattr(sides[0], f"__{_COMPARISONS[sign]}__")(sides[1])) != is_negated
+                is_numeric = sign.startswith("-") and all(re.fullmatch(r"-?\d{1,18}", side) for side in (left, right))
+                compare = _COMPARISONS[sign]
+                return (compare(int(left), int(right)) if is_numeric else compare(left, right)) != is_negated
+        # The guess is reported only if the statement assigns a variable or passes a flag.
         if re.search(r"\w=|--\w", _node_text(statement).removeprefix(_node_text(test))):
-            self._record_unresolved(statement, "only a running shell could answer this, so it was taken as true")
+            self._record_unresolved(statement, "only a running shell could test the condition, so true was assumed")
         return True
 
+    def _expand_nodes(self, nodes: Iterable[Node]) -> list[str]:
+        texts = (_node_text(node) for node in nodes if node.type != "comment")
+        return [word for text in texts for word in self.expander.expand_words(text)]
+
     def _record_unresolved(self, node: Node, why: str) -> None:
-        self.script.unresolved.append(
-            UnresolvedStatement(self._line_number(node), _node_text(node).splitlines()[0][:60], why)
-        )
+        first_line = _node_text(node).splitlines()[0][:60]
+        self.script.unresolved.append(UnresolvedStatement(self._line_number(node), first_line, why))
 
     def _line_number(self, node: Node) -> int:
         return self._outer_line or node.start_point.row + 1
