@@ -1,4 +1,4 @@
-"""What every format shares: a dataset's settings, and the reader's interface."""
+"""The base classes of every format: `DatasetSettings` for a dataset's config block, and `Reader` for one raw file."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -7,15 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    PositiveFloat,
-    PositiveInt,
-    SerializeAsAny,
-    field_validator,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt, SerializeAsAny, model_validator
 
 from workflow_lib.core.content import RecordContent
 from workflow_lib.core.errors import ShardlineError
@@ -32,215 +24,229 @@ from workflow_lib.sources.settings import HubSplit, Source, Sources, SplitName
 from workflow_lib.tagging.schemes import TagScheme
 
 TRAIN_SPLIT = "train"
+"""The name of the split that is trained on."""
 DOCUMENT_KEY = "document"
+"""The key of the document id in `Parsed.metadata`."""
 EMPTY_RECORD = "empty record"
-"""One with no text and no entities. It is counted and left out, which loses nothing."""
+"""The key in `Reader.counts` for records with no text and no entities, which are left out since that loses nothing."""
+
+_VALIDATION_KEYS = ("max_rejected", "duplicates", "leaks", "sensitive")
 
 Raw = TypeVar("Raw")
 
 
 @dataclass(frozen=True, slots=True)
 class Entry(Generic[Raw]):
+    """One record of a raw file that has been located but not yet parsed."""
+
     line: int
+    """The line where the record starts, or its number from 1 in a file that has no lines."""
     raw: Raw
     item: str | None = None
-    """Its name, where the raw file is a folder or a tar."""
+    """The record's name within a folder or a tar."""
     media_bytes: int = 0
-    """About the bytes of media that it adds to a shard."""
+    """An estimate of the bytes of media that the record adds to a shard."""
     same_shard_as_previous: bool = False
-    """Whether it must share a shard with the entry before it."""
+    """Whether the record must share a shard with the one before, as the steps of an episode do."""
 
 
 class Parsed(NamedTuple):
+    """The result of parsing one entry."""
+
     content: RecordContent
     metadata: Mapping[str, Any]
-    """What `group_by` may name: `document` where that is known, and the record's other fields."""
+    """The values that `group_by` may name: `document` if it is known, and the record's other fields."""
 
 
 class Reader(ABC, Generic[Raw]):
-    """Reads one file in two steps, so that a job can pass over other jobs' records cheaply."""
+    """Reads one raw file in two steps, `entries` and `parse`, so that a job can skip other jobs' records cheaply."""
 
     def __init__(self, path: Path, name: str) -> None:
         self.path = path
         self.name = name
-        """What messages call the file."""
+        """The file's name in messages."""
         self.counts = Counter[str]()
-        """What `entries` passed over or treated specially, by its singular noun."""
+        """How many things `entries` skipped or treated specially, keyed by a singular noun such as "comment"."""
         self.scheme: TagScheme | None = None
-        """For a file of tags, once `entries` has given its first record."""
+        """The tag scheme of a file of tags. It is set once `entries` has yielded its first entry."""
 
     @abstractmethod
     def entries(self) -> Iterator[Entry[Raw]]:
-        """Finds each record. Raises `UnreadableFile` where the file as a whole makes no sense."""
+        """Yields each record unparsed. Raises `UnreadableFileError` if the file as a whole cannot be read."""
 
     @abstractmethod
     def parse(self, entry: Entry[Raw], findings: Findings) -> Parsed | None:
-        """None only after adding an error to `findings`."""
+        """Parses one entry. Returns None only after adding an error to `findings`."""
 
     @abstractmethod
     def describe(self) -> str:
-        """What was detected, once the file has been read."""
+        """Returns a phrase on what was detected, such as columns and tag scheme. Call it after reading the file."""
 
     def find_content_error(self, content: RecordContent) -> str | None:
-        """What is wrong with a record that takes long to find, and so is sought only by the job that keeps it."""
+        """Runs slow checks on a record and returns the error, if any. Only the job that keeps the record calls it."""
         return None
 
     def place(self, entry: Entry[Raw]) -> str:
+        """Returns the entry's location for messages, such as `train.tsv:12`."""
         return format_location(self.name, entry.line, entry.item)
 
     def get_raw_record(self, entry: Entry[Raw]) -> Any:
-        """For the file of rejected records."""
+        """Returns what `rejects.jsonl` stores for a rejected entry."""
         return entry.raw
 
 
+def _check_has_split(splits: dict[str, Any]) -> dict[str, Any]:
+    if not splits:
+        raise ValueError("name at least one split, such as `train: data/train.tsv`")
+    return splits
+
+
+def _check_encoding(encoding: str) -> str:
+    try:
+        "".encode(encoding)
+    except LookupError:
+        raise ValueError(f"'{encoding}' is not a text encoding. Try utf-8, cp1252 or gb18030") from None
+    return encoding
+
+
 class DatasetSettings(Settings):
+    """One dataset's block in the config. Each format subclasses it to add settings and to supply a reader."""
+
     fetches_whole_repository: ClassVar[bool] = False
-    """Whether a hub dataset is wanted as its files, and not as a table."""
+    """Whether a hub dataset is downloaded as its repository's files, and not as one table."""
     local_only_error: ClassVar[str | None] = None
-    """For a format whose sources must be paths: the error, with its fix."""
+    """The error message for a URL or hub source, in a format that reads only local paths."""
     _split: str | None = None
 
     format: str
-    """The raw files' format."""
-    splits: dict[SplitName, Sources]
-    """Each a file, folder, `{url, sha256}`, `{hub, split}` or list of those. `train` is trained on, others scored."""
+    """The format of the raw files."""
+    splits: Annotated[dict[SplitName, Sources], AfterValidator(_check_has_split)]
+    """Each split's source: a file, a folder, `{url, sha256}`, `{hub, split}`, or a list of these. `train` is trained
+    on, and the other splits are scored."""
     divide: SplitRatios | None = None
-    """Generates splits from `train`, or from the only split: `8,1,1`, or `{train: 9, validation: 1}`."""
+    """Generates splits from `train`, or from the only split, in these ratios: `8,1,1` or
+    `{train: 9, validation: 1}`."""
     group_by: str | None = None
-    """`document`, or a field such as `meta.patient`. A group stays whole in `divide`, leak checks and the bootstrap."""
+    """Groups records by `document`, or by a field such as `meta.patient`. `divide`, the leak checks and the bootstrap
+    treat each group as one unit."""
     labels: Annotated[list[str] | None, BeforeValidator(read_label_types)] = None
-    """Every label that may occur, or a file with one a line. By default, those of the train split."""
+    """Every label that may occur, as a list or a file with one label a line. By default, the train split's labels."""
     on_error: Literal["fail", "skip"] = "fail"
-    """With `skip`, a bad record is counted and goes to its split's `rejects.jsonl`."""
+    """What to do with a bad record. `skip` counts the record and writes it to its split's `rejects.jsonl`."""
     max_rejected: PositiveFloat = 0.01
-    """The ceiling for `skip`: a share of the records, or from 1 up, their number."""
+    """How many records `on_error: skip` may skip: a fraction if below 1, or else a count."""
     duplicates: DuplicatePolicy = "warn"
-    """For a record that its split has twice. `drop` trains on the first alone."""
+    """What to do with a record that occurs twice in a split. `drop` trains on the first copy only."""
     leaks: DuplicatePolicy = "drop"
-    """For a text or group that two splits have. `drop` leaves it out of training. `warn` trains on it."""
+    """What to do with a text or group that occurs in two splits. `drop` leaves it out of training; `warn` keeps it."""
     sensitive: bool = False
-    """Keeps its text out of logs and reports, makes the files that hold it private, and unstages it."""
+    """Keeps the dataset's text out of logs and reports, makes its files private, and removes its staged copies."""
     parts: PositiveInt = 1
-    """How many jobs share each split. Shards and keys do not depend on it."""
+    """How many parallel jobs process each split. The shards and their keys do not depend on this number."""
     shard_samples: PositiveInt = 10_000
-    """Records in a shard."""
+    """The number of records in a shard."""
     shard_mb: PositiveFloat = 384
-    """A shard also ends when it holds this much media. An episode stays whole in any case."""
+    """A shard also ends once it holds this many megabytes of media. An episode is never split between shards."""
 
     extra: dict[str, Any] = Field(default_factory=dict)
-    """A plugin format's own settings."""
-
-    @field_validator("splits")
-    @classmethod
-    def _check_has_split(cls, splits: dict[str, Any]) -> dict[str, Any]:
-        if not splits:
-            raise ValueError("name at least one split, such as `train: data/train.tsv`")
-        return splits
+    """The settings of a format that a plugin adds."""
 
     @model_validator(mode="after")
-    def _check_local_sources(self) -> Self:
+    def _check_sources_and_divide(self) -> Self:
         for split, sources in self.splits.items():
             if self.local_only_error and not all(isinstance(source, str) for source in sources):
                 raise_validation_errors({("splits", split): self.local_only_error})
-        return self
-
-    @model_validator(mode="after")
-    def _check_divide(self) -> Self:
         if self.divide and len(self.splits) > 1:
             if TRAIN_SPLIT not in self.splits:
                 raise_validation_errors({("divide",): "needs one split to divide. Call it `train`."})
-            if given := sorted(self.divide.keys() & self.splits.keys() - {TRAIN_SPLIT}):
-                raise_validation_errors(
-                    {("divide",): f"would make `{given[0]}`, which `splits` gives already. Leave it out of one."}
-                )
+            if clashes := sorted(self.divide.keys() & self.splits.keys() - {TRAIN_SPLIT}):
+                message = f"would make `{clashes[0]}`, which `splits` gives already. Remove it from one of the two."
+                raise_validation_errors({("divide",): message})
         return self
+
+    def _get_split_to_divide(self) -> str:
+        return TRAIN_SPLIT if TRAIN_SPLIT in self.splits else next(iter(self.splits))
 
     @property
     def sources(self) -> dict[str, list[Source]]:
-        """Of every split, generated ones too."""
+        """The sources of every split. A split that `divide` generates has the sources of the divided split."""
         if not self.divide:
             return self.splits
-        whole = TRAIN_SPLIT if TRAIN_SPLIT in self.splits else next(iter(self.splits))
-        others = {name: sources for name, sources in self.splits.items() if name != whole}
-        return dict.fromkeys(self.divide, self.splits[whole]) | others
+        others = dict(self.splits)
+        return dict.fromkeys(self.divide, others.pop(self._get_split_to_divide())) | others
 
     @property
     def checks(self) -> ValidationRules:
-        return ValidationRules(
-            labels_declared=self.labels is not None,
-            max_rejected=self.max_rejected,
-            duplicates=self.duplicates,
-            leaks=self.leaks,
-            sensitive=self.sensitive,
-        )
+        """The settings that the `validate` stage needs."""
+        rules = {key: getattr(self, key) for key in _VALIDATION_KEYS}
+        return ValidationRules(labels_declared=self.labels is not None, **rules)
 
     def for_split(self, split: str) -> Self:
-        """For reading that split's sources, some of which have splits of their own to choose from."""
+        """Returns a copy that knows which split it reads, for sources that hold several splits themselves."""
         settings = self.model_copy()
-        is_divided = self.divide and split in self.divide
-        settings._split = (
-            (TRAIN_SPLIT if TRAIN_SPLIT in self.splits else next(iter(self.splits))) if is_divided else split
-        )
+        settings._split = self._get_split_to_divide() if self.divide and split in self.divide else split
         return settings
 
     def get_source_split(self, source: str) -> str | None:
-        """Which of a source's own splits is meant. Outside a config, all are."""
-        given = self.splits.get(self._split or "", ())
-        return next((hub.split for hub in given if isinstance(hub, HubSplit) and hub.public_url == source), self._split)
+        """Returns which of the splits inside `source` to read. Without `for_split` it returns None, which means all."""
+        hubs = [hub for hub in self.splits.get(self._split or "", ()) if isinstance(hub, HubSplit)]
+        return next((hub.split for hub in hubs if hub.public_url == source), self._split)
 
     def for_conversion(self) -> Self:
-        """Without what decides no shard, so that a change to another split, or to a check, converts nothing."""
-        checks = ("max_rejected", "duplicates", "leaks", "sensitive")
-        unread = {key: DatasetSettings.model_fields[key].default for key in checks}
-        own = {name: [s for s in each if isinstance(s, HubSplit)] for name, each in self.splits.items()}
-        return self.model_copy(update={"splits": {n: s for n, s in own.items() if s and n == self._split}, **unread})
+        """Returns a copy without the settings that affect no shard.
+
+        A change to another split, or to a validation rule, then does not rerun the conversion.
+        """
+        defaults = {key: DatasetSettings.model_fields[key].default for key in _VALIDATION_KEYS}
+        hubs = [hub for hub in self.splits.get(self._split or "", ()) if isinstance(hub, HubSplit)]
+        return self.model_copy(update={"splits": {self._split: hubs} if hubs else {}, **defaults})
 
     def expand_pattern(self, source: str) -> list[str]:
-        """For a format whose sources may be patterns."""
+        """Returns the paths that a source stands for. Formats that accept patterns override it."""
         return [source]
 
     def resolve_path(self, source: str) -> Path:
+        """Returns the path that a source in the config names."""
         return Path(source).expanduser()
 
     def list_files(self, source: Path) -> list[Path]:
-        """Every file that reading a file or folder depends on."""
+        """Returns every file that is needed to read `source`, which is a file or a folder."""
         return list_visible_files(source) if source.is_dir() else [source]
 
     def list_sidecar_files(self, path: Path) -> Iterable[Path]:
-        """Files that are read along with one of `files_of`, and are too many to list. They count in its digest."""
+        """Returns the files that are read along with `path`, such as the images that a table names.
+
+        They are too many for `list_files`, and count in the digest of `path`.
+        """
         return ()
 
     def check_across_files(self, files: Sequence[Path], findings: Findings) -> None:
-        """Adds what shows only among all of a split's files."""
+        """Adds to `findings` the errors that show only when all of a split's files are compared."""
 
     def reader(self, path: Path, name: str) -> Reader[Any] | None:
-        """None for a file that is read along with another."""
+        """Returns a reader for one file, or None for a file that another file's reader reads, such as an index."""
         raise NotImplementedError
 
 
+class TextFileSettings(DatasetSettings):
+    """The base class of formats that are read from text files."""
+
+    encoding: Annotated[str, AfterValidator(_check_encoding)] = "utf-8"
+    """The encoding of text files that have no byte-order mark."""
+
+
 def list_paired_files(paths: Sequence[Path], suffixes: tuple[str, str], hint: str) -> list[Path]:
-    """Each with its partner, which has the other suffix."""
-    if odd := next((path for path in paths if path.suffix not in suffixes and path.suffix.lower() in suffixes), None):
-        raise ShardlineError(f"{odd} has a suffix in capitals. Rename it to {odd.stem}{odd.suffix.lower()}.")
+    """Returns each path with both suffixes, sorted. Raises an error that ends in `hint` if one of a pair is missing."""
+    for path in paths:
+        if path.suffix not in suffixes and path.suffix.lower() in suffixes:
+            raise ShardlineError(f"{path} has a suffix in capitals. Rename it to {path.stem}{path.suffix.lower()}.")
     pairs = sorted({path.with_suffix(suffix) for path in paths for suffix in suffixes})
-    if lone := next((path for path in pairs if not path.is_file()), None):
-        raise ShardlineError(f"{lone} is missing. {hint}")
+    if missing := [path for path in pairs if not path.is_file()]:
+        raise ShardlineError(f"{missing[0]} is missing. {hint}")
     return pairs
 
 
-class TextFileSettings(DatasetSettings):
-    encoding: str = "utf-8"
-    """Of text files that have no byte-order mark."""
-
-    @field_validator("encoding")
-    @classmethod
-    def _check_encoding(cls, encoding: str) -> str:
-        try:
-            "".encode(encoding)
-        except LookupError:
-            raise ValueError(f"'{encoding}' is not a text encoding. Try utf-8, cp1252 or gb18030") from None
-        return encoding
-
-
 FORMATS = Registry[DatasetSettings]("workflow_lib.formats", key="format")
+"""The settings class of each format, by the name that a dataset's `format` gives."""
 AnyDataset = Annotated[SerializeAsAny[DatasetSettings], BeforeValidator(FORMATS.parse)]
+"""A pydantic field type that validates a dataset's block with the class that its `format` names."""

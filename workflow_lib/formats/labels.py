@@ -1,4 +1,4 @@
-"""Label files. They are read with the config, so that jobs get the content that the controller saw."""
+"""Pydantic validators that read label files. They run with the config, so jobs get what the controller read."""
 
 from pathlib import Path
 from typing import Any
@@ -7,9 +7,11 @@ from workflow_lib.sources.text import UnreadableFileError, read_lines
 from workflow_lib.tagging.schemes import OUTSIDE_TAG, is_tag
 
 LABELS_FILE = "labels.txt"
+"""The usual name of a label file next to a dataset's files."""
 
 
 def read_label_file(value: Any) -> Any:
+    """Returns the non-blank lines of the file that a string names. Any other value is returned unchanged."""
     if not isinstance(value, str):
         return value
     try:
@@ -21,9 +23,9 @@ def read_label_file(value: Any) -> Any:
 
 
 def read_label_types(value: Any) -> Any:
-    """From types or whole tags. O and markers such as `[PAD]` are no types."""
-    entries = read_label_file(value)
-    if not isinstance(entries, list) or not all(isinstance(entry, str) for entry in entries):
-        return entries
-    named = (entry for entry in entries if entry != OUTSIDE_TAG and not (entry.startswith("[") and entry.endswith("]")))
-    return list(dict.fromkeys(entry[2:] if is_tag(entry) else entry for entry in named))
+    """Returns the distinct labels in a list or a label file. `B-PER` gives `PER`; `O` and `[PAD]` are dropped."""
+    labels = read_label_file(value)
+    if not isinstance(labels, list) or not all(isinstance(label, str) for label in labels):
+        return labels
+    labels = [label for label in labels if label != OUTSIDE_TAG and not (label.startswith("[") and label.endswith("]"))]
+    return list(dict.fromkeys(label[2:] if is_tag(label) else label for label in labels))

@@ -1,4 +1,4 @@
-"""Pairs gold and predicted files, sentence by sentence, whatever format each has."""
+"""Reads gold and predicted entity files, in any format, and pairs their sentences for `shardline score`."""
 
 from dataclasses import replace
 from itertools import accumulate, zip_longest
@@ -21,89 +21,91 @@ from workflow_lib.tagging.schemes import BIO, TagScheme
 
 
 class EntityFile(NamedTuple):
+    """The records of a gold or predicted file or folder, with what its reader detected and reported."""
+
     path: Path
     records: list[Record]
     file_names: list[str]
+    """The name of each raw file, by `Record.file_index`."""
     notes: list[str]
     findings: Findings
     schemes: set[TagScheme]
     one_word_per_line: bool = False
 
-    def format_location(self, record: Record, word_index: int = 0) -> str:
-        return f"{self.file_names[record.file_index]}:{record.line + word_index * (self.one_word_per_line and not record.content.gaps)}"
+    def format_location(self, record: Record[TaggedText], word_index: int = 0) -> str:
+        """Returns `file:line` for a record, or for one of its words if the file has one word per line."""
+        offset = word_index if self.one_word_per_line and not record.content.gaps else 0
+        return f"{self.file_names[record.file_index]}:{record.line + offset}"
 
     def raise_on_errors(self, hint: str = "") -> Self:
+        """Returns self. Raises if the reader found errors, which `hint` follows, or the records are not entities."""
         if errors := self.findings.with_severity("error"):
             raise ShardlineError("\n".join([*map(str, errors), *filter(None, [hint])]))
-        if self.records and not isinstance(held := self.records[0].content, TaggedText):
-            raise ShardlineError(f"{self.path} holds {held.display_name}, not entities. If it does, give its --format.")
+        if self.records and not isinstance(self.records[0].content, TaggedText):
+            kind = self.records[0].content.display_name
+            raise ShardlineError(f"{self.path} holds {kind}, not entities. If it does hold entities, give --format.")
         return self
 
 
 def read_entity_file(path: Path, settings: DatasetSettings) -> EntityFile:
-    """Raw files, or a split's folder of shards."""
+    """Reads all records of a raw file, a folder of raw files, or a split's folder of shards."""
     if (path / MANIFEST_FILE).is_file():
         names = [source.name for source in Manifest.read(path / MANIFEST_FILE).sources]
         return EntityFile(path, list(read_split(path)), names, [], Findings(), set())
     if isinstance(settings, RowSettings):
         settings = settings.model_copy(update={"holds": "entities"})
     reader, names = open_raw_source(settings, path)
-    records = list(reader.iter_records())
-    by_line = isinstance(settings, ConllSettings)
-    return EntityFile(path, records, names, reader.notes, reader.findings, reader.schemes, by_line)
+    records, is_conll = list(reader.iter_records()), isinstance(settings, ConllSettings)
+    return EntityFile(path, records, names, reader.notes, reader.findings, reader.schemes, is_conll)
 
 
 def read_prediction_file(path: Path, settings: DatasetSettings, gold: EntityFile) -> EntityFile:
-    """In the gold's scheme where its tags fit that: a system that leaves entities open has not changed scheme."""
-    found = read_entity_file(path, settings)
-    if (
-        not isinstance(settings, TagSettings)
-        or settings.scheme
-        or len(gold.schemes) != 1
-        or found.schemes <= gold.schemes
-    ):
-        return found
+    """Reads predictions, in the gold file's tag scheme if their tags are valid in that scheme.
+
+    A system that leaves some entities unclosed has not changed its scheme, though detection may say so.
+    """
+    predicted = read_entity_file(path, settings)
+    is_detected = isinstance(settings, TagSettings) and not settings.scheme
+    if not is_detected or len(gold.schemes) != 1 or predicted.schemes <= gold.schemes:
+        return predicted
     (scheme,) = gold.schemes
-    if found.schemes == {BIO} and not found.findings.with_severity("error"):
+    if predicted.schemes == {BIO} and not predicted.findings.with_severity("error"):
         message = f"has BIO tags, and the gold {scheme.name}. If it was meant to be {scheme.name}, set its `scheme`."
-        found.findings.warn("other scheme", str(path), message)
-        return found
-    alike = read_entity_file(path, settings.model_copy(update={"scheme": scheme.name}))
-    return found if alike.findings.with_severity("error") else alike
+        predicted.findings.warn("other scheme", str(path), message)
+        return predicted
+    in_gold_scheme = read_entity_file(path, settings.model_copy(update={"scheme": scheme.name}))
+    return predicted if in_gold_scheme.findings.with_severity("error") else in_gold_scheme
 
 
 def pair_sentences(gold: EntityFile, predicted: EntityFile) -> list[EntityPrediction]:
-    """By position. Words that differ add to the prediction's warnings; lengths that differ are an error."""
+    """Pairs sentences by position. Raises if their lengths differ, and warns in `predicted` of words that differ."""
     pairs = []
     for number, (left, right) in enumerate(zip_longest(gold.records, predicted.records), start=1):
         unit = "word"
-        if left and right and (left.content.gaps or right.content.gaps):  # no division into words is given
+        if left and right and (left.content.gaps or right.content.gaps):  # running text has no given word boundaries
             left, right, unit = _split_into_characters(left), _split_into_characters(right), "character"
         if left is None or right is None or len(left.content.words) != len(right.content.words):
-            raise ShardlineError(
-                f"Sentence {number} differs in length: {_describe_length(gold, left, unit)}, but "
-                f"{_describe_length(predicted, right, unit)}. Both files need the same sentences and words, in order."
-            )
-        for offset, (word, other) in enumerate(zip(left.content.words, right.content.words, strict=True)):
-            if word != other:
-                message = f"'{other}' is '{word}' at {gold.format_location(left, offset)}"
-                predicted.findings.warn(f"different {unit}", predicted.format_location(right, offset), message)
+            lengths = f"{_describe_length(gold, left, unit)}, but {_describe_length(predicted, right, unit)}"
+            hint = "Both files need the same sentences and words, in order."
+            raise ShardlineError(f"Sentence {number} differs in length: {lengths}. {hint}")
+        for index, (gold_word, word) in enumerate(zip(left.content.words, right.content.words, strict=True)):
+            if word != gold_word:
+                message = f"'{word}' is '{gold_word}' at {gold.format_location(left, index)}"
+                predicted.findings.warn(f"different {unit}", predicted.format_location(right, index), message)
         pairs.append(EntityPrediction(left, right.content))
     return pairs
 
 
-def _split_into_characters(record: Record) -> Record:
-    text = record.content
-    words = ["".join(word.split()) for word in text.words]
+def _split_into_characters(record: Record[TaggedText]) -> Record[TaggedText]:
+    """Returns the record with each character that is not white space as a word."""
+    words = ["".join(word.split()) for word in record.content.words]
     starts, characters = list(accumulate(map(len, words), initial=0)), list("".join(words))
-    spans, ill_formed = (
-        [Span(label, starts[start], starts[end]) for label, start, end in given]
-        for given in (text.spans, text.ill_formed)
-    )
+    spans = [Span(label, starts[start], starts[end]) for label, start, end in record.content.spans]
+    ill_formed = [Span(label, starts[start], starts[end]) for label, start, end in record.content.ill_formed]
     return replace(record, content=TaggedText(characters, spans, ill_formed, [""] * len(characters)))
 
 
-def _describe_length(file: EntityFile, record: Record | None, unit: str) -> str:
+def _describe_length(file: EntityFile, record: Record[TaggedText] | None, unit: str) -> str:
     if record is None:
         return f"{file.path} has ended"
     return f"{file.format_location(record)} has {len(record.content.words):,} {unit}s"

@@ -1,6 +1,6 @@
-"""Records of several lines, which a missing delimiter would otherwise let grow without end."""
+"""Limits the size of multi-line records, which a missing delimiter would otherwise let grow without end."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from workflow_lib.core import limits
@@ -8,13 +8,17 @@ from workflow_lib.sources.text import read_lines, record_too_long_error
 
 
 class RecordSizeLimiter:
-    """Gives a file's lines to a reader whose records have several, and refuses a record that does not end."""
+    """Iterates over a text file's numbered lines, and raises once a record has too many lines or characters.
 
-    def __init__(self, lines: Iterable[tuple[int, str]], name: str, hint: str) -> None:
-        self._lines, self._name, self._hint = lines, name, hint
+    The caller marks each record's start with `begin_record`. The error message ends in `hint`.
+    """
+
+    def __init__(self, path: Path, name: str, encoding: str, hint: str) -> None:
+        self._lines, self._name, self._hint = read_lines(path, name, encoding), name, hint
         self.begin_record()
 
     def begin_record(self) -> None:
+        """Resets the counts of lines and characters."""
         self._num_lines = self._num_chars = 0
 
     def __iter__(self) -> Iterator[tuple[int, str]]:
@@ -27,5 +31,5 @@ class RecordSizeLimiter:
 
 
 def read_record_lines(path: Path, name: str, encoding: str) -> list[str]:
-    """The lines of a file that is one record."""
-    return [line for _, line in RecordSizeLimiter(read_lines(path, name, encoding), name, "Cut it into several files.")]
+    """Returns the lines of a file that is one record. Raises if the file exceeds the limits for a record."""
+    return [line for _, line in RecordSizeLimiter(path, name, encoding, "Split the file into several.")]

@@ -1,4 +1,4 @@
-"""Which shard each record goes to, and so which job. It follows from the entries alone, before any is parsed."""
+"""Assigns records to shards, and so to conversion jobs, from their unparsed entries alone."""
 
 from typing import Any
 
@@ -6,15 +6,16 @@ from workflow_lib.formats.base import DatasetSettings, Entry
 
 
 class ShardAssigner:
+    """Fills shards in order, and starts the next one at `shard_samples` records or `shard_mb` of media."""
+
     def __init__(self, settings: DatasetSettings) -> None:
         self._max_samples, self._max_bytes = settings.shard_samples, settings.shard_mb * 1e6
         self._shard = self._num_samples = self._num_bytes = 0
 
     def assign(self, entry: Entry[Any]) -> int:
-        """Both limits are soft, since an episode stays whole."""
-        if not entry.same_shard_as_previous and (
-            self._num_samples >= self._max_samples or self._num_bytes >= self._max_bytes
-        ):
+        """Returns the shard number of the next entry. A shard exceeds its limits to keep an episode together."""
+        is_full = self._num_samples >= self._max_samples or self._num_bytes >= self._max_bytes
+        if is_full and not entry.same_shard_as_previous:
             self._shard, self._num_samples, self._num_bytes = self._shard + 1, 0, 0
         self._num_samples += 1
         self._num_bytes += entry.media_bytes

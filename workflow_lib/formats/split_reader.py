@@ -1,4 +1,4 @@
-"""Raw files to records, for any format."""
+"""Reads a split's raw files, in any format, into records, and assigns the records to shards."""
 
 import json
 from collections import Counter
@@ -23,7 +23,11 @@ from workflow_lib.tagging.schemes import TagScheme
 
 
 class SplitReader:
-    """Reads a split's files in order, and gathers findings and notes as it goes."""
+    """Reads a split's files once, in order. Errors and warnings are collected in `findings`, and not raised.
+
+    `files` holds each file's path and its name in messages. With `on_error: skip`, `write_reject` gets a JSON line for
+    each skipped record. To read only some files of a split, pass `first_file_index` and `has_all_files=False`.
+    """
 
     def __init__(
         self,
@@ -34,71 +38,71 @@ class SplitReader:
         first_file_index: int = 0,
         has_all_files: bool = True,
     ) -> None:
-        """`is_whole` is false where the split has other files too."""
-        self._settings, self._has_all_files = settings, has_all_files
+        self._settings, self._split = settings, split
+        self._write_reject, self._has_all_files = write_reject, has_all_files
         numbered = enumerate(files, first_file_index)
-        self._readers = {file: reader for file, named in numbered if (reader := settings.reader(*named))}
+        self._readers = {index: reader for index, file in numbered if (reader := settings.reader(*file))}
         self._shard_assigner = ShardAssigner(settings)
-        self._group_by = settings.group_by
-        self._skip_errors = settings.on_error == "skip"
-        self._write_reject = write_reject
-        self._split = split
         self._split_ratios = settings.divide if split in (settings.divide or ()) else None
-        self._readers_by_description: dict[str, list[Reader[Any]]] = {}
+        self._finished_readers: list[tuple[str, Reader[Any]]] = []  # each with its description
         self.findings = Findings()
         self.num_entries = 0
-        """Of the split so far, sound or not."""
+        """How many entries of the split have been seen so far, valid or not."""
 
     def iter_records(self) -> Iterator[Record]:
+        """Yields every valid record of the split."""
         return (record for _, record in self.iter_shard_records())
 
     def iter_shard_records(self, part: int = 0, num_parts: int = 1) -> Iterator[tuple[int, Record]]:
-        """Of the shards that are this part's. A file's own errors go to the first part, so they come once."""
+        """Yields the shard number and the record, for the shards whose number modulo `num_parts` is `part`.
+
+        Only part 0 reports errors about whole files, so that each is reported once.
+        """
         reports_files = not part and self._belongs_to_split(None)
-        for file, reader in self._readers.items():
+        for file_index in self._readers:
             try:
-                for shard, record in self._read_file(file, reader, lambda shard: shard % num_parts == part):
-                    yield from [(shard, record)] if record else []
+                yield from self._read_file(file_index, part, num_parts)
             except UnreadableFileError as error:
                 if reports_files:
                     self.findings.error("unreadable file", error.place, error.message)
         if reports_files and self._has_all_files:
             self._settings.check_across_files([reader.path for reader in self._readers.values()], self.findings)
-        if not self.num_entries and not part and self._readers_by_description:
-            message = "and the split's other files hold only empty records. Fill them."
+        if not self.num_entries and not part and self._finished_readers:
+            message = "and the split's other files hold only empty records. Add records to the split."
             if self._split_ratios:
-                message = f"`divide` gives '{self._split}' nothing. Raise its share"
-                message += ", or make `group_by` finer." if self._group_by else "."
+                message = f"`divide` gives '{self._split}' nothing. Raise that split's ratio"
+                message += ", or make `group_by` finer." if self._settings.group_by else "."
             self.findings.error("empty split", next(iter(self._readers.values())).name, message)
 
     @property
     def notes(self) -> list[str]:
+        """The lines of `summarize_files` for this split. With `divide`, only the first split has any."""
         return summarize_files([self]) if self._belongs_to_split(None) else []
 
     @property
     def schemes(self) -> set[TagScheme]:
+        """The tag schemes of the files that have been read."""
         return {reader.scheme for reader in self._readers.values() if reader.scheme}
 
-    def _read_file(
-        self, file: int, reader: Reader[Any], wanted: Callable[[int], bool]
-    ) -> Iterator[tuple[int, Record | None]]:
-        findings = Findings()
+    def _read_file(self, file_index: int, part: int, num_parts: int) -> Iterator[tuple[int, Record]]:
+        reader, findings = self._readers[file_index], Findings()
         for entry in self._iter_entries(reader):
             findings = Findings() if findings.listed else findings  # making one takes longer than parsing a record
-            # In a generated split, only its content says whose it is.
-            if self._split_ratios and not self._belongs_to_split(record := self._parse_record(file, entry, findings)):
+            # With `divide` a record's content decides its split, so every job must parse every record.
+            record = self._parse_record(file_index, entry, findings) if self._split_ratios else None
+            if not self._belongs_to_split(record):
                 continue
-            if wanted(shard := self._shard_assigner.assign(entry)):
+            shard = self._shard_assigner.assign(entry)
+            if shard % num_parts == part:
                 if not self._split_ratios:
-                    record = self._parse_record(file, entry, findings)
-                if record and (
-                    problem := _find_length_error(record.content) or reader.find_content_error(record.content)
-                ):
+                    record = self._parse_record(file_index, entry, findings)
+                if record and (problem := _find_record_error(reader, record.content)):
                     findings.error("bad record", reader.place(entry), problem)
                     record = None
                 if findings.listed:
                     self._report_findings(findings, reader, entry)
-                yield shard, record
+                if record:
+                    yield shard, record
             self.num_entries += 1
 
     def _iter_entries(self, reader: Reader[Any]) -> Iterator[Entry[Any]]:
@@ -106,77 +110,68 @@ class SplitReader:
         if first := next(entries, None):
             yield first
         elif not reader.counts[EMPTY_RECORD]:
-            raise UnreadableFileError(reader.name, "holds no records. Fill it, or take it out of the config.")
+            raise UnreadableFileError(reader.name, "holds no records. Fill the file, or take it out of the config.")
         yield from entries
-        self._readers_by_description.setdefault(reader.describe() if first else "no records", []).append(reader)
+        self._finished_readers.append((reader.describe() if first else "no records", reader))
 
-    def _parse_record(self, file: int, entry: Entry[Any], findings: Findings) -> Record | None:
-        reader = self._readers[file]
+    def _parse_record(self, file_index: int, entry: Entry[Any], findings: Findings) -> Record | None:
+        reader, group_by = self._readers[file_index], self._settings.group_by or ""
         if not (parsed := reader.parse(entry, findings)):
             return None
-        facts = flatten_dict(parsed.metadata) if self._group_by else {}
-        group = parsed.content.split_group or _normalize_id(
-            facts.get(self._group_by or "", facts.get(str(self._group_by).lower()))
-        )
-        if self._group_by and group is None:
-            known = [name for name, value in facts.items() if _normalize_id(value)]
-            message = f"has no `{self._group_by}`, which `group_by` names. {did_you_mean(self._group_by, known)}"
+        metadata = flatten_dict(parsed.metadata) if group_by else {}
+        group = parsed.content.split_group or _normalize_id(metadata.get(group_by, metadata.get(group_by.lower())))
+        if group_by and group is None:
+            known = [name for name, value in metadata.items() if _normalize_id(value)]
+            message = f"has no `{group_by}`, which `group_by` names. {did_you_mean(group_by, known)}"
             findings.error("no group", reader.place(entry), message)
             return None
         document = _normalize_id(parsed.metadata.get(DOCUMENT_KEY))
-        return Record(self.num_entries, file, entry.line, parsed.content, document, group, entry.item)
+        return Record(self.num_entries, file_index, entry.line, parsed.content, document, group, entry.item)
 
     def _report_findings(self, findings: Findings, reader: Reader[Any], entry: Entry[Any]) -> None:
-        if self._skip_errors and (errors := findings.with_severity("error")):
+        """Adds one entry's findings to the split's. With `on_error: skip`, its errors become one warning."""
+        if self._settings.on_error == "skip" and (errors := findings.with_severity("error")):
             self.findings.warn(REJECTED_RECORD, errors[0].place, f"{errors[0].message} It is left out.")
-            reject = {"file": reader.name, "line": entry.line, "error": errors[0].message}
             if self._write_reject:
-                self._write_reject(
-                    f"{json.dumps(reject | {'record': reader.get_raw_record(entry)}, default=str)}\n".encode()
-                )
+                message, raw = errors[0].message, reader.get_raw_record(entry)
+                reject = {"file": reader.name, "line": entry.line, "error": message, "record": raw}
+                self._write_reject(f"{json.dumps(reject, default=str)}\n".encode())
         else:
             self.findings.extend(findings)
 
     def _belongs_to_split(self, record: Record | None) -> bool:
-        """Of generated splits, the first answers for whatever is no record."""
-        if not self._split_ratios:
+        """With `divide`, only the first split reports what is not a record: bad entries, bad files and notes."""
+        if not (ratios := self._split_ratios):
             return True
-        owner = (
-            assign_split(record.group or record.content.input_key, self._split_ratios)
-            if record
-            else next(iter(self._split_ratios))
-        )
+        owner = assign_split(record.group or record.content.input_key, ratios) if record else next(iter(ratios))
         return owner == self._split
 
 
 def summarize_files(splits: Iterable[SplitReader]) -> list[str]:
-    """A line for all the files that were read alike."""
-    alike: dict[str, list[Reader[Any]]] = {}
+    """Returns what the readers detected and counted, with one line for all files that have the same description."""
+    by_description: dict[str, list[Reader[Any]]] = {}
     for split in splits:
-        for description, readers in split._readers_by_description.items():
-            alike.setdefault(description, []).extend(readers)
+        for description, reader in split._finished_readers:
+            by_description.setdefault(description, []).append(reader)
     notes = []
-    for description, readers in alike.items():
+    for description, readers in by_description.items():
         others = f" and {len(readers) - 1:,} more" if len(readers) > 1 else ""
         counts = sum((reader.counts for reader in readers), Counter[str]())
-        facts = [description, *(format_count(count, noun) for noun, count in counts.items())]
-        notes.append(f"{readers[0].name}{others}: {', '.join(facts)}")
+        details = [description, *(format_count(count, noun) for noun, count in counts.items())]
+        notes.append(f"{readers[0].name}{others}: {', '.join(details)}")
     return notes
 
 
-def _find_length_error(content: RecordContent) -> str | None:
-    most = limits.MAX_RECORD_CHARS if isinstance(content, PlainText) else limits.MAX_ANNOTATED_CHARS
-    if (characters := content.num_chars) <= most:
-        return None
-    return (
-        f"has {characters:,} characters of text, and a record of {content.display_name} may have {most:,}. Cut it up."
-    )
+def _find_record_error(reader: Reader[Any], content: RecordContent) -> str | None:
+    """Checks a record's length, and then runs the reader's slow checks."""
+    limit = limits.MAX_RECORD_CHARS if isinstance(content, PlainText) else limits.MAX_ANNOTATED_CHARS
+    if (length := content.num_chars) <= limit:
+        return reader.find_content_error(content)
+    return f"has {length:,} characters of text, and a record of {content.display_name} may have {limit:,}. Split it."
 
 
 def _normalize_id(value: Any) -> str | None:
-    """7, 7.0 and "7" are one patient."""
-    if value is None:
-        return None
+    """Returns an id as text, so that 7, 7.0 and "7" are equal. Returns None for a value that cannot be an id."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     if not isinstance(value, str | int):
@@ -185,8 +180,9 @@ def _normalize_id(value: Any) -> str | None:
 
 
 def open_raw_source(settings: DatasetSettings, source: Path) -> tuple[SplitReader, list[str]]:
-    """For a file or folder outside any config: its reader, and the names that a record's `file` counts in."""
-    if not (source := settings.resolve_path(str(source))).exists():
+    """Opens a file or folder that is in no config. Returns a reader, and the file names by `Record.file_index`."""
+    source = settings.resolve_path(str(source))
+    if not source.exists():
         raise ShardlineError(f"There is no file or folder {source}.")
     if not (files := settings.list_files(source)):
         raise ShardlineError(f"{source} holds no {settings.format} files.")
@@ -194,7 +190,7 @@ def open_raw_source(settings: DatasetSettings, source: Path) -> tuple[SplitReade
 
 
 def compute_dataset_stats(reader: SplitReader) -> tuple[DatasetStats, Fingerprints, dict[tuple[int, int], str]]:
-    """With each record's `item`, by its file and line."""
+    """Reads a split. Returns its statistics, its fingerprints, and each record's `item` by file index and line."""
     items = {}
 
     def records() -> Iterator[Record]:
@@ -207,7 +203,8 @@ def compute_dataset_stats(reader: SplitReader) -> tuple[DatasetStats, Fingerprin
 
 
 def validate_raw_source(settings: DatasetSettings, source: Path) -> ValidationReport:
+    """Reads a file or folder that is in no config as one split, and returns its validation report."""
     reader, names = open_raw_source(settings, source)
-    census, fingerprints, items = compute_dataset_stats(reader)
-    splits = {"all": SplitStats(census, fingerprints, names, items.get)}
+    stats, fingerprints, items = compute_dataset_stats(reader)
+    splits = {"all": SplitStats(stats, fingerprints, names, items.get)}
     return ValidationReport.from_splits(splits, [reader.findings], reader.notes, settings.checks)

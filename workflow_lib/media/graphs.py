@@ -1,4 +1,4 @@
-"""Graphs, as an `.npz` of node features and edges."""
+"""Builds graphs from lists or SMILES, and stores them as an `.npz` file of node features and edges."""
 
 import io
 import pickle
@@ -16,14 +16,19 @@ from workflow_lib.media.arrays import decode_array, encode_array, to_float32_arr
 
 
 class Graph(NamedTuple):
+    """A directed graph, with PyTorch Geometric's field names."""
+
     x: Array
-    """float32, a row of features for each node."""
+    """The node features, as float32 of the shape (nodes, features)."""
     edge_index: Array
-    """int64, (2, edges): from, and to."""
+    """The source and target node of each edge, as int64 of the shape (2, edges)."""
 
 
 def build_graph(nodes: Any, edges: Any, prefer_pairs: bool = False) -> Graph:
-    """`edges` are two rows, or pairs. Where both readings fit, `as_pairs` decides."""
+    """Checks node features and edges, and returns them as a `Graph`. Raises `InvalidMediaError` if they are invalid.
+
+    `edges` is a list of pairs, or two rows of sources and targets. For a 2 x 2 array, `prefer_pairs` decides which.
+    """
     x = to_float32_array(nodes, max_ndim=2)
     if edges is None:
         raise InvalidMediaError("has no `edges` or `edge_index`, which for a graph without any is []")
@@ -32,13 +37,16 @@ def build_graph(nodes: Any, edges: Any, prefer_pairs: bool = False) -> Graph:
     if ends.ndim != 2 or 2 not in ends.shape or (prefer_pairs and ends.shape[1] == 3):  # such as pairs with weights
         raise InvalidMediaError(f"has edges of the shape {ends.shape}, which are not pairs of node numbers")
     ends = ends.T if len(ends) != 2 or (prefer_pairs and ends.shape[1] == 2) else ends
-    if len(odd := ends[(ends < 0) | (ends >= len(x)) | (ends % 1 != 0)]):
-        raise InvalidMediaError(f"has an edge at node {odd[0]:g}, but its nodes are 0 to {len(x) - 1}")
+    if len(bad := ends[(ends < 0) | (ends >= len(x)) | (ends % 1 != 0)]):
+        raise InvalidMediaError(f"has an edge at node {bad[0]:g}, but its nodes are 0 to {len(x) - 1}")
     return Graph(x.reshape(len(x), -1), np.ascontiguousarray(ends, dtype=np.int64))
 
 
 def smiles_to_graph(smiles: str) -> Graph:
-    """An atom's features are its atomic number, charge, hydrogens and whether it is aromatic. Bonds go both ways."""
+    """Returns a molecule's graph, with a node for each atom and an edge each way for each bond. Needs RDKit.
+
+    An atom's features are its atomic number, its charge, its number of hydrogens, and whether it is aromatic.
+    """
     try:
         from rdkit import Chem, rdBase
     except ImportError:
@@ -49,23 +57,22 @@ def smiles_to_graph(smiles: str) -> Graph:
         molecule = Chem.MolFromSmiles(smiles.strip()) if len(smiles.split()) == 1 else None
     if molecule is None:
         raise InvalidMediaError(f"is {smiles[:60]!r}, which RDKit cannot read as SMILES")
-    atoms = [
-        (atom.GetAtomicNum(), atom.GetFormalCharge(), atom.GetTotalNumHs(), atom.GetIsAromatic())
-        for atom in molecule.GetAtoms()
-    ]
+    atoms = [(a.GetAtomicNum(), a.GetFormalCharge(), a.GetTotalNumHs(), a.GetIsAromatic()) for a in molecule.GetAtoms()]
     bonds = [(bond.GetBeginAtomIdx(), bond.GetEndAtomIdx()) for bond in molecule.GetBonds()]
     return build_graph(atoms, [edge for bond in bonds for edge in (bond, bond[::-1])], prefer_pairs=True)
 
 
 def encode_graph(graph: Graph) -> bytes:
-    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+    """Returns a graph as the bytes of an `.npz` file. Equal graphs give equal bytes."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
         for name, array in graph._asdict().items():
-            archive.writestr(zipfile.ZipInfo(f"{name}.npy"), encode_array(array))  # with no time in it
+            archive.writestr(zipfile.ZipInfo(f"{name}.npy"), encode_array(array))  # a bare ZipInfo has a fixed date
     return buffer.getvalue()
 
 
 def decode_graph(payload: bytes) -> Graph:
-    """From our `.npz`, or from the same two tensors in a file of `torch.save`."""
+    """Decodes an `.npz` or `torch.save` file that holds `x` and `edge_index`. Raises `InvalidMediaError`."""
     try:
         with zipfile.ZipFile(io.BytesIO(payload)) as archive:
             if sum(entry.file_size for entry in archive.infolist()) > limits.MAX_MEDIA_BYTES:
@@ -78,14 +85,14 @@ def decode_graph(payload: bytes) -> Graph:
         raise
     except Exception as error:  # zipfile passes on what its decompressors raise
         raise InvalidMediaError(f"is not a whole .npz or .pt file ({error})") from None
-    if lacking := [name for name in Graph._fields if name not in arrays]:
-        raise InvalidMediaError(f"has no array `{lacking[0]}`")
+    if missing := [name for name in Graph._fields if name not in arrays]:
+        raise InvalidMediaError(f"has no array `{missing[0]}`")
     return build_graph(arrays["x"], arrays["edge_index"])
 
 
 def _load_tensors(payload: bytes) -> dict[str, Array]:
     """Reads a graph's tensors from a file of `torch.save`, without running any code that the file names."""
-    import torch  # which takes seconds, and only `.pt` graphs need it
+    import torch  # importing takes seconds, and only `.pt` graphs need it
 
     try:
         saved = torch.load(io.BytesIO(payload), map_location="cpu", weights_only=True)

@@ -16,6 +16,7 @@ else:
     from backports import zstd
 
 COMPRESSION_SUFFIXES = (".gz", ".zst", ".zstd")
+"""The suffixes that are ignored when a file's format is guessed from its name."""
 _LONG_WINDOWS = {zstd.DecompressionParameter.window_log_max: 31}
 """Allows files from `zstd --long`, in which large corpora are published."""
 
@@ -40,7 +41,7 @@ def open_decompressed(file: BinaryIO) -> Any:
 
 
 class _LimitedReader(io.RawIOBase):
-    """Reads a decompressed stream, and raises `BadCompression` at damage or past the expansion limit."""
+    """Reads a decompressed stream, and raises `DecompressionError` at damage or past the expansion limit."""
 
     def __init__(self, compressed: BinaryIO, decompressed: io.BufferedIOBase) -> None:
         self._compressed, self._decompressed = compressed, decompressed
@@ -54,10 +55,7 @@ class _LimitedReader(io.RawIOBase):
         except (EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError) as error:
             message = f"is compressed, and cut short or damaged here ({error}). Copy or download it again."
             raise DecompressionError(message) from error
-        if (
-            self._decompressed.tell()
-            > limits.RATIO_EXEMPT_BYTES + limits.MAX_COMPRESSION_RATIO * self._compressed.tell()
-        ):
-            message = f"unpacks to more than {limits.MAX_COMPRESSION_RATIO:,} times its size. If it is sound, unpack it yourself."
-            raise DecompressionError(message)
+        ratio = limits.MAX_COMPRESSION_RATIO
+        if self._decompressed.tell() > limits.RATIO_EXEMPT_BYTES + ratio * self._compressed.tell():
+            raise DecompressionError(f"unpacks to more than {ratio:,} times its size. If you trust it, unpack it.")
         return size

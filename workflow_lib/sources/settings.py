@@ -1,4 +1,4 @@
-"""Where a split's raw files come from: files, folders and downloads."""
+"""The config's types for where a split's raw files come from: local paths, URLs and the Hugging Face hub."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any
@@ -10,17 +10,20 @@ from workflow_lib.core.redaction import redact_download_url, strip_credentials
 from workflow_lib.core.settings import Settings
 
 SPLIT_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_-]*"
-"""No dot, so that `<dataset>.<split>` reads one way."""
+"""The regex for a split's name. It allows no dot, so that `<dataset>.<split>` is unambiguous."""
 
 SplitName = Annotated[str, StringConstraints(pattern=f"^{SPLIT_PATTERN}$")]
 
 
 class UrlSource(Settings):
+    """A file to download, with the SHA-256 digest that its content must have."""
+
     url: Annotated[str, StringConstraints(pattern=r"^https?://")]
     sha256: Annotated[str, StringConstraints(pattern=r"^[0-9a-fA-F]{64}$", to_lower=True)]
 
     @property
     def public_url(self) -> str:
+        """The URL without secrets, for messages and manifests."""
         return redact_download_url(self.url, self.sha256)
 
 
@@ -34,16 +37,17 @@ class HubSplit(Settings):
 
     @property
     def public_url(self) -> str:
+        """The split's name in messages and manifests, such as `hf://datasets/lab/reviews/train`."""
         return "/".join(filter(None, ["hf://datasets", self.hub, self.config, self.split]))
 
     @property
     def sha256(self) -> str:
-        """Of these settings, since the content is not known before it is fetched."""
+        """The digest that names the download. It hashes these settings, since the content is not known in advance."""
         return digest_value(self.model_dump())
 
 
 def _parse_source(value: Any) -> Any:
-    """Validated by its shape, so that a mistake gives one error and not one for each alternative."""
+    """Picks a source's type from its keys, so that a mistake gives one error and not one for each type."""
     if isinstance(value, dict):
         return (HubSplit if "hub" in value else UrlSource).model_validate(value)
     if isinstance(value, UrlSource | HubSplit):
@@ -54,11 +58,9 @@ def _parse_source(value: Any) -> Any:
 
 
 Source = Annotated[str | UrlSource | HubSplit, BeforeValidator(_parse_source)]
-Sources = Annotated[
-    list[Source],
-    BeforeValidator(lambda value: value if isinstance(value, list) else [value]),
-    Field(min_length=1),
-]
+"""A pydantic field type for one source. A string is a local file or folder."""
+Sources = Annotated[list[Source], BeforeValidator(lambda v: v if isinstance(v, list) else [v]), Field(min_length=1)]
+"""A pydantic field type for a split's sources. A single source need not be in a list."""
 
 
 def get_download_urls(datasets: Mapping[str, Any]) -> dict[str, str]:

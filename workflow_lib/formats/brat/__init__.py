@@ -1,4 +1,4 @@
-"""brat's standoff format: each NAME.txt has its entities in NAME.ann."""
+"""The `brat` standoff format, in which NAME.ann lists the entities of NAME.txt. reader.py reads such a pair."""
 
 from pathlib import Path
 from typing import Any, Literal
@@ -11,14 +11,15 @@ TEXT_SUFFIX, ANN_SUFFIX = ".txt", ".ann"
 
 @FORMATS.register("brat")
 class BratSettings(EntitySettings):
+    """The settings of a dataset of brat documents. Every document needs both of its files."""
+
     discontinuous: Literal["fragments", "enclose", "fail"] = "fragments"
-    """For an entity in several pieces: each piece is an entity, one entity spans them all, or it is an error."""
+    """How to read an entity in several fragments: as one entity per fragment, as one that encloses all of them, or as
+    an error."""
 
     def list_files(self, source: Path) -> list[Path]:
-        found = [path for path in super().list_files(source) if path.suffix.lower() in (TEXT_SUFFIX, ANN_SUFFIX)]
-        return list_paired_files(
-            found, (TEXT_SUFFIX, ANN_SUFFIX), f"brat needs both {TEXT_SUFFIX} and {ANN_SUFFIX}, even an empty one."
-        )
+        paths = [path for path in super().list_files(source) if path.suffix.lower() in (TEXT_SUFFIX, ANN_SUFFIX)]
+        return list_paired_files(paths, (TEXT_SUFFIX, ANN_SUFFIX), "brat needs both .txt and .ann, even an empty one.")
 
     def reader(self, path: Path, name: str) -> Reader[Any] | None:
         from workflow_lib.formats.brat.reader import BratReader

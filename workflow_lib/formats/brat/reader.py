@@ -1,4 +1,4 @@
-"""A record for each line of a brat document. Lines that an entity joins stay together."""
+"""Reads a brat document into one record per line. Lines that an entity spans are joined into one record."""
 
 import re
 from collections.abc import Iterator
@@ -19,48 +19,58 @@ _LINE = re.compile(r"[^\r\n]*(\r\n|\r|\n|$)")
 
 
 class Annotation(NamedTuple):
+    """One entity line of an `.ann` file."""
+
     label: str
     fragments: list[tuple[int, int]]
+    """The start and end of each fragment, as character offsets in the document."""
     surface: str
+    """The text that the line says the entity covers."""
     place: str
+    """The line's location, for messages."""
+
+    def get_covered_text(self, text: str) -> str:
+        """Returns the fragments of `text` at the offsets, joined by spaces."""
+        return " ".join(text[start:end] for start, end in self.fragments)
 
     def matches_text(self, text: str) -> bool:
-        covered = " ".join(text[start:end] for start, end in self.fragments)
-        return max(end for _, end in self.fragments) <= len(text) and covered.split() == self.surface.split()
+        """Returns whether the offsets lie within `text` and cover `surface` there, white space aside."""
+        is_inside = all(end <= len(text) for _, end in self.fragments)
+        return is_inside and self.get_covered_text(text).split() == self.surface.split()
 
 
 class Passage(NamedTuple):
+    """The lines of one record, their character offset in the document, and the entities in them."""
+
     text: str
     offset: int
     annotations: list[Annotation]
 
 
 class BratReader(Reader[Passage]):
+    """Reads one `.txt` file with the entities of its `.ann` file. Relations, events and notes are only counted."""
+
     def __init__(self, path: Path, name: str, settings: BratSettings) -> None:
         super().__init__(path, name)
         self._settings = settings
 
     def entries(self) -> Iterator[Entry[Passage]]:
         if self.path.suffix != TEXT_SUFFIX:
-            raise UnreadableFileError(
-                self.name, f"is not a {TEXT_SUFFIX} file on this machine. Name the folder with the documents."
-            )
+            raise UnreadableFileError(self.name, "is not a local .txt file. Name the folder with the documents.")
         annotations = list(self._read_annotations())
         text = self._read_text_matching_offsets(annotations)
-        waiting = sorted(
-            (self._merge_adjacent_fragments(annotation, text) for annotation in annotations),
-            key=lambda one: one.fragments,
-        )
-        self.counts["discontinuous span"] = sum(len(annotation.fragments) > 1 for annotation in waiting)
+        pending = [_merge_adjacent_fragments(annotation, text) for annotation in annotations]
+        pending.sort(key=lambda annotation: annotation.fragments)
+        self.counts["discontinuous span"] = sum(len(annotation.fragments) > 1 for annotation in pending)
         self.counts[EMPTY_RECORD] = int(not text.strip())
-        first, start, own = 1, 0, list[Annotation]()
+        first_line, start, current = 1, 0, list[Annotation]()
         for number, line in enumerate(_LINE.finditer(text), start=1):
-            while waiting and waiting[0].fragments[0][0] < line.end():
-                own.append(waiting.pop(0))
-            if all(annotation.fragments[-1][1] <= line.end() for annotation in own):
-                if own or text[start : line.end()].strip():
-                    yield Entry(first, Passage(text[start : line.end()], start, own))
-                first, start, own = number + 1, line.end(), []
+            while pending and pending[0].fragments[0][0] < line.end():
+                current.append(pending.pop(0))
+            if all(annotation.fragments[-1][1] <= line.end() for annotation in current):
+                if current or text[start : line.end()].strip():
+                    yield Entry(first_line, Passage(text[start : line.end()], start, current))
+                first_line, start, current = number + 1, line.end(), []
 
     def parse(self, entry: Entry[Passage], findings: Findings) -> Parsed | None:
         passage, policy, mentions = entry.raw, self._settings.discontinuous, list[Mention]()
@@ -72,11 +82,11 @@ class BratReader(Reader[Passage]):
                     return None
                 outcome = "Each is read as an entity." if policy == "fragments" else "Read with all between them."
                 findings.warn("discontinuous span", place, f"{fault} {outcome}")
-            pieces = fragments if policy == "fragments" else [(fragments[0][0], fragments[-1][1])]
-            spans = (Span(label, start - passage.offset, end - passage.offset) for start, end in pieces)
-            # Discontinuous entities often share a piece, as in "breast and ovarian cancer".
-            known = {mention.span for mention in mentions} if len(fragments) > 1 else set()
-            mentions += [Mention(span, place) for span in spans if span not in known]
+            extents = fragments if policy == "fragments" else [(fragments[0][0], fragments[-1][1])]
+            spans = (Span(label, start - passage.offset, end - passage.offset) for start, end in extents)
+            # Discontinuous entities often share a fragment, as in "breast and ovarian cancer".
+            seen = {mention.span for mention in mentions} if len(fragments) > 1 else set()
+            mentions += [Mention(span, place) for span in spans if span not in seen]
         text = AnnotationValidator(self._settings, findings).parse_char_spans(passage.text, mentions)
         return Parsed(text, {DOCUMENT_KEY: self.path.stem}) if text else None
 
@@ -86,41 +96,38 @@ class BratReader(Reader[Passage]):
     def _read_annotations(self) -> Iterator[Annotation]:
         name = self.name.removesuffix(TEXT_SUFFIX) + ANN_SUFFIX
         for number, line in read_lines(self.path.with_suffix(ANN_SUFFIX), name, self._settings.encoding):
+            place = f"{name}:{number}"
             if entity := _ENTITY.fullmatch(line.strip()):
                 fragments = [(int(start), int(end)) for start, end in map(str.split, entity[2].split(";"))]
-                yield Annotation(entity[1], fragments, entity[3] or "", f"{name}:{number}")
+                yield Annotation(entity[1], fragments, entity[3] or "", place)
             elif _OTHER_ANNOTATION.match(line.lstrip()):
                 self.counts["other annotation"] += 1
             elif line.strip():
-                raise UnreadableFileError(
-                    f"{name}:{number}", "is not a brat annotation, such as `T1<tab>PER 0 3<tab>Ana`."
-                )
+                raise UnreadableFileError(place, "is not a brat annotation, such as `T1<tab>PER 0 3<tab>Ana`.")
 
     def _read_text_matching_offsets(self, annotations: list[Annotation]) -> str:
-        """Offsets count line ends and a byte-order mark as they were then. Each entity's own text says how that was."""
+        """Returns the document with the line ends and byte-order mark that it had when it was annotated.
+
+        Offsets count both, and either may have changed since. The variant that all surface texts match is chosen.
+        """
         lines = "".join(f"{line}\n" for line in read_record_lines(self.path, self.name, self._settings.encoding))
         with self.path.open(encoding=self._settings.encoding, errors="replace", newline="") as file:
-            forms = [lines, lines.replace("\n", "\r\n"), file.read().replace("\ufeff", "", 1)]
-        forms += [f" {form}" for form in forms]
-        misfits = [[annotation for annotation in annotations if not annotation.matches_text(form)] for form in forms]
-        text, wrong = min(zip(forms, misfits, strict=True), key=lambda tried: len(tried[1]))
-        if wrong:
-            covered = " ".join(text[start:end] for start, end in wrong[0].fragments)
-            raise UnreadableFileError(
-                wrong[0].place,
-                f"its offsets cover '{covered}' in {self.name}, not '{wrong[0].surface}' ({len(wrong)} of "
-                f"{len(annotations)} entities do not fit). Restore the text that was annotated, or correct them.",
-            )
+            variants = [lines, lines.replace("\n", "\r\n"), file.read().replace("\ufeff", "", 1)]
+        variants += [f" {variant}" for variant in variants]  # the space stands for a byte-order mark
+        text = max(variants, key=lambda variant: sum(annotation.matches_text(variant) for annotation in annotations))
+        if wrong := [annotation for annotation in annotations if not annotation.matches_text(text)]:
+            message = f"its offsets cover '{wrong[0].get_covered_text(text)}' in {self.name}, not '{wrong[0].surface}'"
+            message += f" ({len(wrong)} of {len(annotations)} entities do not fit)."
+            raise UnreadableFileError(wrong[0].place, f"{message} Restore the annotated text, or correct the offsets.")
         return text
 
-    @staticmethod
-    def _merge_adjacent_fragments(annotation: Annotation, text: str) -> Annotation:
-        """brat also cuts an entity at a line break, which leaves no gap in it."""
-        first, *others = sorted(annotation.fragments)
-        fragments = [first]
-        for start, end in others:
-            if text[fragments[-1][1] : start].strip():
-                fragments.append((start, end))
-            else:
-                fragments[-1] = (fragments[-1][0], max(end, fragments[-1][1]))
-        return annotation._replace(fragments=fragments)
+
+def _merge_adjacent_fragments(annotation: Annotation, text: str) -> Annotation:
+    """Joins fragments that only white space separates, since brat also splits an entity at a line break."""
+    fragments: list[tuple[int, int]] = []
+    for start, end in sorted(annotation.fragments):
+        if not fragments or text[fragments[-1][1] : start].strip():
+            fragments.append((start, end))
+        else:
+            fragments[-1] = (fragments[-1][0], max(end, fragments[-1][1]))
+    return annotation._replace(fragments=fragments)

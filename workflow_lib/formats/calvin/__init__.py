@@ -1,8 +1,11 @@
-"""Robot episodes in LeRobot's layout, as CALVIN is published."""
+"""The `calvin` format: robot episodes in LeRobot's layout, in which CALVIN is published.
+
+lerobot.py reads the dataset's `meta/` folder, and steps.py turns its episodes into one row per step.
+"""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import model_validator
 
@@ -14,17 +17,23 @@ from workflow_lib.formats.rows import RowSettings
 from workflow_lib.shards.checks import DuplicatePolicy
 from workflow_lib.sources.settings import UrlSource
 
+if TYPE_CHECKING:
+    from workflow_lib.formats.rows.reader import RowReader
+    from workflow_lib.formats.rows.schema import FieldFinder, RowSchema
+
 
 @FORMATS.register("calvin")
 class CalvinSettings(RowSettings):
+    """The settings of a LeRobot dataset. Each source is the dataset's root folder, or its repository on the hub."""
+
     fetches_whole_repository = True
 
     leaks: DuplicatePolicy = "fail"
-    """For an episode that two splits have."""
+    """What to do with an episode that occurs in two splits."""
     cameras: list[str] | None = None
-    """The columns to read, such as `observation.images.top`. By default, all that hold images."""
+    """The image columns to read, such as `observation.images.top`. By default, every column of images."""
     check_images: bool = True
-    """Decodes each image whole, so that a damaged one shows before training. False reads only its header."""
+    """Decodes every image in full, so that damage is found before training. If false, only headers are read."""
 
     @model_validator(mode="after")
     def _check_grouping_and_sources(self) -> Self:
@@ -32,30 +41,26 @@ class CalvinSettings(RowSettings):
             raise_validation_errors({("group_by",): "each episode is a group already. Remove this key."})
         for split, sources in self.splits.items():
             if any(isinstance(source, UrlSource) for source in sources):
-                raise_validation_errors(
-                    {("splits", split): "an export is a folder. Download and unpack it, and give its path."}
-                )
+                raise_validation_errors({("splits", split): "must be a folder. Download and unpack the dataset first."})
         return self
 
     def list_files(self, source: Path) -> list[Path]:
+        """Returns the root folder as the only file, after checking the dataset's metadata."""
         if not (source / INFO_FILE).is_file():
-            raise ShardlineError(
-                f"{source} has no {INFO_FILE}. Name the root of a LeRobot export, not CALVIN's .npz files."
-            )
+            raise ShardlineError(f"{source} has no {INFO_FILE}. Name a LeRobot dataset, not CALVIN's .npz files.")
         LeRobotMetadata(source, str(source)).read_episodes(self.get_source_split(str(source)))
         return [source]
 
     def list_sidecar_files(self, path: Path) -> Iterable[Path]:
         return LeRobotMetadata(path, str(path)).list_files(self.get_source_split(str(path)))
 
-    def read_rows(self, reader: Any) -> Iterator[Entry[Any]]:
+    def read_rows(self, reader: "RowReader") -> Iterator[Entry[Any]]:
         from workflow_lib.formats.calvin.steps import read_step_rows
 
-        return read_step_rows(
-            LeRobotMetadata(reader.path, reader.name), self.get_source_split(reader.name), self.cameras, reader.counts
-        )
+        metadata = LeRobotMetadata(reader.path, reader.name)
+        return read_step_rows(metadata, self.get_source_split(reader.name), self.cameras, reader.counts)
 
-    def build_schema(self, fields: Any, reader: Any) -> Any:
+    def build_schema(self, fields: "FieldFinder", reader: "RowReader") -> "RowSchema":
         from workflow_lib.formats.rows.media import RobotStepSchema
 
         return RobotStepSchema(fields.rows, reader.path)

@@ -1,4 +1,7 @@
-"""CoNLL and its dialects: a word or a character a line, and a blank line after each sentence."""
+"""The `conll` and `bmes` formats: one word or character per line, and a blank line after each sentence.
+
+Start with reader.py. sentences.py splits a file into sentences, and dialect.py detects its columns and tag scheme.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -12,10 +15,12 @@ from workflow_lib.formats.labels import LABELS_FILE
 
 @FORMATS.register("conll")
 class ConllSettings(TagSettings):
+    """The settings of a dataset of CoNLL files. A `labels.txt` in a folder is not read as data."""
+
     word_column: PositiveInt | None = None
-    """Counted from 1. By default the first, or the second where words are numbered."""
+    """The column of words, counted from 1. By default the first, or the second if the first numbers the words."""
     tag_column: PositiveInt | None = None
-    """Counted from 1. By default the one column that holds entity tags."""
+    """The column of tags, counted from 1. By default the only column that holds entity tags."""
 
     def list_files(self, source: Path) -> list[Path]:
         return [path for path in super().list_files(source) if path == source or path.name != LABELS_FILE]
@@ -28,16 +33,14 @@ class ConllSettings(TagSettings):
 
 @FORMATS.register("bmes")
 class BmesSettings(ConllSettings):
-    """As `conll`, with `labels` from a `labels.txt` beside the files, where there is one."""
+    """The same as `conll`, except that `labels` defaults to a `labels.txt` next to the files, if there is one."""
 
     @model_validator(mode="before")
     @classmethod
     def _find_labels(cls, block: Any) -> Any:
         if not isinstance(block, dict) or "labels" in block or not isinstance(block.get("splits"), dict):
             return block
-        sources = (
-            source for given in block["splits"].values() for source in (given if isinstance(given, list) else [given])
-        )
-        paths = (Path(source).expanduser() for source in sources if isinstance(source, str))
-        beside = ((path if path.is_dir() else path.parent) / LABELS_FILE for path in paths)
-        return {**block, "labels": next((str(path) for path in beside if path.is_file()), None)}
+        splits = [split if isinstance(split, list) else [split] for split in block["splits"].values()]
+        paths = (Path(source).expanduser() for split in splits for source in split if isinstance(source, str))
+        candidates = ((path if path.is_dir() else path.parent) / LABELS_FILE for path in paths)
+        return {**block, "labels": next((str(path) for path in candidates if path.is_file()), None)}

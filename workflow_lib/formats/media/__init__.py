@@ -1,8 +1,11 @@
-"""Images, time series and graphs with text about them, from JSON, CSV, Parquet or a Hugging Face dataset."""
+"""The `images`, `time_series` and `graph` formats: media with text, from JSON, CSV, Parquet or Hugging Face datasets.
+
+The rows are parsed by the schemas in rows/media.py. images.py here adds folders of images with caption files.
+"""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import list_dir
@@ -10,8 +13,13 @@ from workflow_lib.formats.base import FORMATS, Entry
 from workflow_lib.formats.rows import ARROW_SUFFIXES, AutoFormatSettings
 from workflow_lib.sources.text import uncompressed_suffix
 
+if TYPE_CHECKING:
+    from workflow_lib.formats.rows.reader import RowReader
+    from workflow_lib.formats.rows.schema import FieldFinder, RowSchema
+
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".json", *ARROW_SUFFIXES)
 CAPTION_TABLE_NAMES = ("metadata", "captions", "annotations")
+"""The names, without suffix, of a table that lists the captions of its folder's images."""
 
 
 def _is_caption_table(name: str) -> bool:
@@ -19,30 +27,34 @@ def _is_caption_table(name: str) -> bool:
 
 
 class MediaFileSettings(AutoFormatSettings):
+    """The base class of formats whose rows hold media. Such rows are large, so few are read at a time."""
+
     arrow_batch_size = 32
 
 
 @FORMATS.register("images")
 class ImageSettings(MediaFileSettings):
+    """The settings of a dataset of images with text: a table of images or paths, or a folder with caption files."""
+
     image_root: str | None = None
-    """What a table's paths are relative to. By default, the table's folder."""
+    """The folder that a table's image paths are relative to. By default, the table's folder."""
     check_images: bool = True
-    """Decodes each image whole, so that a damaged one shows before training. False reads only its header."""
+    """Decodes every image in full, so that damage is found before training. If false, only headers are read."""
 
     def list_files(self, source: Path) -> list[Path]:
-        """A folder of images is one source, however many it holds."""
+        """Returns a folder's caption table or Arrow files. A folder without either is returned as one file."""
         if not source.is_dir():
             return [source]
         tables = list_dir(source, lambda name: uncompressed_suffix(name) in TABLE_SUFFIXES and not name.startswith("."))
-        if named := [path for path in tables if _is_caption_table(path.name)]:
-            if len(named) > 1:
-                raise ShardlineError(f"{source} has both {named[0].name} and {named[1].name}. Name one in its place.")
-            return named
+        if captions := [path for path in tables if _is_caption_table(path.name)]:
+            if len(captions) > 1:
+                raise ShardlineError(f"{source} has both {captions[0].name} and {captions[1].name}. Name one of them.")
+            return captions
         if any(path.suffix in ARROW_SUFFIXES or path.name == "dataset_dict.json" for path in tables):
             return super().list_files(source)
-        inner = (path for folder in list_dir(source) if folder.is_dir() for path in list_dir(folder, _is_caption_table))
-        if table := next(inner, None):
-            raise ShardlineError(f"{source} has its captions in {table}. Name each such folder, as its own split.")
+        for folder in filter(Path.is_dir, list_dir(source)):
+            if nested := list_dir(folder, _is_caption_table):
+                raise ShardlineError(f"{source} has its captions in {nested[0]}. Name each such folder as a split.")
         return [source]
 
     def list_sidecar_files(self, path: Path) -> Iterable[Path]:
@@ -50,39 +62,39 @@ class ImageSettings(MediaFileSettings):
 
         return list_referenced_files(self.reader(path, str(path)))
 
-    def read_rows(self, reader: Any) -> Iterator[Entry[Any]]:
+    def read_rows(self, reader: "RowReader") -> Iterator[Entry[Any]]:
         from workflow_lib.formats.media.images import read_image_folder_rows
 
-        return (
-            read_image_folder_rows(reader.path, self.encoding, reader.counts)
-            if reader.path.is_dir()
-            else super().read_rows(reader)
-        )
+        return read_image_folder_rows(reader) if reader.path.is_dir() else super().read_rows(reader)
 
-    def build_schema(self, fields: Any, reader: Any) -> Any:
+    def build_schema(self, fields: "FieldFinder", reader: "RowReader") -> "RowSchema":
         from workflow_lib.formats.rows.media import ImageSchema
 
-        shape = ImageSchema(fields, self, reader.class_labels)
-        shape.root = Path(self.image_root).expanduser() if self.image_root else reader.path.parent
-        return shape
+        schema = ImageSchema(fields, self, reader.class_labels)
+        schema.root = Path(self.image_root).expanduser() if self.image_root else reader.path.parent
+        return schema
 
 
 @FORMATS.register("time_series")
 class SeriesSettings(MediaFileSettings):
-    time_axis: Literal[0, 1] | None = None
-    """For several channels: 0 where each inner list is a time step, 1 (the default) where it is a channel."""
+    """The settings of a table with a time series and text in each row."""
 
-    def build_schema(self, fields: Any, reader: Any) -> Any:
+    time_axis: Literal[0, 1] | None = None
+    """For a series of several channels: 0 if each inner list is a time step, or 1 (the default) if it is a channel."""
+
+    def build_schema(self, fields: "FieldFinder", reader: "RowReader") -> "RowSchema":
         from workflow_lib.formats.rows.media import SeriesSchema
 
-        shape = SeriesSchema(fields, self, reader.class_labels)
-        shape.time_axis = self.time_axis
-        return shape
+        schema = SeriesSchema(fields, self, reader.class_labels)
+        schema.time_axis = self.time_axis
+        return schema
 
 
 @FORMATS.register("graph")
 class GraphSettings(MediaFileSettings):
-    def build_schema(self, fields: Any, reader: Any) -> Any:
+    """The settings of a table with text and a graph in each row, as SMILES or as nodes and edges."""
+
+    def build_schema(self, fields: "FieldFinder", reader: "RowReader") -> "RowSchema":
         from workflow_lib.formats.rows.media import GraphSchema
 
         return GraphSchema(fields, self, reader.class_labels)

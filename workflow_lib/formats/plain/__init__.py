@@ -1,4 +1,4 @@
-"""Plain text."""
+"""The `text` format: plain text with one document per line, paragraph or file."""
 
 from collections.abc import Iterator
 from itertools import groupby
@@ -14,25 +14,31 @@ from workflow_lib.sources.text import read_lines
 
 @FORMATS.register("text")
 class PlainTextSettings(TextFileSettings):
+    """The settings of a dataset of plain text files."""
+
     record: Literal["line", "paragraph", "file"] = "line"
-    """What one document is. Paragraphs end at a blank line."""
+    """The unit of text that makes one document. A paragraph ends at a blank line."""
 
     def reader(self, path: Path, name: str) -> Reader[Any]:
         return PlainTextReader(path, name, self)
 
 
 class PlainTextReader(Reader[str]):
+    """Reads each line, each paragraph or the whole file as one record, and skips blank ones."""
+
     def __init__(self, path: Path, name: str, settings: PlainTextSettings) -> None:
         super().__init__(path, name)
-        self._settings = settings
+        self._unit, self._encoding = settings.record, settings.encoding
 
     def entries(self) -> Iterator[Entry[str]]:
-        lines = read_lines(self.path, self.name, self._settings.encoding)
-        meter = RecordSizeLimiter(lines, self.name, "Cut it up, or set `record: line`.")
-        keys = {"line": lambda line: line[0], "paragraph": lambda line: not line[1].strip(), "file": lambda line: 0}
-        for _, group in groupby(lines if self._settings.record == "line" else meter, keys[self._settings.record]):
+        if self._unit == "line":
+            lines = read_lines(self.path, self.name, self._encoding)
+            yield from (Entry(number, line) for number, line in lines if line.strip())
+            return
+        limiter = RecordSizeLimiter(self.path, self.name, self._encoding, "Split the text, or set `record: line`.")
+        for _, group in groupby(limiter, key=lambda line: self._unit == "paragraph" and not line[1].strip()):
             numbers, texts = zip(*group, strict=True)
-            meter.begin_record()
+            limiter.begin_record()
             if (text := "\n".join(texts)).strip():
                 yield Entry(numbers[0], text.strip("\n"))
 
@@ -40,4 +46,4 @@ class PlainTextReader(Reader[str]):
         return Parsed(PlainText(entry.raw), {})
 
     def describe(self) -> str:
-        return f"plain text, a document a {self._settings.record}"
+        return f"plain text, a document a {self._unit}"

@@ -1,104 +1,120 @@
-"""Records with named fields. A format says what file they come in, and their fields say what they hold."""
+"""The formats whose records are rows with named fields: JSON, CSV, Parquet and Hugging Face datasets.
+
+The format decides how a file becomes rows (jsonl.py, delimited.py, arrow.py). The rows' fields decide which `RowSchema`
+turns them into records (texts.py, tagged.py, chat.py, media.py). Start with reader.py, which joins the two.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import iter_visible_files, list_dir
 from workflow_lib.core.settings import Settings
-from workflow_lib.formats.base import FORMATS, Entry, Reader
+from workflow_lib.formats.base import FORMATS, Entry
 from workflow_lib.formats.entities import TagSettings
 from workflow_lib.formats.labels import read_label_file
 from workflow_lib.sources.text import uncompressed_suffix
 
+if TYPE_CHECKING:
+    from workflow_lib.formats.rows.reader import RowReader
+    from workflow_lib.formats.rows.schema import FieldFinder, RowSchema
+
 RecordKind = Literal["entities", "text", "labels", "examples", "conversations", "preferences"]
+"""What a row can hold. `examples` are inputs with a target text."""
 ARROW_SUFFIXES = (".arrow", ".parquet")
 
 
 class FieldNames(Settings):
+    """The `fields` block, which names the field of a row that plays each role, where the usual names do not fit."""
+
     text: str | None = None
-    """Running text. By default `text`, `sentence`, `content` or the like."""
+    """The field with running text. By default `text`, `sentence`, `content` or the like."""
     words: str | None = None
-    """The list of words. By default `tokens` or `words`."""
+    """The field with the list of words. By default `tokens` or `words`."""
     tags: str | None = None
-    """A tag for each word. By default `ner_tags`, `tags`, `labels` or the like."""
+    """The field with a tag for each word. By default `ner_tags`, `tags`, `labels` or the like."""
     spans: str | None = None
-    """The entities. By default `spans`, `entities`, `label` or the like."""
+    """The field with the entities' spans. By default `spans`, `entities`, `label` or the like."""
     document: str | None = None
-    """The document's id. By default `document`, `doc_id` or the like, or for running text `id`."""
+    """The field with the document's id. By default `document`, `doc_id` or the like, or for running text `id`."""
     text_pair: str | None = None
-    """The second text of a pair. By default `sentence2`, `hypothesis` or the like."""
+    """The field with the second text of a pair. By default `sentence2`, `hypothesis` or the like."""
     label: str | None = None
-    """A text's class. By default `label` or `class`."""
+    """The field with a text's class. By default `label` or `class`."""
     target: str | None = None
-    """The text that should come out. By default `target`, `summary` or `answer`."""
+    """The field with the text that the model should produce. By default `target`, `summary` or `answer`."""
     messages: str | None = None
-    """A list of messages. By default `messages` or `conversations`."""
+    """The field with a list of messages. By default `messages` or `conversations`."""
     system: str | None = None
-    """The system message, where it is not among the messages."""
+    """The field with the system message, if that is not among the messages."""
     prompt: str | None = None
-    """The user's message. By default `instruction` or `prompt`."""
+    """The field with the user's message. By default `instruction` or `prompt`."""
     input: str | None = None
-    """What follows the prompt after a blank line, as in Alpaca."""
+    """The field with text that follows the prompt after a blank line, as in Alpaca."""
     history: str | None = None
-    """Earlier `[user, assistant]` exchanges."""
+    """The field with earlier exchanges, as `[user, assistant]` pairs."""
     response: str | None = None
-    """The assistant's reply. By default `output`, `response` or `completion`."""
+    """The field with the assistant's reply. By default `output`, `response` or `completion`."""
     reasoning: str | None = None
-    """What the assistant thought before its last reply."""
+    """The field with the assistant's reasoning before its last reply."""
     chosen: str | None = None
-    """The better reply, or the whole better conversation."""
+    """The field with the preferred reply, or the whole preferred conversation."""
     rejected: str | None = None
-    """The worse one."""
+    """The field with the rejected reply, or the whole rejected conversation."""
     tools: str | None = None
-    """Tool definitions."""
+    """The field with the definitions of the tools that the assistant may call."""
     caption: str | None = None
-    """What is said of an image, series or graph. By default `caption`, `description`, or else a response or label."""
+    """The field that describes an image, series or graph. By default `caption` or `description`, or else a response
+    or label."""
     image: str | None = None
-    """An image, its path, or a list of those. By default `image`, `file_name` or the like."""
+    """The field with an image, its path, or a list of either. By default `image`, `file_name` or the like."""
     series: str | None = None
-    """By default `timeseries`, `series` or `ts`."""
+    """The field with a time series. By default `timeseries`, `series` or `ts`."""
     smiles: str | None = None
-    """A molecule."""
+    """The field with a molecule as a SMILES string."""
     nodes: str | None = None
-    """A number, or a list of them, for each node. By default `nodes` or `node_feat`."""
+    """The field with a number, or a list of numbers, for each node of a graph. By default `nodes` or `node_feat`."""
     edges: str | None = None
-    """Pairs of node numbers, from 0. As `edge_index`, two lists: from, and to."""
+    """The field with pairs of node numbers, from 0. A field called `edge_index` holds two lists: sources, targets."""
 
 
 class RowSettings(TagSettings):
+    """The base class of formats that are read as rows. A subclass implements `read_rows`."""
+
     arrow_batch_size: ClassVar[int] = 1000
-    """Of an Arrow or Parquet file."""
+    """How many rows of an Arrow or Parquet file are read at a time."""
 
     holds: RecordKind | None = None
-    """What a record is. By default, what its fields suggest."""
+    """The kind of record that each row holds. By default it is guessed from the fields."""
     fields: FieldNames = FieldNames()
     roles: dict[str, Literal["system", "user", "assistant", "tool"]] = Field(default_factory=dict)
-    """What further speakers' names mean, such as `{patient: user, doctor: assistant}`."""
+    """Maps further speaker names to roles, such as `{patient: user, doctor: assistant}`."""
     tag_names: Annotated[list[str] | None, BeforeValidator(read_label_file)] = None
-    """What tags or labels that are numbers mean, from 0: a list, or a file. `ClassLabel` fields need none."""
+    """The names of tags or labels that are given as numbers, from 0: a list or a file. `ClassLabel` needs none."""
 
-    def reader(self, path: Path, name: str) -> Reader[Any]:
+    def reader(self, path: Path, name: str) -> "RowReader":
         from workflow_lib.formats.rows.reader import RowReader
 
         return RowReader(path, name, self)
 
-    def read_rows(self, reader: Any) -> Iterator[Entry[Any]]:
-        """Of the reader's file: each a dict, or else a `BadRow`."""
+    def read_rows(self, reader: "RowReader") -> Iterator[Entry[Any]]:
+        """Yields the rows of the reader's file. A row that cannot be decoded is yielded as a `BadRow`."""
         raise NotImplementedError
 
-    def build_schema(self, fields: Any, reader: Any) -> Any:
-        """Where the format itself says what its rows hold."""
+    def build_schema(self, fields: "FieldFinder", reader: "RowReader") -> "RowSchema | None":
+        """Returns the schema if the format determines it, or None to let the reader choose one from the fields."""
         return None
 
 
 @FORMATS.register("json")
 @FORMATS.register("jsonl")
 class JsonSettings(RowSettings):
-    def read_rows(self, reader: Any) -> Iterator[Entry[Any]]:
+    """The settings of files that hold one JSON record per line, or one JSON array of records."""
+
+    def read_rows(self, reader: "RowReader") -> Iterator[Entry[Any]]:
         from workflow_lib.formats.rows.jsonl import read_json_rows
 
         return read_json_rows(reader.path, reader.name, self.encoding)
@@ -106,7 +122,9 @@ class JsonSettings(RowSettings):
 
 @FORMATS.register("dict_lines")
 class DictLineSettings(RowSettings):
-    def read_rows(self, reader: Any) -> Iterator[Entry[Any]]:
+    """The settings of files that hold one Python dict literal per line."""
+
+    def read_rows(self, reader: "RowReader") -> Iterator[Entry[Any]]:
         from workflow_lib.formats.rows.jsonl import read_literal_rows
 
         return read_literal_rows(reader.path, reader.name, self.encoding)
@@ -115,14 +133,16 @@ class DictLineSettings(RowSettings):
 @FORMATS.register("csv")
 @FORMATS.register("tsv")
 class CsvSettings(RowSettings):
-    delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
-    """By default a comma, semicolon, tab or bar, whichever the header has."""
-    quoting: bool = True
-    """False where quotation marks are only text, as in many TSV files."""
-    columns: list[str] | None = None
-    """Their names, for a file with no header."""
+    """The settings of CSV and TSV files."""
 
-    def read_rows(self, reader: Any) -> Iterator[Entry[Any]]:
+    delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
+    """The character between cells. By default a comma, semicolon, tab or bar, whichever the header has."""
+    quoting: bool = True
+    """Whether double quotes enclose cells. Set it to false if they are ordinary text, as in many TSV files."""
+    columns: list[str] | None = None
+    """The names of the columns, for a file that has no header."""
+
+    def read_rows(self, reader: "RowReader") -> Iterator[Entry[Any]]:
         from workflow_lib.formats.rows.delimited import read_csv_rows
 
         return read_csv_rows(reader.path, reader.name, self, reader.counts)
@@ -131,10 +151,12 @@ class CsvSettings(RowSettings):
 @FORMATS.register("parquet")
 @FORMATS.register("hf")
 class ArrowSettings(RowSettings):
+    """The settings of Parquet files, and of Hugging Face datasets from the hub or from `save_to_disk`."""
+
     def list_files(self, source: Path) -> list[Path]:
         return _find_arrow_files(source) if source.is_dir() else [source]
 
-    def read_rows(self, reader: Any) -> Iterator[Entry[Any]]:
+    def read_rows(self, reader: "RowReader") -> Iterator[Entry[Any]]:
         from workflow_lib.formats.rows.arrow import read_arrow_rows
 
         return read_arrow_rows(reader.path, reader.name, reader.class_labels, reader.settings.arrow_batch_size)
@@ -142,19 +164,19 @@ class ArrowSettings(RowSettings):
 
 def _find_arrow_files(folder: Path) -> list[Path]:
     if (folder / "dataset_dict.json").is_file():
-        inside = ", ".join(str(path) for path in list_dir(folder) if path.is_dir())
-        raise ShardlineError(f"{folder} holds several splits. Give each of yours one of its folders: {inside}.")
+        subfolders = ", ".join(str(path) for path in list_dir(folder) if path.is_dir())
+        raise ShardlineError(f"{folder} holds several splits. For each split, name one of these folders: {subfolders}.")
     tables = (path for path in iter_visible_files(folder) if path.suffix.lower() in ARROW_SUFFIXES)
-    return [path for path in tables if not path.name.startswith("cache-")]  # what `Dataset.map` leaves
+    return [path for path in tables if not path.name.startswith("cache-")]  # `Dataset.map` leaves cache files
 
 
 class AutoFormatSettings(CsvSettings):
-    """Rows in whichever kind of file its name says."""
+    """The base class of formats that read each file as CSV, Arrow or JSON, according to its suffix."""
 
     def list_files(self, source: Path) -> list[Path]:
         return (_find_arrow_files(source) if source.is_dir() else []) or super().list_files(source)
 
-    def read_rows(self, reader: Any) -> Iterator[Entry[Any]]:
+    def read_rows(self, reader: "RowReader") -> Iterator[Entry[Any]]:
         suffix = uncompressed_suffix(reader.name)
         if suffix in (".csv", ".tsv"):
             return super().read_rows(reader)
@@ -166,4 +188,4 @@ class AutoFormatSettings(CsvSettings):
 @FORMATS.register("sharegpt")
 @FORMATS.register("messages")
 class ChatSettings(AutoFormatSettings):
-    """Conversations or preference pairs."""
+    """The settings of conversations or preference pairs. The three names read alike, since the fields decide."""

@@ -1,4 +1,4 @@
-"""Parquet files, and those of a saved Hugging Face dataset. Their schema holds the names of `ClassLabel` fields."""
+"""Streams rows from Parquet files and from the Arrow files of a saved Hugging Face dataset."""
 
 import json
 from collections.abc import Iterator
@@ -9,7 +9,6 @@ import pyarrow
 from pyarrow import parquet
 
 from workflow_lib.core import limits
-from workflow_lib.core.limits import parse_json
 from workflow_lib.formats.base import Entry
 from workflow_lib.sources.text import UnreadableFileError
 
@@ -17,7 +16,10 @@ from workflow_lib.sources.text import UnreadableFileError
 def read_arrow_rows(
     path: Path, name: str, class_labels: dict[str, list[str]], batch_size: int = 1000
 ) -> Iterator[Entry[Any]]:
-    """A record's line is its row, counted from 1. Fills `class_labels` before it gives the first."""
+    """Yields each row as a dict. An entry's `line` is its row number, from 1.
+
+    Before the first row, the class names of each `ClassLabel` field are added to `class_labels`.
+    """
     try:
         with path.open("rb") as file:
             is_parquet = file.read(4) == b"PAR1"
@@ -28,34 +30,26 @@ def read_arrow_rows(
             else:
                 batches = pyarrow.ipc.open_stream(file)
                 schema = batches.schema
-            features = parse_json((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+            metadata = limits.parse_json((schema.metadata or {}).get(b"huggingface", "{}"))
+            features = metadata.get("info", {}).get("features", {})
             class_labels.update(_get_class_labels(features))
-            encoded = {field for field, feature in features.items() if _has_json_feature(feature)}
-            rows = (
-                row
-                for batch in batches
-                for start in range(0, len(batch), batch_size)
-                for row in batch.slice(start, batch_size).to_pylist()
-            )
-            for number, row in enumerate(rows, start=1):
-                yield Entry(
-                    number, row | {field: _decode_json_features(row.get(field), features[field]) for field in encoded}
-                )
+            json_fields = [field for field, feature in features.items() if '"_type": "Json"' in json.dumps(feature)]
+            slices = (batch.slice(start, batch_size) for batch in batches for start in range(0, len(batch), batch_size))
+            for number, row in enumerate((row for rows in slices for row in rows.to_pylist()), start=1):
+                decoded = {field: _decode_json_features(row.get(field), features[field]) for field in json_fields}
+                yield Entry(number, row | decoded)
     except (pyarrow.ArrowException, OSError, ValueError) as error:
-        raise UnreadableFileError(
-            name,
-            f"is not a whole Arrow or Parquet file ({str(error).strip()[:200]}). "
-            "Name a split's folder from `save_to_disk`, or its Parquet files.",
-        ) from None
+        message = f"is not a whole Arrow or Parquet file ({str(error).strip()[:200]})."
+        raise UnreadableFileError(name, f"{message} Copy it again, or name a folder from `save_to_disk`.") from None
 
 
-def _limit_batch_size(table: Any, name: str, at_once: int) -> int:
-    """By the unpacked sizes that the file declares."""
+def _limit_batch_size(table: Any, name: str, batch_size: int) -> int:
+    """Lowers the batch size so that a batch stays within the media limit, by the sizes that the file declares."""
     groups = map(table.metadata.row_group, range(table.num_row_groups))
-    heaviest = max((group.total_byte_size // (group.num_rows or 1) for group in groups), default=0)
-    if heaviest > limits.MAX_MEDIA_BYTES:
-        raise UnreadableFileError(name, f"has rows of more than {limits.MAX_MEDIA_BYTES:,} bytes each. Cut them up.")
-    return min(at_once, int(limits.MAX_MEDIA_BYTES // max(heaviest, 1)))
+    row_bytes = max((group.total_byte_size // (group.num_rows or 1) for group in groups), default=0)
+    if row_bytes > limits.MAX_MEDIA_BYTES:
+        raise UnreadableFileError(name, f"has rows of more than {limits.MAX_MEDIA_BYTES:,} bytes each. Split the rows.")
+    return min(batch_size, int(limits.MAX_MEDIA_BYTES // max(row_bytes, 1)))
 
 
 def _get_class_labels(features: dict[str, Any]) -> dict[str, list[str]]:
@@ -64,18 +58,14 @@ def _get_class_labels(features: dict[str, Any]) -> dict[str, list[str]]:
 
 
 def _get_item_feature(feature: Any) -> Any:
-    """What a list holds, or None for anything else."""
+    """Returns the feature of a list's items, or None if `feature` is not a list."""
     return feature[0] if isinstance(feature, list) else feature.get("feature")
 
 
-def _has_json_feature(feature: Any) -> bool:
-    return '"_type": "Json"' in json.dumps(feature)
-
-
 def _decode_json_features(value: Any, feature: Any) -> Any:
-    """`datasets` stores values of mixed shape, such as messages with and without tool calls, as JSON text."""
+    """Decodes the JSON text in which `datasets` stores mixed values, such as messages with and without tool calls."""
     if isinstance(value, list):
         return [_decode_json_features(item, _get_item_feature(feature) or {}) for item in value]
     if isinstance(value, dict):
         return {key: _decode_json_features(item, feature.get(key, {})) for key, item in value.items()}
-    return parse_json(value) if isinstance(value, str) and feature.get("_type") == "Json" else value
+    return limits.parse_json(value) if isinstance(value, str) and feature.get("_type") == "Json" else value

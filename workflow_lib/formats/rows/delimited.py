@@ -1,4 +1,4 @@
-"""CSV and TSV, as spreadsheets save them: any delimiter, a title above the header, empty rows and columns."""
+"""Reads CSV and TSV as spreadsheets save them: any delimiter, a title above the header, empty rows and columns."""
 
 import csv
 from collections import Counter
@@ -13,81 +13,84 @@ from workflow_lib.formats.base import EMPTY_RECORD, Entry
 from workflow_lib.formats.record_limits import RecordSizeLimiter
 from workflow_lib.formats.rows import CsvSettings
 from workflow_lib.formats.rows.schema import FIELD_ALIASES, BadRow
-from workflow_lib.sources.text import UnreadableFileError, read_lines
+from workflow_lib.sources.text import UnreadableFileError
 
 DELIMITERS = ",;\t|"
+"""The delimiters that are tried if the config sets none."""
 MAX_DETECTION_LINES = 30
+"""How many of a file's first lines are searched for the header."""
 
 
 def read_csv_rows(path: Path, name: str, settings: CsvSettings, counts: Counter[str]) -> Iterator[Entry[Any]]:
+    """Yields each row as a dict by lower-case column name, or as a `BadRow` if its cells do not fit the header.
+
+    Title lines, empty rows and repeated headers are skipped and counted. Broken quoting raises `UnreadableFileError`.
+    """
     csv.field_size_limit(limits.MAX_RECORD_CHARS + limits.MAX_RECORD_LINES)
-    meter = RecordSizeLimiter(
-        read_lines(path, name, settings.encoding), name, "Look for an unclosed quotation mark there."
-    )
-    lines = (line for _, line in meter)
-    first = list[str]()
-    for text in islice(lines, MAX_DETECTION_LINES):
-        first.append(text)
-        meter.begin_record()
-    if not any(line.strip() for line in first):
+    limiter = RecordSizeLimiter(path, name, settings.encoding, "Look for an unclosed quotation mark there.")
+    lines, first_lines = (line for _, line in limiter), list[str]()
+    for line in islice(lines, MAX_DETECTION_LINES):
+        first_lines.append(line)
+        limiter.begin_record()
+    if not any(line.strip() for line in first_lines):
         return
-    delimiter, header, passed = _find_header(first, name, settings)
-    if titles := sum(bool(line.strip(f"{DELIMITERS} ")) for line in first[: max(passed - 1, 0)]):
-        counts["title line"] = titles
+    delimiter, header, header_line = _find_header(first_lines, name, settings)
+    if num_titles := sum(bool(line.strip(f"{DELIMITERS} ")) for line in first_lines[: max(header_line - 1, 0)]):
+        counts["title line"] = num_titles
     rows = csv.reader(
-        (f"{line}\n" for line in chain(first[passed:], lines)),
+        (f"{line}\n" for line in chain(first_lines[header_line:], lines)),
         delimiter=delimiter,
         quoting=csv.QUOTE_MINIMAL if settings.quoting else csv.QUOTE_NONE,
-        skipinitialspace=bool(passed) and f"{delimiter} " in first[passed - 1],
+        skipinitialspace=header_line > 0 and f"{delimiter} " in first_lines[header_line - 1],
         strict=True,
     )
-    line = passed + 1
+    number = header_line + 1
     try:
         for cells in rows:
             if not "".join(cells).strip():
                 counts[EMPTY_RECORD] += 1
             elif delimiter == "\t" and _has_merged_rows(cells):
-                raise csv.Error(f"it joins the lines up to {passed + rows.line_num}, each of which is a whole row")
+                raise csv.Error(f"it joins the lines up to {header_line + rows.line_num}, each of which is a whole row")
             elif _normalize_header(cells) == header:
                 counts["repeated header"] += 1
             else:
-                yield Entry(line, _cells_to_row(header, cells, delimiter))
-            line = passed + rows.line_num + 1
-            meter.begin_record()
+                yield Entry(number, _cells_to_row(header, cells, delimiter))
+            number = header_line + rows.line_num + 1
+            limiter.begin_record()
     except csv.Error as error:
-        message = f"has a stray or unclosed quotation mark ({error}). Double those inside a quoted cell"
-        raise UnreadableFileError(
-            f"{name}:{line}", f"{message}, or if none is quoting, set `quoting: false`."
-        ) from None
+        hint = "Double each quotation mark inside a quoted cell, or if no cell is quoted, set `quoting: false`."
+        message = f"has a stray or unclosed quotation mark ({error}). {hint}"
+        raise UnreadableFileError(f"{name}:{number}", message) from None
 
 
 def _find_header(lines: list[str], name: str, settings: CsvSettings) -> tuple[str, list[str], int]:
-    """The delimiter, the columns, and the lines up to the header: the row that names most known fields."""
+    """Returns the delimiter, the column names, and the header's line number, which is 0 if `columns` is set.
+
+    The header is the row that names the most known fields.
+    """
     delimiters = settings.delimiter or DELIMITERS
-    if settings.columns:
-        split = {each: [len(_split_cells(line, each)) for line in lines] for each in delimiters}
-        fitting = max(split, key=lambda each: split[each].count(len(settings.columns or ())))
-        return fitting, _normalize_header(settings.columns), 0
+    if columns := settings.columns:
+        delimiter = max(delimiters, key=lambda sep: sum(len(_split_cells(line, sep)) == len(columns) for line in lines))
+        return delimiter, _normalize_header(columns), 0
     known = {*chain(*FIELD_ALIASES.values()), *_normalize_header(field for _, field in settings.fields if field)}
     candidates = [("", list[str](), 0)]
-    for each in delimiters:
-        widest = 0
+    for delimiter in delimiters:
+        max_width = 0
         for number, line in enumerate(lines, start=1):
-            names = _normalize_header(_split_cells(line, each))
-            filled = sum(map(bool, names))
-            if filled > widest or len(known.intersection(names)) > 1:  # else, a record that holds a word like "text"
-                candidates.append((each, names, number))
-            widest = max(widest, filled)
+            header = _normalize_header(_split_cells(line, delimiter))
+            width = sum(map(bool, header))
+            # A later row that is no wider and has one known name is a record that holds a word such as "text".
+            if width > max_width or len(known.intersection(header)) > 1:
+                candidates.append((delimiter, header, number))
+            max_width = max(max_width, width)
     delimiter, header, number = max(candidates, key=lambda row: (len(known.intersection(row[1])), len(row[1])))
     if not known.intersection(header):
         start = next(line for line in lines if line.strip())[:80]
-        raise UnreadableFileError(
-            f"{name}:1",
-            f"has no header with a known column, such as `text`: it begins {start!r}. Name its columns with "
-            "`fields: {text: ...}`, or if it has no header, list them in `columns`.",
-        )
-    if twice := [column for column, count in Counter(filter(None, header)).items() if count > 1]:
-        raise UnreadableFileError(f"{name}:{number}", f"has two columns called `{twice[0]}`. Rename one.")
+        message = f"has no header with a known column, such as `text`: it begins {start!r}."
+        hint = "Name its columns with `fields: {text: ...}`, or if it has no header, list them in `columns`."
+        raise UnreadableFileError(f"{name}:1", f"{message} {hint}")
+    if duplicates := [column for column, count in Counter(filter(None, header)).items() if count > 1]:
+        raise UnreadableFileError(f"{name}:{number}", f"has two columns called `{duplicates[0]}`. Rename one.")
     return delimiter, header, number
 
 
@@ -103,17 +106,17 @@ def _normalize_header(cells: Iterable[str]) -> list[str]:
 
 
 def _has_merged_rows(cells: list[str]) -> bool:
+    """Returns whether a stray quotation mark has joined several complete TSV rows into one."""
     lines = "\t".join(cells).split("\n")
-    return len(lines) > 1 < len(cells) and all(line.count("\t") == len(cells) - 1 for line in filter(None, lines))
+    return len(lines) > 1 and len(cells) > 1 and all(line.count("\t") == len(cells) - 1 for line in lines if line)
 
 
 def _cells_to_row(header: list[str], cells: list[str], delimiter: str) -> dict[str, str] | BadRow:
-    if len(header) == 1 and "".join(cells[1:]).strip():  # where the delimiter is a semicolon, commas go unquoted
+    # A spreadsheet whose delimiter is a semicolon leaves the commas in a single column unquoted.
+    if len(header) == 1 and "".join(cells[1:]).strip():
         return {header[0]: delimiter.join(cells)}
     if len(cells) < len(header) or "".join(cells[len(header) :]).strip():
-        message = (
-            f"has {format_count(len(cells), 'cell')} under {format_count(len(header), 'column')} ({', '.join(header)}). "
-            f"Put a cell that holds {delimiter!r} or a line break in double quotes."
-        )
-        return BadRow(message, delimiter.join(cells))
+        message = f"has {format_count(len(cells), 'cell')} under {format_count(len(header), 'column')}"
+        hint = f"Put a cell that holds {delimiter!r} or a line break in double quotes."
+        return BadRow(f"{message} ({', '.join(header)}). {hint}", delimiter.join(cells))
     return {column: cell for column, cell in zip(header, cells, strict=False) if column}

@@ -1,15 +1,14 @@
-"""Which fields of a row hold its text and its entities, and the many ways in which tools write a span."""
+"""Detects which fields of a row hold its text and its entities, and parses spans as annotation tools write them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from workflow_lib.core.errors import did_you_mean
 from workflow_lib.core.tagged_text import Span
 from workflow_lib.formats.rows import FieldNames
-from workflow_lib.formats.rows.schema import Row, RowError, lowercase_keys
+from workflow_lib.formats.rows.schema import Row, RowError, as_list, get_first, lowercase_keys
 
-_ENTITY_FIELD_ALIASES = {
+_ALIASES = {
     "words": ("tokens", "words"),
     "tags": ("ner_tags", "tags", "labels", "label", "ner", "ner_labels", "predictions", "predicted", "pred_tags"),
     "text": ("text", "sentence", "data", "content"),
@@ -20,14 +19,17 @@ _SPAN_FORMATS_HINT = '[start, end, "TYPE"] or {"start": 0, "end": 3, "label": "T
 
 
 class RawSpan(NamedTuple):
+    """A span as a row gives it, before it is checked against the text."""
+
     span: Span
     surface: str | None = None
+    """The text that the row says the span covers."""
     well_formed: bool = True
+    """False for a predicted span whose tags broke their scheme."""
 
 
-@dataclass(frozen=True)
-class EntityFields:
-    """The keys that a file uses. With `words`, spans count words; otherwise they count the characters of `text`."""
+class EntityFields(NamedTuple):
+    """The names of the fields that one file uses. Spans count words if `words` is set, or else characters of `text`."""
 
     words: str | None = None
     text: str | None = None
@@ -43,70 +45,63 @@ class EntityFields:
 
 
 def has_entity_fields(rows: Sequence[Row]) -> bool:
-    """Whether some row has a list of words, or spans, under a usual name. Lists of class labels are neither."""
+    """Returns whether a row has a list of words or spans under a usual name. A list of class labels does not count."""
     return any(
-        _matches_role("words", value)
-        if name in _ENTITY_FIELD_ALIASES["words"]
-        else value == [] or _matches_role("spans", value)
+        (name in _ALIASES["words"] and _matches_role("words", value))
+        or (name in _ALIASES["spans"] and (value == [] or _matches_role("spans", value)))
         for row in rows
         for name, value in lowercase_keys(row).items()
-        if name in (*_ENTITY_FIELD_ALIASES["words"], *_ENTITY_FIELD_ALIASES["spans"])
     )
 
 
 def detect_entity_fields(rows: Sequence[Row], configured: FieldNames) -> EntityFields:
+    """Returns the fields that hold the text and entities of `rows`. Raises `RowError` if missing or ambiguous."""
     keys = list(dict.fromkeys(key for row in rows for key in row))
 
-    def find(role: str) -> list[str]:
-        """The keys that may have this role, those that hold something first."""
+    def find_all(role: str) -> list[str]:
+        """Returns the configured key, or the usual keys whose values fit the role. Spans may be empty in all rows."""
         if name := getattr(configured, role):
-            if name not in keys:
+            matches = [name] if name in keys else [key for key in keys if key.strip().lower() == name.strip().lower()]
+            if not matches:
                 raise RowError(f"has no field `{name}`, which `fields.{role}` names. {did_you_mean(name, keys)}")
-            return [name]
-        named = [key for usual in _ENTITY_FIELD_ALIASES[role] for key in keys if key.strip().lower() == usual]
-        fitting = [key for key in named if any(_matches_role(role, row.get(key)) for row in rows)]
-        return fitting or [key for key in named if role == "spans" and not any(row.get(key) for row in rows)][:1]
+            return matches
+        named = [key for alias in _ALIASES[role] for key in keys if key.strip().lower() == alias]
+        matches = [key for key in named if any(_matches_role(role, row.get(key)) for row in rows)]
+        return matches or [key for key in named if role == "spans" and not any(row.get(key) for row in rows)][:1]
 
-    def only(role: str) -> str | None:
-        if len(found := find(role)) > 1:
-            raise RowError(
-                f"has {role} in both `{found[0]}` and `{found[1]}`. Choose one with `fields: {{{role}: ...}}`."
-            )
-        return next(iter(found), None)
+    def find_one(role: str) -> str | None:
+        names = find_all(role)
+        if len(names) > 1:
+            raise RowError(f"has {role} in both `{names[0]}` and `{names[1]}`. Choose with `fields: {{{role}: ...}}`.")
+        return next(iter(names), None)
 
-    words, document = only("words"), next(iter(find("document")), None)
+    words, document = find_one("words"), next(iter(find_all("document")), None)
     if words and not configured.document and (document or "").lower() == "id":
-        document = None  # it numbers sentences, where doccano's numbers documents
-    if words and not configured.spans and (tags := only("tags")):
+        document = None  # next to words, `id` numbers sentences; only doccano's `id` numbers documents
+    if words and not configured.spans and (tags := find_one("tags")):
         return EntityFields(words=words, tags=tags, document=document)
-    text, spans = None if configured.words else only("text"), only("spans")
+    text, spans = None if configured.words else find_one("text"), find_one("spans")
     if words and text and spans and not configured.text:
-        raise RowError(
-            f"has both `{words}` and `{text}`, so `{spans}` could count words or characters. "
-            f"Say which with `fields: {{words: {words}}}` or `fields: {{text: {text}}}`."
-        )
+        hint = f"Say which with `fields: {{words: {words}}}` or `fields: {{text: {text}}}`."
+        raise RowError(f"has both `{words}` and `{text}`, so `{spans}` could count words or characters. {hint}")
     if not spans or not (words or text):
-        raise RowError(
-            f"has the fields {', '.join(keys) or '(none)'}, and none of them is known to hold "
-            f"{'entities' if words or text else 'text'}. Name them with `fields`: words and tags, or text and spans."
-        )
+        missing = "entities" if words or text else "text"
+        message = f"has the fields {', '.join(keys) or '(none)'}, and none of them is known to hold {missing}."
+        raise RowError(f"{message} Set `fields`: words and tags, or text and spans.")
     return EntityFields(words=None if text else words, text=text, spans=spans, document=document)
 
 
 def _matches_role(role: str, value: Any) -> bool:
     first = value[0] if isinstance(value, list) and value else None
-    match role:
-        case "words":
-            return isinstance(first, str)
-        case "tags":
-            return isinstance(first, str | int)
-        case "spans":
-            return isinstance(first, list | dict) or (isinstance(value, dict) and bool(value))
-        case _:
-            return isinstance(value, str | int)
+    if role == "words":
+        return isinstance(first, str)
+    if role == "spans":
+        return isinstance(first, list | dict) or (isinstance(value, dict) and bool(value))
+    return isinstance(first if role == "tags" else value, str | int)
 
 
 def parse_spans(value: Any) -> Iterator[RawSpan]:
+    """Yields the spans in a field that holds a list of spans, CLUENER's nested dict, or None. Raises `RowError`."""
     if isinstance(value, list):
         yield from map(_parse_span, value)
     elif isinstance(value, dict) and all(isinstance(mentions, dict) for mentions in value.values()):
@@ -116,39 +111,32 @@ def parse_spans(value: Any) -> Iterator[RawSpan]:
 
 
 def _parse_span(item: Any) -> RawSpan:
-    """doccano, spaCy, Prodigy, Label Studio, and Shardline's own predictions."""
+    """Parses a span from doccano, spaCy, Prodigy, Label Studio or Shardline's predictions."""
     match item:
         case [start, end, str(name)] | [str(name), start, end] if not isinstance(end, str):
             return RawSpan(_build_span(name, start, end, item))
         case dict():
             fields = {key.lower(): value for key, value in item.items() if value is not None}
-            label, start, end, surface = (
-                next((fields[name] for name in names if name in fields), None)
-                for names in (
-                    ("label", "type", "labels", "entity", "entity_group"),
-                    ("start", "start_offset", "start_char"),
-                    ("end", "end_offset", "end_char"),
-                    ("text",),
-                )
-            )
+            label = get_first(fields, "label", "type", "labels", "entity", "entity_group")
             label = label[0] if isinstance(label, list) and len(label) == 1 else label
-            shown = surface if isinstance(surface, str) else None
-            return RawSpan(_build_span(label, start, end, item), shown, fields.get("well_formed") is not False)
+            start, end = (get_first(fields, edge, f"{edge}_offset", f"{edge}_char") for edge in ("start", "end"))
+            surface = fields["text"] if isinstance(fields.get("text"), str) else None
+            return RawSpan(_build_span(label, start, end, item), surface, fields.get("well_formed") is not False)
     raise RowError(f"has the entity {str(item)[:80]}. Write it as {_SPAN_FORMATS_HINT}.")
 
 
 def _parse_cluener_spans(by_label: dict[str, dict[str, Any]]) -> Iterator[RawSpan]:
-    """`{type: {text: [[first, last]]}}`, the one form whose end is inclusive."""
+    """Parses `{type: {text: [[first, last]]}}`, the only form whose end is inclusive."""
     for label, mentions in by_label.items():
         for surface, extents in mentions.items():
-            for extent in extents if isinstance(extents, list) else [extents]:
+            for extent in as_list(extents):
                 first, last = extent if isinstance(extent, list) and len(extent) == 2 else (None, None)
                 span = _build_span(label, first, last, {label: {surface: extents}})
                 yield RawSpan(span._replace(end=span.end + 1), surface)
 
 
 def _build_span(label: Any, start: Any, end: Any, item: Any) -> Span:
-    is_whole = all(type(edge) is int or (isinstance(edge, float) and edge.is_integer()) for edge in (start, end))
-    if not is_whole or not isinstance(label, str) or not label.strip():
+    are_integers = all(type(edge) is int or (isinstance(edge, float) and edge.is_integer()) for edge in (start, end))
+    if not are_integers or not isinstance(label, str) or not label.strip():
         raise RowError(f"has the entity {str(item)[:80]}, which needs a type's name and two whole numbers.")
     return Span(label.strip(), int(start), int(end))

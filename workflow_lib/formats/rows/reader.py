@@ -1,11 +1,11 @@
-"""From rows with named fields to records, wherever the rows come from and whatever they hold."""
+"""The reader of every row format. It gets rows from the format's settings, detects their schema, and parses them."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from workflow_lib.core.content import RecordContent
 from workflow_lib.core.digests import canonical_json
@@ -24,38 +24,47 @@ from workflow_lib.media.images import verify_image
 from workflow_lib.sources.text import UnreadableFileError
 
 MAX_DETECTION_CHARS = 4_000_000
+"""Schema detection stops collecting rows after this many characters, to bound its memory."""
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_ROLES_BY_KIND: dict[RecordKind, tuple[str, ...]] = {
+    "preferences": ("chosen", "rejected"),
+    "conversations": ("messages", "response"),
+    "entities": ("words", "tags", "spans"),
+    "labels": ("label",),
+    "examples": ("target",),
+}
+"""The keys of `fields` that decide the kind of record when the config sets one. The first match wins."""
 
 
 class RowReader(Reader[Any]):
+    """Reads one file of rows with the schema that its first rows suggest. Blank rows are counted and skipped."""
+
     schema: RowSchema
-    """Once `entries` has given its first record."""
+    """The detected schema. It is set once `entries` has yielded its first entry."""
 
     def __init__(self, path: Path, name: str, settings: RowSettings) -> None:
         super().__init__(path, name)
         self.settings = settings
         self.class_labels: dict[str, list[str]] = {}
-        """By field: the names of its numbers, where the file gives them."""
+        """The class names of each `ClassLabel` field, which an Arrow or Parquet file fills in."""
 
     def entries(self) -> Iterator[Entry[Any]]:
         rows = self._iter_nonblank_rows()
-        if first := list(_take_detection_rows(rows)):
-            try:
-                self.schema = self._detect_schema([entry.raw for entry in first])
-            except RowError as error:
-                raise UnreadableFileError(self.place(first[0]), str(error)) from None
-            self.scheme = self.schema.scheme
-            for entry in chain(first, rows):
-                if isinstance(entry.raw, BadRow):
-                    yield entry
-                elif reason := self.schema.get_skip_reason(entry.raw):
-                    self.counts[reason] += 1
-                else:
-                    yield (
-                        replace(entry, media_bytes=size)
-                        if (size := self.schema.estimate_media_bytes(entry.raw))
-                        else entry
-                    )
+        if not (first := list(_take_detection_rows(rows))):
+            return
+        try:
+            self.schema = self._detect_schema([entry.raw for entry in first])
+        except RowError as error:
+            raise UnreadableFileError(self.place(first[0]), str(error)) from None
+        self.scheme = self.schema.scheme
+        for entry in chain(first, rows):
+            if isinstance(entry.raw, BadRow):
+                yield entry
+            elif reason := self.schema.get_skip_reason(entry.raw):
+                self.counts[reason] += 1
+            else:
+                media_bytes = self.schema.estimate_media_bytes(entry.raw)
+                yield replace(entry, media_bytes=media_bytes) if media_bytes else entry
 
     def parse(self, entry: Entry[Any], findings: Findings) -> Parsed | None:
         row, place = entry.raw, self.place(entry)
@@ -68,17 +77,18 @@ class RowReader(Reader[Any]):
         except RowError as error:
             findings.error("bad record", place, str(error))
             return None
-        facts = lowercase_keys(row) | row
-        return Parsed(content, {**facts, DOCUMENT_KEY: facts.get(self.schema.document_field)}) if content else None
+        fields = lowercase_keys(row) | row
+        return Parsed(content, {**fields, DOCUMENT_KEY: fields.get(self.schema.document_field)}) if content else None
 
     def find_content_error(self, content: RecordContent) -> str | None:
-        if not isinstance(content, MediaContent) or not getattr(self.settings, "check_images", False):
-            return None
-        for medium in content.media if content.modality == "image" else ():
+        """Decodes the record's images in full if `check_images` is set, and returns the error for a damaged one."""
+        check_images = getattr(self.settings, "check_images", False)
+        if check_images and isinstance(content, MediaContent) and content.modality == "image":
             try:
-                verify_image(medium.payload)
+                for image in content.media:
+                    verify_image(image.payload)
             except InvalidMediaError as error:
-                return f"its image {error}. Replace it, or delete the record."
+                return f"its image {error}. Replace the image, or delete the record."
         return None
 
     def describe(self) -> str:
@@ -98,9 +108,9 @@ class RowReader(Reader[Any]):
         if not (rows := [row for row in first if not isinstance(row, BadRow)]):
             raise RowError(first[0].message)
         settings, fields = self.settings, FieldFinder(rows, self.settings.fields)
-        if shape := settings.build_schema(fields, self):
-            return cast(RowSchema, shape)
-        match settings.holds or _guess_record_kind(rows, fields, is_chat=isinstance(settings, ChatSettings)):
+        if schema := settings.build_schema(fields, self):
+            return schema
+        match settings.holds or _guess_record_kind(fields, is_chat=isinstance(settings, ChatSettings)):
             case "entities":
                 return EntitySchema(rows, settings, self.class_labels)
             case "text":
@@ -120,52 +130,48 @@ def _has_surrogate(fields: dict[str, Any]) -> bool:
     return any(not text.isascii() and _SURROGATE.search(text) for text in texts)
 
 
-def _guess_record_kind(rows: Sequence[Row], fields: FieldFinder, is_chat: bool) -> RecordKind:
-    """What `fields` names comes first, and then the most telling of the usual names."""
-    named = {role for role, name in fields.configured if name}
-    telling: dict[RecordKind, set[str]] = {
-        "preferences": {"chosen", "rejected"},
-        "conversations": {"messages", "response"},
-        "entities": {"words", "tags", "spans"},
-        "labels": {"label"},
-        "examples": {"target"},
-    }
-    if holds := next((holds for holds, roles in telling.items() if roles & named), None):
-        return holds
+def _guess_record_kind(fields: FieldFinder, is_chat: bool) -> RecordKind:
+    """Guesses from the roles that the config names, and then from the most distinctive field names in the rows."""
+    for kind, roles in _ROLES_BY_KIND.items():
+        if any(getattr(fields.configured, role) for role in roles):
+            return kind
     replies = fields.values("response")
     is_ranked = replies and all(isinstance(reply, list) and len(reply) == 2 for reply in replies)
     if (fields.find("chosen") and fields.find("rejected")) or (is_ranked and "instruction" in fields.keys):
         return "preferences"
     if fields.find("messages") or (replies and fields.find("prompt")):
         return "conversations"
-    if not is_chat and has_entity_fields(rows):
+    if not is_chat and has_entity_fields(fields.rows):
         return "entities"
     if fields.find("target") or replies:
         return "examples"
     if is_chat:
         return "conversations"
-    _reject_wrapped_records(rows)
+    if len(fields.rows) == 1 and "text" not in fields.keys:
+        _reject_wrapped_records(fields.rows[0])
     return "labels" if fields.find("label") else "text"
 
 
-def _reject_wrapped_records(rows: Sequence[Row]) -> None:
-    for key, value in rows[0].items() if len(rows) == 1 and "text" not in lowercase_keys(rows[0]) else ():
+def _reject_wrapped_records(row: Row) -> None:
+    """Raises `RowError` if a file's only row is really a whole table."""
+    for key, value in row.items():
         if isinstance(value, list) and value and isinstance(value[0], dict):
             raise RowError(f"is one object, with records inside `{key}`. Save that list alone: `jq .{key}`.")
         if isinstance(value, dict) and "0" in value:
-            raise RowError("has a field for each column. In pandas, save it with `to_json(orient='records')`.")
+            raise RowError("has a field for each column. In pandas, save the table with `to_json(orient='records')`.")
 
 
 def _take_detection_rows(rows: Iterator[Entry[Any]]) -> Iterator[Entry[Any]]:
-    characters = 0
-    for count, entry in enumerate(rows, start=1):
+    num_chars = 0
+    for entry in islice(rows, MAX_DETECTION_RECORDS):
         yield entry
-        characters += len(str(entry.raw))
-        if count == MAX_DETECTION_RECORDS or characters > MAX_DETECTION_CHARS:
+        num_chars += len(str(entry.raw))
+        if num_chars > MAX_DETECTION_CHARS:
             return
 
 
 def _normalize_row(row: Any) -> Any:
+    """Returns a decoded value as a dict of fields, or as a `BadRow` if it cannot be a record."""
     match row:
         case BadRow() | dict():
             return row

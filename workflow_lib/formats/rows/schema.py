@@ -1,10 +1,8 @@
-"""What a file's rows hold, and which of their fields hold it."""
+"""The `RowSchema` interface, which turns rows into records, and helpers that find and convert a row's fields."""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from workflow_lib.core.content import RecordContent
@@ -38,108 +36,124 @@ FIELD_ALIASES = {
     "edges": ("edges", "edge_index"),
     "document": ("document_id", "doc_id", "docid", "id"),
 }
+"""The usual field names for each role, in order of precedence. A role is a key of the `fields` setting."""
 
 
 class RowError(Exception):
-    """The message goes after the row's place."""
+    """A row is invalid. The message is shown after the row's location, as in "has no text"."""
 
 
 class BadRow(NamedTuple):
-    """In place of a row that could not be decoded."""
+    """Stands in for a row that could not be decoded, with the error message and the raw text."""
 
     message: str
     raw: str
 
 
 class RowSchema(ABC):
+    """Turns the rows of one file into one kind of record. Its `str()` says which fields it reads."""
+
     scheme: TagScheme | None = None
+    """The tag scheme, for rows of tagged words."""
     document_field: str | None = None
-    """The field with the document's id."""
+    """The field that holds the document's id."""
 
     @abstractmethod
     def parse_row(self, row: Row, place: str, findings: Findings) -> RecordContent | None:
-        """Raises `RowError`, or gives None after adding an error to `findings`."""
+        """Returns a row's content. For a bad row, raises `RowError`, or adds an error at `place` and returns None."""
 
     def estimate_media_bytes(self, row: Row) -> int:
-        """About the bytes of media that the row adds to a shard."""
+        """Estimates the bytes of media that the row adds to a shard, without decoding them."""
         return 0
 
     def get_skip_reason(self, row: Row) -> str | None:
-        """A noun for a row that is no record, and is only counted."""
+        """Returns a noun such as "empty record" if the row is to be counted and skipped, or else None."""
         return None
 
 
-@dataclass(frozen=True)
 class FieldFinder:
-    """Finds a role's field among those of the first rows, in any letter case."""
+    """Finds which field of a file's first rows plays a role such as "text" or "label", ignoring letter case.
 
-    rows: Sequence[Row]
-    configured: FieldNames
+    `configured` is the dataset's `fields` setting. All field names are returned in lower case.
+    """
 
-    @cached_property
-    def keys(self) -> list[str]:
-        return list(dict.fromkeys(key for row in self.rows for key in lowercase_keys(row)))
+    def __init__(self, rows: Sequence[Row], configured: FieldNames) -> None:
+        self.rows, self.configured = rows, configured
+        self.keys = list(dict.fromkeys(key for row in rows for key in lowercase_keys(row)))
+        """Every field name in the rows."""
 
     def find(self, role: str) -> str | None:
-        found = next((name for name in self.candidate_names(role) if name in self.keys), None)
-        if not found and (name := getattr(self.configured, role)):
+        """Returns the role's field, or None. Raises `RowError` if the config names a field that no row has."""
+        field = next((name for name in self.candidate_names(role) if name in self.keys), None)
+        if not field and (name := getattr(self.configured, role)):
             raise RowError(f"has no field `{name}`, which `fields.{role}` names. {did_you_mean(name, self.keys)}")
-        return found
+        return field
+
+    def require(self, role: str) -> str:
+        """Returns the role's field. Raises `RowError` if there is none."""
+        if field := self.find(role):
+            return field
+        message = f"has the fields {', '.join(self.keys) or '(none)'}, and none of them is known to hold the {role}."
+        raise RowError(f"{message} Name the field with `fields: {{{role}: ...}}`.")
 
     def candidate_names(self, role: str) -> list[str]:
-        """Those that a role's field may have."""
+        """Returns the role's configured name, or else its aliases that the config gives to no other role."""
         if name := getattr(self.configured, role):
             return [name.strip().lower()]
         taken = {str(name).strip().lower() for _, name in self.configured if name}
         return [name for name in FIELD_ALIASES[role] if name not in taken]
 
     def describe_unused(self, *used: str | None) -> str:
-        others = [key for key in self.keys if key not in used]
-        return f" (not read: {', '.join(others)})" if others else ""
-
-    def require(self, role: str) -> str:
-        if not (name := self.find(role)):
-            raise RowError(
-                f"has the fields {', '.join(self.keys) or '(none)'}, and none of them is known to hold the {role}. "
-                f"Name it with `fields: {{{role}: ...}}`."
-            )
-        return name
+        """Returns a suffix such as " (not read: id, url)" that lists the fields not in `used`, or ""."""
+        unused = [key for key in self.keys if key not in used]
+        return f" (not read: {', '.join(unused)})" if unused else ""
 
     def values(self, role: str) -> list[Any]:
-        name = self.find(role)
-        return [value for row in self.rows if (value := lowercase_keys(row).get(name or "")) is not None]
+        """Returns the value of the role's field in each row that has one."""
+        field = self.find(role) or ""
+        return [value for row in self.rows if (value := lowercase_keys(row).get(field)) is not None]
 
 
 def lowercase_keys(row: Row) -> dict[str, Any]:
+    """Returns the row with its keys stripped and in lower case."""
     return {str(key).strip().lower(): value for key, value in row.items()}
 
 
+def get_first(fields: Row, *names: str) -> Any:
+    """Returns the value of the first of `names` whose value is not None, or None."""
+    return next((fields[name] for name in names if fields.get(name) is not None), None)
+
+
 def is_blank(value: Any) -> bool:
-    """pandas writes NaN for nothing."""
-    return not value.strip() if isinstance(value, str) else value in (None, []) or _is_nan(value)
+    """Returns whether a value is None, an empty list, white space, or the NaN that pandas writes for no value."""
+    if isinstance(value, float):
+        return math.isnan(value)
+    return not value.strip() if isinstance(value, str) else value in (None, [])
+
+
+def as_list(value: Any) -> list[Any]:
+    """Returns a list unchanged, and wraps any other value in one."""
+    return value if isinstance(value, list) else [value]
 
 
 def as_text(value: Any, name: str) -> str:
-    """Numbers too, since a spreadsheet makes one of an answer such as 42."""
+    """Returns the value of the field `name` as text. Raises `RowError` if it is blank or is not a scalar.
+
+    Numbers and booleans are converted, since a spreadsheet turns an answer such as 42 into a number.
+    """
     if is_blank(value):
         raise RowError(f"has nothing in `{name}`. Fill it, or delete the record.")
-    if isinstance(value, str):
-        return value
     if isinstance(value, bool):
         return str(value).lower()
-    if not isinstance(value, int | float):
+    if not isinstance(value, str | int | float):
         raise RowError(f"has {str(value)[:60]} in `{name}`, where text belongs.")
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 def resolve_label_name(label: str, names: Sequence[str] | None) -> str:
-    """Where there are names, a label is one of them or its number."""
+    """Returns the name of a label that is one of `names` or an index into them. Without names, any label is kept."""
     if not names or label in names:
         return label
-    if not label.isdecimal() or int(label) >= len(names):
-        raise RowError(f"has the label {label}, but the names go from 0 to {len(names) - 1}.")
+    if not label.isdecimal() or len(label) > 100 or int(label) >= len(names):  # int() refuses thousands of digits
+        raise RowError(f"has the label {label[:100]}, but the names go from 0 to {len(names) - 1}.")
     return str(names[int(label)])
-
-
-def _is_nan(value: Any) -> bool:
-    return isinstance(value, float) and math.isnan(value)

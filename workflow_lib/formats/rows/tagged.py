@@ -1,4 +1,4 @@
-"""Rows of words with tags, or of text with spans."""
+"""The schema for rows of named entities: words with tags, words with spans, or running text with character spans."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,70 +14,68 @@ from workflow_lib.tagging.schemes import SCHEMES, detect_scheme, is_tag
 
 
 class EntitySchema(RowSchema):
+    """Reads each row as a `TaggedText`. The fields and the tag scheme are detected from `rows`, a file's first rows."""
+
     def __init__(self, rows: Sequence[Row], settings: RowSettings, class_labels: dict[str, list[str]]) -> None:
         self._settings, self._class_labels = settings, class_labels
-        self._layout, sentences = detect_entity_fields(rows, settings.fields), []
-        for row in rows if self._layout.tags else ():
-            with suppress(RowError):  # `read` reports it, at its own line
-                sentences.append(list(filter(is_tag, self._read_tags(row))))
-        self._scheme = SCHEMES[settings.scheme] if settings.scheme else detect_scheme(sentences)
-        self.scheme, self.document_field = self._scheme if self._layout.tags else None, self._layout.document
+        self._fields = detect_entity_fields(rows, settings.fields)
+        self.document_field = self._fields.document
+        if self._fields.tags:
+            sentences = []
+            for row in rows:
+                with suppress(RowError):  # `parse_row` reports the error later, at the row's line
+                    sentences.append(list(filter(is_tag, self._read_tags(row))))
+            self.scheme = SCHEMES[settings.scheme] if settings.scheme else detect_scheme(sentences)
 
     def __str__(self) -> str:
-        return f"{self._scheme.name} {self._layout}" if self._layout.tags else str(self._layout)
+        return f"{self.scheme.name} {self._fields}" if self.scheme else str(self._fields)
 
     def get_skip_reason(self, row: Row) -> str | None:
         if row.get("answer") in ("reject", "ignore"):
             return "unaccepted Prodigy record"
-        text, entities = row.get(self._layout.text or self._layout.words or ""), self._layout.tags or self._layout.spans
+        text = row.get(self._fields.text or self._fields.words or "")
         is_empty = text == [] or (isinstance(text, str) and not text.strip())
-        return EMPTY_RECORD if is_empty and not row.get(entities or "") else None
+        return EMPTY_RECORD if is_empty and not row.get(self._fields.tags or self._fields.spans or "") else None
 
     def parse_row(self, row: Row, place: str, findings: Findings) -> TaggedText | None:
-        if self._layout.spans and self._layout.spans not in row:
-            findings.warn("no entities given", place, f"has no `{self._layout.spans}`. Read as having no entities.")
-        return self._parse_tagged_text(row, place, AnnotationValidator(self._settings, findings))
-
-    def _parse_tagged_text(self, row: Row, place: str, checker: AnnotationValidator) -> TaggedText | None:
-        layout = self._layout
-        if layout.text:
-            if not isinstance(text := row.get(layout.text), str) or not text.strip():
-                raise RowError(f"has no text in `{layout.text}`. Add it, or delete the record.")
-            given = parse_spans(row.get(layout.spans or ""))
-            return checker.parse_char_spans(text, [Mention(span, place, surface) for span, surface, _ in given])
-        words = row.get(layout.words or "")
+        fields, validator = self._fields, AnnotationValidator(self._settings, findings)
+        if fields.spans and fields.spans not in row:
+            findings.warn("no entities given", place, f"has no `{fields.spans}`. Read as having no entities.")
+        if fields.text:
+            if not isinstance(text := row.get(fields.text), str) or not text.strip():
+                raise RowError(f"has no text in `{fields.text}`. Add the text, or delete the record.")
+            raw_spans = parse_spans(row.get(fields.spans or ""))
+            return validator.parse_char_spans(text, [Mention(span, place, surface) for span, surface, _ in raw_spans])
+        words = row.get(fields.words or "")
         if not isinstance(words, list) or not words or not all(isinstance(word, str) and word for word in words):
-            raise RowError(f"needs a list of words in `{layout.words}`, none of them empty or a bare number.")
-        if not layout.tags:
-            return self._parse_word_spans(row, words, place, checker)
-        if len(tags := self._read_tags(row)) != len(words):
-            raise RowError(f"has {len(words)} words but {len(tags)} tags. Give each word one.")
-        return checker.parse_tags(words, tags, self._scheme, lambda word: f"{place}, word {word + 1}")
+            raise RowError(f"needs a list of words in `{fields.words}`, none of them empty or a bare number.")
+        if not self.scheme:
+            tagged = self._parse_word_spans(row, words, place, validator)
+            return tagged if all(validator.check_label(span.label, place) for span in tagged.spans) else None
+        tags = self._read_tags(row)
+        if len(tags) != len(words):
+            raise RowError(f"has {len(words)} words but {len(tags)} tags. Give each word one tag.")
+        return validator.parse_tags(words, tags, self.scheme, lambda index: f"{place}, word {index + 1}")
 
-    def _parse_word_spans(
-        self, row: Row, words: list[str], place: str, checker: AnnotationValidator
-    ) -> TaggedText | None:
-        given = list(parse_spans(row.get(self._layout.spans or "")))
-        spans, gaps = sort_spans({each.span for each in given}), row.get("gaps")
-        is_spacing = isinstance(gaps, list) and all(isinstance(gap, str) and not gap.strip() for gap in gaps)
-        text = TaggedText(
-            words, spans, [each.span for each in given if not each.well_formed], gaps if is_spacing else None
-        )
+    def _parse_word_spans(self, row: Row, words: list[str], place: str, validator: AnnotationValidator) -> TaggedText:
+        raw_spans, gaps = list(parse_spans(row.get(self._fields.spans or ""))), row.get("gaps")
+        has_gaps = isinstance(gaps, list) and all(isinstance(gap, str) and not gap.strip() for gap in gaps)
+        ill_formed = [raw.span for raw in raw_spans if not raw.well_formed]
+        text = TaggedText(words, sort_spans({raw.span for raw in raw_spans}), ill_formed, gaps if has_gaps else None)
         if problem := next(text.find_problems(), None):
             raise RowError(f"{problem}. Spans count words from 0, and their end is exclusive.")
-        for span, surface, _ in given:
+        for span, surface, _ in raw_spans:
             if surface is not None and "".join(surface.split()) != "".join(text.span_text(span).split()):
-                raise RowError(
-                    f"has the {span.label} '{surface}', but its words are '{text.span_text(span)}'. Correct it."
-                )
-        if len(spans) < len(given):
-            checker.report_ill_formed(place, "an entity is given twice", "Read once")
-        return text if all(checker.check_label(span.label, place) for span in spans) else None
+                raise RowError(f"has the {span.label} '{surface}', but its words are '{text.span_text(span)}'. Fix it.")
+        if len(text.spans) < len(raw_spans):
+            validator.report_ill_formed(place, "an entity is given twice", "Read once")
+        return text
 
     def _read_tags(self, row: Row) -> list[str]:
-        key = self._layout.tags or ""
+        """Returns a row's tags as names, looking numbers up in `tag_names` or in the field's `ClassLabel`."""
+        key = self._fields.tags or ""
         if not isinstance(tags := row.get(key), list):
-            raise RowError(f"has no list of tags in `{key}`. Give each word one.")
+            raise RowError(f"has no list of tags in `{key}`. Give each word one tag.")
         tags = [int(tag) if isinstance(tag, str) and tag.isdecimal() and len(tag) < 9 else tag for tag in tags]
         if all(isinstance(tag, str) for tag in tags):
             return [self._settings.normalize_tag(tag.strip()) for tag in tags]

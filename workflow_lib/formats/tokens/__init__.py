@@ -1,4 +1,7 @@
-"""Corpora that are tokenized already: a `.bin` of token ids, and an index beside it."""
+"""The `megatron` and `mmap` formats for tokenized corpora: a `.bin` file of token ids with an index next to it.
+
+reader.py locates the documents. The token ids are never copied: training reads them in place.
+"""
 
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -10,24 +13,27 @@ TOKENS_SUFFIX = ".bin"
 
 
 class TokenizedSettings(DatasetSettings):
+    """The base class of formats that pair each `.bin` file with an index file."""
+
     index_suffix: ClassVar[str]
-    local_only_error = "is read in place, beside its index. Download both, and give the path."
+    local_only_error = "is read in place, beside its index. Download both files, and give their path."
 
     def resolve_path(self, source: str) -> Path:
-        """Megatron names a corpus by its prefix."""
+        """Also accepts a path without `.bin`, since Megatron names a corpus by its prefix."""
         path = super().resolve_path(source)
         return Path(f"{path}{TOKENS_SUFFIX}") if Path(f"{path}{TOKENS_SUFFIX}").is_file() else path
 
     def list_files(self, source: Path) -> list[Path]:
-        suffixes = (TOKENS_SUFFIX, self.index_suffix)
-        found = [source]
+        suffixes, paths = (TOKENS_SUFFIX, self.index_suffix), [source]
         if source.is_dir():
-            found = [path for path in list_visible_files(source) if path.suffix.lower() in suffixes]
-        return list_paired_files(found, suffixes, f"A {self.format} corpus needs both {' and '.join(suffixes)}.")
+            paths = [path for path in list_visible_files(source) if path.suffix.lower() in suffixes]
+        return list_paired_files(paths, suffixes, f"A {self.format} corpus needs both {' and '.join(suffixes)}.")
 
 
 @FORMATS.register("megatron")
 class MegatronSettings(TokenizedSettings):
+    """The settings of a Megatron indexed dataset, NAME.bin with NAME.idx."""
+
     index_suffix = ".idx"
 
     def reader(self, path: Path, name: str) -> Reader[Any] | None:
@@ -38,10 +44,12 @@ class MegatronSettings(TokenizedSettings):
 
 @FORMATS.register("mmap")
 class MmapSettings(TokenizedSettings):
+    """The settings of a flat array of token ids, NAME.bin, whose document boundaries are in NAME.npy."""
+
     index_suffix = ".npy"
 
     dtype: Literal["uint16", "int32", "int64"] = "int64"
-    """Of the ids in NAME.bin. NAME.npy has a row for each document: its first id's position, and one past its last."""
+    """The type of the token ids in NAME.bin. NAME.npy has a row for each document: its start and its exclusive end."""
 
     def reader(self, path: Path, name: str) -> Reader[Any] | None:
         from workflow_lib.formats.tokens.reader import MmapReader

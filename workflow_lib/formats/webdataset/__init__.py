@@ -1,8 +1,12 @@
-"""WebDataset shards that another tool made. They are indexed, and their media is read in place."""
+"""The `webdataset` format: tar shards that another tool wrote. They are indexed, and their media is read in place.
+
+Start with samples.py, which turns a tar's samples into rows. manifests.py and consistency.py check the tars against
+their manifest and each other, and validation.py runs all checks for `shardline validate`.
+"""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from braceexpand import braceexpand
 
@@ -14,30 +18,38 @@ from workflow_lib.formats.source_splits import match_source_split
 from workflow_lib.formats.webdataset.consistency import check_tar_consistency
 from workflow_lib.formats.webdataset.manifests import find_manifest_problems, find_split_folders, find_tars
 
+if TYPE_CHECKING:
+    from workflow_lib.formats.rows.reader import RowReader
+    from workflow_lib.formats.rows.schema import FieldFinder, RowSchema
+
 
 @FORMATS.register("webdataset")
 class WebDatasetSettings(RowSettings):
+    """The settings of a WebDataset. Each source is a tar, a folder of tars, or a brace pattern of tars."""
+
     local_only_error = "is read in place. Download the tars, and give their folder."
 
     answer_after: str = "Answer:"
-    """Where a text member has this, the text through it is the prompt, and only the rest is trained on."""
+    """The marker that ends the prompt in a sample's text. Only the text after the marker is trained on."""
     time_axis: Literal[0, 1] | None = None
-    """For several channels: 0 where each inner list is a time step, 1 (the default) where it is a channel."""
+    """For a series of several channels: 0 if each inner list is a time step, or 1 (the default) if it is a channel."""
     check_images: bool = True
-    """Decodes each image whole, so that a damaged one shows before training. False reads only its header."""
+    """Decodes every image in full, so that damage is found before training. If false, only headers are read."""
 
     def expand_pattern(self, source: str) -> list[str]:
+        """Expands braces, as in `part-{000..099}.tar`, unless a file has exactly that name."""
         try:
             return [source] if Path(source).exists() else list(braceexpand(source, escape=False))
         except ValueError:
             raise ShardlineError(f"{source} has an unclosed brace. Write a range as {{000..099}}.") from None
 
     def list_files(self, source: Path) -> list[Path]:
+        """Returns the tars of this split. Raises if a folder's tars do not match its manifest."""
         if not source.is_dir():
             return [source]
         folders = find_split_folders(source)
-        chosen = match_source_split(self.get_source_split(str(source)), folders, str(source))
-        tars = find_tars(folders[chosen] if chosen else source)
+        split = match_source_split(self.get_source_split(str(source)), folders, str(source))
+        tars = find_tars(folders[split] if split else source)
         if problem := next(find_manifest_problems(source, tars), None):
             raise ShardlineError(" ".join(map(str, problem)))
         return tars
@@ -45,12 +57,12 @@ class WebDatasetSettings(RowSettings):
     def check_across_files(self, files: Sequence[Path], findings: Findings) -> None:
         check_tar_consistency(files, findings)
 
-    def read_rows(self, reader: Any) -> Iterator[Entry[Any]]:
+    def read_rows(self, reader: "RowReader") -> Iterator[Entry[Any]]:
         from workflow_lib.formats.webdataset.samples import read_tar_rows
 
         return read_tar_rows(reader.path, reader.name, self, reader.counts)
 
-    def build_schema(self, fields: Any, reader: Any) -> Any:
+    def build_schema(self, fields: "FieldFinder", reader: "RowReader") -> "RowSchema | None":
         from workflow_lib.formats.webdataset.samples import detect_sample_schema
 
         return detect_sample_schema(fields, self)

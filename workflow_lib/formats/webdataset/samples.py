@@ -1,8 +1,8 @@
-"""A tar's samples as rows: media stay members, and text and metadata become fields."""
+"""Turns a tar's samples into rows. Text and JSON members become fields, and media stay references into the tar."""
 
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,17 +10,10 @@ from typing import Any
 from workflow_lib.core import limits
 from workflow_lib.core.content import CONTENT_TYPES, RecordContent
 from workflow_lib.core.findings import Findings
-from workflow_lib.core.limits import parse_json
 from workflow_lib.core.media import MediaContent, short_digest
 from workflow_lib.formats.base import Entry
-from workflow_lib.formats.rows.media import (
-    GraphSchema,
-    ImageSchema,
-    RobotStepSchema,
-    SeriesSchema,
-    media_errors_as_row_errors,
-)
-from workflow_lib.formats.rows.schema import BadRow, FieldFinder, Row, RowError, RowSchema
+from workflow_lib.formats.rows.media import GraphSchema, ImageSchema, RobotStepSchema, SeriesSchema, wrap_media_errors
+from workflow_lib.formats.rows.schema import BadRow, FieldFinder, Row, RowError, RowSchema, as_list
 from workflow_lib.formats.webdataset import WebDatasetSettings
 from workflow_lib.media.decoding import read_media_shape
 from workflow_lib.media.images import IMAGE_SUFFIXES
@@ -29,64 +22,60 @@ from workflow_lib.shards.tar_reader import CorruptTarError, TarMember, read_tar_
 from workflow_lib.sources.text import UnreadableFileError
 
 NATIVE_RECORD_KEY = "shardline_record"
+"""The field of a row that holds the JSON record of a sample that Shardline wrote."""
 _TEXT_SUFFIXES = ("txt", "text", "caption.txt", "caption", "instruction.txt", "cls")
-_METADATA_SUFFIXES = ("json", "meta.json")
+_JSON_SUFFIXES = ("json", "meta.json")
 _SERIES_SUFFIXES, _GRAPH_SUFFIXES = ("ts.npy", "npy"), ("graph.npz", "graph.pt")
 _UNSUPPORTED_SUFFIXES = ("ppm", "pgm", "pbm", "avif", "heic", "jxl", "svg", "mp4", "webm", "wav", "flac", "mp3")
-_VECTOR_SUFFIXES = {"pose": "pose.npy", "action": "action.npy"}
-_KNOWN_SUFFIXES = {
-    *_TEXT_SUFFIXES,
-    *_METADATA_SUFFIXES,
-    *_SERIES_SUFFIXES,
-    *_GRAPH_SUFFIXES,
-    *_VECTOR_SUFFIXES.values(),
-}
+_KNOWN_SUFFIXES = {*_TEXT_SUFFIXES, *_JSON_SUFFIXES, *_SERIES_SUFFIXES, *_GRAPH_SUFFIXES, "pose.npy", "action.npy"}
+
+
+class _StepRow(dict[str, Any]):
+    """The row of a robot step. Its type marks it, since any sample's JSON member may have a `cameras` key."""
 
 
 def read_tar_rows(path: Path, name: str, settings: WebDatasetSettings, counts: Counter[str]) -> Iterator[Entry[Any]]:
-    """A sample's line is its place in the tar."""
-    episodes, episode = EpisodeOrderChecker(), ""
+    """Yields a row or a `BadRow` for each sample of a tar. An entry's `line` is the sample's position, from 1."""
+    order_checker, episode_id = EpisodeOrderChecker(), ""
     try:
         for line, (key, _, members) in enumerate(read_tar_samples(path), start=1):
-            counts.update(
-                f"unread .{suffix} member" for suffix in members.keys() - _KNOWN_SUFFIXES if not _is_image(suffix)
-            )
+            unread = [suffix for suffix in members.keys() - _KNOWN_SUFFIXES if not _is_image(suffix)]
+            counts.update(f"unread .{suffix} member" for suffix in unread)
             row: Any
             try:
                 row = _sample_to_row(members, settings, counts)
-                if "cameras" in row:
-                    problem = episodes.check_step(row["episode"], row["step"])
-                    if not row["step"] or not episode:
-                        episode = short_digest(b"".join(members[suffix].read() for suffix in sorted(members)))
-                    if problem:
+                if isinstance(row, _StepRow):
+                    if not row["step"] or not episode_id:
+                        episode_id = short_digest(b"".join(members[suffix].read() for suffix in sorted(members)))
+                    if problem := order_checker.check_step(row["episode"], row["step"]):
                         raise RowError(f"{problem}. Write each episode whole, in order, into one shard.")
-                    row["episode"] = episode
+                    row["episode"] = episode_id
             except RowError as error:
                 row = BadRow(str(error), key)
-            continues = isinstance(row, dict) and "cameras" in row and row["step"] > 0
-            yield Entry(line, row, item=f"key {key}", same_shard_as_previous=continues)
+            continues_episode = isinstance(row, _StepRow) and row["step"] > 0
+            yield Entry(line, row, item=f"key {key}", same_shard_as_previous=continues_episode)
     except CorruptTarError as error:
         raise UnreadableFileError(error.location(name), f"{error}. Copy or write the shard again.") from None
 
 
 def detect_sample_schema(fields: FieldFinder, settings: WebDatasetSettings) -> RowSchema | None:
-    """None for text alone, whose fields say what it is."""
+    """Returns the schema that a tar's first rows call for, or None for text alone, which its fields must identify."""
     if NATIVE_RECORD_KEY in fields.keys:
         return NativeRecordSchema()
-    if "cameras" in fields.keys:
-        return RobotStepSchema([row for row in fields.rows if "cameras" in row], Path())
-    for name, kind in (("image", ImageSchema), ("series", SeriesSchema), ("graph", GraphSchema)):
-        if any(isinstance(value, TarMember) for row in fields.rows for value in _as_list(row.get(name))):
-            shape = kind(fields, settings, {})
-            shape.media_fields = [name]
-            if isinstance(shape, SeriesSchema):
-                shape.time_axis = settings.time_axis
-            return shape
+    if steps := [row for row in fields.rows if isinstance(row, _StepRow)]:
+        return RobotStepSchema(steps, Path())
+    for name, schema_class in (("image", ImageSchema), ("series", SeriesSchema), ("graph", GraphSchema)):
+        if any(isinstance(value, TarMember) for row in fields.rows for value in as_list(row.get(name))):
+            schema = schema_class(fields, settings, {})
+            schema.media_fields = [name]
+            if isinstance(schema, SeriesSchema):
+                schema.time_axis = settings.time_axis
+            return schema
     return None
 
 
 class NativeRecordSchema(RowSchema):
-    """Shardline's own shards, from another project."""
+    """Parses the samples of shards that Shardline wrote in another project, and checks their media's digests."""
 
     def __str__(self) -> str:
         return "Shardline's records"
@@ -99,14 +88,15 @@ class NativeRecordSchema(RowSchema):
         if not isinstance(content, MediaContent):
             return content
         media = []
-        for medium in content.media:
-            if medium.in_source or not (member := row["members"].get(medium.member)):
-                raise RowError(f"lacks its member .{medium.member}. If this is an index, name the tars that it is of.")
-            with media_errors_as_row_errors(f".{medium.member}"):
-                read_media_shape(content.modality, payload := member.read())
-            if short_digest(payload) != medium.digest:
-                raise RowError(f"its .{medium.member} is not what its record describes. Copy the shard again.")
-            media.append(replace(medium, offset=member.offset, in_source=True, payload=payload))
+        for item in content.media:
+            if item.in_source or not (member := row["members"].get(item.member)):
+                raise RowError(f"lacks its member .{item.member}. If this shard only indexes other tars, name those.")
+            payload = member.read()
+            with wrap_media_errors(f".{item.member}"):
+                read_media_shape(content.modality, payload)
+            if short_digest(payload) != item.digest:
+                raise RowError(f"its .{item.member} is not what its record describes. Copy the shard again.")
+            media.append(replace(item, offset=member.offset, in_source=True, payload=payload))
         return replace(content, media=media)
 
 
@@ -114,34 +104,30 @@ def _sample_to_row(members: dict[str, TarMember], settings: WebDatasetSettings, 
     meta = _read_metadata(members)
     if meta.get("kind") in list(CONTENT_TYPES) and isinstance(meta.get("source"), dict):
         return {NATIVE_RECORD_KEY: meta, "members": members}
-    text = next(
-        (_read_text(members[suffix], settings.encoding) for suffix in _TEXT_SUFFIXES if suffix in members), None
-    )
+    text_member = _find_member(members, _TEXT_SUFFIXES)
+    text = _read_text(text_member, settings.encoding) if text_member else None
     images = [members[suffix] for suffix in sorted(members) if _is_image(suffix)]
-    if any(suffix in members for suffix in _VECTOR_SUFFIXES.values()):
-        if not isinstance(meta.get("step"), int) or not isinstance(meta.get("episode"), int | str):
+    pose, action = members.get("pose.npy"), members.get("action.npy")
+    if pose or action:
+        episode, step = meta.get("episode"), meta.get("step")
+        if not isinstance(step, int) or not isinstance(episode, int | str):
             raise RowError("has no `episode` and `step` in its meta.json, which keep an episode whole. Add them.")
         cameras = {image.suffix.rpartition(".")[0] or "image": image for image in images}
-        vectors = {name: members.get(suffix) for name, suffix in _VECTOR_SUFFIXES.items()}
-        return {"cameras": cameras, "instruction": text, **vectors, "episode": meta["episode"], "step": meta["step"]}
+        return _StepRow(cameras=cameras, instruction=text, pose=pose, action=action, episode=episode, step=step)
 
-    media = {
-        "image": images,
-        "series": next(
-            (members[suffix] for suffix in _SERIES_SUFFIXES[: 1 if images else None] if suffix in members), None
-        ),
-        "graph": next((members[suffix] for suffix in _GRAPH_SUFFIXES if suffix in members), None),
-    }
+    series = members.get("ts.npy") if images else _find_member(members, _SERIES_SUFFIXES)
+    media = {"image": images, "series": series, "graph": _find_member(members, _GRAPH_SUFFIXES)}
     media = {name: value for name, value in media.items() if value}
-    if not media and (unknown := [suffix for suffix in members if suffix.rpartition(".")[2] in _UNSUPPORTED_SUFFIXES]):
-        raise RowError(f"has a .{unknown[0]}, which is not read. Images must be one of {', '.join(IMAGE_SUFFIXES)}.")
-    if images and "npy" in members:  # beside an image it is an embedding
+    unsupported = [suffix for suffix in members if suffix.rpartition(".")[2] in _UNSUPPORTED_SUFFIXES]
+    if unsupported and not media:
+        raise RowError(f"has a .{unsupported[0]}, which is not read. Save images as {', '.join(IMAGE_SUFFIXES)}.")
+    if images and "npy" in members:  # next to an image, a plain .npy is an embedding and not a series
         counts["unread .npy member"] += 1
     if len(images) > 1:
         counts[f"many-image ({', '.join(image.suffix for image in images)}) sample"] += 1
     if len(media) > 1:
-        raise RowError(f"has both {' and '.join(media)}, but a sample takes one modality. Write it as two.")
-    # Beside a text member, metadata is read only where the config names it.
+        raise RowError(f"has both {' and '.join(media)}, but a sample takes one modality. Write it as two samples.")
+    # If there is a text member, the JSON's keys become fields only when the config sets `fields`.
     row = dict(meta) if text is None or any(name for _, name in settings.fields) else {}
     if isinstance(turns := meta.get("conversations"), list) and len(turns) > 1:
         row["conversations"] = turns
@@ -150,31 +136,36 @@ def _sample_to_row(members: dict[str, TarMember], settings: WebDatasetSettings, 
     elif text is not None and not media:
         row["text"] = text
         if "cls" in members:
-            if not members.keys() & {*_TEXT_SUFFIXES} - {"cls"}:
-                raise RowError("has a class, but no image or text that it is of. Add it, or delete the sample.")
+            if text_member is members["cls"]:
+                raise RowError("has a class, but no image or text to classify. Add one, or delete the sample.")
             row["label"] = _read_text(members["cls"], settings.encoding)
     elif text is not None:
-        row |= _split_prompt_and_answer(text, settings.answer_after, "series" in media, counts)
+        row["prompt"], row["caption"] = _split_prompt_and_answer(text, settings.answer_after, "series" in media, counts)
     return {**row, **media, "meta": meta} if row or media or meta else {"members": ", ".join(members)}
 
 
-def _split_prompt_and_answer(text: str, mark: str, is_series: bool, counts: Counter[str]) -> dict[str, str]:
-    asked, found, answer = text.partition(mark) if mark else ("", "", "")
-    if not found and is_series and "\n" in text.strip():  # PRISM joins a series' input and output so
-        asked, _, answer = text.strip().partition("\n")
+def _split_prompt_and_answer(text: str, marker: str, is_series: bool, counts: Counter[str]) -> tuple[str, str]:
+    if marker and marker in text:
+        prompt, _, answer = text.partition(marker)
+        return prompt + marker, answer
+    if is_series and "\n" in text.strip():  # PRISM joins a series' input and output with a line break
         counts["one-line prompt"] += 1
-    elif not found:
-        asked, answer = "", text
-    return {"prompt": asked + found, "caption": answer}
+        prompt, _, answer = text.strip().partition("\n")
+        return prompt, answer
+    return "", text
+
+
+def _find_member(members: dict[str, TarMember], suffixes: Sequence[str]) -> TarMember | None:
+    return next((members[suffix] for suffix in suffixes if suffix in members), None)
 
 
 def _read_metadata(members: dict[str, TarMember]) -> dict[str, Any]:
     meta: dict[str, Any] = {}
-    for suffix in filter(members.__contains__, _METADATA_SUFFIXES):
+    for member in filter(None, map(members.get, _JSON_SUFFIXES)):
         try:
-            value = parse_json(_read_limited(members[suffix]))
+            value = limits.parse_json(_read_limited(member))
         except ValueError as error:
-            raise RowError(f"its .{suffix} is not JSON ({error}). Mend it, or delete the sample.") from None
+            raise RowError(f"its .{member.suffix} is not JSON ({error}). Fix it, or delete the sample.") from None
         meta |= value if isinstance(value, dict) else {}
     return meta
 
@@ -183,18 +174,14 @@ def _read_text(member: TarMember, encoding: str) -> str:
     try:
         return _read_limited(member).decode(encoding).removeprefix("\ufeff")
     except UnicodeError:
-        raise RowError(f"its .{member.suffix} is not {encoding} text. Mend it, or set `encoding`.") from None
+        raise RowError(f"its .{member.suffix} is not {encoding} text. Fix it, or set `encoding`.") from None
 
 
 def _read_limited(member: TarMember) -> bytes:
     if member.size > limits.MAX_RECORD_CHARS:
-        raise RowError(f"its .{member.suffix} has more than {limits.MAX_RECORD_CHARS:,} bytes. Cut it up.")
+        raise RowError(f"its .{member.suffix} has more than {limits.MAX_RECORD_CHARS:,} bytes. Split the sample.")
     return member.read()
 
 
 def _is_image(suffix: str) -> bool:
     return suffix.rpartition(".")[2] in IMAGE_SUFFIXES
-
-
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]

@@ -1,8 +1,8 @@
-"""Validates shards that another tool made, a tar in each process."""
+"""Validates WebDataset shards from another tool for `shardline validate`, reading the tars in parallel."""
 
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,8 +17,7 @@ from workflow_lib.shards.stats import DatasetStats, Fingerprints, SplitStats
 from workflow_lib.shards.validation import ValidationReport
 
 
-@dataclass(frozen=True)
-class _TarStats:
+class _TarStats(NamedTuple):
     stats: DatasetStats
     fingerprints: Fingerprints
     keys: dict[tuple[int, int], str]
@@ -26,44 +25,44 @@ class _TarStats:
 
 
 def validate_tars(settings: WebDatasetSettings, source: str, num_workers: int) -> ValidationReport:
+    """Returns the validation report of a tar, a brace pattern or a folder, whose subfolders may be splits."""
     findings, splits, readers = Findings(), {}, []
     for name, tars in _group_tars_by_split(settings, source, findings).items():
         check_tar_consistency(tars, findings, num_workers)
         parts = list(map_in_processes(partial(_compute_tar_stats, settings), list(enumerate(tars)), num_workers))
-        keys = {place: key for part in parts for place, key in part.keys.items()}
-        census, fingerprints = (
-            DatasetStats.merge([p.stats for p in parts]),
-            np.concatenate([p.fingerprints for p in parts]),
-        )
-        splits[name] = SplitStats(census, fingerprints, list(map(str, tars)), keys.get)
+        keys = {location: key for part in parts for location, key in part.keys.items()}
+        stats = DatasetStats.merge([part.stats for part in parts])
+        fingerprints = np.concatenate([part.fingerprints for part in parts])
+        splits[name] = SplitStats(stats, fingerprints, list(map(str, tars)), keys.get)
         readers += [part.reader for part in parts]
     if not splits:
         findings.error("no shards", source, "holds no .tar shards.")
     rules = settings.checks.model_copy(update={"labels_declared": True})
-    return ValidationReport.from_splits(
-        splits, [findings, *(each.findings for each in readers)], summarize_files(readers), rules
-    )
+    all_findings = [findings, *(reader.findings for reader in readers)]
+    return ValidationReport.from_splits(splits, all_findings, summarize_files(readers), rules)
 
 
 def _group_tars_by_split(settings: WebDatasetSettings, source: str, findings: Findings) -> dict[str, list[Path]]:
-    if not (root := settings.resolve_path(source)).is_dir():
-        named = list(map(settings.resolve_path, settings.expand_pattern(source)))
-        if not (found := list(filter(Path.is_file, named))):
+    """Returns each split's tars, and adds an error for each tar that is missing or does not match its manifest."""
+    root = settings.resolve_path(source)
+    if not root.is_dir():
+        paths = list(map(settings.resolve_path, settings.expand_pattern(source)))
+        if not (tars := list(filter(Path.is_file, paths))):
             raise ShardlineError(f"There is no file or folder {source}.")
-        for tar in named:
-            if not tar.is_file():
-                findings.error("missing shard", str(tar), "is in the pattern but not on disk.")
-        return {"all": found}
-    tars, folders = find_tars(root), {path: name for name, path in find_split_folders(root).items()}
-    for tar, problem in find_manifest_problems(root, tars):
-        findings.error("manifest", str(tar), problem)
+        for path in paths:
+            if not path.is_file():
+                findings.error("missing shard", str(path), "is in the pattern but not on disk.")
+        return {"all": tars}
+    tars, split_by_folder = find_tars(root), {path: name for name, path in find_split_folders(root).items()}
+    for path, problem in find_manifest_problems(root, tars):
+        findings.error("manifest", str(path), problem)
     splits: dict[str, list[Path]] = {}
     for tar in tars:
-        splits.setdefault(folders.get(root / tar.relative_to(root).parts[0], "all"), []).append(tar)
+        splits.setdefault(split_by_folder.get(root / tar.relative_to(root).parts[0], "all"), []).append(tar)
     return splits
 
 
 def _compute_tar_stats(settings: WebDatasetSettings, work: tuple[int, Path]) -> _TarStats:
-    file, tar = work
-    reader = SplitReader(settings, [(tar, str(tar))], first_file_index=file, has_all_files=False)
+    file_index, tar = work
+    reader = SplitReader(settings, [(tar, str(tar))], first_file_index=file_index, has_all_files=False)
     return _TarStats(*compute_dataset_stats(reader), reader)
