@@ -1,3 +1,5 @@
+"""Tests the CoNLL reader on the variants that people save, and on bad input."""
+
 import re
 
 import pytest
@@ -69,7 +71,7 @@ def test_hashtags_are_words_and_comments_are_counted(tmp_path):
     assert reader.notes[0].endswith("1 comment")
 
 
-def test_a_first_word_that_looks_like_a_fact_is_kept(tmp_path):
+def test_a_first_word_that_looks_like_a_metadata_comment_is_kept(tmp_path):
     assert read(tmp_path, "#a=b\tB-X\n\n#a=b B-X\n")[0] == [(["#a=b"], [Span("X", 0, 1)])] * 2
 
 
@@ -124,7 +126,7 @@ def test_bad_input_names_its_line(tmp_path, content, options, message):
     assert [str(error)[: len(message)] for error in reader.findings.with_severity("error")] == [message]
 
 
-def test_an_ill_formed_entity_is_repaired_aloud(tmp_path):
+def test_an_ill_formed_entity_is_repaired_with_a_warning(tmp_path):
     sentences, reader = read(tmp_path, CLEAN + "x\tI-LOC\n")
     assert sentences[1][1] == [Span("LOC", 0, 1), Span("LOC", 2, 3)]
     assert [warning.place for warning in reader.findings.with_severity("warning")] == ["f.tsv:7"]
@@ -135,11 +137,11 @@ def test_many_faults_are_counted_but_not_all_listed(tmp_path):
     assert (len(errors), errors[-1].message) == (11, "15 more of the kind 'unknown tag'")
 
 
-PIECES = [b"\n", b"\n\n", b"\t", b" ", b"O", b"B-X", b"I-X", b"E-Y", b"#", b"1", b"a", b"\xff", b"\xef\xbb\xbf", b"\r"]
+SYNTAX = [b"\n", b"\n\n", b"\t", b" ", b"O", b"B-X", b"I-X", b"E-Y", b"#", b"1", b"a", b"\xff", b"\xef\xbb\xbf", b"\r"]
 
 
-@given(st.binary(max_size=40) | st.lists(st.sampled_from(PIECES), max_size=40).map(b"".join))
-def test_any_bytes_give_sound_records_or_a_located_error(tmp_path_factory, content):
+@given(st.binary(max_size=40) | st.lists(st.sampled_from(SYNTAX), max_size=40).map(b"".join))
+def test_any_bytes_give_valid_records_or_a_located_error(tmp_path_factory, content):
     sentences, reader = read(tmp_path_factory.getbasetemp(), content)
     errors = reader.findings.with_severity("error")
     assert sentences or errors[0].place.startswith("f.tsv")

@@ -1,4 +1,4 @@
-"""JSON lines, brat, BMES folders and Hugging Face datasets; documents, groups and generated splits."""
+"""Tests entities from JSON Lines, brat, BMES and Hugging Face datasets, and their groups and generated splits."""
 
 import json
 
@@ -16,16 +16,16 @@ from workflow_lib.shards.tars import read_split
 TEXT, WORDS = "Ana Müller left Oslo.", ["Ana", "Müller", "left", "Oslo", "."]
 TAGS, TAG_NAMES = ["B-PER", "I-PER", "O", "B-LOC", "O"], ["O", "B-PER", "I-PER", "B-LOC"]
 SPANS = [(0, 10, "PER"), (16, 20, "LOC")]
-FOUND = [("PER", "Ana Müller"), ("LOC", "Oslo")]
+ENTITIES = [("PER", "Ana Müller"), ("LOC", "Oslo")]
 DOCCANO = json.dumps({"id": 1, "text": TEXT, "label": SPANS}, ensure_ascii=False)
 
 
 def read(source, format, **options):
-    """Each record's entities, and the reader."""
+    """Returns each record's entities, and the reader with its records in `reader.records`."""
     reader, _ = open_raw_source(FORMATS.parse({"format": format, "splits": {"train": str(source)}, **options}), source)
-    reader.read = list(reader.iter_records())
+    reader.records = list(reader.iter_records())
     return [
-        [(span.label, record.content.span_text(span)) for span in record.content.spans] for record in reader.read
+        [(span.label, record.content.span_text(span)) for span in record.content.spans] for record in reader.records
     ], reader
 
 
@@ -35,7 +35,7 @@ def read_jsonl(folder, content, **options):
     return read(folder / "f.jsonl", "jsonl", **options)
 
 
-def said(reader, severity):
+def list_findings(reader, severity):
     return [str(finding).rpartition("/")[2] for finding in reader.findings.with_severity(severity)]
 
 
@@ -46,6 +46,7 @@ def said(reader, severity):
         ({"Words": WORDS, "Tags": ["B-PER", "L-PER", "O", "U-LOC", "O"], "text": TEXT}, {}),
         ({"tokens": WORDS, "ner_tags": [1, 2, 0, 3, 0]}, {"tag_names": TAG_NAMES}),
         ({"w": WORDS, "t": TAGS}, {"fields": {"words": "w", "tags": "t"}}),
+        ({"W": WORDS, "t": TAGS}, {"fields": {"words": "w", "tags": "T"}}),
         (
             {"words": WORDS, "spans": [{"label": "PER", "start": 0, "end": 2}, {"label": "LOC", "start": 3, "end": 4}]},
             {},
@@ -58,8 +59,8 @@ def said(reader, severity):
     ],
 )
 def test_every_tools_json_reads_alike(tmp_path, row, options):
-    found, reader = read_jsonl(tmp_path, row, **options)
-    assert (found, reader.read[0].content.words, reader.findings.listed) == ([FOUND], WORDS, [])
+    entities, reader = read_jsonl(tmp_path, row, **options)
+    assert (entities, reader.records[0].content.words, reader.findings.listed) == ([ENTITIES], WORDS, [])
 
 
 @pytest.mark.parametrize(
@@ -74,15 +75,15 @@ def test_every_tools_json_reads_alike(tmp_path, row, options):
     ],
 )
 def test_the_forms_that_people_save_read_alike(tmp_path, content):
-    found, reader = read_jsonl(tmp_path, content)
-    assert (found, reader.findings.listed) == ([FOUND] * 2, [])
+    entities, reader = read_jsonl(tmp_path, content)
+    assert (entities, reader.findings.listed) == ([ENTITIES] * 2, [])
 
 
 def test_chinese_goes_by_character_and_keeps_its_spacing(tmp_path):
     row = {"text": "去黄山 CSOL 3号玩", "label": {"LOC": {"黄山": [[1, 2]]}}}
-    found, reader = read_jsonl(tmp_path, row)
-    content = reader.read[0].content
-    assert (found, content.words, content.text) == ([[("LOC", "黄山")]], list("去黄山CSOL3号玩"), row["text"])
+    entities, reader = read_jsonl(tmp_path, row)
+    content = reader.records[0].content
+    assert (entities, content.words, content.text) == ([[("LOC", "黄山")]], list("去黄山CSOL3号玩"), row["text"])
 
 
 @given(st.text())
@@ -119,24 +120,24 @@ def test_any_running_text_is_kept_to_the_character(text):
     ],
 )
 def test_bad_or_ambiguous_json_names_its_line(tmp_path, content, message):
-    errors = said(read_jsonl(tmp_path, content, holds="entities")[1], "error")
+    errors = list_findings(read_jsonl(tmp_path, content, holds="entities")[1], "error")
     assert [error[: len(message)] for error in errors] == [message]
 
 
 def test_empty_and_unaccepted_records_are_left_out_and_counted(tmp_path):
     row = json.loads(DOCCANO) | {"meta": {"patient": 7}}
     rows = [{"text": "", "label": []}, row | {"answer": "reject"}, row | {"answer": "accept"}]
-    found, reader = read_jsonl(tmp_path, "\n".join(map(json.dumps, rows)), group_by="meta.patient")
-    assert (found, reader.read[0].group) == ([FOUND], "7")
+    entities, reader = read_jsonl(tmp_path, "\n".join(map(json.dumps, rows)), group_by="meta.patient")
+    assert (entities, reader.records[0].group) == ([ENTITIES], "7")
     assert reader.notes[0].endswith("1 empty record, 1 unaccepted Prodigy record")
 
 
-def test_sloppy_spans_are_repaired_aloud_or_refused(tmp_path):
+def test_sloppy_spans_are_repaired_with_a_warning_or_refused(tmp_path):
     row = {"text": TEXT, "label": [[0, 11, "PER"], [16, 19, "LOC"], [16, 19, "LOC"]]}
-    found, reader = read_jsonl(tmp_path, row)
-    assert found == [[("PER", "Ana Müller"), ("LOC", "Osl")]]
+    entities, reader = read_jsonl(tmp_path, row)
+    assert entities == [[("PER", "Ana Müller"), ("LOC", "Osl")]]
     assert reader.findings.totals == {"ill-formed entity": 2, "entity inside a word": 1}
-    assert len(said(read_jsonl(tmp_path, row, ill_formed="fail")[1], "error")) == 2
+    assert len(list_findings(read_jsonl(tmp_path, row, ill_formed="fail")[1], "error")) == 2
 
 
 VALUES = st.recursive(
@@ -151,11 +152,11 @@ VALUES = st.recursive(
         st.dictionaries(st.sampled_from(["text", "tokens", "tags", "label", "id"]), VALUES), min_size=1, max_size=3
     )
 )
-def test_any_json_gives_sound_records_or_a_located_error(tmp_path_factory, rows):
-    found, reader = read_jsonl(tmp_path_factory.getbasetemp(), "\n".join(map(json.dumps, rows)))
+def test_any_json_gives_valid_records_or_a_located_error(tmp_path_factory, rows):
+    entities, reader = read_jsonl(tmp_path_factory.getbasetemp(), "\n".join(map(json.dumps, rows)))
     empty = sum(row.get("text") in ([], "", " ") or row.get("tokens") in ([], "", " ") for row in rows)
-    assert len(found) >= max(1, len(rows) - empty) or said(reader, "error")[0].startswith("f.jsonl")
-    assert not [problem for record in reader.read for problem in record.content.find_problems()]
+    assert len(entities) >= max(1, len(rows) - empty) or list_findings(reader, "error")[0].startswith("f.jsonl")
+    assert not [problem for record in reader.records for problem in record.content.find_problems()]
 
 
 BRAT_TEXT = "Ana left.\n\nShe has breast and ovarian cancer in Port\nElm.\nThe end.\n"
@@ -164,9 +165,11 @@ BRAT = [("PER", ["Ana"]), ("DIS", ["breast", "cancer"]), ("DIS", ["ovarian cance
 
 def write_brat(folder, annotated=BRAT_TEXT, saved=BRAT_TEXT):
     lines = ["R1\tHas Arg1:T0 Arg2:T1", "#1\tAnnotatorNotes T0\tsure"]
-    for number, (label, pieces) in enumerate(BRAT):
-        extents = ";".join(f"{annotated.index(piece)} {annotated.index(piece) + len(piece)}" for piece in pieces)
-        lines.append(f"T{number}\t{label} {extents}\t{' '.join(pieces)}")
+    for number, (label, fragments) in enumerate(BRAT):
+        extents = ";".join(
+            f"{annotated.index(fragment)} {annotated.index(fragment) + len(fragment)}" for fragment in fragments
+        )
+        lines.append(f"T{number}\t{label} {extents}\t{' '.join(fragments)}")
     (folder / "note7.txt").write_bytes(saved.encode())
     (folder / "note7.ann").write_text("\n".join(lines))
     (folder / "annotation.conf").write_text("[entities]")
@@ -176,13 +179,13 @@ def write_brat(folder, annotated=BRAT_TEXT, saved=BRAT_TEXT):
 @pytest.mark.parametrize("annotated", [BRAT_TEXT, BRAT_TEXT.replace("\n", "\r\n"), f"\ufeff{BRAT_TEXT}"])
 @pytest.mark.parametrize("saved", [BRAT_TEXT, "\ufeff" + BRAT_TEXT.replace("\n", "\r\n")])
 def test_brat_reads_alike_whatever_happened_to_its_line_ends(tmp_path, annotated, saved):
-    found, reader = read(write_brat(tmp_path, annotated, saved), "brat")
-    assert [[(label, " ".join(text.split())) for label, text in record] for record in found] == [
+    entities, reader = read(write_brat(tmp_path, annotated, saved), "brat")
+    assert [[(label, " ".join(text.split())) for label, text in record] for record in entities] == [
         [("PER", "Ana")],
         [("DIS", "breast"), ("DIS", "ovarian cancer"), ("DIS", "cancer"), ("LOC", "Port Elm")],
         [],
     ]
-    assert [(record.line, record.document) for record in reader.read] == [(1, "note7"), (3, "note7"), (5, "note7")]
+    assert [(record.line, record.document) for record in reader.records] == [(1, "note7"), (3, "note7"), (5, "note7")]
     assert reader.notes[0].endswith("2 other annotations, 1 discontinuous span")
 
 
@@ -192,7 +195,7 @@ def test_brat_faults_and_policies(tmp_path):
         "DIS",
         "breast and ovarian cancer",
     )
-    assert said(read(tmp_path, "brat", discontinuous="fail")[1], "error")[0].startswith("note7.ann:4: the DIS")
+    assert list_findings(read(tmp_path, "brat", discontinuous="fail")[1], "error")[0].startswith("note7.ann:4: the DIS")
     (error,) = read(write_brat(tmp_path, saved=f"Title\n{BRAT_TEXT}"), "brat")[1].findings.with_severity("error")
     assert (error.place[-11:], error.message[:23]) == ("note7.ann:3", "its offsets cover 'Tit'")
     (tmp_path / "other.txt").touch()
@@ -212,9 +215,9 @@ def test_hugging_face_datasets_bring_their_tag_names(tmp_path):
     )
     datasets.DatasetDict(train=table.select(range(3))).save_to_disk(tmp_path / "saved", num_shards={"train": 2})
     table.to_parquet(tmp_path / "all.parquet")
-    assert read(tmp_path / "saved/train", "hf")[0] == [FOUND] * 3
-    found, reader = read(tmp_path / "all.parquet", "hf")
-    assert (found, said(reader, "error")[0][:29]) == ([FOUND] * 3, "all.parquet:4: has the tag -1")
+    assert read(tmp_path / "saved/train", "hf")[0] == [ENTITIES] * 3
+    entities, reader = read(tmp_path / "all.parquet", "hf")
+    assert (entities, list_findings(reader, "error")[0][:29]) == ([ENTITIES] * 3, "all.parquet:4: has the tag -1")
     with pytest.raises(ShardlineError, match="holds several splits"):
         read(tmp_path / "saved", "hf")
     (tmp_path / "all.parquet").write_bytes((tmp_path / "all.parquet").read_bytes()[:-20])
@@ -226,25 +229,25 @@ def test_bmes_files_are_checked_against_a_labels_file_where_there_is_one(tmp_pat
     assert read(tmp_path, "bmes")[0] == [[("LOC", "黄山市")], [("NAME", "李")]]
     (tmp_path / "labels.txt").write_bytes("[PAD]\r\nO\r\nB-LOC\r\nI-LOC \r\n\r\nNAMES\r\n".encode("utf-8-sig"))
     for source in (tmp_path, tmp_path / "train.all.bmes"):
-        assert said(read(source, "bmes")[1], "error") == [
+        assert list_findings(read(source, "bmes")[1], "error") == [
             "train.all.bmes:6: 'NAME' is not among the dataset's `labels` (or its labels.txt). Did you mean 'NAMES'?"
         ]
 
 
-def test_conll_sentences_keep_their_document_and_its_facts(tmp_path):
+def test_conll_sentences_keep_their_document_and_its_metadata(tmp_path):
     (tmp_path / "f").write_text(
         "# newdoc id = a\n# patient = 7\nx O\n\ny O\n\n# patient = 8\n# doc_id = b\nz O\n\n-DOCSTART- O\n\nv O\n\nw O\n"
     )
-    documents = [record.document for record in read(tmp_path / "f", "conll")[1].read]
+    documents = [record.document for record in read(tmp_path / "f", "conll")[1].records]
     assert (documents[:3], documents[3] == documents[4] != "b") == (["a", "a", "b"], True)
     (tmp_path / "same start").write_text("-DOCSTART- O\n\nx O\n\ny O\n\n-DOCSTART- O\n\nx O\n\nz O\n")
-    assert len({record.document for record in read(tmp_path / "same start", "conll")[1].read}) == 2
+    assert len({record.document for record in read(tmp_path / "same start", "conll")[1].records}) == 2
     reader = read(tmp_path / "f", "conll", group_by="patient")[1]
-    assert [record.group for record in reader.read] == ["7", "7", "8"]
-    assert said(reader, "error")[0].startswith("f:13: has no `patient`")
+    assert [record.group for record in reader.records] == ["7", "7", "8"]
+    assert list_findings(reader, "error")[0].startswith("f:13: has no `patient`")
 
 
-def visits(project, patients, **options):
+def use_visits(project, patients, **options):
     rows = (
         {"text": f"Ana{number} came", "label": [[0, 3 + len(str(number)), "PER"]], "patient": number // 4}
         for number in range(4 * patients)
@@ -256,7 +259,7 @@ def visits(project, patients, **options):
 
 def test_generated_splits_keep_groups_whole_and_move_no_old_record(project, shardline):
     def divided(patients, **options):
-        visits(project, patients, divide="6,2,2", group_by="patient", **options).convert().validate()
+        use_visits(project, patients, divide="6,2,2", group_by="patient", **options).convert().validate()
         folders = {split: project.layout.shards_dir("news", split) for split in ("train", "validation", "test")}
         return {
             record.line: (split, record.group) for split, folder in folders.items() for record in read_split(folder)
@@ -275,8 +278,8 @@ def test_generated_splits_keep_groups_whole_and_move_no_old_record(project, shar
 
 def test_an_empty_generated_split_and_a_group_in_two_splits_are_reported(project, caplog):
     with pytest.raises(ShardlineError, match=r"`divide` gives '\w+' nothing"):
-        visits(project, 1, divide="1,1", group_by="patient").convert().validate()
+        use_visits(project, 1, divide="1,1", group_by="patient").convert().validate()
     project.write("data/later.jsonl", '{"text": "Bo came back", "label": [], "patient": "1"}\n')
     splits = {"train": "data/all.jsonl", "test": "data/later.jsonl"}
-    visits(project, 2, splits=splits, group_by="patient").convert().validate()
+    use_visits(project, 2, splits=splits, group_by="patient").convert().validate()
     assert "data/later.jsonl:1: same group as data/all.jsonl:5 (1 of 1 in test also in train)" in caplog.text

@@ -1,4 +1,4 @@
-"""Input past a stated limit is refused at its place, under a cap on memory."""
+"""Tests that input past a stated limit is refused with its location, within a cap on memory."""
 
 import gzip
 import io
@@ -54,16 +54,16 @@ def test_at_the_real_limits_a_gigabyte_is_enough_to_refuse(tmp_path):
         "header.tar": ": is cut short, or no uncompressed tar",
     }
     command = [sys.executable, "-c", CAPPED, *(tmp_path / name for name in expected)]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=WORKFLOW_DIR, timeout=120)
-    assert done.returncode == 0, done.stderr
-    for line, (name, message) in zip(done.stdout.splitlines(), expected.items(), strict=True):
+    result = subprocess.run(command, capture_output=True, text=True, cwd=WORKFLOW_DIR, timeout=120)
+    assert result.returncode == 0, result.stderr
+    for line, (name, message) in zip(result.stdout.splitlines(), expected.items(), strict=True):
         assert line.startswith(name + message)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", ["masked_lm", "ner", "sft"])
 def test_the_costliest_record_within_the_limits_is_encoded_in_four_gigabytes(project, language_models, case):
-    """Each character is a word, or four tokens."""
+    """In these rows each character is a word of its own, or takes four tokens."""
     plain, annotated = limits.MAX_RECORD_CHARS - 20, limits.MAX_ANNOTATED_CHARS
     row = {
         "masked_lm": lambda: {"text": "a," * (plain // 2)},
@@ -103,7 +103,7 @@ def small_limits(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "options", "sound", "endless", "line"),
+    ("name", "options", "valid", "endless", "line"),
     [
         ("f.conll", {}, "a\tB-X\nb\tO\n\n" * 40, "a\tO\n" * 51, 121),
         ("f.csv", {}, "text,label\n" + '"a\nb",1\n' * 40, '"' + "a,1\n" * 51, 82),
@@ -113,9 +113,9 @@ def small_limits(monkeypatch):
     ids=["conll", "csv", "paragraphs", "lines"],
 )
 @pytest.mark.usefixtures("small_limits")
-def test_a_limit_is_for_each_record_and_not_for_the_file(tmp_path, name, options, sound, endless, line):
-    assert read(tmp_path, name, sound, **options)[1] == []
-    (error,) = read(tmp_path, name, sound + endless, **options)[1]
+def test_a_limit_is_for_each_record_and_not_for_the_file(tmp_path, name, options, valid, endless, line):
+    assert read(tmp_path, name, valid, **options)[1] == []
+    (error,) = read(tmp_path, name, valid + endless, **options)[1]
     assert error.startswith(f"{name}:{line}: begins a record of more than 1,000 characters or 50 lines")
 
 
@@ -179,8 +179,8 @@ def test_a_members_name_never_becomes_a_path(project, tmp_path):
     project.config = {"datasets": {"news": {"format": "webdataset", "splits": {"train": "data/shards"}}}}
     project.write("config/config.yaml", json.dumps(project.config))
     assert json.loads(project.convert().validate().layout.validation_report("news").read_text())["samples"] == 3
-    made = [path for path in tmp_path.rglob("*") if path.stem in ("escaped", "absolute", "made")]
-    assert made == []
+    created = [path for path in tmp_path.rglob("*") if path.stem in ("escaped", "absolute", "made")]
+    assert created == []
 
 
 @pytest.mark.parametrize("name", ["a b", "$(touch x)", "a;b", "../a", "-a"])

@@ -1,4 +1,4 @@
-"""Tokenized corpora, against megatron-core itself."""
+"""Tests tokenized corpora and the token cache against megatron-core."""
 
 import numpy as np
 import pytest
@@ -25,7 +25,7 @@ def documents():
 
 
 def write_corpus(megatron, prefix, documents, dtype=np.uint16):
-    """Each document in two sequences, as when it is split into sentences."""
+    """Writes each document as two sequences, as Megatron does when it splits documents into sentences."""
     builder = megatron.IndexedDatasetBuilder(f"{prefix}.bin", dtype=dtype)
     for document in documents:
         builder.add_item(torch.tensor(document[:3]))
@@ -42,9 +42,9 @@ def use_corpus(project, language_models, format="megatron", **settings):
 
 def test_megatron_core_reads_our_token_cache(project, language_models, megatron, documents):
     reader = use_task(project, "causal_lm", language_models).prepare().store.train_readers[0]
-    theirs = megatron.IndexedDataset(str(reader.folder / "shard-000000.input_ids"))
-    assert [ids.tolist() for ids in theirs[:]] == [sample.fields["input_ids"].tolist() for sample in reader]
-    assert np.concatenate(theirs[:]).tolist() == [token for document in documents for token in document]
+    dataset = megatron.IndexedDataset(str(reader.folder / "shard-000000.input_ids"))
+    assert [ids.tolist() for ids in dataset[:]] == [sample.fields["input_ids"].tolist() for sample in reader]
+    assert np.concatenate(dataset[:]).tolist() == [token for document in documents for token in document]
 
 
 @pytest.mark.parametrize("format", ["uint16", "int32", "mmap"])
@@ -73,12 +73,15 @@ def test_a_divided_corpus_in_several_files_stays_in_place_and_loses_nothing(
     write_corpus(megatron, project.root / "data/corpus/b", documents[30:])
     use_corpus(project, language_models, divide="8,1,1", shard_samples=20, parts=2)
     metrics = project.configure(batching={"lanes": 2}).prepare().train().evaluate()["news"]
-    scored = sum(split["tokens"] for split in metrics.values())
-    assert project.store.plan.targets.sum() + scored == sum(len(document) - 1 for document in documents)
-    read, known = project.store.open_sample_reader(), "|".join(",".join(map(str, document)) for document in documents)
-    for sample in map(read, range(len(project.store.plan.lengths))):
-        for piece in np.split(sample.fields["input_ids"], np.cumsum(sample.fields["segments"])[:-1]):
-            assert ",".join(map(str, piece)) in known
+    num_scored = sum(split["tokens"] for split in metrics.values())
+    assert project.store.plan.targets.sum() + num_scored == sum(len(document) - 1 for document in documents)
+    read_sample, corpus_text = (
+        project.store.open_sample_reader(),
+        "|".join(",".join(map(str, document)) for document in documents),
+    )
+    for sample in map(read_sample, range(len(project.store.plan.lengths))):
+        for segment in np.split(sample.fields["input_ids"], np.cumsum(sample.fields["segments"])[:-1]):
+            assert ",".join(map(str, segment)) in corpus_text
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Shards that other tools wrote: trained on in place, and validated."""
+"""Tests training in place on shards that other tools wrote, and their validation."""
 
 import glob
 import io
@@ -12,6 +12,7 @@ import torch
 import webdataset
 
 from tests.support import media
+from tests.support.formats import read_path
 from tests.support.language import use_episodes, use_images
 from tests.support.media import image_members, npy, step_members, write_tar
 from workflow_lib.api import MultiWebDataset
@@ -69,13 +70,15 @@ def saved_by_torch(value):
 
 
 def prism_images(root):
-    talk = {"conversations": [{"role": "user", "content": "<image>\nHue?"}, {"role": "assistant", "content": "red"}]}
+    conversation = {
+        "conversations": [{"role": "user", "content": "<image>\nHue?"}, {"role": "assistant", "content": "red"}]
+    }
     first = image_members(range(4))
-    first.insert(2, ("00000000.json", talk))
+    first.insert(2, ("00000000.json", conversation))
     tars = {"shards": write_tar(root / "shards/pix-000000.tar", first)}
     tars["val_shards"] = write_tar(root / "val_shards/pix-000001.tar", image_members(range(4, 8)))
-    listed = {key: [{"name": tar.name, "samples": 4, "size_bytes": tar.stat().st_size}] for key, tar in tars.items()}
-    (root / "manifest.json").write_text(json.dumps(listed))
+    manifest = {key: [{"name": tar.name, "samples": 4, "size_bytes": tar.stat().st_size}] for key, tar in tars.items()}
+    (root / "manifest.json").write_text(json.dumps(manifest))
 
 
 def prism_flat(root, suffix, payload, text):
@@ -132,9 +135,11 @@ def test_a_torch_file_is_read_as_data_and_other_objects_are_refused(tmp_path, sh
     assert "pickled objects are never loaded" in shardline("validate", tmp_path / "odd").out
 
 
-def replaced(members, name, value):
-    """With None, without that member."""
-    return [(each, value if each == name else old) for each, old in members if each != name or value is not None]
+def replace_member(members, name, value):
+    """Returns the members with one value replaced, or without that member if `value` is None."""
+    return [
+        (member, value if member == name else old) for member, old in members if member != name or value is not None
+    ]
 
 
 IMAGES, STEPS = image_members(range(3)), step_members(7, range(3))
@@ -142,17 +147,21 @@ SERIES = [("a.ts.npy", npy([1, 2])), ("a.txt", "up"), ("b.ts.npy", npy([2, 1])),
 DAMAGE = {
     "not adjacent": ([*IMAGES[:3], *IMAGES[4:], IMAGES[3]], "00000001", "must be adjacent"),
     "duplicate key": ([*IMAGES[:4], *IMAGES[2:]], "00000001", "keys must be unique"),
-    "missing text": (replaced(IMAGES, "00000001.txt", None), "00000001", "has nothing in"),
-    "empty text": (replaced(IMAGES, "00000001.txt", " "), "00000001", "has nothing in"),
-    "missing image": (replaced(IMAGES, "00000001.png", None), "00000001", "has no image"),
-    "empty image": (replaced(IMAGES, "00000001.png", b""), "00000001", "is empty"),
+    "missing text": (replace_member(IMAGES, "00000001.txt", None), "00000001", "has nothing in"),
+    "empty text": (replace_member(IMAGES, "00000001.txt", " "), "00000001", "has nothing in"),
+    "missing image": (replace_member(IMAGES, "00000001.png", None), "00000001", "has no image"),
+    "empty image": (replace_member(IMAGES, "00000001.png", b""), "00000001", "is empty"),
     "bad json": ([*IMAGES, ("00000002.json", "{")], "00000002", "is not JSON"),
-    "series of three axes": (replaced(SERIES, "b.ts.npy", npy([[[1]]])), "b", "has the shape (1, 1, 1)"),
-    "infinite series": (replaced(SERIES, "b.ts.npy", npy([1, np.inf])), "b", "not a finite"),
-    "pickled series": (replaced(SERIES, "b.ts.npy", npy([{}], object)), "b", "not a whole .npy"),
-    "short action": (replaced(STEPS, "ep000007_s0001.action.npy", npy([1])), "ep000007_s0001", "an action of 1"),
-    "NaN pose": (replaced(STEPS, "ep000007_s0001.pose.npy", npy([1, np.nan, 1])), "ep000007_s0001", "not a finite"),
-    "missing camera": (replaced(STEPS, "ep000007_s0001.wrist.jpg", None), "ep000007_s0001", "camera `wrist`"),
+    "series of three axes": (replace_member(SERIES, "b.ts.npy", npy([[[1]]])), "b", "has the shape (1, 1, 1)"),
+    "infinite series": (replace_member(SERIES, "b.ts.npy", npy([1, np.inf])), "b", "not a finite"),
+    "pickled series": (replace_member(SERIES, "b.ts.npy", npy([{}], object)), "b", "not a whole .npy"),
+    "short action": (replace_member(STEPS, "ep000007_s0001.action.npy", npy([1])), "ep000007_s0001", "an action of 1"),
+    "NaN pose": (
+        replace_member(STEPS, "ep000007_s0001.pose.npy", npy([1, np.nan, 1])),
+        "ep000007_s0001",
+        "not a finite",
+    ),
+    "missing camera": (replace_member(STEPS, "ep000007_s0001.wrist.jpg", None), "ep000007_s0001", "camera `wrist`"),
     "gap in an episode": (step_members(7, [0, 2]), "ep000007_s0002", "where step 1 belongs"),
     "episode from another shard": (step_members(7, [4, 5]), "ep000007_s0004", "crosses shards"),
 }
@@ -176,7 +185,7 @@ def test_each_kind_of_damage_is_named_by_shard_and_key(tmp_path, shardline, kind
     [lambda tar: tar[:3700], lambda tar: tar[:4096], lambda tar: tar[:4096] + b"junk" + tar[4100:]],
     ids=["cut in a member", "cut between members", "corrupt header"],
 )
-def test_a_cut_or_corrupt_tar_is_found_among_sound_ones_in_parallel(tmp_path, shardline, damage):
+def test_a_cut_or_corrupt_tar_is_found_among_valid_ones_in_parallel(tmp_path, shardline, damage):
     tars = [write_tar(tmp_path / f"{n}.tar", image_members(range(3 * n, 3 * n + 3))) for n in range(3)]
     assert shardline("validate", tmp_path, "--json", "--jobs", 2).json["samples"] == 9
     tars[1].write_bytes(damage(tars[1].read_bytes()))
@@ -186,7 +195,7 @@ def test_a_cut_or_corrupt_tar_is_found_among_sound_ones_in_parallel(tmp_path, sh
 
 
 def test_a_full_decode_is_on_request_and_keys_must_differ_between_shards(tmp_path, shardline):
-    write_tar(tmp_path / "a.tar", replaced(IMAGES, "00000001.png", media.picture(1)[:-60]))
+    write_tar(tmp_path / "a.tar", replace_member(IMAGES, "00000001.png", media.picture(1)[:-60]))
     assert shardline("validate", tmp_path).status == 0
     (error,) = errors_of(shardline("validate", tmp_path, "--json", "--check-images"))
     assert "a.tar:2 (key 00000001): its image is cut short" in error
@@ -195,7 +204,7 @@ def test_a_full_decode_is_on_request_and_keys_must_differ_between_shards(tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("listed", "message"),
+    ("manifest", "message"),
     [
         ([{"name": "a.tar", "samples": 4}], "a.tar: holds 3 samples; the manifest says 4"),
         ([{"name": "a.tar", "size_bytes": 5}], "bytes; the manifest says 5"),
@@ -207,9 +216,9 @@ def test_a_full_decode_is_on_request_and_keys_must_differ_between_shards(tmp_pat
         ({"shards": ["a.tar"], "val_shards": ["b.tar"]}, "val_shards/b.tar: is in the manifest but not on disk"),
     ],
 )
-def test_a_manifest_is_held_to(project, shardline, listed, message):
+def test_tars_must_match_their_manifest(project, shardline, manifest, message):
     folder = write_tar(project.root / "theirs/a.tar", IMAGES).parent
-    (folder / "manifest.json").write_text(json.dumps(listed if isinstance(listed, dict) else {"shards": listed}))
+    (folder / "manifest.json").write_text(json.dumps(manifest if isinstance(manifest, dict) else {"shards": manifest}))
     (error,) = errors_of(shardline("validate", folder, "--json"))
     assert message in error
     assert_refused_everywhere(project, message)
@@ -241,15 +250,27 @@ def test_the_workflow_and_the_loader_refuse_what_validate_does(project, shardlin
 
 @pytest.mark.parametrize("kind", ["joined with cat", "zeroed header", "unfilled copy"])
 def test_a_tar_whose_end_marker_comes_early_is_an_error(tmp_path, shardline, kind):
-    whole = (tar := write_tar(tmp_path / "a.tar", image_members(range(12)))).read_bytes()
+    original = (tar := write_tar(tmp_path / "a.tar", image_members(range(12)))).read_bytes()
     third = list(read_tar_samples(tar))[2].offset
     damaged = {
-        "joined with cat": whole + whole,
-        "zeroed header": whole[:third] + bytes(1024) + whole[third + 1024 :],
-        "unfilled copy": whole[:third].ljust(len(whole), b"\0"),
+        "joined with cat": original + original,
+        "zeroed header": original[:third] + bytes(1024) + original[third + 1024 :],
+        "unfilled copy": original[:third].ljust(len(original), b"\0"),
     }
     tar.write_bytes(damaged[kind])
     assert "readers stop at byte" in errors_of(shardline("validate", tmp_path, "--json"))[0]
+
+
+def test_a_cameras_key_in_a_samples_json_does_not_make_it_a_robot_step(tmp_path):
+    members = [("a.png", media.picture(0)), ("a.json", {"caption": "red", "cameras": ["front"]})]
+    (content,), errors, _ = read_path(write_tar(tmp_path / "a.tar", members))
+    assert (content.kind, content.text, errors) == ("images", "red", [])
+
+
+def test_a_caption_among_robot_steps_is_a_located_error(tmp_path):
+    steps, (error,), _ = read_path(write_tar(tmp_path / "a.tar", [*STEPS, *IMAGES[:2]]))
+    assert len(steps) == 3
+    assert error.startswith("a.tar:4 (key 00000000): has no image from the camera")
 
 
 def test_no_shards_is_an_error(tmp_path, shardline, project):
@@ -269,6 +290,6 @@ def test_our_own_media_shards_are_checked_member_by_member_and_serve_another_pro
     assert "key 000000001: its member .png is not what" in errors_of(shardline("validate", folder, "--json"))[1]
 
     use_episodes(project, {"train": 4}).convert()
-    kept = [(f"{s.key}.{suffix}", m.read()) for s in read_tar_samples(tar) for suffix, m in s.members.items()][:-6]
-    write_tar(tar, kept)
+    members = [(f"{s.key}.{suffix}", m.read()) for s in read_tar_samples(tar) for suffix, m in s.members.items()][:-6]
+    write_tar(tar, members)
     assert any("ends after 3 of its 4 steps" in error for error in errors_of(shardline("validate", folder, "--json")))

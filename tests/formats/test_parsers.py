@@ -1,4 +1,4 @@
-"""Any bytes give each of our parsers a result or a located error. The inputs are sound files, damaged at random."""
+"""Damages valid files at random, and checks that each parser returns a result or an error with a location."""
 
 import contextlib
 import gzip
@@ -33,7 +33,7 @@ from workflow_lib.shards.indexed import write_indexed_dataset
 from workflow_lib.sources.text import UnreadableFileError
 
 SYNTAX = [
-    *(bytes([each]) for each in b"\n\r\t \"'\\,;:#[]{}()$&*!|<>-.09\0\xff"),
+    *(bytes([byte]) for byte in b"\n\r\t \"'\\,;:#[]{}()$&*!|<>-.09\0\xff"),
     b"null",
     b"1e999",
     b"-1",
@@ -49,7 +49,7 @@ EDITS = st.lists(
     min_size=1,
     max_size=4,
 )
-"""Where, how many bytes go, and what comes in their place."""
+"""Each edit is a position, the number of bytes to remove there, and the bytes to insert."""
 CHAT = [
     {"role": "user", "content": "Add"},
     {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": '{"a": 1}'}}], "weight": 1},
@@ -57,10 +57,10 @@ CHAT = [
 LABELLED = [{"text": "Good", "label": 1}, {"text": "Bad, late", "label": 0}]
 
 
-def damaged(content, edits):
-    for at, gone, new in edits:
-        at %= len(content.rstrip(b"\0")) + 1
-        content = content[:at] + new + content[at + gone :]
+def apply_edits(content, edits):
+    for position, num_removed, inserted in edits:
+        position %= len(content.rstrip(b"\0")) + 1
+        content = content[:position] + inserted + content[position + num_removed :]
     return content
 
 
@@ -74,7 +74,9 @@ def write_megatron(folder):
     return folder / "corpus"
 
 
-def files(**contents):
+def file_writer(**contents):
+    """Returns a function that writes one file for each suffix into a folder, and returns the first file."""
+
     def write(folder):
         for suffix, content in contents.items():
             (folder / f"f.{suffix}").write_bytes(content if isinstance(content, bytes) else content.encode())
@@ -84,24 +86,30 @@ def files(**contents):
 
 
 SOURCES = {
-    "conll": ("conll", files(tsv="-DOCSTART-\tO\n\n# id = 4\nAna\tB-PER\nLind\tI-PER\n\nOslo\tB-LOC\n")),
-    "bmes": ("bmes", files(bmes="甲 B-ORG\n乙 M-ORG\n丙 E-ORG\n\n丁 S-PER\n")),
-    "brat": ("brat", files(txt="Ana met\nBo Lind", ann="T1\tPER 0 3\tAna\nT2\tPER 8 10;11 15\tBo Lind\nR1\tx\n")),
-    "spans": ("jsonl", files(jsonl=jsonl([{"text": "Ana met Bo", "entities": [[0, 3, "PER"], [8, 10, "PER"]]}] * 2))),
-    "tags": ("jsonl", files(jsonl=jsonl([{"tokens": ["Ana", "met"], "ner_tags": ["B-PER", "O"]}] * 2))),
-    "array": ("jsonl", files(json=json.dumps(LABELLED, indent=1))),
-    "chat": ("messages", files(jsonl=jsonl([{"messages": CHAT}] * 2))),
-    "literals": ("dict_lines", files(txt="{'Question': 'Why?', 'answer': 'So.'}\n" * 2)),
-    "csv": ("csv", files(csv='Title\ntext;label\n"a; ""b""";1\nc;0\n')),
-    "text": ("text", files(txt="One line.\n\nAnother.\n".encode("utf-16"))),
-    "gzip": ("jsonl", files(gz=gzip.compress(jsonl(LABELLED).encode(), mtime=0))),
-    "zstd": ("jsonl", files(zst=zstd.compress(jsonl(LABELLED).encode()))),
-    "parquet": ("parquet", files(parquet=as_parquet(LABELLED))),
+    "conll": ("conll", file_writer(tsv="-DOCSTART-\tO\n\n# id = 4\nAna\tB-PER\nLind\tI-PER\n\nOslo\tB-LOC\n")),
+    "bmes": ("bmes", file_writer(bmes="甲 B-ORG\n乙 M-ORG\n丙 E-ORG\n\n丁 S-PER\n")),
+    "brat": ("brat", file_writer(txt="Ana met\nBo Lind", ann="T1\tPER 0 3\tAna\nT2\tPER 8 10;11 15\tBo Lind\nR1\tx\n")),
+    "spans": (
+        "jsonl",
+        file_writer(jsonl=jsonl([{"text": "Ana met Bo", "entities": [[0, 3, "PER"], [8, 10, "PER"]]}] * 2)),
+    ),
+    "tags": ("jsonl", file_writer(jsonl=jsonl([{"tokens": ["Ana", "met"], "ner_tags": ["B-PER", "O"]}] * 2))),
+    "array": ("jsonl", file_writer(json=json.dumps(LABELLED, indent=1))),
+    "chat": ("messages", file_writer(jsonl=jsonl([{"messages": CHAT}] * 2))),
+    "literals": ("dict_lines", file_writer(txt="{'Question': 'Why?', 'answer': 'So.'}\n" * 2)),
+    "csv": ("csv", file_writer(csv='Title\ntext;label\n"a; ""b""";1\nc;0\n')),
+    "text": ("text", file_writer(txt="One line.\n\nAnother.\n".encode("utf-16"))),
+    "gzip": ("jsonl", file_writer(gz=gzip.compress(jsonl(LABELLED).encode(), mtime=0))),
+    "zstd": ("jsonl", file_writer(zst=zstd.compress(jsonl(LABELLED).encode()))),
+    "parquet": ("parquet", file_writer(parquet=as_parquet(LABELLED))),
     "megatron": ("megatron", write_megatron),
-    "mmap": ("mmap", files(bin=np.arange(7, dtype=np.uint16).tobytes(), npy=media.npy([[0, 3], [3, 7]], np.int64))),
-    "series": ("time_series", files(csv='series,caption\n"1, 2.5, 3",up\n"[[1, 2], [3, 4]]",two\n')),
-    "graphs": ("graph", files(jsonl=jsonl(media.graph_rows(2)))),
-    "images": ("images", lambda folder: files(png=media.picture(0), json='{"caption": "red"}')(folder).parent),
+    "mmap": (
+        "mmap",
+        file_writer(bin=np.arange(7, dtype=np.uint16).tobytes(), npy=media.npy([[0, 3], [3, 7]], np.int64)),
+    ),
+    "series": ("time_series", file_writer(csv='series,caption\n"1, 2.5, 3",up\n"[[1, 2], [3, 4]]",two\n')),
+    "graphs": ("graph", file_writer(jsonl=jsonl(media.graph_rows(2)))),
+    "images": ("images", lambda folder: file_writer(png=media.picture(0), json='{"caption": "red"}')(folder).parent),
     "tar": ("webdataset", lambda folder: media.write_tar(folder / "f.tar", media.image_members([0, 1]))),
     "episodes": ("webdataset", lambda folder: media.write_tar(folder / "f.tar", media.step_members(0, [0, 1]))),
     "calvin": ("calvin", lambda folder: media.write_export(folder, [2, 2])),
@@ -109,17 +117,17 @@ SOURCES = {
 
 
 @pytest.mark.parametrize("source", SOURCES)
-def test_a_damaged_file_gives_sound_records_or_a_located_error(tmp_path, source):
+def test_a_damaged_file_gives_valid_records_or_a_located_error(tmp_path, source):
     format, write = SOURCES[source]
     options = {"dtype": "uint16"} if format == "mmap" else {}
     path = write(tmp_path)
-    sound = {file: file.read_bytes() for file in sorted(tmp_path.rglob("*")) if file.is_file()}
+    original = {file: file.read_bytes() for file in sorted(tmp_path.rglob("*")) if file.is_file()}
     assert read_path(path, format, **options)[1] == []
 
-    @given(st.sampled_from(list(sound)), EDITS)
-    def check(victim, edits):
-        for file, content in sound.items():
-            file.write_bytes(damaged(content, edits) if file == victim else content)
+    @given(st.sampled_from(list(original)), EDITS)
+    def check(target, edits):
+        for file, content in original.items():
+            file.write_bytes(apply_edits(content, edits) if file == target else content)
         try:
             contents, errors, reader = read_path(path, format, **options)
             places = [finding.place for finding in reader.findings.listed]
@@ -134,29 +142,29 @@ def test_a_damaged_file_gives_sound_records_or_a_located_error(tmp_path, source)
 
 @pytest.mark.parametrize("kind", ["npz", "pt"])
 @given(edits=EDITS)
-def test_a_damaged_graph_is_sound_or_refused(kind, edits):
+def test_a_damaged_graph_is_valid_or_refused(kind, edits):
     torch.save({"x": torch.ones(3, 2), "edge_index": torch.tensor([[0, 1], [1, 2]])}, saved := io.BytesIO())
-    sound = saved.getvalue() if kind == "pt" else encode_graph(build_graph([[1], [2]], [[0], [1]]))
+    original = saved.getvalue() if kind == "pt" else encode_graph(build_graph([[1], [2]], [[0], [1]]))
     with contextlib.suppress(InvalidMediaError):
-        graph = decode_graph(damaged(sound, edits))
+        graph = decode_graph(apply_edits(original, edits))
         assert (graph.edge_index < len(graph.x)).all()
 
 
 @given(edits=EDITS)
 def test_a_damaged_reply_is_a_message_or_refused(edits):
-    sound = b'<think>So.</think>Sum:<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>'
+    original = b'<think>So.</think>Sum:<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>'
     with contextlib.suppress(ShardlineError):
-        parts = parse_reply(damaged(sound, edits).decode(errors="replace"))
+        parts = parse_reply(apply_edits(original, edits).decode(errors="replace"))
         assert all(isinstance(part["value"], str) for part in parts)
 
 
 @pytest.mark.parametrize("example", ["ncbi-heads", "sft", "robot"])
 def test_a_damaged_config_loads_or_is_refused_at_its_place(tmp_path, example):
-    sound, path = (WORKFLOW_DIR / f"config/examples/{example}.yaml").read_bytes(), tmp_path / "config.yaml"
+    original, path = (WORKFLOW_DIR / f"config/examples/{example}.yaml").read_bytes(), tmp_path / "config.yaml"
 
     @given(EDITS)
     def check(edits):
-        path.write_bytes(damaged(sound, edits))
+        path.write_bytes(apply_edits(original, edits))
         try:
             load_config([path])
         except ShardlineError as error:
@@ -175,10 +183,11 @@ def test_a_damaged_source_is_migrated_or_refused_by_name(tmp_path, source):
     @settings(max_examples=40)
     @given(EDITS)
     def check(edits):
-        path.write_bytes(damaged(source.read_bytes(), edits))
+        path.write_bytes(apply_edits(source.read_bytes(), edits))
         try:
-            translate_source(t := ConfigTranslation(MigrationRequest.from_cli(path)))
-            assemble_config(t)
+            translation = ConfigTranslation(MigrationRequest.from_cli(path))
+            translate_source(translation)
+            assemble_config(translation)
         except ShardlineError as error:
             if path.name not in str(error):
                 raise

@@ -1,5 +1,6 @@
-"""Text, labels, examples and chat, in every kind of file; bad records; hub datasets."""
+"""Tests text, labels, examples and chat in every kind of file, the handling of bad records, and hub datasets."""
 
+import bz2
 import csv
 import gzip
 import io
@@ -28,21 +29,21 @@ from workflow_lib.shards.tars import read_split
 
 ROWS = [{"text": 'Good, "really"; très bon', "label": "1"}, {"text": "Bad\nand late", "label": "0"}]
 LABELLED = [LabelledText(row["text"], None, row["label"]) for row in ROWS]
-ASKED, ANSWERED = Message("user", "ping"), Message("assistant", "pong", weight=1)
+PROMPT, REPLY = Message("user", "ping"), Message("assistant", "pong", weight=1)
 PING_PONG = [{"role": "user", "content": "ping"}, {"role": "assistant", "content": "pong"}]
-WORSE = {"role": "assistant", "content": "no"}
+REJECTED = {"role": "assistant", "content": "no"}
 TOOL = {"name": "add", "parameters": {"b": {}, "a": {}}}
 CALL = {"name": "add", "arguments": {"b": 1, "a": 2}}
 
 
-def table(rows, **dialect):
+def to_csv(rows, **dialect):
     text = io.StringIO()
     csv.writer(text, **dialect).writerows(rows)
     return text.getvalue()
 
 
 CELLS = [list(row.values()) for row in ROWS]
-CSV = table([["text", "label"], *CELLS])
+CSV = to_csv([["text", "label"], *CELLS])
 SAVED = {
     "f.jsonl": jsonl(ROWS),
     "array.json": json.dumps(ROWS),
@@ -55,16 +56,16 @@ SAVED = {
     "dicts.txt": "".join(f"{row!r}\n" for row in ROWS),
     "f.csv": CSV,
     "f.csv.zst": zstd.compress(CSV.encode()),
-    "semicolons.csv": table([["Text", "Label"], *CELLS], delimiter=";").encode("utf-8-sig"),
-    "sep.csv": "sep=;\r\n" + table([["TEXT", "LABEL"], *CELLS], delimiter=";", quoting=csv.QUOTE_ALL),
-    "title.csv": table([["Text, by label", ""], ["", ""], ["text", "label"], CELLS[0], ["", ""], [], CELLS[1]]),
-    "margins.csv": table([["", "Text"], *[["", *row, "", ""] for row in (["text", "label"], *CELLS)]], delimiter=";"),
-    "known-title.csv": table([["Review", "", ""], ["Text", "Label", "Who"], *[[*row, "x"] for row in CELLS]]),
-    "floats.csv": table([["text", "label"], *[[text, float(label)] for text, label in CELLS]]),
-    "pandas.csv": table([["", "text", "label"], *[[number, *row] for number, row in enumerate(CELLS)]]),
-    "joined.csv": table([["text", "label"], CELLS[0], ["text", "label"], CELLS[1]]),
-    "unicode.csv": table([["text", "label"], *CELLS], delimiter="\t").encode("utf-16"),
-    "f.tsv": table([["sentence", "label"], *CELLS], delimiter="\t"),
+    "semicolons.csv": to_csv([["Text", "Label"], *CELLS], delimiter=";").encode("utf-8-sig"),
+    "sep.csv": "sep=;\r\n" + to_csv([["TEXT", "LABEL"], *CELLS], delimiter=";", quoting=csv.QUOTE_ALL),
+    "title.csv": to_csv([["Text, by label", ""], ["", ""], ["text", "label"], CELLS[0], ["", ""], [], CELLS[1]]),
+    "margins.csv": to_csv([["", "Text"], *[["", *row, "", ""] for row in (["text", "label"], *CELLS)]], delimiter=";"),
+    "known-title.csv": to_csv([["Review", "", ""], ["Text", "Label", "Who"], *[[*row, "x"] for row in CELLS]]),
+    "floats.csv": to_csv([["text", "label"], *[[text, float(label)] for text, label in CELLS]]),
+    "pandas.csv": to_csv([["", "text", "label"], *[[number, *row] for number, row in enumerate(CELLS)]]),
+    "joined.csv": to_csv([["text", "label"], CELLS[0], ["text", "label"], CELLS[1]]),
+    "unicode.csv": to_csv([["text", "label"], *CELLS], delimiter="\t").encode("utf-16"),
+    "f.tsv": to_csv([["sentence", "label"], *CELLS], delimiter="\t"),
 }
 
 
@@ -90,6 +91,7 @@ def test_files_as_people_and_spreadsheets_save_them_read_alike(tmp_path, name):
         ("f.csv", "text,Text,label\na,b,1\n", "f.csv:1: has two columns called `text`"),
         ("f.csv", "text,label\ntrès,1\n".encode("cp1252"), "f.csv:2: is not utf-8 text"),
         ("f.csv", b"PK\x03\x04....", "f.csv: is a zip file or a spreadsheet"),
+        ("f.csv", bz2.compress(b"text\na\n", 1), "f.csv: is a bzip2 file"),
         ("f.json", json.dumps({"data": ROWS}), "f.json:1: is one object, with records inside `data`"),
         ("f.json", json.dumps(ROWS) * 2, "f.json:1: goes on after its array"),
         ("f.jsonl", repr(ROWS[0]), "f.jsonl:1: is not JSON"),
@@ -143,9 +145,9 @@ def test_fields_and_settings_say_what_a_record_holds(tmp_path, name, content, op
     st.sampled_from([None, 1]),
     st.integers(20, 60),
 )
-def test_a_json_array_reads_alike_wherever_its_pieces_end(tmp_path_factory, texts, indent, piece):
+def test_a_json_array_reads_alike_wherever_its_chunks_end(tmp_path_factory, texts, indent, chunk_chars):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_reader, "CHUNK_CHARS", piece)
+        patch.setattr(json_reader, "CHUNK_CHARS", chunk_chars)
         content = json.dumps([{"text": text, "n": [-1.5e10, None, True]} for text in texts], indent=indent)
         assert read(tmp_path_factory.mktemp("json"), "f.json", content)[:2] == (list(map(PlainText, texts)), [])
 
@@ -153,7 +155,7 @@ def test_a_json_array_reads_alike_wherever_its_pieces_end(tmp_path_factory, text
 @pytest.mark.parametrize("name", ["f.json", "f.jsonl", "f.csv", "f.json.gz"])
 def test_a_large_file_is_streamed(tmp_path, name):
     rows, path = [{"text": "word " * 8000}] * 1500, tmp_path / name
-    content = {"f.jsonl": jsonl(rows), "f.csv": table([["text"], *([row["text"]] for row in rows)])}.get(
+    content = {"f.jsonl": jsonl(rows), "f.csv": to_csv([["text"], *([row["text"]] for row in rows)])}.get(
         name
     ) or json.dumps(rows)
     path.write_bytes(gzip.compress(content.encode(), 1) if name.endswith("gz") else content.encode())
@@ -195,10 +197,10 @@ def test_a_large_file_is_streamed(tmp_path, name):
         ("jsonl", {"prompt": PING_PONG[:1], "completion": PING_PONG[1:]}),
     ],
 )
-def test_every_shape_of_conversation_reads_alike(tmp_path, format, row):
-    assert read(tmp_path, "f.jsonl", jsonl([row]), format)[:2] == ([Conversation([ASKED, ANSWERED])], [])
+def test_every_layout_of_conversation_reads_alike(tmp_path, format, row):
+    assert read(tmp_path, "f.jsonl", jsonl([row]), format)[:2] == ([Conversation([PROMPT, REPLY])], [])
     cells = [value if isinstance(value, str | None) else json.dumps(value) for value in row.values()]
-    assert read(tmp_path, "f.csv", table([row, cells]), "messages")[:2] == ([Conversation([ASKED, ANSWERED])], [])
+    assert read(tmp_path, "f.csv", to_csv([row, cells]), "messages")[:2] == ([Conversation([PROMPT, REPLY])], [])
 
 
 def test_optional_fields_may_first_appear_far_into_a_file(tmp_path):
@@ -216,13 +218,13 @@ def test_optional_fields_may_first_appear_far_into_a_file(tmp_path):
 
 def test_turns_as_two_lists_and_anthropics_blocks(tmp_path):
     row = {"task": "chat", "prompt": ["ping"] * 2, "output": ["pong"] * 2}
-    assert read(tmp_path, "f.jsonl", jsonl([row]))[0] == [Conversation([ASKED, ANSWERED] * 2)]
+    assert read(tmp_path, "f.jsonl", jsonl([row]))[0] == [Conversation([PROMPT, REPLY] * 2)]
     use, result = (
         {"type": "tool_use", "name": "add", "input": CALL["arguments"]},
         {"type": "tool_result", "content": "3"},
     )
     blocks = [PING_PONG[0], {"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]
-    expected = [ASKED, Message("assistant", calls=[json.dumps(CALL)], weight=1), Message("tool", "3")]
+    expected = [PROMPT, Message("assistant", calls=[json.dumps(CALL)], weight=1), Message("tool", "3")]
     assert read(tmp_path, "f.jsonl", jsonl([{"messages": blocks}]))[0] == [Conversation(expected)]
 
 
@@ -230,8 +232,8 @@ def test_alpaca_keeps_its_system_history_and_input(tmp_path):
     row = {"system": "s", "history": [["ping", "pong"]], "instruction": "Add.", "input": "1, 2", "output": 3}
     expected = [
         Message("system", "s"),
-        ASKED,
-        ANSWERED,
+        PROMPT,
+        REPLY,
         Message("user", "Add.\n\n1, 2"),
         Message("assistant", "3", weight=1),
     ]
@@ -244,25 +246,25 @@ def test_alpaca_keeps_its_system_history_and_input(tmp_path):
         {"prompt": "ping", "chosen": "pong", "rejected": "no"},
         {"instruction": "ping", "input": "", "output": ["pong", "no"]},
         {"question": "ping", "system": "", "chosen": "pong", "rejected": "no"},
-        {"prompt": PING_PONG[:1], "chosen": PING_PONG[1:], "rejected": [WORSE]},
-        {"prompt": "ping", "chosen": PING_PONG, "rejected": [PING_PONG[0], WORSE]},
+        {"prompt": PING_PONG[:1], "chosen": PING_PONG[1:], "rejected": [REJECTED]},
+        {"prompt": "ping", "chosen": PING_PONG, "rejected": [PING_PONG[0], REJECTED]},
         {
             "input": {"messages": PING_PONG[:1], "tools": [TOOL]},
             "preferred_output": PING_PONG[1:],
-            "non_preferred_output": [WORSE],
+            "non_preferred_output": [REJECTED],
         },
-        {"chosen_messages": PING_PONG, "rejected_messages": [PING_PONG[0], WORSE]},
+        {"chosen_messages": PING_PONG, "rejected_messages": [PING_PONG[0], REJECTED]},
         {
             "conversations": [{"from": "human", "value": "ping"}],
             "chosen": {"from": "gpt", "value": "pong"},
-            "rejected": WORSE,
+            "rejected": REJECTED,
         },
         {"chosen": "\n\nHuman: ping\n\nAssistant: pong", "rejected": "\n\nHuman: ping\n\nAssistant: no"},
     ],
 )
-def test_every_shape_of_preference_pair_reads_alike(tmp_path, row):
+def test_every_layout_of_preference_pair_reads_alike(tmp_path, row):
     tools = [json.dumps({"type": "function", "function": TOOL})]
-    sides = (Conversation([ASKED, reply], tools) for reply in (ANSWERED, Message("assistant", "no", weight=1)))
+    sides = (Conversation([PROMPT, reply], tools) for reply in (REPLY, Message("assistant", "no", weight=1)))
     assert read(tmp_path, "f.jsonl", jsonl([row | {"tools": [TOOL]}]), "sharegpt")[:2] == ([PreferencePair(*sides)], [])
 
 
@@ -277,10 +279,10 @@ def test_calls_side_by_side_read_alike_from_sharegpt_openai_and_a_saved_dataset(
     calls = [{"role": "assistant", "content": None, "tool_calls": [call] * 2}, *[{"role": "tool", "content": "3"}] * 2]
     openai = {"messages": [PING_PONG[0], *calls, PING_PONG[1]], "tools": [{"type": "function", "function": TOOL}]}
     messages = [
-        ASKED,
+        PROMPT,
         Message("assistant", calls=[json.dumps(CALL)] * 2, weight=1),
         *[Message("tool", "3")] * 2,
-        ANSWERED,
+        REPLY,
     ]
     expected = [Conversation(messages, [json.dumps(openai["tools"][0])])]
     for row in (sharegpt, openai):
@@ -322,7 +324,7 @@ KEYS = ["text", "label", "answer", "messages", "prompt", "output", "history", "c
 
 
 @given(st.lists(st.dictionaries(st.sampled_from(KEYS), VALUES | st.just(PING_PONG)), min_size=1, max_size=3))
-def test_any_json_gives_sound_records_or_a_located_error(tmp_path_factory, rows):
+def test_any_json_gives_valid_records_or_a_located_error(tmp_path_factory, rows):
     contents, errors, _ = read(tmp_path_factory.mktemp("json"), "f.jsonl", jsonl(rows))
     assert [problem for content in contents for problem in content.find_problems()] == []
     assert all(error.startswith("f.jsonl") for error in errors)
@@ -366,8 +368,8 @@ def test_a_hub_dataset_is_fetched_once_and_pinned(project):
         "good",
         "bad",
     ]
-    (made_from,) = json.loads(project.layout.manifest("news", "train").read_text())["sources"]
-    assert (made_from["name"], made_from["commit"]) == ("hf://datasets/lab/reviews/train", hub.commit)
+    (raw_file,) = json.loads(project.layout.manifest("news", "train").read_text())["sources"]
+    assert (raw_file["name"], raw_file["commit"]) == ("hf://datasets/lab/reviews/train", hub.commit)
 
 
 def test_a_line_may_be_a_bare_list_of_messages(tmp_path):
@@ -382,13 +384,18 @@ def test_a_line_may_be_a_bare_list_of_messages(tmp_path):
     assert bare == named
 
 
+def test_a_label_of_thousands_of_digits_is_a_located_error(tmp_path):
+    (error,) = read(tmp_path, "f.csv", f"text,label\na,{'9' * 5000}\n", tag_names=["no", "yes"])[1]
+    assert error.startswith("f.csv:2: has the label 999")
+
+
 def test_a_row_of_totals_under_pairs_is_pointed_out(tmp_path):
     *_, reader = read(tmp_path, "pairs.csv", "premise,hypothesis,label\na,b,1\nTotal,,1\n")
     (warning,) = reader.findings.with_severity("warning")
     assert str(warning).endswith("pairs.csv:3: has nothing in `hypothesis`. Read as one text.")
 
 
-def test_no_file_of_a_folder_is_passed_over_for_the_case_of_its_suffix(tmp_path):
+def test_no_file_of_a_folder_is_skipped_for_the_case_of_its_suffix(tmp_path):
     for name in ("a.parquet", "B.PARQUET"):
         parquet.write_table(pyarrow.table({"text": [name]}), tmp_path / name)
     assert [content.text for content in read_path(tmp_path, "parquet")[0]] == ["B.PARQUET", "a.parquet"]
