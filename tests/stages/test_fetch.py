@@ -1,3 +1,5 @@
+"""Tests the `fetch` stage against a local HTTP server."""
+
 import hashlib
 import http.server
 import json
@@ -16,7 +18,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append(self.path)
         first = self.server.requests.count(self.path) == 1
-        self.send_response(404 if self.path.startswith("/absent") else 200)
+        self.send_response(404 if self.path.startswith("/absent") else 429 if self.path == "/busy" and first else 200)
         self.send_header("Content-Length", str(len(CONTENT)))
         self.end_headers()
         self.wfile.write(CONTENT[:100] if self.path == "/flaky" and first else CONTENT)
@@ -40,8 +42,8 @@ def fetch(project, server, path, sha256=SHA256, **top):
     return project.layout.download_path(sha256).read_bytes()
 
 
-@pytest.mark.parametrize("path", ["/train.tsv", "/flaky"])
-def test_a_url_is_downloaded_even_if_the_connection_drops_once(project, server, path):
+@pytest.mark.parametrize("path", ["/train.tsv", "/flaky", "/busy"])
+def test_a_url_is_downloaded_even_if_the_first_attempt_fails(project, server, path):
     assert fetch(project, server, path) == CONTENT
     manifest = project.convert().layout.manifest("news", "train").read_text()
     assert f"{server.server_port}/.../{SHA256[:12]}" in manifest

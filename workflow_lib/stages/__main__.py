@@ -1,4 +1,4 @@
-"""What every rule's shell line runs: `python -m workflow_lib.stages SNAPSHOT STAGE [wildcard=value ...]`."""
+"""Runs one job. Every rule's shell line is `python -m workflow_lib.stages SNAPSHOT STAGE [wildcard=value ...]`."""
 
 import argparse
 import gc
@@ -13,12 +13,13 @@ from workflow_lib.stages.jobs import JOB_CLASSES, JobContext
 from workflow_lib.stages.run_inputs import record_run_inputs
 
 GC_THRESHOLD = 100_000
-"""New objects. At Python's 700, a stage would spend much of its time on finding a shard's records still in use."""
+"""New objects between garbage collections. At Python's 700, a stage spends much time rescanning a shard's records."""
 
 log = logging.getLogger("workflow_lib.stages")
 
 
 def main() -> int:
+    """Runs the job that the command line names, logs any error, and returns the exit status."""
     parser = argparse.ArgumentParser()
     parser.add_argument("snapshot", type=Path)
     parser.add_argument("stage", choices=JOB_CLASSES)
@@ -26,16 +27,16 @@ def main() -> int:
     parser.add_argument("--log", type=Path, required=True)
     parser.add_argument("--cpus", type=int, default=1)
     parser.add_argument("--on-cluster", action="store_true")
-    arguments = parser.parse_intermixed_args()
+    args = parser.parse_intermixed_args()
 
     gc.set_threshold(GC_THRESHOLD)
     log_to_console()
-    with log_to_file(arguments.log):
+    with log_to_file(args.log):
         try:
-            snapshot = ConfigSnapshot.load(arguments.snapshot)
-            wildcards = dict(pair.split("=", 1) for pair in arguments.wildcards)
-            job = JOB_CLASSES[arguments.stage].from_snapshot(snapshot, **wildcards)
-            job.execute(JobContext(snapshot.layout, arguments.cpus, arguments.on_cluster))
+            snapshot = ConfigSnapshot.load(args.snapshot)
+            wildcards = dict(pair.split("=", 1) for pair in args.wildcards)
+            job = JOB_CLASSES[args.stage].from_snapshot(snapshot, **wildcards)
+            job.execute(JobContext(snapshot.layout, args.cpus, args.on_cluster))
             if "run" in wildcards:
                 record_run_inputs(snapshot, job.stage, wildcards["run"])
         except (ShardlineError, OSError, MemoryError) as error:
@@ -44,10 +45,7 @@ def main() -> int:
         except KeyboardInterrupt:
             return 130
         except Exception:
-            log.exception(
-                "The stage '%s' failed unexpectedly. This is a bug, in Shardline or a plugin.",
-                arguments.stage,
-            )
+            log.exception("The stage '%s' failed unexpectedly. This is a bug, in Shardline or a plugin.", args.stage)
             return 1
     return 0
 

@@ -1,17 +1,10 @@
-"""Exact length statistics, what the run's settings will make of them, and what could flatter its loss."""
+"""The `analyze` stage: exact length statistics, forecasts for the run's settings, and warnings about its data."""
 
 import logging
 from collections.abc import Iterator
 
+from workflow_lib.batching import lengths
 from workflow_lib.batching.diagnostics import DataDiagnostics, compute_diagnostics
-from workflow_lib.batching.lengths import (
-    DatasetExposure,
-    LengthAnalysis,
-    SplitLengthStats,
-    StrategyEstimate,
-    compute_exposure,
-    estimate_strategies,
-)
 from workflow_lib.batching.plan import Plan, make_plan
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import atomic_write_text
@@ -25,73 +18,69 @@ from workflow_lib.stages.jobs.base import JobContext
 from workflow_lib.stages.jobs.runs import AnalyzeJob
 
 PADDING_WARNING_THRESHOLD = 0.3
+"""A warning is given if more than this fraction of the computed tokens will be padding."""
 DIAGNOSTIC_THRESHOLDS = {"repeated": 0.02, "overlap": 0.02, "templated": 0.1}
+"""Maps each fraction in `DataDiagnostics` to the value from which it gets a warning."""
 OVERSAMPLING_THRESHOLD = 1.5
-"""Passes over one dataset, against those over the run's data as a whole."""
+"""A warning is given if a dataset gets more than this multiple of the passes over the run's data as a whole."""
 
 log = logging.getLogger(__name__)
 
 
 def analyze(job: AnalyzeJob, context: JobContext) -> None:
+    """Writes the run's lengths.json and lengths.svg, and logs a summary with the warnings."""
     try:
         analysis = _analyze(job, context)
     except ShardlineError as error:
         raise ShardlineError(f"runs.{job.run}: {error}") from None
-    files = context.layout.run(job.run)
-    atomic_write_text(files.lengths_plot, plot_lengths(analysis))
-    analysis.write(files.lengths)
+    paths = context.layout.run(job.run)
+    atomic_write_text(paths.lengths_plot, plot_lengths(analysis))
+    analysis.write(paths.lengths)
     for split in analysis.splits:
-        facts = (f"{split.samples:,}", f"{split.tokens:,}", split.median, split.p99, split.max)
-        log.info("%s/%s: %s samples, %s tokens; median %d, p99 %d, longest %d.", split.dataset, split.split, *facts)
-    for name, seen in analysis.replay.items() if len(analysis.replay) > 1 else ():
-        shares = (100 * seen.share, 100 * seen.token_share)
-        log.info("%s is %.1f%% of the samples and %.1f%% of the tokens, in %.2f passes.", name, *shares, seen.passes)
+        stats = (f"{split.samples:,}", f"{split.tokens:,}", split.median, split.p99, split.max)
+        log.info("%s/%s: %s samples, %s tokens; median %d, p99 %d, longest %d.", split.dataset, split.split, *stats)
+    for name, exposure in analysis.replay.items() if len(analysis.replay) > 1 else ():
+        figures = (100 * exposure.share, 100 * exposure.token_share, exposure.passes)
+        log.info("%s is %.1f%% of the samples and %.1f%% of the tokens, in %.2f passes.", name, *figures)
     log.info("%s", analysis.disk)
     for warning in analysis.warnings:
         log.warning("%s", warning)
 
 
-def _analyze(job: AnalyzeJob, context: JobContext) -> LengthAnalysis:
+def _analyze(job: AnalyzeJob, context: JobContext) -> lengths.LengthAnalysis:
     mixture = job.mixture
     training = [mixture.encoding.open_reader(context.layout, split) for split in mixture.splits]
     held_out = [mixture.encoding.open_reader(context.layout, split) for split in job.held_out_splits]
     readers, splits = [*training, *held_out], [*mixture.splits, *job.held_out_splits]
-    strategies, replay, suspects, plan_warnings, steps, plan = {}, {}, {}, [], 0, None
+    warnings = [warning for reader in readers for warning in _data_warnings(job, reader)]
+    strategies, exposures, diagnostics, plan = {}, {}, {}, None
     if training:
-        _check_entity_types(job, training, held_out)
+        # `score` would refuse such a split too, but only after the training.
+        train_types = {label for reader in training for label in reader.cache.labels}
+        for cache in (reader.cache for reader in held_out if job.task.reads == (TaggedText,)):
+            check_entity_types_overlap(cache.labels, train_types, "those of the training data", cache.name)
         corpus = mixture.build_corpus(training)
         plan = make_plan(corpus, job.step_rule, job.seed, epochs=job.epochs, max_steps=job.max_steps)
         sizes = {split.dataset: size for split, size in zip(mixture.splits, corpus.dataset_sizes, strict=True)}
-        replay, steps = compute_exposure(plan, sizes), plan.num_steps
-        strategies = estimate_strategies(corpus, job.batching, job.seed)
-        suspects = dict(
-            zip(map(str, splits), compute_diagnostics(training, held_out, job.task.trained_tokens), strict=True)
-        )
-        plan_warnings = list(
-            _plan_warnings(plan, sum(corpus.samples_per_epoch), strategies[job.batching.strategy], replay)
-        )
-    return LengthAnalysis(
+        exposures = lengths.compute_exposure(plan, sizes)
+        strategies = lengths.estimate_strategies(corpus, job.batching, job.seed)
+        by_split = compute_diagnostics(training, held_out, job.task.trained_tokens)
+        diagnostics = dict(zip(map(str, splits), by_split, strict=True))
+        if (padding := strategies[job.batching.strategy].padding) > PADDING_WARNING_THRESHOLD:
+            warnings.append(f"{padding:.0%} of the computed tokens will be padding. `strategy: packed` has none.")
+        warnings += _plan_warnings(plan, sum(corpus.samples_per_epoch), exposures)
+        warnings += (text for split in diagnostics for text in _diagnostic_warnings(split, diagnostics[split]))
+    return lengths.LengthAnalysis(
         cutoff_len=mixture.encoding.cutoff_len,
         strategy=job.batching.strategy,
-        steps=steps,
-        splits=list(map(SplitLengthStats.from_reader, readers)),
+        steps=plan.num_steps if plan else 0,
+        splits=list(map(lengths.SplitLengthStats.from_reader, readers)),
         strategies=strategies,
-        replay=replay,
-        suspects=suspects,
+        replay=exposures,
+        suspects=diagnostics,
         disk=forecast_disk_usage(job, context.layout, readers, plan),
-        warnings=[
-            *(warning for reader in readers for warning in _data_warnings(job, reader)),
-            *plan_warnings,
-            *(warning for split, found in suspects.items() for warning in _diagnostic_warnings(split, found)),
-        ],
+        warnings=warnings,
     )
-
-
-def _check_entity_types(job: AnalyzeJob, training: list[CacheReader], held_out: list[CacheReader]) -> None:
-    """`score` would refuse such a split too, but only after the training."""
-    known = {label for reader in training for label in reader.cache.labels}
-    for cache in (reader.cache for reader in held_out if job.task.reads == (TaggedText,)):
-        check_entity_types_overlap(cache.labels, known, "those of the training data", cache.name)
 
 
 def _data_warnings(job: AnalyzeJob, reader: CacheReader) -> Iterator[str]:
@@ -99,32 +88,29 @@ def _data_warnings(job: AnalyzeJob, reader: CacheReader) -> Iterator[str]:
     yield from (f"{reader.cache.name}: {line}" for line in reader.cache.format_counts())
 
 
-def _plan_warnings(
-    plan: Plan, per_epoch: int, chosen: StrategyEstimate, replay: dict[str, DatasetExposure]
-) -> Iterator[str]:
-    if chosen.padding > PADDING_WARNING_THRESHOLD:
-        yield f"{chosen.padding:.0%} of the computed tokens will be padding. `strategy: packed` has none."
-    if len(plan.epoch_ends) and (dropped := per_epoch - int(plan.step_bounds[plan.epoch_ends[0]])):
-        yield f"`drop_last` leaves out {format_count(dropped, 'sample')} of the first epoch, and others of each later one."
+def _plan_warnings(plan: Plan, samples_per_epoch: int, exposures: dict[str, lengths.DatasetExposure]) -> Iterator[str]:
+    """Yields warnings about samples that the plan leaves out, and about datasets that it oversamples."""
+    if len(plan.epoch_ends) and (num_dropped := samples_per_epoch - int(plan.step_bounds[plan.epoch_ends[0]])):
+        dropped = format_count(num_dropped, "sample")
+        yield f"`drop_last` leaves out {dropped} of the first epoch, and other samples of each later epoch."
     overall = len(plan.order) / len(plan.lengths)
-    for dataset, seen in replay.items():
-        if seen.unseen:
-            yield f"{dataset}: {format_count(seen.unseen, 'sample')} never trained on, given the run's length and mixture."
-        if seen.passes > OVERSAMPLING_THRESHOLD * max(overall, 1):
-            yield (
-                f"{dataset} is seen {seen.passes:.1f} times, and the data as a whole {overall:.1f} times. "
-                "Its loss will fall as it is memorised. Lower its weight, or cap it with `max_samples`."
-            )
+    for dataset, exposure in exposures.items():
+        if exposure.unseen:
+            unseen = format_count(exposure.unseen, "sample")
+            yield f"{dataset}: {unseen} never trained on, given the run's length and mixture."
+        if exposure.passes > OVERSAMPLING_THRESHOLD * max(overall, 1):
+            passes = f"{dataset} is seen {exposure.passes:.1f} times, and the data as a whole {overall:.1f} times."
+            yield f"{passes} Its loss will fall as it is memorised. Lower its weight, or cap it with `max_samples`."
 
 
-def _diagnostic_warnings(split: str, found: DataDiagnostics) -> Iterator[str]:
+def _diagnostic_warnings(split: str, diagnostics: DataDiagnostics) -> Iterator[str]:
     sentences = {
-        "repeated": f"of the samples repeat earlier training samples, first {found.first}. `duplicates: drop` removes "
-        "those within a dataset",
+        "repeated": f"of the samples repeat earlier training samples, first {diagnostics.first}. "
+        "`duplicates: drop` removes the repeats within a dataset",
         "templated": "of the trained text is phrases that many samples share, so the loss will fall early and fast",
-        "overlap": f"of the samples are mostly found in the training data, first {found.first}. "
-        "Its scores will look too good",
+        "overlap": f"of the samples are mostly found in the training data, first {diagnostics.first}. "
+        "The split's scores will look too good",
     }
     for kind, sentence in sentences.items():
-        if (share := getattr(found, kind) or 0) >= DIAGNOSTIC_THRESHOLDS[kind]:
-            yield f"{split}: {share:.0%} {sentence}."
+        if (fraction := getattr(diagnostics, kind) or 0) >= DIAGNOSTIC_THRESHOLDS[kind]:
+            yield f"{split}: {fraction:.0%} {sentence}."

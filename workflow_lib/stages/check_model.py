@@ -1,4 +1,4 @@
-"""The gates of `shardline check` that need the model, on the very one that the run will train."""
+"""The `check_model` stage: repeats the model checks of `shardline check` on the model that the run will train."""
 
 import logging
 import math
@@ -17,26 +17,27 @@ log = logging.getLogger(__name__)
 
 
 def check_model(job: CheckModelJob, context: JobContext) -> None:
-    store, files, verdict = RunStore.for_run(context.layout, job.run), context.layout.run(job.run), CheckReport()
+    """Checks the run's module patterns, packing and memory. Raises on errors, and otherwise writes a marker file."""
+    store, report = RunStore.for_run(context.layout, job.run), CheckReport()
     spec, config = store.spec, store.spec.hf_config
     has_patterns = job.module_settings or spec.training.freeze or spec.training.lora
     if has_patterns or spec.task.modalities or spec.weights.is_config_only:
         from workflow_lib.checks.modules import check_modules
         from workflow_lib.training.builders import build_model
 
-        net = build_model(store, packed=False, on_meta=True, with_adapter=False).net
-        check_modules(job.run, job.settings, net, config, spec.head, spec.tokenizer, verdict)
-        size = ModelSize.from_model(net, config)
+        model = build_model(store, packed=False, on_meta=True, with_adapter=False).net
+        check_modules(job.run, job.settings, model, config, spec.head, spec.tokenizer, report)
+        size = ModelSize.from_model(model, config)
     else:  # spare the login node torch's import
-        parameters = sum(math.prod(shape) for _, shape in read_weight_shapes(store.weights_dir, spec.weights))
-        size = ModelSize.from_counts(parameters, parameters, config)
-    check_packing_support(job.run, job.settings, spec.unpackable_reason, verdict)
-    check_memory(job.run, job.settings, job.cluster, size, verdict)
-    for line in [*verdict.evidence["parallelism"], *verdict.evidence["memory"]]:
+        num_params = sum(math.prod(shape) for _, shape in read_weight_shapes(store.weights_dir, spec.weights))
+        size = ModelSize.from_counts(num_params, num_params, config)
+    check_packing_support(job.run, job.settings, spec.unpackable_reason, report)
+    check_memory(job.run, job.settings, job.cluster, size, report)
+    for line in [*report.evidence["parallelism"], *report.evidence["memory"]]:
         log.info("%s.", line)
-    for problem in verdict.problems:
+    for problem in report.problems:
         if problem.severity == "warning":
             log.warning("%s", problem)
-    if verdict.errors:
-        raise ConfigError(verdict.errors)
-    atomic_write_text(files.model_check_marker, "")
+    if report.errors:
+        raise ConfigError(report.errors)
+    atomic_write_text(context.layout.run(job.run).model_check_marker, "")

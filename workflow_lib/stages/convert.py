@@ -1,4 +1,7 @@
-"""Raw records to shards. Faults in the raw files go into the manifest, for `validate` to report together."""
+"""The `convert` stage, which turns raw records into tar shards, and the `manifest` stage, which lists those shards.
+
+Errors in the raw files go into the manifest, so that `validate` can report them all together.
+"""
 
 import logging
 import shutil
@@ -26,11 +29,12 @@ log = logging.getLogger(__name__)
 
 
 def convert(job: ConvertJob, context: JobContext) -> None:
+    """Writes one part's shards, its rejected records and its manifest. Raises if a raw file changed meanwhile."""
     layout, split = context.layout, job.split
     labels, rejects_path = Counter[str](), layout.rejects_file(split.dataset, split.name, job.part)
 
-    def counted(records: Iterable[tuple[int, Record]]) -> Iterator[Record]:
-        for _, record in records:
+    def count_labels(numbered_records: Iterable[tuple[int, Record]]) -> Iterator[Record]:
+        for _, record in numbered_records:
             labels.update(record.content.labels)
             yield record
 
@@ -39,10 +43,8 @@ def convert(job: ConvertJob, context: JobContext) -> None:
     with atomic_file(rejects_path) as rejects:
         files = [(_raw_input_path(file, job, layout), file.name) for file in job.files]
         reader = SplitReader(job.settings, files, split.name, rejects.write)
-        shards = [
-            write_shard(split.shard_dir(layout) / shard_name(number), counted(group))
-            for number, group in groupby(reader.iter_shard_records(job.part, split.num_parts), key=itemgetter(0))
-        ]
+        groups = groupby(reader.iter_shard_records(job.part, split.num_parts), key=itemgetter(0))
+        shards = [write_shard(split.shard_dir(layout) / shard_name(n), count_labels(group)) for n, group in groups]
     Manifest(
         samples=sum(shard.samples for shard in shards),
         shards=shards,
@@ -59,34 +61,35 @@ def _raw_input_path(file: RawInput, job: ConvertJob, layout: ResultsLayout) -> P
 
 
 def _verify_raw_file(file: RawInput, job: ConvertJob, layout: ResultsLayout) -> RawFile:
+    """Returns the manifest's entry for a raw file. Raises if its digest is not the one that the job was built with."""
     path = file.path(layout)
     digest = digest_source(path, () if file.is_download else job.settings.list_sidecar_files(path))
     if file.is_from_hub:
-        return RawFile(
-            name=file.name, sha256=digest, commit=layout.download_commit_file(file.sha256).read_text().strip()
-        )
+        commit = layout.download_commit_file(file.sha256).read_text().strip()
+        return RawFile(name=file.name, sha256=digest, commit=commit)
     if digest != file.sha256:
-        fix = f"Delete {file.path(layout)} and rerun." if file.is_download else "Run it again."
+        fix = f"Delete {path} and rerun." if file.is_download else "Run the workflow again."
         raise ShardlineError(f"{file.name} has changed since the workflow started. {fix}")
     return RawFile(name=file.name, sha256=digest)
 
 
 def manifest(job: ManifestJob, context: JobContext) -> None:
+    """Merges the manifests and the rejected records of a split's parts, and deletes shards that no part lists."""
     layout, split = context.layout, job.split
     merged = Manifest.merge([Manifest.read(part) for part in job.inputs(layout)])
-    current = {shard.name for shard in merged.shards}
+    current, rejects_path = {shard.name for shard in merged.shards}, split.shard_dir(layout) / REJECTS_FILE
     for path in list_dir(split.shard_dir(layout)):
         if path.suffix == ".tar" and path.name not in current:  # from when the split was larger
             path.unlink()
             index_path(path).unlink(missing_ok=True)
-    (rejects := split.shard_dir(layout) / REJECTS_FILE).unlink(missing_ok=True)
-    if rejected := merged.findings.totals[REJECTED_RECORD]:
-        with atomic_file(rejects) as whole:
-            for part in range(split.num_parts):
-                with layout.rejects_file(split.dataset, split.name, part).open("rb") as file:
-                    shutil.copyfileobj(file, whole)
-        log.warning("%s: %s left out, and kept in %s.", split, format_count(rejected, "bad record"), rejects)
+    rejects_path.unlink(missing_ok=True)
+    if num_rejected := merged.findings.totals[REJECTED_RECORD]:
+        with atomic_file(rejects_path) as rejects:
+            for key in split.part_keys():
+                with layout.rejects_file(*key).open("rb") as file:
+                    shutil.copyfileobj(file, rejects)
+        log.warning("%s: %s left out, and kept in %s.", split, format_count(num_rejected, "bad record"), rejects_path)
     merged.write(split.manifest_path(layout))
-    for note in () if job.sensitive else merged.notes:  # a first row that was taken for a header is text
+    for note in () if job.sensitive else merged.notes:  # a note may quote a first row that was taken for a header
         log.info("%s.", note)
     log.info("%s: %s in %s.", split, format_count(merged.samples, "record"), format_count(len(merged.shards), "shard"))

@@ -1,4 +1,4 @@
-"""For `analyze`: forecasts a run's bytes."""
+"""Forecasts a run's disk usage, for the `analyze` stage."""
 
 import math
 from collections.abc import Sequence
@@ -19,39 +19,45 @@ from workflow_lib.staging.blocks import iter_block_extents
 
 FP32_BYTES = 4
 CHECKPOINT_BYTES_PER_PARAM = 3 * FP32_BYTES
+"""A checkpoint holds each trainable parameter and Adam's two moments."""
 
 
 def forecast_disk_usage(
     job: AnalyzeJob, layout: ResultsLayout, readers: Sequence[CacheReader], plan: Plan | None
 ) -> DiskUsageEstimate:
-    """The training splits come first among `readers`."""
+    """Estimates the bytes of a run's shards, tokens, base weights, checkpoints, final model and staged data.
+
+    `readers` has the training splits first, and then the held-out splits. `plan` is None if the run trains no step.
+    """
     path = layout.weights_metadata(job.root_weights.slug)
     weights = WeightsMetadata.read(path)
     shapes = list(read_weight_shapes(path.parent, weights))
     if weights.is_config_only:
         shapes += _shapes_from_config(path.parent, job)
-    parameters = trained = sum(math.prod(shape) for _, shape in shapes)
+    num_params = num_trainable = sum(math.prod(shape) for _, shape in shapes)
     if job.lora_rank:
-        trained = sum(job.lora_rank * sum(shape) for name, shape in shapes if len(shape) == 2 and "emb" not in name)
+        num_trainable = job.lora_rank * sum(sum(dims) for name, dims in shapes if len(dims) == 2 and "emb" not in name)
     linked = {name for reader in readers for chunk in reader.cache.chunks for name in (chunk.tar, chunk.corpus)}
     return DiskUsageEstimate(
         shards=sum(shard.bytes for reader in readers for shard in reader.cache.shards),
         tokens=sum((r.folder / name).stat().st_size for r in readers for name in r.cache.files.keys() - linked),
         base_weights=sum((path.parent / name).stat().st_size for name in weights.files),
-        checkpoint=trained * CHECKPOINT_BYTES_PER_PARAM,
+        checkpoint=num_trainable * CHECKPOINT_BYTES_PER_PARAM,
         checkpoints=job.num_kept_checkpoints + 1 if plan else 0,
-        model=parameters * FP32_BYTES,
+        model=num_params * FP32_BYTES,
         per_node=_staged_bytes_per_node(readers[: len(job.mixture.splits)], plan, job.step_rule.lanes) if plan else {},
     )
 
 
 def _staged_bytes_per_node(readers: Sequence[CacheReader], plan: Plan, lanes: int) -> dict[int, int]:
+    """Maps several node counts to the most bytes that one node copies with `partition_by: local`."""
     sizes = [sum(extent.size for extent in extents) for _, extents in iter_block_extents(readers, plan.block_bounds)]
     counts = sorted({*(2**power for power in range(lanes.bit_length())), lanes})
     return {nodes: int(np.bincount(lanes_to_groups(plan.block_lanes, nodes), sizes).max()) for nodes in counts}
 
 
 def _shapes_from_config(folder: Path, job: AnalyzeJob) -> list[tuple[str, list[int]]]:
+    """Returns the name and shape of each parameter, for a model that has no weight files."""
     import torch
     from transformers import AutoModel
 

@@ -1,4 +1,4 @@
-"""Shards to the token cache."""
+"""The `encode` stage: tokenizes a split's shards into the token cache."""
 
 import logging
 import re
@@ -29,59 +29,61 @@ log = logging.getLogger(__name__)
 
 
 class _CachedEncodeResult(VersionedModel):
-    """A copy of the job's output, which Snakemake does not delete, and a digest of what it was made from."""
+    """Holds a copy of the job's output, which Snakemake does not delete, and a digest of the job's inputs."""
 
     made_from: str
     cache: CacheManifest
 
 
 def encode(job: EncodeJob, context: JobContext) -> None:
-    """Any change to a held-out split reruns this for the train split. Its chunks stay unless other records leak."""
+    """Tokenizes one part of a split, or reuses the chunks of the last time if the inputs have the same content.
+
+    Any change to a held-out split reruns this job for the train split, whose chunks change only if other records leak.
+    """
     layout, (output,) = context.layout, job.outputs(context.layout)
-    sources = (job.split.manifest_path(layout), layout.tokenizer_metadata(job.encoding.tokenizer.slug))
-    dropped = [layout.dropped_records(job.split.dataset)] * job.drops_records
-    made_from = digest_value([job.snakemake_param(), *map(digest_file, [*sources, *dropped])])
-    kept, cache = output.with_name(f".{job.part}.kept.json"), None
+    inputs = [job.split.manifest_path(layout), layout.tokenizer_metadata(job.encoding.tokenizer.slug)]
+    inputs += [layout.dropped_records(job.split.dataset)] if job.drops_records else []
+    inputs_digest = digest_value([job.snakemake_param(), *map(digest_file, inputs)])
+    result_path, cache = output.with_name(f".{job.part}.kept.json"), None
     remove_extra_parts(output.parent, job.split.num_parts)
     with suppress(FileNotFoundError, CorruptFileError):
-        if (last := _CachedEncodeResult.read(kept)).made_from == made_from and not find_changed_files(
-            output.parent, last.cache.files
-        ):
+        last = _CachedEncodeResult.read(result_path)
+        if last.made_from == inputs_digest and not find_changed_files(output.parent, last.cache.files):
             cache = last.cache
     if cache is None:
-        _CachedEncodeResult(made_from=made_from, cache=(cache := _encode(job, layout, output))).write(kept)
+        cache = _encode(job, layout, output.parent)
+        _CachedEncodeResult(made_from=inputs_digest, cache=cache).write(result_path)
     cache.write(output)
     log.info("%s: encoded %s.", job.split, format_count(cache.num_samples, "sample"))
 
 
-def _encode(job: EncodeJob, layout: ResultsLayout, output: Path) -> CacheManifest:
-    split, encoding = job.split, job.encoding
-    manifest, receipt = Manifest.read(split.manifest_path(layout)), layout.tokenizer_metadata(encoding.tokenizer.slug)
+def _encode(job: EncodeJob, layout: ResultsLayout, folder: Path) -> CacheManifest:
+    split, encoding, shard_dir = job.split, job.encoding, job.split.shard_dir(layout)
+    manifest = Manifest.read(split.manifest_path(layout))
+    tokenizer_path, example = layout.tokenizer_metadata(encoding.tokenizer.slug), _read_first_content(job, layout)
     setup = EncoderSetup(
-        load_fast_tokenizer(receipt.parent),
-        TokenizerMetadata.read(receipt),
+        load_fast_tokenizer(tokenizer_path.parent),
+        TokenizerMetadata.read(tokenizer_path),
         encoding.cutoff_len,
         labels=list(manifest.labels),
         for_training=split.name == TRAIN_SPLIT,
         files=[file.name for file in manifest.sources],
         sensitive=job.sensitive,
-        first_content=(example := _read_first_content(job, layout)),
+        first_content=example,
     )
     encoder = encoding.task.encoder(setup)
     dtypes = {**encoder.dtypes, NUM_TARGETS_FIELD: "int32", ORIGIN_FIELD: "int64"}
     dropped = np.load(layout.dropped_records(split.dataset)) if job.drops_records else np.empty(0)
 
-    _remove_old_chunks(output.parent, manifest, job)
-    chunks: list[CacheChunk] = []
-    for shard in (shards := select_part(manifest.shards, job.part, split.num_parts)):
-        records = list(read_shard(split.shard_dir(layout), shard))
-        unwanted = np.isin([record.index for record in records], dropped)
-        for row in np.flatnonzero(unwanted):
+    shards, chunks = select_part(manifest.shards, job.part, split.num_parts), list[CacheChunk]()
+    _remove_chunks_except(folder, {shard.name for shard in manifest.shards} - {shard.name for shard in shards})
+    for shard in shards:
+        records = list(read_shard(shard_dir, shard))
+        drop_mask = np.isin([record.index for record in records], dropped)
+        for row in np.flatnonzero(drop_mask):
             encoder.report_issue("duplicates and leaks, left out", records[row])
-        kept = [record for record, is_unwanted in zip(records, unwanted, strict=True) if not is_unwanted]
-        chunks += write_chunks(
-            output.parent, split.shard_dir(layout), shard, kept, encoder.build_samples, dtypes, manifest.sources
-        )
+        records = [record for record, is_dropped in zip(records, drop_mask, strict=True) if not is_dropped]
+        chunks += write_chunks(folder, shard_dir, shard, records, encoder.build_samples, dtypes, manifest.sources)
     return CacheManifest(
         dataset=split.dataset,
         split=split.name,
@@ -97,17 +99,15 @@ def _encode(job: EncodeJob, layout: ResultsLayout, output: Path) -> CacheManifes
     )
 
 
-def _remove_old_chunks(folder: Path, manifest: Manifest, job: EncodeJob) -> None:
-    """Deletes this part's earlier chunks, and those of shards that the split no longer has."""
-    own = select_part(manifest.shards, job.part, job.split.num_parts)
-    others = {shard.name for shard in manifest.shards} - {shard.name for shard in own}
+def _remove_chunks_except(folder: Path, other_parts_shards: set[str]) -> None:
+    """Deletes this part's earlier chunks, and the chunks of shards that the split no longer has."""
     for path in list_dir(folder):
-        if (shard := re.match(r"shard-\d+", path.name)) and f"{shard[0]}.tar" not in others:
+        if (shard := re.match(r"shard-\d+", path.name)) and f"{shard[0]}.tar" not in other_parts_shards:
             path.unlink(missing_ok=True)
 
 
 def _read_first_content(job: EncodeJob, layout: ResultsLayout) -> RecordContent:
-    """Validation has seen to it that the other records are of its kind."""
+    """Returns the first record's content, or raises if the task cannot read it. All records are of one kind."""
     with closing(read_split(job.split.shard_dir(layout))) as records:
         first, task = next(records, None), job.encoding.task
     if first is None:
@@ -118,7 +118,7 @@ def _read_first_content(job: EncodeJob, layout: ResultsLayout) -> RecordContent:
         notes = "".join(f"  {note}\n" for note in read_as)
         raise ShardlineError(
             f"{job.split} holds {first.content.display_name}, but `kind: {task.kind}` takes "
-            f"{' or '.join(kind.display_name for kind in task.reads)}. It was read as:\n{notes}"
+            f"{' or '.join(kind.display_name for kind in task.reads)}. The split was read as:\n{notes}"
             "Change the task, or say what the files hold with the dataset's `format`, `holds` and `fields`."
         )
     content: RecordContent = first.content

@@ -1,4 +1,4 @@
-"""For `score`: finds the held-out records that a model, or one that it builds on, had among its training data."""
+"""Finds leaks for the `score` stage: held-out records that were in the training data of a model or its ancestors."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -18,42 +18,43 @@ from workflow_lib.training.provenance import Provenance
 def find_training_datasets(
     layout: ResultsLayout, provenance: Provenance, config_datasets: Mapping[str, bool]
 ) -> tuple[dict[str, bool], list[str]]:
-    """Adds to the config's own datasets those of a base model that is a folder, or of a checkpoint that was resumed.
+    """Returns the datasets that a model or its ancestors trained on, and the ones whose shards are not in `layout`.
 
-    Returns for each whether it dropped records, and apart from those the ancestors' datasets that are not here.
+    The first result maps each dataset to whether records were dropped from it. It extends `config_datasets` by the
+    datasets of ancestors that the config does not define: a base model that is a folder, or a resumed checkpoint.
     """
-    found, absent = dict(config_datasets), []
+    datasets, missing = dict(config_datasets), []
     for ancestor in list(provenance.lineage())[1:]:
         for data in ancestor.datasets:
-            is_here = False
+            has_shards = False
             with suppress(FileNotFoundError):
-                is_here = Manifest.read(layout.manifest(data.name, TRAIN_SPLIT)).shards == data.shards
-            if is_here:
-                settings = ancestor.config["datasets"][data.name]
-                drops = (
-                    "drop" in (settings["leaks"], settings["duplicates"]) and layout.dropped_records(data.name).exists()
-                )
-                found[data.name] = found.get(data.name, True) and drops
+                has_shards = Manifest.read(layout.manifest(data.name, TRAIN_SPLIT)).shards == data.shards
+            if has_shards:
+                settings, dropped = ancestor.config["datasets"][data.name], layout.dropped_records(data.name)
+                drops = "drop" in (settings["leaks"], settings["duplicates"]) and dropped.exists()
+                datasets[data.name] = datasets.get(data.name, True) and drops
             elif ancestor.run not in provenance.config["runs"].keys() - {provenance.run}:
-                absent.append(f"{data.name} of {ancestor.identity}")
-    return found, absent
+                missing.append(f"{data.name} of {ancestor.identity}")
+    return datasets, missing
 
 
-def find_leaked_records(
-    layout: ResultsLayout, held_out: DatasetSplit, drops_by_train_dataset: Mapping[str, bool]
-) -> set[int]:
-    """Returns their numbers in the split. `trained_on` says of each dataset whether it left records out of training."""
-    own, leaked = np.concatenate(list(_load_fingerprints(layout, held_out.dataset, held_out.name))), set[int]()
-    for dataset, drops in drops_by_train_dataset.items():
+def find_leaked_records(layout: ResultsLayout, held_out: DatasetSplit, train_datasets: Mapping[str, bool]) -> set[int]:
+    """Returns the indices of the records in `held_out` whose input or group also occurs in the training data.
+
+    `train_datasets` maps each training dataset to whether its dropped records were left out of training.
+    """
+    rows, leaked = np.concatenate(list(_load_fingerprints(layout, held_out.dataset, held_out.name))), set[int]()
+    for dataset, drops in train_datasets.items():
         dropped = np.load(layout.dropped_records(dataset)) if drops else np.empty(0)
         for part in _load_fingerprints(layout, dataset, TRAIN_SPLIT):
             trained = part[~np.isin(part[:, RECORD_NUMBER_COL], dropped)]
             # A group's name, such as a patient's number, means nothing in another dataset.
             for column in (INPUT_HASH_COL, GROUP_HASH_COL) if dataset == held_out.dataset else (INPUT_HASH_COL,):
-                leaked.update(own[find_known_hashes(own[:, column], trained[:, column]), RECORD_NUMBER_COL].tolist())
+                leaked.update(rows[find_known_hashes(rows[:, column], trained[:, column]), RECORD_NUMBER_COL].tolist())
     return leaked
 
 
 def _load_fingerprints(layout: ResultsLayout, dataset: str, split: str) -> Iterator[Fingerprints]:
+    """Yields, for each part of a split, the table of record hashes that `validate_part` wrote."""
     folder = layout.dedup_hashes(dataset, split, 0).parent
     return map(np.load, list_dir(folder, lambda name: name.endswith(".fingerprints.npy")))

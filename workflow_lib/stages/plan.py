@@ -1,4 +1,4 @@
-"""Works out every step of a run and its identity, and gives that identity a place in the store."""
+"""The `plan` stage: fixes the samples of every step, computes the training's identity, and creates its store folder."""
 
 import logging
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from workflow_lib.batching.continuation import continue_plan
-from workflow_lib.batching.plan import CorpusIndex, make_plan
+from workflow_lib.batching.plan import make_plan
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.formatting import format_count, join_with_and
 from workflow_lib.core.layout import ResultsLayout
@@ -26,57 +26,48 @@ log = logging.getLogger(__name__)
 
 
 def plan(job: PlanJob, context: JobContext) -> None:
+    """Plans the run in the store, writes the plan.json that ties the run's name to its identity, and logs a summary."""
     try:
-        store = _plan_run(job, context.layout)
+        store = _create_store(job, context.layout)
     except ShardlineError as error:
         raise ShardlineError(f"runs.{job.run}: {error}") from None
-    spec, order = store.spec, store.plan.order
-    tokens = int(store.plan.lengths[order].sum())
-    receipt = PlanMetadata(
-        identity=store.identity, fingerprint=job.fingerprint, steps=spec.steps, samples=len(order), tokens=tokens
-    )
-    receipt.write(context.layout.run(job.run).plan)
+    spec, order, epoch_ends = store.spec, store.plan.order, store.plan.epoch_ends
+    counts = {"steps": spec.steps, "samples": len(order), "tokens": int(store.plan.lengths[order].sum())}
+    PlanMetadata(identity=store.identity, fingerprint=job.fingerprint, **counts).write(context.layout.run(job.run).plan)
 
-    ends = store.plan.epoch_ends
-    per_epoch = f"{np.diff(ends, prepend=0)[-1]:,} an epoch" if len(ends) else "less than an epoch"
-    start = "the model's own head" if spec.head.inherited else "a new head"
-    start = start if job.model.pretrained else "from random weights"
+    per_epoch = f"{np.diff(epoch_ends, prepend=0)[-1]:,} an epoch" if len(epoch_ends) else "less than an epoch"
+    head = "the model's own head" if spec.head.inherited else "a new head"
+    start = head if job.model.pretrained else "from random weights"
     if spec.parent:
+        skipped = spec.training.skip_steps
         start = f"going on after step {spec.parent.step:,} of {spec.parent.identity}"
-        start += f", stepping over {format_count(spec.training.skip_steps, 'step')}" * bool(spec.training.skip_steps)
-    counts = (
-        format_count(spec.steps, "step"),
-        per_epoch,
-        format_count(len(order), "sample"),
-        format_count(tokens, "token"),
-    )
-    log.info("%s is %s: %s (%s), %s, %s; %s.", job.run, store.identity, *counts, start)
+        start += f", stepping over {format_count(skipped, 'step')}" if skipped else ""
+    steps, samples, tokens = (format_count(count, noun.removesuffix("s")) for noun, count in counts.items())
+    log.info("%s is %s: %s (%s), %s, %s; %s.", job.run, store.identity, steps, per_epoch, samples, tokens, start)
 
 
-def _plan_run(job: PlanJob, layout: ResultsLayout) -> RunStore:
-    mixture, training = job.mixture, job.training
-    weights_path, tokenizer_path = (
-        layout.weights_metadata(job.weights.slug),
-        layout.tokenizer_metadata(mixture.encoding.tokenizer.slug),
-    )
+def _create_store(job: PlanJob, layout: ResultsLayout) -> RunStore:
+    """Builds the run's plan and spec, and returns the store folder of their identity, which may exist already."""
+    mixture, encoding, training = job.mixture, job.mixture.encoding, job.training
+    weights_path = layout.weights_metadata(job.weights.slug)
+    tokenizer_path = layout.tokenizer_metadata(encoding.tokenizer.slug)
     weights, tokenizer = WeightsMetadata.read(weights_path), TokenizerMetadata.read(tokenizer_path)
-    if problems := list(find_incompatible_settings(job.model, weights, tokenizer, mixture.encoding.cutoff_len)):
+    if problems := list(find_incompatible_settings(job.model, weights, tokenizer, encoding.cutoff_len)):
         raise ShardlineError("\n".join(map(" ".join, problems)))
-    readers = [mixture.encoding.open_reader(layout, split) for split in mixture.splits]
-    held_out = [mixture.encoding.open_reader(layout, split) for split in job.validation_splits]
-    data, corpus = list(map(_describe_training_data, readers)), mixture.build_corpus(readers)
-    _check_enough_samples(job, corpus)
+    readers = [encoding.open_reader(layout, split) for split in mixture.splits]
+    held_out = [encoding.open_reader(layout, split) for split in job.validation_splits]
+    data, corpus = list(map(_verify_and_describe, readers)), mixture.build_corpus(readers)
+    if 0 < (samples := sum(corpus.dataset_sizes)) < job.step_rule.lanes:
+        raise ShardlineError(f"batching.lanes is {job.step_rule.lanes}, but there are {samples} samples. Lower it.")
     monitor = None
     if job.validation:
-        metric = job.validation.metric or job.task.metrics[0]
-        monitor = ValidationMonitor(
-            settings=job.validation, metric=metric, data=list(map(_describe_training_data, held_out))
-        )
+        metric, validation_data = job.validation.metric or job.task.metrics[0], map(_verify_and_describe, held_out)
+        monitor = ValidationMonitor(settings=job.validation, metric=metric, data=list(validation_data))
 
-    point = ResumeCheckpoint(Path(training.resume_from)) if training.resume_from else None
-    if point:
-        past = point.data_history(data, training.skip_steps)
-        steps = continue_plan(corpus, job.step_rule, training.seed, past, training.epochs, training.max_steps)
+    resumed = ResumeCheckpoint(Path(training.resume_from)) if training.resume_from else None
+    if resumed:
+        history = resumed.data_history(data, training.skip_steps)
+        steps = continue_plan(corpus, job.step_rule, training.seed, history, training.epochs, training.max_steps)
     else:
         steps = make_plan(corpus, job.step_rule, training.seed, epochs=training.epochs, max_steps=training.max_steps)
     longest = max((int(reader.read_lengths().max()) for reader in [*readers, *held_out]), default=0)
@@ -85,7 +76,7 @@ def _plan_run(job: PlanJob, layout: ResultsLayout) -> RunStore:
         data=data,
         plan=steps.digest,
         steps=steps.num_steps,
-        longest=min(longest, mixture.encoding.cutoff_len),
+        longest=min(longest, encoding.cutoff_len),
         weights=weights,
         overrides=job.model.overrides,
         tokenizer=tokenizer,
@@ -93,26 +84,23 @@ def _plan_run(job: PlanJob, layout: ResultsLayout) -> RunStore:
         head=job.task.head(weights.config | job.model.overrides, readers, tokenizer),
         training=training,
         selection=monitor and monitor.selection_digest,
-        parent=point and point.parent,
+        parent=resumed and resumed.parent,
         plugin_code="".join(plugin.source_digest for plugin in plugins) or None,
         plugin_imports="".join(plugin.imports_digest or "" for plugin in plugins) or None,
         run=job.run,
         location=RunLocation(project=str(Path.cwd()), results=str(layout.root), store=str(layout.store_root)),
         config=job.config,
     )
-    if point:
-        point.check_same_model(spec)
+    if resumed:
+        resumed.check_same_model(spec)
 
     spec = resolve_spec_against_store(spec, layout)
     store = RunStore(layout.store_dir(spec.identity))
-    if (
-        spec.replaces
-        and not store.is_finished
-        and (found := list(find_known_bugs(RunStore(layout.store_dir(spec.replaces)))))
-    ):
-        log.warning("%s is trained again, in place of %s: %s.", job.run, spec.replaces, join_with_and(found))
-    origins = [weights_path.parent, tokenizer_path.parent, *([point.folder] if point else [])]
-    store.create(spec, steps, [*origins, *(reader.folder for reader in readers)])
+    replaced = RunStore(layout.store_dir(spec.replaces)) if spec.replaces and not store.is_finished else None
+    if replaced and (bugs := list(find_known_bugs(replaced))):
+        log.warning("%s is trained again, in place of %s: %s.", job.run, spec.replaces, join_with_and(bugs))
+    model_dirs = [weights_path.parent, tokenizer_path.parent, *([resumed.folder] if resumed else [])]
+    store.create(spec, steps, [*model_dirs, *(reader.folder for reader in readers)])
     store.set_monitor(monitor, [reader.folder for reader in held_out])
     if job.sensitive:  # the folder alone: its base weights are links to files that are not this run's
         store.root.chmod(0o700)
@@ -123,11 +111,6 @@ def _plan_run(job: PlanJob, layout: ResultsLayout) -> RunStore:
     return store
 
 
-def _describe_training_data(reader: CacheReader) -> TokenizedDataset:
+def _verify_and_describe(reader: CacheReader) -> TokenizedDataset:
     reader.verify()
     return TokenizedDataset(cache=reader.cache, content=reader.content_digest())
-
-
-def _check_enough_samples(job: PlanJob, corpus: CorpusIndex) -> None:
-    if 0 < (samples := sum(corpus.dataset_sizes)) < job.step_rule.lanes:
-        raise ShardlineError(f"batching.lanes is {job.step_rule.lanes}, but there are {samples} samples. Lower it.")

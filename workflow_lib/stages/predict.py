@@ -1,4 +1,4 @@
-"""Runs the final model over one held-out split."""
+"""The `predict` stage: runs a run's final model over one held-out split."""
 
 import logging
 from collections.abc import Iterator
@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def predict(job: PredictJob, context: JobContext) -> None:
+    """Writes the split's predictions. A task that needs a reference, such as DPO, first runs the base model."""
     layout, split = context.layout, job.split
     device = torch.device(resolve_device_type(job.device, 1, context.on_cluster and job.allocation.gpus > 0))
     torch.set_num_threads(job.allocation.cpus if context.on_cluster else context.num_cpus)
@@ -29,16 +30,14 @@ def predict(job: PredictJob, context: JobContext) -> None:
     reader.verify()
     learner, tokenizer = job.task.learner(store.spec.head), load_fast_tokenizer(store.tokenizer_dir)
 
-    def run(model: TaskModel, baselines: list[Any] | None = None) -> Iterator[tuple[int, Any]]:
-        return Predictor(learner, model, tokenizer, store.spec.tokenizer.pad_id, device).predict_split(
-            reader, baselines
-        )
+    def run_model(model: TaskModel, references: list[Any] | None = None) -> Iterator[tuple[int, Any]]:
+        predictor = Predictor(learner, model, tokenizer, store.spec.tokenizer.pad_id, device)
+        return predictor.predict_split(reader, references)
 
-    baselines = [result for _, result in run(build_model(store, packed=False))] if job.task.needs_baseline else None
-    results = group_by_record(
-        read_split(split.shard_dir(layout)), run(learner.load_model(ModelLoader(store.model_dir)), baselines)
-    )
+    references = [out for _, out in run_model(build_model(store, packed=False))] if job.task.needs_baseline else None
+    outputs = run_model(learner.load_model(ModelLoader(store.model_dir)), references)
+    by_record = group_by_record(read_split(split.shard_dir(layout)), outputs)
     path, files = layout.run(job.run).predictions(split.dataset, split.name), reader.cache.sources
-    placed = ((each, format_location(files[each.file_index].name, each.line, each.item), own) for each, own in results)
-    learner.write_predictions(placed, path)
+    located = ((rec, format_location(files[rec.file_index].name, rec.line, rec.item), out) for rec, out in by_record)
+    learner.write_predictions(located, path)
     log.info("%s: predicted %s, into %s.", job.run, split, path)

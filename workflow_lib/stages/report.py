@@ -1,4 +1,4 @@
-"""The page of one run, and the page and tables that compare them all."""
+"""The `report` stage, which writes one run's page, and the `compare` stage, which sets all runs side by side."""
 
 from workflow_lib.core.files import atomic_write_text
 from workflow_lib.formats.base import TRAIN_SPLIT
@@ -13,6 +13,7 @@ from workflow_lib.stages.jobs.results import CompareJob, ReportJob
 
 
 def report(job: ReportJob, context: JobContext) -> None:
+    """Writes the run's report.html."""
     layout = context.layout
     datasets = {name: ValidationReport.read(layout.validation_marker(name)) for name in job.datasets}
     run, galleries = RunResults(job.run, layout, job.task), {}
@@ -23,14 +24,12 @@ def report(job: ReportJob, context: JobContext) -> None:
 
 
 def compare(job: CompareJob, context: JobContext) -> None:
-    layout = context.layout
-    variants = [
-        VariantResults(
-            row.name, row.sweep, row.ranking_split, [RunResults(run, layout, job.tasks[run]) for run in row.runs]
-        )
-        for row in job.variants
-    ]
-    tables = build_leaderboards(variants)
-    atomic_write_text(layout.comparison_table("csv"), render_csv(tables))
-    atomic_write_text(layout.comparison_table("tex"), render_latex(tables))
-    atomic_write_text(layout.report, render_comparison_page(tables))
+    """Writes the leaderboards of all runs as comparison.csv, comparison.tex and the top-level report.html."""
+    layout, variants = context.layout, []
+    for variant in job.variants:
+        runs = [RunResults(run, layout, job.tasks[run]) for run in variant.runs]
+        variants.append(VariantResults(variant.name, variant.sweep, variant.ranking_split, runs))
+    leaderboards = build_leaderboards(variants)
+    atomic_write_text(layout.comparison_table("csv"), render_csv(leaderboards))
+    atomic_write_text(layout.comparison_table("tex"), render_latex(leaderboards))
+    atomic_write_text(layout.report, render_comparison_page(leaderboards))

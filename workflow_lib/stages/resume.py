@@ -1,4 +1,4 @@
-"""For `plan`: finds the checkpoint that `resume_from` names, and checks that this run can go on from it."""
+"""Opens the checkpoint that `training.resume_from` names, and checks for `plan` that a run can resume from it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,63 +15,61 @@ from workflow_lib.training.store import RunStore, find_checkpoint_damage
 
 
 class ResumeCheckpoint:
+    """Represents a `step-N` folder of an earlier training, from which a new training continues."""
+
     def __init__(self, folder: Path) -> None:
+        """Raises if the checkpoint is outside its store, is damaged, or has no optimizer state."""
         self.folder = folder
-        self.store = RunStore(folder.resolve().parent)
-        if not self.store.spec_path.exists():
-            raise ShardlineError(
-                f"training.resume_from: {folder} is not in its store, whose plan says what it has seen."
-            )
+        self._store, self._place = RunStore(folder.resolve().parent), f"training.resume_from: {folder}"
+        if not self._store.spec_path.exists():
+            raise ShardlineError(f"{self._place} is not in its store, whose plan lists the samples trained on.")
         if damage := find_checkpoint_damage(folder):
-            raise ShardlineError(f"training.resume_from: {folder} is damaged: {damage}. Name an earlier checkpoint.")
-        self._provenance = Provenance.read(folder / PROVENANCE_FILE)
-        if not self._provenance.resumable:
-            raise ShardlineError(
-                f"training.resume_from: {folder} holds weights only. Name a `step-N` folder with optimizer state, "
-                "or start afresh from a finished model with model.name."
-            )
+            raise ShardlineError(f"{self._place} is damaged: {damage}. Name an earlier checkpoint.")
+        provenance = Provenance.read(folder / PROVENANCE_FILE)
+        if not provenance.resumable:
+            fix = "Name a `step-N` folder with optimizer state, or start afresh from a finished model with model.name."
+            raise ShardlineError(f"{self._place} holds weights only. {fix}")
+        self.parent = ParentCheckpoint(**provenance.model_dump(include=set(ParentCheckpoint.model_fields)))
+        """The checkpoint as the new training's spec records it."""
         from workflow_lib.training.checkpoints import CheckpointReader  # torch takes seconds to import
 
-        CheckpointReader(folder).read_metadata()  # a refusal comes before the queue
-
-    @property
-    def parent(self) -> ParentCheckpoint:
-        made = self._provenance
-        return ParentCheckpoint(
-            identity=made.identity, step=made.step, consumed_samples=made.consumed_samples, files=made.files
-        )
+        CheckpointReader(folder).read_metadata()  # so that an unsafe checkpoint is refused before any job is queued
 
     def data_history(self, data: Sequence[TokenizedDataset], skip_steps: int) -> PlanProgress:
-        """Datasets are matched by content, so one that has changed counts as new."""
-        spec = self.store.spec
-        if skip_steps > (left := spec.steps - self._provenance.step):
+        """Returns the earlier training's progress, with how often it used each sample of `data`.
+
+        Datasets are matched by content, so one that has changed counts as new.
+        """
+        spec = self._store.spec
+        if skip_steps > (left := spec.steps - self.parent.step):
             raise ShardlineError(f"training.skip_steps is {skip_steps}, but that run had only {left} steps left.")
-        past = compute_progress(self.store.plan, self._provenance.step, skip_steps)
-        visits = np.split(past.visit_counts, np.cumsum([old.cache.num_samples for old in spec.data])[:-1])
-        known = {old.content: seen for old, seen in zip(spec.data, visits, strict=True)}
-        matched = [known.get(new.content, np.zeros(new.cache.num_samples, dtype=np.int64)) for new in data]
-        return replace(past, visit_counts=np.concatenate(matched))
+        progress = compute_progress(self._store.plan, self.parent.step, skip_steps)
+        old_counts = np.split(progress.visit_counts, np.cumsum([old.cache.num_samples for old in spec.data])[:-1])
+        by_content = {old.content: counts for old, counts in zip(spec.data, old_counts, strict=True)}
+        new_counts = [by_content.get(new.content, np.zeros(new.cache.num_samples, dtype=np.int64)) for new in data]
+        return replace(progress, visit_counts=np.concatenate(new_counts))
 
     def check_same_model(self, spec: RunSpec) -> None:
-        def shape(run: RunSpec) -> dict[str, object]:
-            return {
-                "model.name": run.weights.files,
-                "model.overrides": {key: value for key, value in run.overrides.items() if "drop" not in key},
-                "model.tokenizer": run.tokenizer.files["tokenizer.json"],
-                "task": run.task,
-                "set of labels": run.head.labels,
-                "training.freeze": run.training.freeze,
-                "training.lora": run.training.lora,
-            }
-
-        for what, theirs in shape(self.store.spec).items():
-            if shape(spec)[what] != theirs:
+        """Raises if the checkpoint's weights and optimizer state do not fit `spec`, or if no step is left to train."""
+        for key, value in _model_settings(self._store.spec).items():
+            if _model_settings(spec)[key] != value:
                 raise ShardlineError(
-                    f"training.resume_from: {self.folder} was trained with another {what}, so its weights and "
-                    "optimizer state do not fit. Use the same, or start from its final model with model.name."
+                    f"{self._place} was trained with another {key}, so its weights and optimizer state do not fit. "
+                    f"Use the same {key}, or start from its final model with model.name."
                 )
-        if spec.steps <= self._provenance.step:
-            raise ShardlineError(
-                f"training.resume_from is at step {self._provenance.step}, which leaves nothing to train. "
-                "Raise `epochs` or `max_steps`: they count from the very start."
-            )
+        if spec.steps <= self.parent.step:
+            problem = f"training.resume_from is at step {self.parent.step}, which leaves nothing to train."
+            raise ShardlineError(f"{problem} Raise `epochs` or `max_steps`: they count from the very start.")
+
+
+def _model_settings(spec: RunSpec) -> dict[str, object]:
+    """Returns what must stay the same across a resume, by the name that the user knows. Dropout may change."""
+    return {
+        "model.name": spec.weights.files,
+        "model.overrides": {key: value for key, value in spec.overrides.items() if "drop" not in key},
+        "model.tokenizer": spec.tokenizer.files["tokenizer.json"],
+        "task": spec.task,
+        "set of labels": spec.head.labels,
+        "training.freeze": spec.training.freeze,
+        "training.lora": spec.training.lora,
+    }

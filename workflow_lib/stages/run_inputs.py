@@ -1,4 +1,4 @@
-"""What a run's results were made from, in the config's own terms, so that `status` can say why they are stale."""
+"""Records the settings, files and code behind a run's results, so that `status` can say why the results are stale."""
 
 from collections.abc import Iterator
 from typing import Any, Self
@@ -11,22 +11,28 @@ from workflow_lib.core.settings import VersionedModel
 from workflow_lib.stages.jobs import JOB_CLASSES, Job, iter_dataset_jobs, iter_run_jobs
 
 MAX_LISTED_FILES = 3
-_EXECUTION_SETTINGS = {
+_EXECUTION_SETTINGS: dict[str, Any] = {
     **dict.fromkeys(("parallel", "checkpoint", "staging", "watchdog", "resources"), True),
     "batching": {"micro_batch_size", "micro_batch_tokens", "workers"},
 }
+"""The settings that say how a run is executed, and make no result stale, in the form of pydantic's `exclude`."""
 
 
 class RunInputs(VersionedModel):
+    """Holds what a run's results depend on, named as in the config."""
+
     settings: dict[str, Any]
+    """The run's block of the config, without secrets and execution settings."""
     datasets: dict[str, Any]
+    """The settings of each of the run's datasets."""
     files: dict[str, str]
-    """The digests of raw files, and of the files of models that are folders."""
+    """The digests of the raw files, and of the files in local model folders."""
     code: dict[str, list[str]]
-    """By stage."""
+    """Maps each stage to the code digests of its jobs."""
 
     @classmethod
     def from_snapshot(cls, snapshot: ConfigSnapshot, run: str) -> Self:
+        """Collects the run's inputs as they are now."""
         config, resolved = snapshot.config, snapshot.config.dump_resolved(run)
         names = config.runs[run].data.all_datasets
         files = {file.name: file.sha256 for name in names for split in snapshot.raw[name].values() for file in split}
@@ -37,20 +43,19 @@ class RunInputs(VersionedModel):
         for job in _representative_jobs(snapshot, run):
             code.setdefault(job.stage, set()).add(job.code_digest())
         return cls(
-            settings=redact_settings(config.runs[run].model_dump(mode="json", exclude=_EXECUTION_SETTINGS)),  # type: ignore[arg-type]
+            settings=redact_settings(config.runs[run].model_dump(mode="json", exclude=_EXECUTION_SETTINGS)),
             datasets={name: resolved["datasets"][name] for name in names},
             files=files,
             code={stage: sorted(digests) for stage, digests in code.items()},
         )
 
     def describe_changes(self, old: Self) -> Iterator[str]:
+        """Yields a phrase for each difference from `old`, such as "epochs changed from 2 to 3"."""
         changed = diff_mappings(old.settings, self.settings)
-        last_names = [key.rpartition(".")[2] for key, *_ in changed]
-        for last, (key, before, after) in zip(last_names, changed, strict=True):
-            is_plain = (
-                key.startswith(("training.", "batching.")) and key.count(".") == 1 and last_names.count(last) == 1
-            )
-            yield f"{last if is_plain else key} changed from {format_diff_value(before)} to {format_diff_value(after)}"
+        short_keys = [key.rpartition(".")[2] for key, *_ in changed]
+        for short, (key, before, after) in zip(short_keys, changed, strict=True):
+            is_clear = key in (f"training.{short}", f"batching.{short}") and short_keys.count(short) == 1
+            yield f"{short if is_clear else key} changed from {format_diff_value(before)} to {format_diff_value(after)}"
         for name in [name for name in self.datasets if name in old.datasets]:
             for key, before, after in diff_mappings(old.datasets[name], self.datasets[name]):
                 yield f"{name}'s {key} changed from {format_diff_value(before)} to {format_diff_value(after)}"
@@ -59,24 +64,26 @@ class RunInputs(VersionedModel):
             files["appeared"] = sorted(self.files.keys() - old.files.keys())
             files["went"] = sorted(old.files.keys() - self.files.keys())
         for verb, names in files.items():
-            more = [f"{len(names) - MAX_LISTED_FILES:,} more files"] * (len(names) > MAX_LISTED_FILES)
-            yield from [f"{join_with_and([*names[:MAX_LISTED_FILES], *more])} {verb}"] if names else []
-        # Another task or format selects other code, which says nothing new.
-        if not any(key == "task.kind" for key, *_ in changed) and self.datasets.keys() == old.datasets.keys():
-            stages = [stage for stage, digests in self.code.items() if old.code.get(stage, digests) != digests]
-            yield from [f"the code of {join_with_and(stages)} changed"] if stages else []
+            if len(names) > MAX_LISTED_FILES:
+                names[MAX_LISTED_FILES:] = [f"{len(names) - MAX_LISTED_FILES:,} more files"]
+            if names:
+                yield f"{join_with_and(names)} {verb}"
+        stages = [stage for stage, digests in self.code.items() if old.code.get(stage, digests) != digests]
+        # Another task or format selects other code, which is not worth a mention beside the changed setting.
+        if stages and all(key != "task.kind" for key, *_ in changed) and self.datasets.keys() == old.datasets.keys():
+            yield f"the code of {join_with_and(stages)} changed"
 
 
 def record_run_inputs(snapshot: ConfigSnapshot, stage: str, run: str) -> None:
-    """After a run's last stage; and until it first gets there, after each plan."""
-    files = snapshot.layout.run(run)
-    if stage == "report" or (stage == "plan" and not files.report.exists()):
-        RunInputs.from_snapshot(snapshot, run).write(files.run_inputs)
+    """Writes the run's `RunInputs` if the finished `stage` is `report`, or is `plan` and the run has no report yet."""
+    paths = snapshot.layout.run(run)
+    if stage == "report" or (stage == "plan" and not paths.report.exists()):
+        RunInputs.from_snapshot(snapshot, run).write(paths.run_inputs)
 
 
 def _representative_jobs(snapshot: ConfigSnapshot, run: str) -> Iterator[Job]:
-    """Yields one job of each stage and dataset. Its other splits and parts run the same code."""
+    """Yields one job for each stage and dataset, since all splits and parts of a dataset run the same code."""
     datasets = snapshot.config.runs[run].data.all_datasets
-    listed = [*(job for name in datasets for job in iter_dataset_jobs(snapshot, name)), *iter_run_jobs(snapshot, run)]
-    chosen = {(stage, wildcards.get("dataset")): wildcards for stage, wildcards in listed if stage != "trial"}
+    jobs = [*(job for name in datasets for job in iter_dataset_jobs(snapshot, name)), *iter_run_jobs(snapshot, run)]
+    chosen = {(stage, wildcards.get("dataset")): wildcards for stage, wildcards in jobs if stage != "trial"}
     return (JOB_CLASSES[stage].from_snapshot(snapshot, **wildcards) for (stage, _), wildcards in chosen.items())

@@ -1,4 +1,4 @@
-"""Lists the blocks of each lane, with sizes and digests. The copy itself happens on the nodes, in `train`."""
+"""The `stage` stage: lists the blocks of training data for the nodes, which copy them only when `train` starts."""
 
 import logging
 
@@ -13,6 +13,7 @@ log = logging.getLogger(__name__)
 
 
 def stage(job: StageJob, context: JobContext) -> None:
+    """Verifies the token caches, and writes the staging manifest with each block's lane, size and digest."""
     store = RunStore.for_run(context.layout, job.run)
     job.parallel.check_model_config(job.run, store.spec.hf_config)
     for reader in store.train_readers:
@@ -20,8 +21,5 @@ def stage(job: StageJob, context: JobContext) -> None:
     manifest = build_staging_manifest(store.train_readers, store.plan.block_bounds, store.plan.block_lanes)
     manifest.write(store.staging_path)
     copy_file(store.staging_path, context.layout.run(job.run).staging_manifest)
-    size, lanes = (
-        sum(block.bytes for block in manifest.blocks),
-        len({block.lane for block in manifest.blocks}),
-    )
+    size, lanes = sum(block.bytes for block in manifest.blocks), len({block.lane for block in manifest.blocks})
     log.info("%s: %s to stage, in %s.", job.run, format_bytes(size), format_count(lanes, "lane"))

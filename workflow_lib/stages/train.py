@@ -1,4 +1,4 @@
-"""Trains a run's identity unless that is finished, and shows the result under the run's name."""
+"""The `train` stage, which trains a planned run and publishes its model, and the `trial` stage, which tries it out."""
 
 import json
 import logging
@@ -21,6 +21,10 @@ log = logging.getLogger(__name__)
 
 
 def train(job: TrainJob, context: JobContext, launcher: Launcher = launch_nodes) -> None:
+    """Trains the run unless the store has it finished, then copies the model and its logs to the run's folder.
+
+    `launcher` starts the ranks. Tests pass one that runs them in the same process.
+    """
     store, run = RunStore.for_run(context.layout, job.run), context.layout.run(job.run)
     run.tensorboard.unlink(missing_ok=True)
     run.tensorboard.symlink_to(os.path.relpath(store.tensorboard_dir, run.root))
@@ -30,15 +34,14 @@ def train(job: TrainJob, context: JobContext, launcher: Launcher = launch_nodes)
         _run_attempt(job, context, store, launcher)
     store.verify_exported_model()
     remove_partials(run.root, run.model.name)
-    publish_model(
-        store, run.model, context.layout.tokenizer_metadata(job.tokenizer_slug), job.settings.task, job.export_settings
-    )
+    tokenizer_path = context.layout.tokenizer_metadata(job.tokenizer_slug)
+    publish_model(store, run.model, tokenizer_path, job.settings.task, job.export_settings)
     _copy_validation_log(store, run.validation_log)
     copy_file(store.step_log_path, run.step_log)
 
 
 def _copy_validation_log(store: RunStore, target: Path) -> None:
-    """Leaves out scores on validation data that has changed since, which did not retrain the model."""
+    """Copies only the scores on the current validation data, which can change without a new training."""
     lines = list(read_step_log(store.validation_log_path))
     current = [line for line in lines if store.monitor and line["data"] == store.monitor.data_digest]
     if store.monitor and (not current or len(current) < len(lines)):
@@ -49,26 +52,27 @@ def _copy_validation_log(store: RunStore, target: Path) -> None:
 
 
 def trial(job: TrialJob, context: JobContext) -> None:
+    """Launches a short trial of the run, and writes the measured memory and speed to the run's trial.json."""
     store = RunStore.for_run(context.layout, job.run)
     if not store.spec.steps:
-        raise ShardlineError(f"The run '{job.run}' has `max_steps: 0`, so there is nothing to rehearse.")
-    copy_file(
-        _run_attempt(job, context, store, launch_nodes).trial_report_path, context.layout.run(job.run).trial_report
-    )
+        raise ShardlineError(f"The run '{job.run}' has `max_steps: 0`, so a trial has no step to run.")
+    attempt = _run_attempt(job, context, store, launch_nodes)
+    copy_file(attempt.trial_report_path, context.layout.run(job.run).trial_report)
 
 
 def _run_attempt(job: TrainJob, context: JobContext, store: RunStore, launcher: Launcher) -> Attempt:
-    placement = _build_placement(job, context, store)
-    attempt, outcome = run_attempt(store, placement, job.run, trial=isinstance(job, TrialJob), launcher=launcher)
+    """Launches the ranks once, and raises unless they finish."""
+    execution = _build_execution_config(job, context, store)
+    attempt, outcome = run_attempt(store, execution, job.run, trial=isinstance(job, TrialJob), launcher=launcher)
     if outcome.kind != "finished":
-        resumes = outcome.kind != "failed" and not context.on_cluster
-        advice = "Run the same command to go on. " if resumes else ""
+        advice = "Run the same command to go on. " if outcome.kind != "failed" and not context.on_cluster else ""
         raise ShardlineError(f"{outcome.message}\n{advice}This attempt's logs are in {attempt.root}.")
     log.info("%s", outcome.message)
     return attempt
 
 
-def _build_placement(job: TrainJob, context: JobContext, store: RunStore) -> ExecutionConfig:
+def _build_execution_config(job: TrainJob, context: JobContext, store: RunStore) -> ExecutionConfig:
+    """Adapts the run's settings to this machine, and to a model that cannot train on packed sequences."""
     settings, parallel = job.settings, job.settings.parallel
     allocation = job.cluster.gpu_allocation(settings.resources, parallel)
     if parallel.nodes > 1 and not context.on_cluster:

@@ -1,4 +1,4 @@
-"""Reads every shard back, then judges the dataset as a whole."""
+"""The `validate_part` stage, which reads shards back, and the `validate` stage, which checks a whole dataset."""
 
 import logging
 
@@ -18,44 +18,43 @@ log = logging.getLogger(__name__)
 
 
 def validate_part(job: ValidatePartJob, context: JobContext) -> None:
-    layout, split = context.layout, job.split
-    manifest = Manifest.read(split.manifest_path(layout))
-    census, fingerprints = compute_shard_stats(
-        split.shard_dir(layout), manifest, select_part(manifest.shards, job.part, split.num_parts)
-    )
-    with atomic_file(layout.dedup_hashes(split.dataset, split.name, job.part)) as file:
+    """Reads one part's shards, and writes their statistics and the record hashes that reveal duplicates and leaks."""
+    manifest = Manifest.read(job.split.manifest_path(context.layout))
+    shards = select_part(manifest.shards, job.part, job.split.num_parts)
+    stats, fingerprints = compute_shard_stats(job.split.shard_dir(context.layout), manifest, shards)
+    stats_path, fingerprints_path = job.outputs(context.layout)
+    with atomic_file(fingerprints_path) as file:
         np.save(file, fingerprints)
-    census.write(layout.validated_part(split.dataset, split.name, job.part))
+    stats.write(stats_path)
 
 
 def validate(job: ValidateJob, context: JobContext) -> None:
-    layout = context.layout
-    manifests, splits = [], {}
-    for split in job.splits:
-        manifests.append(manifest := Manifest.read(split.manifest_path(layout)))
-        parts = [(job.dataset, split.name, part) for part in range(split.num_parts)]
-        taken = [
-            (DatasetStats.read(layout.validated_part(*part)), np.load(layout.dedup_hashes(*part))) for part in parts
-        ]
-        splits[split.name] = merge_split_stats(split.shard_dir(layout), manifest, taken)
+    """Merges the parts' results into the dataset's validation.json, and raises if that report has errors.
+
+    Otherwise it writes the list of training records to drop, and the marker that later stages wait for.
+    """
+    layout, splits = context.layout, {}
+    manifests = [Manifest.read(split.manifest_path(layout)) for split in job.splits]
+    for split, manifest in zip(job.splits, manifests, strict=True):
+        keys = split.part_keys()
+        parts = [(DatasetStats.read(layout.validated_part(*key)), np.load(layout.dedup_hashes(*key))) for key in keys]
+        splits[split.name] = merge_split_stats(split.shard_dir(layout), manifest, parts)
     notes = [note for manifest in manifests for note in manifest.notes]
     report = ValidationReport.from_splits(splits, [manifest.findings for manifest in manifests], notes, job.checks)
-    (private := layout.sensitive_findings(job.dataset)).unlink(missing_ok=True)
+    report_path, private_path = layout.validation_report(job.dataset), layout.sensitive_findings(job.dataset)
+    private_path.unlink(missing_ok=True)
     if job.checks.sensitive:
-        report.write(private)
-        report = report.redacted(private)
-    report.write(layout.validation_report(job.dataset))
+        report.write(private_path)
+        report = report.redacted(private_path)
+    report.write(report_path)
 
     for warning in report.warnings:
         log.warning("%s", warning)
     if report.errors:
         damaged = [split for split in job.splits if splits[split.name].stats.findings.with_severity("error")]
-        lines = [
-            f"The dataset '{job.dataset}' is not fit to use.",
-            *(f"  {error}" for error in report.errors),
-        ]
+        lines = [f"The dataset '{job.dataset}' is not fit to use.", *(f"  {error}" for error in report.errors)]
         lines += [format_rebuild_hint(split.shard_dir(layout)) for split in damaged]
-        raise ShardlineError("\n".join([*lines, f"The report is {layout.validation_report(job.dataset)}."]))
+        raise ShardlineError("\n".join([*lines, f"The report is {report_path}."]))
     layout.dropped_records(job.dataset).unlink(missing_ok=True)
     if job.checks.drops_records:
         with atomic_file(layout.dropped_records(job.dataset)) as file:

@@ -1,4 +1,4 @@
-"""What all jobs share: the digest of their settings and code, and the stamps that they leave."""
+"""The base class of all jobs, which digests a job's settings and code, runs its stage and stamps its outputs."""
 
 import importlib
 import inspect
@@ -20,11 +20,12 @@ from workflow_lib.stages.jobs.stamps import Stamp, digest_input_stamps, stamp_pa
 from workflow_lib.tasks.base import TaskSettings
 
 JOB_CLASSES: dict[str, type["Job"]] = {}
+"""Maps each stage's name to its job class. A subclass of `Job` that sets `stage` adds itself."""
 
 
 @dataclass(frozen=True)
 class JobContext:
-    """Where a job runs. It never changes what the job writes."""
+    """Says where a job runs and with how many CPUs. None of this changes what the job writes."""
 
     layout: ResultsLayout
     num_cpus: int = 1
@@ -32,18 +33,21 @@ class JobContext:
 
 
 def no_rerun_field() -> Any:
-    """Marks a field that the stage reads, but whose change is no reason to run it again."""
+    """Declares a job's field that the stage reads, but whose change does not rerun the stage."""
     return Field(exclude=True)
 
 
 class Job(FrozenModel):
+    """Describes one execution of a Snakemake rule: the settings that it may read, and the files that it uses."""
+
     stage: ClassVar[str]
+    """The name of the rule, and of the function that does the work."""
     module: ClassVar[str]
-    """Of `workflow_lib.stages`: where the function named `stage` is."""
+    """The module of `workflow_lib.stages` that defines that function."""
     is_content_addressed: ClassVar[bool] = False
-    """Whether its output's path alone says what that holds, so that an existing one is never made again."""
+    """Whether the output's path determines its content, so that an existing output is never rebuilt."""
     from_snapshot: ClassVar[Callable[..., "Job"]]
-    """Makes the job from the snapshot and the rule's wildcards."""
+    """Builds the job from the config snapshot, and the rule's wildcards as keywords. Each subclass defines it."""
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
@@ -51,40 +55,45 @@ class Job(FrozenModel):
             JOB_CLASSES[cls.stage] = cls
 
     def inputs(self, layout: ResultsLayout) -> list[Path]:
+        """Returns the outputs of other jobs that this job reads. A change to one of them reruns this job."""
         return []
 
     def order_only_inputs(self, layout: ResultsLayout) -> list[Path]:
-        """Files that must exist first, but whose content does not change what the job writes."""
+        """Returns the files that must exist first, but whose content does not change what the job writes."""
         return []
 
     def outputs(self, layout: ResultsLayout) -> list[Path]:
-        """The outputs of its rule."""
+        """Returns the outputs that the job's rule declares to Snakemake."""
         raise NotImplementedError
 
     def undeclared_outputs(self, layout: ResultsLayout) -> Iterable[Path]:
-        """Lists what else the job has written, once it has run. If one of those goes missing, it runs again."""
+        """Returns the other files that the finished job has written. The job reruns if one goes missing."""
         return ()
 
     def private_paths(self, layout: ResultsLayout) -> list[Path]:
-        """The files and folders in which it handles sensitive text. Only their owner may read them."""
+        """Returns the files and folders that hold sensitive text, and that only their owner may read."""
         return []
 
     def code_files(self) -> list[Path]:
-        return find_stage_code_files(self.module, frozenset(_iter_settings_classes(self)))
+        """Returns the source files that the job can run."""
+        return _find_code_files(self.module, frozenset(_iter_settings_classes(self)))
 
     def code_digest(self) -> str:
-        return compute_stage_code_digest(self.module, frozenset(_iter_settings_classes(self)))
+        """Returns the digest of the code whose change reruns the job."""
+        return _digest_code_files(self.module, frozenset(_iter_settings_classes(self)))
 
     def snakemake_param(self) -> str:
+        """Returns the job's settings and code digest as JSON, which Snakemake compares between invocations."""
         return canonical_json({"settings": self.model_dump(mode="json"), "code": self.code_digest()})
 
     def execute(self, context: JobContext) -> None:
+        """Imports and calls the stage's function, and stamps the outputs if it succeeds."""
         with self.stamp_on_success(context.layout):
             getattr(importlib.import_module(f"workflow_lib.stages.{self.module}"), self.stage)(self, context)
 
     @contextmanager
     def stamp_on_success(self, layout: ResultsLayout) -> Iterator[None]:
-        """Removes the job's stamps, and writes new ones only if the block succeeds."""
+        """Removes the job's stamps and protects its private paths, then writes new stamps if the block succeeds."""
         outputs, private = self.outputs(layout), self.private_paths(layout)
         param, upstream = self.snakemake_param(), digest_input_stamps(map(Stamp.read_for_output, self.inputs(layout)))
         for output in outputs:
@@ -98,26 +107,26 @@ class Job(FrozenModel):
                 stamp.write(stamp_path(output))
 
 
-def find_stage_code_files(stage_module: str, classes: frozenset[type]) -> list[Path]:
-    """Lists the code that a stage can run: its module, the classes of its settings, and all that those import.
+def _find_code_files(stage_module: str, classes: frozenset[type]) -> list[Path]:
+    """Lists the code that a stage can run: its module, the classes of its settings, and all their imports.
 
     A task imports its encoder, model and scorer inside methods, which count only for the stages that call them.
-    The `config` package only produces settings, and a job's param holds their values.
+    The `config` package is skipped, since it only produces settings, and a job's param holds their values.
     """
     roots = {PACKAGE_DIR / "stages" / f"{stage_module}.py"}
-    for each in {base for own in classes for base in own.__mro__ if issubclass(base, FrozenModel)}:
-        file = Path(inspect.getfile(each))
+    for model_class in {base for cls in classes for base in cls.__mro__ if issubclass(base, FrozenModel)}:
+        file = Path(inspect.getfile(model_class))
         roots.add(file if file.is_relative_to(PACKAGE_DIR) else find_plugin_root(file))
     return find_imported_files(roots, lazy_methods=vars(TaskSettings).keys(), skip=[PACKAGE_DIR / "config"])
 
 
 @cache
-def compute_stage_code_digest(stage_module: str, classes: frozenset[type]) -> str:
-    return digest_code(find_stage_code_files(stage_module, classes))
+def _digest_code_files(stage_module: str, classes: frozenset[type]) -> str:
+    return digest_code(_find_code_files(stage_module, classes))
 
 
 def _iter_settings_classes(value: Any) -> Iterator[type]:
-    """Yields the classes of the settings in a job, such as its format or task, but for those marked `no_rerun`."""
+    """Yields the classes of the settings in a job, such as its format or task, except in a `no_rerun_field`."""
     if isinstance(value, BaseModel):
         yield type(value)
         value = [getattr(value, name) for name, field in type(value).model_fields.items() if not field.exclude]

@@ -1,8 +1,8 @@
-"""Jobs that turn a dataset's raw files into shards and tokens."""
+"""Jobs that turn a dataset's raw files into validated shards and token caches."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from workflow_lib.config.schema import Config
 from workflow_lib.config.snapshot import ConfigSnapshot, RawInput
@@ -22,18 +22,27 @@ from workflow_lib.tasks.base import AnyTask
 
 
 class DatasetSplit(FrozenModel):
+    """Names one split of one dataset. It prints as `dataset/split`."""
+
     dataset: str
     name: str
     num_parts: int
+    """How many parallel jobs share the split's shards, in each of `convert`, `validate_part` and `encode`."""
 
     @classmethod
     def from_snapshot(cls, snapshot: ConfigSnapshot, dataset: str, split: str) -> Self:
         return cls(dataset=dataset, name=split, num_parts=snapshot.config.datasets[dataset].parts)
 
+    def part_keys(self) -> list[tuple[str, str, int]]:
+        """Returns the dataset, split and index of each part, which `ResultsLayout` takes to locate a part's files."""
+        return [(self.dataset, self.name, part) for part in range(self.num_parts)]
+
     def shard_dir(self, layout: ResultsLayout) -> Path:
+        """Returns the folder of the split's tar shards."""
         return layout.shards_dir(self.dataset, self.name)
 
     def manifest_path(self, layout: ResultsLayout) -> Path:
+        """Returns the path of the manifest that lists the split's shards."""
         return layout.manifest(self.dataset, self.name)
 
     def __str__(self) -> str:
@@ -41,7 +50,7 @@ class DatasetSplit(FrozenModel):
 
 
 class EncodingSpec(FrozenModel):
-    """All that decides a token cache, beside the data. Runs that agree on it share one."""
+    """Holds the settings that decide how records are tokenized. Runs with equal specs share their token caches."""
 
     tokenizer: TokenizerSource
     task: AnyTask
@@ -49,21 +58,21 @@ class EncodingSpec(FrozenModel):
 
     @classmethod
     def for_run(cls, config: Config, run: str) -> Self:
-        settings = config.runs[run]
-        return cls(
-            tokenizer=config.tokenizer_source(run),
-            task=settings.task.for_encoding(),
-            cutoff_len=settings.batching.cutoff_len,
-        )
+        task, cutoff_len = config.runs[run].task.for_encoding(), config.runs[run].batching.cutoff_len
+        return cls(tokenizer=config.tokenizer_source(run), task=task, cutoff_len=cutoff_len)
 
     @property
     def slug(self) -> str:
+        """The name of the token caches' folder, which is also the value of the `encoding` wildcard."""
         return f"{self.task.kind}-{digest_value(self.model_dump(mode='json', exclude_defaults=True))[:10]}"
 
-    def part_paths(self, layout: ResultsLayout, split: DatasetSplit) -> list[Path]:
-        return [layout.encoded_part(split.dataset, self.slug, split.name, part) for part in range(split.num_parts)]
+    def part_paths(self, layout: ResultsLayout, *splits: DatasetSplit) -> list[Path]:
+        """Returns the outputs of `encode` for every part of the given splits."""
+        keys = (key for split in splits for key in split.part_keys())
+        return [layout.encoded_part(dataset, self.slug, split, part) for dataset, split, part in keys]
 
     def open_reader(self, layout: ResultsLayout, split: DatasetSplit) -> CacheReader:
+        """Opens a split's token cache, with all its parts merged. Raises if the cache has no sample."""
         parts = self.part_paths(layout, split)
         cache = CacheManifest.merge([CacheManifest.read(part) for part in parts])
         if not cache.num_samples:
@@ -73,27 +82,30 @@ class EncodingSpec(FrozenModel):
 
 
 class SplitJob(Job):
-    """Works on one split of a dataset."""
+    """The base class of jobs that work on one split of a dataset."""
 
     split: DatasetSplit
     sensitive: bool = no_rerun_field()
+
+    @classmethod
+    def from_snapshot(cls, snapshot: ConfigSnapshot, dataset: str, split: str, **fields: Any) -> Self:
+        """Builds the job. `fields` are the subclass's fields, such as the wildcard `part`."""
+        sensitive = snapshot.config.datasets[dataset].sensitive
+        return cls(split=DatasetSplit.from_snapshot(snapshot, dataset, split), sensitive=sensitive, **fields)
 
     def private_paths(self, layout: ResultsLayout) -> list[Path]:
         return _dirs_with_dataset_text(layout, self.split.dataset) if self.sensitive else []
 
 
 def _dirs_with_dataset_text(layout: ResultsLayout, dataset: str) -> list[Path]:
-    """The folders of a dataset's shards, token caches, and the logs that may quote it."""
+    """Returns the folders of a dataset's shards, its token caches, and the logs that may quote its text."""
     logs = [layout.root / "logs" / stage / dataset for stage in ("convert", "manifest", "validate_part", "encode")]
     return [layout.dataset_dir(dataset), layout.root / "tokens" / dataset, *logs]
 
 
-def _iter_shard_files(manifest: Path, folder: Path) -> Iterator[Path]:
-    for shard in Manifest.read(manifest).shards:
-        yield from (folder / shard.name, index_path(folder / shard.name))
-
-
 class ConvertJob(SplitJob):
+    """Converts one part of a split from raw files to tar shards."""
+
     stage = "convert"
     module = "convert"
 
@@ -102,46 +114,35 @@ class ConvertJob(SplitJob):
     files: list[RawInput]
 
     @classmethod
-    def from_snapshot(cls, snapshot: ConfigSnapshot, dataset: str, split: str, part: str) -> Self:
-        settings = snapshot.config.datasets[dataset]
-        return cls(
-            split=DatasetSplit.from_snapshot(snapshot, dataset, split),
-            sensitive=settings.sensitive,
-            part=part,
-            settings=settings.for_split(split).for_conversion(),
-            files=snapshot.raw[dataset][split],
-        )
+    def from_snapshot(cls, snapshot: ConfigSnapshot, dataset: str, split: str, **fields: Any) -> Self:
+        fields["settings"] = snapshot.config.datasets[dataset].for_split(split).for_conversion()
+        return super().from_snapshot(snapshot, dataset, split, files=snapshot.raw[dataset][split], **fields)
 
     def inputs(self, layout: ResultsLayout) -> list[Path]:
         return [file.path(layout) for file in self.files if file.is_from_hub]
 
     def order_only_inputs(self, layout: ResultsLayout) -> list[Path]:
-        """Local files are not shown to Snakemake, which would read `{x}` or `<x>` in a name as a wildcard."""
+        """Returns the URL downloads. Local files are left out: Snakemake reads `{x}` or `<x>` as a wildcard."""
         return [file.path(layout) for file in self.files if file.is_download and not file.is_from_hub]
 
     def outputs(self, layout: ResultsLayout) -> list[Path]:
         return [layout.converted_part(self.split.dataset, self.split.name, self.part)]
 
-    def undeclared_outputs(self, layout: ResultsLayout) -> Iterable[Path]:
-        rejects = layout.rejects_file(self.split.dataset, self.split.name, self.part)
-        return [rejects, *_iter_shard_files(self.outputs(layout)[0], self.split.shard_dir(layout))]
+    def undeclared_outputs(self, layout: ResultsLayout) -> Iterator[Path]:
+        yield layout.rejects_file(self.split.dataset, self.split.name, self.part)
+        for shard in Manifest.read(self.outputs(layout)[0]).shards:
+            path = self.split.shard_dir(layout) / shard.name
+            yield from (path, index_path(path))
 
 
 class ManifestJob(SplitJob):
+    """Merges the manifests of a split's converted parts into one."""
+
     stage = "manifest"
     module = "convert"
 
-    @classmethod
-    def from_snapshot(cls, snapshot: ConfigSnapshot, dataset: str, split: str) -> Self:
-        return cls(
-            split=DatasetSplit.from_snapshot(snapshot, dataset, split),
-            sensitive=snapshot.config.datasets[dataset].sensitive,
-        )
-
     def inputs(self, layout: ResultsLayout) -> list[Path]:
-        return [
-            layout.converted_part(self.split.dataset, self.split.name, part) for part in range(self.split.num_parts)
-        ]
+        return [layout.converted_part(*key) for key in self.split.part_keys()]
 
     def outputs(self, layout: ResultsLayout) -> list[Path]:
         return [self.split.manifest_path(layout)]
@@ -151,25 +152,24 @@ class ManifestJob(SplitJob):
 
 
 class ValidatePartJob(SplitJob):
+    """Reads one part of a split's shards back, and stores its statistics and the hashes of its records."""
+
     stage = "validate_part"
     module = "validate"
 
     part: int
 
-    @classmethod
-    def from_snapshot(cls, snapshot: ConfigSnapshot, dataset: str, split: str, part: str) -> Self:
-        sensitive = snapshot.config.datasets[dataset].sensitive
-        return cls(split=DatasetSplit.from_snapshot(snapshot, dataset, split), part=part, sensitive=sensitive)
-
     def inputs(self, layout: ResultsLayout) -> list[Path]:
         return [self.split.manifest_path(layout)]
 
     def outputs(self, layout: ResultsLayout) -> list[Path]:
-        part = (self.split.dataset, self.split.name, self.part)
-        return [layout.validated_part(*part), layout.dedup_hashes(*part)]
+        key = (self.split.dataset, self.split.name, self.part)
+        return [layout.validated_part(*key), layout.dedup_hashes(*key)]
 
 
 class ValidateJob(Job):
+    """Checks a whole dataset, across its splits, and lists the duplicates and leaks to drop from training."""
+
     stage = "validate"
     module = "validate"
 
@@ -177,6 +177,7 @@ class ValidateJob(Job):
     splits: list[DatasetSplit]
     checks: ValidationRules
     download_digests: list[str] = no_rerun_field()
+    """The sha256 of each of the dataset's downloads, which are made private if the dataset is sensitive."""
 
     @classmethod
     def from_snapshot(cls, snapshot: ConfigSnapshot, dataset: str) -> Self:
@@ -186,52 +187,45 @@ class ValidateJob(Job):
         return cls(dataset=dataset, splits=splits, checks=settings.checks, download_digests=downloads)
 
     def inputs(self, layout: ResultsLayout) -> list[Path]:
-        return [layout.validated_part(self.dataset, s.name, part) for s in self.splits for part in range(s.num_parts)]
+        return [layout.validated_part(*key) for split in self.splits for key in split.part_keys()]
 
     def outputs(self, layout: ResultsLayout) -> list[Path]:
         return [layout.validation_marker(self.dataset)]
 
     def undeclared_outputs(self, layout: ResultsLayout) -> Iterable[Path]:
-        return [
-            layout.validation_report(self.dataset),
-            *[layout.dropped_records(self.dataset)] * self.checks.drops_records,
-        ]
+        dropped = [layout.dropped_records(self.dataset)] if self.checks.drops_records else []
+        return [layout.validation_report(self.dataset), *dropped]
 
     def private_paths(self, layout: ResultsLayout) -> list[Path]:
-        """This job reruns when `sensitive` is set later, and so also covers what was written before."""
+        """Includes what earlier jobs wrote, since this is the job that reruns when `sensitive` is set later."""
         if not self.checks.sensitive:
             return []
-        fetched = (
-            path for each in self.download_digests for path in (layout.download_path(each), layout.download_dir(each))
-        )
+        fetched = [*map(layout.download_path, self.download_digests), *map(layout.download_dir, self.download_digests)]
         return [*_dirs_with_dataset_text(layout, self.dataset), *filter(Path.exists, fetched)]
 
 
 class EncodeJob(SplitJob):
+    """Tokenizes one part of a split's shards into the token cache."""
+
     stage = "encode"
     module = "encode"
 
     part: int
     encoding: EncodingSpec
     drops_records: bool
-    """Whether validation names records to leave out. Then a change to any split bears on this one."""
+    """Whether validation lists records to leave out of this split. If so, a change to any split reruns this job."""
 
     @classmethod
-    def from_snapshot(cls, snapshot: ConfigSnapshot, dataset: str, encoding: str, split: str, part: str) -> Self:
-        encodings = (EncodingSpec.for_run(snapshot.config, run) for run in snapshot.config.runs)
-        chosen = next(each for each in encodings if each.slug == encoding)
-        checks = snapshot.config.datasets[dataset].checks
-        return cls(
-            split=DatasetSplit.from_snapshot(snapshot, dataset, split),
-            part=part,
-            encoding=chosen,
-            drops_records=split == TRAIN_SPLIT and checks.drops_records,
-            sensitive=checks.sensitive,
-        )
+    def from_snapshot(cls, snapshot: ConfigSnapshot, dataset: str, split: str, **fields: Any) -> Self:
+        """Builds the job. The wildcard `encoding` is the slug of some run's `EncodingSpec`."""
+        specs = (EncodingSpec.for_run(snapshot.config, run) for run in snapshot.config.runs)
+        spec = next(spec for spec in specs if spec.slug == fields["encoding"])
+        drops = split == TRAIN_SPLIT and snapshot.config.datasets[dataset].checks.drops_records
+        return super().from_snapshot(snapshot, dataset, split, part=fields["part"], encoding=spec, drops_records=drops)
 
     def inputs(self, layout: ResultsLayout) -> list[Path]:
-        verdict = [layout.validation_marker(self.split.dataset)] if self.drops_records else []
-        return [self.split.manifest_path(layout), layout.tokenizer_metadata(self.encoding.tokenizer.slug), *verdict]
+        marker = [layout.validation_marker(self.split.dataset)] if self.drops_records else []
+        return [self.split.manifest_path(layout), layout.tokenizer_metadata(self.encoding.tokenizer.slug), *marker]
 
     def order_only_inputs(self, layout: ResultsLayout) -> list[Path]:
         return [] if self.drops_records else [layout.validation_marker(self.split.dataset)]

@@ -1,4 +1,4 @@
-"""Jobs that score runs and report on them."""
+"""Jobs that score runs, write their reports and compare them."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -17,6 +17,8 @@ from workflow_lib.training.store import RunStore
 
 
 class ScoreJob(Job):
+    """Computes a run's metrics and error analysis on its held-out `splits`."""
+
     stage = "score"
     module = "score"
 
@@ -25,7 +27,7 @@ class ScoreJob(Job):
     splits: list[DatasetSplit]
     train_splits: list[DatasetSplit]
     drops_by_train_dataset: dict[str, bool]
-    """The training datasets of this run and of those that it builds on, and whether each drops records."""
+    """Maps each training dataset of this run and its base runs to whether validation drops records from it."""
     dataset_settings: dict[str, Any] = no_rerun_field()
     """The settings of the held-out datasets, which `audit --verify` needs to read their files."""
     sensitive_datasets: list[str]
@@ -33,15 +35,15 @@ class ScoreJob(Job):
     @classmethod
     def from_snapshot(cls, snapshot: ConfigSnapshot, run: str) -> Self:
         config = snapshot.config
-        seen = (name for each in config.run_lineage(run) for name in config.runs[each].datasets_trained_on)
+        trained_on = (name for base in config.run_lineage(run) for name in config.runs[base].datasets_trained_on)
         return cls(
             run=run,
             task=config.runs[run].task,
-            drops_by_train_dataset={name: config.datasets[name].checks.drops_records for name in seen},
+            drops_by_train_dataset={name: config.datasets[name].checks.drops_records for name in trained_on},
             dataset_settings=config.dump_resolved(run)["datasets"],
             splits=get_held_out_splits(snapshot, run),
             train_splits=DataMixture.for_run(snapshot, run).splits,
-            sensitive_datasets=snapshot.config.sensitive_datasets(run),
+            sensitive_datasets=config.sensitive_datasets(run),
         )
 
     def inputs(self, layout: ResultsLayout) -> list[Path]:
@@ -57,11 +59,13 @@ class ScoreJob(Job):
         return [RunStore.for_run(layout, self.run).scores_path(self.run)]
 
     def private_paths(self, layout: ResultsLayout) -> list[Path]:
-        """This job reruns when `sensitive` is set later, and so also covers the predictions that were made before."""
+        """Returns the predictions' folder, since this is the job that reruns when `sensitive` is set later."""
         return [layout.run(self.run).predictions_dir] if self.sensitive_datasets else []
 
 
 class ReportJob(Job):
+    """Writes the HTML report of one run."""
+
     stage = "report"
     module = "report"
 
@@ -69,38 +73,35 @@ class ReportJob(Job):
     task: AnyTask
     datasets: list[str]
     gallery_splits: list[DatasetSplit]
+    """The splits whose media are shown as thumbnails: the last split of each dataset."""
     sensitive_datasets: list[str]
 
     @classmethod
     def from_snapshot(cls, snapshot: ConfigSnapshot, run: str) -> Self:
         settings, sensitive = snapshot.config.runs[run], snapshot.config.sensitive_datasets(run)
-        # A model may repeat what it was trained on, so one sensitive dataset hides the answers on all.
-        has_pictures = settings.task.modalities and not sensitive
-        splits = (
-            [*DataMixture.for_run(snapshot, run).splits, *get_held_out_splits(snapshot, run)] if has_pictures else []
-        )
-        pictured = list({split.dataset: split for split in splits}.values())
-        datasets = settings.data.all_datasets
-        return cls(
-            run=run, task=settings.task, datasets=datasets, gallery_splits=pictured, sensitive_datasets=sensitive
-        )
+        task, datasets, gallery = settings.task, settings.data.all_datasets, []
+        # A model may repeat what it was trained on, so one sensitive dataset hides the galleries of all datasets.
+        if task.modalities and not sensitive:
+            splits = [*DataMixture.for_run(snapshot, run).splits, *get_held_out_splits(snapshot, run)]
+            gallery = list({split.dataset: split for split in splits}.values())
+        return cls(run=run, task=task, datasets=datasets, gallery_splits=gallery, sensitive_datasets=sensitive)
 
     def inputs(self, layout: ResultsLayout) -> list[Path]:
-        run = layout.run(self.run)
-        stamps = map(layout.validation_marker, self.datasets)
-        return [run.metrics, run.analysis, run.lengths, run.step_log, run.model, *stamps]
+        run, markers = layout.run(self.run), map(layout.validation_marker, self.datasets)
+        return [run.metrics, run.analysis, run.lengths, run.step_log, run.model, *markers]
 
     def outputs(self, layout: ResultsLayout) -> list[Path]:
         return [layout.run(self.run).report]
 
 
 class VariantRuns(FrozenModel):
-    """Runs that differ in their seed alone."""
+    """Names the runs that differ only in their seed, and so form one row of a leaderboard."""
 
     name: str
     sweep: str | None
     runs: list[str]
     ranking_split: str
+    """The name of the validation split by which the variant is ranked."""
 
     @classmethod
     def from_config(cls, config: Config, name: str, sweep: str | None, runs: list[str]) -> Self:
@@ -109,27 +110,28 @@ class VariantRuns(FrozenModel):
 
 
 class CompareJob(Job):
+    """Writes the page, the CSV file and the LaTeX tables that compare all runs."""
+
     stage = "compare"
     module = "report"
 
     tasks: dict[str, AnyTask]
+    """Maps each run to its task."""
     variants: list[VariantRuns]
+    """The variants of every sweep, and then the other runs, grouped where they differ only in their seed."""
 
     @classmethod
     def from_snapshot(cls, snapshot: ConfigSnapshot) -> Self:
-        config = snapshot.config
-        rows = [
-            VariantRuns.from_config(config, name, sweep, runs)
-            for sweep, each in config.sweeps.items()
-            for name, runs in each.items()
-        ]
-        swept, alike = {run for row in rows for run in row.runs}, dict[str, list[str]]()
+        config, variants, runs_by_settings = snapshot.config, list[VariantRuns](), dict[str, list[str]]()
+        for sweep, runs_by_variant in config.sweeps.items():
+            variants += [VariantRuns.from_config(config, name, sweep, runs) for name, runs in runs_by_variant.items()]
+        swept = {run for variant in variants for run in variant.runs}
         for name, run in config.runs.items():
             if name not in swept:
                 unseeded = run.model_copy(update={"training": run.training.model_copy(update={"seed": 0})})
-                alike.setdefault(f"{unseeded.identity_key()}{config.held_out_splits(name)}", []).append(name)
-        rows += [VariantRuns.from_config(config, ", ".join(runs), None, runs) for runs in alike.values()]
-        return cls(tasks={name: run.task for name, run in config.runs.items()}, variants=rows)
+                runs_by_settings.setdefault(f"{unseeded.identity_key()}{config.held_out_splits(name)}", []).append(name)
+        variants += [VariantRuns.from_config(config, ", ".join(runs), None, runs) for runs in runs_by_settings.values()]
+        return cls(tasks={name: run.task for name, run in config.runs.items()}, variants=variants)
 
     def inputs(self, layout: ResultsLayout) -> list[Path]:
         return [layout.run(name).report for name in self.tasks]

@@ -1,4 +1,4 @@
-"""Jobs that plan, train and run one model."""
+"""Jobs that analyze, plan, train and predict for one run."""
 
 import inspect
 from collections.abc import Iterable, Sequence
@@ -34,39 +34,36 @@ from workflow_lib.training.store import RunStore
 
 
 class DataMixture(FrozenModel):
-    """A run's training data."""
+    """Describes a run's training data: the train splits, how they are mixed, and how they are tokenized."""
 
     splits: list[DatasetSplit]
     portions: dict[str, MixtureEntry]
+    """Maps each dataset to its weight and sample limit in the mixture."""
     encoding: EncodingSpec
 
     @classmethod
     def for_run(cls, snapshot: ConfigSnapshot, run: str) -> Self:
         settings = snapshot.config.runs[run]
-        splits = [
-            DatasetSplit.from_snapshot(snapshot, dataset, TRAIN_SPLIT) for dataset in settings.datasets_trained_on
-        ]
-        blend = settings.data.datasets if splits else {}
-        return cls(splits=splits, portions=blend, encoding=EncodingSpec.for_run(snapshot.config, run))
+        splits = [DatasetSplit.from_snapshot(snapshot, name, TRAIN_SPLIT) for name in settings.datasets_trained_on]
+        portions = settings.data.datasets if splits else {}
+        return cls(splits=splits, portions=portions, encoding=EncodingSpec.for_run(snapshot.config, run))
 
     def build_corpus(self, readers: Sequence[CacheReader]) -> CorpusIndex:
+        """Returns the index of all training samples, with each dataset's quota. `readers` has one for each split."""
         sizes = {split.dataset: reader.cache.num_samples for split, reader in zip(self.splits, readers, strict=True)}
         quotas, subsets = compute_nonzero_quotas(self.portions, sizes), compute_subset_sizes(self.portions, sizes)
-        return CorpusIndex.from_readers(
-            readers, None if quotas == sizes else list(quotas.values()), list(subsets.values())
-        )
-
-    def part_paths(self, layout: ResultsLayout) -> list[Path]:
-        return [part for split in self.splits for part in self.encoding.part_paths(layout, split)]
+        samples_per_epoch = None if quotas == sizes else list(quotas.values())
+        return CorpusIndex.from_readers(readers, samples_per_epoch, list(subsets.values()))
 
 
 def get_held_out_splits(snapshot: ConfigSnapshot, run: str) -> list[DatasetSplit]:
-    return [
-        DatasetSplit.from_snapshot(snapshot, dataset, split) for dataset, split in snapshot.config.held_out_splits(run)
-    ]
+    """Returns the splits that a run is scored on, which are all of its datasets' splits except `train`."""
+    return [DatasetSplit.from_snapshot(snapshot, *names) for names in snapshot.config.held_out_splits(run)]
 
 
 class AnalyzeJob(Job):
+    """Computes a run's length statistics, forecasts its padding and disk use, and warns about its data."""
+
     stage = "analyze"
     module = "analyze"
 
@@ -76,20 +73,23 @@ class AnalyzeJob(Job):
     task: AnyTask
     batching: BatchingSettings = no_rerun_field()
     strategy: str
+    """Repeats `batching.strategy`, so that a change to the strategy reruns the job."""
     step_rule: GlobalBatchSpec
+    """Decides which samples form one optimizer step."""
     seed: int
     epochs: int | None
     max_steps: int | None
     root_weights: ModelSource
-    """Of the first run in its line, which are as large and need no training to be there."""
+    """The base weights of the first run in the lineage. They have this run's size, and exist before any training."""
     overrides: dict[str, Any]
+    """The changes to the model's Hugging Face config."""
     lora_rank: int | None
     num_kept_checkpoints: int
 
     @classmethod
     def from_snapshot(cls, snapshot: ConfigSnapshot, run: str) -> Self:
         settings = snapshot.config.runs[run]
-        batching, training, first = settings.batching, settings.training, snapshot.config.run_lineage(run)[0]
+        batching, training, root_run = settings.batching, settings.training, snapshot.config.run_lineage(run)[0]
         return cls(
             run=run,
             mixture=DataMixture.for_run(snapshot, run),
@@ -101,91 +101,95 @@ class AnalyzeJob(Job):
             seed=training.seed,
             epochs=training.epochs,
             max_steps=training.max_steps,
-            root_weights=snapshot.config.weights_source(first),
-            overrides=snapshot.config.runs[first].model.overrides | settings.model.overrides,
+            root_weights=snapshot.config.weights_source(root_run),
+            overrides=snapshot.config.runs[root_run].model.overrides | settings.model.overrides,
             lora_rank=training.lora and training.lora.rank,
             num_kept_checkpoints=settings.checkpoint.keep_last + settings.checkpoint.keep_best,
         )
 
     def inputs(self, layout: ResultsLayout) -> list[Path]:
-        held_out = [part for split in self.held_out_splits for part in self.mixture.encoding.part_paths(layout, split)]
-        return [*self.mixture.part_paths(layout), *held_out, layout.weights_metadata(self.root_weights.slug)]
+        tokens = self.mixture.encoding.part_paths(layout, *self.mixture.splits, *self.held_out_splits)
+        return [*tokens, layout.weights_metadata(self.root_weights.slug)]
 
     def outputs(self, layout: ResultsLayout) -> list[Path]:
         return [layout.run(self.run).lengths, layout.run(self.run).lengths_plot]
 
 
-def _find_model_plugin_code(source: ModelSource) -> dict[str, PluginDigests]:
-    """A hub model's type is not known before it is fetched."""
-    if (code := MODELS.plugin_digests()) and source.is_folder:
+def _digest_model_plugins(source: ModelSource) -> dict[str, PluginDigests]:
+    """Returns the digests of a local model's plugin. For a hub model, whose type is not yet known, returns all."""
+    digests = MODELS.plugin_digests()
+    if digests and source.is_folder:
         with suppress(OSError, ValueError, KeyError):
-            own = read_config(Path(source.name))["model_type"]
-            return {name: digest for name, digest in code.items() if name == own}
-    return code
+            model_type = read_config(Path(source.name))["model_type"]
+            return {name: digest for name, digest in digests.items() if name == model_type}
+    return digests
 
 
 class PlanJob(Job):
+    """Fixes the samples of every step of a run, computes the training's identity, and creates its store folder."""
+
     stage = "plan"
     module = "plan"
 
     run: str
     mixture: DataMixture
     dataset_names: list[str]
+    """Every dataset that the run trains or is scored on. All must pass validation first."""
     model: ModelSettings
     weights: ModelSource
     task: AnyTask
     step_rule: GlobalBatchSpec
+    """Decides which samples form one optimizer step."""
     training: TrainingSettings
     validation: ValidationSettings | None
     validation_splits: list[DatasetSplit]
     resume_checkpoint_digest: str | None
     """A digest of the checkpoint that `resume_from` names."""
     plugin_code: PluginDigests | None
+    """The digests of the task's code, if a plugin defines the task."""
     model_plugin_code: dict[str, PluginDigests]
-    """Of the plugins' model types that it may be of."""
+    """Maps each plugin model type that the run's model may have to the digests of that plugin's code."""
     result_version: tuple[int, int]
+    """The versions of the training loop and of the task, which are raised when their results change."""
     config: dict[str, Any] = no_rerun_field()
+    """The resolved config of the run, to be recorded in the store."""
     config_name: str = no_rerun_field()
     urls: dict[str, str] = no_rerun_field()
+    """Maps each download's sha256 to its URL with the path, which the store keeps private."""
     sensitive: bool
     fingerprint: str
+    """A digest of the settings and raw files that decide the plan."""
 
     @classmethod
     def from_snapshot(cls, snapshot: ConfigSnapshot, run: str) -> Self:
-        settings = snapshot.config.runs[run]
-        names = set((resolved := snapshot.config.dump_resolved(run))["datasets"])
-        code = Path(inspect.getfile(type(settings.task)))
+        config, settings = snapshot.config, snapshot.config.runs[run]
+        resolved, task_file = config.dump_resolved(run), Path(inspect.getfile(type(settings.task)))
         return cls(
             run=run,
             mixture=DataMixture.for_run(snapshot, run),
             dataset_names=settings.data.all_datasets,
             model=settings.model,
-            weights=snapshot.config.weights_source(run),
+            weights=config.weights_source(run),
             validation=settings.validation,
-            validation_splits=[
-                DatasetSplit.from_snapshot(snapshot, *split) for split in snapshot.config.validation_splits(run)
-            ],
+            validation_splits=[DatasetSplit.from_snapshot(snapshot, *names) for names in config.validation_splits(run)],
             resume_checkpoint_digest=snapshot.resume_points.get(run),
             task=settings.task.for_training(),
             step_rule=settings.batching.global_batch_spec,
             training=settings.training,
-            plugin_code=None if code.is_relative_to(PACKAGE_DIR) else PluginDigests.from_file(code),
-            model_plugin_code=_find_model_plugin_code(
-                snapshot.config.weights_source(snapshot.config.run_lineage(run)[0])
-            ),
+            plugin_code=None if task_file.is_relative_to(PACKAGE_DIR) else PluginDigests.from_file(task_file),
+            model_plugin_code=_digest_model_plugins(config.weights_source(config.run_lineage(run)[0])),
             result_version=(RESULT_VERSION, settings.task.result_version),
             config=resolved,
-            urls=get_download_urls(snapshot.config.model_dump(include={"datasets": names})["datasets"]),
+            urls=get_download_urls(config.model_dump(include={"datasets": set(resolved["datasets"])})["datasets"]),
             config_name=snapshot.config_name,
-            sensitive=bool(snapshot.config.sensitive_datasets(run)),
+            sensitive=bool(config.sensitive_datasets(run)),
             fingerprint=snapshot.plan_fingerprint(run),
         )
 
     def inputs(self, layout: ResultsLayout) -> list[Path]:
         encoding = self.mixture.encoding
-        held_out = [part for split in self.validation_splits for part in encoding.part_paths(layout, split)]
-        base = [layout.weights_metadata(self.weights.slug), layout.tokenizer_metadata(encoding.tokenizer.slug)]
-        return [*self.mixture.part_paths(layout), *held_out, *base]
+        tokens = encoding.part_paths(layout, *self.mixture.splits, *self.validation_splits)
+        return [*tokens, layout.weights_metadata(self.weights.slug), layout.tokenizer_metadata(encoding.tokenizer.slug)]
 
     def order_only_inputs(self, layout: ResultsLayout) -> list[Path]:
         return [layout.validation_marker(dataset) for dataset in self.dataset_names]
@@ -198,12 +202,14 @@ class PlanJob(Job):
 
 
 class StageJob(Job):
+    """Writes a run's staging manifest, which lists the blocks of data that the nodes copy when training starts."""
+
     stage = "stage"
     module = "stage"
 
     run: str
     task: AnyTask
-    """Its code runs as the store's record is read."""
+    """Puts the task's code in the code digest, since that code runs when the store's run spec is parsed."""
     parallel: AnyParallelSettings = no_rerun_field()
 
     @classmethod
@@ -215,7 +221,7 @@ class StageJob(Job):
         return [layout.run(self.run).plan]
 
     def order_only_inputs(self, layout: ResultsLayout) -> list[Path]:
-        return [layout.run(self.run).lengths]  # its warnings come before any GPU is asked for
+        return [layout.run(self.run).lengths]  # so that `analyze` warns before any GPU is requested
 
     def outputs(self, layout: ResultsLayout) -> list[Path]:
         return [layout.run(self.run).staging_manifest]
@@ -225,7 +231,10 @@ class StageJob(Job):
 
 
 class CheckModelJob(Job):
-    """Only a gate to `train`, so a changed `parallel` block is checked again and reruns nothing else."""
+    """Checks a run's module patterns, parallel sizes and memory against its model.
+
+    Its output is an order-only input of `train`, so a changed `parallel` block is checked again and retrains nothing.
+    """
 
     stage = "check_model"
     module = "check_model"
@@ -233,19 +242,15 @@ class CheckModelJob(Job):
     run: str
     task: AnyTask
     module_settings: dict[str, Any]
+    """The `parallel` settings that can only be checked against the model's modules."""
     settings: RunSettings = no_rerun_field()
     cluster: ClusterSettings = no_rerun_field()
 
     @classmethod
     def from_snapshot(cls, snapshot: ConfigSnapshot, run: str) -> Self:
         settings, cluster = snapshot.config.runs[run], snapshot.config.cluster
-        return cls(
-            run=run,
-            task=settings.task.for_training(),
-            settings=settings,
-            cluster=cluster,
-            module_settings=settings.parallel.module_dependent_settings(),
-        )
+        task, module_settings = settings.task.for_training(), settings.parallel.module_dependent_settings()
+        return cls(run=run, task=task, module_settings=module_settings, settings=settings, cluster=cluster)
 
     def inputs(self, layout: ResultsLayout) -> list[Path]:
         return [layout.run(self.run).plan]
@@ -255,7 +260,10 @@ class CheckModelJob(Job):
 
 
 class TrainJob(Job):
-    """What decides the training is in the plan's identity. The param holds only what decides the run's `model/`."""
+    """Trains a planned run, unless the store has it finished, and publishes the result as the run's `model/`.
+
+    The plan's identity covers all that decides the training, so the param holds only what decides `model/`.
+    """
 
     stage = "train"
     module = "train"
@@ -263,14 +271,14 @@ class TrainJob(Job):
     run: str
     tokenizer_slug: str
     export_settings: dict[str, Any]
-    """The settings that the run's `model/` shows, which may change without a new training."""
+    """The settings that are written into `model/`, and that may change without a new training."""
     settings: RunSettings = no_rerun_field()
     cluster: ClusterSettings = no_rerun_field()
     plugins: list[str] = no_rerun_field()
     sensitive_datasets: list[str] = no_rerun_field()
-    """All of the config's: an uncommitted diff could quote any."""
+    """Every sensitive dataset of the config, since the recorded diff of uncommitted changes could quote any."""
     training_run: str = no_rerun_field()
-    """The run that trains this one's model: itself, or an earlier one that differs only in how it predicts."""
+    """The run that does the training: this run, or an earlier one that differs only in how it predicts."""
 
     @classmethod
     def from_snapshot(cls, snapshot: ConfigSnapshot, run: str) -> Self:
@@ -287,17 +295,12 @@ class TrainJob(Job):
         )
 
     def inputs(self, layout: ResultsLayout) -> list[Path]:
-        return [
-            layout.run(self.run).plan,
-            layout.run(self.run).staging_manifest,
-            layout.tokenizer_metadata(self.tokenizer_slug),
-        ]
+        run = layout.run(self.run)
+        return [run.plan, run.staging_manifest, layout.tokenizer_metadata(self.tokenizer_slug)]
 
     def order_only_inputs(self, layout: ResultsLayout) -> list[Path]:
-        return [
-            layout.run(self.run).model_check_marker,
-            *([layout.run(self.training_run).step_log] * (self.training_run != self.run)),
-        ]
+        shared_training = [layout.run(self.training_run).step_log] if self.training_run != self.run else []
+        return [layout.run(self.run).model_check_marker, *shared_training]
 
     def outputs(self, layout: ResultsLayout) -> list[Path]:
         return [layout.run(self.run).model, layout.run(self.run).step_log]
@@ -308,11 +311,13 @@ class TrainJob(Job):
         return [*list_visible_files(run.model), *weights, run.tensorboard, *filter(Path.exists, [run.validation_log])]
 
     def code_digest(self) -> str:
-        """Only the code that fills `model/` from the store counts, since a change to the loop retrains nothing."""
+        """Digests only the code that fills `model/` from the store, since a change to the loop retrains nothing."""
         return digest_code(find_imported_files([PACKAGE_DIR / "training/publishing.py"]))
 
 
 class TrialJob(TrainJob):
+    """Runs the plan's heaviest step, a save and a resume, to measure memory and speed. It trains no model."""
+
     stage = "trial"
 
     def order_only_inputs(self, layout: ResultsLayout) -> list[Path]:
@@ -326,6 +331,8 @@ class TrialJob(TrainJob):
 
 
 class PredictJob(Job):
+    """Writes the predictions of a run's final model for one held-out split."""
+
     stage = "predict"
     module = "predict"
 
@@ -351,11 +358,8 @@ class PredictJob(Job):
         )
 
     def inputs(self, layout: ResultsLayout) -> list[Path]:
-        return [
-            layout.run(self.run).model,
-            self.split.manifest_path(layout),
-            *self.encoding.part_paths(layout, self.split),
-        ]
+        tokens = self.encoding.part_paths(layout, self.split)
+        return [layout.run(self.run).model, self.split.manifest_path(layout), *tokens]
 
     def outputs(self, layout: ResultsLayout) -> list[Path]:
         return [layout.run(self.run).predictions(self.split.dataset, self.split.name)]
@@ -365,5 +369,5 @@ class PredictJob(Job):
         return [file for file in list_visible_files(output.parent) if file.stem == output.stem]
 
     def private_paths(self, layout: ResultsLayout) -> list[Path]:
-        """A model may repeat what it was trained on, so one sensitive dataset makes all predictions private."""
+        """Makes all predictions private if any dataset is sensitive, since a model may repeat its training data."""
         return [layout.run(self.run).predictions_dir] if self.sensitive else []

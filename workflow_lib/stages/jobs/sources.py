@@ -1,4 +1,4 @@
-"""Jobs that bring things in from outside."""
+"""Jobs that fetch raw files, model weights and tokenizers."""
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -15,6 +15,8 @@ from workflow_lib.stages.jobs.base import Job, no_rerun_field
 
 
 class FetchJob(Job):
+    """Downloads one URL, or one split of a hub dataset, to a path that is named by its sha256."""
+
     stage = "fetch"
     module = "fetch"
     is_content_addressed = True
@@ -22,16 +24,16 @@ class FetchJob(Job):
     sha256: str
     download: UrlSource | HubSplit = no_rerun_field()
     mirror: Path | None = no_rerun_field()
+    """A local folder that is searched for the file before its URL is tried."""
     whole_repository: bool = no_rerun_field()
+    """Whether a hub dataset is fetched as its repository's files, and not as rows."""
     sensitive: bool = no_rerun_field()
 
     @classmethod
     def from_snapshot(cls, snapshot: ConfigSnapshot, sha256: str) -> Self:
         config = snapshot.config
-        sources = (
-            (data, each) for data in config.datasets.values() for split in data.splits.values() for each in split
-        )
-        data, download = next((data, each) for data, each in sources if getattr(each, "sha256", None) == sha256)
+        sources = ((data, src) for data in config.datasets.values() for split in data.splits.values() for src in split)
+        data, download = next((data, src) for data, src in sources if getattr(src, "sha256", None) == sha256)
         mirror = config.mirror and Path(config.mirror).expanduser()
         whole = data.fetches_whole_repository
         return cls(sha256=sha256, download=download, mirror=mirror, whole_repository=whole, sensitive=data.sensitive)
@@ -43,7 +45,7 @@ class FetchJob(Job):
         return filter(Path.exists, [layout.download_commit_file(self.sha256)])
 
     def code_digest(self) -> str:
-        """No code counts, so that an upgrade downloads nothing again."""
+        """Returns a constant, so that upgrading Shardline downloads nothing again."""
         return digest_code([])
 
 
@@ -52,16 +54,16 @@ class _FetchModelJob(Job):
 
     source: ModelSource
     local_file_digests: dict[str, str] | None
-    """Where the source is a folder."""
+    """The digests of the files to copy, if the source or its vision model is a local folder."""
 
     def undeclared_outputs(self, layout: ResultsLayout) -> Iterable[Path]:
         return list_visible_files(self.outputs(layout)[0].parent)
 
     @classmethod
     def _from_source(
-        cls, snapshot: ConfigSnapshot, source_of: Callable[[str], ModelSource], slug: str, patterns: list[str]
+        cls, snapshot: ConfigSnapshot, source_of_run: Callable[[str], ModelSource], slug: str, patterns: list[str]
     ) -> Self:
-        source = next(source for source in map(source_of, snapshot.config.runs) if source.slug == slug)
+        source = next(source for source in map(source_of_run, snapshot.config.runs) if source.slug == slug)
         folder = snapshot.model_folders.get(source.name)
         files = folder and {name: digest for name, digest in folder.items() if matches_any(name, patterns)}
         if source.vision and (folder := snapshot.model_folders.get(source.vision.name)):
@@ -70,6 +72,8 @@ class _FetchModelJob(Job):
 
 
 class FetchWeightsJob(_FetchModelJob):
+    """Gets a base model's config and weights from the hub, a local folder or another run."""
+
     stage = "fetch_weights"
 
     @classmethod
@@ -84,6 +88,8 @@ class FetchWeightsJob(_FetchModelJob):
 
 
 class FetchTokenizerJob(_FetchModelJob):
+    """Gets a tokenizer from the hub or a local folder."""
+
     stage = "fetch_tokenizer"
     source: TokenizerSource
 
