@@ -1,4 +1,4 @@
-"""A few of a split's records with media, as pictures."""
+"""Renders thumbnails and captions for a few of a split's images, time series or graphs, for the run's report."""
 
 import base64
 import io
@@ -23,44 +23,48 @@ from workflow_lib.shards.tars import read_medium, read_records
 from workflow_lib.tasks.predictions import read_predictions
 
 NUM_GALLERY_ITEMS = 8
+MAX_THUMBNAILS_PER_ITEM = 4
 THUMBNAIL_SIZE = 200
+"""The longer side of an image's thumbnail, in pixels."""
 MAX_CHANNELS, MAX_NODES = 8, 200
+"""The most channels of a time series, and the most nodes of a graph, that are drawn."""
 
 
 class GalleryItem(NamedTuple):
+    """Holds what the gallery shows of one record."""
+
     source: str
+    """The record's raw file and line."""
     thumbnails: list[str]
-    """As data URLs."""
+    """PNG images, as data URLs."""
     captions: list[tuple[str, str]]
+    """Pairs of a label, such as "user" or "predicted", and its text."""
 
 
 def iter_gallery_items(shard_dir: Path, predictions: Path | None) -> Iterator[GalleryItem]:
-    """Evenly spaced through the first shard. None for text."""
+    """Yields items for records that are evenly spaced through a split's first shard, or nothing for a text dataset."""
     manifest = Manifest.read(shard_dir / MANIFEST_FILE)
-    first = manifest.shards[0]
-    chosen = slice(0, first.samples, -(-first.samples // NUM_GALLERY_ITEMS))
+    shard, num_records = shard_dir / manifest.shards[0].name, manifest.shards[0].samples
+    chosen = slice(0, num_records, -(-num_records // NUM_GALLERY_ITEMS))
     rows = islice(read_predictions(predictions), chosen.start, chosen.stop, chosen.step) if predictions else iter(())
-    for record in read_records(shard_dir / first.name, chosen):
+    for record in read_records(shard, chosen):
         if not isinstance(content := record.content, MediaContent):
             return
-        raw = manifest.sources[record.file_index].name
-        pictures = [
-            _render_thumbnail(content.modality, each, read_medium(each, shard_dir / first.name, raw))
-            for each in content.media
-        ]
-        yield GalleryItem(
-            format_location(raw, record.line, record.item), pictures[:4], list(_iter_captions(content, next(rows, {})))
-        )
+        file, media = manifest.sources[record.file_index].name, content.media[:MAX_THUMBNAILS_PER_ITEM]
+        thumbnails = [_render_thumbnail(content.modality, item, read_medium(item, shard, file)) for item in media]
+        captions = list(_iter_captions(content, next(rows, {})))
+        yield GalleryItem(format_location(file, record.line, record.item), thumbnails, captions)
 
 
 def _iter_captions(content: MediaContent, prediction: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if isinstance(content, RobotStep):
         yield "instruction", content.instruction
-        for name, action in (("action", content.action), ("predicted", prediction.get("action"))):
-            yield from [(name, " ".join(f"{value:.2f}" for value in action))] if action else []
+        actions = {"action": content.action, "predicted": prediction.get("action")}
+        yield from ((name, " ".join(f"{x:.2f}" for x in action)) for name, action in actions.items() if action)
     elif isinstance(content, MediaChat):
         yield from ((message.role, message.text) for message in content.conversation.messages[-2:])
-        yield from [("predicted", prediction["prediction"])] if "prediction" in prediction else []
+        if "prediction" in prediction:
+            yield "predicted", prediction["prediction"]
 
 
 def _render_thumbnail(modality: Modality, medium: MediaItem, payload: bytes) -> str:
@@ -73,9 +77,8 @@ def _render_thumbnail(modality: Modality, medium: MediaItem, payload: bytes) -> 
     else:
         figure = Figure(figsize=(2.8, 2.0), dpi=100, layout="constrained")
         if modality == "series":
-            figure.subplots().plot(
-                to_channels_first(decode_series(payload), medium.time_axis)[:MAX_CHANNELS].T, linewidth=1
-            )
+            channels = to_channels_first(decode_series(payload), medium.time_axis)
+            figure.subplots().plot(channels[:MAX_CHANNELS].T, linewidth=1)
         else:
             _draw_graph(figure.subplots(), decode_graph(payload))
         figure.savefig(buffer, format="png", metadata={"Software": None})
@@ -83,25 +86,25 @@ def _render_thumbnail(modality: Modality, medium: MediaItem, payload: bytes) -> 
 
 
 def _draw_graph(axes: Any, graph: Graph) -> None:
-    """Nodes are coloured by their first feature, which for a molecule is the element."""
+    """Draws a graph with its nodes coloured by their first feature, which for a molecule is the element."""
     x, edges = graph.x[:MAX_NODES, 0], graph.edge_index.T[graph.edge_index.max(axis=0, initial=0) < MAX_NODES]
-    places = _layout_graph(len(x), edges)
-    axes.add_collection(LineCollection(places[edges], colors="#8893a3", linewidths=1))
-    axes.scatter(*places.T, c=x % 10, cmap="tab10", vmin=-0.5, vmax=9.5, s=36, zorder=2)
+    positions = _layout_graph(len(x), edges)
+    axes.add_collection(LineCollection(positions[edges], colors="#8893a3", linewidths=1))
+    axes.scatter(*positions.T, c=x % 10, cmap="tab10", vmin=-0.5, vmax=9.5, s=36, zorder=2)
     axes.set_aspect("equal", adjustable="datalim")
     axes.set_axis_off()
 
 
 def _layout_graph(nodes: int, edges: Array) -> Array:
-    """Stress majorisation: distances on the page follow those along the edges."""
+    """Returns 2D node positions by stress majorisation, so that distances on the page follow shortest paths."""
     hops = np.full((nodes, nodes), np.inf)
     hops[edges[:, 0], edges[:, 1]] = hops[edges[:, 1], edges[:, 0]] = 1
     np.fill_diagonal(hops, 0)
     for via in range(nodes):
         hops = np.minimum(hops, hops[:, via, None] + hops[via])
     hops[np.isinf(hops)] = hops[np.isfinite(hops)].max() + 1
-    places = np.random.RandomState(0).normal(size=(nodes, 2))
+    positions = np.random.RandomState(0).normal(size=(nodes, 2))
     for _ in range(300):
-        apart = places[:, None] - places
-        places = (apart * (hops / (np.linalg.norm(apart, axis=2) + 1e-9))[..., None]).mean(axis=1)
-    return places
+        offsets = positions[:, None] - positions
+        positions = (offsets * (hops / (np.linalg.norm(offsets, axis=2) + 1e-9))[..., None]).mean(axis=1)
+    return positions

@@ -1,4 +1,4 @@
-"""Runs side by side: means over seeds, ranks by validation, and tests between variants."""
+"""Compares runs: averages their scores over seeds, ranks the variants on validation data, and tests the differences."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -7,129 +7,117 @@ from itertools import combinations
 from statistics import fmean, stdev
 from typing import NamedTuple
 
+import pandas as pd
+
 from workflow_lib.report.results import RunResults
 from workflow_lib.scoring.resampling import SignificanceResult, holm_correction
 from workflow_lib.scoring.scorecard import WITHOUT_LEAKS_SUFFIX, SplitScores, compare_scores
 
 MAX_VARIANTS_FOR_ALL_PAIRS = 5
-"""With more variants, each is tested against the first alone."""
-
-
-class MeanStd(NamedTuple):
-    mean: float
-    std: float | None
-    """The sample standard deviation over seeds."""
-
-    @classmethod
-    def from_values(cls, values: Sequence[float]) -> "MeanStd":
-        return cls(fmean(values), stdev(values) if len(values) > 1 else None)
+"""With more variants than this, each is tested only against the first."""
 
 
 @dataclass(frozen=True)
 class VariantResults:
+    """Holds the results of runs that differ only in their seed, which form one row of a leaderboard."""
+
     name: str
     sweep: str | None
     ranking_split: str
+    """The name of the split, such as `validation`, by which the variant may be ranked."""
     runs: list[RunResults]
-    """One for each seed."""
 
     @cached_property
     def scores(self) -> dict[str, list[SplitScores]]:
-        cards = [run.scorecard.splits for run in self.runs]
-        return {split: [card[split] for card in cards] for split in cards[0]}
+        """Maps each `dataset/split` to its scores, one for each seed."""
+        by_seed = [run.scorecard.splits for run in self.runs]
+        return {split: [splits[split] for splits in by_seed] for split in by_seed[0]}
 
     @cached_property
-    def metric_stats(self) -> dict[tuple[str, str], MeanStd]:
-        """By split and metric."""
-        return {
-            (split, metric): MeanStd.from_values([each.headline[metric] for each in seeds])
-            for split, seeds in self.scores.items()
-            for metric in seeds[0].headline
-        }
+    def metric_stats(self) -> pd.DataFrame:
+        """Has a row for each (split, metric), with the `mean` and the sample `sd` over seeds (NaN for one seed)."""
+        by_split = self.scores.items()
+        rows = [(split, *item) for split, seeds in by_split for scores in seeds for item in scores.headline.items()]
+        groups = pd.DataFrame(rows, columns=["split", "metric", "value"]).groupby(["split", "metric"], sort=False)
+        # Unlike pandas' own mean and std, these round only once, so the order of the seeds changes no digit.
+        return groups.agg(mean=("value", fmean), sd=("value", stdev if len(self.runs) > 1 else "std"))
 
     @property
     def validation_scores(self) -> dict[str, list[SplitScores]]:
-        """The scores that it may be ranked by: of its validation splits, with and without their leaked records."""
+        """The part of `scores` that may rank the variant: its ranking splits, with and without leaked records."""
         names = (self.ranking_split, self.ranking_split + WITHOUT_LEAKS_SUFFIX)
         return {split: seeds for split, seeds in self.scores.items() if split.partition("/")[2] in names}
 
     @property
     def mean_train_seconds(self) -> float:
+        """The time of the training steps, averaged over the seeds."""
         return fmean(run.train_seconds for run in self.runs)
 
 
 class PairedTest(NamedTuple):
+    """Holds the significance test of two variants' primary metric on one split."""
+
     split: str
     variant_a: str
     variant_b: str
     result: SignificanceResult
     adjusted_p: float
+    """The p-value after Holm's correction for all tests on this split."""
 
 
 @dataclass(frozen=True)
 class Leaderboard:
+    """Holds one comparison table: the variants of a sweep, or the other runs of one task."""
+
     title: str
     variants: list[VariantResults]
-    """Best first, where they are ranked."""
+    """The rows, best first if there are `ranking_splits`, and otherwise in the config's order."""
     ranking_splits: list[str]
+    """Each `dataset/split` whose score decided the order."""
 
     @cached_property
     def metric_columns(self) -> list[tuple[str, str]]:
-        found = (
-            (split, seeds[0].primary_metric) for variant in self.variants for split, seeds in variant.scores.items()
-        )
+        """Lists each split with its primary metric, the ranking splits first."""
+        columns = [(split, seeds[0].primary_metric) for row in self.variants for split, seeds in row.scores.items()]
         ranked = {split.removesuffix(WITHOUT_LEAKS_SUFFIX) for split in self.ranking_splits}
-        return sorted(
-            dict.fromkeys(found), key=lambda column: column[0].removesuffix(WITHOUT_LEAKS_SUFFIX) not in ranked
-        )
+        return sorted(dict.fromkeys(columns), key=lambda col: col[0].removesuffix(WITHOUT_LEAKS_SUFFIX) not in ranked)
 
     @property
     def warnings(self) -> list[str]:
-        """What a reader of the scores must know, such as that a split has leaked records."""
-        found = (
-            (variant, each) for variant in self.variants for run in variant.runs for each in run.scorecard.warnings
-        )
-        return list(dict.fromkeys(f"{variant.name}, on {warning}" for variant, warning in found))
+        """Lists what a reader of the scores must know, such as that a split has leaked records."""
+        runs = ((variant.name, run) for variant in self.variants for run in variant.runs)
+        return list(dict.fromkeys(f"{name}, on {warning}" for name, run in runs for warning in run.scorecard.warnings))
 
     @cached_property
     def paired_tests(self) -> list[PairedTest]:
-        return [each for split in dict(self.metric_columns) for each in self._paired_tests_on_split(split)]
+        """Lists the tests between variants on each split. Scores that are not comparable get no test."""
+        return [test for split in dict(self.metric_columns) for test in self._paired_tests_on_split(split)]
 
     def _paired_tests_on_split(self, split: str) -> Iterator[PairedTest]:
         scored = [variant for variant in self.variants if split in variant.scores]
-        pairs = (
-            combinations(scored, 2)
-            if len(scored) <= MAX_VARIANTS_FOR_ALL_PAIRS
-            else ((scored[0], v) for v in scored[1:])
-        )
+        all_pairs = len(scored) <= MAX_VARIANTS_FOR_ALL_PAIRS
+        pairs = combinations(scored, 2) if all_pairs else ((scored[0], other) for other in scored[1:])
         tests = [(a.name, b.name, test) for a, b in pairs if (test := compare_scores(a.scores[split], b.scores[split]))]
-        for (ours, theirs, test), adjusted in zip(
-            tests, holm_correction([test.p_value for *_, test in tests]), strict=True
-        ):
-            yield PairedTest(split, ours, theirs, test, adjusted)
+        adjusted = holm_correction([test.p_value for *_, test in tests])
+        return (PairedTest(split, *test, p_value) for test, p_value in zip(tests, adjusted, strict=True))
 
 
 def build_leaderboards(variants: Sequence[VariantResults]) -> list[Leaderboard]:
-    """One for each sweep, and one for each task among the other runs."""
-    groups: dict[str, list[VariantResults]] = {}
-    for variant in variants:
-        title = f"Sweep {variant.sweep}" if variant.sweep else f"Task {variant.runs[0].task_kind}"
-        groups.setdefault(title, []).append(variant)
-    return [_rank_variants(title, members) for title, members in groups.items()]
+    """Returns a leaderboard for each sweep, and one for each task among the runs that are in no sweep."""
+    titles = [f"Sweep {row.sweep}" if row.sweep else f"Task {row.runs[0].task_kind}" for row in variants]
+    groups = pd.DataFrame({"title": titles, "variant": variants}).groupby("title", sort=False)
+    return [_rank_variants(str(title), group["variant"].tolist()) for title, group in groups]
 
 
 def _rank_variants(title: str, variants: list[VariantResults]) -> Leaderboard:
-    """By the validation splits that all share and measure alike. Test splits never rank."""
-    shared = [
-        split
-        for split in variants[0].validation_scores
-        if all(split in each.validation_scores for each in variants)
-        and len({each.validation_scores[split][0].basis for each in variants}) == 1
-    ]
-    shared = [split for split in shared if split + WITHOUT_LEAKS_SUFFIX not in shared]
+    """Ranks by the validation splits that all variants share and measure alike, without leaked records."""
+    by_variant = [variant.validation_scores for variant in variants]
+    shared = [split for split in by_variant[0] if all(split in scores for scores in by_variant)]
+    comparable = [split for split in shared if len({scores[split][0].basis for scores in by_variant}) == 1]
+    splits = [split for split in comparable if split + WITHOUT_LEAKS_SUFFIX not in comparable]
 
-    def shortfall(variant: VariantResults) -> float:
-        scores = [each for split in shared for each in variant.validation_scores[split]]
-        return fmean(each.primary_value if each.lower_is_better else -each.primary_value for each in scores)
+    def sort_key(variant: VariantResults) -> float:
+        scores = [score for split in splits for score in variant.scores[split]]
+        return fmean(score.primary_value if score.lower_is_better else -score.primary_value for score in scores)
 
-    return Leaderboard(title, sorted(variants, key=shortfall) if shared else variants, shared)
+    return Leaderboard(title, sorted(variants, key=sort_key) if splits else variants, splits)

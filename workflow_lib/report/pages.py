@@ -1,4 +1,4 @@
-"""Self-contained HTML pages: they make no request, and users' text stays text."""
+"""Renders the HTML pages. Each page is self-contained, makes no network request, and escapes the user's text."""
 
 from collections.abc import Mapping, Sequence
 
@@ -16,6 +16,7 @@ from workflow_lib.report.results import RunResults
 from workflow_lib.shards.validation import ValidationReport
 
 MAX_LOSS_CURVES = 10
+"""How many of a leaderboard's best variants get a training curve on the comparison page."""
 
 
 def _format_number(value: float | None) -> str:
@@ -24,10 +25,9 @@ def _format_number(value: float | None) -> str:
     return f"{value:,}" if isinstance(value, int) else f"{value:.4f}"
 
 
-_templates = Environment(
-    loader=PackageLoader("workflow_lib.report"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
-)
-_templates.filters.update(
+_loader = PackageLoader("workflow_lib.report")
+_jinja = Environment(loader=_loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+_jinja.filters.update(
     short_urls=shorten_urls, number=_format_number, seconds=format_duration, bytes=format_bytes, percent="{:.1%}".format
 )
 
@@ -38,21 +38,19 @@ def render_run_page(
     galleries: Mapping[str, list[GalleryItem]],
     sensitive_datasets: Sequence[str],
 ) -> str:
+    """Returns one run's page: its scores, errors, training curves, data and lineage. `galleries` are keyed by split."""
     lengths = LengthAnalysis.read(run.paths.lengths)
-    has_ranks = any(len(line["tokens"]) > 1 for line in run.rank_times)
-    return _templates.get_template("run.html").render(
+    has_several_ranks = any(len(line["tokens"]) > 1 for line in run.rank_times)
+    return _jinja.get_template("run.html").render(
         run=run,
         datasets=datasets,
         galleries=galleries,
         lengths=lengths,
-        warnings=[
-            *(str(warning) for report in datasets.values() for warning in report.warnings),
-            *lengths.warnings,
-        ],
+        warnings=[str(warning) for report in datasets.values() for warning in report.warnings] + lengths.warnings,
         lengths_plot=plots.plot_lengths(lengths),
         training_plot=plots.plot_training(run.step_log) if run.step_log else None,
         validation_plot=plots.plot_validation(run.validation_log) if run.validation_log else None,
-        balance_plot=plots.plot_rank_balance(run.rank_times) if has_ranks else None,
+        balance_plot=plots.plot_rank_balance(run.rank_times) if has_several_ranks else None,
         lineage=build_lineage_tree(run.provenance),
         sensitive=sensitive_datasets,
         config=yaml.safe_dump(run.provenance.config, sort_keys=False, allow_unicode=True),
@@ -60,13 +58,9 @@ def render_run_page(
 
 
 def render_comparison_page(leaderboards: Sequence[Leaderboard]) -> str:
-    def losses_plot(table: Leaderboard) -> str | None:
-        """Of each variant's first seed."""
-        curves = {
-            each.name: each.runs[0].step_log for each in table.variants[:MAX_LOSS_CURVES] if each.runs[0].step_log
-        }
-        return plots.plot_losses(curves) if curves else None
-
-    return _templates.get_template("comparison.html").render(
-        tables=[(table, losses_plot(table)) for table in leaderboards]
-    )
+    """Returns the page with every leaderboard, its paired tests, and the loss curve of each variant's first seed."""
+    tables = []
+    for table in leaderboards:
+        logs = {row.name: row.runs[0].step_log for row in table.variants[:MAX_LOSS_CURVES] if row.runs[0].step_log}
+        tables.append((table, plots.plot_losses(logs) if logs else None))
+    return _jinja.get_template("comparison.html").render(tables=tables)

@@ -1,4 +1,4 @@
-"""Plots as SVG text, the same bytes for the same data."""
+"""Draws the reports' plots. Each function returns an `<svg>` element, with the same bytes for the same data."""
 
 import io
 from collections.abc import Mapping, Sequence
@@ -14,26 +14,26 @@ from workflow_lib.batching.lengths import LengthAnalysis
 from workflow_lib.core.arrays import Array
 
 MAX_POINTS = 400
-MAX_BINS = 60
-MAX_PANELS = 4
+"""A curve with more points than this is averaged down."""
 SMOOTHED_POINTS = 60
+"""The most points in a smoothed curve."""
+MAX_BINS = 60
+"""The most bins in the histogram of sample lengths."""
+MAX_PANELS = 4
+"""The most validation metrics that are plotted."""
 
-matplotlib.rcParams.update(
-    {
-        "svg.fonttype": "none",
-        "svg.hashsalt": "shardline",
-        "font.size": 9,
-        "axes.spines.top": False,
-        "axes.spines.right": False,
-        "axes.titlelocation": "left",
-        "legend.frameon": False,
-    }
-)
+matplotlib.rc("svg", fonttype="none", hashsalt="shardline")
+matplotlib.rc("font", size=9)
+matplotlib.rc("axes", titlelocation="left")
+matplotlib.rc("axes.spines", top=False, right=False)
+matplotlib.rc("legend", frameon=False)
 
 LogRecords = Sequence[Mapping[str, Any]]
+"""The lines of a JSONL log, each of which has a `step`."""
 
 
 def plot_lengths(analysis: LengthAnalysis) -> str:
+    """Plots the histogram and the cumulative distribution of each split's sample lengths."""
     figure, (shares, cumulative) = _create_figure("Sample lengths", "Share of samples up to a length")
     longest = max(split.max for split in analysis.splits)
     width = -(-longest // MAX_BINS)
@@ -41,9 +41,8 @@ def plot_lengths(analysis: LengthAnalysis) -> str:
     for split in analysis.splits:
         lengths, counts = np.array(list(split.histogram.items())).T
         label = f"{split.dataset}/{split.split}"
-        shares.stairs(
-            np.histogram(lengths, edges, weights=counts)[0] / split.samples, edges, label=label, linewidth=1.3
-        )
+        heights = np.histogram(lengths, edges, weights=counts)[0] / split.samples
+        shares.stairs(heights, edges, label=label, linewidth=1.3)
         cumulative.step(lengths, np.cumsum(counts) / split.samples, where="post", label=label)
     if analysis.cutoff_len < 1.5 * longest:
         cumulative.axvline(analysis.cutoff_len, color="grey", linestyle=":", label="cutoff_len")
@@ -55,6 +54,7 @@ def plot_lengths(analysis: LengthAnalysis) -> str:
 
 
 def plot_training(steps: LogRecords) -> str:
+    """Plots the loss, the learning rate and the throughput over the steps."""
     figure, (loss, rate, speed) = _create_figure("Loss", "Learning rate", "Tokens a second")
     loss.plot(*_downsample_curve(steps, "loss", MAX_POINTS), alpha=0.3, linewidth=0.8)
     loss.plot(*_downsample_curve(steps, "loss", SMOOTHED_POINTS), color="C0")
@@ -63,8 +63,8 @@ def plot_training(steps: LogRecords) -> str:
     rate.ticklabel_format(axis="y", style="sci", scilimits=(0, 0))
     rate.set_title("Learning rate", loc="right")
     rate.set_title("")
-    numbers, tokens = _downsample_curve(steps, "tokens", SMOOTHED_POINTS)
-    speed.plot(numbers, tokens / _downsample_curve(steps, "seconds", SMOOTHED_POINTS)[1])
+    step_numbers, tokens = _downsample_curve(steps, "tokens", SMOOTHED_POINTS)
+    speed.plot(step_numbers, tokens / _downsample_curve(steps, "seconds", SMOOTHED_POINTS)[1])
     speed.set_ylim(bottom=0)
     for axes in (loss, rate, speed):
         axes.set_xlabel("step")
@@ -72,16 +72,19 @@ def plot_training(steps: LogRecords) -> str:
 
 
 def plot_rank_balance(rank_times: LogRecords) -> str:
-    """Ranks wait for one another in the backward pass, so only the time before it shows who is late."""
-    figure, (late, shares) = _create_figure("Slowest rank over the mean", "Each rank's share, at the last placement")
+    """Plots how evenly the ranks share the tokens and the forward time: over the steps, and by rank.
+
+    Ranks wait for one another in the backward pass, so only the forward time shows which rank is slow.
+    """
+    figure, (lag, shares) = _create_figure("Slowest rank over the mean", "Each rank's share, at the last placement")
     for key, label in (("forward", "forward time"), ("tokens", "tokens")):
         ratios = [{"step": line["step"], key: max(line[key]) / (np.mean(line[key]) or 1)} for line in rank_times]
-        late.plot(*_downsample_curve(ratios, key, SMOOTHED_POINTS), label=label)
+        lag.plot(*_downsample_curve(ratios, key, SMOOTHED_POINTS), label=label)
         ranks = len(rank_times[-1][key])
         totals = np.sum([line[key] for line in rank_times if len(line[key]) == ranks], axis=0)
         shares.bar(np.arange(ranks) + (0.2 if key == "tokens" else -0.2), totals / (totals.sum() or 1), 0.4)
-    late.set(xlabel="step")
-    late.legend()
+    lag.set(xlabel="step")
+    lag.legend()
     shares.set(xlabel="rank")
     shares.xaxis.set_major_locator(MaxNLocator(integer=True))
     shares.yaxis.set_major_formatter(PercentFormatter(1))
@@ -89,6 +92,7 @@ def plot_rank_balance(rank_times: LogRecords) -> str:
 
 
 def plot_validation(validations: LogRecords) -> str:
+    """Plots each validation metric over the steps, in a panel of its own."""
     metrics = [key for key in validations[-1] if key not in ("step", "data", "samples")][:MAX_PANELS]
     figure, panels = _create_figure(*(f"Validation {metric}" for metric in metrics))
     for axes, metric in zip(panels, metrics, strict=True):
@@ -98,6 +102,7 @@ def plot_validation(validations: LogRecords) -> str:
 
 
 def plot_losses(runs: Mapping[str, LogRecords]) -> str:
+    """Plots the smoothed training loss of several runs, given each run's step log by its name."""
     figure, (loss,) = _create_figure("Training loss")
     for name, steps in runs.items():
         loss.plot(*_downsample_curve(steps, "loss", SMOOTHED_POINTS), label=name)
@@ -107,12 +112,13 @@ def plot_losses(runs: Mapping[str, LogRecords]) -> str:
 
 
 def _loss_axis_scale(steps: LogRecords) -> str:
+    """Picks a log scale if the loss spans over a factor of ten, unless that would hide a loss of zero or less."""
     losses = [step["loss"] for step in steps]
-    return "log" if max(losses) > 10 * min(losses) else "linear"
+    return "log" if max(losses) > 10 * min(losses) > 0 else "linear"
 
 
 def _downsample_curve(steps: LogRecords, key: str, points: int) -> tuple[Array, Array]:
-    """Means over equal stretches of steps."""
+    """Returns the mean step and the mean of `key` in each of at most `points` equal windows."""
     table = np.array([(step["step"], step[key]) for step in steps], dtype=float)
     width = -(-len(table) // points)
     means = np.array([table[start : start + width].mean(axis=0) for start in range(0, len(table), width)])

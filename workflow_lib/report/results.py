@@ -1,4 +1,4 @@
-"""A finished run's files, read for showing."""
+"""Reads a finished run's files, for its report, the leaderboards and the summary in the terminal."""
 
 import json
 from functools import cached_property
@@ -16,37 +16,42 @@ from workflow_lib.training.store import RunStore
 
 
 class RunResults:
+    """Gives access to one scored run's results. Each file is read when it is first needed."""
+
     def __init__(self, name: str, layout: ResultsLayout, task: TaskSettings) -> None:
-        self.name = name
-        self.paths = layout.run(name)
+        self.name, self.paths, self._layout = name, layout.run(name), layout
         self.task_kind, self.scorer = task.kind, task.scorer()
-        self._layout = layout
 
     @cached_property
     def provenance(self) -> Provenance:
+        """The provenance of the run's final model."""
         return Provenance.read(self.paths.model / PROVENANCE_FILE)
 
     @cached_property
     def scorecard(self) -> Scorecard:
+        """The held-out scores and their warnings, from the store."""
         return Scorecard.read(RunStore.for_run(self._layout, self.name).scores_path(self.name))
 
     @cached_property
     def validation_log(self) -> list[dict[str, Any]]:
+        """The lines of validation.jsonl, one for each validation during training."""
         return list(read_step_log(self.paths.validation_log))
 
     @cached_property
     def rank_times(self) -> list[dict[str, Any]]:
-        """Of each step, from the last attempt that made it."""
+        """Each rank's times and token count for each step, from the last attempt that ran the step."""
         attempts = Attempt.list_all(RunStore.for_run(self._layout, self.name).attempts_dir)
         lines = {line["step"]: line for attempt in attempts for line in read_step_log(attempt.rank_times_path)}
         return [lines[step] for step in sorted(lines)]
 
     @cached_property
     def step_log(self) -> list[dict[str, Any]]:
+        """The lines of steps.jsonl, one for each optimizer step."""
         return list(read_step_log(self.paths.step_log))
 
     @property
     def train_seconds(self) -> float:
+        """The total time that the step log records for the steps."""
         return float(sum(step["seconds"] for step in self.step_log))
 
     @property
@@ -55,29 +60,33 @@ class RunResults:
 
     @property
     def headline_metrics(self) -> dict[str, dict[str, float]]:
+        """Maps each `dataset/split` to its summary metrics, the primary metric first."""
         return {split: self.scorer.headline(scores) for split, scores in self._metrics.items()}
 
     @property
     def breakdowns(self) -> dict[str, dict[str, dict[str, float]]]:
+        """Maps each `dataset/split` to its metrics by entity type, class label or the like."""
         return {split: self.scorer.breakdown(scores) for split, scores in self._metrics.items()}
 
     @property
     def confidence_intervals(self) -> dict[str, list[float] | None]:
+        """Maps each `dataset/split` to the 95% interval of its primary metric, if the task computes one."""
         return {split: self.scorer.interval(scores) for split, scores in self._metrics.items()}
 
     @property
     def error_analyses(self) -> dict[str, Any]:
+        """Maps each `dataset/split` to its entry in analysis.json."""
         return _load_by_split(self.paths.analysis)
 
     @cached_property
     def _metrics(self) -> dict[str, Any]:
-        """A split with leaked records is followed by its scores without them."""
-        found = {}
+        """The entries of metrics.json. A split with leaked records is followed by its scores without the leaks."""
+        metrics = {}
         for split, scores in _load_by_split(self.paths.metrics).items():
-            found[split] = scores
+            metrics[split] = scores
             if "without_leaks" in scores:
-                found[split + WITHOUT_LEAKS_SUFFIX] = scores["without_leaks"]
-        return found
+                metrics[split + WITHOUT_LEAKS_SUFFIX] = scores["without_leaks"]
+        return metrics
 
 
 def _load_by_split(path: Path) -> dict[str, Any]:
