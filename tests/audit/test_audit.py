@@ -1,4 +1,4 @@
-"""`shardline audit` and `shardline diff`."""
+"""Tests `shardline audit` and `shardline diff`."""
 
 import json
 import re
@@ -23,7 +23,7 @@ SHORT = {"training": {"epochs": None, "max_steps": 3}}
 
 @pytest.fixture
 def trained(project, tiny_bert, monkeypatch):
-    """With a model folder of its own, so that a test may change it."""
+    """Returns a trained project with a private copy of the base model, which a test may change."""
     shutil.copytree(tiny_bert, project.root / "base")
     monkeypatch.chdir(project.root)
     return project.configure(model={"name": "base"}, checkpoint={"every_steps": 10}).prepare().train()
@@ -41,19 +41,20 @@ def git(folder, *arguments):
 
 
 def test_provenance_names_what_was_read_and_consumed(trained, shardline):
-    made, steps = shardline("audit", "tagger", "--json").json, trained.steps()
-    (data,), (stretch,) = made["datasets"], made["stretches"]
+    provenance, steps = shardline("audit", "tagger", "--json").json, trained.steps()
+    (data,), (segment,) = provenance["datasets"], provenance["stretches"]
     shard = trained.layout.shards_dir("news", "train") / "shard-000000.tar"
     assert [(file["name"], file["sha256"]) for file in data["files"]] == [
         ("data/train.tsv", digest_file(trained.root / "data/train.tsv"))
     ]
-    assert [each["sha256"] for each in data["shards"]] == [digest_file(shard)]
+    assert [entry["sha256"] for entry in data["shards"]] == [digest_file(shard)]
     assert (data["consumed_samples"], data["consumed_tokens"]) == (146, sum(step["tokens"] for step in steps))
-    assert made["tokenizer"]["read_from"]["base/tokenizer.json"] == digest_file(trained.root / "base/tokenizer.json")
-    assert {"torch", "jinja2", "shardline"} <= stretch["software"]["packages"].keys()
+    tokenizer_files = provenance["tokenizer"]["read_from"]
+    assert tokenizer_files["base/tokenizer.json"] == digest_file(trained.root / "base/tokenizer.json")
+    assert {"torch", "jinja2", "shardline"} <= segment["software"]["packages"].keys()
     earlier = shardline("audit", trained.store.checkpoint_dir(10), "--json").json["datasets"][0]
     assert (earlier["consumed_samples"], earlier["consumed_tokens"]) == (73, sum(s["tokens"] for s in steps[:10]))
-    tree = shardline("audit", made["identity"][:8]).out
+    tree = shardline("audit", provenance["identity"][:8]).out
     assert all(part in tree for part in ("├── data news/train", "data/train.tsv", "steps 1 to 20", "ddp, 1 node"))
     assert "Did you mean 'tagger'?" in shardline("audit", "taggre").err
 
@@ -80,14 +81,14 @@ def test_one_changed_byte_fails_verify_by_name(trained, shardline):
         flip_a_byte(trained.root / name)
         result = shardline("audit", "tagger", "--verify", "--json")
         linked = {f"{store}/model/model.safetensors"} if name.endswith("tagger/model/model.safetensors") else set()
-        assert (result.status, {each["name"] for each in result.json["changed"]}) == (1, {name} | linked)
+        assert (result.status, {entry["name"] for entry in result.json["changed"]}) == (1, {name} | linked)
         assert name in shardline("audit", "tagger", "--verify").out
         flip_a_byte(trained.root / name)
 
     (trained.root / "data/train.tsv").unlink()
     shutil.rmtree(trained.layout.root / "datasets")
     result = shardline("audit", "tagger", "--verify", "--json")
-    assert (result.status, [each["kind"] for each in result.json["out_of_reach"]]) == (1, ["raw file", "shard"])
+    assert (result.status, [entry["kind"] for entry in result.json["out_of_reach"]]) == (1, ["raw file", "shard"])
     assert shardline("audit", "tagger", "--verify", "--allow-missing").status == 0
     (trained.files.model / "tokenizer.json").unlink()
     assert shardline("audit", "tagger", "--verify", "--allow-missing").status == 1
@@ -108,10 +109,10 @@ def test_verify_covers_all_that_the_scores_rest_on(trained, shardline, name):
     assert shardline("audit", "tagger", "--verify").status == 0
     flip_a_byte(trained.root / name)
     result = shardline("audit", "tagger", "--verify", "--json")
-    assert (result.status, [each["name"] for each in result.json["changed"]]) == (1, [name])
+    assert (result.status, [entry["name"] for entry in result.json["changed"]]) == (1, [name])
     (trained.root / name).unlink()
     result = shardline("audit", "tagger", "--verify", "--json")
-    assert (result.status, [each["name"] for each in result.json["out_of_reach"]]) == (1, [name])
+    assert (result.status, [entry["name"] for entry in result.json["out_of_reach"]]) == (1, [name])
 
 
 def test_a_file_that_was_added_to_the_model_fails_verify_unless_it_is_its_card(trained, shardline):
@@ -126,8 +127,8 @@ def test_a_copied_project_is_verified_and_not_its_original(project, tmp_path, sh
     project.configure({"store": str(tmp_path / "kept")}, **SHORT).prepare().train()
     monkeypatch.chdir(copy := shutil.copytree(project.root, tmp_path / "copy", symlinks=True))
     (copy / "data/train.tsv").rename(copy / "renamed.tsv")
-    (visits,) = shardline("audit", "tagger", "--sample", "renamed.tsv:3", "--json").json["lineage"]
-    assert (visits["line"], visits["is_as_trained"]) == (1, True)
+    (usage,) = shardline("audit", "tagger", "--sample", "renamed.tsv:3", "--json").json["lineage"]
+    assert (usage["line"], usage["is_as_trained"]) == (1, True)
     (copy / "data/train.tsv").write_text("other")
     assert shardline("audit", "tagger", "--verify").status == 1
 
@@ -140,7 +141,8 @@ def test_a_changed_image_fails_verify(project, language_models, shardline, monke
     assert shardline("audit", "tagger", "--sample", source, "--json").json["steps"][0] == 1
     folder, image = re.fullmatch(r"(.*):\d+ \((.*)\)", source).groups()
     flip_a_byte(project.root / folder / image)
-    assert [each["kind"] for each in shardline("audit", "tagger", "--verify", "--json").json["changed"]] == ["raw file"]
+    changed = shardline("audit", "tagger", "--verify", "--json").json["changed"]
+    assert [entry["kind"] for entry in changed] == ["raw file"]
 
 
 @pytest.mark.slow
@@ -150,7 +152,7 @@ def test_samples_are_what_the_ranks_loaded_across_a_resume_at_another_world_size
     with pytest.raises(ShardlineError, match="told to end"):
         project.configure(parallel={"ranks_per_node": 2}).prepare().train(forked(stop_after=4))
     project.configure(parallel={"ranks_per_node": 1}).train()
-    assert [stretch["parallel"]["ranks_per_node"] for stretch in project.provenance()["stretches"]] == [2, 1]
+    assert [segment["parallel"]["ranks_per_node"] for segment in project.provenance()["stretches"]] == [2, 1]
     loaded = {}
     for path in project.root.glob("loaded-*.jsonl"):
         for step, source in map(json.loads, path.read_text().splitlines()):
@@ -171,7 +173,7 @@ def test_samples_are_what_the_ranks_loaded_across_a_resume_at_another_world_size
     assert {source: set(steps_of(source)) for source in loaded} == loaded
     for step in (2, 5, 14):
         listed = shardline("audit", "tagger", "--step", step, "--json").json["samples"]
-        assert {each["source"] for each in listed} == {source for source, steps in loaded.items() if step in steps}
+        assert {entry["source"] for entry in listed} == {source for source, steps in loaded.items() if step in steps}
     inside = shardline("audit", "tagger", "--sample", "data/train.tsv:3").out
     assert "ask for line 1" in inside
     assert "has changed or gone since" in inside
@@ -221,9 +223,9 @@ def test_a_copied_model_explains_itself_and_its_parents(trained, tmp_path, shard
     trained.configure(model={"name": "exported"}, training={"epochs": 1}, checkpoint={"every_steps": 6})
     parent = trained.prepare().train().store
     trained.configure(training={"resume_from": str(parent.checkpoint_dir(6)), "epochs": 2}).prepare().train()
-    visits = shardline("audit", "tagger", "--sample", "data/train.tsv:1", "--json").json
-    assert [each["identity"] for each in visits["lineage"]] == [trained.store.identity, parent.identity, grandparent]
-    assert (len(visits["steps"]), len(visits["lineage"][2]["steps"])) == (2, 2)
+    usage = shardline("audit", "tagger", "--sample", "data/train.tsv:1", "--json").json
+    assert [entry["identity"] for entry in usage["lineage"]] == [trained.store.identity, parent.identity, grandparent]
+    assert (len(usage["steps"]), len(usage["lineage"][2]["steps"])) == (2, 2)
     assert shardline("audit", "tagger", "--step", 2, "--json").json["identity"] == parent.identity
     assert shardline("audit", "tagger", "--verify", "--json").json["out_of_reach"] == []
 
@@ -259,10 +261,10 @@ def test_diff_names_what_differs_and_tests_the_scores(trained, shardline):
     trained.write("data/train.tsv", sample_text("train", 60))
     trained.configure(training={"learning_rate": 1e-2}).prepare().train()
     after = trained.evaluate()["news"]["test"]["lenient"]["f1"]
-    found = shardline("diff", "tagger", identity, "--json").json
-    assert found["settings"] == {"training.learning_rate": {"a": 1e-2, "b": 3e-3}}
-    assert (found["data"]["news/train samples"], found["code"], found["environment"]) == ({"a": 60, "b": 73}, {}, {})
-    (score,) = (each for each in found["metrics"] if (each["split"], each["metric"]) == ("news/test", "F1"))
+    diff = shardline("diff", "tagger", identity, "--json").json
+    assert diff["settings"] == {"training.learning_rate": {"a": 1e-2, "b": 3e-3}}
+    assert (diff["data"]["news/train samples"], diff["code"], diff["environment"]) == ({"a": 60, "b": 73}, {}, {})
+    (score,) = (entry for entry in diff["metrics"] if (entry["split"], entry["metric"]) == ("news/test", "F1"))
     assert (score["a"], score["b"]) == (after, before)
     new = trained.files.predictions("news", "test")
     paired = shardline("score", "data/test.tsv", new, "--against", old, "--json").json["against"]["lenient"]
@@ -282,8 +284,8 @@ def test_the_exports_open_in_their_own_libraries(trained, shardline):
     assert [r.metric_value for r in card.eval_results if (r.dataset_split, r.metric_type) == ("test", "f1")] == [f1]
     crate = ROCrate("crate")
     (action,) = crate.get_by_type("CreateAction")
-    assert digest_file(trained.root / "data/train.tsv") in [each.get("sha256") for each in action["object"]]
-    assert "model/model.safetensors" in [each.id for each in action["result"]]
+    assert digest_file(trained.root / "data/train.tsv") in [entry.get("sha256") for entry in action["object"]]
+    assert "model/model.safetensors" in [entry.id for entry in action["result"]]
     assert yaml.safe_load((trained.root / "crate/config.yaml").read_text())["runs"]["tagger"]["training"]["epochs"] == 2
     assert shardline("audit", "crate/model", "--verify").status == 0
     assert "crate exists" in shardline("audit", "tagger", "--crate", "crate").err

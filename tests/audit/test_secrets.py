@@ -23,7 +23,7 @@ SECRETS = {
 
 
 def shared_files(project, shardline):
-    """All that people pass on: the model, a checkpoint, the card, the crate, the report and the scores."""
+    """Returns the files that people pass on: the model, a checkpoint, the card, the crate, the report and scores."""
     project.evaluate()
     for stage in ("analyze", "report"):
         project.execute(stage, run="tagger")
@@ -69,23 +69,26 @@ class Trap:
 
 
 def rewrite_provenance(folder, change):
-    change(made := json.loads((folder / "provenance.json").read_text()))
-    (folder / "provenance.json").write_text(json.dumps(made))
+    provenance = json.loads((folder / "provenance.json").read_text())
+    change(provenance)
+    (folder / "provenance.json").write_text(json.dumps(provenance))
 
 
 @pytest.fixture
 def received(make_project, project, monkeypatch):
-    """The last checkpoint of another's store, in this project's folder."""
-    theirs = make_project("theirs", **SHORT).prepare().train()
+    """Copies another project's store into this project, and returns its last checkpoint, which the run resumes from."""
+    sender = make_project("theirs", **SHORT).prepare().train()
     monkeypatch.chdir(project.root)
-    folder = shutil.copytree(theirs.store.root, project.root / "received") / "step-3"
+    folder = shutil.copytree(sender.store.root, project.root / "received") / "step-3"
     project.configure(training={"epochs": None, "max_steps": 4, "resume_from": str(folder)})
     return folder
 
 
 def test_opening_a_received_checkpoint_runs_none_of_its_code(project, received):
     (received / ".metadata").write_bytes(trap := pickle.dumps(Trap()))
-    rewrite_provenance(received, lambda made: made["files"].update({".metadata": hashlib.sha256(trap).hexdigest()}))
+    rewrite_provenance(
+        received, lambda provenance: provenance["files"].update({".metadata": hashlib.sha256(trap).hexdigest()})
+    )
     with pytest.raises(ShardlineError) as refusal:
         project.prepare().train()
     assert not Path("ran").exists()
@@ -94,7 +97,7 @@ def test_opening_a_received_checkpoint_runs_none_of_its_code(project, received):
 
 def test_a_received_checkpoint_cannot_name_files_outside_itself(project, received):
     rewrite_provenance(
-        received, lambda made: made["files"].update({"../run.json": digest_file(received / "../run.json")})
+        received, lambda provenance: provenance["files"].update({"../run.json": digest_file(received / "../run.json")})
     )
     with pytest.raises(ShardlineError, match="is damaged"):
         project.prepare()
@@ -102,6 +105,8 @@ def test_a_received_checkpoint_cannot_name_files_outside_itself(project, receive
 
 def test_a_received_model_cannot_have_its_own_plugins_imported(project, received, shardline):
     project.write("received/trap.py", "open('ran', 'w').close()\n")
-    rewrite_provenance(received.parent / "model", lambda made: made["config"].update(plugins=["received.trap"]))
+    rewrite_provenance(
+        received.parent / "model", lambda provenance: provenance["config"].update(plugins=["received.trap"])
+    )
     assert shardline("predict", "received/model", "Ann left.").status == 0
     assert not Path("ran").exists()

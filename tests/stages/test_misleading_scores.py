@@ -1,9 +1,10 @@
-"""Leaks, labels that do not match, and a model that finds nothing: wherever a score is shown, so is that."""
+"""Leaks, mismatched labels and a model that predicts nothing are reported wherever a score is shown."""
 
 import json
 import shutil
 
 import pytest
+from huggingface_hub import ModelCard
 
 from tests.support.language import use_rows
 from tests.support.project import sample_text
@@ -21,7 +22,8 @@ def leaky(project, monkeypatch):
     return project
 
 
-def reported(project):
+def write_reports(project):
+    """Writes the run's report and the comparison, and returns the project."""
     for stage in ("analyze", "report"):
         project.execute(stage, run="tagger")
     project.execute("compare")
@@ -52,14 +54,14 @@ def test_where_leaks_remain_every_score_is_also_shown_without_them(leaky, shardl
     assert scores["leaked"] == 11
 
     lines = leaky.files.predictions(dataset, "test").read_text().splitlines(keepends=True)
-    alone = shardline(
+    clean_only = shardline(
         "score", leaky.write("clean.tsv", CLEAN), leaky.write("rest.jsonl", "".join(lines[11:])), "--json"
     )
-    assert scores["without_leaks"] == alone.json
-    inflated, honest = scores["lenient"]["f1"], alone.json["lenient"]["f1"]
+    assert scores["without_leaks"] == clean_only.json
+    inflated, honest = scores["lenient"]["f1"], clean_only.json["lenient"]["f1"]
     assert inflated > honest + 0.05
 
-    reported(leaky)
+    write_reports(leaky)
     shardline("audit", "tagger", "--card", "card.md")
     places = {
         "report": leaky.files.report.read_text(),
@@ -73,6 +75,8 @@ def test_where_leaks_remain_every_score_is_also_shown_without_them(leaky, shardl
         assert [part for part in expected if part not in " ".join(text.split())] == [], place
     assert f"${inflated:.3f}$ (11 leaked) & ${honest:.3f}$" in leaky.layout.comparison_table("tex").read_text()
     assert f"{dataset}/test without leaks F1 mean" in leaky.layout.comparison_table("csv").read_text()
+    on_card = {(r.dataset_split, r.metric_type): r.metric_value for r in ModelCard.load("card.md").data.eval_results}
+    assert (on_card["test", "f1"], on_card["test", "f1_without_leaks"]) == (inflated, honest)
 
 
 def test_what_the_base_run_trained_on_counts_as_leaked(leaky):
@@ -97,11 +101,9 @@ def test_types_with_no_name_in_common_are_an_error_that_names_both_sets(project,
     with pytest.raises(ShardlineError, match=rf"other/test {both}"):
         project.execute("analyze", run="tagger")
     result = shardline("score", gold, project.root / "data/test.tsv")
-    assert (result.status, "(group, location, person)" in result.err, "(LOC, ORG, PER)" in result.err) == (
-        1,
-        True,
-        True,
-    )
+    assert result.status == 1
+    assert "(group, location, person)" in result.err
+    assert "(LOC, ORG, PER)" in result.err
 
 
 def test_a_model_that_predicts_no_entity_says_so(project, shardline, caplog):
@@ -110,7 +112,7 @@ def test_a_model_that_predicts_no_entity_says_so(project, shardline, caplog):
     predictions = project.files.predictions("news", "test")
     assert not any(json.loads(line)["spans"] for line in predictions.read_text().splitlines())
     scored = shardline("score", project.root / "data/test.tsv", predictions).err
-    for text in (caplog.text, reported(project).files.report.read_text(), project.summary(), scored):
+    for text in (caplog.text, write_reports(project).files.report.read_text(), project.summary(), scored):
         assert "No entity at all was predicted" in text
 
 

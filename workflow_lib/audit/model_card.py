@@ -1,4 +1,4 @@
-"""A Hugging Face model card. It holds no text of the data."""
+"""Renders a checkpoint's Hugging Face model card. The card quotes no text from the data."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,6 +10,7 @@ from workflow_lib.audit.lineage import LineageNode, build_lineage_tree
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.formatting import format_count, format_setting
 from workflow_lib.models.files import has_placeholder_model_type
+from workflow_lib.scoring.scorecard import WITHOUT_LEAKS_SUFFIX
 from workflow_lib.tasks.base import TASKS
 from workflow_lib.training.provenance import Provenance
 
@@ -25,81 +26,73 @@ _CARD_SETTINGS = {
     "training": ("epochs", "max_steps", "learning_rate", "schedule", "weight_decay", "lora", "seed"),
 }
 
+_Score = tuple[str, str, float]
+"""A `dataset/split`, a metric and its value."""
+
 
 def render_model_card(checkpoint: AuditedCheckpoint) -> str:
-    made, card = checkpoint.provenance, checkpoint.load_scorecard()
-    kind, loads = made.run_config["task"]["kind"], _loads_in_transformers(checkpoint)
-    task = _HUB_TASKS.get(kind)
-    scores = [
-        (split, metric, value)
-        for split, each in (card.splits if card else {}).items()
-        for metric, value in each.headline.items()
-    ]
-    results = [
-        EvalResult(
-            task_type=task or kind,
-            dataset_type=split.partition("/")[0],
-            dataset_name=split.partition("/")[0],
-            dataset_split=split.partition("/")[2],
-            metric_type=metric.lower().replace(" ", "_"),
-            metric_name=metric,
-            metric_value=value,
-        )
-        for split, metric, value in scores
-    ]
-    sources = (s for data in made.datasets for s in made.config["datasets"][data.name]["splits"].get(data.split, ()))
+    """Returns the card as Markdown with the hub's YAML header: the scores, the main settings and the lineage."""
+    provenance, scorecard = checkpoint.provenance, checkpoint.load_scorecard()
+    kind, in_transformers = provenance.run_config["task"]["kind"], _runs_in_transformers(checkpoint)
+    splits, warnings = (scorecard.splits, scorecard.warnings) if scorecard else ({}, [])
+    scores = [(split, metric, value) for split in splits for metric, value in splits[split].headline.items()]
+    settings = provenance.config["datasets"]
+    sources = (source for data in provenance.datasets for source in settings[data.name]["splits"].get(data.split, ()))
     metadata = ModelCardData(
-        model_name=made.run,
-        library_name="transformers" if loads else "shardline",
-        pipeline_tag=task if loads else None,
-        base_model=next((each.weights.name for each in made.lineage() if each.weights.commit), None),
-        datasets=sorted({s["hub"] for s in sources if isinstance(s, dict) and "hub" in s}) or None,
+        model_name=provenance.run,
+        library_name="transformers" if in_transformers else "shardline",
+        pipeline_tag=_HUB_TASKS.get(kind) if in_transformers else None,
+        base_model=next((base.weights.name for base in provenance.lineage() if base.weights.commit), None),
+        datasets=sorted({source["hub"] for source in sources if isinstance(source, dict) and "hub" in source}) or None,
         tags=["shardline", kind],
-        eval_results=results or None,
+        eval_results=[_to_eval_result(_HUB_TASKS.get(kind, kind), *score) for score in scores] or None,
     )
-    return (
-        f"---\n{metadata.to_yaml()}\n---\n\n"
-        + "\n".join(_render_body(made, scores, card.warnings if card else [], loads))
-        + "\n"
-    )
+    body = "\n".join(_render_body(provenance, scores, warnings, in_transformers))
+    return f"---\n{metadata.to_yaml()}\n---\n\n{body}\n"
 
 
-def _loads_in_transformers(subject: AuditedCheckpoint) -> bool:
-    """The store's own export may be from before such models were kept from transformers."""
-    with suppress(ValueError, OSError, ShardlineError):  # its store is gone, or its plugin is not named
-        return bool(TASKS.parse(subject.provenance.run_config["task"]).runs_in_transformers(subject.store.spec.head))
-    return not has_placeholder_model_type(subject.folder)
+def _to_eval_result(task: str, key: str, metric: str, value: float) -> EvalResult:
+    """Reports a score without leaks as another metric of the same split, since the hub expects a real split's name."""
+    dataset, _, split = key.removesuffix(WITHOUT_LEAKS_SUFFIX).partition("/")
+    metric += WITHOUT_LEAKS_SUFFIX if key.endswith(WITHOUT_LEAKS_SUFFIX) else ""
+    metric_type = metric.lower().replace(" ", "_")
+    return EvalResult(task, dataset, dataset, metric_type, value, dataset_split=split, metric_name=metric)
 
 
-def _render_body(
-    made: Provenance, scores: list[tuple[str, str, float]], warnings: list[str], loads: bool
-) -> Iterator[str]:
-    yield f"# {made.run}\n"
-    start = "from random weights in the shape of" if not made.run_config["model"]["pretrained"] else "from"
-    kind, steps = made.run_config["task"]["kind"], format_count(made.step, "step")
-    yield f"A `{kind}` model, trained with Shardline for {steps} {start} `{made.weights}`.\n"
-    if not loads:
+def _runs_in_transformers(checkpoint: AuditedCheckpoint) -> bool:
+    """Asks the task first, since an old export may lack the placeholder model type that marks such a model."""
+    with suppress(ValueError, OSError, ShardlineError):  # the store is gone, or the task's plugin is not loaded
+        task = TASKS.parse(checkpoint.provenance.run_config["task"])
+        return bool(task.runs_in_transformers(checkpoint.store.spec.head))
+    return not has_placeholder_model_type(checkpoint.folder)
+
+
+def _render_body(provenance: Provenance, scores: list[_Score], warnings: list[str], portable: bool) -> Iterator[str]:
+    """Yields the lines of the card. A `portable` model runs in plain transformers."""
+    run, steps = provenance.run_config, format_count(provenance.step, "step")
+    start = "from" if run["model"]["pretrained"] else "from random weights in the shape of"
+    yield f"# {provenance.run}\n"
+    yield f"A `{run['task']['kind']}` model, trained with Shardline for {steps} {start} `{provenance.weights}`.\n"
+    if not portable:
         yield "Run it with `shardline predict`. Plain transformers cannot decode its outputs.\n"
-    if made.labels:
-        yield f"Labels: {', '.join(f'`{label}`' for label in made.labels)}.\n"
+    if provenance.labels:
+        yield f"Labels: {', '.join(f'`{label}`' for label in provenance.labels)}.\n"
     if scores:
         yield "## Results\n\n| Split | Metric | Value |\n|---|---|---:|"
-        yield from (f"| {split} | {metric} | {value:.4f} |" for split, metric, value in scores)
-        yield ""
+        yield "".join(f"| {split} | {metric} | {value:.4f} |\n" for split, metric, value in scores)
         yield from (f"**{warning}**\n" for warning in warnings)
     yield "## Training\n\n| Setting | Value |\n|---|---|"
-    for block, keys in _CARD_SETTINGS.items():
-        given = {key: value for key in keys if (value := made.run_config[block][key]) is not None}
-        if "global_batch_tokens" in given:
-            del given["global_batch_size"]
-        yield from (f"| `{key}` | {format_setting(value)} |" for key, value in given.items())
+    shown = {key: run[block][key] for block, keys in _CARD_SETTINGS.items() for key in keys}
+    if shown["global_batch_tokens"] is not None:
+        del shown["global_batch_size"]
+    yield from (f"| `{key}` | {format_setting(value)} |" for key, value in shown.items() if value is not None)
     yield "\n## Made from\n"
-    yield from _render_tree(build_lineage_tree(made))
+    yield from _render_tree(build_lineage_tree(provenance))
     yield "\n`provenance.json` has the whole record."
-    yield "In this folder, `shardline audit . --verify --allow-missing` checks it."
+    yield "In this folder, `shardline audit . --verify --allow-missing` checks the files against that record."
 
 
 def _render_tree(node: LineageNode, depth: int = 0) -> Iterator[str]:
-    yield f"{'  ' * depth}- {node.title}{f': {node.details}' * bool(node.details)}"
-    for child in node.children:
-        yield from _render_tree(child, depth + 1) if child.title != "hardware" else ()
+    """Yields the tree as a nested Markdown list, without the hardware and its host names."""
+    yield f"{'  ' * depth}- {node.title}" + (f": {node.details}" if node.details else "")
+    yield from (line for child in node.children if child.title != "hardware" for line in _render_tree(child, depth + 1))

@@ -1,6 +1,7 @@
-"""The raw files that a checkpoint names, as they are now."""
+"""Finds and reads the raw data files that a checkpoint's provenance names, as those files are now."""
 
 from contextlib import chdir
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,59 +16,56 @@ from workflow_lib.training.provenance import DatasetProvenance
 
 
 class FileUnavailableError(ShardlineError):
-    pass
+    """Raised if a raw file cannot be checked, because the file is missing or its format's plugin is not loaded."""
 
 
+@dataclass(frozen=True)
 class RecordedRawFile:
-    def __init__(
-        self,
-        checkpoint: AuditedCheckpoint,
-        dataset: DatasetProvenance,
-        file: RawFile,
-        path_override: Path | None = None,
-        settings: dict[str, Any] | None = None,
-    ) -> None:
-        """`copy` is where it lies now, under another name. `settings` are its dataset's, by default as trained on."""
-        self._path_override = path_override
-        self._recorded_settings = settings or checkpoint.provenance.config["datasets"].get(dataset.name)
-        self._checkpoint, self._dataset, self._file = checkpoint, dataset, file
-        self._is_download = "://" in file.name
+    """Gives access to one raw file of one of a checkpoint's datasets."""
 
-    def is_intact(self) -> bool:
-        """Raises `OutOfReach` where that cannot be told."""
-        with chdir(self._checkpoint.project_dir):
+    checkpoint: AuditedCheckpoint
+    dataset: DatasetProvenance
+    file: RawFile
+    path_override: Path | None = None
+    """Where the file is now, if it has been renamed."""
+    settings: dict[str, Any] | None = None
+    """The dataset's settings. By default, the settings that the checkpoint was trained with."""
+
+    def is_unchanged(self) -> bool:
+        """Returns whether the file and its sidecar files have the recorded digest. May raise `FileUnavailableError`."""
+        is_download = "://" in self.file.name
+        with chdir(self.checkpoint.project_dir):
             if not (path := self._resolve_path()).exists():
-                raise FileUnavailableError(
-                    "it is not downloaded here" if self._is_download else f"it is not in {Path.cwd()}"
-                )
-            companions = () if self._is_download else self._dataset_settings().list_sidecar_files(path)
-            return digest_source(path, companions) == self._file.sha256
+                raise FileUnavailableError("it is not downloaded here" if is_download else f"it is not in {Path.cwd()}")
+            sidecars = () if is_download else self._parse_settings().list_sidecar_files(path)
+            return digest_source(path, sidecars) == self.file.sha256
 
     def find_record_start(self, line: int) -> int | None:
-        """The first line of the record that a line belongs to, whichever split that went to."""
-        with chdir(self._checkpoint.project_dir):
-            settings, path, start = self._dataset_settings(), self._resolve_path(), None
-            reader = settings.reader(path, self._file.name)
+        """Returns the first line of the record that contains `line`, in whichever split, or None if no record does."""
+        with chdir(self.checkpoint.project_dir):
+            settings, path, start = self._parse_settings(), self._resolve_path(), None
+            reader = settings.reader(path, self.file.name)
             for entry in reader.entries() if reader else ():
                 if entry.line >= line:
                     return line if entry.line == line else start
                 start = entry.line
             try:
-                lines = read_lines(path, self._file.name, getattr(settings, "encoding", "utf-8"))
+                lines = read_lines(path, self.file.name, getattr(settings, "encoding", "utf-8"))
                 return start if any(number == line for number, _ in lines) else None
-            except (ShardlineError, OSError):  # no text file, so its lines only count its records
+            except (ShardlineError, OSError):  # not a text file, so its line numbers only count its records
                 return None
 
     def _resolve_path(self) -> Path:
-        if self._path_override or not self._is_download:
-            return self._path_override or Path(self._file.name)
-        sources = (source for split in self._dataset_settings().splits.values() for source in split)
-        hubs = {source.public_url: source.sha256 for source in sources if isinstance(source, HubSplit)}
-        return self._checkpoint.layout.download_path(hubs.get(self._file.name, self._file.sha256))
+        if self.path_override or "://" not in self.file.name:
+            return self.path_override or Path(self.file.name)
+        sources = (source for split in self._parse_settings().splits.values() for source in split)
+        hub_digests = {source.public_url: source.sha256 for source in sources if isinstance(source, HubSplit)}
+        return self.checkpoint.layout.download_path(hub_digests.get(self.file.name, self.file.sha256))
 
-    def _dataset_settings(self) -> DatasetSettings:
+    def _parse_settings(self) -> DatasetSettings:
+        recorded = self.settings or self.checkpoint.provenance.config["datasets"].get(self.dataset.name)
         try:
-            settings: DatasetSettings = FORMATS.parse(self._recorded_settings)
+            settings: DatasetSettings = FORMATS.parse(recorded)
         except (ValueError, KeyError):
-            raise FileUnavailableError("its format is not known here. Name its plugin in the config") from None
-        return settings.for_split(self._dataset.split)
+            raise FileUnavailableError("its format is not known here. Name the format's plugin in the config") from None
+        return settings.for_split(self.dataset.split)

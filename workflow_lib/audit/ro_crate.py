@@ -1,4 +1,4 @@
-"""An RO-Crate: the checkpoint and its records, with the data described and not included."""
+"""Exports a checkpoint as an RO-Crate, with its config, model card and step log. Data is described, not included."""
 
 import io
 from pathlib import Path
@@ -18,90 +18,77 @@ from workflow_lib.models.settings import PROVENANCE_FILE
 from workflow_lib.training.provenance import Provenance
 
 PROCESS_RUN_PROFILE_URL = "https://w3id.org/ro/wfrun/process/0.5"
+"""The RO-Crate profile that the crate conforms to."""
 WORKFLOW_RUN_CONTEXT_URL = "https://w3id.org/ro/terms/workflow-run/context"
+"""The JSON-LD context that defines the profile's terms, such as `sha256`."""
 
 
 def write_ro_crate(checkpoint: AuditedCheckpoint, target: Path) -> None:
-    """A folder, or a zip file where the name ends so."""
-    made = checkpoint.provenance
-    if changed := find_changed_files(checkpoint.folder, made.files):
-        raise ShardlineError(f"{checkpoint.folder / changed[0]} is missing or has changed. Restore it, then export.")
-    crate = ROCrate()
+    """Writes the crate as a folder, or as a zip file if `target` ends in .zip. Raises if the checkpoint has changed."""
+    provenance, folder, digests = checkpoint.provenance, checkpoint.folder, checkpoint.provenance.files
+    if changed := find_changed_files(folder, digests):
+        raise ShardlineError(f"{folder / changed[0]} is missing or has changed. Restore it, then export.")
+    crate, step, identity = ROCrate(), provenance.step, provenance.identity
     crate.metadata.extra_contexts.append(WORKFLOW_RUN_CONTEXT_URL)
-    crate.name = made.run
-    crate.description = f"Step {made.step} of the Shardline training {made.identity}, and what it was made from."
-    crate.root_dataset["conformsTo"] = _add_entity(
-        crate, PROCESS_RUN_PROFILE_URL, "CreativeWork", name="Process Run Crate", version="0.5"
-    )
+    crate.name = provenance.run
+    crate.description = f"Step {step} of the Shardline training {identity}, and what it was made from."
+    crate.root_dataset["conformsTo"] = _add_entity(crate, PROCESS_RUN_PROFILE_URL, "Process Run Crate", version="0.5")
 
-    results = [
-        crate.add_file(checkpoint.folder / name, f"model/{name}", properties={"sha256": digest})
-        for name, digest in made.files.items()
-    ]
-    results.append(_add_text(crate, f"model/{PROVENANCE_FILE}", made.model_dump_json(indent=1), "application/json"))
-    config = _add_text(
-        crate, "config.yaml", build_reproduction_config(checkpoint, full_paths=False), "application/yaml"
-    )
+    results = [crate.add_file(folder / name, f"model/{name}", properties={"sha256": digests[name]}) for name in digests]
+    provenance_json = provenance.model_dump_json(indent=1)
+    results.append(_add_text(crate, f"model/{PROVENANCE_FILE}", provenance_json, "application/json"))
+    config_yaml = build_reproduction_config(checkpoint, full_paths=False)
+    config = _add_text(crate, "config.yaml", config_yaml, "application/yaml")
     _add_text(crate, "README.md", render_model_card(checkpoint), "text/markdown")
-    if checkpoint.store.step_log_path.exists():
-        crate.add_file(
-            checkpoint.store.step_log_path, "steps.jsonl", properties={"encodingFormat": "application/jsonl"}
-        )
-    crate.root_dataset["mentions"] = _add_training_actions(crate, made, [config], results)
+    if (step_log := checkpoint.store.step_log_path).exists():
+        crate.add_file(step_log, "steps.jsonl", properties={"encodingFormat": "application/jsonl"})
+    crate.root_dataset["mentions"] = _add_training_actions(crate, provenance, [config], results)
 
     if target.suffix == ".zip":
         target.parent.mkdir(parents=True, exist_ok=True)
+        partial = make_partial_path(target)
         try:
-            crate.write_zip(draft := make_partial_path(target))
-            draft.replace(target)
+            crate.write_zip(partial)
+            partial.replace(target)
         finally:
-            draft.unlink(missing_ok=True)
+            partial.unlink(missing_ok=True)
     else:
-        with atomic_folder(target, replace=False) as folder:
-            crate.write(folder)
+        with atomic_folder(target, replace=False) as partial:
+            crate.write(partial)
 
 
-def _add_training_actions(crate: ROCrate, made: Provenance, inputs: list[Any], results: list[Any]) -> list[Any]:
-    """One for each stretch of training, its ancestors' too."""
-    for dataset in [*made.datasets, *made.selected_on]:
+def _add_training_actions(crate: ROCrate, provenance: Provenance, inputs: list[Any], results: list[Any]) -> list[Any]:
+    """Adds and returns a CreateAction for each segment of the training, and of its ancestors' trainings."""
+    identity, actions = provenance.identity, list[Any]()
+    for dataset in [*provenance.datasets, *provenance.selected_on]:
+        about = f"A raw file of {dataset.name}/{dataset.split}"
         for file in dataset.files:
-            about = f"A raw file of {dataset.name}/{dataset.split}"
-            inputs.append(
-                _add_entity(
-                    crate, f"#{file.sha256}", "CreativeWork", name=file.name, sha256=file.sha256, description=about
-                )
-            )
-    for part, receipt in (("weights", made.weights), ("tokenizer", made.tokenizer)):
-        version = {"version": receipt.commit} if receipt.commit else {}
-        inputs.append(_add_entity(crate, f"#{made.identity}-{part}", "CreativeWork", name=receipt.name, **version))
-    actions = []
-    if parent := made.resumed_from or made.initialised_from:
-        name = f"{parent.run} at step {parent.step}"
-        inputs.append(start := _add_entity(crate, f"#{parent.identity}-step-{parent.step}", "CreativeWork", name=name))
+            inputs.append(_add_entity(crate, f"#{file.sha256}", file.name, sha256=file.sha256, description=about))
+    for part, fetched in (("weights", provenance.weights), ("tokenizer", provenance.tokenizer)):
+        version = {"version": fetched.commit} if fetched.commit else {}
+        inputs.append(_add_entity(crate, f"#{identity}-{part}", fetched.name, **version))
+    if parent := provenance.resumed_from or provenance.initialised_from:
+        start = _add_entity(crate, f"#{parent.identity}-step-{parent.step}", f"{parent.run} at step {parent.step}")
+        inputs.append(start)
         actions = _add_training_actions(crate, parent, [], [start])
-    for stretch in made.segments_since_parent:
-        software = stretch.software
-        tool = _add_entity(
-            crate,
-            f"#shardline-{software.code_digest[:12]}",
-            "SoftwareApplication",
-            name="Shardline",
-            softwareVersion=software.version,
-            description=str(software),
-        )
-        facts = {
-            "name": f"{made.run}: steps {stretch.first_step} to {stretch.last_step}",
-            "description": describe_segment(stretch),
-            "startTime": stretch.began.isoformat(),
-            "endTime": stretch.ended.isoformat(),
+    for segment in provenance.segments_since_parent:
+        software = segment.software
+        details = {"@type": "SoftwareApplication", "softwareVersion": software.version, "description": str(software)}
+        tool = _add_entity(crate, f"#shardline-{software.code_digest[:12]}", "Shardline", **details)
+        properties = {
+            "name": f"{provenance.run}: steps {segment.first_step} to {segment.last_step}",
+            "description": describe_segment(segment),
+            "startTime": segment.began.isoformat(),
+            "endTime": segment.ended.isoformat(),
         }
-        produced = results if stretch.last_step == made.step else None
-        actions.append(crate.add_action(tool, f"#{made.identity}-{stretch.attempt}", inputs, produced, facts))
+        produced = results if segment.last_step == provenance.step else None
+        actions.append(crate.add_action(tool, f"#{identity}-{segment.attempt}", inputs, produced, properties))
     return actions
 
 
-def _add_entity(crate: ROCrate, identifier: str, kind: str, **properties: str) -> Any:
-    return crate.add(ContextEntity(crate, identifier, {"@type": kind, **properties}))
+def _add_entity(crate: ROCrate, identifier: str, name: str, /, **properties: str) -> Any:
+    """Describes something that is not a file of the crate. It is a CreativeWork unless `@type` is given."""
+    return crate.add(ContextEntity(crate, identifier, {"@type": "CreativeWork", "name": name, **properties}))
 
 
 def _add_text(crate: ROCrate, name: str, text: str, media_type: str) -> Any:

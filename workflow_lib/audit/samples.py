@@ -1,4 +1,4 @@
-"""The answers to `audit --step` and `audit --sample`."""
+"""Answers `audit --step`, which lists a step's samples, and `audit --sample`, which lists a record's steps."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -18,88 +18,87 @@ from workflow_lib.shards.manifest import RawFile
 
 
 class RecordUsage(FrozenModel):
-    """Of one training in the lineage, to one record."""
+    """Says at which steps one training in a checkpoint's lineage used one record."""
 
     run: str
     identity: str
     is_base: bool
-    """Whether it is a model that a later training started from, and so counts its steps apart."""
+    """Whether a later training started from this one's weights without resuming it, and so counts steps afresh."""
     file: str
     line: int | None
-    """Where the record starts. None where the line is in none."""
+    """The line on which the record starts, or None if the line that was asked for is in no record."""
     steps: list[int]
     is_as_trained: bool
-    """Whether the file is unchanged. Otherwise lines are those of the file as it was."""
+    """Whether the file is unchanged. If not, line numbers refer to the file as it was trained on."""
     nearest: int | None = None
-    """Where the file has moved on and no record started at the line: the last start before it."""
+    """The last earlier line that started a record, if the file has changed and no record started at the asked line."""
 
 
 def describe_step(checkpoint: AuditedCheckpoint, step: int) -> dict[str, Any]:
-    owner = next(each for each in checkpoint.lineage() if step > each.provenance.parent_step)
-    ledger = SampleHistory(owner.store)
-    samples = [{"key": one.key, "source": one.source, "sources": one.sources} for one in ledger.samples_at_step(step)]
-    recorded = {key: ledger.step_log[step][key] for key in ("step", "loss", "grad_norm", "batch_digest")}
-    return {
-        "identity": owner.provenance.identity,
-        **recorded,
-        "in_checkpoint": step <= checkpoint.provenance.step,
-        "samples": samples,
-    }
+    """Returns a step's logged values and the sources of its samples, also for a step before a resume."""
+    owner = next(ancestor for ancestor in checkpoint.lineage() if step > ancestor.provenance.parent_step)
+    history, in_checkpoint = SampleHistory(owner.store), step <= checkpoint.provenance.step
+    samples = [{"key": s.key, "source": s.source, "sources": s.sources} for s in history.samples_at_step(step)]
+    logged = {key: history.step_log[step][key] for key in ("step", "loss", "grad_norm", "batch_digest")}
+    return {"identity": owner.provenance.identity, **logged, "in_checkpoint": in_checkpoint, "samples": samples}
 
 
 def trace_record(checkpoint: AuditedCheckpoint, file: str, line: int) -> list[RecordUsage]:
-    """Empty where the file is not among the training data."""
-    visits, is_base, lineage = list[RecordUsage](), False, checkpoint.lineage()
+    """Returns how each training in the checkpoint's lineage used the record at `file:line`.
+
+    The list is empty if the file is not training data. Raises if the file neither exists nor is in the config.
+    """
+    usages, is_base, lineage = list[RecordUsage](), False, checkpoint.lineage()
     digest = digest_file(Path(file)) if Path(file).is_file() else None
-    if not digest:  # a download is recorded without its path
-        urls = {sha256: url for each in lineage for sha256, url in each.store.download_urls().items()}
-        named = (redact_download_url(url, sha256) for sha256, url in urls.items() if f"/{url}".endswith(f"/{file}"))
-        file = next(named, file)
-    for each in lineage:
-        visits += _trace_in_training(each, file, digest, line, is_base)
-        is_base = is_base or not each.provenance.resumed_from
-    if not visits and not Path(file).exists():
-        datasets = [dataset for each in lineage for dataset in each.provenance.config["datasets"].values()]
+    if not digest:  # a download is recorded without its URL's path
+        urls = {sha256: url for ancestor in lineage for sha256, url in ancestor.store.download_urls().items()}
+        names = (redact_download_url(url, sha256) for sha256, url in urls.items() if f"/{url}".endswith(f"/{file}"))
+        file = next(names, file)
+    for ancestor in lineage:
+        usages += _trace_in_training(ancestor, file, digest, line, is_base)
+        is_base = is_base or not ancestor.provenance.resumed_from
+    if not usages and not Path(file).exists():
+        datasets = [dataset for ancestor in lineage for dataset in ancestor.provenance.config["datasets"].values()]
         sources = [source for dataset in datasets for split in dataset["splits"].values() for source in split]
         if file not in (source.get("url") if isinstance(source, dict) else source for source in sources):
-            known = {raw.name for each in lineage for dataset in each.provenance.datasets for raw in dataset.files}
-            raise ShardlineError(
-                f"There is no file {file}, and none that it was trained on. {did_you_mean(file, known)}"
-            )
-    return visits
+            known = {raw.name for ancestor in lineage for data in ancestor.provenance.datasets for raw in data.files}
+            raise ShardlineError(f"There is no file {file}, here or in the training data. {did_you_mean(file, known)}")
+    return usages
 
 
 def _trace_in_training(
-    subject: AuditedCheckpoint, file: str, digest: str | None, line: int, is_base: bool
+    checkpoint: AuditedCheckpoint, file: str, digest: str | None, line: int, is_base: bool
 ) -> Iterator[RecordUsage]:
-    made = subject.provenance
-    files = [(data, number, raw) for data, each in enumerate(made.datasets) for number, raw in enumerate(each.files)]
-    named = [each for each in files if _matches_file_name(subject, each[2], file)]
-    for dataset, number, raw in named or [each for each in files if each[2].sha256 == digest]:
-        copy = None if named else Path(file).absolute()
-        recorded, ledger = RecordedRawFile(subject, made.datasets[dataset], raw, copy), SampleHistory(subject.store)
-        samples, lines = map(np.concatenate, zip(*ledger.iter_sample_lines(dataset, number), strict=True))
+    """Yields a usage for each raw file of one training that has the name `file`, or failing that, its `digest`."""
+    provenance = checkpoint.provenance
+    files = {(i, j): raw for i, dataset in enumerate(provenance.datasets) for j, raw in enumerate(dataset.files)}
+    by_name = [key for key, raw in files.items() if _matches_file_name(checkpoint, raw, file)]
+    for dataset_index, file_index in by_name or [key for key, raw in files.items() if raw.sha256 == digest]:
+        raw, history = files[dataset_index, file_index], SampleHistory(checkpoint.store)
+        renamed_path = None if by_name else Path(file).absolute()
+        recorded = RecordedRawFile(checkpoint, provenance.datasets[dataset_index], raw, renamed_path)
+        samples, lines = map(np.concatenate, zip(*history.iter_sample_lines(dataset_index, file_index), strict=True))
         is_as_trained = False
         with suppress(FileUnavailableError):
-            is_as_trained = recorded.is_intact()
+            is_as_trained = recorded.is_unchanged()
         # A record that is in no sample leaves a gap among the lines, so only the file itself can place a line.
         start = line if line in lines else recorded.find_record_start(line) if is_as_trained else None
         earlier = lines[lines < line]
         yield RecordUsage(
-            run=made.run,
-            identity=made.identity,
+            run=provenance.run,
+            identity=provenance.identity,
             is_base=is_base,
             file=raw.name,
             line=start,
-            steps=ledger.steps_containing(samples[lines == start], made.step) if start else [],
+            steps=history.steps_containing(samples[lines == start], provenance.step) if start else [],
             is_as_trained=is_as_trained,
             nearest=int(earlier.max()) if not start and not is_as_trained and len(earlier) else None,
         )
 
 
-def _matches_file_name(subject: AuditedCheckpoint, raw: RawFile, file: str) -> bool:
-    """As it was recorded, by another path to it, or, where that is no file here, by the end of its name."""
+def _matches_file_name(checkpoint: AuditedCheckpoint, raw: RawFile, file: str) -> bool:
+    """Returns whether `file` is the recorded name, another path to the same file, or else the recorded name's end."""
     path = Path(file).expanduser()
-    if raw.name == file or (subject.project_dir / raw.name).resolve() == path.resolve():
+    if raw.name == file or (checkpoint.project_dir / raw.name).resolve() == path.resolve():
         return True
     return not path.exists() and raw.name.endswith(f"/{file.removeprefix('.../')}")

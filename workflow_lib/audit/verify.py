@@ -1,4 +1,4 @@
-"""Hashes again all that a checkpoint was made from, and all that its scores rest on."""
+"""Runs `audit --verify`: hashes again every file that a checkpoint was made from, or that its scores depend on."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -17,181 +17,176 @@ from workflow_lib.training.provenance import DatasetProvenance, Provenance
 from workflow_lib.training.publishing import is_rewritten_on_publish, select_export_settings
 
 MODEL_CARD_FILE = "README.md"
+"""The one file that may be added to a model's folder without failing the verification."""
+
+FileState = Literal["intact", "changed", "out of reach"]
+"""Whether a file has its recorded digest, has another, or is missing or unreadable."""
 
 
 class IntegrityCheck(NamedTuple):
-    state: Literal["intact", "changed", "out of reach"]
+    """Holds the result of comparing one file or folder with what was recorded."""
+
+    state: FileState
     kind: str
+    """The file's role, such as "raw file", "shard" or "checkpoint"."""
     name: str
     reason: str = ""
 
 
 def verify_checkpoint(checkpoint: AuditedCheckpoint) -> list[IntegrityCheck]:
-    """Checks the folder, its scores and its ancestors. A missing file is out of reach, but for the folder's own."""
-    checks = list(_check_files(checkpoint, "checkpoint", checkpoint.folder, checkpoint.provenance.files, required=True))
-    checks += [*_check_unlisted_files(checkpoint), *_check_scores(checkpoint)]
-    for each in checkpoint.lineage():
-        checks += [
-            *_check_stored_copy(each, checkpoint),
-            *_check_sources(each),
-            *_check_derived_files(each),
-            *_check_plan_and_tokens(each),
-        ]
+    """Checks the checkpoint's folder and scores, and the data, base model and plan of it and of each ancestor.
+
+    A file that is missing from the checkpoint's own folder counts as changed. Any other is out of reach.
+    """
+    folder, digests = checkpoint.folder, checkpoint.provenance.files
+    checks = list(_check_files("checkpoint", folder, digests, if_missing="changed"))
+    # An added file can change what loads: transformers prefers an adapter_config.json to the weights beside it.
+    for file in list_visible_files(folder):
+        if str(file.relative_to(folder)) not in {*digests, PROVENANCE_FILE, MODEL_CARD_FILE}:
+            checks.append(_result("changed", "checkpoint", file, "it is not in the provenance"))
+    checks += _check_scores(checkpoint)
+    for ancestor in checkpoint.lineage():
+        checks += [*_check_stored_copy(ancestor, checkpoint), *_check_sources(ancestor), *_check_derived(ancestor)]
     return list(dict.fromkeys(checks))
 
 
 def verify_sources(checkpoint: AuditedCheckpoint) -> list[IntegrityCheck]:
-    """Only the local files that a rebuild would read."""
-    checks = (check for each in checkpoint.lineage() for check in _check_sources(each))
+    """Checks only the local raw files and model files that reproducing the checkpoint would read."""
+    checks = (check for ancestor in checkpoint.lineage() for check in _check_sources(ancestor))
     return [check for check in dict.fromkeys(checks) if "://" not in check.name]
 
 
-def _check_stored_copy(each: AuditedCheckpoint, subject: AuditedCheckpoint) -> Iterator[IntegrityCheck]:
-    kind, folder = "checkpoint" if each is subject else "parent", each.locate_ancestor(each.provenance).folder
-    if each is subject and (folder.resolve() == subject.folder.resolve() or not folder.exists()):
+def _check_stored_copy(ancestor: AuditedCheckpoint, audited: AuditedCheckpoint) -> Iterator[IntegrityCheck]:
+    """Checks the store's copy of `ancestor`, which may be the `audited` checkpoint itself."""
+    provenance, folder = ancestor.provenance, ancestor.locate_ancestor(ancestor.provenance).folder
+    if ancestor is audited and (folder.resolve() == audited.folder.resolve() or not folder.exists()):
         return
-    digests = each.provenance.files
+    digests, path = provenance.files, folder / PROVENANCE_FILE
+    stored: Provenance | None = None
     with suppress(CorruptFileError, OSError):  # a run's copy has its own version of a few small files
-        stored = Provenance.read(folder / PROVENANCE_FILE).files
-        digests = stored | _immutable_file_digests(each.provenance)
-    yield from _check_files(each, kind, folder, digests)
-    if (record := folder / PROVENANCE_FILE).exists():
-        try:
-            same = _comparable_provenance(Provenance.read(record)) == _comparable_provenance(each.provenance)
-        except CorruptFileError:
-            same = False
-        why = f"it differs from the record in {subject.display_path(subject.folder)}"
-        yield IntegrityCheck(
-            "intact" if same else "changed", "provenance", each.display_path(record), "" if same else why
-        )
+        stored = Provenance.read(path)
+        digests = stored.files | _immutable_file_digests(provenance)
+    yield from _check_files("checkpoint" if ancestor is audited else "parent", folder, digests)
+    if stored and _comparable_provenance(stored) == _comparable_provenance(provenance):
+        yield _result("intact", "provenance", path)
+    elif path.exists():
+        yield _result("changed", "provenance", path, f"it differs from the record in {_display_path(audited.folder)}")
 
 
-def _comparable_provenance(made: Provenance) -> dict[str, Any]:
-    """Leaves out what `publish_model` changes in a run's copy."""
-    record = made.model_dump()
-    record["files"] = _immutable_file_digests(made)
-    for block, values in select_export_settings(made.run_config).items():
-        record["config"]["runs"][made.run][block] |= dict.fromkeys(values)
-    return record
+def _comparable_provenance(provenance: Provenance) -> dict[str, Any]:
+    """Returns the provenance without what `publish_model` changes in a run's copy."""
+    fields = provenance.model_dump() | {"files": _immutable_file_digests(provenance)}
+    for block, values in select_export_settings(provenance.run_config).items():
+        fields["config"]["runs"][provenance.run][block] |= dict.fromkeys(values)
+    return fields
 
 
-def _immutable_file_digests(made: Provenance) -> dict[str, str]:
-    is_model = any(name.endswith(".safetensors") for name in made.files)
-    return {name: digest for name, digest in made.files.items() if not (is_model and is_rewritten_on_publish(name))}
+def _immutable_file_digests(provenance: Provenance) -> dict[str, str]:
+    is_model = any(name.endswith(".safetensors") for name in provenance.files)
+    return {name: sha for name, sha in provenance.files.items() if not (is_model and is_rewritten_on_publish(name))}
 
 
-def _check_unlisted_files(subject: AuditedCheckpoint) -> Iterator[IntegrityCheck]:
-    """Such a file can change what loads: transformers prefers an adapter_config.json to the weights beside it."""
-    for file in list_visible_files(subject.folder):
-        if str(file.relative_to(subject.folder)) not in {*subject.provenance.files, PROVENANCE_FILE, MODEL_CARD_FILE}:
-            yield IntegrityCheck("changed", "checkpoint", subject.display_path(file), "it is not in the provenance")
-
-
-def _check_scores(subject: AuditedCheckpoint) -> Iterator[IntegrityCheck]:
-    """Checks the held-out data, the predictions and metrics.json, where the model has been scored."""
+def _check_scores(checkpoint: AuditedCheckpoint) -> Iterator[IntegrityCheck]:
+    """Checks the held-out data, the predictions and metrics.json, if the model has been scored."""
+    scores_dir = checkpoint.store.scores_dir
     try:
-        card = subject.load_scorecard()
+        scorecard = checkpoint.load_scorecard()
     except CorruptFileError as error:
-        yield IntegrityCheck(
-            "out of reach", "scores", subject.display_path(subject.store.scores_dir), str(error).partition(". ")[0]
-        )
+        yield _result("out of reach", "scores", scores_dir, str(error).partition(". ")[0])
         return
-    if not card:
-        if subject.folder.name == "model" and (metrics := subject.folder.with_name("metrics.json")).exists():
-            yield IntegrityCheck(
-                "out of reach", "scores", subject.display_path(metrics), "the store has no record of them"
-            )
+    if not scorecard:
+        if checkpoint.folder.name == "model" and (metrics := checkpoint.folder.with_name("metrics.json")).exists():
+            yield _result("out of reach", "scores", metrics, "the store has no record of these scores")
         return
-    if card.format_version == 1:
+    if scorecard.format_version == 1:
         try:
-            card = upgrade_v1_scorecard(card, subject)
+            scorecard = upgrade_v1_scorecard(scorecard, checkpoint)
         except ScoreMismatchError as error:
-            yield IntegrityCheck("changed", "scores", subject.display_path(error.path), str(error))
+            yield _result("changed", "scores", error.path, str(error))
             return
         except (ShardlineError, OSError, ValueError, KeyError):
-            why = "an earlier release recorded too little to check them now. Run `snakemake`"
-            yield IntegrityCheck("out of reach", "scores", subject.display_path(subject.store.scores_dir), why)
+            reason = "an earlier release recorded too little to check the scores now. Run `snakemake`"
+            yield _result("out of reach", "scores", scores_dir, reason)
             return
-    for name, gold in card.gold.items():
-        dataset, split = name.split("/")
-        origin = DatasetProvenance(
-            name=dataset, split=split, files=gold["files"], shards=gold["shards"], samples=0, content=""
-        )
-        yield from _check_raw_files(subject, origin, gold["settings"])
-        yield from _check_shards(subject, origin)
-    run = subject.layout.run(card.run or subject.provenance.run)
+    for key, gold in scorecard.gold.items():
+        (name, split), files, shards = key.split("/"), gold["files"], gold["shards"]
+        data = DatasetProvenance(name=name, split=split, files=files, shards=shards, samples=0, content="")
+        yield from _check_raw_files(checkpoint, data, gold["settings"])
+        yield from _check_shards(checkpoint, data)
+    run = checkpoint.layout.run(scorecard.run or checkpoint.provenance.run)
     with suppress(CorruptFileError, OSError):
-        if Provenance.read(run.model / PROVENANCE_FILE).identity != subject.provenance.identity:
-            yield IntegrityCheck(
-                "out of reach", "scores", subject.display_path(run.root), "it now holds another training"
-            )
+        if Provenance.read(run.model / PROVENANCE_FILE).identity != checkpoint.provenance.identity:
+            yield _result("out of reach", "scores", run.root, "it now holds another training")
             return
-    yield from _check_files(subject, "scores", run.root, card.files)
+    yield from _check_files("scores", run.root, scorecard.files)
 
 
 def _check_raw_files(
-    subject: AuditedCheckpoint, dataset: DatasetProvenance, settings: dict[str, Any] | None = None
+    checkpoint: AuditedCheckpoint, dataset: DatasetProvenance, settings: dict[str, Any] | None = None
 ) -> Iterator[IntegrityCheck]:
     for file in dataset.files:
         try:
-            is_intact = RecordedRawFile(subject, dataset, file, settings=settings).is_intact()
-            yield IntegrityCheck("intact" if is_intact else "changed", "raw file", file.name)
+            is_unchanged = RecordedRawFile(checkpoint, dataset, file, settings=settings).is_unchanged()
+            yield IntegrityCheck("intact" if is_unchanged else "changed", "raw file", file.name)
         except (FileUnavailableError, OSError) as error:
             yield IntegrityCheck("out of reach", "raw file", file.name, getattr(error, "strerror", None) or str(error))
 
 
-def _check_shards(subject: AuditedCheckpoint, dataset: DatasetProvenance) -> Iterator[IntegrityCheck]:
+def _check_shards(checkpoint: AuditedCheckpoint, dataset: DatasetProvenance) -> Iterator[IntegrityCheck]:
     digests = {shard.name: shard.sha256 for shard in dataset.shards}
-    return _check_files(subject, "shard", subject.layout.shards_dir(dataset.name, dataset.split), digests)
+    return _check_files("shard", checkpoint.layout.shards_dir(dataset.name, dataset.split), digests)
 
 
-def _check_sources(subject: AuditedCheckpoint) -> Iterator[IntegrityCheck]:
-    made = subject.provenance
-    for dataset in [*made.datasets, *made.selected_on]:
-        yield from _check_raw_files(subject, dataset)
-    receipts = {"base weights": made.weights, "vision model": made.weights.vision, "tokenizer": made.tokenizer}
-    for kind, receipt in receipts.items():
-        for path, digest in receipt.read_from.items() if receipt else ():
-            yield from _check_files(subject, kind, (subject.project_dir / path).parent, {Path(path).name: digest})
+def _check_sources(checkpoint: AuditedCheckpoint) -> Iterator[IntegrityCheck]:
+    """Checks the raw files, and the local folders that the base model and the tokenizer were read from."""
+    provenance, weights = checkpoint.provenance, checkpoint.provenance.weights
+    for dataset in [*provenance.datasets, *provenance.selected_on]:
+        yield from _check_raw_files(checkpoint, dataset)
+    fetched = {"base weights": weights, "vision model": weights.vision, "tokenizer": provenance.tokenizer}
+    for kind, metadata in fetched.items():
+        for path, digest in metadata.read_from.items() if metadata else ():
+            yield from _check_files(kind, (checkpoint.project_dir / path).parent, {Path(path).name: digest})
 
 
-def _check_derived_files(subject: AuditedCheckpoint) -> Iterator[IntegrityCheck]:
-    made, store = subject.provenance, subject.store
-    for dataset in [*made.datasets, *made.selected_on]:
-        yield from _check_shards(subject, dataset)
-    yield from _check_files(subject, "base weights", store.weights_dir, made.weights.files)
-    yield from _check_files(subject, "tokenizer", store.tokenizer_dir, made.tokenizer.files)
-
-
-def _check_plan_and_tokens(subject: AuditedCheckpoint) -> Iterator[IntegrityCheck]:
-    store, plan = subject.store, subject.display_path(subject.store.root / "plan")
+def _check_derived(checkpoint: AuditedCheckpoint) -> Iterator[IntegrityCheck]:
+    """Checks what the workflow made from the sources: the shards, and the store's base model, plan and tokens."""
+    provenance, store = checkpoint.provenance, checkpoint.store
+    for dataset in [*provenance.datasets, *provenance.selected_on]:
+        yield from _check_shards(checkpoint, dataset)
+    yield from _check_files("base weights", store.weights_dir, provenance.weights.files)
+    yield from _check_files("tokenizer", store.tokenizer_dir, provenance.tokenizer.files)
     if not store.spec_path.exists():
-        yield IntegrityCheck("out of reach", "plan and tokens", subject.display_path(store.root), "it is missing")
+        yield _result("out of reach", "plan and tokens", store.root, "it is missing")
         return
     try:
-        yield IntegrityCheck("intact" if store.plan.digest == subject.provenance.plan else "changed", "plan", plan)
+        yield _result("intact" if store.plan.digest == provenance.plan else "changed", "plan", store.root / "plan")
     except (OSError, ValueError, EOFError):
-        yield IntegrityCheck("changed", "plan", plan, "it cannot be read")
+        yield _result("changed", "plan", store.root / "plan", "it cannot be read")
     for reader in store.train_readers:
-        yield from _check_files(subject, "tokens", reader.folder, reader.cache.files)
+        yield from _check_files("tokens", reader.folder, reader.cache.files)
 
 
 def _check_files(
-    subject: AuditedCheckpoint, kind: str, folder: Path, digests: Mapping[str, str], required: bool = False
+    kind: str, folder: Path, digests: Mapping[str, str], if_missing: FileState = "out of reach"
 ) -> Iterator[IntegrityCheck]:
     try:
         if digests and not folder.is_dir():
-            yield IntegrityCheck("out of reach", kind, subject.display_path(folder), "it is missing")
+            yield _result("out of reach", kind, folder, "it is missing")
             return
         changed = set(find_changed_files(folder, dict(digests)))
     except OSError as error:
-        yield IntegrityCheck("out of reach", kind, subject.display_path(folder), str(error.strerror))
+        yield _result("out of reach", kind, folder, str(error.strerror))
         return
     for name in digests:
-        shown = subject.display_path(folder / name)
-        if name not in changed:
-            yield IntegrityCheck("intact", kind, shown)
-        elif (folder / name).exists():
-            yield IntegrityCheck("changed", kind, shown)
+        if name in changed and not (folder / name).exists():
+            yield _result(if_missing, kind, folder / name, "it is missing")
         else:
-            yield IntegrityCheck("changed" if required else "out of reach", kind, shown, "it is missing")
+            yield _result("changed" if name in changed else "intact", kind, folder / name)
+
+
+def _result(state: FileState, kind: str, path: Path, reason: str = "") -> IntegrityCheck:
+    return IntegrityCheck(state, kind, _display_path(path), reason)
+
+
+def _display_path(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
