@@ -1,4 +1,4 @@
-"""`shardline check` and `shardline options`."""
+"""Tests `shardline check` and `shardline options`."""
 
 import re
 import shutil
@@ -77,9 +77,8 @@ def test_a_broken_config_gets_one_message_with_its_key_line_and_fix(project, che
     (problem,) = result.json["problems"]
     assert (result.status, problem["severity"], problem["key"]) == (1, "error", f"runs.tagger.{key}")
     assert fix in problem["fix"]
-    assert f"config/config.yaml:{problem['line']}" == read_document(path := Path("config/config.yaml")).locate(
-        tuple(problem["key"].split("."))
-    )
+    path = Path("config/config.yaml")
+    assert f"{path}:{problem['line']}" == read_document(path).locate(tuple(problem["key"].split(".")))
     assert problem["file"] == str(path)
 
 
@@ -99,7 +98,7 @@ def test_every_problem_is_reported_at_once(project, check):
         *("parallel.recompute", "plugins", "result", "result", "training.epoch", "training.freeze", "training.freeze"),
         "training.seed",
     ]
-    assert {gate for gate, found in result.json["gates"].items() if found["state"] == "pass"} == {"memory"}
+    assert {gate for gate, outcome in result.json["gates"].items() if outcome["state"] == "pass"} == {"memory"}
     assert "12 errors, 0 warnings." in check().out
 
 
@@ -125,17 +124,18 @@ def test_a_model_that_will_not_fit_gets_a_remedy_that_does(project, check, langu
     large |= {"num_key_value_heads": 32, "head_dim": 128, "max_position_embeddings": 4096}
     use_task(project, "sft", language_models, samples={"train": 2})
     project.configure(model={"overrides": large}, batching={"cutoff_len": 2048}, parallel={"device": "cuda"})
-    (problem,) = (each for each in check("--json").json["problems"] if each["gate"] == "memory")
+    (problem,) = (item for item in check("--json").json["problems"] if item["gate"] == "memory")
     assert "weights 25.9 GB, gradients 25.9 GB, optimizer 51.9 GB" in problem["message"], "6.5 billion parameters"
     assert problem["fix"] == "Set `micro_batch_tokens: 2048`, `recompute: '*.{*}'` and `engine: fsdp2`, on 2 ranks."
     project.configure(batching={"micro_batch_tokens": 2048}, parallel=FSDP | {"recompute": "*.{*}"})
-    assert [each for each in check("--json").json["problems"] if each["gate"] == "memory"] == []
+    assert [item for item in check("--json").json["problems"] if item["gate"] == "memory"] == []
     project.configure(parallel={"attention": "softmax"}, resources={"gpu_memory_gb": 1})
-    (problem,) = (each for each in check("--json").json["problems"] if each["gate"] == "memory")
-    assert "activations 1.1 GB" in problem["message"], "2,048 tokens of 49 widths and 32 heads' 2,048 chances, in bf16"
+    (problem,) = (item for item in check("--json").json["problems"] if item["gate"] == "memory")
+    # For each of 2,048 tokens: 49 hidden states, and 32 heads' 2,048 attention probabilities, in bf16.
+    assert "activations 1.1 GB" in problem["message"]
 
 
-def test_the_workflow_runs_the_same_gates(project, caplog):
+def test_the_workflow_runs_the_same_checks(project, caplog):
     project.configure(resources={"memory_gb": 0.001}).prepare()
     assert "runs.tagger.parallel: needs about" in caplog.text
     with pytest.raises(
@@ -147,7 +147,7 @@ def test_the_workflow_runs_the_same_gates(project, caplog):
 def test_options_lists_every_setting_by_group(shardline):
     groups = shardline("options", "--json").json
     assert {"data", "batching", "optimizer", "checkpoint", "parallel"} <= groups.keys()
-    options = {option["key"]: option for own in groups.values() for option in own}
+    options = {option["key"]: option for group in groups.values() for option in group}
     assert all(option["meaning"] for option in options.values())
     rate, stage = options["runs.NAME.training.learning_rate"], options["runs.NAME.parallel.zero_stage"]
     assert (rate["group"], rate["type"], rate["default"], stage["for"]) == ("optimizer", "number", 5e-5, ["deepspeed"])

@@ -1,3 +1,5 @@
+"""Entity metrics against seqeval, the resampling tests against brute force, and the public scorers."""
+
 from functools import partial
 from itertools import permutations, product
 
@@ -35,24 +37,22 @@ def sentence_pairs(prefixes):
     return st.lists(st.lists(st.tuples(tag, tag), min_size=1, max_size=10), min_size=1, max_size=4)
 
 
-@pytest.mark.parametrize(("scheme", "theirs"), [("BIO", "IOB2"), ("BIOES", "IOBES"), ("BILOU", "BILOU")])
+@pytest.mark.parametrize(("scheme", "seqeval_scheme"), [("BIO", "IOB2"), ("BIOES", "IOBES"), ("BILOU", "BILOU")])
 @given(data=st.data())
-def test_scores_equal_seqevals(scheme, theirs, data):
+def test_scores_equal_seqevals(scheme, seqeval_scheme, data):
     pairs = data.draw(sentence_pairs(sorted(SCHEMES[scheme].prefixes)))
     gold, predicted = ([[pair[side] for pair in sentence] for sentence in pairs] for side in (0, 1))
-    modes = {"strict": {"mode": "strict", "scheme": getattr(oracle_schemes, theirs)}}
+    modes = {"strict": {"mode": "strict", "scheme": getattr(oracle_schemes, seqeval_scheme)}}
     if scheme != "BILOU":  # seqeval's lenient mode does not know L and U
         modes["lenient"] = {}
     scores = score(gold, predicted, scheme)
     for (mode, options), name in product(modes.items(), ("precision", "recall", "f1")):
-        ours, theirs = (
-            scores[mode],
-            partial(getattr(oracle, f"{name}_score"), gold, predicted, zero_division=0, **options),
-        )
-        assert ours[name] == pytest.approx(theirs())
-        if ours["by_type"]:
-            assert [row[name] for row in ours["by_type"].values()] == pytest.approx(list(theirs(average=None)))
-            assert ours["macro"][name] == pytest.approx(theirs(average="macro"))
+        actual = scores[mode]
+        expected = partial(getattr(oracle, f"{name}_score"), gold, predicted, zero_division=0, **options)
+        assert actual[name] == pytest.approx(expected())
+        if actual["by_type"]:
+            assert [row[name] for row in actual["by_type"].values()] == pytest.approx(list(expected(average=None)))
+            assert actual["macro"][name] == pytest.approx(expected(average="macro"))
 
 
 def test_an_entity_that_opens_with_i_counts_only_leniently():
@@ -88,10 +88,12 @@ def test_the_best_path_is_the_likeliest_well_formed_one(name):
     for seed, words in enumerate([1, 2, 3, 4] * 2):
         probabilities = np.random.default_rng(seed).dirichlet(np.ones(len(tags)), words)
         paths = product(range(len(tags)), repeat=words)
-        sound = [path for path in paths if not build_tagged_text([], [tags[tag] for tag in path], scheme).ill_formed]
-        best = max(sound, key=lambda path: probabilities[range(words), path].prod())
-        chains = LinearChainDecoder([np.log(probabilities)], np.where(allowed_transitions(tags, scheme), 0, -np.inf))
-        assert chains.best_paths() == [list(best)]
+        well_formed = [
+            path for path in paths if not build_tagged_text([], [tags[tag] for tag in path], scheme).ill_formed
+        ]
+        best = max(well_formed, key=lambda path: probabilities[range(words), path].prod())
+        decoder = LinearChainDecoder([np.log(probabilities)], np.where(allowed_transitions(tags, scheme), 0, -np.inf))
+        assert decoder.best_paths() == [list(best)]
 
 
 SPANS = st.sets(
@@ -115,10 +117,10 @@ def test_overlap_pairs_as_many_as_can_be_paired(gold, predicted):
 
 
 def test_the_interval_is_a_plain_bootstraps_and_widens_with_groups():
-    random = np.random.default_rng(0)
-    correct = random.binomial(3, np.repeat(random.uniform(0.3, 1, 30), 10))
+    rng = np.random.default_rng(0)
+    correct = rng.binomial(3, np.repeat(rng.uniform(0.3, 1, 30), 10))
     units = np.stack([correct, np.full(300, 6)], axis=1)
-    plain = correct[random.integers(300, size=(20_000, 300))].mean(axis=1) / 3
+    plain = correct[rng.integers(300, size=(20_000, 300))].mean(axis=1) / 3
     low, high = bootstrap_f1_interval(units.tolist())
     assert [low, high] == pytest.approx(np.quantile(plain, [0.025, 0.975]), abs=0.003)
     assert bootstrap_f1_interval(units[::-1].tolist()) == [low, high]
@@ -127,30 +129,29 @@ def test_the_interval_is_a_plain_bootstraps_and_widens_with_groups():
 
 
 def test_the_paired_test_equals_trying_every_swap():
-    ours, theirs = (
-        [[2, 4], [1, 3], [1, 2], [3, 6], [0, 1], [2, 5], [1, 2]],
-        [[1, 4], [1, 2], [0, 2], [1, 5], [0, 2], [2, 4], [0, 1]],
-    )
+    units_a = [[2, 4], [1, 3], [1, 2], [3, 6], [0, 1], [2, 5], [1, 2]]
+    units_b = [[1, 4], [1, 2], [0, 2], [1, 5], [0, 2], [2, 4], [0, 1]]
 
     def difference(swaps):
         left, right = np.array(
-            [pair[::-1] if swap else pair for *pair, swap in zip(ours, theirs, swaps, strict=True)]
+            [pair[::-1] if swap else pair for *pair, swap in zip(units_a, units_b, swaps, strict=True)]
         ).sum(axis=0)
         return 2 * left[0] / left[1] - 2 * right[0] / right[1]
 
     differences = np.array(list(map(difference, product([0, 1], repeat=7))))
-    test = paired_permutation_test(ours, theirs)
+    test = paired_permutation_test(units_a, units_b)
     assert test.difference == pytest.approx(differences[0])
     assert test.p_value == pytest.approx((np.abs(differences) >= differences[0] - 1e-12).mean(), abs=0.015)
-    assert (paired_permutation_test(ours, ours).p_value, paired_permutation_test(ours, ours).interval) == (1, [0, 0])
+    identical = paired_permutation_test(units_a, units_a)
+    assert (identical.p_value, identical.interval) == (1, [0, 0])
 
 
-def test_each_mistake_gets_one_kind_and_its_place_in_the_sentence():
+def test_each_error_gets_one_kind_and_its_place_in_the_sentence():
     words = ["Ana", "left", "Port", "Elm", "for", "Oslo", "with", "Bo", "today"]
     gold = TaggedText(words, [Span("PER", 0, 1), Span("LOC", 2, 4), Span("LOC", 5, 6), Span("PER", 7, 8)], [])
-    found = TaggedText(words, [Span("PER", 0, 1), Span("LOC", 3, 4), Span("ORG", 5, 6), Span("PER", 8, 9)], [])
+    predicted = TaggedText(words, [Span("PER", 0, 1), Span("LOC", 3, 4), Span("ORG", 5, 6), Span("PER", 8, 9)], [])
     trained = TaggedText(["ANA", "Oslo"], [Span("PER", 0, 1), Span("LOC", 1, 2)], [])
-    analysis = analyze_entity_errors([EntityPrediction(Record(0, 0, 7, gold), found)], [trained])
+    analysis = analyze_entity_errors([EntityPrediction(Record(0, 0, 7, gold), predicted)], [trained])
     assert set(analysis["kinds"].values()) == {1}
     assert analysis["confusion"]["LOC"] == {"LOC": 1, "ORG": 1, "PER": 0, "": 0}
     assert (analysis["confusion"]["PER"][""], analysis["confusion"][""]["PER"]) == (1, 1)
@@ -203,9 +204,9 @@ def test_a_batch_of_sequences_scores_as_its_sentences_do_one_by_one(data, scheme
     )
     sentences = data.draw(st.lists(st.lists(st.tuples(tags, tags), max_size=6), max_size=5))
     sides = [[[pair[side] for pair in sentence] for sentence in sentences] for side in (0, 1)]
-    (together := SeqEntityScore(markup=scheme, strict=strict)).update(*sides)
-    apart = EntityScore()
+    (batched := SeqEntityScore(markup=scheme, strict=strict)).update(*sides)
+    one_by_one = EntityScore()
     for pair in zip(*sides, strict=True):
-        texts = (build_tagged_text([], each, SCHEMES[scheme]) for each in pair)
-        apart.update(*(set(text.spans) - set(text.ill_formed * strict) for text in texts))
-    assert together.result() == apart.result()
+        texts = (build_tagged_text([], sequence, SCHEMES[scheme]) for sequence in pair)
+        one_by_one.update(*(set(text.spans) - set(text.ill_formed if strict else ()) for text in texts))
+    assert batched.result() == one_by_one.result()

@@ -1,1 +1,5 @@
-"""The gates that a config passes before any GPU is asked for."""
+"""The checks of `shardline check`, which a config passes before any GPU is requested.
+
+Start with run_checks.py, which runs them all, and report.py, which holds their results. model.py builds each run's
+model on the meta device, and modules.py, memory.py and packing.py check the run's settings against that model.
+"""

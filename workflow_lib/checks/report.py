@@ -1,4 +1,4 @@
-"""What the gates found."""
+"""The results of `shardline check`, by category."""
 
 from dataclasses import dataclass, field
 from typing import Literal, get_args
@@ -6,22 +6,28 @@ from typing import Literal, get_args
 from workflow_lib.config.problems import CheckGate, ConfigProblem
 
 CHECK_CATEGORIES: tuple[CheckGate, ...] = get_args(CheckGate)
+"""The categories of checks, which the command's output calls gates."""
 
 
 @dataclass
 class CheckReport:
+    """Collects the problems that the checks find, and says what was and was not checked."""
+
     problems: list[ConfigProblem] = field(default_factory=list)
     evidence: dict[CheckGate, list[str]] = field(default_factory=lambda: {gate: [] for gate in CHECK_CATEGORIES})
+    """Maps each category to lines that say what was checked."""
     skipped: dict[CheckGate, list[str]] = field(default_factory=lambda: {gate: [] for gate in CHECK_CATEGORIES})
-    """What a gate could not look at, and why."""
+    """Maps each category to lines that say what could not be checked, and why."""
     layer_patterns: dict[str, str] = field(default_factory=dict)
-    """By run: the pattern of its model's layers."""
+    """Maps each run to the module pattern of its model's layers, such as `bert.encoder.layer.{*}`."""
 
     @property
     def errors(self) -> list[ConfigProblem]:
+        """The problems that are not just warnings."""
         return [problem for problem in self.problems if problem.severity == "error"]
 
     def state(self, category: CheckGate) -> Literal["pass", "fail", "not run"]:
+        """Returns "fail" if the category has an error, "not run" if any of its checks was skipped, or else "pass"."""
         if any(problem.gate == category for problem in self.errors):
             return "fail"
         return "not run" if self.skipped[category] else "pass"

@@ -1,4 +1,4 @@
-"""Accuracy and F1 of class labels."""
+"""Computes the accuracy and F1 of predicted class labels."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,15 +7,15 @@ from workflow_lib.scoring.label_counts import LabelCounts
 
 
 def compute_classification_metrics(pairs: Iterable[tuple[str, str]]) -> dict[str, Any]:
-    """From gold and predicted labels. The macro average is over the labels that either side has."""
-    tally = LabelCounts()
-    for right, given in pairs:
-        tally.gold[right] += 1
-        tally.predicted[given] += 1
-        tally.correct[right] += right == given
+    """Returns accuracy, macro F1 and per-label scores for (gold, predicted) pairs, over the labels of either side."""
+    counts = LabelCounts()
+    for gold, predicted in pairs:
+        counts.gold[gold] += 1
+        counts.predicted[predicted] += 1
+        counts.correct[gold] += gold == predicted
     return {
-        "accuracy": tally.micro_average()["recall"],
-        "macro_f1": tally.macro_average()["f1"],
-        "support": tally.gold.total(),
-        "by_label": tally.per_label(),
+        "accuracy": counts.micro_average()["recall"],
+        "macro_f1": counts.macro_average()["f1"],
+        "support": counts.gold.total(),
+        "by_label": counts.per_label(),
     }

@@ -1,4 +1,8 @@
-"""Entity-level scores. An entity counts when type, start and end all match, or for `overlap`, when it touches."""
+"""Computes entity-level precision, recall and F1, in three modes.
+
+`lenient` needs the type, start and end to match, as conlleval does. `strict` also leaves out entities whose tags are
+ill-formed. `overlap` needs only the type to match and the spans to overlap.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
@@ -7,25 +11,22 @@ from typing import Any, NamedTuple
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.records import Record
 from workflow_lib.core.tagged_text import Span, TaggedText
+from workflow_lib.scoring import resampling
 from workflow_lib.scoring.label_counts import LabelCounts
-from workflow_lib.scoring.resampling import (
-    CONFIDENCE_LEVEL,
-    NUM_RESAMPLES,
-    SignificanceResult,
-    bootstrap_f1_interval,
-    paired_permutation_test,
-)
 
 EXACT_MODES = ("lenient", "strict")
+"""The modes in which an entity's boundaries must match exactly."""
 
 
 class EntityPrediction(NamedTuple):
+    """Pairs a gold record with the entities that were predicted for its text."""
+
     gold: Record
     predicted: TaggedText
 
 
 class _GroupedCounts(LabelCounts):
-    """Also counts by group, which is what the bootstrap draws."""
+    """Also keeps the two sums of F1 for each group, or ungrouped record, since the bootstrap resamples groups."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -39,11 +40,12 @@ class _GroupedCounts(LabelCounts):
 
 
 def compute_entity_metrics(pairs: Iterable[EntityPrediction]) -> dict[str, Any]:
+    """Returns each mode's micro, macro and per-type scores and F1 interval, and the settings of the bootstrap."""
     modes = _count_matches(pairs)
     scores = {
         name: {
             **mode.micro_average(),
-            "f1_interval": bootstrap_f1_interval(list(mode.groups.values())),
+            "f1_interval": resampling.bootstrap_f1_interval(list(mode.groups.values())),
             "macro": mode.macro_average(),
             "by_type": mode.per_label(),
         }
@@ -51,38 +53,35 @@ def compute_entity_metrics(pairs: Iterable[EntityPrediction]) -> dict[str, Any]:
     }
     groups = modes["lenient"].groups
     unit = "group" if any(isinstance(group, str) for group in groups) else "sentence"
-    return scores | {
-        "bootstrap": {"unit": unit, "units": len(groups), "resamples": NUM_RESAMPLES, "level": CONFIDENCE_LEVEL}
-    }
+    settings = {"resamples": resampling.NUM_RESAMPLES, "level": resampling.CONFIDENCE_LEVEL}
+    return scores | {"bootstrap": {"unit": unit, "units": len(groups), **settings}}
 
 
 def compare_entity_predictions(
     pairs_a: Iterable[EntityPrediction], pairs_b: Iterable[EntityPrediction]
-) -> dict[str, SignificanceResult]:
-    """Two systems on the same gold records."""
-    left, right = _count_matches(pairs_a), _count_matches(pairs_b)
-    return {
-        mode: paired_permutation_test(*(list(side[mode].groups.values()) for side in (left, right)))
-        for mode in EXACT_MODES
-    }
+) -> dict[str, resampling.SignificanceResult]:
+    """Returns a paired test of two systems' F1 on the same gold records, for each of the `EXACT_MODES`."""
+    counts = _count_matches(pairs_a), _count_matches(pairs_b)
+    units = {mode: [list(system[mode].groups.values()) for system in counts] for mode in EXACT_MODES}
+    return {mode: resampling.paired_permutation_test(units_a, units_b) for mode, (units_a, units_b) in units.items()}
 
 
 def match_overlaps(gold: Iterable[Span], predicted: Iterable[Span]) -> list[Span]:
-    """The most gold spans that can each have a predicted one of their type, all to itself, that overlaps them."""
-    waiting = sorted([*((span.end, True, span) for span in gold), *((span.end, False, span) for span in predicted)])
+    """Returns the gold spans of a largest one-to-one matching between overlapping spans of the same type."""
+    unmatched = sorted([*((span.end, True, span) for span in gold), *((span.end, False, span) for span in predicted)])
     matched = []
-    while waiting:
-        _, is_gold, span = waiting.pop(0)
-        for number, (_, other_is_gold, other) in enumerate(waiting):
+    while unmatched:
+        _, is_gold, span = unmatched.pop(0)
+        for index, (_, other_is_gold, other) in enumerate(unmatched):
             if other_is_gold != is_gold and other.label == span.label and other.overlaps(span):
                 matched.append(span if is_gold else other)
-                del waiting[number]
+                del unmatched[index]
                 break
     return matched
 
 
 def _count_matches(pairs: Iterable[EntityPrediction]) -> dict[str, _GroupedCounts]:
-    """Strict leaves out ill-formed spans on both sides."""
+    """Returns the counts of each mode. `strict` leaves out ill-formed spans on both sides."""
     modes = {name: _GroupedCounts() for name in (*EXACT_MODES, "overlap")}
     for record, prediction in pairs:
         gold, predicted = set(record.content.spans), set(prediction.spans)
@@ -96,16 +95,17 @@ def _count_matches(pairs: Iterable[EntityPrediction]) -> dict[str, _GroupedCount
 def check_entity_types_overlap(
     gold: Collection[str], known: Collection[str], known_name: str, gold_name: str = "the gold"
 ) -> None:
-    """Refuses to score entity types that have no name in common: the F1 would be 0, whatever was found."""
+    """Raises if two non-empty sets of entity types share no type, since F1 would be 0 whatever was predicted.
+
+    `gold_name` and `known_name` say in the message where each set comes from.
+    """
     if gold and known and set(gold).isdisjoint(known):
-        raise ShardlineError(
-            f"The entity types of {gold_name} ({_format_types(gold)}) have none in common with {known_name} ({_format_types(known)}). "
-            "Give the types the same names on both sides."
-        )
+        problem = f"{gold_name} ({_format_types(gold)}) have none in common with {known_name} ({_format_types(known)})"
+        raise ShardlineError(f"The entity types of {problem}. Give the types the same names on both sides.")
 
 
 def collect_entity_types(pairs: Iterable[EntityPrediction]) -> tuple[set[str], set[str]]:
-    """Returns the gold types and the predicted ones."""
+    """Returns the set of gold entity types and the set of predicted entity types."""
     gold, predicted = set[str](), set[str]()
     for record, prediction in pairs:
         gold.update(span.label for span in record.content.spans)
@@ -114,12 +114,12 @@ def collect_entity_types(pairs: Iterable[EntityPrediction]) -> tuple[set[str], s
 
 
 def entity_warnings(gold: Collection[str], predicted: Collection[str]) -> Iterator[str]:
-    """Yields a sentence where a side has no entity, from the types that each side has."""
+    """Yields a warning if there are no `gold` entity types, or no `predicted` ones, since F1 is then 0."""
     if not gold:
         yield "The gold has no entity, so F1 is 0 whatever is predicted."
     elif not predicted:
         yield "No entity at all was predicted, so F1 is 0."
 
 
-def _format_types(types: Collection[str], most: int = 12) -> str:
-    return ", ".join([*sorted(types)[:most], *["..."] * (len(types) > most)])
+def _format_types(types: Collection[str], limit: int = 12) -> str:
+    return ", ".join(sorted(types)[:limit]) + (", ..." if len(types) > limit else "")

@@ -1,4 +1,4 @@
-"""ROUGE and exact match, in any script. The usual ROUGE package drops every character outside a to z and 0 to 9."""
+"""Computes ROUGE and exact match in any script. The usual ROUGE package drops all characters but a-z and 0-9."""
 
 import unicodedata
 from collections import Counter
@@ -11,39 +11,40 @@ _WORD = regex.compile(rf"{_UNSPACED_SCRIPTS}|[[\p{{L}}\p{{M}}\p{{N}}]--{_UNSPACE
 
 
 def tokenize_words(text: str) -> list[str]:
-    """In lower case, without punctuation and without stemming. Chinese, Japanese and Thai go by character."""
+    """Returns lower-case words, without punctuation or stemming. Chinese, Japanese and Thai are split by character."""
     return _WORD.findall(unicodedata.normalize("NFKC", text).lower())
 
 
 def compute_text_metrics(predicted: str, references: Sequence[str]) -> dict[str, float]:
-    """Each score is that of the reference which gives the best. ROUGE is its F1."""
-    ours, theirs = tokenize_words(predicted), list(map(tokenize_words, references))
+    """Returns the F1 of ROUGE-1, ROUGE-2 and ROUGE-L, and exact match, each against its best-matching reference."""
+    words, reference_words = tokenize_words(predicted), list(map(tokenize_words, references))
     return {
-        "rouge1": max(_rouge_n(ours, words, 1) for words in theirs),
-        "rouge2": max(_rouge_n(ours, words, 2) for words in theirs),
-        "rougeL": max(_f1(_lcs_length(ours, words), len(ours) + len(words)) for words in theirs),
+        "rouge1": max(_rouge_n(words, ref, 1) for ref in reference_words),
+        "rouge2": max(_rouge_n(words, ref, 2) for ref in reference_words),
+        "rougeL": max(_f1(_lcs_length(words, ref), len(words) + len(ref)) for ref in reference_words),
         "exact_match": float(_normalize_answer(predicted) in map(_normalize_answer, references)),
     }
 
 
 def _normalize_answer(text: str) -> str:
-    """Case, spacing and a full stop make no other answer. A sign or a symbol does."""
+    """Removes case, whitespace and final full stops. Signs and symbols stay, since they change an answer."""
     return "".join(unicodedata.normalize("NFKC", text).lower().split()).rstrip(".\u3002")
 
 
-def _rouge_n(ours: list[str], theirs: list[str], size: int) -> float:
-    left, right = (Counter(zip(*(words[n:] for n in range(size)), strict=False)) for words in (ours, theirs))
+def _rouge_n(a: list[str], b: list[str], size: int) -> float:
+    left, right = (Counter(zip(*(words[n:] for n in range(size)), strict=False)) for words in (a, b))
     return _f1((left & right).total(), left.total() + right.total())
 
 
-def _lcs_length(ours: list[str], theirs: list[str]) -> int:
-    lengths = [0] * (len(theirs) + 1)
-    for word in ours:
+def _lcs_length(a: list[str], b: list[str]) -> int:
+    """Returns the length of the longest common subsequence."""
+    lengths = [0] * (len(b) + 1)
+    for word in a:
         above = lengths.copy()
-        for at, other in enumerate(theirs):
-            lengths[at + 1] = above[at] + 1 if word == other else max(above[at + 1], lengths[at])
+        for j, other in enumerate(b):
+            lengths[j + 1] = above[j] + 1 if word == other else max(above[j + 1], lengths[j])
     return lengths[-1]
 
 
-def _f1(shared: int, both: int) -> float:
-    return 2 * shared / both if both else 0.0
+def _f1(shared: int, total: int) -> float:
+    return 2 * shared / total if total else 0.0

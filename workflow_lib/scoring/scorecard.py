@@ -1,4 +1,4 @@
-"""A model's held-out scores, with what a paired test needs, so that it outlives the predictions and the data."""
+"""Defines a model's stored held-out scores, which allow a paired test even after the predictions and data are gone."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -11,13 +11,13 @@ from workflow_lib.core.settings import FrozenModel, VersionedModel
 from workflow_lib.scoring.resampling import Counts, SignificanceResult, multi_seed_test, paired_permutation_test
 
 WITHOUT_LEAKS_SUFFIX = " without leaks"
-"""Follows the name of a split."""
+"""Appended to a split's name for its scores without the records that are also in the training data."""
 MAX_RESAMPLING_UNITS = 1000
-"""More distinct ones than this are pooled in turn, which keeps a test valid and bounds its time."""
+"""More distinct units than this are pooled round-robin, which keeps a test valid and bounds its time."""
 
 
 class RecordScore(NamedTuple):
-    """A record's part in a task's main number, which is the sum of `value` over the sum of `weight`."""
+    """Holds one record's part in the primary metric, which is the sum of all `value` over the sum of all `weight`."""
 
     record: Record
     value: float
@@ -25,53 +25,63 @@ class RecordScore(NamedTuple):
 
 
 def sum_by_group(record_scores: Iterable[RecordScore]) -> list[tuple[float, float]]:
-    """A group is one unit."""
+    """Returns the summed value and weight of each resampling unit: a group, or a record that has no group."""
     units: dict[str | int, tuple[float, float]] = {}
     for record, value, weight in record_scores:
-        so_far = units.get(key := record.group or record.index, (0, 0))
-        units[key] = (so_far[0] + value, so_far[1] + weight)
+        key = record.group or record.index
+        total_value, total_weight = units.get(key, (0, 0))
+        units[key] = (total_value + value, total_weight + weight)
     return list(units.values())
 
 
 class SplitScores(FrozenModel):
+    """Holds a model's scores on one split."""
+
     headline: dict[str, float]
+    """The summary metrics by name. The first is the primary metric, which is ranked and tested."""
     lower_is_better: bool
     exponential: bool
-    """Whether the main number is the exponential of its ratio, as perplexity is."""
+    """Whether the primary metric is the exponential of the units' ratio, as perplexity is."""
     basis: str
-    """A digest of the gold data and the measure. Only scores that share it can be compared."""
+    """A digest of the gold data and the metric. Only scores with the same digest can be compared."""
     units: list[tuple[float, float]]
+    """The primary metric's numerator and denominator for each record or group."""
     leaked: int = 0
     """How many of the split's records were among the training data."""
 
     @property
     def primary_metric(self) -> str:
+        """The name of the primary metric."""
         return next(iter(self.headline))
 
     @property
     def primary_value(self) -> float:
+        """The value of the primary metric."""
         return self.headline[self.primary_metric]
 
     def metric_from_totals(self, totals: Counts) -> Counts:
+        """Computes the primary metric from summed units, with the numerator and the denominator on the last axis."""
         ratio = totals[..., 0] / np.where(totals[..., 1], totals[..., 1], 1)
         return np.asarray(np.exp(np.minimum(ratio, 700)) if self.exponential else ratio)
 
 
 class Scorecard(VersionedModel):
+    """Holds a run's scores on all held-out splits, and the digests that `audit --verify` checks them by."""
+
     format_version: int = 2
     run: str | None = None
     splits: dict[str, SplitScores]
-    """By `dataset/split`. One with leaked records is followed by its scores without them, under `WITHOUT_LEAKS`."""
+    """Maps `dataset/split` to its scores. A split with leaks has a second entry, ending in `WITHOUT_LEAKS_SUFFIX`."""
     warnings: list[str] = Field(default_factory=list)
-    """What a reader of the scores must know."""
+    """Caveats to show beside the scores, such as that a split has leaked records."""
     gold: dict[str, dict[str, Any]] = Field(default_factory=dict)
-    """By `dataset/split`: the raw `files` and `shards` that were scored, and their dataset's `settings`."""
+    """Maps `dataset/split` to the raw `files` and `shards` that were scored, and to the dataset's `settings`."""
     files: dict[str, str] = Field(default_factory=dict)
     """The digests of the model's provenance, the predictions and the metrics, by their paths in the run's folder."""
 
 
 def compare_scores(scores_a: Sequence[SplitScores], scores_b: Sequence[SplitScores]) -> SignificanceResult | None:
-    """Each side has one score for each seed. None where they do not measure the same thing."""
+    """Tests A's primary metric against B's, given each side's scores by seed. Returns None if not comparable."""
     both = [*scores_a, *scores_b]
     if len({(scores.basis, len(scores.units)) for scores in both}) > 1 or not scores_a[0].units:
         return None

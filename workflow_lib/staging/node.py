@@ -1,4 +1,4 @@
-"""Gets a node's share of the data onto its own disk, or checks it where it lies."""
+"""Copies a node's share of the training data to the node's own disk, or verifies the data in place."""
 
 import logging
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -23,28 +23,31 @@ def stage_blocks(
     on_block: Callable[[], None] = lambda: None,
     sensitive_datasets: Collection[int] = (),
 ) -> Iterator[Path | None]:
-    """The folder of the copies, or None where the blocks are to be read from `folders`, one for each dataset."""
+    """Copies `blocks` to the node's cache, and yields the folder of the copies, which stay until the context ends.
+
+    If staging is off or the disk is too small, it verifies the blocks in `folders`, which has each dataset's token
+    cache, and yields None. `on_block` is called as the work progresses. `host` and `total_bytes` are only logged.
+    """
 
     def read(block: Block) -> Iterator[bytes]:
         return read_verified_block(folders[block.dataset], block)
 
     with ExitStack() as stack:
-        staged = None
+        staged_dir = None
         if blocks and settings.partition_by != "off":
             cache = NodeCache(resolve_cache_root(settings), settings.max_gb and settings.max_gb * 1e9)
             try:
-                report = stack.enter_context(cache.lease(blocks, read, on_block, sensitive_datasets))
+                stats = stack.enter_context(cache.lease(blocks, read, on_block, sensitive_datasets))
             except InsufficientSpaceError as error:
                 log.warning("Node %s reads the data in place: %s. Set staging.dir to a larger disk.", host, error)
             else:
-                staged = cache.blocks_dir
-                if report.num_damaged:
-                    log.warning(
-                        "Node %s copied %s again.", host, format_count(report.num_damaged, "damaged staged file")
-                    )
-                sizes = map(format_bytes, (report.copied_bytes, report.reused_bytes, total_bytes))
-                log.info("Node %s staged to %s: copied %s and reused %s, of the run's %s.", host, staged, *sizes)
-        for block in () if staged else blocks:
+                staged_dir = cache.blocks_dir
+                if stats.num_damaged:
+                    damaged = format_count(stats.num_damaged, "damaged staged file")
+                    log.warning("Node %s copied %s again.", host, damaged)
+                sizes = map(format_bytes, (stats.copied_bytes, stats.reused_bytes, total_bytes))
+                log.info("Node %s staged to %s: copied %s and reused %s, of the run's %s.", host, staged_dir, *sizes)
+        for block in () if staged_dir else blocks:
             for _ in read(block):
                 on_block()
-        yield staged
+        yield staged_dir

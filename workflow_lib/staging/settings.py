@@ -1,4 +1,4 @@
-"""The `staging` block."""
+"""Defines the `staging` block of a run's config."""
 
 from typing import Any, Literal
 
@@ -8,12 +8,14 @@ from workflow_lib.core.settings import Settings
 
 
 class StagingSettings(Settings):
+    """Sets how the training data is copied to each node's own disk before training."""
+
     partition_by: Literal["global", "local", "off"] = "global"
-    """Each node copies everything (`global`), only its own lanes (`local`), or reads in place (`off`)."""
+    """Whether each node copies all the data (`global`), only its own lanes (`local`), or nothing (`off`)."""
     dir: str | None = None
-    """A folder on the node's own disk. `$VARIABLES` are expanded there. By default its temporary folder."""
+    """The node-local folder for the copies. `$VARIABLES` are expanded on the node. By default, its temporary folder."""
     max_gb: PositiveFloat | None = None
-    """The most that the cache may hold. By default, whatever fits."""
+    """The most gigabytes of copies that a node keeps. By default, as much as fits on its disk."""
 
     @field_validator("partition_by", mode="before")
     @classmethod

@@ -1,4 +1,4 @@
-"""From tags to spans and back."""
+"""Converts between sequences of tags and entity spans, and finds the errors in a sequence of tags."""
 
 from collections.abc import Iterable, Sequence
 
@@ -6,11 +6,13 @@ from workflow_lib.core.tagged_text import Span, TaggedText, sort_spans
 from workflow_lib.tagging.schemes import OUTSIDE_TAG, TagScheme, is_tag
 
 START_PREFIXES = frozenset("BSU")
+"""The prefixes that always start an entity, in any scheme."""
 END_PREFIXES = frozenset("ELSU")
+"""The prefixes that always end an entity, in any scheme."""
 
 
 def describe_invalid_tag(tag: str, scheme: TagScheme | None) -> str | None:
-    """Why the tag is none of the scheme's, or with no scheme, no tag at all."""
+    """Returns a message if `tag` is not a tag of `scheme`, or without a scheme, of any scheme. Otherwise None."""
     if tag == OUTSIDE_TAG or (is_tag(tag) and (scheme is None or tag[0] in scheme.prefixes)):
         return None
     if scheme is None:
@@ -20,7 +22,7 @@ def describe_invalid_tag(tag: str, scheme: TagScheme | None) -> str | None:
 
 
 def tags_to_spans(tags: Sequence[str]) -> list[Span]:
-    """The conlleval rule, for any scheme: every tag but O belongs to some entity."""
+    """Returns the entities by the conlleval rule, in any scheme: every tag but O belongs to some entity."""
     spans = []
     start, label = 0, ""
     for position, tag in enumerate(tags):
@@ -39,6 +41,7 @@ def tags_to_spans(tags: Sequence[str]) -> list[Span]:
 
 
 def is_well_formed(span: Span, tags: Sequence[str], scheme: TagScheme) -> bool:
+    """Returns whether the tags within `span` have exactly the prefixes that `scheme` requires."""
     prefixes = [tag[0] for tag in tags[span.start : span.end]]
     if scheme.name == "IOB1" and span.start and tags[span.start - 1][2:] == span.label:
         return prefixes[0] == "B"
@@ -46,36 +49,37 @@ def is_well_formed(span: Span, tags: Sequence[str], scheme: TagScheme) -> bool:
 
 
 def find_first_tag_error(tags: Sequence[str], scheme: TagScheme) -> tuple[int, str] | None:
-    """The position at which a sequence stops being well formed, and why."""
+    """Returns the position of the first invalid tag, or else the first misplaced one, and a message. None if valid."""
     for position, tag in enumerate(tags):
         if problem := describe_invalid_tag(tag, scheme):
             return position, problem
     for label, start, end in build_tagged_text([], tags, scheme).ill_formed:
-        given, expected = tags[start:end], spans_to_tags([Span(label, 0, end - start)], end - start, scheme)
-        if given[0][0] not in (scheme.first, scheme.single):
-            return start, f"'{given[0]}' does not open an entity in {scheme.name}, and no {label} is open."
-        offset = next((at for at in range(len(given)) if given[at] != expected[at]), 0)
-        needs = f"needs '{expected[offset]}' here in {scheme.name}, not '{given[offset]}'"
+        actual, expected = tags[start:end], spans_to_tags([Span(label, 0, end - start)], end - start, scheme)
+        if actual[0][0] not in (scheme.first, scheme.single):
+            return start, f"'{actual[0]}' does not open an entity in {scheme.name}, and no {label} is open."
+        offset = next((at for at in range(len(actual)) if actual[at] != expected[at]), 0)
+        needs = f"needs '{expected[offset]}' here in {scheme.name}, not '{actual[offset]}'"
         return start + offset, f"the {label} that opens at {start} {needs}."
     return None
 
 
 def build_tagged_text(words: list[str], tags: Sequence[str], scheme: TagScheme) -> TaggedText:
+    """Returns the words with all entities that the tags give, and with a list of the ill-formed ones among them."""
     spans = tags_to_spans(tags)
     return TaggedText(words, spans, [span for span in spans if not is_well_formed(span, tags, scheme)])
 
 
 def remove_overlapping_spans(spans: Iterable[Span]) -> list[Span]:
-    """Leaves out each span that starts inside an earlier or a longer one."""
-    kept: list[Span] = []
+    """Returns the spans in order, without any span that starts inside an earlier or a longer one."""
+    disjoint: list[Span] = []
     for span in sort_spans(spans):
-        if not kept or span.start >= kept[-1].end:
-            kept.append(span)
-    return kept
+        if not disjoint or span.start >= disjoint[-1].end:
+            disjoint.append(span)
+    return disjoint
 
 
 def spans_to_tags(spans: Iterable[Span], length: int, scheme: TagScheme) -> list[str]:
-    """The spans must not overlap. One may reach beyond either end, as in a window."""
+    """Returns `length` tags for spans that do not overlap. A span may reach beyond either end, as in a window."""
     tags = [OUTSIDE_TAG] * length
     for label, start, end in sorted(spans, key=lambda span: span.start):
         prefixes = scheme.prefixes_for(end - start)
