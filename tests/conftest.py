@@ -66,7 +66,9 @@ def language_models(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def example_data(tmp_path_factory):
-    runpy.run_path(str(WORKFLOW_DIR / "config/examples/make_media.py"))["main"](folder := tmp_path_factory.mktemp("media"))
+    runpy.run_path(str(WORKFLOW_DIR / "config/examples/make_media.py"))["main"](
+        folder := tmp_path_factory.mktemp("media")
+    )
     return folder
 
 

@@ -10,6 +10,7 @@ import pytest
 from tests.support.language import CASES, use_task
 from tests.support.project import sample_text
 from workflow_lib.controller.project import WORKFLOW_DIR
+from workflow_lib.core.code_digests import parse_module
 from workflow_lib.core.digests import PACKAGE_DIR
 from workflow_lib.stages.jobs import Job
 from workflow_lib.stages.jobs.data import EncodingSpec
@@ -153,3 +154,9 @@ def test_every_function_that_a_stage_calls_is_in_its_code_digest(project, langua
     use_task(project, case, language_models, {"train": 8, "test": 4}).configure(training=SHORT)
     finish_in_process(project)
     assert missing == set()
+
+
+def test_only_imports_that_never_run_are_left_out_of_a_plugins_code(tmp_path):
+    source = "if TYPE_CHECKING:\n    import typed\nelse:\n    import real\nif not TYPE_CHECKING:\n    import late\n"
+    (plugin := tmp_path / "plugin.py").write_text(source)
+    assert parse_module(plugin).imports == {"": ["real", "late"]}

@@ -77,7 +77,8 @@ def test_bad_data_stops_before_training_and_the_report_survives(project):
 
 def test_another_workflow_uses_ours_as_a_module(project):
     project.write(
-        "Snakefile", re.search(r"```python\n(.*?)```", (WORKFLOW_DIR / "docs/interface.md").read_text(), re.S)[1]
+        "Snakefile",
+        re.search(r"```python\n(.*?)```", (WORKFLOW_DIR / "docs/reference/interface.md").read_text(), re.S)[1],
     )
     project.write("lab.yaml", json.dumps({"colour": "blue", "shardline": project.config}))
     project.write("config/config.yaml", "not: ours")

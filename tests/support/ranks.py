@@ -24,7 +24,7 @@ def forked(stop_after=None, **environment):
     def launch(attempt, orders, progress):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        size, messages = orders.placement.parallel.ranks, processes.Queue()
+        size, messages = orders.placement.parallel.world_size, processes.Queue()
         shared = (
             os.environ | environment | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(size)}
         )

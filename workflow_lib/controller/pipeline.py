@@ -13,8 +13,8 @@ from workflow_lib.config.problems import ConfigError
 from workflow_lib.config.snapshot import ConfigSnapshot, DigestCache
 from workflow_lib.config.yaml_documents import ConfigDocument
 from workflow_lib.controller import recovery, resources, snakemake_internals, summary
+from workflow_lib.controller.preflight import check_results, check_stores
 from workflow_lib.controller.resubmission import ResubmissionPolicy
-from workflow_lib.controller.shard_integrity import check_results, check_stores
 from workflow_lib.controller.snakemake_internals import WorkflowState
 from workflow_lib.controller.staleness import RERUN_MARKER, JobGraph
 from workflow_lib.core import slurm

@@ -57,10 +57,10 @@ def clear_stale_lock() -> None:
             return
     elif any(record.submits for record in records.values()) and (jobs := list_workflow_jobs()):
         ids = " ".join(job.id for job in jobs)
+        rows = (f"  {job.id}  {job.state.lower()}  {job.comment.removeprefix(JOB_COMMENT_PREFIX)}\n" for job in jobs)
         raise ShardlineError(
-            f"The last snakemake here ({processes[0]}) was killed, and these jobs of it still run:\n"
-            + "".join(f"  {job.id}  {job.state.lower()}  {job.comment}\n" for job in jobs)
-            + "Nothing is lost. To go on, do one of these:\n"
+            f"The last snakemake here ({processes[0]}) was killed, and these jobs of it still run:\n{''.join(rows)}"
+            "Nothing is lost. To go on, do one of these:\n"
             "  - run `shardline submit`, which waits for them and then carries on by itself;\n"
             "  - wait for them, and run this command again;\n"
             f"  - end them with `scancel {ids}` (a training saves first), and run this command again."

@@ -7,8 +7,8 @@ from typing import Literal
 
 from workflow_lib.config.snapshot import ConfigSnapshot, DigestCache
 from workflow_lib.controller import recovery
+from workflow_lib.controller.preflight import check_results
 from workflow_lib.controller.retrain_reasons import find_retrain_reasons
-from workflow_lib.controller.shard_integrity import check_results
 from workflow_lib.controller.snakemake_internals import job_comment
 from workflow_lib.controller.staleness import JobGraph
 from workflow_lib.core.formatting import join_with_and

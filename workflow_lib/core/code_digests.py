@@ -127,7 +127,7 @@ def _is_docstring(statement: ast.stmt) -> bool:
 def _iter_imports(node: ast.AST, function: str = "") -> Iterator[tuple[str, str]]:
     """Yields the enclosing function and the dotted name of each import. `from a import b` gives both a and a.b.
 
-    An `if` statement whose test ends in `TYPE_CHECKING` is skipped, together with its `else`.
+    The body of an `if TYPE_CHECKING` never runs, and is skipped.
     """
     if isinstance(node, ast.Import):
         yield from ((function, alias.name) for alias in node.names)
@@ -135,7 +135,9 @@ def _iter_imports(node: ast.AST, function: str = "") -> Iterator[tuple[str, str]
         module = "." * node.level + (node.module or "")
         prefix = f"{module}." if node.module else module
         yield from ((function, name) for name in [module, *(prefix + alias.name for alias in node.names)])
-    elif not (isinstance(node, ast.If) and ast.unparse(node.test).endswith("TYPE_CHECKING")):
+    elif isinstance(node, ast.If) and ast.unparse(node.test) in ("TYPE_CHECKING", "typing.TYPE_CHECKING"):
+        yield from (found for child in node.orelse for found in _iter_imports(child, function))
+    else:
         inner = function or (node.name if isinstance(node, ast.FunctionDef) else "")
         for child in ast.iter_child_nodes(node):
             yield from _iter_imports(child, inner)

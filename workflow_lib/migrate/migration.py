@@ -103,8 +103,8 @@ def _convert_to_mindspeed(
     )
     report = check_config(ConfigDocument(copy.deepcopy(content)))
     gates = {gate.name: gate for gate in reports.iter_gate_results(report)}
-    config = validate_document(ConfigDocument(copy.deepcopy(content))).config
-    if not config or t.run_name not in config.runs:
+    config, _, placeholder_keys = validate_document(ConfigDocument(copy.deepcopy(content)))
+    if not config or placeholder_keys or t.run_name not in config.runs:  # the gates say what is invalid
         return {}, rows, list(gates.values())
     builder = MindSpeedConfigBuilder(config, t.run_name, request, report.layer_patterns.get(t.run_name))
     written = {".".join(keys) for keys, _ in iter_leaves(builder.content)}
