@@ -48,7 +48,8 @@ rule stage:
     """Lists the blocks of the token cache that each lane needs on a node's disk."""
     input:
         plan=rules.plan.output,
-        lengths=ancient(rules.analyze.output.lengths),  # so that its warnings come before any GPU is requested
+        # The analysis warns before a GPU is requested. Without `str`, `ancient` would flag this path in every rule.
+        lengths=ancient(str(rules.analyze.output.lengths)),
         rerun=pipeline.rerun_marker("stage"),
     output:
         run_files.staging_manifest,

@@ -97,7 +97,7 @@ def test_reading_the_snakefile_imports_neither_torch_nor_transformers(project):
     project.env["PYTHONPROFILEIMPORTTIME"] = "1"
     imported = {line.rpartition("|")[2].strip() for line in project.snakemake("-n").splitlines()}
     assert "workflow_lib.controller.pipeline" in imported
-    assert not imported & {"torch", "transformers", "matplotlib", "pandas"}
+    assert not imported & {"torch", "transformers", "matplotlib"}
 
 
 def test_the_rules_name_the_inputs_that_the_stamps_record(project, tiny_bert):

@@ -75,7 +75,7 @@ def _check_stored_copy(ancestor: AuditedCheckpoint, audited: AuditedCheckpoint) 
 
 def _comparable_provenance(provenance: Provenance) -> dict[str, Any]:
     """Returns the provenance without what `publish_model` changes in a run's copy."""
-    fields = provenance.model_dump() | {"files": _immutable_file_digests(provenance)}
+    fields: dict[str, Any] = provenance.model_dump() | {"files": _immutable_file_digests(provenance)}
     for block, values in select_export_settings(provenance.run_config).items():
         fields["config"]["runs"][provenance.run][block] |= dict.fromkeys(values)
     return fields

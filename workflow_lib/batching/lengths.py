@@ -47,7 +47,7 @@ class SplitLengthStats(FrozenModel):
 
         cache, lengths = reader.cache, pd.Series(reader.read_lengths())
         histogram = lengths.value_counts().sort_index()
-        median, p90, p99 = (int(histogram.cumsum().ge(q * len(lengths)).idxmax()) for q in (0.5, 0.9, 0.99))
+        median, p90, p99 = histogram.index[histogram.cumsum().searchsorted(np.array([0.5, 0.9, 0.99]) * len(lengths))]
         return cls(
             dataset=cache.dataset,
             split=cache.split,
