@@ -71,6 +71,28 @@ def test_a_model_that_cannot_pack_stops_with_advice(tmp_path, family):
         check_packing(load(tmp_path, family), family, max_length=64, pad_id=1 if family == "mpnet" else 0)
 
 
+def check_task_outputs(folder, packed, padded):
+    def outputs(is_packed):
+        return torch.tensor(packed if is_packed else padded)
+
+    check_packing(load(folder, "bert"), "bert", max_length=64, pad_id=0, task_outputs=outputs)
+
+
+@pytest.mark.parametrize(
+    ("packed", "padded"),
+    [([1.0, np.nan], [1.0, 2.0]), ([2.0, -np.inf], [1.0, -np.inf]), ([1.0, 2.0], [1.0, -np.inf])],
+    ids=["a NaN", "a difference beside an infinity", "a lost infinity"],
+)
+def test_scores_that_are_not_finite_hide_no_difference(tmp_path, packed, padded):
+    with pytest.raises(ShardlineError, match="packed outputs differ"):
+        check_task_outputs(tmp_path, packed, padded)
+
+
+@pytest.mark.parametrize("scores", [[1.0, -np.inf], [0.0, 0.0]], ids=["masked, as by the biaffine head", "all zero"])
+def test_equal_scores_pass_the_packing_check(tmp_path, scores):
+    check_task_outputs(tmp_path, scores, scores)
+
+
 WINDOW = {"sliding_window": 8}
 LATE_WINDOW = WINDOW | {"use_sliding_window": True, "num_hidden_layers": 8, "max_window_layers": 7}
 

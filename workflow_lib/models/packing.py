@@ -1,4 +1,7 @@
-"""Runs a model on packed or padded rows, and checks that the two give the same result."""
+"""Runs a model on packed or padded rows, and checks that the two give the same result.
+
+A packed row holds the tokens of several samples end to end, with no padding.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -25,7 +28,10 @@ OutputsFn = Callable[[bool], torch.Tensor]
 
 
 def enable_packing(model: PreTrainedModel, eager: bool = False) -> None:
-    """Switches the language model to packed attention, and leaves its media towers as they are."""
+    """Switches the language model to packed attention, and leaves its encoders of images and other media as they are.
+
+    From then on, the model takes only packed batches. `eager` uses explicit matrix products in place of torch's SDPA.
+    """
     towers = model._modules.pop(TOWERS_MODULE_NAME, None)  # transformers would hand the setting on to a vision model
     use_packed_attention(model, eager)
     if towers:
@@ -59,9 +65,10 @@ def build_model_inputs(model: PreTrainedModel, batch: Batch) -> dict[str, Any]:
 def check_packing(
     model: PreTrainedModel, name: str, max_length: int, pad_id: int, task_outputs: OutputsFn | None = None
 ) -> None:
-    """Raises unless the backbone, and any `task_outputs`, give the same result for packed and padded samples.
+    """Switches the model to packed attention, and raises if that changes the backbone's output or `task_outputs`.
 
-    Most ways to pack are silently wrong on some model family. The model is left in eval mode, with packing enabled.
+    Most ways to pack are silently wrong on some model family. The model must come unpacked, and is left packed and in
+    eval mode. The probe has samples of up to `max_length` tokens, and `name` stands for the model in errors.
     """
     # One sample has the run's greatest length, since sliding windows only show on long samples.
     lengths = [min(length, max_length) for length in (7, max_length, 12, 11, 3)]
@@ -83,9 +90,19 @@ def check_packing(
     padded = {run: run(False) for run in filter(None, [hidden_states, task_outputs])}
     try:
         enable_packing(model)
-        error = max(float((run(True) - out).abs().max() / out.square().mean().sqrt()) for run, out in padded.items())
+        errors = [_relative_error(run(True), out) for run, out in padded.items()]
+        error = float(torch.stack(errors).max())  # Python's `max` would drop a NaN
     except (TypeError, ValueError, RuntimeError, IndexError, KeyError) as failure:
         raise ShardlineError(f"{name} cannot run on packed samples ({failure}). {advice}") from failure
     if not error <= TOLERANCE:
         problem = f"its packed outputs differ from its padded ones by {error:.2g} of their size"
         raise ShardlineError(f"{name} cannot pack: {problem}. {advice}")
+
+
+def _relative_error(packed: torch.Tensor, padded: torch.Tensor) -> torch.Tensor:
+    """Returns the greatest difference over the root mean square of `padded`, or NaN if either side has a NaN.
+
+    Equal infinities agree, since a head may give minus infinity to what it cannot predict.
+    """
+    difference = (packed - padded).masked_fill(packed == padded, 0).abs().max()
+    return difference / padded.masked_fill(padded.isinf(), 0).square().mean().sqrt().clamp(min=1e-12)
