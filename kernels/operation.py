@@ -18,12 +18,16 @@ class Workload:
     device: torch.device
     dtype: torch.dtype
     num_tokens: int
+    """About how many tokens the inputs have, over all samples."""
     max_length: int
+    """The number of tokens in the longest sample."""
     hidden_size: int
+    """The number of features of a token, over all attention heads."""
     num_heads: int
     num_tags: int = 0
     """The number of tags of a CRF."""
     causal: bool = False
+    """Whether attention is checked with a causal mask."""
 
     @property
     def lengths(self) -> list[int]:
@@ -42,6 +46,7 @@ class KernelOp:
     """A callable that runs the fused kernel for inputs on `fused_device`, and the reference for all others."""
 
     name: str
+    """The operation's key under `parallel.kernels` in the config, and its name in the log."""
     reference: Callable[..., Tensor]
     fused_path: str
     """The fused kernel, as `module:function`. It is imported on first use, since Triton may be missing."""
@@ -52,7 +57,7 @@ class KernelOp:
 
     @cached_property
     def fused(self) -> Callable[..., Tensor]:
-        """The fused implementation."""
+        """The fused implementation, which is imported on first access."""
         function: Callable[..., Tensor] = resolve_name(self.fused_path)
         return function
 

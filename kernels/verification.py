@@ -21,6 +21,7 @@ class KernelCheckResult:
     failure_reason: str | None = None
     """Why the fused kernel cannot be used, or None if it can."""
     relative_error: float = 0.0
+    """The greatest error in the output or a gradient, over that tensor's largest value. 0 if nothing was compared."""
 
     def __str__(self) -> str:
         return self.failure_reason or f"it agrees to {self.relative_error:.1g}"

@@ -1,6 +1,8 @@
 """Computes variable-length attention over a packed row, in which each sample attends only to itself.
 
 Queries, keys and values are (1, heads, tokens, head size), and the result is (1, tokens, heads, head size).
+
+A packed row holds the tokens of several samples end to end, with no padding.
 """
 
 from dataclasses import replace
@@ -38,4 +40,4 @@ def _example_inputs(work: Workload) -> tuple[Any, ...]:
 varlen_attention = KernelOp(
     "varlen_attention", varlen_attention_reference, f"{__name__}.fused:varlen_attention", _example_inputs
 )
-"""The operation to call. It takes the arguments of `varlen_attention_reference`."""
+"""The operation to call, as `varlen_attention_reference` is called. It runs flash attention once that is enabled."""

@@ -1,4 +1,7 @@
-"""Describes where the samples of a packed row lie, and pads groups of them for attention."""
+"""Describes where the samples of a packed row lie, and pads groups of them for attention.
+
+A packed row holds the tokens of several samples end to end, with no padding.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -34,7 +37,9 @@ class PackedRow:
         self._lengths = sizes = np.array(lengths)
         starts = np.cumsum(sizes) - sizes
         self.max_length = int(sizes.max())
+        """The number of tokens in the longest sample."""
         self.groups: list[LengthGroup] = []
+        """The groups of samples, in the order in which `pad_groups` returns them."""
         self._members: list[NDArray[np.intp]] = group_like._members if group_like else list(_group_by_length(sizes))
         indices, token_masks = [], []
         for members in self._members:

@@ -122,6 +122,6 @@ def _example_inputs(work: Workload) -> tuple[Any, ...]:
 
 
 log_partition = KernelOp("crf", log_partition_reference, f"{__name__}.fused:log_partition", _example_inputs)
-"""The operation to call for the loss. It takes the arguments of `log_partition_reference`."""
+"""The operation to call as `log_partition_reference` is called. It runs a Triton kernel once that is enabled."""
 viterbi = KernelOp("viterbi", viterbi_reference, f"{__name__}.fused:viterbi", _example_inputs)
-"""The operation to call for decoding. It takes the arguments of `viterbi_reference`."""
+"""The operation to call as `viterbi_reference` is called. It runs a Triton kernel once that is enabled."""

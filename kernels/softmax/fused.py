@@ -10,6 +10,7 @@ from torch import Tensor
 from workflow_lib.kernels import softmax
 
 MASK_VALUE = tl.constexpr(softmax.MASK_VALUE)
+"""The score of a masked key. It is very negative but finite, so that a fully masked row is uniform and not NaN."""
 MAX_BLOCK_SIZE = 2048
 """The most keys of a row that a program loads at once."""
 
@@ -109,5 +110,8 @@ class _Softmax(torch.autograd.Function):
 
 
 def scaled_softmax(scores: Tensor, scale: float, attn_mask: Tensor | None, causal: bool) -> Tensor:
-    """Returns the softmax of `scores * scale` over the last dimension, without the keys that are False in the mask."""
+    """Returns the softmax of `scores * scale` over the last dimension, without the keys that are False in the mask.
+
+    `scores` is (batch, heads, queries, keys). With `causal`, later keys are masked too, aligned at the last key.
+    """
     return _Softmax.apply(scores.contiguous(), float(scale), attn_mask, causal)  # type: ignore[no-any-return, no-untyped-call]

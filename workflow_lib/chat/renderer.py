@@ -30,6 +30,7 @@ class ReplySpan(NamedTuple):
 
     start: int
     end: int
+    """The index just past the reply's stop token."""
     weight: float
 
 
@@ -77,7 +78,10 @@ class Renderer:
         return cls(configure_for_plain_text(tokenizer.backend_tokenizer), metadata)
 
     def render(self, conversation: Conversation) -> RenderedConversation:
-        """Tokenizes a conversation, and marks each reply that has a weight and is not the first message."""
+        """Tokenizes a conversation, and marks each reply that has a weight and is not the first message.
+
+        Raises `ChatTemplateError` if the template fails, or if a reply cannot be found in the rendered text.
+        """
         messages, tools = self._escape_special_tokens(conversation)
         text = self._template(messages, tools)
         ids, starts, ends = self._tokenize(text)
@@ -120,7 +124,10 @@ class Renderer:
         return processed
 
     def parse_message(self, generated: str | Sequence[int]) -> dict[str, Any]:
-        """Parses generated text or token ids, up to the first stop token, into an assistant message of typed blocks."""
+        """Parses generated text or token ids, up to the first stop token, into an assistant message of typed blocks.
+
+        Its `content` is a list of `{type, value}` dicts, whose types are `text`, `reasoning` and `tool_call`.
+        """
         text = generated if isinstance(generated, str) else decode(self._tokenizer, generated)
         return {"role": "assistant", "content": parse_reply(self._stop_pattern.split(text)[0])}
 

@@ -58,6 +58,7 @@ class ChatTemplate:
     """A Jinja chat template. Calling it with messages and JSON tool definitions returns the rendered text."""
 
     source: str
+    """The template's Jinja text."""
     special_tokens_map: Mapping[str, str]
     """The variables that templates refer to, such as `eos_token`."""
 
@@ -107,6 +108,9 @@ def setup_chat_template(tokenizer: Any, chat_template: str, system_message: str 
 
     `chat_template` is `auto` (the tokenizer's template, or else ChatML), `chatml`, or Jinja source. The template adds
     `system_message` to conversations that have no system message.
+
+    For ChatML, its two special tokens are added to the vocabulary. A template that cannot render system messages, tools
+    or reasoning gets a preamble that writes them into the messages' text.
     """
     pretrained = tokenizer.chat_template
     if isinstance(pretrained, dict):

@@ -1,4 +1,7 @@
-"""Gives transformers an attention function for packed rows, in which no sample attends to another."""
+"""Gives transformers an attention function for packed rows, in which no sample attends to another.
+
+A packed row holds the tokens of several samples end to end, with no padding.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -53,7 +56,10 @@ def packed_attention(
 
 
 def use_packed_attention(model: PreTrainedModel, eager: bool = False) -> None:
-    """Makes `packed_attention` the attention implementation of the model and of every model nested in it."""
+    """Makes `packed_attention` the attention implementation of the model and of every model nested in it.
+
+    From then on, a forward pass needs the argument `packed_row`. `eager` is as in `packed_attention`.
+    """
     name = "shardline_packed_softmax" if eager else "shardline_packed"
     AttentionInterface.register(name, partial(packed_attention, eager=eager))
     for module in model.modules():

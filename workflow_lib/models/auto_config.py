@@ -13,6 +13,9 @@ def load_config(folder: Path, **overrides: Any) -> Any:
     """Returns the transformers config of the model in `folder`, with `overrides` applied.
 
     Unlike `AutoConfig`, it also reads exports with a placeholder `model_type`. It never runs code from the folder.
+
+    The plugins' model types are registered with transformers first. An export has a placeholder if plain transformers
+    would run it wrongly, and so must refuse it.
     """
     MODELS.install()
     if has_placeholder_model_type(folder) and (config := read_config(folder))["model_type"] in CONFIG_MAPPING:

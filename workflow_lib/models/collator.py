@@ -24,6 +24,9 @@ class SequenceCollator:
         """Returns the model's inputs, and the position at which each sequence starts in the flattened output.
 
         With no sequences the input is one padding token, so that an idle rank still joins the collective calls.
+
+        Packed inputs are `input_ids`, `position_ids` that restart at each sequence, and the sequences' `lengths`.
+        Padded inputs are `input_ids` and `attention_mask`.
         """
         ragged = sequences if isinstance(sequences, RaggedArray) else RaggedArray.from_sequences(sequences)
         sizes, values = ragged if ragged.lengths else RaggedArray((1,), np.array([self.pad_id]))

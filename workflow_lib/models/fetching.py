@@ -26,7 +26,7 @@ from workflow_lib.models.settings import FetchMetadata, ModelSource, TokenizerMe
 from workflow_lib.models.tokenizer import get_special_tokens, get_special_tokens_map
 
 UNLIMITED_LENGTH = 10**9
-"""A tokenizer's `model_max_length` of at least this means that it has no limit."""
+"""A tokenizer whose `model_max_length` is at least this is taken to have no length limit."""
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +42,8 @@ def fetch_weights(
 
     `get_pin_path` maps a source's `revision_slug` to the file that pins its hub commit. If the source is another run,
     `trained_model_dir` is the folder of that run's exported model.
+
+    The first fetch from the hub writes that file, and later fetches use its commit.
     """
     with atomic_folder(target) as folder:
         commit, config = _fetch_model_files(source, folder, get_pin_path(source.revision_slug), trained_model_dir)

@@ -36,7 +36,10 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def has_placeholder_model_type(folder: Path) -> bool:
-    """Returns whether `folder` holds an export whose config hides its real `model_type` from transformers."""
+    """Returns whether `folder` holds an export whose config hides its real `model_type` from transformers.
+
+    Shardline exports a model like this if plain transformers would load it and give other answers.
+    """
     return (file := folder / "config.json").is_file() and REAL_MODEL_TYPE_KEY in json.loads(file.read_bytes())
 
 
@@ -67,7 +70,10 @@ def read_weight_shapes(folder: Path, weights: WeightsMetadata) -> Iterator[tuple
 
 
 def get_max_sequence_length(config: dict[str, Any], tokenizer_limit: int | None) -> int | None:
-    """Returns how many tokens the model has position embeddings for, or None if its config sets no limit."""
+    """Returns how many tokens the model has position embeddings for, or None if its config sets no limit.
+
+    Models like RoBERTa reserve two positions. They are known by their type, or by a `tokenizer_limit` that is two less.
+    """
     positions: int | None = config.get("max_position_embeddings") or config.get("n_positions")
     if positions and (config.get("model_type") in _ROBERTA_TYPES or tokenizer_limit == positions - 2):
         return positions - 2

@@ -32,7 +32,10 @@ class ModelLoader:
     """Whether the model starts from random weights, with only its config read."""
 
     def load(self, auto_class: Any, **head_config: Any) -> PreTrainedModel:
-        """Returns the model in fp32, as built by `auto_class`, with `head_config` added to its config."""
+        """Returns the model in fp32, as built by `auto_class`, with `head_config` added to its config.
+
+        It also turns off transformers' warnings and progress bars for the whole process.
+        """
         transformers_logging.set_verbosity_error()
         transformers_logging.disable_progress_bar()
         config = load_config(self.folder, **self.overrides)
@@ -81,7 +84,10 @@ class ModelLoader:
         return cast(PreTrainedModel, model)
 
     def load_submodule_weights(self, module: torch.nn.Module, name: str) -> None:
-        """Loads the weights saved under the prefix `name` into a module that a task added, which transformers skips."""
+        """Loads the weights saved under the prefix `name` into a module that a task added, which transformers skips.
+
+        It does nothing with `meta_init`, and otherwise raises if a weight is missing.
+        """
         if self.meta_init:
             return
         state: dict[str, torch.Tensor] = {}

@@ -18,6 +18,8 @@ def add_lora(model: PreTrainedModel, settings: LoraSettings, *, train_head: bool
     """Adds adapters to the model in place, and returns peft's wrapper, which can merge and save them.
 
     All other weights are frozen, except trainable towers and, if asked for, the head and the embeddings.
+
+    Towers are the modules that encode images, time series or graphs for the language model.
     """
     targets = select_modules(model, settings.targets or ["*.{*}.*"], "training.lora.targets")
     if not settings.targets:

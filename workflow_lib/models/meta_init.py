@@ -7,10 +7,10 @@ from torch import nn
 
 
 def untie(model: nn.Module, distinct: Collection[str]) -> None:
-    """Gives each tied parameter that is named in `distinct` a separate copy.
+    """Gives each tied parameter that is named in `distinct` a separate copy, in place.
 
     A config may say that weights are tied although the files store different ones, as Flan-T5's does. That shows only
-    once the weights are loaded.
+    once the weights are loaded, so `distinct` has the parameter names of the loaded model.
     """
     unique = dict(model.named_parameters())
     for name, weight in list(model.named_parameters(remove_duplicate=False)):

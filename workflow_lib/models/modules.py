@@ -1,4 +1,7 @@
-"""Finds a model's modules by pattern or by role, and freezes them or applies activation checkpointing to them."""
+"""Finds a model's modules by pattern or by role, and freezes them or applies activation checkpointing to them.
+
+A pattern must match a module's whole dotted name. In it, `*` stands for any text and `{*}` for a layer's number.
+"""
 
 import re
 from collections.abc import Callable, Iterable

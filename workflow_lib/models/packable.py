@@ -1,6 +1,8 @@
 """Decides from a model's config whether packed attention gives the same result as the model's usual attention.
 
 Comparing outputs cannot settle that: fresh weights never reach a soft cap, and a large model is compared only in part.
+
+Packing puts several samples end to end in one row, in place of padding each.
 """
 
 from typing import Any

@@ -34,7 +34,7 @@ class ModelRegistry:
             installer()
 
     def plugin_digests(self) -> dict[str, PluginDigests]:
-        """Returns the digests of each model type's plugin."""
+        """Returns the digests of the code of each model type's plugin, with which an edit to that code is noticed."""
         files = {name: Path(inspect.getfile(inspect.unwrap(func))) for name, func in self._installers.items()}
         return {name: PluginDigests.from_file(file) for name, file in files.items()}
 

@@ -15,6 +15,8 @@ def pool_first_tokens(model: PreTrainedModel, batch: Batch) -> Iterator[None]:
     """Within this context, the pooler or head gets each packed sample's first token as a separate row.
 
     It does nothing for a padded batch.
+
+    A packed batch has its samples end to end in one row, and is known by its key `lengths`.
     """
     if "lengths" not in batch:
         yield

@@ -25,7 +25,7 @@ class RoutingStats(NamedTuple):
     tokens_per_expert: Tensor
     """How many tokens are routed to each expert, summed over the layers."""
     num_targets: int
-    """How many terms the step's main loss has."""
+    """How many terms the step's main loss has, such as labelled tokens. The summed loss is divided by this."""
 
 
 @dataclass(frozen=True)

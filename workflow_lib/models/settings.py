@@ -25,7 +25,9 @@ class ModelSource(FrozenModel):
 
     name: str
     revision: str | None = None
+    """A hub branch, tag or commit, or None for the default branch."""
     is_run: bool = False
+    """Whether `name` is another run of this project, whose trained model is the source."""
     pretrained: bool = True
     """If False, only the config is fetched."""
     vision: "ModelSource | None" = None
@@ -52,10 +54,13 @@ class TokenizerExtension(FrozenModel):
     """Holds the tokens and the chat template that one run adds to a tokenizer."""
 
     added_tokens: tuple[str, ...] = ()
+    """New tokens, which are recognised in any text."""
     special_tokens: tuple[str, ...] = ()
+    """New tokens that only a template can produce."""
     chat_template: str | None = None
-    """`auto`, `chatml` or the text of a Jinja template."""
+    """`auto` (the tokenizer's, or else ChatML), `chatml` or a Jinja template's text. None changes no template."""
     system_message: str | None = None
+    """The message that the template gives to conversations without a system message, if any."""
 
 
 class TokenizerSource(ModelSource):
@@ -131,9 +136,11 @@ class FetchMetadata(VersionedModel):
     """Records which model or tokenizer was fetched, and from which hub commit."""
 
     name: str
+    """The hub name, folder or run that was fetched."""
     commit: str | None
+    """The hub commit, or None if the source is a folder or a run."""
     identity: str | None = None
-    """The identity of the training that made the weights, if Shardline exported them."""
+    """The digest that identifies the training that made the weights, if Shardline exported them."""
     files: dict[str, str]
     """The digest of each fetched file, by its path in the fetched folder."""
     read_from: dict[str, str] = Field(default_factory=dict)
@@ -165,12 +172,17 @@ class TokenizerMetadata(FetchMetadata):
     vocabulary: int
     """The number of tokens, including added ones."""
     pad_id: int
+    """The id of the padding token, or `unknown_id` if the tokenizer has none."""
     added: int = 0
     """The number of tokens that runs added."""
     unknown_id: int
+    """The id of the unknown token, or else of EOS, or else 0."""
     eos_id: int | None = None
+    """The id of EOS, or else of the separator, such as [SEP]. None if the tokenizer has neither."""
     mask_id: int | None = None
+    """The id of the mask token, or None if the tokenizer has none."""
     special_ids: list[int] = Field(default_factory=list)
+    """The ids of all special tokens, in ascending order."""
     sentinel_ids: list[int] = Field(default_factory=list)
     """The ids of T5's `<extra_id_N>` tokens, in order."""
     stop_ids: list[int] = Field(default_factory=list)
@@ -178,4 +190,6 @@ class TokenizerMetadata(FetchMetadata):
     named_tokens: dict[str, str] = Field(default_factory=dict)
     """The text of `eos_token`, `bos_token` and the like."""
     chat_template: str | None = None
+    """The Jinja text of the chat template, or None if the tokenizer is not prepared for chat."""
     max_length: int | None
+    """The tokenizer's `model_max_length` in tokens, or None if it sets no limit."""

@@ -11,7 +11,7 @@ from workflow_lib.models.modules import find_layer_list
 COLWISE, ROWWISE = 0, 1
 """The weight dimension that a column-parallel or a row-parallel layer is split along, as in Megatron.
 
-Each block has layers of both kinds, so its activations are all-reduced once.
+Each attention or MLP block has layers of both kinds, so its activations are all-reduced once.
 """
 
 _LAYER_PATTERNS = [

@@ -45,7 +45,7 @@ class EntityScore:
         self._counts.add(gold, predicted, gold & predicted)
 
     def result(self) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
-        """Returns `precision`, `recall`, `f1` and `support` over all entities, and then the same for each type."""
+        """Returns two dicts: `precision`, `recall`, `f1` and `support` over all entities, and the same by type."""
         return self._counts.micro_average(), self._counts.per_label()
 
 
@@ -80,5 +80,5 @@ class SeqEntityScore:
             counter.update(map(self._decoder.labels.__getitem__, spans[LABEL_ROW].tolist()))
 
     def result(self) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
-        """Returns `precision`, `recall`, `f1` and `support` over all entities, and then the same for each type."""
+        """Returns two dicts: `precision`, `recall`, `f1` and `support` over all entities, and the same by type."""
         return self._counts.micro_average(), self._counts.per_label()

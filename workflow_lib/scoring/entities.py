@@ -40,7 +40,10 @@ class _GroupedCounts(LabelCounts):
 
 
 def compute_entity_metrics(pairs: Iterable[EntityPrediction]) -> dict[str, Any]:
-    """Returns each mode's micro, macro and per-type scores and F1 interval, and the settings of the bootstrap."""
+    """Returns each mode's micro, macro and per-type scores and F1 interval, and the settings of the bootstrap.
+
+    The bootstrap resamples records, and draws those that share a `group` together.
+    """
     modes = _count_matches(pairs)
     scores = {
         name: {

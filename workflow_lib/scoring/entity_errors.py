@@ -9,11 +9,15 @@ from workflow_lib.scoring.entities import EntityPrediction
 from workflow_lib.scoring.label_counts import LabelCounts
 
 ERROR_KINDS = ("wrong type", "wrong boundary", "missed", "spurious")
+"""The kinds of error: an overlapping prediction of another type, an overlapping one of the right type, a gold entity
+with no prediction, and a prediction with no gold entity.
+"""
 NO_ENTITY = ""
 """The label in the confusion matrix for the side that has no entity."""
 EXAMPLES_PER_KIND = 25
+"""The most examples that are quoted for each kind of error. They are the first that are found."""
 CONTEXT_CHARACTERS = 90
-"""How much of the sentence an example quotes on each side of its entities."""
+"""How many characters of the sentence an example quotes on each side of its entities."""
 
 _MATCH_RULES: list[tuple[str, Callable[[Span, Span], bool]]] = [
     ("correct", lambda gold, pred: gold == pred),

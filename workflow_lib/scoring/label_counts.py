@@ -1,4 +1,7 @@
-"""Counts gold, predicted and correct items by label, and computes precision, recall and F1 from the counts."""
+"""Counts gold, predicted and correct items by label, and computes precision, recall and F1 from the counts.
+
+`support` is the number of gold items. A score whose denominator is 0 is 0.
+"""
 
 from collections import Counter
 from collections.abc import Collection

@@ -13,7 +13,9 @@ from numpy.typing import NDArray
 from workflow_lib.core.settings import FrozenModel
 
 NUM_RESAMPLES = 10_000
+"""The number of bootstrap resamples, or of random permutations, behind each interval or p-value."""
 CONFIDENCE_LEVEL = 0.95
+"""The coverage of every confidence interval here."""
 _RESAMPLES_PER_BATCH = 250
 
 UnitCounts = Sequence[Sequence[int]]

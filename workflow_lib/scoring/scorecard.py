@@ -13,7 +13,10 @@ from workflow_lib.scoring.resampling import Counts, SignificanceResult, multi_se
 WITHOUT_LEAKS_SUFFIX = " without leaks"
 """Appended to a split's name for its scores without the records that are also in the training data."""
 MAX_RESAMPLING_UNITS = 1000
-"""More distinct units than this are pooled round-robin, which keeps a test valid and bounds its time."""
+"""If there are more distinct units than this, `compare_scores` sums them round-robin into this many.
+
+A unit is a record or a group of records. Pooling keeps the test valid, and bounds its time.
+"""
 
 
 class RecordScore(NamedTuple):
@@ -40,6 +43,7 @@ class SplitScores(FrozenModel):
     headline: dict[str, float]
     """The summary metrics by name. The first is the primary metric, which is ranked and tested."""
     lower_is_better: bool
+    """Whether a lower primary metric is better, as for a loss."""
     exponential: bool
     """Whether the primary metric is the exponential of the units' ratio, as perplexity is."""
     basis: str
@@ -47,7 +51,7 @@ class SplitScores(FrozenModel):
     units: list[tuple[float, float]]
     """The primary metric's numerator and denominator for each record or group."""
     leaked: int = 0
-    """How many of the split's records were among the training data."""
+    """How many of the split's records were among the training data. 0 in the entry that leaves those records out."""
 
     @property
     def primary_metric(self) -> str:
@@ -69,7 +73,11 @@ class Scorecard(VersionedModel):
     """Holds a run's scores on all held-out splits, and the digests that `audit --verify` checks them by."""
 
     format_version: int = 2
+    """The version of the stored file. Version 1 lacks the digests in `gold` and `files`."""
     run: str | None = None
+    """The name of the run that was scored, as several runs can share a model. None only in an older file that does not
+    store the name.
+    """
     splits: dict[str, SplitScores]
     """Maps `dataset/split` to its scores. A split with leaks has a second entry, ending in `WITHOUT_LEAKS_SUFFIX`."""
     warnings: list[str] = Field(default_factory=list)
@@ -81,7 +89,10 @@ class Scorecard(VersionedModel):
 
 
 def compare_scores(scores_a: Sequence[SplitScores], scores_b: Sequence[SplitScores]) -> SignificanceResult | None:
-    """Tests A's primary metric against B's, given each side's scores by seed. Returns None if not comparable."""
+    """Tests A's primary metric against B's, given each side's scores by seed.
+
+    Returns None if the scores differ in their `basis` or number of units, or have no units.
+    """
     both = [*scores_a, *scores_b]
     if len({(scores.basis, len(scores.units)) for scores in both}) > 1 or not scores_a[0].units:
         return None

@@ -34,7 +34,7 @@ class BatchTagDecoder:
         self._middle_prefix, self._strict = middle_prefix, strict
         self._tags, self._tag_indices = [OUTSIDE_TAG], dict[Any, int]({OUTSIDE_TAG: 0})
         self.labels = [""]
-        """The entity types that have been seen so far. Index 0 stands for no entity."""
+        """The entity types that `decode` has met so far, which it appends to. Index 0 stands for no entity."""
 
     def decode(self, sequences: Iterable[Iterable[Any]]) -> NDArray[np.intp]:
         """Returns a 3 x N array with each entity's index in `labels`, its start and its exclusive end.

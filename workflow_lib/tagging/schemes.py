@@ -6,8 +6,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 OUTSIDE_TAG = "O"
+"""The tag of a word that is in no entity."""
 
 SchemeName = Literal["IO", "IOB1", "BIO", "BIOS", "BIOES", "BILOU", "BMES"]
+"""The name of a tag scheme. Its letters are the prefixes: B begins an entity, I or M is inside one, E or L ends one,
+and S or U is an entity of one word. IOB1 uses B only between two adjacent entities of one type.
+"""
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,9 @@ SCHEMES: dict[str, TagScheme] = {
         TagScheme("BMES", "B", "M", "E", "S"),
     )
 }
+"""Every supported scheme, by its name."""
 BIO = SCHEMES["BIO"]
+"""The default scheme, also called IOB2: B on an entity's first word, and I on its other words."""
 TAG_PREFIXES = frozenset().union(*(scheme.prefixes for scheme in SCHEMES.values()))
 """Every letter that some scheme uses as a prefix."""
 _SECOND_TAG = re.compile(f"^.- |[ |;,+](O$|[{''.join(sorted(TAG_PREFIXES))}]-)")

@@ -1,4 +1,8 @@
-"""Defines the interface between the pipeline and a task. This module does not import torch."""
+"""Defines the interface between the pipeline and a task. This module does not import torch.
+
+A record is one item of a dataset, and a sample is a tokenized model input that is made from records. A training's
+identity is the digest of all that decides its result, so a change to any part of it causes a new training.
+"""
 
 from __future__ import annotations
 
@@ -47,7 +51,10 @@ class Scorer(ABC):
     """
 
     analysis_template: ClassVar[str | None] = None
-    """The HTML template, in `report/templates`, that shows the result of `analyse`."""
+    """The HTML template, in `report/templates`, that shows the result of `analyse`.
+
+    With None, the report lists the records that scored worst.
+    """
     breakdown_by: ClassVar[str] = "type"
     """What a row of the `breakdown` table stands for. It is the heading of the table's first column."""
     lower_is_better = False
@@ -110,7 +117,7 @@ class TaskSettings(Settings):
     metrics: ClassVar[tuple[str, ...]] = ("loss",)
     """The validation metrics that can select a checkpoint, the default first: `loss` or keys of `Learner.measure`.
 
-    Higher is better, except for the loss.
+    The loss can always select one, even if it is not listed. Higher is better, except for the loss.
     """
     encoding_keys: ClassVar[tuple[str, ...]] = ()
     """The names of the settings that `encoder` reads. Runs that agree on these settings share a token cache."""

@@ -1,4 +1,8 @@
-"""Defines the base class that tokenizes a task's records into samples. This module does not import torch."""
+"""Defines the base class that tokenizes a task's records into samples. This module does not import torch.
+
+A record is one item of a dataset, and a sample is one tokenized model input. A long record may give several samples,
+which are called its windows.
+"""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -35,7 +39,7 @@ class EncoderSetup:
     sensitive: bool = False
     """Whether the dataset is sensitive, so that no error message may quote a record."""
     first_content: RecordContent | None = None
-    """The content of the split's first record. All the other records have the same type."""
+    """The content of the split's first record, whose type all the others share. None if no dataset is being encoded."""
 
 
 class SamplePreview(NamedTuple):
@@ -59,6 +63,7 @@ class SampleEncoder(ABC):
         self.end_id = self.metadata.pad_id if self.metadata.eos_id is None else self.metadata.eos_id
         """The token that ends a text: EOS, or the padding token if the tokenizer has no EOS."""
         self.label_ids = {label: index for index, label in enumerate(setup.labels)}
+        """The index of each label in `setup.labels`."""
         self.dtypes = {INPUT_IDS: choose_token_dtype(self.metadata.vocabulary)}
         """The dtype in which the token cache stores each field of a sample. Subclasses add their fields."""
         self.issue_counts = Counter[str]()

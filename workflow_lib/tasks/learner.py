@@ -23,7 +23,10 @@ from workflow_lib.tasks.encoder import SampleEncoder
 from workflow_lib.tasks.predictions import SHUFFLED
 
 REFERENCE_LOG_PROBS = "baseline"
-"""The sample field that holds the starting model's `Learner.split_scores`, in a task that sets `needs_baseline`."""
+"""The sample field with the sample's scores under the starting model, such as DPO's reference log-probabilities.
+
+It holds the result of `Learner.split_scores`, and only in a task that sets `needs_baseline`.
+"""
 
 
 class TaskOutput(NamedTuple):
@@ -38,7 +41,10 @@ class TaskOutput(NamedTuple):
 
 
 class MediaAblation(NamedTuple):
-    """Two results of `Learner.predict` for one sample: with the sample's media, and with another sample's media."""
+    """Two results of `Learner.predict` for one sample: with the sample's media, and with another sample's media.
+
+    Their difference shows how much the model relies on the images, series or graphs.
+    """
 
     original: Any
     shuffled: Any
@@ -54,9 +60,13 @@ class TaskModel(nn.Module):
         super().__init__()
         self.net = net
         self.router_loss: RouterLoss | None = None
+        """The load-balancing loss of a mixture of experts, or None unless `enable_router_loss` has turned it on."""
 
     def enable_router_loss(self, coefficient: float) -> None:
-        """Turns on a mixture of experts' load-balancing loss. It does nothing in tasks where transformers adds none."""
+        """Turns on a mixture of experts' load-balancing loss, with `coefficient` as its weight.
+
+        By default it does nothing. Only the tasks for which transformers computes such a loss override it.
+        """
 
     def check_architecture(self, model_name: str) -> None:
         """Raises `ShardlineError` if the architecture of `net` would silently give a wrong loss for this task."""
@@ -68,9 +78,11 @@ class InferenceContext:
 
     net: PreTrainedModel
     encoder: SampleEncoder
+    """The task's encoder, which tokenizes and decodes text as in training."""
     predict_contents: Callable[[Sequence[RecordContent]], list[list[Any]]]
     """Encodes record contents and runs the model. Returns, per content, `Learner.predict`'s result for each sample."""
     max_new_tokens: int
+    """The most tokens that are generated for a reply or a continuation."""
 
 
 class Learner(ABC):

@@ -6,7 +6,10 @@ from pathlib import Path
 from typing import Any
 
 SHUFFLED = "shuffled_media"
-"""The key, in a prediction and in the metrics, of the ablation in which the model got another record's media."""
+"""The key, in a prediction and in the metrics, of the results when the model got another record's media.
+
+Comparing them with the usual results shows whether the model uses the media.
+"""
 
 
 def read_predictions(path: Path) -> Iterator[dict[str, Any]]:

@@ -1,4 +1,7 @@
-"""Decodes a micro-batch's media into the arrays that the towers take. This runs in the data loader's workers."""
+"""Decodes a micro-batch's media into the arrays that the towers take. This runs in the data loader's workers.
+
+A tower is the module that turns images, time series or graphs into token embeddings for a language model.
+"""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -18,17 +21,19 @@ _FREQUENCIES = 2.8 / 2.0 ** np.arange(8)
 FEATURES_PER_SCALAR = 1 + 2 * len(_FREQUENCIES)
 """How many Fourier features encode one number."""
 NUM_PATCH_STATS = 4
-"""How many statistics go with a patch of a series: its channel's mean, deviation and index, and its own index."""
+"""How many numbers describe a patch, a run of time steps: its channel's mean, deviation and index, and its index."""
 
 
 class MediaSpan(NamedTuple):
     """Holds an encoded image, series or graph, and the span of tokens that it fills in the flattened input."""
 
     payload: bytes
+    """The bytes of the item's file, not yet decoded."""
     start: int
+    """The position of the item's first token in the micro-batch's flattened input."""
     num_tokens: int
     time_axis: int
-    """The axis of a series along which time runs."""
+    """For a series, 0 if its rows are time steps, and -1 if its columns are. Other media have -1 and ignore it."""
 
 
 class MediaCollator:

@@ -105,7 +105,10 @@ class FeatureTower(nn.Module):
         self.projector = nn.Sequential(nn.LayerNorm(width), *build_mlp(width, hidden_size, hidden_size))
 
     def forward(self, features: Tensor, pooled: Tensor, counts: Tensor, edges: Tensor | None = None) -> Tensor:
-        """Returns an embedding for each token. Token i is the mean of the next `counts[i]` rows that `pooled` lists."""
+        """Returns an embedding for each token. Token i is the mean of the next `counts[i]` rows that `pooled` lists.
+
+        `edges` has a graph's pairs of node indices, as (edges, 2), and is None for a series.
+        """
         states = self.encoder(features, edges)
         token_indices = torch.repeat_interleave(counts, output_size=len(pooled))
         sums = states.new_zeros(len(counts), states.shape[1]).index_add(0, token_indices, states[pooled])
@@ -129,6 +132,8 @@ def add_towers(
     """Builds a tower for each entry of `tower_configs`, and adds them to the model as one submodule.
 
     The towers that are named in `saved_towers` load their weights from the model's files in `source`.
+
+    The entry `action` is no encoder, but an MLP that maps the model's last hidden state to a robot's action.
     """
     width, towers = model.get_input_embeddings().weight.shape[1], nn.ModuleDict()
     for name, config in sorted(tower_configs.items()):
@@ -161,7 +166,11 @@ def freeze_parts(model: PreTrainedModel, parts: Collection[str]) -> None:
 
 
 def build_multimodal_inputs(model: PreTrainedModel, batch: Batch) -> dict[str, Any]:
-    """Returns the keyword arguments for the model, with the towers' outputs at their positions in `inputs_embeds`."""
+    """Returns the keyword arguments for the model, with the towers' outputs at their positions in `inputs_embeds`.
+
+    A tower's arguments are the batch's entries that start with its name, such as `image_pixels`. `image_positions` and
+    the like are the positions in the flattened input that the tower's outputs fill.
+    """
     inputs = build_model_inputs(model, batch)
     ids = inputs.pop("input_ids")
     embeddings = model.get_input_embeddings()(ids).flatten(0, 1)

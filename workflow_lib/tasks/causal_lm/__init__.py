@@ -25,6 +25,7 @@ class CausalLmSettings(LanguageTaskSettings):
     """The settings of causal language modelling, which has no options."""
 
     reads = (PlainText, TokenizedDocument, LabelledText, TaggedText)
+    """The types of record that the task accepts. Of a labelled or tagged text, only the text is used."""
 
     def encoder(self, setup: EncoderSetup) -> SampleEncoder:
         """Returns the encoder that packs documents into samples of `cutoff_len` tokens."""
@@ -33,7 +34,7 @@ class CausalLmSettings(LanguageTaskSettings):
         return CausalLmEncoder(setup)
 
     def trained_tokens(self, sample: Sample) -> Sequence[Array]:
-        """Returns the token ids of each document's segment in the sample."""
+        """Returns the sample's token ids as one array for each document that lies in it, wholly or in part."""
         from workflow_lib.tasks.causal_lm.encode import split_segments
 
         return [ids for ids, _ in split_segments(sample)]

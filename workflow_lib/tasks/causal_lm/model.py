@@ -17,7 +17,7 @@ class CausalLmLearner(LanguageLearner):
     """The learner of the `causal_lm` task."""
 
     def collate(self, samples: Sequence[Sample], rows: SequenceCollator) -> Batch:
-        """Builds a micro-batch in which each document's segment of a sample is a separate sequence."""
+        """Builds a micro-batch in which the part of each document that lies in a sample is a separate sequence."""
         segments = map(split_segments, samples)
         groups = [[LabelledSequence(ids, np.arange(len(labels)), labels) for ids, labels in segs] for segs in segments]
         return self.collate_labelled(groups, rows)

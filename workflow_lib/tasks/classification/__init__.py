@@ -31,7 +31,12 @@ class ClassificationSettings(TaskSettings):
     """The settings of sequence classification, which has no options."""
 
     reads = (LabelledText,)
+    """The types of record that the task accepts. A dataset of any other type is refused."""
     metrics = ("accuracy", "macro_f1")
+    """The validation metrics that can select a checkpoint besides the loss, the default first.
+
+    The scorer reports more than these.
+    """
 
     def encoder(self, setup: EncoderSetup) -> SampleEncoder:
         """Returns the encoder that turns each text or pair into one sample."""

@@ -60,7 +60,11 @@ class ClassificationLearner(Learner):
         return SequenceClassifier(trained.load(AutoModelForSequenceClassification, **names))
 
     def collate(self, samples: Sequence[Sample], rows: SequenceCollator) -> Batch:
-        """Builds a micro-batch. A sample whose label the head lacks adds nothing to the loss."""
+        """Builds a micro-batch. A sample whose label the head lacks adds nothing to the loss.
+
+        `labels` has each sample's class index, and `last_positions` the position of its last token in the flattened
+        input.
+        """
         ids = gather_field(samples, INPUT_IDS)
         batch, starts = rows.collate(ids)
         labels = [self._label2id.get(label, IGNORE_INDEX) for label in gather_label_names(samples, LABEL)]

@@ -15,7 +15,7 @@ from workflow_lib.tasks.base import Head, Scorer
 from workflow_lib.tasks.predictions import read_predictions
 
 MAX_CONFUSIONS_SHOWN = 10
-"""The number of most frequent confusions between two labels that the report lists."""
+"""The most pairs of a true and a wrongly predicted label that `analyse` returns."""
 
 
 class ClassificationScorer(Scorer):

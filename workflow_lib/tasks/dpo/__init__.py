@@ -23,8 +23,14 @@ class DpoSettings(ChatTaskSettings):
     """The settings of direct preference optimisation. The reference model is the model that the run starts from."""
 
     reads = (PreferencePair,)
+    """The types of record that the task accepts. A dataset of any other type is refused."""
     metrics = ("loss", "reward_accuracy")
+    """The validation metrics that can select a checkpoint, the default first. The scorer reports more than these.
+
+    `reward_accuracy` is the share of pairs whose chosen reply has the higher reward.
+    """
     needs_baseline = True
+    """The loss needs each pair's log-probabilities under the starting model, so they are computed beforehand."""
 
     beta: PositiveFloat = 0.1
     """The strength of the KL penalty. A higher value keeps the model nearer to the model that it started from."""

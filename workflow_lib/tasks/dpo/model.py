@@ -25,7 +25,10 @@ TIE_TOLERANCE = 1e-4
 
 
 class DpoModel(CausalLanguageModel):
-    """A causal language model with the DPO loss. Dropout is turned off."""
+    """A causal language model with the DPO loss. Dropout is turned off.
+
+    A reply's reward is `beta` times its log-probability's gain over the starting model.
+    """
 
     def __init__(self, net: PreTrainedModel, settings: DpoSettings) -> None:
         super().__init__(net)

@@ -15,9 +15,14 @@ class DpoScorer(Scorer):
     """Scores preference pairs. The primary metric is the mean DPO loss."""
 
     lower_is_better = True
+    """A lower primary metric is better."""
 
     def score(self, gold: Iterable[Record], predictions: Path) -> dict[str, Any]:
-        """Returns the mean loss, reward accuracy and reward margin, and the counts of scored and dropped pairs."""
+        """Returns the mean loss, reward accuracy and reward margin, and the counts of scored and dropped pairs.
+
+        The margin is the chosen reward minus the rejected one. `records` counts the scored pairs, and `left_out` those
+        that the encoder dropped.
+        """
         rows = list(read_predictions(predictions))
         scored = [row for row in rows if "loss" in row]
         return {

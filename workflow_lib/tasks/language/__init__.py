@@ -25,6 +25,10 @@ class LanguageTaskSettings(TaskSettings):
     """The base settings of the tasks whose head predicts tokens of the vocabulary."""
 
     metrics: ClassVar[tuple[str, ...]] = ("loss", "accuracy")
+    """The validation metrics that can select a checkpoint, the default first. The scorer reports more than these.
+
+    `accuracy` is the share of target tokens that were the model's likeliest token.
+    """
     architecture_suffixes: ClassVar[tuple[str, ...]] = CAUSAL_LM_SUFFIXES
     """The endings of the transformers class names that already have this task's head."""
 
@@ -64,6 +68,7 @@ class ChatTaskSettings(LanguageTaskSettings):
     """The base settings of the tasks that train on the replies in conversations: `sft` and `dpo`."""
 
     chats = True
+    """The task renders conversations, so its tokenizer is given a chat template."""
 
     def trained_tokens(self, sample: Sample) -> Sequence[Array]:
         """Returns the token ids of each reply that is in the loss."""

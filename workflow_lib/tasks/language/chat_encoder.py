@@ -51,7 +51,10 @@ class ChatEncoder(SampleEncoder):
             raise ShardlineError(f"{self.location(record)}: {redacted if self.setup.sensitive else error}") from None
 
     def truncate_to_sample(self, rendered: RenderedConversation, record: Record) -> Iterator[SampleFields]:
-        """Yields the conversation as one sample of at most `cutoff_len` tokens. With no reply left, reports it."""
+        """Yields the conversation as one sample of at most `cutoff_len` tokens, or nothing if no reply is left.
+
+        A record that is dropped, or that loses text, is passed to `report_issue`.
+        """
         truncated = rendered.truncate(self.setup.cutoff_len)
         if truncated.reply_spans:
             self.report_dropped_text([rendered], record)

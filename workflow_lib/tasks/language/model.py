@@ -44,7 +44,11 @@ class LanguageModel(TaskModel):
         return self.add_router_loss(output, outputs, batch, len(batch["labels"]))
 
     def add_router_loss(self, output: TaskOutput, net_outputs: Any, batch: Batch, num_targets: int) -> TaskOutput:
-        """Returns `output` plus the router loss, if enabled. In evaluation, adds only the token counts per expert."""
+        """Returns `output` plus the router loss, if enabled. In evaluation, adds only the token counts per expert.
+
+        The router loss balances the load of a mixture of experts. `num_targets` is the number of terms in this batch's
+        main loss, and is used only if the batch lacks the totals of the whole step.
+        """
         if not self.router_loss:
             return output
         is_real = batch.get("attention_mask", torch.ones_like(batch["input_ids"])).flatten() * bool(batch["owners"])
@@ -60,7 +64,10 @@ class LanguageModel(TaskModel):
         return build_model_inputs(self.net, batch)
 
     def compute_sample_sums(self, batch: Batch) -> tuple[Tensor, Any]:
-        """Runs the model. Returns a row of the three score columns per group, and the transformers model's outputs."""
+        """Runs the model. Returns a (groups, 3) tensor of the score columns, and the transformers model's outputs.
+
+        A group is the sequences that `LanguageLearner.collate_labelled` was given together, usually one sample's.
+        """
         inputs = self.prepare_inputs(batch) | ({"output_router_logits": True} if self.router_loss else {})
         scores, outputs = score_labels(self.net, inputs, batch["label_positions"], batch["labels"])
         losses = -scores.log_probs * batch["label_weights"]
@@ -142,7 +149,9 @@ class EncoderDecoderLearner(LanguageLearner):
     """The base learner of the tasks that train an encoder-decoder, such as T5, with teacher forcing."""
 
     auto_class = AutoModelForSeq2SeqLM
+    """The transformers Auto class that loads the weights."""
     model_class = LanguageModel
+    """The class that wraps the loaded model with the loss. It has no router loss and no check of causality."""
 
     def __init__(self, decoder_start_id: int) -> None:
         self._decoder_start_id = decoder_start_id

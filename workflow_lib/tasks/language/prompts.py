@@ -18,7 +18,9 @@ class PromptPart(NamedTuple):
 
     text: str
     is_field: bool = False
+    """Whether the text is a field's value, which may be truncated, and not the template's literal text."""
     is_list: bool = False
+    """Whether the field is a list that was joined. Truncation then drops its beginning, and not its end."""
 
 
 def _validate_template(template: str) -> str:

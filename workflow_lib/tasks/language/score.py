@@ -1,4 +1,8 @@
-"""Scores loss, perplexity and token accuracy, from the sums that the `predict` stage wrote for each record."""
+"""Scores loss, perplexity and token accuracy, from the sums that the `predict` stage wrote for each record.
+
+A prediction has its `summed_loss`, its number of target `tokens`, and how many were `correct`. With sentence-order
+prediction, `ordered` counts its samples that had an order to predict, and `order_correct` those that were right.
+"""
 
 import math
 from collections import Counter
@@ -19,11 +23,14 @@ class LossScorer(Scorer):
     """Scores a language model per token. `headline_metrics` names the summary metrics, the primary one first."""
 
     counts_tokens = True
+    """The primary metric is a mean over tokens, so it cannot be compared between runs with different tokenizers."""
 
     def __init__(self, *headline_metrics: str) -> None:
         self._headline_metrics = headline_metrics or ("loss", "accuracy")
         self.lower_is_better = self._headline_metrics[0] != "accuracy"
+        """Whether a lower primary metric is better, as it is for the loss and the perplexity."""
         self.exponential = self._headline_metrics[0] == "perplexity"
+        """Whether the primary metric is the exponential of the ratio of the summed `terms`, as perplexity is."""
 
     def terms(self, gold: Iterable[Record], predictions: Path) -> Iterator[RecordScore]:
         """Yields each record's summed loss, or its correct count if accuracy is primary, over its token count."""

@@ -34,8 +34,11 @@ class MaskedLmSettings(LanguageTaskSettings):
     """The settings of masked language modelling."""
 
     reads = (PlainText, LabelledText, TaggedText)
+    """The types of record that the task accepts. Of a labelled or tagged text, only the text is used."""
     architecture_suffixes = ("ForMaskedLM", "ForPreTraining")
+    """The endings of the transformers class names that already have this task's head, which is then kept."""
     encoding_keys = ("mask_share", "whole_words", "chinese_words", "sentence_order")
+    """The settings that change the tokenized samples. Runs that agree on them can share a token cache."""
 
     mask_share: float = Field(default=0.15, gt=0, le=0.8)
     """The share of a sample's tokens to predict. 80% of them become the mask token, 10% a random one, and 10% stay."""

@@ -1,4 +1,8 @@
-"""Splits documents into samples for masked language modelling, and marks where each word and sentence starts."""
+"""Splits documents into samples for masked language modelling, and marks where each word and sentence starts.
+
+A window is the part of a document that goes into one sample. A token's role says whether it is special, starts a
+sentence, starts a word or continues one.
+"""
 
 import math
 import re

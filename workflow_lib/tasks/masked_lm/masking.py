@@ -21,6 +21,7 @@ class MaskedSequence(NamedTuple):
     positions: Array
     labels: Array
     token_type_ids: Array
+    """For each token, whether it is in the second half. All 0 if the sample is not split into halves."""
     sentence_order_label: int
     """1 if the halves were swapped, 0 if not, and `IGNORE_INDEX` if the sample has fewer than two sentences."""
 

@@ -1,4 +1,8 @@
-"""Computes the loss of the masked tokens and, optionally, of sentence-order prediction."""
+"""Computes the loss of the masked tokens and, optionally, of sentence-order prediction.
+
+In a batch, `owners` is the number of samples, and `targets` is each sample's planned number of masked tokens. `swapped`
+is 1 for a sample whose halves were swapped, 0 if they were not, and `IGNORE_INDEX` if it has no halves.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -31,7 +35,11 @@ class SentenceOrderModel(LanguageModel):
     """
 
     def forward(self, batch: Batch) -> TaskOutput:
-        """Returns the summed loss. The scores gain two columns: whether there is an order, and whether it was right."""
+        """Returns the summed loss, and five scores for each sample.
+
+        They are the masked tokens' summed loss, their number and how many were right, and then whether the sample has
+        an order to predict, and whether that was right.
+        """
         with pool_first_tokens(self.net, batch):
             sums, outputs = self.compute_sample_sums(batch)
         logits, swapped = outputs[1][: batch["owners"]].float(), batch["swapped"]
@@ -69,7 +77,12 @@ class MaskedLmLearner(LanguageLearner):
         return batch
 
     def prediction(self, record: Record, results: list[Array]) -> dict[str, Any]:
-        """Returns a record's line of the predictions file: its token sums, and any sentence-order counts."""
+        """Returns a record's line of the predictions file, with sums over the record's samples.
+
+        `summed_loss`, `tokens` and `correct` are the masked tokens' loss, their number and how many were right. With
+        sentence order, `ordered` counts the samples that had an order to predict, and `order_correct` those that were
+        right.
+        """
         columns = {"ordered": 3, "order_correct": 4} if self._sentence_order else {}
         counts = {name: int(sum(result[column] for result in results)) for name, column in columns.items()}
         return super().prediction(record, [result[:3] for result in results]) | counts

@@ -47,7 +47,7 @@ class MediaTaskSettings(TaskSettings):
     def for_training(self) -> Any:
         """Returns the settings that affect training, without the vision model's name.
 
-        The training's identity already has that model's weights, wherever they came from.
+        The digest that identifies a training already covers that model's weights, wherever they came from.
         """
         image = self.image and self.image.model_copy(update={"model": None, "revision": None})
         return super().for_training().model_copy(update={"image": image})
@@ -71,6 +71,8 @@ class MediaTaskSettings(TaskSettings):
         """Returns a head that lists `tower_configs`, and which of those towers the base model already has.
 
         Raises if a trained tower would be lost or changed, or if a new tower is needed and `will_train` is false.
+
+        In the head's `details` these are `towers` and `kept`.
         """
         trained = base_config.get(TOWERS_CONFIG_KEY, {})
         if base_config.get("is_encoder_decoder"):

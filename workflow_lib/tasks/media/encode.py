@@ -10,7 +10,10 @@ from workflow_lib.shards.cache import Sample, SampleFields
 from workflow_lib.shards.chunks import MEDIA_DTYPES, encode_media_fields, get_media
 
 MEDIA_SLOTS = "slots"
-"""The sample field with three numbers for each media item: its first position, token count and time axis."""
+"""The sample field with three numbers for each media item: its first position, token count and time axis.
+
+The time axis is 0 for a series whose rows are time steps, and otherwise -1.
+"""
 MEDIA_FIELD_DTYPES = {**MEDIA_DTYPES, MEDIA_SLOTS: "int32"}
 """The dtypes of the fields that `build_media_fields` returns."""
 

@@ -36,7 +36,7 @@ class MediaLearner(Learner):
         """Wraps the transformers model, which has its towers by now, with the task's loss."""
 
     def build_model(self, base: ModelLoader) -> TaskModel:
-        """Loads the base model with the towers that it has, and adds the missing towers."""
+        """Loads the base model with the towers that it has, adds the missing towers, and applies `task.frozen`."""
         return self._load_with_towers(base, self._inherited_towers)
 
     def load_model(self, trained: ModelLoader) -> TaskModel:

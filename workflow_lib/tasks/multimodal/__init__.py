@@ -1,6 +1,8 @@
 """Registers the `multimodal` task: a causal language model that answers questions about images, series or graphs.
 
 `encode` builds the samples, `model` trains and generates, and `score` has the metrics.
+
+A tower is the module that turns one kind of media into token embeddings for the language model.
 """
 
 from __future__ import annotations
@@ -35,10 +37,18 @@ class MultimodalSettings(MediaTaskSettings):
     """The settings of a multimodal language model. Each of `image`, `series` and `graph` that is set adds a tower."""
 
     reads = (ImageChat, SeriesChat, GraphChat, Conversation, PlainText)
+    """The types of record that the task accepts: conversations about media, and text without media to mix in."""
     chats = True
+    """The task renders conversations, so its tokenizer is given a chat template."""
     metrics = ("loss", "accuracy")
+    """The validation metrics that can select a checkpoint, the default first. The scorer reports more than these.
+
+    `accuracy` is the share of target tokens that were the model's likeliest token.
+    """
     encoding_keys = ("image", "series", "graph", "caption_prompt")
+    """The settings that change the tokenized samples. Runs that agree on them can share a token cache."""
     prediction_keys = ("max_answer_len",)
+    """The settings that affect only predictions, so that changing one does not retrain."""
 
     series: SeriesTowerSettings | None = None
     """The tower that embeds time series."""

@@ -23,6 +23,7 @@ class MultimodalEncoder(ChatEncoder):
     """Encodes conversations with or without media, of which only the replies are trained, and plain documents."""
 
     truncation_reason = "after the cut at cutoff_len, in which the media count"
+    """The end of the issue that is reported for a record whose replies all lie beyond `cutoff_len`."""
 
     def __init__(self, setup: EncoderSetup, settings: MultimodalSettings) -> None:
         super().__init__(setup)

@@ -1,4 +1,8 @@
-"""Trains a decoder with media towers on a conversation's replies, and predicts by generating the last reply."""
+"""Trains a decoder with media towers on a conversation's replies, and predicts by generating the last reply.
+
+A tower is the module that turns images, time series or graphs into token embeddings. A sample's loss sums are its
+summed loss, its number of target tokens, and how many of those were predicted rightly.
+"""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -59,9 +63,10 @@ class MultimodalLearner(MediaLearner, ChatLearner):
         return super().collate(samples, rows) | self.collate_media(samples, starts)
 
     def predict(self, model: TaskModel, samples: Sequence[Sample], batch: Batch, tokenizer: Tokenizer) -> list[Any]:
-        """Returns, per sample, the loss sums and a dict with the generated last reply and its number, from 1.
+        """Returns, per sample, the loss sums and a dict with the generated last reply as `prediction`.
 
-        The dict is empty for plain documents, and if `max_answer_len` is 0.
+        The dict's `reply` says which of the conversation's trained replies that is, counting from 1. The dict is empty
+        for plain documents, and if `max_answer_len` is 0.
         """
         sums = super().predict(model, samples, batch, tokenizer)
         if not self._max_answer_len or samples[0].cache.holds == PlainText.kind:
@@ -77,7 +82,10 @@ class MultimodalLearner(MediaLearner, ChatLearner):
         return answer | super().prediction(record, [sums for sums, _ in results])
 
     def answer(self, model: InferenceContext, texts: Sequence[str]) -> Iterator[dict[str, Any]]:
-        """Yields the generated reply to each text as `output`. From then on, `model` limits the replies' length."""
+        """Yields the generated reply to each text as `output`.
+
+        It also replaces this learner's `max_answer_len` by `model.max_new_tokens`, for all later predictions.
+        """
         self._max_answer_len = model.max_new_tokens  # `predict_contents` calls this learner's `predict`
         for text, results in zip(texts, model.predict_contents(list(map(_parse_prompt, texts))), strict=True):
             if not results:

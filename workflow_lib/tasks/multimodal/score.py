@@ -1,4 +1,7 @@
-"""Scores replies about media, and repeats the scores with each record given another record's media."""
+"""Scores replies about media, and repeats the scores with each record given another record's media.
+
+If the scores with such shuffled media are no worse, the model does not use the media.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -18,10 +21,16 @@ class MultimodalScorer(Scorer):
     """Scores the `multimodal` task. The primary metric is the loss per token."""
 
     lower_is_better = True
+    """A lower primary metric is better."""
     counts_tokens = True
+    """The primary metric is a mean over tokens, so it cannot be compared between runs with different tokenizers."""
 
     def score(self, gold: Iterable[Record], predictions: Path) -> dict[str, Any]:
-        """Returns loss, accuracy, exact match and ROUGE-L, the counts, and the scores with shuffled media."""
+        """Returns loss, accuracy, exact match and ROUGE-L, the counts, and the scores with shuffled media.
+
+        The counts are of target `tokens`, of scored `records`, and of records that the encoder `left_out`. Exact match
+        and ROUGE-L are missing if no reply was generated.
+        """
         original, shuffled = Counter[str](), Counter[str]()
         for record, row in zip(gold, read_predictions(predictions), strict=True):
             original.update(_record_sums(record, row))

@@ -23,7 +23,9 @@ if TYPE_CHECKING:
     from workflow_lib.tasks.learner import Learner
 
 DecodeType = Literal["linear", "crf", "span", "biaffine"]
-"""The name of a head in `heads`."""
+"""The kind of head. `linear` tags each word alone, `crf` tags a sentence jointly, `span` predicts the words at which
+entities start and end, and `biaffine` classifies each pair of a first and a last word.
+"""
 LossType = Literal["ce", "focal", "lsr"]
 """The name of a loss: cross-entropy, focal loss, or cross-entropy with label smoothing."""
 
@@ -33,9 +35,16 @@ class NerSettings(TaskSettings):
     """The settings of named-entity recognition."""
 
     reads = (TaggedText,)
+    """The types of record that the task accepts. A dataset of any other type is refused."""
     metrics = ("f1", "precision", "recall")
+    """The validation metrics that can select a checkpoint besides the loss, the default first.
+
+    The scorer reports more than these.
+    """
     encoding_keys = ("window_context",)
+    """The settings that change the tokenized samples. Runs that agree on them can share a token cache."""
     prediction_keys = ("constrained",)
+    """The settings that affect only predictions, so that changing one does not retrain."""
 
     decode_type: DecodeType = "linear"
     """The head that finds the entities. `span` and `biaffine` can find entities inside other entities."""

@@ -1,6 +1,7 @@
 """Encodes tagged text as samples. Long text is split into overlapping windows, so that no word is lost.
 
-A window's target words are the ones that it is trained on and predicts. The words around them are only context.
+A window's target words are the ones that it is trained on and predicts. The words around them are only context. A
+word's labelled token is the one at which the model predicts for that word, usually its first.
 """
 
 from bisect import bisect_left, bisect_right
@@ -39,9 +40,11 @@ class SampleWords(NamedTuple):
     token_positions: Array
     """The position of the labelled token of each target word, and then of each context word after the targets."""
     num_targets: int
+    """The number of target words."""
     num_before: int
-    """The number of the record's words before the targets. `num_after` counts the words after them."""
+    """The number of the record's words before the targets, so 0 in the record's first window."""
     num_after: int
+    """The number of the record's words after the targets, so 0 in the record's last window."""
     spans: list[Span]
     """The entities that overlap the target words, in words from the first target word."""
 

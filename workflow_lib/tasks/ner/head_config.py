@@ -21,10 +21,11 @@ class NerHeadConfig(FrozenModel):
     """The kind and the sizes of an NER head. It is stored in `Head.details`."""
 
     decode_type: DecodeType = "linear"
+    """`linear` and `crf` predict a tag for each word. `span` and `biaffine` predict entities' first and last words."""
     types: list[str]
     """The entity types, such as `PER`."""
     widest: int = 0
-    """For `span` and `biaffine`, the most words in a training entity, and so in a predicted one."""
+    """For `span` and `biaffine`, the most words in a training entity, and so in a predicted one. Otherwise 0."""
     overlapping: bool = False
     """For `span` and `biaffine`, whether training entities overlap, and so whether predicted ones may."""
 

@@ -1,4 +1,8 @@
-"""Trains a transformers token classifier with one of the NER heads on its outputs."""
+"""Trains a transformers token classifier with one of the NER heads on its outputs.
+
+A long record is split into windows, one for each sample, and each word is a target in exactly one window. A word's
+labelled token is the one at which the model predicts for that word, usually its first.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice, pairwise, tee

@@ -26,7 +26,7 @@ class NerPrediction:
     ill_formed: list[Span] = field(default_factory=list)
     """The predicted entities whose tags break the scheme, such as an `I-` with no `B-` before it."""
     tags: list[str] | None = None
-    """Each word's predicted tag, or None if the head predicts spans directly."""
+    """Each word's predicted tag. None if the head predicts spans directly, or after the spans were widened."""
 
     def expand_to_whole_words(self, text: TaggedText) -> "NerPrediction":
         """Returns a prediction in which no entity starts or ends inside a word that only the annotation split.
@@ -58,7 +58,10 @@ class NerPrediction:
 
 
 def write_ner_predictions(results: Iterable[tuple[Record, str, NerPrediction]], path: Path) -> None:
-    """Writes a JSON line for each record, source and prediction, and a `.conll` file too if no entities overlap."""
+    """Writes a JSON line for each record, source and prediction, and a `.conll` file too if no entities overlap.
+
+    The `.conll` file lies beside `path`. If entities overlap, any earlier such file is deleted.
+    """
     is_flat = True
     with atomic_file(path) as jsonl, atomic_file(path.with_suffix(".conll")) as conll:
         for record, source, prediction in results:

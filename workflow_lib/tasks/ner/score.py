@@ -1,4 +1,8 @@
-"""Scores predicted entities against the reference records, which no tokenizer has touched."""
+"""Scores predicted entities against the reference records, which no tokenizer has touched.
+
+Lenient matching needs an entity's type and boundaries to be right. Strict matching also leaves out the entities whose
+tags break the tag scheme, which are called ill-formed.
+"""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -17,6 +21,7 @@ class NerScorer(Scorer):
     """Scores the `ner` task. The primary metric is the lenient F1, in which ill-formed entities count as predicted."""
 
     analysis_template = "entity_mistakes.html"
+    """The HTML template with which the report shows the result of `analyse`."""
 
     def score(self, gold: Iterable[Record], predictions: Path) -> dict[str, Any]:
         """Returns the entity precision, recall and F1 under lenient, strict and any-overlap matching."""

@@ -30,9 +30,13 @@ class Seq2SeqSettings(LanguageTaskSettings):
     """The settings of text-to-text training."""
 
     reads = (Example,)
+    """The types of record that the task accepts. An `Example` has named input fields and one or more target texts."""
     architecture_suffixes = SEQ2SEQ_LM_SUFFIXES
+    """The endings of the transformers class names that already have this task's head, which is then kept."""
     encoding_keys = ("prompt", "choices", "max_target_len")
+    """The settings that change the tokenized samples. Runs that agree on them can share a token cache."""
     prediction_keys = ("beams",)
+    """The settings that affect only predictions, so that changing one does not retrain."""
 
     prompt: PromptTemplate | None = None
     """The template of the encoder's input, such as `summarize: {text}`. `{choice:, }` joins a list with commas. By

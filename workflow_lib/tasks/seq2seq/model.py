@@ -1,4 +1,7 @@
-"""Trains an encoder-decoder on the target's tokens, and predicts by generating."""
+"""Trains an encoder-decoder on the target's tokens, and predicts by generating.
+
+A target's loss sums are its summed loss, its number of tokens, and how many of those were predicted rightly.
+"""
 
 import json
 from collections.abc import Iterator, Sequence

@@ -23,7 +23,11 @@ class SftSettings(ChatTaskSettings):
     """The settings of supervised fine-tuning."""
 
     reads = (Conversation, Example, PreferencePair)
+    """The types of record that the task accepts. An `Example` is a question with its answer. Of a preference pair, only
+    the chosen conversation is trained on.
+    """
     encoding_keys = ("prompt",)
+    """The settings that change the tokenized samples. Runs that agree on them can share a token cache."""
 
     prompt: PromptTemplate | None = None
     """The user's message for a question-and-answer record, such as `{context} {question}`. By default, the record's

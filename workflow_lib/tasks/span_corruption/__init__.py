@@ -26,8 +26,11 @@ class SpanCorruptionSettings(LanguageTaskSettings):
     """The settings of span corruption."""
 
     reads = (PlainText, TokenizedDocument, LabelledText, TaggedText)
+    """The types of record that the task accepts. Of a labelled or tagged text, only the text is used."""
     architecture_suffixes = SEQ2SEQ_LM_SUFFIXES
+    """The endings of the transformers class names that already have this task's head, which is then kept."""
     encoding_keys = ("noise_share", "mean_span")
+    """The settings that change the tokenized samples. Runs that agree on them can share a token cache."""
 
     noise_share: float = Field(default=0.15, gt=0, le=0.5)
     """The share of a text's tokens that are replaced by sentinel tokens. T5 calls this the noise density."""

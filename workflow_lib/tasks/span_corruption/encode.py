@@ -19,8 +19,11 @@ class SpanCorruptor:
     """Replaces random spans of a sample by sentinel tokens. The replaced tokens are called noise, as in T5."""
 
     noise_density: float
+    """The share of a text's tokens that are replaced."""
     mean_span_length: float
+    """The mean number of tokens in a replaced span."""
     sentinel_ids: list[int]
+    """The ids of `<extra_id_0>`, `<extra_id_1>` and so on. A sample has at most this many spans."""
     eos_id: int
 
     def count_noise(self, length: int) -> tuple[int, int]:

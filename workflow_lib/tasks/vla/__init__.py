@@ -1,6 +1,8 @@
 """Registers the `vla` (vision-language-action) task: from a robot's cameras, pose and instruction to an action.
 
 `encode` builds the samples, `model` regresses the action, and `score` has the metrics.
+
+A tower is a module that is added to the language model, to embed the images or the pose, or to output the action.
 """
 
 from __future__ import annotations
@@ -23,7 +25,7 @@ if TYPE_CHECKING:
     from workflow_lib.tasks.learner import Learner
 
 POSE, ACTION = "pose", "action"
-"""The names of the two vectors, both as sample fields and as towers."""
+"""The names of the robot's state, an input, and of the action to predict, both as sample fields and as towers."""
 
 
 @TASKS.register("vla")
@@ -31,7 +33,9 @@ class VlaSettings(MediaTaskSettings):
     """The settings of a vision-language-action policy."""
 
     reads = (RobotStep,)
+    """The types of record that the task accepts. A `RobotStep` is one frame of an episode, with its action."""
     encoding_keys = ("image",)
+    """The settings that change the tokenized samples. Runs that agree on them can share a token cache."""
 
     image: ImageTowerSettings = ImageTowerSettings()
     """The tower that embeds each camera's image."""

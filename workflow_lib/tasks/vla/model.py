@@ -1,4 +1,8 @@
-"""Regresses a robot's action at a sample's last token, with the mean squared error of the standardised action."""
+"""Regresses a robot's action at a sample's last token, with the mean squared error of the standardised action.
+
+Poses and actions are standardised with the training data's `mean` and standard deviation (`spread`). Towers are the
+modules that are added to the language model, to embed the images and the pose, and to output the action.
+"""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -41,13 +45,18 @@ class VlaLearner(MediaLearner):
     """The learner of the `vla` task."""
 
     auto_class = AutoModel
+    """The transformers Auto class that loads the language model. It has no head, since no token is predicted."""
 
     def wrap_model(self, net: PreTrainedModel) -> TaskModel:
         """Wraps the model and its towers with the regression loss."""
         return VlaPolicy(net)
 
     def collate(self, samples: Sequence[Sample], rows: SequenceCollator) -> Batch:
-        """Builds a micro-batch with standardised poses and actions. Raises for a sample of another kind of robot."""
+        """Builds a micro-batch with standardised poses and actions. Raises for a sample of another kind of robot.
+
+        A robot's kind, or `form`, is its cameras and the sizes of its vectors. `labels` has the actions, and
+        `last_positions` the positions in the flattened input at which they are predicted.
+        """
         for sample in samples:
             if sample.cache.form != (form := self.tower_configs[ACTION]["form"]):
                 raise ShardlineError(f"'{sample.cache.dataset}' has {sample.cache.form}, but the model takes {form}.")

@@ -1,4 +1,7 @@
-"""Scores predicted actions in the data's units, and repeats the scores with each step given another step's images."""
+"""Scores predicted actions in the data's units, and repeats the scores with each step given another step's images.
+
+If the scores with such shuffled images are no worse, the model does not use its cameras.
+"""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -19,7 +22,9 @@ class VlaScorer(Scorer):
     """Scores the `vla` task. The primary metric is the mean absolute error (MAE)."""
 
     lower_is_better = True
+    """A lower primary metric is better."""
     breakdown_by = "dimension"
+    """The heading of the first column of the `breakdown` table, whose rows are the action's dimensions."""
 
     def score(self, gold: Iterable[Record[RobotStep]], predictions: Path) -> dict[str, Any]:
         """Returns the MAE and RMSE, overall and for each dimension, with the original and with shuffled images."""

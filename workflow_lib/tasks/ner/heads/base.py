@@ -1,4 +1,8 @@
-"""Defines what an NER head does: it builds targets, computes a loss, and decodes scores into entities."""
+"""Defines what an NER head does: it builds targets, computes a loss, and decodes scores into entities.
+
+A long record is split into windows, one for each sample. A window's target words are the ones that it is trained on and
+predicts, and the words around them are only context.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -30,6 +34,7 @@ class NerHead(ABC):
         self.output_names = output_names
         self.config = config
         self.type_ids = {label: index for index, label in enumerate(config.types)}
+        """The index of each entity type that the head knows."""
 
     def build_module(self) -> nn.Module | None:
         """Returns a new module with the head's parameters beyond the classifier's, or None if it has none."""

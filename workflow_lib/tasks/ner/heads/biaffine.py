@@ -1,4 +1,8 @@
-"""Defines the biaffine head, which classifies each pair of a first and a last word as an entity of each type or not."""
+"""Defines the biaffine head, which classifies each pair of a first and a last word as an entity of each type or not.
+
+A long record is split into windows, one for each sample. A window's target words are the ones that it is trained on and
+predicts, and the words around them are only context.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -24,7 +28,9 @@ class Biaffine(nn.Module):
     def __init__(self, hidden_size: int, num_types: int, max_width: int) -> None:
         super().__init__()
         self.pairing = nn.Linear(hidden_size, num_types * (hidden_size + 1))
+        """Maps a first word's features to a vector for each type, whose product with a last word's is the score."""
         self.width_bias = nn.Parameter(torch.zeros(max_width * num_types))
+        """A learned bias for each width and type of span, flattened."""
         self._num_types, self._max_width = num_types, max_width
 
     def forward(self, features: Tensor) -> Tensor:
@@ -43,6 +49,7 @@ class BiaffineHead(NerHead):
     """
 
     uses_right_context = True
+    """`forward` also gets a row for each context word after a window's targets, since an entity may end there."""
 
     def build_module(self) -> nn.Module:
         """Returns a new `Biaffine` scorer."""
@@ -56,7 +63,10 @@ class BiaffineHead(NerHead):
         return {"labels": labels, "is_target": concat_arrays(is_target, dtype=bool), "words_left": words_left}
 
     def forward(self, word_outputs: Tensor, batch: Batch, module: Any) -> TaskOutput:
-        """Returns the summed binary loss of the spans inside their window. The scores are the spans' logits."""
+        """Returns the summed binary loss of the spans inside their window. The scores are the spans' logits.
+
+        A span that runs past its window's end has the logit minus infinity.
+        """
         logits = module(word_outputs)[batch["is_target"]]
         in_window = torch.arange(self.config.widest, device=word_outputs.device) < batch["words_left"][:, None]
         loss = binary_loss(logits[in_window], batch["labels"][in_window], self.settings.loss_type)

@@ -28,7 +28,7 @@ class CrfTransitions(nn.Module):
     allowed: Tensor
     """Whether the tag scheme permits each transition."""
     operations = (log_partition, viterbi)
-    """The kernels that a model with this module needs. Kernel selection reads this attribute."""
+    """The operations that this module's head calls. Training reads this to choose the fused kernels to enable."""
 
     def __init__(self, allowed: Array) -> None:
         super().__init__()
@@ -48,7 +48,11 @@ class CrfHead(LinearHead):
         return CrfTransitions(self.transition_mask)
 
     def collate_targets(self, samples: Sequence[SampleWords]) -> Batch:
-        """Returns the tags, each sample's number of words, and whether each sample starts and ends its record."""
+        """Returns the words' tag ids as `labels`, and each sample's number of words as `words`.
+
+        `at_edge` says whether each sample starts, and whether it ends, its record, which may be split into several
+        samples.
+        """
         at_edge = np.array([[not words.num_before, not words.num_after] for words in samples], dtype=bool)
         lengths = tuple(words.num_targets for words in samples)
         return super().collate_targets(samples) | {"words": lengths, "at_edge": at_edge.reshape(-1, 2)}

@@ -38,7 +38,7 @@ class LinearHead(NerHead):
         return {tag: index for index, tag in enumerate(self.output_names)}
 
     def collate_targets(self, samples: Sequence[SampleWords]) -> Batch:
-        """Returns each target word's tag id as `labels`."""
+        """Returns the tag ids as `labels`, for all words but those that a sample has only as context."""
         return {"labels": concat_arrays(map(self._tag_labels, samples))}
 
     def forward(self, word_outputs: Tensor, batch: Batch, module: Any) -> TaskOutput:

@@ -18,7 +18,7 @@ from workflow_lib.tasks.ner.heads.span_decoding import PRIOR_LOGIT, find_positiv
 from workflow_lib.tasks.ner.predictions import NerPrediction
 
 START, END = 0, 1
-"""The indices along the second axis of the logits and labels, whose shape is `(words, 2, types)`."""
+"""The indices of an entity's first and last word along axis 1 of the logits and labels, `(words, 2, types)`."""
 
 
 class SpanHead(NerHead):
