@@ -1,6 +1,9 @@
 """`BatchGenerator`, its state, and the workers that load steps ahead."""
 
 import contextlib
+import os
+import signal
+import time
 from itertools import islice
 
 import pytest
@@ -79,6 +82,22 @@ def test_an_error_in_a_worker_comes_in_its_turn_with_its_traceback():
         yielded.extend(prefetch.prefetch(load_item, range(90), num_workers=2))
     assert yielded == list(range(50))
     assert "in load_item" in str(raised.value.__cause__)
+
+
+def test_a_killed_worker_is_reported_without_waiting_for_workers_that_survive_term(tmp_path):
+    def load_item(number):
+        if number == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        time.sleep(60)
+        (tmp_path / "waited").touch()
+
+    previous = signal.signal(signal.SIGTERM, lambda *_: None)  # as in a rank
+    try:
+        with pytest.raises(ShardlineError, match="has died"):
+            list(prefetch.prefetch(load_item, range(2), num_workers=2))
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    assert not (tmp_path / "waited").exists()
 
 
 def test_a_worker_runs_torch_on_one_thread_since_a_forked_pool_hangs():
