@@ -27,14 +27,18 @@ class Graph(NamedTuple):
 def build_graph(nodes: Any, edges: Any, prefer_pairs: bool = False) -> Graph:
     """Checks node features and edges, and returns them as a `Graph`. Raises `InvalidMediaError` if they are invalid.
 
-    `edges` is a list of pairs, or two rows of sources and targets. For a 2 x 2 array, `prefer_pairs` decides which.
+    `edges` is a list of pairs, or two rows of sources and targets. A 2 x 2 array is read as pairs if `prefer_pairs`,
+    and else as rows. With `prefer_pairs` a 2 x 3 array is refused, since it could be two pairs with weights.
     """
     x = to_float32_array(nodes, max_ndim=2)
     if edges is None:
         raise InvalidMediaError("has no `edges` or `edge_index`, which for a graph without any is []")
     is_empty = not edges.size if isinstance(edges, np.ndarray) else edges in ("", "[]", [], [[], []])
     ends = np.empty((2, 0)) if is_empty else to_float32_array(edges, max_ndim=2)
-    if ends.ndim != 2 or 2 not in ends.shape or (prefer_pairs and ends.shape[1] == 3):  # such as pairs with weights
+    if prefer_pairs and ends.shape == (2, 3):
+        hint = "Give pairs without weights, or two rows of sources and targets in `edge_index`"
+        raise InvalidMediaError(f"has edges of the shape (2, 3), which could be two pairs with weights. {hint}")
+    if ends.ndim != 2 or 2 not in ends.shape:
         raise InvalidMediaError(f"has edges of the shape {ends.shape}, which are not pairs of node numbers")
     ends = ends.T if len(ends) != 2 or (prefer_pairs and ends.shape[1] == 2) else ends
     if len(bad := ends[(ends < 0) | (ends >= len(x)) | (ends % 1 != 0)]):
