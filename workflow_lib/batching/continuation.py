@@ -1,4 +1,7 @@
-"""Builds a plan that continues a parent plan from some step, starting with the samples that it had not reached."""
+"""Builds a plan that continues a parent plan from some step, starting with the samples that it had not reached.
+
+A plan lists the samples of every optimizer step of a run. The parent is the plan of the training that is resumed.
+"""
 
 import math
 from collections.abc import Iterator
@@ -23,8 +26,9 @@ class PlanProgress:
     epoch_ends: list[int]
     """The last step of each finished epoch."""
     mid_epoch: bool
+    """Whether the parent stopped inside an epoch, which the new plan then finishes first."""
     visit_counts: Array
-    """How many times each sample has been seen."""
+    """How many times each sample has been seen or skipped, in the parent and in the plans before it."""
 
 
 def compute_progress(parent: Plan, num_steps: int, num_skipped: int) -> PlanProgress:

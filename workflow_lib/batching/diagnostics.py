@@ -32,14 +32,15 @@ class DataDiagnostics(FrozenModel):
     """Says how much of one split is repeated, templated or leaked, as fractions of its `examined` samples or tokens."""
 
     examined: int
+    """The number of samples that were examined, which for a large split are only some of them."""
     repeated: float | None = None
-    """The fraction of training samples that equal or nearly equal an earlier one, in this dataset or another."""
+    """The fraction of samples that equal or nearly equal an earlier one in any training split. None if held out."""
     templated: float | None = None
-    """The fraction of the trained text's n-grams that many samples share."""
+    """The fraction of the trained text's n-grams that many samples share. None if held out, or without such text."""
     overlap: float | None = None
-    """The fraction of held-out samples that occur in the training data, whole or in most of their n-grams."""
+    """The fraction of samples found in the training data, whole or in most of their n-grams. None unless held out."""
     first: str | None = None
-    """The location of the first repeated or overlapping sample."""
+    """The location in the raw files of the first repeated or overlapping sample, or None if there is none."""
 
 
 class _SampleHashes(NamedTuple):

@@ -1,4 +1,7 @@
-"""Describes the disk space that a run will need, in shared storage and on each node."""
+"""Describes the disk space that a run will need, in shared storage and on each node.
+
+To stage is to copy training data to a node's own disk: all of it, or under `partition_by: local` the node's share.
+"""
 
 from workflow_lib.core.formatting import format_bytes, join_with_and
 from workflow_lib.core.settings import FrozenModel
@@ -8,14 +11,17 @@ class DiskUsageEstimate(FrozenModel):
     """Holds the estimated size in bytes of each thing that a run stores."""
 
     shards: int
+    """The size of the converted tars of the run's training and held-out splits."""
     tokens: int
     """The size of the token cache."""
     base_weights: int
+    """The size of the files of the pretrained model that the run starts from."""
     checkpoint: int
-    """The size of one checkpoint, with its optimizer state and nothing frozen."""
+    """The size of one checkpoint, with Adam's state. It counts all weights, or under LoRA only the adapters."""
     checkpoints: int
-    """The most checkpoints that exist at once: those kept, and the one being written."""
+    """A count, not a size: the checkpoints that are kept, plus the one being written. 0 if the run does not train."""
     model: int
+    """The size of the final model, with all its weights in float32."""
     per_node: dict[int, int]
     """The most that a node stages under `partition_by: local`, by the number of nodes. `global` stages as for 1."""
 

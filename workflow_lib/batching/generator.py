@@ -1,4 +1,7 @@
-"""Loads one rank's micro-batches for each step of a plan."""
+"""Loads one rank's micro-batches for each step of a plan.
+
+A plan lists the samples of every optimizer step of a run, whatever the number of ranks.
+"""
 
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -39,10 +42,11 @@ class Step:
     number: int
     """The step's number, counted from 1."""
     micro_batches: list[Batch]
+    """The inputs of this rank's forward passes. All ranks have equally many, so some may hold no sample."""
     targets: int
     """The number of loss terms in the whole step, over all ranks. Divide each summed loss by it."""
     keys: list[str]
-    """The keys of the samples that this rank loaded."""
+    """The keys of the samples that this rank loaded, each made of its dataset, split and record number."""
     tokens: int
     """The number of tokens in this rank's samples, without padding."""
 

@@ -36,13 +36,13 @@ class SplitLengthStats(FrozenModel):
     counts: dict[str, int]
     """How many times the task had to split, truncate, replace or leave out something, by a description of each."""
     places: dict[str, list[str]]
-    """The locations of the first thousand records behind each count."""
+    """The raw `file:line` of the first thousand records behind each of the `counts`."""
     histogram: dict[int, int]
     """The number of samples of each length."""
 
     @classmethod
     def from_reader(cls, reader: CacheReader) -> Self:
-        """Computes the statistics of a token cache. A percentile is the least length that covers that many samples."""
+        """Computes the statistics of a tokenized split. A percentile is the least length that covers that share."""
         import pandas as pd  # here, since it is slow to import and only `analyze` needs it
 
         cache, lengths = reader.cache, pd.Series(reader.read_lengths())
@@ -91,16 +91,22 @@ class LengthAnalysis(VersionedModel):
     """The stored result of the `analyze` stage for one run."""
 
     cutoff_len: int
+    """The most tokens that a sample may have."""
     strategy: BatchingStrategy
+    """The batching strategy that the run is configured with."""
     steps: int
+    """The number of optimizer steps in the run. If it does not train, this is 0 and the dicts below are empty."""
     splits: list[SplitLengthStats]
+    """The lengths of each training split, and then of each held-out split."""
     strategies: dict[BatchingStrategy, StrategyEstimate]
+    """What every strategy would waste on this data, for comparison with the configured one."""
     replay: dict[str, DatasetExposure]
-    """How much the run trains on each dataset."""
+    """How much the run trains on each dataset, by the dataset's name."""
     suspects: dict[str, DataDiagnostics]
     """The repeated, templated and leaked text in each split."""
     disk: DiskUsageEstimate
     warnings: list[str]
+    """Sentences for the user on problems such as truncation, heavy padding, oversampling and leaks."""
 
 
 def estimate_strategies(
@@ -133,7 +139,10 @@ def _estimate_strategy(corpus: CorpusIndex, settings: BatchingSettings, seed: in
 
 
 def compute_exposure(plan: Plan, dataset_sizes: dict[str, int]) -> dict[str, DatasetExposure]:
-    """Returns how much the plan trains on each dataset. `dataset_sizes` must be in the plan's order of datasets."""
+    """Returns how much a run trains on each dataset, given its `plan`, which lists the samples of all its steps.
+
+    `dataset_sizes` must be in the plan's order of datasets.
+    """
     visits, bounds = np.bincount(plan.order, minlength=len(plan.lengths)), np.cumsum(list(dataset_sizes.values()))[:-1]
     tokens, exposure = visits * plan.lengths, {}
     for name, seen, seen_tokens in zip(dataset_sizes, np.split(visits, bounds), np.split(tokens, bounds), strict=True):

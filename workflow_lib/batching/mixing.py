@@ -20,7 +20,7 @@ class MixtureEntry(Settings):
     max_samples: PositiveInt | None = None
     """Trains on a fixed subset of this many samples, and gives an epoch no more."""
     datasets: "MixtureSpec | None" = None
-    """The members of a group."""
+    """The members of a group, as a mixture of their own. Without it, the entry names one dataset."""
 
     @model_validator(mode="after")
     def _check_weight_or_proportion(self) -> Self:
@@ -85,7 +85,7 @@ def compute_nonzero_quotas(mixture: Mapping[str, MixtureEntry], sizes: Mapping[s
 
 
 def compute_epoch_quotas(mixture: Mapping[str, MixtureEntry], sizes: Mapping[str, int]) -> dict[str, int]:
-    """Returns how many samples each dataset gives to an epoch.
+    """Returns each dataset's quota: how many samples it gives to an epoch. `sizes` has how many it holds.
 
     Weights divide up an epoch that is as long as the datasets together. `max_samples` then shortens the epoch.
     """

@@ -1,7 +1,8 @@
 """Computes the order of an epoch's samples, with pure functions of sizes, quotas and the seed.
 
-A block is a run of consecutive samples that is staged as a unit. A lane is a fixed set of blocks, which one node holds
-under `partition_by: local`.
+A quota is how many samples a dataset gives to an epoch. A chunk is the tokenized samples of one shard. A block is a run
+of consecutive samples that is copied to a node as a unit. A lane is a fixed set of blocks, which one node holds under
+`partition_by: local`.
 """
 
 import heapq

@@ -1,4 +1,8 @@
-"""Divides a step's samples among the ranks and into micro-batches, without changing which samples are in the step."""
+"""Divides a step's samples among the ranks and into micro-batches, without changing which samples are in the step.
+
+The plan lists each step's samples. It also puts every sample in a lane, a fixed partition of the data. Under
+`partition_by: local` a node has only some lanes on its disk, so a sample must go to one of that node's ranks.
+"""
 
 import heapq
 from bisect import bisect_right
@@ -24,6 +28,7 @@ class Topology:
 
     num_ranks: int
     num_groups: int = 1
+    """The number of equal groups of consecutive ranks, such as nodes. With 1, any rank can load any sample."""
 
 
 def lanes_to_groups(lanes: Array, num_groups: int) -> Array:

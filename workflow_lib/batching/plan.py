@@ -1,4 +1,9 @@
-"""Builds a run's plan: which samples make up every optimizer step, whatever the number of ranks."""
+"""Builds a run's plan: which samples make up every optimizer step, whatever the number of ranks.
+
+Staging copies the training data to a node's own disk. It copies blocks: runs of consecutive samples within a chunk,
+which is the tokenized form of one shard. A lane is a fixed set of blocks. Every step draws evenly from all lanes, so
+that under `partition_by: local` a node needs to stage only its own.
+"""
 
 import hashlib
 from collections.abc import Iterable, Sequence
@@ -72,15 +77,22 @@ class Plan:
     epoch_ends: Array
     """The last step of each whole epoch."""
     lengths: Array
-    """The number of tokens in each sample."""
+    """The number of tokens in each sample, by the sample's index and not by its position in `order`."""
     targets: Array
-    """The number of loss terms in each sample."""
+    """How many terms each sample adds to the loss, such as its trained tokens, by the sample's index.
+
+    A step's summed loss is divided by the sum of these over the step's samples.
+    """
     block_bounds: Array
-    """The first sample of each block (the unit of staging), and then the number of samples."""
+    """Block b, counted from 0, holds the samples whose indices are in `range(block_bounds[b], block_bounds[b + 1])`."""
     block_lanes: Array
-    """The lane (a fixed partition of the data) that each block belongs to."""
+    """The lane of each block, counted from 0."""
     earlier_visits: Array
-    """How many times each sample was seen in the plans that this one continues, or else a single zero."""
+    """How many times each sample, by its index, was seen or skipped in the earlier plans that this one continues.
+
+    A further continuation adds these to its own counts, to put the least seen samples first. A plan that continues none
+    has `[0]`, which broadcasts.
+    """
 
     @property
     def num_steps(self) -> int:
@@ -100,7 +112,7 @@ class Plan:
         return np.diff(np.append(0, np.cumsum(per_sample[self.order], dtype=np.int64))[self.step_bounds])
 
     def count_consumed(self, step: int, dataset_sizes: Sequence[int]) -> list[tuple[int, int]]:
-        """Returns the numbers of samples and of tokens that each dataset has given by the end of a step."""
+        """Returns `(samples, tokens)` for each dataset: how much of it this plan has used by the end of `step`."""
         totals, ends = np.zeros((2, len(dataset_sizes)), dtype=np.int64), np.cumsum(dataset_sizes)
         done = self.order[: self.step_bounds[step]]
         for start in range(0, len(done), COUNT_CHUNK_SIZE):
@@ -112,7 +124,11 @@ class Plan:
 
     @cached_property
     def digest(self) -> str:
-        """The SHA-256 of the steps' samples. It reads the whole order, so ranks take it from the run's record."""
+        """The SHA-256 of `order` and `step_bounds`, in hex. It identifies which samples are in each step.
+
+        A training records it, so that a changed plan is noticed. Computing it reads the whole order, so ranks use the
+        recorded value.
+        """
         digest = hashlib.sha256()
         for array in (self.order, self.step_bounds):
             digest.update(np.ascontiguousarray(array, dtype="<i8").data)

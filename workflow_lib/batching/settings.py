@@ -7,19 +7,24 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from workflow_lib.core.settings import FrozenModel, Settings, raise_validation_errors
 
 BatchingStrategy = Literal["packed", "padded", "bucketed"]
+"""`packed` joins a micro-batch's samples into one sequence, and `padded` pads them to the longest. `bucketed` also
+pads, but first sorts samples of similar length into the same step."""
 DEFAULT_GLOBAL_BATCH_SIZE = 32
 
 
 class GlobalBatchSpec(FrozenModel):
-    """Holds the settings that decide which samples share a step, and so are part of a training's identity."""
+    """Holds the settings that decide which samples share a step. Changing one makes a different training."""
 
     size: int = DEFAULT_GLOBAL_BATCH_SIZE
     """The number of samples in a step, over all ranks."""
     tokens: int | None = None
     """The most tokens in a step. If given, it replaces `size`."""
     drop_last: bool = False
+    """Whether each epoch's last step is left out if it is not full."""
     lanes: int = 1
+    """The number of fixed partitions of the data, which every step draws from evenly and which nodes can hold apart."""
     bucketed: bool = False
+    """Whether samples of similar length are put into the same step."""
 
 
 class BatchingSettings(Settings):

@@ -15,6 +15,7 @@ def apply_seeded_transform(samples: Sequence[Sample], transform: Callable[[Sampl
     """Returns `transform(sample)` for each sample, with the global generators seeded from the sample's `rng_key`.
 
     Augmentations use the global generators of `random`, NumPy and torch, whose states are restored afterwards.
+    The `rng_key` is the run's seed, the step and the sample's index, so each visit gets other numbers.
     """
     python_state, numpy_state, torch_state = random.getstate(), np.random.get_state(), torch.get_rng_state()
     results = []

@@ -1,4 +1,7 @@
-"""Provides `MultiWebDataset`, which mixes, stages and loads any WebDataset shards without a config."""
+"""Provides `MultiWebDataset`, which mixes, stages and loads any WebDataset shards without a config.
+
+To stage is to copy the data to a node's own disk before reading it.
+"""
 
 import os
 import socket
@@ -45,6 +48,7 @@ class WebSample:
     """Holds one sample with its media decoded. Fields that its kind of record lacks are empty or None."""
 
     dataset: str
+    """The name of the sample's dataset, as `MultiWebDataset` was given it."""
     key: str
     """The sample's key in its tar."""
     shard: str
@@ -54,13 +58,16 @@ class WebSample:
     content: RecordContent
     """The whole record, without its media."""
     messages: list[Message] = field(default_factory=list)
+    """The conversation, if the record has one. A caption is one message from the assistant."""
     images: list[Image] = field(default_factory=list)
     """The images, in RGB. A robot's cameras are in the order of their names."""
     series: Array | None = None
     """The time series, as float32 and in the shape that it was stored in."""
     graph: Graph | None = None
     pose: Array | None = None
+    """The robot's state at this step of its episode, as a float32 vector."""
     action: Array | None = None
+    """The action that the robot should take from this step, as a float32 vector."""
 
 
 class WebBatch(NamedTuple):
@@ -81,6 +88,8 @@ class MultiWebDataset:
     `options` has each one's settings for the `webdataset` format. The tars are indexed on first use, into `index_dir`.
     `bucket_by` gives a step samples of similar size, and `transform` is applied to each sample in the workers.
     `local_shards_dir` copies the data to the node first; `partition_by="local"` copies only the node's share.
+    That share is some of the `lanes`, the fixed partitions of the data, of which there are as many as `nodes` by
+    default. `rank` and `world_size` default to those of `torch.distributed`. `max_steps` overrules `epochs`.
     """
 
     def __init__(

@@ -1,4 +1,8 @@
-"""Indexes tars for `MultiWebDataset`. An index is a cache without tokens, which says where each sample's media lie."""
+"""Indexes tars for `MultiWebDataset`, so that any sample can be read without scanning its tar.
+
+An index has the layout of the token cache, with ragged arrays called fields. In place of tokens, they hold each
+sample's record and where its media lie in the tar.
+"""
 
 import inspect
 import json
@@ -30,7 +34,7 @@ from workflow_lib.shards.validation import ValidationReport
 RECORD_FIELD = "record"
 """The cache field that holds the JSON of the record's content."""
 SIZES_FIELD = "sizes"
-"""The cache field that holds two numbers: the characters of the text, and the pixels, values or nodes of the media."""
+"""The cache field for bucketing, with two numbers: the text's characters, and the media's pixels, values or nodes."""
 _DTYPES = {RECORD_FIELD: "uint8", SIZES_FIELD: "int64", **MEDIA_DTYPES, ORIGIN_FIELD: "int64"}
 
 log = logging.getLogger(__name__)

@@ -1,4 +1,7 @@
-"""The base classes of every format: `DatasetSettings` for a dataset's config block, and `Reader` for one raw file."""
+"""The base classes of every format: `DatasetSettings` for a dataset's config block, and `Reader` for one raw file.
+
+A reader's problems go into `Findings`, a list of errors and warnings, so that one pass reports them all.
+"""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -42,6 +45,7 @@ class Entry(Generic[Raw]):
     line: int
     """The line where the record starts, or its number from 1 in a file that has no lines."""
     raw: Raw
+    """The record as the file has it, such as a row or a sentence's lines, in the type that its reader chose."""
     item: str | None = None
     """The record's name within a folder or a tar."""
     media_bytes: int = 0
@@ -54,6 +58,7 @@ class Parsed(NamedTuple):
     """The result of parsing one entry."""
 
     content: RecordContent
+    """What the record holds, such as a text with its entities or a conversation."""
     metadata: Mapping[str, Any]
     """The values that `group_by` may name: `document` if it is known, and the record's other fields."""
 
@@ -149,7 +154,7 @@ class DatasetSettings(Settings):
     """A shard also ends once it holds this many megabytes of media. An episode is never split between shards."""
 
     extra: dict[str, Any] = Field(default_factory=dict)
-    """The settings of a format that a plugin adds."""
+    """The options of a format that a plugin adds, which that plugin's code reads. Built-in formats refuse it."""
 
     @model_validator(mode="after")
     def _check_sources_and_divide(self) -> Self:
@@ -177,7 +182,7 @@ class DatasetSettings(Settings):
 
     @property
     def checks(self) -> ValidationRules:
-        """The settings that the `validate` stage needs."""
+        """The settings that the `validate` stage needs, such as what to do with duplicates and leaks."""
         rules = {key: getattr(self, key) for key in _VALIDATION_KEYS}
         return ValidationRules(labels_declared=self.labels is not None, **rules)
 
@@ -188,7 +193,10 @@ class DatasetSettings(Settings):
         return settings
 
     def get_source_split(self, source: str) -> str | None:
-        """Returns which of the splits inside `source` to read. Without `for_split` it returns None, which means all."""
+        """Returns which of the splits inside `source` to read: a hub source's `split`, or else this split's own name.
+
+        On settings that did not come from `for_split` it returns None, which means all.
+        """
         hubs = [hub for hub in self.splits.get(self._split or "", ()) if isinstance(hub, HubSplit)]
         return next((hub.split for hub in hubs if hub.public_url == source), self._split)
 

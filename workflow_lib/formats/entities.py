@@ -112,7 +112,10 @@ class AnnotationValidator:
         return False
 
     def report_ill_formed(self, place: str, problem: str, repair: str) -> None:
-        """Adds a warning that says how the entity was repaired, or an error under `ill_formed: fail`."""
+        """Adds a warning that says how the entity was repaired, or an error under `ill_formed: fail`.
+
+        `problem` says what is wrong at `place`, and `repair` how the caller has read it. Nothing is repaired here.
+        """
         if self._settings.ill_formed == "fail":
             self._findings.error("ill-formed entity", place, f"{problem}. Correct it, or set `ill_formed: repair`.")
         else:

@@ -28,9 +28,13 @@ class EntityFile(NamedTuple):
     file_names: list[str]
     """The name of each raw file, by `Record.file_index`."""
     notes: list[str]
+    """Lines for the user on what the reader detected, such as columns and tag scheme."""
     findings: Findings
+    """The reader's errors and warnings."""
     schemes: set[TagScheme]
+    """The tag schemes, such as BIO, that the files use. It is empty for shards, and for entities given as spans."""
     one_word_per_line: bool = False
+    """Whether the files are CoNLL, so that a message can name a word's own line."""
 
     def format_location(self, record: Record[TaggedText], word_index: int = 0) -> str:
         """Returns `file:line` for a record, or for one of its words if the file has one word per line."""

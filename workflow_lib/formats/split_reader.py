@@ -57,6 +57,7 @@ class SplitReader:
         """Yields the shard number and the record, for the shards whose number modulo `num_parts` is `part`.
 
         Only part 0 reports errors about whole files, so that each is reported once.
+        Each of `num_parts` parallel jobs calls this with its own `part`, and so converts other shards.
         """
         reports_files = not part and self._belongs_to_split(None)
         for file_index in self._readers:
@@ -190,7 +191,11 @@ def open_raw_source(settings: DatasetSettings, source: Path) -> tuple[SplitReade
 
 
 def compute_dataset_stats(reader: SplitReader) -> tuple[DatasetStats, Fingerprints, dict[tuple[int, int], str]]:
-    """Reads a split. Returns its statistics, its fingerprints, and each record's `item` by file index and line."""
+    """Reads a split. Returns its statistics, its fingerprints, and each record's `item` by file index and line.
+
+    A fingerprint is a row of hashes by which duplicates and leaks are found. An `item` is a record's name within a
+    folder or a tar.
+    """
     items = {}
 
     def records() -> Iterator[Record]:

@@ -13,7 +13,10 @@ def decode_series(payload: bytes) -> Array:
 
 
 def to_channels_first(series: Array, time_axis: int) -> Array:
-    """Returns a series with the shape (channels, steps). A 1-D series becomes one channel."""
+    """Returns a series with the shape (channels, steps). A 1-D series becomes one channel.
+
+    A 2-D series is transposed if `time_axis` is 0, and is returned as it is for any other value.
+    """
     return series[None] if series.ndim == 1 else series.T if time_axis == 0 else series
 
 

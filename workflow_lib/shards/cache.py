@@ -1,4 +1,8 @@
-"""Defines the token cache, which has a chunk for each shard, and in each chunk one ragged array for each field."""
+"""Defines the token cache: a split's records as tokenized samples, which training reads in place of the shards.
+
+The cache has a chunk, a set of files, for each shard. A chunk has one ragged array for each field, such as `input_ids`,
+with a row for each sample. A part is the share of a split's shards that one parallel job encodes.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,7 +28,10 @@ NUM_TARGETS_FIELD = "targets"
 ORIGIN_FIELD = "origin"
 """The field with a `SampleOrigin` for each record that the sample has text from."""
 CORPUS_SPANS_FIELD = "places"
-"""The field with the start and end of each piece of the sample, if its tokens are read straight from a raw corpus."""
+"""The field with the start and end, in tokens, of each piece of the sample within a pre-tokenized `.bin` corpus.
+
+Only a cache whose tokens are read straight from that corpus has it.
+"""
 MEDIA_FIELD = "media"
 """The field with the offset and size, in the chunk's tar, of each of the sample's media items."""
 ITEM_NAME_FIELD = "item"
@@ -42,9 +49,11 @@ class SampleOrigin(NamedTuple):
     """Says where a sample came from: the record's number, the index of its raw file, and its line there."""
 
     record: int
+    """The record's number within its split, from 0."""
     window: int
     """The sample's index within the record, since a record longer than the cutoff becomes several samples."""
     file: int
+    """An index into the manifest's `sources`."""
     line: int
 
 
@@ -53,18 +62,20 @@ class CacheChunk(FrozenModel):
 
     name: str
     samples: int
+    """The number of samples in the chunk."""
     files: dict[str, str]
-    """The digest of each of the chunk's files, by name."""
+    """The SHA-256 of each of the chunk's files, its `corpus` or `tar` included, by name."""
     corpus: str | None = None
     """The name of a link to the raw file that holds the chunk's tokens, if they were not copied."""
     tar: str | None = None
-    """The name of a link to the tar that holds the chunk's media."""
+    """The name of a link to the tar that holds the chunk's media, or None if it has no media."""
 
 
 class ByteRange(FrozenModel):
     """Names `size` consecutive bytes of a file, starting at `offset`."""
 
     file: str
+    """The file's name within the cache's folder."""
     offset: int
     size: int
 
@@ -75,11 +86,13 @@ class CacheManifest(VersionedModel):
     dataset: str
     split: str
     holds: str = ""
-    """The kind of content in the split's records."""
+    """The kind of content in the split's records, such as "text". It is empty in an index of `MultiWebDataset`."""
     form: str | None = None
-    """The shape that all the records share, in words, for content that has one."""
+    """The sizes that all the records share, in words, such as "nodes of 4 features". None if they need share none."""
     sources: list[RawFile]
+    """The raw files that the split was read from."""
     shards: list[ShardInfo] = Field(default_factory=list)
+    """The shards that were encoded into these chunks."""
     labels: list[str]
     """The label that each label id in the fields stands for."""
     dtypes: dict[str, str]
@@ -88,7 +101,7 @@ class CacheManifest(VersionedModel):
     counts: Counter[str]
     """How many times the task had to split, truncate, replace or leave out something, by a description of each."""
     noted: dict[str, list[tuple[int, int]]] = Field(default_factory=dict)
-    """The file index and line of the first records behind each count."""
+    """The index in `sources` and the line of the first records behind each of the `counts`."""
 
     @classmethod
     def merge(cls, parts: Sequence[Self]) -> Self:
@@ -139,7 +152,7 @@ class Sample:
     fields: dict[str, Array]
     cache: CacheManifest
     rng_key: tuple[int, ...] = ()
-    """The seed, the step and the sample's index in the plan. It is empty outside training."""
+    """The run's seed, the step and the sample's index in the training data, to seed noise. Empty outside training."""
     media: tuple[Array, ...] = ()
     """The bytes of each media item, as they are stored in the tar."""
 

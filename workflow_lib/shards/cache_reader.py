@@ -1,4 +1,8 @@
-"""Reads the token cache, through memory maps."""
+"""Reads the token cache, through memory maps.
+
+The cache holds a split's tokenized samples in chunks, one for each shard. A chunk stores each field, such as
+`input_ids`, as a `.bin` file of values and an `.idx` file of how many belong to each sample.
+"""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -21,6 +25,7 @@ class SampleRange:
     """Gives consecutive samples of a chunk by index, from the bytes that `CacheReader.byte_ranges` names.
 
     `buffers` has the lengths and then the values of each field, followed by the media's bytes if there are any.
+    `cache` is the manifest of the samples' cache, and `split_name` its name as `dataset/split`.
     """
 
     def __init__(self, cache: CacheManifest, buffers: Sequence[Array]) -> None:

@@ -1,6 +1,8 @@
 """Finds the problems that show only in whole splits: duplicates, leaks, mixed contents and stray labels.
 
 The `find_` functions that take `findings` add their errors and warnings to it.
+The checks compare fingerprints: one row for each record, with hashes of its input, its whole content and its group
+(such as a document or an episode).
 """
 
 import difflib
@@ -93,7 +95,7 @@ def find_mixed_kinds(splits: Mapping[str, SplitStats], findings: Findings) -> No
 
 
 def find_mixed_shapes(splits: Mapping[str, SplitStats], findings: Findings) -> None:
-    """Reports an error for each shape of record, such as a number of cameras, that differs from the first one seen."""
+    """Reports an error for each shape of record, such as a robot's set of cameras, that differs from the first one."""
     first: dict[str, tuple[SplitStats, tuple[int, int]]] = {}
     for split in splits.values():
         first |= {shape: (split, use) for shape, use in split.stats.forms.items() if shape not in first}

@@ -1,4 +1,7 @@
-"""Writes a shard's records as chunks of a cache. Media and pre-tokenized corpora are linked, never copied."""
+"""Writes a shard's records as chunks of a cache. Media and pre-tokenized corpora are linked, not encoded again.
+
+The cache holds a split's tokenized samples. A chunk is a set of its files, with a ragged array for each field.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import groupby
@@ -17,7 +20,7 @@ from workflow_lib.shards.indexed import write_indexed_dataset
 from workflow_lib.shards.manifest import RawFile, ShardInfo
 
 MEDIA_DIGESTS_FIELD = "media_digests"
-"""The cache field with the digests of a sample's media, through which the media count in the content digest."""
+"""The cache field with a hash of each of a sample's media items, so that a changed image changes the cache's digest."""
 MEDIA_DTYPES = {MEDIA_FIELD: "int64", MEDIA_DIGESTS_FIELD: "int64", cache.ITEM_NAME_FIELD: "uint8"}
 """The dtypes of the fields that `encode_media_fields` returns."""
 
@@ -53,6 +56,7 @@ def write_chunks(
     """Encodes one shard's records, writes them into `folder`, and yields the chunks.
 
     There is one chunk, or one for each raw file if the samples point into the raw files, which `sources` lists.
+    The tar with the media, or the pre-tokenized corpus, is linked into `folder`.
     """
     name, media = shard.name.removesuffix(".tar"), get_media(records[0].content) if records else []
     in_raw_files = CORPUS_SPANS_FIELD in dtypes or any(item.in_source for item in media)
@@ -74,7 +78,10 @@ def write_chunks(
 def write_chunk(
     folder: Path, name: str, samples: Sequence[SampleFields], dtypes: Mapping[str, str], link: _Link | None = None
 ) -> CacheChunk:
-    """Writes each field of the samples, and describes the chunk. The bytes in the file of `link` are not written."""
+    """Writes each field of the samples as `NAME.FIELD.bin` and `.idx`, and returns the chunk's description.
+
+    `link` is the name and digest of a corpus or tar in `folder`. The tokens or media that it holds are not written.
+    """
     corpus, tar = (link[0] if link and field in dtypes else None for field in (CORPUS_SPANS_FIELD, MEDIA_FIELD))
     remove_partials(folder, f"{name}.")
     files = []

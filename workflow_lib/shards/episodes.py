@@ -12,7 +12,8 @@ class EpisodeOrderChecker:
     def check_step(self, episode: object, step: int, num_steps: int | None = None) -> str | None:
         """Records the next step, and returns what is wrong with its position, or None.
 
-        `num_steps` is the length of the episode, if known.
+        `episode` is the id of the step's episode, `step` counts from 0, and `num_steps` is the episode's length.
+        Without `num_steps`, an episode that ends early is not noticed.
         """
         problem = None
         if episode != self._episode:
@@ -21,7 +22,8 @@ class EpisodeOrderChecker:
                 problem = f"goes on with episode {episode} after another one"
             elif step:
                 problem = f"begins episode {episode} at step {step}: it lost its start, or it crosses shards"
-        # A whole episode may occur twice in a row.
+        # Step 0 may follow the last of `num_steps` steps. That starts a copy of the episode, which has the same id
+        # and is in order. The check for duplicates reports it.
         elif step != self._next_step and (step or self._next_step != self._num_steps):
             problem = f"is step {step} of episode {episode}, where step {self._next_step} belongs"
         self._seen_episodes.add(episode)

@@ -23,6 +23,7 @@ class MegatronIndex(NamedTuple):
     """Holds the contents of an `.idx` file."""
 
     dtype: str
+    """The NumPy dtype of the token ids in the `.bin` file."""
     lengths: NDArray[Any]
     """The number of tokens in each sequence."""
     byte_offsets: NDArray[Any]

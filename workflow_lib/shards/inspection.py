@@ -28,7 +28,7 @@ class InspectionOptions(FrozenModel):
     decode_images: bool = False
     """Whether every image is decoded in full, and not only its header."""
     require_whole_episodes: bool = True
-    """Whether a gap in a robot episode is an error. It is False if `on_error: skip` has left steps out."""
+    """Whether a gap in a robot episode is an error. Callers turn it off if `on_error: skip` has left records out."""
 
 
 def inspect_shard(folder: Path, shard: ShardInfo, findings: Findings, options: InspectionOptions) -> Iterator[Record]:

@@ -1,4 +1,7 @@
-"""Defines the manifest, which says what a folder of shards holds and which raw files it was made from."""
+"""Defines the manifest, which says what a folder of shards holds and which raw files it was made from.
+
+A part is the share of a split's shards that one of several parallel jobs writes.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -20,10 +23,11 @@ class RawFile(FrozenModel):
     """Identifies a file that a dataset was read from."""
 
     name: str
-    """The path or URL, as the config gives it."""
+    """The file's path, or its URL without secrets."""
     sha256: str
+    """The digest of the file, and of any files that are read along with it, such as the images that a table names."""
     commit: str | None = None
-    """The commit, for a dataset from the Hugging Face hub."""
+    """The commit that was fetched, for a dataset from the Hugging Face hub, and else None."""
 
     @property
     def is_url(self) -> bool:
@@ -44,12 +48,14 @@ class Manifest(VersionedModel):
     """Describes the shards of one split, or of one part of a split."""
 
     samples: int
+    """The number of records in all the shards."""
     shards: list[ShardInfo]
     sources: list[RawFile]
+    """The split's raw files, in the order that a record's `file_index` counts them."""
     labels: dict[str, int]
     """How often each label occurs, in sorted order."""
     notes: list[str]
-    """What the reader detected, such as columns and tag scheme."""
+    """Lines for the user on what the reader detected, such as columns and tag scheme."""
     findings: Findings
     """The problems found in the raw files. A record with an error is in no shard, and makes validation fail."""
 
@@ -75,7 +81,7 @@ def select_part(items: Sequence[Item], part: int, num_parts: int) -> Sequence[It
 def remove_extra_parts(folder: Path, num_parts: int) -> None:
     """Deletes the files in `folder` that are named for a part number of `num_parts` or more.
 
-    A higher `parts` setting left those records, and the remaining parts are about to rewrite the files that they list.
+    They are left from a higher `parts` setting, and list files that the remaining parts are about to rewrite.
     """
     for path in list_dir(folder):
         if (number := path.name.lstrip(".").partition(".")[0]).isdigit() and int(number) >= num_parts:

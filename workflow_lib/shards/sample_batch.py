@@ -1,4 +1,7 @@
-"""Gathers whole fields of a micro-batch straight from the cache, which is faster than building each `Sample`."""
+"""Gathers whole fields of a micro-batch straight from the cache, which is faster than building each `Sample`.
+
+The cache holds tokenized samples, with a ragged array for each field, such as `input_ids`.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,9 +20,9 @@ class LazySampleBatch(Sequence[Sample]):
     """A sequence of a micro-batch's samples, which builds the `Sample` objects only if they are asked for."""
 
     sample_indices: Sequence[int]
-    """The index of each sample in the plan."""
+    """The index of each sample among all the run's training samples."""
     locations: list[tuple[SampleRange, int]]
-    """The range that holds each sample, and the sample's index within that range."""
+    """For each sample, the run of consecutive cached samples that holds it, and its index there."""
     seed_and_step: tuple[int, int]
     """The run's seed and the step's number, which go into each sample's `rng_key`."""
     dtypes: Mapping[str, str]
@@ -35,7 +38,7 @@ class LazySampleBatch(Sequence[Sample]):
         return iter(self._samples)
 
     def keys(self) -> list[str]:
-        """Returns the key of each sample."""
+        """Returns each sample's `Sample.key`, its id among all datasets, without building the samples."""
         return [
             sample_key(samples.split_name, origins[bounds[index]], origins[bounds[index] + 1])
             for samples, index in self.locations
@@ -51,7 +54,10 @@ class LazySampleBatch(Sequence[Sample]):
 
 
 def find_joinable_dtypes(caches: Sequence[CacheManifest]) -> dict[str, str]:
-    """Returns the integer fields that have the same dtype in every cache, or none if a cache reads a raw corpus."""
+    """Returns the dtype of each field whose bytes `gather_field` can concatenate across these caches.
+
+    Those are the integer fields with the same dtype in every cache, or none if a cache reads a raw corpus in place.
+    """
     if not caches or any(CORPUS_SPANS_FIELD in cache.dtypes for cache in caches):
         return {}
     shared = set.intersection(*(set(cache.dtypes.items()) for cache in caches))
@@ -59,7 +65,7 @@ def find_joinable_dtypes(caches: Sequence[CacheManifest]) -> dict[str, str]:
 
 
 def gather_field(samples: Sequence[Sample], field: str) -> RaggedArray:
-    """Returns one field of all the samples, concatenated."""
+    """Returns one field of all the samples: their values concatenated, and how many each sample has."""
     if isinstance(samples, LazySampleBatch) and field in samples.dtypes:
         pieces = [
             values[bounds[index] : bounds[index + 1]]

@@ -19,6 +19,7 @@ from workflow_lib.core.settings import VersionedModel
 Fingerprints = NDArray[np.int64]
 """A row for each record: hashes of its input, whole content and group (or 0), then its number, file index and line."""
 INPUT_HASH_COL, RECORD_HASH_COL, GROUP_HASH_COL, RECORD_NUMBER_COL, FILE_COL, LINE_COL = range(6)
+"""The columns of `Fingerprints`. Equal inputs or groups in two splits are a leak; equal records are duplicates."""
 
 
 class DatasetStats(VersionedModel):
@@ -27,12 +28,17 @@ class DatasetStats(VersionedModel):
     counts: Counter[str]
     """The numbers of samples, and of whatever their content counts, such as tokens and entities."""
     labels: Counter[str]
+    """How often each class or entity label occurs."""
     first_use: dict[str, tuple[int, int]]
     """The file index and line at which each label is first seen."""
     kinds: dict[str, tuple[int, int]]
-    """The file index and line at which each kind of content is first seen."""
+    """The file index and line at which each kind of content, such as "text" or "robot_step", is first seen."""
     forms: dict[str, tuple[int, int]] = Field(default_factory=dict)
-    """The file index and line at which each shape of content is first seen."""
+    """The file index and line at which each form is first seen. Validation refuses a dataset with more than one.
+
+    A form describes in words the sizes that all records must share, such as "nodes of 4 features" or a robot's cameras
+    and vector lengths. Only graphs and robot steps have one.
+    """
     findings: Findings
 
     @classmethod
@@ -88,7 +94,10 @@ class SplitStats:
 
     @property
     def modality(self) -> str:
-        """The word, such as "text" or "image", for what two records with the same fingerprint share."""
+        """The records' modality: "image" (robot steps too), "series" or "graph", and "text" if they have no media.
+
+        Messages about duplicates and leaks use it, as in "same image as ...".
+        """
         return next((getattr(CONTENT_TYPES[kind], "modality", "text") for kind in self.stats.kinds), "text")
 
     def row_location(self, row: int) -> str:

@@ -20,7 +20,9 @@ class TarMember:
 
     tar: Path
     suffix: str
+    """The part of the file's name after the sample's key, in lower case, such as `jpg` or `pose.npy`."""
     offset: int
+    """The byte of the tar at which the file's content starts, after its header."""
     size: int
 
     def read(self) -> bytes:

@@ -113,7 +113,10 @@ def read_medium(medium: MediaItem, shard: Path, raw_file: str) -> bytes:
 
 
 def find_item_name(folder: Path, shards: Sequence[ShardInfo], file: int, line: int) -> str | None:
-    """Returns the `item` name of the record from this raw file and line, for a message, or None if it has none."""
+    """Returns a record's name within its folder or tar, such as an image's path, for a message. None if it has none.
+
+    The record is looked up in the shards by the index of its raw `file` and its `line` there.
+    """
     with suppress(OSError, ValueError, KeyError, EOFError, TarError):  # damage is reported by another finding
         for path in (folder / shard.name for shard in shards):
             (last,) = read_records(path, slice(-1, None))

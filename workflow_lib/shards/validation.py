@@ -34,8 +34,11 @@ class ValidationRules(FrozenModel):
     max_rejected: float = math.inf
     """The most bad records that may be skipped: a number if at least 1, and else a fraction."""
     duplicates: DuplicatePolicy = "warn"
+    """What to do with a record that occurs twice in one split."""
     leaks: DuplicatePolicy = "warn"
+    """What to do with an input or a group that occurs in two splits."""
     sensitive: bool = False
+    """Whether the data is private, so that only a `redacted` report may be shown."""
 
     @property
     def drops_records(self) -> bool:
@@ -47,17 +50,23 @@ class ValidationReport(VersionedModel):
     """Holds the counts, errors and warnings of a dataset's validation."""
 
     samples: int
+    """The number of valid records in all the splits."""
     rejected: int
     """The number of bad records that `on_error: skip` left out. They are not among the samples."""
     dropped: int
     """The number of the train split's samples that are duplicates or leaks, and are not trained on."""
     holds: str | None
-    """The kind of content in the records."""
+    """The kind of content in the records, such as "text", or None if there is no valid record."""
     tokens: int | None
+    """The number of words, not of a tokenizer's tokens, in a dataset of named entities. None for other data."""
     entities: int | None
+    """The number of entities in a dataset of named entities. None for other data."""
     labels: dict[str, int]
+    """How often each class or entity label occurs, in all the splits."""
     splits: dict[str, dict[str, int]]
+    """For each split, the number of its `samples`, and of what they hold, such as `entities` or `messages`."""
     notes: list[str]
+    """Lines for the user on what the readers detected, such as columns and tag scheme."""
     errors: list[Finding]
     warnings: list[Finding]
 
@@ -126,7 +135,10 @@ class ValidationReport(VersionedModel):
 def compute_shard_stats(
     folder: Path, manifest: Manifest, shards: Sequence[ShardInfo], decode_images: bool = False
 ) -> tuple[DatasetStats, Fingerprints]:
-    """Inspects some of a split's shards, and returns the statistics and fingerprints of their valid records."""
+    """Inspects some of a split's shards, and returns the statistics and fingerprints of their valid records.
+
+    A fingerprint is a row of hashes by which duplicates and leaks are found. Faults go into the statistics' findings.
+    """
     findings, has_rejects = Findings(), manifest.findings.totals[REJECTED_RECORD] > 0
     options = InspectionOptions(decode_images=decode_images, require_whole_episodes=not has_rejects)
     records = (record for shard in shards for record in inspect_shard(folder, shard, findings, options))

@@ -22,6 +22,7 @@ def fetch_from_hub(source: HubSplit, layout: ResultsLayout, whole_repository: bo
     """Saves a split as one Parquet file, or with `whole_repository` saves the repository's files and their digests.
 
     The commit of the first fetch is recorded, and later fetches use the same commit.
+    The files go where `layout` keeps downloads. A repository's `videos/` folder is left out.
     """
     target, pin = layout.download_path(source.sha256), layout.download_commit_file(source.sha256)
     if not sys.stderr.isatty():

@@ -19,7 +19,9 @@ class UrlSource(Settings):
     """A file to download, with the SHA-256 digest that its content must have."""
 
     url: Annotated[str, StringConstraints(pattern=r"^https?://")]
+    """The HTTP or HTTPS address of the file."""
     sha256: Annotated[str, StringConstraints(pattern=r"^[0-9a-fA-F]{64}$", to_lower=True)]
+    """The SHA-256 of the file's content, in hex. The download is checked against it, and stored under it."""
 
     @property
     def public_url(self) -> str:
@@ -31,9 +33,13 @@ class HubSplit(Settings):
     """A split of a Hugging Face dataset. The commit that the first fetch finds stays pinned."""
 
     hub: str
+    """The id of the dataset's repository on the hub, such as `lab/reviews`. It is not the address of a hub."""
     split: str
+    """The split's name in that repository, which may differ from its name in the config."""
     config: str | None = None
+    """The name of the dataset's configuration (its subset), if it has several."""
     revision: str | None = None
+    """The branch, tag or commit to fetch. By default, the main branch."""
 
     @property
     def public_url(self) -> str:
@@ -42,7 +48,10 @@ class HubSplit(Settings):
 
     @property
     def sha256(self) -> str:
-        """The digest that names the download. It hashes these settings, since the content is not known in advance."""
+        """A hash of the four settings above, not of any content, which serves as the download's file name.
+
+        It has the name of `UrlSource.sha256` so that both kinds of download are stored alike.
+        """
         return digest_value(self.model_dump())
 
 

@@ -18,10 +18,12 @@ class BratSettings(EntitySettings):
     an error."""
 
     def list_files(self, source: Path) -> list[Path]:
+        """Returns the `.txt` and `.ann` file of every document. Raises if either is missing."""
         paths = [path for path in super().list_files(source) if path.suffix.lower() in (TEXT_SUFFIX, ANN_SUFFIX)]
         return list_paired_files(paths, (TEXT_SUFFIX, ANN_SUFFIX), "brat needs both .txt and .ann, even an empty one.")
 
     def reader(self, path: Path, name: str) -> Reader[Any] | None:
+        """Returns the reader of a `.txt` file, or None for an `.ann` file, which is read along with its text."""
         from workflow_lib.formats.brat.reader import BratReader
 
         return None if path.suffix == ANN_SUFFIX else BratReader(path, name, self)

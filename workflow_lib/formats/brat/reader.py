@@ -55,6 +55,7 @@ class BratReader(Reader[Passage]):
         self._settings = settings
 
     def entries(self) -> Iterator[Entry[Passage]]:
+        """Yields a passage for each non-blank line or run of joined lines. Raises if offsets do not fit the text."""
         if self.path.suffix != TEXT_SUFFIX:
             raise UnreadableFileError(self.name, "is not a local .txt file. Name the folder with the documents.")
         annotations = list(self._read_annotations())
@@ -73,6 +74,7 @@ class BratReader(Reader[Passage]):
                 first_line, start, current = number + 1, line.end(), []
 
     def parse(self, entry: Entry[Passage], findings: Findings) -> Parsed | None:
+        """Returns a passage's words and entities, with the file's stem as its document, or None after an error."""
         passage, policy, mentions = entry.raw, self._settings.discontinuous, list[Mention]()
         for label, fragments, surface, place in passage.annotations:
             if len(fragments) > 1:

@@ -27,6 +27,7 @@ class CalvinSettings(RowSettings):
     """The settings of a LeRobot dataset. Each source is the dataset's root folder, or its repository on the hub."""
 
     fetches_whole_repository = True
+    """A hub dataset is downloaded as its repository's files, and not as one table, since `meta/` is needed."""
 
     leaks: DuplicatePolicy = "fail"
     """What to do with an episode that occurs in two splits."""
@@ -52,6 +53,7 @@ class CalvinSettings(RowSettings):
         return [source]
 
     def list_sidecar_files(self, path: Path) -> Iterable[Path]:
+        """Returns the metadata and episode files under the root `path`, so that a change to one is noticed."""
         return LeRobotMetadata(path, str(path)).list_files(self.get_source_split(str(path)))
 
     def read_rows(self, reader: "RowReader") -> Iterator[Entry[Any]]:
@@ -61,6 +63,7 @@ class CalvinSettings(RowSettings):
         return read_step_rows(metadata, self.get_source_split(reader.name), self.cameras, reader.counts)
 
     def build_schema(self, fields: "FieldFinder", reader: "RowReader") -> "RowSchema":
+        """Returns the parser that turns each row into a robot step."""
         from workflow_lib.formats.rows.media import RobotStepSchema
 
         return RobotStepSchema(fields.rows, reader.path)

@@ -14,6 +14,7 @@ from workflow_lib.formats.rows.schema import BadRow, Row, RowError
 from workflow_lib.sources.text import UnreadableFileError
 
 POSE_COLUMN, ACTION_COLUMN = "observation.state", "action"
+"""LeRobot's columns for the robot's state, which Shardline calls its pose, and for its action."""
 _CAMERA_ALIASES = {"top": "head"}
 """Renames cameras to the names that PRISM's shards use."""
 
@@ -24,6 +25,8 @@ def read_step_rows(
     """Yields a row for each step of a split, and one `BadRow` for each episode that cannot be read.
 
     `cameras` names the image columns to read, or None for all. An entry's `line` counts through the whole split.
+    A row has `cameras` (images by name), `instruction`, `pose`, `action`, `episode` (a hash of its content), `step`
+    (from 0) and `steps` (the episode's length). The episodes are counted in `counts`.
     """
     lines = count(1)
     for name, feature in (metadata.info.get("features") or {}).items():

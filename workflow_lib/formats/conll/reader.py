@@ -60,4 +60,5 @@ class ConllReader(Reader[Sentence]):
         return Parsed(text, entry.raw.metadata) if text and is_valid else None
 
     def describe(self) -> str:
+        """Returns a phrase on the detected columns and tag scheme."""
         return str(self._dialect)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from workflow_lib.formats.rows.schema import FieldFinder, RowSchema
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".json", *ARROW_SUFFIXES)
+"""The suffixes of the files in a folder of images that may be a table of rows."""
 CAPTION_TABLE_NAMES = ("metadata", "captions", "annotations")
 """The names, without suffix, of a table that lists the captions of its folder's images."""
 
@@ -30,6 +31,7 @@ class MediaFileSettings(AutoFormatSettings):
     """The base class of formats whose rows hold media. Such rows are large, so few are read at a time."""
 
     arrow_batch_size = 32
+    """How many rows of an Arrow or Parquet file are read at a time."""
 
 
 @FORMATS.register("images")
@@ -58,11 +60,13 @@ class ImageSettings(MediaFileSettings):
         return [source]
 
     def list_sidecar_files(self, path: Path) -> Iterable[Path]:
+        """Returns the files in a folder, or the images that a table names, so that a change to one is noticed."""
         from workflow_lib.formats.media.images import list_referenced_files
 
         return list_referenced_files(self.reader(path, str(path)))
 
     def read_rows(self, reader: "RowReader") -> Iterator[Entry[Any]]:
+        """Yields a row for each image of a folder with caption files, or else the table's rows."""
         from workflow_lib.formats.media.images import read_image_folder_rows
 
         return read_image_folder_rows(reader) if reader.path.is_dir() else super().read_rows(reader)

@@ -23,7 +23,8 @@ if TYPE_CHECKING:
     from workflow_lib.formats.rows.schema import FieldFinder, RowSchema
 
 RecordKind = Literal["entities", "text", "labels", "examples", "conversations", "preferences"]
-"""What a row can hold. `examples` are inputs with a target text."""
+"""What a row can hold. `entities` is text with named entities, `text` is plain text, `labels` is text with a class,
+`examples` are inputs with a target text, and `preferences` are a chosen and a rejected reply."""
 ARROW_SUFFIXES = (".arrow", ".parquet")
 
 
@@ -90,6 +91,7 @@ class RowSettings(TagSettings):
     holds: RecordKind | None = None
     """The kind of record that each row holds. By default it is guessed from the fields."""
     fields: FieldNames = FieldNames()
+    """Which field of a row plays each role, where the usual names do not fit."""
     roles: dict[str, Literal["system", "user", "assistant", "tool"]] = Field(default_factory=dict)
     """Maps further speaker names to roles, such as `{patient: user, doctor: assistant}`."""
     tag_names: Annotated[list[str] | None, BeforeValidator(read_label_file)] = None
@@ -154,6 +156,7 @@ class ArrowSettings(RowSettings):
     """The settings of Parquet files, and of Hugging Face datasets from the hub or from `save_to_disk`."""
 
     def list_files(self, source: Path) -> list[Path]:
+        """Returns the file, or a folder's Arrow and Parquet files. Raises for a folder that holds several splits."""
         return _find_arrow_files(source) if source.is_dir() else [source]
 
     def read_rows(self, reader: "RowReader") -> Iterator[Entry[Any]]:
@@ -174,6 +177,7 @@ class AutoFormatSettings(CsvSettings):
     """The base class of formats that read each file as CSV, Arrow or JSON, according to its suffix."""
 
     def list_files(self, source: Path) -> list[Path]:
+        """Returns a folder's Arrow and Parquet files if it has any, and else all the source's files."""
         return (_find_arrow_files(source) if source.is_dir() else []) or super().list_files(source)
 
     def read_rows(self, reader: "RowReader") -> Iterator[Entry[Any]]:

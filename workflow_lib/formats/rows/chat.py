@@ -25,6 +25,7 @@ class ConversationSchema(RowSchema):
     """
 
     display_name = Conversation.display_name
+    """The words for this kind of record in the note on which fields are read."""
 
     def __init__(self, fields: FieldFinder, roles: Mapping[str, Role]) -> None:
         self._speaker_roles, self.document_field = roles, fields.find("document")
@@ -123,6 +124,7 @@ class PreferenceSchema(ConversationSchema):
     """Reads a row as a `PreferencePair`, from `chosen` and `rejected` fields or a response that lists both replies."""
 
     display_name = PreferencePair.display_name
+    """The words for this kind of record in the note on which fields are read."""
 
     def parse_row(self, row: Row, place: str, findings: Findings) -> PreferencePair:
         values = self._get_values_by_role(row)

@@ -29,7 +29,11 @@ class RawSpan(NamedTuple):
 
 
 class EntityFields(NamedTuple):
-    """The names of the fields that one file uses. Spans count words if `words` is set, or else characters of `text`."""
+    """The names of the fields that one file uses. Spans count words if `words` is set, or else characters of `text`.
+
+    Either `words` (a list) or `text` (a string) is set, and either `tags` (one for each word) or `spans`. `document` is
+    the field with the document's id, if there is one.
+    """
 
     words: str | None = None
     text: str | None = None

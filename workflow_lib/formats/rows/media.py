@@ -1,4 +1,7 @@
-"""The schemas for rows that pair images, a time series or a graph with text, and for the steps of robot episodes."""
+"""The schemas for rows that pair images, a time series or a graph with text, and for the steps of robot episodes.
+
+A schema turns each row of a file into one kind of record.
+"""
 
 import os
 import re
@@ -31,6 +34,7 @@ class MediaSchema(schema.RowSchema):
     """The base class for rows of media with text, which is a conversation, a question with its answer, or a caption."""
 
     content_class: ClassVar[type[MediaChat]]
+    """The type of record that `parse_row` builds."""
 
     def __init__(self, fields: FieldFinder, settings: RowSettings, class_labels: Mapping[str, list[str]]) -> None:
         self._speaker_roles, self.document_field = settings.roles, fields.find("document")
@@ -103,6 +107,7 @@ class ImageSchema(MediaSchema):
         return [_resolve_image(image, self.root) for image in as_list(lowercase_keys(row).get(self.media_fields[0]))]
 
     def estimate_media_bytes(self, row: Row) -> int:
+        """Returns the size of the row's images. Those in a tar count as 0, since they are not copied into a shard."""
         return sum(map(_get_image_size, self.resolve_images(row)))
 
     def _build_media(self, value: Any, row: Row) -> list[MediaItem]:

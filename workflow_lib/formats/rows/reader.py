@@ -1,4 +1,7 @@
-"""The reader of every row format. It gets rows from the format's settings, detects their schema, and parses them."""
+"""The reader of every row format. It gets rows from the format's settings, detects their schema, and parses them.
+
+A schema turns each row into one kind of record, such as a conversation or a labelled text.
+"""
 
 import re
 from collections.abc import Iterator
@@ -92,9 +95,11 @@ class RowReader(Reader[Any]):
         return None
 
     def describe(self) -> str:
+        """Returns a phrase on the kind of record that was detected, and on the fields that are read."""
         return str(self.schema)
 
     def get_raw_record(self, entry: Entry[Any]) -> Any:
+        """Returns what `rejects.jsonl` stores for a rejected entry: the row, or its text if it could not be decoded."""
         return entry.raw.raw if isinstance(entry.raw, BadRow) else entry.raw
 
     def _iter_nonblank_rows(self) -> Iterator[Entry[Any]]:

@@ -12,6 +12,7 @@ from workflow_lib.formats.rows import FieldNames
 from workflow_lib.tagging.schemes import TagScheme
 
 Row = Mapping[str, Any]
+"""One decoded row of a file, such as a JSON object or a line of CSV, as its values by field name."""
 
 FIELD_ALIASES = {
     "text": ("text", "sentence", "content", "sentence1", "premise", "texta", "text_a", "text1", "question1", "review"),

@@ -31,6 +31,7 @@ class EntitySchema(RowSchema):
         return f"{self.scheme.name} {self._fields}" if self.scheme else str(self._fields)
 
     def get_skip_reason(self, row: Row) -> str | None:
+        """Returns the name under which to count and skip an empty row, or one that Prodigy did not accept, or None."""
         if row.get("answer") in ("reject", "ignore"):
             return "unaccepted Prodigy record"
         text = row.get(self._fields.text or self._fields.words or "")

@@ -1,4 +1,7 @@
-"""The schemas for rows of plain text, of labelled text, and of inputs with a target."""
+"""The schemas for rows of plain text, of labelled text, and of inputs with a target.
+
+A schema turns each row of a file into one kind of record.
+"""
 
 import re
 from typing import Any
@@ -26,6 +29,7 @@ class PlainTextSchema(schema.RowSchema):
         return f"plain text in `{self._text_field}`{self._unused_note}"
 
     def get_skip_reason(self, row: Row) -> str | None:
+        """Returns the name under which a row with blank text is counted and skipped, or None for any other row."""
         text = lowercase_keys(row).get(self._text_field)
         return EMPTY_RECORD if isinstance(text, str) and not text.strip() else None
 

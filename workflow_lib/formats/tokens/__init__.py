@@ -16,7 +16,9 @@ class TokenizedSettings(DatasetSettings):
     """The base class of formats that pair each `.bin` file with an index file."""
 
     index_suffix: ClassVar[str]
+    """The suffix of the index file that lies next to each `.bin` file."""
     local_only_error = "is read in place, beside its index. Download both files, and give their path."
+    """The error message for a URL or hub source, which these formats refuse."""
 
     def resolve_path(self, source: str) -> Path:
         """Also accepts a path without `.bin`, since Megatron names a corpus by its prefix."""
@@ -24,6 +26,7 @@ class TokenizedSettings(DatasetSettings):
         return Path(f"{path}{TOKENS_SUFFIX}") if Path(f"{path}{TOKENS_SUFFIX}").is_file() else path
 
     def list_files(self, source: Path) -> list[Path]:
+        """Returns every `.bin` file and its index. Raises if one of a pair is missing."""
         suffixes, paths = (TOKENS_SUFFIX, self.index_suffix), [source]
         if source.is_dir():
             paths = [path for path in list_visible_files(source) if path.suffix.lower() in suffixes]
@@ -37,6 +40,7 @@ class MegatronSettings(TokenizedSettings):
     index_suffix = ".idx"
 
     def reader(self, path: Path, name: str) -> Reader[Any] | None:
+        """Returns the reader of a `.bin` file, or None for an index, which is read along with it."""
         from workflow_lib.formats.tokens.reader import MegatronReader
 
         return MegatronReader(path, name) if path.suffix == TOKENS_SUFFIX else None
@@ -52,6 +56,7 @@ class MmapSettings(TokenizedSettings):
     """The type of the token ids in NAME.bin. NAME.npy has a row for each document: its start and its exclusive end."""
 
     def reader(self, path: Path, name: str) -> Reader[Any] | None:
+        """Returns the reader of a `.bin` file, or None for an index, which is read along with it."""
         from workflow_lib.formats.tokens.reader import MmapReader
 
         return MmapReader(path, name, self.dtype) if path.suffix == TOKENS_SUFFIX else None

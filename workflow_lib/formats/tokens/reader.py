@@ -24,6 +24,7 @@ class TokenReader(Reader[TokenRange]):
     """Checks a `.bin` file against its index. Each record holds a document's position and digest, not its tokens."""
 
     dtype: str
+    """The NumPy dtype of the token ids. For Megatron it is set once the index has been read."""
 
     @abstractmethod
     def iter_document_ranges(self) -> Iterator[TokenRange]:

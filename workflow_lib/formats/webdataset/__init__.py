@@ -28,6 +28,7 @@ class WebDatasetSettings(RowSettings):
     """The settings of a WebDataset. Each source is a tar, a folder of tars, or a brace pattern of tars."""
 
     local_only_error = "is read in place. Download the tars, and give their folder."
+    """The error message for a URL or hub source, which this format refuses."""
 
     answer_after: str = "Answer:"
     """The marker that ends the prompt in a sample's text. Only the text after the marker is trained on."""
@@ -55,6 +56,7 @@ class WebDatasetSettings(RowSettings):
         return tars
 
     def check_across_files(self, files: Sequence[Path], findings: Findings) -> None:
+        """Adds an error for each key that two tars share, and each count or digest that differs from the manifest."""
         check_tar_consistency(files, findings)
 
     def read_rows(self, reader: "RowReader") -> Iterator[Entry[Any]]:
@@ -63,6 +65,7 @@ class WebDatasetSettings(RowSettings):
         return read_tar_rows(reader.path, reader.name, self, reader.counts)
 
     def build_schema(self, fields: "FieldFinder", reader: "RowReader") -> "RowSchema | None":
+        """Returns the parser for the tar's kind of media, or None if the samples hold only text."""
         from workflow_lib.formats.webdataset.samples import detect_sample_schema
 
         return detect_sample_schema(fields, self)

@@ -30,7 +30,9 @@ class TarManifest(NamedTuple):
     shards: dict[str, TarManifestEntry]
     """The entry of each tar, by file name."""
     num_shards: int | None
+    """The number of tars that the manifest states, which may differ from how many it lists. None if it states none."""
     num_samples: int | None
+    """The total number of samples that the manifest states, or None if it states none."""
 
 
 def find_split_folders(root: Path) -> dict[str, Path]:

@@ -35,7 +35,10 @@ class _StepRow(dict[str, Any]):
 
 
 def read_tar_rows(path: Path, name: str, settings: WebDatasetSettings, counts: Counter[str]) -> Iterator[Entry[Any]]:
-    """Yields a row or a `BadRow` for each sample of a tar. An entry's `line` is the sample's position, from 1."""
+    """Yields a row or a `BadRow` for each sample of a tar. An entry's `line` is the sample's position, from 1.
+
+    A `BadRow` holds the error of an invalid sample. Unread members and other oddities are counted in `counts`.
+    """
     order_checker, episode_id = EpisodeOrderChecker(), ""
     try:
         for line, (key, _, members) in enumerate(read_tar_samples(path), start=1):
