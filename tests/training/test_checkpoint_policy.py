@@ -95,6 +95,13 @@ def test_pruning_never_removes_the_only_resumable_checkpoint(make_project):
     assert_same_bits(project, make_project("uninterrupted").prepare().train())
 
 
+@pytest.mark.parametrize(("keep_last", "forecast"), [(2, 3), (1_000_000, 20)])
+def test_the_disk_forecast_has_at_most_one_checkpoint_for_each_step(project, keep_last, forecast):
+    project.configure(checkpoint={"keep_last": keep_last}).prepare().execute("analyze", run="tagger")
+    analysis = json.loads(project.files.lengths.read_text())
+    assert (analysis["steps"], analysis["disk"]["checkpoints"]) == (20, forecast)
+
+
 @pytest.mark.parametrize(
     ("blocks", "message"),
     [

@@ -1,4 +1,8 @@
-"""Forecasts a run's disk usage, for the `analyze` stage."""
+"""Forecasts a run's disk usage, for the `analyze` stage.
+
+The plan fixes the samples of every step. Staged data is what a node copies to its own disk, in blocks of samples. Each
+block is in one lane, a fixed partition of the data.
+"""
 
 import math
 from collections.abc import Sequence
@@ -43,7 +47,8 @@ def forecast_disk_usage(
         tokens=sum((r.folder / name).stat().st_size for r in readers for name in r.cache.files.keys() - linked),
         base_weights=sum((path.parent / name).stat().st_size for name in weights.files),
         checkpoint=num_trainable * CHECKPOINT_BYTES_PER_PARAM,
-        checkpoints=job.num_kept_checkpoints + 1 if plan else 0,
+        # A timed save or an interruption can follow any step, so only the number of steps bounds the saves.
+        checkpoints=min(job.num_kept_checkpoints + 1, plan.num_steps) if plan else 0,
         model=num_params * FP32_BYTES,
         per_node=_staged_bytes_per_node(readers[: len(job.mixture.splits)], plan, job.step_rule.lanes) if plan else {},
     )
