@@ -1,4 +1,7 @@
-"""Finds the checkpoint that a user names, and the project and store that it came from."""
+"""Finds the checkpoint that a user names, and the project and store that it came from.
+
+A training's identity is a hash of its inputs. The store keeps each training in a folder that has this name.
+"""
 
 import os
 from dataclasses import dataclass, replace
@@ -29,10 +32,14 @@ class AuditedCheckpoint:
     project_dir: Path
     """The folder that the paths in the recorded config are relative to."""
     layout: ResultsLayout
+    """Locates that project's results folder and store."""
 
     @classmethod
     def find(cls, name: str, layout: ResultsLayout) -> Self:
-        """Opens the checkpoint that `name` gives: a run, an identity or its first digits, or a folder."""
+        """Opens the checkpoint that `name` gives: a run, an identity or its first digits, or a folder.
+
+        A run or an identity gives its final model, or if it is unfinished, its newest checkpoint.
+        """
         folder = _resolve_checkpoint_dir(name, layout)
         return cls._locate(name, folder, Provenance.read(folder / PROVENANCE_FILE), Path.cwd(), layout)
 

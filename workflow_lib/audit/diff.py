@@ -1,4 +1,7 @@
-"""Lists the differences between two checkpoints, A and B, for `shardline diff`."""
+"""Lists the differences between two checkpoints, A and B, for `shardline diff`.
+
+A segment is the range of steps that one launch of a training ran. An interrupted training has several.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -25,11 +28,12 @@ class ScoreDifference(FrozenModel):
     """Holds both checkpoints' values of one metric on one split. A checkpoint without that score has None."""
 
     split: str
+    """The split, as `dataset/split`."""
     metric: str
     a: float | None
     b: float | None
     test: SignificanceResult | None
-    """The paired test of A against B. Only a split's primary metric is tested."""
+    """The paired test of A against B. It is None except for a split's primary metric, where both are comparable."""
     note: str = ""
     """Why the primary metric has no test."""
 

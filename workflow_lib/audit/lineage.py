@@ -1,4 +1,7 @@
-"""Turns a checkpoint's provenance into a tree of text, which the terminal, the report and the model card show."""
+"""Turns a checkpoint's provenance into a tree of text, which the terminal, the report and the model card show.
+
+The plan fixes the samples of every step. A segment is the range of steps that one launch of the training ran.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple

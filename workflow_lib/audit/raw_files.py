@@ -26,13 +26,17 @@ class RecordedRawFile:
     checkpoint: AuditedCheckpoint
     dataset: DatasetProvenance
     file: RawFile
+    """The file's recorded name and digest."""
     path_override: Path | None = None
     """Where the file is now, if it has been renamed."""
     settings: dict[str, Any] | None = None
     """The dataset's settings. By default, the settings that the checkpoint was trained with."""
 
     def is_unchanged(self) -> bool:
-        """Returns whether the file and its sidecar files have the recorded digest. May raise `FileUnavailableError`."""
+        """Returns whether the file still has the recorded digest. May raise `FileUnavailableError`.
+
+        The digest also covers the sidecar files, which the format reads along with the file.
+        """
         is_download = "://" in self.file.name
         with chdir(self.checkpoint.project_dir):
             if not (path := self._resolve_path()).exists():

@@ -1,4 +1,8 @@
-"""Looks up which records a training used at which step. It reads only the store, and loads no tokens."""
+"""Looks up which records a training used at which step. It reads only the store, and loads no tokens.
+
+The store is the training's own folder. Its plan lists each step's samples by their index among all training samples.
+The samples are kept in chunks, the files of the token cache, with the raw file and line that each came from.
+"""
 
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -16,6 +20,7 @@ from workflow_lib.training.steplog import digest_sample_keys, read_step_log
 from workflow_lib.training.store import RunStore
 
 MAX_OPEN_CHUNKS = 256
+"""The most chunks whose samples' origins are kept in memory."""
 
 
 class SampleHistory:
@@ -46,7 +51,10 @@ class SampleHistory:
         return samples
 
     def iter_sample_lines(self, dataset_index: int, file_index: int) -> Iterator[tuple[Array, Array]]:
-        """Yields two aligned arrays for each chunk: samples that use a record of the file, and that record's line."""
+        """Yields two aligned arrays for each chunk: samples that use a record of a raw file, and that record's line.
+
+        `dataset_index` counts the training's datasets, and `file_index` counts that dataset's raw files.
+        """
         for index, (reader, chunk) in enumerate(self._chunks):
             if reader is self._store.train_readers[dataset_index]:
                 bounds, values = self._origin_fields(index)[ORIGIN_FIELD]

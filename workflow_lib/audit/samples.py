@@ -1,4 +1,7 @@
-"""Answers `audit --step`, which lists a step's samples, and `audit --sample`, which lists a record's steps."""
+"""Answers `audit --step`, which lists a step's samples, and `audit --sample`, which lists a record's steps.
+
+A record is one entry of a raw file. A sample is what the model trains on, and is made from one or more records.
+"""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -22,20 +25,32 @@ class RecordUsage(FrozenModel):
 
     run: str
     identity: str
+    """The hash of the training's inputs, which names the training."""
     is_base: bool
     """Whether a later training started from this one's weights without resuming it, and so counts steps afresh."""
     file: str
+    """The raw file's name, as the training recorded it."""
     line: int | None
-    """The line on which the record starts, or None if the line that was asked for is in no record."""
+    """The line on which the record starts, or None if the line that was asked for is in no record.
+
+    Unless `is_as_trained`, None means that this is unknown: no trained record starts there, but one may span the line.
+    """
     steps: list[int]
+    """The steps, up to the checkpoint's, that trained on the record. It is empty if none did, or if `line` is None."""
     is_as_trained: bool
-    """Whether the file is unchanged. If not, line numbers refer to the file as it was trained on."""
+    """Whether the file was found and is unchanged. It is False for a changed file, and for one that cannot be checked.
+
+    Line numbers always refer to the file as it was trained on.
+    """
     nearest: int | None = None
-    """The last earlier line that started a record, if the file has changed and no record started at the asked line."""
+    """The last earlier line that started a trained record, as a hint where `line` is unknown. Otherwise it is None."""
 
 
 def describe_step(checkpoint: AuditedCheckpoint, step: int) -> dict[str, Any]:
-    """Returns a step's logged values and the sources of its samples, also for a step before a resume."""
+    """Returns a step's logged values and the sources of its samples, also for a step before a resume.
+
+    `identity` names the training that ran the step. `in_checkpoint` is False if the step came after the checkpoint.
+    """
     owner = next(ancestor for ancestor in checkpoint.lineage() if step > ancestor.provenance.parent_step)
     history, in_checkpoint = SampleHistory(owner.store), step <= checkpoint.provenance.step
     samples = [{"key": s.key, "source": s.source, "sources": s.sources} for s in history.samples_at_step(step)]

@@ -1,4 +1,7 @@
-"""Upgrades scorecards of format version 1, which hold no digests of the held-out files, predictions or metrics."""
+"""Upgrades scorecards of format version 1, which hold no digests of the held-out files, predictions or metrics.
+
+A scorecard is the stored record of a run's held-out scores. `audit --verify` needs those digests to check it.
+"""
 
 import json
 from pathlib import Path

@@ -1,4 +1,8 @@
-"""Runs `audit --verify`: hashes again every file that a checkpoint was made from, or that its scores depend on."""
+"""Runs `audit --verify`: hashes again every file that a checkpoint was made from, or that its scores depend on.
+
+An ancestor is a checkpoint that a training was resumed or initialised from. The store keeps each training's own copy of
+its checkpoints, tokens, base model and plan, which fixes the samples of every step.
+"""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -30,7 +34,9 @@ class IntegrityCheck(NamedTuple):
     kind: str
     """The file's role, such as "raw file", "shard" or "checkpoint"."""
     name: str
+    """The path or URL of the file or folder."""
     reason: str = ""
+    """Why it is not intact. It is empty if it is intact, or if its digest simply differs."""
 
 
 def verify_checkpoint(checkpoint: AuditedCheckpoint) -> list[IntegrityCheck]:

@@ -22,8 +22,10 @@ class ModelSize(NamedTuple):
     num_params: int
     num_trainable_params: int
     num_layers: int
+    """The number of layers, of the encoder and the decoder together."""
     hidden_size: int
     num_heads: int = 0
+    """The number of attention heads in a layer, or 0 if that is unknown."""
 
     @classmethod
     def from_model(cls, model: Any, config: dict[str, Any]) -> Self:

@@ -1,4 +1,8 @@
-"""Builds a run's model on the meta device, from its config files alone, and checks the run's settings against it."""
+"""Builds a run's model on the meta device, from its config files alone, and checks the run's settings against it.
+
+Results go under the report's categories: `linkage` for whether the model's type is known, `assets` for its files,
+`parallelism` for the module patterns and parallel sizes, and `memory` for the estimate of a rank's memory.
+"""
 
 from pathlib import Path
 from tempfile import TemporaryDirectory

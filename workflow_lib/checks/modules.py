@@ -40,8 +40,9 @@ def check_modules(
 ) -> None:
     """Adds to `report` what each pattern matches, and every pattern or parallel size that does not fit the model.
 
-    `config` is the Hugging Face config. The model is changed as training would change it: LoRA is added, and modules
-    are frozen.
+    It also sets the run's entry in `report.layer_patterns`, and warns of added tokens that frozen embeddings cannot
+    learn. `config` is the Hugging Face config. The model is changed as training would change it: LoRA is added, and
+    modules are frozen.
     """
     parallel, lora, evidence = run.parallel, run.training.lora, report.evidence["parallelism"]
 

@@ -6,7 +6,13 @@ from typing import Literal, get_args
 from workflow_lib.config.problems import CheckGate, ConfigProblem
 
 CHECK_CATEGORIES: tuple[CheckGate, ...] = get_args(CheckGate)
-"""The categories of checks, which the command's output calls gates."""
+"""The categories of checks, which the command's output calls gates.
+
+`linkage` checks that the named formats, tasks, engines, datasets, plugins and model types are known, and `assets` that
+the files and models exist. `layering` checks that each key is known and in its place, and `values` that its value is
+allowed. `parallelism` checks module patterns and parallel sizes against the model, and `memory` whether a rank will
+fit.
+"""
 
 
 @dataclass

@@ -1,4 +1,7 @@
-"""Runs a trained model over tokenized samples, such as a held-out split."""
+"""Runs a trained model over tokenized samples, such as a held-out split.
+
+A split's samples are stored in chunks. A record, one entry of the raw data, may give several samples or none.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -24,7 +27,7 @@ from workflow_lib.training.reference_logprobs import with_reference_logprobs
 MAX_OPEN_CHUNKS = 1024
 """At most this many chunks stay open while media are drawn from all over a split."""
 INFERENCE_BATCHING = BatchingSettings(strategy="padded", micro_batch_tokens=2048)
-"""Every model can run padded batches, and samples that are sorted by length need little padding."""
+"""The batching of all predictions. Every model can run padded batches, and sorted samples need little padding."""
 
 
 class Predictor:
@@ -44,8 +47,9 @@ class Predictor:
     ) -> Iterator[tuple[int, Any]]:
         """Yields each sample's record index and prediction, in source order.
 
-        `reference_logprobs` has an entry for each sample, for a task that needs them. A sample with media is predicted
-        again with another sample's media, and its prediction is a `MediaAblation` of both.
+        `reference_logprobs` has the base model's log-probabilities for each sample, for a task such as DPO. A sample
+        with media is predicted again with another sample's media, to show how much the model uses them. Its prediction
+        is then a `MediaAblation` of both.
         """
         logprobs, donors = iter(reference_logprobs or ()), _iter_media_donors(reader)
         for chunk in reader.cache.chunks:

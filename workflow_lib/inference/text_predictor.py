@@ -43,7 +43,8 @@ class TextPredictor:
     """Loads a model's folder, and answers texts when it is called.
 
     The task is `task`, or else the one that the model was trained for. For a model that Shardline did not train, it is
-    inferred from the architecture's name.
+    inferred from the architecture's name, and any architecture that is not recognised is taken for `ner`.
+    `max_new_tokens` limits the answer of a task that generates text.
     """
 
     def __init__(
@@ -76,7 +77,10 @@ class TextPredictor:
 
     @property
     def counts(self) -> Counter[str]:
-        """Returns how often the texts so far had to be split, cut or altered, by the kind of issue."""
+        """Returns how often the texts so far had to be split, cut or altered to fit the model, for a warning.
+
+        Each key is a phrase for people, such as "texts cut to cutoff_len". The counts add up over all calls.
+        """
         return self._encoder.issue_counts
 
     def _predict_contents(self, contents: Sequence[RecordContent]) -> list[list[Any]]:
@@ -114,7 +118,10 @@ def _read_trained_task(folder: Path) -> tuple[TaskSettings, int] | None:
 
 
 def _infer_task(config: dict[str, Any], has_template: bool) -> TaskSettings:
-    """Returns the task that the architecture's name suggests. A causal model with a chat template gets `sft`."""
+    """Returns the task that the architecture's name suggests, or `ner` if the name is missing or not recognised.
+
+    A causal model with a chat template gets `sft`.
+    """
     name = (config.get("architectures") or [""])[0]
     kind = next((kind for head, kind in _TASKS_BY_HEAD.items() if name.endswith(head)), "ner")
     task: TaskSettings = TASKS.parse({"kind": "sft" if kind == "causal_lm" and has_template else kind})

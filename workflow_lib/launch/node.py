@@ -1,4 +1,8 @@
-"""Runs one machine's part of an attempt: stages its data, starts its ranks, and sends heartbeats to the supervisor."""
+"""Runs one machine's part of an attempt: stages its data, starts its ranks, and sends heartbeats to the supervisor.
+
+An attempt is one launch of a training, and the supervisor is the process that started this one and watches it. To stage
+data is to copy it, block by block, to the machine's own disk.
+"""
 
 import argparse
 import gc
@@ -69,7 +73,10 @@ def _find_frozen_ranks() -> list[int]:
 
 
 def main() -> None:
-    """Runs the node for the attempt folder on the command line, and reports any error to the supervisor."""
+    """Runs the node for the attempt folder on the command line, and reports any error to the supervisor.
+
+    With `--unstage`, it only deletes the staged copies of sensitive data that ended jobs left on this machine.
+    """
     parser = argparse.ArgumentParser()
     parser.add_argument("attempt", type=Path)
     parser.add_argument("--parent", type=int, default=os.getppid())

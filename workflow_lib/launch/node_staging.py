@@ -1,4 +1,8 @@
-"""Copies the blocks of training data that one node's ranks read onto that node's disk."""
+"""Copies the blocks of training data that one node's ranks read onto that node's disk.
+
+A block is a range of consecutive samples. Each is in one lane, a fixed partition of the data. Under `partition_by:
+local`, a node stages (copies) only the lanes that its ranks train on.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -14,7 +18,7 @@ from workflow_lib.training.store import RunStore
 def stage_node_data(
     launch_spec: LaunchSpec, node_rank: int, host: str, on_block: Callable[[], None]
 ) -> AbstractContextManager[Path | None]:
-    """Returns a context that stages this node's blocks, and calls `on_block` after each.
+    """Returns a context that stages this node's blocks, and calls `on_block` as that work progresses.
 
     The context gives the folder of the copies, or None if the ranks are to read the data in place.
     """

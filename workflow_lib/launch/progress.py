@@ -11,6 +11,7 @@ from workflow_lib.core.console import FILE_ONLY, console
 from workflow_lib.core.formatting import format_duration
 
 LOG_INTERVAL_SECONDS = 30
+"""The least time between two lines of progress in the log. The last step is always logged."""
 SMOOTHING_WINDOW_STEPS = 50
 """The loss and the speed that are shown are means over this many steps."""
 

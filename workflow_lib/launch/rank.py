@@ -1,4 +1,8 @@
-"""Runs one rank of a training. torchrun starts this module once for each rank."""
+"""Runs one rank of a training. torchrun starts this module once for each rank.
+
+The supervisor is the process that launched and watches the training. `attempt` is the folder of this launch,
+`--progress` the file in which the ranks show their phases, and `--staged` the node's own copy of the data.
+"""
 
 import argparse
 import gc

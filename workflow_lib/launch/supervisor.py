@@ -1,4 +1,8 @@
-"""Runs one attempt at a training: takes the lease, starts the nodes, watches them, and records the outcome."""
+"""Runs one attempt at a training: takes the lease, starts the nodes, watches them, and records the outcome.
+
+An attempt is one launch of the training's processes, and its lease keeps any other from starting meanwhile. The store
+is the training's folder. A trial is a short attempt that measures memory and speed, and keeps no model.
+"""
 
 import logging
 import os
@@ -37,7 +41,10 @@ _CAUSES_BY_PRIORITY = ["error", "signal", "peer"]
 
 
 def launch_nodes(attempt: Attempt, launch_spec: LaunchSpec, progress: TrainingProgress) -> AttemptResult:
-    """Starts a process on each node, and follows their events until they end or stall. Returns how they ended."""
+    """Starts a process on each node, and follows their events until they end or stall. Returns how they ended.
+
+    If the project has sensitive data, the nodes' local copies of it are then deleted, even after a failure.
+    """
     try:
         return _watch_nodes(attempt, launch_spec.placement, progress)
     finally:
@@ -84,7 +91,8 @@ def run_attempt(
 ) -> tuple[Attempt, AttemptOutcome]:
     """Resumes or starts the training, and returns the attempt and its outcome. A failure is an outcome, not an error.
 
-    Raises if another process is training. A trial has its own attempts, and leaves the training's files alone.
+    It first clears half-written files, and the checkpoints after the one that it resumes from. A trial has its own
+    attempts, and leaves the training's files alone. Raises if another process is training. `name` labels the progress.
     """
     owner = ProcessIdentity.for_current_process(execution.slurm_job)
     attempt = Attempt.acquire(store.trials_dir if trial else store.attempts_dir, owner)

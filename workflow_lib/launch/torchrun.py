@@ -1,4 +1,7 @@
-"""Starts a node's ranks through torchrun, with a rendezvous on a port that no other job can have."""
+"""Starts a node's ranks through torchrun, with a rendezvous on a port that no other job can have.
+
+An attempt is one launch of a training. All nodes can read its folder.
+"""
 
 import os
 import signal
@@ -29,7 +32,10 @@ class RendezvousEndpoint(VersionedModel):
 
 
 def launch_ranks(attempt: Attempt, launch_spec: LaunchSpec, node_rank: int, rank_args: list[str]) -> None:
-    """Runs rank.py with `rank_args` for each of this node's ranks. Exits the process with status 1 if a rank fails."""
+    """Runs rank.py with `rank_args` for each of this node's ranks. Exits the process with status 1 if a rank fails.
+
+    It sets the environment's thread counts, so that the ranks share the node's CPUs evenly.
+    """
     parallel = launch_spec.placement.parallel
     server = _start_tcp_store(attempt, parallel.nodes) if node_rank == 0 else None
     while not attempt.rendezvous_path.exists():

@@ -11,7 +11,7 @@ from workflow_lib.training.settings import WatchdogSettings
 HEARTBEAT_SECONDS = 1.0
 """The time between a node's heartbeats."""
 HEARTBEAT_TIMEOUT_SECONDS = 5 * HEARTBEAT_SECONDS
-"""A node whose last heartbeat is older than this counts as silent."""
+"""A node whose last heartbeat is older than this counts as silent. That only decides who is blamed for a stall."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Heartbeat:
     frozen_ranks: list[int]
     """The ranks that the kernel reports as stopped, or stuck in I/O."""
     received_at: float
+    """When the heartbeat arrived, in seconds on the watchdog's clock."""
 
 
 class Watchdog:

@@ -23,7 +23,9 @@ from workflow_lib.shards.tars import read_medium, read_records
 from workflow_lib.tasks.predictions import read_predictions
 
 NUM_GALLERY_ITEMS = 8
+"""The most records of a split that are shown."""
 MAX_THUMBNAILS_PER_ITEM = 4
+"""The most images, series or graphs of one record that are shown."""
 THUMBNAIL_SIZE = 200
 """The longer side of an image's thumbnail, in pixels."""
 MAX_CHANNELS, MAX_NODES = 8, 200

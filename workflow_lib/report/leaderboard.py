@@ -1,4 +1,8 @@
-"""Compares runs: averages their scores over seeds, ranks the variants on validation data, and tests the differences."""
+"""Compares runs: averages their scores over seeds, ranks the variants on validation data, and tests the differences.
+
+A variant is one choice of settings, run with one or more seeds. A sweep is a set of variants that the config names
+together. A leaked record is a held-out record that is also in the training data.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -23,6 +27,7 @@ class VariantResults:
 
     name: str
     sweep: str | None
+    """The name of the variant's sweep, or None if it is in none."""
     ranking_split: str
     """The name of the split, such as `validation`, by which the variant may be ranked."""
     runs: list[RunResults]
@@ -50,7 +55,7 @@ class VariantResults:
 
     @property
     def mean_train_seconds(self) -> float:
-        """The time of the training steps, averaged over the seeds."""
+        """The total time of a run's training steps, averaged over the seeds."""
         return fmean(run.train_seconds for run in self.runs)
 
 
@@ -58,6 +63,7 @@ class PairedTest(NamedTuple):
     """Holds the significance test of two variants' primary metric on one split."""
 
     split: str
+    """The split, as `dataset/split`."""
     variant_a: str
     variant_b: str
     result: SignificanceResult
@@ -73,7 +79,7 @@ class Leaderboard:
     variants: list[VariantResults]
     """The rows, best first if there are `ranking_splits`, and otherwise in the config's order."""
     ranking_splits: list[str]
-    """Each `dataset/split` whose score decided the order."""
+    """Each `dataset/split` whose score decided the order. It is empty if the variants share no comparable one."""
 
     @cached_property
     def metric_columns(self) -> list[tuple[str, str]]:

@@ -38,7 +38,10 @@ def render_run_page(
     galleries: Mapping[str, list[GalleryItem]],
     sensitive_datasets: Sequence[str],
 ) -> str:
-    """Returns one run's page: its scores, errors, training curves, data and lineage. `galleries` are keyed by split."""
+    """Returns one run's page: its scores, errors, training curves, data and lineage.
+
+    `datasets` has each dataset's validation report by name, and `galleries` has the thumbnails by `dataset/split`.
+    """
     lengths = LengthAnalysis.read(run.paths.lengths)
     has_several_ranks = any(len(line["tokens"]) > 1 for line in run.rank_times)
     return _jinja.get_template("run.html").render(

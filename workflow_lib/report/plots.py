@@ -74,7 +74,8 @@ def plot_training(steps: LogRecords) -> str:
 def plot_rank_balance(rank_times: LogRecords) -> str:
     """Plots how evenly the ranks share the tokens and the forward time: over the steps, and by rank.
 
-    Ranks wait for one another in the backward pass, so only the forward time shows which rank is slow.
+    Each line of `rank_times` lists every rank's `tokens` and `forward` seconds. Ranks wait for one another in the
+    backward pass, so only the forward time shows which rank is slow.
     """
     figure, (lag, shares) = _create_figure("Slowest rank over the mean", "Each rank's share, at the last placement")
     for key, label in (("forward", "forward time"), ("tokens", "tokens")):

@@ -1,4 +1,7 @@
-"""Reads a finished run's files, for its report, the leaderboards and the summary in the terminal."""
+"""Reads a finished run's files, for its report, the leaderboards and the summary in the terminal.
+
+The store is the folder of the run's training, and an attempt is one launch of that training.
+"""
 
 import json
 from functools import cached_property
@@ -39,7 +42,10 @@ class RunResults:
 
     @cached_property
     def rank_times(self) -> list[dict[str, Any]]:
-        """Each rank's times and token count for each step, from the last attempt that ran the step."""
+        """A line for each step, from the last attempt that ran the step.
+
+        Besides `step`, a line has lists by rank: the busy `seconds`, those of `data_wait` and `forward`, and `tokens`.
+        """
         attempts = Attempt.list_all(RunStore.for_run(self._layout, self.name).attempts_dir)
         lines = {line["step"]: line for attempt in attempts for line in read_step_log(attempt.rank_times_path)}
         return [lines[step] for step in sorted(lines)]
@@ -56,6 +62,7 @@ class RunResults:
 
     @property
     def tokens_per_second(self) -> float:
+        """The training throughput of all ranks together, or 0 if no step was trained."""
         return sum(step["tokens"] for step in self.step_log) / self.train_seconds if self.step_log else 0
 
     @property
@@ -70,12 +77,12 @@ class RunResults:
 
     @property
     def confidence_intervals(self) -> dict[str, list[float] | None]:
-        """Maps each `dataset/split` to the 95% interval of its primary metric, if the task computes one."""
+        """Maps each `dataset/split` to the two ends of its primary metric's 95% interval, or None if it has none."""
         return {split: self.scorer.interval(scores) for split, scores in self._metrics.items()}
 
     @property
     def error_analyses(self) -> dict[str, Any]:
-        """Maps each `dataset/split` to its entry in analysis.json."""
+        """Maps each `dataset/split` to its entry in analysis.json, such as its typical mistakes or worst records."""
         return _load_by_split(self.paths.analysis)
 
     @cached_property

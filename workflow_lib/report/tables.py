@@ -1,4 +1,8 @@
-"""Renders the leaderboards as CSV for a spreadsheet, and as LaTeX for a paper."""
+"""Renders the leaderboards as CSV for a spreadsheet, and as LaTeX for a paper.
+
+A leaderboard's rows are variants: runs that differ only in their seed. A leaked record is a held-out record that is
+also in the training data.
+"""
 
 from collections.abc import Iterator, Sequence
 

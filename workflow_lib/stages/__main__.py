@@ -1,4 +1,7 @@
-"""Runs one job. Every rule's shell line is `python -m workflow_lib.stages SNAPSHOT STAGE [wildcard=value ...]`."""
+"""Runs one job. Every rule's shell line is `python -m workflow_lib.stages SNAPSHOT STAGE [wildcard=value ...]`.
+
+A stage is the work of one Snakemake rule, and SNAPSHOT is the file with the config as the workflow resolved it.
+"""
 
 import argparse
 import gc

@@ -20,7 +20,11 @@ from workflow_lib.stages.jobs.runs import AnalyzeJob
 PADDING_WARNING_THRESHOLD = 0.3
 """A warning is given if more than this fraction of the computed tokens will be padding."""
 DIAGNOSTIC_THRESHOLDS = {"repeated": 0.02, "overlap": 0.02, "templated": 0.1}
-"""Maps each fraction in `DataDiagnostics` to the value from which it gets a warning."""
+"""Maps each fraction in `DataDiagnostics` to the value from which it gets a warning.
+
+`repeated` is of training samples that repeat an earlier one, `overlap` of held-out samples that are found in the
+training data, and `templated` of the trained text that is phrases shared by many samples.
+"""
 OVERSAMPLING_THRESHOLD = 1.5
 """A warning is given if a dataset gets more than this multiple of the passes over the run's data as a whole."""
 
@@ -28,7 +32,10 @@ log = logging.getLogger(__name__)
 
 
 def analyze(job: AnalyzeJob, context: JobContext) -> None:
-    """Writes the run's lengths.json and lengths.svg, and logs a summary with the warnings."""
+    """Writes the run's lengths.json and lengths.svg, and logs a summary with the warnings.
+
+    Raises if the data cannot be used, as when a held-out split shares no entity type with the training data.
+    """
     try:
         analysis = _analyze(job, context)
     except ShardlineError as error:

@@ -1,6 +1,8 @@
 """The `convert` stage, which turns raw records into tar shards, and the `manifest` stage, which lists those shards.
 
 Errors in the raw files go into the manifest, so that `validate` can report them all together.
+
+A part is the share of a split's shards that one of several parallel jobs writes.
 """
 
 import logging
@@ -29,7 +31,10 @@ log = logging.getLogger(__name__)
 
 
 def convert(job: ConvertJob, context: JobContext) -> None:
-    """Writes one part's shards, its rejected records and its manifest. Raises if a raw file changed meanwhile."""
+    """Writes one part's shards, its rejected records and its manifest. Raises if a raw file changed meanwhile.
+
+    It first deletes the reports and record hashes of parts that the split no longer has.
+    """
     layout, split = context.layout, job.split
     labels, rejects_path = Counter[str](), layout.rejects_file(split.dataset, split.name, job.part)
 

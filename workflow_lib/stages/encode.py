@@ -1,4 +1,7 @@
-"""The `encode` stage: tokenizes a split's shards into the token cache."""
+"""The `encode` stage: tokenizes a split's shards into the token cache.
+
+The token cache keeps each shard's samples in files called chunks. A part is one parallel job's share of the shards.
+"""
 
 import logging
 import re
@@ -39,6 +42,7 @@ def encode(job: EncodeJob, context: JobContext) -> None:
     """Tokenizes one part of a split, or reuses the chunks of the last time if the inputs have the same content.
 
     Any change to a held-out split reruns this job for the train split, whose chunks change only if other records leak.
+    The files of parts and shards that the split no longer has are deleted.
     """
     layout, (output,) = context.layout, job.outputs(context.layout)
     inputs = [job.split.manifest_path(layout), layout.tokenizer_metadata(job.encoding.tokenizer.slug)]

@@ -1,4 +1,7 @@
-"""The `fetch` stage: gets a raw file by its sha256 from the mirror or its URL, or gets a dataset from the hub."""
+"""The `fetch` stage: gets a raw file by its sha256 from the mirror or its URL, or gets a dataset from the hub.
+
+The mirror is an optional local folder of files that were downloaded beforehand.
+"""
 
 import hashlib
 import logging
@@ -18,6 +21,7 @@ from workflow_lib.stages.jobs.base import JobContext
 from workflow_lib.stages.jobs.sources import FetchJob
 
 TIMEOUT_SECONDS = 60
+"""How long a download waits for a connection or for more bytes. It does not limit the whole download."""
 MAX_ATTEMPTS = 3
 """How often a download is tried, if its connection fails or the server answers 429 or 5xx."""
 

@@ -1,4 +1,7 @@
-"""The `fetch_weights` and `fetch_tokenizer` stages. They are separate so that each can be shared or changed alone."""
+"""The `fetch_weights` and `fetch_tokenizer` stages. They are separate so that each can be shared or changed alone.
+
+The first fetch of a hub revision also records its commit, to which later fetches are pinned.
+"""
 
 import logging
 

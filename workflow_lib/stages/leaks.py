@@ -1,7 +1,12 @@
-"""Finds leaks for the `score` stage: held-out records that were in the training data of a model or its ancestors."""
+"""Finds leaks for the `score` stage: held-out records that were in the training data of a model or its ancestors.
+
+A record's group, such as a patient, marks records that belong together. Dropped records are the duplicates and leaks
+that validation left out of a train split.
+"""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,13 +20,22 @@ from workflow_lib.stages.jobs.data import DatasetSplit
 from workflow_lib.training.provenance import Provenance
 
 
+class TrainingDatasets(NamedTuple):
+    """Lists the datasets that a model or its ancestors trained on."""
+
+    drops_by_dataset: dict[str, bool]
+    """Maps each dataset that can be searched for leaks to whether its dropped records were left out of training."""
+    missing: list[str]
+    """Names, for a warning, each ancestor's dataset that cannot be searched, since its shards are not here."""
+
+
 def find_training_datasets(
     layout: ResultsLayout, provenance: Provenance, config_datasets: Mapping[str, bool]
-) -> tuple[dict[str, bool], list[str]]:
+) -> TrainingDatasets:
     """Returns the datasets that a model or its ancestors trained on, and the ones whose shards are not in `layout`.
 
-    The first result maps each dataset to whether records were dropped from it. It extends `config_datasets` by the
-    datasets of ancestors that the config does not define: a base model that is a folder, or a resumed checkpoint.
+    `config_datasets` is `drops_by_dataset` as far as the config knows it. It is extended by the datasets of ancestors
+    that the config does not define: a base model that is a folder, or a resumed checkpoint.
     """
     datasets, missing = dict(config_datasets), []
     for ancestor in list(provenance.lineage())[1:]:
@@ -35,7 +49,7 @@ def find_training_datasets(
                 datasets[data.name] = datasets.get(data.name, True) and drops
             elif ancestor.run not in provenance.config["runs"].keys() - {provenance.run}:
                 missing.append(f"{data.name} of {ancestor.identity}")
-    return datasets, missing
+    return TrainingDatasets(datasets, missing)
 
 
 def find_leaked_records(layout: ResultsLayout, held_out: DatasetSplit, train_datasets: Mapping[str, bool]) -> set[int]:
@@ -55,6 +69,9 @@ def find_leaked_records(layout: ResultsLayout, held_out: DatasetSplit, train_dat
 
 
 def _load_fingerprints(layout: ResultsLayout, dataset: str, split: str) -> Iterator[Fingerprints]:
-    """Yields, for each part of a split, the table of record hashes that `validate_part` wrote."""
+    """Yields, for each part (one parallel job's share) of a split, the table of hashes that `validate_part` wrote.
+
+    Every table in the folder is current: `convert` deletes those of the extra parts when `parts` is lowered.
+    """
     folder = layout.dedup_hashes(dataset, split, 0).parent
     return map(np.load, list_dir(folder, lambda name: name.endswith(".fingerprints.npy")))

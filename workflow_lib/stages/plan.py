@@ -1,4 +1,7 @@
-"""The `plan` stage: fixes the samples of every step, computes the training's identity, and creates its store folder."""
+"""The `plan` stage: fixes the samples of every step, computes the training's identity, and creates its store folder.
+
+The identity is a hash of the training's inputs. It names the folder in the store that holds all the training's files.
+"""
 
 import logging
 from pathlib import Path
@@ -26,7 +29,10 @@ log = logging.getLogger(__name__)
 
 
 def plan(job: PlanJob, context: JobContext) -> None:
-    """Plans the run in the store, writes the plan.json that ties the run's name to its identity, and logs a summary."""
+    """Plans the run in the store, writes the plan.json that ties the run's name to its identity, and logs a summary.
+
+    It also records that this project uses the training, so that `shardline gc` keeps it.
+    """
     try:
         store = _create_store(job, context.layout)
     except ShardlineError as error:

@@ -1,4 +1,7 @@
-"""Opens the checkpoint that `training.resume_from` names, and checks for `plan` that a run can resume from it."""
+"""Opens the checkpoint that `training.resume_from` names, and checks for `plan` that a run can resume from it.
+
+A training's store is its folder, which holds its checkpoints and its plan: the list of the samples of every step.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -38,7 +41,8 @@ class ResumeCheckpoint:
     def data_history(self, data: Sequence[TokenizedDataset], skip_steps: int) -> PlanProgress:
         """Returns the earlier training's progress, with how often it used each sample of `data`.
 
-        Datasets are matched by content, so one that has changed counts as new.
+        The `skip_steps` steps after the checkpoint count as used. Datasets are matched by content, so one that has
+        changed counts as new.
         """
         spec = self._store.spec
         if skip_steps > (left := spec.steps - self.parent.step):

@@ -11,6 +11,7 @@ from workflow_lib.core.settings import VersionedModel
 from workflow_lib.stages.jobs import JOB_CLASSES, Job, iter_dataset_jobs, iter_run_jobs
 
 MAX_LISTED_FILES = 3
+"""The most files that a phrase of `describe_changes` names. The rest are only counted."""
 _EXECUTION_SETTINGS: dict[str, Any] = {
     **dict.fromkeys(("parallel", "checkpoint", "staging", "watchdog", "resources"), True),
     "batching": {"micro_batch_size", "micro_batch_tokens", "workers"},
@@ -26,9 +27,9 @@ class RunInputs(VersionedModel):
     datasets: dict[str, Any]
     """The settings of each of the run's datasets."""
     files: dict[str, str]
-    """The digests of the raw files, and of the files in local model folders."""
+    """Maps each raw file, and each file in a local model folder, to its digest."""
     code: dict[str, list[str]]
-    """Maps each stage to the code digests of its jobs."""
+    """Maps each stage (the work of one Snakemake rule) to the code digests of its jobs."""
 
     @classmethod
     def from_snapshot(cls, snapshot: ConfigSnapshot, run: str) -> Self:

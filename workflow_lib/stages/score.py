@@ -33,9 +33,11 @@ log = logging.getLogger(__name__)
 
 
 def score(job: ScoreJob, context: JobContext) -> None:
-    """Writes the run's metrics.json and analysis.json, and its scorecard in the store.
+    """Writes the run's metrics.json and analysis.json, and its scorecard in the store, the folder of its training.
 
-    A split that shares records with the training data is scored twice: whole, and without the leaked records.
+    The scorecard has what the comparison of runs and `audit` need. A split that shares records with the training data
+    is scored twice: whole, and without those leaked records. Predictions for splits that the run is no longer scored on
+    are deleted.
     """
     layout = context.layout
     run, store = layout.run(job.run), RunStore.for_run(layout, job.run)

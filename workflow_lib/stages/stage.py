@@ -1,4 +1,8 @@
-"""The `stage` stage: lists the blocks of training data for the nodes, which copy them only when `train` starts."""
+"""The `stage` stage: lists the blocks of training data for the nodes, which copy them only when `train` starts.
+
+A block is a range of consecutive samples, which a node stages (copies to its own disk) as one file. Its lane is the
+fixed partition of the data that it is in.
+"""
 
 import logging
 
@@ -13,7 +17,10 @@ log = logging.getLogger(__name__)
 
 
 def stage(job: StageJob, context: JobContext) -> None:
-    """Verifies the token caches, and writes the staging manifest with each block's lane, size and digest."""
+    """Verifies the token caches, and writes the staging manifest with each block's lane, size and digest.
+
+    Raises if a cache is damaged, or if the parallel sizes do not fit the model's config.
+    """
     store = RunStore.for_run(context.layout, job.run)
     job.parallel.check_model_config(job.run, store.spec.hf_config)
     for reader in store.train_readers:

@@ -1,4 +1,7 @@
-"""The `train` stage, which trains a planned run and publishes its model, and the `trial` stage, which tries it out."""
+"""The `train` stage, which trains a planned run and publishes its model, and the `trial` stage, which tries it out.
+
+The store is the folder that holds one training's inputs and results. An attempt is one launch of its ranks.
+"""
 
 import json
 import logging
@@ -23,7 +26,8 @@ log = logging.getLogger(__name__)
 def train(job: TrainJob, context: JobContext, launcher: Launcher = launch_nodes) -> None:
     """Trains the run unless the store has it finished, then copies the model and its logs to the run's folder.
 
-    `launcher` starts the ranks. Tests pass one that runs them in the same process.
+    That folder also gets a link to the TensorBoard logs. Raises if training stops unfinished, even with a checkpoint to
+    go on from. `launcher` starts the ranks. Tests pass one that runs them in the same process.
     """
     store, run = RunStore.for_run(context.layout, job.run), context.layout.run(job.run)
     run.tensorboard.unlink(missing_ok=True)

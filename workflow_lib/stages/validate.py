@@ -1,4 +1,7 @@
-"""The `validate_part` stage, which reads shards back, and the `validate` stage, which checks a whole dataset."""
+"""The `validate_part` stage, which reads shards back, and the `validate` stage, which checks a whole dataset.
+
+A part is one parallel job's share of a split's shards. A leak is a training record that is also held out.
+"""
 
 import logging
 

@@ -1,4 +1,8 @@
-"""Defines blocks, the units in which training data is copied to a node, and reads samples from them."""
+"""Defines blocks, the units in which training data is copied to a node, and reads samples from them.
+
+To stage a block is to copy it to the node's own disk from the token cache, the tokenized data on the shared filesystem.
+The plan, which fixes the samples of every step, decides where the blocks begin.
+"""
 
 import hashlib
 from bisect import bisect_right
@@ -34,7 +38,9 @@ class Block(FrozenModel):
     extents: list[ByteRange]
     """The block's bytes in the token cache's files. The staged copy holds these ranges back to back."""
     bytes: int
+    """The size of the block, which is that of all its extents."""
     sha256: str
+    """The digest of the block's bytes, which is also the name of the staged copy."""
 
 
 class StagingManifest(VersionedModel):

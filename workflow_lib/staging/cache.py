@@ -1,4 +1,7 @@
-"""Keeps staged blocks on a node's own disk, named by their digest, so that one user's jobs share the copies."""
+"""Keeps staged blocks on a node's own disk, named by their digest, so that one user's jobs share the copies.
+
+A block is a range of training samples, and to stage it is to copy it here from the shared filesystem.
+"""
 
 import errno
 import os
@@ -25,6 +28,7 @@ from workflow_lib.staging.blocks import Block
 from workflow_lib.staging.settings import StagingSettings
 
 COPY_THREADS = 8
+"""How many blocks are copied or verified at once."""
 RESERVED_DISK_FRACTION = 0.02
 """This fraction of the free space is left for whatever else the node writes."""
 
@@ -116,7 +120,7 @@ class NodeCache:
             yield stats
 
     def clear_stale_leases(self) -> None:
-        """Deletes the leases of jobs that have ended, and their sensitive blocks."""
+        """Deletes the leases of jobs that have ended, and those of their sensitive blocks that no live job uses."""
         with _lock(self._locks_dir / "cache"):
             self._sweep_leases()
 

@@ -1,4 +1,7 @@
-"""Copies a node's share of the training data to the node's own disk, or verifies the data in place."""
+"""Copies a node's share of the training data to the node's own disk, or verifies the data in place.
+
+To copy it is called staging. The data is divided into blocks, which are ranges of consecutive samples.
+"""
 
 import logging
 from collections.abc import Callable, Collection, Iterator, Sequence

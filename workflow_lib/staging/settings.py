@@ -1,4 +1,7 @@
-"""Defines the `staging` block of a run's config."""
+"""Defines the `staging` block of a run's config.
+
+A lane is one of the fixed partitions into which `batching.lanes` divides the training data.
+"""
 
 from typing import Any, Literal
 

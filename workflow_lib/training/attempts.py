@@ -1,6 +1,8 @@
 """Keeps the files of each attempt at a training, where an attempt is one launch of the training's processes.
 
 The newest attempt's folder is also a lease: until that attempt ends, no other may start.
+
+The supervisor is the process that starts and watches an attempt. A trial is a short attempt that trains no model.
 """
 
 import json
@@ -28,14 +30,17 @@ AttemptResult = tuple[OutcomeKind, str]
 
 
 class ExecutionConfig(FrozenModel):
-    """Says how and where an attempt runs. Changing any field continues the same training."""
+    """Says how and where an attempt runs. It may differ between the attempts at one training."""
 
     batching: BatchingSettings
+    """How a step's samples are split into micro-batches. Which samples those are was fixed when the run was planned."""
     parallel: AnyParallelSettings
     staging: StagingSettings
+    """How the training data is copied to each node's own disk."""
     checkpoint: CheckpointSettings
     watchdog: WatchdogSettings
     plugins: list[str]
+    """The plugins that every node and rank imports."""
     cpus: int
     """The number of CPUs on each node."""
     sensitive: list[str] = Field(default_factory=list)
@@ -43,8 +48,9 @@ class ExecutionConfig(FrozenModel):
     given_gpus: bool = False
     """Whether SLURM allocated GPUs to the job."""
     slurm_job: str | None = None
+    """The id of the SLURM job, or None outside SLURM."""
     container: list[str] | None = None
-    """The command prefix that runs a node's process in a container."""
+    """The command prefix that runs a node's process in a container. Without a container, it is empty or None."""
 
     @property
     def topology(self) -> Topology:
@@ -57,12 +63,12 @@ class LaunchSpec(VersionedModel):
     """Tells the node and rank processes what to run. The supervisor writes one for each attempt."""
 
     store: Path
-    """The root of the training's `RunStore`."""
+    """The folder that holds the training's inputs and results, which is the root of its `RunStore`."""
     placement: ExecutionConfig
     resume_step: int
     """The step whose checkpoint is loaded, or 0 to start from the base model."""
     deadline: float | None
-    """When the job's time runs out, in seconds since the epoch."""
+    """When the job's time runs out, in seconds since the epoch, or None if it has no time limit."""
     trial: bool = False
     """Whether to measure a few steps (`shardline trial`) instead of training."""
 
@@ -73,15 +79,16 @@ class AttemptOutcome(VersionedModel):
     kind: OutcomeKind
     message: str
     first_checkpoint: int
-    """The step that the attempt resumed from."""
+    """The step that the attempt resumed from, or 0 if it started from the base model."""
     last_checkpoint: int
-    """The step that the next attempt would resume from."""
+    """The step that the next attempt would resume from, or 0 if it would start from the base model."""
 
 
 class TrialReport(VersionedModel):
     """Holds what `shardline trial` measured, and the training time that it projects."""
 
     steps: int
+    """The number of steps of the whole training, not of the trial."""
     heaviest_step: int
     """The step with the highest estimated cost."""
     heaviest_step_tokens: int
@@ -89,10 +96,13 @@ class TrialReport(VersionedModel):
     peak_host_bytes: int
     """The highest peak resident memory of any rank."""
     peak_gpu_bytes: int | None
+    """The most GPU memory that torch reserved on any rank, or None on CPU."""
     checkpoint_bytes: int
+    """The size of one checkpoint, with the optimizer's state."""
     save_seconds: float
     load_seconds: float
     projected_hours: float
+    """The estimated time of all the training's steps, without start-up, validation and saves."""
 
 
 class Attempt:
@@ -101,11 +111,15 @@ class Attempt:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.owner_path = root / "owner.json"
+        """Names the process that holds the lease."""
         self.launch_spec_path = root / "orders.json"
         self.outcome_path = root / "outcome.json"
+        """Holds the `AttemptOutcome`. Writing this file ends the lease."""
         self.log_path = root / "attempt.log"
         self.rank_times_path = root / "ranks.jsonl"
+        """Has a line for each step, with every rank's times and token count."""
         self.rendezvous_path = root / "rendezvous.json"
+        """Tells the other nodes at which host and port to join node 0."""
         self.stop_request_path = root / "stop"
         """Creating this file makes the ranks save and stop after the current step."""
         self.trial_report_path = root / "trial.json"

@@ -1,4 +1,8 @@
-"""Builds a run's model and batch generator from its store."""
+"""Builds a run's model and batch generator from its store.
+
+The store is the folder with one training's inputs, such as its base weights and tokens. A packed batch joins its
+samples into one row, without padding.
+"""
 
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
@@ -34,12 +38,16 @@ from workflow_lib.training.store import RunStore
 MAX_PARAMS_FOR_FULL_CHECK = 10**9
 """`verify_model` cuts a larger model down to `NUM_LAYERS_TO_CHECK` layers, since it may not fit on one device."""
 NUM_LAYERS_TO_CHECK = 6
+"""How many of a large model's first layers `verify_model` keeps."""
 NUM_CHECK_CANDIDATES = 100
 """`verify_model` compares packed and padded outputs on the shortest two of this many first samples."""
 
 
 def build_model(store: RunStore, packed: bool, *, on_meta: bool = False, with_adapter: bool = True) -> TaskModel:
-    """Returns the model that a run starts from, with the same weights on every call, or with `on_meta`, with none."""
+    """Returns the model that a run starts from, with the same weights on every call, or with `on_meta`, with none.
+
+    `packed` makes it take packed batches. `with_adapter` adds the run's LoRA adapters, if it has any.
+    """
     spec, random_init = store.spec, store.spec.weights.is_config_only
     loader = ModelLoader(store.weights_dir, spec.overrides, on_meta, spec.tokenizer, random_init=random_init)
     with torch.random.fork_rng(devices=[]):
@@ -103,7 +111,10 @@ def verify_model(model: TaskModel, store: RunStore, packed: bool, device: torch.
 def build_batch_generator(
     store: RunStore, settings: BatchingSettings, rank: int, topology: Topology, staged_dir: Path | None = None
 ) -> BatchGenerator:
-    """Returns the generator of a data-parallel rank's batches, positioned at the run's first step."""
+    """Returns the generator of a data-parallel rank's batches, positioned at the run's first step.
+
+    `staged_dir` holds the node's own copy of the data. Without it, the samples are read from the store.
+    """
     spec, reference = store.spec, ReferenceLogProbs(store)
     collator = SequenceCollator(settings.packed, spec.tokenizer.pad_id)
     collate_samples = partial(spec.task.learner(spec.head).collate, rows=collator)

@@ -1,4 +1,7 @@
-"""Decides when a timed save is due, and when the job has just enough time left for a last save."""
+"""Decides when a timed save is due, and when the job has just enough time left for a last save.
+
+An attempt is one launch of a training. A save is resumable if it includes the optimizer's state.
+"""
 
 import math
 import time
@@ -13,7 +16,7 @@ SHUTDOWN_SECONDS = 15
 
 
 class SaveDuration(VersionedModel):
-    """Records how long the last resumable save took, so that the next attempt knows from its first step."""
+    """Records how long the last resumable save took, so that the next attempt can allow for it from its first step."""
 
     seconds: float
 
@@ -23,11 +26,13 @@ class CheckpointTimer:
     """Times steps and saves against the save interval and the job's deadline. Only resumable saves count."""
 
     every_minutes: float | None
+    """The interval between timed saves, or None for no timed saves."""
     deadline: float | None
-    """When the job's time runs out, as a reading of `clock`."""
+    """When the job's time runs out, as a reading of `clock`, or None if it has no time limit."""
     save_seconds: float | None
     """How long the last save took, or None before the training's first."""
     validation_seconds: float = 0.0
+    """How long this attempt's last validation took, or 0 before its first. The caller sets it after each validation."""
     clock: Callable[[], float] = time.time
 
     def __post_init__(self) -> None:
@@ -36,7 +41,12 @@ class CheckpointTimer:
 
     @property
     def margin_seconds(self) -> float:
-        """Returns how long before the deadline training must stop, to be sure of one more step, validation and save."""
+        """Returns how long before the deadline training must stop, to have time for another step, validation and save.
+
+        That is twice the sum of the last save and the slowest recent step, plus the last validation and
+        `SHUTDOWN_SECONDS`. What has not been measured counts as 0, so an attempt's first validation may overrun the
+        deadline.
+        """
         return 2 * ((self.save_seconds or 0) + max(self._step_seconds)) + self.validation_seconds + SHUTDOWN_SECONDS
 
     def record_step(self, seconds: float) -> None:

@@ -57,7 +57,10 @@ def write_checkpoint(
 
 
 def write_tensors(folder: Path, tensors: StateDict) -> None:
-    """Saves tensors from one rank as a temporary checkpoint, from which every rank can read its own shards."""
+    """Saves tensors from one rank as a temporary checkpoint, from which every rank can read its own shards.
+
+    Unlike `write_checkpoint`, it is not atomic and records no provenance.
+    """
     with _remove_on_failure(folder), _translate_checkpoint_errors(f"Writing {folder}"):
         dcp.save(tensors, storage_writer=dcp.FileSystemWriter(folder, sync_files=False), no_dist=True)
 

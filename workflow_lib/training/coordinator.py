@@ -1,4 +1,7 @@
-"""Makes rank 0's decisions between steps: when all ranks save or stop, and which checkpoints are kept."""
+"""Makes rank 0's decisions between steps: when all ranks save or stop, and which checkpoints are kept.
+
+The store is the training's folder, and an attempt is one launch of its processes.
+"""
 
 import time
 from typing import NamedTuple
@@ -21,7 +24,7 @@ class StepDecision(NamedTuple):
     final: bool = False
     """Whether training is complete, at its last step or by early stopping."""
     stop_reason: str | None = None
-    """Why training stops unfinished, if it does."""
+    """Why training stops unfinished, after a save. It is None if training goes on or is complete."""
 
 
 class Coordinator:
@@ -53,7 +56,7 @@ class Coordinator:
         self._timer.validation_seconds = self._lap_seconds()
 
     def decide_save_and_stop(self, step: int, reports: list[RankStepReport]) -> StepDecision:
-        """Returns whether to save and whether to stop after a step. The logs are flushed before a save."""
+        """Returns whether to save and whether to stop after a step. If it is to save, this method flushes the logs."""
         policy, monitor = self._policy, self._store.monitor
         final = step == self._store.spec.steps or bool(monitor and monitor.should_stop_early(self._best_steps))
         stop_reason = None if final else self._stop_reason(reports)

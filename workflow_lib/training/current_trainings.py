@@ -1,4 +1,7 @@
-"""Records which training each run of each config last planned, so that `shardline gc` keeps those trainings."""
+"""Records which training each run of each config last planned, so that `shardline gc` keeps those trainings.
+
+The store keeps each training in a folder that is named by its identity, a hash of its inputs.
+"""
 
 import os
 from pathlib import Path
@@ -15,7 +18,9 @@ class CurrentTraining(VersionedModel):
     project: str
     """The project's working directory, relative to the results folder. Two projects may share that folder."""
     config: str
+    """Names the config by its files and any overrides from the command line."""
     run: str
+    """The run's name in that config."""
     identity: str
     """The name of the training's folder in the store."""
 

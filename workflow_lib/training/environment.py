@@ -29,10 +29,12 @@ class GitCheckout(FrozenModel):
 
     commit: str
     dirty: bool
+    """Whether there are uncommitted changes to `CODE_FILE_PATTERNS`, or imported modules that git does not track."""
     diff_sha256: str | None = None
+    """The digest of the uncommitted diff, or None if none was recorded."""
     changed_files: list[str] = Field(default_factory=list)
     diff: str | None = Field(default=None, exclude=True, repr=False)
-    """The diff is never serialised, since it may hold secrets. The store keeps it in its private folder."""
+    """The diff's text. It is never serialised, since it may hold secrets, and is saved apart in a private folder."""
 
     @model_validator(mode="before")
     @classmethod
@@ -62,6 +64,7 @@ class SoftwareInfo(FrozenModel):
     """Describes the Python version, the installed packages and the state of Shardline's and the project's code."""
 
     python: str
+    """The version of Python."""
     packages: dict[str, str]
     """The version of each installed package."""
     code_digest: str
@@ -105,6 +108,7 @@ class HardwareInfo(FrozenModel):
 
     hosts: list[str]
     cpu: str
+    """The processor's model name."""
     memory_bytes: int
     cuda: str | None
     """The CUDA version that torch was built with, or None for a training on CPU."""

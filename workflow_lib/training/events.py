@@ -1,6 +1,8 @@
 """Sends events from the node and rank processes to the supervisor, as JSON lines on standard output.
 
 srun carries standard output across nodes, and a pipe, unlike a file, still works when the disk is full.
+
+The supervisor is the process that launched the training and watches it.
 """
 
 import json
@@ -16,6 +18,7 @@ from workflow_lib.core.errors import ShardlineError, format_error
 EVENT_PREFIX = "@shardline "
 """Starts each event's line, to tell it from what libraries print."""
 MAX_MESSAGE_CHARS = 3000
+"""The length at which the text of a log record or a failure is cut off."""
 MAX_LINE_BYTES = 4096
 """A write to a pipe of up to this size is never interleaved with another process's."""
 

@@ -1,4 +1,7 @@
-"""Exports the final model in transformers' format. It is made from a checkpoint, so all engines export alike."""
+"""Exports the final model in transformers' format. It is made from a checkpoint, so all engines export alike.
+
+The store is the folder that holds one training's inputs, checkpoints and final model.
+"""
 
 import logging
 from pathlib import Path

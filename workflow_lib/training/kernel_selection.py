@@ -22,7 +22,7 @@ from workflow_lib.training.engines.base import ParallelSettings
 FUSABLE_OPS = (varlen_attention, scaled_softmax, layer_norm, log_partition, viterbi)
 """The operations that have both a fused kernel and a PyTorch reference."""
 NUM_PROBE_TOKENS = 4096
-"""The size of the example input on which a fused kernel is compared with its reference."""
+"""The number of tokens in the example input on which a fused kernel is compared with its reference."""
 _ATTENTION_DROPOUT_KEYS = ("attention_probs_dropout_prob", "attention_dropout", "attn_pdrop")
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,10 @@ def build_workload(model: TaskModel, device: torch.device, dtype: torch.dtype, m
 
 
 def select_fused_kernels(model: TaskModel, parallel: ParallelSettings, packed: bool, workload: Workload) -> list[str]:
-    """Returns the names of the fused kernels to use, and logs each choice. Raises if a required kernel cannot run."""
+    """Returns the names of the fused kernels to use, and logs each choice. Raises if a required kernel cannot run.
+
+    It runs each candidate against its reference, and then on a GPU empties torch's cache and resets the peak memory.
+    """
     selected, rejected_by_reason = [], dict[str, list[str]]()
     for op in FUSABLE_OPS:
         setting, unused = getattr(parallel.kernels, op.name), _unused_reason(op, model, parallel, packed)

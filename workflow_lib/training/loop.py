@@ -1,4 +1,8 @@
-"""Runs the train loop on one rank. The loop knows no task and no engine."""
+"""Runs the train loop on one rank. The loop knows no task and no engine.
+
+An attempt is one launch of a training's processes, and a trial is a short attempt that only measures memory and speed.
+The store is the training's folder.
+"""
 
 import threading
 from contextlib import closing
@@ -26,7 +30,8 @@ def run_rank(
 ) -> AttemptResult:
     """Does one rank's part of an attempt: trains the remaining steps and exports the model, or runs a trial.
 
-    `staged_dir` holds this node's copy of the data. Setting `sigterm_event` makes all ranks save and stop.
+    Returns "finished" or "stopped", with a message for the user. `staged_dir` holds this node's copy of the data, if it
+    has one. Setting `sigterm_event` makes all ranks save and stop.
     """
     trainer = Trainer(attempt, launch_spec, world, phase_tracker, staged_dir)
     if launch_spec.trial:

@@ -1,6 +1,7 @@
 """Scales the loss dynamically for fp16, with a state that every engine can save and load."""
 
 INIT_SCALE = 2**16
+"""The loss scale at the start of a training."""
 GROWTH_INTERVAL = 1000
 """The scale doubles after this many steps without an overflow."""
 
@@ -14,6 +15,7 @@ class DynamicLossScaler:
     def __init__(self, enabled: bool) -> None:
         self._enabled = enabled
         self.scale = float(INIT_SCALE) if enabled else 1.0
+        """The factor by which the loss is multiplied before the backward pass."""
         self._steps_at_scale = 0
 
     @property

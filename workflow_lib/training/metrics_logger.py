@@ -1,4 +1,7 @@
-"""Writes rank 0's logs of a training: steps, validations, each rank's times, and TensorBoard scalars."""
+"""Writes rank 0's logs of a training: steps, validations, each rank's times, and TensorBoard scalars.
+
+The store is the training's folder. An attempt is one launch of its processes, which the supervisor watches.
+"""
 
 import logging
 import math
@@ -27,10 +30,12 @@ class RankStepReport(NamedTuple):
     reports_metrics: bool
     """Whether this rank's keys, tokens and loss count. Tensor- and pipeline-parallel ranks repeat one another's."""
     sample_keys: list[str]
+    """The identifiers of this rank's samples in the step."""
     num_tokens: int
     loss: float
-    """The loss, summed over this rank's targets."""
+    """The loss, summed over this rank's samples and not yet divided by the step's number of loss terms."""
     phase_seconds: dict[str, float]
+    """The time since the last report that the rank spent in each phase, such as `data` or `forward`."""
     got_sigterm: bool
 
 
@@ -48,7 +53,10 @@ class MetricsLogger:
     def log_step(
         self, step: Step, lr: float, grad_norm: float | None, reports: list[RankStepReport], seconds: float
     ) -> None:
-        """Logs a step and tells the supervisor of it. Raises if the loss or the gradient norm is not finite."""
+        """Logs a step and tells the supervisor of it. Raises if the loss or the gradient norm is not finite.
+
+        A `grad_norm` of None means that fp16 overflowed and the step was skipped. It also warns of a rank that lags.
+        """
         number, counted = step.number, [report for report in reports if report.reports_metrics]
         keys = [key for report in counted for key in report.sample_keys]
         loss = sum(report.loss for report in counted) / step.targets

@@ -11,6 +11,7 @@ from workflow_lib.models.modules import get_backbone_parameters
 from workflow_lib.training.settings import TrainingSettings
 
 ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
+"""The names of Adam's first and second moment in an optimizer's state."""
 
 
 def weight_key(name: str) -> str:
@@ -41,6 +42,7 @@ class OptimizerCounters(NamedTuple):
     loss_scale: float = 0.0
     """The fp16 loss scale, or 0 in other precisions."""
     steps_at_scale: int = 0
+    """The number of steps since the loss scale last changed, which decides when it next doubles."""
 
     def to_tensors(self) -> dict[str, Tensor]:
         """Returns the counters as entries of a checkpoint."""

@@ -13,9 +13,11 @@ class DecodedSample(NamedTuple):
     """Holds a training sample as text, with the parts that the loss covers marked."""
 
     key: str
+    """Identifies the sample among all datasets."""
     sources: list[str]
     """The place in the raw files of each record in the sample."""
     preview: SamplePreview
+    """The decoded text in pieces, with marks for those that the loss covers."""
 
     def to_json(self) -> dict[str, object]:
         """Returns the sample as a JSON object, which lists `sources` only if there are several."""
@@ -25,7 +27,10 @@ class DecodedSample(NamedTuple):
 
 
 def decode_step_samples(store: RunStore, step: int) -> list[DecodedSample]:
-    """Returns the samples that a step trains on, over all ranks. Raises if the step is not one of this training's."""
+    """Returns the samples that a step trains on, over all ranks. Raises if the step is not one of this training's.
+
+    `store` is the training's folder, and steps are counted from 1.
+    """
     spec, parent = store.spec, store.spec.parent
     if not 1 <= step <= spec.steps:
         raise ShardlineError(f"There is no step {step:,}: the run has {spec.steps:,}.")

@@ -13,7 +13,12 @@ from workflow_lib.training.settings import WatchdogSettings
 Phase = Literal[
     "staging", "start", "load", "data", "forward", "backward", "update", "pipeline", "sync", "validate", "save", "done"
 ]
-"""A pipeline stage is in `pipeline` between its forward passes: in a backward pass, in the update, or waiting."""
+"""Names what a rank is doing.
+
+In `staging` its node copies the data to local disk, in `start` the rank starts up, and in `load` it reads weights. In
+`data` it waits for a step's batches, `update` is the optimizer's step, and in `sync` the ranks report to rank 0. A
+pipeline stage is in `pipeline` between its forward passes: in a backward pass, in the update, or waiting.
+"""
 PHASES: tuple[Phase, ...] = get_args(Phase)
 
 _SLOT = struct.Struct("qqq")
@@ -25,6 +30,7 @@ class RankProgress(NamedTuple):
     phase_count: int
     """The number of phases entered so far. Among ranks that do the same work, the others wait for the lowest."""
     step: int
+    """The step that the rank is in, counted from 1, or 0 before its first."""
     phase: Phase
 
 
@@ -68,7 +74,10 @@ class PhaseTracker:
         self._since = time.perf_counter()
 
     def enter(self, phase: Phase, step: int | None = None) -> None:
-        """Ends the current phase and begins another, in the same step unless `step` is given."""
+        """Ends the current phase and begins another, in the same step unless `step` is given.
+
+        With a table, it also schedules a dump of the stack, in case the phase lasts nearly to its time limit.
+        """
         now = time.perf_counter()
         self._seconds[self.progress.phase] += now - self._since
         self._since = now

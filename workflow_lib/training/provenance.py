@@ -1,4 +1,7 @@
-"""Defines `provenance.json`, which records the data, config, code and hardware behind a checkpoint or a model."""
+"""Defines `provenance.json`, which records the data, config, code and hardware behind a checkpoint or a model.
+
+An attempt is one launch of a training's processes. The store keeps each training in a folder of its own.
+"""
 
 from collections.abc import Iterator
 from datetime import datetime
@@ -15,28 +18,37 @@ from workflow_lib.training.environment import HardwareInfo, SoftwareInfo
 from workflow_lib.training.spec import RunLocation, TokenizedDataset
 
 LOOP_VERSION = 2
-"""Raise this with a fix that changes the result of only some runs, and describe those runs in upgrades.py."""
+"""The version of the train loop, which each segment records so that results of a known bug can be found.
+
+Raise it with a fix that changes the result of only some runs, and describe those runs in upgrades.py.
+"""
 
 
 class TrainingSegment(FrozenModel):
     """Describes the consecutive steps that one attempt trained, and the settings and machines that it used."""
 
     attempt: int
+    """The attempt's number, counted from 1."""
     first_step: int
     last_step: int
+    """The last step that the attempt contributed. It is included, like `first_step`."""
     began: datetime
     ended: datetime
     parallel: dict[str, Any]
     batching: dict[str, Any]
     device: str
+    """The GPU's model name, or "cpu"."""
     precision: str
     kernels: tuple[str, ...] = ()
     """The names of the fused kernels that ran."""
     threads: int
+    """The number of torch's CPU threads on each rank."""
     hardware: HardwareInfo
     slurm_job: str | None
+    """The id of the SLURM job, or None outside SLURM."""
     software: SoftwareInfo
     loop_version: int = 1
+    """The `LOOP_VERSION` that trained these steps. Files from before it was recorded have 1."""
 
     @property
     def config_blocks(self) -> dict[str, Any]:
@@ -48,14 +60,16 @@ class DatasetProvenance(FrozenModel):
     """Describes one split that a training read: its raw files, its shards, and how much of it was consumed."""
 
     name: str
+    """The dataset's name."""
     split: str
     files: list[RawFile]
     shards: list[ShardInfo]
     samples: int
+    """The number of samples in the split after tokenizing."""
     content: str
     """The digest of the split's tokens and labels."""
     consumed_samples: int = 0
-    """This counts only the training's own steps. `Provenance.resumed_from` has the counts for earlier steps."""
+    """How many samples were trained on, with repeats. `Provenance.resumed_from` counts those of earlier steps."""
     consumed_tokens: int = 0
 
     @field_validator("files")
@@ -95,20 +109,25 @@ class Provenance(VersionedModel):
     steps: int
     """The number of steps that were planned. `step` is the one that was saved here."""
     consumed_samples: int
+    """How many samples were trained on up to `step`, with repeats, including those of `resumed_from`."""
     resumable: bool
     """Whether the checkpoint holds the optimizer's state."""
     final: bool
-    """Whether training ended here, at its last step or early."""
+    """Whether training ended here, at its last step or early. An exported model has True, even from an earlier step."""
     plan: str
-    """The fingerprint of the plan, which fixes the samples of every step."""
+    """The digest of the plan, which fixes the samples of every step."""
     datasets: list[DatasetProvenance]
     selected_on: list[DatasetProvenance]
     """The validation data, if it decided when to stop or which step became the model."""
     weights: FetchMetadata
+    """Where the base model came from, and the digests of its files."""
     tokenizer: FetchMetadata
     labels: list[str]
+    """The labels of the model's head. The list is empty for a task without labels."""
     config: dict[str, Any]
+    """The resolved config of the run, its base runs and its datasets, without secrets."""
     location: RunLocation
+    """The project's folders when the training was planned."""
     stretches: list[TrainingSegment]
     """A segment for each attempt that led to this step, oldest first, including those of `resumed_from`."""
     files: dict[str, str]

@@ -2,6 +2,8 @@
 
 The configs are patched when the store's model is exported, and again in each run's copy. By then the run may have
 other settings for prediction, or the model may have been exported by an earlier release.
+
+The store is the folder of one training, which several runs may share. To publish is to give a run its own copy.
 """
 
 import json
@@ -38,7 +40,10 @@ def select_export_settings(run_config: dict[str, Any]) -> dict[str, Any]:
 def publish_model(
     store: RunStore, target: Path, tokenizer_metadata_path: Path, task: TaskSettings, settings: dict[str, Any]
 ) -> None:
-    """Copies the store's model to `target`, with the run's current tokenizer files and export `settings`."""
+    """Copies the store's model to `target`, with the run's current tokenizer files and export `settings`.
+
+    It replaces `target`. The weights are hard-linked where possible, and the provenance is updated to match the copy.
+    """
     provenance = Provenance.read(store.model_dir / PROVENANCE_FILE)
     tokenizer = TokenizerMetadata.read(tokenizer_metadata_path)
     for block, values in settings.items():

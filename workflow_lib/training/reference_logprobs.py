@@ -1,4 +1,7 @@
-"""Computes and stores the starting model's log-probabilities, for tasks such as DPO whose loss compares with them."""
+"""Computes and stores the starting model's log-probabilities, for tasks such as DPO whose loss compares with them.
+
+They are kept in the store, the training's folder.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -15,7 +18,7 @@ from workflow_lib.tasks.learner import REFERENCE_LOG_PROBS
 from workflow_lib.training.store import RunStore
 
 SAMPLES_PER_FILE = 2048
-"""An interruption loses at most one file's work."""
+"""How many consecutive sample indices share a file. An interruption loses at most one file's work."""
 TRAIN_KEY = "train"
 """The `data_key` of the training data."""
 

@@ -9,6 +9,7 @@ from workflow_lib.core.settings import Settings, raise_validation_errors
 from workflow_lib.models.settings import LoraSettings
 
 Ratio = Annotated[float, Field(ge=0, le=1)]
+"""A number from 0 to 1, both included."""
 AdamBeta = Annotated[float, Field(ge=0, lt=1)]
 Precision = Literal["fp32", "bf16", "fp16"]
 LrSchedule = Literal[
@@ -21,8 +22,10 @@ LrSchedule = Literal[
     "inverse_sqrt",
     "warmup_stable_decay",
 ]
+"""The schedules of the learning rate, named as in transformers. All but `constant` begin with the warmup."""
 
 DEFAULT_EPOCHS = 3
+"""The number of epochs if neither `epochs` nor `max_steps` is given."""
 DEFAULT_WARMUP_RATIO = 0.1
 
 

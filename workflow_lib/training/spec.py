@@ -1,4 +1,7 @@
-"""Defines `RunSpec`, the record of a training's inputs, and the identity that is hashed from it."""
+"""Defines `RunSpec`, the record of a training's inputs, and the identity that is hashed from it.
+
+The identity names the training's folder in the store, so runs with equal inputs share one training.
+"""
 
 from typing import Any
 
@@ -14,13 +17,17 @@ from workflow_lib.tasks.base import AnyTask, Head
 from workflow_lib.training.settings import TrainingSettings
 
 RESULT_VERSION = 1
-"""Raise this when a change to the loop changes every run's numbers. tests/loss_curves.json shows when that happens."""
+"""A part of every identity, so that raising it makes every run train again.
+
+Raise it when a change to the loop changes every run's numbers. tests/loss_curves.json shows when that happens.
+"""
 
 
 class TokenizedDataset(FrozenModel):
     """Describes one tokenized split that a training reads."""
 
     cache: CacheManifest
+    """Lists the files of the split's tokens, and the raw files and shards that they came from."""
     content: str
     """The digest of the tokens and labels alone, whatever files they came from."""
 
@@ -31,6 +38,7 @@ class ParentCheckpoint(FrozenModel):
     identity: str
     step: int
     consumed_samples: int
+    """How many samples had been trained on by that step, with repeats."""
     files: dict[str, str]
     """The digest of each of the checkpoint's files."""
 
@@ -47,6 +55,7 @@ class PartialRunSpec(VersionedModel):
     """Reads the fields of a stored `RunSpec` that do not need its task's plugin to be imported."""
 
     model_config = ConfigDict(extra="ignore")
+    """Skips the stored fields that this class does not declare."""
 
     format_version: int = 2
     run: str
@@ -61,28 +70,33 @@ class RunSpec(VersionedModel):
 
     format_version: int = 2
     data: list[TokenizedDataset]
+    """The train split of each dataset."""
     plan: str
-    """The fingerprint of the plan, which fixes the samples of every step."""
+    """The digest of the plan, which fixes the samples of every step."""
     steps: int
+    """The number of planned steps, including those of `parent`."""
     longest: int
-    """The number of tokens in the longest training sample."""
+    """The number of tokens in the longest training or validation sample, and at most `cutoff_len`."""
     weights: WeightsMetadata
     overrides: dict[str, Any]
     """The run's changes to the base model's config."""
     tokenizer: TokenizerMetadata
     task: AnyTask
     head: Head
+    """Describes the task's output layer, such as its labels and whether the base model already has it."""
     training: TrainingSettings
     selection: str | None
     """The digest of the validation data and rule, if they decide when to stop or which step becomes the model."""
     parent: ParentCheckpoint | None
+    """The checkpoint that `resume_from` names, or None."""
     plugin_code: str | None
-    """The digest of the source of the plugins that the run uses."""
+    """The digests of the source of the run's task and model plugins, joined, or None if it uses neither."""
     plugin_imports: str | None = None
     """The digest of the user's other modules that those plugins import."""
     replaces: str | None = None
     """The identity of an earlier training of the same run, whose result a bug made wrong."""
     run: str
+    """The name of the run that first planned this training."""
     location: RunLocation
     config: dict[str, Any]
     """The resolved config of the run and its datasets, as it stood when this training was first planned."""
@@ -132,6 +146,8 @@ class PlanMetadata(VersionedModel):
 
     identity: str
     fingerprint: str
+    """A digest of the settings and raw files that the plan was made from, which shows whether it is out of date."""
     steps: int
     samples: int
+    """The number of samples in all planned steps, counted again in each epoch. `tokens` counts theirs."""
     tokens: int

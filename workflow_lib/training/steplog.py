@@ -10,7 +10,10 @@ from workflow_lib.core.digests import digest_value
 
 
 def digest_sample_keys(keys: list[str]) -> str:
-    """Returns a digest of a step's samples that does not depend on their order, or on how ranks shared them."""
+    """Returns a digest of a step's samples that does not depend on their order, or on how ranks shared them.
+
+    The log records it as `batch_digest`, so that an audit can confirm which samples the step trained on.
+    """
     return digest_value(sorted(keys))[:16]
 
 

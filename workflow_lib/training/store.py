@@ -1,4 +1,8 @@
-"""Manages `results/store/<identity>/`, the folder with everything that one training reads and writes."""
+"""Manages `results/store/<identity>/`, the folder with everything that one training reads and writes.
+
+An attempt is one launch of the training's processes, and only the attempt that holds the lease may train. A parent is
+the checkpoint of another training that `resume_from` names.
+"""
 
 import copy
 import logging
@@ -42,18 +46,25 @@ class RunStore:
         self.root = root
         self.spec_path = root / "run.json"
         self.weights_dir = root / "base" / "weights"
+        """Holds the base model that training starts from, not the trained weights."""
         self.tokenizer_dir = root / "base" / "tokenizer"
         self.staging_path = root / "staging.json"
+        """Lists the blocks of training samples that nodes stage, which is to copy them to their own disks."""
         self.step_log_path = root / "steps.jsonl"
         self.attempts_dir = root / "attempts"
         self.trials_dir = root / "trials"
+        """Holds the attempts of `shardline trial`, which only measure memory and speed."""
         self.save_duration_path = root / "save-time.json"
+        """Records how long the last resumable save took, so that a job can stop in time."""
         self.validation_log_path = root / "validation.jsonl"
         self.tensorboard_dir = root / "tensorboard"
         self.model_dir = root / "model"
+        """Holds the final model, and exists only once training has finished."""
         self.reference_logprobs_dir = root / "baselines"
+        """Holds the starting model's log-probabilities, for tasks such as DPO."""
         self.scores_dir = root / "scores"
         self.private = PrivateFolder(root / "private")
+        """Holds what may be secret: uncommitted diffs and full download URLs."""
         self._monitor_path = root / "monitor.json"
         self._planned_by_dir = root / "planned-by"
 
@@ -76,7 +87,8 @@ class RunStore:
     def create(self, spec: RunSpec, plan: Plan, source_dirs: Sequence[Path]) -> None:
         """Creates the folder and links the inputs into it. If the folder exists, only restores damaged inputs.
 
-        `source_dirs` are the folders of the weights, the tokenizer, any parent checkpoint, and each dataset.
+        A folder that was never launched, and was planned from other raw files, is deleted and made anew. `source_dirs`
+        are the folders of the weights, the tokenizer, any parent checkpoint, and each dataset.
         """
         if self._is_stale_and_untrained(spec):
             files.remove_folder(self.root)
@@ -184,7 +196,7 @@ class RunStore:
             yield f"{cache.dataset}: {format_count(cache.num_samples, 'sample')} of {content}, in {where}."
 
     def open_sample_reader(self, staged_dir: Path | None = None) -> BlockReader:
-        """Returns a function from a training sample's index to the sample. It prefers the copies in `staged_dir`."""
+        """Returns a function from a training sample's index to the sample. It reads from `staged_dir`, if given."""
         if not self.staging_path.exists():
             raise ShardlineError("The run is planned but not staged. Finish with `snakemake --cores 2 prepare`.")
         return BlockReader(self.train_readers, StagingManifest.read(self.staging_path).blocks, staged_dir)
@@ -230,7 +242,10 @@ class RunStore:
     def build_provenance(
         self, step: int, segments: list[TrainingSegment], resumable: bool, final: bool, digests: dict[str, str]
     ) -> Provenance:
-        """Returns the provenance for a step's checkpoint or model, whose files have the given digests."""
+        """Returns the provenance for a step's checkpoint or model, whose files have the given digests.
+
+        `segments` has the range of steps that each attempt trained, oldest first.
+        """
         spec, config, describe = self.spec, copy.deepcopy(self.spec.config), DatasetProvenance.from_training_data
         consumed = self.plan.count_consumed(step, [data.cache.num_samples for data in spec.data])
         config["runs"][spec.run] |= segments[-1].config_blocks if segments else {}  # they may change after planning

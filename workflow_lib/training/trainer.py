@@ -1,4 +1,8 @@
-"""Puts together one rank's model, engine and data from the store, and offers the operations that the loop calls."""
+"""Puts together one rank's model, engine and data from the store, and offers the operations that the loop calls.
+
+The store is the training's folder. An attempt is one launch of its processes, and a segment is provenance's record of
+the steps that one attempt trained.
+"""
 
 import gc
 import logging
@@ -45,22 +49,27 @@ class Trainer:
     """Trains, evaluates, saves and loads on one rank. Every rank must make the same calls in the same order."""
 
     engine: Engine
-    """The engine exists once `setup` has run."""
+    """Spreads the model over the ranks, with DDP, FSDP2 or DeepSpeed. It exists once `setup` has run."""
 
     def __init__(
         self, attempt: Attempt, launch: LaunchSpec, world: DistributedContext, phases: PhaseTracker, staged: Path | None
     ) -> None:
-        """Opens the batches after the step that `launch` resumes from. `staged` holds this node's copy of the data."""
+        """Opens the batches after the step that `launch` resumes from. `staged` holds this node's copy of the data.
+
+        Rank 0 also saves the code's uncommitted diffs in the store's private folder, unless a dataset is sensitive.
+        """
         self.store = store = RunStore(launch.store)
         self.world = world
         self.phase_tracker = phases
         self.learner = store.spec.task.learner(store.spec.head)
+        """The task's code that collates samples and measures the model's outputs."""
         self.reference_logprobs = ReferenceLogProbs(store)
         self._parallel, self._batching = launch.placement.parallel, launch.placement.batching
         self._dp_rank, topology = self._parallel.dp_rank(world.rank), launch.placement.topology
         self.reports_metrics = self._parallel.reports_metrics(world.rank)
         """Whether this rank's loss and samples count, rather than repeat another rank's."""
         self.batches = builders.build_batch_generator(store, self._batching, self._dp_rank, topology, staged)
+        """Yields this rank's micro-batches for each remaining step."""
         self.batches.seek(launch.resume_step)
         self._saves_adapter_only = store.spec.training.lora is not None
         self._base_weights_dir = store.root / f".start-{attempt.number}{'-trial' if launch.trial else ''}.partial"
@@ -127,7 +136,10 @@ class Trainer:
         return loss, scores
 
     def save_checkpoint(self, folder: Path, step: int, *, resumable: bool = True, final: bool = False) -> None:
-        """Saves the weights, or under LoRA only the trainable ones, and if `resumable`, the optimizer's state."""
+        """Saves the weights, or under LoRA only the trainable ones, and if `resumable`, the optimizer's state.
+
+        `final` records in the provenance that training is complete at this step.
+        """
         self.phase_tracker.enter("save")
         state = self.engine.state_dict(resumable, self._saves_adapter_only)
         state |= builders.get_persistent_buffers(self._net) | {"step": torch.tensor(step)}

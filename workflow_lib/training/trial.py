@@ -1,4 +1,7 @@
-"""Tries a run out before it is queued: its most expensive step, a save, a resume, and some ordinary steps."""
+"""Tries a run out before it is queued: its most expensive step, a save, a resume, and some ordinary steps.
+
+This is called a trial. It runs as an attempt (one launch of the ranks) of its own, and keeps no weights.
+"""
 
 import resource
 import sys

@@ -1,6 +1,9 @@
 """Carries trainings over from earlier releases: finds those that a bug made wrong, and upgrades the others' files.
 
 The engine and the batching strategy are not part of an identity, so bugs are found from each training's provenance.
+
+An identity is the hash of a training's inputs, and names its folder in the store. A segment is the range of steps that
+one launch trained.
 """
 
 import json
@@ -23,7 +26,10 @@ from workflow_lib.training.store import RunStore
 
 
 def resolve_spec_against_store(spec: RunSpec, layout: ResultsLayout) -> RunSpec:
-    """Returns `spec`, adjusted so that its identity reuses an earlier release's training unless a bug affected it."""
+    """Returns `spec`, adjusted so that its identity reuses an earlier release's training unless a bug affected it.
+
+    It may write the digest of the plugins' imports into the folder of a training from before that was recorded.
+    """
     if spec.plugin_imports and not layout.store_dir(spec.identity).exists():
         earlier = spec.model_copy(update={"plugin_imports": None})
         if _adopt_plugin_imports(RunStore(layout.store_dir(earlier.identity)), spec.plugin_imports):

@@ -1,4 +1,7 @@
-"""Decides when to validate during training, which steps are the best, and when to stop early."""
+"""Decides when to validate during training, which steps are the best, and when to stop early.
+
+A training's identity is the hash of its inputs. A run whose identity changes is trained again.
+"""
 
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -9,6 +12,7 @@ from workflow_lib.training.settings import ValidationSettings
 from workflow_lib.training.spec import TokenizedDataset
 
 LOSS_METRIC = "loss"
+"""The name of the mean validation loss, in the log and in `validation.metric`."""
 
 
 class ValidationMonitor(VersionedModel):

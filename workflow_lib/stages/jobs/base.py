@@ -1,4 +1,8 @@
-"""The base class of all jobs, which digests a job's settings and code, runs its stage and stamps its outputs."""
+"""The base class of all jobs, which digests a job's settings and code, runs its stage and stamps its outputs.
+
+A stage is the function that does a rule's work. A stamp is a hidden file beside an output, which records what the
+output was built from. The config snapshot is the resolved config, with the digests of its raw files.
+"""
 
 import importlib
 import inspect
@@ -30,6 +34,7 @@ class JobContext:
     layout: ResultsLayout
     num_cpus: int = 1
     on_cluster: bool = False
+    """Whether the workflow submits its jobs to SLURM."""
 
 
 def no_rerun_field() -> Any:

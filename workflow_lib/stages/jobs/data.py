@@ -1,4 +1,9 @@
-"""Jobs that turn a dataset's raw files into validated shards and token caches."""
+"""Jobs that turn a dataset's raw files into validated shards and token caches.
+
+In each job, `stage` names its Snakemake rule and the function that does the work, and `module` names the module of
+`workflow_lib.stages` that has that function. A part is one parallel job's share of a split's shards. A leak is a
+training record that is also held out.
+"""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -26,6 +31,7 @@ class DatasetSplit(FrozenModel):
 
     dataset: str
     name: str
+    """The split's name, such as `train`."""
     num_parts: int
     """How many parallel jobs share the split's shards, in each of `convert`, `validate_part` and `encode`."""
 
@@ -54,7 +60,9 @@ class EncodingSpec(FrozenModel):
 
     tokenizer: TokenizerSource
     task: AnyTask
+    """The task, with the settings that do not affect tokenizing reset to their defaults."""
     cutoff_len: int
+    """The most tokens in a sample."""
 
     @classmethod
     def for_run(cls, config: Config, run: str) -> Self:
@@ -86,6 +94,7 @@ class SplitJob(Job):
 
     split: DatasetSplit
     sensitive: bool = no_rerun_field()
+    """Whether the dataset is sensitive, so that only their owner may read the files and logs that hold its text."""
 
     @classmethod
     def from_snapshot(cls, snapshot: ConfigSnapshot, dataset: str, split: str, **fields: Any) -> Self:
@@ -110,8 +119,11 @@ class ConvertJob(SplitJob):
     module = "convert"
 
     part: int
+    """The index of the part, from 0."""
     settings: AnyDataset
+    """The dataset's format and the settings with which this split is read."""
     files: list[RawInput]
+    """All the split's raw files, whichever part this is."""
 
     @classmethod
     def from_snapshot(cls, snapshot: ConfigSnapshot, dataset: str, split: str, **fields: Any) -> Self:
@@ -158,6 +170,7 @@ class ValidatePartJob(SplitJob):
     module = "validate"
 
     part: int
+    """The index of the part, from 0."""
 
     def inputs(self, layout: ResultsLayout) -> list[Path]:
         return [self.split.manifest_path(layout)]
@@ -176,6 +189,7 @@ class ValidateJob(Job):
     dataset: str
     splits: list[DatasetSplit]
     checks: ValidationRules
+    """The dataset's rules, such as what to do about duplicates and leaks."""
     download_digests: list[str] = no_rerun_field()
     """The sha256 of each of the dataset's downloads, which are made private if the dataset is sensitive."""
 
@@ -211,6 +225,7 @@ class EncodeJob(SplitJob):
     module = "encode"
 
     part: int
+    """The index of the part, from 0."""
     encoding: EncodingSpec
     drops_records: bool
     """Whether validation lists records to leave out of this split. If so, a change to any split reruns this job."""

@@ -1,4 +1,8 @@
-"""Jobs that score runs, write their reports and compare them."""
+"""Jobs that score runs, write their reports and compare them.
+
+In each job, `stage` names its Snakemake rule and the function that does the work, and `module` names the module of
+`workflow_lib.stages` that has that function. `run` is the run's name in the config.
+"""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -26,11 +30,13 @@ class ScoreJob(Job):
     task: AnyTask
     splits: list[DatasetSplit]
     train_splits: list[DatasetSplit]
+    """The splits that the run trained on, with which the error analysis compares the held-out records."""
     drops_by_train_dataset: dict[str, bool]
-    """Maps each training dataset of this run and its base runs to whether validation drops records from it."""
+    """Maps each training dataset of this run and its base runs to whether its duplicates or leaks are left out."""
     dataset_settings: dict[str, Any] = no_rerun_field()
-    """The settings of the held-out datasets, which `audit --verify` needs to read their files."""
+    """The settings of the run's datasets by name. `audit --verify` needs them to read the held-out files."""
     sensitive_datasets: list[str]
+    """The run's sensitive datasets, whose text the error analysis must not quote."""
 
     @classmethod
     def from_snapshot(cls, snapshot: ConfigSnapshot, run: str) -> Self:
@@ -72,9 +78,11 @@ class ReportJob(Job):
     run: str
     task: AnyTask
     datasets: list[str]
+    """The names of all datasets that the run trains or is scored on."""
     gallery_splits: list[DatasetSplit]
-    """The splits whose media are shown as thumbnails: the last split of each dataset."""
+    """The splits whose media are shown as thumbnails: each dataset's last, or none for text or sensitive data."""
     sensitive_datasets: list[str]
+    """The run's sensitive datasets, whose text the report does not quote."""
 
     @classmethod
     def from_snapshot(cls, snapshot: ConfigSnapshot, run: str) -> Self:
@@ -98,7 +106,9 @@ class VariantRuns(FrozenModel):
     """Names the runs that differ only in their seed, and so form one row of a leaderboard."""
 
     name: str
+    """The row's label: the variant's name in its sweep, or else its runs' names."""
     sweep: str | None
+    """The name of the sweep (a set of variants that the config names together), or None if it is in none."""
     runs: list[str]
     ranking_split: str
     """The name of the validation split by which the variant is ranked."""

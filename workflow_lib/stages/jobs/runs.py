@@ -1,4 +1,11 @@
-"""Jobs that analyze, plan, train and predict for one run."""
+"""Jobs that analyze, plan, train and predict for one run.
+
+In each job, `stage` names its Snakemake rule and the function that does the work, and `module` names the module of
+`workflow_lib.stages` that has that function. `run` is the run's name in the config.
+
+A run's plan fixes the samples of every step. Its training is kept in a folder of the store, which is named by the
+training's identity, a hash of its inputs. To stage data is to copy it, in blocks of samples, to a node's own disk.
+"""
 
 import inspect
 from collections.abc import Iterable, Sequence
@@ -37,6 +44,7 @@ class DataMixture(FrozenModel):
     """Describes a run's training data: the train splits, how they are mixed, and how they are tokenized."""
 
     splits: list[DatasetSplit]
+    """The train split of each dataset. It is empty if the run trains no step."""
     portions: dict[str, MixtureEntry]
     """Maps each dataset to its weight and sample limit in the mixture."""
     encoding: EncodingSpec
@@ -49,7 +57,10 @@ class DataMixture(FrozenModel):
         return cls(splits=splits, portions=portions, encoding=EncodingSpec.for_run(snapshot.config, run))
 
     def build_corpus(self, readers: Sequence[CacheReader]) -> CorpusIndex:
-        """Returns the index of all training samples, with each dataset's quota. `readers` has one for each split."""
+        """Returns the index of all training samples, and how many each dataset gives to an epoch.
+
+        `readers` has one for each split.
+        """
         sizes = {split.dataset: reader.cache.num_samples for split, reader in zip(self.splits, readers, strict=True)}
         quotas, subsets = compute_nonzero_quotas(self.portions, sizes), compute_subset_sizes(self.portions, sizes)
         samples_per_epoch = None if quotas == sizes else list(quotas.values())
@@ -72,19 +83,23 @@ class AnalyzeJob(Job):
     held_out_splits: list[DatasetSplit]
     task: AnyTask
     batching: BatchingSettings = no_rerun_field()
+    """The run's batching without its limits on a micro-batch's size, so that no forecast depends on them."""
     strategy: str
     """Repeats `batching.strategy`, so that a change to the strategy reruns the job."""
     step_rule: GlobalBatchSpec
     """Decides which samples form one optimizer step."""
     seed: int
     epochs: int | None
+    """The number of passes over the data, or None if `max_steps` sets the length instead."""
     max_steps: int | None
     root_weights: ModelSource
     """The base weights of the first run in the lineage. They have this run's size, and exist before any training."""
     overrides: dict[str, Any]
     """The changes to the model's Hugging Face config."""
     lora_rank: int | None
+    """The rank of the LoRA adapters, or None without LoRA."""
     num_kept_checkpoints: int
+    """The sum of `keep_last` and `keep_best`, for the forecast of disk use."""
 
     @classmethod
     def from_snapshot(cls, snapshot: ConfigSnapshot, run: str) -> Self:
@@ -137,14 +152,16 @@ class PlanJob(Job):
     """Every dataset that the run trains or is scored on. All must pass validation first."""
     model: ModelSettings
     weights: ModelSource
+    """Where the base model's weights come from."""
     task: AnyTask
     step_rule: GlobalBatchSpec
     """Decides which samples form one optimizer step."""
     training: TrainingSettings
     validation: ValidationSettings | None
+    """The rule for validation during training, or None if there is none."""
     validation_splits: list[DatasetSplit]
     resume_checkpoint_digest: str | None
-    """A digest of the checkpoint that `resume_from` names."""
+    """A digest of the checkpoint that `resume_from` names, or None without `resume_from`."""
     plugin_code: PluginDigests | None
     """The digests of the task's code, if a plugin defines the task."""
     model_plugin_code: dict[str, PluginDigests]
@@ -154,11 +171,13 @@ class PlanJob(Job):
     config: dict[str, Any] = no_rerun_field()
     """The resolved config of the run, to be recorded in the store."""
     config_name: str = no_rerun_field()
+    """Names the config by its files and overrides. `shardline gc` keeps each config's current trainings."""
     urls: dict[str, str] = no_rerun_field()
     """Maps each download's sha256 to its URL with the path, which the store keeps private."""
     sensitive: bool
+    """Whether a dataset of the run is sensitive, so that only its owner may open the store folder."""
     fingerprint: str
-    """A digest of the settings and raw files that decide the plan."""
+    """A digest of the settings and raw files that decide the plan, which later shows whether the plan is stale."""
 
     @classmethod
     def from_snapshot(cls, snapshot: ConfigSnapshot, run: str) -> Self:
@@ -211,6 +230,7 @@ class StageJob(Job):
     task: AnyTask
     """Puts the task's code in the code digest, since that code runs when the store's run spec is parsed."""
     parallel: AnyParallelSettings = no_rerun_field()
+    """The parallel layout, which the stage checks against the model's config."""
 
     @classmethod
     def from_snapshot(cls, snapshot: ConfigSnapshot, run: str) -> Self:
@@ -270,11 +290,13 @@ class TrainJob(Job):
 
     run: str
     tokenizer_slug: str
+    """The name of the fetched tokenizer's folder, whose files are copied into `model/`."""
     export_settings: dict[str, Any]
     """The settings that are written into `model/`, and that may change without a new training."""
     settings: RunSettings = no_rerun_field()
     cluster: ClusterSettings = no_rerun_field()
     plugins: list[str] = no_rerun_field()
+    """The config's plugins, which every rank imports."""
     sensitive_datasets: list[str] = no_rerun_field()
     """Every sensitive dataset of the config, since the recorded diff of uncommitted changes could quote any."""
     training_run: str = no_rerun_field()
@@ -341,8 +363,11 @@ class PredictJob(Job):
     encoding: EncodingSpec
     task: AnyTask
     sensitive: bool = no_rerun_field()
+    """Whether any of the run's datasets is sensitive."""
     device: str = no_rerun_field()
+    """The run's `parallel.device`: `auto`, `cuda` or `cpu`."""
     allocation: Allocation = no_rerun_field()
+    """The CPUs, GPUs and memory that the job gets on a cluster, where it runs as a single rank."""
 
     @classmethod
     def from_snapshot(cls, snapshot: ConfigSnapshot, run: str, dataset: str, split: str) -> Self:

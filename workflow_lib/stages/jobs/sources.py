@@ -1,4 +1,8 @@
-"""Jobs that fetch raw files, model weights and tokenizers."""
+"""Jobs that fetch raw files, model weights and tokenizers.
+
+In each job, `stage` names its Snakemake rule and the function that does the work, and `module` names the module of
+`workflow_lib.stages` that has that function. The wildcard `source` is a model source's slug, the name of its folder.
+"""
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -20,14 +24,17 @@ class FetchJob(Job):
     stage = "fetch"
     module = "fetch"
     is_content_addressed = True
+    """The path names the content, so a file that exists is never downloaded again."""
 
     sha256: str
+    """The digest that the config gives for a URL's file. For a hub dataset, it is a digest of the request instead."""
     download: UrlSource | HubSplit = no_rerun_field()
     mirror: Path | None = no_rerun_field()
     """A local folder that is searched for the file before its URL is tried."""
     whole_repository: bool = no_rerun_field()
     """Whether a hub dataset is fetched as its repository's files, and not as rows."""
     sensitive: bool = no_rerun_field()
+    """Whether the dataset is sensitive, so that only its owner may read the download."""
 
     @classmethod
     def from_snapshot(cls, snapshot: ConfigSnapshot, sha256: str) -> Self:

@@ -32,7 +32,7 @@ class Stamp(VersionedModel):
     upstream: str
     """The digest of the stamps of the job's inputs. Each stamp covers its own job's inputs in turn."""
     files: dict[str, str | None]
-    """Maps the portable name of each file that the job wrote to its `file_signature`."""
+    """Maps each file that the job wrote to its `file_signature`. Names are relative to the results or the store."""
 
     @classmethod
     def from_files(cls, param: str, upstream: str, files: Iterable[Path], layout: ResultsLayout) -> Self:

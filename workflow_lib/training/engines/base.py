@@ -1,4 +1,7 @@
-"""Defines the `parallel` block of a run's config, which each engine extends. Nothing here imports torch."""
+"""Defines the `parallel` block of a run's config, which each engine extends. Nothing here imports torch.
+
+An engine is the library that spreads training over the ranks. A packed row joins several samples without padding.
+"""
 
 from __future__ import annotations
 
@@ -23,6 +26,7 @@ if TYPE_CHECKING:
 
 
 KernelChoice = Literal["auto", "fused", "reference"]
+"""Takes the fused kernel where it works (`auto`), requires it (`fused`), or takes plain PyTorch (`reference`)."""
 
 
 class KernelSettings(Settings):
@@ -170,7 +174,7 @@ class ParallelSettings(Settings):
             assign_modules_to_stages(net, self.pipeline_parallel_size)
 
     def prepare_node(self, device: str) -> None:
-        """Does any set-up that the engine needs once on each node, before the data is staged."""
+        """Does any set-up that the engine needs once on each node, before the node copies data and starts its ranks."""
 
     def build_engine(self, setup: EngineSetup) -> Engine:
         """Returns this rank's engine. A subclass imports torch only inside this method and the other hooks."""
@@ -186,5 +190,6 @@ def set_malloc_mmap_threshold() -> None:
 
 
 ENGINES = Registry[ParallelSettings]("workflow_lib.training.engines", key="engine", default="ddp")
+"""Maps each value of `parallel.engine` to its settings class."""
 AnyParallelSettings = Annotated[SerializeAsAny[ParallelSettings], BeforeValidator(ENGINES.parse)]
 """A field of this type is parsed as the settings class of the engine that its block names."""

@@ -15,6 +15,7 @@ from workflow_lib.training.phase_tracker import Phase
 from workflow_lib.training.settings import Precision, TrainingSettings
 
 StateDict = dict[str, Tensor]
+"""Maps checkpoint keys, such as `model.<parameter>`, to tensors."""
 LoadFn = Callable[[StateDict], None]
 """A function that fills the given tensors in place from a checkpoint."""
 PhaseCallback = Callable[[Phase, int], None]
@@ -30,6 +31,7 @@ class EngineSetup:
     training: TrainingSettings
     precision: Precision
     world: DistributedContext
+    """This process's device and rank, and its collectives."""
 
 
 class StepResult(NamedTuple):
@@ -46,7 +48,10 @@ class Engine(ABC):
 
     @abstractmethod
     def train_step(self, step: Step, learning_rate: float, on_phase: PhaseCallback) -> StepResult:
-        """Makes one optimizer step on the loss that is summed over all ranks and divided by `step.targets`."""
+        """Makes one optimizer step on the loss that is summed over all ranks and divided by `step.targets`.
+
+        `step` has this rank's micro-batches, and `step.targets` is the number of loss terms on all ranks together.
+        """
 
     @abstractmethod
     def evaluate(self, batches: Sequence[Batch]) -> list[TaskOutput]:

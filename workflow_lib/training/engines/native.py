@@ -43,6 +43,10 @@ class TorchEngine(Engine):
         return float(nn.utils.get_total_norm(grads))
 
     def train_step(self, step: Step, learning_rate: float, on_phase: PhaseCallback) -> StepResult:
+        """Makes one optimizer step. Returns this rank's summed loss, and the gradient norm or None if fp16 overflowed.
+
+        The loss is divided by `step.targets`, the number of loss terms on all ranks together.
+        """
         total_loss, scale = torch.zeros((), device=self._setup.world.device), self._scaler.scale
         for index, batch in enumerate(step):
             with self.no_sync() if index + 1 < len(step) else nullcontext():

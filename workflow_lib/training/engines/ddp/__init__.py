@@ -28,6 +28,7 @@ class DdpSettings(ParallelSettings):
 
     @property
     def uses_autocast(self) -> bool:
+        """Returns True, since the weights stay in fp32 and any half precision comes from autocast."""
         return True
 
     def build_engine(self, setup: EngineSetup) -> Engine:

@@ -31,4 +31,5 @@ class DdpEngine(TorchEngine):
         return torch.autocast(self._setup.world.device.type, DTYPES[precision], enabled=precision != "fp32")
 
     def no_sync(self) -> AbstractContextManager[Any]:
+        """Returns the context in which a backward pass only accumulates gradients, without reducing them over ranks."""
         return self._ddp.no_sync() if self._ddp else nullcontext()

@@ -71,9 +71,11 @@ class DeepSpeedSettings(ParallelSettings):
 
     @property
     def uses_autocast(self) -> bool:
+        """Returns True at stage 0, which keeps fp32 weights. The ZeRO stages cast the weights instead."""
         return not self.zero_stage
 
     def find_conflicts(self, training: TrainingSettings, batching: BatchingSettings) -> dict[str, str]:
+        """Returns an error message for each key of this block that contradicts the run's other blocks."""
         if training.precision == "fp16" and not self.zero_stage:
             return {"zero_stage": "stage 0 keeps no fp32 copy that loss scaling could update. Set it to 1 for fp16."}
         if training.precision == "fp16" and self.device == "cpu":
@@ -82,6 +84,7 @@ class DeepSpeedSettings(ParallelSettings):
         return {"deepspeed_config": " ".join(problems)} if problems else super().find_conflicts(training, batching)
 
     def bytes_per_parameter(self, dtype_bytes: int, on_gpu: bool) -> tuple[float, float, float]:
+        """Returns the bytes on a rank's device for one parameter's weight, gradient and optimizer state."""
         if not self.zero_stage:
             return super().bytes_per_parameter(dtype_bytes, on_gpu)
         shard = dtype_bytes / self.dp_size
@@ -90,6 +93,7 @@ class DeepSpeedSettings(ParallelSettings):
         return weight, shard if self.zero_stage > 1 else dtype_bytes, state
 
     def prepare_node(self, device: str) -> None:
+        """Compiles the Adam kernel for offload, and sets malloc to return freed memory, before a node's ranks start."""
         from workflow_lib.training.engines.deepspeed.native_ops import prebuild_cpu_adam
 
         prebuild_cpu_adam(self, device)

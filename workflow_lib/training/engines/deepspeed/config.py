@@ -30,7 +30,7 @@ _MANAGED_BLOCKS = {
 
 
 NUM_BUCKETS, MIN_BUCKET_SIZE = 20, 5 * 10**6
-"""ZeRO-3's buckets shrink to this fraction of the model, but to no fewer than this many parameters."""
+"""ZeRO-3's buckets shrink to the model's size over `NUM_BUCKETS`, but not below `MIN_BUCKET_SIZE` parameters."""
 _ZERO3_DEFAULT_SIZES = {
     "reduce_bucket_size": 5 * 10**8,
     "stage3_prefetch_bucket_size": 5 * 10**7,

@@ -82,6 +82,7 @@ class DeepSpeedEngine(Engine):
         return optim.build_param_groups(self._setup.model.net, self._setup.training)
 
     def train_step(self, step: Step, learning_rate: float, on_phase: PhaseCallback) -> StepResult:
+        """Makes one optimizer step. Returns this rank's summed loss, and the gradient norm or None on an overflow."""
         optim.set_learning_rate(self._engine.basic_optimizer, learning_rate)
         loss = self._forward_backward_step(step, on_phase)
         if self._setup.precision == "fp16" and not self._engine.was_step_applied():

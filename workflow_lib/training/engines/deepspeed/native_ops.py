@@ -59,7 +59,7 @@ def try_build_adam(adam_name: str, device: str) -> str | None:
 
 
 def prebuild_cpu_adam(settings: DeepSpeedSettings, device: str) -> None:
-    """Compiles the Adam kernel for offload, so that a warning of a slower optimizer comes before the data is staged."""
+    """Compiles the Adam kernel for offload, so that a warning of a slower optimizer comes before any data is copied."""
     adam = preferred_adam_name(settings)
     if adam and settings.offload_optimizer and (failure := try_build_adam(adam, device)):
         log.warning("%s cannot be built on %s (%s).", adam, platform.node(), failure)

@@ -81,6 +81,7 @@ class PipelineEngine(DeepSpeedEngine):
         return sum(float(output.loss) for output in self._stage.outputs)
 
     def evaluate(self, batches: Sequence[Batch]) -> list[TaskOutput]:
+        """Returns each batch's output on the last stage, and an empty list on the other stages."""
         self._stage.set_microbatches(batches, 1.0, lambda phase, index: None)
         self._engine.eval_batch(_DUMMY_BATCHES, reduce_output=None, compute_loss=False, num_micro_batches=len(batches))
         return self._stage.outputs

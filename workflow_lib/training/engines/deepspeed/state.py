@@ -26,6 +26,7 @@ class ZeroStateAdapter:
 
     def __init__(self, engine: Any, setup: EngineSetup, settings: DeepSpeedSettings, tp_plan: dict[str, int]) -> None:
         self.num_updates = 0
+        """Adam's step count, which leaves out the steps that were skipped because fp16 overflowed."""
         self._engine = engine
         self._named_params = dict(setup.model.net.named_parameters())
         self._settings = settings

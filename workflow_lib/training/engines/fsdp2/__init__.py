@@ -41,20 +41,24 @@ class Fsdp2Settings(ParallelSettings):
         return self
 
     def for_single_node(self) -> Self:
+        """Returns these settings reduced to one node, with a `shard_size` that divides the remaining ranks."""
         smaller = super().for_single_node()
         return smaller.model_copy(update={"shard_size": math.gcd(self.shard_size or 0, smaller.dp_size)})
 
     def bytes_per_parameter(self, dtype_bytes: int, on_gpu: bool) -> tuple[float, float, float]:
+        """Returns the bytes on a rank's device for one parameter's weight, gradient and optimizer state."""
         fraction = 0 if self.offload and on_gpu else 1 / (self.shard_size or self.dp_size)
         return 4 * fraction + (0 if self.reshard_after_forward else dtype_bytes), 4 * fraction, 8 * fraction
 
     def check_modules(self, net: nn.Module) -> None:
+        """Raises if the model's modules cannot be split or wrapped as the settings ask."""
         from workflow_lib.models.modules import select_fsdp_units
 
         super().check_modules(net)
         select_fsdp_units(net, self.wrap)
 
     def prepare_node(self, device: str) -> None:
+        """Sets the environment so that malloc in this node's ranks returns large freed blocks to the system."""
         set_malloc_mmap_threshold()
 
     def build_engine(self, setup: EngineSetup) -> Engine:
