@@ -18,6 +18,7 @@ from workflow_lib.chat.templates import setup_chat_template
 from workflow_lib.config.loading import load_config
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.nested_dicts import iter_leaves, set_dotted_key
+from workflow_lib.migrate.converters import to_int, to_str, to_str_list
 from workflow_lib.migrate.dispatch import translate_source
 from workflow_lib.migrate.lost_settings import check_lost_settings
 from workflow_lib.migrate.migration import assemble_config
@@ -241,6 +242,14 @@ def test_mindspeeds_ids_are_never_invented_and_what_it_lacks_is_named(migrate, p
     assert result.config["training"]["train_iters"] == 3 * 4, "three epochs of twenty samples, by six"
 
 
+def test_an_invalid_config_exports_no_placeholder_to_mindspeed(migrate, project, language_models):
+    project.write("chat.yaml", f"{CHAT}finetuning_type: full\n")
+    options = ["--model", language_models["llama"], "--dataset", "dialogues.json", "--task", "novel"]
+    result = migrate("chat.yaml", *options, *TO_MINDSPEED, status=1)
+    assert (result.config, result.json["gates"]["linkage"]) == ({}, "fail")
+    assert "'novel' is not known" in Path("out/linkage_check_report.md").read_text()
+
+
 def test_a_script_is_never_run_and_computed_values_are_reported_as_unknown(migrate, project, tiny_bert):
     script = "A=$(touch x)\n`touch y`\ncat > z <<E\n$(touch w)\nE\neval touch v\nexport HF_TOKEN=abcdefgh1234\n"
     project.write(
@@ -279,9 +288,9 @@ def test_words_are_those_that_bash_would_pass(script):
     assert parse_script(script, Path("s"), {}).commands[-1].words[1:] == bash.stdout.split("\0")[:-1]
 
 
-def translate(path):
+def translate(path, **options):
     """Returns the translation of a source, without running the gates."""
-    t = ConfigTranslation(MigrationRequest.from_cli(path))
+    t = ConfigTranslation(MigrationRequest.from_cli(path, **options))
     translate_source(t)
     return t
 
@@ -301,6 +310,8 @@ DEEPSPEED = 'cat > d.json <<E\n{"zero_optimization": {"stage": 2}}\nE\nexport PL
             "batching.global_batch_size",
             8,
         ),
+        ("python pretrain_bert.py --train-iters 5", "task.sentence_order", True),
+        ("python pretrain_bert.py --train-iters 5 --bert-no-binary-head", "task.sentence_order", False),
         ("python my_trainer.py --train_batchsize 2", "task.kind", None),
         (DEEPSPEED + "python finetune_ziya_llama.py --train_batchsize 1", "parallel.zero_stage", 2),
         (f"deepspeed --include localhost:0,1,2,3 src/train.py {LLAMA_FACTORY}", "batching.global_batch_size", 8),
@@ -325,6 +336,82 @@ def test_a_scripts_meaning_is_kept(tmp_path, script, key, value):
     (tmp_path / "a.sh").write_text(script)
     actual = dict(iter_leaves(translate(tmp_path / "a.sh").run)).get(tuple(key.split(".")))
     assert actual == (str(tmp_path / value) if key == "model.name" else value)
+
+
+def train_splits(t):
+    return {name: dataset["splits"]["train"] for name, dataset in t.config["datasets"].items()}
+
+
+def test_megatron_prefixes_with_one_file_name_stay_apart(tmp_path):
+    (source := tmp_path / "a.sh").write_text("python p.py --train-iters 5 --data-path 0.7 wiki/text 0.3 books/text")
+    t = translate(source)
+    assert train_splits(t) == {"text": "wiki/text", "text-2": "books/text"}
+    assert t.run["data"]["datasets"] == {"text": 0.7, "text-2": 0.3}
+    assert train_splits(translate(source, datasets=["text=/a"])) == {"text": "/a", "text-2": "books/text"}
+    assert train_splits(translate(source, datasets=["text-2=/b"])) == {"text": "wiki/text", "text-2": "/b"}
+
+
+@pytest.mark.parametrize("setting", ["dataset: 百科,小说,百科", "train_dataset: list.yaml"])
+def test_llama_factory_datasets_with_one_sanitised_name_stay_apart(tmp_path, setting):
+    entries = "百科: {path: a, source: local}\n小说: {path: b, source: local}\n"
+    (tmp_path / "list.yaml").write_text(entries, encoding="utf-8")
+    (tmp_path / "a.yaml").write_text(f"model_name_or_path: a/b\n{setting}\n", encoding="utf-8")
+    t = translate(tmp_path / "a.yaml", datasets=["百科=/wiki", "小说=/books"])
+    assert train_splits(t) == {"migrated": "/wiki", "migrated-2": "/books"}
+    assert list(t.run["data"]["datasets"]) == ["migrated", "migrated-2"]
+
+
+def test_prisms_datasets_groups_and_presets_with_one_name_stay_apart(tmp_path):
+    groups = {
+        "photos": {"datasets": {"all": {"path": "/a", "weight": 3}}},
+        "maps": {"datasets": {"all": {"path": "/b"}}},
+    }
+    content = {"groups": groups, "presets": {"maps": {"groups": ["photos"]}}}
+    (tmp_path / "a.yaml").write_text(yaml.safe_dump(content, sort_keys=False))
+    t = translate(tmp_path / "a.yaml", model="a/b")
+    assert train_splits(t) == {"all": "/a", "all-2": "/b"}
+    assert t.config["groups"] == {
+        "photos": {"all": 3},
+        "maps-group": {"all-2": 1},
+        "maps": {"all": 3},
+        "all-group": {"all": 3, "all-2": 1},
+    }
+    assert t.run["data"]["datasets"] == ["all-group"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "params", "expected"),
+    [
+        ("WarmupLR", {}, {"warmup_steps": 1000, "warmup_ratio": None, "learning_rate": 0.5, "betas": [0.9, 0.999]}),
+        ("WarmupLR", {"warmup_num_steps": "auto"}, {"warmup_steps": None, "warmup_ratio": 0.25}),
+        ("WarmupDecayLR", {}, {"warmup_steps": 1000, "learning_rate": 1e-3}),
+        ("WarmupDecayLR", {"warmup_max_lr": "auto"}, {"learning_rate": 0.5}),
+        ("WarmupCosineLR", {}, {"warmup_steps": 1000, "min_learning_rate": 5e-5}),
+        ("WarmupCosineLR", {"cos_min_ratio": 0.5}, {"min_learning_rate": 0.25}),
+    ],
+)
+def test_what_deepspeeds_blocks_omit_has_deepspeeds_default(tmp_path, kind, params, expected):
+    config = {"optimizer": {"type": "AdamW", "params": {"lr": "auto"}}, "scheduler": {"type": kind, "params": params}}
+    (tmp_path / "d.json").write_text(json.dumps(config))
+    flags = "--train-iters 5 --lr 0.5 --lr-warmup-fraction 0.25 --adam-beta2 0.95 --deepspeed_config d.json"
+    (tmp_path / "a.sh").write_text(f"python p.py {flags}")
+    training = translate(tmp_path / "a.sh").run["training"]
+    assert {key: training.get(key) for key in expected} == expected
+
+
+def test_megatrons_default_dropouts_are_kept_or_reported(tmp_path, language_models):
+    (source := tmp_path / "a.sh").write_text("python pretrain_gpt.py --train-iters 5 --attention-dropout 0")
+    gpt2, llama = (translate(source, model=str(language_models[name])) for name in ("gpt2", "llama"))
+    assert gpt2.run["model"]["overrides"] == {"attn_pdrop": 0, "resid_pdrop": 0.1, "initializer_range": 0.02}
+    assert ["0.1 for --hidden-dropout is lost" in " ".join(t.assumptions) for t in (gpt2, llama)] == [False, True]
+
+
+def test_a_converter_neither_invents_nor_rounds_a_value():
+    assert to_str_list("a, ") == to_str_list(["a", " "]) == ["a"]
+    assert [to_int(value) for value in (2**53 + 1, str(2**53 + 1), "1e3", 2.0)] == [2**53 + 1, 2**53 + 1, 1000, 2]
+    for convert, value in ((to_str, None), (to_str_list, ["a", None]), (to_int, 2.5)):
+        with pytest.raises(ValueError, match="the value is not"):
+            convert(value)
 
 
 @pytest.mark.parametrize("setting", ["finetuning_type: freeze", "stage: dpo\npref_loss: orpo", "stage: ppo"])

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 ValueConverter = Callable[[Any], Any]
+"""A function from a setting's raw value to its typed value."""
 
 
 class UnsupportedValueError(ValueError):
@@ -19,6 +20,8 @@ def to_int(value: Any) -> int:
     """Returns the value as an int. Forms such as "1e3" and 2.0 are accepted, and booleans are not."""
     if isinstance(value, bool) or not (number := to_float(value)).is_integer():
         raise ValueError("the value is not an integer")
+    with suppress(ValueError):
+        return int(value)  # exact, where the float has lost the digits past 2**53
     return int(number)
 
 
@@ -43,8 +46,8 @@ def to_bool(value: Any) -> bool:
 
 
 def to_str(value: Any) -> str:
-    """Returns a string or number as a string. Lists, dicts and booleans are not accepted."""
-    if isinstance(value, dict | list | bool):
+    """Returns a string or number as a string. Lists, dicts, booleans and None are not accepted."""
+    if value is None or isinstance(value, dict | list | bool):
         raise ValueError("the value is not a single word or path")
     return str(value)
 
@@ -52,7 +55,7 @@ def to_str(value: Any) -> str:
 def to_str_list(value: Any) -> list[str]:
     """Returns the non-empty items of a list or of a comma-separated string, as stripped strings."""
     items = value if isinstance(value, list) else to_str(value).split(",")
-    return [item.strip() for item in map(to_str, items) if item]
+    return [item.strip() for item in map(to_str, items) if item.strip()]
 
 
 def one_of(choices: Mapping[Any, Any] | Sequence[str]) -> ValueConverter:

@@ -1,9 +1,16 @@
-"""Translates a DeepSpeed JSON config. Its values win over the trainer's flags, except where a value is "auto"."""
+"""Translates a DeepSpeed JSON config, which is either the whole source or a file that a trainer's script names.
+
+The JSON's values replace those from the trainer's flags, with three exceptions: a value of "auto", a precision that is
+switched off, and the micro-batch size, since the trainer loads the batches. An `optimizer` or `scheduler` block also
+replaces the flags by DeepSpeed's defaults for the parameters that the block omits.
+
+`t` holds the source's settings and the run that is being built, and records what becomes of each setting.
+"""
 
 from workflow_lib.config.yaml_documents import ConfigDocument
 from workflow_lib.core.limits import parse_json
 from workflow_lib.migrate.converters import one_of, to_bool, to_float, to_float_or_none, to_int
-from workflow_lib.migrate.translation import ConfigTranslation, prefix_keys
+from workflow_lib.migrate.translation import UNSET, ConfigTranslation, prefix_keys
 
 _SCHEDULES = {"WarmupLR": "constant_with_warmup", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 _ADAM_PARAMS = (("lr", "learning_rate", 1e-3), ("eps", "epsilon", 1e-8), ("weight_decay", "weight_decay", 0.0))
@@ -35,7 +42,8 @@ def add_deepspeed_config(t: ConfigTranslation, location_and_text: tuple[str, str
 def translate_deepspeed(t: ConfigTranslation, is_standalone: bool = False) -> None:
     """Translates the keys that `add_deepspeed_config` added, if any. Call this after translating the trainer's flags.
 
-    With `is_standalone`, the JSON is the whole source, so DeepSpeed's defaults are written out too.
+    With `is_standalone`, the JSON is the whole source. It then also decides the micro-batch size and the number of
+    steps, and a missing precision or scheduler means fp32 or a constant rate.
     """
     if not t.match_keys("deepspeed.*"):
         return
@@ -95,20 +103,28 @@ def _translate_optimizer(t: ConfigTranslation, is_standalone: bool) -> None:
             key = f"{adam}.{name}"
             if (value := t.get_value(key, to_float, None if t.has_any(key) else default)) is not None:
                 t.set_target(f"training.{target}", value, key)
-        t.map_setting(f"{adam}.betas", "training.betas", _to_betas)
+        key = f"{adam}.betas"
+        t.map_setting(key, "training.betas", _to_betas, UNSET if t.has_any(key) else [0.9, 0.999])
         t.support_only(f"{adam}.adam_w_mode", (True,), "weight decay is always decoupled")
     why = "the warmup is linear from 0, where DeepSpeed's is logarithmic by default"
     if schedule := t.map_setting("deepspeed.scheduler.type", "training.schedule", one_of(_SCHEDULES), why=why):
-        t.map_setting(f"{scheduler}.warmup_max_lr", "training.learning_rate", to_float)
+        key = f"{scheduler}.warmup_max_lr"  # only WarmupDecayLR has a default that is not the optimizer's rate
+        t.map_setting(
+            key, "training.learning_rate", to_float, UNSET if t.has_any(key) or schedule != "linear" else 1e-3
+        )
         t.map_setting(f"{scheduler}.total_num_steps", "training.decay_steps", to_int)
-        if (steps := t.get_value(f"{scheduler}.warmup_num_steps", to_int)) is not None:
-            t.remove_target("training.warmup_ratio", f"{scheduler}.warmup_num_steps")
-            t.set_target("training.warmup_steps", steps, f"{scheduler}.warmup_num_steps")
+        key = f"{scheduler}.warmup_num_steps"
+        if (steps := t.get_value(key, to_int, None if t.has_any(key) else 1000)) is not None:
+            t.remove_target("training.warmup_ratio", key)
+            t.set_target("training.warmup_steps", steps, key)
         if is_standalone:
             t.map_setting(f"{scheduler}.total_num_steps", "training.max_steps", to_int)
         if schedule == "linear":
             why = "the decay ends at this rate; the warmup starts from 0"
             t.map_setting(f"{scheduler}.warmup_min_lr", "training.min_learning_rate", to_float, 0.0, why)
+        elif schedule == "cosine" and (peak := t.run["training"].get("learning_rate")):
+            key, why = f"{scheduler}.cos_min_ratio", "the decay ends at this fraction of the peak rate"
+            t.set_target("training.min_learning_rate", peak * t.get_value(key, to_float, 1e-4), key, why)
         t.support_only(f"{scheduler}.warmup_min_lr", (0,), "a warmup starts from 0")
         t.support_only(f"{scheduler}.warmup_type", ("linear",), "a warmup is linear")
     elif is_standalone:

@@ -1,4 +1,7 @@
-"""Detects which tool a source file belongs to, and calls that tool's translator."""
+"""Detects which tool a source file belongs to, and calls that tool's translator.
+
+`t` holds the source's settings and the run that is being built, and records what becomes of each setting.
+"""
 
 import re
 from pathlib import Path
@@ -19,6 +22,7 @@ from workflow_lib.migrate.translation import ConfigTranslation
 from workflow_lib.sources.text import read_lines
 
 MAX_SOURCE_BYTES = 1 << 20
+"""The largest script or config that is accepted as a source."""
 _DEEPSPEED_KEYS = "zero_optimization train_batch_size train_micro_batch_size_per_gpu fp16 bf16 optimizer"
 
 

@@ -1,4 +1,7 @@
-"""Translates a Fengshen launch script: Fengshen's flags, and the flags of the PyTorch Lightning trainer under it."""
+"""Translates a Fengshen launch script: Fengshen's flags, and the flags of the PyTorch Lightning trainer under it.
+
+`t` holds the source's settings and the run that is being built, and records what becomes of each setting.
+"""
 
 import os
 import re

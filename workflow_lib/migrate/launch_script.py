@@ -1,4 +1,7 @@
-"""Extracts settings from a bash launch script: the training command's flags, the SLURM request and the environment."""
+"""Extracts settings from a bash launch script: the training command's flags, the SLURM request and the environment.
+
+`t` holds the source's settings and the run that is being built, and records what becomes of each setting.
+"""
 
 import math
 import os

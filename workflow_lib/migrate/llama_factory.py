@@ -1,4 +1,7 @@
-"""Translates LLaMA-Factory's training settings, in the main format or that of v1, from YAML or a command line."""
+"""Translates LLaMA-Factory's training settings, in the main format or that of v1, from YAML or a command line.
+
+`t` holds the source's settings and the run that is being built, and records what becomes of each setting.
+"""
 
 import math
 import os

@@ -1,4 +1,7 @@
-"""Translates LLaMA-Factory's datasets, which are entries of a `dataset_info.json`, or in v1 of a YAML file."""
+"""Translates LLaMA-Factory's datasets, which are entries of a `dataset_info.json`, or in v1 of a YAML file.
+
+`t` holds the source's settings and the run that is being built, and records what becomes of each setting.
+"""
 
 import os
 from pathlib import Path
@@ -11,6 +14,7 @@ from workflow_lib.migrate.converters import to_float, to_int, to_str_list
 from workflow_lib.migrate.translation import ConfigTranslation, prefix_keys
 
 DATASET_INFO = "dataset_info.json"
+"""The file in which LLaMA-Factory describes its datasets, and the prefix of that file's keys in `t.settings`."""
 _SAME_COLUMNS = ("prompt", "response", "history", "messages", "system", "tools", "chosen", "rejected")
 _COLUMN_TO_FIELD = {name: name for name in _SAME_COLUMNS} | {"query": "input"}
 _TAG_TO_ROLE = {"user_tag": "user", "assistant_tag": "assistant", "system_tag": "system", "observation_tag": "tool"}
@@ -29,7 +33,7 @@ def translate_datasets(t: ConfigTranslation) -> bool:
     if override and not has_info and len(train_names) != 1:
         train_names = ["data"]
     info, mixture = _read_dataset_info(Path(folder, DATASET_INFO)), dict[str, Any]()
-    for name in train_names:
+    for name in dict.fromkeys(train_names):
         source, settings, entry_keys = _translate_dataset_entry(t, name, info, folder)
         fraction = t.get_value("val_size", to_float, 0)
         divide = {"train": 1 - fraction, "validation": fraction} if 0 < fraction < 1 else None

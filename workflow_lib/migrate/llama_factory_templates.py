@@ -1,4 +1,7 @@
-"""Translates LLaMA-Factory's named chat templates, which it uses instead of the tokenizer's, into Jinja."""
+"""Translates LLaMA-Factory's named chat templates, which it uses instead of the tokenizer's, into Jinja.
+
+`t` holds the source's settings and the run that is being built, and records what becomes of each setting.
+"""
 
 from workflow_lib.migrate.converters import to_str
 from workflow_lib.migrate.translation import ConfigTranslation

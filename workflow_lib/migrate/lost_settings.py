@@ -1,4 +1,7 @@
-"""Finds the settings that a migration drops although they may affect the trained model."""
+"""Finds the settings that a migration drops although they may affect the trained model.
+
+`t` holds the source's settings and the run that is being built, and records what becomes of each setting.
+"""
 
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
@@ -28,8 +31,8 @@ _RESULT_AFFECTING_PREFIXES = ("model.", "task.", "data.", "training.", "batching
 def check_lost_settings(t: ConfigTranslation, rows: Sequence[MappingRow]) -> Iterator[str]:
     """Yields a message for each unsupported setting that may affect the model, unless `--without` or `t.errors` has it.
 
-    `rows` are `t.mapping_rows()`, after any conversion to MindSpeed-MM. Raises `ShardlineError` if a `--without`
-    pattern matches no unsupported setting.
+    `rows` are `t.mapping_rows()`, after any conversion to MindSpeed-MM. `--without` names the settings whose loss the
+    user accepts. Raises `ShardlineError` if one of its patterns matches no unsupported setting.
     """
     unsupported = [row.name for row in rows if row.status == "unsupported"]
     for pattern in t.request.without:

@@ -1,4 +1,7 @@
-"""Translates a Megatron launch script, and the data and model files that MindSpeed-MM's older scripts pass to it."""
+"""Translates a Megatron launch script, and the data and model files that MindSpeed-MM's older scripts pass to it.
+
+`t` holds the source's settings and the run that is being built, and records what becomes of each setting.
+"""
 
 from contextlib import suppress
 
@@ -10,7 +13,7 @@ from workflow_lib.migrate.deepspeed import add_deepspeed_config, translate_deeps
 from workflow_lib.migrate.launch_script import read_referenced_file, translate_resources
 from workflow_lib.migrate.mindspeed import translate_fsdp_plan, translate_mindspeed_data
 from workflow_lib.migrate.shell.script import ParsedScript
-from workflow_lib.migrate.translation import ALL_LAYERS_PATTERN, KEEP_ALL_CHECKPOINTS, ConfigTranslation
+from workflow_lib.migrate.translation import ALL_LAYERS_PATTERN, KEEP_ALL_CHECKPOINTS, UNSET, ConfigTranslation
 
 _ARCHITECTURE_FLAGS = {
     "num_layers": ("num_hidden_layers",),
@@ -24,6 +27,8 @@ _ARCHITECTURE_FLAGS = {
     "init_method_std": ("initializer_range",),
 }
 """Maps a Megatron flag to the names that transformers' model configs have for the same value."""
+_ARCHITECTURE_DEFAULTS = {"attention_dropout": 0.1, "hidden_dropout": 0.1, "init_method_std": 0.02}
+"""Gives Megatron's defaults for the flags above that are no sizes. An omitted size is that of `--model`."""
 _SCHEDULES = {
     "constant": "constant_with_warmup",
     "linear": "linear",
@@ -35,9 +40,12 @@ _MINDSPEED_KEYS = "log_interval no_load_optim no_load_rng no_save_rng init_model
 
 
 def translate_megatron(t: ConfigTranslation, script: ParsedScript, program: str) -> None:
-    """Fills in `t.run` and the datasets from the flags in `t`, with Megatron's defaults written out.
+    """Fills in `t.run` and the datasets from the flags in `t`. A DeepSpeed JSON is applied after the flags.
 
-    The pretraining task is guessed from `program`, the path of the training program, such as `pretrain_bert.py`.
+    Megatron's defaults are written out for the optimizer, schedule, seed, precision, batch, data split, dropout and
+    initialisation. The model's other settings are those of `--model`. The pretraining task is guessed from `program`,
+    the path of the training program, such as `pretrain_bert.py`. If the script passes MindSpeed-MM's data JSON, that
+    file gives the task and the data instead, and the model is left as its config describes it.
     """
     translate_resources(t)
     for flag, prefix in (("mm_data", "data."), ("mm_model", "mm_model."), ("fsdp2_config_path", "fsdp2.")):
@@ -124,6 +132,9 @@ def _translate_task_and_model(t: ConfigTranslation, program: str) -> None:
     file_name = program.rpartition("/")[2]
     kind = "masked_lm" if "bert" in file_name else "span_corruption" if "t5" in file_name else "causal_lm"
     t.set_target("task.kind", kind, why=f"from {program}")
+    if (t.request.task or kind) == "masked_lm":
+        why = "Megatron's binary head predicts the order of sentences"
+        t.set_target("task.sentence_order", not t.has_any("bert_no_binary_head"), "bert_no_binary_head", why)
     load, save = (t.settings[key].value if t.has_any(key) else None for key in ("load", "save"))
     if t.has_any("finetune") or (load and load != save):  # loading from the save folder only resumes
         why = "Megatron's checkpoint is not read, so --model must hold the same weights"
@@ -138,10 +149,14 @@ def _translate_task_and_model(t: ConfigTranslation, program: str) -> None:
 
         config = AutoConfig.from_pretrained(t.run["model"]["name"])
     for flag, names in _ARCHITECTURE_FLAGS.items():
+        default = UNSET if t.has_any(flag) else _ARCHITECTURE_DEFAULTS.get(flag, UNSET)
+        why = "the config of --model has no such key"
         if config and (name := next((name for name in names if hasattr(config, name)), None)):
-            convert = to_float if "drop" in flag or "std" in flag else to_int
-            t.map_setting(flag, f"model.overrides.{config.attribute_map.get(name, name)}", convert)
-        t.mark_unsupported(flag, why="the config of --model has no such key")
+            convert = to_float if flag in _ARCHITECTURE_DEFAULTS else to_int
+            t.map_setting(flag, f"model.overrides.{config.attribute_map.get(name, name)}", convert, default)
+        elif config and default is not UNSET:
+            t.assumptions.append(f"Megatron's default of {default} for --{flag.replace('_', '-')} is lost: {why}")
+        t.mark_unsupported(flag, why=why)
 
 
 def _translate_data(t: ConfigTranslation) -> None:

@@ -1,4 +1,7 @@
-"""Runs `shardline migrate`: translates a source, checks the result, and writes the config and two reports."""
+"""Runs `shardline migrate`: translates a source, checks the result, and writes the config and two reports.
+
+The source is another tool's config or script, and a gate is one category of checks on the result.
+"""
 
 import copy
 from dataclasses import replace
@@ -24,6 +27,7 @@ from workflow_lib.migrate.to_mindspeed import MindSpeedConfigBuilder
 from workflow_lib.migrate.translation import UNKNOWN_RANKS_WARNING, ConfigTranslation, MappingRow
 
 OUTPUT_FILES = ("config.yaml", "config_mapping_table.md", "linkage_check_report.md")
+"""The new config, the table of what became of each setting, and the report on all gates."""
 _RUN_BLOCK_ORDER = ("model", "task", "data", "batching", "training", "validation", "checkpoint", "parallel")
 _REQUIRED_BLOCK_OPTIONS = {"model": "--model", "task": "--task", "data": "--dataset"}
 
@@ -32,7 +36,9 @@ class MigrationResult(NamedTuple):
     """Holds what the command prints: the kind of source, mapping rows, gate results, written files and guesses."""
 
     source_kind: str
+    """A description such as "a Megatron script"."""
     rows: list[MappingRow]
+    """What became of each setting, with the values that may be secret hidden."""
     gates: list[reports.GateResult]
     files: list[Path]
     assumptions: list[str]
@@ -42,6 +48,7 @@ def migrate_source(request: MigrationRequest, output_dir: Path, force: bool) -> 
     """Migrates `request.source`, and writes `OUTPUT_FILES` into `output_dir` even if a gate fails.
 
     Raises `ShardlineError` if the folder has a config already, unless `force` is set. The source is never overwritten.
+    An export to MindSpeed-MM is empty if the run is too broken to validate without placeholders.
     """
     config_path, table_path, report_path = files = [output_dir / name for name in OUTPUT_FILES]
     if config_path.exists() and (not force or config_path.samefile(request.source)):

@@ -1,4 +1,7 @@
-"""Translates MindSpeed-MM's FSDP2 YAML into a Shardline run. `to_mindspeed` converts the other way."""
+"""Translates MindSpeed-MM's FSDP2 YAML into a Shardline run. `to_mindspeed` converts the other way.
+
+`t` holds the source's settings and the run that is being built, and records what becomes of each setting.
+"""
 
 import math
 import os
@@ -24,7 +27,7 @@ _PRECISIONS = ("bf16", "fp16", "fp32")
 
 
 def translate_mindspeed(t: ConfigTranslation) -> None:
-    """Fills in `t.run` and the dataset from the settings in `t`, with MindSpeed-MM's defaults written out."""
+    """Fills in `t.run` and the dataset from the settings in `t`, with MindSpeed-MM's main defaults written out."""
     t.mindspeed_keys |= {key: key for key in t.settings if "#" not in key}  # "#" marks an overwritten duplicate
     t.set_model(f"model.model_name_or_path {DATASET_PARAM}.preprocess_parameters.model_name_or_path")
     t.map_setting("model.freeze", "training.freeze", to_str_list)

@@ -1,4 +1,7 @@
-"""Checks an exported config against MindSpeed-MM's migration checklist (G1 to G6), without MindSpeed installed."""
+"""Checks an exported config against MindSpeed-MM's migration checklist (G1 to G6), without MindSpeed installed.
+
+A gate is one item of that checklist, or one category of `shardline check`.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import Any

@@ -22,6 +22,7 @@ class GateResult(NamedTuple):
 
     @property
     def state(self) -> Literal["pass", "fail", "not run"]:
+        """Returns "fail" if there is a problem, "not run" if any check was skipped, and else "pass"."""
         return "fail" if self.problems else "not run" if self.not_run else "pass"
 
 

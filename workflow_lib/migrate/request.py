@@ -20,17 +20,23 @@ class MigrationRequest:
     overrides: dict[str, Any]
     """Maps a dotted key of the run to the value from `--set`."""
     model: str | None = None
+    """The folder or hub name that replaces the source's model."""
     task: str | None = None
+    """The `task.kind` that replaces the one that the source gives or suggests."""
     ranks: int | None = None
-    """The number of GPUs that the source ran on."""
+    """The number of GPUs that the source ran on. It wins over the source's own number."""
     run: str | None = None
     """The run to export, if the source is a Shardline config."""
     to_mindspeed: bool = False
     """Whether to write MindSpeed-MM's YAML instead of Shardline's. The next four fields apply only then."""
     model_id: str | None = None
+    """The name under which the user's MindSpeed-MM plugin registers the model."""
     dataset_type: str | None = None
+    """The name under which the user's MindSpeed-MM plugin registers the dataset."""
     plugins: list[str] = field(default_factory=list)
+    """The packages that MindSpeed-MM imports to register those two."""
     collator: str | None = None
+    """The name of MindSpeed-MM's collator. By default it is `model_id`."""
     without: list[str] = field(default_factory=list)
     """Names or glob patterns of the unsupported settings that the user accepts losing."""
     script_cwd: str = ""

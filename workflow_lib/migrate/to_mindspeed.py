@@ -54,6 +54,7 @@ class MindSpeedConfigBuilder:
 
     def __init__(self, config: Config, run_name: str, request: MigrationRequest, layer_pattern: str | None) -> None:
         self.content: dict[str, Any] = {}
+        """MindSpeed-MM's config, as nested dicts that are ready to be written as YAML."""
         self.problems: list[str] = []
         """Messages about the parts of the run that MindSpeed-MM cannot express, each with a fix."""
         self._config, self._run_name, self._run = config, run_name, config.runs[run_name]

@@ -1,9 +1,14 @@
-"""Holds the state of one migration: the source's settings, the Shardline config, and the mapping between the two."""
+"""Holds the state of one migration: the source's settings, the Shardline config, and the mapping between the two.
+
+The source is the other tool's config or launch script. The mapping table is the report with a row for each setting.
+"""
 
 import os
 import re
+from collections.abc import Container
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from itertools import chain, count
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -18,6 +23,7 @@ from workflow_lib.migrate.request import MigrationRequest
 from workflow_lib.migrate.shell.expansion import has_unresolved_expansion
 
 MappingStatus = Literal["mapped", "not needed", "unsupported"]
+"""Says whether a setting was carried over, is safe to leave out, or is lost because Shardline has no equivalent."""
 UNSET: Any = object()
 """Stands for "no value" where None is a valid value."""
 MAX_RANKS_PER_NODE = 8
@@ -59,7 +65,10 @@ class MappingOutcome(NamedTuple):
 
 
 class MappingRow(NamedTuple):
-    """Holds one row of the mapping table. `place` is a `file:line`, or "default" for a source tool's default."""
+    """Holds one row of the mapping table. `place` is a `file:line`, or "default" for a source tool's default.
+
+    `targets` are the dotted keys that the setting was written to, and `why` explains its status.
+    """
 
     name: str
     value: str
@@ -86,12 +95,13 @@ class ConfigTranslation:
         self.config: dict[str, Any] = {"datasets": {}}
         """The Shardline config, apart from the run."""
         self.run: dict[str, Any] = {}
+        """The settings of the one run that is being built, as nested blocks."""
         self.errors: list[str] = []
-        """Problems that fail the `source` gate, and that `--without` cannot accept."""
+        """Problems that fail the migration, and that the user cannot accept with `--without`."""
         self.keys_with_errors: set[str] = set()
         """The keys of the settings that `errors` already reports."""
         self.assumptions: list[str] = []
-        """Guesses that the user is warned about."""
+        """Guesses, and lost defaults of the source's tool, that the user is warned about."""
         self.sequence_parallel_size = 1
         """The number of ranks that shared each sample in the source, and so added nothing to the global batch."""
         self.mindspeed_keys: dict[str, str] = {}
@@ -314,13 +324,16 @@ class ConfigTranslation:
     def add_dataset(
         self, name: str, splits: dict[str, Any], source_keys: str, is_only_dataset: bool = True, **settings: Any
     ) -> str:
-        """Adds a dataset to the config, and returns its sanitised name. Empty splits and settings are left out.
+        """Adds a dataset to the config, and returns its name there: `name`, sanitised, and numbered if it is taken.
 
         `--dataset name=PATH` replaces the train split. If this is the only dataset, a bare `--dataset PATH` and
         `--dataset SPLIT=PATH` apply too. Without a `format` in `settings`, the format is guessed from the first file.
+        Empty splits and settings are left out.
         """
         takes_unnamed = is_only_dataset and "" not in self._used_dataset_overrides
-        overrides = {"train": self.use_dataset_override(name, takes_unnamed)}
+        source_name, name = name, make_unique_name(name, self.config["datasets"])
+        is_named_as_in_source = source_name in self.request.datasets.keys() - self._used_dataset_overrides
+        overrides = {"train": self.use_dataset_override(source_name if is_named_as_in_source else name, takes_unnamed)}
         if is_only_dataset:
             for split in sorted(KNOWN_SPLIT_NAMES & self.request.datasets.keys()):
                 overrides[split] = self.use_dataset_override(split)
@@ -328,7 +341,6 @@ class ConfigTranslation:
         splits = {split: resolve(path) if isinstance(path, str) else path for split, path in splits.items() if path}
         splits |= {split: path for split, path in overrides.items() if path}
         format = settings.pop("format", None) or _guess_split_format(next(iter(splits.values()), None))
-        name = sanitize_name(name)
         self.config["datasets"][name] = {"format": format, "splits": splits} | {k: v for k, v in settings.items() if v}
         self.mark_mapped(source_keys, f"datasets.{name}", "--dataset is used" if any(overrides.values()) else "")
         return name
@@ -376,3 +388,9 @@ def prefix_keys(prefix: str, keys: str) -> str:
 def sanitize_name(name: str) -> str:
     """Returns a valid name for a run or dataset: at most 80 letters, digits and `_.-`, or else "migrated"."""
     return re.sub(r"[^A-Za-z0-9_.-]+", "-", name).strip("-._")[:80] or "migrated"
+
+
+def make_unique_name(name: str, taken: Container[str]) -> str:
+    """Returns the sanitised name, with `-2`, `-3` and so on added if it is in `taken`."""
+    name = sanitize_name(name)
+    return next(free for free in chain([name], (f"{name}-{number}" for number in count(2))) if free not in taken)

@@ -14,7 +14,8 @@ from tree_sitter import Language, Node, Parser
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.migrate.shell.expansion import ShellExpander, has_unresolved_expansion
 
-# These limits end a script that recurses forever.
+# These limits end a script that recurses forever. A script that visits more than `MAX_STATEMENTS` syntax nodes is
+# refused, and a function call nested deeper than `MAX_CALL_DEPTH` is recorded as a plain command.
 MAX_STATEMENTS, MAX_CALL_DEPTH = 20_000, 20
 _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {"=": operator.eq, "==": operator.eq, "!=": operator.ne}
 _COMPARISONS |= {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
@@ -32,6 +33,7 @@ class UnresolvedStatement(NamedTuple):
 
     line: int
     text: str
+    """The start of the statement's first line."""
     why: str
 
 
