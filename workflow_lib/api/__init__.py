@@ -1,5 +1,6 @@
-"""Exports Shardline's whole public Python interface, for plugins, Snakefiles and custom training loops.
+"""Exports the names that plugins, Snakefiles and custom training loops import from Shardline.
 
+Some types that these names take or return, such as a task's encoder and learner, are not exported here.
 Snakefiles and plugins import this module, so the names that need torch are imported only when they are first used.
 Start with `TaskSettings` or `Reader` to write a plugin, and with `PreparedRun` to write a training loop.
 """

@@ -17,7 +17,7 @@ from workflow_lib.training.store import RunStore
 
 
 class PreparedRun:
-    """Opens one run of the config, as `snakemake prepare` last planned it."""
+    """Opens one run of the config, as `snakemake prepare` last planned it. The plan fixes each step's samples."""
 
     def __init__(self, name: str, configfile: str | Path | None = None) -> None:
         config = load_config([Path(configfile)] if configfile else [])
@@ -28,7 +28,7 @@ class PreparedRun:
     def batches(self, rank: int = 0, world_size: int = 1) -> BatchGenerator:
         """Returns the generator of one data-parallel rank's batches.
 
-        For DPO, the first call also computes the reference log-probabilities with the starting model.
+        For DPO, the first call also computes the reference log-probabilities with the starting model, and saves them.
         """
         store, spec, reference = self._store, self._store.spec, ReferenceLogProbs(self._store)
         if missing := reference.find_missing_chunks():
@@ -39,7 +39,7 @@ class PreparedRun:
         return builders.build_batch_generator(store, self._batching, rank, Topology(world_size))
 
     def model(self) -> TaskModel:
-        """Returns the run's starting model, on the CPU.
+        """Returns the run's starting model, on the CPU, after checking a separate copy on a few samples.
 
         `model(micro_batch).loss` is the summed loss, and `model.net` is the transformers model.
         """

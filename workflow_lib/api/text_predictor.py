@@ -9,7 +9,11 @@ from workflow_lib.inference import text_predictor
 
 
 class TextPredictor(text_predictor.TextPredictor):
-    """Runs a trained model on new text. A plugin is imported only if config/config.yaml names it."""
+    """Runs a trained model on new text, after importing the installed plugins and those of config/config.yaml.
+
+    `folder` holds the model, and `options` are `device`, `task` and `max_new_tokens`. Calling the predictor with texts
+    yields a dict for each text.
+    """
 
     def __init__(self, folder: str | Path, **options: Any) -> None:
         import_plugins(load_partial_config().plugins)

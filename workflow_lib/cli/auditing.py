@@ -1,4 +1,7 @@
-"""Implements `shardline audit` and `shardline diff`, which show where a checkpoint came from."""
+"""Implements `shardline audit` and `shardline diff`, which show where a checkpoint came from.
+
+An identity is the digest that names one training. A checkpoint's lineage is the chain of trainings that led to it.
+"""
 
 import logging
 import re

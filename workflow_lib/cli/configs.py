@@ -1,4 +1,7 @@
-"""Implements `shardline check` and `shardline options`, which help with writing a config."""
+"""Implements `shardline check` and `shardline options`, which help with writing a config.
+
+A gate is one category of checks, such as `values` or `memory`.
+"""
 
 import textwrap
 from pathlib import Path

@@ -1,4 +1,7 @@
-"""Implements `shardline validate`, which checks data without a config."""
+"""Implements `shardline validate`, which checks data without a config.
+
+Shards are the WebDataset tar files that the workflow converts raw files into.
+"""
 
 import os
 from pathlib import Path

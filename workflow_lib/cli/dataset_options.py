@@ -18,6 +18,7 @@ TagColumnOption = Annotated[int | None, Option(help="The column of the tags, cou
 WordColumnOption = Annotated[int | None, Option(help="The column of the words, counted from 1. Detected by default.")]
 GroupByOption = Annotated[str | None, Option(help="Group records by `document`, or by a field such as a patient id.")]
 OverridesOption = Annotated[list[str] | None, Option("--set", help="Any other dataset key: fields.text=body.")]
+"""The repeatable `--set KEY=VALUE`, whose dotted keys are those of a dataset in the config."""
 
 
 def build_dataset_settings(path: Path, format: str | None, options: list[str] | None, **flags: Any) -> DatasetSettings:

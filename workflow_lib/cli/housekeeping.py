@@ -1,4 +1,7 @@
-"""Implements `shardline status` and `shardline gc`."""
+"""Implements `shardline status` and `shardline gc`.
+
+A training is one folder of checkpoints in the store, named by its identity: the digest of its settings and data.
+"""
 
 from typing import Annotated
 

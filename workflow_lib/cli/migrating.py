@@ -1,4 +1,7 @@
-"""Implements `shardline migrate`, which converts configs between Shardline and other tools."""
+"""Implements `shardline migrate`, which converts configs between Shardline and other tools.
+
+A gate is one category of checks on the result. If any gate fails, the files are still written, with exit status 1.
+"""
 
 from collections import Counter
 from pathlib import Path

@@ -16,6 +16,7 @@ from workflow_lib.training.peek import decode_step_samples
 from workflow_lib.training.store import RunStore
 
 TRAINED_TOKEN_STYLE = "green"
+"""The Rich style in which `peek` shows the tokens that count in the loss."""
 RunArgument = Annotated[str, typer.Argument(help="A run of the config.")]
 
 

@@ -74,9 +74,10 @@ class GpuResources(Settings):
 
 @dataclass(frozen=True)
 class Allocation:
-    """Holds what one job asks SLURM for. CPUs, memory and GPUs are for each node."""
+    """Holds what one job asks SLURM for. CPUs, memory and GPUs are for each node. None leaves it to SLURM."""
 
     minutes: int
+    """The job's time limit."""
     memory_gb: float
     account: str | None
     partition: str | None

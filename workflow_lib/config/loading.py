@@ -15,6 +15,7 @@ from workflow_lib.core.layout import ResultsLayout
 
 DEFAULT_CONFIG = Path("config/config.yaml")
 CLUSTER_CONFIG = Path("slurm/cluster.yaml")
+"""The site's SLURM settings. If this file exists, it gives the defaults of the config's `cluster` block."""
 
 
 def load_config(files: Sequence[Path] = (), overrides: Mapping[str, Any] | None = None) -> Config:
@@ -60,7 +61,10 @@ def _load_cluster_document() -> ConfigDocument:
 
 
 def parse_config(document: ConfigDocument) -> Config:
-    """Validates a document and returns its `Config`. Raises a `ConfigError` that lists all problems."""
+    """Validates a document and returns its `Config`. Raises a `ConfigError` that lists all problems.
+
+    This imports the document's plugins, and expands its sweeps in place.
+    """
     config, problems, _ = validate_document(document)
     if problems or not config:
         raise ConfigError(problems)
@@ -71,7 +75,9 @@ class PartialConfig(NamedTuple):
     """Holds the few settings that are needed to look at existing results."""
 
     layout: ResultsLayout
+    """The paths under `results` and in `store`, the folder of the trainings' checkpoints."""
     plugins: list[str]
+    """The names of the plugins, which have not been imported."""
 
 
 def load_partial_config(files: Sequence[Path] = ()) -> PartialConfig:

@@ -93,7 +93,7 @@ def find_valid_key_paths(keys: KeyPath) -> list[str]:
 
 
 def user_fields(block: type[Settings]) -> dict[str, FieldInfo]:
-    """Returns the fields that users may write, which leaves out those marked `DERIVED`."""
+    """Returns the fields that users may write, which leaves out the `DERIVED` ones that loading fills in."""
     return {name: info for name, info in block.model_fields.items() if DERIVED not in info.metadata}
 
 

@@ -11,7 +11,15 @@ from workflow_lib.core.findings import Severity
 KeyPath = tuple[str, ...]
 """Holds the keys that lead from the top of the config to one value."""
 CheckGate = Literal["linkage", "assets", "layering", "values", "parallelism", "memory"]
-"""Names the category under which `shardline check` reports a problem."""
+"""Names the category, called a gate, under which `shardline check` reports a problem.
+
+- linkage: a format, task, engine, dataset or model type is not known, or a plugin cannot be imported.
+- assets: a data file or model is missing, or `cutoff_len`, the tokenizer or `overrides` do not fit the model.
+- layering: a key is unknown, in the wrong block or given twice, or the file is not YAML.
+- values: a value has the wrong type or range, or contradicts another value.
+- parallelism: the parallel sizes, the precision or a module pattern do not fit the run or its model.
+- memory: a rank's estimated memory does not fit.
+"""
 
 
 @dataclass(frozen=True)

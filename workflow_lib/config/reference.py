@@ -13,6 +13,7 @@ An unknown or repeated key is an error. Scalars follow YAML 1.2, so `1e-4` is a 
 
 `make docs` generates this page. [`shardline check`](../guides/troubleshooting.md#checking-a-config) finds mistakes.
 """
+"""The Markdown that precedes the tables."""
 
 
 def render_reference() -> str:

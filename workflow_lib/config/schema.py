@@ -1,4 +1,8 @@
-"""Defines the top level of the config and its runs, with the checks that involve more than one block."""
+"""Defines the top level of the config and its runs, with the checks that involve more than one block.
+
+A block is one section of the config, such as `training`. A run's base run is another run that its `model.name` names,
+and whose trained model it starts from. A sweep is a run that stands for several runs with varied settings.
+"""
 
 from functools import cached_property
 from typing import Annotated, Any, Self
@@ -23,6 +27,7 @@ from workflow_lib.training.engines.base import AnyParallelSettings
 from workflow_lib.training.settings import CheckpointSettings, TrainingSettings, ValidationSettings, WatchdogSettings
 
 ErrorsByKey = dict[tuple[str | int, ...], str]
+"""Maps the path of each invalid key to its message."""
 DERIVED = "derived"
 """Marks a field that loading fills in, and that users do not write."""
 
@@ -59,12 +64,18 @@ class RunSettings(Settings):
     batching: BatchingSettings = BatchingSettings()
     training: TrainingSettings = TrainingSettings()
     validation: ValidationSettings | None = None
+    """Scoring on held-out data during training. Without this block, the model is scored only after training."""
     checkpoint: CheckpointSettings = CheckpointSettings()
     parallel: AnyParallelSettings = Field(default=None, validate_default=True)
+    """The engine, and the numbers of nodes and ranks."""
     staging: StagingSettings = StagingSettings()
+    """How the tokenized data is copied to each node's own disk."""
     watchdog: WatchdogSettings = WatchdogSettings()
+    """How long training may make no progress before its job is ended."""
     resources: GpuResources = GpuResources()
+    """What the run's GPU jobs ask SLURM for."""
     sweep: SweepSettings | None = None
+    """Variations of this run. Loading replaces the run by one run for each."""
 
     @model_validator(mode="after")
     def _check_blocks_compatible(self) -> Self:

@@ -1,4 +1,8 @@
-"""Captures a config with the digests of its input files. Jobs read this snapshot, and never the config's files."""
+"""Captures a config with the digests of its input files. Jobs read this snapshot, and never the config's files.
+
+A run's plan is the output of the `plan` stage, which fixes the order of its samples and its identity: the digest of all
+that determines the trained model. Sidecar files are those that a raw file needs, such as the images that a table names.
+"""
 
 import json
 import re
@@ -34,7 +38,9 @@ class RawInput(FrozenModel):
     """Identifies one raw file, folder or download of a split."""
 
     name: str
+    """The path of a local file or folder, or a download's URL in a form that shows no secret."""
     sha256: str
+    """The digest of the content, including any sidecar files."""
     is_download: bool = False
     is_from_hub: bool = False
     """Whether this is a hub dataset. `sha256` is then the digest of its settings, and not of its content."""
@@ -88,9 +94,9 @@ class ConfigSnapshot(VersionedModel):
     raw: dict[str, dict[str, list[RawInput]]]
     """The raw inputs, by dataset and split."""
     model_folders: dict[str, dict[str, str]]
-    """The digests of the files in each model or tokenizer that is a local folder."""
+    """The digests of the files in each model or tokenizer that is a local folder, by folder and file name."""
     resume_points: dict[str, str]
-    """The digest of the provenance file of the checkpoint that `resume_from` names, by run."""
+    """The digest of the provenance file of the checkpoint that `resume_from` names, for each run that has one."""
 
     @classmethod
     def from_config(cls, config: Config, digests: DigestCache, config_name: str = str(DEFAULT_CONFIG)) -> Self:

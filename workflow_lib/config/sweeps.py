@@ -17,10 +17,12 @@ from workflow_lib.core.nested_dicts import deep_update, set_dotted_key, unflatte
 from workflow_lib.core.settings import Name, Settings, raise_validation_errors
 
 MAX_SWEEP_RUNS = 1000
+"""The most runs that one sweep may expand into, counting every seed."""
 MAX_SLUG_LENGTH = 32
+"""The most characters of a grid value that go into a run's name."""
 
 RunsByVariant = dict[str, list[str]]
-"""Maps each variant of a sweep to the names of its runs, one for each seed."""
+"""Maps each variant of a sweep, one combination of its changes, to the names of its runs, one for each seed."""
 SweepOverride = tuple[KeyPath, Any, KeyPath]
 """Holds a key path in the run, its new value, and the key path in the `sweep` block where that value is written."""
 

@@ -20,6 +20,7 @@ from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.plugins import import_plugins
 
 MAX_PASSES = 50
+"""The most times that validation is repeated for one config."""
 PLACEHOLDER = "stand-in"
 """The name that replaces an invalid model name or dataset, so that validation can continue."""
 _PLACEHOLDER_DATASET = {"format": "text", "splits": dict.fromkeys(("train", "validation", "test"), __file__)}
@@ -49,7 +50,7 @@ class ConfigValidationResult(NamedTuple):
     """Holds a config's problems, and as much of the config as is valid."""
 
     config: Config | None
-    """The config without its invalid keys. If there are problems, it is fit only for further checks."""
+    """The config without its invalid keys, or None if too broken. With problems, it is fit only for further checks."""
     problems: list[ConfigProblem]
     placeholder_keys: set[KeyPath]
     """The keys whose values were replaced by placeholders."""

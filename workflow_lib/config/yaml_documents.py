@@ -51,9 +51,11 @@ class ConfigDocument:
 
     content: dict[str, Any] = field(default_factory=dict)
     locations: dict[KeyPath, str] = field(default_factory=dict)
+    """Maps each key's path to its `file:line`, or to another origin such as `--config`. The empty path is the file."""
     problems: list[ConfigProblem] = field(default_factory=list)
     """The problems found while reading, which are keys that are given twice."""
     num_values: int = 0
+    """The number of YAML values read from the file, with aliases expanded. It serves only to enforce the size limit."""
 
     def locate(self, keys: KeyPath) -> str | None:
         """Returns the `file:line` of a key, or else of the nearest block around that key."""

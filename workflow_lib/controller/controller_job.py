@@ -17,11 +17,15 @@ from workflow_lib.core import slurm
 from workflow_lib.core.errors import ShardlineError
 
 JOB_NAME = "shardline-controller"
+"""The controller job's SLURM name, and also its comment, by which it is found in the queue."""
 CONTROLLER_LOG = Path("shardline-controller.log")
+"""The file that the controller job and all its successors append their output to."""
 HANDOVER_FRACTION = 0.25
 """The handover comes this fraction of the job's time before its limit, but at most `MAX_HANDOVER_SECONDS` before."""
 MAX_HANDOVER_SECONDS = 120
+"""The earliest, in seconds before its time limit, that a controller job hands over to its successor."""
 POLL_SECONDS = 5
+"""The pause between checks of whether Snakemake, or the previous controller's jobs, have ended."""
 
 
 def snakemake_command(arguments: Sequence[str]) -> list[str]:

@@ -1,4 +1,8 @@
-"""Finds what `shardline gc` may delete: everything that no current run, live job or kept checkpoint needs."""
+"""Finds what `shardline gc` may delete: everything that no current run, live job or kept checkpoint needs.
+
+A training is one folder of checkpoints in the store, named by its identity: the digest of its settings and data.
+A `RunStore` opens one such folder. A run's plan says which training the run uses.
+"""
 
 import logging
 import os
@@ -58,6 +62,7 @@ class RetainedPaths:
     def __init__(self, layout: ResultsLayout) -> None:
         self.layout = layout
         self.paths: set[Path] = set()
+        """The files and folders to keep, under `results` and in the store."""
         self.checkpoints: set[Path] = set()
         """The resolved paths of the checkpoints that a run resumes from, or that the user keeps."""
 

@@ -1,4 +1,9 @@
-"""Connects the Snakefile and its rules to the rest of Shardline, through one `Pipeline` object."""
+"""Connects the Snakefile and its rules to the rest of Shardline, through one `Pipeline` object.
+
+A stage is the Python code behind one rule, and has the rule's name. The snapshot is the validated config with the
+digests of its input files, saved for the jobs. A job is stale if its outputs differ from what a clean build would give.
+The store keeps each training's checkpoints.
+"""
 
 import shlex
 import sys
@@ -27,12 +32,16 @@ from workflow_lib.training.store import RunStore
 
 
 class Pipeline:
-    """Loads the config for a Snakefile, and gives the rules their jobs, params, resources, targets and handlers."""
+    """Loads the config for a Snakefile, and gives the rules their jobs, params, resources, targets and handlers.
+
+    `layout` builds the paths under `results`, from which the rules take their inputs and outputs.
+    """
 
     def __init__(self, workflow: Any, config: Mapping[str, Any]) -> None:
         """Snapshots the config in the main Snakemake process. Inside a job, it loads that snapshot instead.
 
         `config` is used only in a Snakemake `module`. Otherwise the files are read again, for their line numbers.
+        The main process also clears a killed controller's lock, checks the existing results and marks stale jobs.
         """
         self._workflow = WorkflowState(workflow)
         self._module_config = config if self._workflow.is_module else None
@@ -56,7 +65,7 @@ class Pipeline:
         return self._graph.get_job(stage, **dict(wildcards.items()))
 
     def rerun_marker(self, stage: str) -> Callable[[Any], Any]:
-        """Returns an input function for the marker file, which is `ancient` unless the job is stale."""
+        """Returns an input function for the file that makes a stale job rerun. For other jobs it is `ancient`."""
 
         def marker(wildcards: Any) -> Any:
             is_stale = self._workflow.is_main_process and self._graph.is_stale(self.job(stage, wildcards))

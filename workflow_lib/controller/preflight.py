@@ -1,4 +1,7 @@
-"""Checks existing results, so that a workflow with a problem stops before any job starts."""
+"""Checks existing results, so that a workflow with a problem stops before any job starts.
+
+A shard is a tar file of converted records. A run's store is the folder that keeps its training's checkpoints.
+"""
 
 from workflow_lib.config.snapshot import ConfigSnapshot, DigestCache
 from workflow_lib.controller.staleness import JobGraph

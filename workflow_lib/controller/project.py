@@ -22,7 +22,10 @@ workflow.include(SNAKEFILE, overwrite_default_target=True)
 
 
 def create_project(folder: Path) -> None:
-    """Writes a Snakefile, the sample config and the profiles into `folder`. Raises if any of the files exists."""
+    """Writes a Snakefile, the sample config and the profiles into `folder`. Raises if any of the files exists.
+
+    It also links `slurm` to the SLURM profile, so that `--profile slurm` works there.
+    """
     shipped = list_visible_files(WORKFLOW_DIR / "config") + list_visible_files(WORKFLOW_DIR / "profiles")
     files = [path.relative_to(WORKFLOW_DIR) for path in shipped]
     if taken := [name for name in (Path("Snakefile"), Path("slurm"), *files) if os.path.lexists(folder / name)]:

@@ -1,4 +1,7 @@
-"""Finds the trainings that `gc` keeps although its config does not need them, because another config may."""
+"""Finds the trainings that `gc` keeps although its config does not need them, because another config may.
+
+A training is one folder of checkpoints in the store, named by its identity: the digest of its settings and data.
+"""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -21,11 +24,13 @@ class ProtectedTraining(NamedTuple):
     """Describes a training that another config may still use."""
 
     store: RunStore
+    """The training's folder."""
     run: str | None
-    """The run that currently uses this training, if that is known."""
+    """The name of the run that uses this training, or None for an earlier release's training, whose run is unknown."""
     drop_name: str
     """The name to give to `gc --drop` in order to delete this training."""
     config_name: str | None = None
+    """The config that has that run, or None if the run is known only from its folder in `results`."""
 
     def __str__(self) -> str:
         if not self.run:

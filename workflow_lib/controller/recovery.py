@@ -14,6 +14,7 @@ from workflow_lib.core.processes import ProcessIdentity
 from workflow_lib.core.settings import VersionedModel
 
 CONTROLLERS_DIR = STATE_DIR / "controllers"
+"""The folder with one `ControllerRecord` file for each controller."""
 
 
 class ControllerRecord(VersionedModel):
@@ -23,7 +24,7 @@ class ControllerRecord(VersionedModel):
     submits: bool
     """Whether the controller submits cluster jobs, which would outlive it."""
     snapshot: Path
-    """The config snapshot that the controller's jobs read."""
+    """The file of the saved config, with its input files' digests, that the controller's jobs read."""
 
 
 def read_controller_records() -> dict[Path, ControllerRecord]:
@@ -46,7 +47,10 @@ def list_workflow_jobs(comment_prefix: str = JOB_COMMENT_PREFIX) -> list[slurm.S
 
 
 def clear_stale_lock() -> None:
-    """Removes the lock and the record of a killed controller. Raises `ShardlineError` while its jobs still run."""
+    """Removes the lock and the record of a killed controller. Raises `ShardlineError` while its jobs still run.
+
+    If a controller may still be alive and holds the lock, this only prints a warning.
+    """
     if not (records := read_controller_records()):
         return
     processes = [record.process for record in records.values()]

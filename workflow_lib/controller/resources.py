@@ -10,14 +10,15 @@ from workflow_lib.config.snapshot import ConfigSnapshot
 from workflow_lib.training.store import RunStore
 
 TRIAL_MINUTES = 20
+"""The longest time limit of a `trial` job, which rehearses a run's heaviest step, a save and a resume."""
 NO_OP_MINUTES = 10
-"""The time limit of a `train` job whose training is already finished in the store."""
+"""The longest time limit of a `train` job that only exports a model whose training finished earlier."""
 
 
 def compute_allocation(snapshot: ConfigSnapshot, stage: str, run: str | None) -> Allocation:
     """Returns a job's allocation. `stage` is `train`, `trial`, `predict`, or `cpu` for any other rule.
 
-    A `train` job that has no steps to take asks for no GPU.
+    `run` is None for a job that belongs to no run. A `train` job that has no steps to take asks for no GPU.
     """
     cluster = snapshot.config.cluster
     if run is None or stage == "cpu":

@@ -1,4 +1,7 @@
-"""Resubmits an unfinished training for as long as it makes progress."""
+"""Resubmits an unfinished training for as long as it makes progress.
+
+An attempt is one job's try at a training, which resumes from the latest checkpoint.
+"""
 
 from collections import Counter
 
@@ -8,6 +11,7 @@ from workflow_lib.training.attempts import Attempt, AttemptOutcome
 from workflow_lib.training.store import RunStore
 
 MAX_ATTEMPTS_WITHOUT_PROGRESS = 2
+"""After this many attempts in a row that save no new checkpoint, a training is not resubmitted."""
 
 
 class ResubmissionPolicy:

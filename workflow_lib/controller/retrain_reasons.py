@@ -18,7 +18,7 @@ from workflow_lib.training.upgrades import find_known_bugs
 def find_retrain_reasons(snapshot: ConfigSnapshot, run: str) -> Iterator[str]:
     """Yields a clause for each fix that makes the run train again. A training by this release has none.
 
-    The training is that of the model in the run's folder, or else that of the run's plan.
+    The training is that of the model in the run's folder, or else the one that `plan` last chose for the run.
     """
     layout, record = snapshot.layout, snapshot.layout.run(run).model / PROVENANCE_FILE
     identity = Provenance.read(record).identity if record.exists() else None

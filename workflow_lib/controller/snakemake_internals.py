@@ -31,15 +31,19 @@ class WorkflowState:
         self.is_main_process: bool = workflow.is_main_process
         """False in the Snakemake that runs inside a job."""
         self.is_cluster_job: bool = workflow.remote_exec
+        """True in the Snakemake that runs inside a job on a cluster's node."""
         self.is_module = not workflow.modifier.is_main_snakefile()
+        """Whether another workflow includes Shardline with a `module` statement."""
         self.has_prefix: bool = workflow.modifier.modify_path("results", "output") != "results"
         """Whether the `module` statement that includes Shardline sets a `prefix`."""
         self.train_rule: str = workflow.modifier.modify_rulename("train")
         """The name of the `train` rule, which a `use rule ... as` statement may change."""
         self.configfiles = list(map(Path, workflow.config_settings.configfiles))
+        """The files that `--configfile` named, as they were before any `replace_configfiles`."""
         self.config_overrides: dict[str, Any] = workflow.config_settings.config
         """What `--config` sets."""
         self.uses_conda = any(method.name == "CONDA" for method in workflow.deployment_settings.deployment_method)
+        """Whether Snakemake was started with `--use-conda` or its equivalent."""
 
     def submits_jobs(self) -> bool:
         """Returns whether jobs go to a cluster. That is known only once the workflow has started."""

@@ -2,6 +2,7 @@
 
 Snakemake's records are not enough: it deletes a failed job's output and record, and then sees no reason to rebuild
 the descendants that still exist. So the decision rests on stamps, which each job writes beside its outputs.
+A stamp records digests of the job's settings and code, of its inputs' stamps, and of the files that it wrote.
 """
 
 import os
@@ -32,7 +33,7 @@ class JobGraph:
         self._list_folder = cache(lambda folder: set(list_dir(folder)))
 
     def get_job(self, stage: str, **wildcards: str) -> Job:
-        """Returns the job that a stage runs for these wildcards."""
+        """Returns the job for these wildcards of a stage, which is named like its Snakemake rule."""
         if (key := (stage, *(wildcards[name] for name in sorted(wildcards)))) not in self._jobs:
             self._jobs[key] = JOB_CLASSES[stage].from_snapshot(self._snapshot, **wildcards)
         return self._jobs[key]

@@ -25,10 +25,23 @@ from workflow_lib.training.steplog import read_step_log
 from workflow_lib.training.store import RunStore
 
 STAGES = ("convert", "validate", "encode", "analyze", "plan", "train", "predict", "score", "report")
+"""The stages that a status can name, in the order in which they run."""
 EXPENSIVE_STAGES = ("convert", "encode", "train", "predict", "score")
 """A message names only these stages, unless none of them would run."""
 
 RunState = Literal["new", "prepared", "queued", "running", "stopped", "failed", "trained", "stale", "finished"]
+"""Names where a run stands.
+
+- new: it has never been planned.
+- prepared: it is planned, and its training has not started.
+- queued: SLURM has its `train` job, which has not begun to train.
+- running: a live process is training it.
+- stopped: its training was interrupted, and the next `snakemake` continues it.
+- failed: its data or its last try at training had an error, or its folder of checkpoints is gone.
+- trained: its training is complete, and later stages have yet to run.
+- stale: its settings, data or files have changed since they were used, so stages will rerun.
+- finished: nothing is left to run.
+"""
 
 
 class RunStatus(FrozenModel):
@@ -37,12 +50,15 @@ class RunStatus(FrozenModel):
     run: str
     state: RunState
     identity: str | None
+    """The digest that names the training that was last planned for the run, or None if there is none."""
     step: int
-    """The last training step that was logged, out of `steps`."""
+    """The last training step that was logged, or 0."""
     steps: int | None
+    """The number of steps that the training is planned to take, or None if it is not planned."""
     reruns: list[str]
     """The stages that the next `snakemake` would run for this run."""
     reason: str
+    """Explains the state, and says what happens next. It is empty for a finished run."""
     corrections: list[str]
     """The reasons why a training from an earlier release will be repeated."""
     older_code: str | None

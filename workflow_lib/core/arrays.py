@@ -15,6 +15,7 @@ class RaggedArray(NamedTuple):
 
     lengths: tuple[int, ...]
     values: Array
+    """All sequences, joined end to end along the first axis."""
 
     @staticmethod
     def from_sequences(sequences: Sequence[Array]) -> "RaggedArray":

@@ -27,11 +27,14 @@ class ParsedModule(NamedTuple):
     imports: dict[str, list[str]]
     """The imported dotted names, by the outermost function around the import. Module level has the empty key."""
     attributes: list[str]
-    """Every name that follows a dot in the file."""
+    """Every name that follows a dot in the file. `find_imported_files` takes these as the methods that it calls."""
 
 
 def digest_code(paths: Iterable[Path]) -> str:
-    """Returns one digest for the given Python files and templates, or for those in the given folders."""
+    """Returns one digest for the given Python files and templates, or for those in the given folders.
+
+    Comments, docstrings and layout do not count, so that editing them reruns no job.
+    """
     return digest_value([parse_module(file).ast_digest for file in _code_files(paths)])
 
 
@@ -74,7 +77,7 @@ class PluginDigests(NamedTuple):
     source_digest: str
     """The digest of a plugin's module, or of its whole package."""
     imports_digest: str | None
-    """The digest of the user's other modules that the plugin imports."""
+    """The digest of the user's other modules that the plugin imports, or None if there are none."""
 
     @classmethod
     def from_file(cls, file: Path) -> "PluginDigests":

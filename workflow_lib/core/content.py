@@ -1,6 +1,7 @@
 """Defines the base class of a record's content, and the content types for plain, labelled and tokenized text.
 
-The other content types are in tagged_text.py, conversation.py and media.py.
+A record is one entry of a dataset, and shards are the tar files that records are converted into. The other content
+types are in tagged_text.py, conversation.py and media.py.
 """
 
 from abc import ABC, abstractmethod
@@ -40,7 +41,7 @@ class RecordContent(ABC):
     @property
     @abstractmethod
     def input_key(self) -> str:
-        """Returns the model's input as a string. Records with equal keys go to the same generated split."""
+        """Returns a string that identifies the model's input. `divide` puts records with equal keys in one split."""
 
     @property
     def num_chars(self) -> int:
@@ -49,7 +50,7 @@ class RecordContent(ABC):
 
     @property
     def dedup_keys(self) -> tuple[str, str]:
-        """Returns two keys. Equal first keys in two splits are a leak, and equal second keys are duplicates."""
+        """Returns two keys. A first key, of the input, in two splits is a leak. Equal second keys are duplicates."""
         return self.input_key, canonical_json(self.to_json())
 
     @property
@@ -119,6 +120,7 @@ class Example(RecordContent):
     display_name = "inputs with targets"
 
     inputs: dict[str, str | list[str]]
+    """Maps each placeholder of the template to its text, or to a list of texts."""
     targets: list[str]
     """The first target is trained on. In scoring, any of the targets counts as right."""
 
@@ -139,9 +141,13 @@ class TokenizedDocument(RecordContent):
     display_name = "token ids"
 
     start: int
+    """The position of the document's first token in the raw file, counted in tokens."""
     length: int
+    """The number of tokens."""
     dtype: str
+    """The NumPy dtype in which the raw file stores the ids."""
     digest: str
+    """A hash of the token ids, which stands for the text when duplicates and leaks are looked for."""
 
     @property
     def input_key(self) -> str:
@@ -149,6 +155,7 @@ class TokenizedDocument(RecordContent):
 
     @property
     def dedup_keys(self) -> tuple[str, str]:
+        """Returns the digest as both the key for leaks and the key for duplicates."""
         return self.digest, self.digest
 
     def count_items(self) -> dict[str, int]:

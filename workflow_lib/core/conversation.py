@@ -1,4 +1,7 @@
-"""Defines conversations and preference pairs, in one form for all chat formats."""
+"""Defines conversations and preference pairs, in one form for all chat formats.
+
+In each content class, `kind` is the type's name in the stored data, and `display_name` is its name in messages.
+"""
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
@@ -18,6 +21,7 @@ class Message:
     role: Role
     text: str = ""
     reasoning: str = ""
+    """The thinking that precedes an assistant's reply, if the data has any."""
     calls: list[str] = field(default_factory=list)
     """The tool calls, each as JSON text with `name`, `arguments` and an optional `id`. Text keeps the key order."""
     call_id: str = ""
@@ -47,6 +51,7 @@ class Conversation(RecordContent):
 
     @property
     def input_key(self) -> str:
+        """Returns the texts of all but the assistant's messages. Records with equal keys have the same input."""
         return canonical_json([message.text for message in self.messages if message.role != "assistant"])
 
     @property
@@ -55,6 +60,7 @@ class Conversation(RecordContent):
         return sum(map(len, parts)) + sum(map(len, self.tools))
 
     def count_items(self) -> dict[str, int]:
+        """Returns the counts that data validation sums over a dataset."""
         return {"messages": len(self.messages)}
 
     def find_problems(self) -> Iterator[str]:
@@ -87,10 +93,12 @@ class PreferencePair(RecordContent):
 
     @property
     def input_key(self) -> str:
+        """Returns the `input_key` of the shared prompt."""
         return Conversation(self.prompt).input_key
 
     @property
     def num_chars(self) -> int:
+        """Returns the characters of the longer conversation, since each side is tokenized separately."""
         return max(self.chosen.num_chars, self.rejected.num_chars)
 
     def find_problems(self) -> Iterator[str]:

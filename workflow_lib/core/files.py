@@ -12,6 +12,7 @@ from typing import BinaryIO
 PARTIAL_SUFFIX = ".partial"
 """Ends the name of a temporary file or folder that is still being written."""
 GROUP_OTHER_PERMISSIONS = stat.S_IRWXG | stat.S_IRWXO
+"""The mode bits of the group and of others, which a private file lacks."""
 
 
 def make_partial_path(path: Path) -> Path:
@@ -23,7 +24,7 @@ def make_partial_path(path: Path) -> Path:
 def atomic_file(path: Path) -> Iterator[BinaryIO]:
     """Yields a temporary file, which is flushed to disk and renamed to `path` if the block succeeds.
 
-    Renaming, unlike rewriting in place, also leaves the store's hard links to the old file unchanged.
+    Renaming, unlike rewriting in place, also leaves any hard links to the old file unchanged.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = make_partial_path(path)

@@ -9,6 +9,7 @@ from pydantic import Field
 from workflow_lib.core.settings import FrozenModel
 
 MAX_LISTED_PER_KIND = 10
+"""Further findings of one kind are only counted."""
 
 Severity = Literal["error", "warning"]
 

@@ -1,4 +1,10 @@
-"""Defines the path of every file under `results/`. Where stages pass names, rules pass wildcards such as "{run}"."""
+"""Defines the path of every file under `results/`. Where stages pass names, rules pass wildcards such as "{run}".
+
+A run is an entry of the config's `runs`. A training is the work that a run's settings and data determine, and its
+identity is their digest. The store keeps one folder for each training, so that equal work is never repeated. Shards are
+the tar files that a split is converted into, and a part is the share of a split that one job handles. A `source` is the
+folder name of a model or tokenizer, and a `sha256` is the digest that names a download.
+"""
 
 import re
 from dataclasses import dataclass
@@ -13,6 +19,7 @@ class ResultsLayout:
     """Builds the paths in one results folder and in its store, which holds each training's checkpoints."""
 
     root: Path
+    """The config's `results` folder."""
     separate_store: Path | None = None
     """The config's `store`, if the store is not inside `root`."""
 
@@ -41,6 +48,7 @@ class ResultsLayout:
         return self.store_root / name.removeprefix("store/") if name.startswith("store/") else self.root / name
 
     def download_path(self, sha256: str) -> Path:
+        """Returns the file of a download: the bytes of a URL, or a hub split as Parquet. See also `download_dir`."""
         return self.root / "downloads" / sha256
 
     def download_dir(self, sha256: str) -> Path:
@@ -64,6 +72,7 @@ class ResultsLayout:
         return self.root / "models" / source / "commit"
 
     def shards_dir(self, dataset: str, split: str) -> Path:
+        """Returns the folder of a split's shards and their manifest."""
         return self.dataset_dir(dataset) / split
 
     def manifest(self, dataset: str, split: str) -> Path:
@@ -87,6 +96,7 @@ class ResultsLayout:
         return self.shards_dir(dataset, split) / "parts" / f"{part}.fingerprints.npy"
 
     def validation_report(self, dataset: str) -> Path:
+        """Returns the file with the errors, warnings and counts from checking a dataset's records."""
         return self.dataset_dir(dataset) / "validation.json"
 
     def sensitive_findings(self, dataset: str) -> Path:
@@ -158,22 +168,30 @@ class RunLayout:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.lengths = root / "lengths.json"
+        """The analysis of the samples' lengths in tokens, which `lengths_plot` draws."""
         self.lengths_plot = root / "lengths.svg"
         self.run_inputs = root / "basis.json"
         """The settings and digests that the run was last planned from, with which `status` explains a rerun."""
         self.plan = root / "plan.json"
+        """The output of `plan`, which names the run's training. The order of the samples is in the store."""
         self.staging_manifest = root / "staging.json"
-        """The list of the data blocks that are copied to each node's disk."""
+        """The list of the pieces of tokenized data that are copied to each node's own disk for training."""
         self.model_check_marker = root / ".model-fits"
         """Exists once the run's module patterns and parallel sizes are known to fit the model."""
         self.trial_report = root / "trial.json"
+        """The times and memory that `shardline trial` measured in a short rehearsal of the training."""
         self.step_log = root / "steps.jsonl"
+        """A line for each training step, with its loss and learning rate."""
         self.validation_log = root / "validation.jsonl"
+        """A line of held-out scores for each validation during training."""
         self.tensorboard = root / "tensorboard"
         self.model = root / "model"
+        """The folder of the exported final model."""
         self.predictions_dir = root / "predictions"
         self.metrics = root / "metrics.json"
+        """The final model's scores, by dataset and split."""
         self.analysis = root / "analysis.json"
+        """The analysis of the final model's errors, by dataset and split."""
         self.report = root / "report.html"
 
     def predictions(self, dataset: str, split: str) -> Path:

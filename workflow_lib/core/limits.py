@@ -8,14 +8,18 @@ MAX_RECORD_CHARS = 4_000_000
 MAX_ANNOTATED_CHARS = 1_000_000
 """The most characters of text in a record that is not plain text, since its words or turns are separate objects."""
 MAX_RECORD_LINES = 1_000_000
+"""The most lines of a raw file that one record may span."""
 MAX_NESTING_DEPTH = 100
+"""The most levels of lists and dicts in a JSON or YAML value."""
 MAX_MEDIA_BYTES = 200_000_000
 """The largest size of one image, array or graph after decompression."""
 MAX_IMAGE_PIXELS = 64_000_000
+"""The largest width times height of one image."""
 MAX_COMPRESSION_RATIO = 1000
 """The highest ratio of decompressed to compressed bytes. The first `RATIO_EXEMPT_BYTES` of output do not count."""
 RATIO_EXEMPT_BYTES = 4_000_000
 MAX_CONFIG_BYTES = 10_000_000
+"""The largest size of one YAML config file."""
 MAX_CONFIG_VALUES = 200_000
 """The most values in a config file, with every YAML alias expanded."""
 

@@ -1,6 +1,7 @@
 """Defines the content types that have images, a time series or a graph.
 
 Each media item is a separate member of a tar file. The record holds only the item's location, shape and digest.
+In each content class, `kind` is the type's name in the stored data, and `display_name` is its name in messages.
 """
 
 import hashlib
@@ -30,11 +31,15 @@ class MediaItem:
     shape: list[int]
     """An image's height and width, a series' array shape, or a graph's numbers of nodes and features."""
     digest: str
+    """The `short_digest` of the item's bytes, with which damage and repeated items are found."""
     size: int
+    """The length of the item's encoded bytes in the tar file."""
     offset: int = 0
+    """The position of the item's first byte in the tar file."""
     in_source: bool = False
-    """Whether `offset` points into the user's raw tar file, and not into a shard that Shardline wrote."""
+    """Whether `offset` points into the user's raw tar file, and not into a tar (shard) that Shardline wrote."""
     time_axis: int = -1
+    """For a series, the axis of `shape` that is time: 0, or -1 for the last. Images and graphs ignore it."""
     payload: bytes = field(default=b"", compare=False, repr=False)
     """The item's bytes. They are held only during conversion, between reading the raw file and writing the shard."""
 
@@ -61,6 +66,7 @@ class MediaContent(RecordContent):
         return len(self.text)
 
     def count_items(self) -> dict[str, int]:
+        """Returns the counts that data validation sums over a dataset."""
         return {"media": len(self.media)}
 
 
@@ -89,6 +95,7 @@ class MediaChat(MediaContent):
 
     @property
     def dedup_keys(self) -> tuple[str, str]:
+        """Returns the key for leaks, of the media alone, and the key for duplicates, of media and conversation."""
         return self.input_key, self.input_key + canonical_json(self.conversation.to_json())
 
     def find_problems(self) -> Iterator[str]:
@@ -126,23 +133,28 @@ class GraphChat(MediaChat):
 
     @property
     def shape_description(self) -> str:
+        """Describes the number of node features, which all graphs of a dataset must share."""
         return f"nodes of {self.media[0].shape[1]} features"
 
 
 @dataclass(frozen=True)
 class RobotStep(MediaContent):
-    """Holds one frame of a robot episode: its camera images and pose, and the action stored at the next frame."""
+    """Holds one frame of a robot episode: its camera images and pose, and the action to predict from them."""
 
     kind = "robot_step"
     display_name = "robot episodes"
     modality = "image"
 
     instruction: str
+    """The episode's task in words."""
     pose: list[float]
+    """The robot's state at this frame, which is an input of the model."""
     action: list[float]
+    """The action to predict from this frame. Only the `calvin` format takes it from the raw data's next frame."""
     episode: str
     """The episode's id. It is derived from the content, since two exports would both have an episode 0."""
     step: int
+    """The frame's position in its episode, from 0."""
     steps: int | None = None
     """The number of steps in the episode, if that is known."""
 
@@ -169,14 +181,17 @@ class RobotStep(MediaContent):
 
     @property
     def dedup_keys(self) -> tuple[str, str]:
+        """Returns the episode and step as both the key for leaks between splits and the key for duplicates."""
         return self.input_key, self.input_key
 
     @property
     def split_group(self) -> str:
+        """Returns the episode, whose steps must all stay in one split."""
         return self.episode
 
     @property
     def shape_description(self) -> str:
+        """Describes the cameras and vector sizes, which all steps of a dataset must share."""
         cameras = " and ".join(self.cameras)
         return f"the cameras {cameras}, a pose of {len(self.pose)} numbers and an action of {len(self.action)}"
 

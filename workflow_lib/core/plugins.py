@@ -15,7 +15,8 @@ ENTRY_POINT_GROUP = "shardline.plugins"
 def import_plugins(names: Iterable[str]) -> None:
     """Imports all installed plugins, and then each of `names`, which is a module or an entry point.
 
-    A module may also lie in the working directory. Raises `ShardlineError` if an import fails.
+    A module may also lie in the working directory, which is added to `sys.path`. Raises `ShardlineError` if an import
+    fails.
     """
     installed = installed_plugins()
     for name, module in installed.items():

@@ -1,4 +1,7 @@
-"""Defines the record: one entry of a raw file, with its origin, in a form that depends on no model."""
+"""Defines the record: one entry of a raw file, with its origin, in a form that depends on no model.
+
+Records are stored in shards, which are WebDataset tar files. A split's manifest lists its shards and its raw files.
+"""
 
 from dataclasses import dataclass
 from typing import Any, Generic
@@ -21,11 +24,12 @@ class Record(Generic[ContentT]):
     file_index: int
     """The position of its raw file among the split's. File names stay in the manifest, so shards hold no path."""
     line: int
+    """The line of the raw file at which the record starts, from 1. In a file without lines, a running number."""
     content: ContentT
     document: str | None = None
     """The id of the document that the record is part of, if the format has documents."""
     group: str | None = None
-    """The record's value for the dataset's `group_by` setting."""
+    """The record's value for the dataset's `group_by` setting, such as a patient's id, or None without one."""
     item: str | None = None
     """The record's name inside a raw folder or tar, where `line` is only a running number."""
 

@@ -5,6 +5,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 REDACTED = "[hidden]"
+"""The text that is shown in place of a secret."""
 _SECRET_KEY = re.compile(
     r"(?:^|[_.-])(?:pass|passw(?:or)?d|secret|credentials?|(?:api|access|secret|private)[_-]?key|token)$", re.IGNORECASE
 )

@@ -46,7 +46,10 @@ class Registry(Generic[SettingsT]):
         return self._entries
 
     def parse(self, block: Any) -> Any:
-        """Validates a config block as the settings class that the block names. Serves as a pydantic validator."""
+        """Validates a config block as the settings class that the block names. Serves as a pydantic validator.
+
+        Returns an instance of that class. A value that is no dict is returned unchanged, for pydantic to judge.
+        """
         block = {} if block is None else block
         if not isinstance(block, dict):
             return block

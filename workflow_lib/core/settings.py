@@ -52,6 +52,7 @@ class VersionedModel(FrozenModel):
     """Defines the base class of a stored JSON file, which records the version of its format."""
 
     format_version: int = 1
+    """The version that the file was written in. A subclass raises the default when its format changes."""
 
     def write(self, path: Path) -> None:
         """Writes the model to `path` as JSON, atomically."""

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from workflow_lib.core.errors import ShardlineError
 
 RETRY_DELAYS_SECONDS = (2, 5, 15)
+"""The pause before each retry of a command that failed because slurmctld was busy."""
 
 
 class SlurmError(ShardlineError):
@@ -22,7 +23,9 @@ class SlurmJob(NamedTuple):
 
     id: str
     state: str
+    """SLURM's name for the state, such as `PENDING` or `RUNNING`."""
     comment: str
+    """The job's `--comment`, by which Shardline tells which rule or controller the job belongs to."""
     workdir: Path
 
 
@@ -54,7 +57,10 @@ def list_active_jobs() -> list[SlurmJob]:
 
 
 def job_start_time(job_id: str) -> str | None:
-    """Returns when the job last started, or None if it has no processes. A requeue keeps the id but not this time."""
+    """Returns when the job last started, in Unix seconds, or None if it has no processes.
+
+    A requeue keeps the job's id, but not this time.
+    """
     try:
         in_seconds = os.environ | {"SLURM_TIME_FORMAT": "%s"}  # so that the time is the same in every time zone
         row = run_command("squeue", "--noheader", "--states=all", f"--jobs={job_id}", "--format=%T|%S", env=in_seconds)

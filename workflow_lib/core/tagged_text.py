@@ -34,7 +34,10 @@ def are_disjoint(spans: Iterable[Span]) -> bool:
 
 @dataclass(frozen=True)
 class TaggedText(RecordContent):
-    """Holds a text as words, and its entities as spans over those words."""
+    """Holds a text as words, and its entities as spans over those words.
+
+    `kind` is this content type's name in the stored data, and `display_name` is its name in messages.
+    """
 
     kind = "tagged_text"
     display_name = "entities"
@@ -107,14 +110,17 @@ class TaggedText(RecordContent):
 
     @property
     def input_key(self) -> str:
+        """Returns the text. Records with equal keys stay together when `divide` splits a dataset."""
         return self.text
 
     @property
     def num_chars(self) -> int:
+        """Returns the number of characters in the words, without the whitespace between them."""
         return sum(map(len, self.words))
 
     @property
     def dedup_keys(self) -> tuple[str, str]:
+        """Returns the text without whitespace, as both the key for leaks between splits and the key for duplicates."""
         return ("".join(self.words),) * 2
 
     @property
@@ -122,6 +128,7 @@ class TaggedText(RecordContent):
         return [span.label for span in self.spans]
 
     def count_items(self) -> dict[str, int]:
+        """Returns the counts that data validation sums over a dataset. `tokens` counts words."""
         return {"tokens": len(self.words), "entities": len(self.spans)}
 
     def find_problems(self) -> Iterator[str]:
