@@ -281,6 +281,8 @@ class Tester:
             write_inputs(root, state, self.folder / "models")
             story += [f"edited {' and '.join(sorted(edits))}"]
             story += [delete_something(root, chance)] if chance.random() < 0.3 else []
+            if rule == "fetch" and not state.test:  # the edits have led back to a file that is already downloaded
+                shutil.rmtree(root / "results/downloads", ignore_errors=True)
             fault = Fault(rule, chance.choice(FAULTS), chance.choice([0, 0, 1, 2, 3, 5, 8, 99]))
             status = run_snakemake(root, fault)
             assert (root / "struck").exists(), f"seed {seed}: {rule} never ran, after: {story}"

@@ -69,7 +69,7 @@ def _check_stored_copy(ancestor: AuditedCheckpoint, audited: AuditedCheckpoint) 
         return
     digests, path = provenance.files, folder / PROVENANCE_FILE
     stored: Provenance | None = None
-    with suppress(CorruptFileError, OSError):  # a run's copy has its own version of a few small files
+    with suppress(CorruptFileError, FileNotFoundError):  # a run's copy has its own version of a few small files
         stored = Provenance.read(path)
         digests = stored.files | _immutable_file_digests(provenance)
     yield from _check_files("checkpoint" if ancestor is audited else "parent", folder, digests)

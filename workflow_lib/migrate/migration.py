@@ -133,7 +133,8 @@ def _convert_to_mindspeed(
                 builder.content[block][name] = native[key]
     elif UNKNOWN_RANKS_WARNING in t.assumptions:
         del builder.content["parallel"]["data_parallel_size"]
-    problems = [*gates["layering"].problems, *gates["values"].problems, *builder.problems]
+    problems = [problem for name in ("layering", "linkage", "values") for problem in gates[name].problems]
+    problems += builder.problems
     return builder.content, new_rows, list(run_mindspeed_gates(builder.content, gates, problems))
 
 
