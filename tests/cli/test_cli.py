@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from workflow_lib.cli import data as validate_command
+from workflow_lib.cli import validate as validate_command
 from workflow_lib.training.steplog import digest_sample_keys
 
 

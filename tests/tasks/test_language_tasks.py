@@ -283,6 +283,8 @@ def test_rouge_goes_by_character_in_chinese():
         {"rouge1": 10 / 12, "rouge2": 6 / 10, "rougeL": 10 / 12, "exact_match": 0}
     )
     assert compute_text_metrics("北京。", ["上海", "北京"])["exact_match"] == 1
+    assert compute_text_metrics("1 1/2", ["11/2"])["exact_match"] == 0
+    assert compute_text_metrics("1  1 / 2", ["1 1/2"])["exact_match"] == 1
     assert compute_text_metrics("-5", ["5"])["exact_match"] == compute_text_metrics("C++", ["C#"])["exact_match"] == 0
 
 

@@ -63,7 +63,7 @@ class GpuResources(Settings):
     constraint: str | None = None
     """The features that nodes must have, as in `--constraint`."""
     partition: str | None = None
-    """The partition to use instead of the cluster's `gpu_partition`."""
+    """The partition to use instead of the cluster's `gpu_partition` or `cpu_partition`."""
     qos: str | None = None
     """SLURM's quality of service."""
 
@@ -97,9 +97,9 @@ class ClusterSettings(Settings):
     cpu_partition: str | None = None
     """The partition for jobs without GPUs. By default the cluster's default partition."""
     gpu_partition: str | None = None
-    """The partition for `train` and `predict`."""
+    """The partition for jobs that ask for GPUs."""
     setup: str | None = None
-    """A bash script that every job sources first, such as for `module load` and NCCL variables."""
+    """The path of a bash script that every job sources first, such as for `module load` and NCCL variables."""
     container: str | None = None
     """A command that runs its arguments in a container, such as `apptainer exec --nv image.sif`."""
     cpu_jobs: CpuResources = CpuResources()

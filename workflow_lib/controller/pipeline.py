@@ -122,7 +122,7 @@ class Pipeline:
         return [*self.prepare_targets(), *map(str, paths)]
 
     def on_start(self) -> None:
-        """Checks the stores, records this controller, and on a cluster turns on the resubmission of trainings."""
+        """Checks the stores, records this Snakemake process, and on a cluster turns on resubmitting trainings."""
         with exit_on_user_error():
             check_stores(self._snapshot)
         recovery.register_controller(self._slurm_job, self._workflow.submits_jobs(), self._snapshot_path)

@@ -51,7 +51,7 @@ class Conversation(RecordContent):
 
     @property
     def input_key(self) -> str:
-        """Returns the texts of all but the assistant's messages. Records with equal keys have the same input."""
+        """Returns the texts of all but the assistant's messages. Leaks are found by this key. Tools do not count."""
         return canonical_json([message.text for message in self.messages if message.role != "assistant"])
 
     @property

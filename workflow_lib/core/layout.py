@@ -48,7 +48,10 @@ class ResultsLayout:
         return self.store_root / name.removeprefix("store/") if name.startswith("store/") else self.root / name
 
     def download_path(self, sha256: str) -> Path:
-        """Returns the file of a download: the bytes of a URL, or a hub split as Parquet. See also `download_dir`."""
+        """Returns the file of a download: the bytes of a URL, or a hub split as Parquet. See also `download_dir`.
+
+        `sha256` is the digest of a URL's content, or of the settings that name a hub split.
+        """
         return self.root / "downloads" / sha256
 
     def download_dir(self, sha256: str) -> Path:
@@ -80,7 +83,7 @@ class ResultsLayout:
         return self.shards_dir(dataset, split) / "manifest.json"
 
     def converted_part(self, dataset: str, split: str, part: int | str) -> Path:
-        """Returns the output of the `convert` job for one part of a split."""
+        """Returns the JSON manifest of the shards that `convert` wrote for one part of a split."""
         return self.shards_dir(dataset, split) / "parts" / f"{part}.converted.json"
 
     def rejects_file(self, dataset: str, split: str, part: int) -> Path:
@@ -119,7 +122,7 @@ class ResultsLayout:
         return self.root / "tokens" / dataset / encoding / split
 
     def encoded_part(self, dataset: str, encoding: str, split: str, part: int | str) -> Path:
-        """Returns the output of the `encode` job for one part of a split."""
+        """Returns the JSON manifest of the token files that `encode` wrote for one part of a split."""
         return self.token_cache_dir(dataset, encoding, split) / f"{part}.encoded.json"
 
     def store_dir(self, identity: str) -> Path:
@@ -171,7 +174,7 @@ class RunLayout:
         """The analysis of the samples' lengths in tokens, which `lengths_plot` draws."""
         self.lengths_plot = root / "lengths.svg"
         self.run_inputs = root / "basis.json"
-        """The settings and digests that the run was last planned from, with which `status` explains a rerun."""
+        """What the run's last report, or else its plan, was made from. With it, `status` explains a rerun."""
         self.plan = root / "plan.json"
         """The output of `plan`, which names the run's training. The order of the samples is in the store."""
         self.staging_manifest = root / "staging.json"

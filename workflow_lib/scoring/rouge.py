@@ -1,4 +1,4 @@
-"""Computes ROUGE and exact match in any script. The usual ROUGE package drops all characters but a-z and 0-9."""
+"""Computes ROUGE and exact match on Unicode words. The usual ROUGE package drops all characters but a-z and 0-9."""
 
 import unicodedata
 from collections import Counter
@@ -27,8 +27,9 @@ def compute_text_metrics(predicted: str, references: Sequence[str]) -> dict[str,
 
 
 def _normalize_answer(text: str) -> str:
-    """Removes case, whitespace and final full stops. Signs and symbols stay, since they change an answer."""
-    return "".join(unicodedata.normalize("NFKC", text).lower().split()).rstrip(".\u3002")
+    """Removes case, spaces and final full stops. Signs, symbols and a space between digits are kept."""
+    spaced = " ".join(unicodedata.normalize("NFKC", text).lower().split())
+    return regex.sub(r"(?<!\d) | (?!\d)", "", spaced).rstrip(".\u3002")
 
 
 def _rouge_n(a: list[str], b: list[str], size: int) -> float:

@@ -66,7 +66,7 @@ def _raw_input_path(file: RawInput, job: ConvertJob, layout: ResultsLayout) -> P
 
 
 def _verify_raw_file(file: RawInput, job: ConvertJob, layout: ResultsLayout) -> RawFile:
-    """Returns the manifest's entry for a raw file. Raises if its digest is not the one that the job was built with."""
+    """Returns the manifest's entry for a raw file. Raises if a local or URL file is not what the job expects."""
     path = file.path(layout)
     digest = digest_source(path, () if file.is_download else job.settings.list_sidecar_files(path))
     if file.is_from_hub:

@@ -84,7 +84,8 @@ class SeriesSettings(MediaFileSettings):
     """The settings of a table with a time series and text in each row."""
 
     time_axis: Literal[0, 1] | None = None
-    """For a series of several channels: 0 if each inner list is a time step, or 1 (the default) if it is a channel."""
+    """For a series of several channels: 0 if each inner list is a time step, or 1 if it is a channel. Unset,
+    the lists are channels, and a series with more channels than steps is refused."""
 
     def build_schema(self, fields: "FieldFinder", reader: "RowReader") -> "RowSchema":
         from workflow_lib.formats.rows.media import SeriesSchema

@@ -49,7 +49,7 @@ class EntityFields(NamedTuple):
 
 
 def has_entity_fields(rows: Sequence[Row]) -> bool:
-    """Returns whether a row has a list of words or spans under a usual name. A list of class labels does not count."""
+    """Returns whether a row has a list of words or spans under a usual name. An empty list counts as spans."""
     return any(
         (name in _ALIASES["words"] and _matches_role("words", value))
         or (name in _ALIASES["spans"] and (value == [] or _matches_role("spans", value)))

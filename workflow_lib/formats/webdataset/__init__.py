@@ -33,7 +33,8 @@ class WebDatasetSettings(RowSettings):
     answer_after: str = "Answer:"
     """The marker that ends the prompt in a sample's text. Only the text after the marker is trained on."""
     time_axis: Literal[0, 1] | None = None
-    """For a series of several channels: 0 if each inner list is a time step, or 1 (the default) if it is a channel."""
+    """For a series of several channels: 0 if each inner list is a time step, or 1 if it is a channel. Unset,
+    the lists are channels, and a series with more channels than steps is refused."""
     check_images: bool = True
     """Decodes every image in full, so that damage is found before training. If false, only headers are read."""
 

@@ -21,7 +21,7 @@ _FREQUENCIES = 2.8 / 2.0 ** np.arange(8)
 FEATURES_PER_SCALAR = 1 + 2 * len(_FREQUENCIES)
 """How many Fourier features encode one number."""
 NUM_PATCH_STATS = 4
-"""How many numbers describe a patch, a run of time steps: its channel's mean, deviation and index, and its index."""
+"""How many numbers describe a patch (a run of time steps): its channel's mean, std and index, and its position."""
 
 
 class MediaSpan(NamedTuple):

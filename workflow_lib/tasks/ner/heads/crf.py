@@ -36,7 +36,7 @@ class CrfTransitions(nn.Module):
         self.register_buffer("allowed", torch.as_tensor(allowed), persistent=False)
 
     def forward(self, emissions: Tensor) -> Tensor:
-        """Returns the transition matrix in fp32, with forbidden transitions masked. `emissions` is not used."""
+        """Returns the transition matrix in fp32, with forbidden transitions masked, whatever the `emissions`."""
         return self.weight.float().masked_fill(~self.allowed, FORBIDDEN_SCORE)
 
 
@@ -75,7 +75,7 @@ def negative_log_likelihood(
 ) -> Tensor:
     """Returns the CRF loss of each sequence. The sequences lie back to back, with no padding.
 
-    `at_edge` says whether each sequence starts, and whether it ends, its sentence. Only there do the start and end
+    `at_edge` says whether each sequence starts, and whether it ends, its record. Only there do the start and end
     transitions apply, because a window may be cut inside an entity.
     """
     sizes = torch.tensor(lengths, dtype=torch.int64, device=tags.device)
