@@ -232,7 +232,10 @@ class DatasetSettings(Settings):
         """Adds to `findings` the errors that show only when all of a split's files are compared."""
 
     def reader(self, path: Path, name: str) -> Reader[Any] | None:
-        """Returns a reader for one file, or None for a file that another file's reader reads, such as an index."""
+        """Returns a reader for one file, or None for a file that another file's reader reads, such as an index.
+
+        `name` is the file's name or URL as records and messages give it, which differs from `path` for a download.
+        """
         raise NotImplementedError
 
 

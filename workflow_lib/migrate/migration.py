@@ -1,6 +1,7 @@
 """Runs `shardline migrate`: translates a source, checks the result, and writes the config and two reports.
 
-The source is another tool's config or script, and a gate is one category of checks on the result.
+The source is another tool's config or script, and a gate is one category of checks on the result. Throughout
+the package, `t` is the `ConfigTranslation` that is being built.
 """
 
 import copy

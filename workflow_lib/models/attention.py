@@ -35,6 +35,8 @@ def packed_attention(
 ) -> tuple[Tensor, None]:
     """Computes attention within each sample of a packed row, with the signature of transformers' `AttentionInterface`.
 
+    Sliding windows and soft caps are not applied, so packable.py keeps models that have them from being packed.
+
     `attention_mask` is ignored: `packed_row` gives the samples' bounds, and `decoder_row` gives them for the decoder of
     an encoder-decoder model. `eager` uses explicit matrix products and the softmax kernel in place of torch's SDPA.
     """

@@ -86,7 +86,7 @@ class CacheManifest(VersionedModel):
     dataset: str
     split: str
     holds: str = ""
-    """The kind of content in the split's records, such as "text". It is empty in an index of `MultiWebDataset`."""
+    """The records' `RecordContent.kind`, such as "tagged_text". It is empty in an index of `MultiWebDataset`."""
     form: str | None = None
     """The sizes that all the records share, in words, such as "nodes of 4 features". None if they need share none."""
     sources: list[RawFile]

@@ -56,7 +56,7 @@ class ValidationReport(VersionedModel):
     dropped: int
     """The number of the train split's samples that are duplicates or leaks, and are not trained on."""
     holds: str | None
-    """The kind of content in the records, such as "text", or None if there is no valid record."""
+    """The records' `RecordContent.kind`, such as "tagged_text" (not the `holds` setting). None without a record."""
     tokens: int | None
     """The number of words, not of a tokenizer's tokens, in a dataset of named entities. None for other data."""
     entities: int | None

@@ -98,6 +98,7 @@ class RowSettings(TagSettings):
     """The names of tags or labels that are given as numbers, from 0: a list or a file. `ClassLabel` needs none."""
 
     def reader(self, path: Path, name: str) -> "RowReader":
+        """Returns a reader for the file at `path`, which records and messages call `name`."""
         from workflow_lib.formats.rows.reader import RowReader
 
         return RowReader(path, name, self)

@@ -3,6 +3,9 @@
 In each job, `stage` names its Snakemake rule and the function that does the work, and `module` names the module of
 `workflow_lib.stages` that has that function. A part is one parallel job's share of a split's shards. A leak is a
 training record that is also held out.
+
+A change to one of a job's `inputs` reruns the job, while its `order_only_inputs` need only exist. The job also reruns
+if one of its `undeclared_outputs` goes missing. Only the owner may read its `private_paths`.
 """
 
 from collections.abc import Iterable, Iterator
@@ -228,7 +231,7 @@ class EncodeJob(SplitJob):
     """The index of the part, from 0."""
     encoding: EncodingSpec
     drops_records: bool
-    """Whether validation lists records to leave out of this split. If so, a change to any split reruns this job."""
+    """Whether validation may list records to leave out of this split. If so, a change to any split reruns the job."""
 
     @classmethod
     def from_snapshot(cls, snapshot: ConfigSnapshot, dataset: str, split: str, **fields: Any) -> Self:

@@ -2,6 +2,9 @@
 
 In each job, `stage` names its Snakemake rule and the function that does the work, and `module` names the module of
 `workflow_lib.stages` that has that function. `run` is the run's name in the config.
+
+A change to one of a job's `inputs` reruns the job, while its `order_only_inputs` need only exist. The job also reruns
+if one of its `undeclared_outputs` goes missing. Only the owner may read its `private_paths`.
 """
 
 from collections.abc import Iterable
@@ -36,7 +39,7 @@ class ScoreJob(Job):
     dataset_settings: dict[str, Any] = no_rerun_field()
     """The settings of the run's datasets by name. `audit --verify` needs them to read the held-out files."""
     sensitive_datasets: list[str]
-    """The run's sensitive datasets, whose text the error analysis must not quote."""
+    """The sensitive datasets of the run and its base runs, whose text the error analysis must not quote."""
 
     @classmethod
     def from_snapshot(cls, snapshot: ConfigSnapshot, run: str) -> Self:
@@ -82,7 +85,7 @@ class ReportJob(Job):
     gallery_splits: list[DatasetSplit]
     """The splits whose media are shown as thumbnails: each dataset's last, or none for text or sensitive data."""
     sensitive_datasets: list[str]
-    """The run's sensitive datasets, whose text the report does not quote."""
+    """The sensitive datasets of the run and its base runs, whose text the report does not quote."""
 
     @classmethod
     def from_snapshot(cls, snapshot: ConfigSnapshot, run: str) -> Self:

@@ -5,6 +5,9 @@ In each job, `stage` names its Snakemake rule and the function that does the wor
 
 A run's plan fixes the samples of every step. Its training is kept in a folder of the store, which is named by the
 training's identity, a hash of its inputs. To stage data is to copy it, in blocks of samples, to a node's own disk.
+
+A change to one of a job's `inputs` reruns the job, while its `order_only_inputs` need only exist. The job also reruns
+if one of its `undeclared_outputs` goes missing. Only the owner may read its `private_paths`.
 """
 
 import inspect

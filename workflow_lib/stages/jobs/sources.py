@@ -2,6 +2,9 @@
 
 In each job, `stage` names its Snakemake rule and the function that does the work, and `module` names the module of
 `workflow_lib.stages` that has that function. The wildcard `source` is a model source's slug, the name of its folder.
+
+A change to one of a job's `inputs` reruns the job, while its `order_only_inputs` need only exist. The job also reruns
+if one of its `undeclared_outputs` goes missing. Only the owner may read its `private_paths`.
 """
 
 from collections.abc import Callable, Iterable

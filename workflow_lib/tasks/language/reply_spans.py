@@ -6,7 +6,7 @@ from workflow_lib.core.arrays import Array
 from workflow_lib.shards.cache import INPUT_IDS, Sample
 
 REPLY_SPANS = "stretches"
-"""The sample field with the start and end token of each trained reply, flattened."""
+"""The sample field with the start and exclusive end of each trained reply, flattened."""
 REPLY_WEIGHTS = "weights"
 """The sample field with the loss weight of each trained reply."""
 
