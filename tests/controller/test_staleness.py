@@ -10,7 +10,7 @@ import pytest
 from tests.support.language import CASES, use_task
 from tests.support.project import sample_text
 from workflow_lib.controller.project import WORKFLOW_DIR
-from workflow_lib.core.code_digests import parse_module
+from workflow_lib.core import code_digests
 from workflow_lib.core.digests import PACKAGE_DIR
 from workflow_lib.stages.jobs import Job
 from workflow_lib.stages.jobs.data import EncodingSpec
@@ -156,7 +156,14 @@ def test_every_function_that_a_stage_calls_is_in_its_code_digest(project, langua
     assert missing == set()
 
 
+def test_the_packages_above_a_plugins_helper_count_as_its_code(tmp_path):
+    (tmp_path / "lab").mkdir()
+    for name, source in {"plugin.py": "import lab.helper", "lab/__init__.py": "", "lab/helper.py": ""}.items():
+        (tmp_path / name).write_text(source)
+    assert set(code_digests.find_imported_files([tmp_path / "plugin.py"])) == set(tmp_path.rglob("*.py"))
+
+
 def test_only_imports_that_never_run_are_left_out_of_a_plugins_code(tmp_path):
     source = "if TYPE_CHECKING:\n    import typed\nelse:\n    import real\nif not TYPE_CHECKING:\n    import late\n"
     (plugin := tmp_path / "plugin.py").write_text(source)
-    assert parse_module(plugin).imports == {"": ["real", "late"]}
+    assert code_digests.parse_module(plugin).imports == {"": ["real", "late"]}

@@ -45,7 +45,9 @@ def gc(
     configfile: ConfigFilesOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """List the shards, caches and trainings that nothing needs any more. With --delete, free them.
+    """List the shards, caches, downloads, base models, trainings and run folders that nothing needs any more.
+
+    With --delete, free them.
 
     --keep and --drop can be repeated.
     """

@@ -77,6 +77,7 @@ def _iter_candidates(snapshot: ConfigSnapshot) -> Iterator[ProtectedTraining]:
         with suppress(CorruptFileError, OSError):
             if planned := RunStore.for_run_if_planned(layout, run):
                 yield of_run(run, planned.identity)
+        with suppress(CorruptFileError, OSError):
             yield of_run(run, Provenance.read(layout.run(run).model / PROVENANCE_FILE).identity)
     for store in map(RunStore, layout.list_store_dirs()):
         # A spec of version 1 was written before current trainings were recorded, so its config is unknown.

@@ -158,7 +158,9 @@ def _resolve_imports(importer: Path, names: tuple[str, ...]) -> list[Path]:
             folders = {importer.parents[level - 1]}
         else:
             folders = {PACKAGE_DIR.parent} if parts[0] == PACKAGE_DIR.name else user_folders
-        for path in (folder.joinpath(*parts) for folder in folders):
+        # Python also runs the packages above a module. Shardline's own hold only docstrings and registered settings.
+        depths = range(1, len(parts) + 1) if folders is user_folders else [len(parts)]
+        for path in (folder.joinpath(*parts[:depth]) for folder in folders for depth in depths):
             files += filter(Path.is_file, [path / "__init__.py", path.with_name(f"{path.name}.py")])
     return files
 

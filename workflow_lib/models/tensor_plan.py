@@ -20,6 +20,8 @@ _LAYER_PATTERNS = [
     # Llama, Mistral, Qwen2
     {COLWISE: r"self_attn\.[qkv]_proj|mlp\.(gate|up)_proj", ROWWISE: r"self_attn\.o_proj|mlp\.down_proj"},
 ]
+_OUTER_NORM = r"\w*layernorm|(attention\.)?output\.LayerNorm"
+"""Norms of the whole hidden state. A norm inside attention would get only the gradient of one rank's heads."""
 
 
 def build_tensor_parallel_plan(model: Any) -> dict[str, int]:
@@ -32,7 +34,7 @@ def build_tensor_parallel_plan(model: Any) -> dict[str, int]:
         f"{index}.{name}": (name, module)
         for index, layer in enumerate(layers)
         for name, module in layer.named_modules()
-        if next(module.parameters(recurse=False), None) is not None and not name.lower().endswith("layernorm")
+        if next(module.parameters(recurse=False), None) is not None and not re.fullmatch(_OUTER_NORM, name)
     }
     for patterns in _LAYER_PATTERNS:
         plan = {

@@ -182,6 +182,14 @@ def test_layers_of_an_unknown_shape_are_not_split_on_a_guess(tmp_path):
         build_tensor_parallel_plan(transformers.AutoModel.from_pretrained(save_tiny_model(tmp_path, "gpt2")))
 
 
+def test_a_norm_of_each_attention_head_is_not_replicated(tmp_path):
+    model = transformers.AutoModel.from_pretrained(save_tiny_model(tmp_path, "llama"))
+    assert build_tensor_parallel_plan(model)
+    model.layers[0].self_attn.query_layernorm = torch.nn.RMSNorm(4)  # as in HunYuan
+    with pytest.raises(ShardlineError, match="cannot be split"):
+        build_tensor_parallel_plan(model)
+
+
 def test_fp16_skips_steps_that_overflow_and_resumes_with_its_scale(make_project, monkeypatch):
     monkeypatch.setattr(loss_scale, "INIT_SCALE", 2**22)
     monkeypatch.setattr(loss_scale, "GROWTH_INTERVAL", 5)
