@@ -60,6 +60,7 @@ class _Lattice:
         self.sequence_ids = torch.empty_like(sequence_ids).index_copy_(0, forward, sequence_ids)
 
     def marginals(self) -> Tensor:
+        """Returns the probability of each tag at each word, as (words, tags)."""
         joint = self._alphas / self._emission_probs * self._betas
         return joint / joint.sum(1, keepdim=True)
 
@@ -74,11 +75,13 @@ class _Lattice:
 class _LogPartition(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, emissions: Tensor, transitions: Tensor, lengths: Sequence[int]) -> Tensor:
+        """Returns each sequence's logsumexp over all tag paths, and keeps the lattice for `backward`."""
         ctx.lattice = lattice = _Lattice(emissions, transitions, lengths)
         return lattice.log_partition.to(emissions.dtype, copy=True)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        """Returns the gradients of the emissions and transitions, which are their weighted expected counts."""
         lattice = ctx.lattice
         weights = grad_output[lattice.sequence_ids, None]
         return lattice.marginals() * weights, lattice.expected_transitions(weights), None

@@ -115,6 +115,7 @@ def viterbi_kernel(
 class _LogPartition(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, emissions: Tensor, transitions: Tensor, cu_seqlens: Tensor) -> Tensor:
+        """Returns each sequence's logsumexp over all tag paths. `cu_seqlens` has the sequences' boundaries, from 0."""
         alphas, output = torch.empty_like(emissions), emissions.new_empty(len(cu_seqlens) - 1)
         forward_kernel[output.shape](emissions, transitions, cu_seqlens, alphas, output, **_launch_kwargs(transitions))
         ctx.save_for_backward(transitions, cu_seqlens, alphas)
@@ -122,6 +123,7 @@ class _LogPartition(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        """Returns the gradients of the emissions and of the transitions, which are summed over the sequences."""
         transitions, cu_seqlens, alphas = ctx.saved_tensors
         grad_emissions = torch.empty_like(alphas)
         grad_transitions = transitions.new_empty(len(grad_output), *transitions.shape)

@@ -26,6 +26,7 @@ class LayerNorm(nn.LayerNorm):
     """An `nn.LayerNorm` that calls the `layer_norm` operation, and so uses the fused kernel once that is enabled."""
 
     def forward(self, input: Tensor) -> Tensor:
+        """Normalizes the last dimension, and applies this module's weight and bias."""
         return layer_norm(input, self.weight, self.bias, self.eps)
 
 

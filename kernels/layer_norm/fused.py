@@ -115,6 +115,7 @@ def parameters_backward_kernel(
 class _LayerNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, states: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        """Normalizes each row of `states`, and applies the weight and bias. Under autocast the result is fp32."""
         num_rows, width = states.shape
         # Under autocast, torch's layer norm returns fp32 too.
         output = torch.empty_like(states, dtype=torch.float32 if torch.is_autocast_enabled("cuda") else states.dtype)
@@ -126,6 +127,7 @@ class _LayerNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        """Returns the gradients of the states, the weight and the bias."""
         states, weight, means, rstds = ctx.saved_tensors
         (num_rows, width), grad_output, grad_input = states.shape, grad_output.contiguous(), torch.empty_like(states)
         input_backward_kernel[(num_rows,)](states, weight, grad_output, grad_input, means, rstds, width, ctx.block)

@@ -93,6 +93,7 @@ def backward_kernel(
 class _Softmax(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, scores: Tensor, scale: float, attn_mask: Tensor | None, causal: bool) -> Tensor:
+        """Returns the masked softmax of `scores * scale` over the keys, and saves it for `backward`."""
         probs, keys = torch.empty_like(scores), scores.shape[-1]
         mask = scores if attn_mask is None else attn_mask.view(torch.uint8).expand(scores.shape)
         ctx.scale, ctx.block = scale, min(triton.next_power_of_2(keys), MAX_BLOCK_SIZE)
@@ -103,6 +104,7 @@ class _Softmax(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        """Returns the gradient of the scores, from the saved probabilities alone."""
         (probs,) = ctx.saved_tensors
         grad_output, grad_input, keys = grad_output.contiguous(), torch.empty_like(probs), probs.shape[-1]
         backward_kernel[(probs.numel() // keys,)](probs, grad_output, grad_input, ctx.scale, keys, ctx.block)

@@ -31,6 +31,7 @@ class _Worker(ForkProcess):
 
 class _WorkerContext(ForkContext):
     Process = _Worker
+    """The class of the pool's worker processes, which are killed and not terminated."""
 
 
 def prefetch(load_item: Callable[[int], Item], indices: Iterable[int], num_workers: int) -> Generator[Item, None, None]:

@@ -21,6 +21,7 @@ class _NullDigestCache(DigestCache):
     def digest(
         self, file: Path, sidecar_files: Callable[[Path], Iterable[Path]] = lambda file: (), key_suffix: str = ""
     ) -> str:
+        """Returns an empty string, without opening the file."""
         return ""
 
 

@@ -29,6 +29,7 @@ class _LevelPrefixFormatter(logging.Formatter):
     """Starts warnings and errors with `Warning:` or `Error:`."""
 
     def formatMessage(self, record: logging.LogRecord) -> str:
+        """Formats the record, with the level's name before the message of a warning or anything more severe."""
         if record.levelno >= logging.WARNING:
             record.message = f"{record.levelname.capitalize()}: {record.message}"
         return super().formatMessage(record)
@@ -38,6 +39,7 @@ class _ConsoleHandler(logging.Handler):
     """Prints each record in the colour of its level, unless the record is marked `FILE_ONLY`."""
 
     def emit(self, record: logging.LogRecord) -> None:
+        """Prints the record unless it is `FILE_ONLY`. The URLs in a warning are shortened."""
         if not getattr(record, FILE_ONLY, False):
             text, level = self.format(record), record.levelno
             console.print(shorten_urls(text) if level == logging.WARNING else text, style=_STYLES.get(level))

@@ -89,6 +89,7 @@ class PlainText(RecordContent):
 
     @property
     def input_key(self) -> str:
+        """Returns the text itself."""
         return self.text
 
 
@@ -105,10 +106,12 @@ class LabelledText(RecordContent):
 
     @property
     def input_key(self) -> str:
+        """Returns the text, or the two texts of a pair with a blank line between them."""
         return self.text if self.text_pair is None else f"{self.text}\n\n{self.text_pair}"
 
     @property
     def labels(self) -> list[str]:
+        """Returns the record's one class label, in a list."""
         return [self.label]
 
 
@@ -126,10 +129,12 @@ class Example(RecordContent):
 
     @property
     def input_key(self) -> str:
+        """Returns the input fields as canonical JSON."""
         return canonical_json(self.inputs)
 
     @property
     def num_chars(self) -> int:
+        """Returns the length of the inputs as JSON, plus the lengths of all targets."""
         return len(self.input_key) + sum(map(len, self.targets))
 
 
@@ -151,6 +156,7 @@ class TokenizedDocument(RecordContent):
 
     @property
     def input_key(self) -> str:
+        """Returns the digest of the document's token ids."""
         return self.digest
 
     @property
@@ -159,4 +165,5 @@ class TokenizedDocument(RecordContent):
         return self.digest, self.digest
 
     def count_items(self) -> dict[str, int]:
+        """Returns the document's number of tokens, as `token_ids`."""
         return {"token_ids": self.length}

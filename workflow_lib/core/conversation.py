@@ -42,11 +42,13 @@ class Conversation(RecordContent):
     """The tool definitions, each as JSON text in OpenAI's form."""
 
     def to_json(self) -> dict[str, Any]:
+        """Returns the messages and tools as dicts and lists, without the message fields that are empty or 0."""
         messages = [{key: value for key, value in asdict(message).items() if value} for message in self.messages]
         return {"messages": messages, "tools": self.tools}
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
+        """Rebuilds the conversation from the `messages` and `tools` that `to_json` returned."""
         return cls([Message(**message) for message in fields["messages"]], fields["tools"])
 
     @property
@@ -56,6 +58,7 @@ class Conversation(RecordContent):
 
     @property
     def num_chars(self) -> int:
+        """Returns the total length of the messages' texts, reasoning and tool calls, and of the tools' definitions."""
         parts = (part for message in self.messages for part in (message.text, message.reasoning, *message.calls))
         return sum(map(len, parts)) + sum(map(len, self.tools))
 
@@ -64,6 +67,7 @@ class Conversation(RecordContent):
         return {"messages": len(self.messages)}
 
     def find_problems(self) -> Iterator[str]:
+        """Yields a problem if no message is the assistant's."""
         if not any(message.role == "assistant" for message in self.messages):
             yield "has no assistant message"
 
@@ -79,10 +83,12 @@ class PreferencePair(RecordContent):
     rejected: Conversation
 
     def to_json(self) -> dict[str, Any]:
+        """Returns both conversations in full, under `chosen` and `rejected`."""
         return {"chosen": self.chosen.to_json(), "rejected": self.rejected.to_json()}
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
+        """Rebuilds the pair from the `chosen` and `rejected` conversations that `to_json` returned."""
         return cls(Conversation.from_json(fields["chosen"]), Conversation.from_json(fields["rejected"]))
 
     @property
@@ -102,6 +108,7 @@ class PreferencePair(RecordContent):
         return max(self.chosen.num_chars, self.rejected.num_chars)
 
     def find_problems(self) -> Iterator[str]:
+        """Yields a problem unless the two sides share a prompt, and each goes on with an assistant's message."""
         shared, sides = len(self.prompt), (self.chosen, self.rejected)
         if not shared or any(side.messages[shared].role != "assistant" for side in sides):
             yield "has sides that do not share a prompt, and then go on with an assistant's reply"

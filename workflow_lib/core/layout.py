@@ -107,6 +107,7 @@ class ResultsLayout:
         return self.dataset_dir(dataset) / "sensitive-findings.json"
 
     def dataset_dir(self, dataset: str) -> Path:
+        """Returns the folder of a dataset's validation files, which has a subfolder of shards for each split."""
         return self.root / "datasets" / dataset
 
     def dropped_records(self, dataset: str) -> Path:

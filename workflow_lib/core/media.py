@@ -53,6 +53,7 @@ class MediaContent(RecordContent):
     """Defines the base class for content that has media items of one modality."""
 
     modality: ClassVar[Modality]
+    """The kind of media that every item in `media` is."""
 
     media: list[MediaItem]
 
@@ -63,6 +64,7 @@ class MediaContent(RecordContent):
 
     @property
     def num_chars(self) -> int:
+        """Returns the length of `text`. The media do not count."""
         return len(self.text)
 
     def count_items(self) -> dict[str, int]:
@@ -78,14 +80,17 @@ class MediaChat(MediaContent):
     """A plain caption is stored as a conversation of one assistant message."""
 
     def to_json(self) -> dict[str, Any]:
+        """Returns the descriptions of the media, without their bytes, and the conversation's messages and tools."""
         return {"media": [item.to_json() for item in self.media], **self.conversation.to_json()}
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
+        """Rebuilds the content from what `to_json` returned. The media's bytes are not loaded."""
         return cls([MediaItem(**item) for item in fields["media"]], Conversation.from_json(fields))
 
     @property
     def text(self) -> str:
+        """Returns the texts of all messages, joined by line breaks."""
         return "\n".join(message.text for message in self.conversation.messages)
 
     @property
@@ -99,6 +104,7 @@ class MediaChat(MediaContent):
         return self.input_key, self.input_key + canonical_json(self.conversation.to_json())
 
     def find_problems(self) -> Iterator[str]:
+        """Yields a problem if there are no media, and one if no assistant message has a text or a tool call."""
         if not self.media:
             yield f"has no {self.modality}"
         if not any(turn.role == "assistant" and (turn.text or turn.calls) for turn in self.conversation.messages):
@@ -159,10 +165,12 @@ class RobotStep(MediaContent):
     """The number of steps in the episode, if that is known."""
 
     def to_json(self) -> dict[str, Any]:
+        """Returns every field, with the images as descriptions without their bytes."""
         return {**vars(self), "media": [item.to_json() for item in self.media]}
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
+        """Rebuilds the step from what `to_json` returned. The images' bytes are not loaded."""
         names = ("instruction", "pose", "action", "episode", "step", "steps")
         return cls([MediaItem(**item) for item in fields["media"]], *(fields[name] for name in names))
 
@@ -173,10 +181,12 @@ class RobotStep(MediaContent):
 
     @property
     def text(self) -> str:
+        """Returns the instruction."""
         return self.instruction
 
     @property
     def input_key(self) -> str:
+        """Returns the episode's id and the step's number, which together identify the frame."""
         return f"{self.episode} {self.step}"
 
     @property
@@ -196,6 +206,7 @@ class RobotStep(MediaContent):
         return f"the cameras {cameras}, a pose of {len(self.pose)} numbers and an action of {len(self.action)}"
 
     def find_problems(self) -> Iterator[str]:
+        """Yields a problem for each of the images, the instruction, the pose and the action that is empty."""
         for name in ("media", "instruction", "pose", "action"):
             if not getattr(self, name):
                 yield f"has no {name}"

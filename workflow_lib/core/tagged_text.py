@@ -40,7 +40,9 @@ class TaggedText(RecordContent):
     """
 
     kind = "tagged_text"
+    """The name under which the shards store this content type."""
     display_name = "entities"
+    """The words for this content type in messages."""
 
     words: list[str]
     spans: list[Span]
@@ -67,11 +69,13 @@ class TaggedText(RecordContent):
         return cls(words=[text[start:end] for start, end in bounds], spans=word_spans, ill_formed=[], gaps=gaps)
 
     def to_json(self) -> dict[str, Any]:
+        """Returns `words`, `spans` and `ill_formed`, and also `gaps` unless it is None."""
         fields = {"words": self.words, "spans": self.spans, "ill_formed": self.ill_formed}
         return fields if self.gaps is None else {**fields, "gaps": self.gaps}
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
+        """Rebuilds the text from what `to_json` returned, and turns the stored lists back into spans."""
         spans, ill_formed = ([Span(*span) for span in fields[name]] for name in ("spans", "ill_formed"))
         return cls(fields["words"], spans, ill_formed, fields.get("gaps"))
 
@@ -125,6 +129,7 @@ class TaggedText(RecordContent):
 
     @property
     def labels(self) -> list[str]:
+        """Returns the type of each entity, with repeats."""
         return [span.label for span in self.spans]
 
     def count_items(self) -> dict[str, int]:
@@ -132,6 +137,7 @@ class TaggedText(RecordContent):
         return {"tokens": len(self.words), "entities": len(self.spans)}
 
     def find_problems(self) -> Iterator[str]:
+        """Yields a problem for missing or empty words, a wrong number of gaps, and each empty or out-of-range span."""
         if not self.words or not all(isinstance(word, str) and word for word in self.words):
             yield "has no words, or an empty one"
         if self.gaps is not None and len(self.gaps) != len(self.words):

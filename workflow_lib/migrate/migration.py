@@ -90,6 +90,7 @@ def _write_config(path: Path, content: dict[str, Any], request: MigrationRequest
 
 class _NoAliasDumper(yaml.SafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
+        """Returns True, so that a repeated value is written out again, and not as a YAML alias."""
         return True
 
 

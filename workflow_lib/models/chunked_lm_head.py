@@ -94,6 +94,7 @@ class _ChunkedLogProbs(torch.autograd.Function):
     def forward(
         ctx: Any, states: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, transform: LogitsTransform
     ) -> tuple[Tensor, Tensor]:
+        """Returns each label's log-probability in fp32, and whether the label has the highest logit."""
         device = states.device.type
         ctx.dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
         ctx.transform = transform
@@ -110,6 +111,7 @@ class _ChunkedLogProbs(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        """Returns the gradients of the states, the weight and the bias, with None for a frozen weight or bias."""
         states, weight, bias, labels = ctx.saved_tensors
         cast_weight, grad_states = weight.to(ctx.dtype), torch.empty_like(states)
         grad_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None

@@ -26,6 +26,7 @@ class Dropout(nn.Dropout):
     """An `nn.Dropout` that uses this module's faster `dropout`."""
 
     def forward(self, input: Tensor) -> Tensor:
+        """Applies dropout in training mode, and otherwise returns the input unchanged."""
         return dropout(input, self.p) if self.training else input
 
 

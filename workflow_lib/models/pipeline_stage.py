@@ -27,11 +27,13 @@ class _EarlierStageStub(nn.Module):
         self._get_activations = get_activations
 
     def forward(self, *_: Any, **__: Any) -> Tensor:
+        """Ignores its arguments, and returns the activations that the previous stage sent."""
         return self._get_activations()
 
 
 class _LaterStageStub(nn.Module):
     def forward(self, activations: Tensor, *_: Any, **__: Any) -> Tensor:
+        """Ends the forward pass, by raising `StageBoundaryReached` with this stage's output."""
         raise StageBoundaryReached(activations)
 
 

@@ -31,8 +31,10 @@ class _GroupedCounts(LabelCounts):
     def __init__(self) -> None:
         super().__init__()
         self.groups = defaultdict[str | int, list[int]](lambda: [0, 0])
+        """Maps each group, or ungrouped record's index, to its correct entities and its gold plus predicted ones."""
 
     def add_record(self, record: Record, gold: set[Span], predicted: set[Span], correct: Collection[Span]) -> None:
+        """Adds one record's entities to the counts by type, and to the two sums of the record's group."""
         self.add(gold, predicted, correct)
         counts = self.groups[record.index if record.group is None else record.group]
         counts[0] += len(correct)

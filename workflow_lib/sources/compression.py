@@ -47,9 +47,11 @@ class _LimitedReader(io.RawIOBase):
         self._compressed, self._decompressed = compressed, decompressed
 
     def readable(self) -> bool:
+        """Returns True, which `io` requires of a stream that is read."""
         return True
 
     def readinto(self, buffer: Any) -> int:
+        """Decompresses the next bytes into `buffer`, and returns how many there were, which is 0 at the end."""
         try:
             size = self._decompressed.readinto1(buffer)
         except (EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError) as error:

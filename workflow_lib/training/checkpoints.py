@@ -95,6 +95,7 @@ class _MetadataUnpickler(pickle.Unpickler):
     """Unpickles a checkpoint's index, and refuses every global but dtypes and `_METADATA_GLOBALS`."""
 
     def find_class(self, module: str, name: str) -> Any:
+        """Returns the named global if it is allowed, and otherwise raises `UnpicklingError` without importing it."""
         is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
         if not is_dtype and name not in _METADATA_GLOBALS.get(module, ()):
             raise pickle.UnpicklingError(f"it would run {module}.{name}, which no checkpoint needs")

@@ -67,4 +67,5 @@ def send_failure(sender: str, error: BaseException) -> None:
 
 class _EventLogHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
+        """Sends the record as a `log` event, with its level and its message cut to `MAX_MESSAGE_CHARS`."""
         send("log", level=record.levelno, message=record.getMessage()[:MAX_MESSAGE_CHARS])

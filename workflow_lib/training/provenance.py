@@ -101,6 +101,7 @@ class Provenance(VersionedModel):
     """Records how the checkpoint or model in the same folder was made, and the digests of its files."""
 
     format_version: int = 2
+    """The version of the file's format. Version 1 kept full URLs in `config`, and is upgraded when it is read."""
     identity: str
     """The hash of the training's inputs, which names its folder in the store."""
     run: str

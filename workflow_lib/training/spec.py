@@ -58,6 +58,7 @@ class PartialRunSpec(VersionedModel):
     """Skips the stored fields that this class does not declare."""
 
     format_version: int = 2
+    """The version of the file's format. The default is the newest that can be read, and must match `RunSpec`'s."""
     run: str
     data: list[TokenizedDataset]
     weights: WeightsMetadata
@@ -69,6 +70,7 @@ class RunSpec(VersionedModel):
     """Records everything that a training is made from. The store keeps it as `run.json`."""
 
     format_version: int = 2
+    """The version of the file's format. A file with a higher version than this default is refused."""
     data: list[TokenizedDataset]
     """The train split of each dataset."""
     plan: str

@@ -48,7 +48,10 @@ class Passage(NamedTuple):
 
 
 class BratReader(Reader[Passage]):
-    """Reads one `.txt` file with the entities of its `.ann` file. Relations, events and notes are only counted."""
+    """Reads one `.txt` file with the entities of its `.ann` file. Relations, events and notes are only counted.
+
+    `name` is the file's name in messages, and `counts` tallies what was skipped or treated specially, by a noun.
+    """
 
     def __init__(self, path: Path, name: str, settings: BratSettings) -> None:
         super().__init__(path, name)
@@ -93,6 +96,7 @@ class BratReader(Reader[Passage]):
         return Parsed(text, {DOCUMENT_KEY: self.path.stem}) if text else None
 
     def describe(self) -> str:
+        """Returns a fixed phrase that names the format, for messages."""
         return "brat standoff, a record a line"
 
     def _read_annotations(self) -> Iterator[Annotation]:

@@ -57,6 +57,7 @@ class CalvinSettings(RowSettings):
         return LeRobotMetadata(path, str(path)).list_files(self.get_source_split(str(path)))
 
     def read_rows(self, reader: "RowReader") -> Iterator[Entry[Any]]:
+        """Yields a row for each step of the source's split, and a `BadRow` for each episode that cannot be read."""
         from workflow_lib.formats.calvin.steps import read_step_rows
 
         metadata = LeRobotMetadata(reader.path, reader.name)

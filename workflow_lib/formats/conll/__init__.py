@@ -23,9 +23,11 @@ class ConllSettings(TagSettings):
     """The column of tags, counted from 1. By default the only column that holds entity tags."""
 
     def list_files(self, source: Path) -> list[Path]:
+        """Returns the file `source`, or the visible files below that folder except any `labels.txt`."""
         return [path for path in super().list_files(source) if path == source or path.name != LABELS_FILE]
 
     def reader(self, path: Path, name: str) -> Reader[Any]:
+        """Returns a reader for the CoNLL file at `path`, which messages call `name`."""
         from workflow_lib.formats.conll.reader import ConllReader
 
         return ConllReader(path, name, self)

@@ -18,7 +18,11 @@ _CSV_QUOTED_WORD = re.compile(r'"(.*"".*|.*[,;].*)"')
 
 
 class ConllReader(Reader[Sentence]):
-    """Reads one CoNLL file, whose columns and tag scheme it detects from the first sentences."""
+    """Reads one CoNLL file, whose columns and tag scheme it detects from the first sentences.
+
+    `scheme` is that tag scheme, such as BIO, once `entries` has yielded a sentence. `name` is the file's name in
+    messages, and `counts` tallies the lines that were skipped or treated specially, by a noun.
+    """
 
     _dialect: ConllDialect
 
@@ -27,6 +31,7 @@ class ConllReader(Reader[Sentence]):
         self._settings = settings
 
     def entries(self) -> Iterator[Entry[Sentence]]:
+        """Yields each sentence's unparsed lines, after detecting the columns and tag scheme from the first ones."""
         hint = "Put a blank line after each sentence."
         sentences = read_sentences(RecordSizeLimiter(self.path, self.name, self._settings.encoding, hint), self.counts)
         if first := list(islice(sentences, MAX_DETECTION_RECORDS)):
@@ -36,6 +41,7 @@ class ConllReader(Reader[Sentence]):
             yield from (Entry(sentence.line, sentence) for sentence in chain(first, sentences))
 
     def parse(self, entry: Entry[Sentence], findings: Findings) -> Parsed | None:
+        """Returns a sentence's words, entities and metadata, or None after adding its errors to `findings`."""
         dialect, is_valid = self._dialect, True
         line_numbers, words, tags = list[int](), list[str](), list[str]()
         for number, cells in enumerate(map(split_cells, entry.raw.lines), start=entry.line):

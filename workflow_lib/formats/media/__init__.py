@@ -72,6 +72,7 @@ class ImageSettings(MediaFileSettings):
         return read_image_folder_rows(reader) if reader.path.is_dir() else super().read_rows(reader)
 
     def build_schema(self, fields: "FieldFinder", reader: "RowReader") -> "RowSchema":
+        """Returns the schema for rows of images, whose paths are relative to `image_root` or else the file's folder."""
         from workflow_lib.formats.rows.media import ImageSchema
 
         schema = ImageSchema(fields, self, reader.class_labels)
@@ -88,6 +89,7 @@ class SeriesSettings(MediaFileSettings):
     the lists are channels, and a series with more channels than steps is refused."""
 
     def build_schema(self, fields: "FieldFinder", reader: "RowReader") -> "RowSchema":
+        """Returns the schema that reads each row as a time series with text, using `time_axis`."""
         from workflow_lib.formats.rows.media import SeriesSchema
 
         schema = SeriesSchema(fields, self, reader.class_labels)
@@ -100,6 +102,7 @@ class GraphSettings(MediaFileSettings):
     """The settings of a table with text and a graph in each row, as SMILES or as nodes and edges."""
 
     def build_schema(self, fields: "FieldFinder", reader: "RowReader") -> "RowSchema":
+        """Returns the schema that reads each row as a graph with text."""
         from workflow_lib.formats.rows.media import GraphSchema
 
         return GraphSchema(fields, self, reader.class_labels)

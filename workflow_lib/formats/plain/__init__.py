@@ -20,6 +20,7 @@ class PlainTextSettings(TextFileSettings):
     """The unit of text that makes one document. A paragraph ends at a blank line."""
 
     def reader(self, path: Path, name: str) -> Reader[Any]:
+        """Returns a reader for the text file at `path`, which messages call `name`."""
         return PlainTextReader(path, name, self)
 
 
@@ -31,6 +32,7 @@ class PlainTextReader(Reader[str]):
         self._unit, self._encoding = settings.record, settings.encoding
 
     def entries(self) -> Iterator[Entry[str]]:
+        """Yields the text of each record that is not blank, with the number of its first line."""
         if self._unit == "line":
             lines = read_lines(self.path, self.name, self._encoding)
             yield from (Entry(number, line) for number, line in lines if line.strip())
@@ -43,7 +45,9 @@ class PlainTextReader(Reader[str]):
                 yield Entry(numbers[0], text.strip("\n"))
 
     def parse(self, entry: Entry[str], findings: Findings) -> Parsed:
+        """Returns the entry's text unchanged, as a `PlainText` without metadata. It never adds to `findings`."""
         return Parsed(PlainText(entry.raw), {})
 
     def describe(self) -> str:
+        """Returns a phrase for messages, which says whether a document is a line, a paragraph or a file."""
         return f"plain text, a document a {self._unit}"

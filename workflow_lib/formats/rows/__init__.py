@@ -118,6 +118,7 @@ class JsonSettings(RowSettings):
     """The settings of files that hold one JSON record per line, or one JSON array of records."""
 
     def read_rows(self, reader: "RowReader") -> Iterator[Entry[Any]]:
+        """Yields each JSON value of the reader's file, or each item if the file is one array."""
         from workflow_lib.formats.rows.jsonl import read_json_rows
 
         return read_json_rows(reader.path, reader.name, self.encoding)
@@ -128,6 +129,7 @@ class DictLineSettings(RowSettings):
     """The settings of files that hold one Python dict literal per line."""
 
     def read_rows(self, reader: "RowReader") -> Iterator[Entry[Any]]:
+        """Yields the Python literal on each non-blank line of the reader's file, or a `BadRow` if it is not one."""
         from workflow_lib.formats.rows.jsonl import read_literal_rows
 
         return read_literal_rows(reader.path, reader.name, self.encoding)
@@ -146,6 +148,7 @@ class CsvSettings(RowSettings):
     """The names of the columns, for a file that has no header."""
 
     def read_rows(self, reader: "RowReader") -> Iterator[Entry[Any]]:
+        """Yields each row as a dict by lower-case column name, or as a `BadRow` if its cells do not fit the header."""
         from workflow_lib.formats.rows.delimited import read_csv_rows
 
         return read_csv_rows(reader.path, reader.name, self, reader.counts)
@@ -161,6 +164,7 @@ class ArrowSettings(RowSettings):
         return _find_arrow_files(source) if source.is_dir() else [source]
 
     def read_rows(self, reader: "RowReader") -> Iterator[Entry[Any]]:
+        """Yields each row as a dict, and fills `reader.class_labels` with the names of each `ClassLabel` column."""
         from workflow_lib.formats.rows.arrow import read_arrow_rows
 
         return read_arrow_rows(reader.path, reader.name, reader.class_labels, reader.settings.arrow_batch_size)
@@ -182,6 +186,7 @@ class AutoFormatSettings(CsvSettings):
         return (_find_arrow_files(source) if source.is_dir() else []) or super().list_files(source)
 
     def read_rows(self, reader: "RowReader") -> Iterator[Entry[Any]]:
+        """Yields rows as CSV for `.csv` and `.tsv`, as Arrow for its suffixes and hub datasets, and else as JSON."""
         suffix = uncompressed_suffix(reader.name)
         if suffix in (".csv", ".tsv"):
             return super().read_rows(reader)

@@ -22,6 +22,7 @@ class ConversationSchema(RowSchema):
     """Reads a row as a `Conversation`, from a list of messages or from fields such as Alpaca's prompt and response.
 
     `roles` maps further speaker names to message roles.
+    `document_field` is the field that holds the id of a row's document, or None if the rows have none.
     """
 
     display_name = Conversation.display_name
@@ -42,6 +43,7 @@ class ConversationSchema(RowSchema):
         return f"{self.display_name} in `{'`, `'.join(self._field_by_role.values())}`{self._unused_note}"
 
     def parse_row(self, row: Row, place: str, findings: Findings) -> Conversation | PreferencePair:
+        """Returns the row's `Conversation`. Raises `RowError` if it is malformed, lacks a reply or is marked as bad."""
         values = self._get_values_by_role(row)
         if lowercase_keys(row).get("label") is False:
             raise RowError("has `label: false`, which marks a reply as bad. Filter such rows out before training.")
@@ -127,6 +129,7 @@ class PreferenceSchema(ConversationSchema):
     """The words for this kind of record in the note on which fields are read."""
 
     def parse_row(self, row: Row, place: str, findings: Findings) -> PreferencePair:
+        """Returns the row's two conversations. Raises `RowError` unless they share a prompt and each has a reply."""
         values = self._get_values_by_role(row)
         if "response" in values:
             if not isinstance(values["response"], list) or len(values["response"]) != 2:

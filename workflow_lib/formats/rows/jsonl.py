@@ -51,6 +51,7 @@ class _JsonStreamParser:
         self._name, self._line, self._buffer, self._position, self._chunks = name, line, text.lstrip(), 0, chunks
 
     def entries(self) -> Iterator[Entry[Any]]:
+        """Yields each item of a top-level array, or else each top-level value, with the line on which it starts."""
         closing = "]" if self._buffer.startswith("[") else ""
         self._position += len(closing)  # skips the opening bracket
         while (char := self._peek_char()) != closing:

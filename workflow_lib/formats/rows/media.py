@@ -31,7 +31,10 @@ _PLACEHOLDER = re.compile(r"(<image>|<ts><ts/>|<graph>)\n?")
 
 
 class MediaSchema(schema.RowSchema):
-    """The base class for rows of media with text, which is a conversation, a question with its answer, or a caption."""
+    """The base class for rows of media with text, which is a conversation, a question with its answer, or a caption.
+
+    `document_field` is the field that holds the id of a row's document, or None if the rows have none.
+    """
 
     content_class: ClassVar[type[MediaChat]]
     """The type of record that `parse_row` builds."""
@@ -57,6 +60,7 @@ class MediaSchema(schema.RowSchema):
         return f"{self.content_class.display_name} in {media}, text in {text}{self._unused_note}"
 
     def parse_row(self, row: Row, place: str, findings: Findings) -> MediaChat:
+        """Returns the row's loaded media with its conversation. Raises `RowError` if either is missing or invalid."""
         row, field = lowercase_keys(row), self.media_fields[0]
         if is_blank(row.get(field)):
             raise RowError(f"has no {self.content_class.modality}. Add one, or delete the record.")
@@ -126,6 +130,7 @@ class SeriesSchema(MediaSchema):
         return [fields.require("series")]
 
     def estimate_media_bytes(self, row: Row) -> int:
+        """Estimates the series' size in a shard, at 4 bytes for each value, without converting it."""
         items = as_list(lowercase_keys(row).get(self.media_fields[0]))
         return sum(len(item) if isinstance(item, list | str) else 1 for item in items) * 4  # as float32
 
@@ -175,9 +180,11 @@ class RobotStepSchema(schema.RowSchema):
         return f"{RobotStep.display_name}, with the cameras {', '.join(self._cameras)}"
 
     def estimate_media_bytes(self, row: Row) -> int:
+        """Returns the total size of the images of the row's cameras, without decoding them."""
         return sum(_get_image_size(_resolve_image(image, self._root)) for image in row.get("cameras", {}).values())
 
     def parse_row(self, row: Row, place: str, findings: Findings) -> RobotStep:
+        """Returns the row's step with its images loaded. Raises `RowError` if an image or a field is missing or bad."""
         media = []
         for name in self._cameras or ["any"]:
             if is_blank(image := row.get("cameras", {}).get(name)):

@@ -40,7 +40,11 @@ _ROLES_BY_KIND: dict[RecordKind, tuple[str, ...]] = {
 
 
 class RowReader(Reader[Any]):
-    """Reads one file of rows with the schema that its first rows suggest. Blank rows are counted and skipped."""
+    """Reads one file of rows with the schema that its first rows suggest. Blank rows are counted and skipped.
+
+    `scheme` is the detected tag scheme, such as BIO, or None for rows without tags. `counts` tallies the rows that were
+    skipped or treated specially, by a noun.
+    """
 
     schema: RowSchema
     """The detected schema. It is set once `entries` has yielded its first entry."""
@@ -52,6 +56,7 @@ class RowReader(Reader[Any]):
         """The class names of each `ClassLabel` field, which an Arrow or Parquet file fills in."""
 
     def entries(self) -> Iterator[Entry[Any]]:
+        """Detects the schema, and yields each row that it does not skip. Raises `UnreadableFileError` if none fits."""
         rows = self._iter_nonblank_rows()
         if not (first := list(_take_detection_rows(rows))):
             return
@@ -70,6 +75,7 @@ class RowReader(Reader[Any]):
                 yield replace(entry, media_bytes=media_bytes) if media_bytes else entry
 
     def parse(self, entry: Entry[Any], findings: Findings) -> Parsed | None:
+        """Returns a row's content, with its fields as metadata, or None after adding an error to `findings`."""
         row, place = entry.raw, self.place(entry)
         try:
             if isinstance(row, BadRow):

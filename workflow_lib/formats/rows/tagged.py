@@ -14,7 +14,11 @@ from workflow_lib.tagging.schemes import SCHEMES, detect_scheme, is_tag
 
 
 class EntitySchema(RowSchema):
-    """Reads each row as a `TaggedText`. The fields and the tag scheme are detected from `rows`, a file's first rows."""
+    """Reads each row as a `TaggedText`. The fields and the tag scheme are detected from `rows`, a file's first rows.
+
+    `scheme` is the configured or detected tag scheme, such as BIO, or None if the rows give spans and not tags.
+    `document_field` is the field that holds the id of a row's document, or None if the rows have none.
+    """
 
     def __init__(self, rows: Sequence[Row], settings: RowSettings, class_labels: dict[str, list[str]]) -> None:
         self._settings, self._class_labels = settings, class_labels
@@ -39,6 +43,7 @@ class EntitySchema(RowSchema):
         return EMPTY_RECORD if is_empty and not row.get(self._fields.tags or self._fields.spans or "") else None
 
     def parse_row(self, row: Row, place: str, findings: Findings) -> TaggedText | None:
+        """Returns the row's words and entities. A bad row raises `RowError`, or adds to `findings` and gives None."""
         fields, validator = self._fields, AnnotationValidator(self._settings, findings)
         if fields.spans and fields.spans not in row:
             findings.warn("no entities given", place, f"has no `{fields.spans}`. Read as having no entities.")

@@ -19,7 +19,10 @@ _LIST_AS_TEXT = re.compile(r"""\[["'].*["']\]""")
 
 
 class PlainTextSchema(schema.RowSchema):
-    """Reads one field of each row as a document. A row whose text is only white space is skipped."""
+    """Reads one field of each row as a document. A row whose text is only white space is skipped.
+
+    `document_field` is the field that holds the id of a row's document, or None if the rows have none.
+    """
 
     def __init__(self, fields: FieldFinder) -> None:
         self._text_field, self.document_field = fields.require("text"), fields.find("document")
@@ -34,11 +37,15 @@ class PlainTextSchema(schema.RowSchema):
         return EMPTY_RECORD if isinstance(text, str) and not text.strip() else None
 
     def parse_row(self, row: Row, place: str, findings: Findings) -> PlainText:
+        """Returns the text field as a `PlainText`. Raises `RowError` if it is missing or is not a scalar."""
         return PlainText(as_text(lowercase_keys(row).get(self._text_field), self._text_field))
 
 
 class LabelledTextSchema(schema.RowSchema):
-    """Reads a text, or a pair of texts, with one class label. Numeric labels are named if the names are known."""
+    """Reads a text, or a pair of texts, with one class label. Numeric labels are named if the names are known.
+
+    `document_field` is the field that holds the id of a row's document, or None if the rows have none.
+    """
 
     def __init__(self, fields: FieldFinder, settings: RowSettings, class_labels: dict[str, list[str]]) -> None:
         self._text_field, self._label_field = fields.require("text"), fields.require("label")
@@ -57,6 +64,7 @@ class LabelledTextSchema(schema.RowSchema):
         return f"labels in `{self._label_field}`, text in `{self._text_field}`{pair}{self._unused_note}"
 
     def parse_row(self, row: Row, place: str, findings: Findings) -> LabelledText:
+        """Returns the row's text or pair with its label. Raises `RowError` for a missing text or a bad label."""
         row, allowed, pair_field = lowercase_keys(row), self._allowed_labels, self._pair_field or "text_pair"
         label = _INTEGER_AS_FLOAT.sub(r"\1", as_text(row.get(self._label_field), self._label_field).strip())
         label = schema.resolve_label_name(label, self._label_names)
@@ -75,12 +83,14 @@ class InputTargetSchema(schema.RowSchema):
     def __init__(self, fields: FieldFinder) -> None:
         self._target_field = fields.find("target") or fields.find("response") or fields.require("target")
         self.document_field = fields.find("document")
+        """The field that holds the document's id, which is not an input, or None if the rows have none."""
         self._input_fields = [key for key in fields.keys if key not in (self._target_field, self.document_field)]
 
     def __str__(self) -> str:
         return f"targets in `{self._target_field}`, inputs in {', '.join(f'`{name}`' for name in self._input_fields)}"
 
     def parse_row(self, row: Row, place: str, findings: Findings) -> Example:
+        """Returns the row's inputs and targets. Raises `RowError` if a target is blank, or if every input is."""
         row, field = lowercase_keys(row), self._target_field
         answers = row.get(field)
         if isinstance(answers, str) and _LIST_AS_TEXT.fullmatch(answers):

@@ -21,7 +21,10 @@ TokenRange = tuple[int, int]
 
 
 class TokenReader(Reader[TokenRange]):
-    """Checks a `.bin` file against its index. Each record holds a document's position and digest, not its tokens."""
+    """Checks a `.bin` file against its index. Each record holds a document's position and digest, not its tokens.
+
+    `name` is the file's name in messages, and `counts` tallies the empty documents, which are skipped.
+    """
 
     dtype: str
     """The NumPy dtype of the token ids. For Megatron it is set once the index has been read."""
@@ -31,6 +34,7 @@ class TokenReader(Reader[TokenRange]):
         """Yields each document's range from the index. Raises ValueError if the index is malformed."""
 
     def entries(self) -> Iterator[Entry[TokenRange]]:
+        """Yields each non-empty document's token range. Raises `UnreadableFileError` if the index does not fit."""
         last_end = 0
         try:
             for number, (start, end) in enumerate(self.iter_document_ranges(), start=1):
@@ -48,11 +52,13 @@ class TokenReader(Reader[TokenRange]):
             raise UnreadableFileError(self.name, message) from None
 
     def parse(self, entry: Entry[TokenRange], findings: Findings) -> Parsed:
+        """Returns the document's start, length and dtype, and a digest of its ids that does not depend on the dtype."""
         start, end = entry.raw
         digest = hashlib.blake2b(self._tokens[start:end].astype("<i8").tobytes(), digest_size=8).hexdigest()
         return Parsed(TokenizedDocument(start, end - start, self.dtype, digest), {})
 
     def describe(self) -> str:
+        """Returns a phrase for messages, such as "uint16 token ids"."""
         return f"{self.dtype} token ids"
 
     @cached_property
@@ -64,6 +70,7 @@ class MegatronReader(TokenReader):
     """Reads a corpus with Megatron's `.idx` index. A document's sequences, such as its sentences, are joined."""
 
     def iter_document_ranges(self) -> Iterator[TokenRange]:
+        """Sets `dtype` from the `.idx` file, and yields each document's start and end, in tokens."""
         index, end = read_megatron_index(self.path.with_suffix(".idx")), 0
         self.dtype, itemsize = index.dtype, np.dtype(index.dtype).itemsize
         for first, stop in pairwise(index.document_indices):
@@ -80,6 +87,7 @@ class MmapReader(TokenReader):
         self.dtype = dtype
 
     def iter_document_ranges(self) -> Iterator[TokenRange]:
+        """Returns the start and end in each row of the `.npy` file. Raises ValueError if the file is malformed."""
         try:
             ranges = np.lib.format.open_memmap(self.path.with_suffix(".npy"), mode="r")
         except OSError:

@@ -61,6 +61,7 @@ class WebDatasetSettings(RowSettings):
         check_tar_consistency(files, findings)
 
     def read_rows(self, reader: "RowReader") -> Iterator[Entry[Any]]:
+        """Yields a row for each sample of the reader's tar, or a `BadRow` for a sample that is invalid."""
         from workflow_lib.formats.webdataset.samples import read_tar_rows
 
         return read_tar_rows(reader.path, reader.name, self, reader.counts)

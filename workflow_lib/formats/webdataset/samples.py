@@ -84,6 +84,7 @@ class NativeRecordSchema(RowSchema):
         return "Shardline's records"
 
     def parse_row(self, row: Row, place: str, findings: Findings) -> RecordContent:
+        """Returns the stored record, with its media loaded from the tar. Raises `RowError` if either is damaged."""
         try:
             content = CONTENT_TYPES[row[NATIVE_RECORD_KEY]["kind"]].from_json(row[NATIVE_RECORD_KEY])
         except (KeyError, TypeError) as error:

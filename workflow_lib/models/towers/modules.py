@@ -73,6 +73,7 @@ class _ResidualBlock(nn.Module):
         self.update = build_mlp(width * (3 if message_passing else 1), 2 * width, width)
 
     def forward(self, states: Tensor, edges: Tensor | None) -> Tensor:
+        """Adds an MLP's update to each row. With `edges`, the MLP also sees the row's neighbours in each direction."""
         normed = self.norm(states)
         inputs = [normed]
         for source, target in () if edges is None else (edges.T, edges.T.flip(0)):
@@ -89,6 +90,7 @@ class _FeatureEncoder(nn.Module):
         self.layers = nn.ModuleList(_ResidualBlock(width, message_passing) for _ in range(layers))
 
     def forward(self, features: Tensor, edges: Tensor | None) -> Tensor:
+        """Returns a state for each row of `features`. `edges` has a graph's pairs of rows, and is None for a series."""
         states: Tensor = self.embed(_to_module_dtype(features, self))
         for layer in self.layers:
             states = layer(states, edges)
@@ -123,6 +125,7 @@ class PoseTower(nn.Module):
         self.projector = build_mlp(pose_dim, hidden_size, hidden_size)
 
     def forward(self, values: Tensor) -> Tensor:
+        """Returns an embedding for each pose in `values`, as (poses, hidden size)."""
         return self.projector(_to_module_dtype(values, self))  # type: ignore[no-any-return]
 
 

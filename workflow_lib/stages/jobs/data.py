@@ -40,6 +40,7 @@ class DatasetSplit(FrozenModel):
 
     @classmethod
     def from_snapshot(cls, snapshot: ConfigSnapshot, dataset: str, split: str) -> Self:
+        """Returns the named split, with the number of parts that the config sets for its dataset."""
         return cls(dataset=dataset, name=split, num_parts=snapshot.config.datasets[dataset].parts)
 
     def part_keys(self) -> list[tuple[str, str, int]]:
@@ -69,6 +70,7 @@ class EncodingSpec(FrozenModel):
 
     @classmethod
     def for_run(cls, config: Config, run: str) -> Self:
+        """Returns the spec of a run's tokenizer, task and `cutoff_len`."""
         task, cutoff_len = config.runs[run].task.for_encoding(), config.runs[run].batching.cutoff_len
         return cls(tokenizer=config.tokenizer_source(run), task=task, cutoff_len=cutoff_len)
 
@@ -106,6 +108,7 @@ class SplitJob(Job):
         return cls(split=DatasetSplit.from_snapshot(snapshot, dataset, split), sensitive=sensitive, **fields)
 
     def private_paths(self, layout: ResultsLayout) -> list[Path]:
+        """Returns the folders of the dataset's shards, token caches and logs if it is sensitive, and else none."""
         return _dirs_with_dataset_text(layout, self.split.dataset) if self.sensitive else []
 
 
@@ -130,10 +133,12 @@ class ConvertJob(SplitJob):
 
     @classmethod
     def from_snapshot(cls, snapshot: ConfigSnapshot, dataset: str, split: str, **fields: Any) -> Self:
+        """Builds the job from the split's settings and raw files. `fields` holds the wildcard `part`."""
         fields["settings"] = snapshot.config.datasets[dataset].for_split(split).for_conversion()
         return super().from_snapshot(snapshot, dataset, split, files=snapshot.raw[dataset][split], **fields)
 
     def inputs(self, layout: ResultsLayout) -> list[Path]:
+        """Returns the downloads of the split's hub datasets, whose paths name the request and not the content."""
         return [file.path(layout) for file in self.files if file.is_from_hub]
 
     def order_only_inputs(self, layout: ResultsLayout) -> list[Path]:
@@ -141,9 +146,11 @@ class ConvertJob(SplitJob):
         return [file.path(layout) for file in self.files if file.is_download and not file.is_from_hub]
 
     def outputs(self, layout: ResultsLayout) -> list[Path]:
+        """Returns the manifest of this part's shards."""
         return [layout.converted_part(self.split.dataset, self.split.name, self.part)]
 
     def undeclared_outputs(self, layout: ResultsLayout) -> Iterator[Path]:
+        """Yields this part's file of rejected records, and each of its shards with the shard's index."""
         yield layout.rejects_file(self.split.dataset, self.split.name, self.part)
         for shard in Manifest.read(self.outputs(layout)[0]).shards:
             path = self.split.shard_dir(layout) / shard.name
@@ -157,12 +164,15 @@ class ManifestJob(SplitJob):
     module = "convert"
 
     def inputs(self, layout: ResultsLayout) -> list[Path]:
+        """Returns the manifest of each of the split's converted parts."""
         return [layout.converted_part(*key) for key in self.split.part_keys()]
 
     def outputs(self, layout: ResultsLayout) -> list[Path]:
+        """Returns the manifest of the whole split."""
         return [self.split.manifest_path(layout)]
 
     def undeclared_outputs(self, layout: ResultsLayout) -> Iterable[Path]:
+        """Returns the split's merged file of rejected records, if any record was rejected."""
         return filter(Path.exists, [self.split.shard_dir(layout) / REJECTS_FILE])
 
 
@@ -176,9 +186,11 @@ class ValidatePartJob(SplitJob):
     """The index of the part, from 0."""
 
     def inputs(self, layout: ResultsLayout) -> list[Path]:
+        """Returns the split's manifest, which lists the shards to read."""
         return [self.split.manifest_path(layout)]
 
     def outputs(self, layout: ResultsLayout) -> list[Path]:
+        """Returns this part's validation report, and the file of its records' hashes."""
         key = (self.split.dataset, self.split.name, self.part)
         return [layout.validated_part(*key), layout.dedup_hashes(*key)]
 
@@ -198,18 +210,22 @@ class ValidateJob(Job):
 
     @classmethod
     def from_snapshot(cls, snapshot: ConfigSnapshot, dataset: str) -> Self:
+        """Builds the job for all of a dataset's splits."""
         settings = snapshot.config.datasets[dataset]
         splits = [DatasetSplit.from_snapshot(snapshot, dataset, split) for split in settings.sources]
         downloads = [file.sha256 for files in snapshot.raw[dataset].values() for file in files if file.is_download]
         return cls(dataset=dataset, splits=splits, checks=settings.checks, download_digests=downloads)
 
     def inputs(self, layout: ResultsLayout) -> list[Path]:
+        """Returns the validation report of every part of every split."""
         return [layout.validated_part(*key) for split in self.splits for key in split.part_keys()]
 
     def outputs(self, layout: ResultsLayout) -> list[Path]:
+        """Returns the marker file that says that the dataset has passed validation."""
         return [layout.validation_marker(self.dataset)]
 
     def undeclared_outputs(self, layout: ResultsLayout) -> Iterable[Path]:
+        """Returns the dataset's validation report, and the list of records to drop if `checks` drops any."""
         dropped = [layout.dropped_records(self.dataset)] if self.checks.drops_records else []
         return [layout.validation_report(self.dataset), *dropped]
 
@@ -242,15 +258,19 @@ class EncodeJob(SplitJob):
         return super().from_snapshot(snapshot, dataset, split, part=fields["part"], encoding=spec, drops_records=drops)
 
     def inputs(self, layout: ResultsLayout) -> list[Path]:
+        """Returns the split's manifest and the tokenizer's metadata, and the validation marker if `drops_records`."""
         marker = [layout.validation_marker(self.split.dataset)] if self.drops_records else []
         return [self.split.manifest_path(layout), layout.tokenizer_metadata(self.encoding.tokenizer.slug), *marker]
 
     def order_only_inputs(self, layout: ResultsLayout) -> list[Path]:
+        """Returns the dataset's validation marker, unless it is among `inputs`, so that only valid data is encoded."""
         return [] if self.drops_records else [layout.validation_marker(self.split.dataset)]
 
     def outputs(self, layout: ResultsLayout) -> list[Path]:
+        """Returns the manifest of this part's token files."""
         return [layout.encoded_part(self.split.dataset, self.encoding.slug, self.split.name, self.part)]
 
     def undeclared_outputs(self, layout: ResultsLayout) -> Iterable[Path]:
+        """Returns the token files that this part's manifest lists."""
         (output,) = self.outputs(layout)
         return map(output.with_name, CacheManifest.read(output).files)

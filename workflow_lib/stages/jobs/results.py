@@ -43,6 +43,7 @@ class ScoreJob(Job):
 
     @classmethod
     def from_snapshot(cls, snapshot: ConfigSnapshot, run: str) -> Self:
+        """Builds the job that scores a run on all of its held-out splits."""
         config = snapshot.config
         trained_on = (name for base in config.run_lineage(run) for name in config.runs[base].datasets_trained_on)
         return cls(
@@ -56,15 +57,18 @@ class ScoreJob(Job):
         )
 
     def inputs(self, layout: ResultsLayout) -> list[Path]:
+        """Returns the step log, each split's predictions, and the scored and training datasets' validation markers."""
         run = layout.run(self.run)
         predictions = [run.predictions(split.dataset, split.name) for split in self.splits]
         datasets = dict.fromkeys([*(split.dataset for split in self.splits), *self.drops_by_train_dataset])
         return [run.step_log, *predictions, *map(layout.validation_marker, datasets)]
 
     def outputs(self, layout: ResultsLayout) -> list[Path]:
+        """Returns the run's metrics file and its error analysis."""
         return [layout.run(self.run).metrics, layout.run(self.run).analysis]
 
     def undeclared_outputs(self, layout: ResultsLayout) -> Iterable[Path]:
+        """Returns the copy of the run's scores in the store, the folder that keeps each training's results."""
         return [RunStore.for_run(layout, self.run).scores_path(self.run)]
 
     def private_paths(self, layout: ResultsLayout) -> list[Path]:
@@ -89,6 +93,7 @@ class ReportJob(Job):
 
     @classmethod
     def from_snapshot(cls, snapshot: ConfigSnapshot, run: str) -> Self:
+        """Builds the job for a run, with galleries only if its task has media and no dataset is sensitive."""
         settings, sensitive = snapshot.config.runs[run], snapshot.config.sensitive_datasets(run)
         task, datasets, gallery = settings.task, settings.data.all_datasets, []
         # A model may repeat what it was trained on, so one sensitive dataset hides the galleries of all datasets.
@@ -98,10 +103,12 @@ class ReportJob(Job):
         return cls(run=run, task=task, datasets=datasets, gallery_splits=gallery, sensitive_datasets=sensitive)
 
     def inputs(self, layout: ResultsLayout) -> list[Path]:
+        """Returns the run's metrics, error analysis, length statistics, step log, model and validation markers."""
         run, markers = layout.run(self.run), map(layout.validation_marker, self.datasets)
         return [run.metrics, run.analysis, run.lengths, run.step_log, run.model, *markers]
 
     def outputs(self, layout: ResultsLayout) -> list[Path]:
+        """Returns the run's HTML report."""
         return [layout.run(self.run).report]
 
 
@@ -118,6 +125,7 @@ class VariantRuns(FrozenModel):
 
     @classmethod
     def from_config(cls, config: Config, name: str, sweep: str | None, runs: list[str]) -> Self:
+        """Returns the variant of `runs`, ranked by the first run's validation split, or else by the default one."""
         validation = config.runs[runs[0]].validation or ValidationSettings()
         return cls(name=name, sweep=sweep, runs=runs, ranking_split=validation.split)
 
@@ -135,6 +143,7 @@ class CompareJob(Job):
 
     @classmethod
     def from_snapshot(cls, snapshot: ConfigSnapshot) -> Self:
+        """Builds the job for all of the config's runs, which it groups into variants."""
         config, variants, runs_by_settings = snapshot.config, list[VariantRuns](), dict[str, list[str]]()
         for sweep, runs_by_variant in config.sweeps.items():
             variants += [VariantRuns.from_config(config, name, sweep, runs) for name, runs in runs_by_variant.items()]
@@ -147,7 +156,9 @@ class CompareJob(Job):
         return cls(tasks={name: run.task for name, run in config.runs.items()}, variants=variants)
 
     def inputs(self, layout: ResultsLayout) -> list[Path]:
+        """Returns the HTML report of every run."""
         return [layout.run(name).report for name in self.tasks]
 
     def outputs(self, layout: ResultsLayout) -> list[Path]:
+        """Returns the HTML page, the CSV file and the LaTeX file that compare the runs."""
         return [layout.report, layout.comparison_table("csv"), layout.comparison_table("tex")]

@@ -54,6 +54,7 @@ class DataMixture(FrozenModel):
 
     @classmethod
     def for_run(cls, snapshot: ConfigSnapshot, run: str) -> Self:
+        """Returns a run's mixture, which has no splits and no portions if the run trains no step."""
         settings = snapshot.config.runs[run]
         splits = [DatasetSplit.from_snapshot(snapshot, name, TRAIN_SPLIT) for name in settings.datasets_trained_on]
         portions = settings.data.datasets if splits else {}
@@ -106,6 +107,7 @@ class AnalyzeJob(Job):
 
     @classmethod
     def from_snapshot(cls, snapshot: ConfigSnapshot, run: str) -> Self:
+        """Builds the job for a run, with the model of the first run in its lineage standing in for its own."""
         settings = snapshot.config.runs[run]
         batching, training, root_run = settings.batching, settings.training, snapshot.config.run_lineage(run)[0]
         return cls(
@@ -126,10 +128,12 @@ class AnalyzeJob(Job):
         )
 
     def inputs(self, layout: ResultsLayout) -> list[Path]:
+        """Returns the token manifests of the train and held-out splits, and the metadata of `root_weights`."""
         tokens = self.mixture.encoding.part_paths(layout, *self.mixture.splits, *self.held_out_splits)
         return [*tokens, layout.weights_metadata(self.root_weights.slug)]
 
     def outputs(self, layout: ResultsLayout) -> list[Path]:
+        """Returns the run's length statistics and their plot."""
         return [layout.run(self.run).lengths, layout.run(self.run).lengths_plot]
 
 
@@ -184,6 +188,7 @@ class PlanJob(Job):
 
     @classmethod
     def from_snapshot(cls, snapshot: ConfigSnapshot, run: str) -> Self:
+        """Builds the job from all that decides a run's training, including the code of its task and model plugins."""
         config, settings = snapshot.config, snapshot.config.runs[run]
         resolved, task_file = config.dump_resolved(run), Path(inspect.getfile(type(settings.task)))
         return cls(
@@ -209,17 +214,21 @@ class PlanJob(Job):
         )
 
     def inputs(self, layout: ResultsLayout) -> list[Path]:
+        """Returns the token manifests of the train and validation splits, and the weights' and tokenizer's metadata."""
         encoding = self.mixture.encoding
         tokens = encoding.part_paths(layout, *self.mixture.splits, *self.validation_splits)
         return [*tokens, layout.weights_metadata(self.weights.slug), layout.tokenizer_metadata(encoding.tokenizer.slug)]
 
     def order_only_inputs(self, layout: ResultsLayout) -> list[Path]:
+        """Returns the validation marker of each dataset that the run trains or is scored on."""
         return [layout.validation_marker(dataset) for dataset in self.dataset_names]
 
     def outputs(self, layout: ResultsLayout) -> list[Path]:
+        """Returns the run's plan file, which names its training's folder in the store."""
         return [layout.run(self.run).plan]
 
     def undeclared_outputs(self, layout: ResultsLayout) -> Iterable[Path]:
+        """Returns the store's files that the training reads: the plan's arrays, the base model and the tokens."""
         return RunStore.for_run(layout, self.run).input_files()
 
 
@@ -237,19 +246,24 @@ class StageJob(Job):
 
     @classmethod
     def from_snapshot(cls, snapshot: ConfigSnapshot, run: str) -> Self:
+        """Builds the job from a run's task and `parallel` block."""
         settings = snapshot.config.runs[run]
         return cls(run=run, task=settings.task.for_training(), parallel=settings.parallel)
 
     def inputs(self, layout: ResultsLayout) -> list[Path]:
+        """Returns the run's plan file."""
         return [layout.run(self.run).plan]
 
     def order_only_inputs(self, layout: ResultsLayout) -> list[Path]:
+        """Returns the run's length statistics, which the `analyze` job writes."""
         return [layout.run(self.run).lengths]  # so that `analyze` warns before any GPU is requested
 
     def outputs(self, layout: ResultsLayout) -> list[Path]:
+        """Returns the staging manifest in the run's folder."""
         return [layout.run(self.run).staging_manifest]
 
     def undeclared_outputs(self, layout: ResultsLayout) -> Iterable[Path]:
+        """Returns the staging manifest in the training's folder of the store."""
         return [RunStore.for_run(layout, self.run).staging_path]
 
 
@@ -271,14 +285,17 @@ class CheckModelJob(Job):
 
     @classmethod
     def from_snapshot(cls, snapshot: ConfigSnapshot, run: str) -> Self:
+        """Builds the job from a run's settings and the config's `cluster` block."""
         settings, cluster = snapshot.config.runs[run], snapshot.config.cluster
         task, module_settings = settings.task.for_training(), settings.parallel.module_dependent_settings()
         return cls(run=run, task=task, module_settings=module_settings, settings=settings, cluster=cluster)
 
     def inputs(self, layout: ResultsLayout) -> list[Path]:
+        """Returns the run's plan file."""
         return [layout.run(self.run).plan]
 
     def outputs(self, layout: ResultsLayout) -> list[Path]:
+        """Returns the marker file that says that the run's settings fit its model."""
         return [layout.run(self.run).model_check_marker]
 
 
@@ -307,6 +324,7 @@ class TrainJob(Job):
 
     @classmethod
     def from_snapshot(cls, snapshot: ConfigSnapshot, run: str) -> Self:
+        """Builds the job for a run, and looks up which run does the training if several share one."""
         config = snapshot.config
         return cls(
             run=run,
@@ -320,17 +338,21 @@ class TrainJob(Job):
         )
 
     def inputs(self, layout: ResultsLayout) -> list[Path]:
+        """Returns the run's plan file and staging manifest, and the tokenizer's metadata."""
         run = layout.run(self.run)
         return [run.plan, run.staging_manifest, layout.tokenizer_metadata(self.tokenizer_slug)]
 
     def order_only_inputs(self, layout: ResultsLayout) -> list[Path]:
+        """Returns the marker of `check_model`, and the step log of `training_run` if that is another run."""
         shared_training = [layout.run(self.training_run).step_log] if self.training_run != self.run else []
         return [layout.run(self.run).model_check_marker, *shared_training]
 
     def outputs(self, layout: ResultsLayout) -> list[Path]:
+        """Returns the run's `model/` folder and its step log."""
         return [layout.run(self.run).model, layout.run(self.run).step_log]
 
     def undeclared_outputs(self, layout: ResultsLayout) -> Iterable[Path]:
+        """Returns the files in `model/`, the store's final weights, the TensorBoard folder and any validation log."""
         run, store = layout.run(self.run), RunStore.for_run(layout, self.run)
         weights = (file for file in list_visible_files(store.model_dir) if file.suffix == ".safetensors")
         return [*list_visible_files(run.model), *weights, run.tensorboard, *filter(Path.exists, [run.validation_log])]
@@ -346,12 +368,15 @@ class TrialJob(TrainJob):
     stage = "trial"
 
     def order_only_inputs(self, layout: ResultsLayout) -> list[Path]:
+        """Returns only the marker of `check_model`, since a trial waits for no other run's training."""
         return [layout.run(self.run).model_check_marker]
 
     def outputs(self, layout: ResultsLayout) -> list[Path]:
+        """Returns the report of the times and memory that the trial measured."""
         return [layout.run(self.run).trial_report]
 
     def undeclared_outputs(self, layout: ResultsLayout) -> Iterable[Path]:
+        """Returns no files, since a trial publishes no model."""
         return ()
 
 
@@ -374,6 +399,7 @@ class PredictJob(Job):
 
     @classmethod
     def from_snapshot(cls, snapshot: ConfigSnapshot, run: str, dataset: str, split: str) -> Self:
+        """Builds the job for one run and split, with the run's resources reduced to those of one rank."""
         settings = snapshot.config.runs[run]
         return cls(
             run=run,
@@ -386,13 +412,16 @@ class PredictJob(Job):
         )
 
     def inputs(self, layout: ResultsLayout) -> list[Path]:
+        """Returns the run's `model/` folder, and the manifests of the split's shards and tokens."""
         tokens = self.encoding.part_paths(layout, self.split)
         return [layout.run(self.run).model, self.split.manifest_path(layout), *tokens]
 
     def outputs(self, layout: ResultsLayout) -> list[Path]:
+        """Returns the JSON Lines file of the run's predictions for the split."""
         return [layout.run(self.run).predictions(self.split.dataset, self.split.name)]
 
     def undeclared_outputs(self, layout: ResultsLayout) -> Iterable[Path]:
+        """Returns the predictions file, and any that the task wrote beside it with another suffix."""
         (output,) = self.outputs(layout)
         return [file for file in list_visible_files(output.parent) if file.stem == output.stem]
 

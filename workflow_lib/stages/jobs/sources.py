@@ -41,6 +41,7 @@ class FetchJob(Job):
 
     @classmethod
     def from_snapshot(cls, snapshot: ConfigSnapshot, sha256: str) -> Self:
+        """Builds the job for the first download in the config that has this `sha256`."""
         config = snapshot.config
         sources = ((data, src) for data in config.datasets.values() for split in data.splits.values() for src in split)
         data, download = next((data, src) for data, src in sources if getattr(src, "sha256", None) == sha256)
@@ -49,9 +50,11 @@ class FetchJob(Job):
         return cls(sha256=sha256, download=download, mirror=mirror, whole_repository=whole, sensitive=data.sensitive)
 
     def outputs(self, layout: ResultsLayout) -> list[Path]:
+        """Returns the download's file, which is named by `sha256`."""
         return [layout.download_path(self.sha256)]
 
     def undeclared_outputs(self, layout: ResultsLayout) -> Iterable[Path]:
+        """Returns the file that pins a hub dataset to a commit, if there is one."""
         return filter(Path.exists, [layout.download_commit_file(self.sha256)])
 
     def code_digest(self) -> str:
@@ -67,6 +70,7 @@ class _FetchModelJob(Job):
     """The digests of the files to copy, if the source or its vision model is a local folder."""
 
     def undeclared_outputs(self, layout: ResultsLayout) -> Iterable[Path]:
+        """Returns every visible file in the folder of the fetched weights or tokenizer."""
         return list_visible_files(self.outputs(layout)[0].parent)
 
     @classmethod
@@ -88,12 +92,15 @@ class FetchWeightsJob(_FetchModelJob):
 
     @classmethod
     def from_snapshot(cls, snapshot: ConfigSnapshot, source: str) -> Self:
+        """Builds the job for the weights whose slug is `source`, which some run must use."""
         return cls._from_source(snapshot, snapshot.config.weights_source, source, WEIGHT_FILES)
 
     def inputs(self, layout: ResultsLayout) -> list[Path]:
+        """Returns the `model/` folder of the run that gives the weights, or nothing for the hub or a local folder."""
         return [layout.run(self.source.name).model] if self.source.is_run else []
 
     def outputs(self, layout: ResultsLayout) -> list[Path]:
+        """Returns the metadata file that describes the fetched weights, and lies in their folder."""
         return [layout.weights_metadata(self.source.slug)]
 
 
@@ -105,7 +112,9 @@ class FetchTokenizerJob(_FetchModelJob):
 
     @classmethod
     def from_snapshot(cls, snapshot: ConfigSnapshot, source: str) -> Self:
+        """Builds the job for the tokenizer whose slug is `source`, which some run must use."""
         return cls._from_source(snapshot, snapshot.config.tokenizer_source, source, TOKENIZER_FILES)
 
     def outputs(self, layout: ResultsLayout) -> list[Path]:
+        """Returns the metadata file that describes the fetched tokenizer, and lies in its folder."""
         return [layout.tokenizer_metadata(self.source.slug)]

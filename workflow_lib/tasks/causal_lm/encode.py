@@ -38,7 +38,11 @@ def split_segments(sample: Sample) -> Iterator[tuple[Array, Array]]:
 
 
 class CausalLmEncoder(SampleEncoder):
-    """Tokenizes documents and splits them into samples. Training samples are filled up with the next documents."""
+    """Tokenizes documents and splits them into samples. Training samples are filled up with the next documents.
+
+    `dtypes` has the dtype in which each field of a sample is stored. `end_id` is the EOS token, or the padding token if
+    the tokenizer has no EOS.
+    """
 
     def __init__(self, setup: EncoderSetup) -> None:
         super().__init__(setup)

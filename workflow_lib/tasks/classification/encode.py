@@ -15,7 +15,11 @@ token type."""
 
 
 class ClassificationEncoder(SampleEncoder):
-    """Encodes each labelled text or pair as one sample. If a pair is too long, its longer text is truncated first."""
+    """Encodes each labelled text or pair as one sample. If a pair is too long, its longer text is truncated first.
+
+    `dtypes` has the dtype in which each field of a sample is stored. `label_ids` has the index of each class. `end_id`
+    is the EOS token, or the padding token if the tokenizer has no EOS.
+    """
 
     def __init__(self, setup: EncoderSetup) -> None:
         super().__init__(setup)

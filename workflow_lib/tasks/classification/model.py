@@ -26,7 +26,10 @@ from workflow_lib.tasks.learner import InferenceContext, Learner, TaskModel, Tas
 
 
 class SequenceClassifier(TaskModel):
-    """Classifies each sequence from its first token in an encoder, or from its last token in a decoder."""
+    """Classifies each sequence from its first token in an encoder, or from its last token in a decoder.
+
+    `net` is the wrapped transformers model.
+    """
 
     def forward(self, batch: Batch) -> TaskOutput:
         """Returns the summed cross-entropy. The scores are each sample's class probabilities."""

@@ -10,7 +10,10 @@ from workflow_lib.tasks.language.chat_encoder import ChatEncoder, build_chat_fie
 
 
 class DpoEncoder(ChatEncoder):
-    """Concatenates the chosen conversation (token type 1) and the rejected one (2), each truncated separately."""
+    """Concatenates the chosen conversation (token type 1) and the rejected one (2), each truncated separately.
+
+    `dtypes` has the dtype in which each field of a sample is stored.
+    """
 
     def __init__(self, setup: EncoderSetup) -> None:
         super().__init__(setup)

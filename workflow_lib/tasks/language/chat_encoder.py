@@ -25,7 +25,10 @@ def split_conversations(sample: Sample) -> list[tuple[Array, Array]]:
 
 
 class ChatEncoder(SampleEncoder):
-    """The base class of the encoders that render records through the chat template."""
+    """The base class of the encoders that render records through the chat template.
+
+    `dtypes` has the dtype in which each field of a sample is stored.
+    """
 
     truncation_reason: ClassVar[str] = "after the cut at cutoff_len"
     """The words with which a sample is reported if truncation removes all its replies."""

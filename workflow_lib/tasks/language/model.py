@@ -35,7 +35,11 @@ class LabelledSequence(NamedTuple):
 
 
 class LanguageModel(TaskModel):
-    """Computes the cross-entropy at the labelled positions, for a causal, masked or encoder-decoder model."""
+    """Computes the cross-entropy at the labelled positions, for a causal, masked or encoder-decoder model.
+
+    `net` is the wrapped transformers model. `router_loss` is the load-balancing loss of a mixture of experts, or None
+    unless it is turned on.
+    """
 
     def forward(self, batch: Batch) -> TaskOutput:
         """Returns the summed loss. The scores have a row per sample: its loss, label count and correct count."""

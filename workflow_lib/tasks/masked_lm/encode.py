@@ -23,7 +23,10 @@ _QUOTE_OR_SENTENCE_END = re.compile(r"\u201c[^\u201d]{0,300}\u201d|([\u3002\uff0
 
 
 class MaskedLmEncoder(SampleEncoder):
-    """Stores documents unmasked, in windows that end between words. Masks are drawn later, when a batch is built."""
+    """Stores documents unmasked, in windows that end between words. Masks are drawn later, when a batch is built.
+
+    `dtypes` has the dtype in which each field of a sample is stored.
+    """
 
     def __init__(self, setup: EncoderSetup, settings: MaskedLmSettings) -> None:
         super().__init__(setup)

@@ -32,6 +32,7 @@ class SentenceOrderModel(LanguageModel):
     """A masked language model that also predicts whether a sample's two halves were swapped.
 
     A sample's order loss weighs as much as all its masked tokens, so that a step's loss is the sum of two means.
+    `net` is the wrapped transformers model.
     """
 
     def forward(self, batch: Batch) -> TaskOutput:

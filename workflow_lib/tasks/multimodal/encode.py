@@ -20,7 +20,11 @@ from workflow_lib.tasks.multimodal import MultimodalSettings
 
 
 class MultimodalEncoder(ChatEncoder):
-    """Encodes conversations with or without media, of which only the replies are trained, and plain documents."""
+    """Encodes conversations with or without media, of which only the replies are trained, and plain documents.
+
+    `dtypes` has the dtype in which each field of a sample is stored. `end_id` is the EOS token, or the padding token if
+    the tokenizer has no EOS.
+    """
 
     truncation_reason = "after the cut at cutoff_len, in which the media count"
     """The end of the issue that is reported for a record whose replies all lie beyond `cutoff_len`."""

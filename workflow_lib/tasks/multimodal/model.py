@@ -39,7 +39,10 @@ _SCHEMA_BY_FIELD = {"image": ImageSchema, "series": SeriesSchema, "smiles": Grap
 
 
 class MultimodalLanguageModel(CausalLanguageModel):
-    """A causal language model whose input embeddings include the towers' outputs."""
+    """A causal language model whose input embeddings include the towers' outputs.
+
+    `net` is the wrapped transformers model, which also holds the towers.
+    """
 
     def prepare_inputs(self, batch: Batch) -> dict[str, Any]:
         """Returns the model's inputs, with the embedded media in place of the placeholder tokens."""

@@ -73,7 +73,10 @@ def plan_windows(offsets: Sequence[int], max_tokens: int, context_tokens: int) -
 
 
 class NerEncoder(SampleEncoder):
-    """Tokenizes tagged text word by word. `context_ratio` is the share of a window that is context, on each side."""
+    """Tokenizes tagged text word by word. `context_ratio` is the share of a window that is context, on each side.
+
+    `dtypes` has the dtype in which each field of a sample is stored. `label_ids` has the index of each entity type.
+    """
 
     def __init__(self, setup: EncoderSetup, context_ratio: float) -> None:
         super().__init__(setup)

@@ -19,13 +19,17 @@ CHOICE_LENGTHS = "choice_lengths"
 
 
 class Seq2SeqEncoder(SampleEncoder):
-    """Fills `task.prompt` with each example's inputs, and tokenizes the prompt, the first target and any choices."""
+    """Fills `task.prompt` with each example's inputs, and tokenizes the prompt, the first target and any choices.
+
+    `dtypes` has the dtype in which each field of a sample is stored.
+    """
 
     def __init__(self, setup: EncoderSetup, settings: Seq2SeqSettings) -> None:
         super().__init__(setup)
         self.dtypes |= dict.fromkeys((LABELS, CHOICES), self.dtypes[INPUT_IDS]) | {CHOICE_LENGTHS: "int32"}
         self._settings = settings
         self.suffix_ids = self.suffix_ids or [self.metadata.eos_id or 0]
+        """The tokens that end a text: those that the tokenizer adds, or else EOS, or id 0 if there is no EOS."""
 
     def encode(self, records: Sequence[Record[Example]]) -> Iterator[list[SampleFields]]:
         """Yields one sample per record, with the prompt cut to `cutoff_len` and the target to `max_target_len`."""

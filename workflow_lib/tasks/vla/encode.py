@@ -16,13 +16,17 @@ from workflow_lib.tasks.vla import ACTION, POSE
 
 
 class VlaEncoder(SampleEncoder):
-    """Encodes each robot step as one sample, with padding ids as placeholders for the images and the pose."""
+    """Encodes each robot step as one sample, with padding ids as placeholders for the images and the pose.
+
+    `dtypes` has the dtype in which each field of a sample is stored.
+    """
 
     def __init__(self, setup: EncoderSetup, tokens_per_image: int) -> None:
         super().__init__(setup)
         self.dtypes |= MEDIA_FIELD_DTYPES | {POSE: "float32", ACTION: "float32"}
         self._tokens_per_image = tokens_per_image
         self.suffix_ids = self.suffix_ids or [self.end_id]
+        """The tokens that end a sample: those that the tokenizer adds, or else EOS, or padding if there is no EOS."""
 
     def encode(self, records: Sequence[Record[RobotStep]]) -> Iterator[list[SampleFields]]:
         """Yields one sample for each step, with the instruction truncated to fit `cutoff_len`."""

@@ -32,7 +32,10 @@ from workflow_lib.tasks.vla import ACTION, POSE
 
 
 class VlaPolicy(TaskModel):
-    """A language model with towers, whose last hidden state is projected to an action."""
+    """A language model with towers, whose last hidden state is projected to an action.
+
+    `net` is the wrapped transformers model, which also holds the towers.
+    """
 
     def forward(self, batch: Batch) -> TaskOutput:
         """Returns the sum of the samples' mean squared errors. The scores are the standardised actions."""

@@ -69,6 +69,7 @@ class TorchEngine(Engine):
         return StepResult(float(total_loss), None if skipped else norm)
 
     def evaluate(self, batches: Sequence[Batch]) -> list[TaskOutput]:
+        """Returns each batch's output, computed under `autocast` and without dropout or gradients."""
         with self.autocast():
             return self._evaluate_with(self._setup.model, batches)
 
@@ -83,6 +84,7 @@ class TorchEngine(Engine):
         return state
 
     def load_state(self, load_fn: LoadFn, with_optimizer: bool, trainable_only: bool) -> None:
+        """Has `load_fn` fill the live tensors. With the optimizer, also restores Adam's step and the loss scale."""
         state = self.state_dict(with_optimizer, trainable_only)
         load_fn(state)
         if with_optimizer:

@@ -31,8 +31,10 @@ class NerHead(ABC):
 
     def __init__(self, settings: NerSettings, output_names: list[str], config: NerHeadConfig) -> None:
         self.settings = settings
+        """The run's `task` block."""
         self.output_names = output_names
         self.config = config
+        """The head's kind, entity types and sizes. It is not the transformers config."""
         self.type_ids = {label: index for index, label in enumerate(config.types)}
         """The index of each entity type that the head knows."""
 

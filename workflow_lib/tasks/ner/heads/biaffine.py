@@ -46,6 +46,9 @@ class BiaffineHead(NerHead):
     """Decides on every span separately, so entities may overlap in any way.
 
     An entity belongs to the window in which its first word is a target, and may end in that window's context.
+    `settings` is the run's `task` block, `output_names` names the classifier's outputs, and `type_ids` has the index of
+    each entity type. `config` holds the types, the most words in an entity (`widest`), and whether entities may
+    overlap.
     """
 
     uses_right_context = True

@@ -21,7 +21,10 @@ from workflow_lib.tasks.ner.predictions import NerPrediction
 
 
 class LinearHead(NerHead):
-    """Takes the classifier's outputs as each word's tag logits. Entities cannot overlap."""
+    """Takes the classifier's outputs as each word's tag logits. Entities cannot overlap.
+
+    `settings` is the run's `task` block, and `output_names` has the tag of each of the classifier's outputs.
+    """
 
     @cached_property
     def scheme(self) -> TagScheme:

@@ -22,7 +22,11 @@ START, END = 0, 1
 
 
 class SpanHead(NerHead):
-    """Pairs up predicted starts and ends. Entities of different types may nest, but those of one type may not."""
+    """Pairs up predicted starts and ends. Entities of different types may nest, but those of one type may not.
+
+    `settings` is the run's `task` block, and `type_ids` has the index of each entity type. `config` holds the types,
+    the most words in an entity (`widest`), and whether entities may overlap.
+    """
 
     def collate_targets(self, samples: Sequence[SampleWords]) -> Batch:
         """Returns, as `labels`, whether each target word starts and ends an entity of each type."""

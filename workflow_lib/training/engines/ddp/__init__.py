@@ -32,6 +32,7 @@ class DdpSettings(ParallelSettings):
         return True
 
     def build_engine(self, setup: EngineSetup) -> Engine:
+        """Returns this rank's `DdpEngine`. It is imported here, so that reading a config does not load torch."""
         from workflow_lib.training.engines.ddp.engine import DdpEngine
 
         return DdpEngine(setup)

@@ -27,6 +27,7 @@ class DdpEngine(TorchEngine):
         super().__init__(setup, self._ddp or setup.model, world.world_size)
 
     def autocast(self) -> AbstractContextManager[Any]:
+        """Returns torch's autocast context for the run's precision, which does nothing for fp32."""
         precision = self._setup.precision
         return torch.autocast(self._setup.world.device.type, DTYPES[precision], enabled=precision != "fp32")
 

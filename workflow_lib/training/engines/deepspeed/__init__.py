@@ -100,6 +100,7 @@ class DeepSpeedSettings(ParallelSettings):
         set_malloc_mmap_threshold()
 
     def build_engine(self, setup: EngineSetup) -> Engine:
+        """Sets DeepSpeed's environment up, and returns this rank's engine, a `PipelineEngine` for several stages."""
         from workflow_lib.training.engines.deepspeed.native_ops import import_deepspeed
 
         import_deepspeed(setup.world.device.type)

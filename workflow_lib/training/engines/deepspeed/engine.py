@@ -105,12 +105,15 @@ class DeepSpeedEngine(Engine):
         return float(total_loss)
 
     def evaluate(self, batches: Sequence[Batch]) -> list[TaskOutput]:
+        """Returns each batch's output from DeepSpeed's wrapper of the model, without dropout or gradients."""
         return self._evaluate_with(self._engine, batches)
 
     def state_dict(self, with_optimizer: bool, trainable_only: bool) -> StateDict:
+        """Gathers ZeRO's partitions, and returns this rank's share of a checkpoint. All ranks must call it."""
         return self._state.state_dict(with_optimizer, trainable_only)
 
     def load_state(self, load_fn: LoadFn, with_optimizer: bool, trainable_only: bool) -> None:
+        """Has `load_fn` fill each of a checkpoint's tensors, and copies this rank's partition into the engine."""
         self._state.load_state(load_fn, with_optimizer, trainable_only)
 
     def _clip_grads(self, *_: Any) -> None:

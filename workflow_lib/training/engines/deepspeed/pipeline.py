@@ -29,6 +29,7 @@ class _PipelineStage(nn.Module):
         self.spares = nn.ParameterList()
         """Dummy parameters, each in a group of its own, that give every stage as many parameter groups."""
         self.outputs: list[TaskOutput] = []
+        """The detached output of each batch since `set_microbatches`. Only the last stage has any."""
 
     def set_microbatches(self, batches: Sequence[Batch], loss_factor: float, on_phase: PhaseCallback) -> None:
         """Queues the batches for the next forward passes. The last stage multiplies each loss by `loss_factor`."""

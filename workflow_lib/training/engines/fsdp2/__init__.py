@@ -62,6 +62,7 @@ class Fsdp2Settings(ParallelSettings):
         set_malloc_mmap_threshold()
 
     def build_engine(self, setup: EngineSetup) -> Engine:
+        """Returns this rank's `Fsdp2Engine`. It is imported here, so that reading a config does not load torch."""
         from workflow_lib.training.engines.fsdp2.engine import Fsdp2Engine
 
         return Fsdp2Engine(setup, self)
