@@ -102,8 +102,7 @@ def test_two_nodes_of_two_ranks_agree_with_one_rank_and_stage_only_their_half(cl
     )
     preview = project.finish(submit(project, "--dry-run"))
     assert re.search(r"rule train:\n(    .*\n)*    resources: .*gres=gpu:fake:2.*nodes=2", preview)
-    project.snakemake("prepare")  # for its records, without which Snakemake would not see the changes below
-    project.finish(submit(project))
+    project.prepare_for_snakemake().finish(submit(project, "results/runs/tagger/predictions/news.test.jsonl"))
     assert_agree(project.steps(), alone.steps())
     (job,) = jobs_of(cluster, project, "train")
     assert [job[key] for key in ("partition", "nodes", "gres", "limit", "memory")] == [
@@ -127,6 +126,13 @@ def test_two_nodes_of_two_ranks_agree_with_one_rank_and_stage_only_their_half(cl
         assert f"{project.store.root}/data" not in facts["maps"]
         variables = ("SLURMD_NODENAME", "WORLD_SIZE", "CUDA_VISIBLE_DEVICES", "FROM_SETUP", "IN_CONTAINER")
         assert [facts["env"][name] for name in variables] == [node, "4", "0,1", "yes", "yes"]
+
+
+@pytest.mark.full
+def test_a_second_training_reuses_staged_data_and_a_finished_one_asks_for_no_gpu(cluster, project, tmp_path):
+    staging = {"partition_by": "local", "dir": f"{tmp_path}/disks/$SLURMD_NODENAME"}
+    move_to(cluster, project).configure(**TWO_NODES, batching={"lanes": 2}, staging=staging)
+    project.prepare_for_snakemake().finish(submit(project, TRAINED))
 
     project.configure(training={"learning_rate": 1e-3}).finish(submit(project, TRAINED))
     assert project.attempts()[0].log_path.read_text().count("copied 0 B and reused") == 2
@@ -190,8 +196,9 @@ def test_a_training_and_its_controller_both_outlast_their_time_limits(cluster, p
     assert "already controls this folder" in project.finish(project.start("shardline", "submit"), status=1)
     written = project.root / "shardline-controller.log"
     wait_for(lambda: written.exists() and "takes over" in written.read_text(), "a successor", seconds=400)
-    wait_for(lambda: len(project.attempts()) >= 3, "a third attempt", seconds=400)
-    project.set_faults()  # on a slow machine, each further attempt would add only a few steps
+    wait_for(lambda: "Resubmitting" in written.read_text(), "a resubmission", seconds=600)
+    # On a slow machine, a job of one minute adds only a step. The next controller reads the longer limit.
+    project.configure(resources={"time": "10m"}).set_faults()
     wait_for(lambda: not cluster.call("squeue", "-h"), "the workflow to end", seconds=900)
 
     log = written.read_text()

@@ -18,6 +18,7 @@ from pyarrow import parquet
 from tests.support import media
 from tests.support.formats import read, read_path
 from tests.support.language import use_rows, use_task
+from tests.support.tables import covering
 from workflow_lib.config.problems import ConfigError
 from workflow_lib.config.yaml_documents import read_document
 from workflow_lib.controller.project import WORKFLOW_DIR
@@ -61,7 +62,7 @@ def test_at_the_real_limits_a_gigabyte_is_enough_to_refuse(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", ["masked_lm", "ner", "sft"])
+@pytest.mark.parametrize("case", covering(["masked_lm", "ner", "sft"], "ner"))
 def test_the_costliest_record_within_the_limits_is_encoded_in_four_gigabytes(project, language_models, case):
     """In these rows each character is a word of its own, or takes four tokens."""
     plain, annotated = limits.MAX_RECORD_CHARS - 20, limits.MAX_ANNOTATED_CHARS

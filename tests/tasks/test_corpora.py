@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 from tests.support.media import MEDIA_EXAMPLES
+from tests.support.tables import covering
 from workflow_lib.config.loading import load_config
 from workflow_lib.controller.project import WORKFLOW_DIR
 from workflow_lib.core.digests import digest_file
@@ -80,7 +81,7 @@ def test_every_row_of_the_chat_and_text_files_is_a_record(shardline, corpora, na
 
 
 @pytest.mark.parametrize(
-    "example", ["causal-lm", "sft", "dpo", "masked-lm", "span-corruption", "seq2seq", "classification"]
+    "example", covering(["causal-lm", "sft", "dpo", "masked-lm", "span-corruption", "seq2seq", "classification"], "sft")
 )
 def test_the_language_examples_account_for_every_record_and_train_on_each_file(project, corpora, example):
     config = yaml.safe_load((WORKFLOW_DIR / f"config/examples/{example}.yaml").read_text())
@@ -106,7 +107,7 @@ def test_the_language_examples_account_for_every_record_and_train_on_each_file(p
     shutil.rmtree(project.layout.root)  # gigabytes
 
 
-@pytest.mark.parametrize("example", ["ncbi-disease", "resume-ner"])
+@pytest.mark.parametrize("example", covering(["ncbi-disease", "resume-ner"], "ncbi-disease"))
 def test_the_examples_run_from_the_mirror_with_every_entity_scored(project, corpora, example):
     config = yaml.safe_load((WORKFLOW_DIR / f"config/examples/{example}.yaml").read_text())
     (dataset,) = config["datasets"]

@@ -9,6 +9,7 @@ import yaml
 
 from tests.support import media
 from tests.support.language import rows_of, use_images, use_rows, use_task
+from tests.support.tables import covering
 from workflow_lib.controller.project import WORKFLOW_DIR
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.models.loading import ModelLoader
@@ -87,6 +88,7 @@ def test_a_second_run_goes_on_from_the_towers_of_the_first_and_answers_about_new
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_a_text_run_and_an_image_run_never_see_each_others_data(project, language_models):
     use_images(project, SPLIT_SIZES)
     use_rows(project, {"train": rows_of("conversations", "train", 12)}, "chats")
@@ -116,7 +118,7 @@ def test_a_text_run_and_an_image_run_never_see_each_others_data(project, languag
 
 
 @pytest.mark.corpora
-@pytest.mark.parametrize("example", media.MEDIA_EXAMPLES)
+@pytest.mark.parametrize("example", covering(media.MEDIA_EXAMPLES, "time-series"))
 def test_the_examples_beat_shuffled_media(project, example_data, example):
     config = yaml.safe_load((WORKFLOW_DIR / f"config/examples/{example}.yaml").read_text())
     (run,) = config["runs"].values()

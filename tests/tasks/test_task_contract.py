@@ -14,6 +14,7 @@ from tests.support.language import CASES, sentences, use_rows, use_task
 from tests.support.media import observation
 from tests.support.project import assert_agree, assert_same_bits, one_step, sample_text
 from tests.support.ranks import forked
+from tests.support.tables import covering
 from workflow_lib.api import PreparedRun, TextPredictor
 from workflow_lib.batching.generator import to_device
 from workflow_lib.models.collator import SequenceCollator
@@ -22,7 +23,7 @@ from workflow_lib.tasks.base import TASKS
 from workflow_lib.training.builders import build_model
 from workflow_lib.training.steplog import digest_sample_keys, read_step_log
 
-pytestmark = pytest.mark.parametrize("case", CASES)
+every_case = pytest.mark.parametrize("case", CASES)
 
 
 @pytest.fixture
@@ -33,6 +34,7 @@ def make_run(make_project, language_models, case):
     return make
 
 
+@every_case
 def test_every_task_has_a_case(case):
     built_in = {name for name, entry in TASKS.entries().items() if entry.__module__.startswith("workflow_lib.")}
     assert {name.partition("+")[0] for name in CASES} == built_in
@@ -103,6 +105,7 @@ def plain_loss(kind, net, reference_net, learner, sample):
             return -functional.logsigmoid(0.1 * (chosen - rejected))
 
 
+@every_case
 def test_training_equals_plain_transformers_on_single_samples_and_padded_training(make_run, case):
     packed = make_run("packed").train()
     store = packed.store
@@ -130,6 +133,7 @@ def test_training_equals_plain_transformers_on_single_samples_and_padded_trainin
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("case", covering(CASES, "ner", "seq2seq", "vla"))
 def test_two_ranks_equal_one_even_when_one_is_idle(make_run):
     blocks = {"batching": {"global_batch_size": 3, "micro_batch_size": 1}, "validation": {}}
     one, two = make_run("one", **blocks).train(), make_run("two", **blocks, parallel={"ranks_per_node": 2})
@@ -138,6 +142,7 @@ def test_two_ranks_equal_one_even_when_one_is_idle(make_run):
     assert one_rank == pytest.approx(two_ranks, abs=1e-3)
 
 
+@every_case
 def test_a_resume_is_exact_with_dropout_on(make_run):
     blocks = {"dropout": True, "training": {"max_steps": 6}}
     resumed = one_step(one_step(make_run("resumed", **blocks))).train()
@@ -145,6 +150,7 @@ def test_a_resume_is_exact_with_dropout_on(make_run):
     assert resumed.outcomes() == ["stopped", "stopped", "finished"]
 
 
+@every_case
 def test_a_tiny_model_overfits_and_is_predicted_scored_and_reported(
     make_project, language_models, case, shardline, monkeypatch
 ):

@@ -186,3 +186,8 @@ def test_a_decay_ends_on_its_floor_and_stays_there(name):
     settings = TrainingSettings(schedule=name, learning_rate=1, min_learning_rate=0.2, decay_ratio=0.5)
     assert all(math.isclose(compute_lr(settings, step, 100), 0.2) for step in range(51, 101))
     assert compute_lr(settings, 50, 100) > 0.2
+
+
+def test_inverse_sqrt_stays_at_its_peak_when_the_decay_ends_within_the_warmup():
+    settings = TrainingSettings(schedule="inverse_sqrt", warmup_steps=10, decay_steps=2, learning_rate=1.0)
+    assert max(compute_lr(settings, step, 20) for step in range(1, 21)) == 1.0

@@ -15,7 +15,7 @@ def compute_lr(settings: TrainingSettings, step: int, total_steps: int) -> float
     if done < warmup:
         return peak * done / warmup
     if settings.schedule == "inverse_sqrt":
-        return max(floor, peak * math.sqrt(max(warmup, 1) / max(min(done, horizon), 1)))
+        return max(floor, peak * math.sqrt(max(warmup, 1) / max(min(done, horizon), warmup, 1)))
     progress = min(1.0, (done - warmup) / max(1, horizon - warmup))
     return floor + (peak - floor) * _decay_factor(settings, progress)
 
