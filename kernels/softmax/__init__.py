@@ -12,7 +12,7 @@ MASK_VALUE = -1e30
 
 
 def scaled_softmax_reference(scores: Tensor, scale: float, attn_mask: Tensor | None, causal: bool) -> Tensor:
-    """Returns the softmax of `scores * scale` over the keys of (batch, heads, queries, keys),, computed in fp32 or better.
+    """Returns the softmax of `scores * scale` over the keys of (batch, heads, queries, keys), in the scores' dtype.
 
     `attn_mask` broadcasts to that shape, and is False for masked keys. A causal mask is aligned at the last key.
     """

@@ -64,6 +64,7 @@ class Trainer:
         self.learner = store.spec.task.learner(store.spec.head)
         """The task's code that collates samples and measures the model's outputs."""
         self.reference_logprobs = ReferenceLogProbs(store)
+        """The untrained model's log-probabilities of each sample, for a task such as DPO."""
         self._parallel, self._batching = launch.placement.parallel, launch.placement.batching
         self._dp_rank, topology = self._parallel.dp_rank(world.rank), launch.placement.topology
         self.reports_metrics = self._parallel.reports_metrics(world.rank)
@@ -122,8 +123,9 @@ class Trainer:
         return self.engine.train_step(self._attach_expert_counts(step.to(device)), lr, on_phase)
 
     def evaluate(self, samples: Sequence[Sample]) -> tuple[float, list[Any]]:
-        """Returns the summed loss and each sample's scores on rank 0, and 0 and an empty list on the other ranks.
+        """Returns the summed loss and each sample's raw outputs on rank 0, and 0 and an empty list on the other ranks.
 
+        The outputs are those of `Learner.split_scores`, such as class probabilities.
         Every rank passes the same samples. Each sample counts once, at any world size.
         """
         loss, scores, size = 0.0, list[Any](), EVAL_CHUNK_SIZE * self._parallel.dp_size

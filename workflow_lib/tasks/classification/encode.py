@@ -18,7 +18,7 @@ class ClassificationEncoder(SampleEncoder):
     """Encodes each labelled text or pair as one sample. If a pair is too long, its longer text is truncated first.
 
     `dtypes` has the dtype in which each field of a sample is stored. `label_ids` has the index of each class. `end_id`
-    is the EOS token, or the padding token if the tokenizer has no EOS.
+    is the EOS token, or else the separator, or else the padding token.
     """
 
     def __init__(self, setup: EncoderSetup) -> None:
