@@ -18,7 +18,7 @@ import torch
 
 from benchmarks.harness import configure, example, judge, options, scratch_project, take_turns
 from benchmarks.synthetic import text_config, write_texts
-from workflow_lib.api import open_run
+from workflow_lib.api import PreparedRun
 from workflow_lib.config.loading import load_config
 from workflow_lib.config.snapshot import ConfigSnapshot, DigestCache
 from workflow_lib.core.files import remove_folder
@@ -65,7 +65,7 @@ def main() -> None:
         config["runs"]["ncbi"]["batching"]["workers"] = 0
         configure(config)
         prepare("ncbi")
-        run = open_run("ncbi")
+        run = PreparedRun("ncbi")
         model = run.model()
         optimizer = torch.optim.AdamW(model.parameters(), fused=True)
 

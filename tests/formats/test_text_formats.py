@@ -51,6 +51,7 @@ SAVED = {
     "case.jsonl": jsonl({"Text ": row["text"], "LABEL": int(row["label"])} for row in ROWS),
     "gaps.jsonl": "\n" + jsonl([ROWS[0], {}, {"text": None, "label": ""}, ROWS[1] | {"label": 0.0}]) + " \n",
     "f.jsonl.gz": gzip.compress(jsonl(ROWS).encode(), mtime=0),
+    "pzstd.jsonl.zst": b"\x50\x2a\x4d\x18\x04\0\0\0size" + zstd.compress(jsonl(ROWS).encode()),
     "frames.jsonl.zst": b"".join(zstd.compress(jsonl([row]).encode()) for row in ROWS),
     "array.json.gz": gzip.compress(json.dumps(ROWS).encode(), mtime=0),
     "dicts.txt": "".join(f"{row!r}\n" for row in ROWS),

@@ -321,6 +321,7 @@ DEEPSPEED = 'cat > d.json <<E\n{"zero_optimization": {"stage": 2}}\nE\nexport PL
         ("srun -N2 -c8 -plong python tagging.py --train_batchsize 2", "resources.cpus_per_rank", 8),
         ('go() { python p.py --train-iters 5 "$@"; }\ngo --lr 0.5', "training.learning_rate", 0.5),
         ('python p.py --train-iters 5 "$@"', "training.max_steps", 5),
+        ("python p.py --train-iters 5 --attn flash -c x --lr 0.5", "training.learning_rate", 0.5),
         ("bash -c 'python p.py --train-iters 5 \"$@\"' _ --lr 0.5", "training.learning_rate", 0.5),
         (
             "python -m torch.distributed.run --nproc_per_node 8 -m pkg.train --micro-batch-size 2",

@@ -26,7 +26,7 @@ class DecompressionError(Exception):
 
 
 def open_decompressed(file: BinaryIO) -> Any:
-    """Returns a stream of the decompressed bytes from the start of `file`.
+    """Returns a stream of the decompressed bytes from the start of `file`, or `file` if it is not compressed.
 
     The magic number decides the codec, since downloads are stored under their digest, without a suffix.
     """
@@ -35,7 +35,7 @@ def open_decompressed(file: BinaryIO) -> Any:
     file.seek(0)
     if magic.startswith(b"\x1f\x8b"):
         return io.BufferedReader(_LimitedReader(file, compr["gzip"](file)))
-    if magic == b"\x28\xb5\x2f\xfd":
+    if magic in (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"):  # pzstd starts with a skippable frame
         return io.BufferedReader(_LimitedReader(file, compr["zstd"](file, options=_LONG_WINDOWS)))
     return file
 

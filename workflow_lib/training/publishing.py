@@ -1,4 +1,4 @@
-"""Copies a trained model out of the store, and adapts its config files to transformers and peft.
+"""Copies a model out of its training's folder in the store, and adapts its config files to transformers and peft.
 
 The configs are patched when the store's model is exported, and again in each run's copy. By then the run may have
 other settings for prediction, or the model may have been exported by an earlier release.
@@ -29,7 +29,11 @@ def is_rewritten_on_publish(name: str) -> bool:
 
 
 def select_export_settings(run_config: dict[str, Any]) -> dict[str, Any]:
-    """Returns the settings of a run that show in its published model, and can change without a new training."""
+    """Returns the settings of a run that show in its published model, and can change without a new training.
+
+    `run_config` is one run's block of the config. `publish_model` writes the result into the provenance of the run's
+    copy, so a change to it reruns that copying, and `audit --verify` ignores it when it compares the two copies.
+    """
     return {
         "task": run_config["task"],
         "model": {key: run_config["model"][key] for key in ("chat_template", "system_message")},

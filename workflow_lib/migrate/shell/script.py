@@ -129,7 +129,8 @@ class _ScriptVisitor:
         for part in (part for part in parts if part.type == "variable_assignment"):
             name = self._visit_assignment(part)
             self.script.exports[name] = (self._line_number(part), str(expander.variables[name]))
-        shell_at = next((i for i in range(len(words) - 2) if words[i].endswith("sh") and words[i + 1] == "-c"), None)
+        shells = (i for i, word in enumerate(words[:-2]) if word.rpartition("/")[2] in ("sh", "bash", "dash", "zsh"))
+        shell_at = next((i for i in shells if words[i + 1] == "-c"), None)
         match words:
             case ["let", *assignments]:
                 for name, _, expression in (word.partition("=") for word in assignments):

@@ -32,7 +32,10 @@ class Stamp(VersionedModel):
     upstream: str
     """The digest of the stamps of the job's inputs. Each stamp covers its own job's inputs in turn."""
     files: dict[str, str | None]
-    """Maps each file that the job wrote to its `file_signature`. Names are relative to the results or the store."""
+    """Maps each file that the job wrote to its `file_signature`.
+
+    A name is relative to the results folder, or starts with `store/` for a file in the folder of all trainings.
+    """
 
     @classmethod
     def from_files(cls, param: str, upstream: str, files: Iterable[Path], layout: ResultsLayout) -> Self:

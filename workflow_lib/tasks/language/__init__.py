@@ -37,7 +37,10 @@ class LanguageTaskSettings(TaskSettings):
         return [sample.fields[INPUT_IDS]]
 
     def head(self, base_config: dict[str, Any], data: Sequence[CacheReader], tokenizer: TokenizerMetadata) -> Head:
-        """Describes the language-model head, which is kept if the base model has one. Raises for an unsuited model."""
+        """Describes the language-model head, which is kept if the base model has one. Raises for an unsuited model.
+
+        `data` is the encoded training splits. With none, nothing is trained, so the model must already have the head.
+        """
         names, is_seq2seq = base_config.get("architectures") or [], self.architecture_suffixes == SEQ2SEQ_LM_SUFFIXES
         if bool(base_config.get("is_encoder_decoder")) != is_seq2seq:
             needed = "is an encoder-decoder, such as T5" if is_seq2seq else "is not an encoder-decoder"
