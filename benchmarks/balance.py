@@ -44,7 +44,7 @@ def compare(name: str, shapes: list[tuple[int, ...]], steps: int, at_most: float
     in_turn = np.array(
         [estimate_cost(lengths[plan.step_samples(step)]).reshape(SAMPLES, RANKS).sum(axis=0) for step in numbers]
     )
-    judge(f"Balance, {name}, dealt in turn", in_turn.max(axis=1), in_turn.min(axis=1))
+    judge(f"Balance, {name}, round-robin", in_turn.max(axis=1), in_turn.min(axis=1))
     return judge(f"Balance, {name}", ours.max(axis=1), ours.min(axis=1), at_most=at_most)
 
 

@@ -79,11 +79,11 @@ def check_steps(work: Workload, layers: int, calls: int) -> bool:
     packed = {name: padded[name][is_real][None] for name in ("input_ids", "labels")}
     packed |= {"position_ids": is_real.nonzero()[None, :, 1], "packed_row": PackedRow(work.lengths, work.device)}
 
-    def measure(inputs: dict, fused: list, spelled_out: bool = False) -> tuple[torch.Tensor, float]:
+    def measure(inputs: dict, fused: list, eager: bool = False) -> tuple[torch.Tensor, float]:
         model = copy.deepcopy(original)
         patch_layer_norms(model)
         if inputs is packed:
-            use_packed_attention(model, spelled_out)
+            use_packed_attention(model, eager)
         for operation in (varlen_attention, scaled_softmax, layer_norm):
             operation.fused_device = work.device if operation in fused else None
 
@@ -100,7 +100,7 @@ def check_steps(work: Workload, layers: int, calls: int) -> bool:
         "padded": measure(padded, []),
         "packed, references": measure(packed, []),
         "packed, fused kernels": measure(packed, [layer_norm, *[varlen_attention] * (work.device.type == "cuda")]),
-        "packed, fused softmax": measure(packed, [layer_norm, scaled_softmax], spelled_out=True),
+        "packed, fused softmax": measure(packed, [layer_norm, scaled_softmax], eager=True),
     }
     (expected, baseline), sound = results["padded"], True
     for name, (gradient, taken) in results.items():

@@ -1,5 +1,5 @@
 # Trains a small pretrained encoder on the bundled sample, which is synthetic and model-labelled.
-# docs/reference/configuration.md lists every setting, and config/examples/ has configs for real corpora.
+# `shardline options` lists every setting, and config/examples/ has configs for real corpora.
 
 datasets:
   sample:

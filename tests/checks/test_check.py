@@ -39,7 +39,7 @@ BROKEN = [
     ({"task": {"extra": {"a": 1}}}, "task.extra", "Remove it"),
     ({"training": {"lr": 1}}, "training.lr", "Use `training.learning_rate`"),
     ({"task": "ner"}, "task", "Write it as `task: {kind: ...}`"),
-    ({"checkpoint": 100}, "checkpoint", "Write it so"),
+    ({"checkpoint": 100}, "checkpoint", "Write a block of keys"),
     ({"training": {"precision": "bfloat16"}}, "training.precision", "Correct it"),
     ({"training": {"learning_rate": -1}}, "training.learning_rate", "Correct it"),
     ({"training": {"max_steps": 5}}, "training.max_steps", "give `epochs` or `max_steps`"),

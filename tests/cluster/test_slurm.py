@@ -162,8 +162,8 @@ def test_an_image_run_on_deepspeed_stages_half_of_the_images_on_each_node(
     project.configure(**TWO_NODES, staging={"partition_by": "local", "dir": f"{tmp_path}/disks/$SLURMD_NODENAME"})
     project.prepare_for_snakemake().finish(submit(project, TRAINED))
     assert_agree(project.steps(), image_run("alone").prepare().train().steps())
-    (stretch,) = project.provenance()["stretches"]
-    assert (stretch["parallel"]["engine"], stretch["parallel"]["nodes"]) == ("deepspeed", 2)
+    (segment,) = project.provenance()["stretches"]
+    assert (segment["parallel"]["engine"], segment["parallel"]["nodes"]) == ("deepspeed", 2)
     images = [path.read_bytes() for path in (project.root / "data/news-train").iterdir() if path.suffix != ".txt"]
     disks = [b"".join(map(Path.read_bytes, (tmp_path / "disks" / node).glob("*/blocks/*"))) for node in ("n1", "n2")]
     assert Counter((image in disks[0], image in disks[1]) for image in images) == {(True, False): 32, (False, True): 32}
@@ -183,7 +183,7 @@ def test_a_preempted_training_finishes_from_the_one_command(cluster, project):
     first = AttemptOutcome.read(project.attempts()[0].outcome_path)
     assert (project.outcomes(), len(jobs_of(cluster, project, "train"))) == (["stopped", "finished"], 1)
     assert "TERM" in first.message
-    assert [stretch["first_step"] for stretch in project.provenance()["stretches"]] == [1, first.last_checkpoint + 1]
+    assert [segment["first_step"] for segment in project.provenance()["stretches"]] == [1, first.last_checkpoint + 1]
     assert_every_step_once(project, 20)
 
 

@@ -64,7 +64,7 @@ def test_gc_keeps_every_training_while_a_run_has_no_current_plan(project, shardl
     shardline("gc", "--delete")
     assert (finished.is_finished, len(project.layout.list_store_dirs())) == (True, 2)
     assert finished.identity in shardline("audit", "tagger").err
-    assert "the store has a training of it" in shardline("status").out
+    assert "its training is stored" in shardline("status").out
 
 
 def test_gc_leaves_what_is_not_its_own_or_is_raw_data(project, shardline):

@@ -36,7 +36,7 @@ def test_likelihood_best_path_and_marginals_equal_brute_force(scheme, words):
         if not build_tagged_text([], [tags[tag] for tag in path], SCHEMES[scheme]).ill_formed
     ]
     weights = np.exp([unary[range(words), path].sum() + pairs[[-1, *path], [*path, -1]].sum() for path in paths])
-    chances = weights / weights.sum()
+    probs = weights / weights.sum()
 
     losses = negative_log_likelihood(
         emissions.repeat(len(paths), 1),
@@ -45,10 +45,10 @@ def test_likelihood_best_path_and_marginals_equal_brute_force(scheme, words):
         [words] * len(paths),
         whole(len(paths)),
     )
-    np.testing.assert_allclose(losses.detach(), -np.log(chances), atol=1e-4)
+    np.testing.assert_allclose(losses.detach(), -np.log(probs), atol=1e-4)
     chains = LinearChainDecoder([unary], pairs)
-    assert chains.best_paths() == [list(paths[chances.argmax()])]
-    np.testing.assert_allclose(chains.marginals()[0], np.tensordot(chances, np.eye(len(tags))[paths], 1), atol=1e-5)
+    assert chains.best_paths() == [list(paths[probs.argmax()])]
+    np.testing.assert_allclose(chains.marginals()[0], np.tensordot(probs, np.eye(len(tags))[paths], 1), atol=1e-5)
 
 
 def test_a_packed_batch_equals_pytorch_crf_on_a_padded_one():

@@ -159,10 +159,10 @@ def test_the_choice_of_kernels_does_not_depend_on_their_speed(project, monkeypat
 
 
 def test_without_a_gpu_the_references_run_and_softmax_attention_trains_alike(make_project, caplog):
-    plain, spelled_out = (
+    plain, eager = (
         make_project(name, **NO_DROPOUT, parallel={"attention": name}).prepare().train() for name in ("sdpa", "softmax")
     )
-    assert_agree(plain.steps(), spelled_out.steps())
+    assert_agree(plain.steps(), eager.steps())
     assert "The PyTorch reference runs for softmax, layer_norm, not a fused kernel: there is no GPU." in caplog.text
 
 

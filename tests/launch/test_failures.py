@@ -98,7 +98,7 @@ def test_a_full_disk_loses_no_checkpoint(make_project, small_disk, leave):
     assert project.store.checkpoint_steps() == [1]
     (small_disk / "filler").unlink()
     assert_same_bits(project.train(), make_project("whole").prepare().train())
-    assert [stretch["first_step"] for stretch in project.provenance()["stretches"]] == [1, 2]
+    assert [segment["first_step"] for segment in project.provenance()["stretches"]] == [1, 2]
 
 
 def test_a_full_node_disk_falls_back_to_reading_in_place(project, small_disk, caplog):

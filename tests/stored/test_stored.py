@@ -32,7 +32,7 @@ def assert_ends_as_it_did(project):
     expected = json.loads(Path("steps.json").read_text())
     assert [step["batch_digest"] for step in project.steps()] == [step["batch_digest"] for step in expected]
     assert [step["loss"] for step in project.steps()] == pytest.approx([step["loss"] for step in expected], abs=1e-4)
-    assert [stretch["first_step"] for stretch in project.provenance()["stretches"]] == [1, 2, 3]
+    assert [segment["first_step"] for segment in project.provenance()["stretches"]] == [1, 2, 3]
 
 
 def test_shards_open(stored, shardline):

@@ -57,11 +57,16 @@ def merged(base, update):
 def in_this_process(terminated=None):
     """A launcher that runs the one rank here, without the seconds that starting torch takes."""
 
-    def launch(attempt, orders, progress):
-        with stage_node_data(orders, 0, "here", lambda: None) as staged:
-            pulse = PhaseTracker(None, 0, orders.placement.watchdog)
+    def launch(attempt, launch_spec, progress):
+        with stage_node_data(launch_spec, 0, "here", lambda: None) as staged:
+            tracker = PhaseTracker(None, 0, launch_spec.placement.watchdog)
             return run_rank(
-                attempt, orders, DistributedContext(torch.device("cpu")), pulse, staged, terminated or threading.Event()
+                attempt,
+                launch_spec,
+                DistributedContext(torch.device("cpu")),
+                tracker,
+                staged,
+                terminated or threading.Event(),
             )
 
     return launch

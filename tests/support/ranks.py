@@ -21,10 +21,10 @@ processes.set_forkserver_preload(["tests.support.preload"])
 def forked(stop_after=None, **environment):
     """A launcher. With `stop_after`, the ranks are told to end during that step."""
 
-    def launch(attempt, orders, progress):
+    def launch(attempt, launch_spec, progress):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        size, messages = orders.placement.parallel.world_size, processes.Queue()
+        size, messages = launch_spec.placement.parallel.world_size, processes.Queue()
         shared = (
             os.environ | environment | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(size)}
         )
@@ -55,9 +55,17 @@ def _rank(rank, root, folder, environment, stop_after, messages):
     attempt = Attempt(root)
     metrics_logger.events.send = lambda event, step, **_: step == stop_after and attempt.stop_request_path.touch()
     try:
-        orders, world = attempt.read_launch_spec(), DistributedContext.from_torchrun_env("cpu", timedelta(seconds=280))
+        launch_spec, world = (
+            attempt.read_launch_spec(),
+            DistributedContext.from_torchrun_env("cpu", timedelta(seconds=280)),
+        )
         ending = run_rank(
-            attempt, orders, world, PhaseTracker(None, rank, orders.placement.watchdog), None, threading.Event()
+            attempt,
+            launch_spec,
+            world,
+            PhaseTracker(None, rank, launch_spec.placement.watchdog),
+            None,
+            threading.Event(),
         )
         if world.is_main_process:
             messages.put(ending)

@@ -106,7 +106,7 @@ def _resolve_checkpoint_dir(name: str, layout: ResultsLayout) -> Path:
         raise ShardlineError(f"{path} has no {PROVENANCE_FILE}. Name a run, or a `model` or `step-N` folder.")
     specs = filter(Path.exists, (RunStore(root).spec_path for root in roots))
     if earlier := ", ".join(spec.parent.name for spec in specs if PartialRunSpec.read(spec).run == name):
-        raise ShardlineError(f"'{name}' has no results now, but the store has trainings of it. Name one: {earlier}.")
+        raise ShardlineError(f"'{name}' has no results now, but the run has stored trainings. Name one: {earlier}.")
     runs = [folder.name for folder in list_dir(layout.root / "runs")]
     hint = did_you_mean(name, runs) if runs else "Nothing has been trained there; name the config with --configfile."
     raise ShardlineError(f"'{name}' is no folder, and no run or identity in {layout.root}. {hint}")

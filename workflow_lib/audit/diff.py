@@ -69,7 +69,7 @@ def diff_scores(checkpoint_a: AuditedCheckpoint, checkpoint_b: AuditedCheckpoint
     for split in splits_a | splits_b:
         a, b = splits_a.get(split), splits_b.get(split)
         test = compare_scores([a], [b]) if a and b else None
-        note = "" if test else "not the same gold data, task or tokens" if a and b else "only one was scored on it"
+        note = "" if test else "not the same gold data, task or tokens" if a and b else "only one has this split"
         left, right = a.headline if a else {}, b.headline if b else {}
         for name in left | right:
             yield ScoreDifference(split=split, metric=name, a=left.get(name), b=right.get(name), test=test, note=note)

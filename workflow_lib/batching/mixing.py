@@ -80,7 +80,7 @@ def compute_nonzero_quotas(mixture: Mapping[str, MixtureEntry], sizes: Mapping[s
     """Returns `compute_epoch_quotas`, but raises if a dataset would get no samples."""
     quotas = compute_epoch_quotas(mixture, sizes)
     if starved := [name for name, quota in quotas.items() if not quota]:
-        raise ShardlineError(f"The weight or proportion of '{starved[0]}' gives it no sample in an epoch. Raise it.")
+        raise ShardlineError(f"The dataset '{starved[0]}' gets no sample in an epoch. Raise its weight or proportion.")
     return quotas
 
 

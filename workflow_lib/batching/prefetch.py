@@ -53,7 +53,7 @@ def prefetch(load_item: Callable[[int], Item], indices: Iterable[int], num_worke
             pending.extend(islice(futures, 1))
             yield pending.popleft().result()
     except BrokenExecutor as error:
-        hint = "If it was killed for using too much memory, give the job more, or lower `workers`."
+        hint = "If the worker ran out of memory, give the job more memory, or lower `workers`."
         raise ShardlineError(f"A worker process that loads batches has died. {hint}") from error
     finally:
         pool.shutdown(cancel_futures=True)

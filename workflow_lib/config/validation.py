@@ -174,7 +174,7 @@ def _to_config_problem(details: ErrorDetails, block: KeyPath = ()) -> ConfigProb
             why = "is not a usable name. Use letters, digits, `_` and `-`, and start with a letter or digit."
         case "model_type" | "dict_type" | "model_attributes_type":
             main = _MAIN_KEYS.get(keys[-1] if keys else "")
-            fix = f"Write it as `{keys[-1]}: {{{main}: ...}}`" if main else "Write it so"
+            fix = f"Write it as `{keys[-1]}: {{{main}: ...}}`" if main else "Write a block of keys"
             why = f"should be a block of `key: value` lines, but is {value}. {fix}."
         case _:
             why = f"{details['msg'].removeprefix('Input ')}, but is {value}. Correct it, or leave it out."

@@ -63,7 +63,7 @@ def clear_stale_lock() -> None:
         ids = " ".join(job.id for job in jobs)
         rows = (f"  {job.id}  {job.state.lower()}  {job.comment.removeprefix(JOB_COMMENT_PREFIX)}\n" for job in jobs)
         raise ShardlineError(
-            f"The last snakemake here ({processes[0]}) was killed, and these jobs of it still run:\n{''.join(rows)}"
+            f"The last snakemake here ({processes[0]}) was killed, but these jobs still run:\n{''.join(rows)}"
             "Nothing is lost. To go on, do one of these:\n"
             "  - run `shardline submit`, which waits for them and then carries on by itself;\n"
             "  - wait for them, and run this command again;\n"

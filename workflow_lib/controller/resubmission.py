@@ -44,7 +44,7 @@ class ResubmissionPolicy:
         began_at = outcome.first_checkpoint if outcome else step_before  # lower, after a damaged checkpoint
         has_advanced = step > min(step_before, began_at)
         self._num_stalled_attempts[run] = 0 if has_advanced else self._num_stalled_attempts[run] + 1
-        ending = outcome.message if outcome else "Its job ended without a word; see SLURM's log of it."
+        ending = outcome.message if outcome else "The job recorded no outcome; see the job's SLURM log."
         if self._num_stalled_attempts[run] >= MAX_ATTEMPTS_WITHOUT_PROGRESS:
             why = f"{MAX_ATTEMPTS_WITHOUT_PROGRESS} attempts in a row saved no new checkpoint"
             console.print(f"{run} is not resubmitted, because {why}. The last: {ending}", style="bold red")

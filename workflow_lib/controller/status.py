@@ -126,7 +126,7 @@ def _compute_state(
     if not files.run_inputs.exists():
         specs = filter(Path.exists, (RunStore(root).spec_path for root in snapshot.layout.list_store_dirs()))
         if any(PartialRunSpec.read(spec).run == run for spec in specs):
-            return "stale", f"its results are gone, but the store has a training of it: {stages} will rerun"
+            return "stale", f"the run's results are gone, but its training is stored: {stages} will rerun"
         return "new", f"{stages} will run"
     is_under_way = last and store and not store.is_finished and "plan" not in reruns
     if not is_under_way and (changes := _describe_changes(snapshot, run, reruns)):

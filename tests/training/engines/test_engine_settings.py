@@ -80,7 +80,7 @@ def test_a_users_deepspeed_json_is_merged_in(project):
     assert "optimizer" not in config
 
 
-def test_data_is_dealt_by_data_parallel_rank(project):
+def test_data_is_partitioned_by_data_parallel_rank(project):
     parallel = DEEPSPEED | {"nodes": 4, "ranks_per_node": 2, "pipeline_parallel_size": 2}
     piped = project.configure(parallel=parallel).snapshot().config.runs["tagger"].parallel
     split = piped.model_copy(update={"pipeline_parallel_size": 1, "tensor_parallel_size": 2})
@@ -168,7 +168,7 @@ def test_decay_spares_biases_and_norms_whatever_they_are_called(tmp_path, family
     assert spared == norms | {weight for name, weight in model.named_parameters() if name.endswith("bias")}
 
 
-def test_a_hollow_model_has_no_weights_but_keeps_its_buffers_and_ties(tmp_path):
+def test_a_meta_initialised_model_has_no_weights_but_keeps_its_buffers_and_ties(tmp_path):
     folder = save_tiny_model(tmp_path, "llama", tie_word_embeddings=True)
     model = ModelLoader(folder, meta_init=True).load(transformers.AutoModelForCausalLM)
     assert {weight.is_meta for weight in model.parameters()} == {True}

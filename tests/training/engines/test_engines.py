@@ -120,7 +120,7 @@ def test_every_layout_agrees_with_one_process_across_a_resume(make_project, bloc
     stop(project, parallel, after=8)
     assert_same_training(project.train(forked()), reference)
     assert [step["grad_norm"] > 0.5 for step in reference.steps()] == [True] * 20
-    assert {stretch["parallel"]["ranks_per_node"] for stretch in project.provenance()["stretches"]} == {
+    assert {segment["parallel"]["ranks_per_node"] for segment in project.provenance()["stretches"]} == {
         parallel["ranks_per_node"]
     }
     assert project.evaluate() == reference.evaluate()
@@ -152,7 +152,7 @@ def test_a_run_moves_between_engines(make_project, blocks, alone, route):
         stop(project, parallel, after)
     project.config["runs"]["tagger"]["parallel"] = route[-1]
     assert_same_training(project.configure().train(forked()), alone("bert"))
-    stretches = [(stretch["last_step"], stretch["parallel"]["engine"]) for stretch in project.provenance()["stretches"]]
+    stretches = [(segment["last_step"], segment["parallel"]["engine"]) for segment in project.provenance()["stretches"]]
     assert stretches == list(zip((4, 10, 15, 20), (parallel.get("engine", "ddp") for parallel in route), strict=True))
 
 
