@@ -1,4 +1,4 @@
-"""The slowest rank's cost over the fastest's, on 64 simulated ranks of 32 samples, beside dealing in turn."""
+"""The slowest rank's cost over the fastest's, on 64 simulated ranks of 32 samples, beside round-robin."""
 
 import sys
 

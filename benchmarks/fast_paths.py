@@ -1,7 +1,7 @@
 """What the two special fast paths save: the word cache in a whole `prepare`, and CPU dropout in a training step.
 
-A fast path stays only if it saves a tenth. Both are timed as CPU seconds of this process, on one thread. A long training
-is nearly all steps, so start-up, saves and the export are left out.
+A fast path stays only if it saves a tenth. Both are timed as CPU seconds of this process, on one thread. A long
+training is nearly all steps, so start-up, saves and the export are left out.
 """
 
 import os

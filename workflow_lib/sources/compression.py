@@ -55,9 +55,7 @@ class _LimitedReader(io.RawIOBase):
         try:
             size = self._decompressed.readinto1(buffer)
         except (EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError) as error:
-            message = (
-                f"is compressed, and cut short or damaged at or after this line ({error}). Copy or download it again."
-            )
+            message = f"is compressed, and cut short or damaged here or later ({error}). Copy or download it again."
             raise DecompressionError(message) from error
         ratio = limits.MAX_COMPRESSION_RATIO
         if self._decompressed.tell() > limits.RATIO_EXEMPT_BYTES + ratio * self._compressed.tell():
