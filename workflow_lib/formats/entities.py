@@ -56,10 +56,11 @@ class Mention(NamedTuple):
     """An entity as a file gives it, with character offsets that have not been checked yet."""
 
     span: Span
+    """The entity's type, with its start and exclusive end in the record's text, counted in characters."""
     place: str
     """The annotation's location, for messages."""
     surface: str | None = None
-    """The text that the file says the span covers."""
+    """The text that the file says the span covers, or None if that is not to be checked."""
 
 
 class AnnotationValidator:

@@ -31,6 +31,9 @@ SplitRatios = Annotated[dict[SplitName, PositiveFloat], BeforeValidator(_parse_r
 
 
 def assign_split(key: str, ratios: dict[str, float]) -> str:
-    """Returns the split that `key` hashes to. Each split's probability is proportional to its ratio."""
+    """Returns the split that `key` hashes to. Each split's probability is proportional to its ratio.
+
+    `key` is a record's group or else its input, so records that share it get the same split.
+    """
     point = derive_seed("divide", key) / _HASH_RANGE * sum(ratios.values())
     return list(ratios)[bisect_right(list(accumulate(ratios.values()))[:-1], point)]

@@ -1,4 +1,7 @@
-"""Pydantic validators that read label files. They run with the config, so jobs get what the controller read."""
+"""Pydantic validators that read label files. They run when the config is loaded.
+
+Jobs are given the labels themselves, and do not read the file again.
+"""
 
 from pathlib import Path
 from typing import Any

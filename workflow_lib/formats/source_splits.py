@@ -14,6 +14,8 @@ KNOWN_SPLIT_NAMES = {*_SPLIT_ALIASES, *_SPLIT_ALIASES.values()}
 def match_source_split(requested: str | None, available: Collection[str], source: str) -> str | None:
     """Returns the available split that is `requested` or an alias of it, or None to read the whole source.
 
+    The result is None if `requested` is None or `all`, or if fewer than two splits are available, whatever their
+    names. `source` is the source's name in messages.
     Raises if none of several splits matches, since reading them all as `train` would train on held-out data.
     """
     if requested is None or requested == ALL_SPLITS or len(available) < 2:

@@ -27,6 +27,9 @@ class SplitReader:
 
     `files` holds each file's path and its name in messages. With `on_error: skip`, `write_reject` gets a JSON line for
     each skipped record. To read only some files of a split, pass `first_file_index` and `has_all_files=False`.
+
+    `split` matters only if the `divide` setting generates that split. The reader then keeps the records that hash
+    to it, and leaves bad entries and unreadable files to the reader of `divide`'s first split.
     """
 
     def __init__(
@@ -47,7 +50,7 @@ class SplitReader:
         self._finished_readers: list[tuple[str, Reader[Any]]] = []  # each with its description
         self.findings = Findings()
         self.num_entries = 0
-        """How many entries of the split have been seen so far, valid or not."""
+        """How many entries of the split have been seen so far, valid or not. It gives each `Record.index`."""
 
     def iter_records(self) -> Iterator[Record]:
         """Yields every valid record of the split."""

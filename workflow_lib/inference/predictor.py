@@ -31,7 +31,10 @@ INFERENCE_BATCHING = BatchingSettings(strategy="padded", micro_batch_tokens=2048
 
 
 class Predictor:
-    """Batches samples and runs the task's `Learner.predict` on them, in fp32 so that no score depends on the device."""
+    """Batches samples and runs the task's `Learner.predict` on them, in fp32 so that no score depends on the device.
+
+    The caller loads `model` in fp32. The constructor moves it to `device` and puts it in eval mode, in place.
+    """
 
     def __init__(
         self, learner: Learner, model: TaskModel, tokenizer: Tokenizer, pad_id: int, device: torch.device
@@ -64,7 +67,7 @@ class Predictor:
 
     @torch.inference_mode()
     def predict(self, samples: Sequence[Sample]) -> list[Any]:
-        """Returns each sample's prediction, in the order of `samples`."""
+        """Returns each sample's result from `Learner.predict`, whose type depends on the task, in the order given."""
         lengths = np.array([len(sample.fields[INPUT_IDS]) for sample in samples])
         results: dict[int, Any] = {}
         for indices in split_microbatches(np.argsort(-lengths, kind="stable").tolist(), lengths, INFERENCE_BATCHING):

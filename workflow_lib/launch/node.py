@@ -29,7 +29,10 @@ from workflow_lib.training.phase_tracker import RankProgress, SharedProgressTabl
 
 
 def run_node(attempt: Attempt, launch_spec: LaunchSpec, node_rank: int, host: str) -> None:
-    """Stages this node's data, then runs its ranks until they exit."""
+    """Stages this node's data, then runs its ranks until they exit.
+
+    `node_rank` is the node's number among the attempt's nodes, from 0, and `host` is its name in messages.
+    """
     # Imported only after TERM has a handler, since torch takes seconds to load.
     from workflow_lib.launch.torchrun import launch_ranks
     from workflow_lib.training.distributed import resolve_device_type

@@ -2,6 +2,7 @@
 
 The supervisor is the process that launched and watches the training. `attempt` is the folder of this launch,
 `--progress` the file in which the ranks show their phases, and `--staged` the node's own copy of the data.
+`--parent` is the id of the node's process. The rank exits if that process ends.
 """
 
 import argparse

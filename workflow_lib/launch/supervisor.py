@@ -93,6 +93,7 @@ def run_attempt(
 
     It first clears half-written files, and the checkpoints after the one that it resumes from. A trial has its own
     attempts, and leaves the training's files alone. Raises if another process is training. `name` labels the progress.
+    `execution` says how and where this attempt runs, such as on how many nodes, and may differ between attempts.
     """
     owner = ProcessIdentity.for_current_process(execution.slurm_job)
     attempt = Attempt.acquire(store.trials_dir if trial else store.attempts_dir, owner)

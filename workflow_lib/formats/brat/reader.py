@@ -23,7 +23,7 @@ class Annotation(NamedTuple):
 
     label: str
     fragments: list[tuple[int, int]]
-    """The start and end of each fragment, as character offsets in the document."""
+    """The start and exclusive end of each fragment, as character offsets in the document."""
     surface: str
     """The text that the line says the entity covers."""
     place: str
@@ -45,6 +45,7 @@ class Passage(NamedTuple):
     text: str
     offset: int
     annotations: list[Annotation]
+    """The entities in `text`. Their offsets count from the start of the document, not of the passage."""
 
 
 class BratReader(Reader[Passage]):

@@ -53,7 +53,7 @@ class CalvinSettings(RowSettings):
         return [source]
 
     def list_sidecar_files(self, path: Path) -> Iterable[Path]:
-        """Returns the metadata and episode files under the root `path`, so that a change to one is noticed."""
+        """Returns the metadata and episode files under the root `path`, which count in the dataset's digest."""
         return LeRobotMetadata(path, str(path)).list_files(self.get_source_split(str(path)))
 
     def read_rows(self, reader: "RowReader") -> Iterator[Entry[Any]]:

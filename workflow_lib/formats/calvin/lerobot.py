@@ -13,6 +13,7 @@ from workflow_lib.formats.source_splits import match_source_split
 from workflow_lib.sources.text import UnreadableFileError, read_lines
 
 INFO_FILE, TASKS_FILE, EPISODES_FILE = "meta/info.json", "meta/tasks.jsonl", "meta/episodes.jsonl"
+"""The paths of the metadata files, relative to the dataset's root folder."""
 _DEFAULT_DATA_PATH = "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet"
 _EPISODE_RANGE = re.compile(r"(\d{1,8}):(\d{1,8})")
 _PATH_PLACEHOLDER = re.compile(r"\{(episode_chunk|episode_index)(?::0(\d)d)?\}")
@@ -47,6 +48,7 @@ class LeRobotMetadata:
     def read_episodes(self, split: str | None) -> dict[int, dict[str, Any]]:
         """Returns the rows of `episodes.jsonl` for a split, or all rows for None, by episode index.
 
+        A dataset with fewer than two splits gives all its rows for any `split`, and so does the split `all`.
         Raises if the dataset's splits overlap, or if an episode of the split is not listed.
         """
         episodes, splits = self._read_jsonl_by_key(EPISODES_FILE, "episode_index"), self.info.get("splits") or {}

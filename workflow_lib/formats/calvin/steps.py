@@ -26,7 +26,7 @@ def read_step_rows(
 
     `cameras` names the image columns to read, or None for all. An entry's `line` counts through the whole split.
     A row has `cameras` (images by name), `instruction`, `pose`, `action`, `episode` (a hash of its content), `step`
-    (from 0) and `steps` (the episode's length). The episodes are counted in `counts`.
+    (from 0) and `steps` (the episode's number of steps, T - 1). The episodes are counted in `counts`.
     """
     lines = count(1)
     for name, feature in (metadata.info.get("features") or {}).items():

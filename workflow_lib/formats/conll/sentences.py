@@ -20,7 +20,7 @@ _NEW_DOC = re.compile(r"#+\s*(?:newdoc\b(?:\s*id\s*=)?|doc(?:ument)?_?id\s*=|doc
 
 
 class Sentence(NamedTuple):
-    """The unparsed lines of one sentence, and the number of its first line."""
+    """The unparsed lines of one sentence, and the number of its first line in the file, counted from 1."""
 
     line: int
     lines: list[str]

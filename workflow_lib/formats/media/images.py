@@ -53,7 +53,10 @@ def _build_row(image: Path, caption_files: list[Path], encoding: str) -> dict[st
 
 
 def list_referenced_files(reader: RowReader) -> Iterator[Path]:
-    """Yields every file under a folder of images, or the image files that a table names."""
+    """Yields every file under a folder of images, or the image files that a table names.
+
+    A file that a table names need not exist. The listing stops at the first row that embeds an image.
+    """
     if reader.path.is_dir():
         yield from iter_visible_files(reader.path)
         return

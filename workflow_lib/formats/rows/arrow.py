@@ -19,6 +19,7 @@ def read_arrow_rows(
     """Yields each row as a dict. An entry's `line` is its row number, from 1.
 
     Before the first row, the class names of each `ClassLabel` field are added to `class_labels`.
+    `name` is the file's name in messages. At most `batch_size` rows are converted at a time.
     """
     try:
         with path.open("rb") as file:

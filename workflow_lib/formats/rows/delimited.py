@@ -25,6 +25,7 @@ def read_csv_rows(path: Path, name: str, settings: CsvSettings, counts: Counter[
     """Yields each row as a dict by lower-case column name, or as a `BadRow` if its cells do not fit the header.
 
     Title lines, empty rows and repeated headers are skipped and counted. Broken quoting raises `UnreadableFileError`.
+    `name` is the file's name in messages, and `counts` gets those counts, keyed by a noun such as "title line".
     """
     csv.field_size_limit(limits.MAX_RECORD_CHARS + limits.MAX_RECORD_LINES)
     limiter = RecordSizeLimiter(path, name, settings.encoding, "Look for an unclosed quotation mark there.")

@@ -101,7 +101,7 @@ class ImageSchema(MediaSchema):
 
     content_class = ImageChat
     root = Path()
-    """The folder that image paths are relative to."""
+    """The folder that image paths are relative to: the `image_root` setting, or else the table's own folder."""
 
     def _find_media_fields(self, fields: FieldFinder) -> list[str]:
         return [fields.require("image")]
@@ -170,7 +170,8 @@ class GraphSchema(MediaSchema):
 class RobotStepSchema(schema.RowSchema):
     """Reads rows with `cameras` (images by name), `instruction`, `pose`, `action`, `episode` and `step`.
 
-    Every row needs each camera that occurs in `rows`. Image paths are relative to `root`.
+    `step` counts from 0, and an optional `steps` is the episode's number of steps. `rows` are the file's first rows,
+    and every row needs each camera that occurs in them. Image paths are relative to `root`.
     """
 
     def __init__(self, rows: Sequence[Row], root: Path) -> None:

@@ -49,6 +49,7 @@ class BadRow(NamedTuple):
 
     message: str
     raw: str
+    """What `rejects.jsonl` stores: the row's text, or else the path or tar key of what could not be read."""
 
 
 class RowSchema(ABC):
@@ -57,7 +58,7 @@ class RowSchema(ABC):
     scheme: TagScheme | None = None
     """The tag scheme, for rows of tagged words."""
     document_field: str | None = None
-    """The field that holds the document's id."""
+    """The field that holds the id of a row's document, or None if the rows have none."""
 
     @abstractmethod
     def parse_row(self, row: Row, place: str, findings: Findings) -> RecordContent | None:
@@ -81,7 +82,7 @@ class FieldFinder:
     def __init__(self, rows: Sequence[Row], configured: FieldNames) -> None:
         self.rows, self.configured = rows, configured
         self.keys = list(dict.fromkeys(key for row in rows for key in lowercase_keys(row)))
-        """Every field name in the rows."""
+        """Every field name in the rows, in lower case. `rows` keeps the names as the file has them."""
 
     def find(self, role: str) -> str | None:
         """Returns the role's field, or None. Raises `RowError` if the config names a field that no row has."""

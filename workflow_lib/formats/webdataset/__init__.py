@@ -31,7 +31,9 @@ class WebDatasetSettings(RowSettings):
     """The error message for a URL or hub source, which this format refuses."""
 
     answer_after: str = "Answer:"
-    """The marker that ends the prompt in a sample's text. Only the text after the marker is trained on."""
+    """The marker that ends the prompt in the text of a sample with media. Only what follows its first occurrence is
+    trained on. A text without it is all answer, except that a time series' text of several lines has its first line as
+    the prompt."""
     time_axis: Literal[0, 1] | None = None
     """For a series of several channels: 0 if each inner list is a time step, or 1 if it is a channel. Unset,
     the lists are channels, and a series with more channels than steps is refused."""

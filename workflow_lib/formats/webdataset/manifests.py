@@ -1,4 +1,7 @@
-"""Finds the tars and splits in a folder of shards from another tool, and reads and checks the folder's manifest."""
+"""Finds the tars and splits in a folder of shards from another tool, and reads and checks the folder's manifest.
+
+PRISM is one such tool. Its layout has the folders `shards` and `val_shards`, with one manifest next to them.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -36,7 +39,10 @@ class TarManifest(NamedTuple):
 
 
 def find_split_folders(root: Path) -> dict[str, Path]:
-    """Returns, by split name, the subfolders that hold tars and are named like a split, such as `val`."""
+    """Returns, by split name, the subfolders that hold tars and are named like a split, such as `val`.
+
+    The key is the folder's own name, except that `shards` gives `train` and `val_shards` gives `validation`.
+    """
     paths = list_dir(root, lambda name: name in _PRISM_FOLDERS or name in KNOWN_SPLIT_NAMES)
     return {_PRISM_FOLDERS.get(path.name, path.name): path for path in paths if path.is_dir() and find_tars(path)}
 
@@ -72,7 +78,8 @@ def read_tar_manifest(folder: Path) -> TarManifest | None:
 def find_manifest_problems(root: Path, tars: Sequence[Path]) -> Iterator[tuple[Path, str]]:
     """Yields a path and a message for each tar that is missing, unlisted or of another size than its manifest says.
 
-    No tar is opened. `tars` must include every tar of their folders.
+    No tar is opened. `root` is the source's folder, above any split folders. `tars` must include every tar of their
+    folders.
     """
     present, folders = set(tars), [tar.parent for tar in tars]
     if not find_tars(root / "val_shards"):  # the manifest may list validation shards that are all missing
