@@ -42,11 +42,17 @@ class ExecutionConfig(FrozenModel):
     plugins: list[str]
     """The plugins that every node and rank imports."""
     cpus: int
-    """The number of CPUs on each node."""
+    """How many CPUs the job was given on each node, by SLURM or else by Snakemake. The node may have more.
+
+    The node's ranks divide them equally as their torch threads.
+    """
     sensitive: list[str] = Field(default_factory=list)
-    """The names of the project's datasets that are marked as sensitive."""
+    """The names of the project's datasets that are marked as sensitive, whether or not this run reads them.
+
+    The nodes' copies of them are deleted after the attempt. If there are any, no uncommitted diff is saved.
+    """
     given_gpus: bool = False
-    """Whether SLURM allocated GPUs to the job."""
+    """Whether SLURM allocated GPUs to the job. If so, `device: auto` fails rather than fall back to the CPU."""
     slurm_job: str | None = None
     """The id of the SLURM job, or None outside SLURM."""
     container: list[str] | None = None
@@ -65,6 +71,7 @@ class LaunchSpec(VersionedModel):
     store: Path
     """The folder that holds the training's inputs and results, which is the root of its `RunStore`."""
     placement: ExecutionConfig
+    """How and where the attempt runs: its engine, ranks, batching, checkpoint rule and SLURM job."""
     resume_step: int
     """The step whose checkpoint is loaded, or 0 to start from the base model."""
     deadline: float | None
@@ -78,10 +85,17 @@ class AttemptOutcome(VersionedModel):
 
     kind: OutcomeKind
     message: str
+    """The text for the user: a summary if the attempt finished, and otherwise why it ended."""
     first_checkpoint: int
-    """The step that the attempt resumed from, or 0 if it started from the base model."""
+    """The step number N of the checkpoint that the attempt resumed from, or 0 if it started from the base model.
+
+    The attempt did not save that checkpoint, and its own first step was N + 1.
+    """
     last_checkpoint: int
-    """The step that the next attempt would resume from, or 0 if it would start from the base model."""
+    """The step number of the newest checkpoint that could be resumed from when the attempt ended, or 0 if none could.
+
+    It equals `first_checkpoint` if the attempt saved no such checkpoint.
+    """
 
 
 class TrialReport(VersionedModel):
@@ -90,9 +104,11 @@ class TrialReport(VersionedModel):
     steps: int
     """The number of steps of the whole training, not of the trial."""
     heaviest_step: int
-    """The step with the highest estimated cost."""
+    """The number, counted from 1, of the step whose samples' lengths give the highest estimated compute cost."""
     heaviest_step_tokens: int
+    """The number of tokens in that step on all ranks together, without padding."""
     heaviest_step_seconds: float
+    """How long that step took after a warm-up, without loading its data."""
     peak_host_bytes: int
     """The highest peak resident memory of any rank."""
     peak_gpu_bytes: int | None
@@ -100,7 +116,9 @@ class TrialReport(VersionedModel):
     checkpoint_bytes: int
     """The size of one checkpoint, with the optimizer's state."""
     save_seconds: float
+    """How long it took to save one checkpoint with the optimizer's state."""
     load_seconds: float
+    """How long it took to load that checkpoint again."""
     projected_hours: float
     """The estimated time of all the training's steps, without start-up, validation and saves."""
 
@@ -113,9 +131,14 @@ class Attempt:
         self.owner_path = root / "owner.json"
         """Names the process that holds the lease."""
         self.launch_spec_path = root / "orders.json"
+        """Holds the `LaunchSpec`."""
         self.outcome_path = root / "outcome.json"
         """Holds the `AttemptOutcome`. Writing this file ends the lease."""
         self.log_path = root / "attempt.log"
+        """Holds the supervisor's log as text, with the messages and output that the nodes pass on to it.
+
+        A rank's own output goes to `rank_log_path`.
+        """
         self.rank_times_path = root / "ranks.jsonl"
         """Has a line for each step, with every rank's times and token count."""
         self.rendezvous_path = root / "rendezvous.json"
@@ -123,6 +146,7 @@ class Attempt:
         self.stop_request_path = root / "stop"
         """Creating this file makes the ranks save and stop after the current step."""
         self.trial_report_path = root / "trial.json"
+        """Holds the `TrialReport`, and exists only after a trial that passed."""
 
     @property
     def number(self) -> int:

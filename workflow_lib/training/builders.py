@@ -142,5 +142,8 @@ def get_persistent_buffers(net: nn.Module) -> dict[str, Tensor]:
 
 
 def get_model_state(net: nn.Module, trainable_only: bool = False) -> dict[str, Tensor]:
-    """Returns the parameters and persistent buffers by checkpoint key. The tensors share the model's storage."""
+    """Returns the parameters and persistent buffers by checkpoint key. The tensors share the model's storage.
+
+    `trainable_only` leaves out the frozen parameters, but no buffer.
+    """
     return get_weight_state(dict(net.named_parameters()), trainable_only) | get_persistent_buffers(net)

@@ -54,7 +54,10 @@ class DistributedContext:
     world_size: int = 1
     local_rank: int = 0
     gloo_group: dist.ProcessGroup | None = None
-    """The group that the collectives use. It is always gloo, so that they neither wait for a GPU nor use its memory."""
+    """The group of all ranks that this class's collectives use, or None where torch.distributed is not initialised.
+
+    It is always gloo, so that the collectives neither wait for a GPU nor use its memory.
+    """
 
     @classmethod
     def from_torchrun_env(cls, device_type: str, timeout: timedelta) -> Self:

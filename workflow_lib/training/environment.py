@@ -33,6 +33,7 @@ class GitCheckout(FrozenModel):
     diff_sha256: str | None = None
     """The digest of the uncommitted diff, or None if none was recorded."""
     changed_files: list[str] = Field(default_factory=list)
+    """The paths of the files in the uncommitted diff, relative to the repository's root."""
     diff: str | None = Field(default=None, exclude=True, repr=False)
     """The diff's text. It is never serialised, since it may hold secrets, and is saved apart in a private folder."""
 
@@ -68,7 +69,7 @@ class SoftwareInfo(FrozenModel):
     packages: dict[str, str]
     """The version of each installed package."""
     code_digest: str
-    """The digest of all of Shardline's code."""
+    """The digest of all of Shardline's code. Comments, docstrings and layout do not count."""
     training_code: str
     """The digest of the part of Shardline's code that a training runs."""
     checkouts: dict[str, GitCheckout]
@@ -107,9 +108,11 @@ class HardwareInfo(FrozenModel):
     """Describes the machines of a training. `cpu` and `memory_bytes` are those of the first host."""
 
     hosts: list[str]
+    """The host name of each node, once, in the order of the ranks."""
     cpu: str
     """The processor's model name."""
     memory_bytes: int
+    """The machine's total RAM, not what the job was given or used."""
     cuda: str | None
     """The CUDA version that torch was built with, or None for a training on CPU."""
 

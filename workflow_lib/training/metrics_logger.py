@@ -32,11 +32,13 @@ class RankStepReport(NamedTuple):
     sample_keys: list[str]
     """The identifiers of this rank's samples in the step."""
     num_tokens: int
+    """The number of tokens in this rank's samples in the step, without padding."""
     loss: float
     """The loss, summed over this rank's samples and not yet divided by the step's number of loss terms."""
     phase_seconds: dict[str, float]
     """The time since the last report that the rank spent in each phase, such as `data` or `forward`."""
     got_sigterm: bool
+    """Whether this rank has been sent SIGTERM, in which case all ranks save and stop."""
 
 
 class MetricsLogger:

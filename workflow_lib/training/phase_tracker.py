@@ -18,6 +18,8 @@ Phase = Literal[
 In `staging` its node copies the data to local disk, in `start` the rank starts up, and in `load` it reads weights. In
 `data` it waits for a step's batches, `update` is the optimizer's step, and in `sync` the ranks report to rank 0. A
 pipeline stage is in `pipeline` between its forward passes: in a backward pass, in the update, or waiting.
+`validate` also covers computing reference log-probabilities, and `save` also covers exporting the model. In `done` the
+rank has finished its work and is about to exit.
 """
 PHASES: tuple[Phase, ...] = get_args(Phase)
 

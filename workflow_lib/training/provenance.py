@@ -33,12 +33,17 @@ class TrainingSegment(FrozenModel):
     last_step: int
     """The last step that the attempt contributed. It is included, like `first_step`."""
     began: datetime
+    """When the attempt's ranks started, in UTC, which is before they loaded the model."""
     ended: datetime
+    """When `last_step` was saved, in UTC. The attempt may have run on."""
     parallel: dict[str, Any]
+    """The run's `parallel` block as the attempt used it, with its defaults and without secrets."""
     batching: dict[str, Any]
+    """The run's `batching` block as the attempt used it, so `padded` if the model could not be packed."""
     device: str
     """The GPU's model name, or "cpu"."""
     precision: str
+    """The precision that was computed in: "fp32", "bf16" or "fp16", and never "auto"."""
     kernels: tuple[str, ...] = ()
     """The names of the fused kernels that ran."""
     threads: int
@@ -63,14 +68,20 @@ class DatasetProvenance(FrozenModel):
     """The dataset's name."""
     split: str
     files: list[RawFile]
+    """The raw files that the split was read from."""
     shards: list[ShardInfo]
+    """The tar files that hold the split's records before tokenizing."""
     samples: int
     """The number of samples in the split after tokenizing."""
     content: str
     """The digest of the split's tokens and labels."""
     consumed_samples: int = 0
-    """How many samples were trained on, with repeats. `Provenance.resumed_from` counts those of earlier steps."""
+    """How many of the split's samples this training had trained on by the recorded step, with repeats.
+
+    It is 0 for validation data. The steps before `resume_from` are left out, and counted in `Provenance.resumed_from`.
+    """
     consumed_tokens: int = 0
+    """The number of tokens in the samples that `consumed_samples` counts."""
 
     @field_validator("files")
     @classmethod
@@ -107,8 +118,9 @@ class Provenance(VersionedModel):
     run: str
     """The name of the run in `config["runs"]`."""
     step: int
+    """The step whose weights this folder holds, or 0 for a base model that was exported without training."""
     steps: int
-    """The number of steps that were planned. `step` is the one that was saved here."""
+    """The number of steps that were planned, including those of `resumed_from`."""
     consumed_samples: int
     """How many samples were trained on up to `step`, with repeats, including those of `resumed_from`."""
     resumable: bool
@@ -118,15 +130,20 @@ class Provenance(VersionedModel):
     plan: str
     """The digest of the plan, which fixes the samples of every step."""
     datasets: list[DatasetProvenance]
+    """The train split of each dataset."""
     selected_on: list[DatasetProvenance]
     """The validation data, if it decided when to stop or which step became the model."""
     weights: FetchMetadata
     """Where the base model came from, and the digests of its files."""
     tokenizer: FetchMetadata
+    """Where the tokenizer came from, and the digests of its files."""
     labels: list[str]
-    """The labels of the model's head. The list is empty for a task without labels."""
+    """The class names of the model's output layer. The list is empty for a task without labels."""
     config: dict[str, Any]
-    """The resolved config of the run, its base runs and its datasets, without secrets."""
+    """The resolved config of the run, of any runs whose model it starts from, and of its datasets, without secrets.
+
+    The run's `parallel` and `batching` blocks are those that the last of `stretches` used.
+    """
     location: RunLocation
     """The project's folders when the training was planned."""
     stretches: list[TrainingSegment]

@@ -33,13 +33,13 @@ class TrainingSettings(Settings):
     """Sets the length, optimizer and schedule of a training. Changing any field starts a new training."""
 
     epochs: PositiveInt | None = None
-    """The number of passes over the data. The default is 3, unless `max_steps` is given."""
+    """The number of passes over the data, with any before `resume_from`. The default is 3 without `max_steps`."""
     max_steps: NonNegativeInt | None = None
-    """The number of optimizer steps, in place of `epochs`. With 0, the base model is scored without training."""
+    """The total of optimizer steps, with any before `resume_from`, in place of `epochs`. 0 scores the base model."""
     learning_rate: PositiveFloat = 5e-5
     """The peak learning rate."""
     head_learning_rate: PositiveFloat | None = None
-    """The peak learning rate of the parameters outside the pretrained backbone, which follow the same schedule."""
+    """The peak learning rate outside the pretrained backbone, on the same schedule. The default is `learning_rate`."""
     schedule: LrSchedule = "linear"
     """How the learning rate changes after the warmup."""
     warmup_ratio: Ratio = DEFAULT_WARMUP_RATIO
@@ -155,4 +155,4 @@ class WatchdogSettings(Settings):
     step_minutes: PositiveFloat = 10
     """A rank that stays in one phase of a step for this long has stalled."""
     io_minutes: PositiveFloat = 60
-    """The limit for starting, staging one block of data, loading and saving."""
+    """The limit for starting up, for copying one block of data to a node's disk, and for loading or saving weights."""

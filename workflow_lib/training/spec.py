@@ -36,6 +36,7 @@ class ParentCheckpoint(FrozenModel):
     """Describes the checkpoint of another training that `training.resume_from` names."""
 
     identity: str
+    """The identity of the training that saved the checkpoint."""
     step: int
     consumed_samples: int
     """How many samples had been trained on by that step, with repeats."""
@@ -47,12 +48,18 @@ class RunLocation(FrozenModel):
     """Names the folders in which a run was planned. `results` and `store` may be relative to `project`."""
 
     project: str
+    """The absolute path of the working directory."""
     results: str
+    """The config's results folder."""
     store: str
+    """The folder that holds all trainings, each in a subfolder that is named by its identity."""
 
 
 class PartialRunSpec(VersionedModel):
-    """Reads the fields of a stored `RunSpec` that do not need its task's plugin to be imported."""
+    """Reads the fields of a stored `RunSpec` that do not need its task's plugin to be imported.
+
+    Each field means the same as in `RunSpec`.
+    """
 
     model_config = ConfigDict(extra="ignore")
     """Skips the stored fields that this class does not declare."""
@@ -80,6 +87,7 @@ class RunSpec(VersionedModel):
     longest: int
     """The number of tokens in the longest training or validation sample, and at most `cutoff_len`."""
     weights: WeightsMetadata
+    """Describes the base model that training starts from: its origin, its files' digests and its config."""
     overrides: dict[str, Any]
     """The run's changes to the base model's config."""
     tokenizer: TokenizerMetadata
@@ -100,6 +108,7 @@ class RunSpec(VersionedModel):
     run: str
     """The name of the run that first planned this training."""
     location: RunLocation
+    """The project's folders when this training was first planned."""
     config: dict[str, Any]
     """The resolved config of the run and its datasets, as it stood when this training was first planned."""
 
@@ -147,9 +156,12 @@ class PlanMetadata(VersionedModel):
     """Leads from a run's name to its training in the store, and gives the plan's size. It is a run's `plan.json`."""
 
     identity: str
+    """The name of the training's folder in the store."""
     fingerprint: str
     """A digest of the settings and raw files that the plan was made from, which shows whether it is out of date."""
     steps: int
+    """The number of planned steps, including any that were done before `resume_from`."""
     samples: int
-    """The number of samples in all planned steps, counted again in each epoch. `tokens` counts theirs."""
+    """The number of samples in the planned steps, counted again in each epoch, without those before `resume_from`."""
     tokens: int
+    """The number of tokens in the samples that `samples` counts."""

@@ -51,18 +51,22 @@ class RunStore:
         self.staging_path = root / "staging.json"
         """Lists the blocks of training samples that nodes stage, which is to copy them to their own disks."""
         self.step_log_path = root / "steps.jsonl"
+        """Has a line for each trained step, including the parent's, with its loss, learning rate and sample digest."""
         self.attempts_dir = root / "attempts"
+        """Holds a numbered folder for each attempt, with its logs and outcome."""
         self.trials_dir = root / "trials"
         """Holds the attempts of `shardline trial`, which only measure memory and speed."""
         self.save_duration_path = root / "save-time.json"
         """Records how long the last resumable save took, so that a job can stop in time."""
         self.validation_log_path = root / "validation.jsonl"
+        """Has a line for each validation during training, with its step and scores."""
         self.tensorboard_dir = root / "tensorboard"
         self.model_dir = root / "model"
         """Holds the final model, and exists only once training has finished."""
         self.reference_logprobs_dir = root / "baselines"
         """Holds the starting model's log-probabilities, for tasks such as DPO."""
         self.scores_dir = root / "scores"
+        """Holds the final model's scorecards, one for each run that shares this training."""
         self.private = PrivateFolder(root / "private")
         """Holds what may be secret: uncommitted diffs and full download URLs."""
         self._monitor_path = root / "monitor.json"
@@ -212,7 +216,7 @@ class RunStore:
         return [CacheReader(self.root / "validation" / digest_value(cache.files)[:16], cache) for cache in caches]
 
     def scores_path(self, run: str) -> Path:
-        """Returns the file in which the store keeps a run's final scores."""
+        """Returns the file for a run's scorecard, which holds the final model's scores on held-out data."""
         return self.scores_dir / f"{run}.json"
 
     def best_steps(self) -> list[int]:
@@ -281,7 +285,10 @@ class RunStore:
         return sorted(int(match[1]) for match in matches if match)
 
     def latest_resumable_step(self) -> int:
-        """Returns the newest step of this training that an attempt could resume from, or 0. No file is verified."""
+        """Returns the newest step of this training that an attempt could resume from, or 0. No file is verified.
+
+        A final checkpoint counts even without the optimizer's state. The parent does not count.
+        """
         for step in reversed(self.checkpoint_steps()):
             with suppress(CorruptFileError, FileNotFoundError):
                 if self._can_resume_from(step):

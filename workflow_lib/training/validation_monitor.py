@@ -23,8 +23,9 @@ class ValidationMonitor(VersionedModel):
 
     settings: ValidationSettings
     metric: str
-    """The score that ranks the steps. Lower is better for the loss, and higher for any other metric."""
+    """The name of the score that ranks the steps. Lower is better for the loss, and higher for any other metric."""
     data: list[TokenizedDataset]
+    """The validation split of each dataset that has one. They are scored together, as one set."""
 
     @property
     def data_digest(self) -> str:

@@ -91,7 +91,11 @@ class ParallelSettings(Settings):
 
     @property
     def num_data_groups(self) -> int:
-        """Returns how many sets of nodes need different data. The nodes of one pipeline's stages need the same."""
+        """Returns into how many groups the nodes fall, where each group needs only its own part of the training data.
+
+        Each node is a group, except that the nodes of one pipeline's stages form one. The result is 1 if the number of
+        stages does not divide the number of nodes.
+        """
         stages = self.pipeline_parallel_size
         return self.nodes // stages if self.nodes % stages == 0 else 1
 
@@ -154,7 +158,8 @@ class ParallelSettings(Settings):
     def bytes_per_parameter(self, dtype_bytes: int, on_gpu: bool) -> tuple[float, float, float]:
         """Returns the bytes on a rank's device for one parameter's weight, gradient and optimizer state.
 
-        `dtype_bytes` is the size of a number in the precision that the run computes in.
+        `dtype_bytes` is the size of a number in the precision that the run computes in. The result allows for sharding
+        over data-parallel ranks and for offload. The caller divides it by the tensor- and pipeline-parallel sizes.
         """
         return 4, 4, 8
 
@@ -174,7 +179,10 @@ class ParallelSettings(Settings):
             assign_modules_to_stages(net, self.pipeline_parallel_size)
 
     def prepare_node(self, device: str) -> None:
-        """Does any set-up that the engine needs once on each node, before the node copies data and starts its ranks."""
+        """Does any set-up that the engine needs once on each node, before the node copies data and starts its ranks.
+
+        `device` is the resolved device type, "cpu" or "cuda".
+        """
 
     def build_engine(self, setup: EngineSetup) -> Engine:
         """Returns this rank's engine. A subclass imports torch only inside this method and the other hooks."""

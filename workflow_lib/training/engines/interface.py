@@ -59,7 +59,11 @@ class Engine(ABC):
 
     @abstractmethod
     def state_dict(self, with_optimizer: bool, trainable_only: bool) -> StateDict:
-        """Returns fp32 tensors by checkpoint key. Together, the ranks return every tensor, whole or as a DTensor."""
+        """Returns fp32 tensors by checkpoint key. Together, the ranks return every tensor, whole or as a DTensor.
+
+        The tensors are the parameters, without the frozen ones if `trainable_only`. `with_optimizer` adds Adam's
+        moments, and the counters of the optimizer and the loss scale.
+        """
 
     @abstractmethod
     def load_state(self, load_fn: LoadFn, with_optimizer: bool, trainable_only: bool) -> None:
