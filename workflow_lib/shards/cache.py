@@ -22,7 +22,10 @@ from workflow_lib.shards.manifest import RawFile, ShardInfo
 INPUT_IDS = "input_ids"
 """The field with a sample's token ids."""
 TOKEN_TYPE_IDS = "token_type_ids"
-"""The field that says which text of a pair each token is in. For preferences, 1 is chosen and 2 is rejected."""
+"""The field with each token's type id, which the tokenizer uses to tell the texts of a pair apart.
+
+A preference sample holds two whole conversations: 1 marks the chosen one's tokens, and 2 the rejected one's.
+"""
 NUM_TARGETS_FIELD = "targets"
 """The field with one number: how many terms the sample adds to the loss."""
 ORIGIN_FIELD = "origin"
@@ -35,7 +38,7 @@ Only a cache whose tokens are read straight from that corpus has it.
 MEDIA_FIELD = "media"
 """The field with the offset and size, in the chunk's tar, of each of the sample's media items."""
 ITEM_NAME_FIELD = "item"
-"""The field with the record's name within its raw file, in UTF-8."""
+"""The field with the record's name within its raw folder or tar, such as an image's path, in UTF-8."""
 MAX_STORED_LOCATIONS = 1000
 """The most record locations that a manifest stores for each count."""
 MAX_SHOWN_LOCATIONS = 10
@@ -46,7 +49,7 @@ SampleFields = Mapping[str, Sequence[float] | Array]
 
 
 class SampleOrigin(NamedTuple):
-    """Says where a sample came from: the record's number, the index of its raw file, and its line there."""
+    """Says which record a sample was made from, and where that record is in the raw files."""
 
     record: int
     """The record's number within its split, from 0."""
@@ -55,18 +58,20 @@ class SampleOrigin(NamedTuple):
     file: int
     """An index into the manifest's `sources`."""
     line: int
+    """The line of that file at which the record starts, from 1. In a file without lines, it is a running number."""
 
 
 class CacheChunk(FrozenModel):
     """Describes the cached samples of one shard, which are stored as `NAME.FIELD.bin` and `NAME.FIELD.idx`."""
 
     name: str
+    """The shard's name without `.tar`, plus the raw file's index if the samples point into a raw file."""
     samples: int
     """The number of samples in the chunk."""
     files: dict[str, str]
     """The SHA-256 of each of the chunk's files, its `corpus` or `tar` included, by name."""
     corpus: str | None = None
-    """The name of a link to the raw file that holds the chunk's tokens, if they were not copied."""
+    """The name of a link to the pre-tokenized `.bin` that holds the chunk's tokens, or None if they were copied."""
     tar: str | None = None
     """The name of a link to the tar that holds the chunk's media, or None if it has no media."""
 
@@ -94,7 +99,7 @@ class CacheManifest(VersionedModel):
     shards: list[ShardInfo] = Field(default_factory=list)
     """The shards that were encoded into these chunks."""
     labels: list[str]
-    """The label that each label id in the fields stands for."""
+    """The split's own classes or entity types, sorted. A label id in a field indexes this list, not the model's."""
     dtypes: dict[str, str]
     """The NumPy dtype of each field."""
     chunks: list[CacheChunk]
@@ -141,7 +146,7 @@ class CacheManifest(VersionedModel):
 
 
 def sample_key(split: str, record: int, window: int) -> str:
-    """Returns a sample's key: the split's name and the record's key, and `#window` for any window but the first."""
+    """Returns a key such as `news/train/000000042#1`, where `split` is `news/train`. Window 0 gets no `#` suffix."""
     return f"{split}/{format_record_key(record)}#{window}" if window else f"{split}/{format_record_key(record)}"
 
 

@@ -91,7 +91,7 @@ class CacheReader:
         return np.concatenate([self._read_chunk_lengths(chunk, field) for chunk in self.cache.chunks])
 
     def read_values(self, field: str) -> Array:
-        """Returns one field's values for all the samples, concatenated."""
+        """Returns one field's values for all the samples, concatenated. It cannot read tokens left in a raw corpus."""
         files = [self.folder / f"{chunk.name}.{field}.bin" for chunk in self.cache.chunks]
         return np.concatenate([np.fromfile(file, dtype=self.cache.dtypes[field]) for file in files])
 

@@ -30,7 +30,7 @@ def policy_for(split: str, policy: DuplicatePolicy) -> DuplicatePolicy:
 
 
 def find_duplicates(split: SplitStats, findings: Findings, policy: DuplicatePolicy) -> None:
-    """Reports the first record that repeats an earlier one in its split, and how many do."""
+    """Reports the first record whose whole content repeats that of an earlier one in its split, and how many do."""
     repeats, originals = _find_repeated_rows(split)
     if len(repeats):
         count = format_count(len(repeats), "such repeat")
@@ -39,7 +39,10 @@ def find_duplicates(split: SplitStats, findings: Findings, policy: DuplicatePoli
 
 
 def find_leaks(splits: Mapping[str, SplitStats], findings: Findings, policy: DuplicatePolicy) -> None:
-    """Reports, for each pair of splits, the records that share an input or a group. Robot steps leak by episode."""
+    """Reports, for each pair of splits, the records that share an input or a group. Robot steps leak by episode.
+
+    Between two held-out splits, the policy `drop` only warns.
+    """
     train_first = sorted(splits, key=lambda name: name != "train")
     columns = [(INPUT_HASH_COL, next((split.modality for split in splits.values()), "")), (GROUP_HASH_COL, "group")]
     if any(RobotStep.kind in split.stats.kinds for split in splits.values()):

@@ -26,7 +26,7 @@ DIAGNOSTIC_THRESHOLDS = {"repeated": 0.02, "overlap": 0.02, "templated": 0.1}
 training data, and `templated` of the trained text that is phrases shared by many samples.
 """
 OVERSAMPLING_THRESHOLD = 1.5
-"""A warning is given if a dataset gets more than this multiple of the passes over the run's data as a whole."""
+"""A warning is given if a dataset's passes exceed this multiple of the passes over all the data, taken as 1 or more."""
 
 log = logging.getLogger(__name__)
 

@@ -94,7 +94,10 @@ def _read_extents(folder: Path, extents: Sequence[ByteRange]) -> Iterator[bytes]
 
 
 class BlockReader:
-    """Reads samples by their index in the plan, from the copies in `staged_dir`, or else from the token caches."""
+    """Reads samples from the copies in `staged_dir`, or from the token caches if that is None.
+
+    A sample's index counts through the datasets as they are stored, and not in the order of training.
+    """
 
     def __init__(self, readers: Sequence[CacheReader], blocks: Sequence[Block], staged_dir: Path | None) -> None:
         self._folders = [reader.folder for reader in readers]

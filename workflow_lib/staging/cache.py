@@ -94,8 +94,8 @@ class NodeCache:
     ) -> Iterator[CopyStats]:
         """Copies the missing `blocks`, and protects all of them until the context ends or the process dies.
 
-        The copies from `sensitive_datasets` are then deleted. `on_block` is called after each block.
-        Raises `InsufficientSpaceError` if the blocks do not fit.
+        The copies whose `Block.dataset` is in `sensitive_datasets` are then deleted. `read_block` yields a block's
+        bytes, and `on_block` is called after each block. Raises `InsufficientSpaceError` if the blocks do not fit.
         """
         wanted = {block.sha256: block for block in blocks}
         lease = CacheLease(

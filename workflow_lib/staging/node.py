@@ -29,7 +29,8 @@ def stage_blocks(
     """Copies `blocks` to the node's cache, and yields the folder of the copies, which stay until the context ends.
 
     If staging is off or the disk is too small, it verifies the blocks in `folders`, which has each dataset's token
-    cache, and yields None. `on_block` is called as the work progresses. `host` and `total_bytes` are only logged.
+    cache, and yields None. `on_block` is called as the work progresses. `host` and `total_bytes`, the size of all
+    the run's blocks, are only logged. The copies whose `Block.dataset` is in `sensitive_datasets` are deleted on exit.
     """
 
     def read(block: Block) -> Iterator[bytes]:

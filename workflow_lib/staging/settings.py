@@ -16,9 +16,9 @@ class StagingSettings(Settings):
     partition_by: Literal["global", "local", "off"] = "global"
     """Whether each node copies all the data (`global`), only its own lanes (`local`), or nothing (`off`)."""
     dir: str | None = None
-    """The node-local folder for the copies. `$VARIABLES` are expanded on the node. By default, its temporary folder."""
+    """The node-local folder for the copies, where `$VARIABLES` expand. By default, `$SLURM_TMPDIR` or the temp dir."""
     max_gb: PositiveFloat | None = None
-    """The most gigabytes of copies that a node keeps. By default, as much as fits on its disk."""
+    """The most gigabytes of copies that a node keeps for all of a user's jobs. By default, as much as fits on disk."""
 
     @field_validator("partition_by", mode="before")
     @classmethod

@@ -20,7 +20,9 @@ LABEL_ROW, START_ROW = 0, 1
 class BatchTagDecoder:
     """Decodes sequences of tags or tag ids into entities, and validates each distinct tag only once.
 
-    `markup` names the tag scheme, `middle_prefix` marks an entity's inner words, and `strict` drops ill-formed spans.
+    `id2label` is needed only for tag ids. `markup` names the tag scheme, and None accepts the tags of any scheme.
+    With a scheme, `middle_prefix`, such as "M-", is read as that scheme's prefix for an entity's inner words.
+    `strict` drops the entities whose prefixes break the scheme.
     """
 
     def __init__(self, id2label: Id2Label | None, markup: str | None, middle_prefix: str, strict: bool) -> None:

@@ -33,6 +33,7 @@ class JobContext:
 
     layout: ResultsLayout
     num_cpus: int = 1
+    """The number of CPUs that `train` and `predict` use outside SLURM. On a cluster, they use their allocation."""
     on_cluster: bool = False
     """Whether the workflow submits its jobs to SLURM."""
 

@@ -49,8 +49,9 @@ class DataMixture(FrozenModel):
     splits: list[DatasetSplit]
     """The train split of each dataset. It is empty if the run trains no step."""
     portions: dict[str, MixtureEntry]
-    """Maps each dataset to its weight and sample limit in the mixture."""
+    """The run's `data.datasets`: the weight or proportion, and the sample limit, of each dataset or group of them."""
     encoding: EncodingSpec
+    """The tokenizer, task settings and `cutoff_len` that select the token caches, those of held-out splits too."""
 
     @classmethod
     def for_run(cls, snapshot: ConfigSnapshot, run: str) -> Self:
@@ -97,9 +98,12 @@ class AnalyzeJob(Job):
     """The number of passes over the data, or None if `max_steps` sets the length instead."""
     max_steps: int | None
     root_weights: ModelSource
-    """The base weights of the first run in the lineage. They have this run's size, and exist before any training."""
+    """The base weights of the first run in the lineage, the chain of runs that each start from the last one's model.
+
+    They have this run's size, and exist before any training.
+    """
     overrides: dict[str, Any]
-    """The changes to the model's Hugging Face config."""
+    """The `model.overrides` of the lineage's first run and of this run, which change the Hugging Face config."""
     lora_rank: int | None
     """The rank of the LoRA adapters, or None without LoRA."""
     num_kept_checkpoints: int
@@ -167,6 +171,7 @@ class PlanJob(Job):
     validation: ValidationSettings | None
     """The rule for validation during training, or None if there is none."""
     validation_splits: list[DatasetSplit]
+    """The splits that are scored during training. It is empty without `validation`."""
     resume_checkpoint_digest: str | None
     """A digest of the checkpoint that `resume_from` names, or None without `resume_from`."""
     plugin_code: PluginDigests | None
@@ -176,13 +181,13 @@ class PlanJob(Job):
     result_version: tuple[int, int]
     """The versions of the training loop and of the task, which are raised when their results change."""
     config: dict[str, Any] = no_rerun_field()
-    """The resolved config of the run, to be recorded in the store."""
+    """A standalone config for the run and the runs that it starts from, without credentials, for the store."""
     config_name: str = no_rerun_field()
     """Names the config by its files and overrides. `shardline gc` keeps each config's current trainings."""
     urls: dict[str, str] = no_rerun_field()
     """Maps each download's sha256 to its URL with the path, which the store keeps private."""
     sensitive: bool
-    """Whether a dataset of the run is sensitive, so that only its owner may open the store folder."""
+    """Whether the run, or one that it starts from, has a sensitive dataset. The store folder is then private."""
     fingerprint: str
     """A digest of the settings and raw files that decide the plan, which later shows whether the plan is stale."""
 
@@ -279,7 +284,7 @@ class CheckModelJob(Job):
     run: str
     task: AnyTask
     module_settings: dict[str, Any]
-    """The `parallel` settings that can only be checked against the model's modules."""
+    """The non-default `parallel` settings, such as `wrap`, that can only be checked against the model's modules."""
     settings: RunSettings = no_rerun_field()
     cluster: ClusterSettings = no_rerun_field()
 
@@ -320,7 +325,7 @@ class TrainJob(Job):
     sensitive_datasets: list[str] = no_rerun_field()
     """Every sensitive dataset of the config, since the recorded diff of uncommitted changes could quote any."""
     training_run: str = no_rerun_field()
-    """The run that does the training: this run, or an earlier one that differs only in how it predicts."""
+    """The run that does the training: the config's first run that trains the same model, which is usually this one."""
 
     @classmethod
     def from_snapshot(cls, snapshot: ConfigSnapshot, run: str) -> Self:
@@ -391,7 +396,7 @@ class PredictJob(Job):
     encoding: EncodingSpec
     task: AnyTask
     sensitive: bool = no_rerun_field()
-    """Whether any of the run's datasets is sensitive."""
+    """Whether the run, or one that it starts from, has a sensitive dataset."""
     device: str = no_rerun_field()
     """The run's `parallel.device`: `auto`, `cuda` or `cpu`."""
     allocation: Allocation = no_rerun_field()

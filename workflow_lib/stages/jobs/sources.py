@@ -67,7 +67,7 @@ class _FetchModelJob(Job):
 
     source: ModelSource
     local_file_digests: dict[str, str] | None
-    """The digests of the files to copy, if the source or its vision model is a local folder."""
+    """Maps each file to copy to its digest. It is None unless the source or its vision model is a local folder."""
 
     def undeclared_outputs(self, layout: ResultsLayout) -> Iterable[Path]:
         """Returns every visible file in the folder of the fetched weights or tokenizer."""

@@ -17,7 +17,7 @@ from workflow_lib.tasks.language.documents import tokenize_documents
 SEGMENT_LENGTHS = "segments"
 """The sample field with the length of each segment. A segment is the part of one document that lies in the sample."""
 NEXT_TOKEN = "next"
-"""The sample field with the last label, if the last document continues in another sample. Otherwise it is empty."""
+"""The sample field with the id of the token that follows the sample in its last document. Empty if that one ends."""
 
 
 class DocumentSegment(NamedTuple):
@@ -26,12 +26,16 @@ class DocumentSegment(NamedTuple):
     record: Record
     window: int
     document: Array
+    """The token ids of the record's whole document."""
     start: int
     end: int
 
 
 def split_segments(sample: Sample) -> Iterator[tuple[Array, Array]]:
-    """Yields the input ids and the next-token labels of each document's segment in a sample."""
+    """Yields the input ids and the next-token labels of each document's segment in a sample.
+
+    The labels are shifted already. There is one fewer than ids, unless the document continues in another sample.
+    """
     *earlier, last = np.split(sample.fields[INPUT_IDS], np.cumsum(sample.fields[SEGMENT_LENGTHS])[:-1])
     yield from ((ids, ids[1:]) for ids in earlier)
     yield last, np.append(last[1:], sample.fields[NEXT_TOKEN])
