@@ -1,4 +1,9 @@
-"""Defines the base classes for the part of a task that needs torch: its model, batches and predictions."""
+"""Defines the base classes for the part of a task that needs torch: its model, batches and predictions.
+
+A record is one item of a dataset, and its content is its text, labels or media. A sample is one tokenized model input,
+and a record may give several or none. A target is one term of the loss, such as a token, a word or a class label. The
+base model is the one that a training starts from, and a head is a model's output layer.
+"""
 
 import json
 from abc import ABC, abstractmethod
@@ -37,7 +42,10 @@ class TaskOutput(NamedTuple):
     scores: tuple[Tensor, ...]
     """Detached tensors, such as class probabilities, from which predictions and validation metrics are made."""
     expert_counts: Tensor | None = None
-    """The number of tokens routed to each expert. It is set only in evaluation, for a model with a router loss."""
+    """The number of tokens routed to each expert, summed over the layers, as a tensor of shape `(experts,)`.
+
+    It is None unless the model has a router loss and is in eval mode.
+    """
 
 
 class MediaAblation(NamedTuple):
@@ -47,7 +55,9 @@ class MediaAblation(NamedTuple):
     """
 
     original: Any
+    """The result with the sample's own media."""
     shuffled: Any
+    """The result with the media of a random other sample of the split, and with the sample's own text."""
 
 
 class TaskModel(nn.Module):
@@ -77,8 +87,9 @@ class InferenceContext:
     """A trained model, with everything that `Learner.answer` needs to run it on new text."""
 
     net: PreTrainedModel
+    """The trained transformers model, without the `TaskModel` that wraps it."""
     encoder: SampleEncoder
-    """The task's encoder, which tokenizes and decodes text as in training."""
+    """The task's object that tokenizes and decodes text as in training. It is no part of the network."""
     predict_contents: Callable[[Sequence[RecordContent]], list[list[Any]]]
     """Encodes record contents and runs the model. Returns, per content, `Learner.predict`'s result for each sample."""
     max_new_tokens: int
@@ -90,10 +101,10 @@ class Learner(ABC):
 
     @abstractmethod
     def build_model(self, base: ModelLoader) -> TaskModel:
-        """Returns the model that a training starts from: the base model with this run's head."""
+        """Returns the model that a training starts from: the base model, which `base` loads, with this run's head."""
 
     def load_model(self, trained: ModelLoader) -> TaskModel:
-        """Returns a model that is already trained, loaded with its saved head."""
+        """Returns a model that is already trained, with its saved head. `trained` loads from that model's folder."""
         return self.build_model(trained)
 
     @abstractmethod
@@ -126,7 +137,11 @@ class Learner(ABC):
         raise NotImplementedError
 
     def write_predictions(self, results: Iterable[tuple[Record, str, list[Any]]], path: Path) -> None:
-        """Writes the JSON Lines predictions file, given each record, its source location and its samples' results."""
+        """Writes the JSON Lines predictions file, with one line for each record.
+
+        `results` has each record, its file and line as text, and the results of `predict` for its samples. If those are
+        `MediaAblation`s, the line also has the prediction with another sample's media, under the key `SHUFFLED`.
+        """
         with atomic_file(path) as file:
             for record, source, values in results:
                 ablation = {}

@@ -44,7 +44,10 @@ class SequenceClassifier(TaskModel):
 
 
 class ClassificationLearner(Learner):
-    """The learner of the `classification` task."""
+    """The learner of the `classification` task.
+
+    `head` is no layer, but the run's record of the class names and of whether the pretrained classifier is kept.
+    """
 
     def __init__(self, head: Head) -> None:
         self._head = head
@@ -58,7 +61,7 @@ class ClassificationLearner(Learner):
         return model
 
     def load_model(self, trained: ModelLoader) -> TaskModel:
-        """Loads a classifier that has this run's labels."""
+        """Loads a classifier with this run's labels from the folder of `trained`, keeping its saved output layer."""
         names = {"id2label": dict(enumerate(self._head.labels)), "label2id": self._label2id}
         return SequenceClassifier(trained.load(AutoModelForSequenceClassification, **names))
 
@@ -82,7 +85,10 @@ class ClassificationLearner(Learner):
         return {name: scores[name] for name in ClassificationSettings.metrics}
 
     def write_predictions(self, results: Iterable[tuple[Record, str, list[Any]]], path: Path) -> None:
-        """Writes the predictions file. Raises if the split and the model have no label in common."""
+        """Writes the predictions file. Raises if the split and the model have no label in common.
+
+        `results` has each record, its file and line as text, and a list that holds its class probabilities.
+        """
         results = list(results)
         if not (gold := {record.content.label for record, *_ in results}) & self._label2id.keys():
             raise ShardlineError(

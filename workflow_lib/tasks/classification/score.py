@@ -19,7 +19,11 @@ MAX_CONFUSIONS_SHOWN = 10
 
 
 class ClassificationScorer(Scorer):
-    """Scores the `classification` task. The primary metric is accuracy."""
+    """Scores the `classification` task. The primary metric is accuracy.
+
+    `gold` is a split's records, `predictions` is a JSON Lines file with a line for each of them, and `metrics` is the
+    result of `score`.
+    """
 
     def score(self, gold: Iterable[Record[LabelledText]], predictions: Path) -> dict[str, Any]:
         """Returns the accuracy with its bootstrap interval, the macro F1, and each label's scores."""
@@ -38,7 +42,7 @@ class ClassificationScorer(Scorer):
             yield f"Every record was given the label {predicted.pop()}."
 
     def terms(self, gold: Iterable[Record[LabelledText]], predictions: Path) -> Iterator[RecordScore]:
-        """Yields whether each record was classified correctly, with weight 1."""
+        """Yields each record's numerator and denominator of the accuracy: whether its label was right, and 1."""
         for record, row in zip(gold, read_predictions(predictions), strict=True):
             yield RecordScore(record, record.content.label == row["label"], 1)
 
@@ -50,7 +54,7 @@ class ClassificationScorer(Scorer):
         return {"confused": mistakes[:MAX_CONFUSIONS_SHOWN]}
 
     def interval(self, metrics: dict[str, Any]) -> list[float] | None:
-        """Returns the bootstrap confidence interval of the accuracy."""
+        """Returns the lower and the upper bound of the accuracy's bootstrap confidence interval."""
         interval: list[float] | None = metrics["accuracy_interval"]
         return interval
 
@@ -59,5 +63,5 @@ class ClassificationScorer(Scorer):
         return {"accuracy": metrics["accuracy"], "macro F1": metrics["macro_f1"]}
 
     def breakdown(self, metrics: dict[str, Any]) -> dict[str, dict[str, float]]:
-        """Returns a table with one row of scores for each label."""
+        """Returns the `precision`, `recall`, `f1` and `support` of each label, for a table in the report."""
         return dict(metrics["by_label"])

@@ -38,13 +38,13 @@ class DpoSettings(ChatTaskSettings):
     """The share of pairs that are assumed to be labelled the wrong way round."""
 
     def encoder(self, setup: EncoderSetup) -> SampleEncoder:
-        """Returns the encoder that turns each preference pair into one sample."""
+        """Returns the object that tokenizes each preference pair into one sample."""
         from workflow_lib.tasks.dpo.encode import DpoEncoder
 
         return DpoEncoder(setup)
 
     def learner(self, head: Head) -> Learner:
-        """Returns the learner that trains with the DPO loss."""
+        """Returns the object that builds the model with the DPO loss, and collates its batches. `head` is not used."""
         from workflow_lib.tasks.dpo.model import DpoLearner
 
         return DpoLearner(self)

@@ -20,7 +20,10 @@ class DpoEncoder(ChatEncoder):
         self.dtypes[TOKEN_TYPE_IDS] = "uint8"
 
     def encode(self, records: Sequence[Record[PreferencePair]]) -> Iterator[list[SampleFields]]:
-        """Yields one sample for each pair, or none if truncation leaves no two replies that differ."""
+        """Yields a list for each pair: its one sample, or nothing if truncation leaves no two replies that differ.
+
+        A pair counts as one term of the loss, however many tokens its replies have.
+        """
         for record in records:
             pair = self.render(record.content, record)
             chosen, rejected = (rendered.truncate(self.setup.cutoff_len) for rendered in pair)

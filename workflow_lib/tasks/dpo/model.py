@@ -36,7 +36,10 @@ class DpoModel(CausalLanguageModel):
         disable_dropout(net)  # the reference log-probs had no dropout, so its noise would count as reward
 
     def forward(self, batch: Batch) -> TaskOutput:
-        """Returns the summed loss, and five scores per pair: both log-probs, both rewards (chosen first), the loss."""
+        """Returns the loss summed over the pairs. The scores are one tensor, with a row of five values for each pair.
+
+        They are the chosen and the rejected reply's log-probability, their rewards in that order, and the pair's loss.
+        """
         sums, outputs = self.compute_sample_sums(batch)
         log_probs = -sums[:, LOSS_COLUMN].view(-1, 2)
         rewards = self._settings.beta * (log_probs - batch[REFERENCE_LOG_PROBS])
@@ -68,7 +71,10 @@ class DpoLearner(ChatLearner):
         return {"reward_accuracy": float(np.mean(list(map(_pair_accuracy, results))))}
 
     def prediction(self, record: Record, results: list[Array]) -> dict[str, Any]:
-        """Returns a pair's line of the predictions file: its scores by name, or nothing for a dropped pair."""
+        """Returns a pair's line of the predictions file: its scores by name, or an empty dict for a dropped pair.
+
+        `correct` is 1 if the chosen reply has the higher reward, 0 if it has the lower, and 0.5 for a tie.
+        """
         names = ("chosen_log_probability", "rejected_log_probability", "chosen_reward", "rejected_reward", "loss")
         return dict(zip(names, results[0].tolist(), strict=True), correct=_pair_accuracy(results[0])) if results else {}
 

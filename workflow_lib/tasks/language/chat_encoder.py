@@ -17,7 +17,10 @@ from workflow_lib.tasks.language.reply_spans import REPLY_SPANS, REPLY_WEIGHTS, 
 
 
 def split_conversations(sample: Sample) -> list[tuple[Array, Array]]:
-    """Returns the token ids and loss weights of each conversation in a sample: one, or the chosen and the rejected."""
+    """Returns the token ids of each conversation in a sample, with each token's loss weight, 0 outside the replies.
+
+    A sample has one conversation, or a preference pair's chosen one and then its rejected one.
+    """
     ids, weights = sample.fields[INPUT_IDS], token_loss_weights(sample)
     if (types := sample.fields.get(TOKEN_TYPE_IDS)) is None:
         return [(ids, weights)]
@@ -31,7 +34,7 @@ class ChatEncoder(SampleEncoder):
     """
 
     truncation_reason: ClassVar[str] = "after the cut at cutoff_len"
-    """The words with which a sample is reported if truncation removes all its replies."""
+    """The `...` in the issue `samples with nothing to train on ..., left out`, if truncation removes every reply."""
 
     def __init__(self, setup: EncoderSetup) -> None:
         super().__init__(setup)
@@ -46,7 +49,10 @@ class ChatEncoder(SampleEncoder):
         return SamplePreview(segments, "\n".join(text for text, is_trained in segments if is_trained))
 
     def render(self, content: Conversation | PreferencePair, record: Record) -> Sequence[RenderedConversation]:
-        """Renders one conversation, or a pair's two. A template's error is raised with the location of `record`."""
+        """Returns the token ids and reply spans of a conversation, or of a pair's chosen and then its rejected one.
+
+        Nothing is truncated. An error of the chat template is raised with the location of `record`.
+        """
         try:
             return self.renderer.render_content(content)
         except ChatTemplateError as error:
@@ -67,7 +73,10 @@ class ChatEncoder(SampleEncoder):
             self.report_issue(f"samples with nothing to train on {reason}, left out", record)
 
     def report_dropped_text(self, conversations: Sequence[RenderedConversation], record: Record) -> None:
-        """Reports the record if truncation will shorten a reply, or if the chat template dropped some text."""
+        """Counts an issue for the record if `cutoff_len` cuts off reply tokens, or if the chat template dropped text.
+
+        `conversations` is the record's rendered conversations before truncation.
+        """
         if any(rendered.reply_spans[-1].end > self.setup.cutoff_len for rendered in conversations):
             self.report_issue("samples whose replies are cut at cutoff_len", record)
         if not all(rendered.is_complete for rendered in conversations):

@@ -29,7 +29,7 @@ class ChatLearner(LanguageLearner):
     """The learner of `sft`, and the base of the other chat tasks' learners. A reply's loss is scaled by its weight."""
 
     def collate(self, samples: Sequence[Sample], rows: SequenceCollator) -> Batch:
-        """Builds a micro-batch whose labels are the tokens of the replies."""
+        """Builds a micro-batch whose labels are the tokens of the replies. `rows` packs or pads the token ids."""
         return self.collate_labelled([list(label_conversations(sample)) for sample in samples], rows)
 
     def answer(self, model: InferenceContext, texts: Sequence[str]) -> Iterator[dict[str, Any]]:

@@ -15,7 +15,11 @@ from workflow_lib.tasks.encoder import SampleEncoder
 def tokenize_documents(
     encoder: SampleEncoder, records: Sequence[Record], prefix: Sequence[int] = (), suffix: Sequence[int] = ()
 ) -> list[Array]:
-    """Returns each record's token ids. Text gets `prefix` and `suffix`; a tokenized corpus is read unchanged."""
+    """Returns each record's token ids, with no truncation.
+
+    A text is tokenized, and put between the token ids `prefix` and `suffix`. A document of a tokenized corpus is read
+    from its file unchanged. Raises if such a document has another dtype than the first, or ids outside the vocabulary.
+    """
     first = encoder.setup.first_content
     if not isinstance(first, TokenizedDocument):
         ids_by_text = encoder.tokenize_to_ids([record.content.input_key for record in records], records)

@@ -21,7 +21,11 @@ from workflow_lib.shards.cache import Sample
 from workflow_lib.tasks.learner import InferenceContext, Learner, TaskModel, TaskOutput
 
 LOSS_COLUMN, COUNT_COLUMN, CORRECT_COLUMN = range(3)
-"""The columns of a `LanguageModel`'s scores: a sample's summed loss, its number of labels, and how many were right."""
+"""The columns of a `LanguageModel`'s scores, which have a row for each sample.
+
+They hold the sum of its labels' weighted cross-entropies, its number of labels, and how many of those labels were the
+model's likeliest token. Neither count is weighted.
+"""
 
 
 class LabelledSequence(NamedTuple):
@@ -29,6 +33,7 @@ class LabelledSequence(NamedTuple):
 
     ids: Array
     positions: Array
+    """The indices into `ids` whose outputs are in the loss. In a causal model, each is one before its label's token."""
     labels: Array
     weights: Array | float = 1.0
     """The weight of each label in the loss, or one weight for all the labels."""
@@ -64,7 +69,7 @@ class LanguageModel(TaskModel):
         return output._replace(loss=output.loss + router_loss)
 
     def prepare_inputs(self, batch: Batch) -> dict[str, Any]:
-        """Returns the keyword arguments with which the transformers model is called."""
+        """Returns the keyword arguments with which the transformers model is called. They hold no labels."""
         return build_model_inputs(self.net, batch)
 
     def compute_sample_sums(self, batch: Batch) -> tuple[Tensor, Any]:
@@ -139,7 +144,11 @@ class LanguageLearner(Learner):
         }
 
     def prediction(self, record: Record, results: list[Array]) -> dict[str, Any]:
-        """Returns a record's line of the predictions file: its summed loss, label count and correct count."""
+        """Returns a record's line of the predictions file, with sums over the record's samples.
+
+        `summed_loss` is the labels' loss, `tokens` their number, and `correct` how many were the likeliest token. All
+        are 0 for a record that gave no sample.
+        """
         loss, count, correct = np.sum([np.zeros(3), *results], axis=0)
         return {"summed_loss": float(loss), "tokens": int(count), "correct": int(correct)}
 
@@ -168,7 +177,10 @@ class EncoderDecoderLearner(LanguageLearner):
 
 
 def generate_greedy(model: InferenceContext, prompts: Sequence[list[int]]) -> Iterator[list[int]]:
-    """Yields the token ids that greedy decoding generates after each prompt, without the stop token."""
+    """Yields the token ids that greedy decoding generates for each prompt, without the prompt and the stop token.
+
+    An encoder-decoder reads the prompt with its encoder. Raises if a prompt fills all the model's positions.
+    """
     net, metadata = model.net, model.encoder.metadata
     limit = getattr(net.config, "max_position_embeddings", None) or 10**9
     eos = net.generation_config.eos_token_id

@@ -41,7 +41,8 @@ def template_fields(template: str) -> list[str]:
 def fill_template(template: str | None, example: Example, location: str) -> Iterator[PromptPart]:
     """Yields the parts of the prompt for an example. `location` names the example in error messages.
 
-    With no template, the example must have a single input, which is the whole prompt.
+    With no template, the example must have a single input, which is the whole prompt. A list whose field names no
+    separator is joined with newlines.
     """
     if template is None and len(example.inputs) > 1:
         suggestion = " ".join(f"{name}: {{{name}}}" for name in example.inputs)

@@ -20,7 +20,11 @@ _MAX_EXPONENT = 700
 
 
 class LossScorer(Scorer):
-    """Scores a language model per token. `headline_metrics` names the summary metrics, the primary one first."""
+    """Scores a language model per token. `headline_metrics` names the summary metrics, the primary one first.
+
+    `gold` is a split's records, `predictions` is a JSON Lines file with a line for each of them, and `metrics` is the
+    result of `score`.
+    """
 
     counts_tokens = True
     """The primary metric is a mean over tokens, so it cannot be compared between runs with different tokenizers."""
@@ -33,12 +37,19 @@ class LossScorer(Scorer):
         """Whether the primary metric is the exponential of the ratio of the summed `terms`, as perplexity is."""
 
     def terms(self, gold: Iterable[Record], predictions: Path) -> Iterator[RecordScore]:
-        """Yields each record's summed loss, or its correct count if accuracy is primary, over its token count."""
+        """Yields each record's numerator and denominator of the primary metric, which is the ratio of their sums.
+
+        The numerator is the summed loss, or the count of correct tokens if accuracy is primary. The denominator is the
+        count of target tokens.
+        """
         for record, row in zip(gold, read_predictions(predictions), strict=True):
             yield RecordScore(record, row.get("summed_loss" if self.lower_is_better else "correct", 0), row["tokens"])
 
     def score(self, gold: Iterable[Record], predictions: Path) -> dict[str, Any]:
-        """Returns the mean loss, perplexity and accuracy, and the counts of tokens, records and dropped records."""
+        """Returns the `loss` per target token, the `perplexity` and `accuracy`, and any `sentence_order_accuracy`.
+
+        `tokens` counts the target tokens, `records` the records that had some, and `left_out` those that had none.
+        """
         sums = Counter[str]()
         for row in read_predictions(predictions):
             sums.update({key: value for key, value in row.items() if key != "source"})

@@ -36,7 +36,10 @@ class MaskedLmEncoder(SampleEncoder):
         self._max_window = self.max_text_tokens - (1 if settings.sentence_order else 0)  # for the second separator
 
     def encode(self, records: Sequence[Record]) -> Iterator[list[SampleFields]]:
-        """Yields a sample for each window of a document, with its tokens' roles and the number of tokens to mask."""
+        """Yields a list for each document, with a sample for each of its windows.
+
+        A sample has the unmasked token ids, the tokens' roles and the number of tokens to mask.
+        """
         texts = [record.content.input_key for record in records]
         for record, text, tokens in zip(records, texts, self.tokenize(texts, records), strict=True):
             if not tokens.ids:

@@ -11,7 +11,11 @@ from workflow_lib.shards.cache import INPUT_IDS, NUM_TARGETS_FIELD, Sample
 TOKEN_ROLES = "roles"
 """The sample field with each token's role, which is one of the four values below."""
 SPECIAL, WORD_START, INSIDE_WORD, SENTENCE_START = range(4)
-"""The roles: a special token, a word's first token, a later token of a word, and a sentence's first token."""
+"""The roles: a special token, a word's first token, a later token of a word, and a sentence's first token.
+
+`SENTENCE_START` marks where a sample may be split in two. It occurs only with `task.sentence_order`, and never at a
+sample's first word. With `task.whole_words` off, every token counts as a word.
+"""
 
 
 class MaskedSequence(NamedTuple):
@@ -21,13 +25,20 @@ class MaskedSequence(NamedTuple):
     positions: Array
     labels: Array
     token_type_ids: Array
-    """For each token, whether it is in the second half. All 0 if the sample is not split into halves."""
+    """For each token, whether it is in the half that comes second in `ids`. All 0 if the sample is not split."""
     sentence_order_label: int
-    """1 if the halves were swapped, 0 if not, and `IGNORE_INDEX` if the sample has fewer than two sentences."""
+    """1 if the halves were swapped, and 0 if not.
+
+    It is `IGNORE_INDEX` if the sample has fewer than two sentences, or if `task.sentence_order` is off.
+    """
 
 
 class Masker:
-    """Applies BERT's masking to runs of up to `max_ngram` words. `vocabulary` is the vocabulary's size."""
+    """Applies BERT's masking to runs of up to `max_ngram` words.
+
+    `mask_id` is the mask token, and `vocabulary` is the vocabulary's size. `special_ids` are never drawn as random
+    replacements.
+    """
 
     def __init__(self, max_ngram: int, mask_id: int, vocabulary: int, special_ids: list[int]) -> None:
         weights = 1 / np.arange(1, max_ngram + 1)

@@ -2,6 +2,10 @@
 
 A tower is the encoder and projector that turn one modality into token embeddings. The base settings are here, `encode`
 records where a sample's media go, and `learner` adds the towers to a model.
+
+The base model is the language model that a run starts from. `base_config` is its `config.json`, with a description of
+any fetched vision model under `VISION_SUBFOLDER`. A `Head` is no layer, but a JSON record that is stored with the run,
+and that tells the learner which modules to build.
 """
 
 from typing import Any, Literal
@@ -20,7 +24,7 @@ ModelPart = Literal["encoder", "projector", "language_model"]
 
 
 def get_modality(cache: CacheManifest) -> str | None:
-    """Returns the modality of an encoded split, such as `image`, or None if the split has no media."""
+    """Returns `image`, `series` or `graph` for the tokenized split that `cache` describes, or None if it is text."""
     return getattr(CONTENT_TYPES.get(cache.holds), "modality", None)
 
 
@@ -28,32 +32,41 @@ class MediaTaskSettings(TaskSettings):
     """The base settings of the tasks whose model has towers: `multimodal` and `vla`."""
 
     image: ImageTowerSettings | None = None
-    """The image tower."""
+    """The tower that embeds images. Without it, the model takes no images."""
     frozen: list[ModelPart] = Field(default_factory=list)
     """The parts of the model that are not trained."""
 
     @property
     def vision_source(self) -> ModelSource | None:
-        """The vision model that `image.model` names, if it names one."""
+        """The vision model to fetch along with the base model, or None if `image.model` is not set."""
         if not self.image or not self.image.model:
             return None
         return ModelSource(name=self.image.model, revision=self.image.revision, pretrained=self.image.pretrained)
 
     def for_encoding(self) -> Any:
-        """Returns the settings that affect the token cache. Of the image tower, only its token count does."""
+        """Returns a copy of these settings in which all that do not affect the token cache have their defaults.
+
+        Of the image tower's settings, only `tokens` is kept.
+        """
         image = self.image and ImageTowerSettings(tokens=self.image.tokens)
         return super().for_encoding().model_copy(update={"image": image})
 
     def for_training(self) -> Any:
-        """Returns the settings that affect training, without the vision model's name.
+        """Returns a copy of these settings in which those that affect only predictions have their defaults.
 
-        The digest that identifies a training already covers that model's weights, wherever they came from.
+        `image.model` and `image.revision` are cleared too. The digest that identifies a training already covers the
+        vision model's weights, wherever they came from.
         """
         image = self.image and self.image.model_copy(update={"model": None, "revision": None})
         return super().for_training().model_copy(update={"image": image})
 
     def image_tower_config(self, base_config: dict[str, Any]) -> dict[str, Any]:
-        """Returns the image tower's config: from the fetched vision model, or else from the base model's tower."""
+        """Returns the JSON values from which the image tower is built later.
+
+        They are the vision model's `config`, its image `processor` and `processor_class`, and the `size` and
+        `pretrained` settings. They come from the fetched vision model, or else from the base model's trained image
+        tower. Raises if there is neither.
+        """
         assert self.image
         if not (fetched := base_config.get(VISION_SUBFOLDER)):
             if trained := base_config.get(TOWERS_CONFIG_KEY, {}).get("image"):
@@ -68,11 +81,14 @@ class MediaTaskSettings(TaskSettings):
         return {"config": fetched["config"] | self.image.overrides, **processor, **options}
 
     def build_head(self, base_config: dict[str, Any], tower_configs: dict[str, Any], will_train: bool) -> Head:
-        """Returns a head that lists `tower_configs`, and which of those towers the base model already has.
+        """Returns the `Head` record that is stored with the run and describes its towers. No layer is built here.
 
-        Raises if a trained tower would be lost or changed, or if a new tower is needed and `will_train` is false.
+        `tower_configs` has the config of each tower that the task needs, by name, and becomes `details["towers"]`.
+        `details["kept"]` names the towers whose trained weights the base model already has. The record has no labels,
+        and `inherited` is true.
 
-        In the head's `details` these are `towers` and `kept`.
+        `will_train` is false for a run that only evaluates the base model. Raises if such a run needs a new tower, if a
+        trained tower would be lost or changed, or if the base model is an encoder-decoder.
         """
         trained = base_config.get(TOWERS_CONFIG_KEY, {})
         if base_config.get("is_encoder_decoder"):

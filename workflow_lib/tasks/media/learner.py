@@ -21,7 +21,11 @@ from workflow_lib.tasks.media.encode import get_media_slots
 
 
 class MediaLearner(Learner):
-    """The base learner of the tasks whose model has towers."""
+    """The base learner of the tasks whose model has towers.
+
+    `head` is no layer, but the run's record of its towers, and of which of them the base model already has. The
+    attribute `tower_configs` has the JSON config that each tower is built from, by a name such as `image` or `action`.
+    """
 
     auto_class: ClassVar[Any]
     """The transformers Auto class that loads the language model."""
@@ -44,7 +48,11 @@ class MediaLearner(Learner):
         return self._load_with_towers(trained, self.tower_configs)
 
     def collate_media(self, samples: Sequence[Sample], starts: Array) -> Batch:
-        """Returns the towers' inputs for the samples' media. `starts` is each sample's offset in the flattened ids."""
+        """Returns the batch entries for the towers: the samples' decoded media, and the positions that they fill.
+
+        Each key starts with its tower's name, as in `image_positions`. `starts` is the position of each sample's first
+        token in the batch's flattened ids.
+        """
         media: dict[str, list[MediaSpan]] = defaultdict(list)
         for sample, offset in zip(samples, starts.tolist(), strict=True):
             modality = str(get_modality(sample.cache))

@@ -27,7 +27,7 @@ class MultimodalEncoder(ChatEncoder):
     """
 
     truncation_reason = "after the cut at cutoff_len, in which the media count"
-    """The end of the issue that is reported for a record whose replies all lie beyond `cutoff_len`."""
+    """The `...` in the issue `samples with nothing to train on ..., left out`, if truncation removes every reply."""
 
     def __init__(self, setup: EncoderSetup, settings: MultimodalSettings) -> None:
         super().__init__(setup)
@@ -35,7 +35,10 @@ class MultimodalEncoder(ChatEncoder):
         self._settings = settings
 
     def encode(self, records: Sequence[Record]) -> Iterator[list[SampleFields]]:
-        """Yields a sample for each window of a document, and at most one sample for a conversation."""
+        """Yields a list of samples for each record: at most one for a conversation, and one or more for a document.
+
+        A document is split into windows of up to `cutoff_len` tokens, whereas a conversation is truncated.
+        """
         for record in records:
             encode = self._encode_document if isinstance(record.content, PlainText) else self._encode_chat
             yield list(encode(record))

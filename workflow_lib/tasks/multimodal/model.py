@@ -50,7 +50,7 @@ class MultimodalLanguageModel(CausalLanguageModel):
 
 
 class MultimodalLearner(MediaLearner, ChatLearner):
-    """The learner of the `multimodal` task."""
+    """The learner of the `multimodal` task. `head` is no layer, but the run's record of which towers to build."""
 
     def __init__(self, settings: MultimodalSettings, head: Head) -> None:
         super().__init__(settings, head)

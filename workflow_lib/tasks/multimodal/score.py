@@ -18,7 +18,11 @@ _DISPLAY_NAMES = {"loss": "loss", "exact_match": "exact match", "rougeL": "ROUGE
 
 
 class MultimodalScorer(Scorer):
-    """Scores the `multimodal` task. The primary metric is the loss per token."""
+    """Scores the `multimodal` task. The primary metric is the loss per token.
+
+    `gold` is a split's records, `predictions` is a JSON Lines file with a line for each of them, and `metrics` is the
+    result of `score`.
+    """
 
     lower_is_better = True
     """A lower primary metric is better."""
@@ -39,7 +43,10 @@ class MultimodalScorer(Scorer):
         return _mean_metrics(original) | counts | ({SHUFFLED: _mean_metrics(shuffled)} if shuffled else {})
 
     def terms(self, gold: Iterable[Record], predictions: Path) -> Iterator[RecordScore]:
-        """Yields each record's summed loss over its number of trained tokens."""
+        """Yields each record's numerator and denominator of the loss: its summed loss and its count of reply tokens.
+
+        For a plain document, every token but the first counts.
+        """
         for record, row in zip(gold, read_predictions(predictions), strict=True):
             yield RecordScore(record, row["summed_loss"], row["tokens"])
 

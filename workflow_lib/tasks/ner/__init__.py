@@ -2,6 +2,9 @@
 
 `encode` splits records into windows of words, and `head_config` chooses the head. `model` runs one of the four heads in
 `heads`, `predictions` writes the entities that were found, and `score` scores them.
+
+A `Head` is no layer, but a JSON record that is stored with the run: the head's kind, the names of its outputs, and
+whether its pretrained weights are kept. `base_config` is the `config.json` of the model that the run starts from.
 """
 
 from __future__ import annotations
@@ -55,7 +58,9 @@ class NerSettings(TaskSettings):
     constrained: bool = False
     """Whether `linear` predicts a sentence's likeliest well-formed tags, in place of each word's likeliest tag."""
     out_of_reach: Literal["fail", "warn"] = "fail"
-    """What to do if the head cannot represent some training entities, such as nested ones under `linear`."""
+    """What to do if the head cannot represent some training entities, such as nested ones under `linear`. `fail` stops
+    the run before training. `warn` trains anyway, and such entities still count in the scores.
+    """
     window_context: float = Field(default=0.125, ge=0, le=0.4)
     """The share of a window, on each side, that is only context, where a text is longer than `cutoff_len`."""
 
@@ -71,7 +76,7 @@ class NerSettings(TaskSettings):
         return self
 
     def encoder(self, setup: EncoderSetup) -> SampleEncoder:
-        """Returns the encoder that tokenizes words and splits long records into windows."""
+        """Returns the object that tokenizes words and splits long records into windows, one for each sample."""
         from workflow_lib.tasks.ner.encode import NerEncoder
 
         return NerEncoder(setup, self.window_context)
@@ -84,24 +89,30 @@ class NerSettings(TaskSettings):
             yield f"{problem} They still count in the scores."
 
     def head(self, base_config: dict[str, Any], data: Sequence[CacheReader], tokenizer: TokenizerMetadata) -> Head:
-        """Keeps the base model's NER head if it suits the training data, and otherwise describes a new one."""
+        """Returns the `Head` record of the base model's NER head if that suits the training data, or of a new head.
+
+        `data` is the encoded training splits. With none, nothing is trained, so it raises if the model has no NER head.
+        """
         from workflow_lib.tasks.ner.head_config import choose_head
 
         return choose_head(self, base_config, data)
 
     def stand_in_head(self, base_config: dict[str, Any], tokenizer: TokenizerMetadata) -> Head:
-        """Returns a placeholder head for `shardline check`: the configured kind of head, with one entity type."""
+        """Returns a `Head` record for `shardline check`, which reads no data: the configured kind, with one type."""
         from workflow_lib.tasks.ner.head_config import NerHeadConfig, build_new_head
 
         return build_new_head(NerHeadConfig(decode_type=self.decode_type, types=["X"], widest=1), self)
 
     def runs_in_transformers(self, head: Head) -> bool:
-        """Returns whether `transformers.pipeline`, which takes each word's likeliest BIO tag, would agree."""
+        """Returns whether `transformers.pipeline`, which takes each word's likeliest BIO tag, finds the same entities.
+
+        If not, the model is exported so that plain transformers refuses to load it.
+        """
         is_bio = all(label == "O" or label.startswith(("B-", "I-")) for label in head.labels)
         return is_bio and head.details.get("decode_type", "linear") == "linear" and not self.constrained
 
     def learner(self, head: Head) -> Learner:
-        """Returns the learner that trains a token classifier with `head`."""
+        """Returns the object that builds the model that `head` describes, collates its batches and decodes entities."""
         from workflow_lib.tasks.ner.model import NerLearner
 
         return NerLearner(self, head)

@@ -17,11 +17,15 @@ from workflow_lib.tasks.encoder import EncoderSetup, SampleEncoder, SamplePrevie
 from workflow_lib.tasks.ner.word_tokenizer import TokenIdsByWord, WordTokenizer
 
 WORD_STARTS = "word_starts"
-"""The sample field with the position of the labelled token of each target word, and of each context word after them."""
-SPANS = "spans"
-"""The sample field with each entity's label index, start and end, in words from the first target word.
+"""The sample field with the position of the labelled token of each target word, and of each context word after them.
 
-An entity may start before the target words, or end after them.
+A position is an index into the sample's `input_ids`, special tokens included.
+"""
+SPANS = "spans"
+"""The sample field with three numbers for each entity that overlaps the target words, flattened.
+
+They are its type's index in the split's labels, its start and its exclusive end, in words from the first target word.
+An entity may start before the target words, so that its start is negative, or end after them.
 """
 WORDS_AROUND = "words_around"
 """The sample field with the numbers of the record's words that come before and after the target words."""
@@ -31,7 +35,9 @@ class WordWindow(NamedTuple):
     """The words of a record that one sample feeds to the model, and the target words among them."""
 
     input_words: range
+    """The indices, in the record, of all the words in the sample: the target words and their context."""
     target_words: range
+    """The indices, in the record, of the words that the sample is trained on and predicts."""
 
 
 class SampleWords(NamedTuple):
@@ -85,7 +91,7 @@ class NerEncoder(SampleEncoder):
         self._context_tokens = int(self.max_text_tokens * context_ratio)
 
     def encode(self, records: Sequence[Record[TaggedText]]) -> Iterator[list[SampleFields]]:
-        """Yields a sample for each window of a record."""
+        """Yields a list for each record, with a sample for each of its windows."""
         texts = [record.content for record in records]
         for record, text, tokens in zip(records, texts, self._word_tokenizer(texts), strict=True):
             self._fix_empty_and_long_words(tokens, record)

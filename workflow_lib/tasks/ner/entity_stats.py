@@ -1,4 +1,7 @@
-"""Measures what a split's entities require of a head: how wide they are, and whether they overlap."""
+"""Measures what a split's entities require of a head: how wide they are, and whether they overlap.
+
+A head is the output layer that finds the entities. A window is the part of a long record that goes into one sample.
+"""
 
 import numpy as np
 

@@ -51,7 +51,11 @@ class NerModel(TaskModel):
 
 
 class NerLearner(Learner):
-    """The learner of the `ner` task."""
+    """The learner of the `ner` task.
+
+    `head` is no layer, but the run's record of the head's kind, of the names of its outputs, and of whether its
+    pretrained weights are kept. The `NerHead` that computes the loss and decodes entities is built from that record.
+    """
 
     def __init__(self, settings: NerSettings, head: Head) -> None:
         self._head_spec = head
@@ -67,7 +71,10 @@ class NerLearner(Learner):
         return self._load_with_head(trained, has_head=True)
 
     def collate(self, samples: Sequence[Sample], rows: SequenceCollator) -> Batch:
-        """Builds a micro-batch with the position of each word's labelled token, and the head's targets."""
+        """Builds a micro-batch with the token ids, packed or padded by `rows`, and the labels that the head needs.
+
+        `word_positions` has the position of each word's labelled token in the flattened input.
+        """
         batch, offsets = rows.collate([sample.fields[INPUT_IDS] for sample in samples])
         words = list(map(SampleWords.from_sample, samples))
         starts = (w.token_positions[: None if self._head.uses_right_context else w.num_targets] for w in words)
@@ -75,7 +82,10 @@ class NerLearner(Learner):
         return batch | {"word_positions": positions} | self._head.collate_targets(words)
 
     def split_scores(self, samples: Sequence[Sample], scores: Sequence[Tensor]) -> list[HeadScores]:
-        """Returns, per sample, its target words' rows of the first tensor, and then the other tensors whole."""
+        """Returns, per sample, its target words' rows of the first tensor, and then the other tensors whole.
+
+        The other tensors are those that all words share, such as a CRF's transition scores.
+        """
         rows, *shared = (tensor.cpu().numpy() for tensor in scores)
         ends = np.cumsum([SampleWords.from_sample(sample).num_targets for sample in samples])
         return [(sample_rows, *shared) for sample_rows in np.split(rows, ends[:-1])]

@@ -22,11 +22,14 @@ class NerPrediction:
     """The entities that a head predicted for one record, as spans of words."""
 
     confidences: dict[Span, float]
-    """Every predicted entity, with the model's probability for it."""
+    """Every predicted entity, with the model's confidence in it, from 0 to 1."""
     ill_formed: list[Span] = field(default_factory=list)
     """The predicted entities whose tags break the scheme, such as an `I-` with no `B-` before it."""
     tags: list[str] | None = None
-    """Each word's predicted tag. None if the head predicts spans directly, or after the spans were widened."""
+    """Each word's predicted tag, such as `B-PER`.
+
+    It is None if the head predicts spans directly, or if `expand_to_whole_words` made this prediction.
+    """
 
     def expand_to_whole_words(self, text: TaggedText) -> "NerPrediction":
         """Returns a prediction in which no entity starts or ends inside a word that only the annotation split.
@@ -58,9 +61,10 @@ class NerPrediction:
 
 
 def write_ner_predictions(results: Iterable[tuple[Record, str, NerPrediction]], path: Path) -> None:
-    """Writes a JSON line for each record, source and prediction, and a `.conll` file too if no entities overlap.
+    """Writes a JSON line to `path` for each record, given with its file and line as text, and its prediction.
 
-    The `.conll` file lies beside `path`. If entities overlap, any earlier such file is deleted.
+    Entities are first expanded to whole words. If no two overlap, the words and their predicted tags also go into a
+    `.conll` file beside `path`. Otherwise any earlier such file is deleted.
     """
     is_flat = True
     with atomic_file(path) as jsonl, atomic_file(path.with_suffix(".conll")) as conll:

@@ -25,7 +25,10 @@ class WordTokenizer:
         self._word_prefix = "" if tokenizer.encode(["in", "it"], is_pretokenized=True).ids == running else " "
 
     def __call__(self, texts: Sequence[TaggedText]) -> list[TokenIdsByWord]:
-        """Returns the token ids of each word of each text. A word that has no space before it is given none."""
+        """Returns the token ids of each word of each text, with no special tokens.
+
+        A word that touches the word before it, as a comma does, is tokenized with no leading space.
+        """
         ids_by_text = _encode_words(self._tokenizer, list(map(self._restore_spaces, texts)))
         touching = [index for index, text in enumerate(texts) if not all(text.leading_whitespace[1:])]
         if touching and self._no_prefix_tokenizer:
@@ -37,9 +40,9 @@ class WordTokenizer:
         return ids_by_text
 
     def label_token_index(self, word: str, token_ids: list[int]) -> int:
-        """Returns which of a word's tokens carries its label: the first, as in transformers.
+        """Returns the index in `token_ids` of the token at which the model predicts for `word`: 0, as in transformers.
 
-        The exception is the second, where SentencePiece opens Chinese text with a space token that is not in the text.
+        The index is 1 where SentencePiece opens Chinese text with a space token that is not in the text.
         """
         return int(len(token_ids) > 1 and token_ids[0] in self._space_token_ids and is_unspaced_script(word[0]))
 

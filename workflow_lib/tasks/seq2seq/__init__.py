@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from workflow_lib.tasks.learner import Learner
 
 LABELS = "labels"
-"""The sample field with the target's token ids."""
+"""The sample field with the token ids that the decoder learns to produce: the record's first target, truncated."""
 
 
 @TASKS.register("seq2seq")
@@ -50,17 +50,23 @@ class Seq2SeqSettings(LanguageTaskSettings):
     """The number of beams with which predictions are generated. 1 is greedy decoding."""
 
     def encoder(self, setup: EncoderSetup) -> SampleEncoder:
-        """Returns the encoder that turns each example into a prompt and a target."""
+        """Returns the object that tokenizes each example into a prompt and a target. It is no part of the network."""
         from workflow_lib.tasks.seq2seq.encode import Seq2SeqEncoder
 
         return Seq2SeqEncoder(setup, self)
 
     def trained_tokens(self, sample: Sample) -> Sequence[Array]:
-        """Returns the target's token ids, or nothing if the target is one of a list of choices."""
+        """Returns a list that holds the target's token ids, for the diagnostics of the data.
+
+        With `choices` the list is empty, although the model is still trained on the target.
+        """
         return [] if self.choices else [sample.fields[LABELS]]
 
     def learner(self, head: Head) -> Learner:
-        """Returns the learner that trains on the targets, and predicts by generating."""
+        """Returns the object that builds the model, collates its batches, and predicts by generating.
+
+        `head` is no layer, but a record that is stored with the run. It gives the token that the decoder starts with.
+        """
         from workflow_lib.tasks.seq2seq.model import Seq2SeqLearner
 
         return Seq2SeqLearner(head.details["start_id"], self)

@@ -13,9 +13,12 @@ from workflow_lib.tasks.language.prompts import PromptPart, fill_template
 from workflow_lib.tasks.seq2seq import LABELS, Seq2SeqSettings
 
 CHOICES = "choices"
-"""The sample field with the token ids of all the possible targets, concatenated. Empty without `task.choices`."""
+"""The sample field with the token ids of the candidate answers, concatenated.
+
+The candidates are the list in the record's field that `task.choices` names. Without that setting, this field is empty.
+"""
 CHOICE_LENGTHS = "choice_lengths"
-"""The sample field with the number of tokens in each possible target."""
+"""The sample field with the number of tokens of each candidate answer in `CHOICES`."""
 
 
 class Seq2SeqEncoder(SampleEncoder):

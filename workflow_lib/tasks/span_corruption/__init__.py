@@ -38,14 +38,14 @@ class SpanCorruptionSettings(LanguageTaskSettings):
     """The mean length of a replaced span, in tokens."""
 
     def encoder(self, setup: EncoderSetup) -> SampleEncoder:
-        """Returns the encoder that splits documents into windows that fit `cutoff_len` after corruption."""
+        """Returns the object that tokenizes documents into samples that fit `cutoff_len` after corruption."""
         from workflow_lib.tasks.span_corruption.encode import SpanCorruptionEncoder, SpanCorruptor
 
         details = self.tokenizer_details(setup.tokenizer_metadata)
         return SpanCorruptionEncoder(setup, SpanCorruptor(self.noise_share, self.mean_span, **details))
 
     def tokenizer_details(self, tokenizer: TokenizerMetadata) -> dict[str, Any]:
-        """Returns the ids of the sentinel tokens and of EOS. Raises if the tokenizer lacks either."""
+        """Returns the tokenizer's `sentinel_ids` and `eos_id`, to be stored with the run. Raises if it lacks either."""
         if not tokenizer.sentinel_ids:
             raise ShardlineError(f"{tokenizer.name} has no <extra_id_N> tokens. Add some to model.special_tokens.")
         if tokenizer.eos_id is None:
@@ -53,7 +53,11 @@ class SpanCorruptionSettings(LanguageTaskSettings):
         return tokenizer.model_dump(include={"sentinel_ids", "eos_id"})
 
     def learner(self, head: Head) -> Learner:
-        """Returns the learner that corrupts each sample and trains on the removed spans."""
+        """Returns the learner that corrupts each sample and trains on the removed spans.
+
+        `head` is no layer, but a record that is stored with the run. It gives the token that the decoder starts with,
+        and the result of `tokenizer_details`.
+        """
         from workflow_lib.tasks.span_corruption.encode import SpanCorruptor
         from workflow_lib.tasks.span_corruption.model import SpanCorruptionLearner
 

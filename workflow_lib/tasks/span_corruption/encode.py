@@ -25,6 +25,7 @@ class SpanCorruptor:
     sentinel_ids: list[int]
     """The ids of `<extra_id_0>`, `<extra_id_1>` and so on. A sample has at most this many spans."""
     eos_id: int
+    """The token that ends both the encoder's input and the decoder's target."""
 
     def count_noise(self, length: int) -> tuple[int, int]:
         """Returns the number of noise tokens in a text of `length` tokens, and the number of spans that they form."""
@@ -63,7 +64,7 @@ class SpanCorruptionEncoder(SampleEncoder):
         self._max_window = corruptor.max_raw_length(setup.cutoff_len)
 
     def encode(self, records: Sequence[Record]) -> Iterator[list[SampleFields]]:
-        """Yields a sample for each window of a document. A document of fewer than two tokens gives none."""
+        """Yields a list for each document, with a sample for each window, or none if it has fewer than two tokens."""
         for record, ids in zip(records, tokenize_documents(self, records), strict=True):
             if len(ids) < 2:
                 self.report_issue("documents of one token, left out", record)

@@ -1,6 +1,7 @@
 """Encodes a robot's step as: each camera's tokens, one token for the pose, the instruction, and a final token.
 
-The model predicts the action at the final token.
+A step is one frame of an episode. Its pose is the robot's state vector, and its action is the vector to predict. The
+model predicts the action at the final token.
 """
 
 from collections.abc import Iterator, Sequence
@@ -29,7 +30,10 @@ class VlaEncoder(SampleEncoder):
         """The tokens that end a sample: those that the tokenizer adds, or else EOS, or padding if there is no EOS."""
 
     def encode(self, records: Sequence[Record[RobotStep]]) -> Iterator[list[SampleFields]]:
-        """Yields one sample for each step, with the instruction truncated to fit `cutoff_len`."""
+        """Yields a list of one sample for each step, with the instruction truncated to fit `cutoff_len`.
+
+        The sample holds the pose and the action in the data's own units, not standardised.
+        """
         instructions = self.tokenize([record.content.instruction for record in records], records, "instructions")
         for record, instruction in zip(records, instructions, strict=True):
             counts = [self._tokens_per_image] * len(record.content.media)

@@ -45,7 +45,7 @@ class VlaPolicy(TaskModel):
 
 
 class VlaLearner(MediaLearner):
-    """The learner of the `vla` task."""
+    """The learner of the `vla` task. `tower_configs` has the `mean` and `spread` of the pose and of the action."""
 
     auto_class = AutoModel
     """The transformers Auto class that loads the language model. It has no head, since no token is predicted."""

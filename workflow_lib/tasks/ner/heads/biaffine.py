@@ -23,7 +23,11 @@ from workflow_lib.tasks.ner.predictions import NerPrediction
 
 
 class Biaffine(nn.Module):
-    """Scores spans of up to `max_width` words only, so that memory is linear in the length of a packed row."""
+    """Scores spans of up to `max_width` words only, so that memory is linear in the length of a packed row.
+
+    `hidden_size` is the number of features that a word has as a start, and as an end. It is not the transformer's
+    hidden size. `num_types` is the number of entity types.
+    """
 
     def __init__(self, hidden_size: int, num_types: int, max_width: int) -> None:
         super().__init__()
@@ -55,11 +59,16 @@ class BiaffineHead(NerHead):
     """`forward` also gets a row for each context word after a window's targets, since an entity may end there."""
 
     def build_module(self) -> nn.Module:
-        """Returns a new `Biaffine` scorer."""
+        """Returns a newly initialised `Biaffine` module, which holds the head's weights beyond the token classifier."""
         return Biaffine(len(self.output_names) // 2, len(self.type_ids), self.config.widest)
 
     def collate_targets(self, samples: Sequence[SampleWords]) -> Batch:
-        """Returns each span's labels, which words are targets, and how many words each window has from a target on."""
+        """Returns the arrays that `forward` needs for its loss.
+
+        `labels` says which spans are entities, as `(target word, width - 1, type)`. `is_target` says which rows of
+        `word_outputs` are target words. `words_left` has, for each target word, the number of words from it to its
+        window's end, itself and the context included.
+        """
         labels = concat_arrays(map(self._span_labels, samples), self.config.widest, len(self.type_ids), dtype=bool)
         is_target = (np.arange(len(words.token_positions)) < words.num_targets for words in samples)
         words_left = concat_arrays(len(words.token_positions) - np.arange(words.num_targets) for words in samples)
@@ -68,7 +77,8 @@ class BiaffineHead(NerHead):
     def forward(self, word_outputs: Tensor, batch: Batch, module: Any) -> TaskOutput:
         """Returns the summed binary loss of the spans inside their window. The scores are the spans' logits.
 
-        A span that runs past its window's end has the logit minus infinity.
+        `word_outputs` has the token classifier's outputs, one row for each word, and `module` is the `Biaffine` from
+        `build_module`. A span that runs past its window's end has the logit minus infinity.
         """
         logits = module(word_outputs)[batch["is_target"]]
         in_window = torch.arange(self.config.widest, device=word_outputs.device) < batch["words_left"][:, None]
@@ -76,7 +86,11 @@ class BiaffineHead(NerHead):
         return TaskOutput(loss, (logits.detach().masked_fill(~in_window[:, :, None], -torch.inf),))
 
     def decode(self, records: Sequence[HeadScores]) -> list[NerPrediction]:
-        """Returns the spans with positive logits: the best disjoint set, unless training entities overlapped."""
+        """Returns each record's entities, given the scores of `forward` with the rows of its windows joined.
+
+        The entities are all the spans with a positive logit if training entities overlapped, and otherwise the disjoint
+        set of those spans that has the greatest sum of logits.
+        """
         return list(map(self._decode_record, records))
 
     def _decode_record(self, scores: HeadScores) -> NerPrediction:

@@ -29,16 +29,27 @@ class SpanHead(NerHead):
     """
 
     def collate_targets(self, samples: Sequence[SampleWords]) -> Batch:
-        """Returns, as `labels`, whether each target word starts and ends an entity of each type."""
+        """Returns, as `labels`, whether each word starts and ends an entity of each type, as `(words, 2, types)`.
+
+        Words that a sample has only as context are left out.
+        """
         return {"labels": concat_arrays(map(self._boundary_labels, samples), 2, len(self.type_ids), dtype=bool)}
 
     def forward(self, word_outputs: Tensor, batch: Batch, module: Any) -> TaskOutput:
-        """Returns the summed binary loss of the starts and ends. The scores are their logits."""
+        """Returns the summed binary loss of the starts and ends. The scores are their logits, `(words, 2, types)`.
+
+        `word_outputs` has the token classifier's outputs, one row for each word. `module` is None, since this head has
+        no weights beyond that classifier.
+        """
         logits = word_outputs.float().unflatten(1, (2, len(self.type_ids))) + PRIOR_LOGIT
         return TaskOutput(binary_loss(logits, batch["labels"], self.settings.loss_type), (logits.detach(),))
 
     def decode(self, records: Sequence[HeadScores]) -> list[NerPrediction]:
-        """Returns each record's likeliest set of starts and ends that pair up into entities."""
+        """Returns each record's likeliest set of starts and ends that pair up into entities.
+
+        `records` has each record's scores from `forward`. An entity's confidence is the mean of its start's and its
+        end's probability.
+        """
         return list(map(self._decode_record, records))
 
     def _decode_record(self, scores: HeadScores) -> NerPrediction:

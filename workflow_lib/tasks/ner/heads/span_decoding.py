@@ -6,7 +6,10 @@ from workflow_lib.core.arrays import Array
 from workflow_lib.core.tagged_text import Span
 
 PRIOR_LOGIT = -4.0
-"""A bias that is added to every logit, so that a new head starts out knowing that entities are rare."""
+"""A constant that the `span` and `biaffine` heads add to every logit, so that a new head predicts few entities.
+
+It is added in training and in prediction alike. The logits that this module's functions get already include it.
+"""
 
 
 def find_positive_spans(logits: Array, types: list[str]) -> dict[Span, float]:
