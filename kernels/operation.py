@@ -48,12 +48,13 @@ class KernelOp:
     name: str
     """The operation's key under `parallel.kernels` in the config, and its name in the log."""
     reference: Callable[..., Tensor]
+    """The PyTorch implementation. It takes the same arguments as the fused kernel."""
     fused_path: str
     """The fused kernel, as `module:function`. It is imported on first use, since Triton may be missing."""
     make_example_inputs: Callable[[Workload], tuple[Any, ...]]
     """Returns the arguments with which the two implementations are compared."""
     fused_device: torch.device | None = None
-    """The device on which this process has enabled the fused kernel, or None."""
+    """The device on which this process has enabled the fused kernel. With None, the reference always runs."""
 
     @cached_property
     def fused(self) -> Callable[..., Tensor]:

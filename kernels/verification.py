@@ -11,7 +11,7 @@ from workflow_lib.core.extras import missing_extra_message
 from workflow_lib.kernels.operation import KernelOp, Workload
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-"""The greatest error that passes, by dtype and relative to the largest value. Each is a few roundings."""
+"""The greatest `relative_error` that passes, by the dtype of the operation's first input. Each is a few roundings."""
 
 
 @dataclass(frozen=True)

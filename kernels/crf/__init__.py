@@ -14,7 +14,11 @@ from torch import Tensor
 from workflow_lib.kernels.operation import KernelOp, Workload
 
 MIN_LOG_SCORE = -300.0
-"""The floor on a log score, relative to the best score beside it. A product of two such still fits in float64."""
+"""The reference's floor on an emission relative to its word's best, and on a transition relative to the best of all.
+
+Lower scores, minus infinity included, are raised to it in the log partition and the marginals, but not in Viterbi. The
+product of two such probabilities still fits in float64.
+"""
 
 
 class _TimeMajorIndex:

@@ -133,7 +133,11 @@ class _LogPartition(torch.autograd.Function):
 
 
 def log_partition(emissions: Tensor, transitions: Tensor, lengths: Sequence[int]) -> Tensor:
-    """Returns, for each of the concatenated sequences, the logsumexp of the scores of all its tag paths."""
+    """Returns, for each of the concatenated sequences, the logsumexp of the scores of all its tag paths.
+
+    `emissions` is (words, tags) and `transitions` is (from tag, to tag), both as log scores. `lengths` has the number
+    of words in each sequence. The result is fp32 and differentiable.
+    """
     return _LogPartition.apply(*_prepare_inputs(emissions, transitions, lengths))  # type: ignore[no-any-return, no-untyped-call]
 
 

@@ -17,7 +17,10 @@ from workflow_lib.training.store import RunStore
 
 
 class PreparedRun:
-    """Opens one run of the config, as `snakemake prepare` last planned it. The plan fixes each step's samples."""
+    """Opens one run of the config, as `snakemake prepare` last planned it. The plan fixes each step's samples.
+
+    `name` is the run's key under `runs`. Without a `configfile`, config/config.yaml is read.
+    """
 
     def __init__(self, name: str, configfile: str | Path | None = None) -> None:
         config = load_config([Path(configfile)] if configfile else [])
@@ -28,6 +31,7 @@ class PreparedRun:
     def batches(self, rank: int = 0, world_size: int = 1) -> BatchGenerator:
         """Returns the generator of one data-parallel rank's batches.
 
+        The generator starts at step 1, or for a run with `resume_from`, after that checkpoint's step.
         For DPO, the first call also computes the reference log-probabilities with the starting model, and saves them.
         """
         store, spec, reference = self._store, self._store.spec, ReferenceLogProbs(self._store)

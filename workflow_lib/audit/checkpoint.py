@@ -59,7 +59,7 @@ class AuditedCheckpoint:
 
     @property
     def store(self) -> RunStore:
-        """The store folder of the checkpoint's training, which may no longer exist."""
+        """The folder of this one training in the project's store, with its plan and checkpoints. It may be gone."""
         return RunStore(self.layout.store_dir(self.provenance.identity))
 
     def locate_ancestor(self, provenance: Provenance) -> Self:

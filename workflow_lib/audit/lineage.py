@@ -18,7 +18,9 @@ class LineageNode(NamedTuple):
     """Holds one line of the tree, such as a dataset or a range of steps, and the lines nested under it."""
 
     title: str
+    """The start of the line, which says what the line is about, such as "plan" or "steps 1 to 100"."""
     details: str = ""
+    """The rest of the line, after the title."""
     children: Sequence["LineageNode"] = ()
 
 

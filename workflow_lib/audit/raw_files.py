@@ -25,12 +25,13 @@ class RecordedRawFile:
 
     checkpoint: AuditedCheckpoint
     dataset: DatasetProvenance
+    """The split that was read from the file."""
     file: RawFile
     """The file's recorded name and digest."""
     path_override: Path | None = None
-    """Where the file is now, if it has been renamed."""
+    """Where the file is now, if it has been renamed. None looks for the file under its recorded name."""
     settings: dict[str, Any] | None = None
-    """The dataset's settings. By default, the settings that the checkpoint was trained with."""
+    """The dataset's block of the config, as recorded with held-out scores. None takes it from the provenance."""
 
     def is_unchanged(self) -> bool:
         """Returns whether the file still has the recorded digest. May raise `FileUnavailableError`.
@@ -45,7 +46,10 @@ class RecordedRawFile:
             return digest_source(path, sidecars) == self.file.sha256
 
     def find_record_start(self, line: int) -> int | None:
-        """Returns the first line of the record that contains `line`, in whichever split, or None if no record does."""
+        """Returns the first line of the record that contains `line`, in whichever split, or None if no record does.
+
+        Lines count from 1. A record is taken to extend to the start of the next one, or to the end of the file.
+        """
         with chdir(self.checkpoint.project_dir):
             settings, path, start = self._parse_settings(), self._resolve_path(), None
             reader = settings.reader(path, self.file.name)

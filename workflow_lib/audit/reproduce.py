@@ -16,7 +16,8 @@ from workflow_lib.training.provenance import Provenance
 def build_reproduction_config(checkpoint: AuditedCheckpoint, full_paths: bool = True) -> str:
     """Returns the recorded config as YAML, with hub revisions pinned, under comments that say how to use it.
 
-    With `full_paths`, which is for the owner's own use, local paths are absolute and URLs keep their paths. For a
+    With `full_paths`, which is for the owner's own use, local paths are absolute and URLs keep their paths. Without
+    it, which is for sharing, local paths stay as they were recorded and URLs have `...` in place of their paths. For a
     checkpoint from mid-training, the `checkpoint` block is changed so that this step is saved and kept.
     """
     provenance, config = checkpoint.provenance, copy.deepcopy(checkpoint.provenance.config)

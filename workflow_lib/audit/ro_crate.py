@@ -24,7 +24,10 @@ WORKFLOW_RUN_CONTEXT_URL = "https://w3id.org/ro/terms/workflow-run/context"
 
 
 def write_ro_crate(checkpoint: AuditedCheckpoint, target: Path) -> None:
-    """Writes the crate as a folder, or as a zip file if `target` ends in .zip. Raises if the checkpoint has changed."""
+    """Writes the crate as a folder, or as a zip file if `target` ends in .zip. Raises if the checkpoint has changed.
+
+    An existing zip file is replaced. An existing folder that is not empty is kept, and the new crate is discarded.
+    """
     provenance, folder, digests = checkpoint.provenance, checkpoint.folder, checkpoint.provenance.files
     if changed := find_changed_files(folder, digests):
         raise ShardlineError(f"{folder / changed[0]} is missing or has changed. Restore it, then export.")

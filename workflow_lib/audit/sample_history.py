@@ -35,7 +35,7 @@ class SampleHistory:
         self._chunk_starts = [0, *accumulate(chunk.samples for _, chunk in self._chunks)]
         self._origin_fields = lru_cache(MAX_OPEN_CHUNKS)(lambda index: _read_origins(*self._chunks[index]))
         self.step_log = {line["step"]: line for line in read_step_log(store.step_log_path)}
-        """Maps each trained step to its line of steps.jsonl."""
+        """Maps each step that this training ran, counted from 1, to its parsed line of steps.jsonl."""
 
     def samples_at_step(self, step: int) -> list[Sample]:
         """Returns a step's samples, with only their origins. Raises unless they match what the ranks logged."""
@@ -51,9 +51,10 @@ class SampleHistory:
         return samples
 
     def iter_sample_lines(self, dataset_index: int, file_index: int) -> Iterator[tuple[Array, Array]]:
-        """Yields two aligned arrays for each chunk: samples that use a record of a raw file, and that record's line.
+        """Yields two aligned arrays for each chunk: the indices of samples from a raw file, and their records' lines.
 
-        `dataset_index` counts the training's datasets, and `file_index` counts that dataset's raw files.
+        A sample that is made from several records appears once for each, with the line on which that record starts.
+        `dataset_index` counts the training's datasets, and `file_index` that dataset's raw files, both from 0.
         """
         for index, (reader, chunk) in enumerate(self._chunks):
             if reader is self._store.train_readers[dataset_index]:

@@ -28,7 +28,7 @@ class PlanProgress:
     mid_epoch: bool
     """Whether the parent stopped inside an epoch, which the new plan then finishes first."""
     visit_counts: Array
-    """How many times each sample has been seen or skipped, in the parent and in the plans before it."""
+    """How many times each sample, by its index, has been seen or skipped, in the parent and in the plans before it."""
 
 
 def compute_progress(parent: Plan, num_steps: int, num_skipped: int) -> PlanProgress:
@@ -47,7 +47,8 @@ def continue_plan(
 ) -> Plan:
     """Returns the plan that follows `past`, whose `visit_counts` must be in the numbering of `corpus`.
 
-    `epochs` and `max_steps` are totals, which include the epochs and steps that are done.
+    `epochs` and `max_steps` are totals, which include the epochs and steps that are done. If `max_steps` is given,
+    `epochs` is ignored.
     """
     draws = _draw_remaining_epochs(corpus, seed, past)
     plan = build_plan_from_draws(draws, corpus, spec, seed, epochs, max_steps, past.num_steps, past.epoch_ends)

@@ -25,7 +25,7 @@ NEAR_DUPLICATE_THRESHOLD = 0.8
 _HASH_MULTIPLIERS = np.uint64(0x9E3779B97F4A7C15) ** np.arange(1, NGRAM_SIZE + 1, dtype=np.uint64)
 
 TargetSpansFn = Callable[[Sample], Sequence[Array]]
-"""Returns the spans of a sample's token ids that the loss is computed on."""
+"""Returns each run of a sample's token ids that the model learns to produce, or none if the task predicts no text."""
 
 
 class DataDiagnostics(FrozenModel):
@@ -36,7 +36,10 @@ class DataDiagnostics(FrozenModel):
     repeated: float | None = None
     """The fraction of samples that equal or nearly equal an earlier one in any training split. None if held out."""
     templated: float | None = None
-    """The fraction of the trained text's n-grams that many samples share. None if held out, or without such text."""
+    """The fraction of the n-grams in the loss's target tokens that many samples share, with repeated samples left out.
+
+    It is None for a held-out split, and for a task that predicts no text, such as classification.
+    """
     overlap: float | None = None
     """The fraction of samples found in the training data, whole or in most of their n-grams. None unless held out."""
     first: str | None = None

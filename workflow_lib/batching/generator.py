@@ -46,7 +46,7 @@ class Step:
     targets: int
     """The number of loss terms in the whole step, over all ranks. Divide each summed loss by it."""
     keys: list[str]
-    """The keys of the samples that this rank loaded, each made of its dataset, split and record number."""
+    """The keys of this rank's samples, as `dataset/split/record`, with `#window` for a long record's later samples."""
     tokens: int
     """The number of tokens in this rank's samples, without padding."""
 
@@ -67,7 +67,8 @@ class Step:
 class BatchGenerator:
     """Yields one rank's share of every step of a run, all epochs included. Its only state is a step number.
 
-    `identity` names the run, so that the state of another run is refused. `seed` seeds each sample's random numbers.
+    `identity` is a hash of the run's data and settings, by which the state of another run is refused. `seed` seeds each
+    sample's random numbers. The generator's length is the number of steps in the plan, including those already done.
     """
 
     def __init__(
@@ -109,7 +110,7 @@ class BatchGenerator:
                         break
 
     def load_step(self, number: int) -> Step:
-        """Returns any one step, with NumPy arrays in place of tensors, and without moving the generator."""
+        """Returns any step, counted from 1, with NumPy arrays in place of tensors, and without moving the generator."""
         microbatches = assign_microbatches(self._plan, number, self._topology, self._settings)[self._rank]
         batches = [self._reader.select(indices, self._seed, number) for indices in microbatches]
         return Step(

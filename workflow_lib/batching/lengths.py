@@ -36,7 +36,7 @@ class SplitLengthStats(FrozenModel):
     counts: dict[str, int]
     """How many times the task had to split, truncate, replace or leave out something, by a description of each."""
     places: dict[str, list[str]]
-    """The raw `file:line` of the first thousand records behind each of the `counts`."""
+    """Maps each key of `counts` to the raw `file:line` of the first thousand records that it counted."""
     histogram: dict[int, int]
     """The number of samples of each length."""
 
@@ -71,7 +71,10 @@ class StrategyEstimate(FrozenModel):
     padding: float
     """The fraction of the computed tokens that are padding, on a single rank."""
     imbalance: dict[int, float]
-    """The slowest rank's work divided by the mean rank's, by the number of ranks."""
+    """The slowest rank's work divided by the mean rank's, by the number of ranks. 1 is a perfect balance.
+
+    A number of ranks is left out if no step has that many samples.
+    """
 
 
 class DatasetExposure(FrozenModel):
@@ -82,7 +85,7 @@ class DatasetExposure(FrozenModel):
     token_share: float
     """The dataset's fraction of all the tokens that the run trains on."""
     passes: float
-    """How often the run sees each sample, on average."""
+    """How many times the whole run sees a sample, averaged over all the dataset's samples, unseen ones included."""
     unseen: int
     """The number of samples that the run never sees."""
 
@@ -103,7 +106,7 @@ class LengthAnalysis(VersionedModel):
     replay: dict[str, DatasetExposure]
     """How much the run trains on each dataset, by the dataset's name."""
     suspects: dict[str, DataDiagnostics]
-    """The repeated, templated and leaked text in each split."""
+    """How much of each split is repeated, templated or leaked, by `dataset/split`."""
     disk: DiskUsageEstimate
     warnings: list[str]
     """Sentences for the user on problems such as truncation, heavy padding, oversampling and leaks."""

@@ -14,7 +14,8 @@ class MixtureEntry(Settings):
     """Says how much of one dataset, or of one group of datasets, a run trains on."""
 
     weight: PositiveFloat | None = None
-    """The dataset's share of the samples, relative to the other weights. A bare number is a weight."""
+    """The entry's share of an epoch's samples, relative to the weights beside it. A bare number is a weight. With no
+    weight or proportion, an epoch has each sample once."""
     proportion: PositiveFloat | None = None
     """In place of a weight: how much of the dataset an epoch has. 0.5 is a fixed half, and 2 is all of it twice."""
     max_samples: PositiveInt | None = None
@@ -69,7 +70,10 @@ def apportion(total: int, weights: Sequence[float]) -> list[int]:
 
 
 def apportion_subset(total: int, sizes: Sequence[int]) -> list[int]:
-    """Divides `total` in proportion to `sizes` by Webster's method, under which no share shrinks as `total` grows."""
+    """Divides `total` in proportion to `sizes` by Webster's method, under which no share shrinks as `total` grows.
+
+    It shares out a group's fixed subset among the members, so that a larger subset contains a smaller one.
+    """
     shares = [max(0, total - len(sizes)) * size // (sum(sizes) or 1) for size in sizes]
     for _ in range(total - sum(shares)):
         shares[max(range(len(sizes)), key=lambda member: sizes[member] / (shares[member] + 0.5))] += 1
@@ -104,7 +108,10 @@ def compute_epoch_quotas(mixture: Mapping[str, MixtureEntry], sizes: Mapping[str
 
 
 def compute_subset_sizes(mixture: Mapping[str, MixtureEntry], sizes: Mapping[str, int]) -> dict[str, int]:
-    """Returns how many distinct samples of each dataset may ever be trained on. Weights do not limit that number."""
+    """Returns how many distinct samples of each dataset may ever be trained on. Weights do not limit that number.
+
+    `sizes` has how many samples each dataset holds. `max_samples` and a `proportion` below 1 are what limit it.
+    """
     subsets: dict[str, int] = {}
     for name, entry in mixture.items():
         subsets |= compute_subset_sizes(entry.datasets, sizes) if entry.datasets else {name: sizes[name]}

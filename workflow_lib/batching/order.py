@@ -27,7 +27,10 @@ def seeded_permutation(size: int, *key: int | str) -> Array:
 
 
 def sample_subset(size: int, count: int, seed: int, dataset: int) -> Array:
-    """Returns the indices of `count` of a dataset's samples. With one seed, a smaller subset is inside a larger one."""
+    """Returns the indices of `count` of a dataset's samples. With one seed, a smaller subset is inside a larger one.
+
+    `size` is the dataset's number of samples. `dataset` is its position in the mixture, and only varies the seed.
+    """
     return seeded_permutation(size, seed, "turns", dataset)[:count]
 
 
@@ -37,6 +40,7 @@ def draw_epoch_samples(
     """Returns the indices of the `quota` samples that a dataset, or its fixed subset, gives to an epoch.
 
     They are shuffled whole passes, then a remainder that starts where the last epoch's ended, so every sample is seen.
+    The indices are within the dataset, which has `size` samples. `epoch` and `dataset` are positions, counted from 0.
     """
     count = subset_size or size
     passes, extra = (0, quota) if quota <= count < size else divmod(quota, count)
@@ -80,7 +84,10 @@ def assign_blocks_to_lanes(chunks: Sequence[Sequence[int]], num_lanes: int, seed
 
 
 def interleave_lanes(order: Array, sample_lanes: Array, num_lanes: int) -> Array:
-    """Reorders an epoch so that any span of it draws from the lanes in proportion to their size."""
+    """Reorders an epoch so that any span of it draws from the lanes in proportion to their size.
+
+    `order` has the epoch's sample indices, and `sample_lanes` has the lane at each position of `order`.
+    """
     bounds = np.cumsum(np.bincount(sample_lanes, minlength=num_lanes))[:-1]
     return interleave(np.split(order[np.argsort(sample_lanes, kind="stable")], bounds))
 
@@ -96,7 +103,10 @@ def compute_step_sizes(lengths: Array, batch_spec: GlobalBatchSpec) -> Array:
 
 
 def drop_last_partial_step(order: Array, lengths: Array, batch_spec: GlobalBatchSpec) -> Array:
-    """Returns an epoch's order without the samples of its last step, unless that step is full."""
+    """Returns an epoch's order without the samples of its last step, unless that step is full.
+
+    `lengths` has every sample's number of tokens, by the sample's index and not by its position in `order`.
+    """
     last = order[len(order) - compute_step_sizes(lengths[order], batch_spec)[-1] :]
     is_full = lengths[last].sum() >= batch_spec.tokens if batch_spec.tokens else len(last) == batch_spec.size
     return order if is_full else order[: -len(last)]
@@ -108,6 +118,7 @@ def bucket_by_length(
     """Returns an epoch's order with samples of similar length in each step, and the size of each step.
 
     Samples are sorted within windows of steps, each lane keeping its positions. The full steps are then shuffled.
+    `sample_lanes` has the lane at each position of `order`, whereas `lengths` is by the sample's index.
     """
     sizes = compute_step_sizes(lengths[order], batch_spec)
     window = np.repeat(np.arange(len(sizes)) // STEPS_PER_BUCKET_WINDOW, sizes)

@@ -42,7 +42,7 @@ def estimate_cost(lengths: Array) -> Array:
 
 
 def assign_microbatches(plan: Plan, step: int, topology: Topology, settings: BatchingSettings) -> list[MicroBatches]:
-    """Splits one step's samples into micro-batches for each data-parallel rank.
+    """Splits the samples of one step, counted from 1, into micro-batches for each data-parallel rank.
 
     Ranks are padded with empty micro-batches to the same count, so that they all make the same collective calls.
     """
@@ -56,7 +56,10 @@ def assign_microbatches(plan: Plan, step: int, topology: Topology, settings: Bat
 
 
 def partition_by_cost(samples: Array, lengths: Array, num_ranks: int) -> list[list[int]]:
-    """Returns each rank's samples, longest first. Each sample goes to the rank with the least work so far."""
+    """Returns each rank's samples, longest first. Each sample goes to the rank with the least work so far.
+
+    `samples` are sample indices, and `lengths` has the number of tokens of every sample in the plan, by its index.
+    """
     samples = samples.take((-lengths.take(samples)).argsort(kind="stable"))
     if num_ranks == 1:
         return [samples.tolist()]
@@ -70,7 +73,10 @@ def partition_by_cost(samples: Array, lengths: Array, num_ranks: int) -> list[li
 
 
 def split_microbatches(longest_first: list[int], lengths: Array, settings: BatchingSettings) -> MicroBatches:
-    """Splits one rank's samples into micro-batches, each as full as the settings allow and never empty."""
+    """Splits one rank's samples into micro-batches, each as full as the settings allow and never empty.
+
+    `lengths` is by the sample's index. A sample with more than `micro_batch_tokens` gets a micro-batch of its own.
+    """
     sizes, budget = lengths[longest_first].tolist(), settings.micro_batch_tokens
     batches, totals, start = MicroBatches(), [0, *accumulate(sizes)], 0
     while start < len(sizes):

@@ -42,11 +42,12 @@ class BatchingSettings(Settings):
     cutoff_len: int = Field(default=512, ge=8)
     """The most tokens in a sample. Longer text is split into windows if possible, and else truncated and counted."""
     micro_batch_size: PositiveInt | None = None
-    """The most samples in one forward pass on one rank."""
+    """The most samples in one forward pass on one rank. By default, only `micro_batch_tokens` limits them."""
     micro_batch_tokens: PositiveInt = 16_384
     """The most tokens, padding included, in one forward pass on one rank. Lower it to save memory."""
     lanes: PositiveInt = 1
-    """The number of fixed partitions of the data. `partition_by: local` works on up to this many nodes."""
+    """The number of fixed partitions of the data, which every step draws from evenly. `staging.partition_by: local`
+    gives each node its own partitions, so it works on up to this many nodes. Changing it changes the data's order."""
     workers: NonNegativeInt = 1
     """The number of processes per rank that load steps ahead. With 0, the rank loads each step itself."""
 

@@ -16,6 +16,7 @@ _BARE_TOOL_CALLS = re.compile(r'\s*(?:\[TOOL_CALLS\]|<\|python_tag\|>)?\s*(\[?\s
 def parse_reply(text: str) -> list[dict[str, str]]:
     """Splits a reply into `{type, value}` blocks, in order. A type is `text`, `reasoning` or `tool_call`.
 
+    The value of a `tool_call` is one call, as JSON text with `name` and `arguments`. Empty blocks are left out.
     Raises `ShardlineError` if a `<tool_call>` is not JSON with a name and arguments.
     """
     if bare := _BARE_TOOL_CALLS.fullmatch(text):

@@ -47,7 +47,10 @@ class ModelSize(NamedTuple):
 
 
 def estimate_memory(run: RunSettings, size: ModelSize, on_gpu: bool) -> dict[str, float]:
-    """Returns one rank's bytes for weights, gradients, optimizer and activations, with all samples at `cutoff_len`."""
+    """Returns one rank's bytes for `weights`, `gradients`, `optimizer` and `activations`, by those keys.
+
+    It assumes that all samples have `cutoff_len` tokens. With `on_gpu`, only the GPU's memory is counted.
+    """
     parallel, batching = run.parallel, run.batching
     itemsize = 4 if run.training.precision == "fp32" or (run.training.precision == "auto" and not on_gpu) else 2
     model_ranks = parallel.tensor_parallel_size * parallel.pipeline_parallel_size

@@ -23,7 +23,10 @@ LARGE_MODULE_FRACTION = 0.05
 
 
 def problem_from_message(category: CheckGate, run: str, message: str, default_key: str) -> ConfigProblem:
-    """Turns an error message into a problem at the run's key that starts the message, or else at `default_key`."""
+    """Turns an error message into a problem at the run's key that starts the message, or else at `default_key`.
+
+    `run` is the run's name. Keys are dotted and relative to the run's block, as in `training.lora.targets`.
+    """
     match = re.match(r"((?:model|task|training|parallel|batching)(?:\.\w+)+):? (.*)", message, re.DOTALL)
     key, why = match.groups() if match else (default_key, message)
     return ConfigProblem(category, ("runs", run, *key.split(".")), why)
@@ -41,8 +44,8 @@ def check_modules(
     """Adds to `report` what each pattern matches, and every pattern or parallel size that does not fit the model.
 
     It also sets the run's entry in `report.layer_patterns`, and warns of added tokens that frozen embeddings cannot
-    learn. `config` is the Hugging Face config. The model is changed as training would change it: LoRA is added, and
-    modules are frozen.
+    learn. `config` is the Hugging Face config. `head` describes the task's output layer. The model is changed as
+    training would change it: LoRA is added, and modules are frozen.
     """
     parallel, lora, evidence = run.parallel, run.training.lora, report.evidence["parallelism"]
 

@@ -20,6 +20,7 @@ class CheckReport:
     """Collects the problems that the checks find, and says what was and was not checked."""
 
     problems: list[ConfigProblem] = field(default_factory=list)
+    """The errors and the warnings, of all categories."""
     evidence: dict[CheckGate, list[str]] = field(default_factory=lambda: {gate: [] for gate in CHECK_CATEGORIES})
     """Maps each category to lines that say what was checked."""
     skipped: dict[CheckGate, list[str]] = field(default_factory=lambda: {gate: [] for gate in CHECK_CATEGORIES})

@@ -22,9 +22,10 @@ OverridesOption = Annotated[list[str] | None, Option("--set", help="Any other da
 
 
 def build_dataset_settings(path: Path, format: str | None, options: list[str] | None, **flags: Any) -> DatasetSettings:
-    """Returns the settings of a dataset whose only split is `path`. Raises `BadParameter` for an invalid option.
+    """Returns the settings of a dataset whose only split, `given`, is `path`. Raises `BadParameter` for a bad option.
 
-    `options` are the values of `--set`. `flags` are the other options, each None if it was not given.
+    A `format` of None is detected from `path`. `options` are the `KEY=VALUE` texts of `--set`, which override `flags`.
+    `flags` are the other options, by their dataset key, each None if it was not given.
     """
     format = format or guess_format(path)
     block = {key: value for key, value in flags.items() if value is not None}
