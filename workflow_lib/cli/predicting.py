@@ -1,4 +1,7 @@
-"""Implements `shardline predict`, which runs a trained model on new text."""
+"""Implements `shardline predict`, which runs a trained model on new text.
+
+For a model that takes images, a text may also be the path of an image.
+"""
 
 import io
 import json

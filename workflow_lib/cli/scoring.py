@@ -14,7 +14,7 @@ from workflow_lib.formats.pairing import pair_sentences, read_entity_file, read_
 from workflow_lib.scoring import entities
 
 IGNORED_PREDICTION_WARNINGS = ("ill-formed entity",)
-"""These kinds of warning are not shown for a system's file, since strict scoring already counts them as mistakes."""
+"""These kinds of warning are hidden for a system's file, since strict scoring already leaves such entities out."""
 
 
 def score(

@@ -14,6 +14,7 @@ from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.layout import ResultsLayout
 
 DEFAULT_CONFIG = Path("config/config.yaml")
+"""The config that is read when no file is named, relative to the working directory. Named files replace it."""
 CLUSTER_CONFIG = Path("slurm/cluster.yaml")
 """The site's SLURM settings. If this file exists, it gives the defaults of the config's `cluster` block."""
 

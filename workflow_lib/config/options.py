@@ -31,7 +31,10 @@ OPTION_GROUPS = {
     "parallel": ("parallel", "watchdog"),
     "cluster": ("cluster", "resources"),
 }
-"""Maps each group of `shardline options` to the config blocks that the group shows."""
+"""Maps each group of `shardline options` to the config blocks that the group shows.
+
+A block is named by its key at the top level or in a run. `project` also gets every setting that no group lists.
+"""
 _TYPE_NAMES = {bool: "true or false", int: "integer", float: "number", str: "text", Any: "any"}
 
 
@@ -40,8 +43,9 @@ class ConfigOption:
     """Describes one setting: its place in the config, its type, its default and its meaning."""
 
     block: str
-    """The dotted path of the block that has the setting, such as `runs.NAME.training`."""
+    """The dotted path of the setting's block, such as `runs.NAME.training`. It is empty for a top-level setting."""
     name: str
+    """The key within `block`. It is dotted for a setting in a sub-block that belongs to a format, task or engine."""
     field_info: FieldInfo
     applies_to: list[str] = field(default_factory=list)
     """The formats, tasks or engines that have this setting. It is empty if all of them do."""

@@ -42,7 +42,7 @@ class DataSettings(Settings):
     datasets: MixtureSpec
     """Datasets or groups to train on: a list, `{name: weight}`, or `{name: {weight or proportion, max_samples}}`."""
     evaluate_on: Annotated[list[str], BeforeValidator(_as_list)] = Field(default_factory=list)
-    """Further datasets or groups to score. Adding one does not retrain."""
+    """Further datasets or groups to score, on every split but `train`. Adding one does not retrain."""
 
     @property
     def train_datasets(self) -> list[str]:
@@ -59,13 +59,19 @@ class RunSettings(Settings):
     """Holds all settings of one run: one entry of the config's `runs`."""
 
     model: ModelSettings
+    """The model that the run starts from, and its tokenizer."""
     task: AnyTask
+    """What the model is trained to do. The block's `kind` decides its other settings."""
     data: DataSettings
+    """The datasets to train on and to score."""
     batching: BatchingSettings = BatchingSettings()
+    """How long a sample may be, and how samples are grouped into steps."""
     training: TrainingSettings = TrainingSettings()
+    """The optimizer, its schedule, and the length of the training."""
     validation: ValidationSettings | None = None
     """Scoring on held-out data during training. Without this block, the model is scored only after training."""
     checkpoint: CheckpointSettings = CheckpointSettings()
+    """When checkpoints are saved, and how many are kept."""
     parallel: AnyParallelSettings = Field(default=None, validate_default=True)
     """The engine, and the numbers of nodes and ranks."""
     staging: StagingSettings = StagingSettings()
@@ -112,14 +118,21 @@ class RunSettings(Settings):
         return self.data.train_datasets if self.training.has_training_steps else []
 
     def identity_key(self) -> str:
-        """Returns the settings that determine the run's result, as JSON. Runs with equal keys give the same result."""
+        """Returns the settings that determine the run's result, as JSON. A config refuses two runs with equal keys.
+
+        The key holds the names of datasets and models, and not their content. So it is not the training's identity,
+        which is the digest that names its folder of checkpoints.
+        """
         batching = [self.batching.global_batch_spec.model_dump(), self.batching.cutoff_len]
         data = [self.data.model_dump_json(include={"datasets"}), batching] if self.training.has_training_steps else None
         extra = ["validation"] if self.validation and self.validation.affects_final_model else []
         return canonical_json([self.model_dump(mode="json", include={"model", "task", "training", *extra}), data])
 
     def training_key(self) -> str:
-        """Returns `identity_key` without the settings that only `predict` reads. Equal keys share one training."""
+        """Returns `identity_key` without the task's settings that only `predict` reads, or its vision model's name.
+
+        Runs with equal keys share one training, unless their vision models have different weights.
+        """
         return self.model_copy(update={"task": self.task.for_training()}).identity_key()
 
 
@@ -137,7 +150,7 @@ class Config(Settings):
     store: str | None = None
     """Where checkpoints are kept, such as a disk that is not purged. By default `store` in `results`."""
     mirror: str | None = None
-    """A folder that is searched by sha256 before any download."""
+    """A folder of files downloaded beforehand. A `url` source is copied from here if any file has its `sha256`."""
     plugins: Annotated[list[str], BeforeValidator(_as_list)] = Field(default_factory=list)
     """Modules that register formats, tasks or models. Installed entry points need not be listed."""
     cluster: ClusterSettings = ClusterSettings()
@@ -219,7 +232,10 @@ class Config(Settings):
 
     @cached_property
     def training_owner_by_run(self) -> dict[str, str]:
-        """Maps each run to the first run that trains the same model. Runs that differ only in prediction share one."""
+        """Maps each run to the first run in the config with the same `training_key`, which is usually the run itself.
+
+        A run's `train` job waits for its owner's, so that a training that they share is done only once.
+        """
         first: dict[str, str] = {}
         return {name: first.setdefault(run.training_key(), name) for name, run in self.runs.items()}
 

@@ -29,7 +29,7 @@ from workflow_lib.sources.settings import HubSplit, Source
 from workflow_lib.training.spec import PlanMetadata
 
 STATE_DIR = Path(".snakemake/shardline")
-"""The folder for the controller's own state, such as snapshots and cached digests."""
+"""The folder for the state of the controlling `snakemake` process, such as snapshots and cached digests."""
 MIN_CACHEABLE_AGE_SECONDS = 2
 """A younger file's digest is not cached, since the file could change again unnoticed within the same clock tick."""
 
@@ -40,7 +40,7 @@ class RawInput(FrozenModel):
     name: str
     """The path of a local file or folder, or a download's URL in a form that shows no secret."""
     sha256: str
-    """The digest of the content, including any sidecar files."""
+    """The digest of a local input's content with its sidecar files. For a URL, it is the one that the config gives."""
     is_download: bool = False
     is_from_hub: bool = False
     """Whether this is a hub dataset. `sha256` is then the digest of its settings, and not of its content."""
@@ -90,13 +90,13 @@ class ConfigSnapshot(VersionedModel):
 
     config: Config
     config_name: str = str(DEFAULT_CONFIG)
-    """The name that tells this config from others that share its `results` folder."""
+    """The config's file names and `--config` keys, which tell it from others that share its `results` folder."""
     raw: dict[str, dict[str, list[RawInput]]]
     """The raw inputs, by dataset and split."""
     model_folders: dict[str, dict[str, str]]
     """The digests of the files in each model or tokenizer that is a local folder, by folder and file name."""
     resume_points: dict[str, str]
-    """The digest of the provenance file of the checkpoint that `resume_from` names, for each run that has one."""
+    """Maps each run that sets `resume_from` to the digest of the provenance file in the checkpoint that it names."""
 
     @classmethod
     def from_config(cls, config: Config, digests: DigestCache, config_name: str = str(DEFAULT_CONFIG)) -> Self:
@@ -140,7 +140,10 @@ class ConfigSnapshot(VersionedModel):
         return self.config.layout
 
     def plan_fingerprint(self, run: str) -> str:
-        """Returns a digest of the settings and files that determine a run's identity. A change reruns `plan`."""
+        """Returns a digest of the training settings, training data and local models of a run and those it starts from.
+
+        A change reruns `plan`. The fingerprint is not the run's identity: it is known before any job has run.
+        """
         facts: list[Any] = []
         for settings in map(self.config.runs.__getitem__, self.config.run_lineage(run)):
             facts += [settings.training_key(), self.model_folders.get(settings.model.name)]

@@ -53,7 +53,7 @@ class ConfigValidationResult(NamedTuple):
     """The config without its invalid keys, or None if too broken. With problems, it is fit only for further checks."""
     problems: list[ConfigProblem]
     placeholder_keys: set[KeyPath]
-    """The keys whose values were replaced by placeholders."""
+    """The paths of the keys whose values were replaced by placeholders. Keys that were only dropped are not listed."""
 
 
 def get_plugin_names(document: ConfigDocument) -> list[str]:

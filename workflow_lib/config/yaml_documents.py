@@ -62,7 +62,10 @@ class ConfigDocument:
         return next((self.locations[keys[:n]] for n in range(len(keys), -1, -1) if keys[:n] in self.locations), None)
 
     def merge(self, other: "ConfigDocument") -> None:
-        """Merges `other` into this document. Where both set a key, the value in `other` wins."""
+        """Merges `other` into this document. Where both set a key, the value in `other` wins.
+
+        Blocks are merged key by key, at every depth. A list is replaced as a whole.
+        """
         deep_update(self.content, other.content)
         self.locations |= other.locations
         self.problems += other.problems

@@ -57,14 +57,20 @@ class GarbageItem(NamedTuple):
 
 
 class RetainedPaths:
-    """Collects the paths that `gc` must keep. A kept folder is kept with all of its content."""
+    """Collects the paths that `gc` must keep. A kept folder is kept with all of its content.
+
+    A kept training is the exception: its damaged checkpoints can go, and on request those that `checkpoints` lacks.
+    """
 
     def __init__(self, layout: ResultsLayout) -> None:
         self.layout = layout
         self.paths: set[Path] = set()
         """The files and folders to keep, under `results` and in the store."""
         self.checkpoints: set[Path] = set()
-        """The resolved paths of the checkpoints that a run resumes from, or that the user keeps."""
+        """The resolved paths of the checkpoints that stay even with `gc --checkpoints`.
+
+        They are those that a run starts or resumes from, that the user keeps, or that another config's training has.
+        """
 
     def add_config(self, config: Config) -> None:
         """Keeps the downloads, shards, token caches, models and trainings that a config uses."""
@@ -98,7 +104,7 @@ class RetainedPaths:
             self._add_download(sha256)
 
     def add_inputs(self, snapshot: ConfigSnapshot) -> None:
-        """Keeps the raw files and models that lie under `results`, such as an old dataset's shards."""
+        """Keeps a config's raw files and local models if they lie under `results`, as an old dataset's shards may."""
         raw = (file.name for splits in snapshot.raw.values() for files in splits.values() for file in files)
         root = self.layout.root.resolve()
         for path in (Path(name).resolve() for name in [*raw, *snapshot.model_folders]):

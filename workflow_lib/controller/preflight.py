@@ -36,7 +36,10 @@ def _check_shards(snapshot: ConfigSnapshot, graph: JobGraph, digests: DigestCach
 
 
 def check_stores(snapshot: ConfigSnapshot) -> None:
-    """Raises `ShardlineError` if a run has a model but its store is gone. `train` would delete that only copy."""
+    """Raises `ShardlineError` if a run has a `model` folder, but the store that its plan names is gone.
+
+    The model is then the only copy of the training's result, and rerunning `train` would delete it.
+    """
     for run in snapshot.config.runs:
         if snapshot.layout.run(run).model.exists() and RunStore.for_run_if_planned(snapshot.layout, run):
             RunStore.for_run(snapshot.layout, run)

@@ -1,4 +1,7 @@
-"""Records each running controller, so that the next `snakemake` can recover if a controller is killed."""
+"""Records each running controller, so that the next `snakemake` can recover if a controller is killed.
+
+A controller is the `snakemake` process that schedules the jobs. "This folder" is its working directory.
+"""
 
 import atexit
 import socket
@@ -33,7 +36,10 @@ def read_controller_records() -> dict[Path, ControllerRecord]:
 
 
 def register_controller(slurm_job: str | None, submits: bool, snapshot: Path) -> None:
-    """Writes this process's record. The record is removed at exit, so only a kill leaves it behind."""
+    """Writes this process's record. The record is removed at exit, so only a kill leaves it behind.
+
+    `slurm_job` is the id of the SLURM job that the controller itself runs in, or None outside a job.
+    """
     process = ProcessIdentity.for_current_process(slurm_job)
     path = CONTROLLERS_DIR / f"{process.host}-{process.pid}.json"
     ControllerRecord(process=process, submits=submits, snapshot=snapshot).write(path)

@@ -16,7 +16,7 @@ from workflow_lib.training.upgrades import find_known_bugs
 
 
 def find_retrain_reasons(snapshot: ConfigSnapshot, run: str) -> Iterator[str]:
-    """Yields a clause for each fix that makes the run train again. A training by this release has none.
+    """Yields, as part of a sentence, each reason why a bug fix retrains the run. This release's trainings have none.
 
     The training is that of the model in the run's folder, or else the one that `plan` last chose for the run.
     """

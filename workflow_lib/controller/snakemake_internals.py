@@ -50,7 +50,7 @@ class WorkflowState:
         return bool(self._workflow.non_local_exec)
 
     def local_cores(self) -> int:
-        """Returns `--cores` for a local run, and 1 on a cluster, where the allocation decides."""
+        """Returns `--cores` in the main process of a local run. Returns 1 on a cluster, and inside any job."""
         return int(self._workflow.cores) if self._workflow.local_exec and self.is_main_process else 1
 
     def outputs(self) -> list[Path]:

@@ -25,9 +25,9 @@ from workflow_lib.training.steplog import read_step_log
 from workflow_lib.training.store import RunStore
 
 STAGES = ("convert", "validate", "encode", "analyze", "plan", "train", "predict", "score", "report")
-"""The stages that a status can name, in the order in which they run."""
+"""The Snakemake rules that a status can name, in the order in which they run. Others, such as `fetch`, are omitted."""
 EXPENSIVE_STAGES = ("convert", "encode", "train", "predict", "score")
-"""A message names only these stages, unless none of them would run."""
+"""`RunStatus.reason` names only these stages, unless none of them would run."""
 
 RunState = Literal["new", "prepared", "queued", "running", "stopped", "failed", "trained", "stale", "finished"]
 """Names where a run stands.
@@ -52,17 +52,17 @@ class RunStatus(FrozenModel):
     identity: str | None
     """The digest that names the training that was last planned for the run, or None if there is none."""
     step: int
-    """The last training step that was logged, or 0."""
+    """The highest training step that was logged, or 0. A resumed training may go back to an earlier checkpoint."""
     steps: int | None
     """The number of steps that the training is planned to take, or None if it is not planned."""
     reruns: list[str]
-    """The stages that the next `snakemake` would run for this run."""
+    """Those of `STAGES` that the next `snakemake` would run for this run or its datasets, even for the first time."""
     reason: str
     """Explains the state, and says what happens next. It is empty for a finished run."""
     corrections: list[str]
-    """The reasons why a training from an earlier release will be repeated."""
+    """Phrases that say which bug fixes make a training from an earlier release run again. Usually there are none."""
     older_code: str | None
-    """A notice, if the model was trained by other training code than is installed now."""
+    """A notice that the model was trained by other code than is installed now, or None. That alone retrains nothing."""
 
 
 def collect_run_statuses(configfiles: Sequence[Path]) -> list[RunStatus]:

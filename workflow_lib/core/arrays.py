@@ -25,5 +25,8 @@ class RaggedArray(NamedTuple):
 
 
 def concat_arrays(arrays: Iterable[Array], *row_shape: int, dtype: type = np.int64) -> Array:
-    """Concatenates arrays whose rows have `row_shape`. There may be no arrays, as on a rank with no samples."""
+    """Concatenates arrays whose rows have `row_shape`. There may be no arrays, as on a rank with no samples.
+
+    The result is cast to `dtype`, whatever the arrays' own is. With no arrays, its shape is `(0, *row_shape)`.
+    """
     return np.concatenate([np.empty((0, *row_shape), dtype=dtype), *arrays], dtype=dtype)

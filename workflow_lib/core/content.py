@@ -41,21 +41,30 @@ class RecordContent(ABC):
     @property
     @abstractmethod
     def input_key(self) -> str:
-        """Returns a string that identifies the model's input. `divide` puts records with equal keys in one split."""
+        """Returns a string that identifies the model's input. For text, it is what language modelling tokenizes.
+
+        A dataset's `divide` setting, which makes splits from one source, puts ungrouped records with equal keys in one.
+        """
 
     @property
     def num_chars(self) -> int:
-        """Returns the number of characters that a tokenizer will be given."""
+        """Returns the record's length in characters, which is checked against the limit on a record's size."""
         return len(self.input_key)
 
     @property
     def dedup_keys(self) -> tuple[str, str]:
-        """Returns two keys. A first key, of the input, in two splits is a leak. Equal second keys are duplicates."""
+        """Returns a key for leaks and a key for duplicates: by default, the input and the whole record with its labels.
+
+        Records in different splits with an equal first key are a leak. Records with an equal second key are duplicates.
+        """
         return self.input_key, canonical_json(self.to_json())
 
     @property
     def split_group(self) -> str | None:
-        """Returns the id of a larger unit, such as an episode, whose records must all stay in one split."""
+        """Returns the id of a larger unit, such as an episode, whose records must all stay in one split.
+
+        It takes the place of the dataset's `group_by`. It is None if the content belongs to no such unit.
+        """
         return None
 
     @property
@@ -102,7 +111,9 @@ class LabelledText(RecordContent):
 
     text: str
     text_pair: str | None
+    """The second text of a pair, such as the hypothesis for a premise, or None for a single text."""
     label: str
+    """The name of the class, and not its index in a model's outputs."""
 
     @property
     def input_key(self) -> str:
@@ -123,7 +134,7 @@ class Example(RecordContent):
     display_name = "inputs with targets"
 
     inputs: dict[str, str | list[str]]
-    """Maps each placeholder of the template to its text, or to a list of texts."""
+    """The record's text fields by lower-case name, for a template to use. A list may hold choices of answer."""
     targets: list[str]
     """The first target is trained on. In scoring, any of the targets counts as right."""
 

@@ -39,7 +39,8 @@ def digest_file(path: Path) -> str:
 def digest_source(path: Path, sidecar_files: Iterable[Path] = ()) -> str:
     """Returns one digest for a raw file or folder and its sidecar files, such as the images that a table names.
 
-    For a file without sidecar files, this is the file's plain SHA-256.
+    For a file without sidecar files, this is the file's plain SHA-256. A folder is not listed here: only the files
+    that are passed in `sidecar_files` count, with their paths relative to the folder.
     """
     file_digest = "" if path.is_dir() else digest_file(path)
     combined, is_alone = hashlib.sha256(file_digest.encode()), bool(file_digest)

@@ -32,6 +32,7 @@ class Findings(FrozenModel):
     """Lists the first few findings of each kind and counts them all, so that the report on a bad file stays short."""
 
     listed: list[Finding] = Field(default_factory=list)
+    """The first `MAX_LISTED_PER_KIND` findings of each kind, errors and warnings alike, in order of arrival."""
     totals: Counter[str] = Field(default_factory=Counter)
     """The number of findings of each kind, including those that are not listed."""
 

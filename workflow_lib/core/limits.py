@@ -12,12 +12,13 @@ MAX_RECORD_LINES = 1_000_000
 MAX_NESTING_DEPTH = 100
 """The most levels of lists and dicts in a JSON or YAML value."""
 MAX_MEDIA_BYTES = 200_000_000
-"""The largest size of one image, array or graph after decompression."""
+"""The most bytes in one image file, unpacked graph, member of a tar, or row of a Parquet or Arrow table."""
 MAX_IMAGE_PIXELS = 64_000_000
 """The largest width times height of one image."""
 MAX_COMPRESSION_RATIO = 1000
 """The highest ratio of decompressed to compressed bytes. The first `RATIO_EXEMPT_BYTES` of output do not count."""
 RATIO_EXEMPT_BYTES = 4_000_000
+"""The decompressed bytes that a file may yield on top of what `MAX_COMPRESSION_RATIO` allows."""
 MAX_CONFIG_BYTES = 10_000_000
 """The largest size of one YAML config file."""
 MAX_CONFIG_VALUES = 200_000

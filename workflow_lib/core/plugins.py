@@ -10,6 +10,7 @@ from importlib import metadata
 from workflow_lib.core.errors import ShardlineError
 
 ENTRY_POINT_GROUP = "shardline.plugins"
+"""The entry-point group in which an installed package declares a plugin, so that no config has to list it."""
 
 
 def import_plugins(names: Iterable[str]) -> None:

@@ -17,13 +17,14 @@ class ProcessIdentity(VersionedModel):
     """Identifies a process, so that another process on any node can tell whether it has died."""
 
     host: str
+    """The name from `socket.gethostname`, which may differ from SLURM's name for the node in `host_name`."""
     pid: int
     started: float
     """The start time in seconds since boot, which tells the process from a later one with the same pid."""
     job: str | None
     """The id of the SLURM job that the process runs in, if any."""
     job_started: str | None
-    """The start time of that job, which changes when the job is requeued."""
+    """The start time of that job in Unix seconds, which changes when the job is requeued. It is None outside a job."""
 
     @classmethod
     def for_current_process(cls, slurm_job_id: str | None) -> Self:

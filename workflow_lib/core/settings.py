@@ -11,6 +11,7 @@ from workflow_lib.core.errors import ShardlineError, did_you_mean
 from workflow_lib.core.files import atomic_write_text
 
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_.-]*"
+"""The regular expression, without anchors, for the name of a dataset or a run, and for wildcards that hold names."""
 Name = Annotated[str, StringConstraints(pattern=f"^{NAME_PATTERN}$")]
 """Defines the type of a name for a dataset or a run, which must be safe in paths and Snakemake wildcards."""
 

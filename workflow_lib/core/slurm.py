@@ -27,6 +27,7 @@ class SlurmJob(NamedTuple):
     comment: str
     """The job's `--comment`, by which Shardline tells which rule or controller the job belongs to."""
     workdir: Path
+    """The job's working directory, by which Shardline tells which project the job belongs to."""
 
 
 def run_command(*command: str, stdin: str | None = None, env: dict[str, str] | None = None) -> str:

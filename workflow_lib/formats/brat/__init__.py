@@ -23,7 +23,10 @@ class BratSettings(EntitySettings):
         return list_paired_files(paths, (TEXT_SUFFIX, ANN_SUFFIX), "brat needs both .txt and .ann, even an empty one.")
 
     def reader(self, path: Path, name: str) -> Reader[Any] | None:
-        """Returns the reader of a `.txt` file, or None for an `.ann` file, which is read along with its text."""
+        """Returns the reader of a `.txt` file, or None for an `.ann` file, which is read along with its text.
+
+        `name` is the file's name or URL as records and messages give it.
+        """
         from workflow_lib.formats.brat.reader import BratReader
 
         return None if path.suffix == ANN_SUFFIX else BratReader(path, name, self)
