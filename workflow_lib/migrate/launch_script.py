@@ -143,7 +143,10 @@ def translate_resources(t: ConfigTranslation, node_flags: str = "", gpu_flags: s
 
 
 def read_referenced_file(t: ConfigTranslation, script: ParsedScript, path: str) -> tuple[str, str] | None:
-    """Returns the location and text of a file that the script names, or None. A here-document wins over the disk."""
+    """Returns the location and text of a file that the script names, or None. A here-document wins over the disk.
+
+    The location is the script's `file:line` for a here-document, and else the file's path. None means no such file.
+    """
     for name, (line, text) in script.heredoc_files.items():
         if os.path.normpath(name) == os.path.normpath(path):
             return f"{t.request.source}:{line}", text

@@ -100,7 +100,10 @@ def translate_v1_datasets(t: ConfigTranslation) -> bool:
 
 
 def check_message_tags(t: ConfigTranslation, prefix: str) -> None:
-    """Marks `role_tag` and `content_tag` under `prefix` as unsupported, unless Shardline reads the keys they name."""
+    """Marks `role_tag` and `content_tag` under `prefix` as unsupported, unless Shardline reads the keys they name.
+
+    In the source, those two settings name the keys under which a chat message has its role and its text.
+    """
     why = "messages need `role` or `from`, and `content` or `value`"
     t.support_only(prefix_keys(prefix, "role_tag content_tag"), ("role", "from", "content", "value"), why)
 

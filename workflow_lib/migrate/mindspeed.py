@@ -73,6 +73,7 @@ def translate_fsdp_plan(t: ConfigTranslation, to_source_key: Callable[[str], str
     """Translates FSDP2's wrapping, precision and offload settings.
 
     `to_source_key` maps a name in MindSpeed-MM's `fsdp_plan` block to the key that this source has for the setting.
+    Megatron scripts use this function too, and have those settings under `fsdp2.`.
     """
     t.map_setting(to_source_key("apply_modules"), "parallel.wrap", to_str_list, [])
     t.map_setting(to_source_key("param_dtype"), "training.precision", one_of(_PRECISIONS), "fp32")

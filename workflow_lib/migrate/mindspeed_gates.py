@@ -26,7 +26,9 @@ def run_mindspeed_gates(
 ) -> Iterator[GateResult]:
     """Yields a result for each gate of the checklist. Gates that need MindSpeed itself are reported as not run.
 
-    `content` is the exported config. G2 and G4 reuse the results in `shardline_gates`, and any `problems` fail G5.
+    `content` is the exported MindSpeed-MM config. `shardline_gates` has the results of `shardline check` on the run,
+    by category, which G2 and G4 reuse. `problems` are messages about what is invalid in the run or cannot be exported,
+    and any of them fails G5.
     """
     written = {".".join(keys): value for keys, value in iter_leaves(content) if value not in (None, [])}
     plugins = written.get("training.plugin", [])

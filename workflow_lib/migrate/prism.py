@@ -18,6 +18,8 @@ def translate_prism(t: ConfigTranslation, content: dict[str, Any]) -> None:
 
     PRISM normalises weights over all chosen datasets, so each Shardline group lists datasets, never other groups.
     A run is added only if the user gave `--model`.
+
+    A Shardline group is an entry of the config's `groups`: a named mixture that maps datasets to their weights.
     """
     root = t.use_dataset_override("") or t.get_value("daos.mount_base", default="")
     groups = {

@@ -26,17 +26,17 @@ class MigrationRequest:
     ranks: int | None = None
     """The number of GPUs that the source ran on. It wins over the source's own number."""
     run: str | None = None
-    """The run to export, if the source is a Shardline config."""
+    """The name of the run to export, if the source is a Shardline config. None means the config's only run."""
     to_mindspeed: bool = False
     """Whether to write MindSpeed-MM's YAML instead of Shardline's. The next four fields apply only then."""
     model_id: str | None = None
-    """The name under which the user's MindSpeed-MM plugin registers the model."""
+    """The name under which the user's MindSpeed-MM plugin registers the model. None keeps the source's, if any."""
     dataset_type: str | None = None
-    """The name under which the user's MindSpeed-MM plugin registers the dataset."""
+    """The name under which the user's MindSpeed-MM plugin registers the dataset. None keeps the source's, if any."""
     plugins: list[str] = field(default_factory=list)
-    """The packages that MindSpeed-MM imports to register those two."""
+    """The packages that MindSpeed-MM imports to register `model_id` and `dataset_type`. Empty keeps the source's."""
     collator: str | None = None
-    """The name of MindSpeed-MM's collator. By default it is `model_id`."""
+    """The name of MindSpeed-MM's collator. None keeps the source's, or else takes `model_id`."""
     without: list[str] = field(default_factory=list)
     """Names or glob patterns of the unsupported settings that the user accepts losing."""
     script_cwd: str = ""

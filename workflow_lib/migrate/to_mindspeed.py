@@ -50,6 +50,7 @@ class MindSpeedConfigBuilder:
     """Builds MindSpeed-MM's config for one run. The constructor does the work, and leaves the result in `content`.
 
     `layer_pattern` matches the model's transformer layers, such as `model.layers.{*}`, or is None if unknown.
+    `request` supplies only the names that a Shardline run lacks: `model_id`, `dataset_type`, `plugins` and `collator`.
     """
 
     def __init__(self, config: Config, run_name: str, request: MigrationRequest, layer_pattern: str | None) -> None:
@@ -72,7 +73,10 @@ class MindSpeedConfigBuilder:
                 self._set(target, values[key], key)
 
     def get_outcome(self, key: str) -> MappingOutcome:
-        """Returns what became of a dotted key of the run or of `datasets`, or else of the nearest block around it."""
+        """Returns what became of a dotted key of the run or of `datasets`, or else of the nearest block around it.
+
+        The outcome's `targets` are MindSpeed-MM's keys. A key that the export does not know is unsupported.
+        """
         scopes = [key.rsplit(".", depth)[0] for depth in range(key.count(".") + 1)]
         if outcome := next((self._outcomes[scope] for scope in scopes if scope in self._outcomes), None):
             return outcome

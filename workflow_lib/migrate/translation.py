@@ -37,9 +37,12 @@ ALL_LAYERS_PATTERN = "*.{*}"
 UNKNOWN_RANKS_WARNING = (
     "one rank is assumed: the source gives no number of ranks, which the global batch depends on, so give --ranks"
 )
+"""The reason for a guess of one rank. It also goes into `ConfigTranslation.assumptions`."""
 UNKNOWN_SETTING_REASON = "`migrate` does not know this setting"
+"""The reason why a setting that no translator gave a status is unsupported."""
 PERFORMANCE_ONLY_REASON = "only speed or memory is affected, not the result"
 REMOTE_CODE_REASON = "a model's custom code is never run; an architecture that transformers has needs none"
+"""The reason why `trust_remote_code: true` is unsupported."""
 
 _MUTUALLY_EXCLUSIVE_KEYS = [
     {"training.max_steps", "training.epochs"},
@@ -53,11 +56,15 @@ class SourceSetting(NamedTuple):
 
     name: str
     value: Any
+    """The value before any conversion. A script's flag has a string, a list of strings, or True if it stands alone."""
     location: str
 
 
 class MappingOutcome(NamedTuple):
-    """Says what became of one setting: its status, the dotted keys that it was written to, and the reason."""
+    """Says what became of one setting: its status, the dotted keys that it was written to, and the reason.
+
+    `targets` are keys of the config that is being written, Shardline's or MindSpeed-MM's. `why` may be empty.
+    """
 
     status: MappingStatus
     targets: list[str]
@@ -67,7 +74,9 @@ class MappingOutcome(NamedTuple):
 class MappingRow(NamedTuple):
     """Holds one row of the mapping table. `place` is a `file:line`, or "default" for a source tool's default.
 
-    `targets` are the dotted keys that the setting was written to, and `why` explains its status.
+    `name` is the setting as the source spells it, and `value` is its value there, formatted for display. `targets` are
+    the dotted keys that the setting was written to, and `why` explains its status. A value from the command line, such
+    as `--set`, may also get a row whose `place` is "default".
     """
 
     name: str
@@ -89,23 +98,28 @@ class ConfigTranslation:
 
     def __init__(self, request: MigrationRequest) -> None:
         self.request = request
+        """The user's options. Reading a launch script replaces them by a copy that has `script_cwd` set."""
         self.run_name = sanitize_name(request.source.stem)
+        """The name that `run` gets in the written config: the source file's stem, or the name of an exported run."""
         self.settings: dict[str, SourceSetting] = {}
         """The source's settings by normalised key, such as `max_epochs` or `sbatch.nodes`."""
         self.config: dict[str, Any] = {"datasets": {}}
-        """The Shardline config, apart from the run."""
+        """The Shardline config's top-level blocks, such as `datasets`. `run` is added under `runs` at the end."""
         self.run: dict[str, Any] = {}
         """The settings of the one run that is being built, as nested blocks."""
         self.errors: list[str] = []
         """Problems that fail the migration, and that the user cannot accept with `--without`."""
         self.keys_with_errors: set[str] = set()
-        """The keys of the settings that `errors` already reports."""
+        """The keys in `settings` that `errors` already reports, so that they are not also reported as lost."""
         self.assumptions: list[str] = []
         """Guesses, and lost defaults of the source's tool, that the user is warned about."""
         self.sequence_parallel_size = 1
         """The number of ranks that shared each sample in the source, and so added nothing to the global batch."""
         self.mindspeed_keys: dict[str, str] = {}
-        """Maps each setting that MindSpeed-MM also has to its dotted key in MindSpeed-MM's YAML."""
+        """Maps a key of `settings` to the same setting's dotted key in MindSpeed-MM's YAML, if it has one.
+
+        An export to MindSpeed-MM copies such a setting from the source, even if Shardline does not support it.
+        """
         self._outcomes: dict[str, MappingOutcome] = {}
         self._default_rows: list[MappingRow] = []
         self._used_dataset_overrides: set[str] = set()
@@ -147,8 +161,9 @@ class ConfigTranslation:
     def get_value(self, keys: str, convert: ValueConverter = to_str, default: Any = None) -> Any:
         """Returns the converted value of the first key that has a usable value, or else `default`.
 
-        A key that is null or "auto" is marked as not needed. A key that `convert` rejects is marked as unsupported,
-        and is also added to `errors` unless `convert` raised `UnsupportedValueError`.
+        A null value is marked as not needed, and so is "auto" unless `convert` is `to_str`. A key that `convert`
+        rejects is marked as unsupported, and is also added to `errors` unless `convert` raised `UnsupportedValueError`.
+        A usable key gets no status here.
         """
         for key in (key for key in keys.split() if key in self.settings):
             name, value, location = self.settings[key]
@@ -261,7 +276,7 @@ class ConfigTranslation:
     # Settings that most sources have
 
     def set_model(self, keys: str) -> None:
-        """Sets `model.name` from `--model`, or else from `keys`."""
+        """Sets `model.name` from `--model`, or else from `keys`, which may be empty. With neither, nothing is set."""
         if self.request.model:  # a script's `cd` does not apply to the user's path
             path = replace(self.request, script_cwd="").resolve_path(self.request.model)
             self.set_target("model.name", path, keys if self.has_any(keys) else "--model", "--model is used")
@@ -271,7 +286,8 @@ class ConfigTranslation:
     def infer_ranks(self, num_source_ranks: int | None = None, source_keys: str = "") -> None:
         """Sets the nodes and ranks per node, for a source that leaves the number of GPUs to its launcher.
 
-        `--ranks` wins, then a layout that is already set, then `num_source_ranks`. Otherwise one rank is assumed.
+        `--ranks` wins, then a `parallel.nodes` that is already set, then `num_source_ranks`: the total over all nodes
+        that the settings `source_keys` give. Otherwise one rank is assumed.
         """
         if "nodes" in self.run.get("parallel", {}) and not self.request.ranks:
             return
@@ -293,7 +309,11 @@ class ConfigTranslation:
         return max(1, int(world_size // max(model_ranks * self.sequence_parallel_size, 1)))
 
     def set_batch_sizes(self, micro_keys: str, micro_default: int, accum_keys: str, global_keys: str = "") -> int:
-        """Sets the micro-batch and global batch sizes. Returns the number of gradient accumulation steps."""
+        """Sets the micro-batch and global batch sizes. Returns the number of gradient accumulation steps.
+
+        The global batch is the value of `global_keys`, or else micro-batch x `data_parallel_size` x accumulation steps,
+        so the parallel settings must be translated first.
+        """
         micro = self.map_setting(micro_keys, "batching.micro_batch_size", to_int, micro_default)
         accum, ranks = self.get_value(accum_keys, to_int, 1), self.data_parallel_size
         if total := self.get_value(global_keys, to_int):
@@ -329,6 +349,9 @@ class ConfigTranslation:
         `--dataset name=PATH` replaces the train split. If this is the only dataset, a bare `--dataset PATH` and
         `--dataset SPLIT=PATH` apply too. Without a `format` in `settings`, the format is guessed from the first file.
         Empty splits and settings are left out.
+
+        `splits` maps a split's name to a path, a list of paths or a hub reference. `settings` are the dataset's other
+        keys in the Shardline config.
         """
         takes_unnamed = is_only_dataset and "" not in self._used_dataset_overrides
         source_name, name = name, make_unique_name(name, self.config["datasets"])

@@ -20,7 +20,10 @@ LogitsTransform = Callable[[Tensor], Tensor]
 
 
 class LabelScores(NamedTuple):
-    """Holds, for each label, its log-probability and whether it is the model's most likely token."""
+    """Holds, for each label, its log-probability and whether it is the model's most likely token.
+
+    Both tensors have the shape (labels,). `log_probs` is in fp32 and has a gradient, and `is_argmax` is boolean.
+    """
 
     log_probs: Tensor
     is_argmax: Tensor
@@ -33,6 +36,8 @@ def score_labels(
 
     The logits in those outputs are a dummy. The model's usual forward pass runs and calls the LM head once, as ZeRO-3
     and FSDP expect of every rank.
+
+    The output at `positions[i]` must predict the token id `labels[i]`. Nothing is shifted here for a causal model.
     """
     lm_head, captured = model.get_output_embeddings(), []
 
@@ -58,7 +63,10 @@ def score_labels(
 
 @torch.no_grad()
 def check_chunked_lm_head(model: PreTrainedModel, name: str) -> None:
-    """Raises unless `score_labels` agrees with the model's logits, which some models transform in unknown ways."""
+    """Raises unless `score_labels` agrees with the model's logits, which some models transform in unknown ways.
+
+    `name` is the model's name in the error message.
+    """
     ids = torch.arange(5, 13, device=model.device)[None]
     inputs = {"input_ids": ids} | ({"decoder_input_ids": ids} if model.config.is_encoder_decoder else {})
     outputs = model(**inputs)

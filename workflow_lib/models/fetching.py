@@ -40,10 +40,10 @@ def fetch_weights(
 ) -> WeightsMetadata:
     """Puts a model's config and weights, any vision model and their metadata in `target`, and returns the metadata.
 
-    `get_pin_path` maps a source's `revision_slug` to the file that pins its hub commit. If the source is another run,
-    `trained_model_dir` is the folder of that run's exported model.
+    `get_pin_path` maps a source's `revision_slug` to the file that pins its hub commit. The first fetch from the hub
+    writes that file, and later fetches use its commit.
 
-    The first fetch from the hub writes that file, and later fetches use its commit.
+    If the source is another run, `trained_model_dir` is the folder of that run's exported model. Otherwise it is None.
     """
     with atomic_folder(target) as folder:
         commit, config = _fetch_model_files(source, folder, get_pin_path(source.revision_slug), trained_model_dir)
@@ -134,7 +134,8 @@ def require_safetensors(name: str, paths: list[Path]) -> None:
 def _describe_vision_model(folder: Path, name: str, config_keys: list[str]) -> dict[str, Any]:
     """Returns a vision model's config and image processor settings, as its files give them.
 
-    The defaults of the installed transformers are left out, since the result goes into a run's identity.
+    The defaults of the installed transformers are left out, since the result goes into the digest that identifies a
+    training.
     """
     if not (folder / "preprocessor_config.json").is_file():
         raise ShardlineError(f"'{name}' has no preprocessor_config.json. Name a vision model in task.image.model.")
@@ -188,7 +189,8 @@ def load_tokenizer(folder: Path | str, name: str) -> Any:
 def build_tokenizer_metadata(tokenizer: Any, stop_tokens: list[str], name: str, **fields: Any) -> TokenizerMetadata:
     """Describes a transformers tokenizer's size, special tokens and chat template.
 
-    `stop_tokens` end a reply, and are empty unless the tokenizer is prepared for chat. `fields` go into the result.
+    `stop_tokens` end a reply, and are empty unless the tokenizer is prepared for chat. `name` is the tokenizer's
+    name in messages. `fields` are further fields of `TokenizerMetadata`, such as `commit`.
     """
     backend = tokenizer.backend_tokenizer
     unknown_id = next(token for token in (tokenizer.unk_token_id, tokenizer.eos_token_id, 0) if token is not None)

@@ -22,7 +22,10 @@ TOKENIZER_FILES = ["config.json", "tokenizer*", "chat_template.*", *_VOCABULARY_
 """Glob patterns of the files that are fetched for a tokenizer."""
 
 REAL_MODEL_TYPE_KEY = "shardline_model_type"
-"""The config key for the real `model_type` of an export that has a placeholder, so that transformers refuses it."""
+"""The key of config.json that holds an exported model's real `model_type`, where `model_type` itself is a placeholder.
+
+The placeholder makes plain transformers refuse a model that it would run wrongly.
+"""
 _ROBERTA_TYPES = ("roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet", "longformer", "data2vec-text")
 """The model types whose positions start at 2."""
 
@@ -59,7 +62,10 @@ def list_model_files(folder: Path, patterns: list[str] = WEIGHT_FILES + TOKENIZE
 
 
 def read_weight_shapes(folder: Path, weights: WeightsMetadata) -> Iterator[tuple[str, list[int]]]:
-    """Yields the name and shape of every stored tensor, reading only the headers of the safetensors files."""
+    """Yields the name and shape of every stored tensor, reading only the headers of the safetensors files.
+
+    `folder` is the fetched folder that `weights` describes. The tensors of a vision model in it are included.
+    """
     for name in (name for name in weights.files if name.endswith(".safetensors")):
         try:
             with safe_open(folder / name, "numpy") as file:
@@ -83,7 +89,10 @@ def get_max_sequence_length(config: dict[str, Any], tokenizer_limit: int | None)
 def find_incompatible_settings(
     model: ModelSettings, weights: WeightsMetadata, tokenizer: TokenizerMetadata, cutoff_len: int
 ) -> Iterator[tuple[str, str]]:
-    """Yields the config key and a message for each setting of a run that does not fit its model or tokenizer."""
+    """Yields the config key and a message for each setting of a run that does not fit its model or tokenizer.
+
+    The key is relative to the run, and the message continues a sentence that starts with the key, as in "is 512, ...".
+    """
     for key in model.overrides:
         if key not in weights.config:
             hint = did_you_mean(key, weights.config)

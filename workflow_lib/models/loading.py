@@ -22,10 +22,11 @@ class ModelLoader:
     """Builds transformers models from one folder of fetched weights."""
 
     folder: Path
+    """The folder with config.json and the safetensors files: a fetched base model, or a model that a run exported."""
     overrides: dict[str, Any] = field(default_factory=dict)
     """Values that replace those in the model's config."""
     meta_init: bool = False
-    """Whether parameters are created on the meta device, with no weights read."""
+    """Whether parameters are created on the meta device, with no weights read. It wins over `random_init`."""
     tokenizer: TokenizerMetadata | None = None
     """If given, the embeddings grow to this tokenizer's vocabulary, and generation ends at its stop tokens."""
     random_init: bool = False
@@ -34,7 +35,8 @@ class ModelLoader:
     def load(self, auto_class: Any, **head_config: Any) -> PreTrainedModel:
         """Returns the model in fp32, as built by `auto_class`, with `head_config` added to its config.
 
-        It also turns off transformers' warnings and progress bars for the whole process.
+        `head_config` has the task's config values, such as `id2label`. Unlike `overrides`, they may be new keys.
+        This method also turns off transformers' warnings and progress bars for the whole process.
         """
         transformers_logging.set_verbosity_error()
         transformers_logging.disable_progress_bar()

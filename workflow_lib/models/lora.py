@@ -19,7 +19,8 @@ def add_lora(model: PreTrainedModel, settings: LoraSettings, *, train_head: bool
 
     All other weights are frozen, except trainable towers and, if asked for, the head and the embeddings.
 
-    Towers are the modules that encode images, time series or graphs for the language model.
+    Towers are the modules that encode images, time series or graphs for the language model. The head is every weight
+    outside the towers and the base model, and also the pooler. The embeddings are those of the input and the output.
     """
     targets = select_modules(model, settings.targets or ["*.{*}.*"], "training.lora.targets")
     if not settings.targets:

@@ -72,7 +72,10 @@ def apply_activation_checkpointing(model: nn.Module, patterns: Iterable[str]) ->
 
 
 def select_fsdp_units(model: nn.Module, patterns: Iterable[str] | None) -> list[nn.Module]:
-    """Returns the modules that FSDP wraps, children before parents as it requires. With no patterns, the layers."""
+    """Returns the modules that FSDP wraps, children before parents as it requires.
+
+    If `patterns` is None, they are the model's layers. Empty `patterns` select no module.
+    """
     if patterns is None:
         return list(find_layer_list(model)[1])
     return list(reversed(select_callable_modules(model, patterns, "parallel.wrap").values()))

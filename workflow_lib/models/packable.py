@@ -21,7 +21,10 @@ _UNSUPPORTED_ATTENTION = {
 
 
 def explain_unpackable(config: dict[str, Any], max_length: int) -> str | None:
-    """Returns why this model needs padding for samples of up to `max_length` tokens, or None if it can pack them."""
+    """Returns why this model needs padding for samples of up to `max_length` tokens, or None if it can pack them.
+
+    `config` is the model's transformers config as a dict. A model type outside `PACKABLE_TYPES` always gets a reason.
+    """
     reason = explain_unsupported_attention(config, max_length)
     if reason or config["model_type"] in PACKABLE_TYPES:
         return reason
@@ -29,7 +32,10 @@ def explain_unpackable(config: dict[str, Any], max_length: int) -> str | None:
 
 
 def explain_unsupported_attention(config: dict[str, Any], max_length: int) -> str | None:
-    """Returns the feature of the model's attention that packed attention is known to lack, or None."""
+    """Returns the feature of the model's attention that packed attention is known to lack, or None.
+
+    None does not mean that the model can be packed: `explain_unpackable` decides that.
+    """
     if config.get("attn_logit_softcapping"):
         return "its attention scores have a soft cap"
     window = config.get("sliding_window")

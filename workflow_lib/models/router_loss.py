@@ -36,7 +36,10 @@ class RouterLoss:
     experts_per_token: int
 
     def count_tokens_per_expert(self, router_logits: Sequence[Tensor], token_mask: Tensor) -> Tensor:
-        """Counts the tokens routed to each expert, over all layers. `token_mask` is False for padding."""
+        """Counts the tokens routed to each expert, over all layers.
+
+        `router_logits` has a (tokens, experts) tensor for each layer. `token_mask` is flat, and is 0 for padding.
+        """
         counts = torch.zeros(router_logits[0].shape[-1], dtype=torch.int64, device=token_mask.device)
         for logits in router_logits:
             experts = logits.softmax(-1).topk(self.experts_per_token).indices
@@ -52,7 +55,10 @@ class RouterLoss:
 
     @torch.no_grad()
     def check_matches_model(self, model: PreTrainedModel, name: str) -> None:
-        """Raises unless this loss equals the `aux_loss` that the model itself computes for a few tokens."""
+        """Raises unless this loss equals the `aux_loss` that the model itself computes for a few tokens.
+
+        `name` is the model's name in the error message.
+        """
         ids = torch.arange(5, 13, device=model.device)
         outputs, mask = model(input_ids=ids[None], output_router_logits=True), torch.ones_like(ids, dtype=torch.bool)
         logits = outputs.get("router_logits")

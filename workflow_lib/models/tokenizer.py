@@ -43,7 +43,10 @@ def decode(tokenizer: Tokenizer, ids: Sequence[int]) -> str:
 
 
 class TokenizedText(NamedTuple):
-    """Holds, for each token of a text, its id, its start and end in characters, and the index of its word."""
+    """Holds, for each token of a text, its id, its start and end in characters, and the index of its word.
+
+    An end is exclusive. The words are those of the tokenizer's pre-tokenizer, and None marks a token that is in none.
+    """
 
     ids: list[int]
     offsets: list[tuple[int, int]]

@@ -44,7 +44,10 @@ class GalleryItem(NamedTuple):
 
 
 def iter_gallery_items(shard_dir: Path, predictions: Path | None) -> Iterator[GalleryItem]:
-    """Yields items for records that are evenly spaced through a split's first shard, or nothing for a text dataset."""
+    """Yields items for records that are evenly spaced through a split's first shard, or nothing for a text dataset.
+
+    `predictions` is the file of a run's predictions for that split, or None if there are none, as for training data.
+    """
     manifest = Manifest.read(shard_dir / MANIFEST_FILE)
     shard, num_records = shard_dir / manifest.shards[0].name, manifest.shards[0].samples
     chosen = slice(0, num_records, -(-num_records // NUM_GALLERY_ITEMS))

@@ -18,7 +18,7 @@ from workflow_lib.scoring.resampling import SignificanceResult, holm_correction
 from workflow_lib.scoring.scorecard import WITHOUT_LEAKS_SUFFIX, SplitScores, compare_scores
 
 MAX_VARIANTS_FOR_ALL_PAIRS = 5
-"""With more variants than this, each is tested only against the first."""
+"""If more variants than this have scores on a split, each is tested only against the first in the leaderboard."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class VariantResults:
     """Holds the results of runs that differ only in their seed, which form one row of a leaderboard."""
 
     name: str
+    """The row's label: the variant's name in its sweep, or else its runs' names."""
     sweep: str | None
     """The name of the variant's sweep, or None if it is in none."""
     ranking_split: str
@@ -65,8 +66,10 @@ class PairedTest(NamedTuple):
     split: str
     """The split, as `dataset/split`."""
     variant_a: str
+    """The name of the variant that comes earlier in the leaderboard."""
     variant_b: str
     result: SignificanceResult
+    """The test's outcome. Its `difference` is the score of `variant_a` minus that of `variant_b`."""
     adjusted_p: float
     """The p-value after Holm's correction for all tests on this split."""
 
@@ -76,6 +79,7 @@ class Leaderboard:
     """Holds one comparison table: the variants of a sweep, or the other runs of one task."""
 
     title: str
+    """The table's heading, "Sweep NAME" or "Task KIND"."""
     variants: list[VariantResults]
     """The rows, best first if there are `ranking_splits`, and otherwise in the config's order."""
     ranking_splits: list[str]

@@ -54,7 +54,10 @@ def plot_lengths(analysis: LengthAnalysis) -> str:
 
 
 def plot_training(steps: LogRecords) -> str:
-    """Plots the loss, the learning rate and the throughput over the steps."""
+    """Plots the loss, the learning rate and the throughput over the steps.
+
+    Each line of `steps` has one optimizer step's `loss`, `learning_rate`, `tokens` and `seconds`.
+    """
     figure, (loss, rate, speed) = _create_figure("Loss", "Learning rate", "Tokens a second")
     loss.plot(*_downsample_curve(steps, "loss", MAX_POINTS), alpha=0.3, linewidth=0.8)
     loss.plot(*_downsample_curve(steps, "loss", SMOOTHED_POINTS), color="C0")

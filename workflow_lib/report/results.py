@@ -19,7 +19,11 @@ from workflow_lib.training.store import RunStore
 
 
 class RunResults:
-    """Gives access to one scored run's results. Each file is read when it is first needed."""
+    """Gives access to one scored run's results. Each file is read when it is first needed.
+
+    `name` is the run's name in the config, and `paths` locates the files in the run's folder. `task_kind` is the run's
+    `task.kind`, and `scorer` is that task's scorer, which here only picks values out of stored metrics.
+    """
 
     def __init__(self, name: str, layout: ResultsLayout, task: TaskSettings) -> None:
         self.name, self.paths, self._layout = name, layout.run(name), layout
@@ -27,17 +31,20 @@ class RunResults:
 
     @cached_property
     def provenance(self) -> Provenance:
-        """The provenance of the run's final model."""
+        """The record of how the run's final model was made: its config, its data and the trainings before it."""
         return Provenance.read(self.paths.model / PROVENANCE_FILE)
 
     @cached_property
     def scorecard(self) -> Scorecard:
-        """The held-out scores and their warnings, from the store."""
+        """The stored summary metrics of each held-out split, their warnings, and the sums that paired tests need."""
         return Scorecard.read(RunStore.for_run(self._layout, self.name).scores_path(self.name))
 
     @cached_property
     def validation_log(self) -> list[dict[str, Any]]:
-        """The lines of validation.jsonl, one for each validation during training."""
+        """The lines of validation.jsonl, one for each validation during training.
+
+        A line has the `step`, the digest of the validation `data`, the number of `samples`, and each metric by name.
+        """
         return list(read_step_log(self.paths.validation_log))
 
     @cached_property
@@ -52,17 +59,20 @@ class RunResults:
 
     @cached_property
     def step_log(self) -> list[dict[str, Any]]:
-        """The lines of steps.jsonl, one for each optimizer step."""
+        """The lines of steps.jsonl, one for each optimizer step.
+
+        Among a line's keys are `step`, the mean `loss`, `learning_rate`, `seconds`, and the `tokens` of all ranks.
+        """
         return list(read_step_log(self.paths.step_log))
 
     @property
     def train_seconds(self) -> float:
-        """The total time that the step log records for the steps."""
+        """The wall-clock time of the training steps together, without validations, saves and lost steps."""
         return float(sum(step["seconds"] for step in self.step_log))
 
     @property
     def tokens_per_second(self) -> float:
-        """The training throughput of all ranks together, or 0 if no step was trained."""
+        """The tokens that all ranks together trained on in a second, without padding, or 0 if no step was trained."""
         return sum(step["tokens"] for step in self.step_log) / self.train_seconds if self.step_log else 0
 
     @property

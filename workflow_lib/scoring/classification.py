@@ -7,7 +7,10 @@ from workflow_lib.scoring.label_counts import LabelCounts
 
 
 def compute_classification_metrics(pairs: Iterable[tuple[str, str]]) -> dict[str, Any]:
-    """Returns accuracy, macro F1 and per-label scores for (gold, predicted) pairs, over the labels of either side."""
+    """Returns accuracy, macro F1 and per-label scores for (gold, predicted) pairs, over the labels of either side.
+
+    The keys are `accuracy`, `macro_f1`, `support` (the number of pairs) and `by_label`. Scores run from 0 to 1.
+    """
     counts = LabelCounts()
     for gold, predicted in pairs:
         counts.gold[gold] += 1

@@ -22,7 +22,9 @@ class EntityPrediction(NamedTuple):
     """Pairs a gold record with the entities that were predicted for its text."""
 
     gold: Record
+    """The record whose `content` is a `TaggedText` with the true entities."""
     predicted: TaggedText
+    """The same text with the predicted entities. Its spans count the same words as the gold's."""
 
 
 class _GroupedCounts(LabelCounts):
@@ -45,6 +47,9 @@ def compute_entity_metrics(pairs: Iterable[EntityPrediction]) -> dict[str, Any]:
     """Returns each mode's micro, macro and per-type scores and F1 interval, and the settings of the bootstrap.
 
     The bootstrap resamples records, and draws those that share a `group` together.
+
+    The keys are the three modes and `bootstrap`. A mode's micro scores are its top-level `precision`, `recall` and
+    `f1`, from 0 to 1. `f1_interval` has the two ends of that F1's 95% interval, or is None with under two groups.
     """
     modes = _count_matches(pairs)
     scores = {
@@ -102,6 +107,7 @@ def check_entity_types_overlap(
 ) -> None:
     """Raises if two non-empty sets of entity types share no type, since F1 would be 0 whatever was predicted.
 
+    `known` has the types that can be predicted: those of a model, of its training data, or of a file of predictions.
     `gold_name` and `known_name` say in the message where each set comes from.
     """
     if gold and known and set(gold).isdisjoint(known):

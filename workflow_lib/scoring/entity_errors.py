@@ -53,7 +53,8 @@ def match_spans(gold: Iterable[Span], predicted: Iterable[Span]) -> Iterator[Spa
 def analyze_entity_errors(pairs: Iterable[EntityPrediction], train_texts: Iterable[TaggedText]) -> dict[str, Any]:
     """Returns the count of each kind of match, the confusion matrix of types, and examples of each kind of error.
 
-    `novelty` scores the entities whose text is an entity in `train_texts` apart from the other entities.
+    `novelty` scores the entities whose text is an entity in `train_texts` (`seen`) apart from the others (`unseen`).
+    It is empty if `train_texts` has no entity. `confusion` is keyed by the gold type, and then by the predicted type.
     """
     known = {_normalized_mention(text, span) for text in train_texts for span in text.spans}
     kinds, confusion = Counter(dict.fromkeys(("correct", *ERROR_KINDS), 0)), Counter[tuple[str, str]]()

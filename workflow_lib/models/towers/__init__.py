@@ -20,7 +20,7 @@ class ImageTowerSettings(Settings):
     """The config's `task.image` block, which describes the image encoder."""
 
     model: str | None = None
-    """A Hugging Face vision model, or a folder. Not needed where `model.name` has an image encoder already."""
+    """A Hugging Face vision model, or a folder. Not needed if Shardline trained `model.name` with images."""
     revision: str | None = None
     """A hub branch, tag or commit of the vision model."""
     pretrained: bool = True

@@ -30,7 +30,11 @@ def _to_module_dtype(values: Tensor, module: nn.Module) -> Tensor:
 
 
 class ImageTower(nn.Module):
-    """Encodes images with a transformers vision model, which starts from random weights if `weights_dir` is None."""
+    """Encodes images with a transformers vision model, which starts from random weights if `weights_dir` is None.
+
+    In `tower_config`, `config` is the vision model's config as a dict, and `size` is the side of an image in pixels,
+    or None for the processor's own. `hidden_size` is the language model's.
+    """
 
     def __init__(self, tower_config: Mapping[str, Any], hidden_size: int, weights_dir: Path | None) -> None:
         super().__init__()
@@ -109,7 +113,8 @@ class FeatureTower(nn.Module):
     def forward(self, features: Tensor, pooled: Tensor, counts: Tensor, edges: Tensor | None = None) -> Tensor:
         """Returns an embedding for each token. Token i is the mean of the next `counts[i]` rows that `pooled` lists.
 
-        `edges` has a graph's pairs of node indices, as (edges, 2), and is None for a series.
+        `features` has the rows of all series or graphs of a micro-batch, end to end, and `pooled` has indices of those
+        rows. `edges` has the graphs' pairs of row indices, as (edges, 2), and is None for a series.
         """
         states = self.encoder(features, edges)
         token_indices = torch.repeat_interleave(counts, output_size=len(pooled))
@@ -134,7 +139,9 @@ def add_towers(
 ) -> None:
     """Builds a tower for each entry of `tower_configs`, and adds them to the model as one submodule.
 
-    The towers that are named in `saved_towers` load their weights from the model's files in `source`.
+    The keys are among `image`, `series`, `graph`, `pose` and `action`. The towers that are named in `saved_towers` load
+    their weights from the model's files in `source`. The others start from random weights, except a pretrained image
+    encoder, which loads the fetched vision model.
 
     The entry `action` is no encoder, but an MLP that maps the model's last hidden state to a robot's action.
     """
@@ -161,7 +168,10 @@ def add_towers(
 
 
 def freeze_parts(model: PreTrainedModel, parts: Collection[str]) -> None:
-    """Freezes the named parts of the model: `language_model`, every tower's `encoder`, or every tower's `projector`."""
+    """Freezes the named parts of the model: `language_model`, every tower's `encoder`, or every tower's `projector`.
+
+    The pose tower counts as a projector. The `action` MLP is in none of the parts, and so is never frozen here.
+    """
     for name, weight in model.named_parameters():
         top_level, *below = name.split(".")
         if (below[1] if top_level == TOWERS_MODULE_NAME else "language_model") in parts:
