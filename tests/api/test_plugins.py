@@ -14,7 +14,7 @@ import json, pathlib, sys
 sys.path.append(sys.argv[1])
 from tests.support.project import Project
 from workflow_lib.core import code_digests
-from workflow_lib.stages.jobs import JOBS, base
+from workflow_lib.stages.jobs import JOB_CLASSES, base
 
 project = Project.__new__(Project)
 project.root, project.config = pathlib.Path.cwd(), {}
@@ -22,10 +22,11 @@ metrics = project.prepare().train().evaluate()
 
 def params():
     code_digests.parse_module.cache_clear()
-    base.code_digest.cache_clear()
+    base.compute_stage_code_digest.cache_clear()
     snapshot = project.snapshot()
     wildcards = {"convert": ("reviews", "train", "0"), "plan": ("tagger",), "validate": ("reviews",)}
-    return {stage: JOBS[stage].of(snapshot, *given).param() for stage, given in wildcards.items()}
+    jobs = {stage: JOB_CLASSES[stage].from_snapshot(snapshot, *given) for stage, given in wildcards.items()}
+    return {stage: job.snakemake_param() for stage, job in jobs.items()}
 
 reruns = {}
 for name in ("stars_format", "mood_task", "quiet_model"):

@@ -293,3 +293,10 @@ def test_our_own_media_shards_are_checked_member_by_member_and_serve_another_pro
     members = [(f"{s.key}.{suffix}", m.read()) for s in read_tar_samples(tar) for suffix, m in s.members.items()][:-6]
     write_tar(tar, members)
     assert any("ends after 3 of its 4 steps" in error for error in errors_of(shardline("validate", folder, "--json")))
+
+
+@pytest.mark.parametrize("names", [("train/a.tar", "eval/b.tar"), ("a.tar", "val/b.tar")])
+def test_a_folder_with_one_split_and_other_tars_is_not_read_whole(project, names):
+    for number, name in enumerate(names):
+        write_tar(project.root / "theirs" / name, image_members(range(4 * number, 4 * number + 4)))
+    assert_refused_everywhere(project, "tars outside that split")

@@ -136,7 +136,7 @@ def test_tar_headers_hold_no_time_or_owner(project):
 
 def test_writing_shards_needs_no_torch_and_leaves_the_users_webdataset_whole():
     program = """
-import sys, workflow_lib.shards.tars
+import sys, workflow_lib.shards.webdataset_import
 assert "torch" not in sys.modules
 import torch, webdataset
 assert issubclass(webdataset.WebDataset, torch.utils.data.IterableDataset)

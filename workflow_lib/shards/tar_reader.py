@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from workflow_lib.core import limits
-from workflow_lib.shards.webdataset_import import base_plus_ext, group_by_keys
 
 _END_OF_ARCHIVE = 2 * tarfile.BLOCKSIZE
 _MAX_PADDING = _END_OF_ARCHIVE + tarfile.RECORDSIZE
@@ -59,6 +58,8 @@ class CorruptTarError(Exception):
 
 def read_tar_samples(path: Path) -> Iterator[TarSample]:
     """Yields a tar's samples as webdataset groups them. Raises `CorruptTarError` at the first structural fault."""
+    from workflow_lib.shards.webdataset_import import base_plus_ext, group_by_keys  # only conversion needs it
+
     seen_keys, key = set[str](), None
 
     def entries() -> Iterator[dict[str, Any]]:

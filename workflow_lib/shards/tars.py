@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from tarfile import BLOCKSIZE, LENGTH_NAME, TarError, TarInfo
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +18,6 @@ from workflow_lib.core.media import MediaContent, MediaItem, RobotStep
 from workflow_lib.core.records import Record, format_record_key
 from workflow_lib.media.arrays import encode_array
 from workflow_lib.shards.manifest import MANIFEST_FILE, Manifest, ShardInfo
-from workflow_lib.shards.webdataset_import import TarWriter
 
 _FIXED_HEADER = {"user": "", "group": "", "mode": 0o644, "mtime": 0}
 
@@ -47,6 +47,8 @@ def build_sidecar_members(content: MediaContent) -> dict[str, bytes]:
 
 def write_shard(path: Path, records: Iterable[Record]) -> ShardInfo:
     """Writes the records as a tar, with its index. Headers have no time or owner, so equal records give equal bytes."""
+    from workflow_lib.shards.webdataset_import import TarWriter  # here, so that reading the Snakefile stays quick
+
     remove_partials(path.parent, path.stem)
     offsets = []
     with atomic_file(path) as file, TarWriter(file, encoder=False, keep_meta=True, **_FIXED_HEADER) as writer:
@@ -58,7 +60,7 @@ def write_shard(path: Path, records: Iterable[Record]) -> ShardInfo:
     return ShardInfo(name=path.name, samples=len(offsets), bytes=path.stat().st_size, sha256=digest_file(path))
 
 
-def _add_record(writer: TarWriter, record: Record) -> None:
+def _add_record(writer: Any, record: Record) -> None:
     """Writes one record's members. The JSON comes last, since it holds the offsets of the media."""
     key = format_record_key(record.index)
     if isinstance(content := record.content, MediaContent):
@@ -72,7 +74,7 @@ def _add_record(writer: TarWriter, record: Record) -> None:
     _add_member(writer, key, "json", canonical_json(record.to_json()).encode())
 
 
-def _add_member(writer: TarWriter, key: str, suffix: str, payload: bytes) -> int:
+def _add_member(writer: Any, key: str, suffix: str, payload: bytes) -> int:
     """Writes one member, and returns its payload's offset. Given a whole sample, TarWriter would sort the members."""
     if len(f"{key}.{suffix}".encode()) > LENGTH_NAME:
         raise ShardlineError(f"'{key}.{suffix}' is too long for a name in a tar. Shorten the name of its field.")

@@ -20,7 +20,7 @@ from workflow_lib.models.router_config import get_router_loss_coefficient
 from workflow_lib.models.settings import PROVENANCE_FILE
 from workflow_lib.tasks.language import LanguageTaskSettings
 from workflow_lib.tasks.language.reply_spans import REPLY_WEIGHTS
-from workflow_lib.training.provenance import LOOP_VERSION, Provenance
+from workflow_lib.training.provenance import Provenance
 from workflow_lib.training.spec import RunSpec
 from workflow_lib.training.store import RunStore
 
@@ -41,7 +41,7 @@ def resolve_spec_against_store(spec: RunSpec, layout: ResultsLayout) -> RunSpec:
 def find_known_bugs(store: RunStore) -> Iterator[str]:
     """Yields a clause for each bug, since fixed, that changed this training's result."""
     provenance = store.latest_provenance() if store.spec_path.exists() else None
-    segments = [s for s in provenance.segments_since_parent if s.loop_version < LOOP_VERSION] if provenance else []
+    segments = [s for s in provenance.segments_since_parent if s.loop_version == 1] if provenance else []
     if not segments:
         return
     spec = store.spec

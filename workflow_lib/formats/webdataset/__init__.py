@@ -14,7 +14,7 @@ from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.findings import Findings
 from workflow_lib.formats.base import FORMATS, Entry
 from workflow_lib.formats.rows import RowSettings
-from workflow_lib.formats.source_splits import match_source_split
+from workflow_lib.formats.source_splits import ALL_SPLITS, match_source_split
 from workflow_lib.formats.webdataset.consistency import check_tar_consistency
 from workflow_lib.formats.webdataset.manifests import find_manifest_problems, find_split_folders, find_tars
 
@@ -52,8 +52,12 @@ class WebDatasetSettings(RowSettings):
         if not source.is_dir():
             return [source]
         folders = find_split_folders(source)
-        split = match_source_split(self.get_source_split(str(source)), folders, str(source))
+        requested = self.get_source_split(str(source))
+        split = match_source_split(requested, folders, str(source))
         tars = find_tars(folders[split] if split else source)
+        if len(folders) == 1 and requested not in (None, ALL_SPLITS) and tars != find_tars(*folders.values()):
+            fix = f"Give the folder or a pattern of only the tars of '{requested}'."
+            raise ShardlineError(f"{source} has the split '{min(folders)}' and tars outside that split. {fix}")
         if problem := next(find_manifest_problems(source, tars), None):
             raise ShardlineError(" ".join(map(str, problem)))
         return tars
