@@ -76,4 +76,4 @@ bench: $(READY) peers
 	test -z "$$missed" || { echo "Missed or failed:$$missed"; exit 1; }
 
 pins: $(READY)
-	uv pip freeze --python $(VENV) --exclude-editable | sed 's/+cpu$$//' | grep -viE '^(nvidia|cuda)' > envs/constraints.txt
+	uv pip freeze --python $(VENV) --exclude-editable | sed 's/+cpu$$//' | grep -viE '^(nvidia|cuda|pip=)' > envs/constraints.txt

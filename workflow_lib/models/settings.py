@@ -1,12 +1,14 @@
 """Defines the config's `model` block, and the metadata that is stored with fetched weights and tokenizers."""
 
+import importlib.util
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt, field_validator
 
 from workflow_lib.core.digests import digest_value
+from workflow_lib.core.extras import missing_extra_message
 from workflow_lib.core.module_patterns import ModulePatterns
 from workflow_lib.core.settings import FrozenModel, Settings, VersionedModel
 
@@ -93,6 +95,20 @@ class LoraSettings(Settings):
     """The dropout probability on an adapter's input."""
     targets: ModulePatterns = Field(default_factory=list)
     """Patterns of the linear layers that get an adapter. By default, every linear layer in the model's layers."""
+    dora: bool = False
+    """Trains DoRA, which also learns the magnitude of each output feature."""
+    quantize: Literal["nf4"] | None = None
+    """`nf4` is QLoRA: the frozen linear layers are kept in 4 bits. It needs the `ddp` or `fsdp2` engine."""
+    modules_to_save: ModulePatterns = Field(default_factory=list)
+    """Modules that are trained in full and saved with the adapter, such as `embed_tokens` and `lm_head`. As in peft,
+    the last parts of a module's name are enough."""
+
+    @field_validator("quantize")
+    @classmethod
+    def _require_bitsandbytes(cls, quantize: str | None) -> str | None:
+        if quantize and importlib.util.find_spec("bitsandbytes") is None:
+            raise ValueError(missing_extra_message("bitsandbytes", "qlora"))
+        return quantize
 
 
 class ModelSettings(Settings):

@@ -46,6 +46,8 @@ class TaskOutput(NamedTuple):
 
     It is None unless the model has a router loss and is in eval mode.
     """
+    logged_sums: dict[str, Tensor] | None = None
+    """Detached scalars for the step log, such as DPO's rewards. Like the loss, each is summed over the targets."""
 
 
 class MediaAblation(NamedTuple):
