@@ -58,6 +58,10 @@ class PackedRow:
         """The position at which each sample starts, and then the row's length, as flash attention takes them."""
         return self._pad_indices.new_tensor(np.append(0, np.cumsum(self._lengths)), dtype=torch.int32)
 
+    def to(self, device: torch.device, non_blocking: bool = False) -> "PackedRow":
+        """Returns the same row for another device. accelerate calls this for a layer that is on another GPU."""
+        return PackedRow(self._lengths.tolist(), device, group_like=self)
+
     def pad_groups(self, states: Tensor) -> list[Tensor]:
         """Splits (1, heads, tokens, size) into a padded (samples, heads, max_length, size) for each group."""
         padded = states.squeeze(0).transpose(0, 1).index_select(0, self._pad_indices)

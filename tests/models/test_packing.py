@@ -11,6 +11,7 @@ from tests.support.language import T5_SIZES, byte_tokenizer, use_task
 from tests.support.models import FAMILIES, SIZES, save_tiny_model
 from tests.support.project import assert_agree
 from workflow_lib.batching.generator import to_device
+from workflow_lib.checks import architecture
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.kernels.attention.packed_row import PackedRow
 from workflow_lib.models import attention
@@ -18,7 +19,6 @@ from workflow_lib.models.collator import SequenceCollator
 from workflow_lib.models.dropout import dropout
 from workflow_lib.models.loading import ModelLoader
 from workflow_lib.models.packing import build_model_inputs, check_packing, enable_packing
-from workflow_lib.training import builders
 
 
 def load(folder, family):
@@ -108,7 +108,7 @@ LATE_WINDOW = WINDOW | {"use_sliding_window": True, "num_hidden_layers": 8, "max
 def test_a_model_that_packing_would_change_trains_padded_and_says_so(
     make_project, language_models, tmp_path, monkeypatch, caplog, family, settings, why
 ):
-    monkeypatch.setattr(builders, "MAX_PARAMS_FOR_FULL_CHECK", 0)  # as for a model of over a billion parameters
+    monkeypatch.setattr(architecture, "MAX_PARAMS_FOR_FULL_CHECK", 0)  # as for a model of over a billion parameters
     settings = settings | {"num_key_value_heads": 2, "tokenizer": byte_tokenizer(), "max_position_embeddings": 512}
     folder = save_tiny_model(tmp_path / family, family, transformers.AutoModelForCausalLM, **settings)
     default, padded = (

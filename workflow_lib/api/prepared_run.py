@@ -36,17 +36,16 @@ class PreparedRun:
         """
         store, spec, reference = self._store, self._store.spec, ReferenceLogProbs(self._store)
         if missing := reference.find_missing_chunks():
-            learner, model = spec.task.learner(spec.head), builders.build_model(store, packed=False)
             device = torch.device(resolve_device_type("auto", 1, gpus_allocated=False))
+            learner, model = spec.task.learner(spec.head), builders.ModelBuilder.from_store(store, device).build()
             tokenizer = load_fast_tokenizer(store.tokenizer_dir)
-            reference.compute(missing, Predictor(learner, model, tokenizer, spec.tokenizer.pad_id, device).predict)
+            predictor = Predictor(learner, model, tokenizer, spec.tokenizer.pad_id, device, spec.training.precision)
+            reference.compute(missing, predictor.predict)
         return builders.build_batch_generator(store, self._batching, rank, Topology(world_size))
 
     def model(self) -> TaskModel:
-        """Returns the run's starting model, on the CPU, after checking a separate copy on a few samples.
+        """Returns the run's starting model, in fp32 on the CPU.
 
         `model(micro_batch).loss` is the summed loss, and `model.net` is the transformers model.
         """
-        store, packed = self._store, self._batching.packed
-        builders.verify_model(builders.build_model(store, packed=False), store, packed, "cpu")
-        return builders.build_model(store, packed)
+        return builders.build_model(self._store, self._batching.packed)

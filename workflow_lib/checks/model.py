@@ -61,7 +61,11 @@ class ModelChecker:
         check_packing_support(run_name, run, explain_unpackable(hf_config, run.batching.cutoff_len), report)
         try:
             head = run.task.stand_in_head(hf_config, tokenizer)
-            model = run.task.learner(head).build_model(ModelLoader(folder, overrides, True, tokenizer)).net
+            model = (
+                run.task.learner(head)
+                .build_model(ModelLoader(folder, overrides, tokenizer=tokenizer, config_only=True))
+                .net
+            )
         except HeadNeedsDataError:
             self._mark_skipped(run_name, "its task builds no model without data")
         except Exception as error:  # a model's constructor can raise anything

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from itertools import cycle, groupby, islice
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -18,32 +18,58 @@ from workflow_lib.batching.order import seeded_permutation
 from workflow_lib.batching.placement import split_microbatches
 from workflow_lib.batching.settings import BatchingSettings
 from workflow_lib.core.records import Record
+from workflow_lib.inference.device_map import get_weight_budgets, load_for_inference
+from workflow_lib.models.autocast import autocast
 from workflow_lib.models.collator import SequenceCollator
+from workflow_lib.models.packing import enable_packing
 from workflow_lib.shards.cache import INPUT_IDS, Sample
 from workflow_lib.shards.cache_reader import CacheReader
 from workflow_lib.tasks.learner import Learner, MediaAblation, TaskModel
+from workflow_lib.training.distributed import DTYPES, resolve_precision
 from workflow_lib.training.reference_logprobs import with_reference_logprobs
+from workflow_lib.training.settings import Precision
 
 MAX_OPEN_CHUNKS = 1024
 """At most this many chunks stay open while media are drawn from all over a split."""
-INFERENCE_BATCHING = BatchingSettings(strategy="padded", micro_batch_tokens=2048)
-"""The batching of all predictions. Every model can run padded batches, and sorted samples need little padding."""
+PADDED_BATCHING = BatchingSettings(strategy="padded", micro_batch_tokens=2048)
+"""The default batching. Every model can run padded batches, and sorted samples need little padding."""
 
 
 class Predictor:
-    """Batches samples and runs the task's `Learner.predict` on them, in fp32 so that no score depends on the device.
+    """Batches samples and runs the task's `Learner.predict` on them, in the given precision.
 
-    The caller loads `model` in fp32. The constructor moves it to `device` and puts it in eval mode, in place.
+    The constructor reads the weights that `model` has on the meta device, and puts the model in eval mode, in place.
+    Samples are packed if `batching` says so and the learner can take them. `host_bytes` is the job's memory, if known.
     """
 
     def __init__(
-        self, learner: Learner, model: TaskModel, tokenizer: Tokenizer, pad_id: int, device: torch.device
+        self,
+        learner: Learner,
+        model: TaskModel,
+        tokenizer: Tokenizer,
+        pad_id: int,
+        device: torch.device,
+        precision: Literal["auto"] | Precision,
+        batching: BatchingSettings = PADDED_BATCHING,
+        host_bytes: float | None = None,
     ) -> None:
         self._learner = learner
-        self._model = model.to(device).eval()
+        self._model = model.eval()
         self._tokenizer = tokenizer
-        self._collator = SequenceCollator(packed=False, pad_id=pad_id)
+        self._batching = batching
+        if not (batching.packed and learner.predicts_packed):
+            tokens = min(batching.micro_batch_tokens, PADDED_BATCHING.micro_batch_tokens)
+            self._batching = batching.model_copy(update={"strategy": "padded", "micro_batch_tokens": tokens})
+        self._collator = SequenceCollator(self._batching.packed, pad_id)
         self._device = device
+        self._dtype = DTYPES[resolve_precision(precision, device)]
+        if self._batching.packed:
+            enable_packing(model.net)
+        load_for_inference(model.net, self._dtype, get_weight_budgets(device, host_bytes))
+
+    def autocast(self) -> torch.autocast:
+        """Returns the context in which the model must run."""
+        return autocast(self._device, self._dtype)
 
     def predict_split(
         self, reader: CacheReader, reference_logprobs: Iterable[Any] | None = None
@@ -70,10 +96,11 @@ class Predictor:
         """Returns each sample's result from `Learner.predict`, whose type depends on the task, in the order given."""
         lengths = np.array([len(sample.fields[INPUT_IDS]) for sample in samples])
         results: dict[int, Any] = {}
-        for indices in split_microbatches(np.argsort(-lengths, kind="stable").tolist(), lengths, INFERENCE_BATCHING):
+        for indices in split_microbatches(np.argsort(-lengths, kind="stable").tolist(), lengths, self._batching):
             batch = [samples[index] for index in indices]
             inputs = to_device(self._learner.collate(batch, self._collator), self._device)
-            results |= zip(indices, self._learner.predict(self._model, batch, inputs, self._tokenizer), strict=True)
+            with self.autocast():
+                results |= zip(indices, self._learner.predict(self._model, batch, inputs, self._tokenizer), strict=True)
         return [results[index] for index in range(len(samples))]
 
 

@@ -25,6 +25,7 @@ from workflow_lib.shards.chunks import get_media
 from workflow_lib.tasks.base import TASKS, TaskSettings
 from workflow_lib.tasks.encoder import EncoderSetup
 from workflow_lib.tasks.learner import InferenceContext
+from workflow_lib.training.builders import defer_weights
 from workflow_lib.training.distributed import resolve_device_type
 from workflow_lib.training.provenance import Provenance
 
@@ -55,7 +56,11 @@ class TextPredictor:
             raise ShardlineError(f"{folder} holds no model: it has no config.json. Name a run's `model` folder.")
         trained, config = _read_trained_task(folder), read_config(folder)
         hf_tokenizer = load_tokenizer(folder, str(folder))
-        default_task, cutoff_len = trained or (_infer_task(config, bool(hf_tokenizer.chat_template)), None)
+        default_task, cutoff_len, precision = trained or (
+            _infer_task(config, bool(hf_tokenizer.chat_template)),
+            0,
+            "auto",
+        )
         task = task or default_task
         stop_tokens = setup_chat_template(hf_tokenizer, "auto") if task.chats else []
         metadata = build_tokenizer_metadata(hf_tokenizer, stop_tokens, name=str(folder))
@@ -63,16 +68,18 @@ class TextPredictor:
         self._learner = task.learner(task.head(config, [], metadata))
         max_length = cutoff_len or get_max_sequence_length(config, metadata.max_length) or 512
         self._encoder = task.encoder(EncoderSetup(tokenizer, metadata, max_length))
-        model = self._learner.load_model(ModelLoader(folder))
+        model = self._learner.load_model(defer_weights(ModelLoader(folder), task))
         torch_device = torch.device(resolve_device_type(device, 1, False))
-        self._predictor = Predictor(self._learner, model, tokenizer, metadata.pad_id, torch_device)
+        self._predictor = Predictor(self._learner, model, tokenizer, metadata.pad_id, torch_device, precision)
         self._context = InferenceContext(model.net, self._encoder, self._predict_contents, max_new_tokens)
 
     def __call__(self, texts: Iterable[str]) -> Iterator[dict[str, Any]]:
         """Yields a dict for each text, in order, with `text` and the task's answer, such as `entities` or `label`."""
         remaining = iter([texts] if isinstance(texts, str) else texts)
         while chunk := list(islice(remaining, TEXTS_PER_CHUNK)):
-            for text, answer in zip(chunk, self._learner.answer(self._context, chunk), strict=True):
+            with self._predictor.autocast():
+                answers = list(self._learner.answer(self._context, chunk))
+            for text, answer in zip(chunk, answers, strict=True):
                 yield {"text": text, **answer}
 
     @property
@@ -101,8 +108,8 @@ class TextPredictor:
         return Sample(arrays, cache, media=tuple(np.frombuffer(item.payload, np.uint8) for item in get_media(content)))
 
 
-def _read_trained_task(folder: Path) -> tuple[TaskSettings, int] | None:
-    """Returns the task and `cutoff_len` that the model was trained with, or None if Shardline did not train it."""
+def _read_trained_task(folder: Path) -> tuple[TaskSettings, int, Any] | None:
+    """Returns the task, `cutoff_len` and precision of the model's training, or None if Shardline did not train it."""
     if not (folder / PROVENANCE_FILE).is_file():
         return None
     provenance = Provenance.read(folder / PROVENANCE_FILE)
@@ -114,7 +121,8 @@ def _read_trained_task(folder: Path) -> tuple[TaskSettings, int] | None:
             f"{folder} was trained for the task '{kind}', with the plugins {plugins}. "
             "If you trust these plugins, name them in your config's `plugins`, or import them first."
         )
-    return TASKS.parse(provenance.run_config["task"]), provenance.run_config["batching"]["cutoff_len"]
+    run = provenance.run_config
+    return TASKS.parse(run["task"]), run["batching"]["cutoff_len"], run["training"]["precision"]
 
 
 def _infer_task(config: dict[str, Any], has_template: bool) -> TaskSettings:

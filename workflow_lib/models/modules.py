@@ -31,9 +31,19 @@ def select_modules(model: nn.Module, patterns: Iterable[str], config_key: str) -
     return {name: module for name, module in modules.items() if name in selected}
 
 
+def get_unused_encoders(model: Any) -> dict[str, nn.Module]:
+    """Returns the parts of a composite model that text does not pass through, such as Gemma 3's vision tower."""
+    base, decoder = model.base_model, model.get_decoder()
+    if not hasattr(model.config, "text_config") or decoder not in base.children():
+        return {}
+    unused = set(base.children()) - {decoder, model.get_output_embeddings()}
+    return {name: module for name, module in model.named_modules() if module in unused and name != TOWERS_MODULE_NAME}
+
+
 def get_language_modules(model: nn.Module) -> dict[str, nn.Module]:
-    """Returns all modules by name, except the towers that encode images, series and graphs."""
-    return {name: module for name, module in model.named_modules() if name.partition(".")[0] != TOWERS_MODULE_NAME}
+    """Returns all modules by name, except the towers that encode images, series and graphs, and unused encoders."""
+    others = tuple(f"{name}." for name in (TOWERS_MODULE_NAME, *get_unused_encoders(model)))
+    return {name: module for name, module in model.named_modules() if not f"{name}.".startswith(others)}
 
 
 def get_backbone_parameters(model: Any) -> set[nn.Parameter]:

@@ -41,15 +41,16 @@ def forecast_disk_usage(
     num_params = num_trainable = sum(math.prod(shape) for _, shape in shapes)
     if job.lora_rank:
         num_trainable = job.lora_rank * sum(sum(dims) for name, dims in shapes if len(dims) == 2 and "emb" not in name)
+    base_bytes = sum((path.parent / name).stat().st_size for name in weights.files)
     linked = {name for reader in readers for chunk in reader.cache.chunks for name in (chunk.tar, chunk.corpus)}
     return DiskUsageEstimate(
         shards=sum(shard.bytes for reader in readers for shard in reader.cache.shards),
         tokens=sum((r.folder / name).stat().st_size for r in readers for name in r.cache.files.keys() - linked),
-        base_weights=sum((path.parent / name).stat().st_size for name in weights.files),
+        base_weights=base_bytes,
         checkpoint=num_trainable * CHECKPOINT_BYTES_PER_PARAM,
         # A timed save or an interruption can follow any step, so only the number of steps bounds the saves.
         checkpoints=min(job.num_kept_checkpoints + 1, plan.num_steps) if plan else 0,
-        model=num_params * FP32_BYTES,
+        model=num_params * FP32_BYTES if weights.is_config_only else base_bytes,
         per_node=_staged_bytes_per_node(readers[: len(job.mixture.splits)], plan, job.step_rule.lanes) if plan else {},
     )
 

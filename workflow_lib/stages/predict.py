@@ -14,7 +14,7 @@ from workflow_lib.shards.tars import read_split
 from workflow_lib.stages.jobs.base import JobContext
 from workflow_lib.stages.jobs.runs import PredictJob
 from workflow_lib.tasks.learner import TaskModel
-from workflow_lib.training.builders import build_model
+from workflow_lib.training.builders import ModelBuilder, defer_weights
 from workflow_lib.training.distributed import resolve_device_type
 from workflow_lib.training.store import RunStore
 
@@ -30,12 +30,18 @@ def predict(job: PredictJob, context: JobContext) -> None:
     reader.verify()
     learner, tokenizer = job.task.learner(store.spec.head), load_fast_tokenizer(store.tokenizer_dir)
 
+    spec, host_bytes = store.spec, job.allocation.memory_gb * 1e9 if context.on_cluster else None
+    batching = spec.resolve_batching(job.batching)
+
     def run_model(model: TaskModel, references: list[Any] | None = None) -> Iterator[tuple[int, Any]]:
-        predictor = Predictor(learner, model, tokenizer, store.spec.tokenizer.pad_id, device)
+        pad_id, precision = spec.tokenizer.pad_id, spec.training.precision
+        predictor = Predictor(learner, model, tokenizer, pad_id, device, precision, batching, host_bytes)
         return predictor.predict_split(reader, references)
 
-    references = [out for _, out in run_model(build_model(store, packed=False))] if job.task.needs_baseline else None
-    outputs = run_model(learner.load_model(ModelLoader(store.model_dir)), references)
+    references = None
+    if job.task.needs_baseline:
+        references = [out for _, out in run_model(ModelBuilder.from_store(store, device).build())]
+    outputs = run_model(learner.load_model(defer_weights(ModelLoader(store.model_dir), job.task)), references)
     by_record = group_by_record(read_split(split.shard_dir(layout)), outputs)
     path, files = layout.run(job.run).predictions(split.dataset, split.name), reader.cache.sources
     located = ((rec, format_location(files[rec.file_index].name, rec.line, rec.item), out) for rec, out in by_record)

@@ -49,6 +49,10 @@ class TaskOutput(NamedTuple):
     logged_sums: dict[str, Tensor] | None = None
     """Detached scalars for the step log, such as DPO's rewards. Like the loss, each is summed over the targets."""
 
+    def detach(self) -> "TaskOutput":
+        """Returns the loss and the logged sums alone, so that the micro-batch's graph and scores can be freed."""
+        return TaskOutput(self.loss.detach(), (), logged_sums=self.logged_sums)
+
 
 class MediaAblation(NamedTuple):
     """Two results of `Learner.predict` for one sample: with the sample's media, and with another sample's media.
@@ -130,6 +134,11 @@ class Learner(ABC):
     def predict(self, model: TaskModel, samples: Sequence[Sample], batch: Batch, tokenizer: Tokenizer) -> list[Any]:
         """Runs a trained model on a micro-batch, and returns one result per sample: by default, `split_scores`."""
         return self.split_scores(samples, model(batch).scores)
+
+    @property
+    def predicts_packed(self) -> bool:
+        """Whether `predict` takes packed batches. One that is overridden gets padded batches, as generation needs."""
+        return getattr(self.predict, "__func__", None) is Learner.predict
 
     def prediction(self, record: Record, results: list[Any]) -> dict[str, Any]:
         """Formats one record's line of the predictions file, from `predict`'s results for the record's samples.

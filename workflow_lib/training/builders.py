@@ -4,17 +4,17 @@ The store is the folder with one training's inputs, such as its base weights and
 samples into one row, without padding.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Self
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from workflow_lib.batching.generator import Batch, BatchGenerator, to_device
+from workflow_lib.batching.generator import Batch, BatchGenerator
 from workflow_lib.batching.placement import Topology
 from workflow_lib.batching.settings import BatchingSettings
 from workflow_lib.core.digests import derive_seed
@@ -22,90 +22,112 @@ from workflow_lib.kernels.layer_norm import patch_layer_norms
 from workflow_lib.models.collator import SequenceCollator
 from workflow_lib.models.dropout import use_fast_dropout
 from workflow_lib.models.loading import ModelLoader
-from workflow_lib.models.meta_init import untie
-from workflow_lib.models.modules import apply_activation_checkpointing, find_layer_list, freeze_modules
-from workflow_lib.models.packing import check_packing, enable_packing
+from workflow_lib.models.modules import apply_activation_checkpointing, freeze_modules
+from workflow_lib.models.packing import enable_packing
 from workflow_lib.models.router_config import get_router_loss_coefficient
 from workflow_lib.models.settings import LoraSettings, TokenizerMetadata
+from workflow_lib.models.weight_sources import (
+    WeightSource,
+    get_weight_source,
+    get_weight_sources,
+    load_weights,
+    replace_parameters,
+)
 from workflow_lib.shards.cache import Sample
-from workflow_lib.tasks.base import Head
-from workflow_lib.tasks.learner import TaskModel, TaskOutput
+from workflow_lib.tasks.base import Head, TaskSettings
+from workflow_lib.tasks.learner import TaskModel
 from workflow_lib.training.engines.base import ParallelSettings
-from workflow_lib.training.optimizer import get_weight_state, weight_key
+from workflow_lib.training.optimizer import weight_key
 from workflow_lib.training.reference_logprobs import TRAIN_KEY, ReferenceLogProbs
+from workflow_lib.training.settings import TrainingSettings
 from workflow_lib.training.store import RunStore
 
-MAX_PARAMS_FOR_FULL_CHECK = 10**9
-"""`verify_model` cuts a larger model down to `NUM_LAYERS_TO_CHECK` layers, since it may not fit on one device."""
-NUM_LAYERS_TO_CHECK = 6
-"""How many of a large model's first layers `verify_model` keeps."""
-NUM_CHECK_CANDIDATES = 100
-"""`verify_model` compares packed and padded outputs on the shortest two of this many first samples."""
+CPU = torch.device("cpu")
 
 
-def build_model(store: RunStore, packed: bool, *, on_meta: bool = False, with_adapter: bool = True) -> TaskModel:
-    """Returns the model that a run starts from, with the same weights on every call, or with `on_meta`, with none.
+@dataclass(frozen=True)
+class ModelBuilder:
+    """Builds the model that a run starts from. Every call, in any process, gives the same weights."""
 
-    `packed` makes it take packed batches. `with_adapter` adds the run's LoRA adapters, if it has any.
-    """
-    spec, random_init = store.spec, store.spec.weights.is_config_only
-    loader = ModelLoader(store.weights_dir, spec.overrides, on_meta, spec.tokenizer, random_init=random_init)
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(derive_seed(spec.training.seed, "head"))
-        model = spec.task.learner(spec.head).build_model(loader)
-        if with_adapter:
-            apply_lora(model.net, spec.training.lora, spec.head, spec.tokenizer)
-    if coefficient := get_router_loss_coefficient(spec.weights.config, spec.overrides):
-        model.enable_router_loss(coefficient)
-    use_fast_dropout(model)
-    patch_layer_norms(model)
+    loader: ModelLoader
+    task: TaskSettings
+    head: Head
+    """Describes the task's output layer."""
+    training: TrainingSettings
+    router_loss_coefficient: float = 0.0
+    """The weight of a mixture of experts' load-balancing loss."""
+    device: torch.device = CPU
+    """The device on which QLoRA's weights are quantised as they are read."""
+
+    @classmethod
+    def from_store(cls, store: RunStore, device: torch.device = CPU) -> Self:
+        """Returns the builder of a planned run."""
+        spec = store.spec
+        loader = ModelLoader(
+            store.weights_dir, spec.overrides, tokenizer=spec.tokenizer, random_init=spec.weights.is_config_only
+        )
+        coefficient = get_router_loss_coefficient(spec.weights.config, spec.overrides)
+        return cls(loader, spec.task, spec.head, spec.training, coefficient, device)
+
+    def build(self, with_adapter: bool = True) -> TaskModel:
+        """Returns the model with its stored weights unread, on the meta device. `with_adapter` adds any LoRA."""
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(derive_seed(self.training.seed, "head"))
+            model = self.task.learner(self.head).build_model(defer_weights(self.loader, self.task))
+            if with_adapter:
+                apply_lora(model.net, self.training.lora, self.head, self.loader.tokenizer, self.device)
+        if self.router_loss_coefficient:
+            model.enable_router_loss(self.router_loss_coefficient)
+        use_fast_dropout(model)
+        patch_layer_norms(model)
+        return model.train()
+
+    def build_for_engine(self, parallel: ParallelSettings, packed: bool) -> tuple[TaskModel, dict[str, WeightSource]]:
+        """Returns the model wholly on the meta device, ready to train, and the source of each parameter by name.
+
+        Trainable parameters are in fp32, and frozen ones in the dtype of their source.
+        """
+        model = self.build()
+        if packed:
+            enable_packing(model.net, eager=parallel.attention == "softmax")
+        freeze_modules(model.net, self.training.freeze)
+        apply_activation_checkpointing(model.net, parallel.recompute)
+        sources = get_weight_sources(model.net)
+
+        def to_meta(weight: nn.Parameter) -> Tensor:
+            return weight.to("meta", torch.float32 if weight.requires_grad else get_weight_source(weight).dtype)
+
+        replace_parameters(model, to_meta)
+        return model, sources
+
+
+def defer_weights(loader: ModelLoader, task: TaskSettings) -> ModelLoader:
+    """Returns a loader that leaves the weights unread, unless the task is a plugin's, which may read or change them."""
+    return replace(loader, meta_init=type(task).__module__.startswith("workflow_lib."), dtype=None)
+
+
+def build_model(store: RunStore, packed: bool) -> TaskModel:
+    """Returns the model that a run starts from, whole and in fp32 on the CPU. `packed` makes it take packed batches."""
+    model = ModelBuilder.from_store(store).build()
+    load_weights(model)
     if packed:
         enable_packing(model.net)
-    return model.train()
-
-
-def apply_lora(net: PreTrainedModel, lora: LoraSettings | None, head: Head, tokenizer: TokenizerMetadata) -> Any:
-    """Adds LoRA adapters to `net` in place and returns peft's wrapper. Returns None if `lora` is None."""
-    if not lora:
-        return None
-    from workflow_lib.models.lora import add_lora  # peft takes seconds to import
-
-    return add_lora(net, lora, train_head=bool(head.labels) or not head.inherited, train_embeddings=tokenizer.added > 0)
-
-
-def build_meta_model(store: RunStore, parallel: ParallelSettings, packed: bool, names: Collection[str]) -> TaskModel:
-    """Returns the run's model on the meta device, with freezing and activation checkpointing applied.
-
-    `names` are the parameter names of the model when it is loaded with its weights. They show which weights are tied.
-    """
-    model = build_model(store, packed=False, on_meta=True)
-    if packed:
-        enable_packing(model.net, eager=parallel.attention == "softmax")
-    untie(model.net, names)
-    freeze_modules(model.net, store.spec.training.freeze)
-    apply_activation_checkpointing(model.net, parallel.recompute)
     return model
 
 
-def verify_model(model: TaskModel, store: RunStore, packed: bool, device: torch.device | str) -> None:
-    """Raises if the architecture would give the task a wrong loss, or if packing would change its outputs.
+def apply_lora(
+    net: PreTrainedModel,
+    lora: LoraSettings | None,
+    head: Head,
+    tokenizer: TokenizerMetadata | None,
+    device: torch.device = CPU,
+) -> None:
+    """Adds LoRA adapters to `net` in place, unless `lora` is None. QLoRA's weights are quantised on `device`."""
+    if lora:
+        from workflow_lib.models.lora import add_lora  # peft takes seconds to import
 
-    The check alters `model`, which cannot be trained afterwards.
-    """
-    spec, model = store.spec, model.eval()
-    if sum(param.numel() for param in model.parameters()) > MAX_PARAMS_FOR_FULL_CHECK:
-        del find_layer_list(model.net)[1][NUM_LAYERS_TO_CHECK:]
-    model.to(device).check_architecture(spec.weights.name)
-    first = store.plan.order[:NUM_CHECK_CANDIDATES]
-    samples = list(map(store.open_sample_reader(), first[np.argsort(store.plan.lengths[first])[:2]].tolist()))
-
-    def scores(packed: bool) -> Tensor:
-        batch = spec.task.learner(spec.head).collate(samples, SequenceCollator(packed, spec.tokenizer.pad_id))
-        output: TaskOutput = model(to_device(batch, device))
-        return output.scores[0]
-
-    if packed:
-        check_packing(model.net, spec.weights.name, spec.longest, spec.tokenizer.pad_id, scores if samples else None)
+        train_head, has_new_tokens = bool(head.labels) or not head.inherited, bool(tokenizer and tokenizer.added)
+        add_lora(net, lora, device, train_head=train_head, train_embeddings=has_new_tokens)
 
 
 def build_batch_generator(
@@ -139,11 +161,3 @@ def get_persistent_buffers(net: nn.Module) -> dict[str, Tensor]:
         for name, buffer in module.named_buffers(recurse=False)
         if name not in module._non_persistent_buffers_set
     }
-
-
-def get_model_state(net: nn.Module, trainable_only: bool = False) -> dict[str, Tensor]:
-    """Returns the parameters and persistent buffers by checkpoint key. The tensors share the model's storage.
-
-    `trainable_only` leaves out the frozen parameters, but no buffer.
-    """
-    return get_weight_state(dict(net.named_parameters()), trainable_only) | get_persistent_buffers(net)

@@ -5,6 +5,7 @@ import shutil
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from workflow_lib.core.digests import digest_file
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import fsync_path, list_dir, make_partial_path
 from workflow_lib.models.settings import PROVENANCE_FILE
+from workflow_lib.models.weight_sources import Rows, WeightSource
 from workflow_lib.training.distributed import DistributedContext
 from workflow_lib.training.engines.interface import StateDict
 from workflow_lib.training.provenance import Provenance
@@ -41,28 +43,19 @@ def write_checkpoint(
 
     Each rank writes and hashes its own files. Rank 0 gives the digests to `build_provenance`, and renames the folder.
     """
-    partial = world.broadcast(make_partial_path(folder))
-    with _remove_on_failure(partial):
+    unfinished = world.broadcast(make_partial_path(folder))
+    with _remove_on_failure(unfinished):
         with _translate_checkpoint_errors(f"Saving {folder}"):
-            dcp.save(state, checkpoint_id=partial, process_group=world.gloo_group, no_dist=world.gloo_group is None)
-        written = [path for path in list_dir(partial) if _writer_rank(path) == world.rank]
+            dcp.save(state, checkpoint_id=unfinished, process_group=world.gloo_group, no_dist=world.gloo_group is None)
+        written = [path for path in list_dir(unfinished) if _writer_rank(path) == world.rank]
         digests_by_rank = world.gather({path.name: digest_file(path) for path in written})
         if world.is_main_process:
             digests = {name: digest for part in digests_by_rank for name, digest in part.items()}
-            build_provenance(digests).write(partial / PROVENANCE_FILE)
-            fsync_path(partial)
-            partial.rename(folder)
+            build_provenance(digests).write(unfinished / PROVENANCE_FILE)
+            fsync_path(unfinished)
+            unfinished.rename(folder)
             fsync_path(folder.parent)
     world.barrier()
-
-
-def write_tensors(folder: Path, tensors: StateDict) -> None:
-    """Saves tensors from one rank as a temporary checkpoint, from which every rank can read its own shards.
-
-    Unlike `write_checkpoint`, it is not atomic and records no provenance.
-    """
-    with _remove_on_failure(folder), _translate_checkpoint_errors(f"Writing {folder}"):
-        dcp.save(tensors, storage_writer=dcp.FileSystemWriter(folder, sync_files=False), no_dist=True)
 
 
 class CheckpointReader(dcp.FileSystemReader):
@@ -83,6 +76,19 @@ class CheckpointReader(dcp.FileSystemReader):
             except (pickle.UnpicklingError, EOFError) as error:
                 raise ShardlineError(f"{path} is not opened: {error}. Name another checkpoint.") from None
         return self._metadata
+
+    def get_sources(self) -> dict[str, WeightSource]:
+        """Returns the source of each tensor in the checkpoint, by its key."""
+
+        def read(key: str, entry: Any, rows: Rows) -> torch.Tensor:
+            self(tensors := {key: torch.empty(entry.size, dtype=entry.properties.dtype)})
+            return tensors[key][rows]
+
+        entries: dict[str, Any] = self.read_metadata().state_dict_metadata
+        return {
+            key: WeightSource(entry.size, entry.properties.dtype, partial(read, key, entry), is_pretrained=False)
+            for key, entry in entries.items()
+        }
 
     def __call__(self, tensors: StateDict) -> None:
         if tensors:

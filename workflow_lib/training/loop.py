@@ -43,11 +43,12 @@ def run_rank(
         last, stop_reason = train(trainer, coordinator, sigterm_event)
         if stop_reason:
             return "stopped", f"Saved step {last:,} of {store.spec.steps:,} and stopped, because {stop_reason}."
+        trainer.release_model()
 
     phase_tracker.enter("save")
     exported = store.best_steps()[0] if store.exports_best_step else last
     if world.is_main_process:
-        export_model(store, exported)
+        export_model(store, exported, world.device)
     phase_tracker.enter("done")
     summary = f"Trained all {last:,} steps." if last == store.spec.steps else f"Stopped early, at step {last:,}."
     return "finished", summary + (f" The model is from step {exported:,}, the best." if exported != last else "")
@@ -64,11 +65,11 @@ def train(trainer: Trainer, coordinator: Coordinator | None, sigterm_event: thre
     with closing(iter(trainer.batches)) as steps:
         for step in steps:
             number, lr = step.number, compute_lr(spec.training, step.number, spec.steps)
-            loss, grad_norm = trainer.train_step(step, lr)
+            sums, grad_norm = trainer.train_step(step, lr)
 
             phases.enter("sync")
             times, stop = phases.pop_phase_seconds(), sigterm_event.is_set()
-            reports = world.gather(RankStepReport(trainer.reports_metrics, step.keys, step.tokens, loss, times, stop))
+            reports = world.gather(RankStepReport(trainer.reports_metrics, step.keys, step.tokens, sums, times, stop))
             if coordinator:
                 coordinator.on_step_end(step, lr, grad_norm, reports)
             if monitor and monitor.should_validate(number, spec.steps, epoch_ends):

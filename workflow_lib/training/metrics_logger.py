@@ -33,8 +33,8 @@ class RankStepReport(NamedTuple):
     """The identifiers of this rank's samples in the step."""
     num_tokens: int
     """The number of tokens in this rank's samples in the step, without padding."""
-    loss: float
-    """The loss, summed over this rank's samples and not yet divided by the step's number of loss terms."""
+    sums: dict[str, float]
+    """The `loss` and the task's other values, summed over this rank's samples and not yet divided by their count."""
     phase_seconds: dict[str, float]
     """The time since the last report that the rank spent in each phase, such as `data` or `forward`."""
     got_sigterm: bool
@@ -61,13 +61,14 @@ class MetricsLogger:
         """
         number, counted = step.number, [report for report in reports if report.reports_metrics]
         keys = [key for report in counted for key in report.sample_keys]
-        loss = sum(report.loss for report in counted) / step.targets
+        means = {name: sum(report.sums[name] for report in counted) / step.targets for name in counted[0].sums}
+        loss = means["loss"]
         if not math.isfinite(loss) or not math.isfinite(grad_norm or 0):
             raise ShardlineError(self._divergence_message(number, loss, grad_norm or math.inf))
         if grad_norm is None:
             log.info("Step %d overflowed in fp16 and changed nothing. The loss scale is lowered.", number)
         tokens, digest = sum(report.num_tokens for report in counted), digest_sample_keys(keys)
-        scalars = {"loss": loss, "learning_rate": lr, "grad_norm": grad_norm}
+        scalars = {**means, "learning_rate": lr, "grad_norm": grad_norm}
         counts = {"samples": len(keys), "tokens": tokens, "consumed_samples": self._store.consumed_samples(number)}
         self._steps.append({"step": number, **scalars, **counts, "seconds": round(seconds, 6), "batch_digest": digest})
         scalars["tokens_per_second"] = tokens / seconds

@@ -24,14 +24,9 @@ def moment_key(name: str, moment: str) -> str:
     return f"optimizer.{name}.{moment}"
 
 
-def filter_parameters(params: Mapping[str, nn.Parameter], trainable_only: bool) -> dict[str, nn.Parameter]:
-    """Returns all the named parameters, or with `trainable_only`, those that require gradients."""
-    return {name: param for name, param in params.items() if param.requires_grad or not trainable_only}
-
-
-def get_weight_state(params: Mapping[str, nn.Parameter], trainable_only: bool) -> dict[str, Tensor]:
-    """Returns the named parameters by checkpoint key, detached but sharing their storage."""
-    return {weight_key(name): param.detach() for name, param in filter_parameters(params, trainable_only).items()}
+def get_trainable_parameters(net: nn.Module) -> dict[str, nn.Parameter]:
+    """Returns the parameters that require gradients, by name."""
+    return {name: param for name, param in net.named_parameters() if param.requires_grad}
 
 
 class OptimizerCounters(NamedTuple):

@@ -19,7 +19,6 @@ import torch
 from workflow_lib.batching.generator import Step, to_device
 from workflow_lib.batching.placement import pad_microbatches, partition_by_cost, split_microbatches
 from workflow_lib.core.digests import derive_seed
-from workflow_lib.core.files import remove_folder
 from workflow_lib.core.formatting import format_count
 from workflow_lib.core.processes import host_name
 from workflow_lib.core.redaction import redact_settings
@@ -29,11 +28,12 @@ from workflow_lib.shards.cache import INPUT_IDS, Sample
 from workflow_lib.tasks.learner import TaskModel
 from workflow_lib.training import builders
 from workflow_lib.training.attempts import Attempt, LaunchSpec
-from workflow_lib.training.checkpoints import CheckpointReader, write_checkpoint, write_tensors
+from workflow_lib.training.checkpoints import CheckpointReader, write_checkpoint
 from workflow_lib.training.distributed import DTYPES, DistributedContext, get_device_name, resolve_precision
 from workflow_lib.training.engines.interface import Engine, EngineSetup, StepResult
 from workflow_lib.training.environment import HardwareInfo, SoftwareInfo
 from workflow_lib.training.kernel_selection import build_workload, enable_fused_kernels, select_fused_kernels
+from workflow_lib.training.optimizer import get_trainable_parameters, weight_key
 from workflow_lib.training.phase_tracker import Phase, PhaseTracker
 from workflow_lib.training.provenance import LOOP_VERSION, Provenance, TrainingSegment
 from workflow_lib.training.reference_logprobs import ReferenceLogProbs
@@ -72,8 +72,6 @@ class Trainer:
         self.batches = builders.build_batch_generator(store, self._batching, self._dp_rank, topology, staged)
         """Yields this rank's micro-batches for each remaining step."""
         self.batches.seek(launch.resume_step)
-        self._saves_adapter_only = store.spec.training.lora is not None
-        self._base_weights_dir = store.root / f".start-{attempt.number}{'-trial' if launch.trial else ''}.partial"
         self._precision = resolve_precision(store.spec.training.precision, world.device)
         self._resume_step = launch.resume_step
         self._earlier_segments = store.read_provenance(launch.resume_step).stretches if launch.resume_step else []
@@ -83,19 +81,25 @@ class Trainer:
     def setup(self) -> None:
         """Builds the engine, loads the weights, and computes any reference log-probabilities that are missing.
 
-        Each rank builds the model on the meta device, and reads only its own shards from a checkpoint.
+        Each rank builds the model on the meta device, and reads only its own shards from the base model's files.
         """
         store, world, is_main = self.store, self.world, self.world.is_main_process
+        if is_main:
+            ranks, device = format_count(world.world_size, "rank"), get_device_name(world.device)
+            engine, strategy = self._parallel.engine, self._batching.strategy
+            log.info("Training with %s on %s (%s, %s), %s.", engine, ranks, device, self._precision, strategy)
         unscored = world.broadcast(self.reference_logprobs.find_missing_chunks() if is_main else [])
-        needs_base = not self._resume_step or self._saves_adapter_only or bool(unscored)
-        param_names = world.broadcast(self._verify_base_model(write_weights=needs_base) if is_main else [])
-        gc.collect()
-        model = builders.build_meta_model(store, self._parallel, self._batching.packed, param_names)
+        builder = builders.ModelBuilder.from_store(store, world.device)
+        model, sources = builder.build_for_engine(self._parallel, self._batching.packed)
+        self._net, self._has_router_loss = model.net, model.router_loss is not None
+        self._names, self._trainable = list(sources), set(get_trainable_parameters(model.net))
+        self._saved = self._trainable | {name for name, source in sources.items() if not source.is_pretrained}
         enable_fused_kernels(world.broadcast(self._select_kernels(model) if is_main else []), world.device)
         self.engine = self._parallel.build_engine(EngineSetup(model, store.spec.training, self._precision, world))
-        self._net, self._has_router_loss = model.net, model.router_loss is not None
-        if needs_base:
-            self._load_state(self._base_weights_dir, with_optimizer=False, trainable_only=False)
+
+        self.phase_tracker.enter("load")
+        restored = self._trainable if self._resume_step and not unscored else set()
+        self.engine.load_weights({name: source for name, source in sources.items() if name not in restored})
         if unscored and is_main:
             count = sum(len(chunk.sample_indices) for chunk in unscored)
             log.info("Scoring %s with the starting model.", format_count(count, "sample"))
@@ -104,8 +108,6 @@ class Trainer:
         if self._resume_step:
             self.load_checkpoint(store.checkpoint_dir(self._resume_step))
         world.barrier()
-        if is_main:
-            remove_folder(self._base_weights_dir)
 
     def train_step(self, step: Step, lr: float) -> StepResult:
         """Makes one optimizer step. Dropout is seeded by step, rank and micro-batch, so a resumed run repeats it."""
@@ -138,18 +140,28 @@ class Trainer:
         return loss, scores
 
     def save_checkpoint(self, folder: Path, step: int, *, resumable: bool = True, final: bool = False) -> None:
-        """Saves the weights, or under LoRA only the trainable ones, and if `resumable`, the optimizer's state.
+        """Saves the weights, and if `resumable`, the optimizer's state.
 
-        `final` records in the provenance that training is complete at this step.
+        Frozen weights that the base model's files hold are left out. `final` records in the provenance that
+        training is complete at this step.
         """
         self.phase_tracker.enter("save")
-        state = self.engine.state_dict(resumable, self._saves_adapter_only)
+        state = self.engine.state_dict(self._saved, resumable)
         state |= builders.get_persistent_buffers(self._net) | {"step": torch.tensor(step)}
         write_checkpoint(folder, state, self.world, partial(self._build_provenance, step, resumable, final))
 
     def load_checkpoint(self, folder: Path) -> None:
         """Restores the weights and the optimizer's state from a resumable checkpoint."""
-        self._load_state(folder, with_optimizer=True, trainable_only=self._saves_adapter_only)
+        self.phase_tracker.enter("load")
+        reader = CheckpointReader(folder)
+        keys = reader.get_sources()
+        self.engine.load_state(reader, self._trainable | {name for name in self._names if weight_key(name) in keys})
+        reader(builders.get_persistent_buffers(self._net))
+
+    def release_model(self) -> None:
+        """Frees the weights and the optimizer's state. The trainer cannot be used afterwards."""
+        del self.engine, self._net
+        gc.collect()
 
     def _attach_expert_counts(self, step: Step) -> Step:
         """Gives each micro-batch the whole step's token count per expert, so that the split changes no router loss.
@@ -196,12 +208,6 @@ class Trainer:
         current = [self._segment.model_copy(update={"last_step": step, "ended": _now()})] if self._segment else []
         return self.store.build_provenance(step, self._earlier_segments + current, resumable, final, digests)
 
-    def _load_state(self, folder: Path, with_optimizer: bool, trainable_only: bool) -> None:
-        self.phase_tracker.enter("load")
-        reader = CheckpointReader(folder)
-        self.engine.load_state(reader, with_optimizer, trainable_only)
-        reader(builders.get_persistent_buffers(self._net))
-
     def _evaluate_local_samples(self, samples: Sequence[Sample]) -> Iterator[tuple[float, dict[int, Any]]]:
         """Yields the loss of each of this rank's micro-batches, with its samples' scores by index in `samples`."""
         collator = SequenceCollator(self._batching.packed, self.store.spec.tokenizer.pad_id)
@@ -217,21 +223,6 @@ class Trainer:
             if indices:
                 scores = self.learner.split_scores(batch, output.scores)
                 yield float(output.loss), dict(zip(indices, scores, strict=True))
-
-    def _verify_base_model(self, write_weights: bool) -> list[str]:
-        """Checks the starting model, and returns its parameter names. Only rank 0 holds a whole model, and only here.
-
-        With `write_weights`, the weights are also written as a temporary checkpoint, for every rank to load from.
-        """
-        ranks, device = format_count(self.world.world_size, "rank"), get_device_name(self.world.device)
-        engine, strategy = self._parallel.engine, self._batching.strategy
-        log.info("Training with %s on %s (%s, %s), %s.", engine, ranks, device, self._precision, strategy)
-        model = builders.build_model(self.store, packed=False)
-        param_names = [name for name, _ in model.net.named_parameters()]
-        if write_weights:
-            write_tensors(self._base_weights_dir, builders.get_model_state(model.net))
-        builders.verify_model(model, self.store, self._batching.packed, self.world.device)
-        return param_names
 
 
 def _now() -> datetime:

@@ -34,7 +34,7 @@ def run_trial(trainer: Trainer, attempt: Attempt) -> AttemptResult:
         """Trains one step, and returns its mean loss over all ranks and its seconds."""
         step, began = trainer.batches.load_step(number), time.perf_counter()
         result = trainer.train_step(step, compute_lr(spec.training, number, spec.steps))
-        loss = world.broadcast(sum(world.gather(result.loss if trainer.reports_metrics else 0)))
+        loss = world.broadcast(sum(world.gather(result.sums["loss"] if trainer.reports_metrics else 0)))
         return loss / step.targets, time.perf_counter() - began
 
     trainer.setup()

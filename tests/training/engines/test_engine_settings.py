@@ -11,8 +11,8 @@ from tests.support.project import assert_same_bits, one_step
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.module_patterns import compile_module_pattern
 from workflow_lib.models.loading import ModelLoader
-from workflow_lib.models.meta_init import allocate
 from workflow_lib.models.tensor_plan import build_tensor_parallel_plan
+from workflow_lib.models.weight_sources import allocate
 from workflow_lib.training import loss_scale
 from workflow_lib.training.builders import build_model
 from workflow_lib.training.engines.deepspeed.config import build_deepspeed_config

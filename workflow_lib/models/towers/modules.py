@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Collection, Mapping
-from pathlib import Path
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -30,17 +30,16 @@ def _to_module_dtype(values: Tensor, module: nn.Module) -> Tensor:
 
 
 class ImageTower(nn.Module):
-    """Encodes images with a transformers vision model, which starts from random weights if `weights_dir` is None.
+    """Encodes images with a transformers vision model, which starts from random weights if `loader` is None.
 
     In `tower_config`, `config` is the vision model's config as a dict, and `size` is the side of an image in pixels,
     or None for the processor's own. `hidden_size` is the language model's.
     """
 
-    def __init__(self, tower_config: Mapping[str, Any], hidden_size: int, weights_dir: Path | None) -> None:
+    def __init__(self, tower_config: Mapping[str, Any], hidden_size: int, loader: ModelLoader | None) -> None:
         super().__init__()
         config = AutoConfig.for_model(**tower_config["config"])
-        loader = ModelLoader(weights_dir) if weights_dir else None
-        model = loader.load_pretrained(AutoModel, config) if loader else AutoModel.from_config(config)
+        model = loader.load_with_config(AutoModel, config) if loader else AutoModel.from_config(config)
         encoder: Any = model.vision_model if hasattr(config, "vision_config") else model
         self.encoder: Any = encoder.float()
         if "pixel_values" not in (accepted := inspect.signature(encoder.forward).parameters):
@@ -149,9 +148,9 @@ def add_towers(
     for name, config in sorted(tower_configs.items()):
         match name:
             case "image":
-                has_weights = name not in saved_towers and not source.meta_init and config["pretrained"]
-                with source.init_context():
-                    towers[name] = ImageTower(config, width, source.folder / VISION_SUBFOLDER if has_weights else None)
+                vision = replace(source, folder=source.folder / VISION_SUBFOLDER, tokenizer=None, random_init=False)
+                has_weights = name not in saved_towers and config["pretrained"]
+                towers[name] = ImageTower(config, width, vision if has_weights or source.config_only else None)
             case "series":
                 features = 2 * config["patch"] + NUM_PATCH_STATS * FEATURES_PER_SCALAR
                 towers[name] = FeatureTower(_FeatureEncoder(features, config["width"], 2, message_passing=False), width)
@@ -161,7 +160,7 @@ def add_towers(
             case "pose":
                 towers[name] = PoseTower(len(config["mean"]), width)
             case "action":
-                towers[name] = build_mlp(model.config.hidden_size, width, len(config["mean"]))
+                towers[name] = build_mlp(model.config.get_text_config().hidden_size, width, len(config["mean"]))
         if name in saved_towers:
             source.load_submodule_weights(towers[name], f"{TOWERS_MODULE_NAME}.{name}")
     model.add_module(TOWERS_MODULE_NAME, towers)

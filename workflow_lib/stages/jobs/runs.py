@@ -397,6 +397,8 @@ class PredictJob(Job):
     task: AnyTask
     sensitive: bool = no_rerun_field()
     """Whether the run, or one that it starts from, has a sensitive dataset."""
+    batching: BatchingSettings = no_rerun_field()
+    """Says whether samples are packed, and how large a micro-batch is."""
     device: str = no_rerun_field()
     """The run's `parallel.device`: `auto`, `cuda` or `cpu`."""
     allocation: Allocation = no_rerun_field()
@@ -412,6 +414,7 @@ class PredictJob(Job):
             encoding=EncodingSpec.for_run(snapshot.config, run),
             task=settings.task,
             sensitive=bool(snapshot.config.sensitive_datasets(run)),
+            batching=settings.batching,
             device=settings.parallel.device,
             allocation=snapshot.config.cluster.gpu_allocation(settings.resources, settings.parallel, one_rank=True),
         )

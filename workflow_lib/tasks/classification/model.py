@@ -14,7 +14,8 @@ from workflow_lib.core.content import LabelledText
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.records import Record
 from workflow_lib.models.collator import IGNORE_INDEX, SequenceCollator
-from workflow_lib.models.loading import ModelLoader, reset_head
+from workflow_lib.models.initialization import reset_head
+from workflow_lib.models.loading import ModelLoader
 from workflow_lib.models.packing import build_model_inputs
 from workflow_lib.models.pooling import pool_first_tokens
 from workflow_lib.scoring.classification import compute_classification_metrics

@@ -18,7 +18,8 @@ from workflow_lib.core.arrays import concat_arrays
 from workflow_lib.core.records import Record
 from workflow_lib.core.tagged_text import Span, TaggedText
 from workflow_lib.models.collator import SequenceCollator
-from workflow_lib.models.loading import ModelLoader, reset_head
+from workflow_lib.models.initialization import reset_head
+from workflow_lib.models.loading import ModelLoader
 from workflow_lib.models.packing import build_model_inputs
 from workflow_lib.scoring.accumulators import EntityScore
 from workflow_lib.shards.cache import INPUT_IDS, Sample

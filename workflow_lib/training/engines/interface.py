@@ -1,7 +1,7 @@
 """Defines `Engine`, which is all that the train loop knows of DDP, FSDP2 and DeepSpeed."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from workflow_lib.batching.generator import Batch, Step
+from workflow_lib.models.weight_sources import WeightSource
 from workflow_lib.tasks.learner import TaskModel, TaskOutput
 from workflow_lib.training.distributed import DistributedContext
 from workflow_lib.training.phase_tracker import Phase
@@ -27,7 +28,7 @@ class EngineSetup:
     """Holds what an engine is built from."""
 
     model: TaskModel
-    """The model on the meta device. The engine allocates this rank's part, and `load_state` fills it."""
+    """The model on the meta device. The engine allocates this rank's part, and `load_weights` fills it."""
     training: TrainingSettings
     precision: Precision
     world: DistributedContext
@@ -37,10 +38,16 @@ class EngineSetup:
 class StepResult(NamedTuple):
     """Holds one rank's result of an optimizer step."""
 
-    loss: float
-    """The loss, summed over this rank's samples."""
+    sums: dict[str, float]
+    """The `loss`, and any other values that the task logs, each summed over this rank's samples."""
     grad_norm: float | None
     """The whole model's gradient norm before clipping, or None if fp16 overflowed and the step was skipped."""
+
+
+def sum_outputs(outputs: Sequence[TaskOutput]) -> dict[str, float]:
+    """Returns the `sums` of a `StepResult`, from the outputs of a rank's micro-batches."""
+    values = [{"loss": output.loss, **(output.logged_sums or {})} for output in outputs]
+    return {name: float(sum(batch[name] for batch in values)) for name in values[0]} if values else {"loss": 0.0}
 
 
 class Engine(ABC):
@@ -58,16 +65,19 @@ class Engine(ABC):
         """Returns each batch's output, without dropout or gradients. Pipeline stages before the last return none."""
 
     @abstractmethod
-    def state_dict(self, with_optimizer: bool, trainable_only: bool) -> StateDict:
-        """Returns fp32 tensors by checkpoint key. Together, the ranks return every tensor, whole or as a DTensor.
+    def load_weights(self, sources: Mapping[str, WeightSource]) -> None:
+        """Sets each parameter that has a source under its name. This rank reads only the part that it holds."""
 
-        The tensors are the parameters, without the frozen ones if `trainable_only`. `with_optimizer` adds Adam's
-        moments, and the counters of the optimizer and the loss scale.
+    @abstractmethod
+    def state_dict(self, names: Collection[str], with_optimizer: bool) -> StateDict:
+        """Returns the named parameters by checkpoint key. Together, the ranks return each, whole or as a DTensor.
+
+        `with_optimizer` adds Adam's moments, and the counters of the optimizer and the loss scale.
         """
 
     @abstractmethod
-    def load_state(self, load_fn: LoadFn, with_optimizer: bool, trainable_only: bool) -> None:
-        """Restores what `state_dict` returns with the same options, by passing `load_fn` the tensors to fill."""
+    def load_state(self, load_fn: LoadFn, names: Collection[str]) -> None:
+        """Restores the named parameters and the optimizer's state, by passing `load_fn` the tensors to fill."""
 
     @staticmethod
     def _evaluate_with(model: torch.nn.Module, batches: Sequence[Batch]) -> list[TaskOutput]:

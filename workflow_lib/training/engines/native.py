@@ -1,17 +1,27 @@
 """Implements the step, loss scaling and state dict for the engines that use only torch: DDP and FSDP2."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from workflow_lib.batching.generator import Batch, Step
+from workflow_lib.models.weight_sources import WeightSource
 from workflow_lib.tasks.learner import TaskOutput
 from workflow_lib.training import optimizer as optim
-from workflow_lib.training.engines.interface import Engine, EngineSetup, LoadFn, PhaseCallback, StateDict, StepResult
+from workflow_lib.training.engines.interface import (
+    Engine,
+    EngineSetup,
+    LoadFn,
+    PhaseCallback,
+    StateDict,
+    StepResult,
+    sum_outputs,
+)
 from workflow_lib.training.loss_scale import DynamicLossScaler
 
 
@@ -24,7 +34,7 @@ class TorchEngine(Engine):
         self._wrapped_model = wrapped_model
         self._dp_size = dp_size
         self._named_params = dict(setup.model.net.named_parameters())
-        self._trainable_params = optim.filter_parameters(self._named_params, trainable_only=True)
+        self._trainable_params = optim.get_trainable_parameters(setup.model.net)
         self._optimizer = optim.build_adamw(optim.build_param_groups(setup.model.net, setup.training), setup.training)
         self._scaler = DynamicLossScaler(enabled=setup.precision == "fp16")
         for param in self._trainable_params.values():
@@ -47,15 +57,15 @@ class TorchEngine(Engine):
 
         The loss is divided by `step.targets`, the number of loss terms on all ranks together.
         """
-        total_loss, scale = torch.zeros((), device=self._setup.world.device), self._scaler.scale
+        outputs, scale = [], self._scaler.scale
         for index, batch in enumerate(step):
             with self.no_sync() if index + 1 < len(step) else nullcontext():
                 on_phase("forward", index)
                 with self.autocast():
-                    loss = self._wrapped_model(batch).loss
+                    output = self._wrapped_model(batch)
                 on_phase("backward", index)
-                (loss * (scale * self._dp_size / step.targets)).backward()
-            total_loss += loss.detach()
+                (output.loss * (scale * self._dp_size / step.targets)).backward()
+            outputs.append(output.detach())
 
         on_phase("update", 0)
         grads = optim.materialize_grads(self._trainable_params.values())
@@ -66,16 +76,26 @@ class TorchEngine(Engine):
             optim.set_learning_rate(self._optimizer, learning_rate)
             self._optimizer.step()
         self._optimizer.zero_grad()
-        return StepResult(float(total_loss), None if skipped else norm)
+        return StepResult(sum_outputs(outputs), None if skipped else norm)
 
     def evaluate(self, batches: Sequence[Batch]) -> list[TaskOutput]:
         """Returns each batch's output, computed under `autocast` and without dropout or gradients."""
         with self.autocast():
             return self._evaluate_with(self._setup.model, batches)
 
-    def state_dict(self, with_optimizer: bool, trainable_only: bool) -> StateDict:
+    @torch.no_grad()
+    def load_weights(self, sources: Mapping[str, WeightSource]) -> None:
+        """Reads each whole parameter from its source, or of a sharded one only the local shard."""
+        for name, source in sources.items():
+            if isinstance(param := self._named_params[name], DTensor):
+                (shard,) = param.__create_chunk_list__()
+                param.to_local().copy_(source.read_shard(shard.offsets, shard.sizes).view_as(param.to_local()))
+            else:
+                param.copy_(source.read(...))
+
+    def state_dict(self, names: Collection[str], with_optimizer: bool) -> StateDict:
         """Returns the live tensors, not copies, so that loading into them restores the training."""
-        state = optim.get_weight_state(self._named_params, trainable_only)
+        state = {optim.weight_key(name): param.detach() for name, param in self._named_params.items() if name in names}
         if with_optimizer:
             for name, param in self._trainable_params.items():
                 state |= {optim.moment_key(name, m): self._optimizer.state[param][m] for m in optim.ADAM_MOMENTS}
@@ -83,12 +103,11 @@ class TorchEngine(Engine):
             state |= optim.OptimizerCounters(int(updates), *self._scaler.state).to_tensors()
         return state
 
-    def load_state(self, load_fn: LoadFn, with_optimizer: bool, trainable_only: bool) -> None:
-        """Has `load_fn` fill the live tensors. With the optimizer, also restores Adam's step and the loss scale."""
-        state = self.state_dict(with_optimizer, trainable_only)
+    def load_state(self, load_fn: LoadFn, names: Collection[str]) -> None:
+        """Has `load_fn` fill the live tensors, and restores Adam's step and the loss scale."""
+        state = self.state_dict(names, with_optimizer=True)
         load_fn(state)
-        if with_optimizer:
-            counters = optim.OptimizerCounters.from_tensors(state)
-            self._scaler.load_state(counters.loss_scale, counters.steps_at_scale)
-            for adam_state in self._optimizer.state.values():
-                adam_state["step"].fill_(counters.updates)
+        counters = optim.OptimizerCounters.from_tensors(state)
+        self._scaler.load_state(counters.loss_scale, counters.steps_at_scale)
+        for adam_state in self._optimizer.state.values():
+            adam_state["step"].fill_(counters.updates)

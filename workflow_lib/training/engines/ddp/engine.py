@@ -3,20 +3,21 @@
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from workflow_lib.models.meta_init import allocate
+from workflow_lib.models.autocast import autocast, upcast_frozen_weights
+from workflow_lib.models.weight_sources import allocate
 from workflow_lib.training.distributed import DTYPES
 from workflow_lib.training.engines.interface import EngineSetup
 from workflow_lib.training.engines.native import TorchEngine
 
 
 class DdpEngine(TorchEngine):
-    """Trains a whole fp32 copy of the model on each rank, under autocast. A single rank runs without the wrapper."""
+    """Trains a whole copy of the model on each rank, under autocast. A single rank runs without the wrapper."""
 
     def __init__(self, setup: EngineSetup) -> None:
         world = setup.world
+        upcast_frozen_weights(setup.model, DTYPES[setup.precision])
         allocate(setup.model, world.device)
         setup.model.to(world.device)
         # Looking for unused parameters also keeps DDP from rebuilding its buckets after the first step,
@@ -28,8 +29,7 @@ class DdpEngine(TorchEngine):
 
     def autocast(self) -> AbstractContextManager[Any]:
         """Returns torch's autocast context for the run's precision, which does nothing for fp32."""
-        precision = self._setup.precision
-        return torch.autocast(self._setup.world.device.type, DTYPES[precision], enabled=precision != "fp32")
+        return autocast(self._setup.world.device, DTYPES[self._setup.precision])
 
     def no_sync(self) -> AbstractContextManager[Any]:
         """Returns the context in which a backward pass only accumulates gradients, without reducing them over ranks."""

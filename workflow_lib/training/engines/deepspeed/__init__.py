@@ -80,6 +80,8 @@ class DeepSpeedSettings(ParallelSettings):
             return {"zero_stage": "stage 0 keeps no fp32 copy that loss scaling could update. Set it to 1 for fp16."}
         if training.precision == "fp16" and self.device == "cpu":
             return {"device": "DeepSpeed does not run fp16 on CPU. Use bf16, or another engine."}
+        if training.lora and training.lora.quantize:
+            return {"engine": "DeepSpeed cannot hold the 4-bit weights of `training.lora.quantize`. Use fsdp2 or ddp."}
         problems = find_user_config_conflicts(self, training, batching)
         return {"deepspeed_config": " ".join(problems)} if problems else super().find_conflicts(training, batching)
 

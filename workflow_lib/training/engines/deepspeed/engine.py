@@ -3,7 +3,7 @@
 import logging
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import deepspeed
@@ -12,8 +12,8 @@ from torch import nn
 
 from workflow_lib.batching.generator import Batch, Step
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.models.meta_init import allocate
 from workflow_lib.models.tensor_plan import COLWISE, build_tensor_parallel_plan, get_shard_dim
+from workflow_lib.models.weight_sources import WeightSource, allocate
 from workflow_lib.tasks.learner import TaskOutput
 from workflow_lib.training import optimizer as optim
 from workflow_lib.training.distributed import DTYPES
@@ -21,7 +21,15 @@ from workflow_lib.training.engines.deepspeed import DeepSpeedSettings
 from workflow_lib.training.engines.deepspeed.config import build_deepspeed_config
 from workflow_lib.training.engines.deepspeed.native_ops import preferred_adam_name, try_build_adam
 from workflow_lib.training.engines.deepspeed.state import ZeroStateAdapter
-from workflow_lib.training.engines.interface import Engine, EngineSetup, LoadFn, PhaseCallback, StateDict, StepResult
+from workflow_lib.training.engines.interface import (
+    Engine,
+    EngineSetup,
+    LoadFn,
+    PhaseCallback,
+    StateDict,
+    StepResult,
+    sum_outputs,
+)
 
 log = logging.getLogger(__name__)
 
@@ -69,8 +77,7 @@ class DeepSpeedEngine(Engine):
         """Returns the module to initialise. Its host memory is never written, so only the kept shards take space."""
         model = self._setup.model
         sharded = self._settings.zero_stage == 3 and not self._tp_plan
-        # DeepSpeed casts a whole model to the run's precision, but leaves a sharded one as it finds it.
-        allocate(model, "cpu", DTYPES[self._setup.precision if sharded else "fp32"])
+        self._allocate(model, "cpu" if self._settings.zero_stage == 3 or self._tp_plan else self._setup.world.device)
         if sharded:
             deepspeed.zero.Init(module=model, config_dict_or_path=config)
             for module in model.modules():  # DeepSpeed leaves the buffers of a sharded model where they are
@@ -78,47 +85,55 @@ class DeepSpeedEngine(Engine):
                     setattr(module, name, buffer.to(self._setup.world.device))
         return model
 
+    def _allocate(self, module: nn.Module, device: torch.device | str) -> None:
+        """Allocates the weights in the dtype that DeepSpeed keeps, since it would cast any other by a whole copy."""
+        allocate(module, device, DTYPES[self._setup.precision if self._settings.zero_stage else "fp32"])
+
     def _build_param_groups(self) -> list[dict[str, Any]]:
         return optim.build_param_groups(self._setup.model.net, self._setup.training)
 
     def train_step(self, step: Step, learning_rate: float, on_phase: PhaseCallback) -> StepResult:
         """Makes one optimizer step. Returns this rank's summed loss, and the gradient norm or None on an overflow."""
         optim.set_learning_rate(self._engine.basic_optimizer, learning_rate)
-        loss = self._forward_backward_step(step, on_phase)
+        sums = sum_outputs(self._forward_backward_step(step, on_phase))
         if self._setup.precision == "fp16" and not self._engine.was_step_applied():
-            return StepResult(loss, None)
+            return StepResult(sums, None)
         self._state.num_updates += 1
         grad_norm = float(self._engine.get_global_grad_norm()) if self._settings.zero_stage else self._grad_norm
-        return StepResult(loss, grad_norm)
+        return StepResult(sums, grad_norm)
 
-    def _forward_backward_step(self, step: Step, on_phase: PhaseCallback) -> float:
-        """Runs every micro-batch and the optimizer, and returns this rank's summed loss."""
-        total_loss = torch.zeros((), device=self._setup.world.device)
+    def _forward_backward_step(self, step: Step, on_phase: PhaseCallback) -> list[TaskOutput]:
+        """Runs every micro-batch and the optimizer, and returns the detached outputs."""
+        outputs = []
         for index, batch in enumerate(step):
             on_phase("forward", index)
-            loss = self._engine(batch).loss
+            output = self._engine(batch)
             on_phase("backward", index)
-            self._engine.backward(loss * (self._settings.dp_size / step.targets), scale_wrt_gas=False)
-            total_loss += loss.detach()
+            self._engine.backward(output.loss * (self._settings.dp_size / step.targets), scale_wrt_gas=False)
+            outputs.append(output.detach())
         on_phase("update", 0)
         self._engine.step()
-        return float(total_loss)
+        return outputs
 
     def evaluate(self, batches: Sequence[Batch]) -> list[TaskOutput]:
         """Returns each batch's output from DeepSpeed's wrapper of the model, without dropout or gradients."""
         return self._evaluate_with(self._engine, batches)
 
-    def state_dict(self, with_optimizer: bool, trainable_only: bool) -> StateDict:
-        """Gathers ZeRO's partitions, and returns this rank's share of a checkpoint. All ranks must call it."""
-        return self._state.state_dict(with_optimizer, trainable_only)
+    def load_weights(self, sources: Mapping[str, WeightSource]) -> None:
+        """Reads this rank's partition of each parameter that has a source."""
+        self._state.load_weights(sources)
 
-    def load_state(self, load_fn: LoadFn, with_optimizer: bool, trainable_only: bool) -> None:
+    def state_dict(self, names: Collection[str], with_optimizer: bool) -> StateDict:
+        """Gathers ZeRO's partitions, and returns this rank's share of a checkpoint. All ranks must call it."""
+        return self._state.state_dict(names, with_optimizer)
+
+    def load_state(self, load_fn: LoadFn, names: Collection[str]) -> None:
         """Has `load_fn` fill each of a checkpoint's tensors, and copies this rank's partition into the engine."""
-        self._state.load_state(load_fn, with_optimizer, trainable_only)
+        self._state.load_state(load_fn, names)
 
     def _clip_grads(self, *_: Any) -> None:
         """Computes the gradient norm and clips by it, before each optimizer step of ZeRO stage 0."""
-        params = optim.filter_parameters(dict(self._setup.model.net.named_parameters()), trainable_only=True)
+        params = optim.get_trainable_parameters(self._setup.model.net)
         grads = optim.materialize_grads(params.values())
         dp_size, tp_size = self._settings.dp_size, self._settings.tensor_parallel_size
         copies = [dp_size * (tp_size if get_shard_dim(self._tp_plan, name) is None else 1) for name in params]

@@ -9,7 +9,6 @@ from deepspeed.pipe import PipelineModule
 from torch import Tensor, nn
 
 from workflow_lib.batching.generator import Batch, Step
-from workflow_lib.models.meta_init import allocate
 from workflow_lib.models.pipeline_stage import StageBoundaryReached, prune_to_stage
 from workflow_lib.tasks.learner import TaskModel, TaskOutput
 from workflow_lib.training.engines.deepspeed.engine import DeepSpeedEngine
@@ -47,7 +46,7 @@ class _PipelineStage(nn.Module):
         except StageBoundaryReached as boundary:
             activations = boundary.activations.contiguous()
         else:
-            self.outputs.append(TaskOutput(output.loss.detach(), output.scores))
+            self.outputs.append(output._replace(loss=output.loss.detach()))
             activations = output.loss * self._loss_factor
         self._on_phase("pipeline", index)
         return activations
@@ -60,7 +59,7 @@ class PipelineEngine(DeepSpeedEngine):
         world, stages = self._setup.world, self._settings.pipeline_parallel_size
         stage = world.rank // self._settings.dp_size
         self._stage = _PipelineStage(self._setup.model, stage, stages)
-        allocate(self._stage, world.device)
+        self._allocate(self._stage, world.device)
         # ZeRO sums each parameter group's norm over the stages, and hangs unless all have as many groups.
         num_groups = len(super()._build_param_groups())
         missing = world.broadcast(max(world.gather(num_groups), default=0)) - num_groups
@@ -73,13 +72,13 @@ class PipelineEngine(DeepSpeedEngine):
         spares = [{"params": [spare], "weight_decay": 0.0, "rate_factor": 1.0} for spare in self._stage.spares]
         return [*super()._build_param_groups(), *spares]
 
-    def _forward_backward_step(self, step: Step, on_phase: PhaseCallback) -> float:
+    def _forward_backward_step(self, step: Step, on_phase: PhaseCallback) -> list[TaskOutput]:
         # DeepSpeed divides the loss by the number of micro-batches, and averages over data-parallel ranks.
         total_batches = len(step) * self._settings.dp_size
         self._engine.set_train_batch_size(total_batches)
         self._stage.set_microbatches(step.micro_batches, total_batches / step.targets, on_phase)
         self._engine.train_batch(_DUMMY_BATCHES)
-        return sum(float(output.loss) for output in self._stage.outputs)
+        return self._stage.outputs
 
     def evaluate(self, batches: Sequence[Batch]) -> list[TaskOutput]:
         """Returns each batch's output on the last stage, and an empty list on the other stages."""

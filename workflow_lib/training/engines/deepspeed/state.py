@@ -3,6 +3,8 @@
 DeepSpeed's own checkpoint files cannot change ZeRO stage or engine, so they are not used.
 """
 
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import deepspeed
@@ -13,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from workflow_lib.models.tensor_plan import get_shard_dim
+from workflow_lib.models.weight_sources import WeightSource
 from workflow_lib.training import optimizer as optim
 from workflow_lib.training.engines.deepspeed import DeepSpeedSettings
 from workflow_lib.training.engines.interface import EngineSetup, LoadFn, StateDict
@@ -37,10 +40,15 @@ class ZeroStateAdapter:
             self._mesh = DeviceMesh.from_group(ds_utils.groups.get_tensor_model_parallel_group(), "cpu")
         self._allocate_moments()
 
-    def state_dict(self, with_optimizer: bool, trainable_only: bool) -> StateDict:
+    def load_weights(self, sources: Mapping[str, WeightSource]) -> None:
+        """Sets each parameter that has a source. Under ZeRO-3, a rank reads only its partition."""
+        for name, param in self._iter_params(sources):
+            self._set_tensor(param, None, self._tensor_parallel_part(name, sources[name]))
+
+    def state_dict(self, names: Collection[str], with_optimizer: bool) -> StateDict:
         """Returns this rank's part of a checkpoint. Each parameter goes to the data-parallel rank that holds least."""
         state, numel_by_rank = {}, [0] * self._settings.dp_size
-        for name, param in optim.filter_parameters(self._named_params, trainable_only).items():
+        for name, param in self._iter_params(names):
             owner = numel_by_rank.index(min(numel_by_rank))
             for key, moment in self._checkpoint_keys(name, with_optimizer).items():
                 full = self._get_full_tensor(param, moment)
@@ -49,18 +57,29 @@ class ZeroStateAdapter:
                     state[key] = self._to_checkpoint_tensor(name, full)
         return state | (self._get_counters().to_tensors() if with_optimizer else {})
 
-    def load_state(self, load_fn: LoadFn, with_optimizer: bool, trainable_only: bool) -> None:
+    def load_state(self, load_fn: LoadFn, names: Collection[str]) -> None:
         """Loads each full tensor with `load_fn`, and copies this rank's partition of it into the engine."""
-        for name, param in optim.filter_parameters(self._named_params, trainable_only).items():
-            keys, shape = self._checkpoint_keys(name, with_optimizer), getattr(param, "ds_shape", param.shape)
+        for name, param in self._iter_params(names):
+            keys, shape = self._checkpoint_keys(name, with_optimizer=True), getattr(param, "ds_shape", param.shape)
             tensors = {key: self._to_checkpoint_tensor(name, torch.empty(shape)) for key in keys}
             load_fn(tensors)
             for key, moment in keys.items():
-                self._set_full_tensor(param, moment, optim.to_local(tensors[key]).to(self._device))
-        if with_optimizer:
-            tensors = optim.OptimizerCounters().to_tensors()
-            load_fn(tensors)
-            self._set_counters(optim.OptimizerCounters.from_tensors(tensors))
+                self._set_tensor(param, moment, WeightSource.from_tensor(optim.to_local(tensors[key]), False))
+        tensors = optim.OptimizerCounters().to_tensors()
+        load_fn(tensors)
+        self._set_counters(optim.OptimizerCounters.from_tensors(tensors))
+
+    def _iter_params(self, names: Collection[str]) -> Iterator[tuple[str, nn.Parameter]]:
+        """Yields the named parameters that this pipeline stage has, in an order that is the same on all its ranks."""
+        return ((name, param) for name, param in self._named_params.items() if name in names)
+
+    def _tensor_parallel_part(self, name: str, source: WeightSource) -> WeightSource:
+        if (dim := get_shard_dim(self._tp_plan, name)) is None:
+            return source
+        shape, offsets = list(source.shape), [0] * len(source.shape)
+        shape[dim] //= self._mesh.size()
+        offsets[dim] = shape[dim] * self._mesh.get_local_rank()
+        return replace(source, shape=torch.Size(shape), read=lambda rows: source.read_shard(offsets, shape)[rows])
 
     def _checkpoint_keys(self, name: str, with_optimizer: bool) -> dict[str, str | None]:
         """Maps each checkpoint key of a parameter to the Adam moment that it holds, or to None for the weight."""
@@ -87,28 +106,26 @@ class ZeroStateAdapter:
         return value.detach().clone()  # a view would be saved with all of its storage
 
     @torch.no_grad()
-    def _set_full_tensor(self, param: Any, moment: str | None, value: Tensor) -> None:
-        stage = self._settings.zero_stage
-        if moment is None:
-            with deepspeed.zero.GatheredParameters([param], modifier_rank=0):
-                param.data.copy_(value)
-        if not param.requires_grad:
-            return
-        if stage == 3:
-            # DeepSpeed's setter for whole tensors fails where the ranks do not divide their size.
+    def _set_tensor(self, param: Any, moment: str | None, source: WeightSource) -> None:
+        """Sets a parameter and its fp32 master copy, or one of its moments."""
+        if self._settings.zero_stage == 3:
+            # DeepSpeed's setters for whole tensors fail where the ranks do not divide their size.
             size = param.ds_tensor.numel()
-            shard = value.flatten()[self._dp_rank * size :][:size]
-            shard = nn.functional.pad(shard, (0, size - len(shard)))
-            if moment:
-                ds_utils.safe_set_local_optimizer_state(param, shard, moment)
-            else:
-                ds_utils.safe_set_local_fp32_param(param, shard)
-        elif stage and moment:
-            ds_utils.safe_set_full_optimizer_state(param, value, moment)
-        elif stage:
-            ds_utils.safe_set_full_fp32_param(param, value)
+            value = source.read_flat(self._dp_rank * size, size).to(self._device, torch.float32)
+            set_weight, set_moment = ds_utils.safe_set_local_fp32_param, ds_utils.safe_set_local_optimizer_state
+        else:
+            value = source.read(...).to(self._device, torch.float32)
+            set_weight, set_moment = ds_utils.safe_set_full_fp32_param, ds_utils.safe_set_full_optimizer_state
+        if moment and self._settings.zero_stage:
+            set_moment(param, value, moment)
         elif moment:
             self._engine.basic_optimizer.state[param][moment].copy_(value)
+        else:
+            if self._settings.zero_stage == 3:
+                param.partition()  # a gathered copy would keep the old values
+            getattr(param, "ds_tensor", param).data.copy_(value)
+            if self._settings.zero_stage and param.requires_grad:
+                set_weight(param, value)
 
     def _allocate_moments(self) -> None:
         """Creates Adam's state before the first step, so that a checkpoint can be loaded into it."""
