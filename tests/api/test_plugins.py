@@ -22,7 +22,7 @@ metrics = project.prepare().train().evaluate()
 
 def params():
     code_digests.parse_module.cache_clear()
-    base.compute_stage_code_digest.cache_clear()
+    base._digest_code_files.cache_clear()
     snapshot = project.snapshot()
     wildcards = {"convert": ("reviews", "train", "0"), "plan": ("tagger",), "validate": ("reviews",)}
     jobs = {stage: JOB_CLASSES[stage].from_snapshot(snapshot, *given) for stage, given in wildcards.items()}
