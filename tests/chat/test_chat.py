@@ -22,11 +22,6 @@ from workflow_lib.training.trainer import Trainer
 STOP = "<|im_end|>"
 TURNS = "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + BODY + '<|im_end|>\n' }}{% endfor %}"
 PROMPT = "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
-THINKS_LAST = TURNS.replace(
-    "BODY",
-    "('<think>' + (m.reasoning_content or '') + '</think>' if loop.last and m.role == 'assistant' else '') + m.content",
-)
-"""A template like Qwen3's: only the last reply has a reasoning block, and always has one."""
 CALL = {"name": "add", "arguments": {"b": 1, "a": "é"}}
 
 
@@ -100,20 +95,12 @@ def test_only_calls_and_the_reply_carry_loss_and_they_parse_back(tokenizer):
         renderer.parse_message("<tool_call>{'name'")
 
 
-def test_masks_do_not_slide_where_a_template_renders_earlier_turns_differently(tokenizer):
-    messages = turns("first", "one", "second", "two")
-    messages[3]["reasoning_content"] = "so"
-    assert process(tokenizer, {"messages": messages}, THINKS_LAST + PROMPT)[1] == [
-        f"one{STOP}",
-        f"<think>so</think>two{STOP}",
-    ]
-
-
 @pytest.mark.parametrize(
     ("template", "message"),
     [
         (TURNS.replace("BODY", "m.content + ('!' if loop.revindex == 2 else '')") + PROMPT, "renders message 2"),
         ("{% for m in messages %}{{ m.content }}\n{% endfor %}", "no model could learn to stop"),
+        (TURNS.replace("BODY", "(m.content if m.role == 'user' else '')") + PROMPT, "leaves out the text of message 2"),
         ("{{ raise_exception('no') }}", "The chat template fails: no"),
     ],
 )

@@ -1,5 +1,5 @@
 """Turns conversations into tokens through a chat template, and generated text back into messages.
 
 Start with `renderer.Renderer`. `templates` chooses and runs the Jinja template, `tool_calls` builds the template's
-input, and `replies` parses what a model generated.
+input, `turns` finds each reply's text, and `replies` parses what a model generated.
 """

@@ -1,14 +1,14 @@
 """Encodes conversations into samples in which only the assistant's replies are in the loss."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import ClassVar
 
 import numpy as np
 
-from workflow_lib.chat.renderer import RenderedConversation, Renderer
+from workflow_lib.chat.renderer import RenderedSequence, Renderer
 from workflow_lib.chat.templates import ChatTemplateError
 from workflow_lib.core.arrays import Array
-from workflow_lib.core.conversation import Conversation, PreferencePair
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.records import Record
 from workflow_lib.shards.cache import INPUT_IDS, NUM_TARGETS_FIELD, TOKEN_TYPE_IDS, Sample, SampleFields
@@ -16,15 +16,25 @@ from workflow_lib.tasks.encoder import EncoderSetup, SampleEncoder, SamplePrevie
 from workflow_lib.tasks.language.reply_spans import REPLY_SPANS, REPLY_WEIGHTS, token_loss_weights
 
 
-def split_conversations(sample: Sample) -> list[tuple[Array, Array]]:
-    """Returns the token ids of each conversation in a sample, with each token's loss weight, 0 outside the replies.
+def build_pair_types(chosen: Sequence[RenderedSequence], rejected: Sequence[RenderedSequence]) -> list[int]:
+    """Returns a preference pair's token types: odd for the chosen side, and even for the rejected one.
+
+    The type changes wherever a sequence ends, so a side of several alternates between 1 and 3, or between 2 and 4.
+    """
+    sides = enumerate((chosen, rejected), start=1)
+    return [first + 2 * (n % 2) for first, side in sides for n, sequence in enumerate(side) for _ in sequence.ids]
+
+
+def split_conversations(sample: Sample) -> list[list[tuple[Array, Array]]]:
+    """Returns the sequences of each conversation in a sample: their token ids, and each token's weight in the loss.
 
     A sample has one conversation, or a preference pair's chosen one and then its rejected one.
     """
     ids, weights = sample.fields[INPUT_IDS], token_loss_weights(sample)
     if (types := sample.fields.get(TOKEN_TYPE_IDS)) is None:
-        return [(ids, weights)]
-    return [(ids[types == n], weights[types == n]) for n in (1, 2)]
+        return [[(ids, weights)]]
+    sequences = np.split(np.arange(len(ids)), np.flatnonzero(np.diff(types)) + 1)
+    return [[(ids[at], weights[at]) for at in sequences if types[at[0]] % 2 == parity] for parity in (1, 0)]
 
 
 class ChatEncoder(SampleEncoder):
@@ -43,53 +53,62 @@ class ChatEncoder(SampleEncoder):
 
     def preview(self, sample: Sample) -> SamplePreview:
         """Decodes the conversation, or both conversations of a preference pair, with the replies marked as trained."""
-        segments, *rejected = (self.decode_segments(ids, weights > 0) for ids, weights in split_conversations(sample))
-        if rejected:
-            segments = [("(chosen)\n", False), *segments, ("(rejected)\n", False), *rejected[0]]
+        conversations, segments = split_conversations(sample), list[tuple[str, bool]]()
+        for side, sequences in zip(("chosen", "rejected"), conversations, strict=False):
+            for ids, weights in sequences:
+                segments += [(f"({side})\n", False)] if len(conversations) > 1 else []
+                segments += self.decode_segments(ids, weights > 0)
         return SamplePreview(segments, "\n".join(text for text, is_trained in segments if is_trained))
 
-    def render(self, content: Conversation | PreferencePair, record: Record) -> Sequence[RenderedConversation]:
-        """Returns the token ids and reply spans of a conversation, or of a pair's chosen and then its rejected one.
-
-        Nothing is truncated. An error of the chat template is raised with the location of `record`.
-        """
+    @contextmanager
+    def locate_errors(self, record: Record) -> Iterator[None]:
+        """Returns a context in which an error of the chat template is raised with the location of `record`."""
         try:
-            return self.renderer.render_content(content)
+            yield
         except ChatTemplateError as error:
             redacted = "the chat template refuses this record. The reason is left out, since the dataset is sensitive."
             raise ShardlineError(f"{self.location(record)}: {redacted if self.setup.sensitive else error}") from None
 
-    def truncate_to_sample(self, rendered: RenderedConversation, record: Record) -> Iterator[SampleFields]:
-        """Yields the conversation as one sample of at most `cutoff_len` tokens, or nothing if no reply is left.
+    def truncate_to_samples(self, sequences: Sequence[RenderedSequence], record: Record) -> list[SampleFields]:
+        """Returns a sample of at most `cutoff_len` tokens for each of a conversation's sequences that keeps a reply.
 
-        A record that is dropped, or that loses text, is passed to `report_issue`.
+        A record that is dropped or split, or that loses text, is passed to `report_issue`.
         """
-        truncated = rendered.truncate(self.setup.cutoff_len)
-        if truncated.reply_spans:
-            self.report_dropped_text([rendered], record)
-            yield build_chat_fields([truncated])
+        truncated = (sequence.truncate(self.setup.cutoff_len) for sequence in sequences)
+        kept = [sequence for sequence in truncated if sequence.reply_spans]
+        if kept:
+            self.report_dropped_text(sequences, kept, record)
         else:
-            reason = self.truncation_reason if rendered.reply_spans else "by their weights"
+            reason = self.truncation_reason if sequences[0].reply_spans else "by their weights"
             self.report_issue(f"samples with nothing to train on {reason}, left out", record)
+        if len(kept) > 1:
+            self.report_issue("conversations split into several samples, to give each reply its own prompt", record)
+        return [build_chat_fields([sequence]) for sequence in kept]
 
-    def report_dropped_text(self, conversations: Sequence[RenderedConversation], record: Record) -> None:
+    def report_dropped_text(
+        self, sequences: Sequence[RenderedSequence], kept: Sequence[RenderedSequence], record: Record
+    ) -> None:
         """Counts an issue for the record if `cutoff_len` cuts off reply tokens, or if the chat template dropped text.
 
-        `conversations` is the record's rendered conversations before truncation.
+        `sequences` is the record's sequences before truncation, and `kept` is what truncation left of them.
         """
-        if any(rendered.reply_spans[-1].end > self.setup.cutoff_len for rendered in conversations):
+        if _count_reply_tokens(kept) < _count_reply_tokens(sequences):
             self.report_issue("samples whose replies are cut at cutoff_len", record)
-        if not all(rendered.is_complete for rendered in conversations):
-            self.report_issue("samples with reasoning or text that the chat template leaves out", record)
+        if not all(sequence.is_complete for sequence in sequences):
+            self.report_issue("samples with reasoning, text or tool calls that the chat template leaves out", record)
 
 
-def build_chat_fields(conversations: Sequence[RenderedConversation]) -> SampleFields:
-    """Concatenates the conversations into the fields of one sample. Every reply token counts as a target."""
-    offsets = np.cumsum([0, *(len(rendered.ids) for rendered in conversations)])
-    spans = [(at, span) for at, rendered in zip(offsets, conversations, strict=False) for span in rendered.reply_spans]
+def build_chat_fields(sequences: Sequence[RenderedSequence]) -> SampleFields:
+    """Concatenates the sequences into the fields of one sample. Every reply token counts as a target."""
+    offsets = np.cumsum([0, *(len(sequence.ids) for sequence in sequences)])
+    spans = [(at, span) for at, sequence in zip(offsets, sequences, strict=False) for span in sequence.reply_spans]
     return {
-        INPUT_IDS: [token for rendered in conversations for token in rendered.ids],
+        INPUT_IDS: [token for sequence in sequences for token in sequence.ids],
         REPLY_SPANS: [offset + edge for offset, span in spans for edge in (span.start, span.end)],
         REPLY_WEIGHTS: [span.weight for _, span in spans],
-        NUM_TARGETS_FIELD: [sum(span.end - span.start for _, span in spans)],
+        NUM_TARGETS_FIELD: [_count_reply_tokens(sequences)],
     }
+
+
+def _count_reply_tokens(sequences: Sequence[RenderedSequence]) -> int:
+    return sum(span.end - span.start for sequence in sequences for span in sequence.reply_spans)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from workflow_lib.batching.generator import Batch
+from workflow_lib.core.arrays import Array
 from workflow_lib.core.conversation import Conversation, Message
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.limits import parse_json
@@ -18,11 +19,10 @@ from workflow_lib.tasks.language.model import LabelledSequence, LanguageLearner,
 from workflow_lib.tasks.learner import InferenceContext
 
 
-def label_conversations(sample: Sample) -> Iterator[LabelledSequence]:
-    """Yields each conversation of a sample, with a next-token label wherever the next token is in a trained reply."""
-    for ids, weights in split_conversations(sample):
-        positions = np.flatnonzero(weights[1:])
-        yield LabelledSequence(ids, positions, ids[positions + 1], weights[positions + 1])
+def _label_sequence(ids: Array, weights: Array) -> LabelledSequence:
+    """Returns the sequence with a next-token label wherever the next token is in a trained reply."""
+    positions = np.flatnonzero(weights[1:])
+    return LabelledSequence(ids, positions, ids[positions + 1], weights[positions + 1])
 
 
 class ChatLearner(LanguageLearner):
@@ -30,7 +30,8 @@ class ChatLearner(LanguageLearner):
 
     def collate(self, samples: Sequence[Sample], rows: SequenceCollator) -> Batch:
         """Builds a micro-batch whose labels are the tokens of the replies. `rows` packs or pads the token ids."""
-        return self.collate_labelled([list(label_conversations(sample)) for sample in samples], rows)
+        conversations = (sequences for sample in samples for sequences in split_conversations(sample))
+        return self.collate_labelled([[_label_sequence(*seq) for seq in group] for group in conversations], rows)
 
     def answer(self, model: InferenceContext, texts: Sequence[str]) -> Iterator[dict[str, Any]]:
         """Generates a reply to each text. Yields it raw as `output`, with the parsed `message` or else an `error`."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from workflow_lib.chat.renderer import RenderedConversation, ReplySpan
+from workflow_lib.chat.renderer import RenderedSequence, ReplySpan
 from workflow_lib.core.content import PlainText
 from workflow_lib.core.conversation import Conversation, Message
 from workflow_lib.core.errors import ShardlineError
@@ -35,7 +35,7 @@ class MultimodalEncoder(ChatEncoder):
         self._settings = settings
 
     def encode(self, records: Sequence[Record]) -> Iterator[list[SampleFields]]:
-        """Yields a list of samples for each record: at most one for a conversation, and one or more for a document.
+        """Yields a list of samples for each record. Each sample of a conversation has all its media.
 
         A document is split into windows of up to `cutoff_len` tokens, whereas a conversation is truncated.
         """
@@ -56,7 +56,7 @@ class MultimodalEncoder(ChatEncoder):
         ids = [*self.prefix_ids, *tokens.ids, self.end_id]
         for start in range(0, len(ids) - 1, cutoff - 1):
             window = ids[start : start + cutoff]
-            rendered = RenderedConversation(window, [ReplySpan(1, len(window), 1.0)])
+            rendered = RenderedSequence(window, [ReplySpan(1, len(window), 1.0)])
             yield {**build_chat_fields([rendered]), **build_media_fields(record, 0, [])}
 
     def _encode_chat(self, record: Record) -> Iterator[SampleFields]:
@@ -65,12 +65,18 @@ class MultimodalEncoder(ChatEncoder):
         conversation = content.conversation if isinstance(content, MediaChat) else content
         if isinstance(content, MediaChat) and conversation.messages[0].role == "assistant":
             conversation = Conversation([Message("user", self._settings.caption_prompt), *conversation.messages])
-        ids, spans, is_complete = self.render(conversation, record)[0]
+        with self.locate_errors(record):
+            rendered = self.renderer.render(conversation)
         counts = [self._count_media_tokens(item, record) for item in get_media(content)]
-        start, shift = len(self.prefix_ids) if ids[: len(self.prefix_ids)] == self.prefix_ids else 0, sum(counts)
-        ids = ids[:start] + [self.metadata.pad_id] * shift + ids[start:]
-        spans = [ReplySpan(span.start + shift, span.end + shift, span.weight) for span in spans]
-        for fields in self.truncate_to_sample(RenderedConversation(ids, spans, is_complete), record):
+        has_prefix = rendered[0].ids[: len(self.prefix_ids)] == self.prefix_ids
+        start, shift, sequences = len(self.prefix_ids) if has_prefix else 0, sum(counts), []
+        for ids, spans, is_complete in rendered:
+            shifted = [ReplySpan(span.start + shift, span.end + shift, span.weight) for span in spans]
+            with_media = ids[:start] + [self.metadata.pad_id] * shift + ids[start:]
+            sequences.append(RenderedSequence(with_media, shifted, is_complete))
+            if shifted and shifted[-1].start >= self.setup.cutoff_len:
+                break  # scoring finds the generated reply's gold by counting the replies, so none may be skipped
+        for fields in self.truncate_to_samples(sequences, record):
             yield {**fields, **build_media_fields(record, start, counts)}
 
     def _count_media_tokens(self, item: MediaItem, record: Record) -> int:

@@ -68,7 +68,7 @@ class MultimodalLearner(MediaLearner, ChatLearner):
     def predict(self, model: TaskModel, samples: Sequence[Sample], batch: Batch, tokenizer: Tokenizer) -> list[Any]:
         """Returns, per sample, the loss sums and a dict with the generated last reply as `prediction`.
 
-        The dict's `reply` says which of the conversation's trained replies that is, counting from 1. The dict is empty
+        The dict's `reply` says which of the sample's trained replies that is, counting from 1. The dict is empty
         for plain documents, and if `max_answer_len` is 0.
         """
         sums = super().predict(model, samples, batch, tokenizer)
@@ -80,8 +80,10 @@ class MultimodalLearner(MediaLearner, ChatLearner):
         return [(row, {"prediction": answer.strip(), "reply": reply}) for row, answer, reply in results]
 
     def prediction(self, record: Record, results: list[Any]) -> dict[str, Any]:
-        """Returns a record's line of the predictions file: any generated reply, and the loss sums."""
-        answer: dict[str, Any] = results[0][1] if results else {}
+        """Returns a record's line of the predictions file: the generated last reply, if any, and the loss sums."""
+        answer: dict[str, Any] = results[-1][1] if results else {}
+        if answer:
+            answer = answer | {"reply": sum(generated["reply"] for _, generated in results)}
         return answer | super().prediction(record, [sums for sums, _ in results])
 
     def answer(self, model: InferenceContext, texts: Sequence[str]) -> Iterator[dict[str, Any]]:
@@ -100,7 +102,7 @@ class MultimodalLearner(MediaLearner, ChatLearner):
         embeddings = build_multimodal_inputs(net, batch)["inputs_embeds"]
         ends = np.array([int(sample.fields[REPLY_SPANS][-2]) for sample in samples])
         columns = torch.as_tensor(np.arange(ends.max()) - (ends.max() - ends)[:, None], device=embeddings.device)
-        budget = (getattr(net.config, "max_position_embeddings", None) or 10**9) - int(ends.max())
+        budget = (getattr(net.config.get_text_config(), "max_position_embeddings", None) or 10**9) - int(ends.max())
         generated = net.generate(
             inputs_embeds=torch.take_along_dim(embeddings, columns.clamp(min=0)[..., None], dim=1),
             attention_mask=(columns >= 0).long(),
@@ -120,7 +122,8 @@ def _parse_prompt(text: str) -> RecordContent:
     if not isinstance(row, dict):
         return Conversation([Message("user", text), placeholder])
     if isinstance(turns := row.get("messages"), list):
-        row["messages"] = [*turns, {"role": "assistant", "content": placeholder.text}]
+        context = [turn | {"loss_weight": 0} if isinstance(turn, dict) else turn for turn in turns]
+        row["messages"] = [*context, {"role": "assistant", "content": placeholder.text}]
     settings = FORMATS.parse({"format": "time_series", "splits": {"given": "-"}, "fields": {"caption": "unanswered"}})
     row["unanswered"] = placeholder.text
     fields = FieldFinder([row], settings.fields)

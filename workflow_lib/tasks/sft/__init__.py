@@ -34,7 +34,7 @@ class SftSettings(ChatTaskSettings):
     only input field."""
 
     def encoder(self, setup: EncoderSetup) -> SampleEncoder:
-        """Returns the encoder that turns each conversation into one sample."""
+        """Returns the encoder that turns conversations into samples."""
         from workflow_lib.tasks.sft.encode import SftEncoder
 
         return SftEncoder(setup, self.prompt)

@@ -1,4 +1,4 @@
-"""Encodes each conversation as one sample, however many replies it has."""
+"""Encodes each conversation as one sample, or as several where the chat template rewrites earlier turns."""
 
 from collections.abc import Iterator, Sequence
 
@@ -19,12 +19,13 @@ class SftEncoder(ChatEncoder):
         self._prompt = prompt
 
     def encode(self, records: Sequence[Record]) -> Iterator[list[SampleFields]]:
-        """Yields one truncated sample for each record, or none if no reply is left to train on."""
+        """Yields the truncated samples of each record, or none if no reply is left to train on."""
         for record in records:
             content = record.content
             if isinstance(content, Example):
                 question = "".join(part.text for part in fill_template(self._prompt, content, self.location(record)))
                 reply = Message("assistant", content.targets[0], weight=1.0)
                 content = Conversation([Message("user", question), reply])
-            (rendered,) = self.render(content.chosen if isinstance(content, PreferencePair) else content, record)
-            yield list(self.truncate_to_sample(rendered, record))
+            with self.locate_errors(record):
+                sequences = self.renderer.render(content.chosen if isinstance(content, PreferencePair) else content)
+            yield self.truncate_to_samples(sequences, record)
