@@ -68,9 +68,10 @@ rule stage:
 
 
 rule check_model:
-    """Checks that the run's module patterns and parallel sizes fit the model."""
+    """Checks that the run's module patterns and parallel sizes fit the model, and rehearses its heaviest step."""
     input:
         plan=rules.plan.output,
+        staging=rules.stage.output,
         rerun=pipeline.rerun_marker("check_model"),
     output:
         run_files.model_check_marker,
@@ -83,8 +84,9 @@ rule check_model:
         pipeline.conda_environment
     params:
         job=pipeline.param("check_model"),
+        cluster_flag=pipeline.cluster_flag,
     shell:
-        "shardline_stage check_model run={wildcards.run:q} --log {log:q}"
+        "shardline_stage check_model run={wildcards.run:q} --log {log:q} {params.cluster_flag}"
 
 
 rule train:

@@ -98,7 +98,8 @@ def test_every_problem_is_reported_at_once(project, check):
         *("parallel.recompute", "plugins", "result", "result", "training.epoch", "training.freeze", "training.freeze"),
         "training.seed",
     ]
-    assert {gate for gate, outcome in result.json["gates"].items() if outcome["state"] == "pass"} == {"memory"}
+    assert {gate for gate, outcome in result.json["gates"].items() if outcome["state"] != "fail"} == {"memory"}
+    assert result.json["gates"]["memory"]["state"] == "not run"
     assert "12 errors, 0 warnings." in check().out
 
 
@@ -119,25 +120,8 @@ def test_every_task_builds_its_model_without_data(project, check, language_model
     assert {gate["state"] for gate in result["gates"].values()} == {"pass"}, result
 
 
-def test_a_model_that_will_not_fit_gets_a_remedy_that_does(project, check, language_models, caplog):
-    large = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "num_attention_heads": 32}
-    large |= {"num_key_value_heads": 32, "head_dim": 128, "max_position_embeddings": 4096}
-    use_task(project, "sft", language_models, samples={"train": 2})
-    project.configure(model={"overrides": large}, batching={"cutoff_len": 2048}, parallel={"device": "cuda"})
-    (problem,) = (item for item in check("--json").json["problems"] if item["gate"] == "memory")
-    assert "weights 25.9 GB, gradients 25.9 GB, optimizer 51.9 GB" in problem["message"], "6.5 billion parameters"
-    assert problem["fix"] == "Set `micro_batch_tokens: 2048`, `recompute: '*.{*}'` and `engine: fsdp2`, on 2 ranks."
-    project.configure(batching={"micro_batch_tokens": 2048}, parallel=FSDP | {"recompute": "*.{*}"})
-    assert [item for item in check("--json").json["problems"] if item["gate"] == "memory"] == []
-    project.configure(parallel={"attention": "softmax"}, resources={"gpu_memory_gb": 1})
-    (problem,) = (item for item in check("--json").json["problems"] if item["gate"] == "memory")
-    # For each of 2,048 tokens: 49 hidden states, and 32 heads' 2,048 attention probabilities, in bf16.
-    assert "activations 1.1 GB" in problem["message"]
-
-
-def test_the_workflow_runs_the_same_checks(project, caplog):
-    project.configure(resources={"memory_gb": 0.001}).prepare()
-    assert "runs.tagger.parallel: needs about" in caplog.text
+def test_the_workflow_runs_the_same_checks(project):
+    project.prepare()
     with pytest.raises(
         ShardlineError, match=r"(?s)parallel.recompute: 'a' matches no.*parallel.recompute: 'b' matches no"
     ):

@@ -154,11 +154,14 @@ def test_only_what_changed_reruns(project, tmp_path, tiny_bert):
 
     (project.root / "data/train.tsv").touch()
     large.touch()
-    placement = {"parallel": {"nodes": 2, "engine": "fsdp2"}, "batching": {"micro_batch_size": 2}}
-    project.configure({"cluster": {"gpu_partition": "other"}}, **placement)
+    project.configure({"cluster": {"gpu_partition": "other"}}, resources={"time": "1h"})
     assert after_editing(code / "workflow_lib/stages/convert.py", "def convert", "# A comment.\ndef convert") == set()
     assert after_editing(code / "workflow_lib/training/loop.py", "Stopped early", "Ended early") == set()
-    project.configure(parallel={"nodes": 1, "engine": "ddp"})
+    unplaced = project.config
+    project.configure(parallel={"nodes": 2, "engine": "fsdp2"}, batching={"micro_batch_size": 2})
+    assert project.would_run() == {"check_model tagger"}
+    project.config = unplaced
+    project.configure()
     reason = "data/train.tsv changed: convert, encode, train, predict and score will rerun"
     assert after_editing(project.root / "data/train.tsv", "B-PER", "B-ORG", reason) == of_split("train") | FROM_PLAN
     leaks_may_differ = {"encode news train"} | FROM_PLAN

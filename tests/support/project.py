@@ -10,12 +10,14 @@ import sys
 import threading
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import yaml
 from safetensors.torch import load_file
 
 from tests.support.models import SAMPLE
+from workflow_lib.config.cluster import MemoryRequest
 from workflow_lib.config.loading import load_config
 from workflow_lib.config.snapshot import ConfigSnapshot, DigestCache
 from workflow_lib.controller.project import create_project
@@ -209,10 +211,12 @@ class Project:
         with contextlib.chdir(self.root):
             return ConfigSnapshot.from_config(load_config(), DigestCache())
 
-    def execute(self, stage, snapshot=None, **wildcards):
+    def execute(self, stage, snapshot=None, on_cluster=False, **wildcards):
         snapshot = snapshot or self.snapshot()
         with contextlib.chdir(self.root):
-            JOB_CLASSES[stage].from_snapshot(snapshot, **wildcards).execute(JobContext(snapshot.layout))
+            JOB_CLASSES[stage].from_snapshot(snapshot, **wildcards).execute(
+                JobContext(snapshot.layout, on_cluster=on_cluster)
+            )
 
     def parts(self):
         datasets = self.snapshot().config.datasets.items()
@@ -255,7 +259,8 @@ class Project:
                     self.execute("encode", snapshot, encoding=EncodingSpec.for_run(snapshot.config, name).slug, **part)
             self.execute("plan", snapshot, run=name)
             self.execute("stage", snapshot, run=name)
-            self.execute("check_model", snapshot, run=name)
+            with patch("workflow_lib.stages.check_model._check_memory", return_value=MemoryRequest()):  # for speed
+                self.execute("check_model", snapshot, run=name)
         return self
 
     def prepare_for_snakemake(self):

@@ -1,107 +1,172 @@
-"""Estimates the memory that one rank needs for training. `shardline trial` measures the real figure."""
+"""Compares the memory that a run needs with what it will have, and says what to change if it does not fit."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple, Self
+import math
+from dataclasses import dataclass
+from typing import Self
 
+import psutil
+import torch
+
+from workflow_lib.checks.memory_needs import GPU_CONTEXT_BYTES, GPU_PROCESS_BYTES, PROCESS_BYTES, MemoryEstimator
+from workflow_lib.checks.memory_savings import apply_changes, find_smallest_change, format_changes
 from workflow_lib.checks.report import CheckReport
-from workflow_lib.config.cluster import ClusterSettings
+from workflow_lib.checks.workloads import SyntheticWorkload, Workload
+from workflow_lib.config.cluster import ClusterSettings, MemoryRequest
 from workflow_lib.config.problems import ConfigProblem
 from workflow_lib.config.schema import RunSettings
-from workflow_lib.core.formatting import format_bytes
-from workflow_lib.training.engines.base import ENGINES
+from workflow_lib.core.findings import Severity
+from workflow_lib.core.formatting import format_bytes, format_count
+from workflow_lib.inference.device_map import WEIGHTS_SHARE
 
-ACTIVATIONS_PER_HIDDEN_UNIT = 17
-"""A layer keeps this many activations for each token and hidden unit (Korthikanti et al., 2022)."""
 DEFAULT_GPU_MEMORY_GB = 80
 """The memory that a GPU is assumed to have if `gpu_memory_gb` is not set."""
+HOST_MARGIN, HOST_SPARE_GB = 1.25, 2
+"""A job asks for this multiple of the host memory that it needs, and this much more for its data and results."""
+SHORT_SAMPLE_LENGTH = 8
+"""Without data, a run is refused only if it does not fit even with samples of this many tokens."""
 
 
-class ModelSize(NamedTuple):
-    """Holds the dimensions of a model that its memory use depends on."""
+@dataclass(frozen=True)
+class MemoryLimits:
+    """Holds the memory that a run will have, with words that say where each figure comes from."""
 
-    num_params: int
-    num_trainable_params: int
-    num_layers: int
-    """The number of layers, of the encoder and the decoder together."""
-    hidden_size: int
-    num_heads: int = 0
-    """The number of attention heads in a layer, or 0 if that is unknown."""
+    gpu_bytes: float | None
+    """The memory of one GPU, or None on a CPU."""
+    gpu_source: str
+    node_bytes: float
+    """A node's host memory. It is infinite where the job will ask for what it needs."""
+    node_source: str
+    is_local: bool = False
+    """Whether the run is to train on this machine, and not in a SLURM job."""
 
     @classmethod
-    def from_model(cls, model: Any, config: dict[str, Any]) -> Self:
-        """Counts a torch model's parameters, and takes the other dimensions from its Hugging Face `config`."""
-        sizes = [(weight.numel(), weight.requires_grad) for weight in model.parameters()]
-        return cls.from_counts(sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains), config)
+    def for_cluster(cls, run: RunSettings, cluster: ClusterSettings) -> Self:
+        """Returns the limits that the run's `resources` give a SLURM job."""
+        wanted = run.resources.with_defaults(cluster.gpu_jobs)
+        on_gpu = run.parallel.device != "cpu" and cluster.gpu_allocation(run.resources, run.parallel).gpus > 0
+        gpu_bytes = 1e9 * (wanted.gpu_memory_gb or DEFAULT_GPU_MEMORY_GB) if on_gpu else None
+        source = "in" if wanted.gpu_memory_gb else "that is assumed without"
+        return cls(
+            gpu_bytes,
+            f"{source} `resources.gpu_memory_gb`",
+            1e9 * (wanted.memory_gb or math.inf),
+            "in `resources.memory_gb`",
+        )
 
     @classmethod
-    def from_counts(cls, num_params: int, num_trainable_params: int, config: dict[str, Any]) -> Self:
-        """Takes the dimensions from a Hugging Face `config`. One that the config does not have is 0."""
-
-        def first(*keys: str) -> int:
-            return next((config[key] for key in keys if isinstance(config.get(key), int)), 0)
-
-        layers = first("num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_layers")
-        layers += first("num_decoder_layers", "decoder_layers")
-        heads = first("num_attention_heads", "n_head", "n_heads", "num_heads")
-        return cls(num_params, num_trainable_params, layers, first("hidden_size", "n_embd", "d_model", "dim"), heads)
+    def for_this_machine(cls, run: RunSettings) -> Self:
+        """Returns the memory of this machine, and of its first GPU if the run would use one."""
+        on_gpu = run.parallel.device != "cpu" and torch.cuda.is_available()
+        gpu_bytes = torch.cuda.get_device_properties(0).total_memory if on_gpu else None
+        return cls(gpu_bytes, "of this machine's GPU", psutil.virtual_memory().total, "of this machine", is_local=True)
 
 
-def estimate_memory(run: RunSettings, size: ModelSize, on_gpu: bool) -> dict[str, float]:
-    """Returns one rank's bytes for `weights`, `gradients`, `optimizer` and `activations`, by those keys.
+class MemoryChecker:
+    """Checks the memory of the run `name`, and adds the figures and any problem to `report`."""
 
-    It assumes that all samples have `cutoff_len` tokens. With `on_gpu`, only the GPU's memory is counted.
-    """
-    parallel, batching = run.parallel, run.batching
-    itemsize = 4 if run.training.precision == "fp32" or (run.training.precision == "auto" and not on_gpu) else 2
-    model_ranks = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
-    weight, gradient, state = parallel.bytes_per_parameter(itemsize, on_gpu)
-    step_tokens = batching.global_batch_tokens or batching.global_batch_size * batching.cutoff_len
-    size_limit = (batching.micro_batch_size or batching.micro_batch_tokens) * batching.cutoff_len
-    tokens = max(batching.cutoff_len, min(step_tokens / parallel.dp_size, size_limit, batching.micro_batch_tokens))
-    attn_probs = size.num_heads * batching.cutoff_len if parallel.attention == "softmax" else 0
-    per_layer = ACTIVATIONS_PER_HIDDEN_UNIT * size.hidden_size + attn_probs
-    per_token = size.num_layers * size.hidden_size + per_layer if parallel.recompute else size.num_layers * per_layer
-    return {
-        "weights": size.num_params * weight / model_ranks,
-        "gradients": size.num_trainable_params * gradient / model_ranks,
-        "optimizer": size.num_trainable_params * state / model_ranks,
-        "activations": tokens * per_token * itemsize / parallel.tensor_parallel_size,
-    }
+    def __init__(
+        self, name: str, run: RunSettings, workload: Workload, limits: MemoryLimits, report: CheckReport
+    ) -> None:
+        self._name, self._run, self._limits, self._report = name, run, limits, report
+        self._estimator = MemoryEstimator(workload, run, on_gpu=limits.gpu_bytes is not None)
+
+    def check(self, will_train: bool) -> MemoryRequest:
+        """Returns what the run's jobs should ask for. Training is checked only if the run `will_train`."""
+        train_gb = self._check_training() if will_train else None
+        predict_gb, predict_gpus = self._check_prediction()
+        if failure := self._estimator.failure:
+            why = f"the model cannot be rehearsed ({failure}), so its activations are from a formula"
+            self._report.skipped["memory"].append(f"{self._name}: {why}")
+        return MemoryRequest(train_gb=train_gb, predict_gb=predict_gb, predict_gpus=predict_gpus)
+
+    def _check_training(self) -> int:
+        run, estimator = self._run, self._estimator
+        needs, batch = estimator.estimate_training(run), estimator.workload.find_heaviest(run)[0]
+        is_made_up = isinstance(estimator.workload, SyntheticWorkload)
+        origin = "made up, without the task's head or media" if is_made_up else "the plan's heaviest"
+        self._note(f"a micro-batch of {batch} ({origin}) is rehearsed in {estimator.precision}")
+        if run.parallel.for_rehearsal().engine != run.parallel.engine:
+            self._note(f"the weights, gradients and optimizer state of {run.parallel.engine} are from a formula")
+        if needs.gpu:
+            self._note(f"a GPU needs {needs.gpu}")
+        else:
+            self._note(f"a rank's tensors take {needs.rank}")
+        self._note(f"a node's host needs {needs.node}")
+        if excess := self._describe_excess(run):
+            # Real samples may be shorter than made-up ones, and a formula may be wrong.
+            is_certain = self._describe_excess(run, with_activations=False) or not (is_made_up or estimator.failure)
+            is_certain = is_certain or (not estimator.failure and not self._fits_short_samples())
+            doubt = ", by a formula" if estimator.failure else ", if the samples are as long as `cutoff_len` allows"
+            self._add_problem(
+                f"{excess}{'' if is_certain else doubt}. {self._advise()}", "error" if is_certain else "warning"
+            )
+        return _to_request_gb(needs.node.total)
+
+    def _check_prediction(self) -> tuple[int, int]:
+        """Returns the host memory and the number of GPUs that `predict` needs."""
+        usage, gpu_bytes = self._estimator.estimate_prediction(self._run), self._limits.gpu_bytes
+        if gpu_bytes is None:
+            self._note(f"predict needs {usage}")
+            return _to_request_gb(PROCESS_BYTES + max(usage.total, usage["weights"] / WEIGHTS_SHARE)), 0
+        wanted = math.ceil(usage["weights"] / WEIGHTS_SHARE / max(gpu_bytes - GPU_CONTEXT_BYTES, 1))
+        gpus = min(wanted, self._run.parallel.ranks_per_node)
+        slow = ", which hold only a part of the weights at a time" if gpus < wanted else ""
+        self._note(f"predict needs {usage}, and gets {format_count(gpus, 'GPU')}{slow}")
+        peak = min(usage["weights"], WEIGHTS_SHARE * gpu_bytes) + usage["activations"]
+        if peak > gpu_bytes and not self._report.errors:
+            why = f"predict needs {format_bytes(peak)} on a GPU, if the held-out samples fill a micro-batch."
+            self._add_problem(f"{why} Lower `batching.micro_batch_tokens`.", "warning")
+        return _to_request_gb(GPU_PROCESS_BYTES + self._estimator.tensor_read_bytes), gpus
+
+    def _describe_excess(
+        self, run: RunSettings, with_activations: bool = True, estimator: MemoryEstimator | None = None
+    ) -> str | None:
+        """Says which limit the run exceeds, or returns None if it fits."""
+        needs, limits = (estimator or self._estimator).estimate_training(run, with_activations), self._limits
+        if limits.gpu_bytes and needs.gpu.total > limits.gpu_bytes:
+            return f"a GPU needs {needs.gpu}, more than the {format_bytes(limits.gpu_bytes)} {limits.gpu_source}"
+        if needs.node.total > limits.node_bytes:
+            return f"a node needs {needs.node}, more than the {format_bytes(limits.node_bytes)} {limits.node_source}"
+        return None
+
+    def _fits_short_samples(self) -> bool:
+        workload = SyntheticWorkload(self._estimator.workload.builder, SHORT_SAMPLE_LENGTH)
+        run = apply_changes(self._run, {"batching.micro_batch_size": 1})
+        return not self._describe_excess(run, estimator=MemoryEstimator(workload, run, self._estimator.on_gpu))
+
+    def _advise(self) -> str:
+        """Returns the fix, as the last sentence or two of the problem's message."""
+        limits, estimator = self._limits, self._estimator
+        needs = estimator.estimate_training(self._run)
+        if not limits.is_local and needs.gpu.total <= (limits.gpu_bytes or 0):
+            return f"Set `resources.memory_gb` to {_to_request_gb(needs.node.total)}, or leave it out."
+
+        def fits(run: RunSettings) -> bool:
+            for with_activations in (False, True):  # the first is a lower bound, which costs no rehearsal
+                needs = estimator.estimate_training(run, with_activations)
+                if needs.gpu.total > (limits.gpu_bytes or 0) or (
+                    limits.is_local and needs.node.total > limits.node_bytes
+                ):
+                    return False
+            return True
+
+        layers = self._report.layer_patterns.get(self._name)
+        if changes := find_smallest_change(self._run, fits, estimator.workload.longest, layers, not limits.is_local):
+            needed = estimator.estimate_training(apply_changes(self._run, changes)).node.total
+            return format_changes(
+                changes | ({"resources.memory_gb": _to_request_gb(needed)} if needed > limits.node_bytes else {})
+            )
+        larger = "train on a cluster, with `--profile slurm`" if limits.is_local else "use larger GPUs"
+        return f"Lower `batching.cutoff_len`, use `training.lora` or a smaller model, or {larger}."
+
+    def _note(self, line: str) -> None:
+        self._report.evidence["memory"].append(f"{self._name}: {line}")
+
+    def _add_problem(self, message: str, severity: Severity) -> None:
+        self._report.problems.append(
+            ConfigProblem("memory", ("runs", self._name, "parallel"), message, severity=severity)
+        )
 
 
-def check_memory(name: str, run: RunSettings, cluster: ClusterSettings, size: ModelSize, report: CheckReport) -> None:
-    """Adds the estimate for the run `name` to `report`, with a warning and a remedy if the run will not fit.
-
-    It is never an error, since the figure is only an estimate.
-    """
-    allocation = cluster.gpu_allocation(run.resources, run.parallel)
-    on_gpu, gpu_gb = allocation.gpus > 0, run.resources.with_defaults(cluster.gpu_jobs).gpu_memory_gb
-    limit = 1e9 * ((gpu_gb or DEFAULT_GPU_MEMORY_GB) if on_gpu else allocation.memory_gb / run.parallel.ranks_per_node)
-    where = "its share of `memory_gb`" if not on_gpu else "its GPU" if gpu_gb else "a GPU, with no `gpu_memory_gb` set"
-    parts = estimate_memory(run, size, on_gpu)
-    total, listed = sum(parts.values()), ", ".join(f"{part} {format_bytes(parts[part])}" for part in parts)
-    summary = f"about {format_bytes(total)} a rank ({listed}), against {format_bytes(limit)} for {where}"
-    report.evidence["memory"].append(f"{name}: {summary}")
-    if total > limit and run.training.has_training_steps:
-        savings = _iter_memory_savings(run)
-        fixes = (fix for fix, changed in savings if sum(estimate_memory(changed, size, on_gpu).values()) <= limit)
-        why = f"needs {summary}. {next(fixes, 'Use more ranks with `engine: fsdp2`, or LoRA')}."
-        report.problems.append(ConfigProblem("memory", ("runs", name, "parallel"), why, severity="warning"))
-
-
-def _iter_memory_savings(run: RunSettings) -> Iterator[tuple[str, RunSettings]]:
-    """Yields advice that saves memory, with the settings that follow it. Each adds to the cheaper advice before it."""
-    tokens = run.batching.micro_batch_tokens
-    while (tokens := tokens // 2) >= run.batching.cutoff_len:
-        run = run.model_copy(update={"batching": run.batching.model_copy(update={"micro_batch_tokens": tokens})})
-        yield f"Set `micro_batch_tokens: {tokens}`", run
-    changes = [f"`micro_batch_tokens: {run.batching.micro_batch_tokens}`"]
-    if not run.parallel.recompute:
-        run = run.model_copy(update={"parallel": run.parallel.model_copy(update={"recompute": ["*.{*}"]})})
-        changes.append("`recompute: '*.{*}'`")
-        yield f"Set {' and '.join(changes)}", run
-    ranks, shared = run.parallel.world_size, run.parallel.model_dump(include={"recompute", "attention"})
-    for count in (ranks * 2**doubling for doubling in range(8)):
-        sharded = ENGINES.parse({"engine": "fsdp2", "ranks_per_node": count, **shared})
-        advice = f"Set {', '.join(changes)} and `engine: fsdp2`, on {count} ranks"
-        yield advice, run.model_copy(update={"parallel": sharded})
+def _to_request_gb(needed_bytes: float) -> int:
+    return math.ceil(HOST_MARGIN * needed_bytes / 1e9) + HOST_SPARE_GB

@@ -1,7 +1,7 @@
 """Builds a run's model on the meta device, from its config files alone, and checks the run's settings against it.
 
 Results go under the report's categories: `linkage` for whether the model's type is known, `assets` for its files,
-`parallelism` for the module patterns and parallel sizes, and `memory` for the estimate of a rank's memory.
+`parallelism` for the module patterns and parallel sizes, and `memory` for the rehearsal of a step.
 """
 
 from pathlib import Path
@@ -10,20 +10,22 @@ from tempfile import TemporaryDirectory
 from huggingface_hub.errors import LocalEntryNotFoundError, OfflineModeIsEnabled
 
 from workflow_lib.chat.templates import setup_chat_template
-from workflow_lib.checks.memory import ModelSize, check_memory
+from workflow_lib.checks.memory import MemoryChecker, MemoryLimits
 from workflow_lib.checks.modules import check_modules, problem_from_message
 from workflow_lib.checks.packing import check_packing_support
 from workflow_lib.checks.report import CheckReport
+from workflow_lib.checks.workloads import SyntheticWorkload
 from workflow_lib.config.problems import CheckGate, ConfigProblem
 from workflow_lib.config.schema import Config
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import copy_file
 from workflow_lib.models import fetching
-from workflow_lib.models.files import WEIGHT_FILES, find_incompatible_settings, list_model_files
+from workflow_lib.models.files import find_incompatible_settings
 from workflow_lib.models.loading import ModelLoader
 from workflow_lib.models.packable import explain_unpackable
 from workflow_lib.models.settings import ModelSource, TokenizerMetadata, WeightsMetadata
 from workflow_lib.tasks.base import HeadNeedsDataError
+from workflow_lib.training.builders import ModelBuilder
 
 
 class ModelChecker:
@@ -58,14 +60,13 @@ class ModelChecker:
         lineage = [config.runs[name].model for name in config.run_lineage(run_name)]
         overrides = {key: value for base in lineage for key, value in base.overrides.items() if key in weights.config}
         hf_config = weights.config | overrides
-        check_packing_support(run_name, run, explain_unpackable(hf_config, run.batching.cutoff_len), report)
+        unpackable_reason = explain_unpackable(hf_config, run.batching.cutoff_len)
+        check_packing_support(run_name, run, unpackable_reason, report)
+        random_init = not all(base.pretrained for base in lineage)
+        loader = ModelLoader(folder, overrides, tokenizer=tokenizer, random_init=random_init, config_only=True)
         try:
             head = run.task.stand_in_head(hf_config, tokenizer)
-            model = (
-                run.task.learner(head)
-                .build_model(ModelLoader(folder, overrides, tokenizer=tokenizer, config_only=True))
-                .net
-            )
+            model = run.task.learner(head).build_model(loader).net
         except HeadNeedsDataError:
             self._mark_skipped(run_name, "its task builds no model without data")
         except Exception as error:  # a model's constructor can raise anything
@@ -74,8 +75,17 @@ class ModelChecker:
             report.problems.append(problem_from_message("assets", run_name, why, "task"))
             self._mark_skipped(run_name, "its model could not be built")
         else:
+            num_errors = len(report.errors)
             check_modules(run_name, run, model, hf_config, head, tokenizer, report)
-            check_memory(run_name, run, config.cluster, ModelSize.from_model(model, hf_config), report)
+            if incompatible or len(report.errors) > num_errors:
+                report.skipped["memory"].append(
+                    f"{run_name}: the settings that do not fit its model must be fixed first"
+                )
+                return
+            run = run.model_copy(update={"batching": run.batching.without_packing()}) if unpackable_reason else run
+            workload = SyntheticWorkload(ModelBuilder(loader, run.task, head, run.training), run.batching.cutoff_len)
+            limits = MemoryLimits.for_cluster(run, config.cluster)
+            MemoryChecker(run_name, run, workload, limits, report).check(run.training.has_training_steps)
 
     def _mark_skipped(self, run_name: str, reason: str, *other_categories: CheckGate) -> None:
         for category in ("parallelism", "memory", *other_categories):
@@ -91,7 +101,7 @@ class ModelChecker:
             return fetched.parent, WeightsMetadata.read(fetched)
         for model in filter(None, [source, vision]):
             if model.is_folder and model.pretrained:
-                fetching.require_safetensors(model.name, list_model_files(Path(model.name), WEIGHT_FILES))
+                fetching.find_weight_files(model.name, Path(model.name))
         source = _config_only_source(source).model_copy(update={"vision": vision and _config_only_source(vision)})
         folder = self._root / source.slug
         return folder, fetching.fetch_weights(source, folder, self._copy_commit_file, None)

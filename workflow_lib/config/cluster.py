@@ -3,11 +3,12 @@
 import math
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from workflow_lib.core.settings import Settings
+from workflow_lib.core.settings import Settings, VersionedModel
 from workflow_lib.core.slurm import parse_duration
 from workflow_lib.training.engines.base import ParallelSettings
 
@@ -51,7 +52,7 @@ class GpuResources(Settings):
     time: Minutes | None = None
     """The time limit of one attempt, by default 4h. A longer training is resubmitted."""
     memory_gb: PositiveFloat | None = None
-    """The host memory for each node. By default 8 for each rank on the node."""
+    """The host memory for each node. By default what the rehearsal in `check_model` finds, with a margin."""
     cpus_per_rank: PositiveInt | None = None
     """The CPU cores for each rank, by default 4."""
     gpus_per_node: NonNegativeInt | None = None
@@ -59,7 +60,7 @@ class GpuResources(Settings):
     gpu_type: Annotated[str, AfterValidator(_validate_gpu_type)] | None = None
     """The type of GPU, as in `--gres=gpu:TYPE:N`."""
     gpu_memory_gb: PositiveFloat | None = None
-    """The memory of one GPU, by default 80. Only the memory estimate reads this."""
+    """The memory of one GPU, by default 80. A run that needs more is refused before it is queued."""
     constraint: str | None = None
     """The features that nodes must have, as in `--constraint`."""
     partition: str | None = None
@@ -70,6 +71,25 @@ class GpuResources(Settings):
     def with_defaults(self, defaults: Self) -> Self:
         """Returns these resources, with each unset field taken from `defaults`."""
         return defaults.model_copy(update=self.model_dump(exclude_none=True))
+
+
+class MemoryRequest(VersionedModel):
+    """Holds what the `check_model` stage found that a run's jobs should ask for. None means that it is not known."""
+
+    train_gb: int | None = None
+    """The host memory for each node of a training or a trial."""
+    predict_gb: int | None = None
+    predict_gpus: int = 1
+    """How many of one node's GPUs hold the model's weights in `predict`."""
+    local_host: str | None = None
+    """The machine that the run was checked for, or None if it was checked for a SLURM job."""
+    local_problem: str | None = None
+    """Why the run cannot train on that machine, or None if it can."""
+
+    @classmethod
+    def read_if_checked(cls, path: Path) -> Self | None:
+        """Reads the output of `check_model`. Returns None if there is none yet, or if it holds no figures."""
+        return cls.read(path) if path.exists() and path.stat().st_size else None
 
 
 @dataclass(frozen=True)
@@ -115,22 +135,32 @@ class ClusterSettings(Settings):
         return Allocation(jobs.time, jobs.memory_gb, self.account, self.cpu_partition, jobs.qos)
 
     def gpu_allocation(
-        self, resources: GpuResources, parallel: ParallelSettings, *, one_rank: bool = False
+        self,
+        resources: GpuResources,
+        parallel: ParallelSettings,
+        request: MemoryRequest | None = None,
+        *,
+        one_rank: bool = False,
     ) -> Allocation:
-        """Returns the allocation for a run's training, or with `one_rank` for its prediction on at most one GPU."""
+        """Returns the allocation for a run's training, or with `one_rank` for its prediction in one process.
+
+        `request` gives the default memory, and the GPUs of a prediction. Until it is known, a rank gets 8 GB.
+        """
         wanted = resources.with_defaults(self.gpu_jobs)
+        request = request if request and not request.local_host else MemoryRequest()
+        needed_gb = request.predict_gb if one_rank else request.train_gb
         ranks = 1 if one_rank else parallel.ranks_per_node
-        default_gpus = 0 if parallel.device == "cpu" else ranks
+        default_gpus = 0 if parallel.device == "cpu" else parallel.ranks_per_node
         gpus = default_gpus if wanted.gpus_per_node is None else wanted.gpus_per_node
         return Allocation(
             minutes=wanted.time or 4 * 60,
-            memory_gb=wanted.memory_gb or 8 * parallel.ranks_per_node,  # a single rank holds what all ranks shared
+            memory_gb=wanted.memory_gb or needed_gb or 8 * parallel.ranks_per_node,
             account=self.account,
             partition=wanted.partition or (self.gpu_partition if gpus else self.cpu_partition),
             qos=wanted.qos,
             nodes=1 if one_rank else parallel.nodes,
             cpus=ranks * (wanted.cpus_per_rank or 4),
-            gpus=min(gpus, 1) if one_rank else gpus,
+            gpus=min(gpus, max(request.predict_gpus, 1)) if one_rank else gpus,
             gpu_type=wanted.gpu_type,
             constraint=wanted.constraint,
         )

@@ -81,6 +81,10 @@ class Pipeline:
         """Returns a rule's SLURM resources. `stage` is `train`, `trial`, `predict`, or `cpu` for any other rule."""
         return resources.build_rule_resources(self._snapshot, stage)
 
+    def cluster_flag(self, wildcards: Any) -> str:
+        """Returns the flag that tells `check_model` whether the run will train in a SLURM job."""
+        return resources.get_cluster_flag(self._workflow, self.layout.run(wildcards.run))
+
     def max_threads(self, wildcards: Any) -> int:
         """Returns `--cores` for a local run. On a cluster it returns 1, since the allocation decides."""
         return self._workflow.local_cores()

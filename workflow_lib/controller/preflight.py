@@ -48,7 +48,7 @@ def check_stores(snapshot: ConfigSnapshot) -> None:
 def _check_parallel_sizes(snapshot: ConfigSnapshot) -> None:
     """Checks each run's parallel sizes against its model, if the model has been fetched.
 
-    The `stage` rule checks a new run. But a changed `parallel` block reruns no CPU stage, so it is checked here too.
+    The `stage` rule checks a new run. A changed `parallel` block does not rerun it, so it is checked here too.
     """
     for name, run in snapshot.config.runs.items():
         if (metadata := snapshot.layout.weights_metadata(snapshot.config.weights_source(name).slug)).exists():

@@ -5,8 +5,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from workflow_lib.config.cluster import Allocation
+from workflow_lib.config.cluster import Allocation, MemoryRequest
 from workflow_lib.config.snapshot import ConfigSnapshot
+from workflow_lib.controller.snakemake_internals import WorkflowState
+from workflow_lib.core.layout import RunLayout
 from workflow_lib.training.store import RunStore
 
 TRIAL_MINUTES = 20
@@ -24,17 +26,28 @@ def compute_allocation(snapshot: ConfigSnapshot, stage: str, run: str | None) ->
     if run is None or stage == "cpu":
         return cluster.cpu_allocation()
     settings = snapshot.config.runs[run]
-    allocation = cluster.gpu_allocation(settings.resources, settings.parallel, one_rank=stage == "predict")
+    # Snakemake asks again when the job is ready, and by then `plan` and `check_model` have run.
+    request = MemoryRequest.read_if_checked(snapshot.layout.run(run).model_check_marker)
+    allocation = cluster.gpu_allocation(settings.resources, settings.parallel, request, one_rank=stage == "predict")
     if stage == "trial":
         return replace(allocation, minutes=min(allocation.minutes, TRIAL_MINUTES))
     if stage == "train":
-        # Snakemake asks again when the job is ready, and by then `plan` has run.
         store = RunStore.for_run_if_planned(snapshot.layout, run)
         if not settings.training.has_training_steps:
             return cluster.cpu_allocation()
         if store and store.is_finished:
             return replace(cluster.cpu_allocation(), minutes=min(cluster.cpu_jobs.time, NO_OP_MINUTES))
     return allocation
+
+
+def get_cluster_flag(workflow: WorkflowState, run: RunLayout) -> str:
+    """Returns the flag that makes `check_model` check for a SLURM job, or nothing if the run will train locally.
+
+    The flag is a param, so a run that moves is checked again. A dry run knows no executor, and repeats the last flag.
+    """
+    if workflow.is_dry_run and (request := MemoryRequest.read_if_checked(run.model_check_marker)):
+        return "" if request.local_host else "--on-cluster"
+    return "--on-cluster" if workflow.submits_jobs() else ""
 
 
 def to_executor_resources(allocation: Allocation) -> dict[str, Any]:

@@ -32,6 +32,8 @@ class WorkflowState:
         """False in the Snakemake that runs inside a job."""
         self.is_cluster_job: bool = workflow.remote_exec
         """True in the Snakemake that runs inside a job on a cluster's node."""
+        self.is_dry_run: bool = workflow.output_settings.dryrun
+        """Whether Snakemake only lists the jobs that it would run."""
         self.is_module = not workflow.modifier.is_main_snakefile()
         """Whether another workflow includes Shardline with a `module` statement."""
         self.has_prefix: bool = workflow.modifier.modify_path("results", "output") != "results"

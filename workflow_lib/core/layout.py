@@ -181,7 +181,7 @@ class RunLayout:
         self.staging_manifest = root / "staging.json"
         """The list of the pieces of tokenized data that are copied to each node's own disk for training."""
         self.model_check_marker = root / ".model-fits"
-        """Exists once the run's module patterns and parallel sizes are known to fit the model."""
+        """Exists once the run's settings are known to fit the model, and holds the memory that its jobs need."""
         self.trial_report = root / "trial.json"
         """The times and memory that `shardline trial` measured in a short rehearsal of the training."""
         self.step_log = root / "steps.jsonl"

@@ -35,11 +35,10 @@ def run_node(attempt: Attempt, launch_spec: LaunchSpec, node_rank: int, host: st
     """
     # Imported only after TERM has a handler, since torch takes seconds to load.
     from workflow_lib.launch.torchrun import launch_ranks
-    from workflow_lib.training.distributed import resolve_device_type
 
     gc.freeze()  # so that Python does not search the libraries' objects for garbage when it exits
-    parallel, gpus_allocated = launch_spec.placement.parallel, launch_spec.placement.given_gpus
-    parallel.prepare_node(resolve_device_type(parallel.device, parallel.ranks_per_node, gpus_allocated))
+    parallel = launch_spec.placement.parallel
+    parallel.prepare_node(_resolve_device(launch_spec))
     with tempfile.NamedTemporaryFile(prefix="shardline-progress-") as file:
         table = SharedProgressTable.create(Path(file.name), parallel.ranks_per_node)
         threading.Thread(target=_send_heartbeats, args=(table, node_rank, host), daemon=True).start()
@@ -49,6 +48,13 @@ def run_node(attempt: Attempt, launch_spec: LaunchSpec, node_rank: int, host: st
                 table.write(rank, RankProgress(0, 0, "start"))
             args = [str(attempt.root), "--progress", file.name, "--parent", str(os.getpid())]
             launch_ranks(attempt, launch_spec, node_rank, [*args, "--staged", str(staged_dir)] if staged_dir else args)
+
+
+def _resolve_device(launch_spec: LaunchSpec) -> str:
+    from workflow_lib.training.distributed import resolve_device_type
+
+    parallel = launch_spec.placement.parallel
+    return resolve_device_type(parallel.device, parallel.ranks_per_node, launch_spec.placement.given_gpus)
 
 
 def _report_staging(table: SharedProgressTable) -> None:
@@ -78,12 +84,14 @@ def _find_frozen_ranks() -> list[int]:
 def main() -> None:
     """Runs the node for the attempt folder on the command line, and reports any error to the supervisor.
 
-    With `--unstage`, it only deletes the staged copies of sensitive data that ended jobs left on this machine.
+    With `--unstage`, it only deletes the staged copies of sensitive data that ended jobs left on this machine. With
+    `--check-gpus`, it only checks that torch can use the GPUs.
     """
     parser = argparse.ArgumentParser()
     parser.add_argument("attempt", type=Path)
     parser.add_argument("--parent", type=int, default=os.getppid())
     parser.add_argument("--unstage", action="store_true", help="only remove what killed jobs left of sensitive data")
+    parser.add_argument("--check-gpus", action="store_true", help="only check that torch can use this node's GPUs")
     args = parser.parse_args()
     attempt, host = Attempt(args.attempt), host_name()
     signal.signal(signal.SIGTERM, lambda *_: attempt.stop_request_path.touch())
@@ -95,6 +103,8 @@ def main() -> None:
         node_rank = int(os.environ["SLURM_NODEID"]) if launch_spec.placement.parallel.nodes > 1 else 0
         if args.unstage:
             NodeCache(resolve_cache_root(launch_spec.placement.staging)).clear_stale_leases()
+        elif args.check_gpus:
+            _resolve_device(launch_spec)
         else:
             run_node(attempt, launch_spec, node_rank, host)
     except KeyboardInterrupt:

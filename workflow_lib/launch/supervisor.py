@@ -36,6 +36,8 @@ log = logging.getLogger(__name__)
 Launcher = Callable[[Attempt, LaunchSpec, TrainingProgress], AttemptResult]
 """A function that runs an attempt's ranks until they end. Tests pass their own in place of `launch_nodes`."""
 
+GPU_CHECK_SECONDS = 300
+"""How long the nodes get to import torch and look at their GPUs."""
 _CAUSES_BY_PRIORITY = ["error", "signal", "peer"]
 """Of several failures, the root cause is reported. A rank that lost its peer is only a witness."""
 
@@ -120,18 +122,31 @@ def run_attempt(
 def _write_launch_spec(
     store: RunStore, attempt: Attempt, execution: ExecutionConfig, resume_step: int, trial: bool
 ) -> LaunchSpec:
-    """Verifies the inputs, writes the launch spec for the nodes, and logs what is about to run."""
-    store.verify_inputs()
+    """Writes the launch spec for the nodes, verifies the GPUs and the inputs, and logs what is about to run."""
     seconds_left = slurm.job_seconds_left(execution.slurm_job) if execution.slurm_job else None
     root, deadline = store.root.absolute(), None if seconds_left is None else time.time() + seconds_left
     launch_spec = LaunchSpec(store=root, placement=execution, resume_step=resume_step, deadline=deadline, trial=trial)
     launch_spec.write(attempt.launch_spec_path)
+    if execution.given_gpus and execution.parallel.device != "cpu":
+        _check_gpus(attempt, execution)  # first, since hashing a large model's files takes many minutes
+    store.verify_inputs()
     start = f"resuming after step {resume_step:,}" if resume_step else "from the start"
     kind = "Trial" if trial else "Attempt"
     log.info("%s %d at %s: %s steps, %s.", kind, attempt.number, store.root, f"{store.spec.steps:,}", start)
     for line in store.describe_data():
         log.info("%s", line)
     return launch_spec
+
+
+def _check_gpus(attempt: Attempt, execution: ExecutionConfig) -> None:
+    """Raises if torch cannot use some node's GPUs. Any other trouble is left for the launch, which has a watchdog."""
+    deadline = time.monotonic() + GPU_CHECK_SECONDS
+    with _managed_process([*_build_node_command(attempt, execution), "--check-gpus"]) as process:
+        for event in _iter_events(process):
+            if event["event"] == "failure":
+                raise ShardlineError(event["message"])
+            if time.monotonic() > deadline:
+                return
 
 
 def _build_node_command(attempt: Attempt, execution: ExecutionConfig) -> list[str]:

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch._subclasses import FakeTensor
 from torch.nn import functional
 
 _NUM_LEVELS = 2**16
@@ -14,7 +15,7 @@ def dropout(states: Tensor, probability: float) -> Tensor:
     The bits come from a generator that is seeded from torch's, so seeding and activation checkpointing work as usual.
     """
     threshold = round(probability * _NUM_LEVELS)
-    if states.device.type != "cpu" or not 0 < threshold < _NUM_LEVELS:
+    if states.device.type != "cpu" or isinstance(states, FakeTensor) or not 0 < threshold < _NUM_LEVELS:
         return functional.dropout(states, probability)
     bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(-(-states.numel() // 4))
     keep = bits.view(np.uint16)[: states.numel()] >= threshold

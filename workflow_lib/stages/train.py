@@ -9,9 +9,11 @@ import os
 import shlex
 from pathlib import Path
 
+from workflow_lib.config.cluster import MemoryRequest
 from workflow_lib.core import slurm
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import atomic_write_text, copy_file, remove_partials
+from workflow_lib.core.processes import host_name
 from workflow_lib.launch.supervisor import Launcher, launch_nodes, run_attempt
 from workflow_lib.stages.jobs.base import JobContext
 from workflow_lib.stages.jobs.runs import TrainJob, TrialJob
@@ -35,6 +37,7 @@ def train(job: TrainJob, context: JobContext, launcher: Launcher = launch_nodes)
     if store.is_finished:
         log.info("%s is already trained, as %s. Nothing to do.", job.run, store.root)
     else:
+        _refuse_if_too_large(run.model_check_marker, context)
         _run_attempt(job, context, store, launcher)
     store.verify_exported_model()
     remove_partials(run.root, run.model.name)
@@ -42,6 +45,13 @@ def train(job: TrainJob, context: JobContext, launcher: Launcher = launch_nodes)
     publish_model(store, run.model, tokenizer_path, job.settings.task, job.export_settings)
     _copy_validation_log(store, run.validation_log)
     copy_file(store.step_log_path, run.step_log)
+
+
+def _refuse_if_too_large(model_check: Path, context: JobContext) -> None:
+    """Raises if `check_model` found that the run does not fit in this machine's memory."""
+    request = MemoryRequest.read_if_checked(model_check)
+    if request and request.local_problem and request.local_host == host_name() and not context.on_cluster:
+        raise ShardlineError(request.local_problem)
 
 
 def _copy_validation_log(store: RunStore, target: Path) -> None:

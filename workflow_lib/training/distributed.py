@@ -1,6 +1,7 @@
 """Chooses a rank's device and precision, joins the process group, and sends small Python objects between ranks."""
 
 import os
+import re
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Literal, Self, TypeVar
@@ -17,20 +18,55 @@ T = TypeVar("T")
 
 
 def resolve_device_type(requested: str, ranks_per_node: int, gpus_allocated: bool) -> Literal["cpu", "cuda"]:
-    """Returns the device type for a `device` setting. Raises if GPUs are expected and torch sees too few."""
+    """Returns the device type for a `device` setting. Raises if GPUs are expected and torch cannot use them."""
     if requested == "cpu":
         return "cpu"
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if not gpus and (gpus_allocated or requested == "cuda"):
         why = "This job was given GPUs" if gpus_allocated else "The device is set to cuda"
-        hint = "this torch is built without CUDA" if torch.version.cuda is None else "check the driver and modules"
         raise ShardlineError(
-            f"{why}, but torch {torch.__version__} sees none ({hint}). "
+            f"{why}, but torch {torch.__version__} sees none. {_explain_missing_gpus()} "
             "To run on CPU, set `device: cpu` in the run's `parallel` block, or give `predict` --device cpu."
         )
+    for index in range(gpus):
+        _check_kernels_exist(index)
     if 0 < gpus < ranks_per_node:
         raise ShardlineError(f"This node has {gpus} GPU(s). Lower parallel.ranks_per_node, which is {ranks_per_node}.")
     return "cuda" if gpus else "cpu"
+
+
+def _explain_missing_gpus() -> str:
+    """Says why torch sees no GPU, and what to do."""
+    if torch.version.cuda is None:
+        return f"It is built without CUDA. Install a CUDA build: {_format_install_command('cu126')}."
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        if "too old" in str(error):
+            problem = f"It is built for CUDA {torch.version.cuda}, which needs a newer driver than this node has."
+            return f"{problem} Install a build for an older CUDA: {_format_install_command('cu126')}."
+    return "Check the driver and the loaded modules."
+
+
+def _check_kernels_exist(index: int) -> None:
+    """Raises if this build of torch has no code that runs on the GPU with this index."""
+    built = [
+        (kind, int(number)) for kind, number in re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
+    ]
+    major, minor = torch.cuda.get_device_capability(index)
+    # A binary runs on later GPUs of its own generation, and PTX (`compute_`) on all later ones. ROCm lists neither.
+    usable = (number <= 10 * major + minor and (kind == "compute" or number // 10 == major) for kind, number in built)
+    if built and not any(usable):
+        backend = "cu126" if major < 10 else "cu130"
+        raise ShardlineError(
+            f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(index)}, whose compute "
+            f"capability is {major}.{minor}. Install a build that has: {_format_install_command(backend)}."
+        )
+
+
+def _format_install_command(backend: str) -> str:
+    version = torch.__version__.partition("+")[0]
+    return f"`pip install torch=={version}+{backend} --extra-index-url https://download.pytorch.org/whl/{backend}`"
 
 
 def resolve_precision(requested: Literal["auto"] | Precision, device: torch.device) -> Precision:

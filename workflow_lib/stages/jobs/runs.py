@@ -19,7 +19,7 @@ from typing import Any, Self
 from workflow_lib.batching.mixing import MixtureEntry, compute_nonzero_quotas, compute_subset_sizes
 from workflow_lib.batching.plan import CorpusIndex
 from workflow_lib.batching.settings import BatchingSettings, GlobalBatchSpec
-from workflow_lib.config.cluster import Allocation, ClusterSettings
+from workflow_lib.config.cluster import Allocation, ClusterSettings, MemoryRequest
 from workflow_lib.config.schema import RunSettings
 from workflow_lib.config.snapshot import ConfigSnapshot
 from workflow_lib.core.code_digests import PluginDigests, digest_code, find_imported_files
@@ -275,7 +275,7 @@ class StageJob(Job):
 class CheckModelJob(Job):
     """Checks a run's module patterns, parallel sizes and memory against its model.
 
-    Its output is an order-only input of `train`, so a changed `parallel` block is checked again and retrains nothing.
+    Its output is an order-only input of `train`, so a changed layout is checked again and retrains nothing.
     """
 
     stage = "check_model"
@@ -283,8 +283,8 @@ class CheckModelJob(Job):
 
     run: str
     task: AnyTask
-    module_settings: dict[str, Any]
-    """The non-default `parallel` settings, such as `wrap`, that can only be checked against the model's modules."""
+    checked_settings: dict[str, Any]
+    """The settings outside the plan that decide whether the run fits its model and its memory."""
     settings: RunSettings = no_rerun_field()
     cluster: ClusterSettings = no_rerun_field()
 
@@ -292,15 +292,22 @@ class CheckModelJob(Job):
     def from_snapshot(cls, snapshot: ConfigSnapshot, run: str) -> Self:
         """Builds the job from a run's settings and the config's `cluster` block."""
         settings, cluster = snapshot.config.runs[run], snapshot.config.cluster
-        task, module_settings = settings.task.for_training(), settings.parallel.module_dependent_settings()
-        return cls(run=run, task=task, module_settings=module_settings, settings=settings, cluster=cluster)
+        resources = settings.resources.with_defaults(cluster.gpu_jobs)
+        checked = {
+            "parallel": settings.parallel.model_dump(exclude={"kernels", "deepspeed_config"}, exclude_defaults=True),
+            "batching": settings.batching.model_dump(exclude_defaults=True),
+            "resources": resources.model_dump(include={"memory_gb", "gpu_memory_gb", "gpus_per_node"}),
+            "partition_by": settings.staging.partition_by,
+        }
+        task = settings.task.for_training()
+        return cls(run=run, task=task, checked_settings=checked, settings=settings, cluster=cluster)
 
     def inputs(self, layout: ResultsLayout) -> list[Path]:
-        """Returns the run's plan file."""
-        return [layout.run(self.run).plan]
+        """Returns the run's plan file, and the staging manifest, through which samples are read."""
+        return [layout.run(self.run).plan, layout.run(self.run).staging_manifest]
 
     def outputs(self, layout: ResultsLayout) -> list[Path]:
-        """Returns the marker file that says that the run's settings fit its model."""
+        """Returns the file that says that the run's settings fit its model, and how much memory its jobs need."""
         return [layout.run(self.run).model_check_marker]
 
 
@@ -407,7 +414,8 @@ class PredictJob(Job):
     @classmethod
     def from_snapshot(cls, snapshot: ConfigSnapshot, run: str, dataset: str, split: str) -> Self:
         """Builds the job for one run and split, with the run's resources reduced to those of one rank."""
-        settings = snapshot.config.runs[run]
+        settings, cluster = snapshot.config.runs[run], snapshot.config.cluster
+        request = MemoryRequest.read_if_checked(snapshot.layout.run(run).model_check_marker)
         return cls(
             run=run,
             split=DatasetSplit.from_snapshot(snapshot, dataset, split),
@@ -416,7 +424,7 @@ class PredictJob(Job):
             sensitive=bool(snapshot.config.sensitive_datasets(run)),
             batching=settings.batching,
             device=settings.parallel.device,
-            allocation=snapshot.config.cluster.gpu_allocation(settings.resources, settings.parallel, one_rank=True),
+            allocation=cluster.gpu_allocation(settings.resources, settings.parallel, request, one_rank=True),
         )
 
     def inputs(self, layout: ResultsLayout) -> list[Path]:

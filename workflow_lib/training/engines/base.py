@@ -155,18 +155,24 @@ class ParallelSettings(Settings):
         if self.pipeline_parallel_size > (layers := config.get("num_hidden_layers", math.inf)):
             raise ShardlineError(f"{pipeline_key} exceeds the model's {layers} layers. Lower it.")
 
-    def bytes_per_parameter(self, dtype_bytes: int, on_gpu: bool) -> tuple[float, float, float]:
+    def bytes_per_parameter(
+        self, dtype_bytes: int, on_gpu: bool, weight_bytes: float = 4
+    ) -> tuple[float, float, float]:
         """Returns the bytes on a rank's device for one parameter's weight, gradient and optimizer state.
 
-        `dtype_bytes` is the size of a number in the precision that the run computes in. The result allows for sharding
-        over data-parallel ranks and for offload. The caller divides it by the tensor- and pipeline-parallel sizes.
+        `dtype_bytes` is the size of a number in the precision that the run computes in, and `weight_bytes` the size of
+        the weight as the engine is given it. The result allows for sharding over data-parallel ranks and for offload.
+        The caller divides it by the tensor- and pipeline-parallel sizes.
         """
-        return 4, 4, 8
+        return weight_bytes, 4, 8
 
-    def module_dependent_settings(self) -> dict[str, Any]:
-        """Returns the settings that can be checked only against the model's modules, where they are not defaults."""
-        keys = {"recompute", "wrap", "tensor_parallel_size", "pipeline_parallel_size"}
-        return self.model_dump(include=keys, exclude_defaults=True)
+    def for_rehearsal(self) -> ParallelSettings:
+        """Returns a layout with the same activations as this one, whose engine can run on fake tensors on a CPU."""
+        return ENGINES.parse(self.model_dump(include={"recompute", "attention"}))
+
+    def full_sharding_changes(self) -> dict[str, Any]:
+        """Returns the keys of this block to change, with their values, so that the ranks share the model's state."""
+        return {"engine": "fsdp2"}
 
     def check_modules(self, net: nn.Module) -> None:
         """Raises if the model's modules cannot be split or wrapped as the settings ask."""

@@ -31,6 +31,12 @@ class DdpSettings(ParallelSettings):
         """Returns True, since the weights stay in fp32 and any half precision comes from autocast."""
         return True
 
+    def bytes_per_parameter(
+        self, dtype_bytes: int, on_gpu: bool, weight_bytes: float = 4
+    ) -> tuple[float, float, float]:
+        """Returns the bytes for one parameter's weight, gradient and optimizer state. DDP's buckets copy gradients."""
+        return weight_bytes, 8 if self.world_size > 1 else 4, 8
+
     def build_engine(self, setup: EngineSetup) -> Engine:
         """Returns this rank's `DdpEngine`. It is imported here, so that reading a config does not load torch."""
         from workflow_lib.training.engines.ddp.engine import DdpEngine

@@ -85,7 +85,9 @@ class DeepSpeedSettings(ParallelSettings):
         problems = find_user_config_conflicts(self, training, batching)
         return {"deepspeed_config": " ".join(problems)} if problems else super().find_conflicts(training, batching)
 
-    def bytes_per_parameter(self, dtype_bytes: int, on_gpu: bool) -> tuple[float, float, float]:
+    def bytes_per_parameter(
+        self, dtype_bytes: int, on_gpu: bool, weight_bytes: float = 4
+    ) -> tuple[float, float, float]:
         """Returns the bytes on a rank's device for one parameter's weight, gradient and optimizer state."""
         if not self.zero_stage:
             return super().bytes_per_parameter(dtype_bytes, on_gpu)
@@ -93,6 +95,21 @@ class DeepSpeedSettings(ParallelSettings):
         weight = 0 if self.offload_parameters and on_gpu else shard if self.zero_stage == 3 else dtype_bytes
         state = 0 if self.offload_optimizer and on_gpu else 12 / self.dp_size
         return weight, shard if self.zero_stage > 1 else dtype_bytes, state
+
+    def for_rehearsal(self) -> ParallelSettings:
+        """Returns the FSDP2 layout that casts and splits the layers alike, since DeepSpeed needs real tensors.
+
+        A pipeline stage has a share of the layers but as many micro-batches in flight, so it counts as the whole model.
+        """
+        if not self.zero_stage and self.tensor_parallel_size == 1:
+            return super().for_rehearsal()
+        shared = self.model_dump(include={"nodes", "ranks_per_node", "tensor_parallel_size", "recompute", "attention"})
+        return ENGINES.parse({"engine": "fsdp2", **shared})
+
+    def full_sharding_changes(self) -> dict[str, Any]:
+        """Returns the change to the highest ZeRO stage that the layout allows."""
+        stage = 1 if self.pipeline_parallel_size > 1 else 3
+        return {"zero_stage": stage} if self.zero_stage != stage else {}
 
     def prepare_node(self, device: str) -> None:
         """Compiles the Adam kernel for offload, and sets malloc to return freed memory, before a node's ranks start."""

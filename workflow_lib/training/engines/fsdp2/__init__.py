@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import PositiveInt, model_validator
 
@@ -45,10 +45,21 @@ class Fsdp2Settings(ParallelSettings):
         smaller = super().for_single_node()
         return smaller.model_copy(update={"shard_size": math.gcd(self.shard_size or 0, smaller.dp_size)})
 
-    def bytes_per_parameter(self, dtype_bytes: int, on_gpu: bool) -> tuple[float, float, float]:
+    def bytes_per_parameter(
+        self, dtype_bytes: int, on_gpu: bool, weight_bytes: float = 4
+    ) -> tuple[float, float, float]:
         """Returns the bytes on a rank's device for one parameter's weight, gradient and optimizer state."""
         fraction = 0 if self.offload and on_gpu else 1 / (self.shard_size or self.dp_size)
-        return 4 * fraction + (0 if self.reshard_after_forward else dtype_bytes), 4 * fraction, 8 * fraction
+        return weight_bytes * fraction, 4 * fraction, 8 * fraction
+
+    def for_rehearsal(self) -> Self:
+        """Returns these settings without offload, since the rehearsal's device is the host."""
+        return self.model_copy(update={"offload": False})
+
+    def full_sharding_changes(self) -> dict[str, Any]:
+        """Returns the changes that undo hybrid sharding, and free gathered weights after the forward pass."""
+        wanted = {"shard_size": None, "reshard_after_forward": True}
+        return {key: value for key, value in wanted.items() if getattr(self, key) != value}
 
     def check_modules(self, net: nn.Module) -> None:
         """Raises if the model's modules cannot be split or wrapped as the settings ask."""
