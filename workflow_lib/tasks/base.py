@@ -111,7 +111,10 @@ class TaskSettings(Settings):
     chats: ClassVar[bool] = False
     """Whether the task renders conversations, so that the tokenizer needs a chat template."""
     needs_baseline: ClassVar[bool] = False
-    """Whether the loss needs each sample's scores under the starting model, as DPO needs reference log-probs."""
+    """Whether the loss needs each sample's scores under the starting model, as DPO needs reference log-probs.
+
+    A task in which this depends on the settings overrides it with a property.
+    """
     result_version: ClassVar[int] = 1
     """A part of each training's identity. Increase it when a change to the task's code changes what a model learns."""
     metrics: ClassVar[tuple[str, ...]] = ("loss",)

@@ -1,4 +1,4 @@
-"""Scores the DPO loss, and how often the chosen reply has a higher reward than the rejected one."""
+"""Scores the preference loss, and how often the chosen reply has a higher reward than the rejected one."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -10,12 +10,18 @@ from workflow_lib.scoring.scorecard import RecordScore
 from workflow_lib.tasks.base import Scorer
 from workflow_lib.tasks.predictions import read_predictions
 
+_LOSS_NAMES = {"sigmoid": "loss", "ipo": "IPO loss", "simpo": "SimPO loss", "orpo": "ORPO loss"}
+"""Reports rank and test only scores of the same name, so each loss has its own. Stored scores call DPO's `loss`."""
+
 
 class DpoScorer(Scorer):
-    """Scores preference pairs. The primary metric is the mean DPO loss."""
+    """Scores preference pairs. The primary metric is the mean of the run's `task.loss`, which `loss` names."""
 
     lower_is_better = True
     """A lower primary metric is better."""
+
+    def __init__(self, loss: str) -> None:
+        self._loss_name = _LOSS_NAMES[loss]
 
     def score(self, gold: Iterable[Record], predictions: Path) -> dict[str, Any]:
         """Returns the mean loss, reward accuracy and reward margin, and the counts of scored and dropped pairs.
@@ -40,4 +46,5 @@ class DpoScorer(Scorer):
 
     def headline(self, metrics: dict[str, Any]) -> dict[str, float]:
         """Returns the summary metrics: the loss, the reward accuracy and the reward margin."""
-        return {name.replace("_", " "): metrics[name] for name in ("loss", "reward_accuracy", "reward_margin")}
+        rewards = {name.replace("_", " "): metrics[name] for name in ("reward_accuracy", "reward_margin")}
+        return {self._loss_name: metrics["loss"], **rewards}
