@@ -124,6 +124,7 @@ def test_a_llama_factory_v1_config_keeps_its_meaning(migrate, project, language_
     result = migrate("llama_factory_v1.yaml", "--model", language_models["llama"], "--ranks", 2)
     assert (result.run["task"], result.run["parallel"]["engine"]) == ({"kind": "dpo", "beta": 0.2}, "fsdp2")
     assert (result.run["batching"]["global_batch_size"], result.unsupported) == (8, set())
+    assert result.run["training"]["lora"] == {"rank": 4, "alpha": 16, "dropout": 0.05, "targets": []}
 
 
 def test_a_megatron_script_whose_data_is_elsewhere_fails_a_gate_and_is_still_written(migrate, language_models):
@@ -415,7 +416,7 @@ def test_a_converter_neither_invents_nor_rounds_a_value():
             convert(value)
 
 
-@pytest.mark.parametrize("setting", ["finetuning_type: freeze", "stage: dpo\npref_loss: orpo", "stage: ppo"])
+@pytest.mark.parametrize("setting", ["finetuning_type: freeze", "stage: dpo\npref_loss: hinge", "stage: ppo"])
 def test_a_method_that_cannot_be_kept_fails_a_gate(tmp_path, setting):
     (tmp_path / "a.yaml").write_text(f"model_name_or_path: a/b\n{setting}\n")
     (error,) = translate(tmp_path / "a.yaml").errors
@@ -446,8 +447,8 @@ CHAT = "model_name_or_path: x\ndataset: mine\ncutoff_len: 64\n"
 @pytest.mark.parametrize(
     "setting",
     [
-        "quantization_bit: 4",
-        "use_dora: true",
+        "quantization_bit: 8",
+        "use_rslora: true",
         "train_on_prompt: true",
         "num_train_epochs: 0.5",
         "adapter_name_or_path: saves/first",
@@ -463,6 +464,105 @@ def test_a_lost_setting_that_may_decide_the_result_fails_the_gate(migrate, proje
     assert migrate("chat.yaml", *options, status=1).json["gates"]["source"] == "fail"
     assert f"chat.yaml:4: {name} may decide the result" in Path("out/linkage_check_report.md").read_text()
     assert migrate("chat.yaml", *options, "--without", name).unsupported == {name}
+
+
+V1 = "model: x\ntrain_dataset: elsewhere.jsonl\n"
+V1_LORA = f"{V1}peft_config: {{name: lora}}\n"
+QLORA, DPO = f"{CHAT}quantization_bit: 4\n", f"{CHAT}stage: dpo\n"
+
+
+def translate_yaml(folder, text):
+    """Returns the translation of a YAML source, and the names of the settings that would fail the gate."""
+    (folder / "a.yaml").write_text(text)
+    t = translate(folder / "a.yaml", datasets=["/data.jsonl"])
+    assert t.errors == []
+    return t, [message.split()[1] for message in check_lost_settings(t, t.mapping_rows())]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected", "lost"),
+    [
+        (QLORA, {"quantize": "nf4"}, []),
+        (f"{QLORA}quantization_type: nf4\ndouble_quantization: false", {"quantize": "nf4"}, []),
+        (f"{QLORA}quantization_method: bitsandbytes\nquantization_device_map: auto", {"quantize": "nf4"}, []),
+        (f"{QLORA}double_quantization: true", {"quantize": "nf4"}, ["double_quantization"]),
+        (f"{QLORA}quantization_method: hqq", {"quantize": "nf4"}, ["quantization_method"]),
+        (f"{QLORA}quantization_type: fp4", {"quantize": "nf4"}, ["quantization_type"]),
+        (f"{QLORA}finetuning_type: full", {"quantize": None}, ["quantization_bit"]),
+        (f"{CHAT}quantization_bit: 8\nquantization_method: bnb", {"quantize": None}, ["quantization_bit"]),
+        (f"{CHAT}quantization_bit: null\nquantization_method: hqq", {"quantize": None}, []),
+        (f"{CHAT}use_dora: true\nadditional_target: a, b", {"dora": True, "modules_to_save": ["a", "b"]}, []),
+        (f"{CHAT}use_dora: true\nadditional_target: a\nfinetuning_type: full", {"dora": None}, []),
+        (f"{DPO}lora_dropout: 0.1", {"dropout": None}, []),
+        (f"{V1_LORA}quant_config: {{name: bnb}}", {"quantize": "nf4"}, []),
+        (f"{V1_LORA}quant_config: {{name: auto}}", {"quantize": None}, []),
+        (f"{V1_LORA}quant_config: {{name: auto, quantization_bit: 4}}", {"quantize": "nf4"}, []),
+        (f"{V1_LORA}quant_config: {{name: bnb, quantization_bit: 8}}", {}, ["quant_config.quantization_bit"]),
+        (f"{V1_LORA}quant_config: {{name: bnb, compute_dtype: bfloat16}}\nbf16: true", {"quantize": "nf4"}, []),
+        (f"{V1_LORA}quant_config: {{name: bnb, compute_dtype: float16}}", {}, ["quant_config.compute_dtype"]),
+        (
+            f"{V1}peft_config: {{name: lora, use_dora: true, use_rslora: false, modules_to_save: [a]}}",
+            {"dora": True, "modules_to_save": ["a"]},
+            [],
+        ),
+    ],
+)
+def test_qlora_dora_and_modules_to_save_are_carried_over_or_fail_the_gate(tmp_path, text, expected, lost):
+    t, failing = translate_yaml(tmp_path, text)
+    lora = t.run["training"].get("lora", {})
+    assert ({key: lora.get(key) for key in expected}, failing) == (expected, lost)
+    has_default_of_double = "quantize" in lora and "double_quantization" not in text
+    assert ("double quantisation is lost" in " ".join(t.assumptions)) == has_default_of_double
+
+
+@pytest.mark.parametrize(
+    ("text", "expected", "lost"),
+    [
+        (f"{DPO}dpo_label_smoothing: 0.2\nsimpo_gamma: 1", {"label_smoothing": 0.2}, []),
+        (f"{DPO}pref_loss: ipo\npref_beta: 0.5\ndpo_label_smoothing: 0", {"loss": "ipo", "beta": 0.5}, []),
+        (f"{DPO}pref_loss: orpo\npref_ftx: 0\npref_bco_weight: 0\nld_alpha: null", {"loss": "orpo"}, []),
+        (f"{DPO}pref_loss: simpo", {"loss": "simpo", "simpo_gamma": 0.5}, []),
+        (f"{V1}pref_loss: simpo\nsimpo_gamma: 1\ndpo_label_smoothing: 0.2", {"loss": "simpo", "simpo_gamma": 1}, []),
+        (f"{DPO}pref_ftx: 0.1\nld_alpha: 0.5\nref_model: other", {}, ["pref_ftx", "ld_alpha", "ref_model"]),
+    ],
+)
+def test_a_preference_loss_keeps_llama_factorys_defaults(tmp_path, text, expected, lost):
+    t, failing = translate_yaml(tmp_path, text)
+    assert (t.run["task"], failing) == ({"kind": "dpo", "beta": 0.1} | expected, lost)
+
+
+@pytest.mark.parametrize(("stage", "engine"), [(2, {"engine": "ddp"}), (3, {"engine": "fsdp2", "offload": True})])
+def test_qlora_under_deepspeed_gets_another_engine_and_trains(migrate, project, language_models, stage, engine):
+    zero = {"stage": stage, "overlap_comm": True, "offload_param": {"device": "cpu"}}
+    project.write("zero.json", json.dumps({"zero_optimization": zero, "gradient_clipping": 0.5}))
+    method = "use_dora: true\nadditional_target: norm\nmax_steps: 3\nlearning_rate: 0.01\n"
+    project.write("chat.yaml", f"{QLORA}{method}deepspeed: zero.json\n")
+    result = migrate("chat.yaml", "--model", language_models["llama"], "--dataset", "dialogues.json", *ON_CPU)
+    assert result.run["parallel"] == engine | {"nodes": 1, "ranks_per_node": 1, "recompute": ["*.{*}"], "device": "cpu"}
+    assert (result.run["training"]["max_grad_norm"], result.unsupported) == (0.5, set())
+    if stage == 2:  # FSDP2 would need a process group
+        train(project, result)
+        adapter = json.loads((project.files.model / "adapter/adapter_config.json").read_text())
+        assert (adapter["use_dora"], adapter["modules_to_save"]) == (True, ["model.norm"])
+        assert project.steps()[-1]["loss"] < project.steps()[0]["loss"]
+
+
+def test_the_lora_settings_of_other_sources_fail_the_gate(tmp_path):
+    assert translate_yaml(tmp_path, "training: {lora: {enable: true}}")[1] == ["training.lora.enable"]
+    (tmp_path / "a.sh").write_text("python pretrain_gpt.py --train-iters 5 --qlora --lora-modules-to-save norm")
+    t = translate(tmp_path / "a.sh")
+    lost = [message.split()[1] for message in check_lost_settings(t, t.mapping_rows())]
+    assert lost == ["--qlora", "--lora-modules-to-save"]
+
+
+def test_mindspeed_is_given_the_preference_loss_and_refuses_qlora(migrate, project, language_models):
+    project.write("pairs.jsonl", jsonl(rows_of("preferences", "train", 4)))
+    project.write("chat.yaml", f"{DPO}pref_loss: simpo\nquantization_bit: 4\n")
+    options = ["--model", language_models["llama"], "--dataset", "pairs.jsonl", *TO_MINDSPEED]
+    assert "quantization_bit" in migrate("chat.yaml", *options, status=1).unsupported
+    migrate("chat.yaml", *options, "--set", "training.lora=null")
+    task = migrate("out/config.yaml", out="back").run["task"]
+    assert task == {"kind": "dpo", "loss": "simpo", "beta": 0.1, "simpo_gamma": 0.5}
 
 
 @pytest.mark.parametrize(

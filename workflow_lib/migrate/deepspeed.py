@@ -16,6 +16,7 @@ _SCHEDULES = {"WarmupLR": "constant_with_warmup", "WarmupDecayLR": "linear", "Wa
 _ADAM_PARAMS = (("lr", "learning_rate", 1e-3), ("eps", "epsilon", 1e-8), ("weight_decay", "weight_decay", 0.0))
 """Each entry is DeepSpeed's name, Shardline's name and DeepSpeed's default."""
 _PASSTHROUGH_KEYS = "zero_optimization.* fp16.* communication_data_type prescale_gradients sparse_gradients"
+_is_cpu = one_of({"cpu": True, "none": False})
 
 
 def add_deepspeed_config(t: ConfigTranslation, location_and_text: tuple[str, str] | None, source_keys: str) -> None:
@@ -48,11 +49,14 @@ def translate_deepspeed(t: ConfigTranslation, is_standalone: bool = False) -> No
     if not t.match_keys("deepspeed.*"):
         return
     zero = "deepspeed.zero_optimization"
-    t.map_setting(f"{zero}.stage", "parallel.zero_stage", to_int)
-    is_cpu = one_of({"cpu": True, "none": False})
-    t.map_setting(f"{zero}.offload_optimizer.device", "parallel.offload_optimizer", is_cpu)
-    t.map_setting(f"{zero}.cpu_offload", "parallel.offload_optimizer", to_bool)
-    t.map_setting(f"{zero}.offload_param.device", "parallel.offload_parameters", is_cpu)
+    is_qlora = "quantize" in t.run.get("training", {}).get("lora", {})
+    if is_qlora:
+        _replace_engine_for_qlora(t)
+    else:
+        t.map_setting(f"{zero}.stage", "parallel.zero_stage", to_int)
+        t.map_setting(f"{zero}.offload_optimizer.device", "parallel.offload_optimizer", _is_cpu)
+        t.map_setting(f"{zero}.cpu_offload", "parallel.offload_optimizer", to_bool)
+        t.map_setting(f"{zero}.offload_param.device", "parallel.offload_parameters", _is_cpu)
     t.map_setting("deepspeed.tensor_parallel.autotp_size", "parallel.tensor_parallel_size", to_int)
     t.map_setting("deepspeed.gradient_clipping", "training.max_grad_norm", to_float_or_none)
     if is_standalone:
@@ -70,9 +74,23 @@ def translate_deepspeed(t: ConfigTranslation, is_standalone: bool = False) -> No
     keys = "deepspeed.zero_allow_untested_optimizer deepspeed.zero_force_ds_cpu_optimizer"
     t.mark_not_needed(keys, why="Shardline sets this key")
     t.support_only("deepspeed.activation_checkpointing.*", (False,), "name the modules in `parallel.recompute`")
+    if is_qlora:
+        t.mark_not_needed(prefix_keys("deepspeed", _PASSTHROUGH_KEYS), why="QLoRA runs without DeepSpeed")
     for key in t.unhandled_keys(prefix_keys("deepspeed", _PASSTHROUGH_KEYS)):
         target = f"parallel.deepspeed_config.{key.removeprefix('deepspeed.')}"
         t.map_setting(key, target, lambda value: value, why="passed on to DeepSpeed")
+
+
+def _replace_engine_for_qlora(t: ConfigTranslation) -> None:
+    """Picks the engine that places the frozen weights as the ZeRO stage did, since DeepSpeed cannot hold 4-bit ones."""
+    zero, bits_keys = "deepspeed.zero_optimization", "quantization_bit quant_config.quantization_bit quant_config.name"
+    engine = "fsdp2" if t.get_value(f"{zero}.stage", to_int) == 3 else "ddp"
+    why = f"Shardline's QLoRA does not run under DeepSpeed, so the engine is {engine}"
+    t.remove_target("parallel.zero_stage", bits_keys)
+    t.set_target("parallel.engine", engine, bits_keys, why)
+    t.assumptions.append(why)
+    if engine == "fsdp2":
+        t.map_setting(f"{zero}.offload_param.device", "parallel.offload", _is_cpu)
 
 
 def _translate_batch_sizes(t: ConfigTranslation, is_standalone: bool) -> None:

@@ -13,6 +13,7 @@ from workflow_lib.migrate.converters import one_of, to_bool, to_float, to_float_
 from workflow_lib.migrate.deepspeed import add_deepspeed_config, translate_deepspeed
 from workflow_lib.migrate.launch_script import read_referenced_file
 from workflow_lib.migrate.llama_factory_data import translate_datasets, translate_v1_datasets
+from workflow_lib.migrate.llama_factory_lora import translate_lora
 from workflow_lib.migrate.llama_factory_templates import translate_chat_template
 from workflow_lib.migrate.mindspeed import BASIC_PARAMS
 from workflow_lib.migrate.shell.script import ParsedScript
@@ -34,7 +35,7 @@ def translate_llama_factory(t: ConfigTranslation, script: ParsedScript) -> None:
     `script` may hold a here-document with the DeepSpeed config. For a YAML source, pass an empty script.
     """
     is_v1 = t.has_any("train_dataset") and not t.has_any("dataset")
-    default_kind = "dpo" if is_v1 and t.match_keys("pref_*") else "sft"
+    default_kind = "dpo" if is_v1 and t.match_keys("pref_* dpo_* simpo_gamma") else "sft"
     stages = one_of({"sft": "sft", "dpo": "dpo", "pt": "causal_lm"})
     kind = t.map_setting("stage", "task.kind", stages, UNSET if t.has_any("stage") else default_kind)
     t.set_model("model_name_or_path model")
@@ -42,8 +43,11 @@ def translate_llama_factory(t: ConfigTranslation, script: ParsedScript) -> None:
     t.map_setting("add_tokens", "model.added_tokens", to_str_list)
     t.map_setting("add_special_tokens new_special_tokens", "model.special_tokens", to_str_list)
     t.infer_ranks()
-    _translate_finetuning_method(t, is_v1, kind)
+    if kind == "dpo":
+        _translate_preference_loss(t)
+    translate_chat_template(t, is_chat_task=kind in ("sft", "dpo"))
     _translate_engine(t, script, is_v1)
+    translate_lora(t, is_v1, kind)
     keys = "per_device_train_batch_size micro_batch_size"
     t.set_batch_sizes(keys, 1 if is_v1 else 8, "gradient_accumulation_steps", "global_batch_size")
     cutoff = t.map_setting("cutoff_len", "batching.cutoff_len", to_int, 2048)
@@ -57,8 +61,7 @@ def translate_llama_factory(t: ConfigTranslation, script: ParsedScript) -> None:
     _translate_packing(t, kind, cutoff)
     why = "every reply is trained, and no prompt. Messages can carry a `loss_weight`"
     t.support_only("train_on_prompt mask_history", (False,), why)
-    keys = "quantization_* quant_config.* use_dora use_rslora pissa_init loraplus_* use_galore use_badam use_apollo"
-    t.support_only(keys, (False,), "Shardline has no such method")
+    t.support_only("use_galore use_badam use_apollo", (False,), "Shardline has no such method")
     t.support_only("trust_remote_code", (False,), translation.REMOTE_CODE_REASON)
     t.support_only("do_train", (True,), "to score a model without training, set `max_steps: 0`")
     keys = "output_dir overwrite_output_dir overwrite_cache cache_dir tokenized_path run_name"
@@ -105,26 +108,23 @@ def _translate_packing(t: ConfigTranslation, kind: str | None, cutoff: int) -> N
     t.mark_not_needed(keys, why="samples are packed without changing the batch")
 
 
-def _translate_finetuning_method(t: ConfigTranslation, is_v1: bool, kind: str | None) -> None:
-    keys, default = "finetuning_type peft_config.name", None if is_v1 or t.has_any("finetuning_type") else "lora"
-    if t.get_value(keys, one_of(("lora", "full")), default) == "lora":
-        rank = t.get_value("lora_rank peft_config.r", to_int, 8)
-        why = "" if t.has_any(keys) else "LoRA is LLaMA-Factory's default"
-        t.set_target("training.lora.rank", rank, f"lora_rank {keys} peft_config.r", why)
-        t.map_setting("lora_alpha peft_config.lora_alpha", "training.lora.alpha", to_int)
-        t.map_setting("lora_dropout peft_config.lora_dropout", "training.lora.dropout", to_float)
-        keys = "lora_target peft_config.target_modules"
-        if (modules := t.get_value(keys, to_str_list, ["all"])) == ["all"]:
-            t.set_target("training.lora.targets", [], keys, "with no targets, every linear layer gets an adapter")
-        else:
-            t.set_target("training.lora.targets", [f"*.{name}" for name in modules], keys)
-    keys = "finetuning_type peft_config lora_rank lora_alpha lora_dropout lora_target"
-    t.mark_not_needed(keys, why="all weights are trained")
-    if kind == "dpo":
-        t.map_setting("pref_beta dpo_beta", "task.beta", to_float, 0.1)
+def _translate_preference_loss(t: ConfigTranslation) -> None:
+    """Translates the `dpo` stage's loss. LLaMA-Factory defines these four as Shardline does, but has other defaults."""
+    loss = t.map_setting("pref_loss", "task.loss", one_of(("sigmoid", "ipo", "simpo", "orpo"))) or "sigmoid"
+    keys = "pref_beta dpo_beta"
+    t.map_setting(keys, "task.beta", to_float, 0.1)
+    if loss == "simpo":
+        t.map_setting("simpo_gamma", "task.simpo_gamma", to_float, 0.5)
+        if not t.has_any(keys):
+            t.assumptions.append(
+                "LLaMA-Factory's default `pref_beta` of 0.1 is kept, but SimPO usually needs 2 or more"
+            )
+    elif loss == "sigmoid":
         t.map_setting("dpo_label_smoothing", "task.label_smoothing", to_float)
-        t.support_only("pref_loss pref_ftx", ("sigmoid", 0), "only the plain DPO loss is trained")
-    translate_chat_template(t, is_chat_task=kind in ("sft", "dpo"))
+    t.mark_not_needed("simpo_gamma dpo_label_smoothing", why=f"LLaMA-Factory's {loss} loss does not use this setting")
+    t.support_only("pref_ftx pref_bco_weight", (0,), "no second loss can be added to the preference loss")
+    t.support_only("ld_alpha", (1,), "every token of a reply counts in full")
+    t.support_only("ref_model ref_model_*", (), "the reference model is the model that the run starts from")
 
 
 def _translate_engine(t: ConfigTranslation, script: ParsedScript, is_v1: bool) -> None:

@@ -40,6 +40,7 @@ _NOT_NEEDED = {
     "resources cluster parallel.device": "this setting belongs in the script that starts torchrun",
     "staging watchdog parallel.deepspeed_config parallel.optimizer": translation.PERFORMANCE_ONLY_REASON,
     "batching.strategy batching.lanes batching.micro_batch_tokens": translation.PERFORMANCE_ONLY_REASON,
+    "batching.micro_batch_padding": translation.PERFORMANCE_ONLY_REASON,
     "checkpoint.keep_last": "MindSpeed keeps every checkpoint",
 }
 _NO_SUCH_SETTING = "MindSpeed has no such setting"
@@ -131,12 +132,14 @@ class MindSpeedConfigBuilder:
             self._set(f"{BASIC_PARAMS}.{key}", template, "model.chat_template")
         if self._run.training.lora:
             self.problems.append(
-                "MindSpeed's YAML has no LoRA, so every weight would be trained. Give --set training.lora=null."
+                "LoRA and its variants are not exported, so all weights would train. Give --set training.lora=null."
             )
         self._set("training.plugin", request.plugins)
         self._set(f"{DATALOADER_PARAM}.collate_param.model_name", request.collator or request.model_id)
         self.content["data"]["dataloader_param"] |= _LOADER
+        # A value that was given is written even if it is the field's default, since SimPO's `beta` has another.
         task = self._run.task.model_dump(mode="json", exclude_defaults=True)
+        task |= self._run.task.model_dump(mode="json", exclude_unset=True, exclude=set(task))
         if stage := next((stage for stage, kind in STAGE_TO_TASK_KIND.items() if kind == task["kind"]), None):
             self._set(f"{BASIC_PARAMS}.stage", stage, "task.kind")
             del task["kind"]
