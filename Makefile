@@ -13,7 +13,7 @@ PYTEST := pytest --numprocesses $(WORKERS) --dist worksteal --durations 5
 CORPORA ?=
 MIRROR := $(if $(CORPORA),--mirror "$(CORPORA)")
 BENCH ?= ner_throughput sft_throughput loading conversion balance tagging dry_run scale \
-	fast_paths ner_quality engine_memory rehearsal image_conversion
+	fast_paths ner_quality engine_memory lora_memory rehearsal image_conversion
 
 .PHONY: run install test test-slow test-slurm test-corpora test-full lint format docs peers bench pins
 
