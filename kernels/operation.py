@@ -28,6 +28,8 @@ class Workload:
     """The number of tags of a CRF."""
     causal: bool = False
     """Whether attention is checked with a causal mask."""
+    has_sliding_window: bool = False
+    """Whether attention is checked with a sliding window."""
 
     @property
     def lengths(self) -> list[int]:

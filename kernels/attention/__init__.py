@@ -5,28 +5,48 @@ Queries, keys and values are (1, heads, tokens, head size), and the result is (1
 A packed row holds the tokens of several samples end to end, with no padding.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from workflow_lib.kernels.attention.blockwise import attend_in_blocks
 from workflow_lib.kernels.attention.packed_row import PackedRow
 from workflow_lib.kernels.operation import KernelOp, Workload
 
 
 def varlen_attention_reference(
-    query: Tensor, key: Tensor, value: Tensor, q_row: PackedRow, k_row: PackedRow, causal: bool, scale: float | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    q_row: PackedRow,
+    k_row: PackedRow,
+    causal: bool,
+    scale: float | None,
+    window: int | None = None,
 ) -> Tensor:
-    """Calls torch's SDPA once for each padded group of samples of similar length.
+    """Calls torch's SDPA for each padded group of samples of similar length.
 
     `q_row` and `k_row` give the samples' bounds among the queries and the keys. They differ only in cross-attention.
+    With a sliding `window`, a query sees only the keys that are fewer than `window` positions away.
     """
-    # Padding comes last, so causal attention never reaches it.
-    masks = [None if causal else group.attn_mask for group in k_row.groups]
-    groups = zip(q_row.pad_groups(query), k_row.pad_groups(key), k_row.pad_groups(value), masks, strict=True)
-    options: dict[str, Any] = {"is_causal": causal, "scale": scale, "enable_gqa": query.shape[1] != key.shape[1]}
-    return q_row.unpad_groups([scaled_dot_product_attention(q, k, v, mask, **options) for q, k, v, mask in groups])
+
+    def attend(qkv: Sequence[Tensor], mask: Tensor | None, is_causal: bool = False) -> Tensor:
+        q, k, v = qkv
+        return scaled_dot_product_attention(
+            q, k, v, mask, 0.0, is_causal, scale=scale, enable_gqa=q.size(1) > k.size(1)
+        )
+
+    padded, outputs = zip(q_row.pad_groups(query), k_row.pad_groups(key), k_row.pad_groups(value), strict=True), []
+    for group, qkv in zip(k_row.groups, padded, strict=True):
+        mask = None if causal else group.attn_mask  # padding comes last, so causal attention never reaches it
+        is_windowed = window and group.max_length > window
+        outputs.append(
+            attend_in_blocks(attend, qkv, mask, causal, window) if is_windowed else attend(qkv, mask, causal)
+        )
+    return q_row.unpad_groups(outputs)
 
 
 def _example_inputs(work: Workload) -> tuple[Any, ...]:
@@ -34,7 +54,8 @@ def _example_inputs(work: Workload) -> tuple[Any, ...]:
     lengths = replace(work, max_length=min(work.max_length, 1024)).lengths
     row, head_size = PackedRow(lengths, work.device), work.hidden_size // work.num_heads
     query, key, value = work.randn(3, 1, sum(lengths), work.num_heads, head_size).transpose(2, 3)
-    return query, key, value, row, row, work.causal, None
+    window = max(lengths) // 4 + 1 if work.has_sliding_window else None
+    return query, key, value, row, row, work.causal, None, window
 
 
 varlen_attention = KernelOp(

@@ -10,11 +10,19 @@ from workflow_lib.kernels.attention.packed_row import PackedRow
 
 
 def varlen_attention(
-    query: Tensor, key: Tensor, value: Tensor, q_row: PackedRow, k_row: PackedRow, causal: bool, scale: float | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    q_row: PackedRow,
+    k_row: PackedRow,
+    causal: bool,
+    scale: float | None,
+    window: int | None = None,
 ) -> Tensor:
     """Attends within each sample of a packed row, from (1, heads, tokens, size) to (1, tokens, heads, size).
 
-    `q_row` and `k_row` give the samples' bounds among the queries and the keys.
+    `q_row` and `k_row` give the samples' bounds among the queries and the keys. With a sliding `window`, a query sees
+    only the keys that are fewer than `window` positions away.
     """
     # Under autocast, rotary positions leave the query and the key in fp32.
     dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else value.dtype
@@ -22,5 +30,6 @@ def varlen_attention(
     if (repeats := query.shape[1] // key.shape[1]) > 1:  # torch 2.11 has no `enable_gqa` here
         key, value = (states.repeat_interleave(repeats, dim=1) for states in (key, value))
     sizes = q_row.cu_seqlens, k_row.cu_seqlens, q_row.max_length, k_row.max_length
-    window = (-1, 0 if causal else -1)
-    return cast(Tensor, varlen_attn(query, key, value, *sizes, scale=scale, window_size=window))[None]
+    reach = window - 1 if window else -1  # the kernel's bounds are inclusive, and -1 is no bound
+    window_size = (reach, 0 if causal else reach)
+    return cast(Tensor, varlen_attn(query, key, value, *sizes, scale=scale, window_size=window_size))[None]

@@ -41,6 +41,7 @@ class PackedRow:
         self.groups: list[LengthGroup] = []
         """The groups of samples, in the order in which `pad_groups` returns them."""
         self._members: list[NDArray[np.intp]] = group_like._members if group_like else list(_group_by_length(sizes))
+        self._chunked: dict[int, PackedRow] = {}
         indices, token_masks = [], []
         for members in self._members:
             width = int(sizes[members].max())
@@ -57,6 +58,21 @@ class PackedRow:
     def cu_seqlens(self) -> Tensor:
         """The position at which each sample starts, and then the row's length, as flash attention takes them."""
         return self._pad_indices.new_tensor(np.append(0, np.cumsum(self._lengths)), dtype=torch.int32)
+
+    @cached_property
+    def positions(self) -> Tensor:
+        """The position of each of the row's tokens within its own sample."""
+        starts = np.cumsum(self._lengths) - self._lengths
+        return self._pad_indices.new_tensor(np.arange(self._lengths.sum()) - starts.repeat(self._lengths))
+
+    def split_samples(self, chunk_size: int) -> "PackedRow":
+        """Returns the row in which every `chunk_size` tokens of a sample count as a sample, for chunked attention."""
+        if self.max_length <= chunk_size:
+            return self
+        if chunk_size not in self._chunked:
+            sizes = [min(chunk_size, rest) for size in self._lengths.tolist() for rest in range(size, 0, -chunk_size)]
+            self._chunked[chunk_size] = PackedRow(sizes, self._pad_indices.device)
+        return self._chunked[chunk_size]
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "PackedRow":
         """Returns the same row for another device. accelerate calls this for a layer that is on another GPU."""

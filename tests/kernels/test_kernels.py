@@ -12,7 +12,9 @@ from pathlib import Path
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoModelForCausalLM
 
+from tests.support.families import save_family
 from tests.support.project import NO_DROPOUT, assert_agree
 from workflow_lib.controller.project import WORKFLOW_DIR
 from workflow_lib.core.errors import ShardlineError
@@ -22,6 +24,8 @@ from workflow_lib.kernels.layer_norm import layer_norm, layer_norm_reference
 from workflow_lib.kernels.operation import Workload
 from workflow_lib.kernels.softmax import scaled_softmax
 from workflow_lib.kernels.verification import check_fused_kernel
+from workflow_lib.models.loading import ModelLoader
+from workflow_lib.tasks.language.model import CausalLanguageModel
 from workflow_lib.training import kernel_selection
 
 CPU = torch.device("cpu")
@@ -86,8 +90,16 @@ def test_the_softmax_reference_is_megatrons(causal):
     )
 
 
-@pytest.mark.parametrize(("causal", "query_lengths"), [(True, [9, 2, 5]), (False, [3, 7, 1])])
-def test_torchs_varlen_operator_gets_each_samples_bounds_and_the_shared_heads(causal, query_lengths):
+@pytest.mark.parametrize(
+    ("causal", "query_lengths", "window", "bounds"),
+    [
+        (True, [9, 2, 5], None, [-1, 0]),
+        (False, [3, 7, 1], None, [-1, -1]),
+        (True, [9, 2, 5], 4, [3, 0]),
+        (False, [9, 2, 5], 4, [3, 3]),
+    ],
+)
+def test_torchs_varlen_operator_gets_each_samples_bounds_and_the_shared_heads(causal, query_lengths, window, bounds):
     """The operator's kernel needs a GPU, so this checks its arguments. A run checks its values before using it."""
     received = {}
 
@@ -102,11 +114,12 @@ def test_torchs_varlen_operator_gets_each_samples_bounds_and_the_shared_heads(ca
     query, key, value = (torch.randn(1, *shape, 8) for shape in [(4, sum(query_lengths)), (2, 16), (2, 16)])
     query_row = PackedRow(query_lengths, CPU, group_like=key_row)
     with Recorder():
-        output = varlen_attention.fused(query, key, value, query_row, key_row, causal, 0.2)
+        output = varlen_attention.fused(query, key, value, query_row, key_row, causal, 0.2, window)
     assert output.shape == (1, sum(query_lengths), 4, 8)
     assert received["cu_seq_q"].tolist() == [0, *itertools.accumulate(query_lengths)]
     assert (received["cu_seq_k"].tolist(), received["cu_seq_k"].dtype) == ([0, 9, 11, 16], torch.int32)
-    assert [received[name] for name in ("max_q", "max_k", "is_causal", "scale")] == [max(query_lengths), 9, causal, 0.2]
+    assert [received[name] for name in ("max_q", "max_k", "scale")] == [max(query_lengths), 9, 0.2]
+    assert (received["window_size"], received["is_causal"]) == (bounds, causal and not window)
     for name, states, heads in [
         ("query", query, [0, 1, 2, 3]),
         ("key", key, [0, 0, 1, 1]),
@@ -186,6 +199,19 @@ def test_a_demanded_kernel_that_cannot_run_is_an_error(project, name, why):
 def test_a_demand_that_the_config_rules_out_is_refused_before_the_queue(project, name, blocks, why):
     with pytest.raises(ShardlineError, match=f"parallel.kernels: `{name}` is `fused`, but {why}"):
         project.configure(parallel={"kernels": {name: "fused"}}, **blocks).snapshot()
+
+
+@pytest.mark.parametrize(
+    ("name", "why"), [("Gemma-2", "no soft cap"), ("gpt-oss", "no attention sinks"), ("Gemma-3-4B", None)]
+)
+def test_fused_attention_is_checked_with_the_window_and_left_out_for_caps_and_sinks(tmp_path, monkeypatch, name, why):
+    monkeypatch.setattr(kernel_selection, "is_cuda", lambda device: True)
+    loader = ModelLoader(save_family(tmp_path / name, name), config_only=True)
+    model = CausalLanguageModel(loader.load(AutoModelForCausalLM))
+    workload = kernel_selection.build_workload(model, CPU, torch.bfloat16, max_seq_len=64)
+    assert (workload.num_heads, varlen_attention.make_example_inputs(workload)[-1]) == (4, 17)
+    reason = kernel_selection._unsupported_reason(varlen_attention, model, workload)
+    assert why in reason if why else reason is None
 
 
 def test_attention_is_tried_on_several_samples_however_long_the_runs_are():

@@ -1,5 +1,6 @@
 """Packed samples give the same results as samples that are run alone, or else the model is padded."""
 
+import json
 from types import SimpleNamespace
 
 import numpy as np
@@ -7,18 +8,29 @@ import pytest
 import torch
 import transformers
 
-from tests.support.language import T5_SIZES, byte_tokenizer, use_task
+from tests.support.language import T5_SIZES
 from tests.support.models import FAMILIES, SIZES, save_tiny_model
-from tests.support.project import assert_agree
+from tests.support.project import NO_DROPOUT, assert_agree
 from workflow_lib.batching.generator import to_device
-from workflow_lib.checks import architecture
+from workflow_lib.batching.placement import split_microbatches
+from workflow_lib.batching.settings import BatchingSettings
 from workflow_lib.core.errors import ShardlineError
+from workflow_lib.kernels.attention import blockwise
 from workflow_lib.kernels.attention.packed_row import PackedRow
 from workflow_lib.models import attention
 from workflow_lib.models.collator import SequenceCollator
 from workflow_lib.models.dropout import dropout
 from workflow_lib.models.loading import ModelLoader
+from workflow_lib.models.packable import PACKABLE_TYPES, SLIDING_WINDOW_TYPES, explain_unpackable
 from workflow_lib.models.packing import build_model_inputs, check_packing, enable_packing
+
+VARIANTS = {
+    "window": {"sliding_window": 5},
+    "softmax with a window": {"sliding_window": 5, "eager": True},
+    "cap": {"softcap": 0.5},
+    "sinks": {"s_aux": torch.tensor([2.0, -1.0])},
+    "all three": {"sliding_window": 11, "softcap": 0.5, "s_aux": torch.tensor([2.0, -1.0])},
+}
 
 
 def load(folder, family):
@@ -48,8 +60,8 @@ def test_packed_samples_give_what_each_gives_alone(tmp_path, family):
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize(
     "backend",
-    [{}, {"eager": True}, {"dropout": 0.1}, {"position_bias": torch.ones(1, 2, 30, 30)}],
-    ids=["varlen", "softmax", "with dropout", "with a bias"],
+    [{}, {"eager": True}, {"dropout": 0.1}, {"position_bias": torch.ones(1, 2, 30, 30)}, *VARIANTS.values()],
+    ids=["varlen", "softmax", "with dropout", "with a bias", *VARIANTS],
 )
 def test_on_every_backend_a_sample_is_blind_to_its_neighbour(backend, causal):
     def attend(states):
@@ -65,7 +77,44 @@ def test_on_every_backend_a_sample_is_blind_to_its_neighbour(backend, causal):
     assert not torch.equal(before[0, :9], after[0, :9])
 
 
-@pytest.mark.parametrize("family", ["modernbert", "convbert", "mpnet"])
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("variant", VARIANTS.values(), ids=VARIANTS)
+def test_windows_caps_and_sinks_follow_their_formulas_across_blocks(monkeypatch, variant, causal):
+    monkeypatch.setattr(blockwise, "QUERY_BLOCK_SIZE", 8)
+    lengths = [9, 40, 4, 1, 31]
+    states = [torch.randn(1, heads, sum(lengths), 8, requires_grad=True) for heads in (2, 1, 1)]
+
+    def alone(query, key, value):
+        scores, cap, places = query @ key.mT / 8**0.5, variant.get("softcap"), torch.arange(query.shape[2])
+        distance = places[:, None] - places
+        is_seen = (distance.abs() < variant.get("sliding_window", 99)) & (distance >= (0 if causal else -99))
+        weights = (cap * (scores / cap).tanh() if cap else scores).exp() * is_seen
+        sinks = variant["s_aux"].exp()[:, None, None] if "s_aux" in variant else 0
+        return weights / (weights.sum(-1, keepdim=True) + sinks) @ value
+
+    expected = torch.cat(list(map(alone, *(one.split(lengths, 2) for one in states))), 2).transpose(1, 2)
+    row, module = PackedRow(lengths, torch.device("cpu")), SimpleNamespace(is_causal=causal)
+    packed = attention.packed_attention(module, *states, None, packed_row=row, **variant)[0]
+    torch.testing.assert_close(packed, expected)
+    gradients = [torch.autograd.grad(side.square().sum(), states) for side in (packed, expected)]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("variant", ["window", "cap", "sinks"])
+def test_a_long_sample_keeps_no_matrix_of_scores_for_the_backward_pass(variant):
+    length, saved = 2048, {}
+
+    def record(tensor):
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    states, row = torch.randn(3, 1, 2, length, 8, requires_grad=True), PackedRow([length], torch.device("cpu"))
+    with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
+        attention.packed_attention(SimpleNamespace(is_causal=True), *states, None, packed_row=row, **VARIANTS[variant])
+    assert 0 < sum(saved.values()) < 2 * length * blockwise.QUERY_BLOCK_SIZE * 4
+
+
+@pytest.mark.parametrize("family", ["convbert", "mpnet"])
 def test_a_model_that_cannot_pack_stops_with_advice(tmp_path, family):
     with pytest.raises(ShardlineError, match=rf"(?s){family} cannot .*Set batching.strategy to `bucketed`"):
         check_packing(load(tmp_path, family), family, max_length=64, pad_id=1 if family == "mpnet" else 0)
@@ -93,53 +142,49 @@ def test_equal_scores_pass_the_packing_check(tmp_path, scores):
     check_task_outputs(tmp_path, scores, scores)
 
 
-WINDOW = {"sliding_window": 8}
-LATE_WINDOW = WINDOW | {"use_sliding_window": True, "num_hidden_layers": 8, "max_window_layers": 7}
-
-
-@pytest.mark.parametrize(
-    ("family", "settings", "why"),
-    [
-        ("gemma2", {"head_dim": 8, "attn_logit_softcapping": 1.0, "initializer_range": 0.002}, "have a soft cap"),
-        ("qwen2", LATE_WINDOW, "sliding window of 8 tokens"),
-        ("llama4_text", {"head_dim": 8, "intermediate_size_mlp": 64, "floor_scale": 400}, "a token's place in the row"),
-    ],
-)
-def test_a_model_that_packing_would_change_trains_padded_and_says_so(
-    make_project, language_models, tmp_path, monkeypatch, caplog, family, settings, why
-):
-    monkeypatch.setattr(architecture, "MAX_PARAMS_FOR_FULL_CHECK", 0)  # as for a model of over a billion parameters
-    settings = settings | {"num_key_value_heads": 2, "tokenizer": byte_tokenizer(), "max_position_embeddings": 512}
-    folder = save_tiny_model(tmp_path / family, family, transformers.AutoModelForCausalLM, **settings)
+def test_a_model_that_cannot_pack_trains_the_same_steps_with_little_padding(make_project, tmp_path, caplog):
+    model = {"name": str(save_tiny_model(tmp_path / "local", "mpnet")), **NO_DROPOUT["model"]}
     default, padded = (
-        use_task(make_project(name), "causal_lm", language_models).configure(
-            model={"name": str(folder), "pretrained": family != "gemma2"},
-            batching={"cutoff_len": 64, **batching},
-            training={"learning_rate": 3e-2},
-        )
+        make_project(name, model=model, batching=batching)
         for name, batching in (("default", {}), ("padded", {"strategy": "padded"}))
     )
-    default.prepare()
-    logged_by_prepare = caplog.text
-    assert_agree(default.train().steps(), padded.prepare().train().steps())
-    assert default.provenance()["stretches"][0]["batching"]["strategy"] == "padded"
-    assert why in logged_by_prepare
+    forecasts = [json.loads(one.prepare_for_snakemake().files.lengths.read_text()) for one in (default, padded)]
+    notes = [
+        record for record in caplog.records if "cannot pack, since its attention has relative" in record.getMessage()
+    ]
+    assert {(record.name, record.levelname) for record in notes} >= {("workflow_lib.stages.analyze", "INFO")}
+    assert {record.levelname for record in notes} == {"INFO"}
+    assert [forecast["strategy"] for forecast in forecasts] == ["padded", "padded"]
+    fallback, explicit = (forecast["strategies"]["padded"]["padding"] for forecast in forecasts)
+    assert 0 < fallback <= 0.2 < 0.3 < explicit
+    assert_agree(default.train().steps(), padded.train().steps())
+    ran_with = [project.provenance()["stretches"][0]["batching"] for project in (default, padded)]
+    assert [(one["strategy"], one["micro_batch_padding"]) for one in ran_with] == [("padded", 0.2), ("padded", None)]
 
 
-def test_a_model_of_an_unknown_kind_trains_padded(project, tmp_path, caplog):
-    project.configure(model={"name": str(save_tiny_model(tmp_path / "local", "modernbert"))}).prepare()
-    assert "models of the type 'modernbert' are not known to pack rightly" in caplog.text
-    assert len(project.train().steps()) == 20
+def test_only_the_fallback_splits_a_step_by_length():
+    lengths, samples = np.array([100, 90, 70, 30, 28, 5]), list(range(6))
+    assert split_microbatches(samples, lengths, BatchingSettings().without_packing()) == [[0, 1, 2], [3, 4], [5]]
+    assert split_microbatches(samples, lengths, BatchingSettings(strategy="padded").without_packing()) == [samples]
+    assert split_microbatches(samples, lengths, BatchingSettings(micro_batch_padding=0)) == [samples]
+    assert split_microbatches(samples, lengths, BatchingSettings(micro_batch_padding=1).without_packing()) == [samples]
+
+
+def test_a_window_in_a_type_that_is_not_tested_with_one_is_not_packed():
+    config = {"model_type": "olmoe", "sliding_window": 8}
+    assert explain_unpackable(config, max_length=8) is None
+    assert "sliding window of 8 tokens" in explain_unpackable(config, max_length=9)
 
 
 def test_every_type_that_is_packed_gives_what_each_sample_gives_alone():
-    from workflow_lib.models.packable import PACKABLE_TYPES, explain_unpackable
-
     experts = {"num_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
-    overrides = {"gemma2": {"attn_logit_softcapping": None}, "gpt2": {"scale_attn_by_inverse_layer_idx": True}}
-    for family in PACKABLE_TYPES:
+    overrides = {"llama4_text": {"intermediate_size_mlp": 64}, "gpt2": {"scale_attn_by_inverse_layer_idx": True}}
+    overrides["smollm3"] = {"no_rope_layer_interval": 2}  # its window is in the layers without rotary positions
+    for family in sorted(set(PACKABLE_TYPES) - {"gemma3", "llama4"}):  # test_families.py has the composite ones
         sizes = SIZES | FAMILIES.get(family, {}) | {"num_key_value_heads": 2, "head_dim": 8, "vocab_size": 99}
         sizes |= experts | T5_SIZES | {"shared_expert_intermediate_size": 16, "bos_token_id": None}
+        if family in SLIDING_WINDOW_TYPES and family != "modernbert":
+            sizes |= {"sliding_window": 8, "use_sliding_window": True, "max_window_layers": 1}
         defaults = transformers.AutoConfig.for_model(family)
         known = {key: value for key, value in sizes.items() if hasattr(defaults, key)}
         config = transformers.AutoConfig.for_model(family, **known | overrides.get(family, {}))
@@ -147,6 +192,7 @@ def test_every_type_that_is_packed_gives_what_each_sample_gives_alone():
         for weight in (weight for weight in model.parameters() if weight.ndim > 1):
             torch.nn.init.normal_(weight, std=0.2)  # large enough that attention matters
         assert explain_unpackable(config.to_dict(), max_length=64) is None, family
+        model.set_attn_implementation("eager")
         check_packing(model, family, max_length=64, pad_id=config.pad_token_id or 0)
 
 

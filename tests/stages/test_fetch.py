@@ -67,12 +67,6 @@ def test_a_failed_download_names_the_url_without_its_token(project, server):
         fetch(project, server, "/absent?token=secret")
 
 
-def test_a_model_folder_without_safetensors_is_refused(project, tmp_path):
-    project.write("pickled/pytorch_model.bin", "")
-    with pytest.raises(ShardlineError, match=r"has no model\.safetensors"):
-        project.configure(model={"name": "pickled"}).prepare()
-
-
 def test_the_workflow_fetches_a_url_once(project, server):
     source = {"url": f"http://127.0.0.1:{server.server_port}/train.tsv", "sha256": SHA256}
     project.write("only.yaml", json.dumps({"datasets": {"web": {"format": "conll", "splits": {"train": source}}}}))

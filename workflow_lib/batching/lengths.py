@@ -118,10 +118,11 @@ def estimate_strategies(
     """Estimates each strategy's padding and imbalance, by forming the real micro-batches of first-epoch steps."""
     updates = ({"strategy": strategy, "drop_last": False} for strategy in get_args(BatchingStrategy))
     variants = (settings.model_copy(update=update) for update in updates)
-    return {variant.strategy: _estimate_strategy(corpus, variant, seed) for variant in variants}
+    return {variant.strategy: estimate_strategy(corpus, variant, seed) for variant in variants}
 
 
-def _estimate_strategy(corpus: CorpusIndex, settings: BatchingSettings, seed: int) -> StrategyEstimate:
+def estimate_strategy(corpus: CorpusIndex, settings: BatchingSettings, seed: int) -> StrategyEstimate:
+    """Estimates the padding and imbalance of the one strategy that `settings` has."""
     plan = make_plan(corpus, settings.global_batch_spec, seed)
     steps = np.unique(np.linspace(1, plan.num_steps, MAX_SIMULATED_STEPS).astype(int)).tolist()
 

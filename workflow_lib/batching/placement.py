@@ -82,9 +82,17 @@ def split_microbatches(longest_first: list[int], lengths: Array, settings: Batch
     while start < len(sizes):
         fits = bisect_right(totals, totals[start] + budget) - 1 - start if settings.packed else budget // sizes[start]
         count = max(1, min(fits, settings.micro_batch_size or fits))
+        if not settings.packed and settings.micro_batch_padding is not None:
+            count = _count_within_padding(sizes[start : start + count], settings.micro_batch_padding)
         batches.append(longest_first[start : start + count])
         start += count
     return batches
+
+
+def _count_within_padding(longest_first: list[int], max_share: float) -> int:
+    """Returns how many of the first lengths can be padded to the longest, with at most this share of padding."""
+    padding = accumulate(longest_first[0] - size for size in longest_first)
+    return sum(total <= max_share * count * longest_first[0] for count, total in enumerate(padding, start=1))
 
 
 def pad_microbatches(batches_by_rank: list[MicroBatches]) -> list[MicroBatches]:

@@ -10,6 +10,8 @@ BatchingStrategy = Literal["packed", "padded", "bucketed"]
 """`packed` joins a micro-batch's samples into one sequence, and `padded` pads them to the longest. `bucketed` also
 pads, but first sorts samples of similar length into the same step."""
 DEFAULT_GLOBAL_BATCH_SIZE = 32
+FALLBACK_MICRO_BATCH_PADDING = 0.2
+"""The `micro_batch_padding` of a run that is padded because its model cannot pack."""
 
 
 class GlobalBatchSpec(FrozenModel):
@@ -31,8 +33,8 @@ class BatchingSettings(Settings):
     """The config's `batching` block, which says how samples form optimizer steps and micro-batches."""
 
     strategy: BatchingStrategy = "packed"
-    """`packed` has no padding, and falls back to `padded` for a model that cannot pack. `bucketed` pads, and gives
-    each step samples of similar length."""
+    """`packed` has no padding. A model that cannot pack gets the same steps in padded micro-batches of similar length.
+    `bucketed` pads, and gives each step samples of similar length."""
     global_batch_size: PositiveInt = DEFAULT_GLOBAL_BATCH_SIZE
     """The number of samples in an optimizer step, over all ranks."""
     global_batch_tokens: PositiveInt | None = None
@@ -45,6 +47,9 @@ class BatchingSettings(Settings):
     """The most samples in one forward pass on one rank. By default, only `micro_batch_tokens` limits them."""
     micro_batch_tokens: PositiveInt = 16_384
     """The most tokens, padding included, in one forward pass on one rank. Lower it to save memory."""
+    micro_batch_padding: float | None = Field(default=None, ge=0, le=1)
+    """The greatest share of a padded micro-batch that may be padding. A lower share gives more and smaller forward
+    passes. By default 0.2 for a model that cannot pack, and no limit under `padded` and `bucketed`."""
     lanes: PositiveInt = 1
     """The number of fixed partitions of the data, which every step draws from evenly. `staging.partition_by: local`
     gives each node its own partitions, so it works on up to this many nodes. Changing it changes the data's order."""
@@ -64,6 +69,13 @@ class BatchingSettings(Settings):
     def packed(self) -> bool:
         """Whether the strategy is `packed`."""
         return self.strategy == "packed"
+
+    def without_packing(self) -> Self:
+        """Returns the settings for a model that cannot pack: the same steps, in micro-batches of similar length."""
+        if not self.packed:
+            return self
+        padding = FALLBACK_MICRO_BATCH_PADDING if self.micro_batch_padding is None else self.micro_batch_padding
+        return self.model_copy(update={"strategy": "padded", "micro_batch_padding": padding})
 
     @property
     def global_batch_spec(self) -> GlobalBatchSpec:

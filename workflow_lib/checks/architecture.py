@@ -7,7 +7,7 @@ from torch import Tensor
 from workflow_lib.batching.generator import to_device
 from workflow_lib.models.collator import SequenceCollator
 from workflow_lib.models.modules import find_layer_list
-from workflow_lib.models.packable import PACKABLE_TYPES
+from workflow_lib.models.packable import TESTED_TYPES
 from workflow_lib.models.packing import check_packing
 from workflow_lib.models.weight_sources import load_weights
 from workflow_lib.shards.cache import INPUT_IDS
@@ -27,7 +27,7 @@ def check_architecture(store: RunStore, packed: bool) -> None:
     """Raises if the architecture would give the task a wrong loss, or if packing would change its outputs."""
     spec, model = store.spec, ModelBuilder.from_store(store).build(with_adapter=False).eval()
     if model.net.num_parameters() > MAX_PARAMS_FOR_FULL_CHECK:
-        if spec.hf_config["model_type"] in PACKABLE_TYPES:
+        if spec.hf_config["model_type"] in TESTED_TYPES:
             return
         del find_layer_list(model.net)[1][1:]
     load_weights(model)

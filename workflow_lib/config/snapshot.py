@@ -23,7 +23,7 @@ from workflow_lib.core.layout import ResultsLayout
 from workflow_lib.core.plugins import import_plugins
 from workflow_lib.core.settings import FrozenModel, VersionedModel
 from workflow_lib.formats.base import TRAIN_SPLIT, DatasetSettings
-from workflow_lib.models.files import list_model_files
+from workflow_lib.models.files import CONFIG_FILES, TOKENIZER_FILES, list_model_files, list_weight_names
 from workflow_lib.models.settings import PROVENANCE_FILE
 from workflow_lib.sources.settings import HubSplit, Source
 from workflow_lib.training.spec import PlanMetadata
@@ -120,7 +120,7 @@ class ConfigSnapshot(VersionedModel):
             named = {"model.name": run.model.name, "model.tokenizer": run.model.tokenizer}
             for key, source in (named | {"task.image.model": getattr(run.task.vision_source, "name", None)}).items():
                 if source and Path(source).is_dir():
-                    folders[source] = {path.name: digests.digest(path) for path in list_model_files(Path(source))}
+                    folders[source] = {path.name: digests.digest(path) for path in _list_model_inputs(Path(source))}
                 elif source and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source):
                     missing(source, "folder", "runs", name, *key.split("."))
         if config.cluster.setup and not Path(config.cluster.setup).is_file():
@@ -174,6 +174,14 @@ class ConfigSnapshot(VersionedModel):
         """Reads a saved snapshot, after importing the plugins that its config names."""
         import_plugins(json.loads(path.read_bytes())["config"]["plugins"])
         return cls.read(path)
+
+
+def _list_model_inputs(folder: Path) -> list[Path]:
+    """Lists the files that `fetch` may read from a model's or tokenizer's folder."""
+    paths = list_model_files(folder, CONFIG_FILES + TOKENIZER_FILES)
+    with suppress(ShardlineError):  # `fetch` and `check` report a bad index, if the run needs the weights
+        paths += filter(Path.is_file, (folder / name for name in list_weight_names(folder)))
+    return sorted(paths)
 
 
 def _resolve_raw_inputs(

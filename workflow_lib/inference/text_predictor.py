@@ -16,7 +16,7 @@ from workflow_lib.core.plugins import import_plugins
 from workflow_lib.core.records import Record
 from workflow_lib.inference.predictor import Predictor
 from workflow_lib.models.fetching import build_tokenizer_metadata, load_tokenizer
-from workflow_lib.models.files import get_max_sequence_length, read_config
+from workflow_lib.models.files import get_max_sequence_length, merge_text_config, read_config
 from workflow_lib.models.loading import ModelLoader
 from workflow_lib.models.settings import PROVENANCE_FILE
 from workflow_lib.models.tokenizer import configure_for_plain_text
@@ -24,6 +24,7 @@ from workflow_lib.shards.cache import CacheManifest, Sample, SampleFields
 from workflow_lib.shards.chunks import get_media
 from workflow_lib.tasks.base import TASKS, TaskSettings
 from workflow_lib.tasks.encoder import EncoderSetup
+from workflow_lib.tasks.language import has_causal_lm_head
 from workflow_lib.tasks.learner import InferenceContext
 from workflow_lib.training.builders import defer_weights
 from workflow_lib.training.distributed import resolve_device_type
@@ -35,8 +36,6 @@ _TASKS_BY_HEAD = {
     "ForSequenceClassification": "classification",
     "ForMaskedLM": "masked_lm",
     "ForConditionalGeneration": "seq2seq",
-    "ForCausalLM": "causal_lm",
-    "LMHeadModel": "causal_lm",
 }
 
 
@@ -54,7 +53,7 @@ class TextPredictor:
         folder = Path(folder)
         if not (folder / "config.json").is_file():
             raise ShardlineError(f"{folder} holds no model: it has no config.json. Name a run's `model` folder.")
-        trained, config = _read_trained_task(folder), read_config(folder)
+        trained, config = _read_trained_task(folder), merge_text_config(read_config(folder))
         hf_tokenizer = load_tokenizer(folder, str(folder))
         default_task, cutoff_len, precision = trained or (
             _infer_task(config, bool(hf_tokenizer.chat_template)),
@@ -132,5 +131,7 @@ def _infer_task(config: dict[str, Any], has_template: bool) -> TaskSettings:
     """
     name = (config.get("architectures") or [""])[0]
     kind = next((kind for head, kind in _TASKS_BY_HEAD.items() if name.endswith(head)), "ner")
-    task: TaskSettings = TASKS.parse({"kind": "sft" if kind == "causal_lm" and has_template else kind})
+    if has_causal_lm_head(config):
+        kind = "sft" if has_template else "causal_lm"
+    task: TaskSettings = TASKS.parse({"kind": kind})
     return task

@@ -12,12 +12,18 @@ from workflow_lib.models.plugins import MODELS
 def load_config(folder: Path, **overrides: Any) -> Any:
     """Returns the transformers config of the model in `folder`, with `overrides` applied.
 
+    In a composite config, such as Gemma 3's, the overrides reach the text model's config too.
+
     Unlike `AutoConfig`, it also reads exports with a placeholder `model_type`. It never runs code from the folder.
 
     The plugins' model types are registered with transformers first. An export has a placeholder if plain transformers
     would run it wrongly, and so must refuse it.
     """
     MODELS.install()
-    if has_placeholder_model_type(folder) and (config := read_config(folder))["model_type"] in CONFIG_MAPPING:
-        return CONFIG_MAPPING[config["model_type"]].from_dict(config, **overrides)
-    return AutoConfig.from_pretrained(folder, trust_remote_code=False, **overrides)
+    if has_placeholder_model_type(folder) and (stored := read_config(folder))["model_type"] in CONFIG_MAPPING:
+        config = CONFIG_MAPPING[stored["model_type"]].from_dict(stored, **overrides)
+    else:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False, **overrides)
+    if text_config := getattr(config, "text_config", None):
+        text_config.update({key: value for key, value in overrides.items() if hasattr(text_config, key)})
+    return config

@@ -1,5 +1,6 @@
 """Fetches a model's weights and tokenizer from the Hugging Face hub, or from a folder, into `results/`."""
 
+import glob
 import json
 import logging
 import shutil
@@ -21,6 +22,7 @@ from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import atomic_folder, atomic_write_text, copy_file, hardlink_or_copy
 from workflow_lib.models import files, settings
 from workflow_lib.models.auto_config import load_config
+from workflow_lib.models.pickled_weights import convert_to_safetensors
 from workflow_lib.models.plugins import MODELS
 from workflow_lib.models.settings import FetchMetadata, ModelSource, TokenizerMetadata, TokenizerSource, WeightsMetadata
 from workflow_lib.models.tokenizer import get_special_tokens, get_special_tokens_map
@@ -43,34 +45,45 @@ def fetch_weights(
     `get_pin_path` maps a source's `revision_slug` to the file that pins its hub commit. The first fetch from the hub
     writes that file, and later fetches use its commit.
 
+    Pickled weights are converted to safetensors.
+
     If the source is another run, `trained_model_dir` is the folder of that run's exported model. Otherwise it is None.
     """
     with atomic_folder(target) as folder:
         commit, config = _fetch_model_files(source, folder, get_pin_path(source.revision_slug), trained_model_dir)
-        vision_metadata = None
+        config, vision_metadata = files.merge_text_config(config), None
         if vision := source.vision:
             vision_dir = folder / settings.VISION_SUBFOLDER
             vision_commit, vision_config = _fetch_model_files(vision, vision_dir, get_pin_path(vision.revision_slug))
             config[settings.VISION_SUBFOLDER] = _describe_vision_model(vision_dir, vision.name, sorted(vision_config))
-            read_from = _key_by_source_path(vision, digest_folder(vision_dir))
+            read_from = _digest_source_files(vision, digest_folder(vision_dir))
             vision_metadata = FetchMetadata(name=vision.name, commit=vision_commit, files={}, read_from=read_from)
         digests, origin = digest_folder(folder), trained_model_dir or Path(source.name)
         top_level = {name: digest for name, digest in digests.items() if "/" not in name}
         provenance = _read_provenance(origin, top_level) if source.pretrained and not commit else None
-        if source.is_folder:  # the fetched copy of an export's config may have another `model_type` than the original
-            top_level["config.json"] = digest_file(Path(source.name, "config.json"))
         metadata = WeightsMetadata(
             name=source.name,
             commit=commit,
             identity=provenance and provenance["identity"],
             files=digests,
-            read_from=_key_by_source_path(source, top_level),
+            read_from=_digest_source_files(source, top_level),
             vision=vision_metadata,
             config=config,
             provenance=provenance,
         )
         metadata.write(folder / settings.METADATA_FILE)
     return metadata
+
+
+def _digest_source_files(source: ModelSource, fetched: dict[str, str]) -> dict[str, str]:
+    """Returns the digests of a model folder's files by path. Those of unchanged copies are taken from `fetched`."""
+    if not source.is_folder:
+        return {}
+    folder = Path(source.name)
+    paths = files.list_model_files(folder, files.CONFIG_FILES)
+    paths += find_weight_files(source.name, folder) if source.pretrained else []
+    copies = fetched.keys() - {"config.json"}  # the fetched copy of an export's config may have another `model_type`
+    return {str(path): fetched[path.name] if path.name in copies else digest_file(path) for path in sorted(paths)}
 
 
 def _key_by_source_path(source: ModelSource, digests: dict[str, str]) -> dict[str, str]:
@@ -96,12 +109,13 @@ def _fetch_model_files(
     source: ModelSource, folder: Path, pin_path: Path, trained_dir: Path | None = None
 ) -> tuple[str | None, dict[str, Any]]:
     """Links or copies one model's files into `folder`. Returns the hub commit, and the config with its defaults."""
-    patterns = files.WEIGHT_FILES if source.pretrained else files.CONFIG_FILES
-    origin, commit = (trained_dir, None) if trained_dir else _resolve_snapshot(source, patterns, pin_path)
-    paths = files.list_model_files(origin, patterns)
-    if source.pretrained:
-        require_safetensors(source.name, paths)
-    for path in paths:
+    origin, commit = (trained_dir, None) if trained_dir else _resolve_model_snapshot(source, pin_path)
+    weights = find_weight_files(source.name, origin) if source.pretrained else []
+    if pickles := [path for path in weights if path.suffix == ".bin"]:
+        log.info("Converting the pickled weights of %s to safetensors.", source.name)
+        folder.mkdir(exist_ok=True)
+        convert_to_safetensors(pickles, folder, source.name)
+    for path in files.list_model_files(origin, files.CONFIG_FILES) + ([] if pickles else weights):
         # The hub's cache and the store never rewrite a file. A user's folder may, and a hard link would follow.
         (hardlink_or_copy if commit or trained_dir else copy_file)(path, folder / path.name)
     MODELS.install()
@@ -121,14 +135,18 @@ def _fetch_model_files(
     return commit, config
 
 
-def require_safetensors(name: str, paths: list[Path]) -> None:
-    """Raises unless `paths`, the files of the model `name`, include safetensors weights."""
-    if not any(path.suffix == ".safetensors" for path in paths):
+def find_weight_files(name: str, folder: Path) -> list[Path]:
+    """Returns the files in `folder` that hold the weights of the model `name`. Raises if any or all are missing."""
+    paths = [folder / file_name for file_name in files.list_weight_names(folder)]
+    if not paths:
         raise ShardlineError(
-            f"The model '{name}' has no model.safetensors, and pickled weights are not loaded. "
+            f"The model '{name}' has no {files.SAFETENSORS_FILE}, no {files.PICKLE_FILE} and no index of shards. "
             "Load it with transformers, `save_pretrained` it to a folder, and name that folder. "
             "To start from random weights, set `pretrained: false`."
         )
+    if missing := [path.name for path in paths if not path.is_file()]:
+        raise ShardlineError(f"The model '{name}' lacks {missing[0]}, which its index names. Copy the model again.")
+    return paths
 
 
 def _describe_vision_model(folder: Path, name: str, config_keys: list[str]) -> dict[str, Any]:
@@ -210,6 +228,18 @@ def build_tokenizer_metadata(tokenizer: Any, stop_tokens: list[str], name: str, 
         max_length=tokenizer.model_max_length if tokenizer.model_max_length < UNLIMITED_LENGTH else None,
         **{"commit": None, "files": {}} | fields,
     )
+
+
+def _resolve_model_snapshot(source: ModelSource, pin_path: Path) -> tuple[Path, str | None]:
+    """Returns the folder with a model's files, and its hub commit. It downloads only one format of the weights."""
+    patterns = files.CONFIG_FILES + (files.SAFETENSORS_FILES if source.pretrained else [])
+    origin, commit = _resolve_snapshot(source, patterns, pin_path)
+    if commit and source.pretrained:
+        if not files.list_weight_names(origin):
+            _resolve_snapshot(source, [files.PICKLE_FILE, files.PICKLE_INDEX], pin_path)
+        if shards := [glob.escape(name) for name in files.list_weight_names(origin) if not (origin / name).exists()]:
+            _resolve_snapshot(source, shards, pin_path)
+    return origin, commit
 
 
 def _resolve_snapshot(source: ModelSource, patterns: list[str], pin_path: Path) -> tuple[Path, str | None]:

@@ -1,6 +1,7 @@
 """Reads a model folder without importing transformers, and checks that the model fits a run's settings."""
 
 import json
+import re
 from collections.abc import Iterator
 from fnmatch import fnmatch
 from pathlib import Path
@@ -15,8 +16,14 @@ from workflow_lib.models.settings import ModelSettings, TokenizerMetadata, Weigh
 
 CONFIG_FILES = ["config.json", "generation_config.json", "preprocessor_config.json"]
 """The files that are fetched for a model that starts from random weights."""
-WEIGHT_FILES = [*CONFIG_FILES, "model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json"]
-"""Glob patterns of the files that are fetched for a pretrained model."""
+SAFETENSORS_FILE, SAFETENSORS_INDEX = "model.safetensors", "model.safetensors.index.json"
+"""The names of a model's single file of weights, and of the index that names its shards if it has several."""
+SAFETENSORS_FILES = [SAFETENSORS_FILE, "model-*-of-*.safetensors", SAFETENSORS_INDEX]
+"""Glob patterns of the usual safetensors files. The index may name shards that they do not match."""
+PICKLE_FILE, PICKLE_INDEX = "pytorch_model.bin", "pytorch_model.bin.index.json"
+"""The names of the single file and of the index, for weights that torch pickled."""
+WEIGHT_FILES = [*CONFIG_FILES, "*.safetensors", SAFETENSORS_INDEX, "*.bin", PICKLE_INDEX]
+"""Glob patterns that tell a pretrained model's files from its tokenizer's. `list_weight_names` picks the weights."""
 _VOCABULARY_FILES = ["vocab.*", "merges.txt", "*.model", "added_tokens.json", "special_tokens_map.json"]
 TOKENIZER_FILES = ["config.json", "tokenizer*", "chat_template.*", *_VOCABULARY_FILES]
 """Glob patterns of the files that are fetched for a tokenizer."""
@@ -28,6 +35,8 @@ The placeholder makes plain transformers refuse a model that it would run wrongl
 """
 _ROBERTA_TYPES = ("roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet", "longformer", "data2vec-text")
 """The model types whose positions start at 2."""
+_WHOLE_MODEL_KEYS = ("model_type", "architectures", "id2label", "label2id", "is_encoder_decoder", "tie_word_embeddings")
+"""The keys of a composite config for which the outer value counts, and not the one in `text_config`."""
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -36,6 +45,14 @@ def read_config(folder: Path) -> dict[str, Any]:
     if REAL_MODEL_TYPE_KEY in config:
         config["model_type"] = config.pop(REAL_MODEL_TYPE_KEY)
     return config
+
+
+def merge_text_config(config: dict[str, Any]) -> dict[str, Any]:
+    """Returns a composite config, such as Gemma 3's, with its `text_config`'s values at the top level too."""
+    text_config = config.get("text_config") or {}
+    return config | {
+        key: value for key, value in text_config.items() if key not in (*_WHOLE_MODEL_KEYS, "_name_or_path")
+    }
 
 
 def has_placeholder_model_type(folder: Path) -> bool:
@@ -56,9 +73,42 @@ def matches_any(name: str, patterns: list[str]) -> bool:
     return any(fnmatch(name, pattern) for pattern in patterns)
 
 
-def list_model_files(folder: Path, patterns: list[str] = WEIGHT_FILES + TOKENIZER_FILES) -> list[Path]:
-    """Lists the files directly in `folder` that match the glob patterns: by default, weights and tokenizer files."""
+def list_model_files(folder: Path, patterns: list[str]) -> list[Path]:
+    """Lists the files directly in `folder` that match the glob patterns."""
     return [path for path in list_dir(folder) if path.is_file() and matches_any(path.name, patterns)]
+
+
+def list_weight_names(folder: Path) -> list[str]:
+    """Returns the names of a model's files of weights, with their index. A shard that the index names may be absent.
+
+    They are the safetensors files if there are any, and otherwise the pickled ones.
+    """
+    names = {path.name for path in list_model_files(folder, SAFETENSORS_FILES)}
+    if SAFETENSORS_FILE in names:
+        return sorted(names)
+    if SAFETENSORS_INDEX in names:
+        return sorted({*names, *read_shard_names(folder / SAFETENSORS_INDEX)})
+    if (folder / PICKLE_FILE).is_file():
+        return [PICKLE_FILE]
+    return [PICKLE_INDEX, *read_shard_names(folder / PICKLE_INDEX)] if (folder / PICKLE_INDEX).is_file() else []
+
+
+def read_shard_names(index: Path) -> list[str]:
+    """Returns the file names in an index's `weight_map`. Raises for one that is not a file of weights beside it."""
+    try:
+        names = sorted(set(map(str, json.loads(index.read_bytes())["weight_map"].values())))
+    except (ValueError, KeyError, TypeError, AttributeError):
+        names = []
+    if not names:
+        raise ShardlineError(f"{index} is damaged: it has no `weight_map` of files. Copy or fetch the model again.")
+    suffix = ".bin" if index.name == PICKLE_INDEX else ".safetensors"
+    for name in names:
+        if not (re.fullmatch(r"\w[^/\\\0]*", name) and name.endswith(suffix)):
+            raise ShardlineError(
+                f"{index} names '{name}', which is not a {suffix} file in the model's own folder. "
+                "Put the weights beside the index, and correct its `weight_map`."
+            )
+    return names
 
 
 def read_weight_shapes(folder: Path, weights: WeightsMetadata) -> Iterator[tuple[str, list[int]]]:
@@ -80,6 +130,7 @@ def get_max_sequence_length(config: dict[str, Any], tokenizer_limit: int | None)
 
     Models like RoBERTa reserve two positions. They are known by their type, or by a `tokenizer_limit` that is two less.
     """
+    config = (config.get("text_config") or {}) | config  # a value at the top level may be a run's override
     positions: int | None = config.get("max_position_embeddings") or config.get("n_positions")
     if positions and (config.get("model_type") in _ROBERTA_TYPES or tokenizer_limit == positions - 2):
         return positions - 2
@@ -94,7 +145,9 @@ def find_incompatible_settings(
     The key is relative to the run, and the message continues a sentence that starts with the key, as in "is 512, ...".
     """
     for key in model.overrides:
-        if key not in weights.config:
+        if key == "text_config":
+            yield f"model.overrides.{key}", "cannot be set whole. Put the text model's keys directly in `overrides`."
+        elif key not in weights.config:
             hint = did_you_mean(key, weights.config)
             yield f"model.overrides.{key}", f"is not a key of {model.name}'s config. {hint}"
     config = weights.config | model.overrides

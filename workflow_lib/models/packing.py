@@ -50,7 +50,7 @@ def build_model_inputs(model: PreTrainedModel, batch: Batch) -> dict[str, Any]:
     if getattr(model.config, "type_vocab_size", 0) > 1:
         names.append("token_type_ids")
     inputs = {name: batch[name] for name in names if name in batch}
-    if getattr(model.config, "use_cache", False):
+    if getattr(model.config.get_text_config(), "use_cache", False):
         inputs["use_cache"] = False
     if "lengths" not in batch:
         return inputs
@@ -72,7 +72,7 @@ def check_packing(
     """
     # One sample has the run's greatest length, since sliding windows only show on long samples.
     lengths = [min(length, max_length) for length in (7, max_length, 12, 11, 3)]
-    token_ids = np.setdiff1d(np.arange(model.config.vocab_size), [pad_id])
+    token_ids = np.setdiff1d(np.arange(model.config.get_text_config().vocab_size), [pad_id])
     sequences = [np.random.default_rng(seed).choice(token_ids, length) for seed, length in enumerate(lengths)]
 
     def hidden_states(packed: bool) -> torch.Tensor:

@@ -1,9 +1,11 @@
-"""Lets a classification head that reads a row's first token work on a packed row of many samples."""
+"""Lets a classification head that reads a row's first token, or its mean, work on a packed row of many samples."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -14,7 +16,7 @@ from workflow_lib.batching.generator import Batch
 def pool_first_tokens(model: PreTrainedModel, batch: Batch) -> Iterator[None]:
     """Within this context, the pooler or head gets each packed sample's first token as a separate row.
 
-    It does nothing for a padded batch.
+    A head that averages the tokens, as ModernBERT's does, gets their mean. It does nothing for a padded batch.
 
     A packed batch has its samples end to end in one row, and is known by its key `lengths`.
     """
@@ -22,14 +24,22 @@ def pool_first_tokens(model: PreTrainedModel, batch: Batch) -> Iterator[None]:
         yield
         return
 
-    def first_tokens(states: Tensor) -> Tensor:
-        return states[0, batch["position_ids"][0] == 0][:, None]
+    lengths = np.array(batch["lengths"])
+
+    def pool(states: Tensor) -> Tensor:
+        if getattr(model.config, "classifier_pooling", None) != "mean":
+            return states[0, torch.as_tensor(lengths.cumsum() - lengths, device=states.device)][:, None]
+        owners = torch.as_tensor(np.arange(len(lengths)).repeat(lengths), device=states.device)
+        sums = states.new_zeros(len(lengths), states.shape[-1], dtype=torch.float32).index_add(
+            0, owners, states[0].float()
+        )
+        return (sums / sums.new_tensor(lengths)[:, None]).to(states.dtype)[:, None]
 
     def replace_states(module: Any, args: Any, outputs: Any) -> None:
-        outputs["last_hidden_state"] = first_tokens(outputs[0])
+        outputs["last_hidden_state"] = pool(outputs[0])
 
     if pooler := getattr(model.base_model, "pooler", None):
-        hook = pooler.register_forward_pre_hook(lambda module, args: (first_tokens(args[0]),))
+        hook = pooler.register_forward_pre_hook(lambda module, args: (pool(args[0]),))
     else:
         hook = model.base_model.register_forward_hook(replace_states)
     with hook:

@@ -1,7 +1,7 @@
 """The `analyze` stage: exact length statistics, forecasts for the run's settings, and warnings about its data."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from workflow_lib.batching import lengths
 from workflow_lib.batching.diagnostics import DataDiagnostics, compute_diagnostics
@@ -10,6 +10,8 @@ from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import atomic_write_text
 from workflow_lib.core.formatting import format_count
 from workflow_lib.core.tagged_text import TaggedText
+from workflow_lib.models.packable import describe_padding_fallback, explain_unpackable
+from workflow_lib.models.settings import WeightsMetadata
 from workflow_lib.report.plots import plot_lengths
 from workflow_lib.scoring.entities import check_entity_types_overlap
 from workflow_lib.shards.cache_reader import CacheReader
@@ -33,6 +35,8 @@ log = logging.getLogger(__name__)
 
 def analyze(job: AnalyzeJob, context: JobContext) -> None:
     """Writes the run's lengths.json and lengths.svg, and logs a summary with the warnings.
+
+    It says so if the model cannot pack, and then forecasts the padded micro-batches that the run gets instead.
 
     Raises if the data cannot be used, as when a held-out split shares no entity type with the training data.
     """
@@ -61,6 +65,11 @@ def _analyze(job: AnalyzeJob, context: JobContext) -> lengths.LengthAnalysis:
     readers, splits = [*training, *held_out], [*mixture.splits, *job.held_out_splits]
     warnings = [warning for reader in readers for warning in _data_warnings(job, reader)]
     strategies, exposures, diagnostics, plan = {}, {}, {}, None
+    # A change to a limit on micro-batches does not rerun this job, so no forecast may depend on one.
+    batching = configured = job.batching.model_copy(update={"micro_batch_padding": None, "drop_last": False})
+    if (unpackable_reason := _explain_unpackable(job, context, readers)) and configured.packed:
+        log.info("%s: %s.", job.run, describe_padding_fallback(unpackable_reason))
+        batching = configured.without_packing()
     if training:
         # `score` would refuse such a split too, but only after the training.
         train_types = {label for reader in training for label in reader.cache.labels}
@@ -70,16 +79,19 @@ def _analyze(job: AnalyzeJob, context: JobContext) -> lengths.LengthAnalysis:
         plan = make_plan(corpus, job.step_rule, job.seed, epochs=job.epochs, max_steps=job.max_steps)
         sizes = {split.dataset: size for split, size in zip(mixture.splits, corpus.dataset_sizes, strict=True)}
         exposures = lengths.compute_exposure(plan, sizes)
-        strategies = lengths.estimate_strategies(corpus, job.batching, job.seed)
+        strategies = lengths.estimate_strategies(corpus, configured, job.seed)
+        if batching != configured:
+            strategies[batching.strategy] = lengths.estimate_strategy(corpus, batching, job.seed)
         by_split = compute_diagnostics(training, held_out, job.task.trained_tokens)
         diagnostics = dict(zip(map(str, splits), by_split, strict=True))
-        if (padding := strategies[job.batching.strategy].padding) > PADDING_WARNING_THRESHOLD:
-            warnings.append(f"{padding:.0%} of the computed tokens will be padding. `strategy: packed` has none.")
+        if (padding := strategies[batching.strategy].padding) > PADDING_WARNING_THRESHOLD:
+            advice = "The default `strategy` has less." if unpackable_reason else "`strategy: packed` has none."
+            warnings.append(f"{padding:.0%} of the computed tokens will be padding. {advice}")
         warnings += _plan_warnings(plan, sum(corpus.samples_per_epoch), exposures)
         warnings += (text for split in diagnostics for text in _diagnostic_warnings(split, diagnostics[split]))
     return lengths.LengthAnalysis(
         cutoff_len=mixture.encoding.cutoff_len,
-        strategy=job.batching.strategy,
+        strategy=batching.strategy,
         steps=plan.num_steps if plan else 0,
         splits=list(map(lengths.SplitLengthStats.from_reader, readers)),
         strategies=strategies,
@@ -88,6 +100,12 @@ def _analyze(job: AnalyzeJob, context: JobContext) -> lengths.LengthAnalysis:
         disk=forecast_disk_usage(job, context.layout, readers, plan),
         warnings=warnings,
     )
+
+
+def _explain_unpackable(job: AnalyzeJob, context: JobContext, readers: Sequence[CacheReader]) -> str | None:
+    config = WeightsMetadata.read(context.layout.weights_metadata(job.root_weights.slug)).config | job.overrides
+    longest = max((int(reader.read_lengths().max(initial=0)) for reader in readers), default=0)
+    return explain_unpackable(config, min(longest, job.mixture.encoding.cutoff_len))
 
 
 def _data_warnings(job: AnalyzeJob, reader: CacheReader) -> Iterator[str]:

@@ -14,7 +14,7 @@ MAX_LISTED_FILES = 3
 """The most files that a phrase of `describe_changes` names. The rest are only counted."""
 _EXECUTION_SETTINGS: dict[str, Any] = {
     **dict.fromkeys(("parallel", "checkpoint", "staging", "watchdog", "resources"), True),
-    "batching": {"micro_batch_size", "micro_batch_tokens", "workers"},
+    "batching": {"micro_batch_size", "micro_batch_tokens", "micro_batch_padding", "workers"},
 }
 """The settings that say how a run is executed, and make no result stale, in the form of pydantic's `exclude`."""
 

@@ -30,10 +30,14 @@ log = logging.getLogger(__name__)
 
 def build_workload(model: TaskModel, device: torch.device, dtype: torch.dtype, max_seq_len: int) -> Workload:
     """Returns the sizes at which to check the kernels. Defaults stand in where a plugin's model config lacks one."""
-    config, causal = model.net.config, any(getattr(module, "is_causal", False) for module in model.modules())
+    config = model.net.config.get_text_config()
+    causal = any(getattr(module, "is_causal", False) for module in model.modules())
+    has_window = 0 < (getattr(config, "sliding_window", None) or 0) < max_seq_len
     heads = getattr(config, "num_attention_heads", 1)
     width = heads * (getattr(config, "head_dim", None) or getattr(config, "hidden_size", 64 * heads) // heads)
-    return Workload(device, dtype, NUM_PROBE_TOKENS, max_seq_len, width, heads, config.num_labels or 1, causal)
+    return Workload(
+        device, dtype, NUM_PROBE_TOKENS, max_seq_len, width, heads, config.num_labels or 1, causal, has_window
+    )
 
 
 def select_fused_kernels(model: TaskModel, parallel: ParallelSettings, packed: bool, workload: Workload) -> list[str]:
@@ -92,9 +96,14 @@ def _unsupported_reason(op: KernelOp, model: TaskModel, workload: Workload) -> s
         return None
     if workload.dtype == torch.float32:
         return "it needs bf16 or fp16"
-    if key := next((key for key in _ATTENTION_DROPOUT_KEYS if getattr(model.net.config, key, 0)), None):
+    config = model.net.config.get_text_config()
+    if key := next((key for key in _ATTENTION_DROPOUT_KEYS if getattr(config, key, 0)), None):
         return f"it has no dropout, and the model's {key} is not 0"
-    if hasattr(model.net.config, "v_head_dim"):
+    if getattr(config, "attn_logit_softcapping", None):
+        return "it has no soft cap, and the model's attention has one"
+    if any(hasattr(module, "sinks") for module in model.modules()):
+        return "it has no attention sinks, and the model has them"
+    if hasattr(config, "v_head_dim"):
         return "it needs queries and values of one size, and this model has a size for each"
     is_biased = any(hasattr(module, "has_relative_attention_bias") for module in model.modules())
     return "it takes no position bias" if is_biased else None

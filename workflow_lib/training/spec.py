@@ -129,8 +129,7 @@ class RunSpec(VersionedModel):
 
     def resolve_batching(self, settings: BatchingSettings) -> BatchingSettings:
         """Returns the settings, switched from packed to padded if the model cannot pack. The steps stay the same."""
-        must_pad = settings.packed and self.unpackable_reason
-        return settings.model_copy(update={"strategy": "padded"}) if must_pad else settings
+        return settings.without_packing() if self.unpackable_reason else settings
 
     @property
     def identity(self) -> str:

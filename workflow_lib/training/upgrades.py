@@ -9,13 +9,13 @@ one launch trained.
 import json
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
 from workflow_lib.core.files import atomic_write_text, list_dir
 from workflow_lib.core.layout import ResultsLayout
 from workflow_lib.core.settings import CorruptFileError
-from workflow_lib.models.packable import explain_unsupported_attention
 from workflow_lib.models.router_config import get_router_loss_coefficient
 from workflow_lib.models.settings import PROVENANCE_FILE
 from workflow_lib.tasks.language import LanguageTaskSettings
@@ -51,7 +51,7 @@ def find_known_bugs(store: RunStore) -> Iterator[str]:
     if predicts_tokens and get_router_loss_coefficient(spec.weights.config, spec.overrides):
         yield "its mixture of experts was trained without the router loss"
     is_packed = any(s.batching["strategy"] == "packed" for s in segments)
-    if is_packed and (reason := explain_unsupported_attention(spec.hf_config, spec.longest)):
+    if is_packed and (reason := _explain_wrong_v1_packing(spec.hf_config, spec.longest)):
         yield f"it was packed, though {reason}"
 
 
@@ -80,6 +80,18 @@ def _adopt_plugin_imports(store: RunStore, digest: str) -> bool:
     if not (path := store.root / "plugin-imports").exists():
         atomic_write_text(path, digest)
     return path.read_text() == digest
+
+
+def _explain_wrong_v1_packing(config: dict[str, Any], max_length: int) -> str | None:
+    """Returns the feature of the model's attention that the first release's packed attention ignored, or None."""
+    if config.get("attn_logit_softcapping"):
+        return "its attention scores have a soft cap"
+    window = config.get("sliding_window")
+    if window and max_length > (window // 2 if config.get("use_bidirectional_attention") else window):
+        return f"its sliding window of {window:,} tokens is shorter than its longest sample"
+    if config["model_type"] in ("llama4", "llama4_text"):
+        return "its attention depends on a token's place in the row"
+    return "its attention has sinks" if config["model_type"] == "gpt_oss" else None
 
 
 def _batches_need_fp32(store: RunStore) -> bool:

@@ -21,6 +21,16 @@ SEQ2SEQ_LM_SUFFIXES = ("ForConditionalGeneration", "WithLMHeadModel", "MTModel")
 """The endings of the transformers class names that are encoder-decoders with a language-model head."""
 
 
+def has_causal_lm_head(config: dict[str, Any]) -> bool:
+    """Returns whether a model's config names a class with a causal language-model head.
+
+    A decoder that also reads images, such as Gemma 3, has a `text_config` and is named like an encoder-decoder.
+    """
+    is_composite_decoder = config.get("text_config") and not config.get("is_encoder_decoder")
+    suffixes = (*CAUSAL_LM_SUFFIXES, *(["ForConditionalGeneration"] if is_composite_decoder else []))
+    return any(name.endswith(suffixes) for name in config.get("architectures") or ())
+
+
 class LanguageTaskSettings(TaskSettings):
     """The base settings of the tasks whose head predicts tokens of the vocabulary."""
 
@@ -46,6 +56,7 @@ class LanguageTaskSettings(TaskSettings):
             needed = "is an encoder-decoder, such as T5" if is_seq2seq else "is not an encoder-decoder"
             raise ShardlineError(f"`kind: {self.kind}` needs a model that {needed}. Choose another model.name.")
         inherited = any(name.endswith(self.architecture_suffixes) for name in names)
+        inherited |= self.architecture_suffixes == CAUSAL_LM_SUFFIXES and has_causal_lm_head(base_config)
         if not inherited and not data:
             raise ShardlineError(f"The model ({', '.join(names)}) has no trained head for `kind: {self.kind}`.")
         start_id = base_config.get("decoder_start_token_id")

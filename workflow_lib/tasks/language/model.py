@@ -93,7 +93,7 @@ class CausalLanguageModel(LanguageModel):
 
     def enable_router_loss(self, coefficient: float) -> None:
         """Turns on the experts' load-balancing loss, with `coefficient` as its weight."""
-        self.router_loss = RouterLoss(coefficient, self.net.config.num_experts_per_tok)
+        self.router_loss = RouterLoss(coefficient, self.net.config.get_text_config().num_experts_per_tok)
 
     @torch.no_grad()
     def check_architecture(self, model_name: str) -> None:
@@ -182,7 +182,7 @@ def generate_greedy(model: InferenceContext, prompts: Sequence[list[int]]) -> It
     An encoder-decoder reads the prompt with its encoder. Raises if a prompt fills all the model's positions.
     """
     net, metadata = model.net, model.encoder.metadata
-    limit = getattr(net.config, "max_position_embeddings", None) or 10**9
+    limit = getattr(net.config.get_text_config(), "max_position_embeddings", None) or 10**9
     eos = net.generation_config.eos_token_id
     stop_ids = {*metadata.stop_ids, metadata.eos_id, *(eos if isinstance(eos, list) else [eos])} - {None}
     for prompt in prompts:

@@ -23,7 +23,7 @@ from workflow_lib.models.towers import GraphTowerSettings, SeriesTowerSettings
 from workflow_lib.shards.cache import Sample
 from workflow_lib.shards.cache_reader import CacheReader
 from workflow_lib.tasks.base import TASKS, Head, Scorer
-from workflow_lib.tasks.language import CAUSAL_LM_SUFFIXES
+from workflow_lib.tasks.language import has_causal_lm_head
 from workflow_lib.tasks.language.reply_spans import reply_token_ids
 from workflow_lib.tasks.media import MediaTaskSettings, get_modality
 
@@ -90,7 +90,7 @@ class MultimodalSettings(MediaTaskSettings):
                 f"The model takes the modality `{min(missing)}`, which no training dataset has. "
                 f"Add such a dataset, check the datasets' `format`, or remove task.{min(missing)}."
             )
-        has_head = any(name.endswith(CAUSAL_LM_SUFFIXES) for name in base_config.get("architectures") or ())
+        has_head = has_causal_lm_head(base_config)
         head = self.build_head(base_config, self._tower_configs(base_config), will_train=bool(data))
         return head.model_copy(update={"inherited": has_head})
 
