@@ -15,11 +15,11 @@ from tests.chat.test_chat import PROMPT, STOP, TURNS, turns
 from tests.support.language import use_rows, use_task
 from tests.support.tables import covering
 from workflow_lib.api import Renderer, ShardlineError, TextPredictor
-from workflow_lib.chat.templates import setup_chat_template
+from workflow_lib.chat.templates import ChatTemplate, setup_chat_template
 from workflow_lib.formats.rows.chat import parse_chat_sample
 from workflow_lib.models.collator import SequenceCollator
 from workflow_lib.models.fetching import build_tokenizer_metadata
-from workflow_lib.models.tokenizer import configure_for_plain_text, load_fast_tokenizer
+from workflow_lib.models.tokenizer import configure_for_plain_text, get_special_tokens_map, load_fast_tokenizer
 
 TEMPLATES = {path.stem: path for path in Path(distribution("trl").locate_file("trl/chat_templates")).glob("*.jinja")}
 SPECIAL_TOKEN = re.compile(
@@ -81,6 +81,7 @@ IN_CI += " gemma4_v9 mistral_7b_v0_3 mistral_nemo phi3 olmo3_think glm4_7 lfm2_2
 @pytest.mark.parametrize("name", covering(sorted(TEMPLATES), *IN_CI.split()))
 def test_each_reply_is_trained_once_after_its_own_prompt_and_through_its_stop_token(name):
     renderer, tokenizer = build_renderer(read_template(name))
+    template = ChatTemplate(tokenizer.chat_template, get_special_tokens_map(tokenizer))
     for chat, row in CHATS.items():
         conversation = parse_chat_sample(row)
         sequences, messages = renderer.render(conversation), conversation.messages
@@ -92,11 +93,15 @@ def test_each_reply_is_trained_once_after_its_own_prompt_and_through_its_stop_to
             assert prompt == renderer.render_prompt(replace(conversation, messages=messages[:index])), chat
             assert [at for at, token in enumerate(reply) if token in renderer.stop_ids] == [len(reply) - 1], chat
             assert text.count("71" if message.calls else message.text[-4:]) == 1, chat
-            if tokenizer.decode(prompt).rstrip().endswith("<think>"):
+            fed, as_last_turn = tokenizer.decode(prompt), template(messages[: index + 1], conversation.tools)
+            has_reasoning = chat in ("reasoning", "think tags")
+            if as_last_turn.startswith(fed) and (not has_reasoning or f"Hm{index}" in as_last_turn):
+                assert as_last_turn.startswith(fed + tokenizer.decode(reply[:-1])), chat
+            elif fed.rstrip().endswith("<think>"):
                 assert (text.count("<think>"), text.count("</think>")) == (0, 1), chat
-            if chat in ("reasoning", "think tags"):
-                is_complete = not NO_ROOM_TO_REASON.search(tokenizer.decode(prompt))
-                assert text.count(f"Hm{index}") == is_complete, chat
+            elif has_reasoning and NO_ROOM_TO_REASON.search(fed):
+                is_complete = False
+            assert text.count(f"Hm{index}") == (has_reasoning and is_complete), chat
         assert {sequence.is_complete for sequence in sequences} == {is_complete}, chat
         assert not any(b.ids[: len(a.ids)] == a.ids for a in sequences for b in sequences if a is not b), chat
 
