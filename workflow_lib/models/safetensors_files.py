@@ -23,6 +23,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import atomic_write_text
+from workflow_lib.models.files import read_shard_names
 from workflow_lib.models.weight_sources import Rows, WeightSource
 
 MIN_SHARD_BYTES, MAX_SHARD_BYTES, NUM_SHARDS = 10**9, 5 * 10**9, 16
@@ -43,7 +44,7 @@ def open_stored_tensors(folder: Path) -> dict[str, WeightSource]:
     """
     file_names = [SAFE_WEIGHTS_NAME]
     if not (folder / SAFE_WEIGHTS_NAME).exists() and (index := folder / SAFE_WEIGHTS_INDEX_NAME).exists():
-        file_names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        file_names = read_shard_names(index)
     stored = dict(entry for name in file_names for entry in _read_header(folder / name))
     for key in [key.removesuffix("_blocks") for key in stored if key.endswith("_proj_blocks")]:
         stored[key] = _dequantize_mxfp4(stored.pop(f"{key}_blocks"), stored.pop(f"{key}_scales"))
