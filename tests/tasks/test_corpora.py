@@ -115,7 +115,7 @@ def test_the_examples_run_from_the_mirror_with_every_entity_scored(project, corp
     run["model"]["name"] = "google/bert_uncased_L-2_H-128_A-2"
     run["training"] = {"max_steps": 10}
     project.config = config | {"runs": {"tagger": run}, "mirror": str(corpora)}
-    project.configure().fetch().prepare().train().evaluate()
+    project.with_leaks().fetch().prepare().train().evaluate()  # the published counts include the leaked sentences
 
     expected = [published for name, published in COUNTS.items() if name.startswith(example)]
     report = json.loads(project.layout.validation_report(dataset).read_text())

@@ -19,10 +19,27 @@ COMPRESSION_SUFFIXES = (".gz", ".zst", ".zstd")
 """The suffixes that are ignored when a file's format is guessed from its name."""
 _LONG_WINDOWS = {zstd.DecompressionParameter.window_log_max: 31}
 """Allows files from `zstd --long`, in which large corpora are published."""
+_PROBE_BYTES = 1 << 17
 
 
 class DecompressionError(Exception):
     """A compressed file is damaged or expands too far. The message follows the file's name and line."""
+
+
+class _ExpansionError(DecompressionError):
+    """The file expands too far."""
+
+
+def check_expansion(file: BinaryIO) -> None:
+    """Raises `DecompressionError` at once if the start of `file` expands too far, since parsing that far is slow."""
+    if (stream := open_decompressed(file)) is file:
+        return
+    try:
+        while stream.read(_PROBE_BYTES) and file.tell() <= _PROBE_BYTES:
+            pass
+    except DecompressionError as error:
+        if isinstance(error, _ExpansionError):  # damage is reported when it is reached, with its line
+            raise
 
 
 def open_decompressed(file: BinaryIO) -> Any:
@@ -59,5 +76,5 @@ class _LimitedReader(io.RawIOBase):
             raise DecompressionError(message) from error
         ratio = limits.MAX_COMPRESSION_RATIO
         if self._decompressed.tell() > limits.RATIO_EXEMPT_BYTES + ratio * self._compressed.tell():
-            raise DecompressionError(f"unpacks to more than {ratio:,} times its size. If you trust it, unpack it.")
+            raise _ExpansionError(f"unpacks to more than {ratio:,} times its size. If you trust it, unpack it.")
         return size

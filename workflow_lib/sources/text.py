@@ -11,7 +11,12 @@ from typing import BinaryIO
 
 from workflow_lib.core import limits
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.sources.compression import COMPRESSION_SUFFIXES, DecompressionError, open_decompressed
+from workflow_lib.sources.compression import (
+    COMPRESSION_SUFFIXES,
+    DecompressionError,
+    check_expansion,
+    open_decompressed,
+)
 
 _BINARY_SIGNATURES = {
     b"PK\x03\x04": "a zip file or a spreadsheet. Unpack it, or save it as CSV",
@@ -68,6 +73,7 @@ def decode_line_chunks(file: BinaryIO, name: str, encoding: str, max_chars: int)
     """
     number, starts_line = 1, True
     try:
+        check_expansion(file)
         encoding = _detect_encoding(open_decompressed(file).read(_SNIFF_BYTES), name, encoding)
         message = f"is not {encoding} text. Save the file as UTF-8, or set `encoding` (such as cp1252 or gb18030)."
         with io.TextIOWrapper(open_decompressed(file), encoding, errors="surrogateescape", newline="") as text:
