@@ -55,11 +55,8 @@ class TextPredictor:
             raise ShardlineError(f"{folder} holds no model: it has no config.json. Name a run's `model` folder.")
         trained, config = _read_trained_task(folder), merge_text_config(read_config(folder))
         hf_tokenizer = load_tokenizer(folder, str(folder))
-        default_task, cutoff_len, precision = trained or (
-            _infer_task(config, bool(hf_tokenizer.chat_template)),
-            0,
-            "auto",
-        )
+        trained = trained or (_infer_task(config, bool(hf_tokenizer.chat_template)), 0, "auto")
+        default_task, cutoff_len, precision = trained
         task = task or default_task
         stop_tokens = setup_chat_template(hf_tokenizer, "auto") if task.chats else []
         metadata = build_tokenizer_metadata(hf_tokenizer, stop_tokens, name=str(folder))

@@ -86,20 +86,21 @@ class ModelLoader:
         with torch.random.fork_rng(devices=[]), init_empty_weights(include_buffers=False), no_init_weights():
             model: PreTrainedModel = auto_class.from_config(config, dtype=torch.float32, trust_remote_code=False)
         model.tie_weights()
+        model.eval()
         if self.config_only:
             for param in model.parameters():
                 zeros = torch.zeros((), dtype=torch.float32 if self.random_init else config_dtype).expand(param.shape)
                 set_weight_source(param, WeightSource.from_tensor(zeros, is_pretrained=not self.random_init))
-            return model.eval()
+            return model
         if not self.random_init:
             _attach_stored_weights(model, self.folder, stored_vocab_size)
         elif model.num_parameters() > MAX_PARAMS_DRAWN_AT_ONCE:
             initialize_lazily(model)
         else:
-            model = auto_class.from_config(config, dtype=torch.float32, trust_remote_code=False)
+            model = auto_class.from_config(config, dtype=torch.float32, trust_remote_code=False).eval()
         if not self.meta_init:
             load_weights(model, self.dtype)
-        return model.eval()
+        return model
 
     def load_submodule_weights(self, module: nn.Module, name: str) -> None:
         """Loads the weights saved under the prefix `name` into a module that a task added, which transformers skips.

@@ -80,7 +80,7 @@ def merge_adapters(model: PreTrainedModel, sources: Mapping[str, WeightSource]) 
     for name, module in model.named_modules():
         if hasattr(module, "dequantized_source"):
             del merged[f"{name}.blocks"]
-            merged[f"{name}.weight"] = module.dequantized_source()  # type: ignore[operator]
+            merged[f"{name}.weight"] = module.dequantized_source()
 
     def merge(name: str, layer: Any, base: WeightSource, rows: Rows) -> Tensor:
         down, up = (sources[f"{name}.lora_{part}.{_ADAPTER}.weight"].read(...) for part in "AB")

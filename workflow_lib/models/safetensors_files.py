@@ -30,8 +30,16 @@ MIN_SHARD_BYTES, MAX_SHARD_BYTES, NUM_SHARDS = 10**9, 5 * 10**9, 16
 """A model is saved in `NUM_SHARDS` files, as far as these sizes allow. One file at a time is held in memory."""
 
 _DTYPES = {
-    "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "BOOL": torch.bool,
-    "I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8,
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "BOOL": torch.bool,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
 }
 _Inputs = dict[str, dict[str, WeightSource]]
 """The stored tensors of one conversion: by the converter's source pattern, and then by key."""
@@ -82,7 +90,7 @@ def write_weights(
     """
     total = sum(source.nbytes for source in sources.values())
     limit = min(max(total // NUM_SHARDS, MIN_SHARD_BYTES), MAX_SHARD_BYTES)
-    shards, weight_map = _split_into_shards(sources, limit), {}
+    shards, weight_map = _split_into_shards(sources, limit), dict[str, str]()
     for number, names in enumerate(shards, start=1):
         file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else SAFE_WEIGHTS_NAME
         tensors = {name: sources[name].read(...) for name in names}

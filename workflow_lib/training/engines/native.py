@@ -88,7 +88,7 @@ class TorchEngine(Engine):
         """Reads each whole parameter from its source, or of a sharded one only the local shard."""
         for name, source in sources.items():
             if isinstance(param := self._named_params[name], DTensor):
-                (shard,) = param.__create_chunk_list__()
+                (shard,) = param.__create_chunk_list__()  # type: ignore[no-untyped-call]
                 param.to_local().copy_(source.read_shard(shard.offsets, shard.sizes).view_as(param.to_local()))
             else:
                 param.copy_(source.read(...))
