@@ -27,8 +27,9 @@ def ner(project: Project) -> None:
 
 
 def crf_with_2000_types(project: Project) -> None:
-    rest = "".join(f"{word} O\n" for word in "was seen in the second of the two samples".split())
+    rest = "was seen in the second of the two samples ".replace(" ", " O\n")
     project.write("data/train.tsv", "".join(f"case B-T{n}\n{n} I-T{n}\n{rest}\n" for n in range(2000)))
+    project.config["datasets"]["news"]["splits"] = {"train": "data/train.tsv"}
     project.configure(task={"decode_type": "crf"}, batching={"global_batch_size": 32})
 
 

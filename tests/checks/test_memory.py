@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 import shutil
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,14 +12,17 @@ import yaml
 from torch.profiler import ProfilerActivity, profile
 
 from tests.support.language import CASES, use_task
-from tests.support.tables import covering
+from tests.support.tables import covering, full_only
 from workflow_lib.batching.generator import Step, as_tensors
 from workflow_lib.checks import memory, rehearsal
 from workflow_lib.checks.memory_needs import MemoryEstimator
+from workflow_lib.checks.memory_savings import find_smallest_change, format_changes
 from workflow_lib.checks.workloads import PlannedWorkload
 from workflow_lib.config.cluster import MemoryRequest
-from workflow_lib.controller.resources import compute_allocation
+from workflow_lib.controller.resources import compute_allocation, get_cluster_flag
 from workflow_lib.core.errors import ShardlineError
+from workflow_lib.models import dropout
+from workflow_lib.tasks.ner.model import NerModel
 from workflow_lib.training.builders import CPU, ModelBuilder
 from workflow_lib.training.distributed import DistributedContext
 from workflow_lib.training.engines.interface import EngineSetup
@@ -49,7 +53,7 @@ def use_llama(project, language_models, shape, **blocks):
     """The model has the config of a large one, and a tiny one's files, which `check` does not read."""
     config = shutil.copytree(language_models["llama"], project.root / "large") / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | shape))
-    use_task(project, "sft", language_models, samples={"train": 2})
+    use_task(project, "causal_lm", language_models, samples={"train": 2})
     project.configure(model={"name": "large"}, batching={"cutoff_len": 4096}, parallel=GPU).configure(**blocks)
 
 
@@ -72,7 +76,6 @@ def allocation_of(project, stage):
 def test_llama_70b_is_refused_under_ddp_and_passes_with_the_proposed_layout(project, check, language_models):
     use_llama(project, language_models, LLAMA_70B, parallel={"ranks_per_node": 8}, batching={"global_batch_size": 128})
     (problem,), _ = check()
-    print(problem["message"])
     assert problem["severity"] == "error"
     assert "weights 282.2 GB, gradients 564.4 GB, optimizer 564.4 GB" in problem["message"], "70.55 billion parameters"
     assert "the 80.0 GB that is assumed without `resources.gpu_memory_gb`" in problem["message"]
@@ -85,12 +88,8 @@ def test_llama_70b_is_refused_under_ddp_and_passes_with_the_proposed_layout(proj
 
 @pytest.mark.parametrize(
     ("gpu_gb", "severity", "fix"),
-    covering(
-        [
-            (80, "warning", "Set `batching: {micro_batch_tokens: 4096}`."),
-            (40, "warning", "`parallel: {recompute: 'model.layers.{*}'}`"),
-            (16, "error", "`training: {lora: {quantize: nf4}}`, which changes the result"),
-        ],
+    full_only(
+        (80, "warning", "Set `batching: {micro_batch_tokens: 4096}`."),
         (16, "error", "`training: {lora: {quantize: nf4}}`, which changes the result"),
     ),
 )
@@ -99,9 +98,33 @@ def test_the_smallest_change_is_named_and_made_up_samples_only_warn(
 ):
     use_llama(project, language_models, LLAMA_8B, training={"lora": {"rank": 8}}, resources={"gpu_memory_gb": gpu_gb})
     (problem,), _ = check()
-    assert (problem["severity"], fix in problem["fix"]) == (severity, True), problem
+    assert (problem["severity"], fix in problem["fix"]) == (severity, True), problem["message"]
     follow(project, problem["fix"])
     assert check()[0] == []
+
+
+@pytest.mark.parametrize(
+    ("fits", "fix"),
+    [
+        (lambda run: run.batching.micro_batch_tokens <= 5000, "Set `batching: {micro_batch_tokens: 4096}`."),
+        (lambda run: run.parallel.recompute, "Set `parallel: {recompute: 'layers.{*}'}`."),
+        (lambda run: run.parallel.engine == "fsdp2", "Set `parallel: {engine: fsdp2}`."),
+        (
+            lambda run: run.training.lora.quantize or run.parallel.nodes > 1,
+            "Set `parallel: {engine: fsdp2}` and `training: {lora: {quantize: nf4}}`, which changes the result a little.",
+        ),
+        (
+            lambda run: run.parallel.world_size > 8,
+            "Set `parallel: {engine: fsdp2, nodes: 2, ranks_per_node: 8}`, `resources: {gpus_per_node: 8}` and "
+            "`staging: {partition_by: global}`.",
+        ),
+    ],
+)
+def test_the_search_changes_only_what_it_must(project, fits, fix):
+    project.configure(parallel={"ranks_per_node": 2}, training={"lora": {"rank": 2}}, resources={"gpus_per_node": 2})
+    run = project.configure(staging={"partition_by": "local"}).snapshot().config.runs["tagger"]
+    assert format_changes(find_smallest_change(run, lambda run: bool(fits(run)), 128, "layers.{*}", True)) == fix
+    assert find_smallest_change(run, lambda run: False, 128, "layers.{*}", True) is None
 
 
 def measure_step(project, workload, run):
@@ -119,8 +142,9 @@ def measure_step(project, workload, run):
 HEADS = [f"ner+{head}" for head in ("crf", "span", "biaffine")]
 
 
-@pytest.mark.parametrize("case", covering([*CASES, *HEADS], "sft", "multimodal", "ner+crf", "ner+biaffine"))
-def test_the_rehearsal_agrees_with_the_allocator(project, language_models, case):
+@pytest.mark.parametrize("case", covering([*CASES, *HEADS], "multimodal", "ner+crf", "ner+biaffine"))
+def test_the_rehearsal_agrees_with_the_allocator(project, language_models, monkeypatch, case):
+    monkeypatch.setattr(dropout, "_NUM_LEVELS", 1)  # selects torch's dropout, since the profiler misses NumPy's masks
     if case in HEADS:
         project.configure(task={"decode_type": case.partition("+")[2]})
     else:
@@ -129,7 +153,7 @@ def test_the_rehearsal_agrees_with_the_allocator(project, language_models, case)
     rehearsed = estimator.estimate_training(run).rank.total
     assert estimator.estimate_prediction(run)["activations"] > 0
     assert estimator.failure is None
-    assert rehearsed == pytest.approx(measure_step(project, estimator.workload, run), rel=0.15)
+    assert rehearsed == pytest.approx(measure_step(project, estimator.workload, run), rel=0.1)
 
 
 FSDP = {"engine": "fsdp2", "ranks_per_node": 4}
@@ -176,6 +200,16 @@ def test_jobs_ask_for_the_rehearsed_memory_and_a_finished_training_is_never_refu
     assert MemoryRequest.read(project.files.model_check_marker).predict_gb == 3
 
 
+def test_a_run_is_checked_for_where_it_will_train_and_a_dry_run_repeats_the_last_check(project):
+    def flag(is_dry_run, submits_jobs):
+        return get_cluster_flag(Mock(is_dry_run=is_dry_run, submits_jobs=lambda: submits_jobs), project.files)
+
+    project.prepare()
+    assert [flag(False, True), flag(False, False), flag(True, False)] == ["--on-cluster", "", ""]
+    MemoryRequest().write(project.files.model_check_marker)
+    assert [flag(False, False), flag(True, False)] == ["", "--on-cluster"]
+
+
 def test_a_local_run_is_limited_by_this_machine_alone(project, monkeypatch, caplog):
     project.configure(parallel=GPU, resources={"memory_gb": 0.1, "gpu_memory_gb": 0.1}).prepare()
     project.execute("check_model", run="tagger")
@@ -190,7 +224,8 @@ def test_a_local_run_is_limited_by_this_machine_alone(project, monkeypatch, capl
 
 def test_a_model_that_cannot_be_rehearsed_gets_a_formula_and_says_so(project, monkeypatch, caplog):
     project.configure(parallel=GPU).prepare()
-    monkeypatch.setattr("workflow_lib.tasks.ner.model.NerModel.forward", lambda model, batch: torch.rand(9).nonzero())
+    forward = NerModel.forward
+    monkeypatch.setattr(NerModel, "forward", lambda *args: (torch.rand(9).nonzero(), forward(*args))[1])
     project.execute("check_model", on_cluster=True, run="tagger")
     assert re.search(r"cannot be rehearsed \(.*nonzero.*\), so its activations are from a formula", caplog.text)
     assert re.search(r"activations and buffers \d", caplog.text)

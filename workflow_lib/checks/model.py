@@ -84,6 +84,7 @@ class ModelChecker:
                 return
             run = run.model_copy(update={"batching": run.batching.without_packing()}) if unpackable_reason else run
             workload = SyntheticWorkload(ModelBuilder(loader, run.task, head, run.training), run.batching.cutoff_len)
+            run = run.model_copy(update={"resources": run.resources.with_defaults(config.cluster.gpu_jobs)})
             limits = MemoryLimits.for_cluster(run, config.cluster)
             MemoryChecker(run_name, run, workload, limits, report).check(run.training.has_training_steps)
 

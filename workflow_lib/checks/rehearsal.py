@@ -4,6 +4,7 @@ The run's own model, loss, engine and optimizer run, as rank 0 of a process grou
 twice with only its first few layers, and the memory is extrapolated to all of them.
 """
 
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -158,8 +159,10 @@ def _disable_fused_attention_dropout(model: nn.Module) -> None:
 def _fake_process_group(world_size: int) -> Iterator[None]:
     import torch.testing._internal.distributed.fake_pg  # noqa: F401 - registers the backend
 
+    excepthook = sys.excepthook  # torch replaces it, to put the rank before each line of a traceback
     dist.init_process_group("fake", rank=0, world_size=world_size)
     try:
         yield
     finally:
         dist.destroy_process_group()
+        sys.excepthook = excepthook

@@ -47,7 +47,9 @@ def check_model(job: CheckModelJob, context: JobContext) -> None:
 
 def _check_memory(job: CheckModelJob, store: RunStore, on_cluster: bool, report: CheckReport) -> MemoryRequest:
     """Rehearses the run. Not fitting this machine is left for `train` to refuse, since the run may train elsewhere."""
-    run = job.settings.model_copy(update={"batching": store.spec.resolve_batching(job.settings.batching)})
+    batching = store.spec.resolve_batching(job.settings.batching)
+    resources = job.settings.resources.with_defaults(job.cluster.gpu_jobs)
+    run = job.settings.model_copy(update={"batching": batching, "resources": resources})
     if not on_cluster:
         run = run.model_copy(update={"parallel": run.parallel.for_single_node()})
     limits = MemoryLimits.for_cluster(run, job.cluster) if on_cluster else MemoryLimits.for_this_machine(run)

@@ -15,7 +15,8 @@ cpu_jobs:
 
 gpu_jobs:  # a run's `resources` block overrides these
   time: 4h  # of one attempt; a longer training is resubmitted
-  # memory_gb: 64
+  # memory_gb: 64  # of a node's host; by default what check_model finds
+  # gpu_memory_gb: 80  # a run that needs more is refused before it is queued
   # cpus_per_rank: 8
   # gpu_type: a100
   # constraint: hbm80

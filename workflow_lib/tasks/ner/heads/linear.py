@@ -1,7 +1,7 @@
 """Defines the linear head, which classifies each word's tag independently."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,8 @@ from workflow_lib.tasks.ner.heads.linear_chain import LinearChainDecoder
 from workflow_lib.tasks.ner.heads.losses import multiclass_loss
 from workflow_lib.tasks.ner.predictions import NerPrediction
 
+_allowed_transitions = lru_cache(1)(allowed_transitions)  # seconds for thousands of tags, and models are built often
+
 
 class LinearHead(NerHead):
     """Takes the classifier's outputs as each word's tag logits. Entities cannot overlap.
@@ -34,7 +36,7 @@ class LinearHead(NerHead):
     @cached_property
     def transition_mask(self) -> Array:
         """Whether the scheme lets each tag follow each other tag. The last row and column are the sentence boundary."""
-        return allowed_transitions(self.output_names, self.scheme)
+        return _allowed_transitions(tuple(self.output_names), self.scheme)
 
     @cached_property
     def _tag_ids(self) -> dict[str, int]:
