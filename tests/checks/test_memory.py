@@ -111,7 +111,8 @@ def test_the_smallest_change_is_named_and_made_up_samples_only_warn(
         (lambda run: run.parallel.engine == "fsdp2", "Set `parallel: {engine: fsdp2}`."),
         (
             lambda run: run.training.lora.quantize or run.parallel.nodes > 1,
-            "Set `parallel: {engine: fsdp2}` and `training: {lora: {quantize: nf4}}`, which changes the result a little.",
+            "Set `parallel: {engine: fsdp2}` and `training: {lora: {quantize: nf4}}`, "
+            "which changes the result a little.",
         ),
         (
             lambda run: run.parallel.world_size > 8,

@@ -1,7 +1,6 @@
 """Supplies the model and the micro-batches for a rehearsal: a planned run's heaviest, or made-up ones without data."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import cycle, islice
@@ -131,7 +130,7 @@ class SyntheticWorkload(Workload):
 
     def collate(self, batch: MicroBatch, packed: bool) -> Batch:
         """Returns the token ids, packed or padded."""
-        sequences: Sequence[np.ndarray] = [np.ones(length, dtype=np.int64) for length in batch.lengths]
+        sequences = [np.ones(length, dtype=np.int64) for length in batch.lengths]
         return SequenceCollator(packed, 0).collate(sequences)[0]
 
 
