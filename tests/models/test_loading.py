@@ -135,3 +135,10 @@ def test_flat_partitions_join_to_the_padded_tensor(shape):
     source = WeightSource.from_tensor(tensor := torch.rand(shape), is_pretrained=True)
     joined = torch.cat([source.read_flat(start, 4) for start in range(0, 20, 4)])
     assert joined.tolist() == tensor.flatten().tolist() + [0] * (20 - tensor.numel())
+
+
+def test_a_model_with_terabytes_of_experts_is_built_without_memory(tmp_path):
+    transformers.Llama4TextConfig(num_local_experts=4096, num_hidden_layers=2).save_pretrained(tmp_path)
+    model = ModelLoader(tmp_path, config_only=True).load(CAUSAL)
+    assert model.num_parameters() > 10**12
+    assert not any(buffer.is_meta for buffer in model.buffers())

@@ -79,5 +79,5 @@ def format_changes(changes: Changes) -> str:
     """Returns the changes as a sentence, with a piece of YAML for each of the run's blocks."""
     blocks = unflatten_dict(changes)
     dump = partial(yaml.safe_dump, default_flow_style=True, sort_keys=False, width=1000)
-    pieces = [f"`{name}: {dump(block).strip()}`" for name, block in blocks.items()]
+    pieces = [f"`{name}: {str(dump(block)).strip()}`" for name, block in blocks.items()]
     return f"Set {join_with_and(pieces)}{', which changes the result a little' if 'training' in blocks else ''}."

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from accelerate import init_empty_weights
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from transformers import GenerationConfig, PreTrainedModel
 from transformers.initialization import no_init_weights
 from transformers.utils import GENERATION_CONFIG_NAME
@@ -83,7 +84,12 @@ class ModelLoader:
         if self.tokenizer and stored_vocab_size:
             text_config.vocab_size = max(stored_vocab_size, self.tokenizer.vocabulary)
         # Buffers stay real, since positions and rotary tables are in no file.
-        with torch.random.fork_rng(devices=[]), init_empty_weights(include_buffers=False), no_init_weights():
+        with (
+            torch.random.fork_rng(devices=[]),
+            init_empty_weights(include_buffers=False),
+            no_init_weights(),
+            _MetaExperts(),
+        ):
             model: PreTrainedModel = auto_class.from_config(config, dtype=torch.float32, trust_remote_code=False)
         model.tie_weights()
         model.eval()
@@ -118,6 +124,20 @@ class ModelLoader:
                 )
             tensor.detach().copy_(source.read(...))
             set_weight_source(tensor, source)
+
+
+class _MetaExperts(TorchFunctionMode):
+    """Creates the stacked weights of a layer's experts on the meta device.
+
+    accelerate moves a parameter there only once it exists, and Llama 4 would first fill gigabytes with zeros.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.zeros, torch.empty):
+            meta = func(*args, **(kwargs or {}) | {"device": "meta"})
+            if meta.ndim == 3 and meta.numel() > 10**8:
+                return meta
+        return func(*args, **kwargs or {})
 
 
 def _drop_quantization_config(config: Any) -> None:

@@ -168,7 +168,8 @@ class ParallelSettings(Settings):
 
     def for_rehearsal(self) -> ParallelSettings:
         """Returns a layout with the same activations as this one, whose engine can run on fake tensors on a CPU."""
-        return ENGINES.parse(self.model_dump(include={"recompute", "attention"}))
+        plain: ParallelSettings = ENGINES.parse(self.model_dump(include={"recompute", "attention"}))
+        return plain
 
     def full_sharding_changes(self) -> dict[str, Any]:
         """Returns the keys of this block to change, with their values, so that the ranks share the model's state."""

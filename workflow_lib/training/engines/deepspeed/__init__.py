@@ -104,7 +104,8 @@ class DeepSpeedSettings(ParallelSettings):
         if not self.zero_stage and self.tensor_parallel_size == 1:
             return super().for_rehearsal()
         shared = self.model_dump(include={"nodes", "ranks_per_node", "tensor_parallel_size", "recompute", "attention"})
-        return ENGINES.parse({"engine": "fsdp2", **shared})
+        nearest: ParallelSettings = ENGINES.parse({"engine": "fsdp2", **shared})
+        return nearest
 
     def full_sharding_changes(self) -> dict[str, Any]:
         """Returns the change to the highest ZeRO stage that the layout allows."""
