@@ -14,6 +14,7 @@ from tests.support.ranks import forked
 from tests.support.tables import full_only
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.launch.supervisor import launch_nodes
+from workflow_lib.models.auto_config import load_config
 from workflow_lib.training.steplog import read_step_log
 
 pytestmark = pytest.mark.slow
@@ -96,7 +97,8 @@ def alone(tmp_path_factory, tiny_bert, blocks):
 
 
 def logits(project):
-    model = transformers.AutoModelForTokenClassification.from_pretrained(project.files.model)
+    config = load_config(project.files.model)  # the config of a CRF's export hides its type from transformers
+    model = transformers.AutoModelForTokenClassification.from_pretrained(project.files.model, config=config)
     return model(torch.arange(5, 105).view(4, 25)).logits
 
 
