@@ -8,10 +8,11 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from tests.support.language import T5_SIZES, byte_tokenizer
+from tests.support.language import T5_SIZES, byte_tokenizer, use_task
 from tests.support.models import save_tiny_model
+from workflow_lib.checks import architecture
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.models import loading, safetensors_files
+from workflow_lib.models import chunked_lm_head, loading, safetensors_files
 from workflow_lib.models.fetching import build_tokenizer_metadata
 from workflow_lib.models.loading import ModelLoader
 from workflow_lib.models.safetensors_files import write_weights
@@ -142,3 +143,20 @@ def test_a_model_with_terabytes_of_experts_is_built_without_memory(tmp_path):
     model = ModelLoader(tmp_path, config_only=True).load(CAUSAL)
     assert model.num_parameters() > 10**12
     assert not any(buffer.is_meta for buffer in model.buffers())
+
+
+@pytest.mark.parametrize("family", ["starcoder2", "bart"])
+def test_a_large_model_of_an_untested_type_is_checked_on_a_few_tokens(project, language_models, monkeypatch, family):
+    monkeypatch.setattr(architecture, "MAX_PARAMS_FOR_FULL_CHECK", 0)
+    case, auto_class = ("seq2seq", transformers.AutoModelForSeq2SeqLM) if family == "bart" else ("causal_lm", CAUSAL)
+    sizes = {"decoder_layers": 1, "decoder_ffn_dim": 8, "encoder_ffn_dim": 8, "num_key_value_heads": 2}
+    folder = save_tiny_model(project.root / family, family, auto_class, byte_tokenizer(), pad_token_id=99, **sizes)
+    rows, score_labels = [], chunked_lm_head.score_labels
+
+    def record(model, *args):
+        rows.append(len(model.get_output_embeddings().weight))
+        return score_labels(model, *args)
+
+    monkeypatch.setattr(chunked_lm_head, "score_labels", record)
+    use_task(project, case, language_models, dropout=True).configure(model={"name": str(folder)}).prepare()
+    assert rows == [architecture.NUM_PROBE_TOKENS]

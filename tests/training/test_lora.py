@@ -152,3 +152,19 @@ def test_adapters_on_a_bf16_base_train_alike_on_several_ranks_across_a_resume(ma
         spread.configure(parallel=parallel).train(forked(stop_after=8))
     assert_agree(spread.train(forked()).steps(), alone.train().steps())
     torch.testing.assert_close(spread.weights(), alone.weights())
+
+
+@pytest.mark.parametrize("lora", [None, {}], ids=["full", "lora"])
+def test_an_export_in_bf16_keeps_an_update_that_is_smaller_than_its_rounding(make_run, tmp_path, lora):
+    exact, half = (make_run(name, lora, dtype=torch.bfloat16, learning_rate=3e-6) for name in ("exact", "half"))
+    base = load_file(tmp_path / "base/model.safetensors")
+    half.train()
+    CAUSAL.from_pretrained(tmp_path / "base", dtype=torch.float32).save_pretrained(tmp_path / "base")
+    exact.prepare().train()
+    wanted, exported = (
+        torch.cat([(weights[name].float() - base[name]).flatten() for name in base])
+        for weights in (exact.weights(), half.weights())
+    )
+    start = torch.cat([weight.float().flatten() for weight in base.values()])
+    assert ((start + wanted).bfloat16() - start) @ wanted < 0.5 * wanted @ wanted, "the nearest value would lose it"
+    assert (exported @ wanted / (wanted @ wanted)).item() == pytest.approx(1, abs=0.15)

@@ -2,21 +2,24 @@
 
 from itertools import islice
 
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from workflow_lib.batching.generator import to_device
 from workflow_lib.models.collator import SequenceCollator
 from workflow_lib.models.modules import find_layer_list
 from workflow_lib.models.packable import TESTED_TYPES
 from workflow_lib.models.packing import check_packing
-from workflow_lib.models.weight_sources import load_weights
+from workflow_lib.models.weight_sources import get_weight_source, load_weights, replace_parameters
 from workflow_lib.shards.cache import INPUT_IDS
 from workflow_lib.tasks.learner import TaskOutput
 from workflow_lib.training.builders import ModelBuilder
 from workflow_lib.training.store import RunStore
 
 MAX_PARAMS_FOR_FULL_CHECK = 4 * 10**8
-"""A larger model is checked on its first layer alone, or not at all if the tests cover its type."""
+"""A larger model is checked on its first layer and a few tokens, or not at all if the tests cover its type."""
+NUM_PROBE_TOKENS = 16
+"""A task's check uses only token ids below this."""
 MAX_PROBE_LENGTH = 128
 """The most tokens in a made-up sample, since the check runs on a CPU."""
 NUM_CANDIDATES = 100
@@ -30,6 +33,7 @@ def check_architecture(store: RunStore, packed: bool) -> None:
         if spec.hf_config["model_type"] in TESTED_TYPES:
             return
         del find_layer_list(model.net)[1][1:]
+        _shrink_vocabulary(model.net)
     load_weights(model)
     model.check_architecture(spec.weights.name)
     candidates = islice(store.train_readers[0], NUM_CANDIDATES)
@@ -43,3 +47,18 @@ def check_architecture(store: RunStore, packed: bool) -> None:
     if packed:
         length = min(spec.longest, MAX_PROBE_LENGTH)
         check_packing(model.net, spec.weights.name, length, spec.tokenizer.pad_id, scores)
+
+
+def _shrink_vocabulary(net: PreTrainedModel) -> None:
+    """Keeps only the first tokens of the embeddings and the LM head, which would take gigabytes of the login node."""
+    size = net.config.get_text_config().vocab_size
+
+    def shrink(weight: nn.Parameter) -> Tensor:
+        return get_weight_source(weight).read(slice(0, NUM_PROBE_TOKENS)) if weight.shape[:1] == (size,) else weight
+
+    replace_parameters(net, shrink)
+    for module in net.modules():
+        if isinstance(module, nn.Embedding) and module.num_embeddings == size:
+            module.padding_idx = None
+    if hasattr(net, "final_logits_bias"):  # BART's
+        net.final_logits_bias = net.get_buffer("final_logits_bias")[:, :NUM_PROBE_TOKENS]

@@ -1,5 +1,6 @@
 """Compares the memory that a run needs with what it will have, and says what to change if it does not fit."""
 
+import logging
 import math
 from dataclasses import dataclass
 from typing import Self
@@ -24,6 +25,8 @@ HOST_MARGIN, HOST_SPARE_GB = 1.25, 2
 """A job asks for this multiple of the host memory that it needs, and this much more for its data and results."""
 SHORT_SAMPLE_LENGTH = 8
 """Without data, a run is refused only if it does not fit even with samples of this many tokens."""
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -110,13 +113,17 @@ class MemoryChecker:
             return _to_request_gb(PROCESS_BYTES + max(usage.total, usage["weights"] / WEIGHTS_SHARE)), 0
         wanted = math.ceil(usage["weights"] / WEIGHTS_SHARE / max(gpu_bytes - GPU_CONTEXT_BYTES, 1))
         gpus = min(wanted, self._run.parallel.ranks_per_node)
-        slow = ", which hold only a part of the weights at a time" if gpus < wanted else ""
-        self._note(f"predict needs {usage}, and gets {format_count(gpus, 'GPU')}{slow}")
+        self._note(f"predict needs {usage}, and gets {format_count(gpus, 'GPU')}")
         peak = min(usage["weights"], WEIGHTS_SHARE * gpu_bytes) + usage["activations"]
         if peak > gpu_bytes and not self._report.errors:
             why = f"predict needs {format_bytes(peak)} on a GPU, if the held-out samples fill a micro-batch."
             self._add_problem(f"{why} Lower `batching.micro_batch_tokens`.", "warning")
-        return _to_request_gb(GPU_PROCESS_BYTES + self._estimator.tensor_read_bytes), gpus
+        elif gpus < wanted and not self._report.errors:
+            why = f"predict gets the run's {format_count(gpus, 'GPU')}, but the exported weights need {wanted}."
+            slow = "It will read the other layers from disk for each batch, which is slow."
+            self._add_problem(f"{why} {slow} To avoid that, raise `ranks_per_node`.", "warning")
+        reading = self._estimator.preloaded_bytes + self._estimator.tensor_read_bytes
+        return _to_request_gb(GPU_PROCESS_BYTES + reading), gpus
 
     def _describe_excess(
         self, run: RunSettings, with_activations: bool = True, estimator: MemoryEstimator | None = None
@@ -150,6 +157,7 @@ class MemoryChecker:
                     return False
             return True
 
+        log.info("%s does not fit. Rehearsing other settings, which can take a minute or two.", self._name)
         layers = self._report.layer_patterns.get(self._name)
         if changes := find_smallest_change(self._run, fits, estimator.workload.longest, layers, not limits.is_local):
             needed = estimator.estimate_training(apply_changes(self._run, changes)).node.total

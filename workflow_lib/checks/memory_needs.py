@@ -85,7 +85,7 @@ class TrainingNeeds:
 
 
 class MemoryEstimator:
-    """Rehearses a run under any settings that leave its steps the same, and remembers the results."""
+    """Rehearses one run under different layouts and micro-batch sizes, and remembers each result."""
 
     def __init__(self, workload: Workload, run: RunSettings, on_gpu: bool) -> None:
         self.workload, self.on_gpu = workload, on_gpu
@@ -101,6 +101,9 @@ class MemoryEstimator:
         self._num_params = self._base_size.num_trainable + self._base_size.num_frozen
         self.tensor_read_bytes = 4 * self._base_size.largest
         """The host memory that reading the largest weight takes."""
+        is_deferred = defer_weights(workload.builder.loader, workload.builder.task).meta_init
+        self.preloaded_bytes = 0 if is_deferred else self._base_size.stored_bytes
+        """The host memory for a plugin's task, which gets the whole model's weights when it builds the model."""
 
     def estimate_training(self, run: RunSettings, with_activations: bool = True) -> TrainingNeeds:
         """Returns the needs of the heaviest step. Without activations, it rehearses nothing and is a lower bound."""
@@ -187,10 +190,11 @@ class MemoryEstimator:
         ranks, stored_bytes = parallel.ranks_per_node, self._base_size.stored_bytes
         per_rank = (GPU_PROCESS_BYTES if self.on_gpu else PROCESS_BYTES) + run.batching.workers * WORKER_BYTES
         libraries = {"libraries and loader workers": PROCESS_BYTES + ranks * per_rank}
-        # A plugin's task reads the whole model on each rank, and a small random model is drawn whole.
-        is_drawn = builder.loader.random_init and self._num_params <= MAX_PARAMS_DRAWN_AT_ONCE
-        whole = stored_bytes if is_drawn or not defer_weights(builder.loader, builder.task).meta_init else 0
-        loading = whole + self.tensor_read_bytes
+        is_drawn = builder.loader.random_init and self._num_params <= MAX_PARAMS_DRAWN_AT_ONCE  # and so is held whole
+        adapters = 4 * size.num_trainable if run.training.lora else 0
+        # DeepSpeed resumes from whole tensors, each of which torch reads into one buffer and copies into another.
+        reading = self.tensor_read_bytes * (2 if parallel.engine == "deepspeed" else 1)
+        loading = (stored_bytes if is_drawn else self.preloaded_bytes) + adapters + reading
         # torch keeps the host's copy of every tensor that a rank saves until its file is written.
         saving = 12 * size.num_trainable / parallel.world_size if self.on_gpu or parallel.engine == "deepspeed" else 0
         resident = self._count_states(run, parallel, on_gpu=False).total

@@ -78,7 +78,10 @@ class Rehearsal:
     def _trace_step(
         self, model: TaskModel, depth: int, parallel: ParallelSettings, training: TrainingSettings, accumulates: bool
     ) -> list[list[int]]:
-        """Returns the peaks in the forward pass, backward pass and update: before the first layer, and from each on."""
+        """Runs a step on the first `depth` layers, and returns the peaks of its forward pass, backward pass and update.
+
+        A pass has one peak for the time before its first layer starts, and one from each layer's start to the next's.
+        """
         layers, starts = _find_layers(model), list[int]()
         del layers[depth:]
         world = DistributedContext(CPU, world_size=parallel.world_size)
@@ -128,7 +131,11 @@ def _find_layers(model: TaskModel) -> nn.ModuleList:
 
 
 def _choose_depth(layers: nn.ModuleList, config: Any) -> tuple[int, int]:
-    """Returns how many layers to rehearse, and the period with which the kinds of layer repeat from there on."""
+    """Returns how many of the first layers to rehearse, and the length of the pattern that the other layers repeat.
+
+    That length is 1 if all layers are alike, and 2 if, say, every second one has a sliding window. It is 0 if the model
+    is to be rehearsed whole.
+    """
     types = getattr(config.get_text_config(), "layer_types", None) or ()
     kinds = [
         (

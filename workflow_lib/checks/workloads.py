@@ -42,7 +42,7 @@ class MicroBatch(NamedTuple):
 
 
 class Workload(ABC):
-    """Builds a run's model and micro-batches for any settings that leave its steps the same."""
+    """Builds one run's model and micro-batches, for any layout and micro-batch size."""
 
     def __init__(self, builder: ModelBuilder, longest: int) -> None:
         self.builder = replace(builder, loader=replace(builder.loader, config_only=True))

@@ -30,6 +30,8 @@ from workflow_lib.models.weight_sources import WeightSource, load_weights, set_w
 
 MAX_PARAMS_DRAWN_AT_ONCE = 5 * 10**8
 """Up to this size, a model with random weights is transformers' own for the seed. A larger one is drawn by layers."""
+_MIN_EXPERT_ELEMENTS = 10**8
+"""A three-dimensional tensor above this size is taken for a layer's experts, since no buffer is that large."""
 
 
 @dataclass(frozen=True)
@@ -94,9 +96,9 @@ class ModelLoader:
         model.tie_weights()
         model.eval()
         if self.config_only:
+            dtype = torch.float32 if self.random_init else config_dtype
             for param in model.parameters():
-                zeros = torch.zeros((), dtype=torch.float32 if self.random_init else config_dtype).expand(param.shape)
-                set_weight_source(param, WeightSource.from_tensor(zeros, is_pretrained=not self.random_init))
+                set_weight_source(param, WeightSource.zeros(param.shape, dtype, is_pretrained=not self.random_init))
             return model
         if not self.random_init:
             _attach_stored_weights(model, self.folder, stored_vocab_size)
@@ -135,7 +137,7 @@ class _MetaExperts(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (torch.zeros, torch.empty):
             meta = func(*args, **(kwargs or {}) | {"device": "meta"})
-            if meta.ndim == 3 and meta.numel() > 10**8:
+            if meta.ndim == 3 and meta.numel() > _MIN_EXPERT_ELEMENTS:
                 return meta
         return func(*args, **kwargs or {})
 

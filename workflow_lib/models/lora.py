@@ -32,6 +32,8 @@ def add_lora(
 ) -> None:
     """Adds adapters to the model in place. With `settings.quantize`, the frozen layers will be quantised on `device`.
 
+    If `device` is the meta device, the adapters stay there, for a model that is only looked at.
+
     All other weights are frozen, except trainable towers, `settings.modules_to_save` and, if asked for, the head and
     the embeddings.
 
@@ -68,7 +70,21 @@ def add_lora(
     if settings.quantize:
         _quantize_frozen_layers(model, device)
     for _, layer in _iter_lora_layers(model):
-        _initialize_adapter(layer, settings)
+        if device.type != "meta":
+            _initialize_adapter(layer, settings)
+            continue
+        for name, weight in layer.named_parameters():
+            if name.startswith("lora_"):
+                set_weight_source(weight, WeightSource.zeros(weight.shape, torch.float32, is_pretrained=False))
+
+
+def remove_adapters(model: PreTrainedModel, sources: Mapping[str, WeightSource]) -> dict[str, WeightSource]:
+    """Returns the sources of `model` as they were before `add_lora`, under the names that they had then."""
+    plain = {name: source for name, source in sources.items() if ".lora_" not in name}
+    for name, layer in _iter_quantized_layers(model):
+        del plain[f"{name}.blocks"]
+        plain[f"{name}.weight"] = layer.original
+    return {name.replace(".base_layer.", "."): source for name, source in plain.items()}
 
 
 def merge_adapters(model: PreTrainedModel, sources: Mapping[str, WeightSource]) -> dict[str, WeightSource]:
@@ -76,11 +92,9 @@ def merge_adapters(model: PreTrainedModel, sources: Mapping[str, WeightSource]) 
 
     `sources` has the values of the parameters of `model`, by name.
     """
-    merged = {name: source for name, source in sources.items() if ".lora_" not in name}
-    for name, module in model.named_modules():
-        if hasattr(module, "dequantized_source"):
-            del merged[f"{name}.blocks"]
-            merged[f"{name}.weight"] = module.dequantized_source()
+    merged = remove_adapters(model, sources)
+    for name, layer in _iter_quantized_layers(model):
+        merged[f"{name.removesuffix('.base_layer')}.weight"] = layer.dequantized_source()
 
     def merge(name: str, layer: Any, base: WeightSource, rows: Rows) -> Tensor:
         down, up = (sources[f"{name}.lora_{part}.{_ADAPTER}.weight"].read(...) for part in "AB")
@@ -91,9 +105,9 @@ def merge_adapters(model: PreTrainedModel, sources: Mapping[str, WeightSource]) 
         return (weight.T if layer.fan_in_fan_out else weight)[rows]
 
     for name, layer in _iter_lora_layers(model):
-        base = merged[key := f"{name}.base_layer.weight"]
-        merged[key] = replace(base, read=partial(merge, name, layer, base)).to(base.dtype)
-    return {name.replace(".base_layer.", "."): source for name, source in merged.items()}
+        base = merged[key := f"{name}.weight"]
+        merged[key] = replace(base, dtype=torch.float32, read=partial(merge, name, layer, base))
+    return merged
 
 
 def save_adapter(model: Any, settings: LoraSettings, trained: Mapping[str, Tensor], folder: Path) -> None:
@@ -131,6 +145,10 @@ def _select_modules_to_save(model: nn.Module, settings: LoraSettings) -> dict[st
 
 def _iter_lora_layers(model: nn.Module) -> Iterator[tuple[str, Any]]:
     return ((name, module) for name, module in model.named_modules() if isinstance(module, LoraLayer))
+
+
+def _iter_quantized_layers(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    return ((name, module) for name, module in model.named_modules() if hasattr(module, "dequantized_source"))
 
 
 def _quantize_frozen_layers(model: PreTrainedModel, device: torch.device) -> None:

@@ -27,11 +27,13 @@ class Nf4Linear(nn.Module):
 
     def __init__(self, original: nn.Linear | Conv1D, device: torch.device) -> None:
         super().__init__()
-        self._original, self._device = get_weight_source(original.weight), device
+        self.original = get_weight_source(original.weight)
+        """The source of the weight as it was before quantising."""
+        self._device = device
         self._is_transposed = isinstance(original, Conv1D)
-        matrix = self._original
+        matrix = self.original
         if self._is_transposed:
-            matrix = replace(matrix, shape=matrix.shape[::-1], read=lambda rows: self._original.read(...).T[rows])
+            matrix = replace(matrix, shape=matrix.shape[::-1], read=lambda rows: self.original.read(...).T[rows])
         self.out_features, self.in_features = matrix.shape
         shape = torch.Size([-(-matrix.shape.numel() // BLOCK_SIZE), _CODE_BYTES + _SCALE_BYTES])
 
@@ -61,7 +63,9 @@ class Nf4Linear(nn.Module):
     def dequantized_source(self) -> WeightSource:
         """Returns the source of `weight`: the original weight, with the rounding that quantising gives it."""
         return replace(
-            self._original, read=lambda rows: self._dequantize(self._quantized.read(...).to(self._device))[rows].cpu()
+            self.original,
+            dtype=torch.float32,
+            read=lambda rows: self._dequantize(self._quantized.read(...).to(self._device))[rows].cpu(),
         )
 
     def _dequantize(self, blocks: Tensor) -> Tensor:

@@ -32,9 +32,23 @@ class WeightSource:
         """Returns the source of a tensor that is in memory after all, such as a new head."""
         return cls(tensor.shape, tensor.dtype, tensor.detach().__getitem__, is_pretrained)
 
+    @classmethod
+    def zeros(cls, shape: torch.Size, dtype: torch.dtype, is_pretrained: bool) -> Self:
+        """Returns a source that takes no memory, for a model that is only looked at."""
+        return cls.from_tensor(torch.zeros((), dtype=dtype, device="cpu").expand(shape), is_pretrained)
+
     def to(self, dtype: torch.dtype) -> Self:
         """Returns a source of the same values in another dtype."""
         return replace(self, dtype=dtype, read=lambda rows: self.read(rows).to(dtype))
+
+    def with_callback(self, callback: Callable[[], object]) -> Self:
+        """Returns a source that calls `callback` before each read, such as to report progress."""
+
+        def read(rows: Rows) -> Tensor:
+            callback()
+            return self.read(rows)
+
+        return replace(self, read=read)
 
     @property
     def nbytes(self) -> int:

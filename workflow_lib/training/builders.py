@@ -42,7 +42,7 @@ from workflow_lib.training.reference_logprobs import TRAIN_KEY, ReferenceLogProb
 from workflow_lib.training.settings import TrainingSettings
 from workflow_lib.training.store import RunStore
 
-CPU = torch.device("cpu")
+CPU, META = torch.device("cpu"), torch.device("meta")
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,8 @@ class ModelBuilder:
             torch.manual_seed(derive_seed(self.training.seed, "head"))
             model = self.task.learner(self.head).build_model(defer_weights(self.loader, self.task))
             if with_adapter:
-                apply_lora(model.net, self.training.lora, self.head, self.loader.tokenizer, self.device)
+                device = META if self.loader.config_only else self.device
+                apply_lora(model.net, self.training.lora, self.head, self.loader.tokenizer, device)
         if self.router_loss_coefficient:
             model.enable_router_loss(self.router_loss_coefficient)
         use_fast_dropout(model)
@@ -120,9 +121,12 @@ def apply_lora(
     lora: LoraSettings | None,
     head: Head,
     tokenizer: TokenizerMetadata | None,
-    device: torch.device = CPU,
+    device: torch.device = META,
 ) -> None:
-    """Adds LoRA adapters to `net` in place, unless `lora` is None. QLoRA's weights are quantised on `device`."""
+    """Adds LoRA adapters to `net` in place, unless `lora` is None. QLoRA's weights are quantised on `device`.
+
+    With the meta device the adapters get no values, and the model can only be looked at.
+    """
     if lora:
         from workflow_lib.models.lora import add_lora  # peft takes seconds to import
 

@@ -5,22 +5,25 @@ The store is the folder that holds one training's inputs, checkpoints and final 
 
 import logging
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
 from transformers import PreTrainedModel
+from transformers.utils import IMAGE_PROCESSOR_NAME
 
-from workflow_lib.core.digests import digest_folder
+from workflow_lib.core.digests import derive_seed, digest_folder
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import atomic_folder, copy_file
-from workflow_lib.models.modules import freeze_modules
+from workflow_lib.models.modules import freeze_modules, get_unused_encoders
+from workflow_lib.models.rounding import round_stochastically
 from workflow_lib.models.safetensors_files import write_weights
 from workflow_lib.models.settings import PROVENANCE_FILE, LoraSettings
 from workflow_lib.models.weight_sources import WeightSource, get_weight_sources
 from workflow_lib.tasks.base import TASKS
 from workflow_lib.training.builders import ModelBuilder, get_persistent_buffers
 from workflow_lib.training.checkpoints import CheckpointReader
+from workflow_lib.training.distributed import DTYPES
 from workflow_lib.training.optimizer import get_trainable_parameters, weight_key
 from workflow_lib.training.publishing import ADAPTER_DIR, patch_hf_configs
 from workflow_lib.training.store import RunStore, find_checkpoint_damage
@@ -28,12 +31,13 @@ from workflow_lib.training.store import RunStore, find_checkpoint_damage
 log = logging.getLogger(__name__)
 
 
-def export_model(store: RunStore, step: int, device: torch.device) -> None:
+def export_model(store: RunStore, step: int, device: torch.device, on_progress: Callable[[], object]) -> None:
     """Writes a step's weights to the store's model folder, which marks the training as finished.
 
     The weights have the base model's dtype, and only one file of them is in memory at a time. Step 0 exports the base
     model. A LoRA adapter is merged in, and is also saved by itself where peft can load it. QLoRA's frozen layers are
-    exported with the rounding that they had in training, which is computed on `device`.
+    exported with the rounding that they had in training, which is computed on `device`. `on_progress` is called
+    for each weight.
     """
     spec, lora = store.spec, store.spec.training.lora if step else None
     net = ModelBuilder.from_store(store, device).build(with_adapter=bool(lora)).net
@@ -45,19 +49,25 @@ def export_model(store: RunStore, step: int, device: torch.device) -> None:
         provenance = store.build_provenance(step, provenance.stretches if provenance else [], False, True, {})
     with atomic_folder(store.model_dir, replace=False) as folder:
         if lora:
-            from workflow_lib.models.lora import merge_adapters  # peft takes seconds to import
+            from workflow_lib.models.lora import merge_adapters, remove_adapters  # peft takes seconds to import
 
             _export_adapter(net, lora, sources, store, folder / ADAPTER_DIR)
-            starting, sources = merge_adapters(net, starting), merge_adapters(net, sources)
-        dtype = _get_main_dtype(starting)
-        tensors = {
-            name: sources[name].to(base.dtype if base.is_pretrained else dtype) for name, base in starting.items()
-        }
+            starting, sources = remove_adapters(net, starting), merge_adapters(net, sources)
+        main_dtype, tensors = _get_main_dtype(starting), {}
+        for name, base in starting.items():
+            source, dtype = sources[name].with_callback(on_progress), base.dtype if base.is_pretrained else main_dtype
+            # A training that computed in this dtype rounded its weights to the nearest value itself, in every step.
+            is_as_trained = not lora and dtype in (DTYPES[segment.precision] for segment in provenance.stretches[-1:])
+            tensors[name] = (
+                source.to(dtype) if is_as_trained else round_stochastically(source, dtype, derive_seed(name))
+            )
         for key, buffer in get_persistent_buffers(net).items():
             tensors[key.removeprefix(weight_key(""))] = WeightSource.from_tensor(buffer, is_pretrained=False)
         # transformers would give a vision model's weights their older names, under which its tower cannot find them.
         write_weights(net, tensors, folder, original_keys=not spec.task.modalities)
-        _save_configs(net, dtype, folder)
+        _save_configs(net, main_dtype, folder)
+        if get_unused_encoders(net) and (processor := store.weights_dir / IMAGE_PROCESSOR_NAME).exists():
+            copy_file(processor, folder / processor.name)
         for name in spec.tokenizer.files:
             copy_file(store.tokenizer_dir / name, folder / name)
         run_config = provenance.run_config

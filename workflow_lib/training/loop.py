@@ -48,7 +48,7 @@ def run_rank(
     phase_tracker.enter("save")
     exported = store.best_steps()[0] if store.exports_best_step else last
     if world.is_main_process:
-        export_model(store, exported, world.device)
+        export_model(store, exported, world.device, lambda: phase_tracker.enter("save"))
     phase_tracker.enter("done")
     summary = f"Trained all {last:,} steps." if last == store.spec.steps else f"Stopped early, at step {last:,}."
     return "finished", summary + (f" The model is from step {exported:,}, the best." if exported != last else "")

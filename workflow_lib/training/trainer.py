@@ -97,9 +97,11 @@ class Trainer:
         enable_fused_kernels(world.broadcast(self._select_kernels(model) if is_main else []), world.device)
         self.engine = self._parallel.build_engine(EngineSetup(model, store.spec.training, self._precision, world))
 
-        self.phase_tracker.enter("load")
+        show_progress = partial(self.phase_tracker.enter, "load")
         restored = self._trainable if self._resume_step and not unscored else set()
-        self.engine.load_weights({name: source for name, source in sources.items() if name not in restored})
+        self.engine.load_weights(
+            {name: sources[name].with_callback(show_progress) for name in sources if name not in restored}
+        )
         if unscored and is_main:
             count = sum(len(chunk.sample_indices) for chunk in unscored)
             log.info("Scoring %s with the starting model.", format_count(count, "sample"))

@@ -60,11 +60,10 @@ class ZeroStateAdapter:
     def load_state(self, load_fn: LoadFn, names: Collection[str]) -> None:
         """Loads each full tensor with `load_fn`, and copies this rank's partition of it into the engine."""
         for name, param in self._iter_params(names):
-            keys, shape = self._checkpoint_keys(name, with_optimizer=True), getattr(param, "ds_shape", param.shape)
-            tensors = {key: self._to_checkpoint_tensor(name, torch.empty(shape)) for key in keys}
-            load_fn(tensors)
-            for key, moment in keys.items():
-                self._set_tensor(param, moment, WeightSource.from_tensor(optim.to_local(tensors[key]), False))
+            for key, moment in self._checkpoint_keys(name, with_optimizer=True).items():
+                tensor = self._to_checkpoint_tensor(name, torch.empty(getattr(param, "ds_shape", param.shape)))
+                load_fn({key: tensor})
+                self._set_tensor(param, moment, WeightSource.from_tensor(optim.to_local(tensor), False))
         tensors = optim.OptimizerCounters().to_tensors()
         load_fn(tensors)
         self._set_counters(optim.OptimizerCounters.from_tensors(tensors))
