@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -29,6 +29,7 @@ from workflow_lib.tasks.learner import InferenceContext
 from workflow_lib.training.builders import defer_weights
 from workflow_lib.training.distributed import resolve_device_type
 from workflow_lib.training.provenance import Provenance
+from workflow_lib.training.settings import Precision
 
 TEXTS_PER_CHUNK = 256
 """This many texts are read and batched together."""
@@ -37,6 +38,12 @@ _TASKS_BY_HEAD = {
     "ForMaskedLM": "masked_lm",
     "ForConditionalGeneration": "seq2seq",
 }
+
+
+class _RunSettings(NamedTuple):
+    task: TaskSettings
+    cutoff_len: int | None = None
+    precision: Literal["auto"] | Precision = "auto"
 
 
 class TextPredictor:
@@ -55,8 +62,9 @@ class TextPredictor:
             raise ShardlineError(f"{folder} holds no model: it has no config.json. Name a run's `model` folder.")
         trained, config = _read_trained_task(folder), merge_text_config(read_config(folder))
         hf_tokenizer = load_tokenizer(folder, str(folder))
-        trained = trained or (_infer_task(config, bool(hf_tokenizer.chat_template)), 0, "auto")
-        default_task, cutoff_len, precision = trained
+        default_task, cutoff_len, precision = trained or _RunSettings(
+            _infer_task(config, bool(hf_tokenizer.chat_template))
+        )
         task = task or default_task
         stop_tokens = setup_chat_template(hf_tokenizer, "auto") if task.chats else []
         metadata = build_tokenizer_metadata(hf_tokenizer, stop_tokens, name=str(folder))
@@ -104,7 +112,7 @@ class TextPredictor:
         return Sample(arrays, cache, media=tuple(np.frombuffer(item.payload, np.uint8) for item in get_media(content)))
 
 
-def _read_trained_task(folder: Path) -> tuple[TaskSettings, int, Any] | None:
+def _read_trained_task(folder: Path) -> _RunSettings | None:
     """Returns the task, `cutoff_len` and precision of the model's training, or None if Shardline did not train it."""
     if not (folder / PROVENANCE_FILE).is_file():
         return None
@@ -118,7 +126,7 @@ def _read_trained_task(folder: Path) -> tuple[TaskSettings, int, Any] | None:
             "If you trust these plugins, name them in your config's `plugins`, or import them first."
         )
     run = provenance.run_config
-    return TASKS.parse(run["task"]), run["batching"]["cutoff_len"], run["training"]["precision"]
+    return _RunSettings(TASKS.parse(run["task"]), run["batching"]["cutoff_len"], run["training"]["precision"])
 
 
 def _infer_task(config: dict[str, Any], has_template: bool) -> TaskSettings:
