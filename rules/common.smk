@@ -1,7 +1,7 @@
 # These input functions say which outputs of which rule a job reads.
 #
 # An `ancient` input must exist before the job starts, but a change to that input does not rerun the job.
-# Every rule also has the input `rerun`: a marker file that is newer than the outputs of stale jobs.
+# All rules also have the input `rerun`, a marker file that is newer than the outputs of stale jobs.
 
 
 def downloads(wildcards):

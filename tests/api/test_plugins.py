@@ -24,8 +24,9 @@ def params():
     code_digests.parse_module.cache_clear()
     base._digest_code_files.cache_clear()
     snapshot = project.snapshot()
-    wildcards = {"convert": ("reviews", "train", "0"), "plan": ("tagger",), "validate": ("reviews",)}
-    jobs = {stage: JOB_CLASSES[stage].from_snapshot(snapshot, *given) for stage, given in wildcards.items()}
+    part = {"dataset": "reviews", "split": "train", "part": "0"}
+    wildcards = {"convert": part, "plan": {"run": "tagger"}, "validate": {"dataset": "reviews"}}
+    jobs = {stage: JOB_CLASSES[stage].from_snapshot(snapshot, **given) for stage, given in wildcards.items()}
     return {stage: job.snakemake_param() for stage, job in jobs.items()}
 
 reruns = {}
