@@ -41,7 +41,8 @@ def test_a_sweeps_runs_share_every_stage_before_the_plan(project):
 def test_runs_that_differ_only_in_prediction_train_once(project):
     project.configure(sweep={"grid": {"task": {"constrained": [False, True]}}}).prepare()
     first, second = "tagger.constrained-false", "tagger.constrained-true"
-    assert f"runs/{first}/steps.jsonl" in re.search(rf"input: .*runs/{second}/staging.*", project.snakemake("-n"))[0]
+    inputs = re.search(rf"rule train:\n +input: .*runs/{second}/staging.*", project.snakemake("-n"))[0]
+    assert f"runs/{first}/steps.jsonl" in inputs
     project.train(run=first).train(run=second)
     (store,) = project.layout.list_store_dirs()
     assert len(list((store / "attempts").iterdir())) == 1

@@ -74,6 +74,7 @@ onerror:
     assert json.loads((tmp_path / "state.json").read_text()) == {
         "is_main_process": True,
         "is_cluster_job": False,
+        "is_dry_run": False,
         "is_module": False,
         "has_prefix": False,
         "train_rule": "train",
