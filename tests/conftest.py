@@ -35,7 +35,7 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(items):
     """The longest first, so that no worker ends long after the other."""
-    items.sort(key=lambda item: item.path.name not in ("test_workflow.py", "test_install.py"))
+    items.sort(key=lambda item: item.path.name not in ("test_workflow.py", "test_install.py", "test_staleness.py"))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -28,12 +28,13 @@ def finish_in_process(project):
 @pytest.mark.slow
 def test_an_edit_is_not_lost_when_its_conversion_fails(project):
     project.write("data/train.tsv", text := sample_text("train", 600))
-    project.configure(training=SHORT).snakemake()
+    project.config["datasets"]["news"]["splits"].pop("validation")
+    project.configure(training=SHORT).snakemake(metrics := project.files.metrics.relative_to(project.root))
     before = project.store.identity
     project.write("data/train.tsv", text + "Zed\tB-PER\n")
     assert "File too large" in project.finish(project.start("prlimit", "--fsize=512000", "snakemake", "--cores", 2), 1)
     assert "data/train.tsv changed" in project.finish(project.start("shardline", "status"))
-    project.snakemake(project.files.metrics.relative_to(project.root))
+    project.snakemake(metrics)
     assert json.loads(project.layout.manifest("news", "train").read_text())["samples"] == 601
     assert project.provenance()["identity"] != before
 
