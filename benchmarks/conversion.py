@@ -18,7 +18,8 @@ from workflow_lib.stages.jobs.data import EncodingSpec
 
 def ours(parts: int) -> float:
     config = text_config("texts")
-    config["datasets"]["texts"]["parts"] = parts
+    # The peer does not validate, and under `leaks: drop` encoding would wait for `validate`.
+    config["datasets"]["texts"] |= {"parts": parts, "leaks": "warn"}
     configure(config)
     shutil.rmtree("results/datasets", ignore_errors=True)
     stage, encoding = (
