@@ -21,7 +21,8 @@ def ours(parts: int) -> float:
     # The peer does not validate, and under `leaks: drop` encoding would wait for `validate`.
     config["datasets"]["texts"] |= {"parts": parts, "leaks": "warn"}
     configure(config)
-    shutil.rmtree("results/datasets", ignore_errors=True)
+    for folder in ("results/datasets", "results/tokens"):  # or later turns would reuse the token cache
+        shutil.rmtree(folder, ignore_errors=True)
     stage, encoding = (
         partial(stages(), dataset="texts", split="train"),
         EncodingSpec.for_run(load_config(), "texts").slug,

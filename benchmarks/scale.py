@@ -1,5 +1,6 @@
 """Time and peak memory of each CPU stage at one size and at ten times that, and a plan for 100 million samples."""
 
+import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -23,10 +24,15 @@ CLUSTER = BatchingSettings(global_batch_size=2048 * 8, lanes=256)
 
 def stages_of(name: str) -> dict[str, list[Callable[[], Usage]]]:
     stage, split = stages(), {"dataset": name, "split": "train"}
+
+    def encode() -> Usage:
+        shutil.rmtree(f"results/tokens/{name}", ignore_errors=True)  # or a second run would reuse the token cache
+        return stage("encode", **split, part=0, encoding=EncodingSpec.for_run(load_config(), name).slug)
+
     return {
         "convert": [partial(stage, "convert", **split, part=0), partial(stage, "manifest", **split)],
         "validate": [partial(stage, "validate_part", **split, part=0), partial(stage, "validate", dataset=name)],
-        "encode": [partial(stage, "encode", **split, part=0, encoding=EncodingSpec.for_run(load_config(), name).slug)],
+        "encode": [encode],
         "analyze": [partial(stage, "analyze", run=name)],
         "plan": [partial(stage, "plan", run=name)],
     }
