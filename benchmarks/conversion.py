@@ -13,6 +13,7 @@ from functools import partial
 from benchmarks.harness import best, call, configure, judge, options, scratch_project, stages, take_turns, timed
 from benchmarks.synthetic import text_config, write_texts
 from workflow_lib.config.loading import load_config
+from workflow_lib.core.files import remove_folder
 from workflow_lib.stages.jobs.data import EncodingSpec
 
 
@@ -21,8 +22,8 @@ def ours(parts: int) -> float:
     # The peer does not validate, and under `leaks: drop` encoding would wait for `validate`.
     config["datasets"]["texts"] |= {"parts": parts, "leaks": "warn"}
     configure(config)
-    for folder in ("results/datasets", "results/tokens"):  # or later turns would reuse the token cache
-        shutil.rmtree(folder, ignore_errors=True)
+    for name in ("datasets", "tokens"):  # or later turns would reuse the token cache
+        remove_folder(load_config().layout.root / name)
     stage, encoding = (
         partial(stages(), dataset="texts", split="train"),
         EncodingSpec.for_run(load_config(), "texts").slug,

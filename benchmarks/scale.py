@@ -1,6 +1,5 @@
 """Time and peak memory of each CPU stage at one size and at ten times that, and a plan for 100 million samples."""
 
-import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -16,6 +15,7 @@ from workflow_lib.batching.placement import Topology, assign_microbatches
 from workflow_lib.batching.plan import CorpusIndex, Plan, make_plan
 from workflow_lib.batching.settings import BatchingSettings
 from workflow_lib.config.loading import load_config
+from workflow_lib.core.files import remove_folder
 from workflow_lib.stages.jobs.data import EncodingSpec
 
 MOST_GB = 4
@@ -26,8 +26,10 @@ def stages_of(name: str) -> dict[str, list[Callable[[], Usage]]]:
     stage, split = stages(), {"dataset": name, "split": "train"}
 
     def encode() -> Usage:
-        shutil.rmtree(f"results/tokens/{name}", ignore_errors=True)  # or a second run would reuse the token cache
-        return stage("encode", **split, part=0, encoding=EncodingSpec.for_run(load_config(), name).slug)
+        config = load_config()
+        encoding = EncodingSpec.for_run(config, name).slug
+        remove_folder(config.layout.token_cache_dir(name, encoding, "train"))  # or a second run would reuse it
+        return stage("encode", **split, part=0, encoding=encoding)
 
     return {
         "convert": [partial(stage, "convert", **split, part=0), partial(stage, "manifest", **split)],
