@@ -1,0 +1,16 @@
+"""Copies values from the host to a device without making the host wait. Importing this module imports torch."""
+
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+
+def copy_to_device(values: ArrayLike | Tensor, device: torch.device | str, dtype: torch.dtype | None = None) -> Tensor:
+    """Returns the values as a tensor on `device`, where the copy is queued behind the device's other work.
+
+    `torch.as_tensor(values, device=...)` would wait until a GPU has finished all of that work.
+    """
+    tensor = torch.as_tensor(values, dtype=dtype)
+    if tensor.is_cpu and torch.device(device).type == "cuda":
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=tensor.is_cpu)
