@@ -46,6 +46,8 @@ def launch_ranks(attempt: Attempt, launch_spec: LaunchSpec, node_rank: int, rank
     cpus = min(launch_spec.placement.cpus, os.cpu_count() or 1)
     threads = str(max(1, cpus // parallel.ranks_per_node))
     os.environ.update(OMP_NUM_THREADS=threads, MKL_NUM_THREADS=threads)
+    # A variable, since torch 2.11 has no such argument. There, torchrun waits 30 seconds before it kills a rank.
+    os.environ["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = "2"
     if parallel.nodes == 1 and sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     with tempfile.TemporaryDirectory(prefix="shardline-torchrun-") as logs:
@@ -61,7 +63,6 @@ def launch_ranks(attempt: Attempt, launch_spec: LaunchSpec, node_rank: int, rank
             logs_specs=DefaultLogsSpecs(log_dir=logs),
             # Not TERM, on which torchrun would kill ranks that are still saving.
             signals_to_handle="SIGINT,SIGHUP,SIGQUIT",
-            shutdown_timeout=2,
         )
         try:
             elastic_launch(config, sys.executable)("-u", "-m", "workflow_lib.launch.rank", *rank_args)

@@ -155,11 +155,14 @@ def _describe_vision_model(folder: Path, name: str, config_keys: list[str]) -> d
     The defaults of the installed transformers are left out, since the result goes into the digest that identifies a
     training.
     """
+    # Under its top-level name, transformers 5.17 offers this class only where torchvision is installed.
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
     if not (folder / "preprocessor_config.json").is_file():
         raise ShardlineError(f"'{name}' has no preprocessor_config.json. Name a vision model in task.image.model.")
     with _wrap_load_errors(f"The image processor of '{name}'"):
         # Pillow's backend, so that the pixels do not depend on whether torchvision is installed.
-        processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
+        processor = AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
     config, options = (json.loads((folder / f"{file}.json").read_bytes()) for file in ("config", "preprocessor_config"))
     config = {key: value for key, value in config.items() if key not in ("id2label", "label2id", "_name_or_path")}
     return {"config": config, "processor": options, "processor_class": type(processor).__name__, "keys": config_keys}

@@ -85,6 +85,8 @@ class ModelLoader:
         stored_vocab_size = getattr(text_config, "vocab_size", None)
         if self.tokenizer and stored_vocab_size:
             text_config.vocab_size = max(stored_vocab_size, self.tokenizer.vocabulary)
+        if getattr(text_config, "attn_logit_softcapping", None):
+            config._attn_implementation = "eager"  # transformers 5.17 would choose SDPA, which leaves the cap out
         # Buffers stay real, since positions and rotary tables are in no file.
         with (
             torch.random.fork_rng(devices=[]),
