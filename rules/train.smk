@@ -139,3 +139,29 @@ rule trial:
         job=pipeline.param("trial"),
     shell:
         "shardline_launch trial run={wildcards.run:q} --log {log:q} --cpus {threads}"
+
+
+rule profile:
+    """Runs a trial with one step under torch's profiler, for `shardline trial --profile`."""
+    input:
+        plan=rules.plan.output,
+        staging=rules.stage.output,
+        tokenizer=run_tokenizer,
+        model_check=ancient(rules.check_model.output),
+        rerun=pipeline.rerun_marker("profile"),
+    output:
+        report=run_files.profile_report,
+        trace=run_files.trace,
+    log:
+        layout.log("profile", "{run}"),
+    benchmark:
+        layout.benchmark("profile", "{run}")
+    conda:
+        pipeline.conda_environment
+    threads: pipeline.max_threads
+    resources:
+        **pipeline.resources("trial"),
+    params:
+        job=pipeline.param("profile"),
+    shell:
+        "shardline_launch profile run={wildcards.run:q} --log {log:q} --cpus {threads}"

@@ -32,7 +32,7 @@ import snakemake.shell
 import yaml
 
 from tests.support.models import save_tiny_model
-from tests.support.project import in_this_process, sample_text
+from tests.support.project import UNMEASURED, in_this_process, sample_text
 from workflow_lib.controller.project import create_project
 from workflow_lib.stages import __main__ as stages
 from workflow_lib.stages import train
@@ -236,7 +236,7 @@ def contents(root):
         elif name.startswith("store") and file.suffix == ".json":  # its config is that of the first run to plan it
             content = json.loads(content).get("splits")
         elif file.name == "steps.jsonl":
-            content = [json.loads(line) | {"seconds": 0} for line in content.splitlines()]
+            content = [json.loads(line) | UNMEASURED for line in content.splitlines()]
         elif file.suffix == ".html":
             content = re.findall(rb'class="main">([\d.]+)<|<code>(\w{16})</code>', content)
         elif file.suffix == ".svg":

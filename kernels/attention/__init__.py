@@ -10,10 +10,10 @@ from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from workflow_lib.kernels.attention.blockwise import attend_in_blocks
 from workflow_lib.kernels.attention.packed_row import PackedRow
+from workflow_lib.kernels.attention.sdpa import sdpa
 from workflow_lib.kernels.operation import KernelOp, Workload
 
 
@@ -26,6 +26,7 @@ def varlen_attention_reference(
     causal: bool,
     scale: float | None,
     window: int | None = None,
+    dropout: float = 0.0,
 ) -> Tensor:
     """Calls torch's SDPA for each padded group of samples of similar length.
 
@@ -34,10 +35,7 @@ def varlen_attention_reference(
     """
 
     def attend(qkv: Sequence[Tensor], mask: Tensor | None, is_causal: bool = False) -> Tensor:
-        q, k, v = qkv
-        return scaled_dot_product_attention(
-            q, k, v, mask, 0.0, is_causal, scale=scale, enable_gqa=q.size(1) > k.size(1)
-        )
+        return sdpa(qkv, mask, is_causal, scale, dropout)
 
     padded, outputs = zip(q_row.pad_groups(query), k_row.pad_groups(key), k_row.pad_groups(value), strict=True), []
     for group, qkv in zip(k_row.groups, padded, strict=True):
@@ -54,6 +52,8 @@ def _example_inputs(work: Workload) -> tuple[Any, ...]:
     lengths = replace(work, max_length=min(work.max_length, 1024)).lengths
     row, head_size = PackedRow(lengths, work.device), work.hidden_size // work.num_heads
     query, key, value = work.randn(3, 1, sum(lengths), work.num_heads, head_size).transpose(2, 3)
+    if work.causal and work.num_heads % 2 == 0:  # most decoders share each key head among several query heads
+        key, value = key[:, ::2], value[:, ::2]
     window = max(lengths) // 4 + 1 if work.has_sliding_window else None
     return query, key, value, row, row, work.causal, None, window
 

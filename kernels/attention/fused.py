@@ -1,10 +1,7 @@
-"""Calls torch's variable-length flash attention, which needs 16-bit inputs and has no dropout and no bias."""
-
-from typing import cast
+"""Calls torch's variable-length flash attention, which needs 16-bit inputs and takes no bias."""
 
 import torch
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
 
 from workflow_lib.kernels.attention.packed_row import PackedRow
 
@@ -18,6 +15,7 @@ def varlen_attention(
     causal: bool,
     scale: float | None,
     window: int | None = None,
+    dropout: float = 0.0,
 ) -> Tensor:
     """Attends within each sample of a packed row, from (1, heads, tokens, size) to (1, tokens, heads, size).
 
@@ -27,9 +25,12 @@ def varlen_attention(
     # Under autocast, rotary positions leave the query and the key in fp32.
     dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else value.dtype
     query, key, value = (states[0].transpose(0, 1).to(dtype) for states in (query, key, value))
-    if (repeats := query.shape[1] // key.shape[1]) > 1:  # torch 2.11 has no `enable_gqa` here
-        key, value = (states.repeat_interleave(repeats, dim=1) for states in (key, value))
     sizes = q_row.cu_seqlens, k_row.cu_seqlens, q_row.max_length, k_row.max_length
     reach = window - 1 if window else -1  # the kernel's bounds are inclusive, and -1 is no bound
-    window_size = (reach, 0 if causal else reach)
-    return cast(Tensor, varlen_attn(query, key, value, *sizes, scale=scale, window_size=window_size))[None]
+    bounds = {"window_size_left": reach, "window_size_right": 0 if causal else reach}
+    # This is the operator behind `torch.nn.attention.varlen.varlen_attn`, which always passes it a dropout of 0. It
+    # takes fewer key heads than query heads as they are.
+    output: Tensor = torch.ops.aten._flash_attention_forward(
+        query, key, value, *sizes, dropout, causal, False, scale=scale, **bounds
+    )[0]
+    return output[None]

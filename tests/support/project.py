@@ -40,6 +40,7 @@ from workflow_lib.training.store import RunStore
 
 BIN = Path(sys.executable).parent
 NO_DROPOUT = {"model": {"overrides": {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}}}
+UNMEASURED = dict.fromkeys(("seconds", "tokens_per_second", "mfu", "peak_memory"), 0)
 SENTENCES = {"train": 73, "validation": 9, "test": 14}
 """In steps of 8, an epoch has 10 steps, and its last has one sample."""
 
@@ -104,7 +105,7 @@ def assert_same_bits(project, other):
     ours, theirs = project.weights(), other.weights()
     assert ours.keys() == theirs.keys()
     assert all(torch.equal(ours[name], theirs[name]) for name in ours)
-    assert [{**step, "seconds": 0} for step in project.steps()] == [{**step, "seconds": 0} for step in other.steps()]
+    assert [step | UNMEASURED for step in project.steps()] == [step | UNMEASURED for step in other.steps()]
 
 
 class Project:

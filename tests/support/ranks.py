@@ -9,7 +9,7 @@ import traceback
 from datetime import timedelta
 
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.training import metrics_logger
+from workflow_lib.training.coordinator import StepSchedule
 from workflow_lib.training.distributed import DistributedContext
 from workflow_lib.training.loop import run_rank
 from workflow_lib.training.phase_tracker import PhaseTracker
@@ -19,7 +19,7 @@ processes.set_forkserver_preload(["tests.support.preload"])
 
 
 def forked(stop_after=None, **environment):
-    """A launcher. With `stop_after`, the ranks are told to end during that step."""
+    """A launcher. With `stop_after`, the ranks pause after that step, and have been told to end."""
 
     def launch(attempt, launch_spec, progress):
         with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -53,7 +53,14 @@ def _rank(rank, root, folder, environment, stop_after, messages):
     logger.handlers = [handler]
     logger.setLevel(logging.INFO)
     attempt = Attempt(root)
-    metrics_logger.events.send = lambda event, step, **_: step == stop_after and attempt.stop_request_path.touch()
+    terminated, pauses_after = threading.Event(), StepSchedule.pauses_after
+
+    def stop_on_cue(schedule, step):
+        if step == stop_after:
+            terminated.set()
+        return step == stop_after or pauses_after(schedule, step)
+
+    StepSchedule.pauses_after = stop_on_cue
     try:
         launch_spec, world = (
             attempt.read_launch_spec(),
@@ -65,7 +72,7 @@ def _rank(rank, root, folder, environment, stop_after, messages):
             world,
             PhaseTracker(None, rank, launch_spec.placement.watchdog),
             None,
-            threading.Event(),
+            terminated,
         )
         if world.is_main_process:
             messages.put(ending)

@@ -105,10 +105,12 @@ def test_the_margin_before_a_time_limit_comes_from_a_measured_save():
     now = [0.0]
     timer = CheckpointTimer(every_minutes=10, deadline=1000, save_seconds=None, clock=lambda: now[0])
     assert timer.is_save_due()
-    timer.record_save(100)
+    timer.start_save()
+    assert not timer.is_save_due()
+    timer.save_seconds = 100
     timer.record_step(5)
     states = []
-    for now[0] in (599, 600, 789 - SHUTDOWN_SECONDS, 790 - SHUTDOWN_SECONDS):
+    for now[0] in (599, 600, 679 - SHUTDOWN_SECONDS, 680 - SHUTDOWN_SECONDS):
         states.append((timer.is_save_due(), timer.is_deadline_near()))
     assert states == [(False, False), (True, False), (True, False), (True, True)]
 

@@ -25,6 +25,7 @@ def build_reproduction_config(checkpoint: AuditedCheckpoint, full_paths: bool = 
     for name, trained in _iter_run_chain(provenance):
         run = config["runs"][name]
         run |= {block: trained.run_config[block] for block in ("parallel", "batching")}
+        run["training"]["compile"] = any(segment.compiled for segment in trained.stretches[-1:])
         _pin_models(run, trained, root)
         commits = {file.name: file.commit for data in [*trained.datasets, *trained.selected_on] for file in data.files}
         for dataset in config["datasets"].values():

@@ -16,6 +16,7 @@ from workflow_lib.batching.placement import Topology, assign_microbatches
 from workflow_lib.batching.plan import Plan
 from workflow_lib.batching.prefetch import prefetch
 from workflow_lib.batching.settings import BatchingSettings
+from workflow_lib.core.devices import copy_to_device
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.shards.cache import Sample
 from workflow_lib.shards.sample_batch import LazySampleBatch
@@ -25,9 +26,13 @@ Batch = dict[str, Any]
 """A collated micro-batch: arrays or tensors, and other values, by name."""
 
 
-def to_device(batch: Batch, device: torch.device | str) -> Batch:
-    """Returns the batch with its arrays as tensors on `device`. Other values, such as packed lengths, are unchanged."""
-    return {name: value.to(device) if torch.is_tensor(value) else value for name, value in as_tensors(batch).items()}
+def to_device(batch: Batch, device: torch.device | str, non_blocking: bool = False) -> Batch:
+    """Returns the batch with its arrays as tensors on `device`. Other values, such as packed lengths, are unchanged.
+
+    With `non_blocking`, tensors go to a GPU through pinned memory, and the host does not wait for them.
+    """
+    move = copy_to_device if non_blocking else torch.Tensor.to
+    return {name: move(value, device) if torch.is_tensor(value) else value for name, value in as_tensors(batch).items()}
 
 
 def as_tensors(batch: Batch) -> Batch:
@@ -49,6 +54,8 @@ class Step:
     """The keys of this rank's samples, as `dataset/split/record`, with `#window` for a long record's later samples."""
     tokens: int
     """The number of tokens in this rank's samples, without padding."""
+    first_sample: int = 0
+    """How many of the whole step's samples belong to the ranks before this one."""
 
     def __iter__(self) -> Iterator[Batch]:
         return iter(self.micro_batches)
@@ -60,8 +67,8 @@ class Step:
         return self.micro_batches[index]
 
     def to(self, device: torch.device | str, non_blocking: bool = False) -> Self:
-        """Returns the step with its tensors on `device`. `non_blocking` is ignored, but Lightning passes it."""
-        return replace(self, micro_batches=[to_device(batch, device) for batch in self])
+        """Returns the step with its tensors on `device`. With `non_blocking`, the host does not wait for a GPU."""
+        return replace(self, micro_batches=[to_device(batch, device, non_blocking) for batch in self])
 
 
 class BatchGenerator:
@@ -111,7 +118,8 @@ class BatchGenerator:
 
     def load_step(self, number: int) -> Step:
         """Returns any step, counted from 1, with NumPy arrays in place of tensors, and without moving the generator."""
-        microbatches = assign_microbatches(self._plan, number, self._topology, self._settings)[self._rank]
+        by_rank = assign_microbatches(self._plan, number, self._topology, self._settings)
+        microbatches = by_rank[self._rank]
         batches = [self._reader.select(indices, self._seed, number) for indices in microbatches]
         return Step(
             number=number,
@@ -119,6 +127,7 @@ class BatchGenerator:
             targets=sum(self._plan.targets.take(self._plan.step_samples(number)).tolist()),
             keys=list(chain.from_iterable(map(LazySampleBatch.keys, batches))),
             tokens=sum(map(self._plan.lengths.item, chain(*microbatches))),
+            first_sample=sum(map(len, chain(*by_rank[: self._rank]))),
         )
 
     def seek(self, steps_done: int) -> None:

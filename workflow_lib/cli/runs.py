@@ -11,7 +11,7 @@ from workflow_lib.cli.common import ConfigFilesOption, JsonOption, print_json, s
 from workflow_lib.config.loading import load_config
 from workflow_lib.controller.controller_job import snakemake_command
 from workflow_lib.core.formatting import format_bytes, format_duration
-from workflow_lib.training.attempts import TrialReport
+from workflow_lib.training.attempts import StepProfile, TrialReport
 from workflow_lib.training.peek import decode_step_samples
 from workflow_lib.training.store import RunStore
 
@@ -50,13 +50,17 @@ def _indent_continuation_lines(text: str) -> str:
 def trial(
     run: RunArgument,
     local: Annotated[bool, typer.Option("--local", help="Run on this machine, even if there is a cluster.")] = False,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Also show where a step's time goes, and write a trace.")
+    ] = False,
     configfile: ConfigFilesOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Rehearse a run on a short allocation: its heaviest step, a save and a resume."""
     config = load_config(configfile or [])
     config.get_run(run)  # refuses an unknown run
-    target = config.layout.run(run).trial_report
+    run_files = config.layout.run(run)
+    target = run_files.profile_report if profile else run_files.trial_report
     where = ["--cores", "all"] if local or not shutil.which("sbatch") else ["--profile", "slurm"]
     files = ["--configfile", *map(str, configfile)] if configfile else []
     if subprocess.run(snakemake_command([str(target), "--force", *where, *files]), stdout=2).returncode:
@@ -71,9 +75,21 @@ def trial(
         f"\nThe trial of {run} passed.\n"
         f"  heaviest step  {report.heaviest_step:,} of {report.steps:,}: {report.heaviest_step_tokens:,} tokens "
         f"in {format_duration(report.heaviest_step_seconds)}\n"
+        f"  ordinary steps {report.tokens_per_second:,.0f} tokens/s, an MFU of {report.mfu:.1%}\n"
         f"  peak memory    {format_bytes(report.peak_host_bytes)} for a rank{gpu}\n"
         f"  checkpoint     {format_bytes(report.checkpoint_bytes)}, saved in {format_duration(report.save_seconds)} "
         f"and resumed in {format_duration(report.load_seconds)}\n"
         f"  projected      {report.projected_hours:.2f} hours ({format_duration(3600 * report.projected_hours)}), "
         "without saves"
     )
+    if report.profile:
+        _print_profile(report.profile)
+        stdout.print(f"\nThe trace is {run_files.trace}. Perfetto and chrome://tracing open it.", markup=False)
+
+
+def _print_profile(profile: StepProfile) -> None:
+    stdout.print(f"\nUnder the profiler, step {profile.step:,} took {1000 * profile.seconds:,.1f} ms on rank 0.")
+    for title, times in (("phase", profile.phases), ("kind", profile.kinds), ("operator", profile.operators)):
+        stdout.print(f"\n  By {title}")
+        for name, seconds in times.items():
+            stdout.print(f"  {seconds / profile.seconds:6.1%} {1000 * seconds:10,.1f} ms  {name[:80]}", markup=False)

@@ -99,6 +99,10 @@ class RunSettings(Settings):
             problems["parallel", "tensor_parallel_size"] = "cannot split LoRA's layers. Use FSDP2 or ZeRO-3 alone."
         if self.task.modalities and self.parallel.pipeline_parallel_size > 1:
             problems["parallel", "pipeline_parallel_size"] = "cannot place the media's encoders. Use FSDP2 or ZeRO-3."
+        if self.training.compile is True and (cause := self.parallel.compile_unsupported_reason):
+            problems["training", "compile"] = (
+                f"cannot be true, since {cause}. Set it to `auto`, or use `engine: fsdp2`."
+            )
         if self.training.lora and not self.model.pretrained:
             problems["training", "lora"] = "would leave a model's random weights as they are. Remove it."
         for key in ("chat_template", "system_message"):
@@ -126,7 +130,8 @@ class RunSettings(Settings):
         batching = [self.batching.global_batch_spec.model_dump(), self.batching.cutoff_len]
         data = [self.data.model_dump_json(include={"datasets"}), batching] if self.training.has_training_steps else None
         extra = ["validation"] if self.validation and self.validation.affects_final_model else []
-        return canonical_json([self.model_dump(mode="json", include={"model", "task", "training", *extra}), data])
+        blocks = {"model", "task", "training", *extra}
+        return canonical_json([self.model_dump(mode="json", include=blocks, exclude={"training": {"compile"}}), data])
 
     def training_key(self) -> str:
         """Returns `identity_key` without the task's settings that only `predict` reads, or its vision model's name.

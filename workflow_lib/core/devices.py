@@ -1,4 +1,4 @@
-"""Copies values from the host to a device without making the host wait. Importing this module imports torch."""
+"""Copies values to a device, and seeds it, without making the host wait. Importing this module imports torch."""
 
 import torch
 from numpy.typing import ArrayLike
@@ -14,3 +14,13 @@ def copy_to_device(values: ArrayLike | Tensor, device: torch.device | str, dtype
     if tensor.is_cpu and torch.device(device).type == "cuda":
         tensor = tensor.pin_memory()
     return tensor.to(device, non_blocking=tensor.is_cpu)
+
+
+def seed_generators(seed: int, device: torch.device) -> None:
+    """Seeds the random generators of the CPU and of `device`.
+
+    `torch.manual_seed` also keeps a stack trace for every backend that is not in use, and so stats dozens of files.
+    """
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)

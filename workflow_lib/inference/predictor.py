@@ -4,6 +4,7 @@ A split's samples are stored in chunks. A record, one entry of the raw data, may
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import lru_cache
 from itertools import cycle, groupby, islice
@@ -19,6 +20,7 @@ from workflow_lib.batching.placement import split_microbatches
 from workflow_lib.batching.settings import BatchingSettings
 from workflow_lib.core.records import Record
 from workflow_lib.inference.device_map import get_weight_budgets, load_for_inference
+from workflow_lib.kernels.attention.sdpa import disable_cudnn_attention
 from workflow_lib.models.autocast import autocast
 from workflow_lib.models.collator import SequenceCollator
 from workflow_lib.models.packing import enable_packing
@@ -63,11 +65,12 @@ class Predictor:
         self._collator = SequenceCollator(self._batching.packed, pad_id)
         self._device = device
         self._dtype = DTYPES[resolve_precision(precision, device)]
+        disable_cudnn_attention()
         if self._batching.packed:
             enable_packing(model.net)
         load_for_inference(model.net, self._dtype, get_weight_budgets(device, host_bytes))
 
-    def autocast(self) -> torch.autocast:
+    def autocast(self) -> AbstractContextManager[Any]:
         """Returns the context in which the model must run."""
         return autocast(self._device, self._dtype)
 

@@ -89,13 +89,20 @@ def _watch_nodes(attempt: Attempt, execution: ExecutionConfig, progress: Trainin
 
 
 def run_attempt(
-    store: RunStore, execution: ExecutionConfig, name: str, *, trial: bool = False, launcher: Launcher = launch_nodes
+    store: RunStore,
+    execution: ExecutionConfig,
+    name: str,
+    *,
+    trial: bool = False,
+    profile: bool = False,
+    launcher: Launcher = launch_nodes,
 ) -> tuple[Attempt, AttemptOutcome]:
     """Resumes or starts the training, and returns the attempt and its outcome. A failure is an outcome, not an error.
 
     It first clears half-written files, and the checkpoints after the one that it resumes from. A trial has its own
     attempts, and leaves the training's files alone. Raises if another process is training. `name` labels the progress.
     `execution` says how and where this attempt runs, such as on how many nodes, and may differ between attempts.
+    `profile` makes a trial run a step under torch's profiler.
     """
     owner = ProcessIdentity.for_current_process(execution.slurm_job)
     attempt = Attempt.acquire(store.trials_dir if trial else store.attempts_dir, owner)
@@ -105,7 +112,7 @@ def run_attempt(
             if not trial:
                 remove_partials(store.root)
                 first = store.roll_back_to_resumable()
-            launch_spec = _write_launch_spec(store, attempt, execution, first, trial)
+            launch_spec = _write_launch_spec(store, attempt, execution, first, trial, profile)
             with TrainingProgress(name, first, store.spec.steps) as progress:
                 kind, message = launcher(attempt, launch_spec, progress)
         except (ShardlineError, OSError) as error:
@@ -120,12 +127,14 @@ def run_attempt(
 
 
 def _write_launch_spec(
-    store: RunStore, attempt: Attempt, execution: ExecutionConfig, resume_step: int, trial: bool
+    store: RunStore, attempt: Attempt, execution: ExecutionConfig, resume_step: int, trial: bool, profile: bool
 ) -> LaunchSpec:
     """Writes the launch spec for the nodes, verifies the GPUs and the inputs, and logs what is about to run."""
     seconds_left = slurm.job_seconds_left(execution.slurm_job) if execution.slurm_job else None
     root, deadline = store.root.absolute(), None if seconds_left is None else time.time() + seconds_left
-    launch_spec = LaunchSpec(store=root, placement=execution, resume_step=resume_step, deadline=deadline, trial=trial)
+    launch_spec = LaunchSpec(
+        store=root, placement=execution, resume_step=resume_step, deadline=deadline, trial=trial, profile=profile
+    )
     launch_spec.write(attempt.launch_spec_path)
     if execution.given_gpus and execution.parallel.device != "cpu":
         _check_gpus(attempt, execution)  # first, since hashing a large model's files takes many minutes

@@ -3,20 +3,17 @@
 A packed row holds the tokens of several samples end to end, with no padding.
 """
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, PreTrainedModel
 
 from workflow_lib.kernels.attention import varlen_attention
-from workflow_lib.kernels.attention.blockwise import attend_in_blocks, attend_with_cap_or_sinks
 from workflow_lib.kernels.attention.packed_row import PackedRow
-from workflow_lib.kernels.softmax import scaled_softmax
-from workflow_lib.models.dropout import dropout as fast_dropout
+from workflow_lib.models.grouped_attention import AttentionOptions, attend_by_group
+from workflow_lib.models.opaque_attention import attend_opaquely
 
 
 def packed_attention(
@@ -52,28 +49,18 @@ def packed_attention(
     window = window if window and window < k_row.max_length else None
     if query_scale is not None:
         query = (query * query_scale[:, None]).to(query.dtype)
-    has_cap_or_sinks = bool(softcap) or s_aux is not None
-    if not (eager or dropout or position_bias is not None or has_cap_or_sinks):
-        return varlen_attention(query, key, value, q_row, k_row, causal, scaling, window), None
-    # torch has no fused CPU kernel with dropout, so eager attention loses nothing there.
-    attend = _eager_attention if eager or (dropout and query.device.type == "cpu") else _sdpa_attention
-    scale, outputs = scaling or query.shape[-1] ** -0.5, []
+    has_extra_inputs = position_bias is not None or s_aux is not None
+    if query.device == varlen_attention.fused_device and not (eager or softcap or has_extra_inputs):
+        return varlen_attention(query, key, value, q_row, k_row, causal, scaling, window, dropout), None
+    options = AttentionOptions(causal, scaling or query.shape[-1] ** -0.5, dropout, window, softcap, eager)
+    if not torch.compiler.is_compiling():
+        return attend_by_group(query, key, value, q_row, k_row, options, position_bias, s_aux), None
+    if has_extra_inputs or q_row is not k_row:
+        return _attend_between_graphs(query, key, value, q_row, k_row, options, position_bias, s_aux), None
+    return attend_opaquely(query, key, value, q_row, options), None
 
-    def attend_block(qkv: Sequence[Tensor], mask: Tensor) -> Tensor:
-        if has_cap_or_sinks:
-            return attend_with_cap_or_sinks(qkv, mask, scale, softcap, s_aux, dropout)
-        return attend(qkv, mask, None, False, scale, dropout)
 
-    padded = zip(q_row.pad_groups(query), k_row.pad_groups(key), k_row.pad_groups(value), strict=True)
-    for group, qkv in zip(k_row.groups, padded, strict=True):
-        mask = None if causal else group.attn_mask  # padding comes last, so causal attention never reaches it
-        length = group.max_length
-        if has_cap_or_sinks or (window and window < length):
-            outputs.append(attend_in_blocks(attend_block, qkv, mask, causal, window))
-        else:
-            bias = position_bias[..., :length, :length] if position_bias is not None and q_row is k_row else None
-            outputs.append(attend(qkv, mask, bias, causal, scale, dropout))
-    return q_row.unpad_groups(outputs), None
+_attend_between_graphs = torch.compiler.disable(attend_by_group)
 
 
 def use_packed_attention(model: PreTrainedModel, eager: bool = False) -> None:
@@ -101,6 +88,7 @@ def _limit_position_bias(module: Any, args: Any, kwargs: dict[str, Any]) -> None
         kwargs["position_bias"] = module.compute_bias(length, length) if has_bias else torch.zeros(())
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _apply_chunks_and_temperature(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
     """Makes Llama 4's attention chunks and its scale of the queries count from each sample's start, not the row's."""
     config, row = module.config, kwargs["packed_row"]
@@ -108,25 +96,3 @@ def _apply_chunks_and_temperature(module: Any, args: Any, kwargs: dict[str, Any]
         kwargs["query_scale"] = torch.log1p((row.positions + 1) // config.floor_scale) * config.attn_scale + 1
     if config.layer_types[module.layer_idx] == "chunked_attention":
         kwargs["packed_row"] = row.split_samples(config.attention_chunk_size)
-
-
-def _sdpa_attention(
-    qkv: Sequence[Tensor], mask: Tensor | None, bias: Tensor | None, causal: bool, scale: float, dropout: float
-) -> Tensor:
-    query, key, value = qkv
-    if bias is not None:
-        mask = torch.ones_like(bias[0, 0], dtype=torch.bool).tril() if causal else mask
-        mask = bias if mask is None else torch.where(mask, bias, -torch.inf)
-    is_causal, is_gqa = causal and mask is None, query.shape[1] != key.shape[1]
-    return scaled_dot_product_attention(query, key, value, mask, dropout, is_causal, scale=scale, enable_gqa=is_gqa)
-
-
-def _eager_attention(
-    qkv: Sequence[Tensor], mask: Tensor | None, bias: Tensor | None, causal: bool, scale: float, dropout: float
-) -> Tensor:
-    query, key, value = qkv
-    if (repeats := query.shape[1] // key.shape[1]) > 1:
-        key, value = (states.repeat_interleave(repeats, dim=1) for states in (key, value))
-    scores = query @ key.mT
-    attn_probs = scaled_softmax(scores if bias is None else scores.add(bias, alpha=1 / scale), scale, mask, causal)
-    return fast_dropout(attn_probs, dropout) @ value

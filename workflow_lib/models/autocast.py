@@ -1,5 +1,8 @@
 """Prepares a model's frozen weights for computing under torch's autocast, or in fp32."""
 
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -23,6 +26,6 @@ def upcast_frozen_weights(model: nn.Module, compute_dtype: torch.dtype) -> None:
             module.register_forward_hook(lambda module, args, output: output.float())
 
 
-def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
     """Returns the context that computes in `dtype`, which does nothing for fp32."""
-    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
+    return nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype)

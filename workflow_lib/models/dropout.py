@@ -15,12 +15,22 @@ def dropout(states: Tensor, probability: float) -> Tensor:
     The bits come from a generator that is seeded from torch's, so seeding and activation checkpointing work as usual.
     """
     threshold = round(probability * _NUM_LEVELS)
-    if states.device.type != "cpu" or isinstance(states, FakeTensor) or not 0 < threshold < _NUM_LEVELS:
+    is_rehearsal = not torch.compiler.is_compiling() and isinstance(states, FakeTensor)
+    if not states.is_cpu or is_rehearsal or not 0 < threshold < _NUM_LEVELS:
         return functional.dropout(states, probability)
-    bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(-(-states.numel() // 4))
-    keep = bits.view(np.uint16)[: states.numel()] >= threshold
-    mask = np.multiply(keep, _NUM_LEVELS / (_NUM_LEVELS - threshold), dtype=np.float32)
-    return states * torch.from_numpy(mask).view(states.shape).to(states.dtype)
+    draw = _draw_mask_in_graph if torch.compiler.is_compiling() else _draw_mask
+    keep = draw(torch.randint(2**62, ()), states.numel(), threshold).view(states.shape)
+    return states * (keep.to(states.dtype) * (_NUM_LEVELS / (_NUM_LEVELS - threshold)))
+
+
+def _draw_mask(seed: Tensor, size: int, threshold: int) -> Tensor:
+    """Returns 1 for each element that is kept, as uint8, which torch converts far faster than it does booleans."""
+    bits = np.random.SFC64(int(seed)).random_raw(-(-size // 4))
+    return torch.from_numpy((bits.view(np.uint16)[:size] >= threshold).view(np.uint8))
+
+
+_draw_mask_in_graph = torch.library.custom_op("shardline::dropout_mask", _draw_mask, mutates_args=())
+_draw_mask_in_graph.register_fake(lambda seed, size, threshold: seed.new_empty(size, dtype=torch.uint8))
 
 
 class Dropout(nn.Dropout):

@@ -53,12 +53,13 @@ def get_backbone_parameters(model: Any) -> set[nn.Parameter]:
     return set(model.base_model.parameters()) - set(towers.parameters()) | set(vision)
 
 
-def find_layer_list(model: nn.Module) -> tuple[str, nn.ModuleList]:
+def find_layer_list(
+    model: nn.Module, config_key: str = "parallel.engine", fix: str = "Use `engine: ddp`"
+) -> tuple[str, nn.ModuleList]:
     """Returns the name and the list of the model's layers, taken to be the `ModuleList` with the most parameters."""
     lists = [(name, child) for name, child in get_language_modules(model).items() if isinstance(child, nn.ModuleList)]
     if not lists:
-        name = type(model).__name__
-        raise ShardlineError(f"parallel.engine: {name} has no list of layers to split. Use `engine: ddp`.")
+        raise ShardlineError(f"{config_key}: {type(model).__name__} has no list of layers. {fix}.")
     return max(lists, key=lambda item: sum(weight.numel() for weight in item[1].parameters()))
 
 

@@ -55,7 +55,10 @@ def build_model_inputs(model: PreTrainedModel, batch: Batch) -> dict[str, Any]:
     if "lengths" not in batch:
         return inputs
     device = batch["input_ids"].device
-    inputs["packed_row"] = row = PackedRow(batch["lengths"], device)
+    lengths, max_length = list(batch["lengths"]), batch.get("max_length")
+    if max_length:  # the row is padded to a fixed size, and attention takes that padding for further samples
+        lengths += [min(rest, max_length) for rest in range(batch["input_ids"].shape[1] - sum(lengths), 0, -max_length)]
+    inputs["packed_row"] = row = PackedRow(lengths, device, max_length=max_length)
     if "decoder_lengths" in batch:
         return inputs | {"decoder_row": PackedRow(batch["decoder_lengths"], device, group_like=row)}
     return inputs | {"position_ids": batch["position_ids"] + get_position_offset(model)}

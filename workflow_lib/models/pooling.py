@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from workflow_lib.batching.generator import Batch
+from workflow_lib.core.devices import copy_to_device
 
 
 @contextmanager
@@ -28,12 +29,11 @@ def pool_first_tokens(model: PreTrainedModel, batch: Batch) -> Iterator[None]:
 
     def pool(states: Tensor) -> Tensor:
         if getattr(model.config, "classifier_pooling", None) != "mean":
-            return states[0, torch.as_tensor(lengths.cumsum() - lengths, device=states.device)][:, None]
-        owners = torch.as_tensor(np.arange(len(lengths)).repeat(lengths), device=states.device)
-        sums = states.new_zeros(len(lengths), states.shape[-1], dtype=torch.float32).index_add(
-            0, owners, states[0].float()
-        )
-        return (sums / sums.new_tensor(lengths)[:, None]).to(states.dtype)[:, None]
+            return states[0, copy_to_device(lengths.cumsum() - lengths, states.device)][:, None]
+        owners = copy_to_device(np.arange(len(lengths)).repeat(lengths), states.device)
+        sums = states.new_zeros(len(lengths), states.shape[-1], dtype=torch.float32)
+        sums = sums.index_add(0, owners, states[0, : len(owners)].float())  # the row may end in padding
+        return (sums / copy_to_device(lengths, states.device)[:, None]).to(states.dtype)[:, None]
 
     def replace_states(module: Any, args: Any, outputs: Any) -> None:
         outputs["last_hidden_state"] = pool(outputs[0])

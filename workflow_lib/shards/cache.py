@@ -150,6 +150,13 @@ def sample_key(split: str, record: int, window: int) -> str:
     return f"{split}/{format_record_key(record)}#{window}" if window else f"{split}/{format_record_key(record)}"
 
 
+def parse_sample_key(key: str) -> tuple[str, int, int]:
+    """Returns the split, the record and the window that `sample_key` made a key from."""
+    split, _, name = key.rpartition("/")
+    record, _, window = name.partition("#")
+    return split, int(record), int(window or 0)
+
+
 @dataclass(slots=True)  # a frozen one takes three times as long to make
 class Sample:
     """Holds one sample's values, by field, and the manifest of the cache that it is from."""

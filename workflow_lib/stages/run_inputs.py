@@ -14,6 +14,7 @@ MAX_LISTED_FILES = 3
 """The most files that a phrase of `describe_changes` names. The rest are only counted."""
 _EXECUTION_SETTINGS: dict[str, Any] = {
     **dict.fromkeys(("parallel", "checkpoint", "staging", "watchdog", "resources"), True),
+    "training": {"compile"},
     "batching": {"micro_batch_size", "micro_batch_tokens", "micro_batch_padding", "workers"},
 }
 """The settings that say how a run is executed, and make no result stale, in the form of pydantic's `exclude`."""
@@ -86,5 +87,7 @@ def _representative_jobs(snapshot: ConfigSnapshot, run: str) -> Iterator[Job]:
     """Yields one job for each stage and dataset, since all splits and parts of a dataset run the same code."""
     datasets = snapshot.config.runs[run].data.all_datasets
     jobs = [*(job for name in datasets for job in iter_dataset_jobs(snapshot, name)), *iter_run_jobs(snapshot, run)]
-    chosen = {(stage, wildcards.get("dataset")): wildcards for stage, wildcards in jobs if stage != "trial"}
+    chosen = {
+        (stage, wildcards.get("dataset")): wildcards for stage, wildcards in jobs if stage not in ("trial", "profile")
+    }
     return (JOB_CLASSES[stage].from_snapshot(snapshot, **wildcards) for (stage, _), wildcards in chosen.items())

@@ -1,4 +1,4 @@
-"""The `train` stage, which trains a planned run and publishes its model, and the `trial` stage, which tries it out.
+"""The `train` stage, which trains a planned run and publishes its model, and the stages that try it out.
 
 The store is the folder that holds one training's inputs and results. An attempt is one launch of its ranks.
 """
@@ -16,7 +16,7 @@ from workflow_lib.core.files import atomic_write_text, copy_file, remove_partial
 from workflow_lib.core.processes import host_name
 from workflow_lib.launch.supervisor import Launcher, launch_nodes, run_attempt
 from workflow_lib.stages.jobs.base import JobContext
-from workflow_lib.stages.jobs.runs import TrainJob, TrialJob
+from workflow_lib.stages.jobs.runs import ProfileJob, TrainJob, TrialJob
 from workflow_lib.training.attempts import Attempt, ExecutionConfig
 from workflow_lib.training.publishing import publish_model
 from workflow_lib.training.steplog import read_step_log
@@ -67,17 +67,28 @@ def _copy_validation_log(store: RunStore, target: Path) -> None:
 
 def trial(job: TrialJob, context: JobContext) -> None:
     """Launches a short trial of the run, and writes the measured memory and speed to the run's trial.json."""
+    copy_file(_run_trial(job, context).trial_report_path, context.layout.run(job.run).trial_report)
+
+
+def profile(job: ProfileJob, context: JobContext) -> None:
+    """Launches a trial that also profiles a step, and writes its report and the trace to the run's folder."""
+    attempt, run = _run_trial(job, context), context.layout.run(job.run)
+    copy_file(attempt.trial_report_path, run.profile_report)
+    copy_file(attempt.trace_path, run.trace)
+
+
+def _run_trial(job: TrialJob, context: JobContext) -> Attempt:
     store = RunStore.for_run(context.layout, job.run)
     if not store.spec.steps:
         raise ShardlineError(f"The run '{job.run}' has `max_steps: 0`, so a trial has no step to run.")
-    attempt = _run_attempt(job, context, store, launch_nodes)
-    copy_file(attempt.trial_report_path, context.layout.run(job.run).trial_report)
+    return _run_attempt(job, context, store, launch_nodes)
 
 
 def _run_attempt(job: TrainJob, context: JobContext, store: RunStore, launcher: Launcher) -> Attempt:
     """Launches the ranks once, and raises unless they finish."""
     execution = _build_execution_config(job, context, store)
-    attempt, outcome = run_attempt(store, execution, job.run, trial=isinstance(job, TrialJob), launcher=launcher)
+    is_trial, profiles = isinstance(job, TrialJob), isinstance(job, ProfileJob)
+    attempt, outcome = run_attempt(store, execution, job.run, trial=is_trial, profile=profiles, launcher=launcher)
     if outcome.kind != "finished":
         advice = "Run the same command to go on. " if outcome.kind != "failed" and not context.on_cluster else ""
         raise ShardlineError(f"{outcome.message}\n{advice}This attempt's logs are in {attempt.root}.")
@@ -88,7 +99,8 @@ def _run_attempt(job: TrainJob, context: JobContext, store: RunStore, launcher: 
 def _build_execution_config(job: TrainJob, context: JobContext, store: RunStore) -> ExecutionConfig:
     """Adapts the run's settings to this machine, and to a model that cannot train on packed sequences."""
     settings, parallel = job.settings, job.settings.parallel
-    allocation = job.cluster.gpu_allocation(settings.resources, parallel)
+    request = MemoryRequest.read_if_checked(context.layout.run(job.run).model_check_marker)
+    allocation = job.cluster.gpu_allocation(settings.resources, parallel, request)
     if parallel.nodes > 1 and not context.on_cluster:
         log.warning("parallel.nodes is %d, but outside SLURM there is one. The steps are the same.", parallel.nodes)
         parallel = parallel.for_single_node()
@@ -101,6 +113,8 @@ def _build_execution_config(job: TrainJob, context: JobContext, store: RunStore)
         staging=settings.staging,
         checkpoint=settings.checkpoint,
         watchdog=settings.watchdog,
+        compile=settings.training.compile,
+        memory_bytes=1e9 * allocation.memory_gb if context.on_cluster else None,
         plugins=job.plugins,
         sensitive=job.sensitive_datasets,
         cpus=allocation.cpus if context.on_cluster else context.num_cpus,

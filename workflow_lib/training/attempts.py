@@ -21,7 +21,7 @@ from workflow_lib.core.processes import ProcessIdentity
 from workflow_lib.core.settings import FrozenModel, VersionedModel
 from workflow_lib.staging.settings import StagingSettings
 from workflow_lib.training.engines.base import AnyParallelSettings
-from workflow_lib.training.settings import CheckpointSettings, WatchdogSettings
+from workflow_lib.training.settings import CheckpointSettings, CompileChoice, WatchdogSettings
 
 OutcomeKind = Literal["finished", "stopped", "failed", "stalled", "died"]
 """Says how an attempt ended: with a model, saved for later, by an error, by the watchdog, or by a killed process."""
@@ -46,6 +46,10 @@ class ExecutionConfig(FrozenModel):
 
     The node's ranks divide them equally as their torch threads.
     """
+    compile: CompileChoice = False
+    """The run's `training.compile`."""
+    memory_bytes: float | None = None
+    """The host memory that SLURM gave the job on each node, or None outside SLURM."""
     sensitive: list[str] = Field(default_factory=list)
     """The names of the project's datasets that are marked as sensitive, whether or not this run reads them.
 
@@ -78,6 +82,8 @@ class LaunchSpec(VersionedModel):
     """When the job's time runs out, in seconds since the epoch, or None if it has no time limit."""
     trial: bool = False
     """Whether to measure a few steps (`shardline trial`) instead of training."""
+    profile: bool = False
+    """Whether the trial also runs a step under torch's profiler."""
 
 
 class AttemptOutcome(VersionedModel):
@@ -96,6 +102,20 @@ class AttemptOutcome(VersionedModel):
 
     It equals `first_checkpoint` if the attempt saved no such checkpoint.
     """
+
+
+class StepProfile(FrozenModel):
+    """Says where the time of a profiled step went on rank 0's device. All times are seconds for one step."""
+
+    step: int
+    """The number of the step, whose cost is the median of those that the trial timed."""
+    seconds: float
+    phases: dict[str, float]
+    """The time in the forward passes, the backward passes and the update."""
+    kinds: dict[str, float]
+    """The time in each kind of operation, such as matrix products, and the time in none."""
+    operators: dict[str, float]
+    """The time of the costliest operators, or on a GPU, kernels."""
 
 
 class TrialReport(VersionedModel):
@@ -121,6 +141,12 @@ class TrialReport(VersionedModel):
     """How long it took to load that checkpoint again."""
     projected_hours: float
     """The estimated time of all the training's steps, without start-up, validation and saves."""
+    tokens_per_second: float | None = None
+    """The speed of the ordinary steps on all ranks together, without padding and without loading data."""
+    mfu: float | None = None
+    """The model FLOPs utilisation of those steps, from 0 to 1."""
+    profile: StepProfile | None = None
+    """What `--profile` found."""
 
 
 class Attempt:
@@ -147,6 +173,8 @@ class Attempt:
         """Creating this file makes the ranks save and stop after the current step."""
         self.trial_report_path = root / "trial.json"
         """Holds the `TrialReport`, and exists only after a trial that passed."""
+        self.trace_path = root / "trace.json.gz"
+        """Holds the trace of torch's profiler, and exists only after a trial with `--profile`."""
 
     @property
     def number(self) -> int:

@@ -30,36 +30,37 @@ class CheckpointTimer:
     deadline: float | None
     """When the job's time runs out, as a reading of `clock`, or None if it has no time limit."""
     save_seconds: float | None
-    """How long the last save took, or None before the training's first."""
+    """How long the last save took to commit, or None before the training's first. The caller sets it."""
     validation_seconds: float = 0.0
     """How long this attempt's last validation took, or 0 before its first. The caller sets it after each validation."""
     clock: Callable[[], float] = time.time
 
     def __post_init__(self) -> None:
         self._last_save = self.clock()
+        self._has_started_save = False
         self._step_seconds = deque([0.0], maxlen=20)
 
     @property
     def margin_seconds(self) -> float:
-        """Returns how long before the deadline training must stop, to have time for another step, validation and save.
+        """Returns how long before the deadline training must be told to stop, to have time for a last save.
 
-        That is twice the sum of the last save and the slowest recent step, plus the last validation and
-        `SHUTDOWN_SECONDS`. What has not been measured counts as 0, so an attempt's first validation may overrun the
-        deadline.
+        The ranks learn of a stop a step late, and may have a save under way. So the margin is three times the last
+        save, four times the slowest recent step, the last validation, and `SHUTDOWN_SECONDS`. What has not been
+        measured counts as 0, so an attempt's first validation may overrun the deadline.
         """
-        return 2 * ((self.save_seconds or 0) + max(self._step_seconds)) + self.validation_seconds + SHUTDOWN_SECONDS
+        return 3 * (self.save_seconds or 0) + 4 * max(self._step_seconds) + self.validation_seconds + SHUTDOWN_SECONDS
 
     def record_step(self, seconds: float) -> None:
         """Notes how long a step took."""
         self._step_seconds.append(seconds)
 
-    def record_save(self, seconds: float) -> None:
-        """Notes how long a save took, and restarts the interval."""
-        self._last_save, self.save_seconds = self.clock(), seconds
+    def start_save(self) -> None:
+        """Restarts the interval."""
+        self._last_save, self._has_started_save = self.clock(), True
 
     def is_save_due(self) -> bool:
         """Returns whether the interval has passed. Under a deadline the first save is due at once, to measure it."""
-        unmeasured = self.deadline is not None and self.save_seconds is None
+        unmeasured = self.deadline is not None and self.save_seconds is None and not self._has_started_save
         return unmeasured or self.clock() - self._last_save >= 60 * (self.every_minutes or math.inf)
 
     def is_deadline_near(self) -> bool:

@@ -1,9 +1,8 @@
-"""Writes and reads the checkpoint format that all engines share: torch's distributed checkpoint, by parameter name."""
+"""Reads the checkpoint format that all engines share: torch's distributed checkpoint, by parameter name."""
 
 import pickle
-import shutil
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -13,14 +12,12 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.api import CheckpointException
 
-from workflow_lib.core.digests import digest_file
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.core.files import fsync_path, list_dir, make_partial_path
-from workflow_lib.models.settings import PROVENANCE_FILE
 from workflow_lib.models.weight_sources import Rows, WeightSource
-from workflow_lib.training.distributed import DistributedContext
 from workflow_lib.training.engines.interface import StateDict
-from workflow_lib.training.provenance import Provenance
+
+# It would be given for each save and load of a single process, and in a thread, where it cannot be caught.
+warnings.filterwarnings("ignore", message="torch.distributed is (disabled|unavailable)")
 
 _METADATA_GLOBALS: dict[str, tuple[str, ...]] = {
     "torch": ("Size",),
@@ -34,28 +31,6 @@ _METADATA_GLOBALS: dict[str, tuple[str, ...]] = {
     "pathlib._local": ("PosixPath",),
 }
 """What a `.metadata` pickle may name. `BytesStorageMetadata` is left out, since torch would unpickle its entry."""
-
-
-def write_checkpoint(
-    folder: Path, state: StateDict, world: DistributedContext, build_provenance: Callable[[dict[str, str]], Provenance]
-) -> None:
-    """Saves a checkpoint, which appears complete or not at all. Every rank must call this function.
-
-    Each rank writes and hashes its own files. Rank 0 gives the digests to `build_provenance`, and renames the folder.
-    """
-    unfinished = world.broadcast(make_partial_path(folder))
-    with _remove_on_failure(unfinished):
-        with _translate_checkpoint_errors(f"Saving {folder}"):
-            dcp.save(state, checkpoint_id=unfinished, process_group=world.gloo_group, no_dist=world.gloo_group is None)
-        written = [path for path in list_dir(unfinished) if _writer_rank(path) == world.rank]
-        digests_by_rank = world.gather({path.name: digest_file(path) for path in written})
-        if world.is_main_process:
-            digests = {name: digest for part in digests_by_rank for name, digest in part.items()}
-            build_provenance(digests).write(unfinished / PROVENANCE_FILE)
-            fsync_path(unfinished)
-            unfinished.rename(folder)
-            fsync_path(folder.parent)
-    world.barrier()
 
 
 class CheckpointReader(dcp.FileSystemReader):
@@ -93,7 +68,7 @@ class CheckpointReader(dcp.FileSystemReader):
     def __call__(self, tensors: StateDict) -> None:
         if tensors:
             self.read_metadata()  # torch would swallow a refusal, and look for another index
-            with _translate_checkpoint_errors(f"Loading {self.path}"):
+            with translate_checkpoint_errors(f"Loading {self.path}"):
                 dcp.load(tensors, storage_reader=self, no_dist=True)
 
 
@@ -108,28 +83,11 @@ class _MetadataUnpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-def _writer_rank(path: Path) -> int:
-    """Returns the rank that wrote a file. Data files are named `__<rank>_<n>.distcp`, and rank 0 writes the rest."""
-    return int(path.name.split("_")[2]) if path.suffix == ".distcp" else 0
-
-
 @contextmanager
-def _remove_on_failure(folder: Path) -> Iterator[None]:
-    """Removes a half-written folder, so that a full disk has room for the error's log."""
-    try:
-        yield
-    except (ShardlineError, OSError):
-        shutil.rmtree(folder, ignore_errors=True)
-        raise
-
-
-@contextmanager
-def _translate_checkpoint_errors(action: str) -> Iterator[None]:
+def translate_checkpoint_errors(action: str) -> Iterator[None]:
     """Turns torch's CheckpointException into a ShardlineError that names the action and the first cause."""
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message="torch.distributed is (disabled|unavailable)")
-            yield
+        yield
     except CheckpointException as error:
         cause, _ = next(iter(error.failures.values()))
         # torch.save reports a failed write as a position mismatch, with the system's error behind it.

@@ -1,7 +1,9 @@
-"""Chooses a rank's device and precision, joins the process group, and sends small Python objects between ranks."""
+"""Chooses a rank's device and precision, joins the process group, and sends values between ranks."""
 
 import os
 import re
+import resource
+import sys
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Literal, Self, TypeVar
@@ -81,19 +83,28 @@ def get_device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
 
 
+def get_peak_memory(device: torch.device) -> int:
+    """Returns the most bytes that torch has reserved on a GPU so far, or else that this process has had resident."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
 @dataclass(frozen=True)
 class DistributedContext:
-    """Holds this process's device and rank, and offers collectives on Python objects. The default is a single rank."""
+    """Holds this process's device and rank, and offers collectives. The default is a single rank."""
 
     device: torch.device
     rank: int = 0
     world_size: int = 1
     local_rank: int = 0
     gloo_group: dist.ProcessGroup | None = None
-    """The group of all ranks that this class's collectives use, or None where torch.distributed is not initialised.
+    """The group of all ranks for collectives on Python objects, or None where torch.distributed is not initialised.
 
-    It is always gloo, so that the collectives neither wait for a GPU nor use its memory.
+    It is always gloo, so that these collectives neither wait for a GPU nor use its memory.
     """
+    checkpoint_group: dist.ProcessGroup | None = None
+    """Another such group, for saving. A thread's collectives would get mixed up with the loop's in the same group."""
 
     @classmethod
     def from_torchrun_env(cls, device_type: str, timeout: timedelta) -> Self:
@@ -103,13 +114,18 @@ class DistributedContext:
         if device_type == "cuda":
             torch.cuda.set_device(device)
         dist.init_process_group("cpu:gloo,cuda:nccl" if device_type == "cuda" else "gloo", timeout=timeout)
-        gloo_group = dist.new_group(backend="gloo", timeout=timeout)
-        return cls(device, dist.get_rank(), dist.get_world_size(), local_rank, gloo_group)
+        gloo_group, checkpoint_group = (dist.new_group(backend="gloo", timeout=timeout) for _ in range(2))
+        return cls(device, dist.get_rank(), dist.get_world_size(), local_rank, gloo_group, checkpoint_group)
 
     @property
     def is_main_process(self) -> bool:
         """Returns whether this is rank 0."""
         return self.rank == 0
+
+    def all_reduce_(self, tensor: torch.Tensor) -> None:
+        """Sums a tensor on this rank's device over all ranks, in place. A GPU's host does not wait for the result."""
+        if self.world_size > 1:
+            dist.all_reduce(tensor)
 
     def gather(self, value: T) -> list[T]:
         """Returns every rank's value on rank 0, and an empty list on the other ranks."""

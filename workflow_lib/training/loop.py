@@ -5,16 +5,17 @@ The store is the training's folder.
 """
 
 import threading
-from contextlib import closing
+import time
+from contextlib import closing, nullcontext
 from pathlib import Path
 
 from workflow_lib.training.attempts import Attempt, AttemptResult, LaunchSpec
-from workflow_lib.training.coordinator import Coordinator, StepDecision
+from workflow_lib.training.coordinator import Coordinator, StepDecision, StepSchedule
 from workflow_lib.training.distributed import DistributedContext
 from workflow_lib.training.export import export_model
-from workflow_lib.training.metrics_logger import RankStepReport
 from workflow_lib.training.phase_tracker import PhaseTracker
 from workflow_lib.training.schedule import compute_lr
+from workflow_lib.training.step_reports import StepReporter
 from workflow_lib.training.trainer import Trainer
 from workflow_lib.training.trial import run_trial
 from workflow_lib.training.validation import run_validation
@@ -35,12 +36,13 @@ def run_rank(
     """
     trainer = Trainer(attempt, launch_spec, world, phase_tracker, staged_dir)
     if launch_spec.trial:
-        return run_trial(trainer, attempt)
+        return run_trial(trainer, attempt, launch_spec.profile)
     store, last = trainer.store, launch_spec.resume_step
     if not store.is_final_step(last):
         trainer.setup()
-        coordinator = Coordinator(store, attempt, launch_spec) if world.is_main_process else None
-        last, stop_reason = train(trainer, coordinator, sigterm_event)
+        coordinator = Coordinator(store, attempt, launch_spec, trainer.peak_flops) if world.is_main_process else None
+        with closing(coordinator) if coordinator else nullcontext(), trainer.finishing_saves():
+            last, stop_reason = train(trainer, StepSchedule(store, launch_spec), coordinator, sigterm_event)
         if stop_reason:
             return "stopped", f"Saved step {last:,} of {store.spec.steps:,} and stopped, because {stop_reason}."
         trainer.release_model()
@@ -54,36 +56,62 @@ def run_rank(
     return "finished", summary + (f" The model is from step {exported:,}, the best." if exported != last else "")
 
 
-def train(trainer: Trainer, coordinator: Coordinator | None, sigterm_event: threading.Event) -> tuple[int, str | None]:
-    """Trains, validates and saves until rank 0 decides to stop. `coordinator` is None on the other ranks.
+def train(
+    trainer: Trainer, schedule: StepSchedule, coordinator: Coordinator | None, sigterm_event: threading.Event
+) -> tuple[int, str | None]:
+    """Trains until rank 0 decides to stop. `coordinator` is None on the other ranks.
 
-    Returns the last step, which is saved, and the reason for stopping if training is unfinished.
+    The host reads a step's report only after it has queued the next step, except before a pause. Returns the last step,
+    which is saved, and the reason for stopping if training is unfinished.
     """
-    store, world, phases = trainer.store, trainer.world, trainer.phase_tracker
-    spec, monitor, epoch_ends = store.spec, store.monitor, store.plan.epoch_ends.tolist()
+    spec, phases, reporter = trainer.store.spec, trainer.phase_tracker, StepReporter(trainer.store, trainer.world)
     phases.enter("data", trainer.batches.state_dict()["step"] + 1)
     with closing(iter(trainer.batches)) as steps:
         for step in steps:
             number, lr = step.number, compute_lr(spec.training, step.number, spec.steps)
-            sums, grad_norm = trainer.train_step(step, lr)
+            result = trainer.train_step(step, lr)
 
             phases.enter("sync")
-            times, stop = phases.pop_phase_seconds(), sigterm_event.is_set()
-            reports = world.gather(RankStepReport(trainer.reports_metrics, step.keys, step.tokens, sums, times, stop))
+            wants_pause = sigterm_event.is_set() or bool(coordinator and coordinator.wants_pause)
+            reporter.send(step, lr, result, trainer.collect_stats(step, wants_pause))
+            reports = reporter.receive(with_newest=False)
+            pauses = schedule.pauses_after(number) or any(report.ranks["wants_pause"].any() for report in reports)
+            reports += reporter.receive(with_newest=pauses)
+            # The error about a loss that is not finite names the newest checkpoint, which may still be on its way.
+            trainer.check_save(wait=not all(report.is_finite for report in reports))
             if coordinator:
-                coordinator.on_step_end(step, lr, grad_norm, reports)
-            if monitor and monitor.should_validate(number, spec.steps, epoch_ends):
-                scores = run_validation(trainer, monitor)
-                if coordinator:
-                    coordinator.on_validation_end(number, monitor.data_digest, scores)
+                for report in reports:
+                    coordinator.on_step_end(report)
 
-            decision = coordinator.decide_save_and_stop(number, reports) if coordinator else StepDecision()
-            save, resumable, final, stop_reason = world.broadcast(decision)
-            if save:
-                trainer.save_checkpoint(store.checkpoint_dir(number), number, resumable=resumable, final=final)
-                if coordinator:
-                    coordinator.on_save_end(resumable)
-            if stop_reason or final:
-                break
+            if pauses:
+                decision = pause(trainer, number, schedule, coordinator, sigterm_event)
+                if decision.is_last:
+                    break
+                reporter.restart_clock()
             phases.enter("data", number + 1)
-    return number, stop_reason
+    return number, decision.stop_reason
+
+
+def pause(
+    trainer: Trainer, step: int, schedule: StepSchedule, coordinator: Coordinator | None, sigterm_event: threading.Event
+) -> StepDecision:
+    """Validates if that is due after the step, and saves if rank 0 decides so. Returns rank 0's decision."""
+    store, world = trainer.store, trainer.world
+    if store.monitor and schedule.validates_after(step):
+        began, scores = time.perf_counter(), run_validation(trainer, store.monitor)
+        if coordinator:
+            coordinator.on_validation_end(step, store.monitor.data_digest, scores, time.perf_counter() - began)
+
+    got_sigterm = any(world.gather(sigterm_event.is_set()))
+    decision = world.broadcast(coordinator.decide_save_and_stop(step, got_sigterm) if coordinator else StepDecision())
+    if decision.save:
+        trainer.check_save(wait=True)
+        trainer.save_checkpoint(
+            store.checkpoint_dir(step),
+            step,
+            resumable=decision.resumable,
+            final=decision.final,
+            in_background=not decision.is_last,
+            on_commit=coordinator.on_save_start(decision.resumable) if coordinator else lambda: None,
+        )
+    return decision

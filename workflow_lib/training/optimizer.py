@@ -1,6 +1,6 @@
 """Holds what all engines share about AdamW: parameter groups, gradient clipping, and the keys of a checkpoint."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -98,16 +98,17 @@ def to_local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def clip_grads_(grads: Collection[Tensor], norm: float, max_norm: float | None, loss_scale: float = 1.0) -> None:
-    """Unscales and clips the gradients in place, in one multiplication. `norm` is their unscaled global norm."""
-    factor = (min(1.0, max_norm / (norm + 1e-6)) if max_norm else 1.0) / loss_scale
-    if factor != 1:
-        torch._foreach_mul_([to_local(grad) for grad in grads], factor)
+def compute_grad_scale(norm: Tensor, max_norm: float | None) -> Tensor:
+    """Returns the divisor, at least 1, that clips gradients whose global norm is `norm`."""
+    return ((norm + 1e-6) / max_norm).clamp(min=1) if max_norm else torch.ones_like(norm)
 
 
-def compute_global_norm(shards: Iterable[tuple[Tensor, int]], device: torch.device) -> float:
+def compute_global_norm(shards: Iterable[tuple[Tensor, int]], device: torch.device) -> Tensor:
     """Returns the L2 norm over all ranks. Each rank passes its shards, each with the number of ranks that hold it."""
-    squares = [torch.linalg.vector_norm(shard).to(device).square() / copies for shard, copies in shards]
+    by_copies: dict[int, list[Tensor]] = {}
+    for shard, copies in shards:
+        by_copies.setdefault(copies, []).append(shard)
+    squares = [nn.utils.get_total_norm(group).to(device).square() / copies for copies, group in by_copies.items()]
     total = torch.stack(squares).sum()
     torch.distributed.all_reduce(total)
-    return float(total.sqrt())
+    return total.sqrt()

@@ -46,6 +46,8 @@ class TrainingSegment(FrozenModel):
     """The precision that was computed in: "fp32", "bf16" or "fp16", and never "auto"."""
     kernels: tuple[str, ...] = ()
     """The names of the fused kernels that ran."""
+    compiled: bool = False
+    """Whether the layers went through torch.compile."""
     threads: int
     """The number of torch's CPU threads on each rank."""
     hardware: HardwareInfo

@@ -11,6 +11,7 @@ from workflow_lib.models.settings import LoraSettings
 Ratio = Annotated[float, Field(ge=0, le=1)]
 """A number from 0 to 1, both included."""
 AdamBeta = Annotated[float, Field(ge=0, lt=1)]
+CompileChoice = Literal["auto"] | bool
 Precision = Literal["fp32", "bf16", "fp16"]
 LrSchedule = Literal[
     "constant",
@@ -30,7 +31,7 @@ DEFAULT_WARMUP_RATIO = 0.1
 
 
 class TrainingSettings(Settings):
-    """Sets the length, optimizer and schedule of a training. Changing any field starts a new training."""
+    """Sets the length, optimizer and schedule of a training. Changing any field but `compile` starts a new one."""
 
     epochs: PositiveInt | None = None
     """The number of passes over the data, with any before `resume_from`. The default is 3 without `max_steps`."""
@@ -68,6 +69,8 @@ class TrainingSettings(Settings):
     """Gradients are clipped to this norm. `null` turns clipping off."""
     precision: Literal["auto", Precision] = "auto"
     """The precision to compute in. `auto` is bf16 on a GPU that has it, else fp32. Checkpoints are always fp32."""
+    compile: CompileChoice = "auto"
+    """Whether each layer goes through torch.compile. `auto` compiles a packed run that is long enough to repay it."""
     freeze: ModulePatterns = Field(default_factory=list)
     """Patterns of modules that are not trained."""
     lora: LoraSettings | None = None
@@ -105,6 +108,10 @@ class TrainingSettings(Settings):
         if self.min_learning_rate > self.learning_rate:
             raise_validation_errors({("min_learning_rate",): "is above `learning_rate`. Lower it."})
         return self
+
+    def for_plan(self) -> Self:
+        """Returns the settings without `compile`, which may differ between the attempts at one training."""
+        return self.model_copy(update={"compile": "auto"})
 
     @property
     def has_training_steps(self) -> bool:

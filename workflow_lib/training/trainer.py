@@ -6,7 +6,8 @@ the steps that one attempt trained.
 
 import gc
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
@@ -14,29 +15,47 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 
-from workflow_lib.batching.generator import Step, to_device
+from workflow_lib.batching.generator import Batch, Step, as_tensors, to_device
 from workflow_lib.batching.placement import pad_microbatches, partition_by_cost, split_microbatches
+from workflow_lib.batching.transfer import StepCopier
+from workflow_lib.core.devices import seed_generators
 from workflow_lib.core.digests import derive_seed
+from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.formatting import format_count
 from workflow_lib.core.processes import host_name
 from workflow_lib.core.redaction import redact_settings
+from workflow_lib.kernels.attention.sdpa import disable_cudnn_attention
 from workflow_lib.models.collator import SequenceCollator
+from workflow_lib.models.compilation import compile_layers, explain_compiler_errors
+from workflow_lib.models.packable import TESTED_TYPES
 from workflow_lib.models.router_loss import ROUTING_STATS_KEY, RoutingStats
 from workflow_lib.shards.cache import INPUT_IDS, Sample
 from workflow_lib.tasks.learner import TaskModel
 from workflow_lib.training import builders
 from workflow_lib.training.attempts import Attempt, LaunchSpec
-from workflow_lib.training.checkpoints import CheckpointReader, write_checkpoint
-from workflow_lib.training.distributed import DTYPES, DistributedContext, get_device_name, resolve_precision
+from workflow_lib.training.checkpoint_writer import CheckpointWriter
+from workflow_lib.training.checkpoints import CheckpointReader
+from workflow_lib.training.compile_decision import CompileDecision, decide_compilation
+from workflow_lib.training.device_timing import PhaseTimer
+from workflow_lib.training.distributed import (
+    DTYPES,
+    DistributedContext,
+    get_device_name,
+    get_peak_memory,
+    resolve_precision,
+)
 from workflow_lib.training.engines.interface import Engine, EngineSetup, StepResult
 from workflow_lib.training.environment import HardwareInfo, SoftwareInfo
+from workflow_lib.training.flops import FlopsEstimator, get_peak_flops, measure_peak_flops
 from workflow_lib.training.kernel_selection import build_workload, enable_fused_kernels, select_fused_kernels
 from workflow_lib.training.optimizer import get_trainable_parameters, weight_key
 from workflow_lib.training.phase_tracker import Phase, PhaseTracker
 from workflow_lib.training.provenance import LOOP_VERSION, Provenance, TrainingSegment
 from workflow_lib.training.reference_logprobs import ReferenceLogProbs
+from workflow_lib.training.step_reports import RankStats
 from workflow_lib.training.store import RunStore
 
 EVAL_CHUNK_SIZE = 256
@@ -50,6 +69,10 @@ class Trainer:
 
     engine: Engine
     """Spreads the model over the ranks, with DDP, FSDP2 or DeepSpeed. It exists once `setup` has run."""
+    is_compiled: bool
+    """Whether the layers go through torch.compile. It exists once `setup` has run."""
+    peak_flops: float
+    """The peak rate of all ranks' devices together, which the MFU is a fraction of. It exists once `setup` has run."""
 
     def __init__(
         self, attempt: Attempt, launch: LaunchSpec, world: DistributedContext, phases: PhaseTracker, staged: Path | None
@@ -61,6 +84,11 @@ class Trainer:
         self.store = store = RunStore(launch.store)
         self.world = world
         self.phase_tracker = phases
+        self.phase_timer = PhaseTimer(world.device)
+        """Times the phases of a step on the device, where `phase_tracker` times them on the host."""
+        self._copier = StepCopier(world.device)
+        self._checkpoint_writer: CheckpointWriter | None = None
+        self._execution = launch.placement
         self.learner = store.spec.task.learner(store.spec.head)
         """The task's code that collates samples and measures the model's outputs."""
         self.reference_logprobs = ReferenceLogProbs(store)
@@ -94,8 +122,18 @@ class Trainer:
         self._net, self._has_router_loss = model.net, model.router_loss is not None
         self._names, self._trainable = list(sources), set(get_trainable_parameters(model.net))
         self._saved = self._trainable | {name for name, source in sources.items() if not source.is_pretrained}
-        enable_fused_kernels(world.broadcast(self._select_kernels(model) if is_main else []), world.device)
-        self.engine = self._parallel.build_engine(EngineSetup(model, store.spec.training, self._precision, world))
+        self._flops = FlopsEstimator.from_model(model.net)
+        self._num_trainable = sum(param.numel() for param in get_trainable_parameters(model.net).values())
+        disable_cudnn_attention()
+        compiled, kernels, self.peak_flops = world.broadcast(
+            self._examine_device(model) if is_main else (CompileDecision(), [], 0.0)
+        )
+        enable_fused_kernels(kernels, world.device)
+        self._row_sizes, self.is_compiled = compiled.row_sizes, compiled.enabled
+        if self.is_compiled:
+            compile_layers(model.net, dynamic=not compiled.row_sizes)
+        setup = EngineSetup(model, store.spec.training, self._precision, world, self._collate_probe_batch())
+        self.engine = self._parallel.build_engine(setup)
 
         show_progress = partial(self.phase_tracker.enter, "load")
         restored = self._trainable if self._resume_step and not unscored else set()
@@ -113,18 +151,40 @@ class Trainer:
 
     def train_step(self, step: Step, lr: float) -> StepResult:
         """Makes one optimizer step. Dropout is seeded by step, rank and micro-batch, so a resumed run repeats it."""
-        device, seed = self.world.device, self.store.spec.training.seed
+        seed = self.store.spec.training.seed
         # Ranks that split a layer must drop the same activations.
         dropout_rank = self.world.rank // self._parallel.tensor_parallel_size
 
         def on_phase(phase: Phase, micro_batch: int) -> None:
             if phase == "forward":
-                torch.manual_seed(derive_seed(seed, "dropout", step.number, dropout_rank, micro_batch))
-            elif phase == "backward" and device.type == "cuda" and self.world.world_size > 1:
-                torch.cuda.current_stream().synchronize()  # so that the forward time can show a straggler
+                seed_generators(derive_seed(seed, "dropout", step.number, dropout_rank, micro_batch), self.world.device)
             self.phase_tracker.enter(phase, step.number)
+            self.phase_timer.enter(phase)
 
-        return self.engine.train_step(self._attach_expert_counts(step.to(device)), lr, on_phase)
+        if self._row_sizes:
+            step = replace(step, micro_batches=[self._row_sizes.pad(as_tensors(batch)) for batch in step])
+        with explain_compiler_errors():
+            result = self.engine.train_step(self._attach_expert_counts(self._copier(step)), lr, on_phase)
+        self.phase_timer.enter("sync")
+        return result
+
+    def count_flops(self, step: Step) -> float:
+        """Returns the model's floating-point operations on this rank's share of a step."""
+        return sum(map(self._flops.count_batch, step)) if step.tokens else 0.0
+
+    def collect_stats(self, step: Step, wants_pause: bool) -> RankStats:
+        """Returns this rank's measurements of the step that it has just queued."""
+        seconds = self.phase_tracker.pop_phase_seconds()
+        return RankStats(
+            wants_pause=wants_pause,
+            tokens=step.tokens,
+            flops=self.count_flops(step),
+            is_counted=self.reports_metrics,
+            busy_seconds=sum(seconds[phase] for phase in ("data", "forward", "backward", "update", "pipeline")),
+            data_seconds=seconds["data"],
+            forward_seconds=self.phase_timer.pop_seconds()["forward"],
+            peak_memory=get_peak_memory(self.world.device),
+        )
 
     def evaluate(self, samples: Sequence[Sample]) -> tuple[float, list[Any]]:
         """Returns the summed loss and each sample's raw outputs on rank 0, and 0 and an empty list on the other ranks.
@@ -141,16 +201,50 @@ class Trainer:
             scores += [by_index[index] for index in sorted(by_index)]
         return loss, scores
 
-    def save_checkpoint(self, folder: Path, step: int, *, resumable: bool = True, final: bool = False) -> None:
-        """Saves the weights, and if `resumable`, the optimizer's state.
+    def save_checkpoint(
+        self,
+        folder: Path,
+        step: int,
+        *,
+        resumable: bool = True,
+        final: bool = False,
+        in_background: bool = False,
+        on_commit: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Saves the weights, and if `resumable`, the optimizer's state. Rank 0 calls `on_commit` once that is done.
 
-        Frozen weights that the base model's files hold are left out. `final` records in the provenance that
-        training is complete at this step.
+        Frozen weights that the base model's files hold are left out. `final` records in the provenance that training
+        is complete at this step. With `in_background`, the method returns as soon as it has a copy of the state, and
+        `check_save` must have waited for that save before the next one starts.
         """
         self.phase_tracker.enter("save")
-        state = self.engine.state_dict(self._saved, resumable)
-        state |= builders.get_persistent_buffers(self._net) | {"step": torch.tensor(step)}
-        write_checkpoint(folder, state, self.world, partial(self._build_provenance, step, resumable, final))
+        in_background = in_background and self._has_room_for_copy()
+        state = self.engine.state_dict(self._saved, resumable, copy=in_background) | {"step": torch.tensor(step)}
+        state |= {
+            key: buffer.to("cpu", copy=True) for key, buffer in builders.get_persistent_buffers(self._net).items()
+        }
+        provenance = self._build_provenance(step, resumable, final) if self.world.is_main_process else None
+        self._checkpoint_writer = writer = CheckpointWriter(folder, self.world, provenance, on_commit)
+        (writer.save_in_background if in_background else writer.save)(state)
+
+    def check_save(self, *, wait: bool) -> None:
+        """Raises if a save in the background has failed. With `wait`, it first waits for that save to end."""
+        if (writer := self._checkpoint_writer) and (wait or not writer.is_writing):
+            if wait:
+                self.phase_tracker.enter("save")
+            self._checkpoint_writer = None
+            writer.wait()
+
+    @contextmanager
+    def finishing_saves(self) -> Iterator[None]:
+        """Lets a save in the background finish if the block raises, since that checkpoint is from before the error."""
+        try:
+            yield
+        except Exception:
+            if self._checkpoint_writer:
+                with suppress(ShardlineError, OSError, RuntimeError):  # the first error is the one to report
+                    self._checkpoint_writer.wait()
+            raise
 
     def load_checkpoint(self, folder: Path) -> None:
         """Restores the weights and the optimizer's state from a resumable checkpoint."""
@@ -173,9 +267,10 @@ class Trainer:
         if not self._has_router_loss or len(step) * self._parallel.dp_size == 1:
             return step
         outputs = self.engine.evaluate(step.micro_batches)
-        local = [out.expert_counts.cpu() for out in outputs if out.expert_counts is not None and self.reports_metrics]
-        total = self.world.broadcast(sum(counts for rank_counts in self.world.gather(local) for counts in rank_counts))
-        routing = RoutingStats(torch.as_tensor(total), step.targets)
+        total = torch.stack([out.expert_counts for out in outputs if out.expert_counts is not None]).sum(0)
+        total *= self.reports_metrics
+        self.world.all_reduce_(total)
+        routing = RoutingStats(total, step.targets)
         return replace(step, micro_batches=[batch | {ROUTING_STATS_KEY: routing} for batch in step])
 
     def _begin_segment(self, attempt: Attempt, launch: LaunchSpec, hosts: list[str]) -> TrainingSegment:
@@ -200,15 +295,43 @@ class Trainer:
             loop_version=LOOP_VERSION,
         )
 
-    def _select_kernels(self, model: TaskModel) -> list[str]:
-        workload = build_workload(model, self.world.device, DTYPES[self._precision], self.store.spec.longest)
+    def _examine_device(self, model: TaskModel) -> tuple[CompileDecision, list[str], float]:
+        """Returns, and logs, whether to compile, the fused kernels to use, and the peak rate of all devices."""
+        device, dtype = self.world.device, DTYPES[self._precision]
+        peak = get_peak_flops(get_device_name(device), self._precision)
+        compiled = decide_compilation(self.store, self._execution, model.net, device, peak)
+        source = "the maker's figure" if peak else "as measured on square matrices"
+        peak = peak or measure_peak_flops(device, dtype)
+        log.info("The MFU is a fraction of %.3g TFLOP/s for each rank, %s.", peak / 1e12, source)
+        workload = build_workload(model, device, dtype, self.store.spec.longest)
         names = select_fused_kernels(model, self._parallel, self._batching.packed, workload)
-        self._segment = self._segment and self._segment.model_copy(update={"kernels": tuple(names)})
-        return names
+        recorded = {"kernels": tuple(names), "compiled": compiled.enabled}
+        self._segment = self._segment and self._segment.model_copy(update=recorded)
+        return compiled, names, peak * self.world.world_size
 
-    def _build_provenance(self, step: int, resumable: bool, final: bool, digests: dict[str, str]) -> Provenance:
+    def _collate_probe_batch(self) -> Batch | None:
+        """Returns a micro-batch without samples, if the task and the model use the same parameters on every batch."""
+        spec = self.store.spec
+        if spec.plugin_code or spec.hf_config["model_type"] not in TESTED_TYPES:
+            return None
+        collator = SequenceCollator(self._batching.packed, spec.tokenizer.pad_id)
+        return to_device(self.learner.collate([], collator), self.world.device)
+
+    def _has_room_for_copy(self) -> bool:
+        """Returns whether the node's memory holds a copy of the state. For GPUs, `check_model` has allowed for it."""
+        ranks = self._parallel.ranks_per_node
+        free: float = psutil.virtual_memory().available
+        if self._execution.memory_bytes:
+            free = min(free, self._execution.memory_bytes - ranks * get_peak_memory(self.world.device))
+        if self.world.device.type == "cuda" or free > 2 * ranks * 12 * self._num_trainable / self.world.world_size:
+            return True
+        if self.world.is_main_process:
+            log.info("Training waits for this save, since the free memory is too small for a copy of the state.")
+        return False
+
+    def _build_provenance(self, step: int, resumable: bool, final: bool) -> Provenance:
         current = [self._segment.model_copy(update={"last_step": step, "ended": _now()})] if self._segment else []
-        return self.store.build_provenance(step, self._earlier_segments + current, resumable, final, digests)
+        return self.store.build_provenance(step, self._earlier_segments + current, resumable, final, digests={})
 
     def _evaluate_local_samples(self, samples: Sequence[Sample]) -> Iterator[tuple[float, dict[int, Any]]]:
         """Yields the loss of each of this rank's micro-batches, with its samples' scores by index in `samples`."""

@@ -3,8 +3,6 @@
 This is called a trial. It runs as an attempt (one launch of the ranks) of its own, and keeps no weights.
 """
 
-import resource
-import sys
 import time
 
 import numpy as np
@@ -14,6 +12,8 @@ from workflow_lib.batching.placement import estimate_cost
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import list_visible_files, remove_folder
 from workflow_lib.training.attempts import Attempt, AttemptResult, TrialReport
+from workflow_lib.training.distributed import get_peak_memory
+from workflow_lib.training.profiling import profile_step
 from workflow_lib.training.schedule import compute_lr
 from workflow_lib.training.trainer import Trainer
 
@@ -23,38 +23,46 @@ RESUME_TOLERANCE = 1e-3
 """A step's loss may differ by this much after a save and a load: relative above 1, and absolute below."""
 
 
-def run_trial(trainer: Trainer, attempt: Attempt) -> AttemptResult:
-    """Measures memory and speed, and writes the attempt's `TrialReport`. Raises if a resume changes the loss."""
+def run_trial(trainer: Trainer, attempt: Attempt, profile: bool) -> AttemptResult:
+    """Measures memory and speed, and writes the attempt's `TrialReport`. Raises if a resume changes the loss.
+
+    With `profile`, rank 0 also runs one more step under torch's profiler, and writes the trace.
+    """
     plan, spec, world = trainer.store.plan, trainer.store.spec, trainer.world
     costs = plan.sum_per_step(np.ceil(estimate_cost(plan.lengths)).astype(np.int64))
     heaviest = int(costs.argmax()) + 1
     ordinary = np.linspace(spec.parent_step + 1, plan.num_steps, NUM_TIMED_STEPS).astype(int).tolist()
 
-    def run_step(number: int) -> tuple[float, float]:
-        """Trains one step, and returns its mean loss over all ranks and its seconds."""
+    def run_step(number: int) -> tuple[float, float, float]:
+        """Trains one step. Returns its mean loss, its seconds, and the model's FLOPs on all ranks."""
         step, began = trainer.batches.load_step(number), time.perf_counter()
         result = trainer.train_step(step, compute_lr(spec.training, number, spec.steps))
-        loss = world.broadcast(sum(world.gather(result.sums["loss"] if trainer.reports_metrics else 0)))
-        return loss / step.targets, time.perf_counter() - began
+        own = (float(result.sums["loss"]), trainer.count_flops(step)) if trainer.reports_metrics else (0, 0)
+        loss, flops = world.broadcast(np.sum(world.gather(own), axis=0))
+        return float(loss) / step.targets, time.perf_counter() - began, float(flops)
 
     trainer.setup()
-    run_step(heaviest)  # a warm-up, which allocates the optimizer's state and compiles the kernels
-    _, heaviest_seconds = run_step(heaviest)
+    for number in [heaviest, *(ordinary if trainer.is_compiled else ())]:  # a warm-up, which compiles what is needed
+        run_step(number)
+    _, heaviest_seconds, _ = run_step(heaviest)
 
     folder, began = attempt.root / "checkpoint", time.perf_counter()
     trainer.save_checkpoint(folder, 0)
     save_seconds = time.perf_counter() - began
-    losses, seconds = zip(*map(run_step, ordinary), strict=True)
+    losses, seconds, flops = zip(*map(run_step, ordinary), strict=True)
     began = time.perf_counter()
     trainer.load_checkpoint(folder)
     load_seconds = time.perf_counter() - began
-    resumed, _ = run_step(ordinary[0])
+    resumed, *_ = run_step(ordinary[0])
     if not abs(resumed - losses[0]) <= RESUME_TOLERANCE * max(1, abs(losses[0])):
         raise ShardlineError(f"The step after the save gave the loss {losses[0]}, but {resumed} after a resume.")
 
     on_gpu = world.device.type == "cuda"
-    host_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    peaks = world.gather((host_bytes, torch.cuda.max_memory_reserved() if on_gpu else 0))
+    peaks = world.gather((get_peak_memory(torch.device("cpu")), get_peak_memory(world.device)))
+    step_profile = None
+    if profile:
+        typical = sorted(ordinary, key=lambda number: costs[number - 1])[NUM_TIMED_STEPS // 2]
+        step_profile = profile_step(trainer, trainer.batches.load_step(typical), attempt.trace_path)
     if world.is_main_process:
         seconds_per_cost = float(np.median(np.array(seconds) / costs[np.array(ordinary) - 1]))
         TrialReport(
@@ -68,6 +76,10 @@ def run_trial(trainer: Trainer, attempt: Attempt) -> AttemptResult:
             save_seconds=save_seconds,
             load_seconds=load_seconds,
             projected_hours=seconds_per_cost * float(costs.sum()) / 3600,
+            tokens_per_second=sum(int(plan.lengths[plan.step_samples(number)].sum()) for number in ordinary)
+            / sum(seconds),
+            mfu=sum(flops) / sum(seconds) / trainer.peak_flops,
+            profile=step_profile,
         ).write(attempt.trial_report_path)
         remove_folder(folder)
     return "finished", "The trial passed."

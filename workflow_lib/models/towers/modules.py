@@ -81,8 +81,9 @@ class _ResidualBlock(nn.Module):
         inputs = [normed]
         for source, target in () if edges is None else (edges.T, edges.T.flip(0)):
             # Divided by the root of the degree: a sum would blow up at a hub, and a mean could not count.
-            degree = torch.bincount(target, minlength=len(normed)).clamp(min=1).to(normed.dtype)
-            inputs.append(torch.zeros_like(normed).index_add(0, target, normed[source]) * degree.rsqrt()[:, None])
+            degree = target.new_zeros(len(normed)).index_add(0, target, torch.ones_like(target))
+            weights = degree.clamp(min=1).to(normed.dtype).rsqrt()
+            inputs.append(torch.zeros_like(normed).index_add(0, target, normed[source]) * weights[:, None])
         return states + self.update(torch.cat(inputs, dim=1))  # type: ignore[no-any-return]
 
 

@@ -34,7 +34,8 @@ def iter_run_jobs(snapshot: ConfigSnapshot, run: str) -> Iterator[tuple[str, dic
         for split in config.datasets[dataset].sources:
             for part in map(str, range(config.datasets[dataset].parts)):
                 yield "encode", {"dataset": dataset, "encoding": encoding, "split": split, "part": part}
-    yield from ((stage, {"run": run}) for stage in ("analyze", "plan", "stage", "check_model", "train", "trial"))
+    for stage in ("analyze", "plan", "stage", "check_model", "train", "trial", "profile"):
+        yield stage, {"run": run}
     for dataset, split in config.held_out_splits(run):
         yield "predict", {"run": run, "dataset": dataset, "split": split}
     yield from ((stage, {"run": run}) for stage in ("score", "report"))

@@ -207,7 +207,7 @@ class PlanJob(Job):
             resume_checkpoint_digest=snapshot.resume_points.get(run),
             task=settings.task.for_training(),
             step_rule=settings.batching.global_batch_spec,
-            training=settings.training,
+            training=settings.training.for_plan(),
             plugin_code=None if task_file.is_relative_to(PACKAGE_DIR) else PluginDigests.from_file(task_file),
             model_plugin_code=_digest_model_plugins(config.weights_source(config.run_lineage(run)[0])),
             result_version=(RESULT_VERSION, settings.task.result_version),
@@ -390,6 +390,16 @@ class TrialJob(TrainJob):
     def undeclared_outputs(self, layout: ResultsLayout) -> Iterable[Path]:
         """Returns no files, since a trial publishes no model."""
         return ()
+
+
+class ProfileJob(TrialJob):
+    """Runs a trial that also puts one step under torch's profiler."""
+
+    stage = "profile"
+
+    def outputs(self, layout: ResultsLayout) -> list[Path]:
+        """Returns the trial's report, with its summary of the profile, and the profiler's trace."""
+        return [layout.run(self.run).profile_report, layout.run(self.run).trace]
 
 
 class PredictJob(Job):

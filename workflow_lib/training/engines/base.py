@@ -104,6 +104,11 @@ class ParallelSettings(Settings):
         """Returns whether half precision comes from autocast over fp32 weights, rather than from cast weights."""
         return False
 
+    @property
+    def compile_unsupported_reason(self) -> str | None:
+        """Returns why this layout cannot run compiled layers, or None if it can."""
+        return None
+
     def dp_rank(self, rank: int) -> int:
         """Returns the data-parallel rank of a global rank."""
         return rank // self.tensor_parallel_size % self.dp_size

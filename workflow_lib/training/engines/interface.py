@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from workflow_lib.batching.generator import Batch, Step
+from workflow_lib.models.compilation import run_uncompiled
 from workflow_lib.models.weight_sources import WeightSource
 from workflow_lib.tasks.learner import TaskModel, TaskOutput
 from workflow_lib.training.distributed import DistributedContext
@@ -33,21 +34,28 @@ class EngineSetup:
     precision: Precision
     world: DistributedContext
     """This process's device and rank, and its collectives."""
+    probe_batch: Batch | None = None
+    """A micro-batch on the device that uses the same parameters as every other, or None if that is not known."""
 
 
 class StepResult(NamedTuple):
-    """Holds one rank's result of an optimizer step."""
+    """Holds one rank's result of an optimizer step, as scalar tensors. Reading one makes the host wait for a GPU."""
 
-    sums: dict[str, float]
-    """The `loss`, and any other values that the task logs, each summed over this rank's samples."""
-    grad_norm: float | None
-    """The whole model's gradient norm before clipping, or None if fp16 overflowed and the step was skipped."""
+    sums: dict[str, Tensor]
+    """The `loss`, and any other values that the task logs, each summed over this rank's samples.
+
+    It is empty on a pipeline's stages before the last.
+    """
+    grad_norm: Tensor
+    """The whole model's gradient norm before clipping."""
+    skipped: Tensor
+    """Whether fp16 overflowed, so that the step changed nothing."""
 
 
-def sum_outputs(outputs: Sequence[TaskOutput]) -> dict[str, float]:
+def sum_outputs(outputs: Sequence[TaskOutput]) -> dict[str, Tensor]:
     """Returns the `sums` of a `StepResult`, from the outputs of a rank's micro-batches."""
     values = [{"loss": output.loss, **(output.logged_sums or {})} for output in outputs]
-    return {name: float(sum(batch[name] for batch in values)) for name in values[0]} if values else {"loss": 0.0}
+    return {name: torch.stack([batch[name] for batch in values]).sum() for name in (values[0] if values else ())}
 
 
 class Engine(ABC):
@@ -69,10 +77,11 @@ class Engine(ABC):
         """Sets each parameter that has a source under its name. This rank reads only the part that it holds."""
 
     @abstractmethod
-    def state_dict(self, names: Collection[str], with_optimizer: bool) -> StateDict:
+    def state_dict(self, names: Collection[str], with_optimizer: bool, copy: bool = False) -> StateDict:
         """Returns the named parameters by checkpoint key. Together, the ranks return each, whole or as a DTensor.
 
-        `with_optimizer` adds Adam's moments, and the counters of the optimizer and the loss scale.
+        `with_optimizer` adds Adam's moments, and the counters of the optimizer and the loss scale. With `copy`, the
+        tensors are in the host's memory, and later steps do not change them.
         """
 
     @abstractmethod
@@ -82,7 +91,7 @@ class Engine(ABC):
     @staticmethod
     def _evaluate_with(model: torch.nn.Module, batches: Sequence[Batch]) -> list[TaskOutput]:
         model.eval()
-        with torch.no_grad():
+        with torch.no_grad(), run_uncompiled():
             outputs = [model(batch) for batch in batches]
         model.train()
         return outputs

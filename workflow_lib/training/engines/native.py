@@ -1,6 +1,5 @@
 """Implements the step, loss scaling and state dict for the engines that use only torch: DDP and FSDP2."""
 
-import math
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -28,15 +27,19 @@ from workflow_lib.training.loss_scale import DynamicLossScaler
 class TorchEngine(Engine):
     """Trains with torch's AdamW. A subclass wraps or shards the model, and may override the three hooks below."""
 
-    def __init__(self, setup: EngineSetup, wrapped_model: nn.Module, dp_size: int) -> None:
-        """`wrapped_model` is `setup.model` or a wrapper of it, and averages the gradients over `dp_size` ranks."""
+    def __init__(self, setup: EngineSetup, wrapped_model: nn.Module, dp_size: int, replica: tuple[int, int]) -> None:
+        """`wrapped_model` is `setup.model` or a wrapper of it, and averages the gradients over `dp_size` ranks.
+
+        `replica` is this rank's index among the ranks that hold the same weights, and the number of those ranks.
+        """
+        self._replica, self._num_replicas = replica
         self._setup = setup
         self._wrapped_model = wrapped_model
         self._dp_size = dp_size
         self._named_params = dict(setup.model.net.named_parameters())
         self._trainable_params = optim.get_trainable_parameters(setup.model.net)
         self._optimizer = optim.build_adamw(optim.build_param_groups(setup.model.net, setup.training), setup.training)
-        self._scaler = DynamicLossScaler(enabled=setup.precision == "fp16")
+        self._scaler = DynamicLossScaler(setup.precision == "fp16", like=torch.zeros((), device=setup.world.device))
         for param in self._trainable_params.values():
             self._optimizer.state[param] = optim.init_adam_state(param, torch.zeros((), device=param.device))
 
@@ -48,35 +51,40 @@ class TorchEngine(Engine):
         """Returns the context for every micro-batch but a step's last, in which gradients need not be reduced."""
         return nullcontext()
 
-    def compute_grad_norm(self, grads: list[torch.Tensor]) -> float:
+    def compute_grad_norm(self, grads: list[torch.Tensor]) -> torch.Tensor:
         """Returns the L2 norm of the whole model's gradient."""
-        return float(nn.utils.get_total_norm(grads))
+        return nn.utils.get_total_norm(grads)
 
     def train_step(self, step: Step, learning_rate: float, on_phase: PhaseCallback) -> StepResult:
-        """Makes one optimizer step. Returns this rank's summed loss, and the gradient norm or None if fp16 overflowed.
+        """Makes one optimizer step. Nothing is read from the device, so the host can queue the next step at once.
 
         The loss is divided by `step.targets`, the number of loss terms on all ranks together.
         """
         outputs, scale = [], self._scaler.scale
+        loss_factor = scale * (self._dp_size / step.targets)
         for index, batch in enumerate(step):
             with self.no_sync() if index + 1 < len(step) else nullcontext():
                 on_phase("forward", index)
                 with self.autocast():
                     output = self._wrapped_model(batch)
                 on_phase("backward", index)
-                (output.loss * (scale * self._dp_size / step.targets)).backward()
+                (output.loss * loss_factor).backward()
             outputs.append(output.detach())
 
         on_phase("update", 0)
         grads = optim.materialize_grads(self._trainable_params.values())
         norm = self.compute_grad_norm(grads) / scale
-        skipped = self._scaler.update(overflowed=not math.isfinite(norm))
-        if not skipped:
-            optim.clip_grads_(grads, norm, self._setup.training.max_grad_norm, scale)
-            optim.set_learning_rate(self._optimizer, learning_rate)
-            self._optimizer.step()
+        overflowed, grad_scale = (
+            ~norm.isfinite(),
+            scale * optim.compute_grad_scale(norm, self._setup.training.max_grad_norm),
+        )
+        # As under torch's GradScaler, the fused optimizer divides the gradients as it reads them, or else does nothing.
+        for name, value in (("grad_scale", grad_scale), ("found_inf", overflowed.float())):
+            setattr(self._optimizer, name, value.to(grads[0].device))
+        optim.set_learning_rate(self._optimizer, learning_rate)
+        self._optimizer.step()
         self._optimizer.zero_grad()
-        return StepResult(sum_outputs(outputs), None if skipped else norm)
+        return StepResult(sum_outputs(outputs), norm, self._scaler.update(overflowed))
 
     def evaluate(self, batches: Sequence[Batch]) -> list[TaskOutput]:
         """Returns each batch's output, computed under `autocast` and without dropout or gradients."""
@@ -93,7 +101,17 @@ class TorchEngine(Engine):
             else:
                 param.copy_(source.read(...))
 
-    def state_dict(self, names: Collection[str], with_optimizer: bool) -> StateDict:
+    def state_dict(self, names: Collection[str], with_optimizer: bool, copy: bool = False) -> StateDict:
+        """Returns this rank's part of a checkpoint. Each tensor goes to the replica that has been given the least."""
+        state, numel_by_replica = {}, [0] * self._num_replicas
+        for key, tensor in self._get_live_state(names, with_optimizer).items():
+            owner = numel_by_replica.index(min(numel_by_replica))
+            numel_by_replica[owner] += tensor.numel()
+            if owner == self._replica:
+                state[key] = tensor.to("cpu", copy=True) if copy else tensor
+        return state
+
+    def _get_live_state(self, names: Collection[str], with_optimizer: bool) -> StateDict:
         """Returns the live tensors, not copies, so that loading into them restores the training."""
         state = {optim.weight_key(name): param.detach() for name, param in self._named_params.items() if name in names}
         if with_optimizer:
@@ -105,7 +123,7 @@ class TorchEngine(Engine):
 
     def load_state(self, load_fn: LoadFn, names: Collection[str]) -> None:
         """Has `load_fn` fill the live tensors, and restores Adam's step and the loss scale."""
-        state = self.state_dict(names, with_optimizer=True)
+        state = self._get_live_state(names, with_optimizer=True)
         load_fn(state)
         counters = optim.OptimizerCounters.from_tensors(state)
         self._scaler.load_state(counters.loss_scale, counters.steps_at_scale)

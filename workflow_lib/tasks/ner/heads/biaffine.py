@@ -65,14 +65,15 @@ class BiaffineHead(NerHead):
     def collate_targets(self, samples: Sequence[SampleWords]) -> Batch:
         """Returns the arrays that `forward` needs for its loss.
 
-        `labels` says which spans are entities, as `(target word, width - 1, type)`. `is_target` says which rows of
-        `word_outputs` are target words. `words_left` has, for each target word, the number of words from it to its
+        `labels` says which spans are entities, as `(target word, width - 1, type)`. `target_rows` lists the rows of
+        `word_outputs` that are target words. `words_left` has, for each target word, the number of words from it to its
         window's end, itself and the context included.
         """
         labels = concat_arrays(map(self._span_labels, samples), self.config.widest, len(self.type_ids), dtype=bool)
         is_target = (np.arange(len(words.token_positions)) < words.num_targets for words in samples)
         words_left = concat_arrays(len(words.token_positions) - np.arange(words.num_targets) for words in samples)
-        return {"labels": labels, "is_target": concat_arrays(is_target, dtype=bool), "words_left": words_left}
+        target_rows = np.flatnonzero(concat_arrays(is_target, dtype=bool))
+        return {"labels": labels, "target_rows": target_rows, "words_left": words_left}
 
     def forward(self, word_outputs: Tensor, batch: Batch, module: Any) -> TaskOutput:
         """Returns the summed binary loss of the spans inside their window. The scores are the spans' logits.
@@ -80,9 +81,9 @@ class BiaffineHead(NerHead):
         `word_outputs` has the token classifier's outputs, one row for each word, and `module` is the `Biaffine` from
         `build_module`. A span that runs past its window's end has the logit minus infinity.
         """
-        logits = module(word_outputs)[batch["is_target"]]
+        logits = module(word_outputs)[batch["target_rows"]]
         in_window = torch.arange(self.config.widest, device=word_outputs.device) < batch["words_left"][:, None]
-        loss = binary_loss(logits[in_window], batch["labels"][in_window], self.settings.loss_type)
+        loss = binary_loss(logits, batch["labels"], self.settings.loss_type, mask=in_window[:, :, None])
         return TaskOutput(loss, (logits.detach().masked_fill(~in_window[:, :, None], -torch.inf),))
 
     def decode(self, records: Sequence[HeadScores]) -> list[NerPrediction]:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from workflow_lib.batching.generator import Batch
 from workflow_lib.core.arrays import Array
+from workflow_lib.core.devices import copy_to_device
 from workflow_lib.kernels.crf import log_partition, viterbi
 from workflow_lib.tagging.transitions import BOUNDARY_INDEX
 from workflow_lib.tasks.learner import TaskOutput
@@ -78,7 +79,7 @@ def negative_log_likelihood(
     `at_edge` says whether each sequence starts, and whether it ends, its record. Only there do the start and end
     transitions apply, because a window may be cut inside an entity.
     """
-    sizes = torch.tensor(lengths, dtype=torch.int64, device=tags.device)
+    sizes = copy_to_device(lengths, tags.device, torch.int64)
     firsts, sequence_index = sizes.cumsum(0) - sizes, torch.repeat_interleave(sizes, output_size=len(tags))
     from_start, to_end = transitions[BOUNDARY_INDEX, :BOUNDARY_INDEX], transitions[:BOUNDARY_INDEX, BOUNDARY_INDEX]
     emissions = emissions.index_add(0, firsts, at_edge[:, :1] * from_start)

@@ -14,14 +14,20 @@ LABEL_SMOOTHING = 0.1
 
 def multiclass_loss(logits: Tensor, targets: Tensor, loss_type: LossType) -> Tensor:
     """Returns the summed loss of `(rows, classes)` logits against each row's class index."""
+    return _compute_row_losses(logits, targets, loss_type).sum()
+
+
+def binary_loss(logits: Tensor, targets: Tensor, loss_type: LossType, mask: Tensor | None = None) -> Tensor:
+    """Returns the summed loss of independent yes-or-no logits against boolean targets of the same shape.
+
+    `mask` broadcasts to that shape, and is False for the logits that do not count.
+    """
+    no_or_yes = functional.pad(logits.reshape(-1, 1), (1, 0))
+    losses = _compute_row_losses(no_or_yes, targets.flatten().long(), loss_type).view(logits.shape)
+    return (losses if mask is None else losses.masked_fill(~mask, 0)).sum()
+
+
+def _compute_row_losses(logits: Tensor, targets: Tensor, loss_type: LossType) -> Tensor:
     smoothing = LABEL_SMOOTHING if loss_type == "lsr" else 0.0
     losses = functional.cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing)
-    if loss_type == "focal":
-        losses = losses * (-torch.expm1(-losses)) ** FOCAL_GAMMA
-    return losses.sum()
-
-
-def binary_loss(logits: Tensor, targets: Tensor, loss_type: LossType) -> Tensor:
-    """Returns the summed loss of independent yes-or-no logits against boolean targets of the same shape."""
-    no_or_yes = functional.pad(logits.reshape(-1, 1), (1, 0))
-    return multiclass_loss(no_or_yes, targets.flatten().long(), loss_type)
+    return losses * (-torch.expm1(-losses)) ** FOCAL_GAMMA if loss_type == "focal" else losses

@@ -74,6 +74,12 @@ class DeepSpeedSettings(ParallelSettings):
         """Returns True at stage 0, which keeps fp32 weights. The ZeRO stages cast the weights instead."""
         return not self.zero_stage
 
+    @property
+    def compile_unsupported_reason(self) -> str | None:
+        """Returns a reason for every layout that splits the weights."""
+        is_split = self.zero_stage == 3 or self.dp_size < self.world_size
+        return "DeepSpeed splits the weights with hooks inside the layers" if is_split else None
+
     def find_conflicts(self, training: TrainingSettings, batching: BatchingSettings) -> dict[str, str]:
         """Returns an error message for each key of this block that contradicts the run's other blocks."""
         if training.precision == "fp16" and not self.zero_stage:

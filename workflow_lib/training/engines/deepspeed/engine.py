@@ -1,7 +1,6 @@
 """Implements `engine: deepspeed` with ZeRO and DeepSpeed's automatic tensor parallelism (AutoTP)."""
 
 import logging
-import math
 import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -49,7 +48,7 @@ class DeepSpeedEngine(Engine):
         if self._tp_plan:
             config["tensor_parallel"] = _build_autotp_config(self._tp_plan, settings.tensor_parallel_size)
         deepspeed.init_distributed(dist_backend=torch.distributed.get_backend(), dist_init_required=False)
-        adam, self._grad_norm = self._select_adam(), math.nan
+        adam, self._grad_norm = self._select_adam(), torch.tensor(torch.nan)
 
         def make_optimizer(_: Any) -> Any:
             """DeepSpeed calls this function after tensor parallelism has replaced the parameters."""
@@ -93,14 +92,14 @@ class DeepSpeedEngine(Engine):
         return optim.build_param_groups(self._setup.model.net, self._setup.training)
 
     def train_step(self, step: Step, learning_rate: float, on_phase: PhaseCallback) -> StepResult:
-        """Makes one optimizer step. Returns this rank's summed loss, and the gradient norm or None on an overflow."""
+        """Makes one optimizer step. DeepSpeed itself reads from the device, to test for an overflow and to clip."""
         optim.set_learning_rate(self._engine.basic_optimizer, learning_rate)
         sums = sum_outputs(self._forward_backward_step(step, on_phase))
         if self._setup.precision == "fp16" and not self._engine.was_step_applied():
-            return StepResult(sums, None)
+            return StepResult(sums, torch.tensor(torch.inf), skipped=torch.tensor(True))
         self._state.num_updates += 1
-        grad_norm = float(self._engine.get_global_grad_norm()) if self._settings.zero_stage else self._grad_norm
-        return StepResult(sums, grad_norm)
+        grad_norm = self._engine.get_global_grad_norm() if self._settings.zero_stage else self._grad_norm
+        return StepResult(sums, torch.as_tensor(grad_norm).reshape(()), skipped=torch.tensor(False))
 
     def _forward_backward_step(self, step: Step, on_phase: PhaseCallback) -> list[TaskOutput]:
         """Runs every micro-batch and the optimizer, and returns the detached outputs."""
@@ -123,8 +122,8 @@ class DeepSpeedEngine(Engine):
         """Reads this rank's partition of each parameter that has a source."""
         self._state.load_weights(sources)
 
-    def state_dict(self, names: Collection[str], with_optimizer: bool) -> StateDict:
-        """Gathers ZeRO's partitions, and returns this rank's share of a checkpoint. All ranks must call it."""
+    def state_dict(self, names: Collection[str], with_optimizer: bool, copy: bool = False) -> StateDict:
+        """Gathers ZeRO's partitions, and returns this rank's share of a checkpoint, always as a copy."""
         return self._state.state_dict(names, with_optimizer)
 
     def load_state(self, load_fn: LoadFn, names: Collection[str]) -> None:
@@ -138,7 +137,7 @@ class DeepSpeedEngine(Engine):
         dp_size, tp_size = self._settings.dp_size, self._settings.tensor_parallel_size
         copies = [dp_size * (tp_size if get_shard_dim(self._tp_plan, name) is None else 1) for name in params]
         self._grad_norm = optim.compute_global_norm(zip(grads, copies, strict=True), self._setup.world.device)
-        optim.clip_grads_(grads, self._grad_norm, self._setup.training.max_grad_norm)
+        torch._foreach_div_(grads, optim.compute_grad_scale(self._grad_norm, self._setup.training.max_grad_norm))
 
     def _select_adam(self) -> str | None:
         """Returns the name of DeepSpeed's Adam class if every rank can build it, or None for torch's AdamW."""

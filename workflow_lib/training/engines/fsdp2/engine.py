@@ -35,22 +35,22 @@ class Fsdp2Engine(TorchEngine):
         options: dict[str, Any] = {
             "mesh": mesh["replica", "shard"] if shape[0] > 1 else mesh["shard"],
             "offload_policy": offload,
-            "reshard_after_forward": settings.reshard_after_forward,
         }
         policy = MixedPrecisionPolicy(DTYPES[setup.precision], reduce_dtype=torch.float32)
         for unit in select_fsdp_units(model.net, settings.wrap):
-            fully_shard(unit, mp_policy=policy, **options)
+            fully_shard(unit, mp_policy=policy, reshard_after_forward=settings.reshard_after_forward, **options)
         # The root's input is the batch, whose targets, weights and reference log-probabilities must not be rounded.
-        fully_shard(model, mp_policy=replace(policy, cast_forward_inputs=False), **options)
+        # Its weights stay gathered, since the backward pass needs them first.
+        fully_shard(model, mp_policy=replace(policy, cast_forward_inputs=False), reshard_after_forward=False, **options)
 
         buffers = dict(model.named_buffers(remove_duplicate=False))
         model.to_empty(device="cpu" if settings.offload else device)
         for path, buffer in buffers.items():
             owner, _, name = path.rpartition(".")
             setattr(model.get_submodule(owner), name, buffer.to(device))
-        super().__init__(setup, model, settings.dp_size)
+        super().__init__(setup, model, settings.dp_size, (mesh.get_local_rank("replica"), shape[0]))
 
-    def compute_grad_norm(self, grads: list[Tensor]) -> float:
+    def compute_grad_norm(self, grads: list[Tensor]) -> Tensor:
         """Returns the gradient's norm from the local shards, since torch's function fails on a mix of meshes."""
         world = self._setup.world
         shards = ((optim.to_local(grad), world.world_size // _num_shards(grad)) for grad in grads)
