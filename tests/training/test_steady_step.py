@@ -24,7 +24,10 @@ from transformers import AutoModelForCausalLM
 
 from tests.support.language import CASES, byte_tokenizer, use_task
 from tests.support.models import save_tiny_model
+from tests.support.project import one_step
+from workflow_lib.batching.placement import Topology, assign_microbatches
 from workflow_lib.core.errors import ShardlineError
+from workflow_lib.core.files import remove_folder
 from workflow_lib.kernels.attention import varlen_attention
 from workflow_lib.tasks.ner.model import NerModel
 from workflow_lib.training import loop, step_reports, trainer
@@ -150,7 +153,10 @@ both_engines = pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
 @both_engines
 @pytest.mark.parametrize("case", CASES)
 def test_a_steady_step_of_each_task_never_waits_for_the_device(project, language_models, monkeypatch, case, engine):
-    use_task(project, case, language_models, FEW, dropout=True).configure(parallel={"engine": engine})
+    use_task(project, case, language_models, FEW, dropout=True)
+    if case == "dpo":  # the reference model's log-probabilities need real weights
+        remove_folder(one_step(project.prepare()).store.checkpoint_dir(1))
+    project.configure(parallel={"engine": engine})
     assert count_steady_steps(project, monkeypatch) == [expected_counts(engine)] * 2
 
 
@@ -160,6 +166,7 @@ def test_a_steady_step_of_each_task_never_waits_for_the_device(project, language
         *(("ner", "ddp", {"task": {"decode_type": head}}) for head in ("crf", "span", "biaffine")),
         ("ner", "ddp", {"batching": {"strategy": "padded"}}),
         ("sft", "ddp", {"batching": {"strategy": "padded"}}),
+        ("sft", "fsdp2", {"batching": {"strategy": "padded"}, "training": {"precision": "bf16"}}),
         ("seq2seq", "ddp", {"batching": {"strategy": "padded"}}),
         ("sft", "fsdp2", {"training": {"precision": "fp16"}}),
         ("sft", "fsdp2", {"training": {"lora": {}}, "parallel": {"recompute": ["model.layers.{*}"]}}),
@@ -177,7 +184,10 @@ def test_other_heads_and_settings_never_wait(project, language_models, monkeypat
 @both_engines
 def test_accumulated_gradients_add_only_the_collectives_of_sharding(project, monkeypatch, engine):
     project.configure(parallel={"engine": engine}, batching={"global_batch_size": 6, "micro_batch_size": 1})
-    assert count_steady_steps(project, monkeypatch) == [expected_counts(engine, micro_batches=3)] * 2
+    counts, settings = count_steady_steps(project, monkeypatch), project.snapshot().config.runs["tagger"].batching
+    sizes = [len(assign_microbatches(project.store.plan, step, Topology(2), settings)[0]) for step in STEADY_STEPS]
+    assert min(sizes) >= 3
+    assert counts == [expected_counts(engine, micro_batches=size) for size in sizes]
 
 
 def test_the_counts_of_experts_travel_in_one_more_all_reduce(project, language_models, monkeypatch, tmp_path):

@@ -31,6 +31,7 @@ from workflow_lib.kernels.attention.sdpa import disable_cudnn_attention
 from workflow_lib.models.collator import SequenceCollator
 from workflow_lib.models.compilation import compile_layers, explain_compiler_errors
 from workflow_lib.models.packable import TESTED_TYPES
+from workflow_lib.models.padded_attention import use_masks_without_reads
 from workflow_lib.models.router_loss import ROUTING_STATS_KEY, RoutingStats
 from workflow_lib.shards.cache import INPUT_IDS, Sample
 from workflow_lib.tasks.learner import TaskModel
@@ -125,6 +126,8 @@ class Trainer:
         self._flops = FlopsEstimator.from_model(model.net)
         self._num_trainable = sum(param.numel() for param in get_trainable_parameters(model.net).values())
         disable_cudnn_attention()
+        if not store.spec.plugin_code:  # a plugin's task may pad at the start
+            use_masks_without_reads(DTYPES[self._precision])
         compiled, kernels, self.peak_flops = world.broadcast(
             self._examine_device(model) if is_main else (CompileDecision(), [], 0.0)
         )

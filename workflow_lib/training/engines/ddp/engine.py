@@ -1,18 +1,21 @@
 """Implements `engine: ddp` with torch's DistributedDataParallel."""
 
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from workflow_lib.batching.generator import Batch
+from workflow_lib.core.errors import ShardlineError
 from workflow_lib.models.autocast import autocast, upcast_frozen_weights
 from workflow_lib.models.compilation import run_uncompiled
 from workflow_lib.models.weight_sources import allocate
 from workflow_lib.training.distributed import DTYPES
 from workflow_lib.training.engines.interface import EngineSetup
 from workflow_lib.training.engines.native import TorchEngine
+from workflow_lib.training.optimizer import get_trainable_parameters
 
 
 class DdpEngine(TorchEngine):
@@ -36,21 +39,30 @@ class DdpEngine(TorchEngine):
         return self._ddp.no_sync() if self._ddp else nullcontext()
 
     def _wrap(self, model: nn.Module, probe: Batch | None) -> DistributedDataParallel:
-        """Looks for unused parameters only if there may be some, since that makes each step wait for the device."""
-        if probe is None or not self._uses_every_parameter(model, probe):
+        """Wraps the model. Only without a probe does each step look for unused parameters, and so wait for a GPU."""
+        if probe is None:
             return DistributedDataParallel(model, find_unused_parameters=True, init_sync=False)
+        unused = self._find_unused_parameters(model, probe)  # such as a vision encoder's pooler
+        for param in unused.values():  # DDP leaves out the parameters that are frozen when it is built
+            param.requires_grad_(False)
         ddp = DistributedDataParallel(model, broadcast_buffers=False, init_sync=False)
+        for name, param in unused.items():
+            param.requires_grad_(True).register_hook(partial(_refuse_gradient, name))
         # DDP rebuilds its buckets after its first backward pass. That changes the order of sums, and so the bits, and
         # must therefore be over before the first step, which may follow a resume.
-        self._uses_every_parameter(ddp, probe)
+        self._find_unused_parameters(ddp, probe)
         return ddp
 
-    def _uses_every_parameter(self, model: nn.Module, batch: Batch) -> bool:
-        """Runs a forward and a backward pass, and returns whether every trainable parameter got a gradient."""
+    def _find_unused_parameters(self, model: nn.Module, batch: Batch) -> dict[str, nn.Parameter]:
+        """Runs a forward and a backward pass, and returns the trainable parameters that got no gradient."""
         with run_uncompiled():
             with self.autocast():
                 loss = model(batch).loss
             loss.backward()
-        uses_all = all(param.grad is not None for param in model.parameters() if param.requires_grad)
+        unused = {name: param for name, param in get_trainable_parameters(model).items() if param.grad is None}
         model.zero_grad()
-        return uses_all
+        return unused
+
+
+def _refuse_gradient(name: str, grad: Tensor) -> None:
+    raise ShardlineError(f"{name} is used only by some batches, so DDP does not reduce it. Use `engine: deepspeed`.")
