@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from workflow_lib.core.devices import copy_to_device
 from workflow_lib.kernels.operation import KernelOp, Workload
 
 MIN_LOG_SCORE = -300.0
@@ -31,9 +32,8 @@ class _TimeMajorIndex:
         positions, ranks = running.nonzero()
         sequences, ends = order[ranks], np.cumsum(sizes)
         self.batch_sizes: list[int] = running.sum(axis=1).tolist()
-        self.sequence_ids = torch.as_tensor(sequences, device=device)
-        self.forward_indices = torch.as_tensor((ends - sizes)[sequences] + positions, device=device)
-        self.backward_indices = torch.as_tensor(ends[sequences] - 1 - positions, device=device)
+        indices = np.stack([sequences, (ends - sizes)[sequences] + positions, ends[sequences] - 1 - positions])
+        self.sequence_ids, self.forward_indices, self.backward_indices = copy_to_device(indices, device)
 
 
 class _Lattice:

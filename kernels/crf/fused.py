@@ -9,6 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from workflow_lib.core.devices import copy_to_device
+
 NEG_INF = tl.constexpr(-1e30)
 """A finite stand-in for minus infinity, so that subtracting one such score from another gives no NaN."""
 MAX_TAGS = 256
@@ -151,7 +153,7 @@ def viterbi(emissions: Tensor, transitions: Tensor, lengths: Sequence[int]) -> T
 
 
 def _prepare_inputs(emissions: Tensor, transitions: Tensor, lengths: Sequence[int]) -> tuple[Tensor, ...]:
-    cu_seqlens = torch.tensor([0, *accumulate(lengths)], device=emissions.device)
+    cu_seqlens = copy_to_device([0, *accumulate(lengths)], emissions.device)
     return emissions.float().contiguous(), transitions.float().contiguous(), cu_seqlens
 
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 from torchcrf import CRF
 
+from workflow_lib.kernels.crf import log_partition
 from workflow_lib.tagging.schemes import SCHEMES
 from workflow_lib.tagging.spans import build_tagged_text
 from workflow_lib.tagging.transitions import allowed_transitions
@@ -87,3 +88,9 @@ def test_an_illegal_path_is_impossible_unless_a_window_cuts_it():
     inside = torch.tensor([tags.index("I-X")] * 2)
     assert negative_log_likelihood(emissions, transitions, inside, [2], whole(1)) > 1000
     assert negative_log_likelihood(emissions, transitions, inside, [2], ~whole(1)) < 20
+
+
+def test_the_log_partition_and_its_gradient_read_nothing_from_the_device():
+    inputs = [torch.empty(rows, 5, device="meta", requires_grad=True) for rows in (9, 5)]
+    gradients = torch.autograd.grad(log_partition(*inputs, [4, 2, 3]).sum(), inputs)
+    assert [(each.shape, each.device) for each in gradients] == [(each.shape, each.device) for each in inputs]
