@@ -23,7 +23,7 @@ from workflow_lib.api import PreparedRun
 from workflow_lib.core.content import LabelledText, PlainText
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.records import Record
-from workflow_lib.models import chunked_lm_head
+from workflow_lib.models import chunked_lm_head, linear_cross_entropy
 from workflow_lib.models.settings import TokenizerMetadata
 from workflow_lib.models.tokenizer import PlainTextTokenizer, configure_for_plain_text
 from workflow_lib.scoring.classification import compute_classification_metrics
@@ -115,7 +115,7 @@ def test_the_projection_gives_plain_gradients_and_never_holds_all_logits(tmp_pat
     labels, weights = ids.flatten()[positions] + 1, torch.linspace(-1, 1, 200)
     plain = net(ids).logits.flatten(0, 1)[positions].log_softmax(-1).gather(1, labels[:, None])[:, 0]
     expected = torch.autograd.grad(plain @ weights, list(net.parameters()))
-    monkeypatch.setattr(chunked_lm_head, "MAX_LOGITS_PER_CHUNK", 33 * vocabulary)
+    monkeypatch.setattr(linear_cross_entropy, "MAX_LOGITS_PER_CHUNK", 33 * vocabulary)
     with LargestTensor() as largest:
         scores, _ = chunked_lm_head.score_labels(net, {"input_ids": ids}, positions, labels)
         gradients = torch.autograd.grad(scores.log_probs @ weights, list(net.parameters()))

@@ -12,7 +12,7 @@ from workflow_lib.batching.generator import Batch
 from workflow_lib.core.arrays import Array, concat_arrays
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.records import Record
-from workflow_lib.models.chunked_lm_head import check_chunked_lm_head, score_labels
+from workflow_lib.models.chunked_lm_head import check_chunked_lm_head, score_labels, sum_label_losses
 from workflow_lib.models.collator import SequenceCollator
 from workflow_lib.models.loading import ModelLoader
 from workflow_lib.models.packing import build_model_inputs
@@ -24,7 +24,7 @@ LOSS_COLUMN, COUNT_COLUMN, CORRECT_COLUMN = range(3)
 """The columns of a `LanguageModel`'s scores, which have a row for each sample.
 
 They hold the sum of its labels' weighted cross-entropies, its number of labels, and how many of those labels were the
-model's likeliest token. Neither count is weighted.
+model's likeliest token. Neither count is weighted. The last is NaN in a training pass, which has no use for it.
 """
 
 
@@ -47,9 +47,17 @@ class LanguageModel(TaskModel):
     """
 
     def forward(self, batch: Batch) -> TaskOutput:
-        """Returns the summed loss. The scores have a row per sample: its loss, label count and correct count."""
-        sums, outputs = self.compute_sample_sums(batch)
-        output = TaskOutput(sums[:, LOSS_COLUMN].sum(), (sums.detach(),))
+        """Returns the summed loss. The scores have a row per sample: its loss, label count and correct count.
+
+        A training pass, which is one in training mode and with gradients, returns no scores.
+        """
+        if self._is_training_pass():
+            labels = batch["label_positions"], batch["labels"], batch["label_weights"]
+            loss, outputs = sum_label_losses(self.net, self._prepare_all_inputs(batch), *labels)
+            output = TaskOutput(loss, ())
+        else:
+            sums, outputs = self.compute_sample_sums(batch)
+            output = TaskOutput(sums[:, LOSS_COLUMN].sum(), (sums.detach(),))
         return self.add_router_loss(output, outputs, batch, len(batch["labels"]))
 
     def add_router_loss(self, output: TaskOutput, net_outputs: Any, batch: Batch, num_targets: int) -> TaskOutput:
@@ -77,15 +85,22 @@ class LanguageModel(TaskModel):
 
         A group is the sequences that `LanguageLearner.collate_labelled` was given together, usually one sample's.
         """
-        inputs = self.prepare_inputs(batch) | ({"output_router_logits": True} if self.router_loss else {})
-        scores, outputs = score_labels(self.net, inputs, batch["label_positions"], batch["labels"])
+        inputs, with_argmax = self._prepare_all_inputs(batch), not self._is_training_pass()
+        scores, outputs = score_labels(self.net, inputs, batch["label_positions"], batch["labels"], with_argmax)
         losses = -scores.log_probs * batch["label_weights"]
-        terms = torch.stack([losses, torch.ones_like(losses), scores.is_argmax.float()], dim=1)
+        correct = torch.full_like(losses, torch.nan) if scores.is_argmax is None else scores.is_argmax.float()
+        terms = torch.stack([losses, torch.ones_like(losses), correct], dim=1)
         return terms.new_zeros(batch["owners"], 3).index_add(0, batch["label_owners"], terms), outputs
 
     def check_architecture(self, model_name: str) -> None:
         """Raises if computing the logits in chunks would not give the model's real logits."""
         check_chunked_lm_head(self.net, model_name)
+
+    def _prepare_all_inputs(self, batch: Batch) -> dict[str, Any]:
+        return self.prepare_inputs(batch) | ({"output_router_logits": True} if self.router_loss else {})
+
+    def _is_training_pass(self) -> bool:
+        return self.training and torch.is_grad_enabled()
 
 
 class CausalLanguageModel(LanguageModel):
