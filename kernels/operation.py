@@ -30,6 +30,10 @@ class Workload:
     """Whether attention is checked with a causal mask."""
     has_sliding_window: bool = False
     """Whether attention is checked with a sliding window."""
+    norm_offset: float = 0.0
+    """What RMSNorm adds to its weight."""
+    norm_casts_last: bool = False
+    """Whether RMSNorm multiplies by its weight in fp32."""
 
     @property
     def lengths(self) -> list[int]:
@@ -52,7 +56,7 @@ class KernelOp:
     reference: Callable[..., Tensor]
     """The PyTorch implementation. It takes the same arguments as the fused kernel."""
     fused_path: str
-    """The fused kernel, as `module:function`. It is imported on first use, since Triton may be missing."""
+    """The fused kernel, as `module:function`. It is imported on first use, since Triton or Liger may be missing."""
     make_example_inputs: Callable[[Workload], tuple[Any, ...]]
     """Returns the arguments with which the two implementations are compared."""
     fused_device: torch.device | None = None
@@ -64,5 +68,13 @@ class KernelOp:
         function: Callable[..., Tensor] = resolve_name(self.fused_path)
         return function
 
+    def enable(self, device: torch.device) -> None:
+        """Makes inputs on `device` run the fused kernel, and imports it now, since Dynamo cannot trace an import."""
+        self.fused_device, self.fused = device, self.fused
+
+    def is_fused_for(self, first: Tensor) -> bool:
+        """Returns whether a call with this first argument runs the fused kernel."""
+        return self.fused_device is not None and first.device == self.fused_device and first.numel() > 0
+
     def __call__(self, first: Tensor, *others: Any) -> Tensor:
-        return (self.fused if first.device == self.fused_device and first.numel() else self.reference)(first, *others)
+        return (self.fused if self.is_fused_for(first) else self.reference)(first, *others)

@@ -12,6 +12,8 @@ from workflow_lib.kernels.operation import KernelOp, Workload
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 """The greatest `relative_error` that passes, by the dtype of the operation's first input. Each is a few roundings."""
+_EXTRAS = {"triton": ("Triton", "triton"), "liger_kernel": ("Liger", "liger")}
+"""The name and the extra of each optional package, by its import name."""
 
 
 @dataclass(frozen=True)
@@ -31,13 +33,14 @@ def check_fused_kernel(operation: KernelOp, workload: Workload) -> KernelCheckRe
     """Compares the fused kernel's output and gradients with the reference's in float64. Any failure is returned."""
     try:
         args = operation.make_example_inputs(workload)
+        exact_args = [x.double() if _is_float_tensor(x) else x for x in args]  # first, as SwiGLU overwrites its own
         actual = run_forward_backward(operation.fused, args)
-        expected = run_forward_backward(operation.reference, [x.double() if _is_float_tensor(x) else x for x in args])
+        expected = run_forward_backward(operation.reference, exact_args)
         errors = [(x - y).abs().max() / y.abs().max().clamp(min=1e-6) for x, y in zip(actual, expected, strict=True)]
         error = float(torch.stack(errors).max())
     except ImportError as failure:
-        if failure.name == "triton":
-            return KernelCheckResult(missing_extra_message("Triton", "triton"))
+        if failure.name in _EXTRAS:
+            return KernelCheckResult(missing_extra_message(*_EXTRAS[failure.name]))
         return KernelCheckResult(f"{failure.name} cannot be imported")
     except Exception as failure:  # compilers and drivers raise all kinds
         return KernelCheckResult(f"it failed ({type(failure).__name__}: {str(failure).strip()[:300]})")
@@ -53,7 +56,8 @@ def run_forward_backward(function: Callable[..., Tensor], arguments: Sequence[An
         return [result]
     # Not constant, since a softmax would then have no gradient. Every dtype holds these values exactly.
     grad_output = (torch.arange(result.numel(), device=result.device) % 7 - 2).to(result.dtype).view(result.shape)
-    return [result.detach(), *torch.autograd.grad(result, list(filter(_is_float_tensor, inputs)), grad_output)]
+    gradients = torch.autograd.grad(result, list(filter(_is_float_tensor, inputs)), grad_output)
+    return [tensor.detach() for tensor in (result, *gradients)]
 
 
 def _is_float_tensor(argument: Any) -> bool:

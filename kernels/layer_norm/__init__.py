@@ -19,7 +19,7 @@ def _example_inputs(work: Workload) -> tuple[Any, ...]:
 
 
 layer_norm = KernelOp("layer_norm", layer_norm_reference, f"{__name__}.fused:layer_norm", _example_inputs)
-"""The operation to call as `layer_norm_reference` is called. It runs a Triton kernel once that is enabled."""
+"""The operation to call as `layer_norm_reference` is called. It runs Liger's kernel once that is enabled."""
 
 
 class LayerNorm(nn.LayerNorm):

@@ -32,4 +32,4 @@ def _example_inputs(work: Workload) -> tuple[Any, ...]:
 
 
 scaled_softmax = KernelOp("softmax", scaled_softmax_reference, f"{__name__}.fused:scaled_softmax", _example_inputs)
-"""The operation to call as `scaled_softmax_reference` is called. It runs a Triton kernel once that is enabled."""
+"""The operation to call as `scaled_softmax_reference` is called. It runs compiled once that is enabled."""

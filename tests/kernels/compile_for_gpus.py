@@ -9,7 +9,8 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 from workflow_lib.kernels.crf import log_partition, viterbi
 from workflow_lib.kernels.layer_norm import layer_norm
 from workflow_lib.kernels.operation import Workload
-from workflow_lib.kernels.softmax import scaled_softmax
+from workflow_lib.kernels.rms_norm import rms_norm
+from workflow_lib.kernels.swiglu import swiglu
 from workflow_lib.kernels.verification import run_forward_backward
 
 
@@ -28,6 +29,7 @@ if __name__ == "__main__":
     for work in (
         Workload(cpu, torch.bfloat16, num_tokens=64, max_length=33, hidden_size=768, num_heads=2, num_tags=9),
         Workload(cpu, torch.float16, num_tokens=1, max_length=1, hidden_size=1, num_heads=1, num_tags=1, causal=True),
+        Workload(cpu, torch.float32, 8, 4, 64, 1, num_tags=9, norm_offset=1.0, norm_casts_last=True),
     ):
-        for operation in (scaled_softmax, layer_norm, log_partition, viterbi):
+        for operation in (layer_norm, rms_norm, swiglu, log_partition, viterbi):
             run_forward_backward(operation.fused, operation.make_example_inputs(work))

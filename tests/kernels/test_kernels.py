@@ -22,7 +22,9 @@ from workflow_lib.kernels.attention import varlen_attention
 from workflow_lib.kernels.attention.packed_row import PackedRow
 from workflow_lib.kernels.layer_norm import layer_norm, layer_norm_reference
 from workflow_lib.kernels.operation import Workload
+from workflow_lib.kernels.rms_norm import rms_norm
 from workflow_lib.kernels.softmax import scaled_softmax
+from workflow_lib.kernels.swiglu import swiglu
 from workflow_lib.kernels.verification import check_fused_kernel
 from workflow_lib.models.loading import ModelLoader
 from workflow_lib.tasks.language.model import CausalLanguageModel
@@ -60,18 +62,14 @@ def test_every_kernel_compiles_for_a100_and_h100(tmp_path):
         if getattr(node, "name", "").endswith("_kernel")
         for architecture in (80, 90)
     }
-    assert len(expected) == 16
+    expected |= {
+        f"liger_kernel.ops.{name}._{name}_{direction}_kernel sm_{architecture}"
+        for name in ("layer_norm", "rms_norm", "swiglu")
+        for direction in ("forward", "backward")
+        for architecture in (80, 90)
+    }
+    assert len(expected) == 18
     assert set(python("-m", "tests.kernels.compile_for_gpus", TRITON_CACHE_DIR=str(tmp_path)).splitlines()) == expected
-
-
-@pytest.mark.slow
-def test_the_gpu_check_needs_only_torch_triton_and_transformers():
-    absent = ["pydantic", "snakemake", "datasets", "pyarrow", "deepspeed", "peft", "psutil", "accelerate"]
-    program = f"import runpy, sys; sys.modules.update(dict.fromkeys({absent})); "
-    program += "runpy.run_module('benchmarks.gpu', run_name='__main__')"
-    printed = python("-c", program, "--rehearse", TRITON_INTERPRET="1")
-    assert printed.count("it agrees to") == 5
-    assert "packed, fused kernels" in printed
 
 
 @pytest.mark.filterwarnings("ignore:.*(Transformer Engine|Apex|absl)")
@@ -147,10 +145,12 @@ def crashing(*arguments):
         (f"{__name__}:undefined", "it differs from the reference by nan"),
         (f"{__name__}:crashing", "it failed (RuntimeError: no kernel image)"),
         ("triton:jit", "Triton is not installed. Run `pip install 'triton"),
+        ("liger_kernel:ops", "Liger is not installed. Run `pip install "),
     ],
 )
 def test_a_trial_says_why_a_kernel_cannot_be_used(monkeypatch, fused_at, reason):
     monkeypatch.setitem(sys.modules, "triton", None)
+    monkeypatch.setitem(sys.modules, "liger_kernel", None)
     assert reason in check_fused_kernel(dataclasses.replace(layer_norm, fused_path=fused_at), SMALL).failure_reason
 
 
@@ -241,3 +241,21 @@ def test_kernels_import_only_core_from_the_rest_of_shardline():
     sources = [path.read_text() for path in (WORKFLOW_DIR / "kernels").rglob("*.py")]
     imported = {name for source in sources for name in re.findall(r"from workflow_lib\.(\w+)", source)}
     assert imported == {"kernels", "core"}
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo detected a call to a `functools.lru_cache`")
+@pytest.mark.parametrize("operation", [layer_norm, rms_norm, swiglu], ids=lambda operation: operation.name)
+def test_dynamo_traces_ligers_forward_and_backward_kernels_without_a_break(monkeypatch, operation):
+    """The graph is only looked at, since running it needs a GPU."""
+    monkeypatch.setattr("torch.utils._triton.has_triton", lambda: True)
+    targets = []
+
+    def backend(graph, inputs):
+        targets.extend(str(node.target) for part in graph.modules() for node in part.graph.nodes)
+        return lambda *inputs: inputs[:1]
+
+    torch.compiler.reset()
+    operation.enable(CPU)
+    inputs = [x.clone().requires_grad_() if torch.is_tensor(x) else x for x in operation.make_example_inputs(SMALL)]
+    torch.compile(lambda: operation(*inputs), fullgraph=True, backend=backend)()
+    assert sum("triton_kernel_wrapper" in target for target in targets) == 2

@@ -21,6 +21,7 @@ from workflow_lib.core.digests import derive_seed
 from workflow_lib.kernels.layer_norm import patch_layer_norms
 from workflow_lib.models.collator import SequenceCollator
 from workflow_lib.models.dropout import use_fast_dropout
+from workflow_lib.models.fusable_modules import patch_fusable_modules
 from workflow_lib.models.loading import ModelLoader
 from workflow_lib.models.modules import apply_activation_checkpointing, freeze_modules
 from workflow_lib.models.packing import enable_packing
@@ -91,6 +92,7 @@ class ModelBuilder:
         model = self.build()
         if packed:
             enable_packing(model.net, eager=parallel.attention == "softmax")
+        patch_fusable_modules(model.net)
         freeze_modules(model.net, self.training.freeze)
         apply_activation_checkpointing(model.net, parallel.recompute)
         sources = get_weight_sources(model.net)

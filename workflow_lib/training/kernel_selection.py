@@ -14,16 +14,24 @@ from workflow_lib.kernels.attention import varlen_attention
 from workflow_lib.kernels.crf import log_partition, viterbi
 from workflow_lib.kernels.layer_norm import LayerNorm, layer_norm
 from workflow_lib.kernels.operation import KernelOp, Workload
+from workflow_lib.kernels.rms_norm import rms_norm
 from workflow_lib.kernels.softmax import scaled_softmax
+from workflow_lib.kernels.swiglu import swiglu
 from workflow_lib.kernels.verification import KernelCheckResult, check_fused_kernel
+from workflow_lib.models.fusable_modules import FusableMLP, FusableRMSNorm
 from workflow_lib.tasks.learner import TaskModel
 from workflow_lib.training.engines.base import ParallelSettings
 
-FUSABLE_OPS = (varlen_attention, scaled_softmax, layer_norm, log_partition, viterbi)
+FUSABLE_OPS = (varlen_attention, scaled_softmax, layer_norm, rms_norm, swiglu, log_partition, viterbi)
 """The operations that have both a fused kernel and a PyTorch reference."""
 NUM_PROBE_TOKENS = 4096
 """The number of tokens in the example input on which a fused kernel is compared with its reference."""
-_ATTENTION_DROPOUT_KEYS = ("attention_probs_dropout_prob", "attention_dropout", "attn_pdrop")
+_CALLERS = {
+    layer_norm: (LayerNorm, "layer norm with a bias"),
+    rms_norm: (FusableRMSNorm, "RMSNorm of a form that the kernel computes"),
+    swiglu: (FusableMLP, "MLP of the form that the kernel computes"),
+}
+"""The class of the modules that call each of these operations, and its description."""
 
 log = logging.getLogger(__name__)
 
@@ -40,10 +48,13 @@ def build_workload(model: TaskModel, device: torch.device, dtype: torch.dtype, m
     )
 
 
-def select_fused_kernels(model: TaskModel, parallel: ParallelSettings, packed: bool, workload: Workload) -> list[str]:
+def select_fused_kernels(
+    model: TaskModel, parallel: ParallelSettings, packed: bool, workload: Workload, *, compiled: bool = False
+) -> list[str]:
     """Returns the names of the fused kernels to use, and logs each choice. Raises if a required kernel cannot run.
 
     It runs each candidate against its reference, and then on a GPU empties torch's cache and resets the peak memory.
+    `compiled` says that the layers will be compiled, and `auto` then leaves norms and SwiGLU to the compiler.
     """
     selected, rejected_by_reason = [], dict[str, list[str]]()
     for op in FUSABLE_OPS:
@@ -53,9 +64,9 @@ def select_fused_kernels(model: TaskModel, parallel: ParallelSettings, packed: b
         reason = "the config says so" if setting == "reference" else unused or _unsupported_reason(op, model, workload)
         if op is layer_norm and setting == "auto" and not reason:
             reason = "torch's own is fused already"
-        in_fp32 = op is layer_norm and parallel.uses_autocast  # autocast leaves norms and their inputs in fp32
-        probe = replace(workload, dtype=torch.float32) if in_fp32 else workload
-        result = KernelCheckResult(reason) if reason else check_fused_kernel(op, probe)
+        if op in _CALLERS and compiled and setting == "auto" and not reason:
+            reason = "torch.compile fuses it with the rest of the layer"
+        result = KernelCheckResult(reason) if reason else _check_every_use(op, model, parallel, workload)
         if not result.failure_reason:
             selected.append(op.name)
             log.info("The fused kernel runs for %s: %s.", op.name, result)
@@ -74,16 +85,38 @@ def select_fused_kernels(model: TaskModel, parallel: ParallelSettings, packed: b
 def enable_fused_kernels(names: Collection[str], device: torch.device) -> None:
     """Makes the named operations run their fused kernel on `device`, and all others their reference."""
     for op in FUSABLE_OPS:
-        op.fused_device = device if op.name in names else None
+        if op.name in names:
+            op.enable(device)
+        else:
+            op.fused_device = None
+
+
+def _check_every_use(op: KernelOp, model: TaskModel, parallel: ParallelSettings, work: Workload) -> KernelCheckResult:
+    """Checks the kernel in each width, form and dtype in which the model calls it, and returns the worst result."""
+    # Under autocast the residual stream is in fp32, but an RMSNorm after a projection gets half precision.
+    norm_work = replace(work, dtype=torch.float32) if parallel.uses_autocast else work
+    probes = [norm_work if op is layer_norm else work] if op not in (rms_norm, swiglu) else []
+    for module in model.modules():
+        if op is rms_norm and isinstance(module, FusableRMSNorm):
+            width, (_, offset, casts_last) = len(module.weight), module.rms_norm_arguments
+            for each in (work, norm_work):
+                probes.append(replace(each, hidden_size=width, norm_offset=offset, norm_casts_last=casts_last))
+        elif op is swiglu and isinstance(module, FusableMLP):
+            width = module.gate_proj.out_features // parallel.tensor_parallel_size
+            # Fewer rows, since the float64 copies of so wide an input would take gigabytes.
+            probes.append(replace(work, hidden_size=width, num_tokens=max(1, work.num_tokens // 8)))
+    results = [check_fused_kernel(op, probe) for probe in dict.fromkeys(probes)]
+    return max(results, key=lambda result: (bool(result.failure_reason), result.relative_error))
 
 
 def _unused_reason(op: KernelOp, model: TaskModel, parallel: ParallelSettings, packed: bool) -> str | None:
     """Returns why this run never calls the operation, or None if it does."""
     if op in (varlen_attention, scaled_softmax):
         return parallel.kernel_unused_reason(op.name, packed)
-    if op is layer_norm:
-        has_norm = any(isinstance(module, LayerNorm) for module in model.modules())
-        return None if has_norm else "the model has no layer norm with a bias"
+    if op in _CALLERS:
+        caller, description = _CALLERS[op]
+        has_caller = any(isinstance(module, caller) for module in model.modules())
+        return None if has_caller else f"the model has no {description}"
     has_crf = any(op in getattr(module, "operations", ()) for module in model.modules())
     return None if has_crf else "the model has no CRF"
 
@@ -97,8 +130,6 @@ def _unsupported_reason(op: KernelOp, model: TaskModel, workload: Workload) -> s
     if workload.dtype == torch.float32:
         return "it needs bf16 or fp16"
     config = model.net.config.get_text_config()
-    if key := next((key for key in _ATTENTION_DROPOUT_KEYS if getattr(config, key, 0)), None):
-        return f"it has no dropout, and the model's {key} is not 0"
     if getattr(config, "attn_logit_softcapping", None):
         return "it has no soft cap, and the model's attention has one"
     if any(hasattr(module, "sinks") for module in model.modules()):
