@@ -103,27 +103,24 @@ def test_torchs_varlen_operator_gets_each_samples_bounds_and_the_shared_heads(ca
 
     class Recorder(TorchDispatchMode):
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            if operator.name() != "torch_attn::_varlen_attn":
+            if operator.name() != "aten::_flash_attention_forward":
                 return operator(*args, **kwargs or {})
             received.update(zip([argument.name for argument in operator._schema.arguments], args, strict=False))
-            return args[0].clone(), torch.empty(0), torch.empty(0)
+            received.update(kwargs)
+            return args[0].clone(), *(torch.empty(0) for _ in range(4))
 
     key_row = PackedRow([9, 2, 5], CPU)
     query, key, value = (torch.randn(1, *shape, 8) for shape in [(4, sum(query_lengths)), (2, 16), (2, 16)])
     query_row = PackedRow(query_lengths, CPU, group_like=key_row)
     with Recorder():
-        output = varlen_attention.fused(query, key, value, query_row, key_row, causal, 0.2, window)
+        output = varlen_attention.fused(query, key, value, query_row, key_row, causal, 0.2, window, 0.1)
     assert output.shape == (1, sum(query_lengths), 4, 8)
-    assert received["cu_seq_q"].tolist() == [0, *itertools.accumulate(query_lengths)]
-    assert (received["cu_seq_k"].tolist(), received["cu_seq_k"].dtype) == ([0, 9, 11, 16], torch.int32)
-    assert [received[name] for name in ("max_q", "max_k", "scale")] == [max(query_lengths), 9, 0.2]
-    assert (received["window_size"], received["is_causal"]) == (bounds, causal and not window)
-    for name, states, heads in [
-        ("query", query, [0, 1, 2, 3]),
-        ("key", key, [0, 0, 1, 1]),
-        ("value", value, [0, 0, 1, 1]),
-    ]:
-        assert received[name].equal(states[0, heads].transpose(0, 1)), name
+    assert received["cum_seq_q"].tolist() == [0, *itertools.accumulate(query_lengths)]
+    assert (received["cum_seq_k"].tolist(), received["cum_seq_k"].dtype) == ([0, 9, 11, 16], torch.int32)
+    assert [received[name] for name in ("max_q", "max_k", "scale", "dropout_p")] == [max(query_lengths), 9, 0.2, 0.1]
+    assert [received[name] for name in ("window_size_left", "window_size_right", "is_causal")] == [*bounds, causal]
+    for name, states in {"query": query, "key": key, "value": value}.items():
+        assert received[name].equal(states[0].transpose(0, 1)), name
 
 
 def wrong_gradient(states, gain, bias, epsilon):
