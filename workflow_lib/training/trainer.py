@@ -307,7 +307,7 @@ class Trainer:
         peak = peak or measure_peak_flops(device, dtype)
         log.info("The MFU is a fraction of %.3g TFLOP/s for each rank, %s.", peak / 1e12, source)
         workload = build_workload(model, device, dtype, self.store.spec.longest)
-        names = select_fused_kernels(model, self._parallel, self._batching.packed, workload)
+        names = select_fused_kernels(model, self._parallel, self._batching.packed, workload, compiled=compiled.enabled)
         recorded = {"kernels": tuple(names), "compiled": compiled.enabled}
         self._segment = self._segment and self._segment.model_copy(update=recorded)
         return compiled, names, peak * self.world.world_size
