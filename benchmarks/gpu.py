@@ -1,137 +1,200 @@
-"""Checks and times the fused kernels, and a packed training step, on a GPU: `python -m benchmarks.gpu`.
+"""Trains BERT-base NER and a 1B SFT on one GPU, beside Hugging Face's Trainer at its best, and times the kernels.
 
-It needs torch 2.11 or later, triton and transformers, and neither an installed Shardline nor a network.
+Each contestant has a fresh process, the same samples, the same samples a step, fp32 weights under bf16 autocast, and
+fused AdamW. It trains for two epochs, and the second is timed, so that compilation is not. It needs no network and no
+Snakemake. The exit status is 1 unless every contestant ran and Shardline's best is faster than the Trainer's best.
 """
 
 import argparse
-import copy
-import statistics
+import os
+import shutil
 import sys
-import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
 
-from workflow_lib.kernels.attention import varlen_attention
-from workflow_lib.kernels.attention.packed_row import PackedRow
-from workflow_lib.kernels.crf import log_partition, viterbi
-from workflow_lib.kernels.layer_norm import layer_norm, patch_layer_norms
-from workflow_lib.kernels.operation import Workload
-from workflow_lib.kernels.softmax import scaled_softmax
-from workflow_lib.kernels.verification import TOLERANCES, check_fused_kernel, run_forward_backward
-from workflow_lib.models.attention import use_packed_attention
+from benchmarks.gpu_workloads import MODEL_DIR, WORKLOADS, TrainingWorkload
+from benchmarks.harness import call, configure, scratch_project, stages
+from benchmarks.peers.gpu_trainer import find_padding_free_attention
+from benchmarks.training import LAYOUT, export_samples
+from workflow_lib.config.loading import load_config
+from workflow_lib.config.snapshot import ConfigSnapshot, DigestCache
+from workflow_lib.stages.jobs import JOB_CLASSES, JobContext, iter_dataset_jobs, iter_run_jobs
+from workflow_lib.training.flops import get_peak_flops
+from workflow_lib.training.steplog import read_step_log
+from workflow_lib.training.store import RunStore
+
+PARTS = ("ner", "sft", "kernels")
+RUNS = {"eager": False, "compiled": True}
+"""Shardline's runs, with their `training.compile`."""
 
 
-def seconds(work: Callable[[], object], device: torch.device, calls: int = 7) -> float:
-    """Returns the median time of a call, after one call to warm up."""
-    ends = []
-    for _ in range(calls + 1):
-        work()
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        ends.append(time.perf_counter())
-    return statistics.median(end - start for start, end in pairwise(ends))
+@dataclass(frozen=True)
+class Result:
+    """Holds what one contestant measured."""
+
+    epoch_seconds: list[float]
+    peak_memory: int
+    """The most bytes that torch reserved on a GPU, or on a CPU the process's resident bytes."""
+    note: str = ""
+    mfu: float | None = None
+    """The model FLOPs utilisation in the second epoch, which only Shardline reports."""
+
+    @property
+    def seconds(self) -> float:
+        """The time of the second epoch."""
+        return self.epoch_seconds[1]
 
 
-def check_kernels(work: Workload) -> bool:
-    causal = replace(work, causal=True)
-    cases = [
-        (scaled_softmax, work),
-        (scaled_softmax, causal),
-        (layer_norm, work),
-        (log_partition, work),
-        (viterbi, work),
-    ]
-    cases += [(varlen_attention, work), (varlen_attention, causal)] * (work.device.type == "cuda")
-    sound = True
-    for operation, workload in cases:
-        trial = check_fused_kernel(operation, workload)
-        speed = ""
-        if not trial.failure_reason:
-            arguments, sides = operation.make_example_inputs(workload), (operation.reference, operation.fused)
-            reference, fused = (
-                seconds(partial(run_forward_backward, side, arguments), workload.device) for side in sides
-            )
-            speed = f", at {reference / fused:.2f} times the reference's speed"
-        print(f"{operation.name}{', causal' * workload.causal}: {trial}{speed}", flush=True)
-        sound &= not trial.failure_reason
-    return sound
+def prepare(workload: TrainingWorkload, device: str, runs: list[str]) -> None:
+    """Writes the workload's files and config, and runs the stages that `train` needs in this process."""
+    config: dict[str, Any] = {"datasets": {"text": workload.write_files()}, "runs": {}}
+    for replica, run in enumerate(runs):  # or both would be one training
+        config["runs"][run] = {
+            "model": {"name": str(MODEL_DIR), "pretrained": False},
+            "task": {"kind": workload.task},
+            "data": {"datasets": ["text"]},
+            "batching": {"global_batch_size": workload.batch_size, "cutoff_len": workload.cutoff_len},
+            "training": {"epochs": 2, "precision": "bf16", "compile": RUNS[run], "replica": replica},
+            "checkpoint": {"weights_only": True},
+            "parallel": {"device": device},
+        }
+    configure(config)
+    snapshot = ConfigSnapshot.from_config(load_config(), DigestCache())
+    jobs = [*iter_dataset_jobs(snapshot, "text"), *(job for run in runs for job in iter_run_jobs(snapshot, run))]
+    for stage, wildcards in {str(job): job for job in jobs}.values():  # the runs share their first jobs
+        if stage not in ("analyze", "check_model", "train", "trial", "profile", "score", "report"):
+            JOB_CLASSES[stage].from_snapshot(snapshot, **wildcards).execute(JobContext(snapshot.layout))
 
 
-def check_steps(work: Workload, layers: int, calls: int) -> bool:
-    """A BERT's forward and backward pass on the same samples, in each layout. Dropout is off, so they must agree."""
-    torch.manual_seed(0)
-    sizes = {
-        "hidden_size": work.hidden_size,
-        "intermediate_size": 4 * work.hidden_size,
-        "num_attention_heads": work.num_heads,
-    }
-    no_dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-    config = transformers.BertConfig(num_hidden_layers=layers, num_labels=work.num_tags, **sizes, **no_dropout)
-    original = transformers.BertForTokenClassification(config).to(work.device)
-    is_real = (torch.arange(work.max_length) < torch.tensor(work.lengths)[:, None]).to(work.device)
-    ids = torch.randint(config.vocab_size, is_real.shape, device=work.device)
-    padded = {"input_ids": ids, "attention_mask": is_real, "labels": torch.where(is_real, ids % work.num_tags, -100)}
-    packed = {name: padded[name][is_real][None] for name in ("input_ids", "labels")}
-    packed |= {"position_ids": is_real.nonzero()[None, :, 1], "packed_row": PackedRow(work.lengths, work.device)}
+def train_shardline(run: str, workload: TrainingWorkload) -> Result:
+    """Runs the `train` stage, and returns what its step log says, data wait and bookkeeping included."""
+    stages()("train", run=run)
+    store = RunStore.for_run(LAYOUT, run)
+    steps = list(read_step_log(store.step_log_path))
+    kernels = store.read_provenance(len(steps)).stretches[-1].kernels
+    for folder in (store.root, LAYOUT.run(run).root):  # the weights of a 1B model would fill a small disk
+        shutil.rmtree(folder)
+    first, second = steps[: workload.steps], steps[workload.steps :]
+    seconds = [sum(step["seconds"] for step in epoch) for epoch in (first, second)]
+    mfu = sum(step["mfu"] * step["seconds"] for step in second) / seconds[1]
+    peak = max(step["peak_memory"] for step in steps)
+    return Result(seconds, peak, f"fused kernels: {', '.join(kernels) or 'none'}", mfu)
 
-    def measure(inputs: dict, fused: list, eager: bool = False) -> tuple[torch.Tensor, float]:
-        model = copy.deepcopy(original)
-        patch_layer_norms(model)
-        if inputs is packed:
-            use_packed_attention(model, eager)
-        for operation in (varlen_attention, scaled_softmax, layer_norm):
-            operation.fused_device = work.device if operation in fused else None
 
-        def step() -> None:
-            model.zero_grad()
-            with torch.autocast(work.device.type, work.dtype, enabled=work.dtype != torch.float32):
-                loss = model(**inputs).loss
-            loss.backward()
+def train_peer(**settings: Any) -> Result:
+    """Runs the Trainer in a fresh process of this environment."""
+    found, usage = call("peers.gpu_trainer:train", **settings)
+    return Result(found["epoch_seconds"], found["peak_memory"] or usage.peak_bytes, found["note"])
 
-        taken = seconds(step, work.device, calls)
-        return torch.cat([weight.grad.flatten() for weight in model.parameters()]), taken
 
-    results = {
-        "padded": measure(padded, []),
-        "packed, references": measure(packed, []),
-        "packed, fused kernels": measure(packed, [layer_norm, *[varlen_attention] * (work.device.type == "cuda")]),
-        "packed, fused softmax": measure(packed, [layer_norm, scaled_softmax], eager=True),
-    }
-    (expected, baseline), sound = results["padded"], True
-    for name, (gradient, taken) in results.items():
-        error = float((gradient - expected).norm() / expected.norm())
-        speed = f"{sum(work.lengths) / taken:,.0f} tokens/s, {baseline / taken:.2f}x"
-        print(f"{name}: {speed}; the gradient differs by {error:.1g}")
-        sound &= error <= TOLERANCES[work.dtype]
-    return sound
+def list_peer_settings(task: str, device: str, with_compiled: bool) -> dict[str, dict[str, Any]]:
+    """Returns the Trainer's settings to try, by name, and prints those that cannot run here."""
+    layouts: dict[str, dict[str, Any]] = {"group_by_length": {}}
+    if attention := find_padding_free_attention(str(MODEL_DIR), device):
+        layouts[f"padding-free, {attention}"] = {"padding_free": True, "attention": attention}
+    else:
+        print("  Left out: padding-free, since this transformers lets this model's samples attend to each other.")
+    variants: dict[str, dict[str, bool]] = {"": {}}
+    if with_compiled:
+        variants[", compiled"] = {"torch_compile": True}
+    if task == "sft" and device == "cuda" and find_spec("liger_kernel"):
+        variants[", Liger"] = {"use_liger_kernel": True}
+    elif task == "sft":
+        print("  Left out: Liger, which needs the `liger` extra and a GPU.")
+    return {f"Trainer, {a}{b}": layout | variant for a, layout in layouts.items() for b, variant in variants.items()}
+
+
+def compare(workload: TrainingWorkload, device: str, with_compiled: bool) -> list[str]:
+    """Runs every contestant, prints the results, and returns the reasons to fail."""
+    print(f"{workload.title}:", flush=True)
+    runs, results, failed = list(RUNS) if with_compiled else ["eager"], dict[str, Result](), []
+    with scratch_project():
+        prepare(workload, device, runs)
+        store = RunStore.for_run(LAYOUT, runs[0])
+        tokens, indices = int(store.plan.lengths.sum()), list(range(len(store.plan.lengths)))
+        positions = ("word_positions", 0) if workload.task == "ner" else ("label_positions", 1)
+        shared = {"device": device, "task": workload.task, "batch_size": workload.batch_size}
+        shared |= {"samples": export_samples(store, indices, *positions)["samples"], "model_dir": str(MODEL_DIR)}
+        shared |= {"num_labels": len(store.spec.head.labels)}
+        contestants: dict[str, Callable[[], Result]] = {
+            f"Shardline, {run}": partial(train_shardline, run, workload) for run in runs
+        }
+        for name, settings in list_peer_settings(workload.task, device, with_compiled).items():
+            contestants[name] = partial(train_peer, **shared, **settings)
+        for name, run in contestants.items():
+            # Inductor's cache would let a contestant skip the compilation that an earlier one paid for.
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path("inductor", str(len(results) + len(failed))).absolute())
+            try:
+                results[name] = run()
+                print(f"  {name}: {tokens / results[name].seconds:,.0f} tokens/s", flush=True)
+            except SystemExit as failure:  # the harness exits with the process's output
+                failed.append(name)
+                print(f"  {name} FAILED: {str(failure)[-3000:]}", flush=True)
+    print(f"{workload.title}, {tokens // workload.steps:,} tokens a step:", *format_table(results, tokens), sep="\n")
+    problems = [f"{workload.title}: '{name}' failed, so the comparison is incomplete." for name in failed]
+    ours, theirs = (find_fastest(results, side) for side in ("Shardline", "Trainer"))
+    if ours and theirs:
+        speed = results[theirs].seconds / results[ours].seconds
+        memory = results[ours].peak_memory / results[theirs].peak_memory
+        print(
+            f"  '{ours}' over '{theirs}': {speed:.2f}x the tokens/s and MFU, {memory:.2f}x the peak memory", flush=True
+        )
+        if device == "cuda" and speed <= 1:
+            problems.append(f"{workload.title}: Shardline is not ahead of the Trainer's best.")
+    return problems
+
+
+def find_fastest(results: dict[str, Result], side: str) -> str | None:
+    """Returns the fastest contestant whose name starts with `side`, or None if none of them ran."""
+    return min(
+        (name for name in results if name.startswith(side)), key=lambda name: results[name].seconds, default=None
+    )
+
+
+def format_table(results: dict[str, Result], tokens: int) -> list[str]:
+    """Returns a row for each contestant. An epoch counts as the same FLOPs for all, so padding earns no MFU."""
+    seconds_at_peak = next((result.mfu * result.seconds for result in results.values() if result.mfu), None)
+    rows = [f"  {'':<48}{'tokens/s':>10}{'MFU':>8}{'peak GB':>9}{'epoch 1':>9}{'epoch 2':>9}"]
+    for name, result in results.items():
+        mfu = f"{seconds_at_peak / result.seconds:.1%}" if seconds_at_peak else "n/a"
+        epochs = "".join(f"{seconds:>8.1f}s" for seconds in result.epoch_seconds)
+        figures = f"{tokens / result.seconds:>10,.0f}{mfu:>8}{result.peak_memory / 1e9:>9.2f}{epochs}"
+        rows.append(f"  {name:<48}{figures}  {result.note}")
+    return rows
 
 
 def main() -> None:
+    """Runs the chosen parts."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rehearse", action="store_true", help="tiny and on the CPU, under TRITON_INTERPRET=1")
-    if parser.parse_args().rehearse:
-        work = Workload(
-            torch.device("cpu"), torch.float32, num_tokens=6, max_length=4, hidden_size=8, num_heads=2, num_tags=3
-        )
-        sys.exit(not check_kernels(work) & check_steps(work, layers=1, calls=1))
-    if not torch.cuda.is_available():
-        sys.exit(f"torch {torch.__version__} sees no GPU. Run this on a GPU node.")
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {transformers.__version__}, bf16")
-    work = Workload(
-        torch.device("cuda", 0),
-        torch.bfloat16,
-        num_tokens=16_384,
-        max_length=512,
-        hidden_size=768,
-        num_heads=12,
-        num_tags=17,
-    )
-    sys.exit(not check_kernels(work) & check_steps(work, layers=12, calls=20))
+    parser.add_argument("--device", choices=WORKLOADS, default="cuda", help="`cpu` runs tiny models, uncompiled")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--no-compile", action="store_true", help="leave out both sides' compiled contestants")
+    given = parser.parse_args()
+    on_gpu = given.device == "cuda"
+    if on_gpu and not torch.cuda.is_available():
+        sys.exit(f"torch {torch.__version__} sees no GPU, so nothing ran. DEVICE=cpu runs this at a tiny size.")
+
+    name = torch.cuda.get_device_name() if on_gpu else "CPU"
+    print(f"{name}, torch {torch.__version__}, transformers {transformers.__version__}, bf16, one run each")
+    if not get_peak_flops(name, "bf16"):
+        print("The maker's peak rate is not known, so the MFU is a share of the measured rate of matrix products.")
+    if "kernels" in given.parts:
+        print("Kernels:", *call("gpu_kernels:time_kernels", device=given.device)[0], sep="\n  ", flush=True)
+    problems = []
+    for workload in WORKLOADS[given.device]:
+        if workload.task in given.parts:
+            problems += compare(workload, given.device, with_compiled=on_gpu and not given.no_compile)
+    if not on_gpu:
+        print("NO GPU WAS USED. This tiny run shows only that the benchmark works, and its figures mean nothing.")
+    if problems:
+        sys.exit("\n".join(problems))
 
 
 if __name__ == "__main__":

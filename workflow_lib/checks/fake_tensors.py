@@ -49,16 +49,19 @@ class MemoryTracker(TorchDispatchMode):
     @contextmanager
     def activate(self) -> Iterator[None]:
         """Makes new tensors fake, except for small indices and masks, and counts them."""
-        resize = UntypedStorage.resize_
+        resize, infer_shapes = UntypedStorage.resize_, ShardingPropagator._propagate_tensor_meta_non_cached
 
         def tracked_resize(storage: UntypedStorage, size: int) -> None:  # FSDP frees gathered weights this way
             resize(storage, size)
             self._track(storage)
 
+        def untracked_infer_shapes(*args: Any) -> Any:  # DTensor does it on whole tensors, which no rank really holds
+            with patch.object(self, "_is_paused", True):
+                return infer_shapes(*args)
+
         with (
             patch.object(UntypedStorage, "resize_", tracked_resize),
-            # DTensor infers shapes on whole tensors, which no rank really holds, while it holds this lock.
-            patch.object(ShardingPropagator, "_fake_mode_lock", _Pause(self)),
+            patch.object(ShardingPropagator, "_propagate_tensor_meta_non_cached", untracked_infer_shapes),
             FakeTensorMode(allow_non_fake_inputs=True),
             self,
         ):
@@ -84,17 +87,6 @@ class MemoryTracker(TorchDispatchMode):
 
     def _release(self, key: int) -> None:
         self.live_bytes -= self._sizes.pop(key)
-
-
-class _Pause:
-    def __init__(self, tracker: MemoryTracker) -> None:
-        self._tracker = tracker
-
-    def __enter__(self) -> None:
-        self._tracker._is_paused = True
-
-    def __exit__(self, *_: object) -> None:
-        self._tracker._is_paused = False
 
 
 def _run_operator(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
