@@ -15,7 +15,7 @@ PYTEST := pytest --numprocesses $(WORKERS) --dist worksteal --durations 5
 # A folder with the public corpora; docs/reference/development.md says what goes in it.
 CORPORA ?=
 MIRROR := $(if $(CORPORA),--mirror "$(CORPORA)")
-BENCH ?= ner_throughput sft_throughput loading conversion balance tagging dry_run scale \
+BENCH ?= ner_throughput sft_throughput saving loading conversion balance tagging dry_run scale \
 	fast_paths ner_quality engine_memory lora_memory rehearsal image_conversion
 
 # `cpu` runs the GPU targets at a tiny size. ARGS go to pytest, or to the benchmark.

@@ -28,7 +28,8 @@ from workflow_lib.stages.jobs import JOB_CLASSES, JobContext, iter_dataset_jobs,
 STEPS = 5
 NO_WORD_CACHE = {"workflow_lib.models.tokenizer.tokenizes_words_independently": lambda _: False}
 TORCH_DROPOUT = dict.fromkeys(
-    ("workflow_lib.models.dropout.dropout", "workflow_lib.models.attention.fast_dropout"), torch.nn.functional.dropout
+    ("workflow_lib.models.dropout.dropout", "workflow_lib.models.grouped_attention.fast_dropout"),
+    torch.nn.functional.dropout,
 )
 
 

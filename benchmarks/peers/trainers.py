@@ -10,8 +10,8 @@ import transformers
 QUIET = {"output_dir": "peer", "save_strategy": "no", "report_to": "none", "disable_tqdm": True, "use_cpu": True}
 
 
-def tokens_a_second(trainer: transformers.Trainer, warmup: int) -> float:
-    """Without padding."""
+def time_steps(trainer: transformers.Trainer) -> list[dict[str, float]]:
+    """Trains, and returns each step's `seconds` and its `tokens` without padding."""
     step, tokens, ends = trainer.training_step, [0], []
 
     def counted(model, inputs, *others, **keywords):
@@ -29,10 +29,12 @@ def tokens_a_second(trainer: transformers.Trainer, warmup: int) -> float:
     trainer.training_step = counted
     trainer.add_callback(Clock())
     trainer.train()
-    return sum(tokens[warmup:]) / (ends[-1] - ends[warmup])
+    return [
+        {"tokens": count, "seconds": end - start} for count, start, end in zip(tokens, ends, ends[1:], strict=False)
+    ]
 
 
-def ner(samples: str, weights: str, tokenizer: str, labels: int, warmup: int, **settings) -> float:
+def ner(samples: str, weights: str, tokenizer: str, labels: int, **settings) -> list[dict[str, float]]:
     trainer = transformers.Trainer(
         model=transformers.AutoModelForTokenClassification.from_pretrained(weights, num_labels=labels),
         args=transformers.TrainingArguments(**QUIET, **settings),
@@ -41,10 +43,10 @@ def ner(samples: str, weights: str, tokenizer: str, labels: int, warmup: int, **
             transformers.AutoTokenizer.from_pretrained(tokenizer)
         ),
     )
-    return tokens_a_second(trainer, warmup)
+    return time_steps(trainer)
 
 
-def sft(samples: str, weights: str, tokenizer: str, warmup: int, **settings) -> float:
+def sft(samples: str, weights: str, tokenizer: str, **settings) -> list[dict[str, float]]:
     import trl
 
     trainer = trl.SFTTrainer(
@@ -53,4 +55,4 @@ def sft(samples: str, weights: str, tokenizer: str, warmup: int, **settings) -> 
         train_dataset=datasets.Dataset.from_list(json.loads(Path(samples).read_text())),
         processing_class=transformers.AutoTokenizer.from_pretrained(tokenizer),
     )
-    return tokens_a_second(trainer, warmup)
+    return time_steps(trainer)

@@ -1,6 +1,7 @@
 """`BatchGenerator`, its state, and the workers that load steps ahead."""
 
 import contextlib
+import multiprocessing
 import os
 import signal
 import time
@@ -14,6 +15,12 @@ from workflow_lib.api import PreparedRun, ShardlineError
 from workflow_lib.batching import prefetch
 from workflow_lib.shards.sample_batch import gather_field, gather_label_names
 from workflow_lib.staging.blocks import BlockReader, StagingManifest, read_verified_block
+from workflow_lib.training.trainer import Trainer
+
+
+def prefetched(load_item, indices, num_workers):
+    with contextlib.closing(prefetch.Prefetcher(load_item, num_workers)) as prefetcher:
+        yield from prefetcher.map(indices)
 
 
 def open_run(project, **batching):
@@ -79,7 +86,7 @@ def test_an_error_in_a_worker_comes_in_its_turn_with_its_traceback():
 
     yielded = []
     with pytest.raises(KeyError, match="odd") as raised:
-        yielded.extend(prefetch.prefetch(load_item, range(90), num_workers=2))
+        yielded.extend(prefetched(load_item, range(90), num_workers=2))
     assert yielded == list(range(50))
     assert "in load_item" in str(raised.value.__cause__)
 
@@ -94,7 +101,7 @@ def test_a_killed_worker_is_reported_without_waiting_for_workers_that_survive_te
     previous = signal.signal(signal.SIGTERM, lambda *_: None)  # as in a rank
     try:
         with pytest.raises(ShardlineError, match="has died"):
-            list(prefetch.prefetch(load_item, range(2), num_workers=2))
+            list(prefetched(load_item, range(2), num_workers=2))
     finally:
         signal.signal(signal.SIGTERM, previous)
     assert not (tmp_path / "waited").exists()
@@ -103,15 +110,24 @@ def test_a_killed_worker_is_reported_without_waiting_for_workers_that_survive_te
 def test_a_worker_runs_torch_on_one_thread_since_a_forked_pool_hangs():
     torch.set_num_threads(2)
     try:
-        assert list(prefetch.prefetch(lambda _: torch.get_num_threads(), [0], num_workers=1)) == [1]
+        assert list(prefetched(lambda _: torch.get_num_threads(), [0], num_workers=1)) == [1]
     finally:
         torch.set_num_threads(1)
 
 
 def test_workers_compute_only_a_few_items_ahead():
     submitted = []
-    items = prefetch.prefetch(str, (submitted.append(number) or number for number in range(30)), num_workers=2)
+    items = prefetched(str, (submitted.append(number) or number for number in range(30)), num_workers=2)
     assert max(len(submitted) - done for done, _ in enumerate(items)) == 2 * prefetch.PREFETCH_FACTOR + 1
+
+
+def test_a_training_forks_its_workers_before_it_builds_the_model(project, monkeypatch):
+    """A worker that is forked later keeps the pages of the weights and of Adam's state once a step changes them."""
+    setup, before, workers = Trainer.setup, set(multiprocessing.active_children()), set()
+    monkeypatch.setattr(Trainer, "setup", lambda self: workers.update(multiprocessing.active_children()) or setup(self))
+    project.configure(batching={"workers": 2}, training={"epochs": 1}).prepare().train()
+    assert len(workers - before) == 2
+    assert set(multiprocessing.active_children()) <= before
 
 
 def test_the_state_of_another_run_is_refused(project):

@@ -25,7 +25,7 @@ MOMENTS = {
     "mid-convert": ("workflow_lib.stages.convert", "write_shard", range(2, 9)),
     "mid-copy": ("workflow_lib.staging.cache", "_write_atomically", range(2, 20)),
     "mid-step": ("workflow_lib.training.trainer:Trainer", "train_step", range(3, 20)),
-    "mid-save": ("workflow_lib.training.trainer:Trainer", "save_checkpoint", range(3, 8)),
+    "mid-save": ("workflow_lib.training.checkpointer:Checkpointer", "save", range(3, 8)),
     "mid-write": ("workflow_lib.training.checkpoint_writer:CheckpointWriter", "write_data", range(3, 8)),
     "mid-commit": ("workflow_lib.training.checkpoint_writer:CheckpointWriter", "finish", range(3, 8)),
     "mid-prune": ("workflow_lib.training.coordinator", "remove_folder", range(2, 5)),

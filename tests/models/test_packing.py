@@ -212,7 +212,7 @@ def test_memory_is_linear_in_the_length_of_the_packed_row(tmp_path):
 
 @pytest.mark.parametrize(("causal", "key_heads"), [(False, 4), (True, 2)])
 def test_attention_with_dropout_is_the_same_attention(monkeypatch, causal, key_heads):
-    monkeypatch.setattr(attention, "fast_dropout", lambda weights, probability: weights)
+    monkeypatch.setattr("workflow_lib.models.grouped_attention.fast_dropout", lambda weights, probability: weights)
     module, row = torch.nn.Module(), PackedRow([9, 8, 3], torch.device("cpu"))
     module.is_causal = causal
     states = [torch.randn(1, heads, 20, 8) for heads in (4, key_heads, key_heads)]

@@ -128,6 +128,9 @@ def test_compiled_layers_train_on_two_ranks(make_project, parallel):
 
 def test_auto_compiles_only_a_run_that_repays_it(make_project, graphs, monkeypatch, caplog):
     blocks = {"batching": {"drop_last": True, "global_batch_size": 73}}
+    one_step(make_project("cpu", **blocks).prepare())
+    assert ("not compiled, since there is no GPU" in caplog.text, graphs) == (True, [])
+    monkeypatch.setattr(compile_decision, "AUTO_DEVICES", ("cpu",))
     one_step(make_project("short", **blocks).prepare())
     assert ("of steps would not repay it" in caplog.text, graphs) == (True, [])
     monkeypatch.setattr(compile_decision, "LAUNCH_SECONDS_PER_LAYER", 3600)
@@ -140,7 +143,7 @@ def test_auto_compiles_only_a_run_that_repays_it(make_project, graphs, monkeypat
 def test_without_a_compiler_auto_warns_and_true_stops_until_it_is_turned_off(project, monkeypatch, caplog):
     torch.compiler.reset()
     monkeypatch.setattr(compile_decision, "LAUNCH_SECONDS_PER_LAYER", 3600)
-    monkeypatch.setattr(compile_decision, "CPU_SAVING", 0.5)
+    monkeypatch.setattr(compile_decision, "AUTO_DEVICES", ("cpu",))
     with torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",), "fx_graph_cache": False}):
         one_step(project.prepare())
         assert "torch.compile fails here" in caplog.text

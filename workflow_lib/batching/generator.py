@@ -14,7 +14,7 @@ import torch
 
 from workflow_lib.batching.placement import Topology, assign_microbatches
 from workflow_lib.batching.plan import Plan
-from workflow_lib.batching.prefetch import prefetch
+from workflow_lib.batching.prefetch import Prefetcher
 from workflow_lib.batching.settings import BatchingSettings
 from workflow_lib.core.devices import copy_to_device
 from workflow_lib.core.errors import ShardlineError
@@ -106,10 +106,16 @@ class BatchGenerator:
         return self._plan.num_steps
 
     def __iter__(self) -> Generator[Step, None, None]:
-        """Yields the steps after the last one yielded. A `seek` or a loaded state takes effect even in mid-loop."""
-        while remaining := range(self._steps_done + 1, len(self) + 1):
-            with closing(prefetch(self.load_step, remaining, self._settings.workers)) as steps:
-                for step in steps:
+        """Forks any workers at once, as a DataLoader does, and yields the steps after the last one yielded.
+
+        A `seek` or a loaded state takes effect even in mid-loop.
+        """
+        return self._iter_steps(Prefetcher(self.load_step, self._settings.workers))
+
+    def _iter_steps(self, prefetcher: Prefetcher[Step]) -> Generator[Step, None, None]:
+        with closing(prefetcher):
+            while remaining := range(self._steps_done + 1, len(self) + 1):
+                for step in prefetcher.map(remaining):
                     self._steps_done = step.number
                     step.micro_batches[:] = map(as_tensors, step)
                     yield step

@@ -195,7 +195,7 @@ class MemoryEstimator:
         # DeepSpeed resumes from whole tensors, each of which torch reads into one buffer and copies into another.
         reading = self.tensor_read_bytes * (2 if parallel.engine == "deepspeed" else 1)
         loading = (stored_bytes if is_drawn else self.preloaded_bytes) + adapters + reading
-        # torch keeps the host's copy of every tensor that a rank saves until its file is written.
+        # A rank keeps a copy of its state in the host's memory until it is written. A CPU's does only if it fits.
         saving = 12 * size.num_trainable / parallel.world_size if self.on_gpu or parallel.engine == "deepspeed" else 0
         resident = self._count_states(run, parallel, on_gpu=False).total
         if self.on_gpu:

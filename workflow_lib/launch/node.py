@@ -27,6 +27,15 @@ from workflow_lib.training import events
 from workflow_lib.training.attempts import Attempt, LaunchSpec
 from workflow_lib.training.phase_tracker import RankProgress, SharedProgressTable
 
+CPU_ENVIRONMENT = {
+    # Every step allocates its large tensors anew, and huge pages spare most of their page faults.
+    "THP_MEM_ALLOC_ENABLE": "1",
+    # In bf16, oneDNN and torch each keep the code of 1,024 shapes of products, which seldom recur.
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",
+    "LRU_CACHE_CAPACITY": "64",
+}
+"""The variables that ranks on CPUs start with, unless the user has set them."""
+
 
 def run_node(attempt: Attempt, launch_spec: LaunchSpec, node_rank: int, host: str) -> None:
     """Stages this node's data, then runs its ranks until they exit.
@@ -38,7 +47,9 @@ def run_node(attempt: Attempt, launch_spec: LaunchSpec, node_rank: int, host: st
 
     gc.freeze()  # so that Python does not search the libraries' objects for garbage when it exits
     parallel = launch_spec.placement.parallel
-    parallel.prepare_node(_resolve_device(launch_spec))
+    parallel.prepare_node(device := _resolve_device(launch_spec))
+    if device == "cpu":
+        os.environ.update(CPU_ENVIRONMENT | os.environ)
     with tempfile.NamedTemporaryFile(prefix="shardline-progress-") as file:
         table = SharedProgressTable.create(Path(file.name), parallel.ranks_per_node)
         threading.Thread(target=_send_heartbeats, args=(table, node_rank, host), daemon=True).start()

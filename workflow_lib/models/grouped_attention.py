@@ -15,6 +15,10 @@ from workflow_lib.kernels.attention.sdpa import sdpa
 from workflow_lib.kernels.softmax import scaled_softmax
 from workflow_lib.models.dropout import dropout as fast_dropout
 
+MAX_FP32_LENGTH_ON_CPU = 128
+"""A CPU attends to samples up to this length in fp32. In half precision, oneDNN generates code for each new shape of
+a product, which takes several times as long as so small a product does."""
+
 
 class AttentionOptions(NamedTuple):
     """Holds the plain values that say which variant of attention a layer computes."""
@@ -80,6 +84,9 @@ def _eager_attention(
     qkv: Sequence[Tensor], mask: Tensor | None, bias: Tensor | None, causal: bool, scale: float, dropout: float
 ) -> Tensor:
     query, key, value = qkv
+    if query.is_cpu and value.dtype != torch.float32 and query.shape[2] <= MAX_FP32_LENGTH_ON_CPU:
+        with torch.autocast("cpu", enabled=False):
+            return _eager_attention([each.float() for each in qkv], mask, bias, causal, scale, dropout).to(value.dtype)
     if (repeats := query.shape[1] // key.shape[1]) > 1:
         key, value = (states.repeat_interleave(repeats, dim=1) for states in (key, value))
     scores = query @ key.mT

@@ -21,12 +21,14 @@ from workflow_lib.training.store import RunStore
 
 SECONDS_PER_GRAPH = 60
 """The time that is allowed for compiling one layer, forward and backward, for one size of row."""
-GPU_SAVING, CPU_SAVING = 0.15, 0.05
+AUTO_DEVICES = ("cuda",)
+"""Where `auto` compiles. On a CPU, compiled steps were measured to be no faster."""
+ASSUMED_SAVING = 0.15
 """The share of a step's time that `auto` expects compiling to save."""
 ASSUMED_MFU = 0.4
 """The share of a device's peak rate at which `auto` expects an uncompiled run to compute."""
-GPU_FLOPS, CPU_THREAD_FLOPS = 1e14, 5e10
-"""The peak rate that `auto` assumes of a GPU that is not known, and of one CPU thread."""
+ASSUMED_PEAK_FLOPS = 1e14
+"""The peak rate that `auto` assumes of a GPU that is not known."""
 LAUNCH_SECONDS_PER_LAYER = 1e-3
 """The least time that the host takes to queue a layer's forward and backward pass, however small the micro-batch."""
 
@@ -49,7 +51,7 @@ def decide_compilation(
     if execution.compile is False:
         return CompileDecision()
     is_auto, varying = execution.compile == "auto", _explain_varying_shapes(store, execution, net)
-    if is_auto and (reason := varying or _explain_no_auto(store, execution)):
+    if is_auto and (reason := _explain_no_auto(store, execution, device) or varying):
         log.info("The layers are not compiled, since %s.", reason)
         return CompileDecision()
     row_sizes = None
@@ -60,8 +62,8 @@ def decide_compilation(
         rows_per_rank = (
             len(rows) / len(steps) * (store.spec.steps - store.spec.parent_step) / execution.parallel.dp_size
         )
-        seconds = rows_per_rank * _estimate_row_seconds(rows, net, device, peak_flops, execution)
-        saving = seconds * ((CPU_SAVING if device.type == "cpu" else GPU_SAVING) - row_sizes.padding)
+        seconds = rows_per_rank * _estimate_row_seconds(rows, net, peak_flops or ASSUMED_PEAK_FLOPS, execution)
+        saving = seconds * (ASSUMED_SAVING - row_sizes.padding)
         if is_auto and saving < SECONDS_PER_GRAPH * len(row_sizes.sizes):
             log.info(
                 "The layers are not compiled, since about %s of steps would not repay it.", format_duration(seconds)
@@ -91,8 +93,10 @@ def _explain_varying_shapes(store: RunStore, execution: ExecutionConfig, net: An
     return "the task is a plugin's" if store.spec.plugin_code else None
 
 
-def _explain_no_auto(store: RunStore, execution: ExecutionConfig) -> str | None:
+def _explain_no_auto(store: RunStore, execution: ExecutionConfig, device: torch.device) -> str | None:
     """Returns why only `training.compile: true` compiles this run, or None."""
+    if device.type not in AUTO_DEVICES:
+        return "there is no GPU"
     if execution.parallel.engine not in ("ddp", "fsdp2"):
         return f"the engine is {execution.parallel.engine}"
     if execution.parallel.attention == "softmax" or "fused" in dict(execution.parallel.kernels).values():
@@ -101,9 +105,8 @@ def _explain_no_auto(store: RunStore, execution: ExecutionConfig) -> str | None:
 
 
 def _estimate_row_seconds(
-    rows: list[list[int]], net: nn.Module, device: torch.device, peak_flops: float | None, execution: ExecutionConfig
+    rows: list[list[int]], net: nn.Module, peak_flops: float, execution: ExecutionConfig
 ) -> float:
     """Returns the mean time of a forward and a backward pass on a row, given the lengths of each row's samples."""
     flops = sum(map(FlopsEstimator.from_model(net).count, rows)) / len(rows) / execution.parallel.tensor_parallel_size
-    rate = CPU_THREAD_FLOPS * torch.get_num_threads() if device.type == "cpu" else peak_flops or GPU_FLOPS
-    return max(flops / (ASSUMED_MFU * rate), LAUNCH_SECONDS_PER_LAYER * len(find_layer_list(net)[1]))
+    return max(flops / (ASSUMED_MFU * peak_flops), LAUNCH_SECONDS_PER_LAYER * len(find_layer_list(net)[1]))

@@ -6,9 +6,11 @@ The store is the training's folder.
 
 import threading
 import time
+from collections.abc import Iterable
 from contextlib import closing, nullcontext
 from pathlib import Path
 
+from workflow_lib.batching.generator import Step
 from workflow_lib.training.attempts import Attempt, AttemptResult, LaunchSpec
 from workflow_lib.training.coordinator import Coordinator, StepDecision, StepSchedule
 from workflow_lib.training.distributed import DistributedContext
@@ -39,10 +41,13 @@ def run_rank(
         return run_trial(trainer, attempt, launch_spec.profile)
     store, last = trainer.store, launch_spec.resume_step
     if not store.is_final_step(last):
-        trainer.setup()
-        coordinator = Coordinator(store, attempt, launch_spec, trainer.peak_flops) if world.is_main_process else None
-        with closing(coordinator) if coordinator else nullcontext(), trainer.finishing_saves():
-            last, stop_reason = train(trainer, StepSchedule(store, launch_spec), coordinator, sigterm_event)
+        # The loader's workers are forked before the model exists, or each would keep a copy of its state in memory.
+        with closing(iter(trainer.batches)) as steps:
+            trainer.setup()
+            schedule, is_main = StepSchedule(store, launch_spec), world.is_main_process
+            coordinator = Coordinator(store, attempt, launch_spec, trainer.peak_flops) if is_main else None
+            with closing(coordinator) if coordinator else nullcontext(), trainer.checkpointer.finishing_saves():
+                last, stop_reason = train(trainer, steps, schedule, coordinator, sigterm_event)
         if stop_reason:
             return "stopped", f"Saved step {last:,} of {store.spec.steps:,} and stopped, because {stop_reason}."
         trainer.release_model()
@@ -57,7 +62,11 @@ def run_rank(
 
 
 def train(
-    trainer: Trainer, schedule: StepSchedule, coordinator: Coordinator | None, sigterm_event: threading.Event
+    trainer: Trainer,
+    steps: Iterable[Step],
+    schedule: StepSchedule,
+    coordinator: Coordinator | None,
+    sigterm_event: threading.Event,
 ) -> tuple[int, str | None]:
     """Trains until rank 0 decides to stop. `coordinator` is None on the other ranks.
 
@@ -66,29 +75,28 @@ def train(
     """
     spec, phases, reporter = trainer.store.spec, trainer.phase_tracker, StepReporter(trainer.store, trainer.world)
     phases.enter("data", trainer.batches.state_dict()["step"] + 1)
-    with closing(iter(trainer.batches)) as steps:
-        for step in steps:
-            number, lr = step.number, compute_lr(spec.training, step.number, spec.steps)
-            result = trainer.train_step(step, lr)
+    for step in steps:
+        number, lr = step.number, compute_lr(spec.training, step.number, spec.steps)
+        result = trainer.train_step(step, lr)
 
-            phases.enter("sync")
-            wants_pause = sigterm_event.is_set() or bool(coordinator and coordinator.wants_pause)
-            reporter.send(step, lr, result, trainer.collect_stats(step, wants_pause))
-            reports = reporter.receive(with_newest=False)
-            pauses = schedule.pauses_after(number) or any(report.ranks["wants_pause"].any() for report in reports)
-            reports += reporter.receive(with_newest=pauses)
-            # The error about a loss that is not finite names the newest checkpoint, which may still be on its way.
-            trainer.check_save(wait=not all(report.is_finite for report in reports))
-            if coordinator:
-                for report in reports:
-                    coordinator.on_step_end(report)
+        phases.enter("sync")
+        wants_pause = sigterm_event.is_set() or bool(coordinator and coordinator.wants_pause)
+        reporter.send(step, lr, result, trainer.collect_stats(step, wants_pause))
+        reports = reporter.receive(with_newest=False)
+        pauses = schedule.pauses_after(number) or any(report.ranks["wants_pause"].any() for report in reports)
+        reports += reporter.receive(with_newest=pauses)
+        # The error about a loss that is not finite names the newest checkpoint, which may still be on its way.
+        trainer.checkpointer.check_save(wait=not all(report.is_finite for report in reports))
+        if coordinator:
+            for report in reports:
+                coordinator.on_step_end(report)
 
-            if pauses:
-                decision = pause(trainer, number, schedule, coordinator, sigterm_event)
-                if decision.is_last:
-                    break
-                reporter.restart_clock()
-            phases.enter("data", number + 1)
+        if pauses:
+            decision = pause(trainer, number, schedule, coordinator, sigterm_event)
+            if decision.is_last:
+                break
+            reporter.restart_clock()
+        phases.enter("data", number + 1)
     return number, decision.stop_reason
 
 
@@ -105,8 +113,8 @@ def pause(
     got_sigterm = any(world.gather(sigterm_event.is_set()))
     decision = world.broadcast(coordinator.decide_save_and_stop(step, got_sigterm) if coordinator else StepDecision())
     if decision.save:
-        trainer.check_save(wait=True)
-        trainer.save_checkpoint(
+        trainer.checkpointer.check_save(wait=True)
+        trainer.checkpointer.save(
             store.checkpoint_dir(step),
             step,
             resumable=decision.resumable,

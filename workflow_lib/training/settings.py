@@ -70,7 +70,7 @@ class TrainingSettings(Settings):
     precision: Literal["auto", Precision] = "auto"
     """The precision to compute in. `auto` is bf16 on a GPU that has it, else fp32. Checkpoints are always fp32."""
     compile: CompileChoice = "auto"
-    """Whether each layer goes through torch.compile. `auto` compiles a packed run that is long enough to repay it."""
+    """Whether each layer goes through torch.compile. `auto` compiles a packed GPU run that is long enough to gain."""
     freeze: ModulePatterns = Field(default_factory=list)
     """Patterns of modules that are not trained."""
     lora: LoraSettings | None = None

@@ -1,21 +1,18 @@
 """Puts together one rank's model, engine and data from the store, and offers the operations that the loop calls.
 
-The store is the training's folder. An attempt is one launch of its processes, and a segment is provenance's record of
-the steps that one attempt trained.
+The store is the training's folder. An attempt is one launch of its processes.
 """
 
 import gc
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
-from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 
 from workflow_lib.batching.generator import Batch, Step, as_tensors, to_device
@@ -23,22 +20,18 @@ from workflow_lib.batching.placement import pad_microbatches, partition_by_cost,
 from workflow_lib.batching.transfer import StepCopier
 from workflow_lib.core.devices import seed_generators
 from workflow_lib.core.digests import derive_seed
-from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.formatting import format_count
-from workflow_lib.core.processes import host_name
-from workflow_lib.core.redaction import redact_settings
 from workflow_lib.kernels.attention.sdpa import disable_cudnn_attention
 from workflow_lib.models.collator import SequenceCollator
 from workflow_lib.models.compilation import compile_layers, explain_compiler_errors
 from workflow_lib.models.packable import TESTED_TYPES
-from workflow_lib.models.padded_attention import use_masks_without_reads
+from workflow_lib.models.padded_attention import masks_without_reads
 from workflow_lib.models.router_loss import ROUTING_STATS_KEY, RoutingStats
 from workflow_lib.shards.cache import INPUT_IDS, Sample
 from workflow_lib.tasks.learner import TaskModel
 from workflow_lib.training import builders
 from workflow_lib.training.attempts import Attempt, LaunchSpec
-from workflow_lib.training.checkpoint_writer import CheckpointWriter
-from workflow_lib.training.checkpoints import CheckpointReader
+from workflow_lib.training.checkpointer import Checkpointer, begin_segment
 from workflow_lib.training.compile_decision import CompileDecision, decide_compilation
 from workflow_lib.training.device_timing import PhaseTimer
 from workflow_lib.training.distributed import (
@@ -49,12 +42,9 @@ from workflow_lib.training.distributed import (
     resolve_precision,
 )
 from workflow_lib.training.engines.interface import Engine, EngineSetup, StepResult
-from workflow_lib.training.environment import HardwareInfo, SoftwareInfo
 from workflow_lib.training.flops import FlopsEstimator, get_peak_flops, measure_peak_flops
 from workflow_lib.training.kernel_selection import build_workload, enable_fused_kernels, select_fused_kernels
-from workflow_lib.training.optimizer import get_trainable_parameters, weight_key
 from workflow_lib.training.phase_tracker import Phase, PhaseTracker
-from workflow_lib.training.provenance import LOOP_VERSION, Provenance, TrainingSegment
 from workflow_lib.training.reference_logprobs import ReferenceLogProbs
 from workflow_lib.training.step_reports import RankStats
 from workflow_lib.training.store import RunStore
@@ -66,10 +56,12 @@ log = logging.getLogger(__name__)
 
 
 class Trainer:
-    """Trains, evaluates, saves and loads on one rank. Every rank must make the same calls in the same order."""
+    """Trains and evaluates on one rank. Every rank must make the same calls in the same order."""
 
     engine: Engine
     """Spreads the model over the ranks, with DDP, FSDP2 or DeepSpeed. It exists once `setup` has run."""
+    checkpointer: Checkpointer
+    """Saves and loads the engine's state. It exists once `setup` has run."""
     is_compiled: bool
     """Whether the layers go through torch.compile. It exists once `setup` has run."""
     peak_flops: float
@@ -78,18 +70,14 @@ class Trainer:
     def __init__(
         self, attempt: Attempt, launch: LaunchSpec, world: DistributedContext, phases: PhaseTracker, staged: Path | None
     ) -> None:
-        """Opens the batches after the step that `launch` resumes from. `staged` holds this node's copy of the data.
-
-        Rank 0 also saves the code's uncommitted diffs in the store's private folder, unless a dataset is sensitive.
-        """
+        """Opens the batches after the step that `launch` resumes from. `staged` holds this node's copy of the data."""
         self.store = store = RunStore(launch.store)
         self.world = world
         self.phase_tracker = phases
         self.phase_timer = PhaseTimer(world.device)
         """Times the phases of a step on the device, where `phase_tracker` times them on the host."""
         self._copier = StepCopier(world.device)
-        self._checkpoint_writer: CheckpointWriter | None = None
-        self._execution = launch.placement
+        self._launch = launch
         self.learner = store.spec.task.learner(store.spec.head)
         """The task's code that collates samples and measures the model's outputs."""
         self.reference_logprobs = ReferenceLogProbs(store)
@@ -102,10 +90,7 @@ class Trainer:
         """Yields this rank's micro-batches for each remaining step."""
         self.batches.seek(launch.resume_step)
         self._precision = resolve_precision(store.spec.training.precision, world.device)
-        self._resume_step = launch.resume_step
-        self._earlier_segments = store.read_provenance(launch.resume_step).stretches if launch.resume_step else []
-        hosts = world.gather(host_name())
-        self._segment = self._begin_segment(attempt, launch, hosts) if world.is_main_process else None
+        self._segment = begin_segment(store, attempt, launch, world)
 
     def setup(self) -> None:
         """Builds the engine, loads the weights, and computes any reference log-probabilities that are missing.
@@ -120,14 +105,9 @@ class Trainer:
         unscored = world.broadcast(self.reference_logprobs.find_missing_chunks() if is_main else [])
         builder = builders.ModelBuilder.from_store(store, world.device)
         model, sources = builder.build_for_engine(self._parallel, self._batching.packed)
-        self._net, self._has_router_loss = model.net, model.router_loss is not None
-        self._names, self._trainable = list(sources), set(get_trainable_parameters(model.net))
-        self._saved = self._trainable | {name for name, source in sources.items() if not source.is_pretrained}
+        self._has_router_loss = model.router_loss is not None
         self._flops = FlopsEstimator.from_model(model.net)
-        self._num_trainable = sum(param.numel() for param in get_trainable_parameters(model.net).values())
         disable_cudnn_attention()
-        if not store.spec.plugin_code:  # a plugin's task may pad at the start
-            use_masks_without_reads(DTYPES[self._precision])
         compiled, kernels, self.peak_flops = world.broadcast(
             self._examine_device(model) if is_main else (CompileDecision(), [], 0.0)
         )
@@ -135,11 +115,15 @@ class Trainer:
         self._row_sizes, self.is_compiled = compiled.row_sizes, compiled.enabled
         if self.is_compiled:
             compile_layers(model.net, dynamic=not compiled.row_sizes)
+        segment = self._segment and self._segment.model_copy(
+            update={"kernels": tuple(kernels), "compiled": compiled.enabled}
+        )
+        self.checkpointer = Checkpointer(store, self._launch, world, self.phase_tracker, model.net, sources, segment)
         setup = EngineSetup(model, store.spec.training, self._precision, world, self._collate_probe_batch())
-        self.engine = self._parallel.build_engine(setup)
+        self.engine = self.checkpointer.engine = self._parallel.build_engine(setup)
 
-        show_progress = partial(self.phase_tracker.enter, "load")
-        restored = self._trainable if self._resume_step and not unscored else set()
+        show_progress, resume_step = partial(self.phase_tracker.enter, "load"), self._launch.resume_step
+        restored = self.checkpointer.trainable_names if resume_step and not unscored else set()
         self.engine.load_weights(
             {name: sources[name].with_callback(show_progress) for name in sources if name not in restored}
         )
@@ -148,8 +132,8 @@ class Trainer:
             log.info("Scoring %s with the starting model.", format_count(count, "sample"))
         if unscored:
             self.reference_logprobs.compute(unscored, lambda samples: self.evaluate(samples)[1])
-        if self._resume_step:
-            self.load_checkpoint(store.checkpoint_dir(self._resume_step))
+        if resume_step:
+            self.checkpointer.load(store.checkpoint_dir(resume_step))
         world.barrier()
 
     def train_step(self, step: Step, lr: float) -> StepResult:
@@ -166,7 +150,9 @@ class Trainer:
 
         if self._row_sizes:
             step = replace(step, micro_batches=[self._row_sizes.pad(as_tensors(batch)) for batch in step])
-        with explain_compiler_errors():
+        # A plugin's task may pad at the start.
+        masks = nullcontext() if self.store.spec.plugin_code else masks_without_reads(DTYPES[self._precision])
+        with explain_compiler_errors(), masks:
             result = self.engine.train_step(self._attach_expert_counts(self._copier(step)), lr, on_phase)
         self.phase_timer.enter("sync")
         return result
@@ -204,62 +190,9 @@ class Trainer:
             scores += [by_index[index] for index in sorted(by_index)]
         return loss, scores
 
-    def save_checkpoint(
-        self,
-        folder: Path,
-        step: int,
-        *,
-        resumable: bool = True,
-        final: bool = False,
-        in_background: bool = False,
-        on_commit: Callable[[], None] = lambda: None,
-    ) -> None:
-        """Saves the weights, and if `resumable`, the optimizer's state. Rank 0 calls `on_commit` once that is done.
-
-        Frozen weights that the base model's files hold are left out. `final` records in the provenance that training
-        is complete at this step. With `in_background`, the method returns as soon as it has a copy of the state, and
-        `check_save` must have waited for that save before the next one starts.
-        """
-        self.phase_tracker.enter("save")
-        in_background = in_background and self._has_room_for_copy()
-        state = self.engine.state_dict(self._saved, resumable, copy=in_background) | {"step": torch.tensor(step)}
-        state |= {
-            key: buffer.to("cpu", copy=True) for key, buffer in builders.get_persistent_buffers(self._net).items()
-        }
-        provenance = self._build_provenance(step, resumable, final) if self.world.is_main_process else None
-        self._checkpoint_writer = writer = CheckpointWriter(folder, self.world, provenance, on_commit)
-        (writer.save_in_background if in_background else writer.save)(state)
-
-    def check_save(self, *, wait: bool) -> None:
-        """Raises if a save in the background has failed. With `wait`, it first waits for that save to end."""
-        if (writer := self._checkpoint_writer) and (wait or not writer.is_writing):
-            if wait:
-                self.phase_tracker.enter("save")
-            self._checkpoint_writer = None
-            writer.wait()
-
-    @contextmanager
-    def finishing_saves(self) -> Iterator[None]:
-        """Lets a save in the background finish if the block raises, since that checkpoint is from before the error."""
-        try:
-            yield
-        except Exception:
-            if self._checkpoint_writer:
-                with suppress(ShardlineError, OSError, RuntimeError):  # the first error is the one to report
-                    self._checkpoint_writer.wait()
-            raise
-
-    def load_checkpoint(self, folder: Path) -> None:
-        """Restores the weights and the optimizer's state from a resumable checkpoint."""
-        self.phase_tracker.enter("load")
-        reader = CheckpointReader(folder)
-        keys = reader.get_sources()
-        self.engine.load_state(reader, self._trainable | {name for name in self._names if weight_key(name) in keys})
-        reader(builders.get_persistent_buffers(self._net))
-
     def release_model(self) -> None:
         """Frees the weights and the optimizer's state. The trainer cannot be used afterwards."""
-        del self.engine, self._net
+        del self.engine, self.checkpointer
         gc.collect()
 
     def _attach_expert_counts(self, step: Step) -> Step:
@@ -276,40 +209,16 @@ class Trainer:
         routing = RoutingStats(total, step.targets)
         return replace(step, micro_batches=[batch | {ROUTING_STATS_KEY: routing} for batch in step])
 
-    def _begin_segment(self, attempt: Attempt, launch: LaunchSpec, hosts: list[str]) -> TrainingSegment:
-        """Returns this attempt's entry for provenance, and saves any uncommitted diffs in the private folder."""
-        device, software = self.world.device, SoftwareInfo.collect()
-        if not launch.placement.sensitive:
-            self.store.private.save_diffs(software.uncommitted_diffs())
-        return TrainingSegment(
-            attempt=attempt.number,
-            first_step=launch.resume_step + 1,
-            last_step=launch.resume_step,
-            began=_now(),
-            ended=_now(),
-            parallel=redact_settings(self._parallel.model_dump(mode="json")),
-            batching=self._batching.model_dump(mode="json"),
-            device=get_device_name(device),
-            precision=self._precision,
-            threads=torch.get_num_threads(),
-            hardware=HardwareInfo.collect(hosts, torch.version.cuda if device.type == "cuda" else None),
-            slurm_job=launch.placement.slurm_job,
-            software=software,
-            loop_version=LOOP_VERSION,
-        )
-
     def _examine_device(self, model: TaskModel) -> tuple[CompileDecision, list[str], float]:
         """Returns, and logs, whether to compile, the fused kernels to use, and the peak rate of all devices."""
         device, dtype = self.world.device, DTYPES[self._precision]
         peak = get_peak_flops(get_device_name(device), self._precision)
-        compiled = decide_compilation(self.store, self._execution, model.net, device, peak)
+        compiled = decide_compilation(self.store, self._launch.placement, model.net, device, peak)
         source = "the maker's figure" if peak else "as measured on square matrices"
         peak = peak or measure_peak_flops(device, dtype)
         log.info("The MFU is a fraction of %.3g TFLOP/s for each rank, %s.", peak / 1e12, source)
         workload = build_workload(model, device, dtype, self.store.spec.longest)
         names = select_fused_kernels(model, self._parallel, self._batching.packed, workload, compiled=compiled.enabled)
-        recorded = {"kernels": tuple(names), "compiled": compiled.enabled}
-        self._segment = self._segment and self._segment.model_copy(update=recorded)
         return compiled, names, peak * self.world.world_size
 
     def _collate_probe_batch(self) -> Batch | None:
@@ -319,22 +228,6 @@ class Trainer:
             return None
         collator = SequenceCollator(self._batching.packed, spec.tokenizer.pad_id)
         return to_device(self.learner.collate([], collator), self.world.device)
-
-    def _has_room_for_copy(self) -> bool:
-        """Returns whether the node's memory holds a copy of the state. For GPUs, `check_model` has allowed for it."""
-        ranks = self._parallel.ranks_per_node
-        free: float = psutil.virtual_memory().available
-        if self._execution.memory_bytes:
-            free = min(free, self._execution.memory_bytes - ranks * get_peak_memory(self.world.device))
-        if self.world.device.type == "cuda" or free > 2 * ranks * 12 * self._num_trainable / self.world.world_size:
-            return True
-        if self.world.is_main_process:
-            log.info("Training waits for this save, since the free memory is too small for a copy of the state.")
-        return False
-
-    def _build_provenance(self, step: int, resumable: bool, final: bool) -> Provenance:
-        current = [self._segment.model_copy(update={"last_step": step, "ended": _now()})] if self._segment else []
-        return self.store.build_provenance(step, self._earlier_segments + current, resumable, final, digests={})
 
     def _evaluate_local_samples(self, samples: Sequence[Sample]) -> Iterator[tuple[float, dict[int, Any]]]:
         """Yields the loss of each of this rank's micro-batches, with its samples' scores by index in `samples`."""
@@ -351,7 +244,3 @@ class Trainer:
             if indices:
                 scores = self.learner.split_scores(batch, output.scores)
                 yield float(output.loss), dict(zip(indices, scores, strict=True))
-
-
-def _now() -> datetime:
-    return datetime.now(UTC).replace(microsecond=0)

@@ -47,11 +47,11 @@ def run_trial(trainer: Trainer, attempt: Attempt, profile: bool) -> AttemptResul
     _, heaviest_seconds, _ = run_step(heaviest)
 
     folder, began = attempt.root / "checkpoint", time.perf_counter()
-    trainer.save_checkpoint(folder, 0)
+    trainer.checkpointer.save(folder, 0)
     save_seconds = time.perf_counter() - began
     losses, seconds, flops = zip(*map(run_step, ordinary), strict=True)
     began = time.perf_counter()
-    trainer.load_checkpoint(folder)
+    trainer.checkpointer.load(folder)
     load_seconds = time.perf_counter() - began
     resumed, *_ = run_step(ordinary[0])
     if not abs(resumed - losses[0]) <= RESUME_TOLERANCE * max(1, abs(losses[0])):
