@@ -107,11 +107,12 @@ def test_the_stages_around_training_run(packed):
     assert project.evaluate()["news"]["test"]["strict"]["support"] > 0
 
 
-@pytest.mark.parametrize("task", full_only(*TASKS))  # on a CPU, each takes a minute
-def test_compiled_agrees_with_uncompiled(new_project, packed, alone, task):
+@pytest.mark.parametrize(("task", "recompute"), full_only(("ner", []), ("sft", ["model.layers.{*}"])), ids=str)
+def test_compiled_agrees_with_uncompiled(new_project, packed, alone, task, recompute):
+    """On a CPU, each takes a minute."""
     torch.compiler.reset()
     (counters := torch._dynamo.utils.counters).clear()
-    project = train_here(new_project(task, training={"compile": True}), alone)
+    project = train_here(new_project(task, training={"compile": True}, parallel={"recompute": recompute}), alone)
     assert_agree_in_bf16(project, packed(task))
     assert project.provenance()["stretches"][0]["compiled"]
     assert counters["stats"]["unique_graphs"] > 0

@@ -29,6 +29,12 @@ def test_the_rank_that_is_behind_is_named_once_its_time_is_up():
     assert "Rank 3 on n2 is stuck at step 7, phase 'data'." in cluster.at(61, *state)
 
 
+def test_no_rank_is_blamed_if_all_wait_at_one_place_as_behind_a_gpu_that_hangs():
+    cluster, state = Cluster(), [(WAITING, WAITING)] * 2
+    cluster.at(0, *state)
+    assert "Every rank is stuck at step 7, phase 'backward'." in cluster.at(61, *state)
+
+
 def test_in_a_pipeline_the_stage_at_work_is_named_not_those_that_wait_for_it():
     cluster, waiting = Cluster(), RankProgress(9, 7, "pipeline")
     state = [(RankProgress(45, 7, "forward"), RankProgress(44, 7, "pipeline")), (waiting, waiting)]

@@ -8,14 +8,20 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import AutoConfig, AutoModel
 
 from tests.support.language import CASES, use_task
 from tests.support.project import NO_DROPOUT, assert_agree, assert_same_bits, one_step
 from tests.support.ranks import forked
 from tests.support.tables import covering
+from workflow_lib.batching.generator import as_tensors, to_device
 from workflow_lib.batching.row_sizes import MAX_ROW_SIZES, TARGET_PADDING, RowSizes
 from workflow_lib.core.errors import ShardlineError
+from workflow_lib.kernels.attention import varlen_attention
+from workflow_lib.models.collator import SequenceCollator
 from workflow_lib.models.compilation import compile_layers
+from workflow_lib.models.modules import apply_activation_checkpointing
+from workflow_lib.models.packing import build_model_inputs, enable_packing
 from workflow_lib.training import compile_decision, trainer
 
 COMPILED = {"training": {"compile": True}}
@@ -60,14 +66,39 @@ def test_the_sizes_are_the_fewest_that_pad_little_and_no_others_pad_less():
 
 
 @pytest.mark.parametrize("case", ["ner", "sft"])
-def test_200_packed_steps_compile_at_most_8_graphs_and_agree(make_project, language_models, graphs, case):
+def test_200_packed_steps_compile_at_most_8_graphs_and_agree(make_project, language_models, graphs, caplog, case):
     blocks = {"training": {"max_steps": 200, "learning_rate": 3e-4}, "validation": {"every_steps": 100}}
     plain, compiled = (use_task(make_project(name), case, language_models).configure(**blocks) for name in "ab")
     assert_agree(compiled.configure(**COMPILED).prepare().train().steps(), plain.prepare().train().steps())
     assert len({step["tokens"] for step in plain.steps()}) > 30
     assert 1 < len(graphs) <= 8
+    assert f"torch.compile made {len(graphs)} graphs in" in caplog.text, "all before the first step"
     assert compiled.store.identity == plain.store.identity
     assert [run.provenance()["stretches"][0]["compiled"] for run in (plain, compiled)] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("kind", "recompute"), [("bert", []), ("llama", ["layers.{*}"]), ("llama", ["layers.{*}.mlp"])], ids=str
+)
+def test_all_layers_share_one_graph_with_flash_attention_inside(graphs, monkeypatch, kind, recompute):
+    """This is a GPU's path, traced on the meta device."""
+    meta, sizes = torch.device("meta"), RowSizes((64,), max_length=40, padding=0)
+    monkeypatch.setattr(varlen_attention, "fused_device", None)
+    varlen_attention.enable(meta)
+    config = AutoConfig.for_model(kind, hidden_size=64, num_hidden_layers=3, num_attention_heads=4)
+    with meta:
+        net = AutoModel.from_config(config).bfloat16().train()
+    enable_packing(net)
+    apply_activation_checkpointing(net, recompute)
+    if recompute:  # AOTAutograd would save the device's random state, which `meta` lacks
+        compile_layers(net, dynamic=False, backend=lambda graph, _: graphs.append(graph) or graph)
+    else:
+        trainer.compile_layers(net, dynamic=False)
+    for lengths in [(20, 30), (10, 10, 10, 9), (40, 24)]:
+        batch, _ = SequenceCollator(packed=True, pad_id=0).collate([np.ones(length, int) for length in lengths])
+        net(**build_model_inputs(net, to_device(sizes.pad(as_tensors(batch)), meta)))[0].sum().backward()
+    (graph,) = graphs
+    assert "flash" in graph.print_readable(print_output=False)
 
 
 @pytest.mark.slow
@@ -151,6 +182,12 @@ def test_without_a_compiler_auto_warns_and_true_stops_until_it_is_turned_off(pro
             project.configure(**COMPILED).train()
     project.configure(training={"compile": False})
     assert [segment["first_step"] for segment in project.train().provenance()["stretches"]] == [1, 2]
+
+
+def test_a_mistyped_choice_gets_one_message(project):
+    with pytest.raises(ShardlineError, match=r"training\.compile: should be auto, true or false") as raised:
+        project.configure(training={"compile": "sometimes"}).snapshot()
+    assert len(raised.value.problems) == 1
 
 
 def test_compile_is_refused_with_zero_3(project):

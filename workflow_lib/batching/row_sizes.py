@@ -74,10 +74,10 @@ class RowSizes:
             size = -(-int(size * OVERFLOW_GROWTH) // 8) * 8
         return size
 
-    def pad(self, batch: Batch) -> Batch:
+    def pad(self, batch: Batch, at_least: int = 0) -> Batch:
         """Returns a packed micro-batch of tensors with zeros after its samples. `lengths` does not list the padding."""
-        length = batch["input_ids"].shape[1]
-        names, extra = batch.keys() & {"input_ids", "position_ids", "token_type_ids"}, self.round_up(length) - length
+        length, names = batch["input_ids"].shape[1], batch.keys() & {"input_ids", "position_ids", "token_type_ids"}
+        extra = self.round_up(max(length, at_least)) - length
         return (
             batch | {name: functional.pad(batch[name], (0, extra)) for name in names} | {"max_length": self.max_length}
         )

@@ -1,5 +1,6 @@
 """Implements `shardline peek` and `shardline trial`, which try out a run before it is trained."""
 
+import re
 import shutil
 import subprocess
 from typing import Annotated
@@ -87,9 +88,18 @@ def trial(
         stdout.print(f"\nThe trace is {run_files.trace}. Perfetto and chrome://tracing open it.", markup=False)
 
 
+def _shorten_kernel_name(name: str) -> str:
+    """Leaves out the namespaces of a GPU kernel's name, whose template arguments tell what it computes."""
+    return re.sub(r"^void |at::native::|\(anonymous namespace\)::|at::|c10::|std::", "", name)[:100]
+
+
 def _print_profile(profile: StepProfile) -> None:
     stdout.print(f"\nUnder the profiler, step {profile.step:,} took {1000 * profile.seconds:,.1f} ms on rank 0.")
     for title, times in (("phase", profile.phases), ("kind", profile.kinds), ("operator", profile.operators)):
         stdout.print(f"\n  By {title}")
         for name, seconds in times.items():
-            stdout.print(f"  {seconds / profile.seconds:6.1%} {1000 * seconds:10,.1f} ms  {name[:80]}", markup=False)
+            label = _shorten_kernel_name(name)
+            stdout.print(
+                f"  {seconds / profile.seconds:6.1%} {1000 * seconds:10,.1f} ms  {label}",
+                markup=False,
+            )

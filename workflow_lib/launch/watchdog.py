@@ -63,6 +63,11 @@ class Watchdog:
         worst = max(suspicion.values())
         rank, *others = (rank for rank in suspicion if suspicion[rank] == worst)
         silent, frozen, progress = worst[0], worst[1], beats[rank].progress_by_rank[rank]
+        if len(others) + 1 == len(beats) > 1 and not (silent or frozen):
+            return (
+                f"Every rank is stuck at step {progress.step}, phase '{progress.phase}'. Any stack traces are in "
+                "rank-N.log. To find a GPU that hangs, run again with CUDA_LAUNCH_BLOCKING=1."
+            )
         state = "is on a node that has gone silent, last" if silent else "is frozen" if frozen else "is stuck"
         also = f" (as are ranks {', '.join(map(str, others[:8]))})" if others else ""
         return (

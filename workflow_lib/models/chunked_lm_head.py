@@ -84,7 +84,7 @@ def _run_with_head(
         captured.append(result)
         return positions.new_zeros(1, 1, 1, dtype=torch.float32)
 
-    earlier_patch = vars(lm_head).get("forward")
+    earlier_patch = vars(lm_head).get("forward")  # accelerate's, on a model that is split over devices
     if isinstance(lm_head, nn.Linear):  # otherwise it is on another pipeline stage
         lm_head.forward = chunked_forward  # type: ignore[assignment]
     try:

@@ -25,10 +25,17 @@ def compile_layers(net: Any, dynamic: bool, backend: Any = "inductor") -> None:
     torch._dynamo.config.recompile_limit = MAX_GRAPHS
     torch._dynamo.config.optimize_ddp = False  # it would split a layer's graph at the bounds of DDP's buckets
     torch._dynamo.config.specialize_float = True  # a model's floats, such as its dropout rate, never change
+    # transformers' attention sets a context variable, for which torch would leave a recomputed layer uncompiled.
+    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     torch._inductor.config.compile_threads = torch.get_num_threads()  # each rank would start one for every CPU
     for stack in (net.get_encoder(), net.get_decoder()) if net.config.is_encoder_decoder else (net,):
         for layer in find_layer_list(stack, "training.compile", "Set it to false")[1]:
             layer.forward = torch.compile(layer.forward, dynamic=dynamic, backend=backend)
+
+
+def count_graphs() -> int:
+    """Returns how many graphs this process has compiled."""
+    return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
 
 
 def run_uncompiled() -> AbstractContextManager[Any]:

@@ -6,7 +6,7 @@ Each family has classes of its own, and equal names hide different maths. So a m
 
 import copy
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from workflow_lib.kernels.rms_norm import rms_norm, rms_norm_reference
 from workflow_lib.kernels.swiglu import swiglu, swiglu_reference
+from workflow_lib.models.modules import derive_class
 
 _RMS_NORM_FORMS = ((0.0, False), (0.0, True), (1.0, True))
 """The `offset` and `casts_last` of Llama's norm, OLMo 2's and Gemma's."""
@@ -66,15 +67,9 @@ def patch_fusable_modules(model: nn.Module) -> None:
             continue
         if arguments := _find_rms_norm_arguments(module):
             vars(module)["rms_norm_arguments"] = arguments
-            module.__class__ = _derive_class(FusableRMSNorm, original)
+            module.__class__ = derive_class(FusableRMSNorm, original)
         elif _is_swiglu_mlp(module):
-            module.__class__ = _derive_class(FusableMLP, original)
-
-
-@cache
-def _derive_class(fusable: type, original: type) -> type:
-    """Returns a subclass of both with the original's name, by which transformers and DeepSpeed tell modules apart."""
-    return type(original.__name__, (fusable, original), {"__module__": __name__})
+            module.__class__ = derive_class(FusableMLP, original)
 
 
 def _find_rms_norm_arguments(module: nn.Module) -> tuple[float, float, bool] | None:

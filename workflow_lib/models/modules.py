@@ -4,8 +4,8 @@ A pattern must match a module's whole dotted name. In it, `*` stands for any tex
 """
 
 import re
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
 from torch import nn
@@ -74,12 +74,12 @@ def freeze_modules(model: nn.Module, patterns: Iterable[str]) -> None:
 def apply_activation_checkpointing(model: nn.Module, patterns: Iterable[str]) -> None:
     """Makes the outermost modules that match the patterns compute their activations again in the backward pass.
 
-    Their `forward` is patched in place, since a wrapper module would change the names that checkpoints are keyed by.
+    Each gets a subclass of its class, since a wrapper module would change the names that checkpoints are keyed by.
     """
     selected = select_callable_modules(model, patterns, "parallel.recompute")
     for name, module in selected.items():
         if not any(name.startswith(f"{outer}.") for outer in selected):
-            module.forward = partial(_checkpointed_forward, module.forward)
+            module.__class__ = derive_class(_Recomputed, type(module))
 
 
 def select_fsdp_units(model: nn.Module, patterns: Iterable[str] | None) -> list[nn.Module]:
@@ -101,13 +101,24 @@ def select_callable_modules(model: nn.Module, patterns: Iterable[str], config_ke
     return selected
 
 
-def _checkpointed_forward(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Calls `forward` under activation checkpointing.
+@cache
+def derive_class(mixin: type, original: type) -> type:
+    """Returns a subclass of both with the original's name, by which transformers and DeepSpeed tell modules apart.
 
-    All arguments go by position, since torch restores a GPU's random state only if a positional argument is on it.
+    torch.compile shares a graph among modules of one class, but not among modules that each have a patched `forward`.
     """
+    return type(original.__name__, (mixin, original), {"__module__": mixin.__module__})
 
-    def run(*values: Any) -> Any:
-        return forward(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
 
-    return checkpoint(run, *args, *kwargs.values(), use_reentrant=False)
+class _Recomputed(nn.Module):
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Calls the module's own `forward` under activation checkpointing.
+
+        All arguments go by position, since torch restores a GPU's random state only if a positional argument is on it.
+        """
+        forward = super().forward
+
+        def run(*values: Any) -> Any:
+            return forward(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
+
+        return checkpoint(run, *args, *kwargs.values(), use_reentrant=False)

@@ -17,6 +17,7 @@ from workflow_lib.training.trainer import Trainer
 NUM_OPERATORS = 8
 """How many of the costliest operators are listed."""
 _KINDS = {
+    "compiled operations": r"^triton_|^cpp_fused|CompiledF",
     "communication": r"nccl|gloo|c10d",
     "attention": r"attention|flash|fmha|aten::bmm",
     "matrix products": r"gemm|nvjet|cutlass|cublas|aten::(add|_grouped_)?mm",

@@ -2,7 +2,15 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from workflow_lib.core.module_patterns import ModulePatterns
 from workflow_lib.core.settings import Settings, raise_validation_errors
@@ -11,7 +19,15 @@ from workflow_lib.models.settings import LoraSettings
 Ratio = Annotated[float, Field(ge=0, le=1)]
 """A number from 0 to 1, both included."""
 AdamBeta = Annotated[float, Field(ge=0, lt=1)]
-CompileChoice = Literal["auto"] | bool
+
+
+def _check_compile_choice(value: object) -> object:
+    if value != "auto" and not isinstance(value, bool):
+        raise ValueError("should be auto, true or false")
+    return value
+
+
+CompileChoice = Annotated[Literal["auto"] | bool, BeforeValidator(_check_compile_choice)]
 Precision = Literal["fp32", "bf16", "fp16"]
 LrSchedule = Literal[
     "constant",

@@ -5,6 +5,7 @@ The store is the training's folder. An attempt is one launch of its processes.
 
 import gc
 import logging
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -17,13 +18,14 @@ import torch
 
 from workflow_lib.batching.generator import Batch, Step, as_tensors, to_device
 from workflow_lib.batching.placement import pad_microbatches, partition_by_cost, split_microbatches
+from workflow_lib.batching.row_sizes import RowSizes
 from workflow_lib.batching.transfer import StepCopier
 from workflow_lib.core.devices import seed_generators
 from workflow_lib.core.digests import derive_seed
-from workflow_lib.core.formatting import format_count
+from workflow_lib.core.formatting import format_count, format_duration
 from workflow_lib.kernels.attention.sdpa import disable_cudnn_attention
 from workflow_lib.models.collator import SequenceCollator
-from workflow_lib.models.compilation import compile_layers, explain_compiler_errors
+from workflow_lib.models.compilation import compile_layers, count_graphs, explain_compiler_errors
 from workflow_lib.models.packable import TESTED_TYPES
 from workflow_lib.models.padded_attention import masks_without_reads
 from workflow_lib.models.router_loss import ROUTING_STATS_KEY, RoutingStats
@@ -42,6 +44,7 @@ from workflow_lib.training.distributed import (
     resolve_precision,
 )
 from workflow_lib.training.engines.interface import Engine, EngineSetup, StepResult
+from workflow_lib.training.engines.native import TorchEngine
 from workflow_lib.training.flops import FlopsEstimator, get_peak_flops, measure_peak_flops
 from workflow_lib.training.kernel_selection import build_workload, enable_fused_kernels, select_fused_kernels
 from workflow_lib.training.phase_tracker import Phase, PhaseTracker
@@ -132,6 +135,8 @@ class Trainer:
             log.info("Scoring %s with the starting model.", format_count(count, "sample"))
         if unscored:
             self.reference_logprobs.compute(unscored, lambda samples: self.evaluate(samples)[1])
+        if self._row_sizes and setup.probe_batch:
+            self._compile_all_sizes(self._row_sizes, setup.probe_batch)
         if resume_step:
             self.checkpointer.load(store.checkpoint_dir(resume_step))
         world.barrier()
@@ -208,6 +213,19 @@ class Trainer:
         self.world.all_reduce_(total)
         routing = RoutingStats(total, step.targets)
         return replace(step, micro_batches=[batch | {ROUTING_STATS_KEY: routing} for batch in step])
+
+    def _compile_all_sizes(self, row_sizes: RowSizes, probe_batch: Batch) -> None:
+        """Compiles on all ranks at once. In the steps, all would wait whenever any rank met a new size."""
+        if not isinstance(self.engine, TorchEngine):
+            return
+        began, graphs_before = time.perf_counter(), count_graphs()
+        for size in row_sizes.sizes:
+            self.phase_tracker.enter("load")
+            with explain_compiler_errors():
+                self.engine.warm_up(row_sizes.pad(probe_batch, size))
+        if self.world.is_main_process:
+            graphs, seconds = format_count(count_graphs() - graphs_before, "graph"), time.perf_counter() - began
+            log.info("torch.compile made %s in %s.", graphs, format_duration(seconds))
 
     def _examine_device(self, model: TaskModel) -> tuple[CompileDecision, list[str], float]:
         """Returns, and logs, whether to compile, the fused kernels to use, and the peak rate of all devices."""

@@ -86,6 +86,13 @@ class TorchEngine(Engine):
         self._optimizer.zero_grad()
         return StepResult(sum_outputs(outputs), norm, self._scaler.update(overflowed))
 
+    def warm_up(self, batch: Batch) -> None:
+        """Runs a forward and a backward pass, and drops the gradients."""
+        with self.autocast():
+            output = self._wrapped_model(batch)
+        output.loss.backward()
+        self._optimizer.zero_grad()
+
     def evaluate(self, batches: Sequence[Batch]) -> list[TaskOutput]:
         """Returns each batch's output, computed under `autocast` and without dropout or gradients."""
         with self.autocast():
