@@ -55,7 +55,7 @@ def test_a_request_to_stop_saves_one_step_later(make_project, monkeypatch, cause
 
 
 def test_a_loss_that_is_not_finite_is_named_by_its_own_step_and_never_saved(project, monkeypatch):
-    before_step(monkeypatch, 7, lambda trainer: trainer._net.classifier.bias.data.fill_(torch.nan))
+    before_step(monkeypatch, 7, lambda trainer: trainer.checkpointer._net.classifier.bias.data.fill_(torch.nan))
     with pytest.raises(ShardlineError, match=r"The loss is nan.*--step 7.*step-4` and `skip_steps: 3`"):
         project.configure(checkpoint={"every_steps": 4}).prepare().train()
     assert (project.store.checkpoint_steps(), project.steps_so_far()) == ([4], 6)

@@ -7,7 +7,7 @@ import gc
 import logging
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -123,7 +123,8 @@ class Trainer:
         )
         self.checkpointer = Checkpointer(store, self._launch, world, self.phase_tracker, model.net, sources, segment)
         setup = EngineSetup(model, store.spec.training, self._precision, world, self._collate_probe_batch())
-        self.engine = self.checkpointer.engine = self._parallel.build_engine(setup)
+        with self._build_masks_without_reads():  # DDP runs the probe batch
+            self.engine = self.checkpointer.engine = self._parallel.build_engine(setup)
 
         show_progress, resume_step = partial(self.phase_tracker.enter, "load"), self._launch.resume_step
         restored = self.checkpointer.trainable_names if resume_step and not unscored else set()
@@ -155,9 +156,7 @@ class Trainer:
 
         if self._row_sizes:
             step = replace(step, micro_batches=[self._row_sizes.pad(as_tensors(batch)) for batch in step])
-        # A plugin's task may pad at the start.
-        masks = nullcontext() if self.store.spec.plugin_code else masks_without_reads(DTYPES[self._precision])
-        with explain_compiler_errors(), masks:
+        with explain_compiler_errors(), self._build_masks_without_reads():
             result = self.engine.train_step(self._attach_expert_counts(self._copier(step)), lr, on_phase)
         self.phase_timer.enter("sync")
         return result
@@ -213,6 +212,10 @@ class Trainer:
         self.world.all_reduce_(total)
         routing = RoutingStats(total, step.targets)
         return replace(step, micro_batches=[batch | {ROUTING_STATS_KEY: routing} for batch in step])
+
+    def _build_masks_without_reads(self) -> AbstractContextManager[None]:
+        """Returns the context for forward passes. It does nothing for a plugin's task, which may pad at the start."""
+        return nullcontext() if self.store.spec.plugin_code else masks_without_reads(DTYPES[self._precision])
 
     def _compile_all_sizes(self, row_sizes: RowSizes, probe_batch: Batch) -> None:
         """Compiles on all ranks at once. In the steps, all would wait whenever any rank met a new size."""
