@@ -15,12 +15,16 @@ WORKLOADS = {
     "cuda": Workload(torch.device("cuda", 0), torch.bfloat16, 16_384, 512, hidden_size=768, num_heads=12, num_tags=17),
     "cpu": Workload(torch.device("cpu"), torch.float32, 6, 4, hidden_size=8, num_heads=2, num_tags=3),
 }
+RUN_ON_CPU = ("softmax", "crf", "viterbi")
 
 
 def time_kernels(device: str) -> list[str]:
     """Returns a line for each kernel, with its speed over the reference's, or with why it was not timed."""
     workload, lines = WORKLOADS[device], []
     for op in FUSABLE_OPS:
+        if device == "cpu" and op.name not in RUN_ON_CPU:
+            lines.append(f"{op.name}: not timed, since it needs a GPU")
+            continue
         if (result := check_fused_kernel(op, workload)).failure_reason:
             lines.append(f"{op.name}: not timed, since {str(result).splitlines()[0]}")
             continue

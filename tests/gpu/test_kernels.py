@@ -2,6 +2,8 @@
 
 import os
 from dataclasses import replace
+from importlib import import_module
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -28,11 +30,13 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize(("op", "dtype"), cases, ids=[f"{op.name}-{dtype}" for op, dtype in cases])
 
 
-def test_a_fused_kernel_agrees_with_its_reference(device, op, dtype):
+def test_a_fused_kernel_agrees_with_its_reference(device, op, dtype, monkeypatch):
     if device.type == "cuda":
         workload = Workload(device, dtype, 4096, max_length=509, hidden_size=768, num_heads=12, num_tags=17)
     else:
         assert os.environ.get("TRITON_INTERPRET") == "1", "run `make test-gpu DEVICE=cpu`"
+        if find_spec("liger_kernel"):
+            import_module("tests.kernels.liger_in_interpreter").adapt(monkeypatch)
         workload = Workload(device, dtype, 6, max_length=4, hidden_size=8, num_heads=2, num_tags=3)
     for causal, window in [(False, False), (True, False), (False, True), (True, True)]:
         result = check_fused_kernel(op, replace(workload, causal=causal, has_sliding_window=window))
