@@ -19,6 +19,7 @@ STEPS = WARMUP + 42
 TRAINER_SETTINGS: dict[str, dict[str, Any]] = {
     "random": {"train_sampling_strategy": "random"},
     "group_by_length": {"train_sampling_strategy": "group_by_length"},
+    "group_by_length, tuned": {"train_sampling_strategy": "group_by_length", "tuned": True},
     "group_by_length, compiled": {"train_sampling_strategy": "group_by_length", "torch_compile": True},
     "batch_rebalance": {
         "train_sampling_strategy": "batch_rebalance",

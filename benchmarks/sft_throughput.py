@@ -23,6 +23,7 @@ UNPADDED = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": BAT
 TRL_SETTINGS = {
     "TRL, default": {},
     "TRL, a sample a pass, nothing recomputed": UNPADDED,
+    "TRL, the same, tuned": UNPADDED | {"tuned": True},
     "TRL, the same, compiled": UNPADDED | {"torch_compile": True},
 }
 

@@ -1,17 +1,20 @@
 """Runs the training benchmarks' contestants. Shardline's time is that of steps.jsonl, data wait included."""
 
 import json
+import os
 import shutil
 import statistics
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
 from benchmarks.harness import Usage, call, configure, snakemake, stages
 from workflow_lib.core.layout import ResultsLayout
+from workflow_lib.launch.node import CPU_ENVIRONMENT
 from workflow_lib.models.collator import IGNORE_INDEX, SequenceCollator
 from workflow_lib.training.steplog import read_step_log
 from workflow_lib.training.store import RunStore
@@ -46,9 +49,13 @@ def train(run: str, warmup: int, compiled: bool = False) -> tuple[float, Usage]:
         return _tokens_a_second(list(read_step_log(store.step_log_path))[warmup:], compiled), usage
 
 
-def train_peer(function: str, warmup: int, **settings: Any) -> tuple[float, Usage]:
-    """Returns the unpadded tokens a second of a function in peers/trainers.py, after `warmup` steps."""
-    steps, usage = call(f"peers.trainers:{function}", "training", bf16=BF16, **settings)
+def train_peer(function: str, warmup: int, tuned: bool = False, **settings: Any) -> tuple[float, Usage]:
+    """Returns the unpadded tokens a second of a function in peers/trainers.py, after `warmup` steps.
+
+    With `tuned`, the peer starts with the same environment variables as Shardline's ranks.
+    """
+    with patch.dict(os.environ, CPU_ENVIRONMENT if tuned else {}):
+        steps, usage = call(f"peers.trainers:{function}", "training", bf16=BF16, **settings)
     return _tokens_a_second(steps[warmup:], settings.get("torch_compile", False)), usage
 
 
