@@ -42,10 +42,6 @@ rule prepare:
         pipeline.prepare_targets(),
 
 
-onstart:
-    pipeline.on_start()
-
-
 onsuccess:
     pipeline.on_success()
 

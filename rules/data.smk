@@ -15,7 +15,7 @@ rule convert:
     conda:
         pipeline.conda_environment
     resources:
-        **pipeline.resources(),
+        **pipeline.resources("convert"),
     params:
         job=pipeline.param("convert"),
     shell:
@@ -58,7 +58,7 @@ rule validate_part:
     conda:
         pipeline.conda_environment
     resources:
-        **pipeline.resources(),
+        **pipeline.resources("validate_part"),
     params:
         job=pipeline.param("validate_part"),
     shell:
@@ -80,7 +80,7 @@ rule validate:
     conda:
         pipeline.conda_environment
     resources:
-        **pipeline.resources(),
+        **pipeline.resources("validate"),
     params:
         job=pipeline.param("validate"),
     shell:
@@ -102,7 +102,7 @@ rule encode:
     conda:
         pipeline.conda_environment
     resources:
-        **pipeline.resources(),
+        **pipeline.resources("encode"),
     params:
         job=pipeline.param("encode"),
     shell:

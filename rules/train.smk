@@ -16,7 +16,7 @@ rule analyze:
     conda:
         pipeline.conda_environment
     resources:
-        **pipeline.resources(),
+        **pipeline.resources("analyze"),
     params:
         job=pipeline.param("analyze"),
     shell:
@@ -37,7 +37,7 @@ rule plan:
     conda:
         pipeline.conda_environment
     resources:
-        **pipeline.resources(),
+        **pipeline.resources("plan"),
     params:
         job=pipeline.param("plan"),
     shell:
@@ -60,7 +60,7 @@ rule stage:
     conda:
         pipeline.conda_environment
     resources:
-        **pipeline.resources(),
+        **pipeline.resources("stage"),
     params:
         job=pipeline.param("stage"),
     shell:
@@ -160,7 +160,7 @@ rule profile:
         pipeline.conda_environment
     threads: pipeline.max_threads
     resources:
-        **pipeline.resources("trial"),
+        **pipeline.resources("profile"),
     params:
         job=pipeline.param("profile"),
     shell:

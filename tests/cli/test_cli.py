@@ -18,6 +18,7 @@ def test_init_makes_a_project_and_overwrites_nothing(shardline, tmp_path):
     assert all(
         (tmp_path / "new" / name).is_file() for name in ("Snakefile", "slurm/config.yaml", "config/sample/train.tsv")
     )
+    assert "/results/" in (tmp_path / "new/.gitignore").read_text().split()
     again = shardline("init", tmp_path / "new")
     assert (again.status, "exists already" in again.err) == (1, True)
 

@@ -30,7 +30,6 @@ SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 ReturnToService=2
 KillWait=20
-MinJobAge=3600
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 GresTypes=gpu
@@ -38,6 +37,7 @@ NodeName=n1 NodeHostname=n1 NodeAddr=127.0.0.1 Port=16818 CPUs=16 RealMemory=320
 NodeName=n2 NodeHostname=n2 NodeAddr=127.0.0.1 Port=16819 CPUs=16 RealMemory=32000 Gres=gpu:fake:2
 PartitionName=cpu Nodes=n1,n2 Default=YES PriorityTier=1
 PartitionName=gpu Nodes=n1,n2 PriorityTier=1
+PartitionName=cancelling Nodes=n1,n2 PriorityTier=1 PreemptMode=CANCEL
 PartitionName=urgent Nodes=n1,n2 PriorityTier=2
 """
 ACCOUNTING = """\
@@ -54,15 +54,6 @@ StorageType=accounting_storage/mysql
 StorageHost=127.0.0.1
 StorageUser=root
 """
-# The executor sleeps 10 s longer after each poll that finds nothing done. Holding its poll until its
-# jobs have ended changes no answer, and saves most of these tests' time.
-PATIENT_SQUEUE = """\
-#!/bin/bash
-if [[ " $* " == *" --states=all "* && " $* " =~ " --name "([^ ]+) ]]; then
-    while ((SECONDS < 50)) && [[ -n $(/usr/bin/squeue -h --name "${BASH_REMATCH[1]}") ]]; do sleep 0.3; done
-fi
-exec /usr/bin/squeue "$@"
-"""
 NAMESPACES = """\
 set -e
 ip link set lo up
@@ -77,10 +68,11 @@ exec cat
 
 
 class Cluster:
-    def __init__(self, root, accounting=False):
+    def __init__(self, root, accounting=False, settings="MinJobAge=3600\n"):
+        self._settings = settings
         self.root, self._accounting, self._started = root, accounting, []
         self.env = {
-            "PATH": f"{root}/bin:{BIN}:{os.environ['PATH']}:/usr/sbin",
+            "PATH": f"{BIN}:{os.environ['PATH']}:/usr/sbin",
             "GLOO_SOCKET_IFNAME": "lo",
             "HF_HUB_OFFLINE": "1",
         }
@@ -117,7 +109,7 @@ class Cluster:
     def jobs(self, comment="", states="all"):
         """Oldest first."""
         fields = {"id": "%i", "state": "%T", "comment": "%k", "partition": "%P", "gres": "%b", "nodes": "%D"}
-        fields |= {"account": "%a", "qos": "%q", "limit": "%l", "memory": "%m", "workdir": "%Z"}
+        fields |= {"account": "%a", "qos": "%q", "limit": "%l", "memory": "%m", "name": "%j", "workdir": "%Z"}
         rows = self.call("squeue", "-h", f"--states={states}", "--sort=i", f"--format={'|'.join(fields.values())}")
         jobs = [dict(zip(fields, row.split("|"), strict=True)) for row in rows.splitlines()]
         return [job for job in jobs if job["comment"].startswith(comment)]
@@ -128,21 +120,20 @@ class Cluster:
         wait_for(lambda: not self.call("squeue", "-h"), "the queue to empty")
 
     def _write_files(self):
-        for folder in ("etc", "bin", "state", "spool/n1", "spool/n2", "cgroup", "database"):
+        for folder in ("etc", "state", "spool/n1", "spool/n2", "cgroup", "database"):
             (self.root / folder).mkdir(parents=True)
         (self.root / "gpu0").symlink_to("/dev/null")
         (self.root / "gpu1").symlink_to("/dev/zero")
         files = {
-            "etc/slurm.conf": (SLURM_CONF + ACCOUNTING * self._accounting).format(root=self.root),
+            "etc/slurm.conf": (SLURM_CONF + self._settings + ACCOUNTING * self._accounting).format(root=self.root),
             "etc/gres.conf": f"Name=gpu Type=fake File={self.root}/gpu[0-1]\n",
             "etc/cgroup.conf": f"CgroupPlugin=cgroup/v1\nCgroupAutomount=no\nCgroupMountpoint={self.root}/cgroup\n",
             "etc/slurmdbd.conf": SLURMDBD_CONF.format(root=self.root),
             "munge.key": os.urandom(64).hex(),
-            "bin/squeue": PATIENT_SQUEUE,
         }
         for name, text in files.items():
             (self.root / name).write_text(text)
-            (self.root / name).chmod(0o700 if name.startswith("bin") else 0o600)
+            (self.root / name).chmod(0o600)
 
     def _start_daemons(self):
         files = [f"--{kind}-file={self.root}/munge.{kind}" for kind in ("key", "pid", "seed")]

@@ -15,6 +15,7 @@ import yaml
 from tests.cluster.slurm import Cluster
 from tests.support.language import use_images
 from tests.support.project import NO_DROPOUT, assert_agree, merged, wait_for
+from workflow_lib.core.digests import digest_file
 from workflow_lib.training.attempts import AttemptOutcome
 
 pytestmark = pytest.mark.slurm
@@ -87,6 +88,7 @@ def test_every_stage_runs_as_a_job_from_a_folder_with_an_awkward_name(cluster, m
         *("convert", "validate_part", "validate", "encode", "analyze", "plan", "stage", "train", "predict")
     }
     assert {(job["state"], job["partition"], job["account"]) for job in jobs} == {("COMPLETED", "cpu", "lab")}
+    assert {"news:convert:train.0", "tagger:train", "tagger:predict:news.test"} < {job["name"] for job in jobs}
     assert "Nothing to be done" in project.finish(submit(project))
 
 
@@ -94,8 +96,9 @@ def test_two_nodes_of_two_ranks_agree_with_one_rank_and_stage_only_their_half(cl
     lanes = {**NO_DROPOUT, "batching": {"lanes": 2}}
     alone = make_project("alone", **lanes).prepare().train()
     project = make_project("spread", **lanes).with_plugin(record=True)
-    project.write("modules.sh", 'export FROM_SETUP="yes$NEVER_SET"\n')
-    move_to(cluster, project, setup="modules.sh", container="unshare --ipc env IN_CONTAINER=yes").configure(
+    setup = project.write("modules.sh", 'export FROM_SETUP="yes$NEVER_SET"\n')
+    site = {"gpu_partition": ["gpu", "cpu"], "gpu_jobs": {"account": "lab_gpu", "sbatch": ["--nice=7"]}}
+    move_to(cluster, project, setup="modules.sh", container="unshare --ipc env IN_CONTAINER=yes", **site).configure(
         parallel={"nodes": 2, "ranks_per_node": 2},
         resources={"gpus_per_node": 2, "gpu_type": "fake", "time": "30m", "memory_gb": 3},
         staging={"partition_by": "local", "dir": f"{tmp_path}/disks/$SLURMD_NODENAME"},
@@ -112,6 +115,9 @@ def test_two_nodes_of_two_ranks_agree_with_one_rank_and_stage_only_their_half(cl
         "30:00",
         "3000M",
     ]
+    assert "Nice=7 Account=lab_gpu" in cluster.call("scontrol", "show", "job", job["id"])
+    recorded = {"user": "root", "account": "lab_gpu", "setup_sha256": digest_file(setup), "image_sha256": None}
+    assert project.provenance()["stretches"][0]["site"] == recorded
     assert {(job["nodes"], job["gres"]) for job in jobs_of(cluster, project, "predict")} == {("1", "gres:gpu:fake:1")}
 
     total = sum(block["bytes"] for block in json.loads(project.files.staging_manifest.read_text())["blocks"])
@@ -187,6 +193,46 @@ def test_a_preempted_training_finishes_from_the_one_command(cluster, project):
     assert_every_step_once(project, 20)
 
 
+def test_a_training_that_is_cancelled_for_a_preemption_is_resubmitted_and_keeps_its_log(cluster, project, tmp_path):
+    move_to(cluster, project, gpu_partition="cancelling").configure(resources={"gpus_per_node": 1}).with_plugin(sleep=1)
+    project.env = project.env | {"SLURM_TMPDIR": str(tmp_path / "scratch")}
+    (tmp_path / "scratch").mkdir()
+    controller = submit(project.prepare_for_snakemake(), TRAINED)
+    wait_for(lambda: project.steps_so_far() >= 2, "step 2")
+    with project.layout.log("train", "tagger").open() as followed:  # as by `tail -f`
+        cluster.call("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true")
+        wait_for(lambda: project.outcomes()[0], "the attempt to end")
+        project.set_faults()
+        output, log = project.finish(controller), followed.read()
+
+    assert [job["state"] for job in jobs_of(cluster, project, "train")] == ["PREEMPTED", "COMPLETED"]
+    assert project.outcomes() == ["stopped", "finished"]
+    assert "tagger: pre-empted. Saved step" in output
+    assert "Error" not in output + log
+    assert re.search(r"Saved step(.*\n)+.*Trained all 20 steps", log)
+    assert_every_step_once(project, 20)
+    assert list((tmp_path / "scratch").glob("shardline-*/blocks/*")), "the job kept SLURM_TMPDIR"
+
+
+def test_jobs_that_run_out_of_memory_or_that_slurm_forgets_still_finish(tmp_path_factory, project):
+    """Without cgroups, SLURM kills a job for the memory that it samples. The controller misses both jobs' ends."""
+    settings = "MinJobAge=2\nJobAcctGatherType=jobacct_gather/linux\n"
+    settings += "JobAcctGatherFrequency=1\nJobAcctGatherParams=OverMemoryKill\n"
+    with start_cluster(tmp_path_factory, settings=settings) as cluster:
+        project.write("greedy.sh", f"{sys.executable} -c 'import time; held = b\"x\" * 700_000_000; time.sleep(4)'\n")
+        move_to(cluster, project.configure(), setup="greedy.sh", cpu_jobs={"memory_gb": 0.6})
+        target = project.layout.converted_part("news", "test", "0").relative_to(project.root)
+        controller = submit(project, target)
+        for count in (1, 2):
+            wait_for(lambda count=count: controller.log.read_text().count("has been submitted") == count, "a job")
+            controller.send_signal(signal.SIGSTOP)
+            wait_for(lambda: not cluster.jobs(), "SLURM to purge the job")
+            controller.send_signal(signal.SIGCONT)
+        output = project.finish(controller)
+    assert "news:convert:test.0: out of memory. Resubmitting, with 1.2 GB" in output
+    assert (project.root / target).exists()
+
+
 def test_a_training_and_its_controller_both_outlast_their_time_limits(cluster, project):
     move_to(cluster, project, controller_time="2m").configure(resources={"time": "1m"}, training={"epochs": 12})
     project.with_plugin(sleep=1).prepare_for_snakemake()
@@ -217,16 +263,17 @@ def test_after_the_controller_is_killed_the_user_is_told_what_runs_and_no_twin_s
     controller.wait()
     (job,) = jobs_of(cluster, project, "train")
     output = project.finish(submit(project, TRAINED), status=1)
-    assert f"{job['id']}  running  train_wildcards_tagger" in output
+    assert f"{job['id']}  running  tagger:train" in output
     assert f"scancel {job['id']}" in output
-    assert re.search(rf"running .*\n  attempt 1, by SLURM job {job['id']}", status_of(project))
+    details = rf"by SLURM job {job['id']}.*\n  loss .* of steps left\n  job {job['id']} tagger:train  running since"
+    assert re.search(rf"running .*\n  attempt 1, {details}", status_of(project))
     project.env = project.env | {"TZ": "Asia/Tokyo", "SLURM_TIME_FORMAT": "relative"}
     assert f"SLURM job {job['id']} " in project.finish(project.start_stage(), status=1)
 
     cluster.cancel_everything()
     held = ["--hold", "--parsable", "--comment=rule_train_wildcards_tagger", "--wrap=true"]
     waiting = project.finish(project.start("sbatch", *held)).strip()
-    assert re.search(rf"queued .*\n  as SLURM job {waiting}", status_of(project))
+    assert re.search(rf"queued .*\n  as SLURM job {waiting}\n(.*\n)*.*pending \(JobHeld", status_of(project))
     cluster.cancel_everything()
     project.set_faults()
     assert "Clearing its lock" in project.finish(submit(project, TRAINED))

@@ -156,6 +156,36 @@ def test_only_train_and_predict_ask_for_gpus_as_the_run_says(load, tmp_path):
     }
 
 
+def test_each_kind_of_job_has_its_own_account_partitions_and_flags(load, tmp_path):
+    (tmp_path / "slurm").mkdir()
+    (tmp_path / "slurm/cluster.yaml").write_text(
+        "account: 20417\ngpu_partition: [gpu-a, gpu-b]\n"
+        "cpu_jobs: {partition: 'short, 7', sbatch: --exclude n1 --mail-type=FAIL}\n"
+        "gpu_jobs: {account: lab_gpu, sbatch: ['--reservation=\"a $b\"']}"
+    )
+    snapshot = ConfigSnapshot.load(load(BASE).save())
+    requested = (to_executor_resources(compute_allocation(snapshot, stage, "a")) for stage in ("encode", "train"))
+    assert [[each[f"slurm_{key}"] for key in ("account", "partition", "extra")] for each in requested] == [
+        ["20417", "short,7", "--exclude n1 --mail-type=FAIL"],
+        ["lab_gpu", "gpu-a,gpu-b", "'--reservation=a $b'"],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--mem=4G", "in place of `--mem`, set `memory_gb`"),
+        ("--time 5", "in place of `--time`, set `time`"),
+        ("--job-name=x", "remove `--job-name`"),
+        ("-x n1", "'-x' is not a long flag"),
+        ("--exclude=n1 n2", "'n2' is not a long flag"),
+    ],
+)
+def test_an_sbatch_flag_that_shardline_sets_is_refused(load, flags, message):
+    with pytest.raises(ShardlineError, match=f"sbatch.*{message}"):
+        load(f"{BASE}cluster: {{cpu_jobs: {{sbatch: {flags}}}}}")
+
+
 def test_comments_and_docstrings_do_not_change_a_code_digest(tmp_path):
     versions = [
         "def f():\n    return 1\n",

@@ -46,13 +46,23 @@ rule first:
 def test_a_failed_job_is_retried_for_as_long_as_the_callback_allows(snakemake, tmp_path):
     workflow = """
 answers = iter([True, True, False])
-retry_while("train", lambda run: run == "a" and next(answers))
+retry_while(lambda job: job.wildcards.run == "a" and next(answers))
 rule train:
     output: "{run}.model"
     shell: "echo attempt >> attempts; false"
 """
     snakemake(workflow, "a.model", status=1)
     assert (tmp_path / "attempts").read_text().split() == ["attempt"] * 3
+
+
+def test_a_module_gets_its_call_before_the_first_job_without_an_onstart(snakemake, tmp_path):
+    module = 'call_before_first_job(Path("started").touch)\nrule a:\n    output: "a"\n    shell: "cp started a"\n'
+    (tmp_path / "module.smk").write_text(PREAMBLE + module)
+    workflow = 'module inner:\n    snakefile: "module.smk"\nuse rule * from inner as inner_*\n'
+    snakemake(workflow, "a", "--dry-run")
+    assert not (tmp_path / "started").exists()
+    snakemake(workflow, "a")
+    assert (tmp_path / "a").exists()
 
 
 def test_the_state_and_the_locks_of_a_running_workflow_are_where_they_are_expected(snakemake, tmp_path):
@@ -63,7 +73,7 @@ rule train:
     log: "train.log"
     shell: "ls {LOCKS} > locks; false"
 onerror:
-    seen = {key: value for key, value in vars(state).items() if key[0] != "_"}
+    seen = {key: value for key, value in vars(state).items() if key[0] != "_"} | {"rule_name": state.rule_name("train")}
     seen |= {"submits": state.submits_jobs(), "cores": state.local_cores()}
     seen |= {"outputs": state.outputs(), "logs": state.failed_logs()}
     Path("state.json").write_text(json.dumps(seen, default=str))
@@ -77,7 +87,7 @@ onerror:
         "is_dry_run": False,
         "is_module": False,
         "has_prefix": False,
-        "train_rule": "train",
+        "rule_name": "train",
         "uses_conda": False,
         "submits": False,
         "cores": 2,

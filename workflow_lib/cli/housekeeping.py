@@ -1,40 +1,16 @@
-"""Implements `shardline status` and `shardline gc`.
+"""Implements `shardline gc`.
 
 A training is one folder of checkpoints in the store, named by its identity: the digest of its settings and data.
 """
 
 from typing import Annotated
 
-from rich.text import Text
 from typer import Option
 
 from workflow_lib.cli.common import ConfigFilesOption, JsonOption, print_json, stdout
 from workflow_lib.config.snapshot import ConfigSnapshot, DigestCache
 from workflow_lib.controller.garbage_collection import find_garbage
-from workflow_lib.controller.status import collect_run_statuses
 from workflow_lib.core.formatting import format_bytes
-
-_STATE_COLOURS = {"finished": "green", "running": "cyan", "stale": "yellow", "stopped": "yellow", "failed": "red"}
-
-
-def status(configfile: ConfigFilesOption = None, as_json: JsonOption = False) -> None:
-    """Show each run's state and progress, and what would rerun and why."""
-    runs = collect_run_statuses(configfile or [])
-    if as_json:
-        print_json([run.model_dump() for run in runs])
-        return
-    width = max((len(run.run) for run in runs), default=0)
-    for run in runs:
-        progress = f"step {run.step:,} of {run.steps:,}  {run.identity}" if run.steps is not None else ""
-        state = (f"{run.state:<8}", _STATE_COLOURS.get(run.state, ""))
-        stdout.print(Text.assemble((f"{run.run:<{width}}  ", "bold"), state, f"  {progress}".rstrip()))
-        corrections = [f"It will train again: {why}." for why in run.corrections]
-        for line in filter(None, [run.reason, *corrections, run.older_code]):
-            stdout.print(f"  {line}")
-    if any(run.state == "stale" and "train" in run.reruns for run in runs):
-        stdout.print("\n`train` takes no step, and no GPU, where the store already holds its result.")
-    if not runs:
-        stdout.print("The config has no runs.")
 
 
 def gc(

@@ -8,14 +8,25 @@ from typing import Annotated
 
 import typer
 
-from workflow_lib.cli import auditing, configs, housekeeping, migrating, predicting, project, runs, scoring, validate
+from workflow_lib.cli import (
+    auditing,
+    configs,
+    housekeeping,
+    migrating,
+    predicting,
+    project,
+    runs,
+    scoring,
+    status,
+    validate,
+)
 from workflow_lib.core.console import exit_on_user_error, log_to_console
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 """The Typer application that has all commands."""
 _COMMANDS: list[Callable[..., None]] = [project.init, configs.check, configs.options, migrating.migrate]
 _COMMANDS += [validate.validate, scoring.score, predicting.predict, runs.peek, runs.trial]
-_COMMANDS += [housekeeping.status, auditing.audit, auditing.diff, housekeeping.gc]
+_COMMANDS += [status.status, auditing.audit, auditing.diff, housekeeping.gc]
 for command in _COMMANDS:
     app.command()(command)
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(project.submit)

@@ -2,6 +2,7 @@
 
 import math
 import re
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -35,6 +36,52 @@ def _validate_gpu_type(name: str) -> str:
     return name
 
 
+def _join_partitions(value: Any) -> Any:
+    names = value if isinstance(value, list) else [value]
+    if not all(type(name) in (str, int) for name in names):
+        return value
+    return ",".join(re.findall(r"[^\s,]+", ",".join(map(str, names)))) or None
+
+
+Partitions = Annotated[str | None, BeforeValidator(_join_partitions)]
+"""Defines the type of a partition's name, or of a list of them, which becomes the comma-separated list of sbatch."""
+Account = Annotated[str, Field(coerce_numbers_to_str=True)]
+
+_SETTINGS_BY_FLAG = {
+    "account": "`account`",
+    "partition": "`partition`",
+    "time": "`time`",
+    "mem|mem-per-cpu|mem-per-gpu": "`memory_gb`",
+    "qos": "`qos`",
+    "constraint": "`constraint`, which GPU jobs have",
+    "nodes|ntasks.*": "`parallel.nodes`",
+    "cpus-per-.*": "`cpus_per_rank`",
+    "gres|gpus.*": "`gpus_per_node` and `gpu_type`",
+}
+_RESERVED_FLAGS = "job-name|output|error|comment|export|chdir|workdir|parsable|wrap|array|clusters|wait|test-only"
+
+
+def _parse_sbatch_flags(value: Any) -> Any:
+    is_list = isinstance(value, list | tuple) and all(isinstance(item, str) for item in value)
+    if not is_list and not isinstance(value, str):
+        return value
+    words = [word for item in (value if is_list else [value]) for word in shlex.split(item)]
+    for before, word in zip(["", *words], words, strict=False):
+        name = word.removeprefix("--").partition("=")[0]
+        if not word.startswith("--") and (word.startswith("-") or "=" in before or not before.startswith("--")):
+            raise ValueError(f"'{word}' is not a long flag. Write each as `--flag=value`, such as `--exclude=node7`")
+        if word.startswith("--") and re.fullmatch(_RESERVED_FLAGS, name):
+            raise ValueError(f"remove `--{name}`, without which Shardline could not follow its jobs")
+        for pattern, setting in _SETTINGS_BY_FLAG.items():
+            if word.startswith("--") and re.fullmatch(pattern, name):
+                raise ValueError(f"in place of `--{name}`, set {setting}")
+    return [shlex.quote(word) for word in words]
+
+
+SbatchFlags = Annotated[list[str], BeforeValidator(_parse_sbatch_flags)]
+"""Defines the type of further flags for sbatch, as a list or as one string. Each word is kept quoted for a shell."""
+
+
 class CpuResources(Settings):
     """Sets what each CPU job asks SLURM for."""
 
@@ -44,6 +91,12 @@ class CpuResources(Settings):
     """The memory for each job."""
     qos: str | None = None
     """SLURM's quality of service."""
+    account: Account | None = None
+    """The account to charge instead of the cluster's."""
+    partition: Partitions = None
+    """The partition, or a list of them, to use instead of the cluster's `cpu_partition`."""
+    sbatch: SbatchFlags | None = None
+    """Further flags for sbatch, such as `[--exclude=node7, --mail-type=FAIL]`."""
 
 
 class GpuResources(Settings):
@@ -63,10 +116,14 @@ class GpuResources(Settings):
     """The memory of one GPU, by default 80. A run that needs more is refused before it is queued."""
     constraint: str | None = None
     """The features that nodes must have, as in `--constraint`."""
-    partition: str | None = None
-    """The partition to use instead of the cluster's `gpu_partition` or `cpu_partition`."""
+    partition: Partitions = None
+    """The partition, or a list of them, to use instead of the cluster's `gpu_partition` or `cpu_partition`."""
     qos: str | None = None
     """SLURM's quality of service."""
+    account: Account | None = None
+    """The account to charge instead of the cluster's."""
+    sbatch: SbatchFlags | None = None
+    """Further flags for sbatch, such as `[--reservation=deadline]`. A run's flags replace those of `gpu_jobs`."""
 
     def with_defaults(self, defaults: Self) -> Self:
         """Returns these resources, with each unset field taken from `defaults`."""
@@ -102,6 +159,8 @@ class Allocation:
     account: str | None
     partition: str | None
     qos: str | None
+    sbatch: str = ""
+    """Further flags for sbatch, quoted for a shell."""
     nodes: int = 1
     cpus: int = 1
     gpus: int = 0
@@ -112,12 +171,12 @@ class Allocation:
 class ClusterSettings(Settings):
     """Describes a site's SLURM cluster: the config's `cluster` block, or `slurm/cluster.yaml`."""
 
-    account: Annotated[str, Field(coerce_numbers_to_str=True)] | None = None
+    account: Account | None = None
     """The account to charge."""
-    cpu_partition: str | None = None
-    """The partition for jobs without GPUs. By default the cluster's default partition."""
-    gpu_partition: str | None = None
-    """The partition for jobs that ask for GPUs."""
+    cpu_partition: Partitions = None
+    """The partition for jobs without GPUs, or a list of them. By default the cluster's default partition."""
+    gpu_partition: Partitions = None
+    """The partition for jobs that ask for GPUs, or a list, of which SLURM takes the first that can start the job."""
     setup: str | None = None
     """The path of a bash script that every job sources first, such as for `module load` and NCCL variables."""
     container: str | None = None
@@ -132,7 +191,8 @@ class ClusterSettings(Settings):
     def cpu_allocation(self) -> Allocation:
         """Returns the allocation for a CPU stage."""
         jobs = self.cpu_jobs
-        return Allocation(jobs.time, jobs.memory_gb, self.account, self.cpu_partition, jobs.qos)
+        account, partition = jobs.account or self.account, jobs.partition or self.cpu_partition
+        return Allocation(jobs.time, jobs.memory_gb, account, partition, jobs.qos, " ".join(jobs.sbatch or ()))
 
     def gpu_allocation(
         self,
@@ -155,9 +215,10 @@ class ClusterSettings(Settings):
         return Allocation(
             minutes=wanted.time or 4 * 60,
             memory_gb=wanted.memory_gb or needed_gb or 8 * parallel.ranks_per_node,
-            account=self.account,
-            partition=wanted.partition or (self.gpu_partition if gpus else self.cpu_partition),
+            account=wanted.account or (self.account if gpus else self.cpu_allocation().account),
+            partition=wanted.partition or (self.gpu_partition if gpus else self.cpu_allocation().partition),
             qos=wanted.qos,
+            sbatch=" ".join(wanted.sbatch or ()),
             nodes=1 if one_rank else parallel.nodes,
             cpus=ranks * (wanted.cpus_per_rank or 4),
             gpus=min(gpus, max(request.predict_gpus, 1)) if one_rank else gpus,

@@ -44,6 +44,7 @@ def submit_controller(cluster: ClusterSettings, arguments: Sequence[str]) -> str
     site = {"account": allocation.account, "partition": allocation.partition, "qos": allocation.qos}
     options = [f"--{name}={value}" for name, value in site.items() if value]
     options += [f"--time={cluster.controller_time}", f"--mem={round(allocation.memory_gb * 1000)}"]
+    options += shlex.split(allocation.sbatch)
     return _sbatch(options, arguments)
 
 

@@ -19,14 +19,15 @@ from workflow_lib.config.snapshot import ConfigSnapshot, DigestCache
 from workflow_lib.config.yaml_documents import ConfigDocument
 from workflow_lib.controller import recovery, resources, snakemake_internals, summary
 from workflow_lib.controller.preflight import check_results, check_stores
-from workflow_lib.controller.resubmission import ResubmissionPolicy
+from workflow_lib.controller.resubmission import Ending, JobRetries, ResubmissionPolicy
+from workflow_lib.controller.slurm_executor import adapt_slurm_executor, name_job
 from workflow_lib.controller.snakemake_internals import WorkflowState
 from workflow_lib.controller.staleness import RERUN_MARKER, JobGraph
 from workflow_lib.core import slurm
 from workflow_lib.core.console import exit_on_user_error
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import atomic_write_text
-from workflow_lib.stages.jobs import Job
+from workflow_lib.stages.jobs import JOB_CLASSES, Job
 from workflow_lib.training.current_trainings import record_current_training
 from workflow_lib.training.store import RunStore
 
@@ -46,7 +47,7 @@ class Pipeline:
         self._workflow = WorkflowState(workflow)
         self._module_config = config if self._workflow.is_module else None
         self._slurm_job = slurm.current_job_id()  # the executor will clear SLURM's variables
-        self._digests = DigestCache()
+        self._digests, self._retries = DigestCache(), JobRetries()
         with exit_on_user_error():
             if self._workflow.is_main_process:
                 self._snapshot, self._snapshot_path = self._create_snapshot()
@@ -58,7 +59,13 @@ class Pipeline:
             if self._workflow.is_main_process:
                 self._check_existing_results()
         snakemake_internals.examine_jobs_behind_ancient_inputs()
-        snakemake_internals.quote_job_commands()  # in a job too, which starts one more Snakemake under srun
+        snakemake_internals.quote_job_commands()  # in a job too, which may start one more Snakemake under srun
+        if self._workflow.is_main_process:
+            self._stages = {self._workflow.rule_name(stage): stage for stage in JOB_CLASSES}
+            self._policy: ResubmissionPolicy | None = None
+            self._decisions: dict[Any, bool] = {}
+            adapt_slurm_executor(self._stages, self._on_job_failure)
+            snakemake_internals.call_before_first_job(self.on_start)
 
     def job(self, stage: str, wildcards: Any) -> Job:
         """Returns the job that a rule runs for these wildcards."""
@@ -77,9 +84,9 @@ class Pipeline:
         """Returns a params function whose value changes when the job's settings, raw data or code do."""
         return lambda wildcards: self.job(stage, wildcards).snakemake_param()
 
-    def resources(self, stage: str = "cpu") -> dict[str, Callable[[Any], Any]]:
-        """Returns a rule's SLURM resources. `stage` is `train`, `trial`, `predict`, or `cpu` for any other rule."""
-        return resources.build_rule_resources(self._snapshot, stage)
+    def resources(self, stage: str) -> dict[str, Callable[[Any], Any]]:
+        """Returns a rule's SLURM resources."""
+        return resources.build_rule_resources(self._snapshot, stage, self._retries)
 
     def cluster_flag(self, wildcards: Any) -> str:
         """Returns the flag that tells `check_model` whether the run will train in a SLURM job."""
@@ -126,12 +133,15 @@ class Pipeline:
         return [*self.prepare_targets(), *map(str, paths)]
 
     def on_start(self) -> None:
-        """Checks the stores, records this Snakemake process, and on a cluster turns on resubmitting trainings."""
+        """Checks the stores, records this Snakemake process, and on a cluster turns on resubmitting. It acts once."""
+        if self._policy or not self._workflow.is_main_process:
+            return
         with exit_on_user_error():
             check_stores(self._snapshot)
         recovery.register_controller(self._slurm_job, self._workflow.submits_jobs(), self._snapshot_path)
+        self._policy = ResubmissionPolicy(self.layout)
         if self._workflow.submits_jobs():
-            snakemake_internals.retry_while(self._workflow.train_rule, ResubmissionPolicy(self.layout).should_resubmit)
+            snakemake_internals.retry_while(self._should_retry)
 
     def on_success(self) -> None:
         """Prints the results. Exits with an error instead if an output became stale while the workflow ran."""
@@ -145,6 +155,23 @@ class Pipeline:
     def on_error(self) -> None:
         """Prints the error message of each failed job."""
         summary.print_failures(self._workflow.failed_logs())
+
+    def _on_job_failure(self, job: Any, ending: Ending) -> bool:
+        """Decides whether to resubmit one of Snakemake's jobs, and keeps the answer until Snakemake asks for it."""
+        stage, wildcards = self._stages[job.name], dict(job.wildcards.items())
+        if stage == "train":
+            self._decisions[job] = bool(self._policy and self._policy.should_resubmit(wildcards["run"], ending))
+        elif stage in ("trial", "profile") and ending.startswith("out of"):  # which is what a trial is there to show
+            self._decisions[job] = False
+        else:
+            first = resources.compute_allocation(self._snapshot, stage, wildcards.get("run"))
+            self._decisions[job] = self._retries.should_resubmit(name_job(stage, wildcards), ending, first)
+        return self._decisions[job]
+
+    def _should_retry(self, job: Any) -> bool:
+        if self._stages.get(job.name) == "train" and job not in self._decisions:  # as under another executor
+            self._on_job_failure(job, "failed")
+        return self._decisions.pop(job, False)
 
     def _stage_command(self, in_container: bool) -> str:
         python = shlex.join([sys.executable, "-m", "workflow_lib.stages", str(self._snapshot_path)])

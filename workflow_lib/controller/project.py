@@ -19,12 +19,20 @@ from workflow_lib.api import SNAKEFILE
 
 workflow.include(SNAKEFILE, overwrite_default_target=True)
 '''
+_PROJECT_GITIGNORE = """\
+/results/
+/data/
+/shardline-controller.log
+.snakemake/
+__pycache__/
+"""
 
 
 def create_project(folder: Path) -> None:
     """Writes a Snakefile, the sample config and the profiles into `folder`. Raises if any of the files exists.
 
-    It also links `slurm` to the SLURM profile, so that `--profile slurm` works there.
+    It also links `slurm` to the SLURM profile, so that `--profile slurm` works there, and writes a `.gitignore`
+    unless the folder has one.
     """
     shipped = list_visible_files(WORKFLOW_DIR / "config") + list_visible_files(WORKFLOW_DIR / "profiles")
     files = [path.relative_to(WORKFLOW_DIR) for path in shipped]
@@ -33,4 +41,6 @@ def create_project(folder: Path) -> None:
     for name in files:
         copy_file(WORKFLOW_DIR / name, folder / name)
     atomic_write_text(folder / "Snakefile", _PROJECT_SNAKEFILE)
+    if not (folder / ".gitignore").exists():
+        atomic_write_text(folder / ".gitignore", _PROJECT_GITIGNORE)
     (folder / "slurm").symlink_to("config/profiles/slurm", target_is_directory=True)

@@ -48,7 +48,7 @@ def register_controller(slurm_job: str | None, submits: bool, snapshot: Path) ->
 
 def list_workflow_jobs(comment_prefix: str = JOB_COMMENT_PREFIX) -> list[slurm.SlurmJob]:
     """Lists this folder's active SLURM jobs whose comment has the prefix: by default, those of Snakemake's rules."""
-    jobs = (job for job in slurm.list_active_jobs() if job.comment.startswith(comment_prefix))
+    jobs = (job for job in slurm.list_jobs() if job.comment.startswith(comment_prefix))
     return [job for job in jobs if job.workdir.resolve() == Path.cwd().resolve()]
 
 
@@ -67,7 +67,7 @@ def clear_stale_lock() -> None:
             return
     elif any(record.submits for record in records.values()) and (jobs := list_workflow_jobs()):
         ids = " ".join(job.id for job in jobs)
-        rows = (f"  {job.id}  {job.state.lower()}  {job.comment.removeprefix(JOB_COMMENT_PREFIX)}\n" for job in jobs)
+        rows = (f"  {job.id}  {job.state.lower()}  {job.name}\n" for job in jobs)
         raise ShardlineError(
             f"The last snakemake here ({processes[0]}) was killed, but these jobs still run:\n{''.join(rows)}"
             "Nothing is lost. To go on, do one of these:\n"

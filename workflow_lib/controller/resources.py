@@ -7,6 +7,8 @@ from typing import Any
 
 from workflow_lib.config.cluster import Allocation, MemoryRequest
 from workflow_lib.config.snapshot import ConfigSnapshot
+from workflow_lib.controller.resubmission import JobRetries
+from workflow_lib.controller.slurm_executor import name_job
 from workflow_lib.controller.snakemake_internals import WorkflowState
 from workflow_lib.core.layout import RunLayout
 from workflow_lib.training.store import RunStore
@@ -18,18 +20,18 @@ NO_OP_MINUTES = 10
 
 
 def compute_allocation(snapshot: ConfigSnapshot, stage: str, run: str | None) -> Allocation:
-    """Returns a job's allocation. `stage` is `train`, `trial`, `predict`, or `cpu` for any other rule.
+    """Returns a job's first allocation. `run` is None for a job that belongs to no run.
 
-    `run` is None for a job that belongs to no run. A `train` job that has no steps to take asks for no GPU.
+    A `train` job that has no steps to take asks for no GPU.
     """
     cluster = snapshot.config.cluster
-    if run is None or stage == "cpu":
+    if run is None or stage not in ("train", "trial", "profile", "predict"):
         return cluster.cpu_allocation()
     settings = snapshot.config.runs[run]
     # Snakemake asks again when the job is ready, and by then `plan` and `check_model` have run.
     request = MemoryRequest.read_if_checked(snapshot.layout.run(run).model_check_marker)
     allocation = cluster.gpu_allocation(settings.resources, settings.parallel, request, one_rank=stage == "predict")
-    if stage == "trial":
+    if stage in ("trial", "profile"):
         return replace(allocation, minutes=min(allocation.minutes, TRIAL_MINUTES))
     if stage == "train":
         store = RunStore.for_run_if_planned(snapshot.layout, run)
@@ -64,6 +66,7 @@ def to_executor_resources(allocation: Allocation) -> dict[str, Any]:
         "constraint": allocation.constraint,
         "gres": gpu if allocation.gpus else None,
         "tasks_per_gpu": 0 if allocation.gpus else None,  # or the rule would run once for each GPU
+        "slurm_extra": allocation.sbatch or None,
         "nodes": allocation.nodes,
         # With `mpi`, the executor lets Shardline call srun. The executor refuses `mpi` for a single task.
         "mpi": "srun" if spans_nodes else None,
@@ -71,10 +74,11 @@ def to_executor_resources(allocation: Allocation) -> dict[str, Any]:
     }
 
 
-def build_rule_resources(snapshot: ConfigSnapshot, stage: str) -> dict[str, Callable[[Any], Any]]:
+def build_rule_resources(snapshot: ConfigSnapshot, stage: str, retries: JobRetries) -> dict[str, Callable[[Any], Any]]:
     """Returns a rule's `resources`: for each name, a function from a job's wildcards to the value."""
 
     def resource(name: str, wildcards: Any) -> Any:
-        return to_executor_resources(compute_allocation(snapshot, stage, wildcards.get("run")))[name]
+        first = compute_allocation(snapshot, stage, wildcards.get("run"))
+        return to_executor_resources(retries.get_allocation(name_job(stage, dict(wildcards.items())), first))[name]
 
     return {name: partial(resource, name) for name in to_executor_resources(snapshot.config.cluster.cpu_allocation())}

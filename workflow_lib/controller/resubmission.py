@@ -1,17 +1,97 @@
-"""Resubmits an unfinished training for as long as it makes progress.
+"""Decides which failed SLURM jobs are submitted again, and with how much more time or memory.
 
-An attempt is one job's try at a training, which resumes from the latest checkpoint.
+A training is resubmitted for as long as it makes progress. An attempt is one job's try at a training, which resumes
+from the latest checkpoint. Any other job is resubmitted if the cluster ended it, and not an error.
 """
 
+import re
 from collections import Counter
+from contextlib import suppress
+from dataclasses import replace
+from typing import Literal
 
+from workflow_lib.config.cluster import Allocation
+from workflow_lib.core import slurm
 from workflow_lib.core.console import console
+from workflow_lib.core.formatting import format_duration
 from workflow_lib.core.layout import ResultsLayout
 from workflow_lib.training.attempts import Attempt, AttemptOutcome
 from workflow_lib.training.store import RunStore
 
 MAX_ATTEMPTS_WITHOUT_PROGRESS = 2
 """After this many attempts in a row that save no new checkpoint, a training is not resubmitted."""
+
+Ending = Literal["out of memory", "out of time", "pre-empted", "node failure", "vanished", "failed"]
+"""Names why a job did not succeed. A job has vanished if SLURM has forgotten it, and its log does not tell."""
+MAX_RESUBMISSIONS: dict[Ending, int] = {
+    "out of memory": 3,
+    "out of time": 3,
+    "pre-empted": 10,
+    "node failure": 3,
+    "vanished": 1,
+    "failed": 0,
+}
+"""How often a job other than a training is resubmitted for each ending. Each time doubles what it ran out of."""
+
+_ENDINGS: dict[Ending, tuple[tuple[str, ...], str]] = {
+    "out of memory": (
+        ("OUT_OF_MEMORY",),
+        r"oom[-_]kill|Out Of Memory|[Ee]xceeded (job )?memory limit|Error: Out of memory",
+    ),
+    "out of time": (("TIMEOUT",), r"DUE TO TIME LIMIT"),
+    "pre-empted": (("PREEMPTED",), r"DUE TO PREEMPTION"),
+    "node failure": (("NODE_FAIL", "BOOT_FAIL"), r"DUE TO NODE FAILURE"),
+    "failed": (("FAILED", "CANCELLED", "DEADLINE"), r"Error|CANCELLED AT"),
+}
+"""The states and the words in a job's log that show each ending. The first ending that matches counts."""
+
+
+def classify_ending(state: str | None, log: str) -> Ending:
+    """Returns why a job failed, from its SLURM state, if that is still known, and from the text of its SLURM log.
+
+    The state is not enough: a job is only `FAILED` if it exits by itself after a kill for memory or a warning signal.
+    """
+    matches = (ending for ending, (states, words) in _ENDINGS.items() if state in states or re.search(words, log))
+    return next(matches, "vanished")
+
+
+class JobRetries:
+    """Counts how the jobs of stages other than `train` have ended, and enlarges the allocations that were too small."""
+
+    def __init__(self) -> None:
+        self._endings = Counter[tuple[str, Ending]]()
+        self._enlarged: dict[str, Allocation] = {}
+
+    def get_allocation(self, job: str, first: Allocation) -> Allocation:
+        """Returns what the named job asks for now, given what it asked for at first."""
+        return self._enlarged.get(job, first)
+
+    def should_resubmit(self, job: str, ending: Ending, first: Allocation) -> bool:
+        """Returns whether to submit the named job again, and prints why. Call this once for each failure."""
+        self._endings[job, ending] += 1
+        before = after = self.get_allocation(job, first)
+        if ending == "out of memory":
+            after = replace(before, memory_gb=2 * before.memory_gb)
+        elif ending == "out of time":
+            limit = 2 * before.minutes
+            with suppress(slurm.SlurmError):  # sbatch will say so if the time is too long
+                limit = slurm.partition_minutes(before.partition) or limit
+            after = replace(before, minutes=max(before.minutes, min(2 * before.minutes, limit)))
+        is_stuck = ending == "out of time" and after == before
+        if is_stuck or self._endings[job, ending] > MAX_RESUBMISSIONS[ending]:
+            if ending != "failed":
+                advice = " Ask for more in cluster.yaml." if ending.startswith("out of") else ""
+                console.print(
+                    f"{job}: {ending}, with {_describe(before)}. It is not resubmitted.{advice}", style="bold red"
+                )
+            return False
+        self._enlarged[job] = after
+        console.print(f"{job}: {ending}. Resubmitting, with {_describe(after)}.", style="yellow")
+        return True
+
+
+def _describe(allocation: Allocation) -> str:
+    return f"{allocation.memory_gb:g} GB for {format_duration(60 * allocation.minutes)}"
 
 
 class ResubmissionPolicy:
@@ -25,7 +105,7 @@ class ResubmissionPolicy:
         self._num_stalled_attempts = Counter[str]()
         self._last_progress = {path: _read_progress(RunStore(path)) for path in layout.list_store_dirs()}
 
-    def should_resubmit(self, run: str) -> bool:
+    def should_resubmit(self, run: str, ending: Ending = "failed") -> bool:
         """Returns False after an error, or after too many attempts in a row without a new checkpoint.
 
         Prints the decision. Call this exactly once for each job that ended without a model.
@@ -43,13 +123,17 @@ class ResubmissionPolicy:
 
         began_at = outcome.first_checkpoint if outcome else step_before  # lower, after a damaged checkpoint
         has_advanced = step > min(step_before, began_at)
-        self._num_stalled_attempts[run] = 0 if has_advanced else self._num_stalled_attempts[run] + 1
-        ending = outcome.message if outcome else "The job recorded no outcome; see the job's SLURM log."
+        # A pre-emption before the first save says nothing against the training.
+        self._num_stalled_attempts[run] = (
+            0 if has_advanced else self._num_stalled_attempts[run] + (ending != "pre-empted")
+        )
+        message = outcome.message if outcome else "The job recorded no outcome; see the job's SLURM log."
+        message = message if ending == "failed" else f"{ending}. {message}"
         if self._num_stalled_attempts[run] >= MAX_ATTEMPTS_WITHOUT_PROGRESS:
             why = f"{MAX_ATTEMPTS_WITHOUT_PROGRESS} attempts in a row saved no new checkpoint"
-            console.print(f"{run} is not resubmitted, because {why}. The last: {ending}", style="bold red")
+            console.print(f"{run} is not resubmitted, because {why}. The last: {message}", style="bold red")
             return False
-        console.print(f"{run}: {ending} Resubmitting, to go on after step {step:,}.", style="yellow")
+        console.print(f"{run}: {message} Resubmitting, to go on after step {step:,}.", style="yellow")
         return True
 
 

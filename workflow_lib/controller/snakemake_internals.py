@@ -1,4 +1,4 @@
-"""Holds everything in Shardline that reaches past Snakemake's documented interface, each with its reason.
+"""Holds what reaches past Snakemake's documented interface, each with its reason. slurm_executor.py has the rest.
 
 pyproject.toml pins Snakemake and its SLURM plugin to the minor versions that this module is tested with, by
 tests/controller/test_snakemake_internals.py. Snakemake is imported inside the functions, since the CLI needs only the
@@ -38,8 +38,8 @@ class WorkflowState:
         """Whether another workflow includes Shardline with a `module` statement."""
         self.has_prefix: bool = workflow.modifier.modify_path("results", "output") != "results"
         """Whether the `module` statement that includes Shardline sets a `prefix`."""
-        self.train_rule: str = workflow.modifier.modify_rulename("train")
-        """The name of the `train` rule, which a `use rule ... as` statement may change."""
+        self.rule_name: Callable[[str], str] = workflow.modifier.modify_rulename
+        """Returns the name of one of Shardline's rules, which a `use rule ... as` statement may change."""
         self.configfiles = list(map(Path, workflow.config_settings.configfiles))
         """The files that `--configfile` named, as they were before any `replace_configfiles`."""
         self.config_overrides: dict[str, Any] = workflow.config_settings.config
@@ -124,8 +124,8 @@ def quote_job_commands() -> None:
     utils.format_cli_value, RealExecutor.format_job_exec = format_cli_value, format_job_exec
 
 
-def retry_while(rule: str, should_retry: Callable[[str], bool]) -> None:
-    """Retries a failed job of `rule` whenever `should_retry` is true for its `run` wildcard.
+def retry_while(should_retry: Callable[[Any], bool]) -> None:
+    """Retries a failed job whenever `should_retry` is true for it, and otherwise as often as its `retries` say.
 
     Snakemake's `retries` is a fixed number: it would queue for GPUs again after a real error, and give up on a long
     healthy run. So this replaces the property that Snakemake reads after a failure.
@@ -133,10 +133,18 @@ def retry_while(rule: str, should_retry: Callable[[str], bool]) -> None:
     from snakemake.jobs import Job
 
     original = Job.restart_times.fget
+    Job.restart_times = property(lambda job: job.attempt if should_retry(job) else original(job))
 
-    def restart_times(job: Any) -> int:
-        if job.rule.name != rule:
-            return int(original(job))
-        return job.attempt if should_retry(job.wildcards.run) else 0
 
-    Job.restart_times = property(restart_times)
+def call_before_first_job(handler: Callable[[], None]) -> None:
+    """Calls `handler` when Snakemake would call `onstart`, which it does not do for a module."""
+    from snakemake.scheduling.job_scheduler import JobScheduler
+
+    original = JobScheduler.schedule
+
+    def schedule(scheduler: Any) -> Any:
+        if not (scheduler.workflow.dryrun or scheduler.workflow.execution_settings.no_hooks):
+            handler()
+        return original(scheduler)
+
+    JobScheduler.schedule = schedule

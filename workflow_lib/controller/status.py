@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 from shutil import which
+from statistics import fmean, median
 from typing import Literal
 
 from workflow_lib.config.snapshot import ConfigSnapshot, DigestCache
@@ -11,6 +12,7 @@ from workflow_lib.controller.preflight import check_results
 from workflow_lib.controller.retrain_reasons import find_retrain_reasons
 from workflow_lib.controller.snakemake_internals import job_comment
 from workflow_lib.controller.staleness import JobGraph
+from workflow_lib.core import slurm
 from workflow_lib.core.formatting import join_with_and
 from workflow_lib.core.settings import FrozenModel
 from workflow_lib.models.settings import PROVENANCE_FILE
@@ -21,13 +23,15 @@ from workflow_lib.training.attempts import Attempt, AttemptOutcome
 from workflow_lib.training.environment import digest_training_code
 from workflow_lib.training.provenance import Provenance
 from workflow_lib.training.spec import PartialRunSpec
-from workflow_lib.training.steplog import read_step_log
+from workflow_lib.training.steplog import read_last_steps
 from workflow_lib.training.store import RunStore
 
 STAGES = ("convert", "validate", "encode", "analyze", "plan", "train", "predict", "score", "report")
 """The Snakemake rules that a status can name, in the order in which they run. Others, such as `fetch`, are omitted."""
 EXPENSIVE_STAGES = ("convert", "encode", "train", "predict", "score")
 """`RunStatus.reason` names only these stages, unless none of them would run."""
+RECENT_STEPS = 50
+"""The loss and the speed are taken over this many steps."""
 
 RunState = Literal["new", "prepared", "queued", "running", "stopped", "failed", "trained", "stale", "finished"]
 """Names where a run stands.
@@ -44,6 +48,18 @@ RunState = Literal["new", "prepared", "queued", "running", "stopped", "failed", 
 """
 
 
+class JobStatus(FrozenModel):
+    """Describes a SLURM job that is waiting or running."""
+
+    id: str
+    name: str
+    state: str
+    reason: str | None
+    """Why SLURM has not started the job, such as `Priority`, or None if it has."""
+    start: int | None
+    """When the job started or is expected to, in Unix seconds, or None if SLURM cannot tell."""
+
+
 class RunStatus(FrozenModel):
     """Describes one run's state and progress, as `shardline status --json` prints it."""
 
@@ -55,6 +71,14 @@ class RunStatus(FrozenModel):
     """The highest training step that was logged, or 0. A resumed training may go back to an earlier checkpoint."""
     steps: int | None
     """The number of steps that the training is planned to take, or None if it is not planned."""
+    loss: float | None
+    """The mean loss of the last `RECENT_STEPS` steps, or None before the first step."""
+    tokens_per_second: float | None
+    """The speed in the same steps."""
+    seconds_left: float | None
+    """The time that the remaining steps take at that speed, without queueing and saves, or None if none remain."""
+    jobs: list[JobStatus]
+    """The SLURM jobs of this run and of its datasets."""
     reruns: list[str]
     """Those of `STAGES` that the next `snakemake` would run for this run or its datasets, even for the first time."""
     reason: str
@@ -74,8 +98,8 @@ def collect_run_statuses(configfiles: Sequence[Path]) -> list[RunStatus]:
     reruns = {run: _stale_stages(snapshot, graph, run) for run in snapshot.config.runs}
     digests.save()
     submits = any(controller.submits for controller in recovery.read_controller_records().values())
-    queued = {job.comment: job.id for job in recovery.list_workflow_jobs()} if submits and which("squeue") else {}
-    return [_build_status(snapshot, run, reruns[run], queued.get(job_comment("train", run))) for run in reruns]
+    jobs = recovery.list_workflow_jobs() if submits and which("squeue") else []
+    return [_build_status(snapshot, run, reruns[run], jobs) for run in reruns]
 
 
 def _stale_stages(snapshot: ConfigSnapshot, graph: JobGraph, run: str) -> list[str]:
@@ -86,22 +110,36 @@ def _stale_stages(snapshot: ConfigSnapshot, graph: JobGraph, run: str) -> list[s
     return [stage for stage in STAGES if stage in stale]
 
 
-def _build_status(snapshot: ConfigSnapshot, run: str, reruns: list[str], job_id: str | None) -> RunStatus:
+def _build_status(snapshot: ConfigSnapshot, run: str, reruns: list[str], jobs: list[slurm.SlurmJob]) -> RunStatus:
+    job_id = next((job.id for job in jobs if job.comment == job_comment("train", run)), None)
+    subjects = {run, *snapshot.config.runs[run].data.all_datasets}
     store = RunStore.for_run_if_planned(snapshot.layout, run)
     state, reason = _compute_state(snapshot, run, store, reruns, job_id)
     store = store if store and store.spec_path.exists() else None
     corrections = list(find_retrain_reasons(snapshot, run)) if "train" in reruns else []
+    recent = read_last_steps(store.step_log_path, RECENT_STEPS) if store else []
+    step = recent[-1]["step"] if recent else 0
+    remaining = store.spec.steps - step if store and recent and not store.is_finished else 0
     return RunStatus(
         run=run,
         state=state,
         identity=store and store.identity,
-        step=max((line["step"] for line in read_step_log(store.step_log_path)), default=0) if store else 0,
+        step=step,
         steps=store and store.spec.steps,
+        loss=fmean(line["loss"] for line in recent) if recent else None,
+        tokens_per_second=median(line["tokens"] / line["seconds"] for line in recent) if recent else None,
+        seconds_left=remaining * median(line["seconds"] for line in recent) if remaining else None,
+        jobs=[_describe_job(job) for job in jobs if job.id == job_id or job.name.partition(":")[0] in subjects],
         reruns=reruns,
         reason=reason,
         corrections=corrections,
         older_code=_older_code_notice(snapshot, run, store) if store and not corrections else None,
     )
+
+
+def _describe_job(job: slurm.SlurmJob) -> JobStatus:
+    reason = job.reason if job.state == "PENDING" and job.reason != "None" else None
+    return JobStatus(id=job.id, name=job.name, state=job.state.lower(), reason=reason, start=job.start)
 
 
 def _compute_state(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from workflow_lib.config.snapshot import ConfigSnapshot
 from workflow_lib.controller.staleness import JobGraph
-from workflow_lib.core.console import console
+from workflow_lib.core.console import JOB_START, console
 from workflow_lib.report.results import RunResults
 from workflow_lib.shards.validation import ValidationReport
 
@@ -42,6 +42,7 @@ def print_failures(logs: Sequence[Path]) -> None:
     """Prints the error in each failed job's log, which Snakemake's output has scrolled past or never showed."""
     for log in logs:
         text = log.read_text(encoding="utf-8", errors="replace") if log.exists() else ""
+        text = text.rpartition(JOB_START)[2]
         if error := re.search(r"^[\d :-]{19} (Error: .*)", text, re.MULTILINE | re.DOTALL):
             console.print(f"\n{error[1].rstrip()}", style="bold red")
             console.print(f"(from {log})")

@@ -12,6 +12,8 @@ from workflow_lib.core.errors import ShardlineError, format_error
 
 FILE_ONLY = "file_only"
 """A message that is logged with `extra={FILE_ONLY: True}` goes to the log file but not to the terminal."""
+JOB_START = "The job has started"
+"""How each job's part of a log begins, in a log that several jobs append to."""
 
 console = Console(stderr=True, soft_wrap=True, highlight=False, markup=False)
 """Prints to standard error, without Rich's markup or highlighting."""

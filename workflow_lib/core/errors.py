@@ -8,6 +8,10 @@ class ShardlineError(Exception):
     """Reports a problem that the user can fix. The message names the place and the fix."""
 
 
+class TrainingStoppedError(ShardlineError):
+    """Reports that a training has saved and stopped as it was told to. Its job fails, but nothing is wrong."""
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """Returns a sentence that suggests the choice nearest to `word`, or lists all choices if none is near."""
     known = sorted(choices)

@@ -12,6 +12,10 @@ from workflow_lib.core.errors import ShardlineError
 
 RETRY_DELAYS_SECONDS = (2, 5, 15)
 """The pause before each retry of a command that failed because slurmctld was busy."""
+END_STATES = frozenset(
+    ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "DEADLINE", "OUT_OF_MEMORY", "PREEMPTED", "NODE_FAIL", "BOOT_FAIL")
+)
+"""The states that a job never leaves. A job that SLURM requeues shows as `COMPLETING`, and then as `PENDING`."""
 
 
 class SlurmError(ShardlineError):
@@ -24,6 +28,11 @@ class SlurmJob(NamedTuple):
     id: str
     state: str
     """SLURM's name for the state, such as `PENDING` or `RUNNING`."""
+    reason: str
+    """Why a pending job waits, such as `Priority`."""
+    start: int | None
+    """When the job started or is expected to, in Unix seconds, or None if SLURM cannot tell."""
+    name: str
     comment: str
     """The job's `--comment`, by which Shardline tells which rule or controller the job belongs to."""
     workdir: Path
@@ -50,11 +59,33 @@ def current_job_id() -> str | None:
     return os.environ.get("SLURM_JOB_ID")
 
 
-def list_active_jobs() -> list[SlurmJob]:
-    """Lists this user's jobs that are pending, running or still being cleaned up."""
-    rows = run_command("squeue", "--noheader", "--all", f"--user={getpass.getuser()}", "--format=%i|%T|%k|%Z")
-    cells = [row.split("|", 3) for row in rows.splitlines()]
-    return [SlurmJob(id, state, comment, Path(workdir)) for id, state, comment, workdir in cells]
+def list_jobs(with_ended: bool = False) -> list[SlurmJob]:
+    """Lists this user's jobs that are pending, running or being cleaned up, and perhaps those that have just ended."""
+    options = ["--all", f"--user={getpass.getuser()}", *["--states=all"] * with_ended]
+    # Names, comments and folders may hold any printable character, so the separator is a control character.
+    rows = _squeue(*options, "--format=%i\1%T\1%r\1%S\1%j\1%k\1%Z").split("\n")
+    return [
+        SlurmJob(id, state, reason, int(start) if start.isdigit() else None, name, comment, Path(workdir))
+        for id, state, reason, start, name, comment, workdir in (
+            row.split("\1") for row in rows if row.count("\1") == 6
+        )
+    ]
+
+
+def partition_minutes(partitions: str | None) -> int | None:
+    """Returns the longest time limit among comma-separated partitions, or the default one's. None means no limit."""
+    rows = [row.split() for row in run_command("sinfo", "--noheader", "--all", "--format=%P %l").splitlines()]
+    limits = [
+        limit for name, limit in rows if (name.rstrip("*") in partitions.split(",") if partitions else name[-1] == "*")
+    ]
+    has_limit = limits and all(limit[0].isdigit() for limit in limits)
+    return max(map(parse_duration, limits)) // 60 if has_limit else None
+
+
+def _squeue(*options: str) -> str:
+    """Runs `squeue` with times in Unix seconds, and without the user's own defaults, which could hide jobs."""
+    env = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
+    return run_command("squeue", "--noheader", *options, env=env | {"SLURM_TIME_FORMAT": "%s"})
 
 
 def job_start_time(job_id: str) -> str | None:
@@ -63,8 +94,7 @@ def job_start_time(job_id: str) -> str | None:
     A requeue keeps the job's id, but not this time.
     """
     try:
-        in_seconds = os.environ | {"SLURM_TIME_FORMAT": "%s"}  # so that the time is the same in every time zone
-        row = run_command("squeue", "--noheader", "--states=all", f"--jobs={job_id}", "--format=%T|%S", env=in_seconds)
+        row = _squeue("--states=all", f"--jobs={job_id}", "--format=%T|%S")
     except SlurmError as error:
         if "Invalid job id" in str(error):
             return None
@@ -75,7 +105,7 @@ def job_start_time(job_id: str) -> str | None:
 
 def job_seconds_left(job_id: str) -> int | None:
     """Returns the seconds until the job's time limit, or None for a job without a limit."""
-    left = run_command("squeue", "--noheader", f"--jobs={job_id}", "--format=%L")
+    left = _squeue(f"--jobs={job_id}", "--format=%L")
     return parse_duration(left) if left[:1].isdigit() else None
 
 

@@ -10,8 +10,9 @@ import sys
 from pathlib import Path
 
 from workflow_lib.config.snapshot import ConfigSnapshot
-from workflow_lib.core.console import log_to_console, log_to_file
-from workflow_lib.core.errors import ShardlineError, format_error
+from workflow_lib.core.console import FILE_ONLY, JOB_START, log_to_console, log_to_file
+from workflow_lib.core.errors import ShardlineError, TrainingStoppedError, format_error
+from workflow_lib.core.processes import host_name
 from workflow_lib.stages.jobs import JOB_CLASSES, JobContext
 from workflow_lib.stages.run_inputs import record_run_inputs
 
@@ -34,7 +35,10 @@ def main() -> int:
 
     gc.set_threshold(GC_THRESHOLD)
     log_to_console()
+    if args.stage == "train":
+        _link_to_lasting_log(args.log)
     with log_to_file(args.log):
+        log.info("%s on %s.", JOB_START, host_name(), extra={FILE_ONLY: True})
         try:
             snapshot = ConfigSnapshot.load(args.snapshot)
             wildcards = dict(pair.split("=", 1) for pair in args.wildcards)
@@ -42,6 +46,9 @@ def main() -> int:
             job.execute(JobContext(snapshot.layout, args.cpus, args.on_cluster))
             if "run" in wildcards:
                 record_run_inputs(snapshot, job.stage, wildcards["run"])
+        except TrainingStoppedError as stop:
+            log.info("%s", stop)
+            return 1
         except (ShardlineError, OSError, MemoryError) as error:
             log.error("%s", format_error(error))
             return 1
@@ -51,6 +58,13 @@ def main() -> int:
             log.exception("The stage '%s' failed unexpectedly. This is a bug, in Shardline or a plugin.", args.stage)
             return 1
     return 0
+
+
+def _link_to_lasting_log(path: Path) -> None:
+    """Makes the log a link to a hidden file. Snakemake deletes the log at each attempt, which would end `tail -f`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.unlink(missing_ok=True)
+    path.symlink_to(f".{path.name}")
 
 
 if __name__ == "__main__":

@@ -11,13 +11,14 @@ from pathlib import Path
 
 from workflow_lib.config.cluster import MemoryRequest
 from workflow_lib.core import slurm
-from workflow_lib.core.errors import ShardlineError
+from workflow_lib.core.errors import ShardlineError, TrainingStoppedError
 from workflow_lib.core.files import atomic_write_text, copy_file, remove_partials
 from workflow_lib.core.processes import host_name
 from workflow_lib.launch.supervisor import Launcher, launch_nodes, run_attempt
 from workflow_lib.stages.jobs.base import JobContext
 from workflow_lib.stages.jobs.runs import ProfileJob, TrainJob, TrialJob
 from workflow_lib.training.attempts import Attempt, ExecutionConfig
+from workflow_lib.training.environment import SiteInfo
 from workflow_lib.training.publishing import publish_model
 from workflow_lib.training.steplog import read_step_log
 from workflow_lib.training.store import RunStore
@@ -91,7 +92,8 @@ def _run_attempt(job: TrainJob, context: JobContext, store: RunStore, launcher: 
     attempt, outcome = run_attempt(store, execution, job.run, trial=is_trial, profile=profiles, launcher=launcher)
     if outcome.kind != "finished":
         advice = "Run the same command to go on. " if outcome.kind != "failed" and not context.on_cluster else ""
-        raise ShardlineError(f"{outcome.message}\n{advice}This attempt's logs are in {attempt.root}.")
+        error_class = TrainingStoppedError if outcome.kind == "stopped" else ShardlineError
+        raise error_class(f"{outcome.message}\n{advice}This attempt's logs are in {attempt.root}.")
     log.info("%s", outcome.message)
     return attempt
 
@@ -120,5 +122,6 @@ def _build_execution_config(job: TrainJob, context: JobContext, store: RunStore)
         cpus=allocation.cpus if context.on_cluster else context.num_cpus,
         given_gpus=context.on_cluster and allocation.gpus > 0,
         slurm_job=slurm.current_job_id() if context.on_cluster else None,
+        site=SiteInfo.collect(job.cluster.setup, job.cluster.container) if context.on_cluster else SiteInfo.collect(),
         container=shlex.split(job.cluster.container or ""),
     )

@@ -21,6 +21,7 @@ from workflow_lib.core.processes import ProcessIdentity
 from workflow_lib.core.settings import FrozenModel, VersionedModel
 from workflow_lib.staging.settings import StagingSettings
 from workflow_lib.training.engines.base import AnyParallelSettings
+from workflow_lib.training.environment import SiteInfo
 from workflow_lib.training.settings import CheckpointSettings, CompileChoice, WatchdogSettings
 
 OutcomeKind = Literal["finished", "stopped", "failed", "stalled", "died"]
@@ -59,6 +60,8 @@ class ExecutionConfig(FrozenModel):
     """Whether SLURM allocated GPUs to the job. If so, `device: auto` fails rather than fall back to the CPU."""
     slurm_job: str | None = None
     """The id of the SLURM job, or None outside SLURM."""
+    site: SiteInfo | None = None
+    """What provenance records of the user and the cluster."""
     container: list[str] | None = None
     """The command prefix that runs a node's process in a container. Without a container, it is empty or None."""
 

@@ -62,6 +62,7 @@ def begin_segment(
         threads=torch.get_num_threads(),
         hardware=HardwareInfo.collect(hosts, torch.version.cuda if device.type == "cuda" else None),
         slurm_job=execution.slurm_job,
+        site=execution.site,
         software=software,
         loop_version=LOOP_VERSION,
     )

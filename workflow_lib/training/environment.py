@@ -1,8 +1,11 @@
 """Records the code, packages and hardware that a training runs on, for its provenance."""
 
+import getpass
 import hashlib
+import os
 import platform
 import re
+import shlex
 import subprocess
 import sys
 from contextlib import suppress
@@ -15,13 +18,36 @@ import psutil
 from pydantic import Field, model_validator
 
 from workflow_lib.core.code_digests import digest_code
-from workflow_lib.core.digests import PACKAGE_DIR
+from workflow_lib.core.digests import PACKAGE_DIR, digest_file
 from workflow_lib.core.files import list_visible_files
 from workflow_lib.core.settings import FrozenModel
 
 CODE_FILE_PATTERNS = ("*.py", "*.smk", "*Snakefile", "*.jinja", "*.html", "*.yaml", "*.yml", "*.toml", "*.sh")
 """The files that an uncommitted diff covers. Data files are recorded by their digests instead."""
 _TRAINING_PACKAGES = ("launch", "inference", "training", "tasks", "models", "batching", "media", "kernels")
+
+
+class SiteInfo(FrozenModel):
+    """Records who ran an attempt, and the files that set up its environment on a cluster."""
+
+    user: str
+    account: str | None
+    """The account that SLURM charged, or None."""
+    setup_sha256: str | None
+    """The digest of the cluster's `setup` script, or None without one."""
+    image_sha256: str | None
+    """The digest of the last file among the arguments of `container`, or None if none of them is a file."""
+
+    @classmethod
+    def collect(cls, setup: str | None = None, container: str | None = None) -> Self:
+        """Takes the cluster's `setup` and `container` settings, if this process runs under them."""
+        images = [Path(word) for word in shlex.split(container or "")[1:] if os.path.isfile(word)]
+        return cls(
+            user=getpass.getuser(),
+            account=os.environ.get("SLURM_JOB_ACCOUNT"),
+            setup_sha256=digest_file(Path(setup)) if setup else None,
+            image_sha256=digest_file(images[-1]) if images else None,
+        )
 
 
 class GitCheckout(FrozenModel):

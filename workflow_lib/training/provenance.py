@@ -14,7 +14,7 @@ from workflow_lib.core.redaction import redact_download_url, redact_settings
 from workflow_lib.core.settings import FrozenModel, VersionedModel
 from workflow_lib.models.settings import FetchMetadata
 from workflow_lib.shards.manifest import RawFile, ShardInfo
-from workflow_lib.training.environment import HardwareInfo, SoftwareInfo
+from workflow_lib.training.environment import HardwareInfo, SiteInfo, SoftwareInfo
 from workflow_lib.training.spec import RunLocation, TokenizedDataset
 
 LOOP_VERSION = 2
@@ -53,6 +53,8 @@ class TrainingSegment(FrozenModel):
     hardware: HardwareInfo
     slurm_job: str | None
     """The id of the SLURM job, or None outside SLURM."""
+    site: SiteInfo | None = None
+    """Who trained, and in which environment. Files from before it was recorded have None."""
     software: SoftwareInfo
     loop_version: int = 1
     """The `LOOP_VERSION` that trained these steps. Files from before it was recorded have 1."""

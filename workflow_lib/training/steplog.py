@@ -1,6 +1,7 @@
 """Writes and reads logs such as `steps.jsonl`, which hold each step once, however often training was interrupted."""
 
 import json
+from collections import deque
 from collections.abc import Iterator
 from itertools import takewhile
 from pathlib import Path
@@ -20,6 +21,11 @@ def digest_sample_keys(keys: list[str]) -> str:
 def read_step_log(path: Path) -> Iterator[dict[str, Any]]:
     """Yields a log's entries up to the first damaged line. A missing file has none."""
     return map(json.loads, _iter_intact_lines(path))
+
+
+def read_last_steps(path: Path, count: int) -> list[dict[str, Any]]:
+    """Returns the last `count` entries of a log, or fewer, without parsing the earlier ones."""
+    return [json.loads(line) for line in deque(_iter_intact_lines(path), maxlen=count)]
 
 
 class StepLog:

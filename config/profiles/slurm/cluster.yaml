@@ -2,7 +2,7 @@
 
 account: null
 cpu_partition: null
-gpu_partition: null
+gpu_partition: null  # or a list, such as [gpu-a, gpu-b]
 
 setup: null  # a bash script that every job sources first: module load, NCCL variables
 container: null  # such as: apptainer exec --nv image.sif
@@ -11,7 +11,8 @@ controller_time: 24h  # of the job that `shardline submit` starts; within cpu_pa
 
 cpu_jobs:
   time: 2h
-  memory_gb: 4
+  memory_gb: 4  # a job that runs out of memory or time is resubmitted with twice as much
+  # sbatch: [--exclude=node7, --mail-type=FAIL]
 
 gpu_jobs:  # a run's `resources` block overrides these
   time: 4h  # of one attempt; a longer training is resubmitted
@@ -21,4 +22,6 @@ gpu_jobs:  # a run's `resources` block overrides these
   # gpu_type: a100
   # constraint: hbm80
   # qos: normal
+  # account: lab_gpu  # if it differs from the account above
+  # sbatch: [--reservation=deadline]
   # gpus_per_node: 0  # on a cluster without GPUs

@@ -8,4 +8,4 @@ slurm-requeue: true  # a pre-empted training goes back to the queue, and resumes
 
 # squeue works with and without an accounting database; sacct hangs without one.
 slurm-status-command: squeue
-slurm-init-seconds-before-status-checks: 10
+slurm-init-seconds-before-status-checks: 10  # also the time between two polls
