@@ -79,7 +79,8 @@ def apply_activation_checkpointing(model: nn.Module, patterns: Iterable[str]) ->
     selected = select_callable_modules(model, patterns, "parallel.recompute")
     for name, module in selected.items():
         if not any(name.startswith(f"{outer}.") for outer in selected):
-            module.__class__ = derive_class(_Recomputed, type(module))
+            original: type = type(module)
+            module.__class__ = derive_class(_Recomputed, original)
 
 
 def select_fsdp_units(model: nn.Module, patterns: Iterable[str] | None) -> list[nn.Module]:
