@@ -95,7 +95,8 @@ def plain_loss(kind, net, reference_net, learner, sample):
         case "vla":
             action = net.media["action"](net(inputs_embeds=embeddings_with_media(net, sample, batch))[0][0, -1])
             moments = learner.tower_configs["action"]
-            return functional.mse_loss(action, torch.tensor((fields["action"] - moments["mean"]) / moments["spread"]))
+            target = (fields["action"] - moments["mean"]) / moments["spread"]
+            return functional.mse_loss(action, torch.tensor(target, dtype=torch.float32))
         case "dpo":
             chosen_len = int((fields["token_type_ids"] == 1).sum())
             chosen, rejected = (

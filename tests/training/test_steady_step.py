@@ -16,6 +16,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg
+import transformers
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
@@ -190,6 +191,12 @@ def test_accumulated_gradients_add_only_the_collectives_of_sharding(project, mon
     assert counts == [expected_counts(engine, micro_batches=size) for size in sizes]
 
 
+@pytest.mark.xfail(
+    transformers.__version__.startswith("5.17."),
+    reason="that version's own router loss calls bincount, which waits for a GPU",
+    raises=NotImplementedError,
+    strict=True,
+)
 def test_the_counts_of_experts_travel_in_one_more_all_reduce(project, language_models, monkeypatch, tmp_path):
     settings = {"num_key_value_heads": 2, "num_local_experts": 4, "output_router_logits": True, "pad_token_id": None}
     model = save_tiny_model(tmp_path / "moe", "mixtral", AutoModelForCausalLM, byte_tokenizer(), **settings)
