@@ -61,20 +61,25 @@ _SETTINGS_BY_FLAG = {
 _RESERVED_FLAGS = "job-name|output|error|comment|export|chdir|workdir|parsable|wrap|array|clusters|wait|test-only"
 
 
+def _refuse_own_flag(name: str) -> None:
+    """Raises if Shardline sets or relies on the sbatch flag of this name."""
+    if re.fullmatch(_RESERVED_FLAGS, name):
+        raise ValueError(f"remove `--{name}`, without which Shardline could not follow its jobs")
+    for pattern, setting in _SETTINGS_BY_FLAG.items():
+        if re.fullmatch(pattern, name):
+            raise ValueError(f"in place of `--{name}`, set {setting}")
+
+
 def _parse_sbatch_flags(value: Any) -> Any:
     is_list = isinstance(value, list | tuple) and all(isinstance(item, str) for item in value)
     if not is_list and not isinstance(value, str):
         return value
     words = [word for item in (value if is_list else [value]) for word in shlex.split(item)]
     for before, word in zip(["", *words], words, strict=False):
-        name = word.removeprefix("--").partition("=")[0]
-        if not word.startswith("--") and (word.startswith("-") or "=" in before or not before.startswith("--")):
+        if word.startswith("--"):
+            _refuse_own_flag(word[2:].partition("=")[0])
+        elif word.startswith("-") or "=" in before or not before.startswith("--"):  # so it is not a flag's value
             raise ValueError(f"'{word}' is not a long flag. Write each as `--flag=value`, such as `--exclude=node7`")
-        if word.startswith("--") and re.fullmatch(_RESERVED_FLAGS, name):
-            raise ValueError(f"remove `--{name}`, without which Shardline could not follow its jobs")
-        for pattern, setting in _SETTINGS_BY_FLAG.items():
-            if word.startswith("--") and re.fullmatch(pattern, name):
-                raise ValueError(f"in place of `--{name}`, set {setting}")
     return [shlex.quote(word) for word in words]
 
 
