@@ -14,12 +14,12 @@ from benchmarks.harness import best, call, configure, judge, options, scratch_pr
 from benchmarks.synthetic import text_config, write_texts
 from workflow_lib.config.loading import load_config
 from workflow_lib.core.files import remove_folder
-from workflow_lib.stages.jobs.data import EncodingSpec
+from workflow_lib.stages.jobs.tokens import EncodingSpec
 
 
 def ours(parts: int) -> float:
     config = text_config("texts")
-    # The peer does not validate, and under `leaks: drop` encoding would wait for `validate`.
+    # The peer does not validate, so validation is not timed. Under `leaks: drop`, encoding would wait for `validate`.
     config["datasets"]["texts"] |= {"parts": parts, "leaks": "warn"}
     configure(config)
     for name in ("datasets", "tokens"):  # or later turns would reuse the token cache
@@ -29,13 +29,15 @@ def ours(parts: int) -> float:
         EncodingSpec.for_run(load_config(), "texts").slug,
     )
 
-    def convert_and_encode() -> None:
+    def on_parts(name: str, **wildcards: str) -> None:
         with ThreadPoolExecutor() as jobs:
-            list(jobs.map(lambda part: stage("convert", part=part), range(parts)))
-            stage("manifest")
-            list(jobs.map(lambda part: stage("encode", encoding=encoding, part=part), range(parts)))
+            list(jobs.map(lambda part: stage(name, part=part, **wildcards), range(parts)))
 
-    return timed(convert_and_encode)
+    seconds = timed(lambda: on_parts("convert")) + timed(lambda: stage("manifest"))
+    if parts > 1:
+        on_parts("validate_part")  # whose report `encode` reads
+    seconds += timed(lambda: on_parts("encode", encoding=encoding))
+    return seconds + (timed(lambda: stage("merge_tokens", encoding=encoding)) if parts > 1 else 0)
 
 
 def main() -> None:

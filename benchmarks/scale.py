@@ -16,7 +16,7 @@ from workflow_lib.batching.plan import CorpusIndex, Plan, make_plan
 from workflow_lib.batching.settings import BatchingSettings
 from workflow_lib.config.loading import load_config
 from workflow_lib.core.files import remove_folder
-from workflow_lib.stages.jobs.data import EncodingSpec
+from workflow_lib.stages.jobs.tokens import EncodingSpec
 
 MOST_GB = 4
 CLUSTER = BatchingSettings(global_batch_size=2048 * 8, lanes=256)

@@ -15,26 +15,36 @@ def converted_parts(wildcards):
     return expand(rules.convert.output, part=range(pipeline.job("manifest", wildcards).split.num_parts), **wildcards)
 
 
-def validated_parts(wildcards):
+def validate_inputs(wildcards):
     splits = pipeline.job("validate", wildcards).splits
-    return parts_of(rules.validate_part.output.report, splits)
+    return {
+        "manifests": expand(rules.manifest.output, dataset=wildcards.dataset, split=[split.name for split in splits]),
+        "parts": validated_parts(splits),
+    }
 
 
-def parts_of(output, splits, **wildcards):
-    return [
-        path
-        for split in splits
-        for path in expand(output, dataset=split.dataset, split=split.name, part=range(split.num_parts), **wildcards)
-    ]
+def validated_parts(splits):
+    keys = (key for split in splits for key in split.part_keys())
+    return [str(layout.validated_part(*key)) for key in keys]
+
+
+def token_manifests(encoding, splits):
+    return list(map(str, encoding.manifest_paths(layout, *splits)))
 
 
 def encode_inputs(wildcards):
     job = pipeline.job("encode", wildcards)
-    validation = expand(rules.validate.output, dataset=wildcards.dataset)
-    return {
-        "tokenizer": expand(rules.fetch_tokenizer.output, source=job.encoding.tokenizer.slug),
-        "validation": validation if job.drops_records else ancient(validation),
-    }
+    if job.waits_for_dataset:
+        marker = expand(rules.validate.output, dataset=wildcards.dataset)
+        validation = marker if job.drops_records else ancient(marker)
+    else:
+        validation = [str(layout.validated_part(*job.part_key)), *validated_parts(job.leak_splits)]
+    tokenizer = expand(rules.fetch_tokenizer.output, source=job.encoding.tokenizer.slug)
+    return {"tokenizer": tokenizer, "validation": validation}
+
+
+def encoded_parts(wildcards):
+    return expand(rules.encode.output, part=range(pipeline.job("merge_tokens", wildcards).split.num_parts), **wildcards)
 
 
 def base_run_model(wildcards):
@@ -44,9 +54,8 @@ def base_run_model(wildcards):
 
 def analyze_inputs(wildcards):
     job = pipeline.job("analyze", wildcards)
-    splits, encoding = [*job.mixture.splits, *job.held_out_splits], job.mixture.encoding
     return {
-        "tokens": parts_of(rules.encode.output, splits, encoding=encoding.slug),
+        "tokens": token_manifests(job.mixture.encoding, [*job.mixture.splits, *job.held_out_splits]),
         "weights": expand(rules.fetch_weights.output, source=job.root_weights.slug),
     }
 
@@ -55,7 +64,7 @@ def plan_inputs(wildcards):
     job = pipeline.job("plan", wildcards)
     splits, encoding = [*job.mixture.splits, *job.validation_splits], job.mixture.encoding
     return {
-        "tokens": parts_of(rules.encode.output, splits, encoding=encoding.slug),
+        "tokens": token_manifests(encoding, splits),
         "weights": expand(rules.fetch_weights.output, source=job.weights.slug),
         "tokenizer": expand(rules.fetch_tokenizer.output, source=encoding.tokenizer.slug),
         "validations": ancient(expand(rules.validate.output, dataset=job.dataset_names)),
@@ -74,7 +83,7 @@ def shared_training(wildcards):
 
 def held_out_tokens(wildcards):
     job = pipeline.job("predict", wildcards)
-    return parts_of(rules.encode.output, [job.split], encoding=job.encoding.slug)
+    return token_manifests(job.encoding, [job.split])
 
 
 def score_inputs(wildcards):

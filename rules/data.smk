@@ -34,9 +34,10 @@ rule manifest:
         layout.log("manifest", "{dataset}", "{split}"),
     benchmark:
         layout.benchmark("manifest", "{dataset}", "{split}")
-    localrule: True
     conda:
         pipeline.conda_environment
+    resources:
+        **pipeline.resources("manifest"),
     params:
         job=pipeline.param("manifest"),
     shell:
@@ -46,7 +47,7 @@ rule manifest:
 rule validate_part:
     """Reads one part's shards back, checks their records, and hashes each record to find duplicates and leaks."""
     input:
-        manifest=rules.manifest.output,
+        manifest=rules.convert.output,
         rerun=pipeline.rerun_marker("validate_part"),
     output:
         report=layout.validated_part("{dataset}", "{split}", "{part}"),
@@ -69,7 +70,7 @@ rule validate_part:
 rule validate:
     """Passes or fails a dataset. The output is a marker, so that Snakemake keeps validation.json after a failure."""
     input:
-        parts=validated_parts,
+        unpack(validate_inputs),
         rerun=pipeline.rerun_marker("validate"),
     output:
         layout.validation_marker("{dataset}"),
@@ -91,7 +92,7 @@ rule encode:
     """Tokenizes one part of a split into the token cache."""
     input:
         unpack(encode_inputs),
-        manifest=rules.manifest.output,
+        manifest=rules.convert.output,
         rerun=pipeline.rerun_marker("encode"),
     output:
         layout.encoded_part("{dataset}", "{encoding}", "{split}", "{part}"),
@@ -108,3 +109,26 @@ rule encode:
     shell:
         "shardline_stage encode dataset={wildcards.dataset:q} encoding={wildcards.encoding:q} split={wildcards.split:q} part={wildcards.part:q}"
         " --log {log:q}"
+
+
+rule merge_tokens:
+    """Joins the token caches of a split that has several parts."""
+    input:
+        parts=encoded_parts,
+        validation=ancient(str(rules.validate.output[0])),
+        rerun=pipeline.rerun_marker("merge_tokens"),
+    output:
+        layout.merged_tokens("{dataset}", "{encoding}", "{split}"),
+    log:
+        layout.log("merge_tokens", "{dataset}", "{encoding}", "{split}"),
+    benchmark:
+        layout.benchmark("merge_tokens", "{dataset}", "{encoding}", "{split}")
+    conda:
+        pipeline.conda_environment
+    resources:
+        **pipeline.resources("merge_tokens"),
+    params:
+        job=pipeline.param("merge_tokens"),
+    shell:
+        "shardline_stage merge_tokens dataset={wildcards.dataset:q} encoding={wildcards.encoding:q}"
+        " split={wildcards.split:q} --log {log:q}"

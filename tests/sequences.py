@@ -91,6 +91,7 @@ TRIGGERS = {
     "fetch_tokenizer": ["tokenizer"],
     **dict.fromkeys(("convert", "manifest", "validate_part"), ("train", "test", "labels", "format_plugin", "parts")),
     **dict.fromkeys(("validate", "encode", "analyze"), ("train", "test", "labels", "other_test", "leaks")),
+    "merge_tokens": ["train", "test", "labels", "leaks"],
     **dict.fromkeys(("plan", "stage", "check_model", "trial"), ("train", "task_plugin", "weights", "learning_rate")),
     "train": ["train", "labels", "task_plugin", "weights", "tokenizer", "learning_rate", "constrained"],
     **dict.fromkeys(("predict", "score", "report", "compare"), State._fields),
@@ -277,6 +278,8 @@ class Tester:
         root = shutil.copytree(self._finished, self.folder / f"seed-{seed}", symlinks=True)
         for rule in [list(TRIGGERS)[seed % len(TRIGGERS)], chance.choice(list(TRIGGERS))][: chance.choice([1, 1, 2])]:
             edits = {chance.choice(TRIGGERS[rule]), *chance.sample(State._fields, chance.randrange(3))}
+            if rule == "merge_tokens":  # which only a split of several parts has
+                edits = edits - {"parts"} if state.parts else edits | {"parts"}
             state = state._replace(**{name: 1 - getattr(state, name) for name in edits})
             write_inputs(root, state, self.folder / "models")
             story += [f"edited {' and '.join(sorted(edits))}"]

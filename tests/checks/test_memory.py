@@ -22,6 +22,7 @@ from workflow_lib.config.cluster import MemoryRequest
 from workflow_lib.controller.resources import compute_allocation, get_cluster_flag
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.models import dropout
+from workflow_lib.stages.jobs import JOB_CLASSES
 from workflow_lib.tasks.ner.model import NerModel
 from workflow_lib.training.builders import CPU, ModelBuilder
 from workflow_lib.training.distributed import DistributedContext
@@ -70,7 +71,8 @@ def estimator_of(project, on_gpu=False):
 
 def allocation_of(project, stage):
     with contextlib.chdir(project.root):
-        return compute_allocation(project.snapshot(), stage, "tagger")
+        snapshot, split = project.snapshot(), {"dataset": "news", "split": "test"} if stage == "predict" else {}
+        return compute_allocation(snapshot, JOB_CLASSES[stage].from_snapshot(snapshot, run="tagger", **split))
 
 
 def test_llama_70b_is_refused_under_ddp_and_passes_with_the_proposed_layout(project, check, language_models):

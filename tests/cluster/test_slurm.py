@@ -14,9 +14,11 @@ import yaml
 
 from tests.cluster.slurm import Cluster
 from tests.support.language import use_images
-from tests.support.project import NO_DROPOUT, assert_agree, merged, wait_for
+from tests.support.project import NO_DROPOUT, assert_agree, merged, sample_text, wait_for
+from workflow_lib.controller.recovery import job_record_path
 from workflow_lib.core.digests import digest_file
 from workflow_lib.training.attempts import AttemptOutcome
+from workflow_lib.training.store import RunStore
 
 pytestmark = pytest.mark.slurm
 
@@ -31,6 +33,7 @@ PROFILE = [
 ]
 AWKWARD_NAME = 'a project\'s "数据"'
 TRAINED = "results/runs/tagger/steps.jsonl"
+PREDICTED = "results/runs/tagger/predictions/news.test.jsonl"
 TWO_NODES = {"parallel": {"nodes": 2}, "resources": {"gpus_per_node": 1}}
 
 
@@ -74,7 +77,7 @@ def assert_every_step_once(project, steps):
     assert [step["step"] for step in project.steps()] == list(range(1, steps + 1))
 
 
-def test_every_stage_runs_as_a_job_from_a_folder_with_an_awkward_name(cluster, make_project):
+def test_raw_files_become_a_report_in_two_jobs_from_a_folder_with_an_awkward_name(cluster, make_project):
     project = make_project(AWKWARD_NAME)
     project.config["datasets"]["news"]["splits"].pop("validation")
     move_to(cluster, project.configure(), account="lab", gpu_jobs={"gpus_per_node": 0, "cpus_per_rank": 2})
@@ -84,12 +87,49 @@ def test_every_stage_runs_as_a_job_from_a_folder_with_an_awkward_name(cluster, m
     assert_every_step_once(project, 20)
     assert json.loads(project.files.metrics.read_text())["news"]["test"]["lenient"]["support"] > 0
     jobs = jobs_of(cluster, project)
-    assert {job["comment"].removeprefix("rule_").partition("_wildcards")[0] for job in jobs} == {
-        *("convert", "validate_part", "validate", "encode", "analyze", "plan", "stage", "train", "predict")
-    }
+    assert [job["name"] for job in jobs] == ["tagger:prepare", "tagger:train"]
+    assert project.files.report.exists()
     assert {(job["state"], job["partition"], job["account"]) for job in jobs} == {("COMPLETED", "cpu", "lab")}
-    assert {"news:convert:train.0", "tagger:train", "tagger:predict:news.test"} < {job["name"] for job in jobs}
     assert "Nothing to be done" in project.finish(submit(project))
+
+    project.files.predictions("news", "test").unlink()
+    project.finish(submit(project, PREDICTED))
+    assert [job["name"] for job in jobs_of(cluster, project)[2:]] == ["tagger:predict"]
+
+
+def test_each_of_eight_parts_is_prepared_in_one_job(cluster, make_project):
+    small_shards = {"datasets": {"news": {"shard_samples": 5}}}
+    project = move_to(cluster, make_project("parts", top=small_shards)).configure({"datasets": {"news": {"parts": 8}}})
+    whole = make_project("whole", top=small_shards)
+    for each in (project, whole):
+        each.write("data/test.tsv", sample_text("test", 9) + sample_text("train", 3, start=20))
+    project.finish(submit(project, "results/runs/tagger/staging.json"))
+    first, *parts, last = (job["name"] for job in jobs_of(cluster, project))
+    assert (first, sorted(parts), last) == (
+        "news:prepare",
+        [f"news:prepare:train.{n}" for n in range(8)],
+        "tagger:prepare",
+    )
+    assert (project.store.identity, len(project.store.plan.lengths)) == (whole.prepare().store.identity, 70)
+
+
+def test_a_sweep_shares_an_allocation_and_one_runs_failure_leaves_the_others(cluster, project):
+    move_to(cluster, project).with_plugin(record=True).configure(resources={"gpus_per_node": 1})
+    tagger = project.config["runs"]["tagger"]
+    runs = {f"seed{seed}": merged(tagger, {"training": {"seed": seed}}) for seed in (1, 2, 3)}
+    runs["seed1"]["parallel"]["device"] = "auto"  # it is given a GPU, and finds none
+    project.configure({"runs": runs}).prepare_for_snakemake()
+    project.configure({"runs": {"seed2": {"batching": {"lanes": 999}}}})
+    output = project.finish(submit(project, PREDICTED, *(f"results/runs/{run}/steps.jsonl" for run in runs)), status=1)
+
+    assert ("batching.lanes is 999" in output, "seed1 failed, and is not resubmitted" in output) == (True, True)
+    assert [(job["name"], job["gres"]) for job in jobs_of(cluster, project)] == [
+        ("seed2:prepare", "N/A"),
+        ("seed1+2:train", "gres:gpu:2"),
+    ]
+    assert [project.layout.run(run).step_log.exists() for run in runs] == [False, False, True]
+    assert (project.root / PREDICTED).exists()
+    assert json.loads((project.root / "rank-0.json").read_text())["env"]["CUDA_VISIBLE_DEVICES"] in ("0", "1")
 
 
 def test_two_nodes_of_two_ranks_agree_with_one_rank_and_stage_only_their_half(cluster, make_project, tmp_path):
@@ -105,9 +145,9 @@ def test_two_nodes_of_two_ranks_agree_with_one_rank_and_stage_only_their_half(cl
     )
     preview = project.finish(submit(project, "--dry-run"))
     assert re.search(r"rule train:\n(    .*\n)*    resources: .*gres=gpu:fake:2.*nodes=2", preview)
-    project.prepare_for_snakemake().finish(submit(project, "results/runs/tagger/predictions/news.test.jsonl"))
+    project.prepare_for_snakemake().finish(submit(project, PREDICTED))
     assert_agree(project.steps(), alone.steps())
-    (job,) = jobs_of(cluster, project, "train")
+    (job,) = jobs_of(cluster, project)
     assert [job[key] for key in ("partition", "nodes", "gres", "limit", "memory")] == [
         "gpu",
         "2",
@@ -118,7 +158,6 @@ def test_two_nodes_of_two_ranks_agree_with_one_rank_and_stage_only_their_half(cl
     assert "Nice=7 Account=lab_gpu" in cluster.call("scontrol", "show", "job", job["id"])
     recorded = {"user": "root", "account": "lab_gpu", "setup_sha256": digest_file(setup), "image_sha256": None}
     assert project.provenance()["stretches"][0]["site"] == recorded
-    assert {(job["nodes"], job["gres"]) for job in jobs_of(cluster, project, "predict")} == {("1", "gres:gpu:fake:1")}
 
     total = sum(block["bytes"] for block in json.loads(project.files.staging_manifest.read_text())["blocks"])
     sizes = [
@@ -224,12 +263,12 @@ def test_jobs_that_run_out_of_memory_or_that_slurm_forgets_still_finish(tmp_path
         target = project.layout.converted_part("news", "test", "0").relative_to(project.root)
         controller = submit(project, target)
         for count in (1, 2):
-            wait_for(lambda count=count: controller.log.read_text().count("has been submitted") == count, "a job")
+            wait_for(lambda count=count: controller.log.read_text().count("Submitted news:convert") == count, "a job")
             controller.send_signal(signal.SIGSTOP)
             wait_for(lambda: not cluster.jobs(), "SLURM to purge the job")
             controller.send_signal(signal.SIGCONT)
         output = project.finish(controller)
-    assert "news:convert:test.0: out of memory. Resubmitting, with 1.2 GB" in output
+    assert re.search(r"news:convert:test.0: out of memory. Resubmitting.*\nSubmitted .* 1.2 GB", output)
     assert (project.root / target).exists()
 
 
@@ -273,6 +312,7 @@ def test_after_the_controller_is_killed_the_user_is_told_what_runs_and_no_twin_s
     cluster.cancel_everything()
     held = ["--hold", "--parsable", "--comment=rule_train_wildcards_tagger", "--wrap=true"]
     waiting = project.finish(project.start("sbatch", *held)).strip()
+    (project.root / job_record_path(job["id"])).rename(project.root / job_record_path(waiting))
     assert re.search(rf"queued .*\n  as SLURM job {waiting}\n(.*\n)*.*pending \(JobHeld", status_of(project))
     cluster.cancel_everything()
     project.set_faults()

@@ -12,6 +12,7 @@ from workflow_lib.controller.resources import compute_allocation, to_executor_re
 from workflow_lib.core.code_digests import PluginDigests, digest_code
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.extras import missing_extra_message
+from workflow_lib.stages.jobs import JOB_CLASSES
 
 BASE = """\
 datasets:
@@ -144,16 +145,19 @@ def test_only_train_and_predict_ask_for_gpus_as_the_run_says(load, tmp_path):
         BASE + "    parallel: {nodes: 3, ranks_per_node: 4}\n    resources: {gpu_type: h100, memory_gb: 90}"
     )
     keys = ("slurm_partition", "gres", "nodes", "tasks", "runtime", "mem_mb", "qos", "slurm_account")
-    requested = {
-        stage: to_executor_resources(compute_allocation(snapshot, stage, "a"))
-        for stage in ("cpu", "train", "predict", "trial")
-    }
+    requested = {stage: resources_of(snapshot, stage) for stage in ("plan", "train", "predict", "trial")}
     assert {stage: [resources[key] for key in keys] for stage, resources in requested.items()} == {
-        "cpu": ["small", None, 1, None, 120, 4000, None, "4711"],
+        "plan": ["small", None, 1, None, 10, 2000, None, "4711"],
         "train": ["big", "gpu:h100:4", 3, 3, 2880, 90000, "long", "4711"],
         "predict": ["big", "gpu:h100:1", 1, None, 2880, 90000, "long", "4711"],
         "trial": ["big", "gpu:h100:4", 3, 3, 20, 90000, "long", "4711"],
     }
+
+
+def resources_of(snapshot, stage):
+    split = {"dataset": next(iter(snapshot.raw)), "split": "train"} if stage == "predict" else {}
+    job = JOB_CLASSES[stage].from_snapshot(snapshot, run="a", **split)
+    return to_executor_resources(compute_allocation(snapshot, job))
 
 
 def test_each_kind_of_job_has_its_own_account_partitions_and_flags(load, tmp_path):
@@ -164,7 +168,7 @@ def test_each_kind_of_job_has_its_own_account_partitions_and_flags(load, tmp_pat
         "gpu_jobs: {account: lab_gpu, sbatch: ['--reservation=\"a $b\"']}"
     )
     snapshot = ConfigSnapshot.load(load(BASE).save())
-    requested = (to_executor_resources(compute_allocation(snapshot, stage, "a")) for stage in ("encode", "train"))
+    requested = (resources_of(snapshot, stage) for stage in ("plan", "train"))
     assert [[each[f"slurm_{key}"] for key in ("account", "partition", "extra")] for each in requested] == [
         ["20417", "short,7", "--exclude n1 --mail-type=FAIL"],
         ["lab_gpu", "gpu-a,gpu-b", "'--reservation=a $b'"],

@@ -3,15 +3,18 @@
 import pytest
 
 from tests.support.project import one_step
-from workflow_lib.config.cluster import ClusterSettings
+from workflow_lib.controller.group_requests import GroupRequest
 from workflow_lib.controller.resubmission import JobRetries, ResubmissionPolicy, classify_ending
 from workflow_lib.controller.summary import print_failures
 from workflow_lib.core import slurm
 from workflow_lib.core.console import JOB_START
 from workflow_lib.training.steplog import read_step_log
 
-FIRST = ClusterSettings(cpu_partition="short").cpu_allocation()
-SINFO = "short 5:00:00\nlong* 2-00:00:00\nendless infinite"
+FIRST = GroupRequest("news:prepare", {"mem_mb": 4000, "runtime": 120}, [])
+SINFO = """short 5:00:00 8 20000 (null)
+long* 2-00:00:00 64 500000 gpu:a100:4(S:0-1),gpu:a100_1g.10gb:7
+long* 2-00:00:00 16 90000 gpu:2
+endless infinite 4 1 (null)"""
 
 
 @pytest.mark.parametrize(
@@ -35,19 +38,25 @@ def test_an_ending_is_told_from_the_state_or_the_log(state, log, ending):
 
 
 def resubmissions(ending):
-    retries, allocations = JobRetries(), []
-    while retries.should_resubmit("news:convert", ending, FIRST):
-        allocations.append(retries.get_allocation("news:convert", FIRST))
-    assert retries.get_allocation("news:validate", FIRST) == FIRST
-    return [(allocation.memory_gb, allocation.minutes) for allocation in allocations]
+    retries, limits, requests = JobRetries(), slurm.read_partition_limits("short"), [FIRST]
+    while retries.should_resubmit(requests[-1], ending, limits):
+        requests.append(retries.enlarge(FIRST, limits))
+    return [(request.resources["mem_mb"] / 1000, request.resources["runtime"]) for request in requests[1:]]
 
 
 def test_a_job_gets_more_of_what_it_ran_out_of_up_to_the_partitions_limit(monkeypatch):
     monkeypatch.setattr(slurm, "run_command", lambda *_: SINFO)
-    assert resubmissions("out of memory") == [(8, 120), (16, 120), (32, 120)]
+    assert resubmissions("out of memory") == [(8, 120), (16, 120), (20, 120)]
     assert resubmissions("out of time") == [(4, 240), (4, 300)]
     assert (resubmissions("vanished"), resubmissions("failed")) == ([(4, 120)], [])
-    assert [slurm.partition_minutes(names) for names in (None, "short,long", "short,endless")] == [2880, 2880, None]
+
+
+def test_a_partitions_limits_are_read_from_sinfo(monkeypatch):
+    monkeypatch.setattr(slurm, "run_command", lambda *_: SINFO)
+    default, both, endless = map(slurm.read_partition_limits, (None, "short,long", "endless"))
+    assert (default.minutes, both.minutes, endless.minutes, endless.cap_memory(9000)) == (2880, 2880, None, 9000)
+    assert [default.count_fitting(4, 8000, 1, kind) for kind in (None, "a100")] == [2, 4]
+    assert default.count_fitting(4, 100_000, 1, "a100_1g.10gb") == 5
 
 
 def test_preemptions_before_the_first_save_do_not_end_a_training(project):

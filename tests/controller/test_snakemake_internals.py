@@ -56,7 +56,8 @@ rule train:
 
 
 def test_a_module_gets_its_call_before_the_first_job_without_an_onstart(snakemake, tmp_path):
-    module = 'call_before_first_job(Path("started").touch)\nrule a:\n    output: "a"\n    shell: "cp started a"\n'
+    module = 'call_before_first_job(lambda scheduler: Path("started").touch())\n'
+    module += 'rule a:\n    output: "a"\n    shell: "cp started a"\n'
     (tmp_path / "module.smk").write_text(PREAMBLE + module)
     workflow = 'module inner:\n    snakefile: "module.smk"\nuse rule * from inner as inner_*\n'
     snakemake(workflow, "a", "--dry-run")
@@ -85,6 +86,7 @@ onerror:
         "is_main_process": True,
         "is_cluster_job": False,
         "is_dry_run": False,
+        "has_default_output": True,
         "is_module": False,
         "has_prefix": False,
         "rule_name": "train",

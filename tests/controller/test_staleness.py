@@ -13,7 +13,7 @@ from workflow_lib.controller.project import WORKFLOW_DIR
 from workflow_lib.core import code_digests
 from workflow_lib.core.digests import PACKAGE_DIR
 from workflow_lib.stages.jobs import Job
-from workflow_lib.stages.jobs.data import EncodingSpec
+from workflow_lib.stages.jobs.tokens import EncodingSpec
 
 SHORT = {"epochs": None, "max_steps": 2}
 

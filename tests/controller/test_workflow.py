@@ -48,7 +48,10 @@ def test_one_command_runs_everything_and_a_second_nothing(make_project):
     output = project.snakemake()
     f1 = json.loads(project.files.metrics.read_text())["news"]["test"]["lenient"]["f1"]
     for line in (f"F1 {f1:.4f}", "here/runs/tagger/model", "here/runs/tagger/report.html", "duplicate"):
-        assert line in output.rpartition("steps (100%) done")[2]
+        assert line in output.rpartition("> compare")[2]
+    assert re.search(r"> convert \(3 jobs\)\n(.*\n)*> train\n(.*\n)*step 20/20", output)
+    assert len(output.splitlines()) < 60
+    assert "localrule train:" in next((project.root / ".snakemake/log").iterdir()).read_text()
     assert "step 20/20" in (project.layout.log("train", "tagger")).read_text()
     lengths = json.loads(project.files.lengths.read_text())
     assert 2 * lengths["splits"][0]["tokens"] == sum(step["tokens"] for step in project.steps())
@@ -110,7 +113,9 @@ def test_the_rules_name_the_inputs_that_the_stamps_record(project, tiny_bert):
     }
     url = {"url": "https://example.invalid/a", "sha256": hashlib.sha256(b"never fetched").hexdigest()}
     web = {"test": url, "other": {"hub": "a/b", "split": "test"}}
-    project.configure({"datasets": {"news": {"parts": 2}, "web": {"format": "parquet", "splits": web}}, "runs": runs})
+    datasets = {"news": {"parts": 2}, "web": {"format": "parquet", "splits": web}}
+    datasets["unique"] = project.config["datasets"]["news"] | {"parts": 2, "duplicates": "drop"}
+    project.configure({"datasets": datasets, "runs": runs}, data={"evaluate_on": ["web", "unique"]})
     with (project.root / "Snakefile").open("a") as snakefile:
         snakefile.write(COMPARE_INPUTS)
     output = project.snakemake("--dry-run", "--quiet", "all")

@@ -26,7 +26,7 @@ from workflow_lib.core import limits
 from workflow_lib.media import InvalidMediaError
 from workflow_lib.media.graphs import decode_graph
 from workflow_lib.media.images import read_image_header
-from workflow_lib.stages.jobs.data import EncodingSpec
+from workflow_lib.stages.jobs.tokens import EncodingSpec
 
 CAPPED = """
 import resource, sys

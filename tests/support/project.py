@@ -28,8 +28,7 @@ from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.layout import ResultsLayout
 from workflow_lib.launch.node_staging import stage_node_data
 from workflow_lib.stages import train as train_stage
-from workflow_lib.stages.jobs import JOB_CLASSES, JobContext
-from workflow_lib.stages.jobs.data import EncodingSpec
+from workflow_lib.stages.jobs import JOB_CLASSES, JobContext, iter_dataset_jobs, iter_run_jobs
 from workflow_lib.stages.run_inputs import record_run_inputs
 from workflow_lib.training.attempts import Attempt, AttemptOutcome
 from workflow_lib.training.distributed import DistributedContext
@@ -220,13 +219,9 @@ class Project:
             )
 
     def parts(self):
-        datasets = self.snapshot().config.datasets.items()
-        return [
-            {"dataset": name, "split": split, "part": str(part)}
-            for name, dataset in datasets
-            for split in dataset.sources
-            for part in range(dataset.parts)
-        ]
+        snapshot = self.snapshot()
+        jobs = (job for name in snapshot.config.datasets for job in iter_dataset_jobs(snapshot, name))
+        return [wildcards for stage, wildcards in jobs if stage == "convert"]
 
     def fetch(self):
         raw = (file for splits in self.snapshot().raw.values() for files in splits.values() for file in files)
@@ -253,11 +248,9 @@ class Project:
     def prepare(self, *runs):
         snapshot = self.convert().validate().snapshot()
         for name in runs or snapshot.config.runs:
-            self.execute("fetch_weights", snapshot, source=snapshot.config.weights_source(name).slug)
-            self.execute("fetch_tokenizer", snapshot, source=snapshot.config.tokenizer_source(name).slug)
-            for part in self.parts():
-                if part["dataset"] in snapshot.config.runs[name].data.all_datasets:
-                    self.execute("encode", snapshot, encoding=EncodingSpec.for_run(snapshot.config, name).slug, **part)
+            for stage, wildcards in iter_run_jobs(snapshot, name):
+                if stage in ("fetch_weights", "fetch_tokenizer", "encode", "merge_tokens"):
+                    self.execute(stage, snapshot, **wildcards)
             self.execute("plan", snapshot, run=name)
             self.execute("stage", snapshot, run=name)
             with patch("workflow_lib.stages.check_model._check_memory", return_value=MemoryRequest()):  # for speed

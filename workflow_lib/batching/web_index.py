@@ -52,7 +52,7 @@ def load_or_build_index(name: str, settings: DatasetSettings, split: str, root: 
     if not (tars := [tar.absolute() for source in sources for tar in settings.list_files(source)]):
         raise ShardlineError(f"{name}: {sources[0]} holds no .tar shards.")
     code = digest_code(find_imported_files([Path(__file__), Path(inspect.getfile(type(settings)))]))
-    key = digest_value([stat_signature(tars)[0], settings.model_dump(mode="json", exclude={"splits"}), code])
+    key = digest_value([stat_signature(tars).digest, settings.model_dump(mode="json", exclude={"splits"}), code])
     if not (folder := root / key[:24]).exists():
         log.info("Indexing %s, into %s.", name, folder)
         with atomic_folder(folder, replace=False) as draft:

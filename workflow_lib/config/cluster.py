@@ -88,12 +88,15 @@ SbatchFlags = Annotated[list[str], BeforeValidator(_parse_sbatch_flags)]
 
 
 class CpuResources(Settings):
-    """Sets what each CPU job asks SLURM for."""
+    """Sets what the SLURM jobs of the CPU stages ask for."""
 
-    time: Minutes = 120
-    """The time limit: `90m`, `12h`, `2d`, `1-12:00:00`, or a number of minutes."""
-    memory_gb: PositiveFloat = 4
-    """The memory for each job."""
+    local: bool = False
+    """Runs the CPU stages of up to 2 GB of raw data on the controller's machine, for sites that allow it."""
+    time: Minutes | None = None
+    """Each job's time limit: `90m`, `12h`, `2d`, `1-12:00:00`, or a number of minutes. By default it follows from the
+    size of the job's input."""
+    memory_gb: PositiveFloat | None = None
+    """Each job's memory. By default it follows from the size of the job's input."""
     qos: str | None = None
     """SLURM's quality of service."""
     account: Account | None = None
@@ -187,17 +190,21 @@ class ClusterSettings(Settings):
     container: str | None = None
     """A command that runs its arguments in a container, such as `apptainer exec --nv image.sif`."""
     cpu_jobs: CpuResources = CpuResources()
-    """What each CPU stage asks for."""
+    """What the CPU stages ask for, and where they run."""
     gpu_jobs: GpuResources = GpuResources()
     """The defaults for every run's `resources`."""
+    shared_gpus: NonNegativeInt = 4
+    """The most GPUs in an allocation that short trainings on one GPU share, such as those of a small sweep. With 0,
+    every training is a job of its own."""
     controller_time: Minutes = 24 * 60
     """The time limit of the job that `shardline submit` starts. Before the limit, a new job takes over."""
 
-    def cpu_allocation(self) -> Allocation:
-        """Returns the allocation for a CPU stage."""
+    def cpu_allocation(self, minutes: int = 120, memory_gb: float = 4) -> Allocation:
+        """Returns the allocation for a CPU job that needs this time and memory, unless `cpu_jobs` sets them."""
         jobs = self.cpu_jobs
         account, partition = jobs.account or self.account, jobs.partition or self.cpu_partition
-        return Allocation(jobs.time, jobs.memory_gb, account, partition, jobs.qos, " ".join(jobs.sbatch or ()))
+        flags = " ".join(jobs.sbatch or ())
+        return Allocation(jobs.time or minutes, jobs.memory_gb or memory_gb, account, partition, jobs.qos, flags)
 
     def gpu_allocation(
         self,

@@ -41,6 +41,8 @@ class RawInput(FrozenModel):
     """The path of a local file or folder, or a download's URL in a form that shows no secret."""
     sha256: str
     """The digest of a local input's content with its sidecar files. For a URL, it is the one that the config gives."""
+    size: int | None = None
+    """The bytes of a local input with its sidecar files, or None for a download."""
     is_download: bool = False
     is_from_hub: bool = False
     """Whether this is a hub dataset. `sha256` is then the digest of its settings, and not of its content."""
@@ -63,21 +65,22 @@ class DigestCache:
         with suppress(OSError, ValueError):
             self._entries = json.loads(path.read_bytes())
 
-    def digest(
-        self, file: Path, sidecar_files: Callable[[Path], Iterable[Path]] = lambda file: (), key_suffix: str = ""
-    ) -> str:
-        """Returns the digest of a file or folder together with its sidecar files.
+    def digest(self, file: Path) -> str:
+        """Returns a file's digest."""
+        return self.describe(file, lambda file: ()).sha256
+
+    def describe(self, file: Path, sidecar_files: Callable[[Path], Iterable[Path]], key_suffix: str = "") -> RawInput:
+        """Returns the digest and size of a file or folder together with its sidecar files.
 
         `key_suffix` separates the cache entries of splits that read one source with different sidecar files.
         """
-        signature, changed = stat_signature(chain([file], sidecar_files(file)))
-        key = f"{file.absolute()}{key_suffix}"
-        if self._entries.get(key, [None])[0] == signature:
-            return str(self._entries[key][1])
-        digest = digest_source(file, sidecar_files(file))
-        if time.time() - changed > MIN_CACHEABLE_AGE_SECONDS:
-            self._entries[key], self._is_dirty = [signature, digest], True
-        return digest
+        signature, key = stat_signature(chain([file], sidecar_files(file))), f"{file.absolute()}{key_suffix}"
+        cached_signature, digest = self._entries.get(key, [None, None])
+        if cached_signature != signature.digest:
+            digest = digest_source(file, sidecar_files(file))
+            if time.time() - signature.changed > MIN_CACHEABLE_AGE_SECONDS:
+                self._entries[key], self._is_dirty = [signature.digest, digest], True
+        return RawInput(name=str(file), sha256=digest, size=signature.size)
 
     def save(self) -> None:
         """Writes the cache to disk if it has new entries."""
@@ -197,7 +200,7 @@ def _resolve_raw_inputs(
         try:
             for file in (file for name in dataset.expand_pattern(source) for file in _list_source_files(dataset, name)):
                 key = f"#{dataset.get_source_split(source)}" if file.is_dir() else ""
-                inputs.append(RawInput(name=str(file), sha256=digests.digest(file, dataset.list_sidecar_files, key)))
+                inputs.append(digests.describe(file, dataset.list_sidecar_files, key))
         except ShardlineError as error:
             problems.append(ConfigProblem("assets", keys, str(error)))
     return inputs

@@ -23,7 +23,7 @@ from workflow_lib.core.formatting import format_count
 from workflow_lib.core.layout import ResultsLayout
 from workflow_lib.models.settings import METADATA_FILE, PROVENANCE_FILE, ModelSource
 from workflow_lib.sources.settings import HubSplit, get_download_urls
-from workflow_lib.stages.jobs.data import EncodingSpec
+from workflow_lib.stages.jobs.tokens import EncodingSpec
 from workflow_lib.training.attempts import Attempt
 from workflow_lib.training.spec import PartialRunSpec
 from workflow_lib.training.store import RunStore

@@ -8,6 +8,7 @@ The store keeps each training's checkpoints.
 import shlex
 import sys
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,14 @@ from workflow_lib.config.problems import ConfigError
 from workflow_lib.config.snapshot import ConfigSnapshot, DigestCache
 from workflow_lib.config.yaml_documents import ConfigDocument
 from workflow_lib.controller import recovery, resources, snakemake_internals, summary
+from workflow_lib.controller.group_scheduler import GroupScheduler
+from workflow_lib.controller.job_groups import Dependencies, Node
 from workflow_lib.controller.preflight import check_results, check_stores
-from workflow_lib.controller.resubmission import Ending, JobRetries, ResubmissionPolicy
-from workflow_lib.controller.slurm_executor import adapt_slurm_executor, name_job
+from workflow_lib.controller.resubmission import ResubmissionPolicy
+from workflow_lib.controller.slurm_executor import adapt_slurm_plugin, can_submit_groups
 from workflow_lib.controller.snakemake_internals import WorkflowState
 from workflow_lib.controller.staleness import RERUN_MARKER, JobGraph
+from workflow_lib.controller.terminal_output import StageLines
 from workflow_lib.core import slurm
 from workflow_lib.core.console import exit_on_user_error
 from workflow_lib.core.errors import ShardlineError
@@ -47,7 +51,7 @@ class Pipeline:
         self._workflow = WorkflowState(workflow)
         self._module_config = config if self._workflow.is_module else None
         self._slurm_job = slurm.current_job_id()  # the executor will clear SLURM's variables
-        self._digests, self._retries = DigestCache(), JobRetries()
+        self._digests = DigestCache()
         with exit_on_user_error():
             if self._workflow.is_main_process:
                 self._snapshot, self._snapshot_path = self._create_snapshot()
@@ -62,10 +66,12 @@ class Pipeline:
         snakemake_internals.quote_job_commands()  # in a job too, which may start one more Snakemake under srun
         if self._workflow.is_main_process:
             self._stages = {self._workflow.rule_name(stage): stage for stage in JOB_CLASSES}
-            self._policy: ResubmissionPolicy | None = None
-            self._decisions: dict[Any, bool] = {}
-            adapt_slurm_executor(self._stages, self._on_job_failure)
-            snakemake_internals.call_before_first_job(self.on_start)
+            self._stage_lines = StageLines(self._stages)
+            if self._workflow.has_default_output and not self._workflow.is_dry_run:
+                snakemake_internals.filter_terminal_output(self._stage_lines)
+            adapt_slurm_plugin()
+            snakemake_internals.call_before_first_job(self._start)
+            snakemake_internals.call_after_dry_run(self._print_totals)
 
     def job(self, stage: str, wildcards: Any) -> Job:
         """Returns the job that a rule runs for these wildcards."""
@@ -86,7 +92,7 @@ class Pipeline:
 
     def resources(self, stage: str) -> dict[str, Callable[[Any], Any]]:
         """Returns a rule's SLURM resources."""
-        return resources.build_rule_resources(self._snapshot, stage, self._retries)
+        return resources.build_rule_resources(self._snapshot, partial(self.job, stage))
 
     def cluster_flag(self, wildcards: Any) -> str:
         """Returns the flag that tells `check_model` whether the run will train in a SLURM job."""
@@ -133,15 +139,10 @@ class Pipeline:
         return [*self.prepare_targets(), *map(str, paths)]
 
     def on_start(self) -> None:
-        """Checks the stores, records this Snakemake process, and on a cluster turns on resubmitting. It acts once."""
-        if self._policy or not self._workflow.is_main_process:
-            return
+        """Checks the stores, and records this Snakemake process. A second call changes nothing."""
         with exit_on_user_error():
             check_stores(self._snapshot)
         recovery.register_controller(self._slurm_job, self._workflow.submits_jobs(), self._snapshot_path)
-        self._policy = ResubmissionPolicy(self.layout)
-        if self._workflow.submits_jobs():
-            snakemake_internals.retry_while(self._should_retry)
 
     def on_success(self) -> None:
         """Prints the results. Exits with an error instead if an output became stale while the workflow ran."""
@@ -156,22 +157,27 @@ class Pipeline:
         """Prints the error message of each failed job."""
         summary.print_failures(self._workflow.failed_logs())
 
-    def _on_job_failure(self, job: Any, ending: Ending) -> bool:
-        """Decides whether to resubmit one of Snakemake's jobs, and keeps the answer until Snakemake asks for it."""
-        stage, wildcards = self._stages[job.name], dict(job.wildcards.items())
-        if stage == "train":
-            self._decisions[job] = bool(self._policy and self._policy.should_resubmit(wildcards["run"], ending))
-        elif stage in ("trial", "profile") and ending.startswith("out of"):  # which is what a trial is there to show
-            self._decisions[job] = False
-        else:
-            first = resources.compute_allocation(self._snapshot, stage, wildcards.get("run"))
-            self._decisions[job] = self._retries.should_resubmit(name_job(stage, wildcards), ending, first)
-        return self._decisions[job]
+    def _start(self, scheduler: Any) -> None:
+        """Prepares for the first job. On a cluster, it turns on groups and resubmitting."""
+        self.on_start()
+        dependencies, grouped = self._workflow.dependencies(), set[Node]()
+        if self._workflow.submits_jobs():
+            trainings, jobs = ResubmissionPolicy(self.layout), self._find_submittable_jobs(dependencies)
+            if can_submit_groups(snakemake_internals.get_remote_executor(scheduler)):
+                grouped = set(GroupScheduler(scheduler, self._snapshot, jobs, dependencies, trainings).group_of)
+            runs = {node: job.wildcards["run"] for node, job in jobs.items() if job.stage == "train"}
+            alone = {node: run for node, run in runs.items() if node not in grouped}  # as under another executor
+            snakemake_internals.retry_while(lambda node: node in alone and trainings.should_resubmit(alone[node]))
+        names = (node.name for node in dependencies if node not in grouped)
+        self._stage_lines.unannounced.update(filter(self._stages.__contains__, names))
 
-    def _should_retry(self, job: Any) -> bool:
-        if self._stages.get(job.name) == "train" and job not in self._decisions:  # as under another executor
-            self._on_job_failure(job, "failed")
-        return self._decisions.pop(job, False)
+    def _print_totals(self) -> None:
+        dependencies = self._workflow.dependencies()
+        summary.print_dry_run_totals(self._snapshot, self._find_submittable_jobs(dependencies), dependencies)
+
+    def _find_submittable_jobs(self, dependencies: Dependencies) -> dict[Node, Job]:
+        nodes = (node for node in dependencies if node.name in self._stages and self._workflow.is_submittable(node))
+        return {node: self.job(self._stages[node.name], node.wildcards) for node in nodes}
 
     def _stage_command(self, in_container: bool) -> str:
         python = shlex.join([sys.executable, "-m", "workflow_lib.stages", str(self._snapshot_path)])

@@ -5,7 +5,10 @@ A controller is the `snakemake` process that schedules the jobs. "This folder" i
 
 import atexit
 import socket
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Self
 
 from workflow_lib.config.snapshot import STATE_DIR
 from workflow_lib.controller.snakemake_internals import JOB_COMMENT_PREFIX, LOCKS
@@ -15,9 +18,12 @@ from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import list_dir, remove_folder
 from workflow_lib.core.processes import ProcessIdentity
 from workflow_lib.core.settings import VersionedModel
+from workflow_lib.stages.jobs import Job
 
 CONTROLLERS_DIR = STATE_DIR / "controllers"
 """The folder with one `ControllerRecord` file for each controller."""
+JOBS_DIR = STATE_DIR / "jobs"
+"""The folder with one `JobRecord` file for each SLURM job."""
 
 
 class ControllerRecord(VersionedModel):
@@ -28,6 +34,37 @@ class ControllerRecord(VersionedModel):
     """Whether the controller submits cluster jobs, which would outlive it."""
     snapshot: Path
     """The file of the saved config, with its input files' digests, that the controller's jobs read."""
+
+
+class JobRecord(VersionedModel):
+    """Says whose work a SLURM job does, in a file that exists until the controller has seen the job end."""
+
+    runs: list[str]
+    trainings: list[str]
+    """Those of `runs` that the job trains."""
+    datasets: list[str]
+    """The datasets that the job converts, validates or encodes."""
+
+    @classmethod
+    def from_jobs(cls, jobs: Sequence[Job]) -> Self:
+        """Describes a SLURM job that runs these jobs of Snakemake's."""
+        return cls(
+            runs=sorted({job.wildcards["run"] for job in jobs if "run" in job.wildcards}),
+            trainings=[job.wildcards["run"] for job in jobs if job.stage == "train"],
+            datasets=sorted({job.wildcards["dataset"] for job in jobs if "run" not in job.wildcards}),
+        )
+
+
+def job_record_path(job_id: str) -> Path:
+    """Returns the file of a SLURM job's `JobRecord`."""
+    return JOBS_DIR / f"{job_id}.json"
+
+
+def read_job_record(job_id: str) -> JobRecord:
+    """Returns a SLURM job's record, or an empty one for a job that has none, such as one of the user's own rules."""
+    with suppress(FileNotFoundError):
+        return JobRecord.read(job_record_path(job_id))
+    return JobRecord(runs=[], trainings=[], datasets=[])
 
 
 def read_controller_records() -> dict[Path, ControllerRecord]:
@@ -78,6 +115,7 @@ def clear_stale_lock() -> None:
     else:
         console.print("The last snakemake here was killed. Clearing its lock and going on.", style="yellow")
         remove_folder(LOCKS)
+        remove_folder(JOBS_DIR)
     # `gc` needs a live controller's record. But a process on another host, outside SLURM, cannot be checked: for that
     # one, the missing lock is the user's word that it is gone.
     running = [process for process in alive if process.job or process.host == socket.gethostname()]

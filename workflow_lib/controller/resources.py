@@ -7,39 +7,45 @@ from typing import Any
 
 from workflow_lib.config.cluster import Allocation, MemoryRequest
 from workflow_lib.config.snapshot import ConfigSnapshot
-from workflow_lib.controller.resubmission import JobRetries
-from workflow_lib.controller.slurm_executor import name_job
+from workflow_lib.controller.job_groups import GPU_STAGES
 from workflow_lib.controller.snakemake_internals import WorkflowState
+from workflow_lib.controller.workload_sizes import CpuNeeds, estimate_cpu_needs
 from workflow_lib.core.layout import RunLayout
+from workflow_lib.stages.jobs import Job
 from workflow_lib.training.store import RunStore
 
 TRIAL_MINUTES = 20
 """The longest time limit of a `trial` job, which rehearses a run's heaviest step, a save and a resume."""
-NO_OP_MINUTES = 10
-"""The longest time limit of a `train` job that only exports a model whose training finished earlier."""
+PUBLISHING_NEEDS = CpuNeeds(minutes=10, memory_gb=4)
+"""What a `train` job asks for that only copies the model of a training that finished earlier."""
+EXPORTING_NEEDS = CpuNeeds(minutes=120, memory_gb=4)
+"""What a `train` job asks for that exports its base model, with `max_steps: 0`."""
 
 
-def compute_allocation(snapshot: ConfigSnapshot, stage: str, run: str | None) -> Allocation:
-    """Returns a job's first allocation. `run` is None for a job that belongs to no run.
+def will_train(snapshot: ConfigSnapshot, job: Job) -> bool:
+    """Returns whether this is a `train` job with steps left to take, as far as can be told before it is planned."""
+    if job.stage != "train" or not snapshot.config.runs[run := job.wildcards["run"]].training.has_training_steps:
+        return False
+    store = RunStore.for_run_if_planned(snapshot.layout, run) if snapshot.has_current_plan(run) else None
+    return not (store and store.is_finished)
 
-    A `train` job that has no steps to take asks for no GPU.
-    """
+
+def compute_allocation(snapshot: ConfigSnapshot, job: Job) -> Allocation:
+    """Returns what a job would ask for on its own. A `train` job that has no steps to take asks for no GPU."""
     cluster = snapshot.config.cluster
-    if run is None or stage not in ("train", "trial", "profile", "predict"):
-        return cluster.cpu_allocation()
-    settings = snapshot.config.runs[run]
-    # Snakemake asks again when the job is ready, and by then `plan` and `check_model` have run.
-    request = MemoryRequest.read_if_checked(snapshot.layout.run(run).model_check_marker)
-    allocation = cluster.gpu_allocation(settings.resources, settings.parallel, request, one_rank=stage == "predict")
-    if stage in ("trial", "profile"):
-        return replace(allocation, minutes=min(allocation.minutes, TRIAL_MINUTES))
-    if stage == "train":
-        store = RunStore.for_run_if_planned(snapshot.layout, run)
+    if job.stage not in GPU_STAGES:
+        return cluster.cpu_allocation(*estimate_cpu_needs(snapshot, job))
+    settings = snapshot.config.runs[run := job.wildcards["run"]]
+    if job.stage == "train" and not will_train(snapshot, job):
         if not settings.training.has_training_steps:
-            return cluster.cpu_allocation()
-        if store and store.is_finished:
-            return replace(cluster.cpu_allocation(), minutes=min(cluster.cpu_jobs.time, NO_OP_MINUTES))
-    return allocation
+            return cluster.cpu_allocation(*EXPORTING_NEEDS)
+        allocation = cluster.cpu_allocation(*PUBLISHING_NEEDS)
+        return replace(allocation, minutes=min(allocation.minutes, PUBLISHING_NEEDS.minutes))
+    # This is asked again when the job is submitted, and by then `plan` and `check_model` have run.
+    request = MemoryRequest.read_if_checked(snapshot.layout.run(run).model_check_marker)
+    allocation = cluster.gpu_allocation(settings.resources, settings.parallel, request, one_rank=job.stage == "predict")
+    is_trial = job.stage in ("trial", "profile")
+    return replace(allocation, minutes=min(allocation.minutes, TRIAL_MINUTES)) if is_trial else allocation
 
 
 def get_cluster_flag(workflow: WorkflowState, run: RunLayout) -> str:
@@ -74,11 +80,16 @@ def to_executor_resources(allocation: Allocation) -> dict[str, Any]:
     }
 
 
-def build_rule_resources(snapshot: ConfigSnapshot, stage: str, retries: JobRetries) -> dict[str, Callable[[Any], Any]]:
+def build_rule_resources(snapshot: ConfigSnapshot, get_job: Callable[[Any], Job]) -> dict[str, Callable[[Any], Any]]:
     """Returns a rule's `resources`: for each name, a function from a job's wildcards to the value."""
+    names, values = list(to_executor_resources(snapshot.config.cluster.cpu_allocation())), dict[str, Any]()
+    last_job = None
 
     def resource(name: str, wildcards: Any) -> Any:
-        first = compute_allocation(snapshot, stage, wildcards.get("run"))
-        return to_executor_resources(retries.get_allocation(name_job(stage, dict(wildcards.items())), first))[name]
+        nonlocal last_job
+        # Snakemake asks for one job's resources in a row, so the files behind them are read once for all the names.
+        if (job := get_job(wildcards)) is not last_job or name not in values:
+            values.update(to_executor_resources(compute_allocation(snapshot, last_job := job)))
+        return values.pop(name)
 
-    return {name: partial(resource, name) for name in to_executor_resources(snapshot.config.cluster.cpu_allocation())}
+    return {name: partial(resource, name) for name in names}

@@ -6,15 +6,13 @@ from the latest checkpoint. Any other job is resubmitted if the cluster ended it
 
 import re
 from collections import Counter
-from contextlib import suppress
 from dataclasses import replace
 from typing import Literal
 
-from workflow_lib.config.cluster import Allocation
-from workflow_lib.core import slurm
+from workflow_lib.controller.group_requests import GroupRequest
 from workflow_lib.core.console import console
-from workflow_lib.core.formatting import format_duration
 from workflow_lib.core.layout import ResultsLayout
+from workflow_lib.core.slurm import PartitionLimits
 from workflow_lib.training.attempts import Attempt, AttemptOutcome
 from workflow_lib.training.store import RunStore
 
@@ -56,42 +54,35 @@ def classify_ending(state: str | None, log: str) -> Ending:
 
 
 class JobRetries:
-    """Counts how the jobs of stages other than `train` have ended, and enlarges the allocations that were too small."""
+    """Counts how one group's SLURM jobs have failed at work other than training, and enlarges what was too small."""
 
     def __init__(self) -> None:
-        self._endings = Counter[tuple[str, Ending]]()
-        self._enlarged: dict[str, Allocation] = {}
+        self._endings = Counter[Ending]()
 
-    def get_allocation(self, job: str, first: Allocation) -> Allocation:
-        """Returns what the named job asks for now, given what it asked for at first."""
-        return self._enlarged.get(job, first)
+    def enlarge(self, request: GroupRequest, limits: PartitionLimits) -> GroupRequest:
+        """Doubles the request's memory and time for each time that they ran out, within the partition's limits."""
+        memory, minutes = request.resources["mem_mb"], request.resources["runtime"]
+        larger = {
+            "mem_mb": max(memory, limits.cap_memory(memory * 2 ** self._endings["out of memory"])),
+            "runtime": max(minutes, limits.cap_minutes(minutes * 2 ** self._endings["out of time"])),
+        }
+        return replace(request, resources=request.resources | larger)
 
-    def should_resubmit(self, job: str, ending: Ending, first: Allocation) -> bool:
-        """Returns whether to submit the named job again, and prints why. Call this once for each failure."""
-        self._endings[job, ending] += 1
-        before = after = self.get_allocation(job, first)
-        if ending == "out of memory":
-            after = replace(before, memory_gb=2 * before.memory_gb)
-        elif ending == "out of time":
-            limit = 2 * before.minutes
-            with suppress(slurm.SlurmError):  # sbatch will say so if the time is too long
-                limit = slurm.partition_minutes(before.partition) or limit
-            after = replace(before, minutes=max(before.minutes, min(2 * before.minutes, limit)))
-        is_stuck = ending == "out of time" and after == before
-        if is_stuck or self._endings[job, ending] > MAX_RESUBMISSIONS[ending]:
-            if ending != "failed":
-                advice = " Ask for more in cluster.yaml." if ending.startswith("out of") else ""
-                console.print(
-                    f"{job}: {ending}, with {_describe(before)}. It is not resubmitted.{advice}", style="bold red"
-                )
-            return False
-        self._enlarged[job] = after
-        console.print(f"{job}: {ending}. Resubmitting, with {_describe(after)}.", style="yellow")
-        return True
-
-
-def _describe(allocation: Allocation) -> str:
-    return f"{allocation.memory_gb:g} GB for {format_duration(60 * allocation.minutes)}"
+    def should_resubmit(self, request: GroupRequest, ending: Ending, limits: PartitionLimits) -> bool:
+        """Returns whether to submit what is left of `request` again, and prints why. Call it once for each failure."""
+        self._endings[ending] += 1
+        memory, minutes = request.resources["mem_mb"], request.resources["runtime"]
+        is_at_limit = (ending == "out of memory" and limits.cap_memory(2 * memory) <= memory) or (
+            ending == "out of time" and limits.cap_minutes(2 * minutes) <= minutes
+        )
+        if not is_at_limit and self._endings[ending] <= MAX_RESUBMISSIONS[ending]:
+            console.print(f"{request.name}: {ending}. Resubmitting what is left.", style="yellow")
+            return True
+        if ending != "failed":
+            advice = " Ask for more, or for another partition, in cluster.yaml." if ending.startswith("out of") else ""
+            message = f"{request.name}: {ending}, with {request.describe_resources()}. It is not resubmitted.{advice}"
+            console.print(message, style="bold red")
+        return False
 
 
 class ResubmissionPolicy:

@@ -5,9 +5,10 @@ tests/controller/test_snakemake_internals.py. Snakemake is imported inside the f
 constants.
 """
 
+import logging
 import shlex
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,12 +16,7 @@ from typing import Any
 LOCKS = Path(".snakemake/locks")
 """Where Snakemake locks a folder. `--unlock` cannot be called from a starting workflow, so recovery deletes this."""
 JOB_COMMENT_PREFIX = "rule_"
-"""How the SLURM plugin starts a job's comment. Nothing else in the queue says which rule a job belongs to."""
-
-
-def job_comment(rule: str, wildcard: str) -> str:
-    """Returns the SLURM comment of the job for a rule that has one wildcard."""
-    return f"{JOB_COMMENT_PREFIX}{rule}_wildcards_{wildcard}"
+"""How the SLURM plugin starts a job's comment. It tells a workflow's jobs from the user's others."""
 
 
 class WorkflowState:
@@ -34,6 +30,11 @@ class WorkflowState:
         """True in the Snakemake that runs inside a job on a cluster's node."""
         self.is_dry_run: bool = workflow.output_settings.dryrun
         """Whether Snakemake only lists the jobs that it would run."""
+        settings = workflow.output_settings
+        self.has_default_output = not (
+            settings.verbose or settings.printshellcmds or settings.debug_dag or settings.quiet
+        )
+        """Whether no flag asks Snakemake to print more or less than usual."""
         self.is_module = not workflow.modifier.is_main_snakefile()
         """Whether another workflow includes Shardline with a `module` statement."""
         self.has_prefix: bool = workflow.modifier.modify_path("results", "output") != "results"
@@ -58,6 +59,16 @@ class WorkflowState:
     def outputs(self) -> list[Path]:
         """Returns the outputs of all jobs in the DAG."""
         return [Path(output) for job in self._workflow.dag.jobs for output in job.output]
+
+    def dependencies(self) -> dict[Any, list[Any]]:
+        """Maps each job that has to run, or has run, to those among them that it waits for."""
+        dag = self._workflow.dag
+        jobs = sorted(dag.needrun_jobs(exclude_finished=False), key=lambda job: (job.rule.name, list(job.wildcards)))
+        return {job: list(filter(dag.needrun, dag.dependencies[job])) for job in jobs}
+
+    def is_submittable(self, job: Any) -> bool:
+        """Returns whether a job would be submitted on its own: its rule is not local, and `--groups` leaves it out."""
+        return job.rule.name not in self._workflow._localrules and job.group is None
 
     def failed_logs(self) -> list[Path]:
         """Returns the logs of the jobs that failed. `onerror` is given only Snakemake's own log."""
@@ -136,15 +147,98 @@ def retry_while(should_retry: Callable[[Any], bool]) -> None:
     Job.restart_times = property(lambda job: job.attempt if should_retry(job) else original(job))
 
 
-def call_before_first_job(handler: Callable[[], None]) -> None:
-    """Calls `handler` when Snakemake would call `onstart`, which it does not do for a module."""
+def call_before_first_job(handler: Callable[[Any], None]) -> None:
+    """Calls `handler` with Snakemake's scheduler, once the DAG is built. Unlike `onstart`, this works in a module."""
     from snakemake.scheduling.job_scheduler import JobScheduler
 
     original = JobScheduler.schedule
 
     def schedule(scheduler: Any) -> Any:
         if not (scheduler.workflow.dryrun or scheduler.workflow.execution_settings.no_hooks):
-            handler()
+            handler(scheduler)
         return original(scheduler)
 
     JobScheduler.schedule = schedule
+
+
+def call_after_dry_run(handler: Callable[[], None]) -> None:
+    """Calls `handler` once a dry run has printed everything. Snakemake calls no handler of its own in a dry run."""
+    from snakemake.workflow import Workflow
+
+    original = Workflow.execute
+
+    def execute(workflow: Any, *arguments: Any, **keywords: Any) -> Any:
+        result = original(workflow, *arguments, **keywords)
+        if workflow.dryrun:
+            handler()
+        return result
+
+    Workflow.execute = execute
+
+
+def intercept_jobs(
+    scheduler: Any,
+    filter_ready: Callable[[Collection[Any]], list[Any]],
+    start: Callable[[Iterable[Any]], list[Any]],
+    local_jobs: Collection[Any],
+) -> None:
+    """Lets `filter_ready` hold back ready jobs, and `start` take over those that it does not return.
+
+    `local_jobs` run on this machine. Snakemake itself decides that by rule, and not by job.
+    """
+    from snakemake.jobs import Job
+
+    open_jobs, run, is_local = type(scheduler).open_jobs.fget, scheduler.run, Job.is_local.fget
+    type(scheduler).open_jobs = property(lambda scheduler: filter_ready(open_jobs(scheduler)))
+    scheduler.run = lambda jobs, executor=None: run(start(jobs), executor)
+    Job.is_local = property(lambda job: job in local_jobs or is_local(job))
+
+
+def get_remote_executor(scheduler: Any) -> Any:
+    """Returns the executor of the jobs that are not local."""
+    return scheduler._executor
+
+
+def report_job_end(scheduler: Any, job: Any, succeeded: bool) -> None:
+    """Tells the scheduler that a job is over, as an executor does."""
+    (scheduler.finish_callback if succeeded else scheduler.error_callback)(job)
+
+
+def is_finished(job: Any) -> bool:
+    """Returns whether a job that had to run has done so."""
+    return bool(job.dag.finished(job))
+
+
+def find_blocked_jobs(scheduler: Any) -> set[Any]:
+    """Returns the jobs that have failed for good, and all that wait for them."""
+    dag, failed = scheduler.workflow.dag, (job for each in scheduler.failed for job in _list_members(each))
+    return set(dag.bfs(dag.depending, *failed, stop=lambda job: not dag.needrun(job)))
+
+
+def _list_members(job: Any) -> Iterable[Any]:
+    return job if job.is_group() else [job]
+
+
+def evaluate_resources(job: Any) -> dict[str, Any]:
+    """Returns a job's resources as of now, with the command line's overrides. `job.resources` may be from the start."""
+    resources = job.rule.expand_resources(job.wildcards_dict, job.input, job.attempt, skip_evaluation={"tmpdir"})
+    return dict(resources.items())
+
+
+def make_group_job(jobs: Iterable[Any]) -> Any:
+    """Returns Snakemake's `GroupJob` of these jobs, for which an executor can write the command that runs them all."""
+    from snakemake.jobs import GroupJob
+
+    members = frozenset(jobs)
+    group = GroupJob("shardline", members, next(iter(members)).dag.workflow.global_resources)
+    group.finalize()
+    return group
+
+
+def filter_terminal_output(log_filter: logging.Filter) -> None:
+    """Adds a filter to what Snakemake prints. Its `--quiet` would hide errors too, and cut the log file as well."""
+    from snakemake.logging import logger
+
+    for handler in logger.handlers:
+        if handler.name == "DefaultStreamHandler":
+            handler.addFilter(log_filter)

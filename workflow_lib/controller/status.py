@@ -1,6 +1,6 @@
 """Works out each run's state for `shardline status`, and why the run would rerun."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from shutil import which
 from statistics import fmean, median
@@ -10,7 +10,6 @@ from workflow_lib.config.snapshot import ConfigSnapshot, DigestCache
 from workflow_lib.controller import recovery
 from workflow_lib.controller.preflight import check_results
 from workflow_lib.controller.retrain_reasons import find_retrain_reasons
-from workflow_lib.controller.snakemake_internals import job_comment
 from workflow_lib.controller.staleness import JobGraph
 from workflow_lib.core import slurm
 from workflow_lib.core.formatting import join_with_and
@@ -99,7 +98,8 @@ def collect_run_statuses(configfiles: Sequence[Path]) -> list[RunStatus]:
     digests.save()
     submits = any(controller.submits for controller in recovery.read_controller_records().values())
     jobs = recovery.list_workflow_jobs() if submits and which("squeue") else []
-    return [_build_status(snapshot, run, reruns[run], jobs) for run in reruns]
+    records = {job: recovery.read_job_record(job.id) for job in jobs}
+    return [_build_status(snapshot, run, reruns[run], records) for run in reruns]
 
 
 def _stale_stages(snapshot: ConfigSnapshot, graph: JobGraph, run: str) -> list[str]:
@@ -110,9 +110,11 @@ def _stale_stages(snapshot: ConfigSnapshot, graph: JobGraph, run: str) -> list[s
     return [stage for stage in STAGES if stage in stale]
 
 
-def _build_status(snapshot: ConfigSnapshot, run: str, reruns: list[str], jobs: list[slurm.SlurmJob]) -> RunStatus:
-    job_id = next((job.id for job in jobs if job.comment == job_comment("train", run)), None)
-    subjects = {run, *snapshot.config.runs[run].data.all_datasets}
+def _build_status(
+    snapshot: ConfigSnapshot, run: str, reruns: list[str], jobs: Mapping[slurm.SlurmJob, recovery.JobRecord]
+) -> RunStatus:
+    job_id = next((job.id for job, record in jobs.items() if run in record.trainings), None)
+    datasets = set(snapshot.config.runs[run].data.all_datasets)
     store = RunStore.for_run_if_planned(snapshot.layout, run)
     state, reason = _compute_state(snapshot, run, store, reruns, job_id)
     store = store if store and store.spec_path.exists() else None
@@ -129,7 +131,9 @@ def _build_status(snapshot: ConfigSnapshot, run: str, reruns: list[str], jobs: l
         loss=fmean(line["loss"] for line in recent) if recent else None,
         tokens_per_second=median(line["tokens"] / line["seconds"] for line in recent) if recent else None,
         seconds_left=remaining * median(line["seconds"] for line in recent) if remaining else None,
-        jobs=[_describe_job(job) for job in jobs if job.id == job_id or job.name.partition(":")[0] in subjects],
+        jobs=[
+            _describe_job(job) for job, record in jobs.items() if run in record.runs or datasets & set(record.datasets)
+        ],
         reruns=reruns,
         reason=reason,
         corrections=corrections,

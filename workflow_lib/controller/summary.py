@@ -1,14 +1,21 @@
-"""Prints the summary at the end of a workflow: the results, or the errors of the failed jobs."""
+"""Prints the summary at the end of a workflow: the results, the errors of the failed jobs, or a dry run's totals."""
 
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from workflow_lib.config.snapshot import ConfigSnapshot
+from workflow_lib.controller.group_requests import build_request
+from workflow_lib.controller.job_groups import Dependencies, Node, count_waits, plan_groups
+from workflow_lib.controller.snakemake_internals import evaluate_resources
 from workflow_lib.controller.staleness import JobGraph
 from workflow_lib.core.console import JOB_START, console
+from workflow_lib.core.formatting import format_count
+from workflow_lib.core.slurm import PartitionLimits
 from workflow_lib.report.results import RunResults
 from workflow_lib.shards.validation import ValidationReport
+from workflow_lib.stages.jobs import Job
 
 
 def print_results(snapshot: ConfigSnapshot, graph: JobGraph) -> None:
@@ -36,6 +43,25 @@ def print_results(snapshot: ConfigSnapshot, graph: JobGraph) -> None:
         console.print(f"\nAll runs: {layout.report}")
     if not config.runs:
         console.print(f"\nThe config has no runs. The shards are in {layout.root / 'datasets'}.")
+
+
+def print_dry_run_totals(snapshot: ConfigSnapshot, jobs: Mapping[Node, Job], dependencies: Dependencies) -> None:
+    """Prints how many jobs would run, and what they would ask of SLURM. `jobs` has those that can be submitted."""
+    if not (count := sum(bool(node.output) for node in dependencies)):
+        return
+    groups = [group for group in plan_groups(snapshot, jobs, dependencies) if not group.is_local]
+    # SLURM is not asked how large its nodes are, so that a dry run works on any machine.
+    requests = [
+        build_request(snapshot, g.branches, jobs, evaluate_resources, lambda _: PartitionLimits()) for g in groups
+    ]
+    lines = [f"\nIn all, {format_count(count, 'job')} would run. With `--profile slurm`:"]
+    similar = Counter((re.sub(r"\.\d+$", ".*", request.name), request.describe_resources()) for request in requests)
+    width = max((len(name) for name, _ in similar), default=0)
+    lines += [f"  {name:<{width}}  {f'{n} jobs of ' if n > 1 else ''}{asked}" for (name, asked), n in similar.items()]
+    hours = sum(request.gpus * request.resources["runtime"] for request in requests) / 60
+    queued, waits = format_count(len(groups), "SLURM job"), format_count(count_waits(groups, dependencies), "wait")
+    lines.append(f"{queued}, {waits} in the queue, and up to {hours:,.1f} GPU-hours asked for at first.")
+    print("\n".join(lines))
 
 
 def print_failures(logs: Sequence[Path]) -> None:

@@ -3,10 +3,12 @@
 import hashlib
 import json
 import os
+import stat
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from workflow_lib.core.files import list_visible_files
 
@@ -51,16 +53,28 @@ def digest_source(path: Path, sidecar_files: Iterable[Path] = ()) -> str:
     return file_digest if is_alone else combined.hexdigest()
 
 
-def stat_signature(files: Iterable[Path]) -> tuple[str, float]:
-    """Returns a digest of the files' paths, sizes, times and inodes, and their latest ctime. No file is read."""
-    signature, changed = hashlib.sha256(), 0.0
+class StatSignature(NamedTuple):
+    """Describes some files from their status alone."""
+
+    digest: str
+    """The digest of the files' paths, sizes, times and inodes."""
+    changed: float
+    """The latest ctime."""
+    size: int
+    """The bytes in all the files."""
+
+
+def stat_signature(files: Iterable[Path]) -> StatSignature:
+    """Returns what tells whether the files have changed. No file is read."""
+    signature, changed, size = hashlib.sha256(), 0.0, 0
     for file in files:
         with suppress(FileNotFoundError, NotADirectoryError):
             status = file.stat()
             signature.update(f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}".encode())
             changed = max(changed, status.st_ctime)
+            size += status.st_size if stat.S_ISREG(status.st_mode) else 0
         signature.update(os.fsencode(f"{file.absolute()}\0"))
-    return signature.hexdigest(), changed
+    return StatSignature(signature.hexdigest(), changed, size)
 
 
 def digest_folder(folder: Path) -> dict[str, str]:

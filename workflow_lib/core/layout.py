@@ -126,6 +126,10 @@ class ResultsLayout:
         """Returns the JSON manifest of the token files that `encode` wrote for one part of a split."""
         return self.token_cache_dir(dataset, encoding, split) / f"{part}.encoded.json"
 
+    def merged_tokens(self, dataset: str, encoding: str, split: str) -> Path:
+        """Returns the JSON manifest of all the token files of a split that has several parts."""
+        return self.token_cache_dir(dataset, encoding, split) / "all.encoded.json"
+
     def store_dir(self, identity: str) -> Path:
         """Returns one training's folder. `identity` is the digest of all that determines the training's result."""
         return self.store_root / identity

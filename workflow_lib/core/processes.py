@@ -62,6 +62,14 @@ def _start_time(process: psutil.Process) -> float:
     return process.create_time() - psutil.boot_time()
 
 
+def kill_process_tree(pid: int) -> None:
+    """Kills a process and all its descendants."""
+    parent = psutil.Process(pid)
+    for member in [parent, *parent.children(recursive=True)]:
+        with suppress(psutil.NoSuchProcess):
+            member.kill()
+
+
 def exit_with_parent(parent_pid: int) -> None:
     """Starts a thread that ends this process once `parent_pid` is no longer its parent.
 

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +17,8 @@ END_STATES = frozenset(
     ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "DEADLINE", "OUT_OF_MEMORY", "PREEMPTED", "NODE_FAIL", "BOOT_FAIL")
 )
 """The states that a job never leaves. A job that SLURM requeues shows as `COMPLETING`, and then as `PENDING`."""
+UNCOUNTED_MEMORY_MB = 1
+"""The memory that SLURM shows for a node whose configuration gives none."""
 
 
 class SlurmError(ShardlineError):
@@ -72,14 +75,56 @@ def list_jobs(with_ended: bool = False) -> list[SlurmJob]:
     ]
 
 
-def partition_minutes(partitions: str | None) -> int | None:
-    """Returns the longest time limit among comma-separated partitions, or the default one's. None means no limit."""
-    rows = [row.split() for row in run_command("sinfo", "--noheader", "--all", "--format=%P %l").splitlines()]
-    limits = [
-        limit for name, limit in rows if (name.rstrip("*") in partitions.split(",") if partitions else name[-1] == "*")
+class NodeSize(NamedTuple):
+    """Holds what one kind of node has."""
+
+    cpus: int
+    memory_mb: int
+    gpus: dict[str, int]
+    """The number of GPUs of each type. GPUs without a type are under the empty name."""
+
+
+class PartitionLimits(NamedTuple):
+    """Holds the most that a job can get in some partitions. What is not known sets no limit."""
+
+    minutes: int | None = None
+    nodes: Sequence[NodeSize] = ()
+
+    def cap_minutes(self, minutes: int) -> int:
+        """Returns `minutes`, or the time limit if that is less."""
+        return min(minutes, self.minutes or minutes)
+
+    def cap_memory(self, memory_mb: int) -> int:
+        """Returns `memory_mb`, or the largest node's memory if that is less. A cluster may not count memory at all."""
+        largest = max((node.memory_mb for node in self.nodes), default=0)
+        return min(memory_mb, largest) if largest > UNCOUNTED_MEMORY_MB else memory_mb
+
+    def count_fitting(self, cpus: int, memory_mb: int, gpus: int = 0, gpu_type: str | None = None) -> int | None:
+        """Returns how many jobs of this size fit on the smallest node that takes one. Without nodes it returns None."""
+
+        def count(node: NodeSize) -> int:
+            has_gpus = node.gpus.get(gpu_type, 0) if gpu_type else sum(node.gpus.values())
+            pairs = ((node.cpus, cpus), (node.memory_mb, memory_mb), (has_gpus, gpus))
+            return min(has // needs for has, needs in pairs if needs > 0)
+
+        return min(filter(None, map(count, self.nodes)), default=1) if self.nodes else None
+
+
+def read_partition_limits(partitions: str | None) -> PartitionLimits:
+    """Returns the limits of comma-separated partitions, or of the default one. If sinfo fails, sbatch will judge."""
+    try:
+        listing = run_command("sinfo", "--noheader", "--all", "--exact", "--format=%P %l %c %m %G")
+    except SlurmError:
+        return PartitionLimits()
+    rows = [row.split() for row in listing.splitlines()]
+    rows = [row for row in rows if (row[0].rstrip("*") in partitions.split(",") if partitions else row[0][-1] == "*")]
+    has_limit = rows and all(limit[0].isdigit() for _, limit, *_ in rows)
+    nodes = [
+        NodeSize(int(cpus), int(memory), {kind: int(n) for kind, n in re.findall(r"gpu:(?:([^:(,]+):)?(\d+)", gres)})
+        for _, _, cpus, memory, gres in rows
+        if cpus.isdigit() and memory.isdigit()
     ]
-    has_limit = limits and all(limit[0].isdigit() for limit in limits)
-    return max(map(parse_duration, limits)) // 60 if has_limit else None
+    return PartitionLimits(max(parse_duration(row[1]) for row in rows) // 60 if has_limit else None, nodes)
 
 
 def _squeue(*options: str) -> str:

@@ -146,8 +146,9 @@ class DatasetSettings(Settings):
     """What to do with a text or group that occurs in two splits. `drop` leaves it out of training; `warn` keeps it."""
     sensitive: bool = False
     """Keeps the dataset's text out of logs and reports, makes its files private, and removes its staged copies."""
-    parts: PositiveInt = 1
-    """How many parallel jobs process each split. The shards and their keys do not depend on this number."""
+    parts: PositiveInt | Literal["auto"] = "auto"
+    """How many parallel jobs share the train split. `auto` gives a split one for each 500 MB of local files, up to 64.
+    The other splits always go by their size, up to this number. The shards and their keys do not depend on it."""
     shard_samples: PositiveInt = 10_000
     """The number of records in a shard."""
     shard_mb: PositiveFloat = 384
@@ -207,7 +208,7 @@ class DatasetSettings(Settings):
         """
         defaults = {key: DatasetSettings.model_fields[key].default for key in _VALIDATION_KEYS}
         hubs = [hub for hub in self.splits.get(self._split or "", ()) if isinstance(hub, HubSplit)]
-        return self.model_copy(update={"splits": {self._split: hubs} if hubs else {}, **defaults})
+        return self.model_copy(update={"splits": {self._split: hubs} if hubs else {}, "parts": 1, **defaults})
 
     def expand_pattern(self, source: str) -> list[str]:
         """Returns the paths that a source stands for. Formats that accept patterns override it."""

@@ -17,13 +17,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import psutil
-
 from workflow_lib.core import slurm
 from workflow_lib.core.console import FILE_ONLY, log_to_file
 from workflow_lib.core.errors import ShardlineError, format_error
 from workflow_lib.core.files import remove_partials
-from workflow_lib.core.processes import ProcessIdentity
+from workflow_lib.core.processes import ProcessIdentity, kill_process_tree
 from workflow_lib.launch.progress import TrainingProgress
 from workflow_lib.launch.watchdog import HEARTBEAT_SECONDS, Watchdog
 from workflow_lib.training import events
@@ -193,10 +191,7 @@ def _managed_process(command: list[str]) -> Iterator[subprocess.Popen[str]]:
             with suppress(subprocess.TimeoutExpired):
                 process.wait(30)
         if process.poll() is None:
-            parent = psutil.Process(process.pid)
-            for member in [parent, *parent.children(recursive=True)]:
-                with suppress(psutil.NoSuchProcess):
-                    member.kill()
+            kill_process_tree(process.pid)
         process.wait()
 
 

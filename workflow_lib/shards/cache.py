@@ -100,6 +100,8 @@ class CacheManifest(VersionedModel):
     """The shards that were encoded into these chunks."""
     labels: list[str]
     """The split's own classes or entity types, sorted. A label id in a field indexes this list, not the model's."""
+    label_fields: dict[str, int] = Field(default_factory=dict)
+    """Maps each field that holds label ids to their stride: every so many values, from the first, are such ids."""
     dtypes: dict[str, str]
     """The NumPy dtype of each field."""
     chunks: list[CacheChunk]

@@ -6,7 +6,7 @@ The checks compare fingerprints: one row for each record, with hashes of its inp
 """
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import combinations, pairwise, product
 from typing import Literal
 
@@ -18,7 +18,14 @@ from workflow_lib.core.errors import did_you_mean
 from workflow_lib.core.findings import Findings
 from workflow_lib.core.formatting import format_count
 from workflow_lib.core.media import RobotStep
-from workflow_lib.shards.stats import GROUP_HASH_COL, INPUT_HASH_COL, RECORD_HASH_COL, RECORD_NUMBER_COL, SplitStats
+from workflow_lib.shards.stats import (
+    GROUP_HASH_COL,
+    INPUT_HASH_COL,
+    RECORD_HASH_COL,
+    RECORD_NUMBER_COL,
+    Fingerprints,
+    SplitStats,
+)
 
 DuplicatePolicy = Literal["warn", "fail", "drop"]
 """What to do about duplicates or leaks: warn of them, fail validation, or drop them from training."""
@@ -64,8 +71,16 @@ def records_to_drop(
     train, rows = splits["train"].fingerprints, [np.empty(0, dtype=np.int64)]
     if duplicates == "drop":
         rows.append(_find_repeated_rows(splits["train"])[0])
-    for name, column in product(splits.keys() - {"train"}, (INPUT_HASH_COL, GROUP_HASH_COL)) if leaks == "drop" else ():
-        rows.append(find_known_hashes(train[:, column], splits[name].fingerprints[:, column]))
+    dropped = train[np.concatenate(rows), RECORD_NUMBER_COL]
+    held_out = [split.fingerprints for name, split in splits.items() if name != "train" and leaks == "drop"]
+    return np.union1d(dropped, find_held_out_records(train, held_out))
+
+
+def find_held_out_records(train: Fingerprints, held_out: Iterable[Fingerprints]) -> NDArray[np.int64]:
+    """Returns the sorted numbers of the training records whose input or group is in one of the held-out tables."""
+    rows = [np.empty(0, dtype=np.intp)]
+    for table in held_out:
+        rows += [find_known_hashes(train[:, column], table[:, column]) for column in (INPUT_HASH_COL, GROUP_HASH_COL)]
     return np.unique(train[np.concatenate(rows), RECORD_NUMBER_COL])
 
 

@@ -83,7 +83,7 @@ def _add_member(writer: Any, key: str, suffix: str, payload: bytes) -> int:
     return offset
 
 
-def read_shard(folder: Path, shard: ShardInfo) -> Iterator[Record]:
+def read_shard(folder: Path, shard: ShardInfo) -> Generator[Record, None, None]:
     """Yields a shard's records. Raises if the shard is missing or differs from its digest."""
     path = folder / shard.name
     if not path.is_file() or digest_file(path) != shard.sha256:

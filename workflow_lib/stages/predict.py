@@ -12,7 +12,7 @@ from workflow_lib.models.loading import ModelLoader
 from workflow_lib.models.tokenizer import load_fast_tokenizer
 from workflow_lib.shards.tars import read_split
 from workflow_lib.stages.jobs.base import JobContext
-from workflow_lib.stages.jobs.runs import PredictJob
+from workflow_lib.stages.jobs.results import PredictJob
 from workflow_lib.tasks.learner import TaskModel
 from workflow_lib.training.builders import ModelBuilder, defer_weights
 from workflow_lib.training.distributed import resolve_device_type

@@ -10,7 +10,7 @@ import numpy as np
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import atomic_file, atomic_write_text
 from workflow_lib.shards.checks import records_to_drop
-from workflow_lib.shards.manifest import Manifest, select_part
+from workflow_lib.shards.manifest import Manifest
 from workflow_lib.shards.stats import DatasetStats
 from workflow_lib.shards.tars import format_rebuild_hint
 from workflow_lib.shards.validation import ValidationReport, compute_shard_stats, merge_split_stats
@@ -22,9 +22,8 @@ log = logging.getLogger(__name__)
 
 def validate_part(job: ValidatePartJob, context: JobContext) -> None:
     """Reads one part's shards, and writes their statistics and the record hashes that reveal duplicates and leaks."""
-    manifest = Manifest.read(job.split.manifest_path(context.layout))
-    shards = select_part(manifest.shards, job.part, job.split.num_parts)
-    stats, fingerprints = compute_shard_stats(job.split.shard_dir(context.layout), manifest, shards)
+    manifest = Manifest.read(*job.inputs(context.layout))
+    stats, fingerprints = compute_shard_stats(job.split.shard_dir(context.layout), manifest, manifest.shards)
     stats_path, fingerprints_path = job.outputs(context.layout)
     with atomic_file(fingerprints_path) as file:
         np.save(file, fingerprints)

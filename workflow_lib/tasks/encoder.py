@@ -31,7 +31,7 @@ class EncoderSetup:
     cutoff_len: int
     """The maximum number of tokens in a sample."""
     labels: list[str] = field(default_factory=list)
-    """The split's class or entity labels. Samples store indices into this list."""
+    """The class or entity labels of the records to encode. See `SampleEncoder.index_labels`."""
     for_training: bool = False
     """Whether the split is the training split."""
     files: Sequence[str] = ()
@@ -39,7 +39,7 @@ class EncoderSetup:
     sensitive: bool = False
     """Whether the dataset is sensitive, so that no error message may quote a record."""
     first_content: RecordContent | None = None
-    """The content of the split's first record, whose type all the others share. None if no dataset is being encoded."""
+    """The content of the first record to encode, whose type all the others share. None outside a dataset."""
 
 
 class SamplePreview(NamedTuple):
@@ -62,8 +62,8 @@ class SampleEncoder(ABC):
         """The special tokens that go before and after a text, such as [CLS] and [SEP]."""
         self.end_id = self.metadata.pad_id if self.metadata.eos_id is None else self.metadata.eos_id
         """The token that ends a text: EOS, or the padding token if the tokenizer has no EOS."""
-        self.label_ids = {label: index for index, label in enumerate(setup.labels)}
-        """The index of each label in `setup.labels`."""
+        self.label_fields: dict[str, int] = {}
+        """The stride of each field that was passed to `index_labels`."""
         self.dtypes = {INPUT_IDS: choose_token_dtype(self.metadata.vocabulary)}
         """The dtype in which the token cache stores each field of a sample. Subclasses add their fields."""
         self.issue_counts = Counter[str]()
@@ -75,6 +75,14 @@ class SampleEncoder(ABC):
     def max_text_tokens(self) -> int:
         """The number of tokens that fit in a sample between the prefix and the suffix."""
         return self.setup.cutoff_len - len(self.prefix_ids) - len(self.suffix_ids)
+
+    def index_labels(self, field: str, stride: int = 1) -> dict[str, int]:
+        """Returns the id of each label, for storing in every `stride`-th value of a sample's `field`, from the first.
+
+        Each parallel job knows only its own records' labels, so the ids in that field may be renumbered afterwards.
+        """
+        self.label_fields[field] = stride
+        return {label: index for index, label in enumerate(self.setup.labels)}
 
     @abstractmethod
     def encode(self, records: Sequence[Record]) -> Iterator[list[SampleFields]]:

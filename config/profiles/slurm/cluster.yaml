@@ -10,9 +10,12 @@ container: null  # such as: apptainer exec --nv image.sif
 controller_time: 24h  # of the job that `shardline submit` starts; within cpu_partition's limit
 
 cpu_jobs:
-  time: 2h
-  memory_gb: 4  # a job that runs out of memory or time is resubmitted with twice as much
+  local: false  # true runs the CPU stages of small datasets on this machine, if your site allows it
+  # time: 2h  # by default, time and memory follow from the size of the data
+  # memory_gb: 8
   # sbatch: [--exclude=node7, --mail-type=FAIL]
+
+shared_gpus: 4  # the most GPUs that the short runs of a sweep share in one job; 0 gives each run its own job
 
 gpu_jobs:  # a run's `resources` block overrides these
   time: 4h  # of one attempt; a longer training is resubmitted

@@ -60,6 +60,14 @@ class Job(FrozenModel):
         if "stage" in vars(cls):
             JOB_CLASSES[cls.stage] = cls
 
+    @property
+    def wildcards(self) -> dict[str, str]:
+        """Those of `run`, `dataset`, `split` and `part` that the job's rule has as wildcards."""
+        fields = vars(self) | (
+            {"dataset": split.dataset, "split": split.name} if (split := vars(self).get("split")) else {}
+        )
+        return {name: str(fields[name]) for name in ("run", "dataset", "split", "part") if name in fields}
+
     def inputs(self, layout: ResultsLayout) -> list[Path]:
         """Returns the outputs of other jobs that this job reads. A change to one of them reruns this job."""
         return []

@@ -1,4 +1,4 @@
-"""Jobs that turn a dataset's raw files into validated shards and token caches.
+"""Jobs that turn a dataset's raw files into validated shards.
 
 In each job, `stage` names its Snakemake rule and the function that does the work, and `module` names the module of
 `workflow_lib.stages` that has that function. A part is one parallel job's share of a split's shards. A leak is a
@@ -12,21 +12,15 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
-from workflow_lib.config.schema import Config
 from workflow_lib.config.snapshot import ConfigSnapshot, RawInput
-from workflow_lib.core.digests import digest_value
-from workflow_lib.core.errors import ShardlineError
+from workflow_lib.config.split_sizes import count_parts
 from workflow_lib.core.layout import ResultsLayout
 from workflow_lib.core.settings import FrozenModel
-from workflow_lib.formats.base import TRAIN_SPLIT, AnyDataset
-from workflow_lib.models.settings import TokenizerSource
-from workflow_lib.shards.cache import CacheManifest
-from workflow_lib.shards.cache_reader import CacheReader
+from workflow_lib.formats.base import AnyDataset
 from workflow_lib.shards.manifest import REJECTS_FILE, Manifest
 from workflow_lib.shards.tars import index_path
 from workflow_lib.shards.validation import ValidationRules
 from workflow_lib.stages.jobs.base import Job, no_rerun_field
-from workflow_lib.tasks.base import AnyTask
 
 
 class DatasetSplit(FrozenModel):
@@ -40,8 +34,8 @@ class DatasetSplit(FrozenModel):
 
     @classmethod
     def from_snapshot(cls, snapshot: ConfigSnapshot, dataset: str, split: str) -> Self:
-        """Returns the named split, with the number of parts that the config sets for its dataset."""
-        return cls(dataset=dataset, name=split, num_parts=snapshot.config.datasets[dataset].parts)
+        """Returns the named split, with the number of parts that follows from its size and the `parts` setting."""
+        return cls(dataset=dataset, name=split, num_parts=count_parts(snapshot, dataset, split))
 
     def part_keys(self) -> list[tuple[str, str, int]]:
         """Returns the dataset, split and index of each part, which `ResultsLayout` takes to locate a part's files."""
@@ -57,41 +51,6 @@ class DatasetSplit(FrozenModel):
 
     def __str__(self) -> str:
         return f"{self.dataset}/{self.name}"
-
-
-class EncodingSpec(FrozenModel):
-    """Holds the settings that decide how records are tokenized. Runs with equal specs share their token caches."""
-
-    tokenizer: TokenizerSource
-    task: AnyTask
-    """The task, with the settings that do not affect tokenizing reset to their defaults."""
-    cutoff_len: int
-    """The most tokens in a sample."""
-
-    @classmethod
-    def for_run(cls, config: Config, run: str) -> Self:
-        """Returns the spec of a run's tokenizer, task and `cutoff_len`."""
-        task, cutoff_len = config.runs[run].task.for_encoding(), config.runs[run].batching.cutoff_len
-        return cls(tokenizer=config.tokenizer_source(run), task=task, cutoff_len=cutoff_len)
-
-    @property
-    def slug(self) -> str:
-        """The name of the token caches' folder, which is also the value of the `encoding` wildcard."""
-        return f"{self.task.kind}-{digest_value(self.model_dump(mode='json', exclude_defaults=True))[:10]}"
-
-    def part_paths(self, layout: ResultsLayout, *splits: DatasetSplit) -> list[Path]:
-        """Returns the outputs of `encode` for every part of the given splits."""
-        keys = (key for split in splits for key in split.part_keys())
-        return [layout.encoded_part(dataset, self.slug, split, part) for dataset, split, part in keys]
-
-    def open_reader(self, layout: ResultsLayout, split: DatasetSplit) -> CacheReader:
-        """Opens a split's token cache, with all its parts merged. Raises if the cache has no sample."""
-        parts = self.part_paths(layout, split)
-        cache = CacheManifest.merge([CacheManifest.read(part) for part in parts])
-        if not cache.num_samples:
-            why = "".join(f"\n  {note}" for note in cache.format_counts())
-            raise ShardlineError(f"No sample of {split} is left, with `cutoff_len: {self.cutoff_len}`. Raise it.{why}")
-        return CacheReader(parts[0].parent, cache)
 
 
 class SplitJob(Job):
@@ -186,8 +145,8 @@ class ValidatePartJob(SplitJob):
     """The index of the part, from 0."""
 
     def inputs(self, layout: ResultsLayout) -> list[Path]:
-        """Returns the split's manifest, which lists the shards to read."""
-        return [self.split.manifest_path(layout)]
+        """Returns the part's manifest, which lists the shards to read."""
+        return [layout.converted_part(self.split.dataset, self.split.name, self.part)]
 
     def outputs(self, layout: ResultsLayout) -> list[Path]:
         """Returns this part's validation report, and the file of its records' hashes."""
@@ -217,8 +176,9 @@ class ValidateJob(Job):
         return cls(dataset=dataset, splits=splits, checks=settings.checks, download_digests=downloads)
 
     def inputs(self, layout: ResultsLayout) -> list[Path]:
-        """Returns the validation report of every part of every split."""
-        return [layout.validated_part(*key) for split in self.splits for key in split.part_keys()]
+        """Returns the manifest of every split, and the validation report of each of their parts."""
+        reports = (layout.validated_part(*key) for split in self.splits for key in split.part_keys())
+        return [*(split.manifest_path(layout) for split in self.splits), *reports]
 
     def outputs(self, layout: ResultsLayout) -> list[Path]:
         """Returns the marker file that says that the dataset has passed validation."""
@@ -235,42 +195,3 @@ class ValidateJob(Job):
             return []
         fetched = [*map(layout.download_path, self.download_digests), *map(layout.download_dir, self.download_digests)]
         return [*_dirs_with_dataset_text(layout, self.dataset), *filter(Path.exists, fetched)]
-
-
-class EncodeJob(SplitJob):
-    """Tokenizes one part of a split's shards into the token cache."""
-
-    stage = "encode"
-    module = "encode"
-
-    part: int
-    """The index of the part, from 0."""
-    encoding: EncodingSpec
-    drops_records: bool
-    """Whether validation may list records to leave out of this split. If so, a change to any split reruns the job."""
-
-    @classmethod
-    def from_snapshot(cls, snapshot: ConfigSnapshot, dataset: str, split: str, **fields: Any) -> Self:
-        """Builds the job. The wildcard `encoding` is the slug of some run's `EncodingSpec`."""
-        specs = (EncodingSpec.for_run(snapshot.config, run) for run in snapshot.config.runs)
-        spec = next(spec for spec in specs if spec.slug == fields["encoding"])
-        drops = split == TRAIN_SPLIT and snapshot.config.datasets[dataset].checks.drops_records
-        return super().from_snapshot(snapshot, dataset, split, part=fields["part"], encoding=spec, drops_records=drops)
-
-    def inputs(self, layout: ResultsLayout) -> list[Path]:
-        """Returns the split's manifest and the tokenizer's metadata, and the validation marker if `drops_records`."""
-        marker = [layout.validation_marker(self.split.dataset)] if self.drops_records else []
-        return [self.split.manifest_path(layout), layout.tokenizer_metadata(self.encoding.tokenizer.slug), *marker]
-
-    def order_only_inputs(self, layout: ResultsLayout) -> list[Path]:
-        """Returns the dataset's validation marker, unless it is among `inputs`, so that only valid data is encoded."""
-        return [] if self.drops_records else [layout.validation_marker(self.split.dataset)]
-
-    def outputs(self, layout: ResultsLayout) -> list[Path]:
-        """Returns the manifest of this part's token files."""
-        return [layout.encoded_part(self.split.dataset, self.encoding.slug, self.split.name, self.part)]
-
-    def undeclared_outputs(self, layout: ResultsLayout) -> Iterable[Path]:
-        """Returns the token files that this part's manifest lists."""
-        (output,) = self.outputs(layout)
-        return map(output.with_name, CacheManifest.read(output).files)

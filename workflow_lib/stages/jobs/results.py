@@ -1,4 +1,4 @@
-"""Jobs that score runs, write their reports and compare them.
+"""Jobs that predict with a trained model, score it, write its report and compare all runs.
 
 In each job, `stage` names its Snakemake rule and the function that does the work, and `module` names the module of
 `workflow_lib.stages` that has that function. `run` is the run's name in the config.
@@ -11,16 +11,74 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
 
+from workflow_lib.batching.settings import BatchingSettings
+from workflow_lib.config.cluster import Allocation, MemoryRequest
 from workflow_lib.config.schema import Config
 from workflow_lib.config.snapshot import ConfigSnapshot
+from workflow_lib.core.files import list_visible_files
 from workflow_lib.core.layout import ResultsLayout
 from workflow_lib.core.settings import FrozenModel
 from workflow_lib.stages.jobs.base import Job, no_rerun_field
 from workflow_lib.stages.jobs.data import DatasetSplit
 from workflow_lib.stages.jobs.runs import DataMixture, get_held_out_splits
+from workflow_lib.stages.jobs.tokens import EncodingSpec
 from workflow_lib.tasks.base import AnyTask
 from workflow_lib.training.settings import ValidationSettings
 from workflow_lib.training.store import RunStore
+
+
+class PredictJob(Job):
+    """Writes the predictions of a run's final model for one held-out split."""
+
+    stage = "predict"
+    module = "predict"
+
+    run: str
+    split: DatasetSplit
+    encoding: EncodingSpec
+    task: AnyTask
+    sensitive: bool = no_rerun_field()
+    """Whether the run, or one that it starts from, has a sensitive dataset."""
+    batching: BatchingSettings = no_rerun_field()
+    """Says whether samples are packed, and how large a micro-batch is."""
+    device: str = no_rerun_field()
+    """The run's `parallel.device`: `auto`, `cuda` or `cpu`."""
+    allocation: Allocation = no_rerun_field()
+    """The CPUs, GPUs and memory that the job gets on a cluster, where it runs as a single rank."""
+
+    @classmethod
+    def from_snapshot(cls, snapshot: ConfigSnapshot, run: str, dataset: str, split: str) -> Self:
+        """Builds the job for one run and split, with the run's resources reduced to those of one rank."""
+        settings, cluster = snapshot.config.runs[run], snapshot.config.cluster
+        request = MemoryRequest.read_if_checked(snapshot.layout.run(run).model_check_marker)
+        return cls(
+            run=run,
+            split=DatasetSplit.from_snapshot(snapshot, dataset, split),
+            encoding=EncodingSpec.for_run(snapshot.config, run),
+            task=settings.task,
+            sensitive=bool(snapshot.config.sensitive_datasets(run)),
+            batching=settings.batching,
+            device=settings.parallel.device,
+            allocation=cluster.gpu_allocation(settings.resources, settings.parallel, request, one_rank=True),
+        )
+
+    def inputs(self, layout: ResultsLayout) -> list[Path]:
+        """Returns the run's `model/` folder, and the manifests of the split's shards and tokens."""
+        tokens = self.encoding.manifest_paths(layout, self.split)
+        return [layout.run(self.run).model, self.split.manifest_path(layout), *tokens]
+
+    def outputs(self, layout: ResultsLayout) -> list[Path]:
+        """Returns the JSON Lines file of the run's predictions for the split."""
+        return [layout.run(self.run).predictions(self.split.dataset, self.split.name)]
+
+    def undeclared_outputs(self, layout: ResultsLayout) -> Iterable[Path]:
+        """Returns the predictions file, and any that the task wrote beside it with another suffix."""
+        (output,) = self.outputs(layout)
+        return [file for file in list_visible_files(output.parent) if file.stem == output.stem]
+
+    def private_paths(self, layout: ResultsLayout) -> list[Path]:
+        """Makes all predictions private if any dataset is sensitive, since a model may repeat its training data."""
+        return [layout.run(self.run).predictions_dir] if self.sensitive else []
 
 
 class ScoreJob(Job):

@@ -1,4 +1,4 @@
-"""Jobs that analyze, plan, train and predict for one run.
+"""Jobs that analyze, plan, check and train one run.
 
 In each job, `stage` names its Snakemake rule and the function that does the work, and `module` names the module of
 `workflow_lib.stages` that has that function. `run` is the run's name in the config.
@@ -19,7 +19,7 @@ from typing import Any, Self
 from workflow_lib.batching.mixing import MixtureEntry, compute_nonzero_quotas, compute_subset_sizes
 from workflow_lib.batching.plan import CorpusIndex
 from workflow_lib.batching.settings import BatchingSettings, GlobalBatchSpec
-from workflow_lib.config.cluster import Allocation, ClusterSettings, MemoryRequest
+from workflow_lib.config.cluster import ClusterSettings
 from workflow_lib.config.schema import RunSettings
 from workflow_lib.config.snapshot import ConfigSnapshot
 from workflow_lib.core.code_digests import PluginDigests, digest_code, find_imported_files
@@ -34,7 +34,8 @@ from workflow_lib.models.settings import ModelSettings, ModelSource
 from workflow_lib.shards.cache_reader import CacheReader
 from workflow_lib.sources.settings import get_download_urls
 from workflow_lib.stages.jobs.base import Job, no_rerun_field
-from workflow_lib.stages.jobs.data import DatasetSplit, EncodingSpec
+from workflow_lib.stages.jobs.data import DatasetSplit
+from workflow_lib.stages.jobs.tokens import EncodingSpec
 from workflow_lib.tasks.base import AnyTask
 from workflow_lib.training.engines.base import AnyParallelSettings
 from workflow_lib.training.publishing import select_export_settings
@@ -133,7 +134,7 @@ class AnalyzeJob(Job):
 
     def inputs(self, layout: ResultsLayout) -> list[Path]:
         """Returns the token manifests of the train and held-out splits, and the metadata of `root_weights`."""
-        tokens = self.mixture.encoding.part_paths(layout, *self.mixture.splits, *self.held_out_splits)
+        tokens = self.mixture.encoding.manifest_paths(layout, *self.mixture.splits, *self.held_out_splits)
         return [*tokens, layout.weights_metadata(self.root_weights.slug)]
 
     def outputs(self, layout: ResultsLayout) -> list[Path]:
@@ -221,7 +222,7 @@ class PlanJob(Job):
     def inputs(self, layout: ResultsLayout) -> list[Path]:
         """Returns the token manifests of the train and validation splits, and the weights' and tokenizer's metadata."""
         encoding = self.mixture.encoding
-        tokens = encoding.part_paths(layout, *self.mixture.splits, *self.validation_splits)
+        tokens = encoding.manifest_paths(layout, *self.mixture.splits, *self.validation_splits)
         return [*tokens, layout.weights_metadata(self.weights.slug), layout.tokenizer_metadata(encoding.tokenizer.slug)]
 
     def order_only_inputs(self, layout: ResultsLayout) -> list[Path]:
@@ -400,57 +401,3 @@ class ProfileJob(TrialJob):
     def outputs(self, layout: ResultsLayout) -> list[Path]:
         """Returns the trial's report, with its summary of the profile, and the profiler's trace."""
         return [layout.run(self.run).profile_report, layout.run(self.run).trace]
-
-
-class PredictJob(Job):
-    """Writes the predictions of a run's final model for one held-out split."""
-
-    stage = "predict"
-    module = "predict"
-
-    run: str
-    split: DatasetSplit
-    encoding: EncodingSpec
-    task: AnyTask
-    sensitive: bool = no_rerun_field()
-    """Whether the run, or one that it starts from, has a sensitive dataset."""
-    batching: BatchingSettings = no_rerun_field()
-    """Says whether samples are packed, and how large a micro-batch is."""
-    device: str = no_rerun_field()
-    """The run's `parallel.device`: `auto`, `cuda` or `cpu`."""
-    allocation: Allocation = no_rerun_field()
-    """The CPUs, GPUs and memory that the job gets on a cluster, where it runs as a single rank."""
-
-    @classmethod
-    def from_snapshot(cls, snapshot: ConfigSnapshot, run: str, dataset: str, split: str) -> Self:
-        """Builds the job for one run and split, with the run's resources reduced to those of one rank."""
-        settings, cluster = snapshot.config.runs[run], snapshot.config.cluster
-        request = MemoryRequest.read_if_checked(snapshot.layout.run(run).model_check_marker)
-        return cls(
-            run=run,
-            split=DatasetSplit.from_snapshot(snapshot, dataset, split),
-            encoding=EncodingSpec.for_run(snapshot.config, run),
-            task=settings.task,
-            sensitive=bool(snapshot.config.sensitive_datasets(run)),
-            batching=settings.batching,
-            device=settings.parallel.device,
-            allocation=cluster.gpu_allocation(settings.resources, settings.parallel, request, one_rank=True),
-        )
-
-    def inputs(self, layout: ResultsLayout) -> list[Path]:
-        """Returns the run's `model/` folder, and the manifests of the split's shards and tokens."""
-        tokens = self.encoding.part_paths(layout, self.split)
-        return [layout.run(self.run).model, self.split.manifest_path(layout), *tokens]
-
-    def outputs(self, layout: ResultsLayout) -> list[Path]:
-        """Returns the JSON Lines file of the run's predictions for the split."""
-        return [layout.run(self.run).predictions(self.split.dataset, self.split.name)]
-
-    def undeclared_outputs(self, layout: ResultsLayout) -> Iterable[Path]:
-        """Returns the predictions file, and any that the task wrote beside it with another suffix."""
-        (output,) = self.outputs(layout)
-        return [file for file in list_visible_files(output.parent) if file.stem == output.stem]
-
-    def private_paths(self, layout: ResultsLayout) -> list[Path]:
-        """Makes all predictions private if any dataset is sensitive, since a model may repeat its training data."""
-        return [layout.run(self.run).predictions_dir] if self.sensitive else []

@@ -17,13 +17,14 @@ token type."""
 class ClassificationEncoder(SampleEncoder):
     """Encodes each labelled text or pair as one sample. If a pair is too long, its longer text is truncated first.
 
-    `dtypes` has the dtype in which each field of a sample is stored. `label_ids` has the index of each class. `end_id`
-    is the EOS token, or else the separator, or else the padding token.
+    `dtypes` has the dtype in which each field of a sample is stored. `end_id` is the EOS token, or else the
+    separator, or else the padding token.
     """
 
     def __init__(self, setup: EncoderSetup) -> None:
         super().__init__(setup)
         self.dtypes |= {TOKEN_TYPE_IDS: "uint8", LABEL: "int32"}
+        self._label_ids = self.index_labels(LABEL)
         self._templates = {1: self._infer_template(None), 2: self._infer_template("a")}
         self._num_special = {n: sum(len(ids) for _, ids, _ in template) for n, template in self._templates.items()}
 
@@ -45,7 +46,7 @@ class ClassificationEncoder(SampleEncoder):
                 part = special_ids if text_index is None else texts[text_index]
                 ids += part
                 types += bytes([token_type]) * len(part)
-            label = self.label_ids.get(record.content.label, -1)
+            label = self._label_ids.get(record.content.label, -1)
             yield [{INPUT_IDS: ids, TOKEN_TYPE_IDS: types, LABEL: [label], NUM_TARGETS_FIELD: [1]}]
 
     def preview(self, sample: Sample) -> SamplePreview:

@@ -81,12 +81,13 @@ def plan_windows(offsets: Sequence[int], max_tokens: int, context_tokens: int) -
 class NerEncoder(SampleEncoder):
     """Tokenizes tagged text word by word. `context_ratio` is the share of a window that is context, on each side.
 
-    `dtypes` has the dtype in which each field of a sample is stored. `label_ids` has the index of each entity type.
+    `dtypes` has the dtype in which each field of a sample is stored.
     """
 
     def __init__(self, setup: EncoderSetup, context_ratio: float) -> None:
         super().__init__(setup)
         self.dtypes |= dict.fromkeys((WORD_STARTS, SPANS, WORDS_AROUND), "int32")
+        self._label_ids = self.index_labels(SPANS, stride=3)
         self._word_tokenizer = WordTokenizer(setup.tokenizer)
         self._context_tokens = int(self.max_text_tokens * context_ratio)
 
@@ -130,7 +131,7 @@ class NerEncoder(SampleEncoder):
         shift = len(self.prefix_ids) - bounds[inputs.start]
         overlapping = [span for span in text.spans if span.start < targets.stop and span.end > targets.start]
         spans = [
-            (self.label_ids[label], start - targets.start, end - targets.start) for label, start, end in overlapping
+            (self._label_ids[label], start - targets.start, end - targets.start) for label, start, end in overlapping
         ]
         return {
             INPUT_IDS: self.add_special_tokens(chain.from_iterable(tokens[inputs.start : inputs.stop])),

@@ -1,0 +1,53 @@
+"""Estimates how large a split is from its raw files, and decides how many parts it has.
+
+A part is the share of a split that one of several parallel jobs converts, validates and encodes.
+"""
+
+import math
+from pathlib import PurePath
+
+from workflow_lib.config.snapshot import ConfigSnapshot
+from workflow_lib.formats.base import TRAIN_SPLIT
+from workflow_lib.sources.compression import COMPRESSION_SUFFIXES
+
+PART_BYTES = 500_000_000
+"""The uncompressed raw data in a part, under `parts: auto`."""
+MAX_AUTO_PARTS = 64
+"""Every part scans all the raw files of its split, so many more parts would only load the shared filesystem."""
+COMPRESSION_RATIO = 4
+"""How much larger text is taken to be than its compressed file."""
+
+
+def estimate_source_bytes(snapshot: ConfigSnapshot, dataset: str, split: str, with_downloads: bool = True) -> int:
+    """Returns the uncompressed size of the files that a split is read from. A download counts once it is fetched."""
+    total = 0
+    for file in snapshot.raw[dataset][split]:
+        path = file.path(snapshot.layout)
+        size = path.stat().st_size if file.is_download and with_downloads and path.exists() else file.size or 0
+        is_compressed = file.is_from_hub or PurePath(file.name).suffix.lower() in (*COMPRESSION_SUFFIXES, ".parquet")
+        total += size * COMPRESSION_RATIO if is_compressed else size
+    return total
+
+
+def estimate_split_bytes(snapshot: ConfigSnapshot, dataset: str, split: str, with_downloads: bool = True) -> int:
+    """Returns the same as `estimate_source_bytes`, or the share of that which `divide` gives to the split."""
+    ratios = snapshot.config.datasets[dataset].divide or {}
+    share = ratios[split] / sum(ratios.values()) if split in ratios else 1
+    return round(share * estimate_source_bytes(snapshot, dataset, split, with_downloads))
+
+
+def count_parts(snapshot: ConfigSnapshot, dataset: str, split: str) -> int:
+    """Returns a split's number of parts. Downloads are not measured, so that fetching one leaves the number as it was.
+
+    A number in `parts` is for the train split, or without one for the largest. The others have at most as many.
+    """
+    settings = snapshot.config.datasets[dataset]
+
+    def size(name: str) -> int:
+        return estimate_split_bytes(snapshot, dataset, name, with_downloads=False)
+
+    by_size = max(1, math.ceil(size(split) / PART_BYTES))
+    if settings.parts == "auto":
+        return min(by_size, MAX_AUTO_PARTS)
+    main_split = TRAIN_SPLIT if TRAIN_SPLIT in settings.sources else max(settings.sources, key=size)
+    return settings.parts if split == main_split else min(by_size, settings.parts)

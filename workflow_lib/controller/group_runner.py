@@ -1,0 +1,98 @@
+"""Runs a group of jobs inside its SLURM job: `python -m workflow_lib.controller.group_runner SPEC`.
+
+A branch is the work of one training, or all the work of a group of CPU jobs. Each of its commands is a shell script
+that starts Snakemake on some of the jobs. A command is postponed if it is left for another SLURM job.
+"""
+
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from workflow_lib.core import slurm
+from workflow_lib.core.processes import kill_process_tree
+from workflow_lib.core.settings import VersionedModel
+
+MIN_SECONDS_TO_START = 60
+"""With less time than this before the job's limit, no further command starts."""
+EXIT_SECONDS = 15
+"""How long before the job's limit the predictions that follow a training are given up."""
+MAX_IDLE_NODE_SECONDS = 600
+"""The longest that predictions, which use one node, may hold an allocation of several."""
+
+
+class GroupSpec(VersionedModel):
+    """Tells a SLURM job what to run."""
+
+    branches: list[list[Path]]
+    """The scripts of each branch. A second one follows a training, and is given up if it runs out of time."""
+    parallel_branches: int
+    splits_gpus: bool
+    """Whether each running branch gets one of the job's GPUs."""
+    num_nodes: int
+
+
+def postponed_marker(script: Path) -> Path:
+    """Returns the file that exists if the job left this command for another job, and so has not failed at it."""
+    return script.with_suffix(".postponed")
+
+
+class _Runner:
+    def __init__(self, spec: GroupSpec) -> None:
+        self._spec, self._deadline, self._terminated = spec, float("inf"), threading.Event()
+        self._first_scripts = [branch[0] for branch in spec.branches[: spec.parallel_branches]]
+        self._free_environments = queue.SimpleQueue[dict[str, str]]()
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        devices = visible.split(",") if visible else list(map(str, range(spec.parallel_branches)))
+        for index in range(spec.parallel_branches):
+            own_gpu = {"CUDA_VISIBLE_DEVICES": devices[index]} if spec.splits_gpus else {}
+            self._free_environments.put(os.environ | own_gpu)
+
+    def run(self) -> bool:
+        """Returns whether every command that was not postponed has succeeded."""
+        # SLURM signals every process of the job, and kills what is left once this one has exited.
+        signal.signal(signal.SIGTERM, lambda *_: self._terminated.set())
+        later = [script for branch in self._spec.branches for script in branch if script not in self._first_scripts]
+        for script in later:
+            postponed_marker(script).touch()
+        with suppress(slurm.SlurmError):  # then SLURM ends a command that is too long, and it is resubmitted as well
+            if later and (left := slurm.job_seconds_left(os.environ["SLURM_JOB_ID"])) is not None:
+                self._deadline = time.monotonic() + left
+        with ThreadPoolExecutor(self._spec.parallel_branches) as pool:
+            return all(list(pool.map(self._run_branch, self._spec.branches)))
+
+    def _run_branch(self, scripts: list[Path]) -> bool:
+        environment = self._free_environments.get()
+        try:
+            for script in scripts:
+                left = self._deadline - time.monotonic()
+                if script not in self._first_scripts and (left < MIN_SECONDS_TO_START or self._terminated.is_set()):
+                    break
+                limit = min(left - EXIT_SECONDS, MAX_IDLE_NODE_SECONDS if self._spec.num_nodes > 1 else sys.maxsize)
+                if not _run_script(script, environment, None if script == scripts[0] else limit):
+                    return False
+            return True
+        finally:
+            self._free_environments.put(environment)
+
+
+def _run_script(script: Path, environment: dict[str, str], seconds: float | None) -> bool:
+    """Returns False if the script fails. One that is still running after `seconds` is killed and postponed."""
+    postponed_marker(script).unlink(missing_ok=True)
+    with subprocess.Popen(["bash", script], env=environment) as process:
+        try:
+            return process.wait(seconds) == 0
+        except subprocess.TimeoutExpired:
+            postponed_marker(script).touch()
+            kill_process_tree(process.pid)
+            return True
+
+
+if __name__ == "__main__":
+    sys.exit(0 if _Runner(GroupSpec.read(Path(sys.argv[1]))).run() else 1)
