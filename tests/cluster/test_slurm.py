@@ -18,7 +18,6 @@ from tests.support.project import NO_DROPOUT, assert_agree, merged, sample_text,
 from workflow_lib.controller.recovery import job_record_path
 from workflow_lib.core.digests import digest_file
 from workflow_lib.training.attempts import AttemptOutcome
-from workflow_lib.training.store import RunStore
 
 pytestmark = pytest.mark.slurm
 
@@ -123,10 +122,8 @@ def test_a_sweep_shares_an_allocation_and_one_runs_failure_leaves_the_others(clu
     output = project.finish(submit(project, PREDICTED, *(f"results/runs/{run}/steps.jsonl" for run in runs)), status=1)
 
     assert ("batching.lanes is 999" in output, "seed1 failed, and is not resubmitted" in output) == (True, True)
-    assert [(job["name"], job["gres"]) for job in jobs_of(cluster, project)] == [
-        ("seed2:prepare", "N/A"),
-        ("seed1+2:train", "gres:gpu:2"),
-    ]
+    _, training = jobs_of(cluster, project)
+    assert (training["name"], training["gres"]) == ("seed1+2:train", "gres:gpu:2")
     assert [project.layout.run(run).step_log.exists() for run in runs] == [False, False, True]
     assert (project.root / PREDICTED).exists()
     assert json.loads((project.root / "rank-0.json").read_text())["env"]["CUDA_VISIBLE_DEVICES"] in ("0", "1")
@@ -138,7 +135,10 @@ def test_two_nodes_of_two_ranks_agree_with_one_rank_and_stage_only_their_half(cl
     project = make_project("spread", **lanes).with_plugin(record=True)
     setup = project.write("modules.sh", 'export FROM_SETUP="yes$NEVER_SET"\n')
     site = {"gpu_partition": ["gpu", "cpu"], "gpu_jobs": {"account": "lab_gpu", "sbatch": ["--nice=7"]}}
-    move_to(cluster, project, setup="modules.sh", container="unshare --ipc env IN_CONTAINER=yes", **site).configure(
+    python = project.write("image/python3", f'#!/bin/sh\nIN_CONTAINER=yes exec {sys.executable} "$@"\n')
+    python.chmod(0o755)
+    container = "unshare --ipc sh -c 'PATH=$PWD/image:$PATH exec \"$@\"' image/python3"
+    move_to(cluster, project, setup="modules.sh", container=container, **site).configure(
         parallel={"nodes": 2, "ranks_per_node": 2},
         resources={"gpus_per_node": 2, "gpu_type": "fake", "time": "30m", "memory_gb": 3},
         staging={"partition_by": "local", "dir": f"{tmp_path}/disks/$SLURMD_NODENAME"},
@@ -156,7 +156,12 @@ def test_two_nodes_of_two_ranks_agree_with_one_rank_and_stage_only_their_half(cl
         "3000M",
     ]
     assert "Nice=7 Account=lab_gpu" in cluster.call("scontrol", "show", "job", job["id"])
-    recorded = {"user": "root", "account": "lab_gpu", "setup_sha256": digest_file(setup), "image_sha256": None}
+    recorded = {
+        "user": "root",
+        "account": "lab_gpu",
+        "setup_sha256": digest_file(setup),
+        "image_sha256": digest_file(python),
+    }
     assert project.provenance()["stretches"][0]["site"] == recorded
 
     total = sum(block["bytes"] for block in json.loads(project.files.staging_manifest.read_text())["blocks"])

@@ -18,6 +18,7 @@ from workflow_lib.cli import (
     runs,
     scoring,
     status,
+    tracking,
     validate,
 )
 from workflow_lib.core.console import exit_on_user_error, log_to_console
@@ -26,7 +27,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 """The Typer application that has all commands."""
 _COMMANDS: list[Callable[..., None]] = [project.init, configs.check, configs.options, migrating.migrate]
 _COMMANDS += [validate.validate, scoring.score, predicting.predict, runs.peek, runs.trial]
-_COMMANDS += [status.status, auditing.audit, auditing.diff, housekeeping.gc]
+_COMMANDS += [status.status, tracking.track, auditing.audit, auditing.diff, housekeeping.gc]
 for command in _COMMANDS:
     app.command()(command)
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(project.submit)

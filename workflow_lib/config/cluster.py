@@ -1,6 +1,7 @@
 """Defines the settings that describe a SLURM cluster, and computes each job's allocation from them."""
 
 import math
+import os
 import re
 import shlex
 from dataclasses import dataclass
@@ -189,6 +190,8 @@ class ClusterSettings(Settings):
     """The path of a bash script that every job sources first, such as for `module load` and NCCL variables."""
     container: str | None = None
     """A command that runs its arguments in a container, such as `apptainer exec --nv image.sif`."""
+    container_python: str = "python3"
+    """The Python that runs in the container. It must have the same Shardline and minor version as the one outside."""
     cpu_jobs: CpuResources = CpuResources()
     """What the CPU stages ask for, and where they run."""
     gpu_jobs: GpuResources = GpuResources()
@@ -198,6 +201,11 @@ class ClusterSettings(Settings):
     every training is a job of its own."""
     controller_time: Minutes = 24 * 60
     """The time limit of the job that `shardline submit` starts. Before the limit, a new job takes over."""
+
+    @property
+    def image(self) -> str | None:
+        """The last file among the arguments of `container`, or None if none of them is a file."""
+        return next(filter(os.path.isfile, reversed(shlex.split(self.container or "")[1:])), None)
 
     def cpu_allocation(self, minutes: int = 120, memory_gb: float = 4) -> Allocation:
         """Returns the allocation for a CPU job that needs this time and memory, unless `cpu_jobs` sets them."""

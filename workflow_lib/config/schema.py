@@ -5,7 +5,7 @@ and whose trained model it starts from. A sweep is a run that stands for several
 """
 
 from functools import cached_property
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -158,6 +158,8 @@ class Config(Settings):
     """A folder of files downloaded beforehand. A `url` source is copied from here if any file has its `sha256`."""
     plugins: Annotated[list[str], BeforeValidator(_as_list)] = Field(default_factory=list)
     """Modules that register formats, tasks or models. Installed entry points need not be listed."""
+    tracking: Annotated[list[Literal["wandb", "mlflow"]], BeforeValidator(_as_list)] = Field(default_factory=list)
+    """The trackers that get each run's config, curves and scores. Their own variables name the server and project."""
     cluster: ClusterSettings = ClusterSettings()
     """The SLURM cluster's settings. By default, the content of `slurm/cluster.yaml`."""
     sweeps: Annotated[dict[str, RunsByVariant], DERIVED] = Field(default_factory=dict)
@@ -224,6 +226,10 @@ class Config(Settings):
     def layout(self) -> ResultsLayout:
         """Returns the paths of this config's results."""
         return ResultsLayout.from_settings(self.results, self.store)
+
+    def sweep_of(self, run: str) -> str | None:
+        """Returns the name of the sweep that a run was expanded from, or None."""
+        return next((name for name, sweep in self.sweeps.items() if any(run in runs for runs in sweep.values())), None)
 
     def run_lineage(self, run: str) -> list[str]:
         """Returns the chain of runs that `run` starts from, oldest first, and then `run` itself."""

@@ -9,6 +9,7 @@ import re
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from importlib.util import find_spec
 from itertools import chain
 from pathlib import Path
 from typing import Any, Self
@@ -18,6 +19,7 @@ from workflow_lib.config.problems import ConfigError, ConfigProblem, KeyPath
 from workflow_lib.config.schema import Config
 from workflow_lib.core.digests import digest_source, digest_value, stat_signature
 from workflow_lib.core.errors import ShardlineError, did_you_mean
+from workflow_lib.core.extras import missing_extra_message
 from workflow_lib.core.files import atomic_write_text, list_dir, private_umask
 from workflow_lib.core.layout import ResultsLayout
 from workflow_lib.core.plugins import import_plugins
@@ -128,6 +130,10 @@ class ConfigSnapshot(VersionedModel):
                     missing(source, "folder", "runs", name, *key.split("."))
         if config.cluster.setup and not Path(config.cluster.setup).is_file():
             missing(config.cluster.setup, "file", "cluster", "setup")
+        if image := config.cluster.image:
+            digests.digest(Path(image))  # now, so that no GPU waits while a training hashes it for its provenance
+        for tracker in filter(lambda name: not find_spec(name), config.tracking):
+            problems.append(ConfigProblem("assets", ("tracking",), f"{missing_extra_message(tracker, tracker)}."))
         if problems:
             raise ConfigError(problems)
         return cls(config=config, config_name=config_name, raw=raw, model_folders=folders, resume_points=points)

@@ -43,6 +43,11 @@ def postponed_marker(script: Path) -> Path:
     return script.with_suffix(".postponed")
 
 
+def run_group(spec: GroupSpec) -> bool:
+    """Runs the branches, and returns whether every command that was not postponed has succeeded."""
+    return _Runner(spec).run()
+
+
 class _Runner:
     def __init__(self, spec: GroupSpec) -> None:
         self._spec, self._deadline, self._terminated = spec, float("inf"), threading.Event()
@@ -55,7 +60,6 @@ class _Runner:
             self._free_environments.put(os.environ | own_gpu)
 
     def run(self) -> bool:
-        """Returns whether every command that was not postponed has succeeded."""
         # SLURM signals every process of the job, and kills what is left once this one has exited.
         signal.signal(signal.SIGTERM, lambda *_: self._terminated.set())
         later = [script for branch in self._spec.branches for script in branch if script not in self._first_scripts]
@@ -95,4 +99,4 @@ def _run_script(script: Path, environment: dict[str, str], seconds: float | None
 
 
 if __name__ == "__main__":
-    sys.exit(0 if _Runner(GroupSpec.read(Path(sys.argv[1]))).run() else 1)
+    sys.exit(0 if run_group(GroupSpec.read(Path(sys.argv[1]))) else 1)

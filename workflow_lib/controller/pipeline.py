@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
+from shutil import which
 from typing import Any
 
 from snakemake.io import ancient
@@ -31,7 +32,9 @@ from workflow_lib.core import slurm
 from workflow_lib.core.console import exit_on_user_error
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import atomic_write_text
+from workflow_lib.launch.container import build_module_command
 from workflow_lib.stages.jobs import JOB_CLASSES, Job
+from workflow_lib.tracking.follower import start_follower
 from workflow_lib.training.current_trainings import record_current_training
 from workflow_lib.training.store import RunStore
 
@@ -62,6 +65,8 @@ class Pipeline:
             self._graph = JobGraph(self._snapshot, self._digests)
             if self._workflow.is_main_process:
                 self._check_existing_results()
+        if self._workflow.uses_conda and not which("conda"):
+            self._workflow.set_conda_base(Path(sys.prefix))
         snakemake_internals.examine_jobs_behind_ancient_inputs()
         snakemake_internals.quote_job_commands()  # in a job too, which may start one more Snakemake under srun
         if self._workflow.is_main_process:
@@ -112,11 +117,13 @@ class Pipeline:
         return prefix.replace("{", "{{").replace("}", "}}")
 
     def conda_environment(self, wildcards: Any) -> str | None:
-        """Returns the conda environment that Shardline is installed in with `--use-conda`, and None without.
+        """Returns the conda environment that Shardline is installed in with `--sdm conda`, and None without.
 
-        If the environment were always named, Snakemake would call `conda` on it, which micromamba's users lack.
+        It is also None where there is no `conda` to activate it with, as under micromamba. Jobs then get the same
+        environment from the Snakemake that starts them.
         """
-        return sys.prefix if self._workflow.uses_conda and Path(sys.prefix, "conda-meta").is_dir() else None
+        is_in_conda = self._workflow.uses_conda and Path(sys.prefix, "conda-meta").is_dir()
+        return sys.prefix if is_in_conda and which("conda") else None
 
     def prepare_targets(self) -> list[str]:
         """Returns the inputs of the `prepare` rule: everything that can be made before any training."""
@@ -160,6 +167,8 @@ class Pipeline:
     def _start(self, scheduler: Any) -> None:
         """Prepares for the first job. On a cluster, it turns on groups and resubmitting."""
         self.on_start()
+        if self._snapshot.config.tracking:
+            start_follower(self._snapshot_path)
         dependencies, grouped = self._workflow.dependencies(), set[Node]()
         if self._workflow.submits_jobs():
             trainings, jobs = ResubmissionPolicy(self.layout), self._find_submittable_jobs(dependencies)
@@ -180,13 +189,18 @@ class Pipeline:
         return {node: self.job(self._stages[node.name], node.wildcards) for node in nodes}
 
     def _stage_command(self, in_container: bool) -> str:
-        python = shlex.join([sys.executable, "-m", "workflow_lib.stages", str(self._snapshot_path)])
+        python, arguments = (
+            shlex.join([sys.executable, "-m"]),
+            shlex.join(["workflow_lib.stages", str(self._snapshot_path)]),
+        )
         if not self._workflow.is_cluster_job:
-            return f"exec {python}"
+            return f"exec {python} {arguments}"
         cluster = self._snapshot.config.cluster
+        if in_container and cluster.container:
+            python = f"{cluster.container} {shlex.join(build_module_command(cluster.container_python))}"
         # Without `set -u`, since `module` and conda's scripts read unset variables.
         setup = f"set +u; source {shlex.quote(str(Path(cluster.setup).absolute()))}; " if cluster.setup else ""
-        return f"{setup}exec {(in_container and cluster.container) or ''} {python} --on-cluster"
+        return f"{setup}exec {python} {arguments} --on-cluster"
 
     def _load_document(self) -> ConfigDocument:
         workflow, config = self._workflow, self._module_config

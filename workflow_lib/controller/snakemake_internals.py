@@ -74,6 +74,11 @@ class WorkflowState:
         """Returns the logs of the jobs that failed. `onerror` is given only Snakemake's own log."""
         return [Path(log) for job in self._workflow.scheduler.failed for log in job.log]
 
+    def set_conda_base(self, folder: Path) -> None:
+        """Names conda's installation. Otherwise Snakemake asks `conda` for it, even if no rule has an environment."""
+        settings = self._workflow.deployment_settings
+        settings.conda_base_path = settings.conda_base_path or folder
+
     def replace_configfiles(self, configfiles: list[Path]) -> None:
         """Sets the config files that jobs get. Otherwise a queued job would read the user's files as edited since."""
         self._workflow.config_settings.configfiles = configfiles

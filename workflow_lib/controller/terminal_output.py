@@ -10,7 +10,9 @@ from workflow_lib.core.console import console
 from workflow_lib.core.formatting import format_count
 
 _KEPT_MESSAGES = ("Nothing to be done", "Complete log", "Terminating", "Will exit", "Creating conda", "Pulling")
-"""How Snakemake's notices begin that are still shown, beside all its warnings and errors."""
+"""How Snakemake's notices begin that are still shown, beside its warnings and errors."""
+_DROPPED_WARNINGS = ("No SLURM account given", "No account was given", "Unable to guess SLURM account")
+"""How the SLURM executor's warnings begin on a cluster that needs no account. Where one is needed, sbatch says so."""
 
 
 class StageLines(logging.Filter):
@@ -33,4 +35,6 @@ class StageLines(logging.Filter):
                 jobs = f" ({format_count(count, 'job')})" if count > 1 else ""
                 console.print(f"> {self._stages[rule]}{jobs}", style="bold")
             return rule not in self._stages and bool(vars(record)["output"])
-        return record.levelno > logging.INFO or str(record.msg).startswith(_KEPT_MESSAGES)
+        if record.levelno > logging.INFO:
+            return not str(record.msg).startswith(_DROPPED_WARNINGS)
+        return str(record.msg).startswith(_KEPT_MESSAGES)

@@ -148,6 +148,11 @@ class ResultsLayout:
             return self.separate_store / ".current" / digest_value(str(self.root.resolve()))[:16]
         return self.root / ".current"
 
+    @property
+    def tracking_dir(self) -> Path:
+        """Returns the folder of the trackers' own files, and of the records of what they have been sent."""
+        return self.root / "tracking"
+
     def run(self, name: str) -> "RunLayout":
         """Returns the paths of one run's files."""
         return RunLayout(self.root / "runs" / name)

@@ -158,13 +158,14 @@ def _check_gpus(attempt: Attempt, execution: ExecutionConfig) -> None:
 
 def _build_node_command(attempt: Attempt, execution: ExecutionConfig) -> list[str]:
     """Returns the command that starts node.py on every node, through srun if there are several."""
-    command = [sys.executable, "-m", "workflow_lib.launch.node", str(attempt.root.absolute())]
+    python = execution.container or [sys.executable, "-m"]
+    command = [*python, "workflow_lib.launch.node", str(attempt.root.absolute())]
     if not execution.slurm_job:
         return [*command, "--parent", str(os.getpid())]
     nodes = execution.parallel.nodes
     layout = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", f"--cpus-per-task={execution.cpus}"]
     srun = ["srun", *layout, "--kill-on-bad-exit=1", "--export=ALL"] if nodes > 1 else []
-    return [*srun, *(execution.container or []), *command]
+    return [*srun, *command]
 
 
 @contextmanager

@@ -10,10 +10,12 @@ import shlex
 from pathlib import Path
 
 from workflow_lib.config.cluster import MemoryRequest
+from workflow_lib.config.snapshot import DigestCache
 from workflow_lib.core import slurm
 from workflow_lib.core.errors import ShardlineError, TrainingStoppedError
 from workflow_lib.core.files import atomic_write_text, copy_file, remove_partials
 from workflow_lib.core.processes import host_name
+from workflow_lib.launch.container import build_module_command
 from workflow_lib.launch.supervisor import Launcher, launch_nodes, run_attempt
 from workflow_lib.stages.jobs.base import JobContext
 from workflow_lib.stages.jobs.runs import ProfileJob, TrainJob, TrialJob
@@ -109,6 +111,9 @@ def _build_execution_config(job: TrainJob, context: JobContext, store: RunStore)
     if (batching := store.spec.resolve_batching(settings.batching)) != settings.batching:
         log.info("The micro-batches are padded, not packed: %s.", store.spec.unpackable_reason)
         parallel = parallel.model_copy(update={"attention": "sdpa"})
+    container = job.cluster.container if context.on_cluster else None
+    site_files = (job.cluster.setup, job.cluster.image) if context.on_cluster else ()
+    digests = [DigestCache().digest(Path(file)) if file else None for file in site_files]
     return ExecutionConfig(
         batching=batching,
         parallel=parallel,
@@ -122,6 +127,6 @@ def _build_execution_config(job: TrainJob, context: JobContext, store: RunStore)
         cpus=allocation.cpus if context.on_cluster else context.num_cpus,
         given_gpus=context.on_cluster and allocation.gpus > 0,
         slurm_job=slurm.current_job_id() if context.on_cluster else None,
-        site=SiteInfo.collect(job.cluster.setup, job.cluster.container) if context.on_cluster else SiteInfo.collect(),
-        container=shlex.split(job.cluster.container or ""),
+        site=SiteInfo.collect(*digests),
+        container=[*shlex.split(container), *build_module_command(job.cluster.container_python)] if container else None,
     )

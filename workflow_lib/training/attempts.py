@@ -63,7 +63,7 @@ class ExecutionConfig(FrozenModel):
     site: SiteInfo | None = None
     """What provenance records of the user and the cluster."""
     container: list[str] | None = None
-    """The command prefix that runs a node's process in a container. Without a container, it is empty or None."""
+    """The command that takes a module's name and runs it in the cluster's container, or None without one."""
 
     @property
     def topology(self) -> Topology:

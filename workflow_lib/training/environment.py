@@ -5,7 +5,6 @@ import hashlib
 import os
 import platform
 import re
-import shlex
 import subprocess
 import sys
 from contextlib import suppress
@@ -18,7 +17,7 @@ import psutil
 from pydantic import Field, model_validator
 
 from workflow_lib.core.code_digests import digest_code
-from workflow_lib.core.digests import PACKAGE_DIR, digest_file
+from workflow_lib.core.digests import PACKAGE_DIR
 from workflow_lib.core.files import list_visible_files
 from workflow_lib.core.settings import FrozenModel
 
@@ -39,15 +38,10 @@ class SiteInfo(FrozenModel):
     """The digest of the last file among the arguments of `container`, or None if none of them is a file."""
 
     @classmethod
-    def collect(cls, setup: str | None = None, container: str | None = None) -> Self:
-        """Takes the cluster's `setup` and `container` settings, if this process runs under them."""
-        images = [Path(word) for word in shlex.split(container or "")[1:] if os.path.isfile(word)]
-        return cls(
-            user=getpass.getuser(),
-            account=os.environ.get("SLURM_JOB_ACCOUNT"),
-            setup_sha256=digest_file(Path(setup)) if setup else None,
-            image_sha256=digest_file(images[-1]) if images else None,
-        )
+    def collect(cls, setup_sha256: str | None = None, image_sha256: str | None = None) -> Self:
+        """Adds this process's user and account to the digests."""
+        account = os.environ.get("SLURM_JOB_ACCOUNT")
+        return cls(user=getpass.getuser(), account=account, setup_sha256=setup_sha256, image_sha256=image_sha256)
 
 
 class GitCheckout(FrozenModel):
