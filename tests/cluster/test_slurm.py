@@ -13,8 +13,9 @@ import pytest
 import yaml
 
 from tests.cluster.slurm import Cluster
-from tests.support.language import use_images
+from tests.support.language import CASES, rows_of, use_images, use_rows, use_task
 from tests.support.project import NO_DROPOUT, assert_agree, merged, sample_text, wait_for
+from workflow_lib.controller.project import WORKFLOW_DIR
 from workflow_lib.controller.recovery import job_record_path
 from workflow_lib.core.digests import digest_file
 from workflow_lib.training.attempts import AttemptOutcome
@@ -127,6 +128,44 @@ def test_a_sweep_shares_an_allocation_and_one_runs_failure_leaves_the_others(clu
     assert [project.layout.run(run).step_log.exists() for run in runs] == [False, False, True]
     assert (project.root / PREDICTED).exists()
     assert json.loads((project.root / "rank-0.json").read_text())["env"]["CUDA_VISIBLE_DEVICES"] in ("0", "1")
+
+
+@pytest.mark.full
+def test_ncbi_disease_takes_two_jobs_and_another_learning_rate_reruns_nothing_before_plan(cluster, project, corpora):
+    ncbi = yaml.safe_load((WORKFLOW_DIR / "config/examples/ncbi-disease.yaml").read_text())["datasets"]["ncbi"]
+    move_to(cluster, project).configure({"datasets": {"news": ncbi}, "mirror": str(corpora)})
+    project.configure(training={"epochs": None, "max_steps": 20}).finish(submit(project))
+    assert (len(jobs_of(cluster, project)), project.files.report.exists()) == (2, True)
+    output = project.configure(training={"learning_rate": 1e-3}).finish(submit(project))
+    assert re.findall(r"Submitted .*: (.*)\.", output) == ["plan, stage", "train, predict (2)"]
+
+
+@pytest.mark.full
+def test_sft_and_then_dpo_take_three_jobs(cluster, project, language_models):
+    use_task(move_to(cluster, project), "sft", language_models)
+    use_rows(project, {split: rows_of(CASES["dpo"][1], split, 16) for split in ("train", "test")}, "pairs")
+    dpo = {"model": {"name": "tagger"}, "task": {"kind": "dpo"}, "data": {"datasets": ["pairs"]}}
+    project.configure({"runs": {"dpo": project.config["runs"]["tagger"] | dpo}}).finish(submit(project), seconds=1200)
+    assert [job["name"] for job in jobs_of(cluster, project)] == ["dpo+1:prepare", "tagger:train", "dpo:train"]
+    assert project.layout.run("dpo").report.exists()
+
+
+@pytest.mark.full
+def test_a_sweep_of_six_takes_two_jobs(cluster, project):
+    move_to(cluster, project).configure(sweep={"seeds": list(range(6))}, resources={"gpus_per_node": 1})
+    project.finish(submit(project), seconds=1800)
+    assert [job["name"] for job in jobs_of(cluster, project)] == ["tagger:prepare", "tagger:train"]
+    assert len(list(project.layout.root.glob("runs/*/report.html"))) == 6
+
+
+@pytest.mark.full
+def test_a_cpu_job_that_runs_out_of_time_gets_twice_as_much_and_local_stages_need_no_job(cluster, project):
+    project.write("slow.sh", "[ -e slept ] || { touch slept; sleep 300; }\n")
+    move_to(cluster, project.configure(), setup="slow.sh", cpu_jobs={"time": "1m"})
+    assert "out of time. Resubmitting" in project.finish(submit(project, "results/datasets/news/test/manifest.json"))
+    assert [job["limit"] for job in jobs_of(cluster, project)] == ["1:00", "2:00"]
+    move_to(cluster, project, cpu_jobs={"local": True}).finish(submit(project, PREDICTED))
+    assert [job["name"] for job in jobs_of(cluster, project)[2:]] == ["tagger:train"]
 
 
 def test_two_nodes_of_two_ranks_agree_with_one_rank_and_stage_only_their_half(cluster, make_project, tmp_path):

@@ -5,7 +5,7 @@ cpu_partition: null
 gpu_partition: null  # or a list, such as [gpu-a, gpu-b]
 
 setup: null  # a bash script that every job sources first: module load, NCCL variables
-container: null  # such as: apptainer exec --nv image.sif
+container: null  # such as: apptainer exec --nv shardline.sif, built from Shardline's envs/shardline.def
 
 controller_time: 24h  # of the job that `shardline submit` starts; within cpu_partition's limit
 
