@@ -276,6 +276,33 @@ def test_a_preempted_training_finishes_from_the_one_command(cluster, project):
     assert_every_step_once(project, 20)
 
 
+def test_a_requeued_job_keeps_the_stages_that_it_had_finished(cluster, project):
+    project.write("hold.sh", '[ ! -e results/datasets/news/.valid ] || [ -n "$SLURM_RESTART_COUNT" ] || sleep 300\n')
+    controller = submit(move_to(cluster, project.configure(), setup="hold.sh"), "results/runs/tagger/staging.json")
+    wait_for(project.layout.benchmark("validate", "news").exists, "the validation")
+    cluster.call("scontrol", "requeue", (job := jobs_of(cluster, project)[0]["id"]))
+    wait_for(lambda: jobs_of(cluster, project)[0]["state"] == "PENDING", "the requeue")
+    cluster.call("scontrol", "update", f"JobId={job}", "StartTime=now")
+    shard = project.layout.shards_dir("news", "train") / "shard-000000.tar"
+    written = shard.stat().st_mtime_ns
+    project.finish(controller)
+    assert (len(jobs_of(cluster, project)), shard.stat().st_mtime_ns) == (1, written)
+
+
+@pytest.mark.full
+def test_a_refused_job_is_reported_once_and_a_large_download_is_not_prepared_locally(cluster, project):
+    (project.root / "mirror").mkdir()
+    (large := project.root / "mirror/large.gz").touch()
+    os.truncate(large, 600_000_000)
+    download = {"url": "https://example.invalid/large.gz", "sha256": digest_file(large)}
+    project.configure({"datasets": {"news": {"splits": {"train": download}}}, "mirror": "mirror"})
+    output = project.finish(
+        submit(move_to(cluster, project, cpu_partition="nosuch", cpu_jobs={"local": True})), status=1
+    )
+    assert re.search(r"tagger:prepare was not submitted.*(\n.*)?[Ii]nvalid partition.*cluster.yaml", output)
+    assert (output.count("was not submitted"), "Error in rule" in output, "> convert" in output) == (1, False, False)
+
+
 def test_a_training_that_is_cancelled_for_a_preemption_is_resubmitted_and_keeps_its_log(cluster, project, tmp_path):
     move_to(cluster, project, gpu_partition="cancelling").configure(resources={"gpus_per_node": 1}).with_plugin(sleep=1)
     project.env = project.env | {"SLURM_TMPDIR": str(tmp_path / "scratch")}

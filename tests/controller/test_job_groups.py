@@ -9,7 +9,7 @@ import pytest
 from workflow_lib.config.split_sizes import count_parts
 from workflow_lib.controller import group_runner
 from workflow_lib.controller.group_requests import build_request
-from workflow_lib.controller.group_runner import GroupSpec, postponed_marker
+from workflow_lib.controller.group_runner import Command, GroupSpec, postponed_marker
 from workflow_lib.controller.job_groups import count_waits, plan_groups
 from workflow_lib.controller.resources import compute_allocation, to_executor_resources
 from workflow_lib.core import slurm
@@ -186,7 +186,11 @@ def run_group(tmp_path, monkeypatch):
         monkeypatch.setattr(slurm, "job_seconds_left", lambda _: seconds)
         monkeypatch.setattr(group_runner.signal, "signal", lambda *_: None)
         spec = {"parallel_branches": 1, "splits_gpus": False, "num_nodes": 1} | spec
-        succeeded = group_runner.run_group(GroupSpec(branches=scripts, **spec))
+        commands = [
+            [Command(script=s, benchmarks={"job": s.with_suffix(".tsv")}, follows_training=s != each[0]) for s in each]
+            for each in scripts
+        ]
+        succeeded = group_runner.run_group(GroupSpec(branches=commands, **spec))
         return succeeded, [[postponed_marker(script).exists() for script in branch] for branch in scripts]
 
     return run
@@ -201,6 +205,12 @@ def test_each_running_branch_has_a_gpu_of_its_own_and_fails_alone(run_group, tmp
     assert result == (False, [[False, False], [False, True], [False], [False]])
     used = (tmp_path / "used").read_text().split()
     assert (len(used), set(used)) == (3, {"3", "GPU-b"})
+
+
+def test_a_requeued_job_leaves_out_what_it_has_finished(run_group, tmp_path):
+    (tmp_path / "0-0.tsv").touch()
+    assert run_group([["false", "echo $1 > ran"]], 3600) == (True, [[False, False]])
+    assert (tmp_path / "ran").read_text() == "job\n"
 
 
 def test_what_the_time_left_does_not_allow_is_postponed(run_group, monkeypatch):

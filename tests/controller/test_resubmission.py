@@ -28,7 +28,7 @@ endless infinite 4 1 (null)"""
         ("FAILED", "*** JOB 7 ON n1 CANCELLED AT 2026-01-01T00:00:00 DUE TO PREEMPTION ***", "pre-empted"),
         ("PREEMPTED", "", "pre-empted"),
         ("NODE_FAIL", "", "node failure"),
-        ("CANCELLED", "", "failed"),
+        ("CANCELLED", "", "cancelled"),
         (None, "Error in rule convert:", "failed"),
         (None, "", "vanished"),
     ],

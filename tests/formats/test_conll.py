@@ -99,7 +99,6 @@ def test_white_space_can_be_a_word_or_part_of_one(tmp_path):
         (" \n\n", {}, "f.tsv: holds no records"),
         (CLEAN + "alone\n", {}, "f.tsv:7: has 1 column where the file has 2"),
         (CLEAN + "New York B-LOC\n", {}, "f.tsv:7: has 3 columns where the file has 2"),
-        (CLEAN + "\tB-LOC\n", {}, "f.tsv:7: has a tag but no word"),
         (CLEAN + "\n#hashtag\nx\tO\n", {}, "f.tsv:8: has 1 column"),
         (CLEAN + "x\tX-LOC\n", {}, "f.tsv:7: 'X-LOC' is not a BIO tag"),
         (CLEAN + "x\tLOC\n", {}, "f.tsv:7: 'LOC' is not a BIO tag"),

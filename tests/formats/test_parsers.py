@@ -8,15 +8,14 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-import pyarrow
 import pytest
 import torch
 from backports import zstd
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pyarrow import parquet
 
 from tests.support import media
+from tests.support.entity_writers import FIRST, WRITERS, as_parquet
 from tests.support.formats import read_path
 from tests.support.language import jsonl
 from workflow_lib.chat.replies import parse_reply
@@ -64,11 +63,6 @@ def apply_edits(content, edits):
     return content
 
 
-def as_parquet(rows):
-    parquet.write_table(pyarrow.Table.from_pylist(rows), buffer := io.BytesIO())
-    return buffer.getvalue()
-
-
 def write_megatron(folder):
     write_indexed_dataset(folder / "corpus", [np.arange(3), np.arange(4)], "uint16")
     return folder / "corpus"
@@ -101,6 +95,19 @@ SOURCES = {
     "text": ("text", file_writer(txt="One line.\n\nAnother.\n".encode("utf-16"))),
     "gzip": ("jsonl", file_writer(gz=gzip.compress(jsonl(LABELLED).encode(), mtime=0))),
     "zstd": ("jsonl", file_writer(zst=zstd.compress(jsonl(LABELLED).encode()))),
+    **{
+        name: (format, lambda folder, name=name: file_writer(**{name: WRITERS[name]([FIRST, FIRST])})(folder))
+        for format, names in {
+            "conll": ["label-studio.conll", "conll.xz"],
+            "jsonl": ["label-studio.json", "ner-annotator.json", "browser.jsonl", "doccano.zip", "tokens.jsonl.bz2"],
+            "csv": ["label-studio.csv", "kaggle.csv", "datasets.csv", "spaced.csv"],
+            "xlsx": ["words.xlsx"],
+            "webanno": ["webanno.tsv"],
+            "pubtator": ["pubtator.txt"],
+            "brat": ["brat.tar.gz"],
+        }.items()
+        for name in names
+    },
     "parquet": ("parquet", file_writer(parquet=as_parquet(LABELLED))),
     "megatron": ("megatron", write_megatron),
     "mmap": (

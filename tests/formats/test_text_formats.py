@@ -1,6 +1,5 @@
 """Tests text, labels, examples and chat in every kind of file, the handling of bad records, and hub datasets."""
 
-import bz2
 import csv
 import gzip
 import io
@@ -91,8 +90,8 @@ def test_files_as_people_and_spreadsheets_save_them_read_alike(tmp_path, name):
         ("f.jsonl", '{"prompt": "a", "completion": "b", "label": false}', "f.jsonl:1: has `label: false`"),
         ("f.csv", "text,Text,label\na,b,1\n", "f.csv:1: has two columns called `text`"),
         ("f.csv", "text,label\ntrès,1\n".encode("cp1252"), "f.csv:2: is not utf-8 text"),
-        ("f.csv", b"PK\x03\x04....", "f.csv: is a zip file or a spreadsheet"),
-        ("f.csv", bz2.compress(b"text\na\n", 1), "f.csv: is a bzip2 file"),
+        ("f.csv", b"PK\x03\x04....", "f.csv: is a spreadsheet or a zip file"),
+        ("f.csv", b"\xd0\xcf\x11\xe0....", "f.csv: is an Office file of the old kind"),
         ("f.json", json.dumps({"data": ROWS}), "f.json:1: is one object, with records inside `data`"),
         ("f.json", json.dumps(ROWS) * 2, "f.json:1: goes on after its array"),
         ("f.jsonl", repr(ROWS[0]), "f.jsonl:1: is not JSON"),

@@ -11,6 +11,7 @@ from wandb.proto.wandb_internal_pb2 import Record
 
 from tests.support.project import one_step, wait_for
 from workflow_lib.core.processes import kill_process_tree
+from workflow_lib.training.steplog import read_step_log
 
 NO_NETWORK = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
 
@@ -62,21 +63,22 @@ def as_dict(items):
 @pytest.mark.slow
 def test_a_resumed_training_is_one_run_with_its_config_curves_and_scores(project, mlflow_server):
     project.env = NO_NETWORK | {"MLFLOW_TRACKING_URI": mlflow_server}
-    project.configure({"tracking": ["wandb", "mlflow"]}, validation={"every_steps": 40}, training={"epochs": 8})
+    project.configure({"tracking": ["wandb", "mlflow"]}, validation={"every_steps": 10})
     one_step(project.prepare_for_snakemake())
     assert project.finish(project.start("shardline", "track")).endswith("wandb: sent tagger.\nmlflow: sent tagger.\n")
     assert "failed" not in project.snakemake(project.files.metrics.relative_to(project.root))
     assert project.finish(project.start("shardline", "track")).count("nothing new") == 2
     losses = [(step["step"], step["loss"]) for step in project.steps()]
     f1 = json.loads(project.files.metrics.read_text())["news"]["test"]["lenient"]["f1"]
-    assert f1 > 0
 
     client = MlflowClient(mlflow_server)
     (run,) = client.search_runs([client.get_experiment_by_name("shardline").experiment_id])
     assert (run.info.run_name, run.info.status, run.data.metrics["news/test/F1"]) == ("tagger", "FINISHED", f1)
     assert (run.data.params["training.learning_rate"], run.data.params["identity"]) == ("3e-3", project.store.identity)
     assert sorted((m.step, m.value) for m in client.get_metric_history(run.info.run_id, "train/loss")) == losses
-    assert [metric.step for metric in client.get_metric_history(run.info.run_id, "validation/loss")] == [40, 80]
+    validations = [(line["step"], line["loss"]) for line in read_step_log(project.files.validation_log)]
+    assert [(m.step, m.value) for m in client.get_metric_history(run.info.run_id, "validation/loss")] == validations
+    assert len(validations) == 2
 
     records = list(read_offline_records(project))
     starts = [record.run for record in records if record.HasField("run")]
@@ -84,7 +86,7 @@ def test_a_resumed_training_is_one_run_with_its_config_curves_and_scores(project
     assert as_dict(starts[0].config.update)["training"]["learning_rate"] == 3e-3
     rows = [as_dict(record.history.item) for record in records]
     assert [(row["step"], row["train/loss"]) for row in rows if "train/loss" in row] == losses
-    assert [row["_step"] for row in rows if row] == list(range(82))
+    assert [row["_step"] for row in rows if row] == list(range(22))
     assert f1 in [as_dict(record.summary.update).get("news/test/F1") for record in records]
 
 

@@ -1,7 +1,8 @@
 """Finds and reads the raw data files that a checkpoint's provenance names, as those files are now."""
 
+import tempfile
 from contextlib import chdir
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from workflow_lib.core.digests import digest_source
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.formats.base import FORMATS, DatasetSettings
 from workflow_lib.shards.manifest import RawFile
+from workflow_lib.sources.archives import unpack
 from workflow_lib.sources.settings import HubSplit
 from workflow_lib.sources.text import read_lines
 from workflow_lib.training.provenance import DatasetProvenance
@@ -38,6 +40,8 @@ class RecordedRawFile:
 
         The digest also covers the sidecar files, which the format reads along with the file.
         """
+        if self.file.archive and not self.path_override:
+            return replace(self, file=self.file.archive).is_unchanged()
         is_download = "://" in self.file.name
         with chdir(self.checkpoint.project_dir):
             if not (path := self._resolve_path()).exists():
@@ -50,8 +54,11 @@ class RecordedRawFile:
 
         Lines count from 1. A record is taken to extend to the start of the next one, or to the end of the file.
         """
-        with chdir(self.checkpoint.project_dir):
+        with chdir(self.checkpoint.project_dir), tempfile.TemporaryDirectory() as folder:
             settings, path, start = self._parse_settings(), self._resolve_path(), None
+            if (archive := self.file.archive) and not self.path_override:
+                unpack(replace(self, file=archive)._resolve_path(), archive.name, Path(folder))
+                path = Path(folder, self.file.name.removeprefix(f"{archive.name}/"))
             reader = settings.reader(path, self.file.name)
             for entry in reader.entries() if reader else ():
                 if entry.line >= line:

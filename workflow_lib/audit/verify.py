@@ -130,7 +130,7 @@ def _check_scores(checkpoint: AuditedCheckpoint) -> Iterator[IntegrityCheck]:
 def _check_raw_files(
     checkpoint: AuditedCheckpoint, dataset: DatasetProvenance, settings: dict[str, Any] | None = None
 ) -> Iterator[IntegrityCheck]:
-    for file in dataset.files:
+    for file in {(file.archive or file).name: file.archive or file for file in dataset.files}.values():
         try:
             is_unchanged = RecordedRawFile(checkpoint, dataset, file, settings=settings).is_unchanged()
             yield IntegrityCheck("intact" if is_unchanged else "changed", "raw file", file.name)

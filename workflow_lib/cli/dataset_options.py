@@ -27,9 +27,9 @@ def build_dataset_settings(path: Path, format: str | None, options: list[str] | 
     A `format` of None is detected from `path`. `options` are the `KEY=VALUE` texts of `--set`, which override `flags`.
     `flags` are the other options, by their dataset key, each None if it was not given.
     """
-    format = format or guess_format(path)
     block = {key: value for key, value in flags.items() if value is not None}
-    block |= unflatten_dict(dict(map(_parse_override, options or ())))
+    block |= parse_overrides(options)
+    format = block.pop("format", None) or format or guess_format(path)
     if "divide" in block:
         why = "works only in a config. For a generated split, name its folder under results/datasets."
         raise BadParameter(why, param_hint="--set divide")
@@ -42,6 +42,11 @@ def build_dataset_settings(path: Path, format: str | None, options: list[str] | 
             why = f"the format {format} has no such setting."
         raise BadParameter(why.removeprefix("Value error, "), param_hint=option) from None
     return settings
+
+
+def parse_overrides(options: list[str] | None) -> dict[str, Any]:
+    """Returns the keys of a dataset's block that the `KEY=VALUE` texts of `--set` give."""
+    return unflatten_dict(dict(map(_parse_override, options or ())))
 
 
 def _parse_override(option: str) -> tuple[str, Any]:

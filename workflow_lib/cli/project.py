@@ -6,22 +6,56 @@ from typing import Annotated
 
 import typer
 
+from workflow_lib.cli import dataset_options
 from workflow_lib.cli.common import ConfigFilesOption, stdout
 from workflow_lib.config.snapshot import ConfigSnapshot, DigestCache
 from workflow_lib.controller import controller_job
 from workflow_lib.controller.project import create_project
+from workflow_lib.controller.starter_config import build_starter_config
+from workflow_lib.controller.starter_splits import assign_files
+from workflow_lib.formats.detection import guess_common_format
 
 
-def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
-    """Make a project folder with a config, sample data and the slurm profile."""
-    create_project(folder)
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="DIR")],
+    more_files: Annotated[list[Path] | None, typer.Argument(hidden=True, metavar="")] = None,
+    files: Annotated[
+        list[Path] | None, typer.Option("--from", metavar="FILE...", help="Write the config for these files.")
+    ] = None,
+    format: dataset_options.FormatOption = None,
+    options: dataset_options.OverridesOption = None,
+) -> None:
+    """Make a project folder with a config, sample data and the slurm profile.
+
+    With --from, the config trains on your own files, folders or archives, and their names say which split each is.
+    """
+    if not files and (more_files or format or options):
+        raise typer.BadParameter("Name your files after --from, as in `shardline init DIR --from train.tsv test.tsv`.")
+    # An option takes one value, so the second and later files after --from arrive as arguments.
+    config = _build_config(folder, [*files, *(more_files or ())], format, options) if files else None
+    create_project(folder, config)
+    data = "your data" if config else "the sample"
     stdout.print(
         f"Made a project in {folder.absolute()}. Next:\n\n"
         f"  cd {shlex.quote(str(folder))}\n"
-        "  snakemake --cores 2          # trains and scores the sample, on this machine\n"
+        f"  snakemake --cores 2          # trains and scores {data}, on this machine\n"
         "  snakemake --profile slurm    # on a cluster, once slurm/cluster.yaml is filled in\n\n"
-        "Your own data and runs go in config/config.yaml."
+        f"{'The settings are' if config else 'Your own data and runs go'} in config/config.yaml."
     )
+
+
+def _build_config(folder: Path, paths: list[Path], format: str | None, options: list[str] | None) -> str:
+    splits, given = assign_files(paths), dataset_options.parse_overrides(options)
+    format = (
+        given.pop("format", None) or format or guess_common_format([path for each in splits.values() for path in each])
+    )
+    settings = dataset_options.build_dataset_settings(paths[0], format, options)
+    config = build_starter_config(folder, splits, settings, given)
+    stdout.print("\n".join([f"The files are read as `{format}`.", *config.notes]))
+    for warning in config.warnings:
+        stdout.print(f"Warning: {warning}", style="yellow")
+    stdout.print()
+    return config.text
 
 
 def submit(context: typer.Context, configfile: ConfigFilesOption = None) -> None:

@@ -53,6 +53,8 @@ def validate(
             report = validate_tars(settings, str(path), jobs)
         else:
             report = validate_raw_source(settings, path)
+        if format is None and not as_json:
+            stdout.print(f"Read as `{settings.format}`. For another format, give --format.")
     if as_json:
         print_json(report.model_dump(mode="json"))
     else:

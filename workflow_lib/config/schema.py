@@ -19,7 +19,9 @@ from workflow_lib.core.errors import ShardlineError, did_you_mean
 from workflow_lib.core.layout import ResultsLayout
 from workflow_lib.core.redaction import redact_settings
 from workflow_lib.core.settings import Name, Settings, raise_validation_errors
-from workflow_lib.formats.base import TRAIN_SPLIT, AnyDataset
+from workflow_lib.formats.base import TRAIN_SPLIT
+from workflow_lib.formats.detection import ConfiguredDataset
+from workflow_lib.formats.source_splits import find_validation_split
 from workflow_lib.models.settings import ModelSettings, ModelSource, TokenizerSource
 from workflow_lib.staging.settings import StagingSettings
 from workflow_lib.tasks.base import AnyTask
@@ -144,7 +146,7 @@ class RunSettings(Settings):
 class Config(Settings):
     """Holds a whole validated config, with its dataset groups and sweeps expanded."""
 
-    datasets: dict[Name, AnyDataset]
+    datasets: dict[Name, ConfiguredDataset]
     """The raw data, by name."""
     groups: dict[Name, MixtureSpec] = Field(default_factory=dict)
     """Named mixtures of datasets, each written like a run's `data.datasets`. A run can then use the group's name."""
@@ -285,7 +287,12 @@ class Config(Settings):
         settings = self.runs[run]
         if not settings.validation or (split := settings.validation.split) == TRAIN_SPLIT:
             return []
-        return [(name, split) for name in settings.datasets_trained_on if split in self.datasets[name].sources]
+        return self.find_splits(settings.datasets_trained_on, split)
+
+    def find_splits(self, datasets: list[str], split: str) -> list[tuple[str, str]]:
+        """Returns the split of each dataset that has it. A split such as `dev` stands in for a missing `validation`."""
+        found = ((name, find_validation_split(split, self.datasets[name].sources)) for name in datasets)
+        return [(name, split) for name, split in found if split]
 
     def get_run(self, name: str) -> RunSettings:
         """Returns a run's settings. Raises `ShardlineError`, with a suggestion, for an unknown run or a sweep."""

@@ -215,7 +215,7 @@ def _resolve_raw_inputs(
 def _list_source_files(dataset: DatasetSettings, source: str) -> list[Path]:
     if not (path := dataset.resolve_path(source)).exists():
         raise ShardlineError(_missing_path_message(source, "file or folder"))
-    if not (files := dataset.list_files(path)):
+    if not (files := [path] if dataset.unpacks(path, source) else dataset.list_files(path)):
         raise ShardlineError(f"{source} holds no {dataset.format} files. Put them there, or name another place.")
     return files
 

@@ -16,6 +16,7 @@ MAX_AUTO_PARTS = 64
 """Every part scans all the raw files of its split, so many more parts would only load the shared filesystem."""
 COMPRESSION_RATIO = 4
 """How much larger text is taken to be than its compressed file."""
+_COMPRESSED_SUFFIXES = (*COMPRESSION_SUFFIXES, ".parquet", ".zip", ".tgz", ".xlsx")
 
 
 def estimate_source_bytes(snapshot: ConfigSnapshot, dataset: str, split: str, with_downloads: bool = True) -> int:
@@ -24,7 +25,7 @@ def estimate_source_bytes(snapshot: ConfigSnapshot, dataset: str, split: str, wi
     for file in snapshot.raw[dataset][split]:
         path = file.path(snapshot.layout)
         size = path.stat().st_size if file.is_download and with_downloads and path.exists() else file.size or 0
-        is_compressed = file.is_from_hub or PurePath(file.name).suffix.lower() in (*COMPRESSION_SUFFIXES, ".parquet")
+        is_compressed = file.is_from_hub or PurePath(file.name).suffix.lower() in _COMPRESSED_SUFFIXES
         total += size * COMPRESSION_RATIO if is_compressed else size
     return total
 

@@ -66,8 +66,8 @@ def build_request(
     wanted, name = {node: resources_of(node) for node in nodes}, _name_group(snapshot, [jobs[node] for node in nodes])
     if jobs[nodes[0]].stage not in GPU_STAGES:
         width = max(Counter(jobs[node].stage for node in nodes).values())
-        resources = _combine_cpu_jobs(snapshot, list(wanted.values()), width, limits_of)
-        return GroupRequest(name, resources, [[nodes]], parallel_jobs=resources["cpus_per_task"])
+        resources, at_once = _combine_cpu_jobs(snapshot, list(wanted.values()), width, limits_of)
+        return GroupRequest(name, resources, [[nodes]], parallel_jobs=at_once)
 
     trainings = [branch[0] for branch in branches if will_train(snapshot, jobs[branch[0]])]
     predictions = [node for node in nodes if jobs[node].stage == "predict"]
@@ -85,15 +85,19 @@ def build_request(
 
 def _combine_cpu_jobs(
     snapshot: ConfigSnapshot, wanted: list[Resources], width: int, limits_of: Callable[[str | None], PartitionLimits]
-) -> Resources:
-    """Asks for the time of all the jobs, and the memory of those that run at once. A figure in `cpu_jobs` stands."""
+) -> tuple[Resources, int]:
+    """Returns the resources, and how many jobs run at once. A figure in `cpu_jobs` stands for the whole group.
+
+    Otherwise the group asks for the time of all its jobs, and for the memory of those that run at once.
+    """
     given, limits = snapshot.config.cluster.cpu_jobs, limits_of(wanted[0].get("slurm_partition"))
     memories, times = sorted(each["mem_mb"] for each in wanted), [each["runtime"] for each in wanted]
     cpus = 1 if given.memory_gb else min(width, MAX_CPUS, limits.count_fitting(1, memories[-1]) or MAX_CPUS)
     work = sum(max(minutes - START_MINUTES, 0) + MINUTES_PER_JOB for minutes in times)
     runtime = max(times) if given.time else limits.cap_minutes(START_MINUTES + math.ceil(work))
     memory = memories[-1] if given.memory_gb else limits.cap_memory(sum(memories[-cpus:]))
-    return wanted[0] | {"cpus_per_task": cpus, "mem_mb": memory, "runtime": runtime}
+    most_cpus = max(cpus, *(each["cpus_per_task"] for each in wanted))
+    return wanted[0] | {"cpus_per_task": most_cpus, "mem_mb": memory, "runtime": runtime}, cpus
 
 
 def _count_gpus(resources: Resources) -> int:

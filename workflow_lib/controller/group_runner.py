@@ -1,7 +1,8 @@
 """Runs a group of jobs inside its SLURM job: `python -m workflow_lib.controller.group_runner SPEC`.
 
 A branch is the work of one training, or all the work of a group of CPU jobs. Each of its commands is a shell script
-that starts Snakemake on some of the jobs. A command is postponed if it is left for another SLURM job.
+that starts Snakemake on some of the jobs. A command is postponed if it is left for another SLURM job. If SLURM requeues
+the job, this starts again, and leaves out the jobs that have finished.
 """
 
 import os
@@ -17,7 +18,7 @@ from pathlib import Path
 
 from workflow_lib.core import slurm
 from workflow_lib.core.processes import kill_process_tree
-from workflow_lib.core.settings import VersionedModel
+from workflow_lib.core.settings import FrozenModel, VersionedModel
 
 MIN_SECONDS_TO_START = 60
 """With less time than this before the job's limit, no further command starts."""
@@ -27,11 +28,25 @@ MAX_IDLE_NODE_SECONDS = 600
 """The longest that predictions, which use one node, may hold an allocation of several."""
 
 
+class Command(FrozenModel):
+    """Describes one start of Snakemake."""
+
+    script: Path
+    """Takes the jobs to run as its arguments."""
+    benchmarks: dict[str, Path]
+    """Maps each job, as `--target-jobs` names it, to its benchmark file, which exists once the job has finished."""
+    follows_training: bool = False
+    """Whether the command is given up if it runs out of time."""
+
+    def list_unfinished(self) -> list[str]:
+        """Returns the jobs that have yet to run."""
+        return [job for job, benchmark in self.benchmarks.items() if not benchmark.exists()]
+
+
 class GroupSpec(VersionedModel):
     """Tells a SLURM job what to run."""
 
-    branches: list[list[Path]]
-    """The scripts of each branch. A second one follows a training, and is given up if it runs out of time."""
+    branches: list[list[Command]]
     parallel_branches: int
     splits_gpus: bool
     """Whether each running branch gets one of the job's GPUs."""
@@ -51,7 +66,8 @@ def run_group(spec: GroupSpec) -> bool:
 class _Runner:
     def __init__(self, spec: GroupSpec) -> None:
         self._spec, self._deadline, self._terminated = spec, float("inf"), threading.Event()
-        self._first_scripts = [branch[0] for branch in spec.branches[: spec.parallel_branches]]
+        self._branches = list(filter(None, (list(filter(Command.list_unfinished, each)) for each in spec.branches)))
+        self._first = [branch[0] for branch in self._branches[: spec.parallel_branches]]
         self._free_environments = queue.SimpleQueue[dict[str, str]]()
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         devices = visible.split(",") if visible else list(map(str, range(spec.parallel_branches)))
@@ -62,34 +78,35 @@ class _Runner:
     def run(self) -> bool:
         # SLURM signals every process of the job, and kills what is left once this one has exited.
         signal.signal(signal.SIGTERM, lambda *_: self._terminated.set())
-        later = [script for branch in self._spec.branches for script in branch if script not in self._first_scripts]
-        for script in later:
-            postponed_marker(script).touch()
+        commands = [command for branch in self._branches for command in branch]
+        for command in commands:
+            postponed_marker(command.script).touch()
         with suppress(slurm.SlurmError):  # then SLURM ends a command that is too long, and it is resubmitted as well
-            if later and (left := slurm.job_seconds_left(os.environ["SLURM_JOB_ID"])) is not None:
+            needs_deadline = any(command not in self._first or command.follows_training for command in commands)
+            if needs_deadline and (left := slurm.job_seconds_left(os.environ["SLURM_JOB_ID"])) is not None:
                 self._deadline = time.monotonic() + left
         with ThreadPoolExecutor(self._spec.parallel_branches) as pool:
-            return all(list(pool.map(self._run_branch, self._spec.branches)))
+            return all(list(pool.map(self._run_branch, self._branches)))
 
-    def _run_branch(self, scripts: list[Path]) -> bool:
+    def _run_branch(self, commands: list[Command]) -> bool:
         environment = self._free_environments.get()
         try:
-            for script in scripts:
+            for command in commands:
                 left = self._deadline - time.monotonic()
-                if script not in self._first_scripts and (left < MIN_SECONDS_TO_START or self._terminated.is_set()):
+                if command not in self._first and (left < MIN_SECONDS_TO_START or self._terminated.is_set()):
                     break
                 limit = min(left - EXIT_SECONDS, MAX_IDLE_NODE_SECONDS if self._spec.num_nodes > 1 else sys.maxsize)
-                if not _run_script(script, environment, None if script == scripts[0] else limit):
+                if not _run_command(command, environment, limit if command.follows_training else None):
                     return False
             return True
         finally:
             self._free_environments.put(environment)
 
 
-def _run_script(script: Path, environment: dict[str, str], seconds: float | None) -> bool:
-    """Returns False if the script fails. One that is still running after `seconds` is killed and postponed."""
-    postponed_marker(script).unlink(missing_ok=True)
-    with subprocess.Popen(["bash", script], env=environment) as process:
+def _run_command(command: Command, environment: dict[str, str], seconds: float | None) -> bool:
+    """Returns False if the command fails. One that is still running after `seconds` is killed and postponed."""
+    postponed_marker(script := command.script).unlink(missing_ok=True)
+    with subprocess.Popen(["bash", script, *command.list_unfinished()], env=environment) as process:
         try:
             return process.wait(seconds) == 0
         except subprocess.TimeoutExpired:

@@ -8,10 +8,10 @@ A node is one of Snakemake's jobs, and a `Job` is Shardline's description of the
 """
 
 import threading
-from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cache
-from typing import Any, Literal
+from typing import Any
 
 from workflow_lib.config.snapshot import ConfigSnapshot
 from workflow_lib.controller import snakemake_internals as internals
@@ -23,8 +23,6 @@ from workflow_lib.core import slurm
 from workflow_lib.core.console import console
 from workflow_lib.core.formatting import format_count
 from workflow_lib.stages.jobs import Job
-
-Outcome = Literal["succeeded", "failed"]
 
 
 class GroupScheduler:
@@ -41,46 +39,64 @@ class GroupScheduler:
         jobs: Mapping[Node, Job],
         dependencies: Dependencies,
         trainings: ResubmissionPolicy,
+        on_local: Callable[[Iterable[Node]], None],
     ) -> None:
+        """`on_local` is told the nodes that will run on this machine after all, once that is decided."""
         self._scheduler, self._snapshot, self._jobs, self._dependencies = scheduler, snapshot, jobs, dependencies
-        groups = plan_groups(snapshot, jobs, dependencies)
-        self.group_of = {node: group for group in groups if not group.is_local for node in group.nodes}
-        """The group of each node that is submitted."""
         self._executor = SlurmExecutor(internals.get_remote_executor(scheduler), dependencies, self._on_end)
-        self._trainings, self._retries = trainings, {group: JobRetries() for group in groups}
+        self._trainings, self._retries, self._on_local = (
+            trainings,
+            defaultdict[JobGroup, JobRetries](JobRetries),
+            on_local,
+        )
+        # The groups depend on the size of the data, so they are formed only once it has been downloaded.
+        converts = (node for node, job in jobs.items() if job.stage == "convert")
+        self._downloads: set[Node] | None = {other for node in converts for other in dependencies[node]}
+        self._group_of: dict[Node, JobGroup] = {}
+        self._local: set[Node] = set()
         self._limits_of = cache(slurm.read_partition_limits)
         self._lock = threading.Lock()
         self._ready: dict[JobGroup, list[list[Node]]] = {}  # with the branches to submit
         self._submitted: set[JobGroup] = set()
         self._started: set[Node] = set()  # what Snakemake takes to be running
-        self._outcomes: dict[Node, tuple[Outcome, GroupSubmission]] = {}  # until Snakemake is told
+        self._outcomes: dict[Node, bool] = {}  # whether each succeeded, until Snakemake is told
         self._postponed: set[Node] = set()
-        internals.intercept_jobs(scheduler, self._filter_ready, self._start, jobs.keys() - self.group_of.keys())
+        internals.intercept_jobs(scheduler, self._filter_ready, self._start, self._local)
         internals.retry_while(self._should_retry)
 
     def _filter_ready(self, nodes: Collection[Node]) -> list[Node]:
         """Returns those of Snakemake's ready nodes that may start now: their group is submitted, or can be."""
+        blocked = internals.find_blocked_jobs(self._scheduler)
+        if self._downloads is not None:
+            if not all(node in blocked or internals.is_finished(node) for node in self._downloads):
+                return [node for node in nodes if node not in self._jobs]
+            self._form_groups()
         with self._lock:
-            groups = {self.group_of[node] for node in nodes if node in self.group_of}
+            groups = {self._group_of[node] for node in nodes if node in self._group_of}
             waiting = groups - self._submitted
             # Snakemake must first learn all outcomes of the last submission, which decide what is left to submit.
             unsettled = [*self._scheduler.running, *filter(self._outcomes.__contains__, nodes)]
-            blocked = internals.find_blocked_jobs(self._scheduler)
             left = {
-                group: self._list_left(group, blocked) for group in waiting - set(map(self.group_of.get, unsettled))
+                group: self._list_left(group, blocked) for group in waiting - set(map(self._group_of.get, unsettled))
             }
             self._ready = {group: branches for group, branches in left.items() if self._has_inputs(branches)}
             waiting -= self._ready.keys()
-            return [node for node in nodes if node in self._outcomes or self.group_of.get(node) not in waiting]
+            return [node for node in nodes if node in self._outcomes or self._group_of.get(node) not in waiting]
+
+    def _form_groups(self) -> None:
+        groups, self._downloads = plan_groups(self._snapshot, self._jobs, self._dependencies), None
+        self._group_of = {node: group for group in groups if not group.is_local for node in group.nodes}
+        self._local.update(self._jobs.keys() - self._group_of.keys())
+        self._on_local(self._local)
 
     def _start(self, nodes: Iterable[Node]) -> list[Node]:
         """Submits the groups of the nodes that Snakemake starts. Returns the nodes that are in no group."""
         own, others = list[Node](), list[Node]()
         for node in nodes:
-            (own if node in self.group_of else others).append(node)
+            (own if node in self._group_of else others).append(node)
         with self._lock:
             self._started.update(own)
-            ready = {group: self._ready.pop(group) for group in map(self.group_of.get, own) if group in self._ready}
+            ready = {group: self._ready.pop(group) for group in map(self._group_of.get, own) if group in self._ready}
             self._submitted.update(ready)
         for node in own:
             node.log_info()
@@ -124,38 +140,48 @@ class GroupScheduler:
 
     def _on_end(self, submission: GroupSubmission, ending: Ending | None) -> None:
         """Decides each node's outcome. A node that gets none is submitted again. `ending` is None if sbatch refused."""
-        group, name = self.group_of[submission.nodes[0]], submission.request.name
+        group, name = self._group_of[submission.nodes[0]], submission.request.name
         succeeded, failed = submission.sort_nodes(self._dependencies)
-        trainings = [node for node in failed if self._jobs[node].stage == "train"]
-        resubmitted = []
-        if ending:
-            runs = {node: self._jobs[node].wildcards["run"] for node in trainings}
-            resubmitted = [node for node, run in runs.items() if self._trainings.should_resubmit(run, ending)]
-            # To run out of memory or time is what a trial is there to show.
-            is_trial = self._jobs[submission.nodes[0]].stage in ("trial", "profile") and ending.startswith("out of")
-            if (others := [node for node in failed if node not in trainings]) and not is_trial:
-                limits = self._limits_of(submission.request.resources.get("slurm_partition"))
-                resubmitted += (
-                    others if self._retries[group].should_resubmit(submission.request, ending, limits) else []
-                )
-        if not failed:
-            left = len(submission.nodes) - len(succeeded)
-            rest = f" Its time did not allow {format_count(left, 'job')}, which will be submitted again." * bool(left)
-            console.print(f"SLURM job {submission.job_id} ({name}) has finished.{rest}")
+        resubmitted = self._choose_resubmitted(submission, group, failed, ending) if ending and failed else []
+        if left := len(submission.nodes) - len(succeeded) if not failed else 0:
+            console.print(f"SLURM job {submission.job_id} ({name}) left {format_count(left, 'job')} for another one.")
+        elif not failed:
+            console.print(f"SLURM job {submission.job_id} ({name}) has finished.")
+        elif given_up := [node for node in failed if node not in resubmitted]:
+            for node in given_up if ending == "failed" else ():  # any other ending is not the nodes' own error
+                node.log_error()
+            console.print(submission.failure, style="bold red")
         with self._lock:
-            self._outcomes |= dict.fromkeys(succeeded, ("succeeded", submission))
-            self._outcomes |= {node: ("failed", submission) for node in failed if node not in resubmitted}
+            self._outcomes |= {node: node in succeeded for node in (*succeeded, *failed) if node not in resubmitted}
             self._submitted.remove(group)
         self._report_outcomes()
+
+    def _choose_resubmitted(
+        self, submission: GroupSubmission, group: JobGroup, failed: list[Node], ending: Ending
+    ) -> list[Node]:
+        """Returns those of the failed nodes that get another try."""
+        stages = {self._jobs[node].stage for node in submission.nodes}
+        runs = {node: self._jobs[node].wildcards["run"] for node in failed if self._jobs[node].stage == "train"}
+        trainings = [node for node, run in runs.items() if self._trainings.should_resubmit(run, ending)]
+        others = [node for node in failed if node not in runs]
+        if stages & {"trial", "profile"} and ending.startswith("out of"):  # which is what a trial is there to show
+            return []
+        if "train" in stages and ending == "cancelled":  # an interruption, for the predictions as for the training
+            if others:
+                console.print(f"{submission.request.name}: cancelled. Resubmitting what is left.", style="yellow")
+            return trainings + others
+        if others or (trainings and ending == "out of memory"):
+            limits = self._limits_of(submission.request.resources.get("slurm_partition"))
+            if not self._retries[group].should_resubmit(submission.request, ending, limits):
+                return [] if ending == "out of memory" else trainings
+        return trainings + others
 
     def _report_outcomes(self) -> None:
         """Tells Snakemake about the started nodes whose SLURM job is over. It starts those that follow them in turn."""
         with self._lock:
-            over = [node for node in self._started if self.group_of[node] not in self._submitted]
+            over = [node for node in self._started if self._group_of[node] not in self._submitted]
             self._started.difference_update(over)
             outcomes = {node: self._outcomes.pop(node, None) for node in over}
-            self._postponed.update(node for node in over if not outcomes[node])
-        for node, outcome in outcomes.items():  # without our lock, since Snakemake takes its own
-            if outcome and outcome[0] == "failed":
-                outcome[1].log_failure(node)
-            internals.report_job_end(self._scheduler, node, succeeded=bool(outcome and outcome[0] == "succeeded"))
+            self._postponed.update(node for node in over if outcomes[node] is None)
+        for node, succeeded in outcomes.items():  # without our lock, since Snakemake takes its own
+            internals.report_job_end(self._scheduler, node, bool(succeeded))

@@ -169,16 +169,15 @@ class Pipeline:
         self.on_start()
         if self._snapshot.config.tracking:
             start_follower(self._snapshot_path)
-        dependencies, grouped = self._workflow.dependencies(), set[Node]()
-        if self._workflow.submits_jobs():
-            trainings, jobs = ResubmissionPolicy(self.layout), self._find_submittable_jobs(dependencies)
-            if can_submit_groups(snakemake_internals.get_remote_executor(scheduler)):
-                grouped = set(GroupScheduler(scheduler, self._snapshot, jobs, dependencies, trainings).group_of)
+        dependencies = self._workflow.dependencies()
+        jobs = self._find_submittable_jobs(dependencies) if self._workflow.submits_jobs() else {}
+        self._stage_lines.expect(node for node in dependencies if node not in jobs)
+        trainings = ResubmissionPolicy(self.layout) if jobs else None
+        if trainings and can_submit_groups(snakemake_internals.get_remote_executor(scheduler)):
+            GroupScheduler(scheduler, self._snapshot, jobs, dependencies, trainings, self._stage_lines.expect)
+        elif trainings:  # as under another executor, which submits each job alone
             runs = {node: job.wildcards["run"] for node, job in jobs.items() if job.stage == "train"}
-            alone = {node: run for node, run in runs.items() if node not in grouped}  # as under another executor
-            snakemake_internals.retry_while(lambda node: node in alone and trainings.should_resubmit(alone[node]))
-        names = (node.name for node in dependencies if node not in grouped)
-        self._stage_lines.unannounced.update(filter(self._stages.__contains__, names))
+            snakemake_internals.retry_while(lambda node: node in runs and trainings.should_resubmit(runs[node]))
 
     def _print_totals(self) -> None:
         dependencies = self._workflow.dependencies()

@@ -28,11 +28,11 @@ __pycache__/
 """
 
 
-def create_project(folder: Path) -> None:
+def create_project(folder: Path, config: str | None = None) -> None:
     """Writes a Snakefile, the sample config and the profiles into `folder`. Raises if any of the files exists.
 
     It also links `slurm` to the SLURM profile, so that `--profile slurm` works there, and writes a `.gitignore`
-    unless the folder has one.
+    unless the folder has one. `config` is the text of a config to take the sample's place.
     """
     shipped = list_visible_files(WORKFLOW_DIR / "config") + list_visible_files(WORKFLOW_DIR / "profiles")
     files = [path.relative_to(WORKFLOW_DIR) for path in shipped]
@@ -40,6 +40,8 @@ def create_project(folder: Path) -> None:
         raise ShardlineError(f"{folder / taken[0]} exists already, and nothing was written. Choose another folder.")
     for name in files:
         copy_file(WORKFLOW_DIR / name, folder / name)
+    if config:
+        atomic_write_text(folder / "config/config.yaml", config)
     atomic_write_text(folder / "Snakefile", _PROJECT_SNAKEFILE)
     if not (folder / ".gitignore").exists():
         atomic_write_text(folder / ".gitignore", _PROJECT_GITIGNORE)

@@ -19,7 +19,7 @@ from workflow_lib.training.store import RunStore
 MAX_ATTEMPTS_WITHOUT_PROGRESS = 2
 """After this many attempts in a row that save no new checkpoint, a training is not resubmitted."""
 
-Ending = Literal["out of memory", "out of time", "pre-empted", "node failure", "vanished", "failed"]
+Ending = Literal["out of memory", "out of time", "pre-empted", "node failure", "vanished", "cancelled", "failed"]
 """Names why a job did not succeed. A job has vanished if SLURM has forgotten it, and its log does not tell."""
 MAX_RESUBMISSIONS: dict[Ending, int] = {
     "out of memory": 3,
@@ -27,6 +27,7 @@ MAX_RESUBMISSIONS: dict[Ending, int] = {
     "pre-empted": 10,
     "node failure": 3,
     "vanished": 1,
+    "cancelled": 0,
     "failed": 0,
 }
 """How often a job other than a training is resubmitted for each ending. Each time doubles what it ran out of."""
@@ -39,7 +40,8 @@ _ENDINGS: dict[Ending, tuple[tuple[str, ...], str]] = {
     "out of time": (("TIMEOUT",), r"DUE TO TIME LIMIT"),
     "pre-empted": (("PREEMPTED",), r"DUE TO PREEMPTION"),
     "node failure": (("NODE_FAIL", "BOOT_FAIL"), r"DUE TO NODE FAILURE"),
-    "failed": (("FAILED", "CANCELLED", "DEADLINE"), r"Error|CANCELLED AT"),
+    "cancelled": (("CANCELLED",), r"JOB \d+ ON \S+ CANCELLED AT"),
+    "failed": (("FAILED", "DEADLINE"), r"Error"),
 }
 """The states and the words in a job's log that show each ending. The first ending that matches counts."""
 
@@ -78,7 +80,7 @@ class JobRetries:
         if not is_at_limit and self._endings[ending] <= MAX_RESUBMISSIONS[ending]:
             console.print(f"{request.name}: {ending}. Resubmitting what is left.", style="yellow")
             return True
-        if ending != "failed":
+        if ending not in ("failed", "cancelled"):
             advice = " Ask for more, or for another partition, in cluster.yaml." if ending.startswith("out of") else ""
             message = f"{request.name}: {ending}, with {request.describe_resources()}. It is not resubmitted.{advice}"
             console.print(message, style="bold red")

@@ -12,6 +12,7 @@ A node is one of Snakemake's jobs.
 """
 
 import os
+import re
 import shlex
 import sys
 import tempfile
@@ -22,10 +23,11 @@ from pathlib import Path
 from typing import Any
 
 from snakemake.iocontainers import ResourceList
+from snakemake_interface_executor_plugins.utils import encode_target_jobs_cli_args
 
 from workflow_lib.controller import group_runner, recovery
 from workflow_lib.controller.group_requests import GroupRequest
-from workflow_lib.controller.group_runner import GroupSpec, postponed_marker
+from workflow_lib.controller.group_runner import Command, GroupSpec, postponed_marker
 from workflow_lib.controller.job_groups import Dependencies, Node
 from workflow_lib.controller.resubmission import Ending, classify_ending
 from workflow_lib.controller.snakemake_internals import make_group_job
@@ -36,8 +38,8 @@ from workflow_lib.stages.jobs import Job
 
 LOG_TAIL_BYTES = 100_000
 """How much of the end of a job's SLURM log is searched for why the job ended."""
-_BLOCKING_REASONS = ("PartitionTimeLimit", "PartitionNodeLimit", "PerJob", "PerNode", "NotAllowed", "Invalid")
-"""Parts of the reasons that SLURM gives for a job that asks for more than it may ever have."""
+_BLOCKING_REASONS = re.compile("Partition(Time|Node|Config)|PerJob|PerNode|NotAllowed|Invalid|BadConstraints|(?i:held)")
+"""Matches the reasons that SLURM gives for a job that is held, or that asks for more than it may ever have."""
 
 
 class GroupSubmission:
@@ -49,7 +51,7 @@ class GroupSubmission:
         subject, self.name, *part = request.name.split(":")
         self.wildcards = [subject, *part]  # with `name`, these give the job's comment and the folder of its log
         self.resources, self.threads = ResourceList(fromdict=request.resources), 1
-        self.rule, self.jobid = self.nodes[0].rule, self.nodes[0].jobid
+        self.rule, self.jobid = self.nodes[0].rule, request.name
         self.command = ""
         self.scripts: dict[Node, Path] = {}
         """The script that runs each node."""
@@ -71,23 +73,18 @@ class GroupSubmission:
 
         Snakemake writes a node's benchmark file last, so that file tells even once SLURM has forgotten the job.
         """
-        list_folder = cache(list_dir)  # unlike a test for a file, this refreshes what an NFS client remembers
+        list_folder = cache(lambda folder: set(list_dir(folder)))  # a listing refreshes what an NFS client remembers
         succeeded, failed, unfinished = list[Node](), list[Node](), set[Node]()
         for node in self.nodes:
-            benchmark, marker = Path(node.benchmark), postponed_marker(self.scripts[node])
+            products, marker = map(Path, [*node.output, node.benchmark]), postponed_marker(self.scripts[node])
             has_inputs = unfinished.isdisjoint(dependencies[node])
-            if has_inputs and benchmark in list_folder(benchmark.parent):
+            if has_inputs and all(path in list_folder(path.parent) for path in products):
                 succeeded.append(node)
                 continue
             unfinished.add(node)
             if has_inputs and marker not in list_folder(marker.parent):
                 failed.append(node)
         return succeeded, failed
-
-    def log_failure(self, node: Node) -> None:
-        """Prints Snakemake's error for one of the nodes, and how the SLURM job ended."""
-        node.log_error()
-        console.print(self.failure, style="bold red")
 
 
 OnEnd = Callable[[GroupSubmission, Ending | None], None]
@@ -110,8 +107,11 @@ class SlurmExecutor:
         """Writes the job's scripts, and calls sbatch. `jobs` describes the nodes for `shardline status`."""
         request, folder = submission.request, Path(tempfile.mkdtemp(dir=self._executor.tmpdir))
         branches = [
-            [self._write_script(submission, nodes, folder / f"{number}-{step}.sh") for step, nodes in enumerate(branch)]
-            for number, branch in enumerate(request.branches)
+            [
+                self._write_command(submission, nodes, folder / f"{n}-{step}.sh", step > 0)
+                for step, nodes in enumerate(each)
+            ]
+            for n, each in enumerate(request.branches)
         ]
         GroupSpec(
             branches=branches,
@@ -126,19 +126,21 @@ class SlurmExecutor:
         if submission.job_id:
             recovery.JobRecord.from_jobs(jobs).write(recovery.job_record_path(submission.job_id))
 
-    def _write_script(self, submission: GroupSubmission, nodes: list[Node], script: Path) -> Path:
+    def _write_command(self, submission: GroupSubmission, nodes: list[Node], script: Path, follows: bool) -> Command:
         command = self._format_job(make_group_job(nodes)).replace(self._executor.additional_general_args(), "")
-        options = f"--keep-going --scheduler greedy --cores {submission.request.parallel_jobs}"
+        options = f'--keep-going --scheduler greedy --cores {submission.request.parallel_jobs} --target-jobs "$@"'
         script.write_text(f"trap : TERM  # a training saves before it exits\n{command} {options}\n")
         submission.scripts |= dict.fromkeys(nodes, script)
-        return script
+        benchmarks = {encode_target_jobs_cli_args(node.get_target_spec())[0]: Path(node.benchmark) for node in nodes}
+        return Command(script=script, benchmarks=benchmarks, follows_training=follows)
 
     def _format_job_exec(self, job: Any) -> str:
         return job.command if isinstance(job, GroupSubmission) else str(self._format_job(job))
 
     def _report_job_error(self, info: Any, msg: str = "", **others: Any) -> None:
         if isinstance(info.job, GroupSubmission):
-            info.job.failure = msg.partition("\n    sbatch call:")[0]
+            reason = msg.partition("\n    sbatch call:")[0]
+            info.job.failure = f"{info.job.request.name} was not submitted. {reason} Check slurm/cluster.yaml."
             self._on_end(info.job, None)
         else:
             self._report_error(info, msg, **others)
@@ -163,7 +165,7 @@ class SlurmExecutor:
 
     def _report_if_ended(self, info: Any, job: slurm.SlurmJob | None) -> bool:
         if job and job.state not in slurm.END_STATES:
-            if job.state == "PENDING" and any(reason in job.reason for reason in _BLOCKING_REASONS):
+            if job.state == "PENDING" and _BLOCKING_REASONS.search(job.reason):
                 self._warn_once(f"SLURM may never start job {job.id} ({job.name}): {job.reason}. See cluster.yaml.")
             return False
         submission, log = info.job, info.aux["slurm_logfile"]
@@ -176,7 +178,8 @@ class SlurmExecutor:
             if time.monotonic() - since < self._executor.workflow.execution_settings.latency_wait:
                 return False
         state = job.state if job else "a state that SLURM has forgotten"
-        submission.failure = f"SLURM job {submission.job_id} ended in {state}. Its log is {os.path.relpath(log)}"
+        submission.failure = f"SLURM job {submission.job_id} ({submission.request.name}) ended in {state}."
+        submission.failure += f" Its log is {os.path.relpath(log)}" * log.exists()
         recovery.job_record_path(submission.job_id).unlink(missing_ok=True)
         self._on_end(submission, ending)
         return True

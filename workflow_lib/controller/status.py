@@ -113,10 +113,10 @@ def _stale_stages(snapshot: ConfigSnapshot, graph: JobGraph, run: str) -> list[s
 def _build_status(
     snapshot: ConfigSnapshot, run: str, reruns: list[str], jobs: Mapping[slurm.SlurmJob, recovery.JobRecord]
 ) -> RunStatus:
-    job_id = next((job.id for job, record in jobs.items() if run in record.trainings), None)
+    training_job = next((job for job, record in jobs.items() if run in record.trainings), None)
     datasets = set(snapshot.config.runs[run].data.all_datasets)
     store = RunStore.for_run_if_planned(snapshot.layout, run)
-    state, reason = _compute_state(snapshot, run, store, reruns, job_id)
+    state, reason = _compute_state(snapshot, run, store, reruns, training_job)
     store = store if store and store.spec_path.exists() else None
     corrections = list(find_retrain_reasons(snapshot, run)) if "train" in reruns else []
     recent = read_last_steps(store.step_log_path, RECENT_STEPS) if store else []
@@ -147,15 +147,18 @@ def _describe_job(job: slurm.SlurmJob) -> JobStatus:
 
 
 def _compute_state(
-    snapshot: ConfigSnapshot, run: str, store: RunStore | None, reruns: list[str], job_id: str | None
+    snapshot: ConfigSnapshot, run: str, store: RunStore | None, reruns: list[str], job: slurm.SlurmJob | None
 ) -> tuple[RunState, str]:
-    """Returns a run's state and the reason for it. `job_id` is the run's `train` job, if SLURM has one."""
+    """Returns a run's state and the reason for it. `job` is the run's `train` job, if SLURM has one."""
     files = snapshot.layout.run(run)
     last = next(reversed(Attempt.list_all(store.attempts_dir)), None) if store else None
     if last and (holder := last.lease_holder()):
         return "running", f"attempt {last.number}, by {holder}"
-    if job_id:
-        return "queued", f"as SLURM job {job_id}"
+    if job and not (store and store.is_finished and "plan" not in reruns):
+        return (
+            "queued",
+            f"as SLURM job {job.id}" if job.state == "PENDING" else f"inside SLURM job {job.id}, to start next",
+        )
     if store and not store.spec_path.exists() and files.model.exists():
         return "failed", f"{store.root} is gone: restore it, set `store`, or delete {files.root} to train afresh"
     if not reruns:

@@ -19,6 +19,10 @@ MAX_COMPRESSION_RATIO = 1000
 """The highest ratio of decompressed to compressed bytes. The first `RATIO_EXEMPT_BYTES` of output do not count."""
 RATIO_EXEMPT_BYTES = 4_000_000
 """The decompressed bytes that a file may yield on top of what `MAX_COMPRESSION_RATIO` allows."""
+MAX_ARCHIVE_BYTES = 10_000_000_000
+"""The most bytes that a zip or tar archive may unpack to. Every job that reads an archive unpacks all of it."""
+MAX_ARCHIVE_MEMBERS = 200_000
+"""The most files and folders in an archive."""
 MAX_CONFIG_BYTES = 10_000_000
 """The largest size of one YAML config file."""
 MAX_CONFIG_VALUES = 200_000

@@ -23,6 +23,7 @@ from workflow_lib.formats.generated_splits import SplitRatios
 from workflow_lib.formats.labels import read_label_types
 from workflow_lib.shards.checks import DuplicatePolicy
 from workflow_lib.shards.validation import ValidationRules
+from workflow_lib.sources.archives import is_archive
 from workflow_lib.sources.settings import HubSplit, Source, Sources, SplitName
 from workflow_lib.tagging.schemes import TagScheme
 
@@ -32,6 +33,8 @@ DOCUMENT_KEY = "document"
 """The key of the document id in `Parsed.metadata`."""
 EMPTY_RECORD = "empty record"
 """The key in `Reader.counts` for records with no text and no entities, which are left out since that loses nothing."""
+UNANNOTATED_TASK = "unannotated task"
+"""The key in `Reader.counts` for the texts of an annotation tool's export that nobody has finished annotating."""
 
 _VALIDATION_KEYS = ("max_rejected", "duplicates", "leaks", "sensitive")
 
@@ -106,6 +109,12 @@ def _check_has_split(splits: dict[str, Any]) -> dict[str, Any]:
     return splits
 
 
+def _check_parts(parts: Any) -> Any:
+    if parts != "auto" and not (str(parts).isdecimal() and int(parts)):
+        raise ValueError("give a whole number from 1, or `auto`")
+    return parts
+
+
 def _check_encoding(encoding: str) -> str:
     try:
         "".encode(encoding)
@@ -121,10 +130,12 @@ class DatasetSettings(Settings):
     """Whether a hub dataset is downloaded as its repository's files, and not as one table."""
     local_only_error: ClassVar[str | None] = None
     """The error message for a URL or hub source, in a format that reads only local paths."""
+    allows_empty_files: ClassVar[bool] = False
+    """Whether a file without records is only a warning, since the format's tools write such files."""
     _split: str | None = None
 
     format: str
-    """The format of the raw files."""
+    """The format of the raw files. By default it is detected, as `shardline validate` does."""
     splits: Annotated[dict[SplitName, Sources], AfterValidator(_check_has_split)]
     """Each split's source: a file, a folder, `{url, sha256}`, `{hub, split}`, or a list of these. `train` is trained
     on, and the other splits are scored."""
@@ -146,7 +157,7 @@ class DatasetSettings(Settings):
     """What to do with a text or group that occurs in two splits. `drop` leaves it out of training; `warn` keeps it."""
     sensitive: bool = False
     """Keeps the dataset's text out of logs and reports, makes its files private, and removes its staged copies."""
-    parts: PositiveInt | Literal["auto"] = "auto"
+    parts: Annotated[PositiveInt | Literal["auto"], BeforeValidator(_check_parts)] = "auto"
     """How many parallel jobs share the train split. `auto` gives a split one for each 500 MB of local files, up to 64.
     The other splits always go by their size, up to this number. The shards and their keys do not depend on it."""
     shard_samples: PositiveInt = 10_000
@@ -217,6 +228,10 @@ class DatasetSettings(Settings):
     def resolve_path(self, source: str) -> Path:
         """Returns the path that a source in the config names."""
         return Path(source).expanduser()
+
+    def unpacks(self, path: Path, name: str) -> bool:
+        """Returns whether a file is an archive whose members are to be read. Formats that read in place unpack none."""
+        return not self.local_only_error and is_archive(path, name)
 
     def list_files(self, source: Path) -> list[Path]:
         """Returns every file that is needed to read `source`, which is a file or a folder."""

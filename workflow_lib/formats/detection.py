@@ -1,35 +1,46 @@
-"""Guesses the format of a file or folder, for commands that get a path without a config."""
+"""Detects the format of a file, folder or archive, for a dataset that names none and for commands that get a path."""
 
 import re
+import tempfile
+from collections.abc import Sequence
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
+from typing import Annotated, Any
 
+from pydantic import BeforeValidator, SerializeAsAny
+
+from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import iter_visible_files
+from workflow_lib.core.settings import raise_validation_errors
 from workflow_lib.core.words import find_word_offsets
-from workflow_lib.formats.base import FORMATS
+from workflow_lib.formats import pubtator, webanno
+from workflow_lib.formats.archived import unpack_data
+from workflow_lib.formats.base import FORMATS, DatasetSettings
 from workflow_lib.formats.calvin.lerobot import INFO_FILE
 from workflow_lib.formats.rows import RowSettings
+from workflow_lib.formats.rows.header import KNOWN_COLUMNS
 from workflow_lib.formats.rows.schema import FIELD_ALIASES, lowercase_keys
 from workflow_lib.formats.webdataset.manifests import MANIFEST_NAMES
 from workflow_lib.media.images import IMAGE_SUFFIXES
+from workflow_lib.sources.archives import is_archive
 from workflow_lib.sources.text import UnreadableFileError, decode_line_chunks, uncompressed_suffix
-from workflow_lib.tagging.schemes import is_tag
+from workflow_lib.tagging.schemes import OUTSIDE_TAG, is_tag
 
+_FORMAT_BY_COMPANION = {".ann": "brat", ".idx": "megatron", ".npy": "mmap", ".arrow": "hf", ".parquet": "hf"}
+"""These suffixes decide for a whole folder, the earliest first, since such files come with texts or JSON metadata."""
 _FORMAT_BY_SUFFIX = {
-    ".ann": "brat",
-    ".idx": "megatron",
-    ".npy": "mmap",
-    ".arrow": "hf",
-    ".parquet": "hf",
     ".bmes": "bmes",
     ".conll": "conll",
     ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
     ".json": "jsonl",
     ".csv": "csv",
+    ".xlsx": "xlsx",
+    ".xls": "xlsx",
 }
-"""In a folder the earliest suffix of this table wins, since other formats often come with JSON metadata files."""
-_JSON_RECORD = re.compile(r'[\s\[]*(\{\s*"[^"\n]*"\s*:|\["[^\n]*",\s*\{)')
+_SAME_READER = {"tsv": "csv", "bmes": "conll"}
+_JSON_RECORD = re.compile(r'[\s\[]*+(\{\s*"[^"\n]*"\s*:|(?<=\[)"[^\n]*",\s*\{)')
 _DICT_RECORD = re.compile(r"\s*\{\s*'[^'\n]*'\s*:")
 _FORMAT_BY_COLUMN = {"series": "time_series", "smiles": "graph", "nodes": "graph", "image": "images"}
 _MIN_PROSE_WORDS = 6
@@ -37,18 +48,58 @@ _MAX_FILES_INSPECTED = 1000
 
 
 def guess_format(path: Path) -> str:
-    """Returns the name of the likeliest format, from file names and then from the start of the first file."""
+    """Returns the format that the files' names and first lines show. Raises `ShardlineError` if two formats fit."""
+    if path.suffix != ".tar" and is_archive(path, path.name):
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                return guess_format(unpack_data(path, str(path), Path(folder), _MAX_FILES_INSPECTED)[0])
+            except ShardlineError as error:
+                raise ShardlineError(str(error).replace(folder, str(path))) from None
     if (path / INFO_FILE).is_file():
         return "calvin"
     files = list(islice(iter_visible_files(path), _MAX_FILES_INSPECTED)) if path.is_dir() else [path]
+    files = [file for file in files if file.stem.upper() not in ("README", "LICENSE") or file == path]
     # An empty folder counts as WebDataset, whose validation then reports the missing shards.
-    is_empty = path.is_dir() and all(file.stem.upper() in ("README", "LICENSE") for file in files)
-    if is_empty or any(".tar" in file.suffixes[-2:] or file.name in MANIFEST_NAMES for file in files):
+    if not files or any(file.suffix == ".tar" or file.name in MANIFEST_NAMES for file in files):
         return "webdataset"
     if any(file.suffix.lower()[1:] in IMAGE_SUFFIXES for file in files):
         return "images"
-    format = _guess_text_format(path, files)
-    return _guess_media_format(files[0], format) or format
+    companions = [Path(f"{str(path).removesuffix('.bin')}{suffix}") for suffix in (".idx", ".npy")]
+    companions += [path.with_suffix(".ann")] if path.suffix == ".txt" else []
+    suffixes = set(map(uncompressed_suffix, [*files, *filter(Path.is_file, companions)]))
+    if formats := [format for suffix, format in _FORMAT_BY_COMPANION.items() if suffix in suffixes]:
+        tables = [file for file in files if uncompressed_suffix(file) in (".arrow", ".parquet")]
+        return (formats[0] == "hf" and _guess_media_format(tables[0], "hf")) or formats[0]
+    first_by_suffix = {
+        uncompressed_suffix(file): file for file in reversed(files) if file.name != "labels.txt" or file == path
+    }
+    return _require_one({str(file): _guess_file_format(file) for file in first_by_suffix.values() or files[:1]})
+
+
+def guess_common_format(paths: Sequence[Path]) -> str:
+    """Returns the format of several files, folders or archives. Raises `ShardlineError` if they differ."""
+    return _require_one({str(path): guess_format(path) for path in paths})
+
+
+def _require_one(format_by_source: dict[str, str]) -> str:
+    """Returns the format of all the sources, or raises an error that names two that differ."""
+    by_reader = {
+        _SAME_READER.get(format, format): (source, format) for source, format in sorted(format_by_source.items())
+    }
+    if len(by_reader) > 1:
+        (one, first), (other, second), *_ = by_reader.values()
+        fix = "Give each format a dataset of its own, or set `format`."
+        raise ShardlineError(f"{one} looks like `{first}`, but {other} looks like `{second}`. {fix}")
+    return next(iter(by_reader.values()))[1]
+
+
+def _guess_file_format(path: Path) -> str:
+    if is_archive(path, path.name):
+        return guess_format(path)
+    format = _FORMAT_BY_SUFFIX.get(uncompressed_suffix(path)) or (
+        _guess_from_content(path) if path.is_file() else "conll"
+    )
+    return _guess_media_format(path, format) or format
 
 
 def _guess_media_format(path: Path, format: str) -> str | None:
@@ -60,36 +111,86 @@ def _guess_media_format(path: Path, format: str) -> str | None:
         first = next(settings.read_rows(settings.reader(path, str(path))), None)
         columns = lowercase_keys(first.raw) if first and isinstance(first.raw, dict) else {}
         for role, media_format in _FORMAT_BY_COLUMN.items():
-            if any(alias in columns for alias in FIELD_ALIASES[role][:2]):
+            values = (columns[alias] for alias in FIELD_ALIASES[role][:2] if alias in columns)
+            # A column such as `series` may as well name a television series.
+            if any(role in ("image", "smiles") or not str(value)[:1].isalpha() for value in values):
                 return media_format
     return None
-
-
-def _guess_text_format(path: Path, files: list[Path]) -> str:
-    indexes = (Path(f"{str(path).removesuffix('.bin')}{suffix}") for suffix in (".idx", ".npy"))
-    suffixes = set(map(uncompressed_suffix, [*files, *filter(Path.is_file, indexes)]))
-    if formats := [format for suffix, format in _FORMAT_BY_SUFFIX.items() if suffix in suffixes]:
-        return formats[0]
-    if not files[0].is_file():
-        return "conll"
-    if files[0].suffix == ".txt" and files[0].with_suffix(".ann").is_file():
-        return "brat"
-    return _guess_from_content(files[0])
 
 
 def _guess_from_content(path: Path) -> str:
     lines: list[str] = []
     with path.open("rb") as file, suppress(UnreadableFileError):
         lines += (chunk for _, chunk in islice(decode_line_chunks(file, "", "utf-8", 4096), 50))
-    if _JSON_RECORD.match("".join(lines)):
+    start = "".join(lines).lstrip()
+    if _JSON_RECORD.match(start):
         return "jsonl"
-    if _DICT_RECORD.match("".join(lines)):
+    if _DICT_RECORD.match(start):
         return "dict_lines"
-    lines = [line for line in lines if line.strip() and not line.startswith("#")]
-    if 2 * sum(any(map(is_tag, line.split()[1:])) for line in lines) > len(lines):
-        return "conll"
-    aliases = set(chain(*FIELD_ALIASES.values()))
-    if any("\t" in line and aliases.intersection(line.lower().strip().split("\t")) for line in lines[:5]):
+    if start.startswith(webanno.HEADER):
+        return "webanno"
+    if (passage := pubtator.PASSAGE_LINE.match(start)) and passage[2] == "t":
+        return "pubtator"
+    has_blank_line = any(not line.strip() for line in start.splitlines())
+    return _guess_from_lines(
+        path, [line for line in lines if line.strip() and not line.startswith("#")], has_blank_line
+    )
+
+
+def _guess_from_lines(path: Path, lines: Sequence[str], has_blank_line: bool) -> str:
+    tags = [list(filter(is_tag, line.split()[1:])) for line in lines]
+    is_tagged = 2 * sum(map(bool, tags)) > len(lines)
+    headers = [KNOWN_COLUMNS.intersection(line.lower().strip().split("\t")) for line in lines[:5] if "\t" in line]
+    # In a file of tagged words, a line such as `text<tab>O` is a word and no header.
+    if any(len(header) > is_tagged for header in headers):
         return "tsv"
     is_prose = any(len(find_word_offsets(line)) >= _MIN_PROSE_WORDS and "\t" not in line for line in lines)
-    return "text" if is_prose else "conll"
+    if not is_tagged:
+        has_phrase = not any(tags) and any(len(line.split()) > 2 and "\t" not in line for line in lines)
+        return "text" if is_prose or has_phrase else "conll"
+    is_ragged = len({len(line.split()) for line in lines}) > 2
+    if is_prose and is_ragged and not has_blank_line and all(set(found) <= {OUTSIDE_TAG} for found in tags):
+        raise ShardlineError(f"{path} could be tagged words (`conll`) or lines of prose (`text`). Set `format`.")
+    return "conll"
+
+
+def _guess_source_format(source: Any) -> tuple[str, str] | None:
+    """Returns a source's name and format, or None for one that is missing or invalid, which a later check reports."""
+    if isinstance(source, str):
+        path = Path(source).expanduser()
+        return (
+            (source, guess_format(path))
+            if path.exists() or path.suffix == ".tar" or Path(f"{path}.bin").exists()
+            else None
+        )
+    if isinstance(source, dict) and "hub" in source:
+        return "the hub's dataset", "hf"
+    if isinstance(source, dict) and isinstance(url := source.get("url"), str):
+        suffix = uncompressed_suffix(url.partition("?")[0].rpartition("/")[2])
+        if not (format := (_FORMAT_BY_SUFFIX | {".parquet": "hf"}).get(suffix)):
+            raise ShardlineError("is required here, since the name of a download does not show its format.")
+        return f"the {suffix} download", format
+    return None
+
+
+def parse_dataset(block: Any) -> Any:
+    """Validates a dataset's block with the class of its `format`. Without that key, the splits' sources decide."""
+    if isinstance(block, dict) and block.get("format") is None:
+        splits = block["splits"].values() if isinstance(block.get("splits"), dict) else ()
+        sources = [source for split in splits for source in (split if isinstance(split, list) else [split])]
+        try:
+            guesses = dict(filter(None, map(_guess_source_format, sources[:_MAX_FILES_INSPECTED])))
+            block = block | {"format": _require_one(guesses) if guesses else _guess_from_keys(block)}
+        except (ShardlineError, OSError) as error:
+            raise_validation_errors({("format",): str(error)})
+    return FORMATS.parse(block)
+
+
+def _guess_from_keys(block: dict[str, Any]) -> str:
+    """Returns a format that takes the block's keys, so that its missing files are what gets reported."""
+    entries = FORMATS.entries()
+    return max(["conll", *entries], key=lambda name: len(block.keys() & entries[name].model_fields.keys()))
+
+
+ConfiguredDataset = Annotated[SerializeAsAny[DatasetSettings], BeforeValidator(parse_dataset)]
+"""A pydantic field type for a dataset's block in a config, which may leave out `format`."""

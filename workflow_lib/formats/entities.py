@@ -1,7 +1,7 @@
 """The settings and annotation checks that all readers of named entities share."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
@@ -10,6 +10,7 @@ from workflow_lib.core.findings import Findings
 from workflow_lib.core.tagged_text import Span, TaggedText
 from workflow_lib.core.words import find_word_offsets
 from workflow_lib.formats.base import TextFileSettings
+from workflow_lib.formats.offsets import Mention, OffsetUnit, depends_on_unit, infer_unit, mentions_from_utf16
 from workflow_lib.tagging.schemes import OUTSIDE_TAG, TAG_PREFIXES, SchemeName, TagScheme, is_tag, normalize_scheme_name
 from workflow_lib.tagging.spans import build_tagged_text, describe_invalid_tag
 
@@ -22,6 +23,14 @@ class EntitySettings(TextFileSettings):
 
     ill_formed: Literal["repair", "fail"] = "repair"
     """What to do with an annotation such as `I-X` after `O`, or a span that ends in a space. `repair` also warns."""
+
+
+class SpanSettings(EntitySettings):
+    """The base class of formats that can give entities by their offsets in running text."""
+
+    offsets: OffsetUnit | None = None
+    """What offsets count: `characters`, as in Python, or `utf16` units, as in JavaScript, where an emoji counts twice.
+    By default the entities show which."""
 
 
 class TagSettings(EntitySettings):
@@ -52,17 +61,6 @@ def _hint_for_tag(tag: str) -> str:
     return "Correct it, or set `scheme`." if is_tag(tag) else "Correct it, so that the word has one tag."
 
 
-class Mention(NamedTuple):
-    """An entity as a file gives it, with character offsets that have not been checked yet."""
-
-    span: Span
-    """The entity's type, with its start and exclusive end in the record's text, counted in characters."""
-    place: str
-    """The annotation's location, for messages."""
-    surface: str | None = None
-    """The text that the file says the span covers, or None if that is not to be checked."""
-
-
 class AnnotationValidator:
     """Checks one record's entity annotations and builds its `TaggedText`. Problems are added to `findings`."""
 
@@ -76,11 +74,26 @@ class AnnotationValidator:
         valid = [self._check_tag(tag, scheme, place(index)) for index, tag in enumerate(tags) if tag != OUTSIDE_TAG]
         if not all(valid):
             return None
-        text = build_tagged_text(words, tags, scheme)
+        for index in [index for index, word in enumerate(words) if not word.strip()]:
+            self._findings.warn("word with no text", place(index), "has a tag but no word. It is read as a space.")
+        text = build_tagged_text([word or " " for word in words], tags, scheme)
         for label, start, end in text.ill_formed:
             problem = f"'{' '.join(tags[start:end])}' is not a whole {scheme.name} entity"
             self.report_ill_formed(place(start), problem, f"Read as one {label}")
         return text
+
+    def parse_offsets(
+        self, text: str, mentions: Sequence[Mention], unit: OffsetUnit | None, file_unit: OffsetUnit | None = None
+    ) -> TaggedText | None:
+        """Does `parse_char_spans` for offsets in `unit`. Without one, the record or `file_unit` decides."""
+        if not depends_on_unit(text, mentions):
+            return self.parse_char_spans(text, mentions)
+        if not (unit := unit or infer_unit(text, mentions, file_unit)):
+            cause = "has an entity after an emoji or the like, which tools in a browser count twice, in UTF-16 units"
+            fix = "The file does not show how it counts. Set `offsets` to `characters` or `utf16`."
+            self._findings.error("bad offsets", mentions[0].place, f"{cause}. {fix}")
+            return None
+        return self.parse_char_spans(text, mentions_from_utf16(text, mentions) if unit == "utf16" else mentions)
 
     def parse_char_spans(self, text: str, mentions: Iterable[Mention]) -> TaggedText | None:
         """Returns running text as words with their entities, or None if a mention is invalid."""

@@ -1,6 +1,9 @@
 """Reads a split's raw files, in any format, into records, and assigns the records to shards."""
 
 import json
+import shutil
+import tempfile
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -13,7 +16,8 @@ from workflow_lib.core.findings import Findings
 from workflow_lib.core.formatting import format_count
 from workflow_lib.core.nested_dicts import flatten_dict
 from workflow_lib.core.records import Record
-from workflow_lib.formats.base import DOCUMENT_KEY, EMPTY_RECORD, DatasetSettings, Entry, Reader
+from workflow_lib.formats.archived import unpack_archives
+from workflow_lib.formats.base import DOCUMENT_KEY, EMPTY_RECORD, UNANNOTATED_TASK, DatasetSettings, Entry, Reader
 from workflow_lib.formats.generated_splits import assign_split
 from workflow_lib.formats.sharding import ShardAssigner
 from workflow_lib.shards.stats import DatasetStats, Fingerprints, SplitStats
@@ -47,7 +51,10 @@ class SplitReader:
         self._readers = {index: reader for index, file in numbered if (reader := settings.reader(*file))}
         self._shard_assigner = ShardAssigner(settings)
         self._split_ratios = settings.divide if split in (settings.divide or ()) else None
+        self._empty_files: list[str] = []
         self._finished_readers: list[tuple[str, Reader[Any]]] = []  # each with its description
+        self.archive_notes: list[str] = []
+        """Lines on the members of archives that are not read, which the caller may add."""
         self.findings = Findings()
         self.num_entries = 0
         """How many entries of the split have been seen so far, valid or not. It gives each `Record.index`."""
@@ -69,10 +76,12 @@ class SplitReader:
             except UnreadableFileError as error:
                 if reports_files:
                     self.findings.error("unreadable file", error.place, error.message)
+        for name in self._empty_files if reports_files else ():
+            self.findings.warn("empty file", name, "holds no records.")
         if reports_files and self._has_all_files:
             self._settings.check_across_files([reader.path for reader in self._readers.values()], self.findings)
-        if not self.num_entries and not part and self._finished_readers:
-            message = "and the split's other files hold only empty records. Add records to the split."
+        if not self.num_entries and not part and self._finished_readers and self._has_all_files:
+            message = "and the split's other files hold only empty or unannotated records. Add records to the split."
             if self._split_ratios:
                 message = f"`divide` gives '{self._split}' nothing. Raise that split's ratio"
                 message += ", or make `group_by` finer." if self._settings.group_by else "."
@@ -81,7 +90,7 @@ class SplitReader:
     @property
     def notes(self) -> list[str]:
         """The lines of `summarize_files` for this split. With `divide`, only the first split has any."""
-        return summarize_files([self]) if self._belongs_to_split(None) else []
+        return [*self.archive_notes, *summarize_files([self])] if self._belongs_to_split(None) else []
 
     @property
     def schemes(self) -> set[TagScheme]:
@@ -113,7 +122,9 @@ class SplitReader:
         entries = reader.entries()
         if first := next(entries, None):
             yield first
-        elif not reader.counts[EMPTY_RECORD]:
+        elif self._settings.allows_empty_files:
+            self._empty_files.append(reader.name)
+        elif not reader.counts[EMPTY_RECORD] and not reader.counts[UNANNOTATED_TASK]:
             raise UnreadableFileError(reader.name, "holds no records. Fill the file, or take it out of the config.")
         yield from entries
         self._finished_readers.append((reader.describe() if first else "no records", reader))
@@ -188,9 +199,17 @@ def open_raw_source(settings: DatasetSettings, source: Path) -> tuple[SplitReade
     source = settings.resolve_path(str(source))
     if not source.exists():
         raise ShardlineError(f"There is no file or folder {source}.")
-    if not (files := settings.list_files(source)):
-        raise ShardlineError(f"{source} holds no {settings.format} files.")
-    return SplitReader(settings, [(path, str(path)) for path in files]), [str(path) for path in files]
+    if not (paths := [source] if settings.unpacks(source, source.name) else settings.list_files(source)):
+        raise UnreadableFileError(str(source), f"holds no {settings.format} files.")
+    folder = tempfile.mkdtemp(prefix="shardline-unpacked-")
+    try:
+        files, _, notes = unpack_archives(settings, [(path, str(path)) for path in paths], Path(folder))
+    except BaseException:
+        shutil.rmtree(folder)
+        raise
+    weakref.finalize(reader := SplitReader(settings, files), shutil.rmtree, folder, ignore_errors=True)
+    reader.archive_notes = notes
+    return reader, [name for _, name in files]
 
 
 def compute_dataset_stats(reader: SplitReader) -> tuple[DatasetStats, Fingerprints, dict[tuple[int, int], str]]:

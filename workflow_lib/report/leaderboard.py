@@ -29,8 +29,8 @@ class VariantResults:
     """The row's label: the variant's name in its sweep, or else its runs' names."""
     sweep: str | None
     """The name of the variant's sweep, or None if it is in none."""
-    ranking_split: str
-    """The name of the split, such as `validation`, by which the variant may be ranked."""
+    ranking_splits: list[str]
+    """The splits by which the variant may be ranked, such as `news/validation`."""
     runs: list[RunResults]
 
     @cached_property
@@ -51,8 +51,8 @@ class VariantResults:
     @property
     def validation_scores(self) -> dict[str, list[SplitScores]]:
         """The part of `scores` that may rank the variant: its ranking splits, with and without leaked records."""
-        names = (self.ranking_split, self.ranking_split + WITHOUT_LEAKS_SUFFIX)
-        return {split: seeds for split, seeds in self.scores.items() if split.partition("/")[2] in names}
+        splits = (split for split in self.scores if split.removesuffix(WITHOUT_LEAKS_SUFFIX) in self.ranking_splits)
+        return {split: self.scores[split] for split in splits}
 
     @property
     def mean_train_seconds(self) -> float:

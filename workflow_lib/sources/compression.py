@@ -1,7 +1,8 @@
-"""Opens a file that may be compressed by gzip or zstd."""
+"""Opens a file that may be compressed by gzip, zstd, xz or bzip2."""
 
-import gzip
 import io
+import lzma
+import re
 import sys
 import zlib
 from typing import Any, BinaryIO
@@ -15,10 +16,17 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-COMPRESSION_SUFFIXES = (".gz", ".zst", ".zstd")
+COMPRESSION_SUFFIXES = (".gz", ".zst", ".zstd", ".xz", ".bz2")
 """The suffixes that are ignored when a file's format is guessed from its name."""
 _LONG_WINDOWS = {zstd.DecompressionParameter.window_log_max: 31}
 """Allows files from `zstd --long`, in which large corpora are published."""
+_SIGNATURES = {
+    "gzip": rb"\x1f\x8b",
+    "zstd": rb"\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18",  # pzstd starts with a skippable frame
+    "xz": rb"\xfd7zXZ",
+    "bz2": rb"BZh[1-9](1AY|\x17rE)",
+}
+"""A regex for the start of a file, by fsspec's name of its codec."""
 _PROBE_BYTES = 1 << 17
 
 
@@ -48,13 +56,12 @@ def open_decompressed(file: BinaryIO) -> Any:
     The magic number decides the codec, since downloads are stored under their digest, without a suffix.
     """
     file.seek(0)
-    magic = file.read(4)
+    magic = file.read(8)
     file.seek(0)
-    if magic.startswith(b"\x1f\x8b"):
-        return io.BufferedReader(_LimitedReader(file, compr["gzip"](file)))
-    if magic in (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"):  # pzstd starts with a skippable frame
-        return io.BufferedReader(_LimitedReader(file, compr["zstd"](file, options=_LONG_WINDOWS)))
-    return file
+    if not (codec := next((codec for codec, start in _SIGNATURES.items() if re.match(start, magic)), None)):
+        return file
+    options = {"options": _LONG_WINDOWS} if codec == "zstd" else {}
+    return io.BufferedReader(_LimitedReader(file, compr[codec](file, mode="rb", **options)))
 
 
 class _LimitedReader(io.RawIOBase):
@@ -71,7 +78,9 @@ class _LimitedReader(io.RawIOBase):
         """Decompresses the next bytes into `buffer`, and returns how many there were, which is 0 at the end."""
         try:
             size = self._decompressed.readinto1(buffer)
-        except (EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError) as error:
+        except (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+            if getattr(error, "errno", None):  # the disk's fault; gzip and bzip2 report damage without a number
+                raise
             message = f"is compressed, and cut short or damaged here or later ({error}). Copy or download it again."
             raise DecompressionError(message) from error
         ratio = limits.MAX_COMPRESSION_RATIO

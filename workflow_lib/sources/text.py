@@ -19,9 +19,8 @@ from workflow_lib.sources.compression import (
 )
 
 _BINARY_SIGNATURES = {
-    b"PK\x03\x04": "a zip file or a spreadsheet. Unpack it, or save it as CSV",
-    b"\xfd7zXZ": "an xz file. Unpack it, or use gzip or zstd",
-    b"BZh[1-9]1AY": "a bzip2 file. Unpack it, or use gzip or zstd",
+    b"PK\x03\x04": "a spreadsheet or a zip file. Set `format: xlsx`, or give an archive the suffix .zip",
+    b"\xd0\xcf\x11\xe0": "an Office file of the old kind. Save it as .xlsx or as CSV",
     b"PAR1\x15": "a Parquet file. Set `format: parquet`",
 }
 """A regex for the start of each kind of binary file that is mistaken for text, with the fix."""
@@ -43,7 +42,7 @@ def uncompressed_suffix(name: str | Path) -> str:
 
 
 def read_lines(path: Path, name: str, encoding: str) -> Iterator[tuple[int, str]]:
-    """Yields a text file's lines with their numbers, from 1, and without line ends. gzip and zstd are unpacked.
+    """Yields a text file's lines with their numbers, from 1, and without line ends. It may be compressed.
 
     Raises `UnreadableFileError`, which calls the file `name`, at a line that is undecodable or too long.
     """

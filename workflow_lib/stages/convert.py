@@ -16,10 +16,11 @@ from pathlib import Path
 from workflow_lib.config.snapshot import RawInput
 from workflow_lib.core.digests import digest_source
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.core.files import atomic_file, list_dir, remove_partials
+from workflow_lib.core.files import atomic_file, list_dir, make_partial_path, remove_partials
 from workflow_lib.core.formatting import format_count
 from workflow_lib.core.layout import ResultsLayout
 from workflow_lib.core.records import Record
+from workflow_lib.formats.archived import unpack_archives
 from workflow_lib.formats.split_reader import SplitReader
 from workflow_lib.shards.manifest import REJECTS_FILE, Manifest, RawFile, remove_extra_parts
 from workflow_lib.shards.tars import index_path, shard_name, write_shard
@@ -45,15 +46,26 @@ def convert(job: ConvertJob, context: JobContext) -> None:
 
     remove_extra_parts(rejects_path.parent, split.num_parts)
     remove_partials(rejects_path.parent, rejects_path.name)
-    with atomic_file(rejects_path) as rejects:
-        files = [(_raw_input_path(file, job, layout), file.name) for file in job.files]
-        reader = SplitReader(job.settings, files, split.name, rejects.write)
-        groups = groupby(reader.iter_shard_records(job.part, split.num_parts), key=itemgetter(0))
-        shards = [write_shard(split.shard_dir(layout) / shard_name(n), count_labels(group)) for n, group in groups]
+    if not job.part:
+        log.info("%s is read as `%s`.", split, job.settings.format)
+    # Beside the shards, which are private if the data is, and under a name that the next try removes after a kill.
+    unpacked = make_partial_path(rejects_path)
+    try:
+        given = [(_raw_input_path(file, job, layout), file.name) for file in job.files]
+        files, origins, archive_notes = unpack_archives(job.settings, given, unpacked)
+        with atomic_file(rejects_path) as rejects:
+            reader = SplitReader(job.settings, files, split.name, rejects.write)
+            reader.archive_notes = archive_notes
+            groups = groupby(reader.iter_shard_records(job.part, split.num_parts), key=itemgetter(0))
+            shards = [write_shard(split.shard_dir(layout) / shard_name(n), count_labels(group)) for n, group in groups]
+        verified = [_verify_raw_file(file, job, layout) for file in job.files]
+        sources = [_describe_source(*file, verified[origin], job) for file, origin in zip(files, origins, strict=True)]
+    finally:
+        shutil.rmtree(unpacked, ignore_errors=True)
     Manifest(
         samples=sum(shard.samples for shard in shards),
         shards=shards,
-        sources=[_verify_raw_file(file, job, layout) for file in job.files],
+        sources=sources,
         labels=dict(sorted(labels.items())),
         notes=reader.notes,
         findings=reader.findings,
@@ -63,6 +75,13 @@ def convert(job: ConvertJob, context: JobContext) -> None:
 def _raw_input_path(file: RawInput, job: ConvertJob, layout: ResultsLayout) -> Path:
     is_folder = file.is_from_hub and job.settings.fetches_whole_repository
     return layout.download_dir(file.sha256) if is_folder else file.path(layout)
+
+
+def _describe_source(path: Path, name: str, given: RawFile, job: ConvertJob) -> RawFile:
+    """Returns `given`, or if that is the archive of the file at `path`, an entry for the member."""
+    if name == given.name:
+        return given
+    return RawFile(name=name, sha256=digest_source(path, job.settings.list_sidecar_files(path)), archive=given)
 
 
 def _verify_raw_file(file: RawInput, job: ConvertJob, layout: ResultsLayout) -> RawFile:

@@ -28,7 +28,7 @@ def compare(job: CompareJob, context: JobContext) -> None:
     layout, variants = context.layout, []
     for variant in job.variants:
         runs = [RunResults(run, layout, job.tasks[run]) for run in variant.runs]
-        variants.append(VariantResults(variant.name, variant.sweep, variant.ranking_split, runs))
+        variants.append(VariantResults(variant.name, variant.sweep, variant.ranking_splits, runs))
     leaderboards = build_leaderboards(variants)
     atomic_write_text(layout.comparison_table("csv"), render_csv(leaderboards))
     atomic_write_text(layout.comparison_table("tex"), render_latex(leaderboards))

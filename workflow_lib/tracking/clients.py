@@ -87,7 +87,7 @@ class WandbTracker(Tracker):
                 silent=True, console="off", disable_git=True, save_code=False, x_disable_meta=True, x_disable_stats=True
             )
             self._folder.mkdir(parents=True, exist_ok=True)
-            names = {"id": run.id, "name": run.name, "group": run.sweep, "project": self._project}
+            names: dict[str, Any] = {"id": run.id, "name": run.name, "group": run.sweep, "project": self._project}
             self._runs[run.id] = wandb.init(
                 **names, config=run.config, dir=self._folder, resume="allow", reinit="create_new", settings=settings
             )

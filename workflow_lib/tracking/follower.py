@@ -51,7 +51,7 @@ def update_tracker(sync: TrackerSync, is_last: bool) -> list[str] | str:
 
 def follow(snapshot: ConfigSnapshot) -> None:
     """Updates the trackers until standard input is closed, and once more. A tracker that fails is tried again."""
-    syncs, failing, is_last = [TrackerSync(snapshot, name) for name in snapshot.config.tracking], set[str](), False
+    syncs, failing, is_last = [TrackerSync(snapshot, name) for name in set(snapshot.config.tracking)], set[str](), False
     while not is_last:
         is_last = bool(select.select([sys.stdin], [], [], POLL_SECONDS)[0])
         for sync in syncs:

@@ -139,7 +139,8 @@ class ValidationSettings(Settings):
     """Sets the validation during training. Without this block, held-out data is scored only after training."""
 
     split: str = "validation"
-    """The split to validate on, from each training dataset that has it."""
+    """The split to validate on, from each training dataset that has it. `dev`, `valid` or `val` stands in for a missing
+    `validation`."""
     every_steps: PositiveInt | None = None
     """Validates at every multiple of this step, or by default after each epoch. The last step is always validated."""
     metric: str | None = None

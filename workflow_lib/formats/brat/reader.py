@@ -9,7 +9,8 @@ from workflow_lib.core.findings import Findings
 from workflow_lib.core.tagged_text import Span
 from workflow_lib.formats.base import DOCUMENT_KEY, EMPTY_RECORD, Entry, Parsed, Reader
 from workflow_lib.formats.brat import ANN_SUFFIX, TEXT_SUFFIX, BratSettings
-from workflow_lib.formats.entities import AnnotationValidator, Mention
+from workflow_lib.formats.entities import AnnotationValidator
+from workflow_lib.formats.offsets import Mention, from_utf16
 from workflow_lib.formats.record_limits import read_record_lines
 from workflow_lib.sources.text import UnreadableFileError, read_lines
 
@@ -63,7 +64,7 @@ class BratReader(Reader[Passage]):
         if self.path.suffix != TEXT_SUFFIX:
             raise UnreadableFileError(self.name, "is not a local .txt file. Name the folder with the documents.")
         annotations = list(self._read_annotations())
-        text = self._read_text_matching_offsets(annotations)
+        text, annotations = self._read_text_matching_offsets(annotations)
         pending = [_merge_adjacent_fragments(annotation, text) for annotation in annotations]
         pending.sort(key=lambda annotation: annotation.fragments)
         self.counts["discontinuous span"] = sum(len(annotation.fragments) > 1 for annotation in pending)
@@ -112,21 +113,30 @@ class BratReader(Reader[Passage]):
             elif line.strip():
                 raise UnreadableFileError(place, "is not a brat annotation, such as `T1<tab>PER 0 3<tab>Ana`.")
 
-    def _read_text_matching_offsets(self, annotations: list[Annotation]) -> str:
+    def _read_text_matching_offsets(self, annotations: list[Annotation]) -> tuple[str, list[Annotation]]:
         """Returns the document with the line ends and byte-order mark that it had when it was annotated.
 
         Offsets count both, and either may have changed since. The variant that all surface texts match is chosen.
+        The annotations are returned too, converted to characters if they match only as UTF-16 units.
         """
         lines = "".join(f"{line}\n" for line in read_record_lines(self.path, self.name, self._settings.encoding))
         with self.path.open(encoding=self._settings.encoding, errors="replace", newline="") as file:
             variants = [lines, lines.replace("\n", "\r\n"), file.read().replace("\ufeff", "", 1)]
         variants += [f" {variant}" for variant in variants]  # the space stands for a byte-order mark
-        text = max(variants, key=lambda variant: sum(annotation.matches_text(variant) for annotation in annotations))
+        readings = [(variant, annotations) for variant in variants]
+        if not lines.isascii():
+            readings += [(variant, _convert_from_utf16(variant, annotations)) for variant in variants]
+        text, annotations = max(readings, key=lambda pair: sum(each.matches_text(pair[0]) for each in pair[1]))
         if wrong := [annotation for annotation in annotations if not annotation.matches_text(text)]:
             message = f"its offsets cover '{wrong[0].get_covered_text(text)}' in {self.name}, not '{wrong[0].surface}'"
             message += f" ({len(wrong)} of {len(annotations)} entities do not fit)."
             raise UnreadableFileError(wrong[0].place, f"{message} Restore the annotated text, or correct the offsets.")
-        return text
+        return text, annotations
+
+
+def _convert_from_utf16(text: str, annotations: list[Annotation]) -> list[Annotation]:
+    edges = iter(from_utf16(text, (edge for each in annotations for fragment in each.fragments for edge in fragment)))
+    return [each._replace(fragments=[(next(edges), next(edges)) for _ in each.fragments]) for each in annotations]
 
 
 def _merge_adjacent_fragments(annotation: Annotation, text: str) -> Annotation:

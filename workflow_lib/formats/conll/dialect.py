@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 from workflow_lib.formats.conll import ConllSettings
 from workflow_lib.sources.text import UnreadableFileError
-from workflow_lib.tagging.schemes import SCHEMES, TagScheme, detect_scheme, is_tag
+from workflow_lib.tagging.schemes import OUTSIDE_TAG, SCHEMES, TagScheme, detect_scheme, is_tag
 
 _SYNTACTIC_CHUNKS = {"NP", "VP", "PP", "ADJP", "ADVP", "SBAR", "PRT", "CONJP", "INTJ", "LST", "UCP"}
 _TOKEN_ID = re.compile(r"[A-Za-z_]{0,3}\d+([-._][A-Za-z]?\d+)*")
+_LABEL_STUDIO_LINE = re.compile(r"(.*) (-X-) (_) (\S.*)")
+"""Label Studio separates its columns by spaces, which a word or an entity type may also hold."""
 INVISIBLE_CHARS = " \t\u00a0\u3000\u200b\ufeff\x1a"
 """The invisible characters that editors leave at the end of a line."""
 
@@ -25,6 +27,13 @@ class ConllDialect(NamedTuple):
     word_column: int
     tag_column: int
     scheme: TagScheme
+    spaced_types: frozenset[str] = frozenset()
+    """The entity types with a space in them, in a file whose columns are separated by spaces too."""
+
+    def split_line(self, line: str) -> list[str]:
+        """Returns a line's cells. A line that begins with the separator and lacks a column has an empty word."""
+        cells = _join_spaced_type(line, split_cells(line), self.spaced_types)
+        return ["", *cells] if len(cells) == self.num_columns - 1 and line[0] == " " and not self.word_column else cells
 
     def is_multiword_or_empty_node(self, cells: list[str]) -> bool:
         """Returns whether a line is CoNLL-U's contraction (`3-4`) or elided word (`5.1`), which has no tag."""
@@ -41,12 +50,16 @@ def split_cells(line: str) -> list[str]:
     if "\t" in line:
         first, *others = line.split("\t")
         return [first.strip(" ") or first[:1], *filter(None, (cell.strip(" ") for cell in others))]
+    if label_studio := _LABEL_STUDIO_LINE.fullmatch(line):
+        return list(label_studio.groups())
     cells = [cell for cell in line.split(" ") if cell]
     return [" ", *cells] if len(cells) == 1 and line.startswith("  ") and is_tag(cells[0]) else cells
 
 
-def detect_dialect(sentences: Sequence[SentenceRows], settings: ConllSettings, place: str) -> ConllDialect:
+def detect_dialect(lines: Sequence[Sequence[str]], settings: ConllSettings, place: str) -> ConllDialect:
     """Returns the layout of the sentences, detecting what `settings` leaves open. Raises at `place` if unclear."""
+    spaced_types = _find_spaced_types([line for sentence in lines for line in sentence])
+    sentences = [[_join_spaced_type(line, split_cells(line), spaced_types) for line in sentence] for sentence in lines]
     widths = Counter(len(row) for rows in sentences for row in rows if any(map(is_tag, row[1:])))
     widths = widths or Counter(len(row) for rows in sentences for row in rows)
     width = widths.most_common(1)[0][0]
@@ -64,7 +77,29 @@ def detect_dialect(sentences: Sequence[SentenceRows], settings: ConllSettings, p
     if has_continuation_tags and len(sentences) > 2 and all(len(rows) == 1 for rows in sentences):
         raise UnreadableFileError(place, "has a blank line after every word. Leave one only after each sentence.")
     scheme = SCHEMES[settings.scheme] if settings.scheme else detect_scheme(tags)
-    return ConllDialect(width, word_column, tag_column, scheme)
+    return ConllDialect(width, word_column, tag_column, scheme, spaced_types)
+
+
+def _find_spaced_types(lines: Sequence[str]) -> frozenset[str]:
+    """Finds types such as `Person Name`, which make a line wider than those tagged `O`.
+
+    A stray word after a tag looks the same, so the type must occur twice, and its first word never alone.
+    """
+    rows = [split_cells(line) for line in lines if "\t" not in line]
+    if not (widths := Counter(len(row) for row in rows if row[-1:] == [OUTSIDE_TAG])):
+        return frozenset()
+    last = widths.most_common(1)[0][0] - 1
+    types = Counter(tag[2:] for row in rows if is_tag(tag := " ".join(row[last:])))
+    return frozenset(
+        name for name, count in types.items() if " " in name and count > 1 and name.split()[0] not in types
+    )
+
+
+def _join_spaced_type(line: str, cells: list[str], spaced_types: frozenset[str]) -> list[str]:
+    for index in range(1, len(cells) - 1) if spaced_types and "\t" not in line else ():
+        if is_tag(cells[index]) and (tag := " ".join(cells[index:]))[2:] in spaced_types:
+            return [*cells[:index], tag]
+    return cells
 
 
 def _detect_word_column(sentences: Sequence[SentenceRows], width: int, place: str) -> int:
@@ -91,6 +126,8 @@ def _detect_tag_column(sentences: Sequence[SentenceRows], word_column: int, plac
     candidates = [index for index in tagged if index != word_column]
     # CoNLL-2003 has a column of phrase chunks next to its entities.
     candidates = [index for index in candidates if not _is_chunk_column(columns[index])] or candidates
+    # A column of nothing but `O`, as for chunks that nobody annotated, has no entities to offer.
+    candidates = [index for index in candidates if set(columns[index]) != {OUTSIDE_TAG}] or candidates[-1:]
     if len(candidates) > 1:
         numbers = " and ".join(str(index + 1) for index in candidates)
         raise UnreadableFileError(place, f"has tags in columns {numbers}. Choose one with `tag_column`.")

@@ -9,11 +9,13 @@ from workflow_lib.core.findings import Findings
 from workflow_lib.core.formatting import format_count
 from workflow_lib.formats.base import Entry, Parsed, Reader
 from workflow_lib.formats.conll import ConllSettings
-from workflow_lib.formats.conll.dialect import ConllDialect, detect_dialect, split_cells
+from workflow_lib.formats.conll.dialect import ConllDialect, detect_dialect
 from workflow_lib.formats.conll.sentences import Sentence, read_sentences
 from workflow_lib.formats.entities import MAX_DETECTION_RECORDS, AnnotationValidator
 from workflow_lib.formats.record_limits import RecordSizeLimiter
+from workflow_lib.sources.text import UnreadableFileError
 
+_WEBANNO_TOKEN = re.compile(r"\d+-1\t\d+-\d+\t")
 _CSV_QUOTED_WORD = re.compile(r'"(.*"".*|.*[,;].*)"')
 
 
@@ -35,8 +37,11 @@ class ConllReader(Reader[Sentence]):
         hint = "Put a blank line after each sentence."
         sentences = read_sentences(RecordSizeLimiter(self.path, self.name, self._settings.encoding, hint), self.counts)
         if first := list(islice(sentences, MAX_DETECTION_RECORDS)):
-            rows = [[split_cells(line) for line in sentence.lines] for sentence in first]
-            self._dialect = detect_dialect(rows, self._settings, f"{self.name}:{first[0].line}")
+            if _WEBANNO_TOKEN.match(first[0].lines[0]):
+                raise UnreadableFileError(self.name, "is WebAnno TSV 3, and not CoNLL. Set `format: webanno`.")
+            self._dialect = detect_dialect(
+                [sentence.lines for sentence in first], self._settings, f"{self.name}:{first[0].line}"
+            )
             self.scheme = self._dialect.scheme
             yield from (Entry(sentence.line, sentence) for sentence in chain(first, sentences))
 
@@ -44,21 +49,17 @@ class ConllReader(Reader[Sentence]):
         """Returns a sentence's words, entities and metadata, or None after adding its errors to `findings`."""
         dialect, is_valid = self._dialect, True
         line_numbers, words, tags = list[int](), list[str](), list[str]()
-        for number, cells in enumerate(map(split_cells, entry.raw.lines), start=entry.line):
+        for number, cells in enumerate(map(dialect.split_line, entry.raw.lines), start=entry.line):
             if len(cells) != dialect.num_columns:
                 message = f"has {format_count(len(cells), 'column')} where the file has {dialect.num_columns}: {cells}."
                 hint = "Give each word its tag, and separate columns with tabs if words hold spaces."
                 findings.error("ragged columns", f"{self.name}:{number}", f"{message} {hint}")
                 is_valid = False
-            elif not (word := cells[dialect.word_column]):
-                message = "has a tag but no word. Add the word, or delete the line."
-                findings.error("missing word", f"{self.name}:{number}", message)
-                is_valid = False
             elif not (dialect.is_multiword_or_empty_node(cells) and len(entry.raw.lines) > 1):
                 line_numbers.append(number)
-                words.append(word)
+                words.append(word := cells[dialect.word_column])
                 tags.append(self._settings.normalize_tag(cells[dialect.tag_column]))
-                if word[0] == '"' and _CSV_QUOTED_WORD.fullmatch(word):
+                if word[:1] == '"' and _CSV_QUOTED_WORD.fullmatch(word):
                     message = f"{word} is read with its quotes. If a spreadsheet added them, save without quoting."
                     findings.warn("quoted word", f"{self.name}:{number}", message)
         validator = AnnotationValidator(self._settings, findings)

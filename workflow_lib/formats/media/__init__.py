@@ -27,6 +27,11 @@ def _is_caption_table(name: str) -> bool:
     return uncompressed_suffix(name) in TABLE_SUFFIXES and name.lower().partition(".")[0] in CAPTION_TABLE_NAMES
 
 
+def is_download_log(path: Path) -> bool:
+    """Returns whether this is img2dataset's table of what it tried to download into the folder of the same name."""
+    return path.suffix == ".parquet" and path.with_suffix("").is_dir()
+
+
 class MediaFileSettings(AutoFormatSettings):
     """The base class of formats whose rows hold media. Such rows are large, so few are read at a time."""
 
@@ -52,6 +57,8 @@ class ImageSettings(MediaFileSettings):
             if len(captions) > 1:
                 raise ShardlineError(f"{source} has both {captions[0].name} and {captions[1].name}. Name one of them.")
             return captions
+        if any(is_download_log(path) for path in tables):
+            return [source]
         if any(path.suffix in ARROW_SUFFIXES or path.name == "dataset_dict.json" for path in tables):
             return super().list_files(source)
         for folder in filter(Path.is_dir, list_dir(source)):

@@ -9,7 +9,9 @@ from typing import Any
 from workflow_lib.core.files import iter_visible_files
 from workflow_lib.core.limits import parse_json
 from workflow_lib.formats.base import Entry
+from workflow_lib.formats.media import is_download_log
 from workflow_lib.formats.record_limits import read_record_lines
+from workflow_lib.formats.rows.arrow import read_arrow_rows
 from workflow_lib.formats.rows.media import ImageSchema
 from workflow_lib.formats.rows.reader import RowReader
 from workflow_lib.formats.rows.schema import BadRow
@@ -30,7 +32,11 @@ def read_image_folder_rows(reader: RowReader) -> Iterator[Entry[Any]]:
             num_images, num_unread = num_images + 1, num_unread - len(caption_files)
             row = _build_row(path, caption_files, reader.settings.encoding)
             yield Entry(num_images, row, item=str(path.relative_to(reader.path)))
-        else:
+        elif is_download_log(path):
+            statuses = (entry.raw.get("status") for entry in read_arrow_rows(path, f"{reader.name}/{path.name}", {}))
+            if num_failed := sum(status not in ("success", None) for status in statuses):
+                reader.counts["failed download"] += num_failed
+        elif not path.name.endswith("_stats.json"):
             num_unread += 1
     if num_unread > 0:
         reader.counts["unread file"] = num_unread

@@ -1,7 +1,8 @@
-"""The formats whose records are rows with named fields: JSON, CSV, Parquet and Hugging Face datasets.
+"""The formats whose records are rows with named fields: JSON, CSV, Excel, Parquet and Hugging Face datasets.
 
-The format decides how a file becomes rows (jsonl.py, delimited.py, arrow.py). The rows' fields decide which `RowSchema`
-turns them into records (texts.py, tagged.py, chat.py, media.py). Start with reader.py, which joins the two.
+The format decides how a file becomes rows (jsonl.py, delimited.py, spreadsheet.py, arrow.py), and exports.py adapts
+the layouts of annotation tools. The rows' fields decide which `RowSchema` turns them into records (texts.py, tagged.py,
+chat.py, media.py). Start with reader.py, which joins these.
 """
 
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import iter_visible_files, list_dir
 from workflow_lib.core.settings import Settings
 from workflow_lib.formats.base import FORMATS, Entry
-from workflow_lib.formats.entities import TagSettings
+from workflow_lib.formats.entities import SpanSettings, TagSettings
 from workflow_lib.formats.labels import read_label_file
 from workflow_lib.sources.text import uncompressed_suffix
 
@@ -39,6 +40,8 @@ class FieldNames(Settings):
     """The field with a tag for each word. By default `ner_tags`, `tags`, `labels` or the like."""
     spans: str | None = None
     """The field with the entities' spans. By default `spans`, `entities`, `label` or the like."""
+    sentence: str | None = None
+    """In a table with a word on each row, the column that names the sentence. By default `sentence_id` or the like."""
     document: str | None = None
     """The field with the document's id. By default `document`, `doc_id` or the like, or for running text `id`."""
     text_pair: str | None = None
@@ -82,7 +85,7 @@ class FieldNames(Settings):
     """The field with pairs of node numbers, from 0. A field called `edge_index` holds two lists: sources, targets."""
 
 
-class RowSettings(TagSettings):
+class RowSettings(TagSettings, SpanSettings):
     """The base class of formats that are read as rows. A subclass implements `read_rows`."""
 
     arrow_batch_size: ClassVar[int] = 1000
@@ -95,7 +98,11 @@ class RowSettings(TagSettings):
     roles: dict[str, Literal["system", "user", "assistant", "tool"]] = Field(default_factory=dict)
     """Maps further speaker names to roles, such as `{patient: user, doctor: assistant}`."""
     tag_names: Annotated[list[str] | None, BeforeValidator(read_label_file)] = None
-    """The names of tags or labels that are given as numbers, from 0: a list or a file. `ClassLabel` needs none."""
+    """The names of tags or labels that are given as numbers, from 0: a list, or a file such as `label2id.json`.
+    `ClassLabel` needs none."""
+    annotator: Annotated[str, Field(coerce_numbers_to_str=True)] | None = None
+    """In a Label Studio export, the id or email address of the only annotator to read. By default each task's ground
+    truth is read, or else its commonest and then its latest annotation."""
 
     def reader(self, path: Path, name: str) -> "RowReader":
         """Returns a reader for the file at `path`, which records and messages call `name`."""
@@ -135,17 +142,36 @@ class DictLineSettings(RowSettings):
         return read_literal_rows(reader.path, reader.name, self.encoding)
 
 
+class TableSettings(RowSettings):
+    """The base class of formats whose rows are cells under a header."""
+
+    columns: list[str] | None = None
+    """The names of the columns, for a file that has no header."""
+
+
+@FORMATS.register("xlsx")
+class ExcelSettings(TableSettings):
+    """The settings of Excel workbooks."""
+
+    sheet: Annotated[str, Field(coerce_numbers_to_str=True)] | None = None
+    """The sheet to read. By default the only one with content, or the one that is named like the split."""
+
+    def read_rows(self, reader: "RowReader") -> Iterator[Entry[Any]]:
+        """Yields each row as a dict by lower-case column name."""
+        from workflow_lib.formats.rows.spreadsheet import read_sheet_rows
+
+        return read_sheet_rows(reader.path, reader.name, self, reader.counts)
+
+
 @FORMATS.register("csv")
 @FORMATS.register("tsv")
-class CsvSettings(RowSettings):
+class CsvSettings(TableSettings):
     """The settings of CSV and TSV files."""
 
     delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
     """The character between cells. By default a comma, semicolon, tab or bar, whichever the header has."""
     quoting: bool = True
     """Whether double quotes enclose cells. Set it to false if they are ordinary text, as in many TSV files."""
-    columns: list[str] | None = None
-    """The names of the columns, for a file that has no header."""
 
     def read_rows(self, reader: "RowReader") -> Iterator[Entry[Any]]:
         """Yields each row as a dict by lower-case column name, or as a `BadRow` if its cells do not fit the header."""

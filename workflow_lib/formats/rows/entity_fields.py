@@ -8,13 +8,17 @@ from workflow_lib.core.tagged_text import Span
 from workflow_lib.formats.rows import FieldNames
 from workflow_lib.formats.rows.schema import Row, RowError, as_list, get_first, lowercase_keys
 
-_ALIASES = {
+ALIASES = {
     "words": ("tokens", "words"),
-    "tags": ("ner_tags", "tags", "labels", "label", "ner", "ner_labels", "predictions", "predicted", "pred_tags"),
+    "tags": (
+        *("ner_tags", "tags", "labels", "label", "ner", "ner_labels", "tag", "ner_tag", "word_labels"),
+        *("predictions", "predicted", "pred_tags"),
+    ),
     "text": ("text", "sentence", "data", "content"),
     "spans": ("spans", "entities", "ents", "label", "labels"),
     "document": ("document", "document_id", "doc_id", "docid", "doc_key", "id"),
 }
+"""The usual field names for each role in a row of entities."""
 _SPAN_FORMATS_HINT = '[start, end, "TYPE"] or {"start": 0, "end": 3, "label": "TYPE"}'
 
 
@@ -51,8 +55,8 @@ class EntityFields(NamedTuple):
 def has_entity_fields(rows: Sequence[Row]) -> bool:
     """Returns whether a row has a list of words or spans under a usual name. An empty list counts as spans."""
     return any(
-        (name in _ALIASES["words"] and _matches_role("words", value))
-        or (name in _ALIASES["spans"] and (value == [] or _matches_role("spans", value)))
+        (name in ALIASES["words"] and _matches_role("words", value))
+        or (name in ALIASES["spans"] and (value == [] or _matches_role("spans", value)))
         for row in rows
         for name, value in lowercase_keys(row).items()
     )
@@ -69,7 +73,7 @@ def detect_entity_fields(rows: Sequence[Row], configured: FieldNames) -> EntityF
             if not matches:
                 raise RowError(f"has no field `{name}`, which `fields.{role}` names. {did_you_mean(name, keys)}")
             return matches
-        named = [key for alias in _ALIASES[role] for key in keys if key.strip().lower() == alias]
+        named = [key for alias in ALIASES[role] for key in keys if key.strip().lower() == alias]
         matches = [key for key in named if any(_matches_role(role, row.get(key)) for row in rows)]
         return matches or [key for key in named if role == "spans" and not any(row.get(key) for row in rows)][:1]
 
@@ -107,11 +111,16 @@ def _matches_role(role: str, value: Any) -> bool:
 def parse_spans(value: Any) -> Iterator[RawSpan]:
     """Yields the spans in a field that holds a list of spans, CLUENER's nested dict, or None. Raises `RowError`."""
     if isinstance(value, list):
-        yield from map(_parse_span, value)
+        yield from (_parse_span(item) for item in value if not is_unaccepted(item))
     elif isinstance(value, dict) and all(isinstance(mentions, dict) for mentions in value.values()):
         yield from _parse_cluener_spans(value)
     elif value is not None:
         raise RowError(f"has the entities {str(value)[:80]}. Give a list, each {_SPAN_FORMATS_HINT}.")
+
+
+def is_unaccepted(item: Any) -> bool:
+    """Returns whether Prodigy's annotator rejected or ignored this record or span."""
+    return isinstance(item, dict) and item.get("answer") in ("reject", "ignore")
 
 
 def _parse_span(item: Any) -> RawSpan:

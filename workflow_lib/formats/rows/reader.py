@@ -19,7 +19,17 @@ from workflow_lib.formats.entities import MAX_DETECTION_RECORDS
 from workflow_lib.formats.rows import ChatSettings, RecordKind, RowSettings
 from workflow_lib.formats.rows.chat import ConversationSchema, PreferenceSchema
 from workflow_lib.formats.rows.entity_fields import has_entity_fields
-from workflow_lib.formats.rows.schema import BadRow, FieldFinder, Row, RowError, RowSchema, is_blank, lowercase_keys
+from workflow_lib.formats.rows.exports import find_adapter, unwrap_pairs
+from workflow_lib.formats.rows.schema import (
+    WARNING_KEY,
+    BadRow,
+    FieldFinder,
+    Row,
+    RowError,
+    RowSchema,
+    is_blank,
+    lowercase_keys,
+)
 from workflow_lib.formats.rows.tagged import EntitySchema
 from workflow_lib.formats.rows.texts import InputTargetSchema, LabelledTextSchema, PlainTextSchema
 from workflow_lib.media import InvalidMediaError
@@ -51,7 +61,7 @@ class RowReader(Reader[Any]):
 
     def __init__(self, path: Path, name: str, settings: RowSettings) -> None:
         super().__init__(path, name)
-        self.settings = settings
+        self.settings, self._layout = settings, ""
         self.class_labels: dict[str, list[str]] = {}
         """The class names of each `ClassLabel` field, which an Arrow or Parquet file fills in."""
 
@@ -61,6 +71,12 @@ class RowReader(Reader[Any]):
         if not (first := list(_take_detection_rows(rows))):
             return
         try:
+            if adapter := find_adapter(first, self.settings, self.name, self.counts):
+                fields = self.settings.fields.model_copy(update=adapter.fields)
+                self.settings, self._layout = self.settings.model_copy(update={"fields": fields}), adapter.description
+                rows = adapter.convert(chain(first, rows))
+                if not (first := list(_take_detection_rows(rows))):
+                    return
             self.schema = self._detect_schema([entry.raw for entry in first])
         except RowError as error:
             raise UnreadableFileError(self.place(first[0]), str(error)) from None
@@ -80,6 +96,9 @@ class RowReader(Reader[Any]):
         try:
             if isinstance(row, BadRow):
                 raise RowError(row.message)
+            if isinstance(warning := row.get(WARNING_KEY), tuple):
+                row = {key: value for key, value in row.items() if key != WARNING_KEY}
+                findings.warn(warning[0], place, warning[1])
             content = self.schema.parse_row(row, place, findings)
             if content and _has_surrogate(content.to_json()):
                 raise RowError("holds half of a character (a lone surrogate, such as \\ud83d). Remove it.")
@@ -102,14 +121,14 @@ class RowReader(Reader[Any]):
 
     def describe(self) -> str:
         """Returns a phrase on the kind of record that was detected, and on the fields that are read."""
-        return str(self.schema)
+        return ", ".join(filter(None, [self._layout, str(self.schema)]))
 
     def get_raw_record(self, entry: Entry[Any]) -> Any:
         """Returns what `rejects.jsonl` stores for a rejected entry: the row, or its text if it could not be decoded."""
         return entry.raw.raw if isinstance(entry.raw, BadRow) else entry.raw
 
     def _iter_nonblank_rows(self) -> Iterator[Entry[Any]]:
-        for entry in self.settings.read_rows(self):
+        for entry in unwrap_pairs(self.settings.read_rows(self), self.counts):
             if isinstance(row := _normalize_row(entry.raw), dict) and all(map(is_blank, row.values())):
                 self.counts[EMPTY_RECORD] += 1
             else:

@@ -36,8 +36,11 @@ FIELD_ALIASES = {
     "nodes": ("nodes", "node_feat", "node_features"),
     "edges": ("edges", "edge_index"),
     "document": ("document_id", "doc_id", "docid", "id"),
+    "sentence": ("sentence_id",),
 }
 """The usual field names for each role, in order of precedence. A role is a key of the `fields` setting."""
+WARNING_KEY = "\0warning"
+"""The key under which a row may carry the kind and the message of a warning on how it was made."""
 
 
 class RowError(Exception):
@@ -81,7 +84,7 @@ class FieldFinder:
 
     def __init__(self, rows: Sequence[Row], configured: FieldNames) -> None:
         self.rows, self.configured = rows, configured
-        self.keys = list(dict.fromkeys(key for row in rows for key in lowercase_keys(row)))
+        self.keys = list(dict.fromkeys(key for row in rows for key in lowercase_keys(row) if key != WARNING_KEY))
         """Every field name in the rows, in lower case. `rows` keeps the names as the file has them."""
 
     def find(self, role: str) -> str | None:
@@ -158,4 +161,6 @@ def resolve_label_name(label: str, names: Sequence[str] | None) -> str:
         return label
     if not label.isdecimal() or len(label) > 100 or int(label) >= len(names):  # int() refuses thousands of digits
         raise RowError(f"has the label {label[:100]}, but the names go from 0 to {len(names) - 1}.")
+    if not names[int(label)]:
+        raise RowError(f"has the label {label}, to which `tag_names` gives no name.")
     return str(names[int(label)])

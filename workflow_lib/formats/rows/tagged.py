@@ -6,10 +6,11 @@ from contextlib import suppress
 from workflow_lib.core.findings import Findings
 from workflow_lib.core.tagged_text import TaggedText, sort_spans
 from workflow_lib.formats.base import EMPTY_RECORD
-from workflow_lib.formats.entities import AnnotationValidator, Mention
+from workflow_lib.formats.entities import AnnotationValidator
+from workflow_lib.formats.offsets import Mention, infer_file_unit
 from workflow_lib.formats.rows import RowSettings
-from workflow_lib.formats.rows.entity_fields import detect_entity_fields, parse_spans
-from workflow_lib.formats.rows.schema import Row, RowError, RowSchema
+from workflow_lib.formats.rows.entity_fields import detect_entity_fields, is_unaccepted, parse_spans
+from workflow_lib.formats.rows.schema import Row, RowError, RowSchema, as_list
 from workflow_lib.tagging.schemes import SCHEMES, detect_scheme, is_tag
 
 
@@ -30,13 +31,19 @@ class EntitySchema(RowSchema):
                 with suppress(RowError):  # `parse_row` reports the error later, at the row's line
                     sentences.append(list(filter(is_tag, self._read_tags(row))))
             self.scheme = SCHEMES[settings.scheme] if settings.scheme else detect_scheme(sentences)
+        texts = []
+        for row in rows if self._fields.text else ():
+            with suppress(RowError):
+                texts.append(self._read_mentions(row, ""))
+        self._offset_unit = infer_file_unit(texts)
 
     def __str__(self) -> str:
-        return f"{self.scheme.name} {self._fields}" if self.scheme else str(self._fields)
+        unit = ", offsets in UTF-16 units" if (self._settings.offsets or self._offset_unit) == "utf16" else ""
+        return f"{self.scheme.name} {self._fields}" if self.scheme else f"{self._fields}{unit}"
 
     def get_skip_reason(self, row: Row) -> str | None:
         """Returns the name under which to count and skip an empty row, or one that Prodigy did not accept, or None."""
-        if row.get("answer") in ("reject", "ignore"):
+        if is_unaccepted(row):
             return "unaccepted Prodigy record"
         text = row.get(self._fields.text or self._fields.words or "")
         is_empty = text == [] or (isinstance(text, str) and not text.strip())
@@ -47,14 +54,18 @@ class EntitySchema(RowSchema):
         fields, validator = self._fields, AnnotationValidator(self._settings, findings)
         if fields.spans and fields.spans not in row:
             findings.warn("no entities given", place, f"has no `{fields.spans}`. Read as having no entities.")
+        if num_unaccepted := sum(map(is_unaccepted, as_list(row.get(fields.spans or "")))):
+            findings.warn("unaccepted span", place, f"has {num_unaccepted} of its spans rejected or ignored. Left out.")
         if fields.text:
-            if not isinstance(text := row.get(fields.text), str) or not text.strip():
-                raise RowError(f"has no text in `{fields.text}`. Add the text, or delete the record.")
-            raw_spans = parse_spans(row.get(fields.spans or ""))
-            return validator.parse_char_spans(text, [Mention(span, place, surface) for span, surface, _ in raw_spans])
+            text, mentions = self._read_mentions(row, place)
+            return validator.parse_offsets(text, mentions, self._settings.offsets, self._offset_unit)
         words = row.get(fields.words or "")
-        if not isinstance(words, list) or not words or not all(isinstance(word, str) and word for word in words):
-            raise RowError(f"needs a list of words in `{fields.words}`, none of them empty or a bare number.")
+        if (
+            not isinstance(words, list)
+            or not words
+            or not all(isinstance(word, str) and (word or self.scheme) for word in words)
+        ):
+            raise RowError(f"needs a list of words in `{fields.words}`, none of them null or a bare number.")
         if not self.scheme:
             tagged = self._parse_word_spans(row, words, place, validator)
             return tagged if all(validator.check_label(span.label, place) for span in tagged.spans) else None
@@ -62,6 +73,15 @@ class EntitySchema(RowSchema):
         if len(tags) != len(words):
             raise RowError(f"has {len(words)} words but {len(tags)} tags. Give each word one tag.")
         return validator.parse_tags(words, tags, self.scheme, lambda index: f"{place}, word {index + 1}")
+
+    def _read_mentions(self, row: Row, place: str) -> tuple[str, list[Mention]]:
+        if not isinstance(text := row.get(self._fields.text or ""), str) or not text.strip():
+            raise RowError(f"has no text in `{self._fields.text}`. Add the text, or delete the record.")
+        # Label Studio spells a line break in an entity's text as a backslash and an n.
+        return text, [
+            Mention(span, place, surface.replace("\\n", "\n") if surface and surface not in text else surface)
+            for span, surface, _ in parse_spans(row.get(self._fields.spans or ""))
+        ]
 
     def _parse_word_spans(self, row: Row, words: list[str], place: str, validator: AnnotationValidator) -> TaggedText:
         raw_spans, gaps = list(parse_spans(row.get(self._fields.spans or ""))), row.get("gaps")
@@ -88,6 +108,6 @@ class EntitySchema(RowSchema):
         if not (names := self._settings.tag_names or self._class_labels.get(key)):
             raise RowError(f"has tags in `{key}` that are not names. If they are numbers, name them with `tag_names`.")
         for tag in tags:
-            if type(tag) is not int or not 0 <= tag < len(names):
+            if type(tag) is not int or not 0 <= tag < len(names) or not names[tag]:
                 raise RowError(f"has the tag {tag!r}, but the {len(names)} names go from 0 to {len(names) - 1}.")
         return [self._settings.normalize_tag(names[tag]) for tag in tags]

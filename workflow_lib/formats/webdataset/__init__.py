@@ -29,6 +29,8 @@ class WebDatasetSettings(RowSettings):
 
     local_only_error = "is read in place. Download the tars, and give their folder."
     """The error message for a URL or hub source, which this format refuses."""
+    allows_empty_files = True
+    """img2dataset writes an empty tar where every download failed."""
 
     answer_after: str = "Answer:"
     """The marker that ends the prompt in the text of a sample with media. Only what follows its first occurrence is

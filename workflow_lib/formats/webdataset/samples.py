@@ -24,6 +24,8 @@ from workflow_lib.sources.text import UnreadableFileError
 NATIVE_RECORD_KEY = "shardline_record"
 """The field of a row that holds the JSON record of a sample that Shardline wrote."""
 _TEXT_SUFFIXES = ("txt", "text", "caption.txt", "caption", "instruction.txt", "cls")
+_ROLE_BY_MEMBER = {"input": "prompt", "inputs": "prompt", "outputs": "response"}
+"""The fields that texts such as `KEY.inputs.txt` become. Any other name is its own field's."""
 _JSON_SUFFIXES = ("json", "meta.json")
 _SERIES_SUFFIXES, _GRAPH_SUFFIXES = ("ts.npy", "npy"), ("graph.npz", "graph.pt")
 _UNSUPPORTED_SUFFIXES = ("ppm", "pgm", "pbm", "avif", "heic", "jxl", "svg", "mp4", "webm", "wav", "flac", "mp3")
@@ -42,7 +44,11 @@ def read_tar_rows(path: Path, name: str, settings: WebDatasetSettings, counts: C
     order_checker, episode_id = EpisodeOrderChecker(), ""
     try:
         for line, (key, _, members) in enumerate(read_tar_samples(path), start=1):
-            unread = [suffix for suffix in members.keys() - _KNOWN_SUFFIXES if not _is_image(suffix)]
+            unread = [
+                suffix
+                for suffix in members.keys() - _KNOWN_SUFFIXES
+                if not (_is_image(suffix) or _is_named_text(suffix))
+            ]
             counts.update(f"unread .{suffix} member" for suffix in unread)
             row: Any
             try:
@@ -108,7 +114,13 @@ def _sample_to_row(members: dict[str, TarMember], settings: WebDatasetSettings, 
     meta = _read_metadata(members)
     if meta.get("kind") in list(CONTENT_TYPES) and isinstance(meta.get("source"), dict):
         return {NATIVE_RECORD_KEY: meta, "members": members}
+    named = {suffix.removesuffix(".txt"): member for suffix, member in members.items() if _is_named_text(suffix)}
     text_member = _find_member(members, _TEXT_SUFFIXES)
+    if not any(name for _, name in settings.fields):
+        if text_member:
+            counts.update(f"unread .{name}.txt member" for name in named)
+        elif len(named) == 1 and not meta.get("conversations"):
+            text_member = named.popitem()[1]
     text = _read_text(text_member, settings.encoding) if text_member else None
     images = [members[suffix] for suffix in sorted(members) if _is_image(suffix)]
     pose, action = members.get("pose.npy"), members.get("action.npy")
@@ -133,6 +145,11 @@ def _sample_to_row(members: dict[str, TarMember], settings: WebDatasetSettings, 
         raise RowError(f"has both {' and '.join(media)}, but a sample takes one modality. Write it as two samples.")
     # If there is a text member, the JSON's keys become fields only when the config sets `fields`.
     row = dict(meta) if text is None or any(name for _, name in settings.fields) else {}
+    if text is None or any(name for _, name in settings.fields):
+        for name, member in named.items():  # `fields` may name such a member with or without its `.txt`
+            aliases = (name, member.suffix, _ROLE_BY_MEMBER.get(name, name))
+            given = next((alias for alias in aliases if alias in dict(settings.fields).values()), aliases[-1])
+            row[given] = _read_text(member, settings.encoding)
     if isinstance(turns := meta.get("conversations"), list) and len(turns) > 1:
         row["conversations"] = turns
     elif media and isinstance(meta.get("points"), list) and meta.get("label"):
@@ -185,6 +202,11 @@ def _read_limited(member: TarMember) -> bytes:
     if member.size > limits.MAX_RECORD_CHARS:
         raise RowError(f"its .{member.suffix} has more than {limits.MAX_RECORD_CHARS:,} bytes. Split the sample.")
     return member.read()
+
+
+def _is_named_text(suffix: str) -> bool:
+    """Returns whether a member is a text with a name of its own, such as `KEY.outputs.txt`."""
+    return suffix.endswith(".txt") and suffix not in _TEXT_SUFFIXES
 
 
 def _is_image(suffix: str) -> bool:

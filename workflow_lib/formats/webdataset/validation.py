@@ -37,6 +37,8 @@ def validate_tars(settings: WebDatasetSettings, source: str, num_workers: int) -
         readers += [part.reader for part in parts]
     if not splits:
         findings.error("no shards", source, "holds no .tar shards.")
+    elif not any(reader.num_entries or reader.findings.with_severity("error") for reader in readers):
+        findings.error("empty split", source, "holds no samples. Add some.")
     rules = settings.checks.model_copy(update={"labels_declared": True})
     all_findings = [findings, *(reader.findings for reader in readers)]
     return ValidationReport.from_splits(splits, all_findings, summarize_files(readers), rules)

@@ -178,14 +178,15 @@ class VariantRuns(FrozenModel):
     sweep: str | None
     """The name of the sweep (a set of variants that the config names together), or None if it is in none."""
     runs: list[str]
-    ranking_split: str
-    """The name of the validation split by which the variant is ranked."""
+    ranking_splits: list[str]
+    """The validation splits by which the variant is ranked, each as `dataset/split`."""
 
     @classmethod
     def from_config(cls, config: Config, name: str, sweep: str | None, runs: list[str]) -> Self:
         """Returns the variant of `runs`, ranked by the first run's validation split, or else by the default one."""
         validation = config.runs[runs[0]].validation or ValidationSettings()
-        return cls(name=name, sweep=sweep, runs=runs, ranking_split=validation.split)
+        splits = config.find_splits(config.runs[runs[0]].data.all_datasets, validation.split)
+        return cls(name=name, sweep=sweep, runs=runs, ranking_splits=["/".join(split) for split in splits])
 
 
 class CompareJob(Job):
