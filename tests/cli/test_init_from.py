@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from tests.formats.test_tool_exports import EXPORTS
-from tests.support.entity_writers import as_zip
+from tests.support.entity_writers import as_xlsx, as_zip
 from tests.support.language import jsonl, rows_of
 from tests.support.project import sample_text
 
@@ -59,6 +59,20 @@ def test_the_task_follows_from_what_the_file_holds(init, project, tmp_path, hold
     config = init("rows.jsonl")
     assert config["datasets"]["mine"]["divide"] == {"train": 8, "validation": 1, "test": 1}
     assert [run.task.kind for run in project.snapshot().config.runs.values()] == [kind]
+
+
+def test_held_out_files_are_found_at_any_depth_and_chance_names_are_not_splits(init, tmp_path):
+    text = sample_text("train", 9)
+    (tmp_path / "f.zip").write_bytes(
+        as_zip({f"{a}/{b}.txt": text for a in "ab" for b in ("train", "eval")} | {"a.png": ""})
+    )
+    assert list(init("f.zip")["datasets"]["mine"]["splits"]) == ["train", "validation"]
+    (tmp_path / "f.xlsx").write_bytes(as_xlsx(Train=[["text"], ["a"]], Test=[["text"], ["b"]]))
+    assert list(init("f.xlsx")["datasets"]["mine"]["splits"]) == ["train", "test"]
+    (tmp_path / "notes").mkdir()
+    for number, name in enumerate(["train_crash", "blood_test", "a", "b", "c"]):
+        (tmp_path / f"notes/{name}.conll").write_text(sample_text("train", 9, 9 * number))
+    assert init("notes")["datasets"]["mine"]["splits"] == {"train": str(tmp_path / "notes")}
 
 
 def test_documents_stay_whole(init, tmp_path):

@@ -102,7 +102,7 @@ def test_any_running_text_is_kept_to_the_character(text):
         (f"{DOCCANO}\n7", "f.jsonl:2: is '7', not a record"),
         (DOCCANO.encode("cp1252"), "f.jsonl:1: is not utf-8 text"),
         (
-            {"text": TEXT, "marks": SPANS},
+            {"text": TEXT, "marks": "none"},
             "f.jsonl:1: has the fields text, marks, and none of them is known to hold ent",
         ),
         ({"text": TEXT, "tokens": WORDS, "spans": SPANS}, "f.jsonl:1: has both `tokens` and `text`"),

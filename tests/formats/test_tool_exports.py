@@ -148,6 +148,10 @@ def task(*annotations, **fields):
     return {"id": 1, "data": {"source": "web", "body": "Ana in Oslo"}, "annotations": list(annotations), **fields}
 
 
+def prodigy(*rows):
+    return jsonl([{"text": "Ana in Oslo", "_input_hash": 1, "_task_hash": 2, "answer": "accept"} | row for row in rows])
+
+
 def by(annotator, *values, **fields):
     return write.annotation(values, completed_by={"id": annotator, "email": f"{annotator}@lab"}, **fields)
 
@@ -188,7 +192,7 @@ def test_the_flat_exports_have_a_row_for_each_annotation(tmp_path):
 
 def test_choices_are_classes_and_other_regions_are_refused(tmp_path):
     choice = {"result": [{"type": "choices", "value": {"choices": ["good"]}}]}
-    (content,), errors, _ = read(tmp_path, "f.json", json.dumps([task(choice, data={"text": "Fine"})]))
+    (content,), errors, _ = read(tmp_path, "f.json", json.dumps([task(choice, data={"text": "Fine"}), task(by(1))]))
     assert (content.text, content.label, errors) == ("Fine", "good", [])
     in_html = {"result": [{"type": "hypertextlabels", "value": {"start": "/p[1]", "end": "/p[1]"}}]}
     assert "'hypertextlabels'" in read(tmp_path, "f.json", json.dumps([task(by(1, ANA)), task(in_html)]))[1][0]
@@ -212,6 +216,7 @@ def test_webanno_reads_a_custom_layer_with_stacked_spans_and_pieces_of_tokens(tm
         "`Names.kind` or `Names.note`. Choose one with `layer`" in read(tmp_path, "f.tsv", LAYERS.format("|note"))[1][0]
     )
     assert entities_in(tmp_path, "f.tsv", LAYERS.format("|note"), layer="Names.kind") == expected
+    assert "Did you mean 'Names'?" in read(tmp_path, "f.tsv", LAYERS.format(""), layer="Nmaes")[1][0]
     assert "Set `format: webanno`" in read(tmp_path, "f.tsv", LAYERS.format(""), "conll")[1][0]
     assert (
         "f.tsv:9: has a span with no `Names.kind`"
@@ -227,6 +232,9 @@ def test_pubtator_names_the_line_of_an_entity_that_does_not_fit(tmp_path):
 
 
 # Tables and CoNLL
+
+ANA_AND_OSLO = [(["Ana", "left"], [("PER", 0, 1)]), (["Oslo"], [("LOC", 0, 1)])]
+PROJECT_EXPORT = ["annotation/a.txt/INITIAL_CAS.tsv", "annotation/a.txt/ana.tsv", "curation/a.txt/CURATION_USER.tsv"]
 
 
 @pytest.mark.parametrize(
@@ -246,6 +254,22 @@ def test_pubtator_names_the_line_of_an_entity_that_does_not_fit(tmp_path):
         (
             "f.csv",
             "text,spans\nAna left,\"[array([0, 3, 'PER'], dtype=object)]\"\nOslo,\"[[np.int64(0), 4, 'LOC']]\"\n",
+            {},
+        ),
+        ("f.csv", "text,spans\nAna left,\"[['0' '3' 'PER']]\"\nOslo,\"[['0' '4' 'LOC']]\"\n", {}),
+        ("f.csv", "text,found\nAna left,\"[[0, 3, 'PER']]\"\nOslo,\"[[0, 4, 'LOC']]\"\n", {}),
+        ("f.csv", "Sentence #,Sentence,Tag\n1,Ana left,\"['B-PER', 'O']\"\n2,Oslo,['B-LOC']\n", {}),
+        ("f.csv", "text,labels\n['Ana' 'left'],['B-PER' 'O']\n['Oslo'],['B-LOC']\n", {}),
+        ("f.csv", "text,labels\nAna left,PER O\nOslo,LOC\n", {"scheme": "IO"}),
+        ("f.csv", "sentence,word,label\n1,Ana,PER\n1,left,O\n2,Oslo,LOC\n", {"scheme": "IO"}),
+        ("f.csv", "sent_idx,token,bio\n1,Ana,B-PER\n1,left,O\n2,Oslo,B-LOC\n", {}),
+        ("f.jsonl", '{"text": "Ana left", "labels": ["B-PER", "O"]}\n{"text": "Oslo", "labels": ["B-LOC"]}', {}),
+        ("f.csv", write.label_studio_csv(ANA_AND_OSLO).replace('"[{', '" [{'), {}),
+        ("f.tsv", write.webanno(ANA_AND_OSLO).replace("\n1-2", "\n\n1-2"), {}),
+        ("f.tar", write.as_tar({"a.conll": write.conll(ANA_AND_OSLO)}, "w"), {}),
+        (
+            "f.zip",
+            write.as_zip(dict.fromkeys(PROJECT_EXPORT, write.webanno(ANA_AND_OSLO)) | {"project.json": "{}"}),
             {},
         ),
         ("f.conll", "Ana N O B-PER\nleft V O O\n\nOslo N O B-LOC\n", {}),
@@ -275,6 +299,13 @@ def test_layouts_of_tables(tmp_path, name, content, options):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
+        ("f.csv", "sentence_id,word,tag\n,Ana,B-PER\n,left,O\n", "nothing shows where a sentence ends"),
+        ("f.csv", write.label_studio_csv(ANA_AND_OSLO).replace('"[{', '"[', 1), "f.csv:2 (task 0): has spans in `ner`"),
+        ("f.csv", "sentence,word,label\n1,Ana,PER\n1,left,O\n", "set `scheme: IO`"),
+        ("f.csv", "sentence,word,label\n1,Ana,1\n1,left,0\n", "name them with `tag_names`"),
+        ("f.jsonl", prodigy({"spans": [ANA]}, {"spans": [OSLO]}), "yes-or-no decisions on single spans"),
+        ("f.json", json.dumps([task({"result": [{"type": "textarea"}]})]), "only results of the type 'textarea'"),
+        ("f.json", json.dumps([task(by(1, ANA | {"text": None}), data={"a": "s3://b/c.txt"})]), "only the address"),
         ("f.csv", "word,tag\nAna,B-PER\nleft,O\n", "nothing shows where a sentence ends"),
         (
             "f.csv",
@@ -290,6 +321,21 @@ def test_layouts_of_tables(tmp_path, name, content, options):
 )
 def test_what_a_table_leaves_open_is_named(tmp_path, name, content, message):
     assert message in read(tmp_path, name, content)[1][0]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("f.csv", "text,label,entities,image,series\nA film,B-movie,[],,24\nA shop,E-commerce,[],,25\n"),
+        ("f.csv", "sentence,text,label\n1,A film,B-movie\n2,A shop,E-commerce\n"),
+        ("f.csv", "id,annotator,annotation_id,text,label\n1,1,1,A film,B-movie\n1,1,2,A shop,E-commerce\n"),
+        ("f.jsonl", '{"text": "A film", "label": ["B-movie"]}\n{"text": "A shop", "label": ["E-commerce"]}'),
+        ("f.jsonl", prodigy({"accept": ["B-movie"]}, {"label": "E-commerce"}, {"label": "x", "answer": "reject"})),
+    ],
+)
+def test_texts_with_classes_stay_that(tmp_path, name, content):
+    contents, errors, _ = read(tmp_path, name, content)
+    assert ([each.label for each in contents], errors) == (["B-movie", "E-commerce"], [])
 
 
 def test_a_type_with_a_space_in_a_file_of_spaces(tmp_path):
@@ -319,7 +365,7 @@ def test_members_of_a_tar_with_a_second_dot(tmp_path):
 
     assert contents_of({"k.jpg": media.picture(0), "k.outputs.txt": b"Red"})[0].text == "Red"
     turns = contents_of({"k.inputs.txt": b"Why?", "k.outputs.txt": b"So."})[0].messages
-    assert [(turn.role, turn.content) for turn in turns] == [("user", "Why?"), ("assistant", "So.")]
+    assert [(turn.role, turn.text) for turn in turns] == [("user", "Why?"), ("assistant", "So.")]
     assert contents_of({"k.en.txt": b"Yes", "k.de.txt": b"Ja"}, fields={"text": "de.txt"})[0].text == "Ja"
 
 

@@ -45,13 +45,14 @@ def init(
 
 
 def _build_config(folder: Path, paths: list[Path], format: str | None, options: list[str] | None) -> str:
-    splits, given = assign_files(paths), dataset_options.parse_overrides(options)
+    notes: list[str] = []
+    splits, given = assign_files(paths, notes), dataset_options.parse_overrides(options)
     format = (
         given.pop("format", None) or format or guess_common_format([path for each in splits.values() for path in each])
     )
     settings = dataset_options.build_dataset_settings(paths[0], format, options)
     config = build_starter_config(folder, splits, settings, given)
-    stdout.print("\n".join([f"The files are read as `{format}`.", *config.notes]))
+    stdout.print("\n".join([f"The files are read as `{format}`.", *notes, *config.notes]))
     for warning in config.warnings:
         stdout.print(f"Warning: {warning}", style="yellow")
     stdout.print()

@@ -8,9 +8,11 @@ from pathlib import Path
 from workflow_lib.core.content import LabelledText
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.records import Record
-from workflow_lib.formats.archived import group_by_split, unpack_data
+from workflow_lib.formats.archived import describe_unread, group_by_split, unpack_data
 from workflow_lib.formats.base import TRAIN_SPLIT
+from workflow_lib.formats.detection import is_shard
 from workflow_lib.formats.generated_splits import DEFAULT_SPLITS, assign_split
+from workflow_lib.formats.rows.spreadsheet import list_sheet_names
 from workflow_lib.formats.source_splits import find_split_name
 from workflow_lib.sources.archives import is_archive
 
@@ -18,13 +20,16 @@ _SHARES = ((8, 1, 1), (6, 2, 2), (4, 3, 3), (8, 0, 2), (7, 0, 3), (6, 0, 4), (5,
 """The shares of the train, validation and test splits, best first. Only tiny files need the later ones."""
 
 
-def assign_files(paths: Sequence[Path]) -> dict[str, list[Path]]:
-    """Returns the files of each split. If the names do not tell several splits apart, all files are the train split."""
+def assign_files(paths: Sequence[Path], notes: list[str]) -> dict[str, list[Path]]:
+    """Returns the files of each split. If the names do not tell several splits apart, all files are the train split.
+
+    `notes` gets a line for each folder that has files which are not read.
+    """
     if missing := [path for path in paths if not path.exists()]:
         raise ShardlineError(f"There is no file or folder {missing[0]}.")
     groups: dict[str | None, list[Path]] = {}
     for path in paths:
-        for split, sources in _split_source(path).items():
+        for split, sources in _split_source(path, notes).items():
             groups.setdefault(split, []).extend(sources)
     if len(groups) == 1:
         return {TRAIN_SPLIT: list(paths)}
@@ -37,14 +42,19 @@ def assign_files(paths: Sequence[Path]) -> dict[str, list[Path]]:
     return {split: groups[split] for split in DEFAULT_SPLITS if split in groups}
 
 
-def _split_source(path: Path) -> dict[str | None, list[Path]]:
-    """Looks inside a folder or an archive for several splits. An archive gives each split its own members."""
+def _split_source(path: Path, notes: list[str]) -> dict[str | None, list[Path]]:
+    """Looks inside a folder, an archive or a workbook for several splits. The last two give each split its own part."""
     inside: dict[str | None, list[Path]] = group_by_split(path) if path.is_dir() else {}
-    if path.suffix != ".tar" and is_archive(path, path.name):
+    if is_archive(path, path.name) and not is_shard(path):
         with tempfile.TemporaryDirectory() as folder:
             inside = {split: [path] for split in group_by_split(unpack_data(path, str(path), Path(folder))[0])}
-    inside.pop(None, None)
-    return inside if len(inside) > 1 else {find_split_name(path.name): [path]}
+    elif path.suffix.lower() == ".xlsx":
+        inside = {find_split_name(sheet): [path] for sheet in list_sheet_names(path)}
+    unnamed = inside.pop(None, [])
+    if len(inside) < 2:
+        return {find_split_name(path.name): [path]}
+    notes += describe_unread(str(path), [str(entry.relative_to(path)) for entry in unnamed if entry != path])
+    return inside
 
 
 def choose_ratios(records: Sequence[Record]) -> dict[str, float] | None:

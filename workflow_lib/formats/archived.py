@@ -1,12 +1,12 @@
 """Lists the files that a split reads from an archive, as if the archive were a folder."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.core.files import list_dir, list_visible_files
+from workflow_lib.core.files import iter_visible_files, list_dir, list_visible_files
 from workflow_lib.core.formatting import join_with_and
 from workflow_lib.formats.base import DatasetSettings
 from workflow_lib.formats.source_splits import find_split_name, match_source_split
@@ -18,6 +18,8 @@ _NO_DATA = re.compile(
 )
 _DOCCANO_UNANNOTATED = "unknown.jsonl"
 """Beside each annotator's file, doccano's export has this one for the texts that nobody has annotated."""
+_CODE_SUFFIXES = (".py", ".sh", ".pl", ".ipynb")
+"""A corpus often comes with an `eval.py` or a `train.sh`, which are no splits."""
 MAX_NAMED_FILES = 5
 """The most files that a note on an archive names."""
 
@@ -80,23 +82,44 @@ def _list_archived_files(
     """
     root, ignored = unpack_data(path, name, folder)
     by_split, sources = group_by_split(root), [root]
-    if split := match_source_split(settings.get_source_split(name), list(filter(None, by_split)), name):
-        sources = by_split[split]
+    if len(splits := list(filter(None, by_split))) > 1:
+        split = match_source_split(settings.get_source_split(name), splits, name)
+        sources = by_split[split] if split else [entry for split in splits for entry in by_split[split]]
         ignored += [str(entry.relative_to(folder)) for entry in by_split.get(None, ())]
     files = list(dict.fromkeys(file for source in sources for file in settings.list_files(source)))
     if not files:
         raise UnreadableFileError(name, f"holds no {settings.format} files.")
-    shown = ignored[:MAX_NAMED_FILES] + [f"{len(ignored) - MAX_NAMED_FILES:,} more"] * (len(ignored) > MAX_NAMED_FILES)
-    return files, [f"{name}: not read: {join_with_and(shown)}"] if ignored else []
+    return files, describe_unread(name, ignored)
+
+
+def describe_unread(source: str, names: list[str]) -> list[str]:
+    """Returns a note that these files of an archive or folder are not read, or none if there are no names."""
+    shown = names[:MAX_NAMED_FILES] + [f"{len(names) - MAX_NAMED_FILES:,} more"] * (len(names) > MAX_NAMED_FILES)
+    return [f"{source}: not read: {join_with_and(shown)}"] if names else []
 
 
 def group_by_split(folder: Path) -> dict[str | None, list[Path]]:
-    """Groups a folder's files and subfolders by the split that their names give, or else under None."""
+    """Groups what a folder holds, at any depth, by the split that its name gives, or else under None.
+
+    If most files of a kind name no split, then a name such as `blood_test.txt` is chance, and all go under None.
+    """
     groups: dict[str | None, list[Path]] = {}
+    for split, entry in _iter_named_entries(folder):
+        groups.setdefault(split, []).append(entry)
+    named = [entry for split, entries in groups.items() if split for entry in entries]
+    suffixes = {entry.suffix for entry in named if entry.is_file()}
+    is_chance = sum(entry.suffix in suffixes for entry in groups.get(None, ())) > len(named)
+    return {None: [folder]} if is_chance else groups
+
+
+def _iter_named_entries(folder: Path) -> Iterator[tuple[str | None, Path]]:
     for entry in filter(_holds_data, list_dir(folder)):
-        groups.setdefault(find_split_name(entry.name), []).append(entry)
-    return groups
+        split = None if entry.suffix in _CODE_SUFFIXES else find_split_name(entry.name)
+        if split or entry.is_file():
+            yield split, entry
+        else:
+            yield from _iter_named_entries(entry)
 
 
 def _holds_data(entry: Path) -> bool:
-    return not entry.name.startswith(".") and (entry.is_file() or bool(list_visible_files(entry)))
+    return not entry.name.startswith(".") and (entry.is_file() or any(iter_visible_files(entry)))

@@ -1,11 +1,12 @@
 """Detects the format of a file, folder or archive, for a dataset that names none and for commands that get a path."""
 
 import re
+import tarfile
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, SerializeAsAny
@@ -15,12 +16,12 @@ from workflow_lib.core.files import iter_visible_files
 from workflow_lib.core.settings import raise_validation_errors
 from workflow_lib.core.words import find_word_offsets
 from workflow_lib.formats import pubtator, webanno
-from workflow_lib.formats.archived import unpack_data
+from workflow_lib.formats.archived import group_by_split, unpack_data
 from workflow_lib.formats.base import FORMATS, DatasetSettings
 from workflow_lib.formats.calvin.lerobot import INFO_FILE
 from workflow_lib.formats.rows import RowSettings
 from workflow_lib.formats.rows.header import KNOWN_COLUMNS
-from workflow_lib.formats.rows.schema import FIELD_ALIASES, lowercase_keys
+from workflow_lib.formats.rows.schema import FIELD_ALIASES, is_blank, lowercase_keys
 from workflow_lib.formats.webdataset.manifests import MANIFEST_NAMES
 from workflow_lib.media.images import IMAGE_SUFFIXES
 from workflow_lib.sources.archives import is_archive
@@ -39,20 +40,25 @@ _FORMAT_BY_SUFFIX = {
     ".xlsx": "xlsx",
     ".xls": "xlsx",
 }
+_DATA_FILE_SUFFIXES = {*_FORMAT_BY_SUFFIX, ".tsv", ".ann", ".parquet"} - {".json"}
+"""A member with such a suffix holds many records, unlike that of a WebDataset's sample."""
 _SAME_READER = {"tsv": "csv", "bmes": "conll"}
 _JSON_RECORD = re.compile(r'[\s\[]*+(\{\s*"[^"\n]*"\s*:|(?<=\[)"[^\n]*",\s*\{)')
 _DICT_RECORD = re.compile(r"\s*\{\s*'[^'\n]*'\s*:")
 _FORMAT_BY_COLUMN = {"series": "time_series", "smiles": "graph", "nodes": "graph", "image": "images"}
+_NUMBERS = re.compile(r"\s*(\[|[-+.\deE]+[\s,;]+[-+.\d])|.*\.np[yz]$")
 _MIN_PROSE_WORDS = 6
 _MAX_FILES_INSPECTED = 1000
 
 
 def guess_format(path: Path) -> str:
     """Returns the format that the files' names and first lines show. Raises `ShardlineError` if two formats fit."""
-    if path.suffix != ".tar" and is_archive(path, path.name):
+    if is_archive(path, path.name) and not is_shard(path):
         with tempfile.TemporaryDirectory() as folder:
             try:
-                return guess_format(unpack_data(path, str(path), Path(folder), _MAX_FILES_INSPECTED)[0])
+                root, _ = unpack_data(path, str(path), Path(folder), _MAX_FILES_INSPECTED)
+                named = [entries[0] for split, entries in group_by_split(root).items() if split]
+                return guess_common_format(named if len(named) > 1 else [root])
             except ShardlineError as error:
                 raise ShardlineError(str(error).replace(folder, str(path))) from None
     if (path / INFO_FILE).is_file():
@@ -60,8 +66,10 @@ def guess_format(path: Path) -> str:
     files = list(islice(iter_visible_files(path), _MAX_FILES_INSPECTED)) if path.is_dir() else [path]
     files = [file for file in files if file.stem.upper() not in ("README", "LICENSE") or file == path]
     # An empty folder counts as WebDataset, whose validation then reports the missing shards.
-    if not files or any(file.suffix == ".tar" or file.name in MANIFEST_NAMES for file in files):
+    if not files or any(is_shard(file) or file.name in MANIFEST_NAMES for file in files):
         return "webdataset"
+    if any(webanno.is_in_project(file) and _guess_from_content(file) == "webanno" for file in files):
+        return "webanno"
     if any(file.suffix.lower()[1:] in IMAGE_SUFFIXES for file in files):
         return "images"
     companions = [Path(f"{str(path).removesuffix('.bin')}{suffix}") for suffix in (".idx", ".npy")]
@@ -74,6 +82,16 @@ def guess_format(path: Path) -> str:
         uncompressed_suffix(file): file for file in reversed(files) if file.name != "labels.txt" or file == path
     }
     return _require_one({str(file): _guess_file_format(file) for file in first_by_suffix.values() or files[:1]})
+
+
+def is_shard(path: Path) -> bool:
+    """Returns whether a file is a plain tar that may be a WebDataset shard, and not an archive of data files."""
+    if path.suffix != ".tar":
+        return False
+    with suppress(tarfile.TarError, OSError), tarfile.open(path, "r:") as tar:
+        names = [PurePath(member.name) for member in islice(tar, 20)]
+        return not any(".." in name.parts or name.suffix in _DATA_FILE_SUFFIXES for name in names)
+    return True
 
 
 def guess_common_format(paths: Sequence[Path]) -> str:
@@ -110,10 +128,10 @@ def _guess_media_format(path: Path, format: str) -> str | None:
     with suppress(UnreadableFileError):
         first = next(settings.read_rows(settings.reader(path, str(path))), None)
         columns = lowercase_keys(first.raw) if first and isinstance(first.raw, dict) else {}
-        for role, media_format in _FORMAT_BY_COLUMN.items():
-            values = (columns[alias] for alias in FIELD_ALIASES[role][:2] if alias in columns)
-            # A column such as `series` may as well name a television series.
-            if any(role in ("image", "smiles") or not str(value)[:1].isalpha() for value in values):
+        for role, media_format in _FORMAT_BY_COLUMN.items() if "annotation_id" not in columns else ():
+            values = (str(columns[alias]) for alias in FIELD_ALIASES[role][:2] if not is_blank(columns.get(alias)))
+            # A column such as `series` may as well name a television series, or give its number.
+            if any(role in ("image", "smiles") or _NUMBERS.match(value) for value in values):
                 return media_format
     return None
 

@@ -14,6 +14,10 @@ _SPLIT_ALIASES = dict.fromkeys(("val", "valid", "dev", "devel"), "validation") |
 _FILE_ALIASES = _SPLIT_ALIASES | {
     "development": "validation",
     "develop": "validation",
+    "eval": "validation",
+    "evaluation": "validation",
+    "holdout": "test",
+    "heldout": "test",
     "testa": "validation",
     "testb": "test",
 }

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 from workflow_lib.core.errors import did_you_mean
 from workflow_lib.core.tagged_text import Span
 from workflow_lib.formats.rows import FieldNames
-from workflow_lib.formats.rows.schema import Row, RowError, as_list, get_first, lowercase_keys
+from workflow_lib.formats.rows.schema import FIELD_ALIASES, Row, RowError, as_list, get_first, is_blank, lowercase_keys
 
 ALIASES = {
     "words": ("tokens", "words"),
     "tags": (
-        *("ner_tags", "tags", "labels", "label", "ner", "ner_labels", "tag", "ner_tag", "word_labels"),
+        *("ner_tags", "tags", "labels", "label", "ner", "ner_labels", "tag", "ner_tag", "ner tags", "word_labels"),
         *("predictions", "predicted", "pred_tags"),
     ),
     "text": ("text", "sentence", "data", "content"),
@@ -53,13 +53,17 @@ class EntityFields(NamedTuple):
 
 
 def has_entity_fields(rows: Sequence[Row]) -> bool:
-    """Returns whether a row has a list of words or spans under a usual name. An empty list counts as spans."""
-    return any(
-        (name in ALIASES["words"] and _matches_role("words", value))
-        or (name in ALIASES["spans"] and (value == [] or _matches_role("spans", value)))
-        for row in rows
-        for name, value in lowercase_keys(row).items()
-    )
+    """Returns whether a row has a list of words or spans under a usual name.
+
+    An empty list counts as spans, unless the rows have classes.
+    """
+    fields = [field for row in rows for field in lowercase_keys(row).items()]
+    if any(
+        name in ALIASES[role] and _matches_role(role, value) for name, value in fields for role in ("words", "spans")
+    ):
+        return True
+    has_classes = any(name in FIELD_ALIASES["label"] and not is_blank(value) for name, value in fields)
+    return not has_classes and any(name in ALIASES["spans"] and value == [] for name, value in fields)
 
 
 def detect_entity_fields(rows: Sequence[Row], configured: FieldNames) -> EntityFields:
@@ -95,7 +99,7 @@ def detect_entity_fields(rows: Sequence[Row], configured: FieldNames) -> EntityF
     if not spans or not (words or text):
         missing = "entities" if words or text else "text"
         message = f"has the fields {', '.join(keys) or '(none)'}, and none of them is known to hold {missing}."
-        raise RowError(f"{message} Set `fields`: words and tags, or text and spans.")
+        raise RowError(f"{message} Set `fields`: words and tags, or text and spans. For other records, set `holds`.")
     return EntityFields(words=None if text else words, text=text, spans=spans, document=document)
 
 
@@ -126,7 +130,9 @@ def is_unaccepted(item: Any) -> bool:
 def _parse_span(item: Any) -> RawSpan:
     """Parses a span from doccano, spaCy, Prodigy, Label Studio or Shardline's predictions."""
     match item:
-        case [start, end, str(name)] | [str(name), start, end] if not isinstance(end, str):
+        case [start, end, str(name)] if _as_offset(start) is not None:
+            return RawSpan(_build_span(name, start, end, item))
+        case [str(name), start, end]:
             return RawSpan(_build_span(name, start, end, item))
         case dict():
             fields = {key.lower(): value for key, value in item.items() if value is not None}
@@ -149,7 +155,13 @@ def _parse_cluener_spans(by_label: dict[str, dict[str, Any]]) -> Iterator[RawSpa
 
 
 def _build_span(label: Any, start: Any, end: Any, item: Any) -> Span:
-    are_integers = all(type(edge) is int or (isinstance(edge, float) and edge.is_integer()) for edge in (start, end))
-    if not are_integers or not isinstance(label, str) or not label.strip():
+    first, last = _as_offset(start), _as_offset(end)
+    if first is None or last is None or not isinstance(label, str) or not label.strip():
         raise RowError(f"has the entity {str(item)[:80]}, which needs a type's name and two whole numbers.")
-    return Span(label.strip(), int(start), int(end))
+    return Span(label.strip(), first, last)
+
+
+def _as_offset(value: Any) -> int | None:
+    """Takes a whole number, also as text: NumPy and Arrow turn `[0, 3, "PER"]` into three strings."""
+    is_whole = type(value) is int or (isinstance(value, float) and value.is_integer())
+    return int(value) if is_whole or (isinstance(value, str) and value.isdecimal() and len(value) < 10) else None

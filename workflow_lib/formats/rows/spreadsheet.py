@@ -5,7 +5,7 @@ import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager, suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -46,17 +46,30 @@ def read_sheet_rows(path: Path, name: str, settings: ExcelSettings, counts: Coun
         yield from iter_table_rows(padded, header, "\t", counts)
 
 
+def list_sheet_names(path: Path) -> list[str]:
+    """Returns the names of a workbook's sheets, or none for a damaged one, which reading then reports."""
+    with suppress(*_DAMAGE), _open_workbook(path, str(path)) as workbook:
+        return list(workbook.sheetnames)
+    return []
+
+
+@contextmanager
+def _open_workbook(path: Path, name: str) -> Iterator[Any]:
+    with path.open("rb") as file:
+        infos = zipfile.ZipFile(file).infolist()
+        check_unpacked_size(path, name, sum(info.file_size for info in infos), len(infos))
+        with warnings.catch_warnings(action="ignore"):  # of styles and extensions that it does not read
+            workbook = load_workbook(file, read_only=True, data_only=True)
+        with closing(workbook):
+            yield workbook
+
+
 def _iter_cells(path: Path, name: str, settings: ExcelSettings) -> Iterator[list[str]]:
     try:
-        with path.open("rb") as file:
-            infos = zipfile.ZipFile(file).infolist()
-            check_unpacked_size(path, name, sum(info.file_size for info in infos), len(infos))
-            with warnings.catch_warnings(action="ignore"):  # of styles and extensions that it does not read
-                workbook = load_workbook(file, read_only=True, data_only=True)
-            with closing(workbook):
-                sheet = _choose_sheet(workbook, name, settings)
-                sheet.reset_dimensions()  # which some programs write wrongly
-                yield from ([_format_cell(value) for value in row] for row in sheet.iter_rows(values_only=True))
+        with _open_workbook(path, name) as workbook:
+            sheet = _choose_sheet(workbook, name, settings)
+            sheet.reset_dimensions()  # which some programs write wrongly
+            yield from ([_format_cell(value) for value in row] for row in sheet.iter_rows(values_only=True))
     except _DAMAGE as error:
         message = f"is not a whole .xlsx workbook ({error}). Save it again as .xlsx or as CSV."
         raise UnreadableFileError(name, message) from None

@@ -66,7 +66,9 @@ class LabelledTextSchema(schema.RowSchema):
     def parse_row(self, row: Row, place: str, findings: Findings) -> LabelledText:
         """Returns the row's text or pair with its label. Raises `RowError` for a missing text or a bad label."""
         row, allowed, pair_field = lowercase_keys(row), self._allowed_labels, self._pair_field or "text_pair"
-        label = _INTEGER_AS_FLOAT.sub(r"\1", as_text(row.get(self._label_field), self._label_field).strip())
+        label = row.get(self._label_field)
+        label = label[0] if isinstance(label, list) and len(label) == 1 else label  # as doccano and Prodigy write it
+        label = _INTEGER_AS_FLOAT.sub(r"\1", as_text(label, self._label_field).strip())
         label = schema.resolve_label_name(label, self._label_names)
         if allowed is not None and label not in allowed:
             raise RowError(f"has the label '{label}', which is not among `labels`. {did_you_mean(label, allowed)}")

@@ -30,31 +30,35 @@ class WordColumns(NamedTuple):
     document: str | None
 
 
-def find_word_columns(rows: Sequence[Row], configured: FieldNames, has_tag_names: bool) -> WordColumns | None:
+def find_word_columns(rows: Sequence[Row], configured: FieldNames) -> WordColumns | None:
     """Returns the columns if each row holds one word and its tag, or else None."""
-    fields, rows = FieldFinder(rows, configured), list(map(lowercase_keys, rows))
+    fields = FieldFinder(rows, configured)
 
     def find(role: str, names: Sequence[str]) -> list[str]:
         given = getattr(configured, role)
         return [name for name in ([given.strip().lower()] if given else names) if name in fields.keys]
 
-    def holds_tags(name: str) -> bool:
-        values = [str(value).strip() for row in rows if not is_blank(value := row.get(name))]
-        return 2 * sum(is_tag(value) or (has_tag_names and value.isdecimal()) for value in values) > len(values)
-
-    sentence = fields.find("sentence") if configured.sentence else next(iter(find("sentence", SENTENCE_COLUMNS)), None)
-    words = find("words", [*WORD_COLUMNS, *(["text"] if sentence else [])])
-    tags = [name for name in find("tags", ALIASES["tags"]) if configured.sentence or holds_tags(name)]
-    if (
-        not words
-        or not tags
-        or any(isinstance(row.get(name), list | dict) for row in rows for name in words[:1] + tags)
-    ):
+    sentences = [fields.require("sentence")] if configured.sentence else find("sentence", SENTENCE_COLUMNS)
+    if not (words := find("words", [*WORD_COLUMNS, *(["text"] if sentences else [])])):
         return None
-    if len(tags) > 1:
-        raise RowError(f"has tags in both `{tags[0]}` and `{tags[1]}`. Choose with `fields: {{tags: ...}}`.")
+    lowered = list(map(lowercase_keys, rows))
+    cells = {key: [value for row in lowered if not is_blank(value := row.get(key))] for key in fields.keys}
+    texts = {key: [str(value).strip() for value in values] for key, values in cells.items()}
+    is_word = [not isinstance(word, list | dict) and len(str(word).split()) == 1 for word in cells[words[0]]]
+    tags = [key for key in find("tags", ALIASES["tags"]) if not any(isinstance(v, list | dict) for v in cells[key])]
+    tagged = [
+        key for key in tags or fields.keys if key != words[0] and 2 * sum(map(is_tag, texts[key])) > len(texts[key])
+    ]
+    sentence = next((key for key in sentences if cells[key]), None)
+    # Beside columns of words and of sentences, bare types and numbers are tags too. Their errors then name the setting.
+    if sentence and words[0] != "text":
+        tagged = tagged or tags
+    if not tagged or 2 * sum(is_word) <= len(is_word):
+        return None
+    if len(tagged) > 1:
+        raise RowError(f"has tags in both `{tagged[0]}` and `{tagged[1]}`. Choose with `fields: {{tags: ...}}`.")
     documents = find("document", [name for name in ALIASES["document"] if name != "id"])
-    return WordColumns(words[0], tags[0], sentence, next(iter(documents), None))
+    return WordColumns(words[0], tagged[0], sentence, next(iter(documents), None))
 
 
 def join_word_rows(entries: Iterator[Entry[Any]], columns: WordColumns, name: str) -> Iterator[Entry[Any]]:

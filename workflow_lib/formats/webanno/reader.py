@@ -7,7 +7,6 @@ numbered `1-2.1` annotates a piece of the token before it. Offsets count UTF-16 
 
 import re
 from collections.abc import Iterator
-from itertools import chain
 from pathlib import Path, PurePath
 
 from workflow_lib.core.errors import did_you_mean
@@ -17,7 +16,7 @@ from workflow_lib.formats.base import DOCUMENT_KEY, Entry, Parsed, Reader
 from workflow_lib.formats.entities import AnnotationValidator
 from workflow_lib.formats.offsets import Mention, from_utf16
 from workflow_lib.formats.record_limits import RecordSizeLimiter
-from workflow_lib.formats.webanno import HEADER, WebAnnoSettings
+from workflow_lib.formats.webanno import HEADER, WebAnnoSettings, is_in_project
 from workflow_lib.sources.text import UnreadableFileError
 
 _DEFAULT_FEATURE = "NamedEntity.value"
@@ -32,34 +31,39 @@ Lines = list[tuple[int, str]]
 
 
 class WebAnnoReader(Reader[Lines]):
-    """Reads each sentence as one record. The file's name is the id of its document."""
+    """Reads each sentence as one record. A file is one document."""
 
     def __init__(self, path: Path, name: str, settings: WebAnnoSettings) -> None:
         super().__init__(path, name)
         self._settings = settings
         self._feature: str | None = None
         self._column = 0
+        self._document = path.parent.name if is_in_project(path) else PurePath(name).stem
 
     def entries(self) -> Iterator[Entry[Lines]]:
         """Yields each sentence's token lines, after choosing the feature from the header."""
-        limiter = RecordSizeLimiter(
-            self.path, self.name, self._settings.encoding, "End each sentence with a blank line."
-        )
+        limiter = RecordSizeLimiter(self.path, self.name, self._settings.encoding, "Split the sentence.")
         lines, layers, sentence = iter(limiter), list[str](), Lines()
         if not next((line for _, line in lines if line.strip()), HEADER).startswith(HEADER):
             raise UnreadableFileError(self.name, f"does not begin with `{HEADER}`. Export it as WebAnno TSV 3.")
-        for number, line in chain(lines, [(0, "")]):  # the added blank line ends the last sentence
+        for number, line in lines:
             if line.startswith("#T_SP="):
                 layers.append(line.removeprefix("#T_SP=").strip())
+            elif line.startswith(HEADER):
+                raise UnreadableFileError(
+                    f"{self.name}:{number}", "begins another document. Keep each in its own file."
+                )
             elif line.strip() and not line.startswith("#"):
-                sentence.append((number, line))
-            elif sentence:
                 if layers:
                     self._choose_feature(layers)
                     layers = []
-                yield Entry(sentence[0][0], sentence)
-                sentence = []
-                limiter.begin_record()
+                if sentence and line.partition("-")[0] != sentence[0][1].partition("-")[0]:  # the sentence's number
+                    yield Entry(sentence[0][0], sentence)
+                    sentence = []
+                    limiter.begin_record()
+                sentence.append((number, line))
+        if sentence:
+            yield Entry(sentence[0][0], sentence)
 
     def parse(self, entry: Entry[Lines], findings: Findings) -> Parsed | None:
         """Returns a sentence's words and entities, or None after adding an error."""
@@ -92,7 +96,7 @@ class WebAnnoReader(Reader[Lines]):
             findings.error("bad record", self.place(entry), "has no text. Export the file again.")
             return None
         tagged = AnnotationValidator(self._settings, findings).parse_char_spans(text, mentions.values())
-        return Parsed(tagged, {DOCUMENT_KEY: PurePath(self.name).stem}) if tagged else None
+        return Parsed(tagged, {DOCUMENT_KEY: self._document}) if tagged else None
 
     def describe(self) -> str:
         """Returns a phrase that names the feature that was read. The tools leave unused layers out of a file."""
