@@ -9,10 +9,12 @@ from pathlib import Path
 
 import pytest
 import yaml
+from torch.distributed.checkpoint.metadata import _MEM_FORMAT_ENCODING
 
 from tests.audit.test_audit import SHORT, git
 from workflow_lib.core.digests import digest_file
 from workflow_lib.core.errors import ShardlineError
+from workflow_lib.training.checkpoints import CheckpointReader
 
 SECRETS = {
     "SLACK_BOT_TOKEN={}": "made-up-1",
@@ -93,6 +95,22 @@ def test_opening_a_received_checkpoint_runs_none_of_its_code(project, received):
         project.prepare().train()
     assert not Path("ran").exists()
     assert ".metadata is not opened: it would run pathlib" in str(refusal.value)
+
+
+class Attribute:
+    def __init__(self, *arguments):
+        self.__reduce_ex__ = lambda protocol: (getattr, arguments)
+
+
+def test_an_index_may_read_an_enums_member_as_debian_12s_python_saves_it_and_no_other_attribute(tmp_path):
+    def read(owner, name):
+        (tmp_path / ".metadata").write_bytes(pickle.dumps(Attribute(owner, name)))
+        return CheckpointReader(tmp_path).read_metadata()
+
+    assert read(_MEM_FORMAT_ENCODING, "TORCH_CHANNELS_LAST") is _MEM_FORMAT_ENCODING.TORCH_CHANNELS_LAST
+    for owner, name in ((_MEM_FORMAT_ENCODING, "__init__"), (tmp_path, "unlink")):
+        with pytest.raises(ShardlineError, match=f"it would read the attribute {name}"):
+            read(owner, name)
 
 
 def test_a_received_checkpoint_cannot_name_files_outside_itself(project, received):

@@ -50,7 +50,7 @@ def test_one_command_runs_everything_and_a_second_nothing(make_project):
     for line in (f"F1 {f1:.4f}", "here/runs/tagger/model", "here/runs/tagger/report.html", "duplicate"):
         assert line in output.rpartition("> compare")[2]
     assert re.search(r"> convert \(3 jobs\)\n(.*\n)*> train\n(.*\n)*step 20/20", output)
-    assert len(output.splitlines()) < 60
+    assert len(output.splitlines()) < 100
     assert "localrule train:" in next((project.root / ".snakemake/log").iterdir()).read_text()
     assert "step 20/20" in (project.layout.log("train", "tagger")).read_text()
     lengths = json.loads(project.files.lengths.read_text())

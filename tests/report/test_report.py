@@ -23,7 +23,7 @@ def make_variant(name, sweep, split, values, leaked=0):
         )
         scorecard = Scorecard(splits={split: scores} if split else {})
         runs.append(SimpleNamespace(name=f"{name}.{seed}", task_kind="ner", scorecard=scorecard))
-    return VariantResults(name, sweep, "validation", runs)
+    return VariantResults(name, sweep, ["my_news/validation"], runs)
 
 
 @pytest.fixture

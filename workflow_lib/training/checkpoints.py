@@ -4,6 +4,7 @@ import pickle
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import Enum, EnumType
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -77,10 +78,20 @@ class _MetadataUnpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         """Returns the named global if it is allowed, and otherwise raises `UnpicklingError` without importing it."""
+        if (module, name) == ("builtins", "getattr"):  # how Python 3.11.2 (Debian 12) pickles an enum's member
+            return _get_enum_member
         is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
         if not is_dtype and name not in _METADATA_GLOBALS.get(module, ()):
             raise pickle.UnpicklingError(f"it would run {module}.{name}, which no checkpoint needs")
         return super().find_class(module, name)
+
+
+def _get_enum_member(owner: object, name: str) -> Enum:
+    """Stands in for `getattr` in a pickle, and returns nothing but the members of enums."""
+    if not isinstance(owner, EnumType) or name not in owner.__members__:
+        raise pickle.UnpicklingError(f"it would read the attribute {name}, which no checkpoint needs")
+    member: Enum = owner[name]
+    return member
 
 
 @contextmanager
