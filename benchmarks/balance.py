@@ -7,7 +7,7 @@ import numpy as np
 from benchmarks.harness import judge, options
 from workflow_lib.batching.placement import Topology, assign_microbatches, estimate_cost
 from workflow_lib.batching.plan import CorpusIndex, make_plan
-from workflow_lib.batching.settings import BatchingSettings
+from workflow_lib.batching.settings import BatchingSettings, PlanLength
 
 RANKS, SAMPLES = 64, 32
 SHAPES = [(43, 54, 98, 124), (45, 62, 634, 746), (175, 258, 349, 503), (215, 300, 449, 663), (436, 761, 1437, 1800)]
@@ -34,7 +34,10 @@ def compare(name: str, shapes: list[tuple[int, ...]], steps: int, at_most: float
     each = steps * RANKS * SAMPLES // len(shapes) + 1
     lengths = np.concatenate([lengths_like(shape, each) for shape in shapes])
     plan = make_plan(
-        CorpusIndex([[len(lengths)]], lengths, lengths), settings.global_batch_spec, seed=0, max_steps=steps
+        CorpusIndex([[len(lengths)]], lengths, lengths),
+        settings.global_batch_spec,
+        seed=0,
+        length=PlanLength(max_steps=steps),
     )
     numbers = range(1, steps + 1)
     placed = [assign_microbatches(plan, step, Topology(RANKS), settings) for step in numbers]

@@ -1,7 +1,8 @@
-"""Time and peak memory of each CPU stage at one size and at ten times that, and a plan for 100 million samples."""
+"""Time and peak memory of each CPU stage at one size and at ten times that, and of the last stages at 100 million."""
 
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -9,16 +10,22 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from benchmarks.harness import Usage, call, configure, judge, options, scratch_project, stages
+from benchmarks.harness import Usage, call, configure, judge, options, scratch_project, snakemake, stages
 from benchmarks.synthetic import text_config, write_texts
 from workflow_lib.batching.placement import Topology, assign_microbatches
-from workflow_lib.batching.plan import CorpusIndex, Plan, make_plan
+from workflow_lib.batching.plan import Plan
 from workflow_lib.batching.settings import BatchingSettings
 from workflow_lib.config.loading import load_config
+from workflow_lib.core.arrays import iter_slices
 from workflow_lib.core.files import remove_folder
+from workflow_lib.core.layout import ResultsLayout
+from workflow_lib.shards.cache import CacheManifest
+from workflow_lib.shards.stats import DatasetStats
 from workflow_lib.stages.jobs.tokens import EncodingSpec
+from workflow_lib.training.store import RunStore
 
-MOST_GB = 4
+MOST_GB, MOST_HUGE_GB = 4, 2
+CHUNK_SAMPLES = 10_000
 CLUSTER = BatchingSettings(global_batch_size=2048 * 8, lanes=256)
 
 
@@ -57,13 +64,39 @@ def judge_stages(count: int) -> Iterator[bool]:
         yield judge(f"Scale, {name}, GB", [peaks[1]], [1], at_most=MOST_GB)
 
 
-def build_plan(count: int) -> int:
-    """Returns its bytes on disk."""
-    lengths = np.random.default_rng(0).integers(16, 2048, count, dtype=np.int32)
-    plan = make_plan(CorpusIndex([[10_000] * (count // 10_000)], lengths, lengths), CLUSTER.global_batch_spec, seed=0)
-    plan.save(Path("plan"))
-    assert plan.digest
-    return sum(file.stat().st_size for file in Path("plan").iterdir())
+def write_fingerprints(layout: ResultsLayout, split: str, count: int) -> None:
+    """Made-up hashes in place of the split's. 1% of them are from a million that all splits draw on."""
+    table = np.lib.format.open_memmap(layout.dedup_hashes("huge", split, 0), "w+", np.int64, (count, 6))
+    random = np.random.default_rng(count)
+    for span in iter_slices(count):
+        numbers = np.arange(span.start, span.stop)
+        hashes = random.integers(1, np.where(numbers % 100, 2**62, 10**6))
+        table[span] = np.stack([hashes, hashes, 0 * numbers, numbers, 0 * numbers, numbers + 1], axis=1)
+    stats = DatasetStats.read(path := layout.validated_part("huge", split, 0))
+    stats.model_copy(update={"counts": Counter(samples=count)}).write(path)
+
+
+def judge_huge(count: int) -> Iterator[bool]:
+    """The real stages, on made-up hashes, and on a token cache that lists one chunk many times."""
+    write_texts("huge.jsonl", CHUNK_SAMPLES, median_words=12)
+    Path("test.jsonl").write_text('{"text": "A held-out text.", "label": "a"}\n')
+    config = text_config("huge")
+    config["datasets"]["huge"] |= {"splits": {"train": "huge.jsonl", "test": "test.jsonl"}}
+    config["runs"]["huge"]["batching"] = CLUSTER.model_dump(exclude_defaults=True)
+    configure(config)
+    layout, stage = load_config().layout, stages()
+    snakemake(layout.run("huge").lengths)
+    cache = CacheManifest.read(
+        path := layout.encoded_part("huge", EncodingSpec.for_run(load_config(), "huge").slug, "train", 0)
+    )
+    cache.model_copy(update={"chunks": cache.chunks * (count // cache.num_samples)}).write(path)
+    write_fingerprints(layout, "train", count)
+    write_fingerprints(layout, "test", count // 100)
+    for name, wildcard in (("validate", "dataset"), ("analyze", "run"), ("plan", "run")):
+        usage = stage(name, **{wildcard: "huge"})
+        print(f"  {name}: {usage.seconds:.0f} s")
+        yield judge(f"{count:,} samples, {name}, GB", [usage.peak_bytes / 1e9], [1], at_most=MOST_HUGE_GB)
+    Path("plan").symlink_to(RunStore.for_run(layout, "huge").root / "plan")
 
 
 def open_plan() -> tuple[float, float, int]:
@@ -76,9 +109,9 @@ def open_plan() -> tuple[float, float, int]:
     return opened - began, time.perf_counter() - opened, taken
 
 
-def judge_plan(count: int) -> bool:
-    size, usage = call("scale:build_plan", count=count)
-    print(f"The plan: {usage.seconds:.0f} s and {usage.peak_bytes / 1e9:.1f} GB; {size / 1e9:.1f} GB on disk")
+def judge_rank() -> bool:
+    size = sum(file.stat().st_size for file in Path("plan").iterdir())
+    print(f"The plan: {size / 1e9:.1f} GB on disk")
     opening, placing, taken = call("scale:open_plan")[0]
     print(f"A rank: {opening * 1e3:.0f} ms and {taken / 1e6:.1f} MB to open it; {placing * 1e3:.0f} ms a step")
     return judge("The share of the plan that a rank holds", [taken], [size], at_most=0.01)
@@ -87,7 +120,9 @@ def judge_plan(count: int) -> bool:
 def main() -> None:
     given = options(__doc__, samples=1_000_000, planned=100_000_000)
     with scratch_project():
-        verdicts = [*judge_stages(given.samples), judge_plan(given.planned)]
+        verdicts = list(judge_stages(given.samples)) if given.samples else []
+    with scratch_project():
+        verdicts += [*judge_huge(given.planned), judge_rank()]
     sys.exit(not all(verdicts))
 
 

@@ -14,7 +14,7 @@ from tests.support.project import sample_text
 from workflow_lib.batching import mixing
 from workflow_lib.batching.mixing import compute_epoch_quotas
 from workflow_lib.batching.plan import make_plan
-from workflow_lib.batching.settings import GlobalBatchSpec
+from workflow_lib.batching.settings import GlobalBatchSpec, PlanLength
 from workflow_lib.config.loading import parse_config
 from workflow_lib.config.schema import Config
 from workflow_lib.config.yaml_documents import ConfigDocument
@@ -72,7 +72,9 @@ def test_a_group_can_be_scored():
 @given(CHUNKS, st.integers(20, 900), st.booleans(), st.integers(1, 4))
 def test_steps_by_tokens_keep_their_budget_and_exact_epochs(chunks, tokens, bucketed, lanes):
     corpus = corpus_of(chunks)
-    plan = make_plan(corpus, GlobalBatchSpec(tokens=tokens, bucketed=bucketed, lanes=lanes), 0, epochs=2)
+    plan = make_plan(
+        corpus, GlobalBatchSpec(tokens=tokens, bucketed=bucketed, lanes=lanes), 0, length=PlanLength(epochs=2)
+    )
     totals, sizes, samples = plan.sum_per_step(corpus.lengths), np.diff(plan.step_bounds), len(corpus.lengths)
     assert ((totals <= tokens) | (sizes == 1)).all()
     assert (np.delete(totals, plan.epoch_ends - 1) > tokens - corpus.lengths.max()).all()
@@ -82,11 +84,13 @@ def test_steps_by_tokens_keep_their_budget_and_exact_epochs(chunks, tokens, buck
 
 @pytest.mark.parametrize("bucketed", [False, True])
 def test_drop_last_leaves_out_other_samples_in_each_epoch(bucketed):
-    plan = make_plan(corpus_of([[50]]), GlobalBatchSpec(size=8, drop_last=True, bucketed=bucketed), 0, epochs=3)
+    plan = make_plan(
+        corpus_of([[50]]), GlobalBatchSpec(size=8, drop_last=True, bucketed=bucketed), 0, length=PlanLength(epochs=3)
+    )
     assert (set(np.diff(plan.step_bounds)), plan.epoch_ends.tolist()) == ({8}, [6, 12, 18])
     assert len({frozenset(epoch) for epoch in plan.order.reshape(3, 48).tolist()}) == 3
     with pytest.raises(ShardlineError, match="drop_last leaves nothing"):
-        make_plan(corpus_of([[5]]), GlobalBatchSpec(size=8, drop_last=True), 0, max_steps=3)
+        make_plan(corpus_of([[5]]), GlobalBatchSpec(size=8, drop_last=True), 0, length=PlanLength(max_steps=3))
 
 
 @pytest.mark.parametrize("strategy", ["packed", "padded", "bucketed"])

@@ -3,6 +3,7 @@
 from collections import Counter
 from itertools import chain
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,7 +13,8 @@ from hypothesis import strategies as st
 from workflow_lib.batching.lengths import SplitLengthStats, compute_exposure, estimate_strategies
 from workflow_lib.batching.placement import Topology, assign_microbatches, estimate_cost
 from workflow_lib.batching.plan import CorpusIndex, Plan, make_plan
-from workflow_lib.batching.settings import BatchingSettings, GlobalBatchSpec
+from workflow_lib.batching.settings import BatchingSettings, GlobalBatchSpec, PlanLength
+from workflow_lib.core import arrays
 
 
 def corpus_of(chunks, quotas=None):
@@ -31,12 +33,40 @@ SETTINGS = st.builds(
 )
 
 
+BATCH_SPECS = st.builds(
+    GlobalBatchSpec,
+    size=st.integers(1, 9),
+    tokens=st.none() | st.integers(10, 900),
+    lanes=st.integers(1, 8),
+    bucketed=st.booleans(),
+)
+
+
+@given(chunks=CHUNKS, spec=BATCH_SPECS, quota=st.integers(1, 200), slice_size=st.integers(1, 40))
+def test_a_plan_that_is_made_in_slices_is_the_same(chunks, spec, quota, slice_size):
+    corpus = corpus_of(chunks, [quota] * len(chunks))
+    whole = make_plan(corpus, spec, 0, PlanLength(epochs=2))
+    totals = [whole.lengths[whole.step_samples(step + 1)].sum() for step in range(whole.num_steps)]
+    digest = whole.digest
+    with mock.patch.object(arrays, "SLICE_SIZE", slice_size):
+        sliced = make_plan(corpus, spec, 0, PlanLength(epochs=2))
+        assert (sliced.digest, sliced.sum_per_step(sliced.lengths).tolist()) == (digest, totals)
+
+
+@given(chunks=CHUNKS, spec=BATCH_SPECS, budget=st.integers(1, 5000))
+def test_a_token_budget_ends_the_plan_with_the_step_that_reaches_it(chunks, spec, budget):
+    plan = make_plan(corpus := corpus_of(chunks), spec, 0, PlanLength(max_tokens=budget))
+    tokens = plan.sum_per_step(plan.lengths)
+    assert tokens[:-1].sum() < budget <= tokens.sum()
+    assert plan.digest == make_plan(corpus, spec, 0, PlanLength(max_steps=plan.num_steps)).digest
+
+
 @given(chunks=CHUNKS, settings=SETTINGS, ranks=st.integers(1, 1024), seed=st.integers(0, 99))
 @example(chunks=[[1, 2, 20]], settings=BatchingSettings(global_batch_size=4), ranks=1, seed=0)
 @example(chunks=[[5000]], settings=BatchingSettings(global_batch_size=2048), ranks=1024, seed=0)
 def test_every_sample_is_trained_once_an_epoch_at_any_world_size(chunks, settings, ranks, seed):
     corpus = corpus_of(chunks)
-    plan = make_plan(corpus, settings.global_batch_spec, seed, epochs=2)
+    plan = make_plan(corpus, settings.global_batch_spec, seed, length=PlanLength(epochs=2))
     for first, last in zip([0, *plan.epoch_ends], plan.epoch_ends, strict=False):
         seen = []
         for step in range(first + 1, last + 1):
@@ -75,7 +105,9 @@ def test_lanes_are_even_and_every_step_draws_from_them_evenly(bucketed):
 
 
 def test_weights_are_met_by_whole_passes_and_a_draw_evenly_through_the_epoch():
-    plan = make_plan(corpus_of([[300], [100]], quotas=[150, 250]), GlobalBatchSpec(size=8), 0, epochs=2)
+    plan = make_plan(
+        corpus_of([[300], [100]], quotas=[150, 250]), GlobalBatchSpec(size=8), 0, length=PlanLength(epochs=2)
+    )
     for epoch in plan.order.reshape(2, 400):
         visits = np.bincount(epoch, minlength=400)
         assert (Counter(visits[:300].tolist()), Counter(visits[300:].tolist())) == ({0: 150, 1: 150}, {2: 50, 3: 50})
@@ -86,14 +118,20 @@ def test_weights_are_met_by_whole_passes_and_a_draw_evenly_through_the_epoch():
 
 def test_the_order_follows_the_seed_and_the_epoch_and_never_changes():
     corpus = corpus_of([[50]])
-    orders = [make_plan(corpus, GlobalBatchSpec(size=8), seed, epochs=3).order.reshape(3, 50) for seed in (1, 2)]
+    orders = [
+        make_plan(corpus, GlobalBatchSpec(size=8), seed, length=PlanLength(epochs=3)).order.reshape(3, 50)
+        for seed in (1, 2)
+    ]
     assert len({epoch.tobytes() for order in orders for epoch in order}) == 6
     assert orders[0][0, :6].tolist() == [47, 2, 34, 15, 8, 6]
 
 
 def test_max_steps_is_a_prefix_of_the_longer_plan():
     corpus, spec = corpus_of([[50]]), GlobalBatchSpec(size=8)
-    short, long = make_plan(corpus, spec, 0, max_steps=9), make_plan(corpus, spec, 0, epochs=2)
+    short, long = (
+        make_plan(corpus, spec, 0, length=PlanLength(max_steps=9)),
+        make_plan(corpus, spec, 0, length=PlanLength(epochs=2)),
+    )
     assert (short.num_steps, short.epoch_ends.tolist(), short.order.tolist()) == (9, [7], long.order[:66].tolist())
 
 
@@ -129,7 +167,9 @@ def test_the_estimate_is_exact_on_a_small_corpus():
 def test_length_statistics_agree_with_numpy(size):
     lengths = np.random.default_rng(size).integers(1, 300, size).tolist()
     cache = SimpleNamespace(dataset="news", split="train", counts={})
-    stats = SplitLengthStats.from_reader(SimpleNamespace(cache=cache, read_lengths=lambda: np.int32(lengths)))
+    stats = SplitLengthStats.from_reader(
+        SimpleNamespace(cache=cache, iter_lengths=lambda: np.array_split(np.int32(lengths), 3))
+    )
     assert [stats.median, stats.p90, stats.p99] == np.quantile(
         lengths, [0.5, 0.9, 0.99], method="inverted_cdf"
     ).tolist()

@@ -23,7 +23,7 @@ _HUB_TASKS = {
 }
 _CARD_SETTINGS = {
     "batching": ("global_batch_size", "global_batch_tokens", "cutoff_len"),
-    "training": ("epochs", "max_steps", "learning_rate", "schedule", "weight_decay", "lora", "seed"),
+    "training": ("epochs", "max_steps", "max_tokens", "learning_rate", "schedule", "weight_decay", "lora", "seed"),
 }
 
 _Score = tuple[str, str, float]

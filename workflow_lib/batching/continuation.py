@@ -4,7 +4,6 @@ A plan lists the samples of every optimizer step of a run. The parent is the pla
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import count
 
@@ -12,8 +11,8 @@ import numpy as np
 
 from workflow_lib.batching.mixing import apportion
 from workflow_lib.batching.order import sample_subset, seeded_permutation
-from workflow_lib.batching.plan import CorpusIndex, Plan, build_plan_from_draws
-from workflow_lib.batching.settings import GlobalBatchSpec
+from workflow_lib.batching.plan import CorpusIndex, EpochDraws, Plan, build_plan_from_draws
+from workflow_lib.batching.settings import GlobalBatchSpec, PlanLength
 from workflow_lib.core.arrays import Array
 
 
@@ -23,6 +22,8 @@ class PlanProgress:
 
     num_steps: int
     """The number of steps done. They keep their numbers in the new plan, where they are empty."""
+    num_tokens: int
+    """The number of tokens trained on in those steps."""
     epoch_ends: list[int]
     """The last step of each finished epoch."""
     mid_epoch: bool
@@ -31,7 +32,7 @@ class PlanProgress:
     """How many times each sample, by its index, has been seen or skipped, in the parent and in the plans before it."""
 
 
-def compute_progress(parent: Plan, num_steps: int, num_skipped: int) -> PlanProgress:
+def compute_progress(parent: Plan, num_steps: int, num_skipped: int, num_tokens: int) -> PlanProgress:
     """Returns the parent's progress after `num_steps`, with `visit_counts` in the parent's numbering of samples.
 
     The samples of the next `num_skipped` steps count as seen too, so that they do not come next.
@@ -39,24 +40,23 @@ def compute_progress(parent: Plan, num_steps: int, num_skipped: int) -> PlanProg
     reached = num_steps + num_skipped
     visits = np.bincount(parent.order[: parent.step_bounds[reached]], minlength=len(parent.lengths))
     ends = [min(end, num_steps) for end in parent.epoch_ends.tolist() if end <= reached]
-    return PlanProgress(num_steps, ends, reached not in parent.epoch_ends, visits + parent.earlier_visits)
+    return PlanProgress(num_steps, num_tokens, ends, reached not in parent.epoch_ends, visits + parent.earlier_visits)
 
 
 def continue_plan(
-    corpus: CorpusIndex, spec: GlobalBatchSpec, seed: int, past: PlanProgress, epochs: int | None, max_steps: int | None
+    corpus: CorpusIndex, spec: GlobalBatchSpec, seed: int, past: PlanProgress, length: PlanLength
 ) -> Plan:
     """Returns the plan that follows `past`, whose `visit_counts` must be in the numbering of `corpus`.
 
-    `epochs` and `max_steps` are totals, which include the epochs and steps that are done. If `max_steps` is given,
-    `epochs` is ignored.
+    `length` is a total, which includes the epochs, steps and tokens that are done.
     """
     draws = _draw_remaining_epochs(corpus, seed, past)
-    plan = build_plan_from_draws(draws, corpus, spec, seed, epochs, max_steps, past.num_steps, past.epoch_ends)
+    plan = build_plan_from_draws(draws, corpus, spec, seed, length, past.num_steps, past.num_tokens, past.epoch_ends)
     return replace(plan, earlier_visits=past.visit_counts)
 
 
-def _draw_remaining_epochs(corpus: CorpusIndex, seed: int, past: PlanProgress) -> Iterator[tuple[int, list[Array]]]:
-    """Yields each epoch's number and its samples from each dataset, the least seen samples first."""
+def _draw_remaining_epochs(corpus: CorpusIndex, seed: int, past: PlanProgress) -> EpochDraws:
+    """Yields each epoch's samples from each dataset, the least seen samples first."""
     visits = np.split(past.visit_counts, np.cumsum(corpus.dataset_sizes)[:-1])
     quotas = _remaining_quotas(corpus, visits) if past.mid_epoch else corpus.samples_per_epoch
     sizes = zip(corpus.dataset_sizes, corpus.subset_sizes or corpus.dataset_sizes, strict=True)
@@ -71,7 +71,7 @@ def _draw_remaining_epochs(corpus: CorpusIndex, seed: int, past: PlanProgress) -
                 passes.append(shuffled[np.argsort(seen[shuffled], kind="stable")][: quota - index * len(seen)])
                 seen[passes[-1]] += 1
             draws.append(subsets[dataset][np.concatenate(passes)])
-        yield epoch, draws
+        yield draws
         quotas = corpus.samples_per_epoch
 
 

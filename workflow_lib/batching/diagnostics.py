@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from itertools import count
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from workflow_lib.core.arrays import Array
+from workflow_lib.core.arrays import Array, concat_lazily
 from workflow_lib.core.settings import FrozenModel
 from workflow_lib.shards.cache import INPUT_IDS, Sample
 from workflow_lib.shards.cache_reader import CacheReader
@@ -23,6 +22,7 @@ TEMPLATE_MIN_FRACTION, TEMPLATE_MIN_COUNT = 0.01, 5
 NEAR_DUPLICATE_THRESHOLD = 0.8
 """A sample counts as a repeat if more than this fraction of its n-grams occurred in earlier samples."""
 _HASH_MULTIPLIERS = np.uint64(0x9E3779B97F4A7C15) ** np.arange(1, NGRAM_SIZE + 1, dtype=np.uint64)
+_SAMPLE_MASK = np.uint64(2**26 - 1)
 
 TargetSpansFn = Callable[[Sample], Sequence[Array]]
 """Returns each run of a sample's token ids that the model learns to produce, or none if the task predicts no text."""
@@ -46,77 +46,108 @@ class DataDiagnostics(FrozenModel):
     """The location in the raw files of the first repeated or overlapping sample, or None if there is none."""
 
 
-class _SampleHashes(NamedTuple):
-    source: str
-    content_hash: int
-    ngrams: Array
-    """The hashes of the n-grams in the sample's target spans, or in its input if it has no such spans."""
+class _HashedSamples(NamedTuple):
+    """Holds the hashes of the examined samples of one split."""
+
+    sources: list[str]
+    content_hashes: Array
+    ngram_counts: Array
+    keys: Array
+    """A key for each n-gram in the samples' target spans, or in their inputs if they have no such spans.
+
+    Its high bits are the n-gram's hash and its low bits the sample's number, so that a sort groups equal n-grams.
+    """
 
 
 def compute_diagnostics(
     training: Sequence[CacheReader], held_out: Sequence[CacheReader], get_target_spans: TargetSpansFn
 ) -> list[DataDiagnostics]:
     """Returns the diagnostics of each training split, followed by those of each held-out split."""
-    splits = [[_hash_sample(sample, get_target_spans) for sample in _subsample(reader)] for reader in training]
-    samples = [sample for split in splits for sample in split]
-    owners = np.repeat(np.arange(len(samples)), [len(sample.ngrams) for sample in samples])
-    train_ngrams, first_seen = np.unique(np.concatenate([sample.ngrams for sample in samples]), return_index=True)
-    first_owner = owners[first_seen]
-    index_by_hash: dict[int, int] = {}
-    results, indices = [], count()
-    for reader, split in zip(training, splits, strict=True):
-        repeats, originals = list[str](), list[Array]()
-        for sample, index in zip(split, indices, strict=False):
-            is_copy = index_by_hash.setdefault(sample.content_hash, index) != index
-            is_earlier = first_owner[np.searchsorted(train_ngrams, sample.ngrams)] < index
-            if is_copy or is_earlier.sum() > NEAR_DUPLICATE_THRESHOLD * len(is_earlier):
-                repeats.append(sample.source)
-            else:
-                originals.append(sample.ngrams)
-        templated = _templated_fraction(originals) if get_target_spans(next(iter(reader))) else None
-        repeated, first = len(repeats) / len(split), next(iter(repeats), None)
-        results.append(DataDiagnostics(examined=len(split), repeated=repeated, templated=templated, first=first))
+    splits: list[_HashedSamples] = []
+    for reader in training:
+        splits.append(_hash_samples(reader, get_target_spans, sum(len(split.sources) for split in splits)))
+    keys = np.concatenate([split.keys for split in splits]) if len(splits) > 1 else splits[0].keys
+    keys.sort(kind="stable")  # which only merges the splits' sorted keys
+    contents = np.concatenate([split.content_hashes for split in splits])
+    is_repeat = np.ones(len(contents), dtype=bool)
+    is_repeat[np.unique(contents, return_index=True)[1]] = False
+    ngram_counts = np.concatenate([split.ngram_counts for split in splits])
+    is_repeat |= _count_earlier_ngrams(keys, len(contents)) > NEAR_DUPLICATE_THRESHOLD * ngram_counts
 
-    def is_leaked(sample: _SampleHashes) -> bool:
-        num_shared = int(_isin_sorted(train_ngrams, sample.ngrams).sum())
-        return sample.content_hash in index_by_hash or 2 * num_shared > len(sample.ngrams)
-
+    results, bounds = [], np.cumsum([len(split.sources) for split in splits])[:-1]
+    for reader, split, repeats in zip(training, splits, np.split(is_repeat, bounds), strict=True):
+        templated = None
+        if get_target_spans(reader.open_chunk(0)[0]):
+            templated = _templated_fraction(split.keys[~is_repeat[split.keys & _SAMPLE_MASK]], int((~repeats).sum()))
+        results.append(DataDiagnostics(**_summarize(split, repeats), repeated=repeats.mean(), templated=templated))
     for reader in held_out:
-        split = [_hash_sample(sample, get_target_spans) for sample in _subsample(reader)]
-        leaks = [sample.source for sample in split if is_leaked(sample)]
-        overlap, first = len(leaks) / len(split), next(iter(leaks), None)
-        results.append(DataDiagnostics(examined=len(split), overlap=overlap, first=first))
+        split = _hash_samples(reader, get_target_spans, 0)
+        num_shared = np.bincount(_get_samples(split.keys[_has_ngrams(keys, split.keys)]), minlength=len(split.sources))
+        leaks = np.isin(split.content_hashes, contents) | (2 * num_shared > split.ngram_counts)
+        results.append(DataDiagnostics(**_summarize(split, leaks), overlap=leaks.mean()))
     return results
+
+
+def _summarize(split: _HashedSamples, is_found: Array) -> dict[str, Any]:
+    return {"examined": len(is_found), "first": split.sources[is_found.argmax()] if is_found.any() else None}
 
 
 def _subsample(reader: CacheReader) -> Iterator[Sample]:
     """Yields evenly spaced samples, with about `MAX_EXAMINED_TOKENS` tokens at most."""
-    stride = math.ceil(int(reader.read_lengths().sum(dtype=np.int64)) / MAX_EXAMINED_TOKENS)
+    stride = math.ceil(sum(int(lengths.sum()) for lengths in reader.iter_lengths()) / MAX_EXAMINED_TOKENS)
     chunk_stride = min(stride, len(reader.cache.chunks))  # skipping whole chunks spares reading them
     for chunk in reader.cache.chunks[::chunk_stride]:
         yield from reader.read_chunk(chunk)[:: math.ceil(stride / chunk_stride)]
 
 
-def _hash_sample(sample: Sample, get_target_spans: TargetSpansFn) -> _SampleHashes:
-    """Hashes a sample's content and its n-grams. A span that is shorter than an n-gram, such as "Yes.", has none."""
-    ids, spans, empty = sample.fields[INPUT_IDS], get_target_spans(sample), np.empty(0, dtype=np.uint64)
-    if sample.media:  # many images rightly share a caption
-        return _SampleHashes(sample.source, hash((ids.tobytes(), sample.fields[MEDIA_DIGESTS_FIELD].tobytes())), empty)
-    long_spans = (span.astype(np.uint64) + 1 for span in spans or [ids] if len(span) >= NGRAM_SIZE)
-    ngrams = np.concatenate([empty, *(np.convolve(span, _HASH_MULTIPLIERS, mode="valid") for span in long_spans)])
-    return _SampleHashes(sample.source, hash(tuple(tuple(span.tolist()) for span in (ids, *spans))), ngrams)
+def _hash_samples(reader: CacheReader, get_target_spans: TargetSpansFn, first_number: int) -> _HashedSamples:
+    """Hashes the samples' contents and n-grams. A span that is shorter than an n-gram, such as "Yes.", has none."""
+    sources, contents, counts = [], [], []
+
+    def iter_keys() -> Iterator[Array]:
+        for number, sample in enumerate(_subsample(reader), first_number):
+            ids, spans = sample.fields[INPUT_IDS], get_target_spans(sample)
+            content = [sample.fields[MEDIA_DIGESTS_FIELD]] if sample.media else spans
+            sources.append(sample.source)
+            contents.append(hash(tuple(span.astype(np.int64).tobytes() for span in (ids, *content))))
+            counts.append(0)
+            for span in () if sample.media else spans or [ids]:  # many images rightly share a caption
+                if len(span) >= NGRAM_SIZE:
+                    ngrams = np.convolve(span.astype(np.uint64) + 1, _HASH_MULTIPLIERS, mode="valid")
+                    counts[-1] += len(ngrams)
+                    yield ngrams & ~_SAMPLE_MASK | np.uint64(number)
+
+    (keys := concat_lazily(iter_keys(), np.uint64)).sort()
+    return _HashedSamples(sources, np.array(contents), np.array(counts), keys)
 
 
-def _templated_fraction(sample_ngrams: list[Array]) -> float:
-    if not sum(map(len, sample_ngrams)):
+def _get_samples(keys: Array) -> Array:
+    return (keys & _SAMPLE_MASK).view(np.int64)
+
+
+def _find_ngram_starts(keys: Array) -> Array:
+    """Returns where each distinct n-gram starts in sorted keys."""
+    return np.flatnonzero(np.append(True, (keys[1:] ^ keys[:-1]) > _SAMPLE_MASK)[: len(keys)])
+
+
+def _count_earlier_ngrams(keys: Array, num_samples: int) -> Array:
+    """Returns, for each sample, how many of its n-grams an earlier sample has."""
+    starts = _find_ngram_starts(keys)
+    is_later = keys != np.repeat(keys[starts], np.diff(starts, append=len(keys)))
+    return np.bincount(_get_samples(keys[is_later]), minlength=num_samples)
+
+
+def _templated_fraction(keys: Array, num_samples: int) -> float:
+    if not len(keys):
         return 0.0
-    distinct, counts = np.unique(np.concatenate(list(map(np.unique, sample_ngrams))), return_counts=True)
-    common = distinct[counts >= max(TEMPLATE_MIN_COUNT, TEMPLATE_MIN_FRACTION * len(sample_ngrams))]
-    return float(_isin_sorted(common, np.concatenate(sample_ngrams)).mean())
+    starts = _find_ngram_starts(keys)
+    num_holders = np.add.reduceat(np.append(True, keys[1:] != keys[:-1]), starts, dtype=np.int32)
+    is_common = num_holders >= max(TEMPLATE_MIN_COUNT, TEMPLATE_MIN_FRACTION * num_samples)
+    return float(np.diff(starts, append=len(keys))[is_common].sum() / len(keys))
 
 
-def _isin_sorted(ordered: Array, values: Array) -> Array:
-    """Returns `np.isin(values, ordered)`, without sorting `ordered` again on every call."""
+def _has_ngrams(ordered: Array, keys: Array) -> Array:
+    """Returns, for each of `keys`, whether any of the sorted keys `ordered` is of the same n-gram."""
     if not len(ordered):
-        return np.zeros(len(values), dtype=bool)
-    return np.asarray(ordered[np.searchsorted(ordered, values) % len(ordered)] == values)
+        return np.zeros(len(keys), dtype=bool)
+    return np.asarray((ordered[np.searchsorted(ordered, keys & ~_SAMPLE_MASK) % len(ordered)] ^ keys) <= _SAMPLE_MASK)

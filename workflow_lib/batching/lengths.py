@@ -1,5 +1,6 @@
 """Computes what `analyze` reports: sample lengths, the cost of each batching strategy, and each dataset's share."""
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import Self, get_args
 
@@ -10,12 +11,14 @@ from workflow_lib.batching.disk import DiskUsageEstimate
 from workflow_lib.batching.placement import Topology, assign_microbatches, estimate_cost
 from workflow_lib.batching.plan import CorpusIndex, Plan, make_plan
 from workflow_lib.batching.settings import BatchingSettings, BatchingStrategy
-from workflow_lib.core.arrays import Array
+from workflow_lib.core.arrays import Array, iter_slices
 from workflow_lib.core.settings import FrozenModel, VersionedModel
 from workflow_lib.shards.cache_reader import CacheReader
 
 MAX_SIMULATED_STEPS = 500
 """The most steps, evenly spaced over the first epoch, from which a strategy's cost is estimated."""
+MAX_SIMULATED_SAMPLES, MIN_SIMULATED_STEPS = 100_000, 10
+"""Where steps are large, fewer of them are simulated."""
 SIMULATED_WORLD_SIZES = (2, 8, 64)
 """The numbers of ranks for which the imbalance is estimated."""
 
@@ -43,25 +46,26 @@ class SplitLengthStats(FrozenModel):
     @classmethod
     def from_reader(cls, reader: CacheReader) -> Self:
         """Computes the statistics of a tokenized split. A percentile is the least length that covers that share."""
-        import pandas as pd  # here, since it is slow to import and only `analyze` needs it
-
-        cache, lengths = reader.cache, pd.Series(reader.read_lengths())
-        histogram = lengths.value_counts().sort_index()
-        median, p90, p99 = histogram.index[histogram.cumsum().searchsorted(np.array([0.5, 0.9, 0.99]) * len(lengths))]
+        cache, histogram = reader.cache, Counter[int]()
+        for chunk in reader.iter_lengths():
+            histogram.update(dict(zip(*(array.tolist() for array in np.unique_counts(chunk)), strict=True)))
+        lengths, counts = np.array(sorted(histogram.items())).T
+        samples, tokens = int(counts.sum()), int(lengths @ counts)
+        median, p90, p99 = lengths[counts.cumsum().searchsorted(np.array([0.5, 0.9, 0.99]) * samples)].tolist()
         return cls(
             dataset=cache.dataset,
             split=cache.split,
-            samples=len(lengths),
-            tokens=int(lengths.sum()),
-            min=int(lengths.min()),
-            mean=float(lengths.mean()),
+            samples=samples,
+            tokens=tokens,
+            min=min(histogram),
+            mean=tokens / samples,
             median=median,
             p90=p90,
             p99=p99,
-            max=int(lengths.max()),
+            max=max(histogram),
             counts=cache.counts,
             places={name: cache.locations(name) for name in cache.counts},
-            histogram=histogram.to_dict(),
+            histogram=dict(sorted(histogram.items())),
         )
 
 
@@ -124,7 +128,8 @@ def estimate_strategies(
 def estimate_strategy(corpus: CorpusIndex, settings: BatchingSettings, seed: int) -> StrategyEstimate:
     """Estimates the padding and imbalance of the one strategy that `settings` has."""
     plan = make_plan(corpus, settings.global_batch_spec, seed)
-    steps = np.unique(np.linspace(1, plan.num_steps, MAX_SIMULATED_STEPS).astype(int)).tolist()
+    count = np.clip(MAX_SIMULATED_SAMPLES * plan.num_steps // len(plan.order), MIN_SIMULATED_STEPS, MAX_SIMULATED_STEPS)
+    steps = np.unique(np.linspace(1, plan.num_steps, count).astype(int)).tolist()
 
     def padded_lengths(batches: Iterable[list[int]]) -> Array:
         lengths = [plan.lengths[batch] for batch in batches if batch]
@@ -147,9 +152,13 @@ def compute_exposure(plan: Plan, dataset_sizes: dict[str, int]) -> dict[str, Dat
 
     `dataset_sizes` must be in the plan's order of datasets.
     """
-    visits, bounds = np.bincount(plan.order, minlength=len(plan.lengths)), np.cumsum(list(dataset_sizes.values()))[:-1]
-    tokens, exposure = visits * plan.lengths, {}
-    for name, seen, seen_tokens in zip(dataset_sizes, np.split(visits, bounds), np.split(tokens, bounds), strict=True):
-        share, token_share, unseen = seen.sum() / visits.sum(), seen_tokens.sum() / tokens.sum(), int((seen == 0).sum())
-        exposure[name] = DatasetExposure(share=share, token_share=token_share, passes=seen.mean(), unseen=unseen)
+    is_seen, sizes = np.zeros(len(plan.lengths), dtype=bool), list(dataset_sizes.values())
+    for span in iter_slices(len(plan.order)):
+        is_seen[plan.order[span]] = True
+    consumed, exposure = plan.count_consumed(plan.num_steps, sizes), {}
+    all_samples, all_tokens = map(sum, zip(*consumed, strict=True))
+    by_dataset = zip(dataset_sizes, consumed, np.split(is_seen, np.cumsum(sizes)[:-1]), strict=True)
+    for name, (samples, tokens), seen in by_dataset:
+        shares = {"share": samples / all_samples, "token_share": tokens / all_tokens}
+        exposure[name] = DatasetExposure(**shares, passes=samples / len(seen), unseen=len(seen) - int(seen.sum()))
     return exposure

@@ -3,15 +3,21 @@
 A quota is how many samples a dataset gives to an epoch. A chunk is the tokenized samples of one shard. A block is a run
 of consecutive samples that is copied to a node as a unit. A lane is a fixed set of blocks, which one node holds under
 `partition_by: local`.
+
+An epoch may have a billion samples, so the functions work in place or a slice at a time, on 32-bit indices.
 """
 
 import heapq
+import math
+from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 
 from workflow_lib.batching.settings import GlobalBatchSpec
-from workflow_lib.core.arrays import Array
+from workflow_lib.core import arrays
+from workflow_lib.core.arrays import Array, concat_lazily, iter_slices
 from workflow_lib.core.digests import derive_seed
 
 BLOCKS_PER_LANE = 16
@@ -20,10 +26,20 @@ STEPS_PER_BUCKET_WINDOW = 50
 """How many consecutive steps have their samples sorted by length together."""
 
 
+def get_index_dtype(size: int) -> type[np.integer]:
+    """Returns the dtype for the indices of `size` samples."""
+    return np.uint32 if size < 2**32 else np.int64
+
+
 def seeded_permutation(size: int, *key: int | str) -> Array:
     """Returns a permutation of `range(size)` that depends only on `size` and `key`."""
+    _shuffle(indices := np.arange(size, dtype=get_index_dtype(size)), *key)
+    return indices
+
+
+def _shuffle(values: Array, *key: int | str) -> None:
     # NumPy promises to keep RandomState's stream, unlike Generator's. A plan must outlive upgrades.
-    return np.random.RandomState(np.random.PCG64(derive_seed(*key))).permutation(size)
+    np.random.RandomState(np.random.PCG64(derive_seed(*key))).shuffle(values)
 
 
 def sample_subset(size: int, count: int, seed: int, dataset: int) -> Array:
@@ -44,21 +60,39 @@ def draw_epoch_samples(
     """
     count = subset_size or size
     passes, extra = (0, quota) if quota <= count < size else divmod(quota, count)
-    parts = [seeded_permutation(count, seed, "pass", epoch, dataset, index) for index in range(passes)]
-    if extra or count < size:
-        subset = sample_subset(size, count, seed, dataset)
-        parts = [subset[part] for part in parts] if count < size else parts
-        rotation = subset[(epoch * extra + np.arange(extra)) % count]
-        parts.append(rotation[seeded_permutation(extra, seed, "extra", epoch, dataset)])
-    return np.concatenate(parts) if parts else np.empty(0, dtype=np.int64)
+    drawn = np.empty(quota, dtype=get_index_dtype(size))
+    subset = sample_subset(size, count, seed, dataset) if extra or count < size else drawn[:0]
+    for index, whole_pass in enumerate(drawn[: passes * count].reshape(passes, count)):
+        for span in iter_slices(count):
+            whole_pass[span] = subset[span] if count < size else np.arange(span.start, span.stop)
+        _shuffle(whole_pass, seed, "pass", epoch, dataset, index)
+    remainder = drawn[passes * count :]
+    for span in iter_slices(extra):
+        remainder[span] = subset[(epoch * extra + np.arange(span.start, span.stop)) % count]
+    _shuffle(remainder, seed, "extra", epoch, dataset)
+    return drawn
 
 
-def interleave(streams: Sequence[Array]) -> Array:
-    """Merges arrays into one, keeping the order within each array and spreading each evenly over the result."""
-    if len(streams) == 1:
-        return streams[0]
-    positions = np.concatenate([(np.arange(len(stream)) + 0.5) / max(len(stream), 1) for stream in streams])
-    return np.concatenate(streams)[np.argsort(positions, kind="stable")]
+def interleave(streams: Sequence[Array], out: Array) -> Array:
+    """Merges arrays into `out`, keeping the order within each array and spreading each evenly over the result.
+
+    Element i of a stream of n has the position (i + 0.5) / n. The positions from 0 to 1 are sorted a range at a time.
+    """
+    num_ranges, done = math.ceil(len(out) / arrays.SLICE_SIZE), 0
+    cuts = [
+        [_count_positions_below(end / num_ranges, len(stream)) for stream in streams] for end in range(1, num_ranges)
+    ]
+    for starts, stops in pairwise([[0] * len(streams), *cuts, list(map(len, streams))]):
+        spans = list(zip(streams, starts, stops, strict=True))
+        positions = np.concatenate([(np.arange(start, stop) + 0.5) / max(len(s), 1) for s, start, stop in spans])
+        values = np.concatenate([stream[start:stop] for stream, start, stop in spans])
+        out[done : (done := done + len(values))] = values[np.argsort(positions, kind="stable")]
+    return out
+
+
+def _count_positions_below(limit: float, length: int) -> int:
+    # A search, since a formula could round otherwise than the positions themselves do.
+    return bisect_left(range(length), limit, key=lambda index: (index + 0.5) / length)
 
 
 def assign_blocks_to_lanes(chunks: Sequence[Sequence[int]], num_lanes: int, seed: int) -> tuple[Array, Array]:
@@ -83,23 +117,49 @@ def assign_blocks_to_lanes(chunks: Sequence[Sequence[int]], num_lanes: int, seed
     return np.cumsum([0, *sizes]), np.array(all_lanes, dtype=np.int64)
 
 
-def interleave_lanes(order: Array, sample_lanes: Array, num_lanes: int) -> Array:
-    """Reorders an epoch so that any span of it draws from the lanes in proportion to their size.
+def interleave_lanes(order: Array, sample_lanes: Array, num_lanes: int) -> None:
+    """Reorders an epoch in place, so that any span of it draws from the lanes in proportion to their size.
 
-    `order` has the epoch's sample indices, and `sample_lanes` has the lane at each position of `order`.
+    `order` has the epoch's sample indices, and `sample_lanes` has each sample's lane, by the sample's index.
     """
-    bounds = np.cumsum(np.bincount(sample_lanes, minlength=num_lanes))[:-1]
-    return interleave(np.split(order[np.argsort(sample_lanes, kind="stable")], bounds))
+    counts = [np.bincount(sample_lanes[order[span]], minlength=num_lanes) for span in iter_slices(len(order))]
+    bounds = np.append(0, np.cumsum(sum(counts, np.zeros(num_lanes, dtype=np.int64))))
+    by_lane, starts = np.empty_like(order), bounds[:-1].copy()
+    for span, sizes in zip(iter_slices(len(order)), counts, strict=True):
+        by_lane[_expand_ranges(starts, sizes)] = order[span][np.argsort(sample_lanes[order[span]], kind="stable")]
+        starts += sizes
+    interleave(np.split(by_lane, bounds[1:-1]), out=order)
 
 
-def compute_step_sizes(lengths: Array, batch_spec: GlobalBatchSpec) -> Array:
-    """Returns the number of samples in each step, at least 1, for samples of these lengths in this order."""
+def _expand_ranges(starts: Array, sizes: Array) -> Array:
+    """Returns the ranges that have these starts and sizes, concatenated."""
+    return np.asarray(np.repeat(starts - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum()))
+
+
+def compute_step_sizes(order: Array, lengths: Array, batch_spec: GlobalBatchSpec) -> Array:
+    """Returns the number of samples in each step, at least 1. `lengths` has each sample's tokens, by its index."""
     if not batch_spec.tokens:
-        return np.diff(np.append(np.arange(0, len(lengths), batch_spec.size), len(lengths)))
-    totals, bounds = np.append(0, np.cumsum(lengths, dtype=np.int64)), [0]
-    while (start := bounds[-1]) < len(lengths):
-        bounds.append(max(start + 1, int(np.searchsorted(totals, totals[start] + batch_spec.tokens, side="right")) - 1))
+        return np.diff(np.append(np.arange(0, len(order), batch_spec.size), len(order)))
+    bounds, window = [0], arrays.SLICE_SIZE
+    while (first := bounds[-1]) < len(order):
+        totals = np.append(0, np.cumsum(lengths[order[first : first + window]], dtype=np.int64))
+        while (start := bounds[-1] - first) < len(totals) - 1:
+            end = max(start + 1, int(np.searchsorted(totals, totals[start] + batch_spec.tokens, side="right")) - 1)
+            if end == window and first + end < len(order):  # samples beyond the window may fit in this step
+                break
+            bounds.append(first + end)
+        window *= 2 if bounds[-1] == first else 1
     return np.diff(bounds)
+
+
+def sum_per_step(order: Array, step_bounds: Array, per_sample: Array) -> Array:
+    """Returns, for each step, the sum of its samples' values in `per_sample`."""
+    at_bounds, before = np.zeros(len(step_bounds), dtype=np.int64), 0
+    for span in iter_slices(len(order)):
+        totals = before + np.cumsum(per_sample[order[span]], dtype=np.int64)
+        inside = slice(*np.searchsorted(step_bounds, [span.start, span.stop], side="right"))
+        at_bounds[inside], before = totals[step_bounds[inside] - span.start - 1], totals[-1]
+    return np.diff(at_bounds)
 
 
 def drop_last_partial_step(order: Array, lengths: Array, batch_spec: GlobalBatchSpec) -> Array:
@@ -107,7 +167,7 @@ def drop_last_partial_step(order: Array, lengths: Array, batch_spec: GlobalBatch
 
     `lengths` has every sample's number of tokens, by the sample's index and not by its position in `order`.
     """
-    last = order[len(order) - compute_step_sizes(lengths[order], batch_spec)[-1] :]
+    last = order[len(order) - compute_step_sizes(order, lengths, batch_spec)[-1] :]
     is_full = lengths[last].sum() >= batch_spec.tokens if batch_spec.tokens else len(last) == batch_spec.size
     return order if is_full else order[: -len(last)]
 
@@ -118,13 +178,15 @@ def bucket_by_length(
     """Returns an epoch's order with samples of similar length in each step, and the size of each step.
 
     Samples are sorted within windows of steps, each lane keeping its positions. The full steps are then shuffled.
-    `sample_lanes` has the lane at each position of `order`, whereas `lengths` is by the sample's index.
+    `order` is overwritten. `sample_lanes` and `lengths` are by the sample's index.
     """
-    sizes = compute_step_sizes(lengths[order], batch_spec)
-    window = np.repeat(np.arange(len(sizes)) // STEPS_PER_BUCKET_WINDOW, sizes)
-    bucketed = np.empty_like(order)
-    bucketed[np.lexsort((sample_lanes, window))] = order[np.lexsort((lengths[order], sample_lanes, window))]
-    sizes = compute_step_sizes(lengths[bucketed], batch_spec)
+    sizes = compute_step_sizes(order, lengths, batch_spec)
+    for window in np.split(order, np.cumsum(sizes)[STEPS_PER_BUCKET_WINDOW - 1 :: STEPS_PER_BUCKET_WINDOW]):
+        lanes = sample_lanes[window]
+        window[np.argsort(lanes, kind="stable")] = window[np.lexsort((lengths[window], lanes))]
+    sizes = compute_step_sizes(order, lengths, batch_spec)
     num_full = len(sizes) - bool(batch_spec.tokens or sizes[-1] < batch_spec.size)
     shuffled = np.append(seeded_permutation(num_full, seed, "steps", epoch), np.arange(num_full, len(sizes)))
-    return bucketed[np.argsort(np.repeat(np.argsort(shuffled), sizes), kind="stable")], sizes[shuffled]
+    starts, spans = np.cumsum(sizes) - sizes, iter_slices(len(sizes), 1 + arrays.SLICE_SIZE // int(sizes.max()))
+    pieces = (order[_expand_ranges(starts[shuffled[span]], sizes[shuffled[span]])] for span in spans)
+    return concat_lazily(pieces, order.dtype), sizes[shuffled]

@@ -6,7 +6,7 @@ that under `partition_by: local` a node needs to stage only its own.
 """
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from itertools import accumulate, count
@@ -16,14 +16,11 @@ from typing import Self
 import numpy as np
 
 from workflow_lib.batching import order as ordering
-from workflow_lib.batching.settings import GlobalBatchSpec
-from workflow_lib.core.arrays import Array
+from workflow_lib.batching.settings import GlobalBatchSpec, PlanLength
+from workflow_lib.core.arrays import Array, concat_lazily, iter_slices
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.shards.cache import NUM_TARGETS_FIELD
 from workflow_lib.shards.cache_reader import CacheReader
-
-COUNT_CHUNK_SIZE = 1 << 22
-"""How many samples `Plan.count_consumed` reads at a time, to bound its memory."""
 
 
 @dataclass(frozen=True)
@@ -46,11 +43,11 @@ class CorpusIndex:
         cls, readers: Sequence[CacheReader], quotas: Sequence[int] | None, subsets: Sequence[int] | None = None
     ) -> Self:
         """Builds the index from each dataset's token cache. `subsets` become the `subset_sizes`."""
-        empty = np.empty(0, dtype=np.int32)
+        targets = (values for reader in readers for values in reader.iter_values(NUM_TARGETS_FIELD))
         return cls(
             chunk_sizes=[[chunk.samples for chunk in reader.cache.chunks] for reader in readers],
-            lengths=np.concatenate([empty, *(reader.read_lengths() for reader in readers)]),
-            target_counts=np.concatenate([empty, *(reader.read_values(NUM_TARGETS_FIELD) for reader in readers)]),
+            lengths=concat_lazily((lengths for reader in readers for lengths in reader.iter_lengths()), np.int32),
+            target_counts=concat_lazily(targets, np.int32),
             quotas=quotas,
             subset_sizes=subsets,
         )
@@ -109,14 +106,13 @@ class Plan:
 
     def sum_per_step(self, per_sample: Array) -> Array:
         """Returns, for each step, the sum of its samples' values in `per_sample`."""
-        return np.diff(np.append(0, np.cumsum(per_sample[self.order], dtype=np.int64))[self.step_bounds])
+        return ordering.sum_per_step(self.order, self.step_bounds, per_sample)
 
     def count_consumed(self, step: int, dataset_sizes: Sequence[int]) -> list[tuple[int, int]]:
         """Returns `(samples, tokens)` for each dataset: how much of it this plan has used by the end of `step`."""
         totals, ends = np.zeros((2, len(dataset_sizes)), dtype=np.int64), np.cumsum(dataset_sizes)
-        done = self.order[: self.step_bounds[step]]
-        for start in range(0, len(done), COUNT_CHUNK_SIZE):
-            samples = done[start : start + COUNT_CHUNK_SIZE]
+        for span in iter_slices(self.step_bounds[step]):
+            samples = self.order[span]
             datasets = np.searchsorted(ends, samples, side="right")
             totals[0] += np.bincount(datasets, minlength=len(dataset_sizes))
             totals[1] += np.bincount(datasets, self.lengths[samples], len(dataset_sizes)).astype(np.int64)
@@ -131,7 +127,8 @@ class Plan:
         """
         digest = hashlib.sha256()
         for array in (self.order, self.step_bounds):
-            digest.update(np.ascontiguousarray(array, dtype="<i8").data)
+            for span in iter_slices(len(array)):
+                digest.update(np.ascontiguousarray(array[span], dtype="<i8").data)
         return digest.hexdigest()
 
     def save(self, folder: Path) -> None:
@@ -146,22 +143,20 @@ class Plan:
         return cls(*(np.asarray(np.load(folder / f"{field.name}.npy", mmap_mode="r")) for field in fields(cls)))
 
 
-EpochDraws = Iterable[tuple[int, list[Array]]]
-"""Each epoch's number, and the indices of its samples within each dataset."""
+EpochDraws = Iterator[list[Array]]
+"""For each epoch without end, the indices of its samples within each dataset."""
 
 
-def make_plan(
-    corpus: CorpusIndex, batch_spec: GlobalBatchSpec, seed: int, *, epochs: int | None = 1, max_steps: int | None = None
-) -> Plan:
-    """Returns the plan for `max_steps` steps if that is given, and else for `epochs`. No step spans two epochs."""
-    return build_plan_from_draws(_draw_epochs(corpus, seed), corpus, batch_spec, seed, epochs, max_steps)
+def make_plan(corpus: CorpusIndex, batch_spec: GlobalBatchSpec, seed: int, length: PlanLength | None = None) -> Plan:
+    """Returns the plan of that length, by default one epoch. No step spans two epochs."""
+    return build_plan_from_draws(_draw_epochs(corpus, seed), corpus, batch_spec, seed, length or PlanLength())
 
 
 def _draw_epochs(corpus: CorpusIndex, seed: int) -> EpochDraws:
     sizes, quotas = corpus.dataset_sizes, corpus.samples_per_epoch
     limits = list(enumerate(corpus.subset_sizes or sizes))
     for epoch in count():
-        yield epoch, [ordering.draw_epoch_samples(sizes[i], quotas[i], seed, epoch, i, limit) for i, limit in limits]
+        yield [ordering.draw_epoch_samples(sizes[i], quotas[i], seed, epoch, i, limit) for i, limit in limits]
 
 
 def build_plan_from_draws(
@@ -169,31 +164,40 @@ def build_plan_from_draws(
     corpus: CorpusIndex,
     batch_spec: GlobalBatchSpec,
     seed: int,
-    epochs: int | None,
-    max_steps: int | None,
+    length: PlanLength,
     num_empty_steps: int = 0,
+    earlier_tokens: int = 0,
     earlier_epoch_ends: Sequence[int] = (),
 ) -> Plan:
-    """Orders each epoch's samples and cuts them into steps, until `max_steps` or else `epochs` is reached.
+    """Orders each epoch's samples and cuts them into steps, until `length` is reached.
 
-    A plan that continues another starts with `num_empty_steps` empty steps, and with that plan's `earlier_epoch_ends`.
+    A plan that continues another starts with `num_empty_steps` empty steps, which stand for `earlier_tokens`, and with
+    that plan's `earlier_epoch_ends`.
     """
     block_bounds, block_lanes = ordering.assign_blocks_to_lanes(corpus.chunk_sizes, batch_spec.lanes, seed)
-    sample_lanes = np.repeat(block_lanes.astype(np.int32), np.diff(block_bounds))
-    orders = [np.empty(0, dtype=np.uint32 if len(corpus.lengths) < 2**32 else np.int64)]
-    sizes, ends, steps = [np.zeros(num_empty_steps, dtype=np.int64)], list(earlier_epoch_ends), num_empty_steps
-    for epoch, drawn in draws:
-        if (epoch >= (epochs or 0)) if max_steps is None else (steps >= max_steps):
-            break
-        order, step_sizes = _order_epoch(drawn, corpus, batch_spec, sample_lanes, seed, epoch)
-        if not len(order) and sum(map(len, drawn)) >= sum(corpus.samples_per_epoch):
-            raise ShardlineError("batching.drop_last leaves nothing: an epoch is less than one step. Lower the batch.")
-        orders.append(order.astype(orders[0].dtype))
-        sizes.append(step_sizes)
-        ends.append(steps := steps + len(step_sizes))
-    step_bounds = np.append(0, np.cumsum(np.concatenate(sizes)[:max_steps]))
+    sample_lanes = np.repeat(block_lanes.astype(np.min_scalar_type(batch_spec.lanes - 1)), np.diff(block_bounds))
+    sizes, ends = [np.zeros(num_empty_steps, dtype=np.int64)], list(earlier_epoch_ends)
+
+    def iter_orders() -> Iterator[Array]:
+        steps, tokens = num_empty_steps, earlier_tokens
+        while not length.is_reached(len(ends), steps, tokens):
+            order, step_sizes = _order_epoch(next(draws), corpus, batch_spec, sample_lanes, seed, len(ends))
+            ends.append(steps + len(step_sizes))
+            if length.max_tokens is not None:
+                step_tokens = ordering.sum_per_step(order, np.append(0, np.cumsum(step_sizes)), corpus.lengths)
+                step_sizes = step_sizes[: np.searchsorted(np.cumsum(step_tokens), length.max_tokens - tokens) + 1]
+                tokens += int(step_tokens.sum())
+            elif length.max_steps is not None:
+                step_sizes = step_sizes[: length.max_steps - steps]
+            sizes.append(step_sizes)
+            steps += len(step_sizes)
+            yield order[: step_sizes.sum()]
+            del order  # before the next epoch's is made
+
+    order = concat_lazily(iter_orders(), ordering.get_index_dtype(len(corpus.lengths)))
+    step_bounds = np.append(0, np.cumsum(np.concatenate(sizes)))
     return Plan(
-        order=np.concatenate(orders)[: step_bounds[-1]],
+        order=order,
         step_bounds=step_bounds,
         epoch_ends=np.array([end for end in ends if end < len(step_bounds)], dtype=np.int64),
         lengths=corpus.lengths,
@@ -208,12 +212,22 @@ def _order_epoch(
     draws: list[Array], corpus: CorpusIndex, spec: GlobalBatchSpec, sample_lanes: Array, seed: int, epoch: int
 ) -> tuple[Array, Array]:
     """Returns an epoch's samples in order, and the size of each of its steps."""
-    offsets = accumulate(corpus.dataset_sizes, initial=0)
-    order = ordering.interleave([offset + draw for offset, draw in zip(offsets, draws, strict=False)])
+    num_drawn = len(order := _merge_draws(draws, corpus))
     if spec.lanes > 1:
-        order = ordering.interleave_lanes(order, sample_lanes[order], spec.lanes)
+        ordering.interleave_lanes(order, sample_lanes, spec.lanes)
     if spec.drop_last and len(order):  # before bucketing, or it would always be the longest that are dropped
         order = ordering.drop_last_partial_step(order, corpus.lengths, spec)
+    if not len(order) and num_drawn >= sum(corpus.samples_per_epoch):
+        raise ShardlineError("batching.drop_last leaves nothing: an epoch is less than one step. Lower the batch.")
     if spec.bucketed and len(order):
-        return ordering.bucket_by_length(order, sample_lanes[order], corpus.lengths, spec, seed, epoch)
-    return order, ordering.compute_step_sizes(corpus.lengths[order], spec)
+        return ordering.bucket_by_length(order, sample_lanes, corpus.lengths, spec, seed, epoch)
+    return order, ordering.compute_step_sizes(order, corpus.lengths, spec)
+
+
+def _merge_draws(draws: list[Array], corpus: CorpusIndex) -> Array:
+    """Numbers the datasets' samples through the corpus, and interleaves them. It empties `draws`, to free them."""
+    dtype, streams = ordering.get_index_dtype(len(corpus.lengths)), []
+    for offset in accumulate(corpus.dataset_sizes[:-1], initial=0):
+        streams.append(draws.pop(0).astype(dtype, copy=False))
+        streams[-1] += offset
+    return streams[0] if len(streams) == 1 else ordering.interleave(streams, np.empty(sum(map(len, streams)), dtype))

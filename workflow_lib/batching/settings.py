@@ -29,6 +29,21 @@ class GlobalBatchSpec(FrozenModel):
     """Whether samples of similar length are put into the same step."""
 
 
+class PlanLength(FrozenModel):
+    """Says where a plan ends. `epochs` counts only if neither of the others is given."""
+
+    epochs: int | None = 1
+    max_steps: int | None = None
+    max_tokens: int | None = None
+    """The plan ends with the step that reaches this many tokens."""
+
+    def is_reached(self, epochs: int, steps: int, tokens: int) -> bool:
+        """Returns whether a plan that has come this far is long enough."""
+        if self.max_tokens is not None:
+            return tokens >= self.max_tokens
+        return epochs >= (self.epochs or 0) if self.max_steps is None else steps >= self.max_steps
+
+
 class BatchingSettings(Settings):
     """The config's `batching` block, which says how samples form optimizer steps and micro-batches."""
 

@@ -20,7 +20,7 @@ from workflow_lib.batching.generator import Batch, BatchGenerator
 from workflow_lib.batching.mixing import MixtureSpec, compute_nonzero_quotas, compute_subset_sizes
 from workflow_lib.batching.placement import Topology, lanes_to_groups
 from workflow_lib.batching.plan import CorpusIndex, Plan, make_plan
-from workflow_lib.batching.settings import BatchingSettings
+from workflow_lib.batching.settings import BatchingSettings, PlanLength
 from workflow_lib.batching.transforms import apply_seeded_transform
 from workflow_lib.batching.web_index import SIZES_FIELD, decode_record, load_or_build_index
 from workflow_lib.core.arrays import Array
@@ -140,7 +140,7 @@ class MultiWebDataset:
         index_dir = Path(index_dir).expanduser()
         readers = [load_or_build_index(name, settings[name], split, index_dir) for name in datasets]
         corpus = _build_corpus(readers, mixture, bucket_by)
-        plan = make_plan(corpus, batching.global_batch_spec, seed, epochs=epochs, max_steps=max_steps)
+        plan = make_plan(corpus, batching.global_batch_spec, seed, PlanLength(epochs=epochs, max_steps=max_steps))
         blocks, self._exit_stack, staged = _load_or_describe_blocks(readers, plan, index_dir), ExitStack(), None
         if local_shards_dir or partition_by == "local":
             is_local = lanes_to_groups(plan.block_lanes, groups) == rank // (world_size // groups)

@@ -30,6 +30,7 @@ from workflow_lib.shards.manifest import RawFile, ShardInfo
 from workflow_lib.shards.stats import DatasetStats, SplitStats
 from workflow_lib.shards.tars import shard_name
 from workflow_lib.shards.validation import ValidationReport
+from workflow_lib.sources.patterns import expand_pattern
 
 RECORD_FIELD = "record"
 """The cache field that holds the JSON of the record's content."""
@@ -45,7 +46,7 @@ def load_or_build_index(name: str, settings: DatasetSettings, split: str, root: 
 
     The index is built on first use, by reading every tar, and again if a tar, the settings or the code has changed.
     """
-    expanded = (path for pattern in settings.splits[split] for path in settings.expand_pattern(str(pattern)))
+    expanded = (path for pattern in settings.splits[split] for path in expand_pattern(str(pattern)))
     sources = [settings.resolve_path(path) for path in expanded]
     if missing := next((path for path in sources if not path.exists()), None):
         raise ShardlineError(f"{name}: there is no file or folder {missing}.")
@@ -81,7 +82,7 @@ def _build_index(settings: DatasetSettings, tars: Sequence[Path], folder: Path) 
         unwritten = ShardInfo(name=shard_name(number), samples=len(records), bytes=0, sha256="")
         chunks += write_chunks(folder, folder, unwritten, records, _encode_records, _DTYPES, sources)
     stats, fingerprints = zip(*parts, strict=True)
-    splits = {"all": SplitStats(DatasetStats.merge(stats), np.concatenate(fingerprints), list(map(str, tars)))}
+    splits = {"all": SplitStats(DatasetStats.merge(stats), fingerprints, list(map(str, tars)))}
     if errors := ValidationReport.from_splits(splits, [reader.findings], rules=settings.checks).errors:
         raise ShardlineError("\n  ".join(["These shards are not fit to use.", *map(str, errors)]))
     counts = Counter(reader.findings.totals)

@@ -1,16 +1,17 @@
 """Runs every check of `shardline check` on a config. It reads no data and no weights."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Sequence
 from pathlib import Path
 
 from workflow_lib.checks.report import CheckReport
 from workflow_lib.config.problems import CheckGate, ConfigError, ConfigProblem, KeyPath
 from workflow_lib.config.schema import Config
-from workflow_lib.config.snapshot import ConfigSnapshot, DigestCache
+from workflow_lib.config.snapshot import ConfigSnapshot, DigestCache, RawInput
 from workflow_lib.config.validation import PLACEHOLDER, validate_document
 from workflow_lib.config.yaml_documents import ConfigDocument
 from workflow_lib.core.formatting import format_count, join_with_and
 from workflow_lib.core.plugins import installed_plugins
+from workflow_lib.sources.hashing import SidecarLister
 
 _CHECKS_NEEDING_MODEL: tuple[CheckGate, ...] = ("assets", "parallelism", "memory")
 
@@ -18,11 +19,9 @@ _CHECKS_NEEDING_MODEL: tuple[CheckGate, ...] = ("assets", "parallelism", "memory
 class _NullDigestCache(DigestCache):
     """Hashes nothing, so that a snapshot finds the raw files without reading them."""
 
-    def digest(
-        self, file: Path, sidecar_files: Callable[[Path], Iterable[Path]] = lambda file: (), key_suffix: str = ""
-    ) -> str:
-        """Returns an empty string, without opening the file."""
-        return ""
+    def describe(self, files: Sequence[Path], sidecar_files: SidecarLister, split: str | None = None) -> list[RawInput]:
+        """Returns an entry with an empty digest for each file, without opening any."""
+        return [RawInput(name=str(file), sha256="", size=file.stat().st_size) for file in files]
 
 
 def check_config(document: ConfigDocument) -> CheckReport:

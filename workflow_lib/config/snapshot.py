@@ -7,7 +7,7 @@ that determines the trained model. Sidecar files are those that a raw file needs
 import json
 import re
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from itertools import chain
@@ -17,7 +17,7 @@ from typing import Any, Self
 from workflow_lib.config.loading import DEFAULT_CONFIG, load_config, make_config_name
 from workflow_lib.config.problems import ConfigError, ConfigProblem, KeyPath
 from workflow_lib.config.schema import Config
-from workflow_lib.core.digests import digest_source, digest_value, stat_signature
+from workflow_lib.core.digests import digest_value, stat_signature
 from workflow_lib.core.errors import ShardlineError, did_you_mean
 from workflow_lib.core.extras import missing_extra_message
 from workflow_lib.core.files import atomic_write_text, list_dir, private_umask
@@ -27,6 +27,8 @@ from workflow_lib.core.settings import FrozenModel, VersionedModel
 from workflow_lib.formats.base import TRAIN_SPLIT, DatasetSettings
 from workflow_lib.models.files import CONFIG_FILES, TOKENIZER_FILES, list_model_files, list_weight_names
 from workflow_lib.models.settings import PROVENANCE_FILE
+from workflow_lib.sources.hashing import MIN_ANNOUNCED_BYTES, SidecarLister, digest_sources
+from workflow_lib.sources.patterns import expand_pattern
 from workflow_lib.sources.settings import HubSplit, Source
 from workflow_lib.training.spec import PlanMetadata
 
@@ -69,20 +71,28 @@ class DigestCache:
 
     def digest(self, file: Path) -> str:
         """Returns a file's digest."""
-        return self.describe(file, lambda file: ()).sha256
+        return self.describe([file], lambda file: ())[0].sha256
 
-    def describe(self, file: Path, sidecar_files: Callable[[Path], Iterable[Path]], key_suffix: str = "") -> RawInput:
-        """Returns the digest and size of a file or folder together with its sidecar files.
+    def describe(self, files: Sequence[Path], sidecar_files: SidecarLister, split: str | None = None) -> list[RawInput]:
+        """Returns the digest and size of each file or folder, together with its sidecar files.
 
-        `key_suffix` separates the cache entries of splits that read one source with different sidecar files.
+        `split` separates the cache entries of splits that read one folder with different sidecar files.
         """
-        signature, key = stat_signature(chain([file], sidecar_files(file))), f"{file.absolute()}{key_suffix}"
-        cached_signature, digest = self._entries.get(key, [None, None])
-        if cached_signature != signature.digest:
-            digest = digest_source(file, sidecar_files(file))
-            if time.time() - signature.changed > MIN_CACHEABLE_AGE_SECONDS:
-                self._entries[key], self._is_dirty = [signature.digest, digest], True
-        return RawInput(name=str(file), sha256=digest, size=signature.size)
+        signatures = {file: stat_signature(chain([file], sidecar_files(file))) for file in files}
+        keys = {file: f"{file.absolute()}#{split}" if file.is_dir() else str(file.absolute()) for file in files}
+        cached = {file: self._entries.get(key, [None, None]) for file, key in keys.items()}
+        digests = {file: digest for file, (signature, digest) in cached.items() if signature == signatures[file].digest}
+        if new := [file for file in signatures if file not in digests]:
+            started, total_bytes = time.time(), sum(signatures[file].size for file in new)
+            try:
+                for file, digest in zip(new, digest_sources(new, sidecar_files, total_bytes), strict=True):
+                    digests[file] = digest
+                    if started - signatures[file].changed > MIN_CACHEABLE_AGE_SECONDS:
+                        self._entries[keys[file]], self._is_dirty = [signatures[file].digest, digest], True
+            finally:
+                if total_bytes >= MIN_ANNOUNCED_BYTES:  # so that Ctrl-C, or a later error in the config, loses none
+                    self.save()
+        return [RawInput(name=str(file), sha256=digests[file], size=signatures[file].size) for file in files]
 
     def save(self) -> None:
         """Writes the cache to disk if it has new entries."""
@@ -162,6 +172,7 @@ class ConfigSnapshot(VersionedModel):
                 # With `leaks: drop`, the held-out splits decide which training records are dropped.
                 splits = self.raw[name].values() if dataset.leaks == "drop" else [self.raw[name][TRAIN_SPLIT]]
                 facts.append([dataset.duplicates, *([file.sha256 for file in files] for files in splits)])
+                facts += [dataset.similarity] if dataset.checks.drops_records else []
         return digest_value(facts)
 
     def has_current_plan(self, run: str) -> bool:
@@ -204,9 +215,9 @@ def _resolve_raw_inputs(
             inputs.append(RawInput(name=source.public_url, sha256=source.sha256, is_download=True, is_from_hub=is_hub))
             continue
         try:
-            for file in (file for name in dataset.expand_pattern(source) for file in _list_source_files(dataset, name)):
-                key = f"#{dataset.get_source_split(source)}" if file.is_dir() else ""
-                inputs.append(digests.describe(file, dataset.list_sidecar_files, key))
+            # A pattern may match a folder and its files, or both files of a pair such as brat's.
+            files = dict.fromkeys(file for name in expand_pattern(source) for file in _list_source_files(dataset, name))
+            inputs += digests.describe(list(files), dataset.list_sidecar_files, dataset.get_source_split(source))
         except ShardlineError as error:
             problems.append(ConfigProblem("assets", keys, str(error)))
     return inputs

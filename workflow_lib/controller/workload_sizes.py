@@ -57,7 +57,8 @@ def estimate_cpu_needs(snapshot: ConfigSnapshot, job: Job) -> CpuNeeds:
     elif job.stage in _SECONDS_AND_BYTES_PER_RECORD:
         records = sum(_count_records(snapshot, split) for split in _list_splits(snapshot, job))
         if not isinstance(job, ValidateJob):  # a plan has a place for each record in each epoch
-            records *= math.ceil(snapshot.config.runs[job.wildcards["run"]].training.epochs or 1)
+            training = snapshot.config.runs[job.wildcards["run"]].training
+            records *= training.epochs or max(1, math.ceil((training.max_tokens or 0) * BYTES_PER_TOKEN / max(size, 1)))
         seconds_each, bytes_each = _SECONDS_AND_BYTES_PER_RECORD[job.stage]
         seconds = records * seconds_each + (size / HASH_BYTES_PER_SECOND if job.stage == "plan" else 0)
         memory_gb = records * bytes_each / 1e9
@@ -73,6 +74,8 @@ def estimate_training_tokens(snapshot: ConfigSnapshot, run: str) -> int:
     """Returns roughly how many tokens a run trains on. Media count by their bytes, which makes their runs long."""
     settings = snapshot.config.runs[run]
     training, batching = settings.training, settings.batching
+    if training.max_tokens:
+        return training.max_tokens
     if training.max_steps is not None:
         return training.max_steps * (batching.global_batch_tokens or batching.global_batch_size * batching.cutoff_len)
     size = sum(estimate_split_bytes(snapshot, dataset, TRAIN_SPLIT) for dataset in settings.datasets_trained_on)

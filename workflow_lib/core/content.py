@@ -60,6 +60,11 @@ class RecordContent(ABC):
         return self.input_key, canonical_json(self.to_json())
 
     @property
+    def comparable_texts(self) -> tuple[str, str] | None:
+        """Returns the words of the input and of the whole record, in which near copies are sought. None for media."""
+        return None
+
+    @property
     def split_group(self) -> str | None:
         """Returns the id of a larger unit, such as an episode, whose records must all stay in one split.
 
@@ -101,6 +106,11 @@ class PlainText(RecordContent):
         """Returns the text itself."""
         return self.text
 
+    @property
+    def comparable_texts(self) -> tuple[str, str]:
+        """Returns the text, as both the input and the whole record."""
+        return self.text, self.text
+
 
 @dataclass(frozen=True)
 class LabelledText(RecordContent):
@@ -119,6 +129,11 @@ class LabelledText(RecordContent):
     def input_key(self) -> str:
         """Returns the text, or the two texts of a pair with a blank line between them."""
         return self.text if self.text_pair is None else f"{self.text}\n\n{self.text_pair}"
+
+    @property
+    def comparable_texts(self) -> tuple[str, str]:
+        """Returns the text or texts without the label, as both the input and the whole record."""
+        return self.input_key, self.input_key
 
     @property
     def labels(self) -> list[str]:
@@ -142,6 +157,13 @@ class Example(RecordContent):
     def input_key(self) -> str:
         """Returns the input fields as canonical JSON."""
         return canonical_json(self.inputs)
+
+    @property
+    def comparable_texts(self) -> tuple[str, str]:
+        """Returns the values of the input fields, and those followed by the targets."""
+        values = (value for _, value in sorted(self.inputs.items()))
+        inputs = "\n".join(value if isinstance(value, str) else "\n".join(value) for value in values)
+        return inputs, "\n".join([inputs, *self.targets])
 
     @property
     def num_chars(self) -> int:

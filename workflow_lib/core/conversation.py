@@ -57,6 +57,15 @@ class Conversation(RecordContent):
         return canonical_json([message.text for message in self.messages if message.role != "assistant"])
 
     @property
+    def comparable_texts(self) -> tuple[str, str]:
+        """Returns the user's messages, and all but the system's, which unrelated conversations often share."""
+        asked = "\n".join(message.text for message in self.messages if message.role == "user")
+        spoken = (message for message in self.messages if message.role != "system")
+        return asked, "\n".join(
+            text for message in spoken for text in (message.reasoning, message.text, *message.calls)
+        )
+
+    @property
     def num_chars(self) -> int:
         """Returns the total length of the messages' texts, reasoning and tool calls, and of the tools' definitions."""
         parts = (part for message in self.messages for part in (message.text, message.reasoning, *message.calls))
@@ -101,6 +110,12 @@ class PreferencePair(RecordContent):
     def input_key(self) -> str:
         """Returns the `input_key` of the shared prompt."""
         return Conversation(self.prompt).input_key
+
+    @property
+    def comparable_texts(self) -> tuple[str, str]:
+        """Returns the user's messages in the shared prompt, and both conversations."""
+        both = "\n".join(side.comparable_texts[1] for side in (self.chosen, self.rejected))
+        return Conversation(self.prompt).comparable_texts[0], both
 
     @property
     def num_chars(self) -> int:

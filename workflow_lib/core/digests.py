@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import stat
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -32,23 +32,27 @@ def hash_text(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(errors="surrogateescape"), digest_size=8).digest(), signed=True)
 
 
-def digest_file(path: Path) -> str:
-    """Returns the hex SHA-256 of a file's bytes."""
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def digest_file(path: Path, on_read: Callable[[int], object] = int) -> str:
+    """Returns the hex SHA-256 of a file's bytes. `on_read` is called with the size of each block that has been read."""
+    digest = hashlib.sha256()
+    with path.open("rb", buffering=0) as file:
+        while block := file.read(1 << 18):
+            digest.update(block)
+            on_read(len(block))
+    return digest.hexdigest()
 
 
-def digest_source(path: Path, sidecar_files: Iterable[Path] = ()) -> str:
+def digest_source(path: Path, sidecar_files: Iterable[Path] = (), on_read: Callable[[int], object] = int) -> str:
     """Returns one digest for a raw file or folder and its sidecar files, such as the images that a table names.
 
     For a file without sidecar files, this is the file's plain SHA-256. A folder is not listed here: only the files
     that are passed in `sidecar_files` count, with their paths relative to the folder.
     """
-    file_digest = "" if path.is_dir() else digest_file(path)
+    file_digest = "" if path.is_dir() else digest_file(path, on_read)
     combined, is_alone = hashlib.sha256(file_digest.encode()), bool(file_digest)
     for file in sidecar_files:
         name = "" if file_digest else os.path.relpath(file, path)  # a table already holds its sidecar files' names
-        combined.update(os.fsencode(f"{name}\0{digest_file(file) if file.is_file() else 'missing'}\0"))
+        combined.update(os.fsencode(f"{name}\0{digest_file(file, on_read) if file.is_file() else 'missing'}\0"))
         is_alone = False
     return file_digest if is_alone else combined.hexdigest()
 

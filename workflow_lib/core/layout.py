@@ -98,6 +98,15 @@ class ResultsLayout:
         """Returns the file of one part's record hashes, with which duplicates and leaks are found."""
         return self.shards_dir(dataset, split) / "parts" / f"{part}.fingerprints.npy"
 
+    def sketches(self, dataset: str, split: str, part: int) -> tuple[Path, Path]:
+        """Returns the files of one part's MinHash signatures and passage hashes, with which near copies are found."""
+        folder = self.shards_dir(dataset, split) / "parts"
+        return folder / f"{part}.signatures.bin", folder / f"{part}.passages.bin"
+
+    def near_copies(self, dataset: str) -> Path:
+        """Returns the table of all the pairs of near copies in a dataset that sets `similarity`."""
+        return self.dataset_dir(dataset) / "near_copies.parquet"
+
     def validation_report(self, dataset: str) -> Path:
         """Returns the file with the errors, warnings and counts from checking a dataset's records."""
         return self.dataset_dir(dataset) / "validation.json"

@@ -128,6 +128,11 @@ class TaggedText(RecordContent):
         return ("".join(self.words),) * 2
 
     @property
+    def comparable_texts(self) -> tuple[str, str]:
+        """Returns the text without its entities, as both the input and the whole record."""
+        return (self.text,) * 2
+
+    @property
     def labels(self) -> list[str]:
         """Returns the type of each entity, with repeats."""
         return [span.label for span in self.spans]

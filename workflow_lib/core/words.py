@@ -1,5 +1,7 @@
 """Splits raw text into words, and infers the whitespace between words. Chinese and Japanese split by character."""
 
+import re
+import unicodedata
 from collections.abc import Collection, Sequence
 from itertools import pairwise
 
@@ -11,6 +13,15 @@ _UNSPACED_CHARACTER = regex.compile(f"[{_UNSPACED}]")
 _SPACED_WORD = regex.compile(rf"[\w--[{_UNSPACED}]]+", regex.V1)
 _CHARACTER = regex.compile(r"(?=\S)\X")
 _WORD = regex.compile(f"{_SPACED_WORD.pattern}|{_CHARACTER.pattern}", regex.V1)
+_LETTERS = regex.compile(rf"{_SPACED_WORD.pattern}|{_UNSPACED_LETTER.pattern}", regex.V1)
+_ASCII_LETTERS = re.compile(r"\w+", re.ASCII)
+
+
+def list_normalized_words(text: str) -> list[str]:
+    """Returns a text's words in lower case and without punctuation. A Chinese or Japanese character is a word."""
+    if text.isascii():  # the same words, several times faster
+        return _ASCII_LETTERS.findall(text.lower())
+    return _LETTERS.findall(unicodedata.normalize("NFKC", text).casefold())
 
 
 def is_unspaced_script(character: str) -> bool:

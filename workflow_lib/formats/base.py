@@ -21,7 +21,7 @@ from workflow_lib.core.registry import Registry
 from workflow_lib.core.settings import Settings, raise_validation_errors
 from workflow_lib.formats.generated_splits import SplitRatios
 from workflow_lib.formats.labels import read_label_types
-from workflow_lib.shards.checks import DuplicatePolicy
+from workflow_lib.shards.duplicates import DuplicatePolicy
 from workflow_lib.shards.validation import ValidationRules
 from workflow_lib.sources.archives import is_archive
 from workflow_lib.sources.settings import HubSplit, Source, Sources, SplitName
@@ -36,7 +36,7 @@ EMPTY_RECORD = "empty record"
 UNANNOTATED_TASK = "unannotated task"
 """The key in `Reader.counts` for the texts of an annotation tool's export that nobody has finished annotating."""
 
-_VALIDATION_KEYS = ("max_rejected", "duplicates", "leaks", "sensitive")
+_VALIDATION_KEYS = ("max_rejected", "duplicates", "leaks", "similarity", "sensitive")
 
 Raw = TypeVar("Raw")
 
@@ -137,8 +137,8 @@ class DatasetSettings(Settings):
     format: str
     """The format of the raw files. By default it is detected, as `shardline validate` does."""
     splits: Annotated[dict[SplitName, Sources], AfterValidator(_check_has_split)]
-    """Each split's source: a file, a folder, `{url, sha256}`, `{hub, split}`, or a list of these. `train` is trained
-    on, and the other splits are scored."""
+    """Each split's source: a file, a folder, a pattern such as `web/*.jsonl`, `{url, sha256}`, `{hub, split}`, or a
+    list of these. `train` is trained on, and the other splits are scored."""
     divide: SplitRatios | None = None
     """Generates splits from `train`, or from the only split, in these ratios: `8,1,1` or
     `{train: 9, validation: 1}`."""
@@ -155,6 +155,9 @@ class DatasetSettings(Settings):
     """What to do with a record that occurs twice in a split. `drop` trains on the first copy only."""
     leaks: DuplicatePolicy = "drop"
     """What to do with a text or group that occurs in two splits. `drop` leaves it out of training; `warn` keeps it."""
+    similarity: Annotated[float, Field(ge=0.5, le=1, strict=True)] | None = None
+    """Makes `duplicates` and `leaks` act on near copies too: texts that share this much of their word trigrams, such as
+    0.8. A held-out text inside a training document is then a leak as well."""
     sensitive: bool = False
     """Keeps the dataset's text out of logs and reports, makes its files private, and removes its staged copies."""
     parts: Annotated[PositiveInt | Literal["auto"], BeforeValidator(_check_parts)] = "auto"
@@ -220,10 +223,6 @@ class DatasetSettings(Settings):
         defaults = {key: DatasetSettings.model_fields[key].default for key in _VALIDATION_KEYS}
         hubs = [hub for hub in self.splits.get(self._split or "", ()) if isinstance(hub, HubSplit)]
         return self.model_copy(update={"splits": {self._split: hubs} if hubs else {}, "parts": 1, **defaults})
-
-    def expand_pattern(self, source: str) -> list[str]:
-        """Returns the paths that a source stands for. Formats that accept patterns override it."""
-        return [source]
 
     def resolve_path(self, source: str) -> Path:
         """Returns the path that a source in the config names."""

@@ -25,6 +25,7 @@ from workflow_lib.formats.rows.schema import FIELD_ALIASES, is_blank, lowercase_
 from workflow_lib.formats.webdataset.manifests import MANIFEST_NAMES
 from workflow_lib.media.images import IMAGE_SUFFIXES
 from workflow_lib.sources.archives import is_archive
+from workflow_lib.sources.patterns import expand_pattern
 from workflow_lib.sources.text import UnreadableFileError, decode_line_chunks, uncompressed_suffix
 from workflow_lib.tagging.schemes import OUTSIDE_TAG, is_tag
 
@@ -175,12 +176,15 @@ def _guess_from_lines(path: Path, lines: Sequence[str], has_blank_line: bool) ->
 def _guess_source_format(source: Any) -> tuple[str, str] | None:
     """Returns a source's name and format, or None for one that is missing or invalid, which a later check reports."""
     if isinstance(source, str):
-        path = Path(source).expanduser()
-        return (
-            (source, guess_format(path))
-            if path.exists() or path.suffix == ".tar" or Path(f"{path}.bin").exists()
-            else None
+        try:
+            paths = [Path(name).expanduser() for name in expand_pattern(source)[:_MAX_FILES_INSPECTED]]
+        except ShardlineError:
+            return None
+        found = (
+            path for path in reversed(paths) if path.exists() or path.suffix == ".tar" or Path(f"{path}.bin").exists()
         )
+        first_by_suffix = {uncompressed_suffix(path): path for path in found}
+        return (source, guess_common_format(list(first_by_suffix.values()))) if first_by_suffix else None
     if isinstance(source, dict) and "hub" in source:
         return "the hub's dataset", "hf"
     if isinstance(source, dict) and isinstance(url := source.get("url"), str):

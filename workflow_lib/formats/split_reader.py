@@ -20,6 +20,7 @@ from workflow_lib.formats.archived import unpack_archives
 from workflow_lib.formats.base import DOCUMENT_KEY, EMPTY_RECORD, UNANNOTATED_TASK, DatasetSettings, Entry, Reader
 from workflow_lib.formats.generated_splits import assign_split
 from workflow_lib.formats.sharding import ShardAssigner
+from workflow_lib.shards.sketches import SketchFiles, write_sketches
 from workflow_lib.shards.stats import DatasetStats, Fingerprints, SplitStats
 from workflow_lib.shards.validation import REJECTED_RECORD, ValidationReport
 from workflow_lib.sources.text import UnreadableFileError
@@ -212,11 +213,13 @@ def open_raw_source(settings: DatasetSettings, source: Path) -> tuple[SplitReade
     return reader, [name for _, name in files]
 
 
-def compute_dataset_stats(reader: SplitReader) -> tuple[DatasetStats, Fingerprints, dict[tuple[int, int], str]]:
+def compute_dataset_stats(
+    reader: SplitReader, sketches: SketchFiles | None = None
+) -> tuple[DatasetStats, Fingerprints, dict[tuple[int, int], str]]:
     """Reads a split. Returns its statistics, its fingerprints, and each record's `item` by file index and line.
 
     A fingerprint is a row of hashes by which duplicates and leaks are found. An `item` is a record's name within a
-    folder or a tar.
+    folder or a tar. With `sketches`, it also writes the files from which near copies are found.
     """
     items = {}
 
@@ -226,12 +229,15 @@ def compute_dataset_stats(reader: SplitReader) -> tuple[DatasetStats, Fingerprin
                 items[record.file_index, record.line] = record.item
             yield record
 
-    return *DatasetStats.compute(records(), Findings()), items
+    passed = write_sketches(records(), sketches, is_train=True) if sketches else records()
+    return *DatasetStats.compute(passed, Findings()), items
 
 
 def validate_raw_source(settings: DatasetSettings, source: Path) -> ValidationReport:
     """Reads a file or folder that is in no config as one split, and returns its validation report."""
     reader, names = open_raw_source(settings, source)
-    stats, fingerprints, items = compute_dataset_stats(reader)
-    splits = {"all": SplitStats(stats, fingerprints, names, items.get)}
-    return ValidationReport.from_splits(splits, [reader.findings], reader.notes, settings.checks)
+    with tempfile.TemporaryDirectory() as folder:
+        sketches = [SketchFiles(Path(folder, "signatures"), Path(folder, "passages"))] if settings.similarity else []
+        stats, fingerprints, items = compute_dataset_stats(reader, *sketches)
+        splits = {"all": SplitStats(stats, [fingerprints], names, items.get, sketches)}
+        return ValidationReport.from_splits(splits, [reader.findings], reader.notes, settings.checks)

@@ -196,7 +196,7 @@ class MindSpeedConfigBuilder:
         if not (steps := training.max_steps or self._count_steps()):
             self.problems.append("The run's epochs could not be counted in steps. Give --set training.max_steps=N.")
         why = "the steps in that many epochs" if training.epochs else ""
-        self._set("training.train_iters", steps, "training.max_steps training.epochs", why)
+        self._set("training.train_iters", steps, "training.max_steps training.epochs training.max_tokens", why)
         self._set("training.save_interval", self._run.checkpoint.every_steps or steps, "checkpoint.every_steps")
         schedule = "linear" if (training.schedule, training.power) == ("polynomial", 1) else training.schedule
         if schedule in _SCHEDULES:
@@ -220,10 +220,11 @@ class MindSpeedConfigBuilder:
     def _count_steps(self) -> int | None:
         """Returns the steps in the run's epochs, or None if they cannot be counted.
 
-        The records in the files are counted. In pretraining a sample is not a record, so the run's plan is read.
+        The records in the files are counted. The run's plan is read in pretraining, where a sample is not a record,
+        and under `max_tokens`.
         """
         run, batching = self._run, self._run.batching
-        if run.task.kind == "causal_lm":
+        if run.task.kind == "causal_lm" or run.training.max_tokens:
             plan = self._config.layout.run(self._run_name).plan
             return PlanMetadata.read(plan).steps if plan.exists() else None
         with suppress(ShardlineError, TypeError):  # Path() raises TypeError for a remote source

@@ -45,7 +45,7 @@ REMOTE_CODE_REASON = "a model's custom code is never run; an architecture that t
 """The reason why `trust_remote_code: true` is unsupported."""
 
 _MUTUALLY_EXCLUSIVE_KEYS = [
-    {"training.max_steps", "training.epochs"},
+    {"training.max_steps", "training.epochs", "training.max_tokens"},
     {"training.warmup_steps", "training.warmup_ratio"},
     {"batching.global_batch_size", "batching.global_batch_tokens"},
 ]

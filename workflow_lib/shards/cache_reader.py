@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from workflow_lib.core.arrays import Array
+from workflow_lib.core.arrays import Array, concat_lazily
 from workflow_lib.core.digests import digest_value, find_changed_files
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.shards import cache as schema
@@ -88,12 +88,24 @@ class CacheReader:
 
     def read_lengths(self, field: str = INPUT_IDS) -> Array:
         """Returns how many values each sample has in a field: by default, its number of tokens."""
-        return np.concatenate([self._read_chunk_lengths(chunk, field) for chunk in self.cache.chunks])
+        return concat_lazily(self.iter_lengths(field), LENGTH_DTYPE)
+
+    def iter_lengths(self, field: str = INPUT_IDS) -> Iterator[Array]:
+        """Yields what `read_lengths` returns, a chunk at a time."""
+        return (self._read_chunk_lengths(chunk, field) for chunk in self.cache.chunks)
+
+    def find_max_length(self) -> int:
+        """Returns the number of tokens in the longest sample."""
+        return max((int(lengths.max(initial=0)) for lengths in self.iter_lengths()), default=0)
 
     def read_values(self, field: str) -> Array:
         """Returns one field's values for all the samples, concatenated. It cannot read tokens left in a raw corpus."""
-        files = [self.folder / f"{chunk.name}.{field}.bin" for chunk in self.cache.chunks]
-        return np.concatenate([np.fromfile(file, dtype=self.cache.dtypes[field]) for file in files])
+        return concat_lazily(self.iter_values(field), self.cache.dtypes[field])
+
+    def iter_values(self, field: str) -> Iterator[Array]:
+        """Yields what `read_values` returns, a chunk at a time."""
+        files = (self.folder / f"{chunk.name}.{field}.bin" for chunk in self.cache.chunks)
+        return (np.fromfile(file, dtype=self.cache.dtypes[field]) for file in files)
 
     def read_ragged(self, chunk: CacheChunk, field: str) -> tuple[Array, Array]:
         """Returns one field of one chunk: the offsets that bound each sample's values, and all the values."""
@@ -104,7 +116,9 @@ class CacheReader:
         """Returns a digest of what a model would learn from, which ignores names, line numbers and chunk bounds."""
         digests = {}
         for field in self.cache.dtypes.keys() - _LOCATION_FIELDS:
-            digest = hashlib.sha256(self.read_lengths(field).tobytes())
+            digest = hashlib.sha256()
+            for lengths in self.iter_lengths(field):
+                digest.update(lengths.data)
             for chunk in self.cache.chunks:
                 if chunk.corpus and field == INPUT_IDS:
                     digest.update(b"".join(sample.fields[field].tobytes() for sample in self.read_chunk(chunk)))

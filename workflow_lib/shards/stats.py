@@ -2,24 +2,29 @@
 
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
+from workflow_lib.core.arrays import iter_slices
 from workflow_lib.core.content import CONTENT_TYPES
 from workflow_lib.core.digests import hash_text
 from workflow_lib.core.findings import Findings
 from workflow_lib.core.records import Record, format_location
 from workflow_lib.core.settings import VersionedModel
+from workflow_lib.shards.sketches import SketchFiles
 
 Fingerprints = NDArray[np.int64]
 """A row for each record: hashes of its input, whole content and group (or 0), then its number, file index and line."""
 INPUT_HASH_COL, RECORD_HASH_COL, GROUP_HASH_COL, RECORD_NUMBER_COL, FILE_COL, LINE_COL = range(6)
 """The columns of `Fingerprints`. Equal inputs or groups in two splits are a leak; equal records are duplicates."""
+FINGERPRINT_COLUMNS = ("input_hash", "content_hash", "group_hash", "number", "file", "line")
+"""The names of those columns in SQL."""
 
 
 class DatasetStats(VersionedModel):
@@ -83,10 +88,26 @@ class SplitStats:
     """Holds a whole split's statistics and fingerprints, and the names of its raw files."""
 
     stats: DatasetStats
-    fingerprints: Fingerprints
+    fingerprints: Sequence[Fingerprints | Path]
+    """Tables or `.npy` files of fingerprints, in any order. No two records have the same number."""
     files: Sequence[str]
     get_item_name: Callable[[tuple[int, int]], str | None] = lambda location: None
     """Returns the name within its raw file of the record at a (file index, line), if the record has one."""
+    sketches: Sequence[SketchFiles] = ()
+    """The files from which near copies are found, if the dataset sets `similarity`."""
+
+    @property
+    def num_records(self) -> int:
+        """The number of valid records."""
+        return self.stats.counts["samples"]
+
+    def iter_fingerprints(self) -> Iterator[Fingerprints]:
+        """Yields all the fingerprints, a slice at a time."""
+
+        def open_table(part: Fingerprints | Path) -> Fingerprints:  # anew for each slice, so that its pages are freed
+            return np.load(part, mmap_mode="r") if isinstance(part, Path) else part
+
+        return (open_table(part)[span] for part in self.fingerprints for span in iter_slices(len(open_table(part))))
 
     def location(self, file: int, line: int) -> str:
         """Formats a record's location for a message. `file` is an index into `files`."""
@@ -99,10 +120,6 @@ class SplitStats:
         Messages about duplicates and leaks use it, as in "same image as ...".
         """
         return next((getattr(CONTENT_TYPES[kind], "modality", "text") for kind in self.stats.kinds), "text")
-
-    def row_location(self, row: int) -> str:
-        """Formats the location of the record in this row of the fingerprints."""
-        return self.location(*self.fingerprints[row, FILE_COL:])
 
 
 def _merge_first_uses(parts: Iterable[Mapping[str, tuple[int, int]]]) -> dict[str, tuple[int, int]]:

@@ -6,18 +6,22 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
-import numpy as np
+from pydantic import Field
 
+from workflow_lib.core.content import CONTENT_TYPES, RecordContent
 from workflow_lib.core.files import list_dir
 from workflow_lib.core.findings import Finding, Findings
 from workflow_lib.core.formatting import format_count
 from workflow_lib.core.parallel import map_in_processes
 from workflow_lib.core.settings import FrozenModel, VersionedModel
 from workflow_lib.shards import checks
-from workflow_lib.shards.checks import DuplicatePolicy
+from workflow_lib.shards.duplicates import DuplicatePolicy, find_duplicates, find_leaks
 from workflow_lib.shards.inspection import InspectionOptions, inspect_shard
+from workflow_lib.shards.joins import SplitDatabase, open_split_database
 from workflow_lib.shards.manifest import MANIFEST_FILE, REJECTS_FILE, Manifest, ShardInfo, select_part
-from workflow_lib.shards.stats import RECORD_NUMBER_COL, DatasetStats, Fingerprints, SplitStats
+from workflow_lib.shards.near_copies import NearCopy, NearCopyFinder
+from workflow_lib.shards.sketches import SketchFiles, write_sketches
+from workflow_lib.shards.stats import DatasetStats, Fingerprints, SplitStats
 from workflow_lib.shards.tars import find_item_name
 
 REJECTED_RECORD = "rejected record"
@@ -37,6 +41,8 @@ class ValidationRules(FrozenModel):
     """What to do with a record that occurs twice in one split."""
     leaks: DuplicatePolicy = "warn"
     """What to do with an input or a group that occurs in two splits."""
+    similarity: float | None = None
+    """From which similarity two texts are near copies, or None if only exact copies count."""
     sensitive: bool = False
     """Whether the data is private, so that only a `redacted` report may be shown."""
 
@@ -69,6 +75,8 @@ class ValidationReport(VersionedModel):
     """Lines for the user on what the readers detected, such as columns and tag scheme."""
     errors: list[Finding]
     warnings: list[Finding]
+    near_copies: list[NearCopy] = Field(default_factory=list)
+    """The first pairs of each kind that `similarity` found."""
 
     @classmethod
     def from_splits(
@@ -79,10 +87,29 @@ class ValidationReport(VersionedModel):
         rules: ValidationRules = ValidationRules(),  # noqa: B008 - frozen
     ) -> Self:
         """Runs the checks that need whole splits, and reports their findings together with `read_findings`."""
+        with open_split_database(splits) as database:
+            near = NearCopyFinder(database, rules.similarity) if rules.similarity else None
+            return cls.from_database(database, near, read_findings, notes, rules)
+
+    @classmethod
+    def from_database(
+        cls,
+        database: SplitDatabase,
+        near: NearCopyFinder | None,
+        read_findings: Iterable[Findings],
+        notes: Iterable[str],
+        rules: ValidationRules,
+    ) -> Self:
+        """Does what `from_splits` does, and leaves the records to drop in `database` and the near copies in `near`."""
+        splits = database.splits
         total = DatasetStats.merge([split.stats for split in splits.values()])
         findings = Findings.merge([*read_findings, total.findings])
         checks.find_mixed_kinds(splits, findings)
         checks.find_mixed_shapes(splits, findings)
+        for kind in map(CONTENT_TYPES.__getitem__, total.kinds if near else ()):
+            if kind.comparable_texts is RecordContent.comparable_texts:
+                message = f"`similarity` compares texts, but the dataset holds {kind.display_name}. Remove the setting."
+                findings.error("no text", "", message)
         rejected, samples, limit = findings.totals[REJECTED_RECORD], total.counts["samples"], rules.max_rejected
         if rejected > (limit if limit >= 1 else limit * (rejected + samples)):
             message = f"{rejected:,} of {rejected + samples:,} records are bad, which is more than"
@@ -90,13 +117,13 @@ class ValidationReport(VersionedModel):
         if "train" in splits and not rules.labels_declared and not findings.with_severity("error"):
             checks.find_labels_missing_from_train(splits, findings)
         for name, split in splits.items():
-            checks.find_duplicates(split, findings, checks.policy_for(name, rules.duplicates))
-            checks.find_single_group(split, findings)
+            find_duplicates(database, near, name, findings, rules.duplicates)
+            checks.find_single_group(database, name, findings)
             if not rules.labels_declared:
                 checks.find_misspelled_labels(split, findings)
-        checks.find_leaks(splits, findings, rules.leaks)
-        dropped = len(checks.records_to_drop(splits, rules.duplicates, rules.leaks))
-        if dropped and dropped == len(splits["train"].fingerprints):
+        find_leaks(database, near, findings, rules.leaks)
+        dropped = database.count_dropped()
+        if dropped and dropped == splits["train"].num_records:
             message = "Every training record is also held out, so `leaks: drop` leaves nothing to train on."
             findings.error("all leaked", "", f"{message} Give the splits other records, or set `leaks: warn`.")
         return cls(
@@ -111,6 +138,7 @@ class ValidationReport(VersionedModel):
             notes=list(notes),
             errors=findings.with_severity("error"),
             warnings=findings.with_severity("warning"),
+            near_copies=near.listed if near else [],
         )
 
     def redacted(self, full_report_path: Path) -> Self:
@@ -133,28 +161,37 @@ class ValidationReport(VersionedModel):
 
 
 def compute_shard_stats(
-    folder: Path, manifest: Manifest, shards: Sequence[ShardInfo], decode_images: bool = False
+    folder: Path,
+    manifest: Manifest,
+    shards: Sequence[ShardInfo],
+    decode_images: bool = False,
+    sketches: SketchFiles | None = None,
 ) -> tuple[DatasetStats, Fingerprints]:
     """Inspects some of a split's shards, and returns the statistics and fingerprints of their valid records.
 
     A fingerprint is a row of hashes by which duplicates and leaks are found. Faults go into the statistics' findings.
+    With `sketches`, it also writes the files from which near copies are found. `folder` has the split's name.
     """
     findings, has_rejects = Findings(), manifest.findings.totals[REJECTED_RECORD] > 0
     options = InspectionOptions(decode_images=decode_images, require_whole_episodes=not has_rejects)
     records = (record for shard in shards for record in inspect_shard(folder, shard, findings, options))
-    return DatasetStats.compute(records, findings)
+    passed = write_sketches(records, sketches, is_train=folder.name == "train") if sketches else records
+    return DatasetStats.compute(passed, findings)
 
 
 def merge_split_stats(
-    folder: Path, manifest: Manifest, parts: Sequence[tuple[DatasetStats, Fingerprints]]
+    folder: Path,
+    manifest: Manifest,
+    parts: Sequence[tuple[DatasetStats, Fingerprints | Path]],
+    sketches: Sequence[SketchFiles] = (),
 ) -> SplitStats:
-    """Combines the results of `compute_shard_stats` for all of a split's shards, in the order of the records."""
-    fingerprints = np.concatenate([fingerprints for _, fingerprints in parts])
+    """Combines the results of `compute_shard_stats` for all of a split's shards."""
     return SplitStats(
         DatasetStats.merge([stats for stats, _ in parts]),
-        fingerprints[np.argsort(fingerprints[:, RECORD_NUMBER_COL])],
+        [fingerprints for _, fingerprints in parts],
         [source.name for source in manifest.sources],
         lambda location: find_item_name(folder, manifest.shards, *location),
+        sketches,
     )
 
 

@@ -67,7 +67,7 @@ def _parse_source(value: Any) -> Any:
 
 
 Source = Annotated[str | UrlSource | HubSplit, BeforeValidator(_parse_source)]
-"""A pydantic field type for one source. A string is a local file or folder."""
+"""A pydantic field type for one source. A string is a local file, folder or pattern."""
 Sources = Annotated[list[Source], BeforeValidator(lambda v: v if isinstance(v, list) else [v]), Field(min_length=1)]
 """A pydantic field type for a split's sources. A single source need not be in a list."""
 

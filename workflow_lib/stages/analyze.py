@@ -75,15 +75,15 @@ def _analyze(job: AnalyzeJob, context: JobContext) -> lengths.LengthAnalysis:
         train_types = {label for reader in training for label in reader.cache.labels}
         for cache in (reader.cache for reader in held_out if job.task.reads == (TaggedText,)):
             check_entity_types_overlap(cache.labels, train_types, "those of the training data", cache.name)
+        by_split = compute_diagnostics(training, held_out, job.task.trained_tokens)
+        diagnostics = dict(zip(map(str, splits), by_split, strict=True))
         corpus = mixture.build_corpus(training)
-        plan = make_plan(corpus, job.step_rule, job.seed, epochs=job.epochs, max_steps=job.max_steps)
-        sizes = {split.dataset: size for split, size in zip(mixture.splits, corpus.dataset_sizes, strict=True)}
-        exposures = lengths.compute_exposure(plan, sizes)
         strategies = lengths.estimate_strategies(corpus, configured, job.seed)
         if batching != configured:
             strategies[batching.strategy] = lengths.estimate_strategy(corpus, batching, job.seed)
-        by_split = compute_diagnostics(training, held_out, job.task.trained_tokens)
-        diagnostics = dict(zip(map(str, splits), by_split, strict=True))
+        plan = make_plan(corpus, job.step_rule, job.seed, job.length)
+        sizes = {split.dataset: size for split, size in zip(mixture.splits, corpus.dataset_sizes, strict=True)}
+        exposures = lengths.compute_exposure(plan, sizes)
         if (padding := strategies[batching.strategy].padding) > PADDING_WARNING_THRESHOLD:
             advice = "The default `strategy` has less." if unpackable_reason else "`strategy: packed` has none."
             warnings.append(f"{padding:.0%} of the computed tokens will be padding. {advice}")
@@ -104,7 +104,7 @@ def _analyze(job: AnalyzeJob, context: JobContext) -> lengths.LengthAnalysis:
 
 def _explain_unpackable(job: AnalyzeJob, context: JobContext, readers: Sequence[CacheReader]) -> str | None:
     config = WeightsMetadata.read(context.layout.weights_metadata(job.root_weights.slug)).config | job.overrides
-    longest = max((int(reader.read_lengths().max(initial=0)) for reader in readers), default=0)
+    longest = max((reader.find_max_length() for reader in readers), default=0)
     return explain_unpackable(config, min(longest, job.mixture.encoding.cutoff_len))
 
 

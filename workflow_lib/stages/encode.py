@@ -24,8 +24,8 @@ from workflow_lib.formats.base import TRAIN_SPLIT
 from workflow_lib.models.settings import TokenizerMetadata
 from workflow_lib.models.tokenizer import load_fast_tokenizer
 from workflow_lib.shards.cache import NUM_TARGETS_FIELD, ORIGIN_FIELD, CacheChunk, CacheManifest
-from workflow_lib.shards.checks import find_held_out_records
 from workflow_lib.shards.chunks import write_chunks
+from workflow_lib.shards.duplicates import find_held_out_records
 from workflow_lib.shards.manifest import Manifest, remove_extra_parts
 from workflow_lib.shards.stats import DatasetStats
 from workflow_lib.shards.tars import read_shard

@@ -6,14 +6,16 @@ that validation left out of a train split.
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from workflow_lib.core.arrays import Array
 from workflow_lib.core.files import list_dir
 from workflow_lib.core.layout import ResultsLayout
 from workflow_lib.formats.base import TRAIN_SPLIT
-from workflow_lib.shards.checks import find_known_hashes
+from workflow_lib.shards.duplicates import find_known_hashes
 from workflow_lib.shards.manifest import Manifest
 from workflow_lib.shards.stats import GROUP_HASH_COL, INPUT_HASH_COL, RECORD_NUMBER_COL, Fingerprints
 from workflow_lib.stages.jobs.data import DatasetSplit
@@ -55,6 +57,8 @@ def find_training_datasets(
 def find_leaked_records(layout: ResultsLayout, held_out: DatasetSplit, train_datasets: Mapping[str, bool]) -> set[int]:
     """Returns the indices of the records in `held_out` whose input or group also occurs in the training data.
 
+    Near copies count too, if `held_out` is of a training dataset that sets `similarity`.
+
     `train_datasets` maps each training dataset to whether its dropped records were left out of training.
     """
     rows, leaked = np.concatenate(list(_load_fingerprints(layout, held_out.dataset, held_out.name))), set[int]()
@@ -65,7 +69,18 @@ def find_leaked_records(layout: ResultsLayout, held_out: DatasetSplit, train_dat
             # A group's name, such as a patient's number, means nothing in another dataset.
             for column in (INPUT_HASH_COL, GROUP_HASH_COL) if dataset == held_out.dataset else (INPUT_HASH_COL,):
                 leaked.update(rows[find_known_hashes(rows[:, column], trained[:, column]), RECORD_NUMBER_COL].tolist())
+        if dataset == held_out.dataset and layout.near_copies(dataset).exists():
+            leaked.update(_read_near_copies(layout.near_copies(dataset), held_out.name, dropped))
     return leaked
+
+
+def _read_near_copies(path: Path, split: str, dropped: Array) -> list[int]:
+    """Returns the records of a held-out split that nearly copy, or are inside, a record that was trained on."""
+    from pyarrow import parquet
+
+    filters = [("split", "=", split), ("other_split", "=", TRAIN_SPLIT)]
+    pairs = parquet.read_table(path, columns=["record", "other_record"], filters=filters)
+    return list(pairs["record"].to_numpy()[~np.isin(pairs["other_record"].to_numpy(), dropped)].tolist())
 
 
 def _load_fingerprints(layout: ResultsLayout, dataset: str, split: str) -> Iterator[Fingerprints]:

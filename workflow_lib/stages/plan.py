@@ -37,9 +37,13 @@ def plan(job: PlanJob, context: JobContext) -> None:
         store = _create_store(job, context.layout)
     except ShardlineError as error:
         raise ShardlineError(f"runs.{job.run}: {error}") from None
-    spec, order, epoch_ends = store.spec, store.plan.order, store.plan.epoch_ends
-    counts = {"steps": spec.steps, "samples": len(order), "tokens": int(store.plan.lengths[order].sum())}
-    PlanMetadata(identity=store.identity, fingerprint=job.fingerprint, **counts).write(context.layout.run(job.run).plan)
+    spec, epoch_ends, sizes = store.spec, store.plan.epoch_ends, [data.cache.num_samples for data in store.spec.data]
+    consumed = store.plan.count_consumed(spec.steps, sizes)
+    counts = {"steps": spec.steps, "samples": len(store.plan.order), "tokens": sum(tokens for _, tokens in consumed)}
+    by_dataset = zip(job.mixture.splits, consumed, sizes, strict=True)
+    passes = {split.dataset: samples / size for split, (samples, _), size in by_dataset}
+    metadata = PlanMetadata(identity=store.identity, fingerprint=job.fingerprint, passes=passes, **counts)
+    metadata.write(context.layout.run(job.run).plan)
 
     per_epoch = f"{np.diff(epoch_ends, prepend=0)[-1]:,} an epoch" if len(epoch_ends) else "less than an epoch"
     head = "the model's own head" if spec.head.inherited else "a new head"
@@ -50,6 +54,9 @@ def plan(job: PlanJob, context: JobContext) -> None:
         start += f", stepping over {format_count(skipped, 'step')}" if skipped else ""
     steps, samples, tokens = (format_count(count, noun.removesuffix("s")) for noun, count in counts.items())
     log.info("%s is %s: %s (%s), %s, %s; %s.", job.run, store.identity, steps, per_epoch, samples, tokens, start)
+    if len(passes) > 1 or (passes and not job.training.epochs):
+        each = [f"{count:.3g} over {name}" for name, count in passes.items()]
+        log.info("The passes of %s are %s.", job.run, join_with_and(each))
 
 
 def _create_store(job: PlanJob, layout: ResultsLayout) -> RunStore:
@@ -73,10 +80,10 @@ def _create_store(job: PlanJob, layout: ResultsLayout) -> RunStore:
     resumed = ResumeCheckpoint(Path(training.resume_from)) if training.resume_from else None
     if resumed:
         history = resumed.data_history(data, training.skip_steps)
-        steps = continue_plan(corpus, job.step_rule, training.seed, history, training.epochs, training.max_steps)
+        steps = continue_plan(corpus, job.step_rule, training.seed, history, training.length)
     else:
-        steps = make_plan(corpus, job.step_rule, training.seed, epochs=training.epochs, max_steps=training.max_steps)
-    longest = max((int(reader.read_lengths().max()) for reader in [*readers, *held_out]), default=0)
+        steps = make_plan(corpus, job.step_rule, training.seed, training.length)
+    longest = max((reader.find_max_length() for reader in [*readers, *held_out]), default=0)
     plugins = list(filter(None, [job.plugin_code, job.model_plugin_code.get(weights.config["model_type"])]))
     spec = RunSpec(
         data=data,

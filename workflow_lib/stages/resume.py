@@ -34,6 +34,7 @@ class ResumeCheckpoint:
             raise ShardlineError(f"{self._place} holds weights only. {fix}")
         self.parent = ParentCheckpoint(**provenance.model_dump(include=set(ParentCheckpoint.model_fields)))
         """The checkpoint as the new training's spec records it."""
+        self._num_tokens = _count_trained_tokens(provenance)
         from workflow_lib.training.checkpoints import CheckpointReader  # torch takes seconds to import
 
         CheckpointReader(folder).read_metadata()  # so that an unsafe checkpoint is refused before any job is queued
@@ -47,7 +48,7 @@ class ResumeCheckpoint:
         spec = self._store.spec
         if skip_steps > (left := spec.steps - self.parent.step):
             raise ShardlineError(f"training.skip_steps is {skip_steps}, but that run had only {left} steps left.")
-        progress = compute_progress(self._store.plan, self.parent.step, skip_steps)
+        progress = compute_progress(self._store.plan, self.parent.step, skip_steps, self._num_tokens)
         old_counts = np.split(progress.visit_counts, np.cumsum([old.cache.num_samples for old in spec.data])[:-1])
         by_content = {old.content: counts for old, counts in zip(spec.data, old_counts, strict=True)}
         new_counts = [by_content.get(new.content, np.zeros(new.cache.num_samples, dtype=np.int64)) for new in data]
@@ -63,7 +64,13 @@ class ResumeCheckpoint:
                 )
         if spec.steps <= self.parent.step:
             problem = f"training.resume_from is at step {self.parent.step}, which leaves nothing to train."
-            raise ShardlineError(f"{problem} Raise `epochs` or `max_steps`: they count from the very start.")
+            raise ShardlineError(f"{problem} Raise `epochs`, `max_steps` or `max_tokens`: they count from step 1.")
+
+
+def _count_trained_tokens(provenance: Provenance) -> int:
+    """Returns the tokens that led to a checkpoint, in its own training and in those that it resumed."""
+    earlier = _count_trained_tokens(provenance.resumed_from) if provenance.resumed_from else 0
+    return earlier + sum(data.consumed_tokens for data in provenance.datasets)
 
 
 def _model_settings(spec: RunSpec) -> dict[str, object]:

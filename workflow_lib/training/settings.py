@@ -1,5 +1,7 @@
 """Defines the `training`, `validation`, `checkpoint` and `watchdog` blocks of a run's config."""
 
+import re
+from decimal import Decimal
 from typing import Annotated, Literal, Self
 
 from pydantic import (
@@ -12,6 +14,7 @@ from pydantic import (
     model_validator,
 )
 
+from workflow_lib.batching.settings import PlanLength
 from workflow_lib.core.module_patterns import ModulePatterns
 from workflow_lib.core.settings import Settings, raise_validation_errors
 from workflow_lib.models.settings import LoraSettings
@@ -21,12 +24,22 @@ Ratio = Annotated[float, Field(ge=0, le=1)]
 AdamBeta = Annotated[float, Field(ge=0, lt=1)]
 
 
+def _parse_token_count(value: object) -> object:
+    if not isinstance(value, str | bool):
+        return value
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?(?:E\+?\d\d?)?) ?([KMBT]?)", str(value).upper())):
+        raise ValueError("give a number of tokens, such as 2000000000, 2e9 or 2B")
+    return Decimal(match[1]) * 1000 ** ["", "K", "M", "B", "T"].index(match[2])
+
+
 def _check_compile_choice(value: object) -> object:
     if value != "auto" and not isinstance(value, bool):
         raise ValueError("should be auto, true or false")
     return value
 
 
+TokenCount = Annotated[PositiveInt, BeforeValidator(_parse_token_count)]
+"""A number of tokens, which may be written as `2e9` or `2B`."""
 CompileChoice = Annotated[Literal["auto"] | bool, BeforeValidator(_check_compile_choice)]
 Precision = Literal["fp32", "bf16", "fp16"]
 LrSchedule = Literal[
@@ -42,7 +55,7 @@ LrSchedule = Literal[
 """The schedules of the learning rate, named as in transformers. All but `constant` begin with the warmup."""
 
 DEFAULT_EPOCHS = 3
-"""The number of epochs if neither `epochs` nor `max_steps` is given."""
+"""The number of epochs if no setting of `PlanLength` is given."""
 DEFAULT_WARMUP_RATIO = 0.1
 
 
@@ -50,9 +63,11 @@ class TrainingSettings(Settings):
     """Sets the length, optimizer and schedule of a training. Changing any field but `compile` starts a new one."""
 
     epochs: PositiveInt | None = None
-    """The number of passes over the data, with any before `resume_from`. The default is 3 without `max_steps`."""
+    """The number of passes over the data, with any before `resume_from`. By default 3, if no length is set."""
     max_steps: NonNegativeInt | None = None
     """The total of optimizer steps, with any before `resume_from`, in place of `epochs`. 0 scores the base model."""
+    max_tokens: TokenCount | None = None
+    """In place of `epochs`: ends with the step that reaches this many tokens, with any before `resume_from`."""
     learning_rate: PositiveFloat = 5e-5
     """The peak learning rate."""
     head_learning_rate: PositiveFloat | None = None
@@ -104,14 +119,14 @@ class TrainingSettings(Settings):
     def _fill_default_epochs(cls, block: object) -> object:
         """Writes the default out, so that `epochs: 3` and no `epochs` at all give the same identity."""
         block = {} if block is None else block
-        if isinstance(block, dict) and block.get("epochs") is None and block.get("max_steps") is None:
+        if isinstance(block, dict) and all(block.get(key) is None for key in PlanLength.model_fields):
             return {**block, "epochs": DEFAULT_EPOCHS}
         return block
 
     @model_validator(mode="after")
     def _check_consistency(self) -> Self:
-        if self.epochs is not None and self.max_steps is not None:
-            raise_validation_errors({("max_steps",): "give `epochs` or `max_steps`, not both."})
+        if len(given := [key for key in PlanLength.model_fields if getattr(self, key) is not None]) > 1:
+            raise_validation_errors({(given[1],): f"give `{given[0]}` or `{given[1]}`, not both."})
         for steps, ratio in (("warmup_steps", "warmup_ratio"), ("decay_steps", "decay_ratio")):
             if getattr(self, steps) is not None and getattr(self, ratio) != type(self).model_fields[ratio].default:
                 raise_validation_errors({(steps,): f"give `{steps}` or `{ratio}`, not both."})
@@ -128,6 +143,11 @@ class TrainingSettings(Settings):
     def for_plan(self) -> Self:
         """Returns the settings without `compile`, which may differ between the attempts at one training."""
         return self.model_copy(update={"compile": "auto"})
+
+    @property
+    def length(self) -> PlanLength:
+        """Returns the settings that end the plan."""
+        return PlanLength(epochs=self.epochs, max_steps=self.max_steps, max_tokens=self.max_tokens)
 
     @property
     def has_training_steps(self) -> bool:

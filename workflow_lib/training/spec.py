@@ -5,7 +5,7 @@ The identity names the training's folder in the store, so runs with equal inputs
 
 from typing import Any
 
-from pydantic import ConfigDict
+from pydantic import ConfigDict, Field
 
 from workflow_lib.batching.settings import BatchingSettings
 from workflow_lib.core.digests import digest_value
@@ -164,3 +164,5 @@ class PlanMetadata(VersionedModel):
     """The number of samples in the planned steps, counted again in each epoch, without those before `resume_from`."""
     tokens: int
     """The number of tokens in the samples that `samples` counts."""
+    passes: dict[str, float] = Field(default_factory=dict)
+    """For each dataset, how many of those samples it gives, divided by the number of samples that it has."""

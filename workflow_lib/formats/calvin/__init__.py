@@ -14,7 +14,7 @@ from workflow_lib.core.settings import raise_validation_errors
 from workflow_lib.formats.base import FORMATS, Entry
 from workflow_lib.formats.calvin.lerobot import INFO_FILE, LeRobotMetadata
 from workflow_lib.formats.rows import RowSettings
-from workflow_lib.shards.checks import DuplicatePolicy
+from workflow_lib.shards.duplicates import DuplicatePolicy
 from workflow_lib.sources.settings import UrlSource
 
 if TYPE_CHECKING:

@@ -8,8 +8,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from braceexpand import braceexpand
-
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.findings import Findings
 from workflow_lib.formats.base import FORMATS, Entry
@@ -25,7 +23,7 @@ if TYPE_CHECKING:
 
 @FORMATS.register("webdataset")
 class WebDatasetSettings(RowSettings):
-    """The settings of a WebDataset. Each source is a tar, a folder of tars, or a brace pattern of tars."""
+    """The settings of a WebDataset. Each source is a tar, a folder of tars, or a pattern of tars."""
 
     local_only_error = "is read in place. Download the tars, and give their folder."
     """The error message for a URL or hub source, which this format refuses."""
@@ -41,13 +39,6 @@ class WebDatasetSettings(RowSettings):
     the lists are channels, and a series with more channels than steps is refused."""
     check_images: bool = True
     """Decodes every image in full, so that damage is found before training. If false, only headers are read."""
-
-    def expand_pattern(self, source: str) -> list[str]:
-        """Expands braces, as in `part-{000..099}.tar`, unless a file has exactly that name."""
-        try:
-            return [source] if Path(source).exists() else list(braceexpand(source, escape=False))
-        except ValueError:
-            raise ShardlineError(f"{source} has an unclosed brace. Write a range as {{000..099}}.") from None
 
     def list_files(self, source: Path) -> list[Path]:
         """Returns the tars of this split. Raises if a folder's tars do not match its manifest."""

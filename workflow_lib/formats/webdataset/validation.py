@@ -13,8 +13,9 @@ from workflow_lib.formats.split_reader import SplitReader, compute_dataset_stats
 from workflow_lib.formats.webdataset import WebDatasetSettings
 from workflow_lib.formats.webdataset.consistency import check_tar_consistency
 from workflow_lib.formats.webdataset.manifests import find_manifest_problems, find_split_folders, find_tars
-from workflow_lib.shards.stats import DatasetStats, Fingerprints, SplitStats
+from workflow_lib.shards.stats import RECORD_NUMBER_COL, DatasetStats, Fingerprints, SplitStats
 from workflow_lib.shards.validation import ValidationReport
+from workflow_lib.sources.patterns import expand_pattern
 
 
 class _TarStats(NamedTuple):
@@ -26,6 +27,10 @@ class _TarStats(NamedTuple):
 
 def validate_tars(settings: WebDatasetSettings, source: str, num_workers: int) -> ValidationReport:
     """Returns the validation report of a tar, a brace pattern or a folder, whose subfolders may be splits."""
+    if settings.similarity:
+        raise ShardlineError(
+            "`similarity` needs converted shards. Name the tars in a config, and run `snakemake prepare`."
+        )
     findings, splits, readers = Findings(), {}, []
     for name, tars in _group_tars_by_split(settings, source, findings).items():
         check_tar_consistency(tars, findings, num_workers)
@@ -33,7 +38,8 @@ def validate_tars(settings: WebDatasetSettings, source: str, num_workers: int) -
         keys = {location: key for part in parts for location, key in part.keys.items()}
         stats = DatasetStats.merge([part.stats for part in parts])
         fingerprints = np.concatenate([part.fingerprints for part in parts])
-        splits[name] = SplitStats(stats, fingerprints, list(map(str, tars)), keys.get)
+        fingerprints[:, RECORD_NUMBER_COL] = np.arange(len(fingerprints))  # each tar's reader counted from 0
+        splits[name] = SplitStats(stats, [fingerprints], list(map(str, tars)), keys.get)
         readers += [part.reader for part in parts]
     if not splits:
         findings.error("no shards", source, "holds no .tar shards.")
@@ -48,7 +54,7 @@ def _group_tars_by_split(settings: WebDatasetSettings, source: str, findings: Fi
     """Returns each split's tars, and adds an error for each tar that is missing or does not match its manifest."""
     root = settings.resolve_path(source)
     if not root.is_dir():
-        paths = list(map(settings.resolve_path, settings.expand_pattern(source)))
+        paths = list(map(settings.resolve_path, expand_pattern(source)))
         if not (tars := list(filter(Path.is_file, paths))):
             raise ShardlineError(f"There is no file or folder {source}.")
         for path in paths:

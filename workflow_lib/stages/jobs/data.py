@@ -9,6 +9,7 @@ if one of its `undeclared_outputs` goes missing. Only the owner may read its `pr
 """
 
 from collections.abc import Iterable, Iterator
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
 
@@ -143,6 +144,14 @@ class ValidatePartJob(SplitJob):
 
     part: int
     """The index of the part, from 0."""
+    minhash_version: str | None
+    """The MinHash library's version, since signatures of two versions cannot be compared. None without `similarity`."""
+
+    @classmethod
+    def from_snapshot(cls, snapshot: ConfigSnapshot, dataset: str, split: str, **fields: Any) -> Self:
+        """Builds the job. `fields` holds the wildcard `part`."""
+        fields["minhash_version"] = version("rensa") if snapshot.config.datasets[dataset].similarity else None
+        return super().from_snapshot(snapshot, dataset, split, **fields)
 
     def inputs(self, layout: ResultsLayout) -> list[Path]:
         """Returns the part's manifest, which lists the shards to read."""
@@ -152,6 +161,10 @@ class ValidatePartJob(SplitJob):
         """Returns this part's validation report, and the file of its records' hashes."""
         key = (self.split.dataset, self.split.name, self.part)
         return [layout.validated_part(*key), layout.dedup_hashes(*key)]
+
+    def undeclared_outputs(self, layout: ResultsLayout) -> Iterable[Path]:
+        """Returns the files from which near copies are found, if the dataset sets `similarity`."""
+        return layout.sketches(self.split.dataset, self.split.name, self.part) if self.minhash_version else ()
 
 
 class ValidateJob(Job):
@@ -185,9 +198,10 @@ class ValidateJob(Job):
         return [layout.validation_marker(self.dataset)]
 
     def undeclared_outputs(self, layout: ResultsLayout) -> Iterable[Path]:
-        """Returns the dataset's validation report, and the list of records to drop if `checks` drops any."""
+        """Returns the dataset's validation report, and the records to drop and the near copies if `checks` has them."""
         dropped = [layout.dropped_records(self.dataset)] if self.checks.drops_records else []
-        return [layout.validation_report(self.dataset), *dropped]
+        near_copies = [layout.near_copies(self.dataset)] if self.checks.similarity else []
+        return [layout.validation_report(self.dataset), *dropped, *near_copies]
 
     def private_paths(self, layout: ResultsLayout) -> list[Path]:
         """Includes what earlier jobs wrote, since this is the job that reruns when `sensitive` is set later."""

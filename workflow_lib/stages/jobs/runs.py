@@ -18,7 +18,7 @@ from typing import Any, Self
 
 from workflow_lib.batching.mixing import MixtureEntry, compute_nonzero_quotas, compute_subset_sizes
 from workflow_lib.batching.plan import CorpusIndex
-from workflow_lib.batching.settings import BatchingSettings, GlobalBatchSpec
+from workflow_lib.batching.settings import BatchingSettings, GlobalBatchSpec, PlanLength
 from workflow_lib.config.cluster import ClusterSettings
 from workflow_lib.config.schema import RunSettings
 from workflow_lib.config.snapshot import ConfigSnapshot
@@ -95,9 +95,7 @@ class AnalyzeJob(Job):
     step_rule: GlobalBatchSpec
     """Decides which samples form one optimizer step."""
     seed: int
-    epochs: int | None
-    """The number of passes over the data, or None if `max_steps` sets the length instead."""
-    max_steps: int | None
+    length: PlanLength
     root_weights: ModelSource
     """The base weights of the first run in the lineage, the chain of runs that each start from the last one's model.
 
@@ -124,8 +122,7 @@ class AnalyzeJob(Job):
             strategy=batching.strategy,
             step_rule=batching.global_batch_spec,
             seed=training.seed,
-            epochs=training.epochs,
-            max_steps=training.max_steps,
+            length=training.length,
             root_weights=snapshot.config.weights_source(root_run),
             overrides=snapshot.config.runs[root_run].model.overrides | settings.model.overrides,
             lora_rank=training.lora and training.lora.rank,

@@ -83,7 +83,7 @@ class EncodeJob(SplitJob):
     """Whether the job starts only once the whole dataset is valid.
 
     One of several parts does not, so that it can share a SLURM job with its conversion. But only the whole split shows
-    which records `duplicates: drop` leaves out.
+    which records `duplicates: drop` or `similarity` leaves out.
     """
     drops_records: bool
     """Whether records may be left out of this split. If so, a change to any split reruns the job."""
@@ -95,8 +95,10 @@ class EncodeJob(SplitJob):
         """Builds the job. `fields` holds the wildcards `part` and `encoding`."""
         settings, is_train = snapshot.config.datasets[dataset], split == TRAIN_SPLIT
         splits = {name: DatasetSplit.from_snapshot(snapshot, dataset, name) for name in settings.sources}
-        waits = splits.pop(split).num_parts == 1 or (is_train and settings.duplicates == "drop")
         drops = is_train and settings.checks.drops_records
+        waits = splits.pop(split).num_parts == 1 or (
+            drops and bool(settings.duplicates == "drop" or settings.similarity)
+        )
         fields["encoding"] = EncodingSpec.from_slug(snapshot.config, fields["encoding"])
         fields["leak_splits"] = list(splits.values()) if drops and not waits else []
         return super().from_snapshot(snapshot, dataset, split, waits_for_dataset=waits, drops_records=drops, **fields)
