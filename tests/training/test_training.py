@@ -87,7 +87,12 @@ def test_the_step_log_and_provenance_say_what_happened(project):
     assert provenance["identity"] == project.store.identity
     assert (provenance["step"], provenance["consumed_samples"]) == (12, 89)
     assert provenance["datasets"][0]["files"] == [
-        {"name": "data/train.tsv", "sha256": project.snapshot().raw["news"]["train"][0].sha256, "commit": None}
+        {
+            "name": "data/train.tsv",
+            "sha256": project.snapshot().raw["news"]["train"][0].sha256,
+            "commit": None,
+            "archive": None,
+        }
     ]
     assert provenance["config"]["runs"]["tagger"]["training"]["learning_rate"] == 3e-3
     assert set(provenance["files"]) == {".metadata", "__0_0.distcp"}

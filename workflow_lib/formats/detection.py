@@ -24,7 +24,7 @@ from workflow_lib.formats.rows.header import KNOWN_COLUMNS
 from workflow_lib.formats.rows.schema import FIELD_ALIASES, is_blank, lowercase_keys
 from workflow_lib.formats.webdataset.manifests import MANIFEST_NAMES
 from workflow_lib.media.images import IMAGE_SUFFIXES
-from workflow_lib.sources.archives import is_archive
+from workflow_lib.sources.archives import TAR_ERRORS, is_archive
 from workflow_lib.sources.patterns import expand_pattern
 from workflow_lib.sources.text import UnreadableFileError, decode_line_chunks, uncompressed_suffix
 from workflow_lib.tagging.schemes import OUTSIDE_TAG, is_tag
@@ -89,7 +89,7 @@ def is_shard(path: Path) -> bool:
     """Returns whether a file is a plain tar that may be a WebDataset shard, and not an archive of data files."""
     if path.suffix != ".tar":
         return False
-    with suppress(tarfile.TarError, OSError), tarfile.open(path, "r:") as tar:
+    with suppress(*TAR_ERRORS, OSError), tarfile.open(path, "r:") as tar:
         names = [PurePath(member.name) for member in islice(tar, 20)]
         return not any(".." in name.parts or name.suffix in _DATA_FILE_SUFFIXES for name in names)
     return True

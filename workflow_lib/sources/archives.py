@@ -24,7 +24,9 @@ from workflow_lib.sources.text import UnreadableFileError, uncompressed_suffix
 
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".tbz2", ".txz")
 """What `uncompressed_suffix` gives for an archive. Spreadsheets and NumPy's arrays are zip files under other names."""
-_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, LZMAError, EOFError, UnicodeError, NotImplementedError)
+TAR_ERRORS = (tarfile.TarError, ValueError, OverflowError, MemoryError)
+"""What tarfile raises for a damaged tar, since it trusts the sizes in a header."""
+_DAMAGE = (*TAR_ERRORS, zipfile.BadZipFile, zlib.error, LZMAError, EOFError, UnicodeError, NotImplementedError)
 
 
 class _Member(NamedTuple):
@@ -63,7 +65,7 @@ def unpack(path: Path, name: str, folder: Path, max_members: int | None = None) 
                     shutil.copyfileobj(source, file)
     except DecompressionError as error:
         raise UnreadableFileError(name, str(error)) from None
-    except (*_DAMAGE, RuntimeError, ValueError, OSError) as error:  # a RuntimeError says that it needs a password
+    except (*_DAMAGE, RuntimeError, OSError) as error:  # a RuntimeError says that it needs a password
         if getattr(error, "errno", None) not in (None, errno.EINVAL):  # the disk's fault, and not the archive's
             raise
         raise UnreadableFileError(name, f"cannot be unpacked ({error}). Copy it again, or unpack it.") from None
