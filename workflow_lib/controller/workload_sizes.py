@@ -29,12 +29,14 @@ SCAN_BYTES_PER_SECOND = 20e6
 """How fast `convert` hashes its raw files and passes over the records of other parts."""
 HASH_BYTES_PER_SECOND = 100e6
 """How fast `plan` verifies a token cache, in bytes of the raw data."""
+NEAR_COPY_SECONDS_PER_RECORD, NEAR_COPY_BYTES_PER_SECOND = 3e-4, 10e6
+"""What `similarity` adds to `validate`, for the records' signatures and for their passages."""
 
 _PART_BYTES_PER_SECOND = {"convert": 0.5e6, "validate_part": 1e6, "encode": 0.25e6}
 _SECONDS_AND_BYTES_PER_RECORD = {
-    "validate": (1e-5, 200),
-    "analyze": (1e-4, 150),
-    "plan": (5e-6, 100),
+    "validate": (1e-5, 10),
+    "analyze": (1e-4, 30),
+    "plan": (5e-6, 60),
     "stage": (1e-6, 20),
 }
 
@@ -62,6 +64,8 @@ def estimate_cpu_needs(snapshot: ConfigSnapshot, job: Job) -> CpuNeeds:
         seconds_each, bytes_each = _SECONDS_AND_BYTES_PER_RECORD[job.stage]
         seconds = records * seconds_each + (size / HASH_BYTES_PER_SECOND if job.stage == "plan" else 0)
         memory_gb = records * bytes_each / 1e9
+        if isinstance(job, ValidateJob) and job.checks.similarity:
+            seconds += records * NEAR_COPY_SECONDS_PER_RECORD + size / NEAR_COPY_BYTES_PER_SECOND
     return CpuNeeds(START_MINUTES + round(seconds / 60), BASE_MEMORY_GB + round(memory_gb, 1))
 
 
