@@ -6,10 +6,12 @@ from pathlib import Path
 import pytest
 
 from workflow_lib.checks.run_checks import check_config
+from workflow_lib.cli.dataset_options import build_dataset_settings
 from workflow_lib.config import snapshot
 from workflow_lib.config.loading import document_from_dict, parse_config
 from workflow_lib.config.problems import ConfigError
 from workflow_lib.config.snapshot import ConfigSnapshot, DigestCache
+from workflow_lib.formats.split_reader import validate_raw_source
 from workflow_lib.sources import hashing
 
 NAMES = ["web/a.jsonl", "web/b.jsonl", "web/old/c.jsonl", "web/.cache/d.jsonl", "web/.e.jsonl", "x[1]/f.jsonl"]
@@ -42,6 +44,7 @@ def resolve(source):
         ("web/**/*", "abc"),
         ("web/{b,a}.jsonl", "ba"),
         ("*/[af].jsonl", "af"),
+        (["web/b.jsonl", "web/*.jsonl", "web/**/*.jsonl", "web/a.jsonl"], "bac"),
         ("x[1]/f.jsonl", "f"),
         ("x[1]/*.jsonl", "f"),
     ],
@@ -72,6 +75,11 @@ def test_large_files_are_announced_and_hashed_once_even_if_the_config_has_an_err
     first, second = capsys.readouterr().err.splitlines()
     assert first.startswith("Hashing 2 new or changed files (")
     assert second.startswith("Hashing 1 new or changed file (")
+
+
+def test_a_pattern_is_validated_without_a_config():
+    settings = build_dataset_settings(pattern := Path("web/**/*.jsonl"), None, None)
+    assert validate_raw_source(settings, pattern).samples == 3
 
 
 def test_check_hashes_nothing(monkeypatch):

@@ -94,7 +94,8 @@ def test_duplicates_leaks_and_lookalike_labels_warn_with_both_places(project):
     line = sample_text("train", 73).count("\n") + 1
     assert warnings["duplicate"].startswith(f"data/train.tsv:{line} same text as data/train.tsv:1 ")
     expected = (
-        "data/test.tsv:3 same text as data/train.tsv:1 (1 of 2 in test also in train); they are dropped from training"
+        "data/test.tsv:3 same text as data/train.tsv:1 (1 of 2 in test also in train); "
+        "the matching records of train are dropped from training"
     )
     assert warnings["leak"] == expected
     assert "Did you mean 'LOC'?" in warnings["rare label"]

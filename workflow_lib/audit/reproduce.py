@@ -9,6 +9,7 @@ import yaml
 
 from workflow_lib.audit.checkpoint import AuditedCheckpoint
 from workflow_lib.core.formatting import format_count
+from workflow_lib.sources.patterns import is_pattern
 from workflow_lib.sources.settings import get_download_urls
 from workflow_lib.training.provenance import Provenance
 
@@ -34,6 +35,12 @@ def build_reproduction_config(checkpoint: AuditedCheckpoint, full_paths: bool = 
         saving = {"every_steps": provenance.step, "keep_last": provenance.steps // provenance.step + 1}
         config["runs"][provenance.run]["checkpoint"] |= saving
     notes = list(_header_comments(provenance))
+    sources = (source for data in config["datasets"].values() for split in data["splits"].values() for source in split)
+    for source in sources:
+        if isinstance(source, str) and (is_pattern(source) or Path(source).is_dir()):
+            notes.append(
+                f"{source!r} must give only the files that it gave then. `shardline audit` lists those trained on."
+            )
     if any("/.../" in url for url in get_download_urls(config["datasets"]).values()):
         notes.append("URLs with `...` have lost their path. Write the path in, or put the files in a `mirror` folder.")
     return "".join(f"# {line}\n" for line in notes) + yaml.safe_dump(config, sort_keys=False, allow_unicode=True)

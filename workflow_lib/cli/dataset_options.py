@@ -9,7 +9,7 @@ from typer import BadParameter, Option
 from workflow_lib.config.yaml_documents import parse_yaml_value
 from workflow_lib.core.nested_dicts import unflatten_dict
 from workflow_lib.formats.base import FORMATS, DatasetSettings
-from workflow_lib.formats.detection import guess_format
+from workflow_lib.formats.detection import guess_pattern_format
 
 FormatOption = Annotated[str | None, Option(help="The format, such as conll, jsonl or sharegpt. Detected by default.")]
 EncodingOption = Annotated[str | None, Option(help="The text encoding, if not UTF-8.")]
@@ -29,7 +29,7 @@ def build_dataset_settings(path: Path, format: str | None, options: list[str] | 
     """
     block = {key: value for key, value in flags.items() if value is not None}
     block |= parse_overrides(options)
-    format = block.pop("format", None) or format or guess_format(path)
+    format = block.pop("format", None) or format or guess_pattern_format(str(path))
     if "divide" in block:
         why = "works only in a config. For a generated split, name its folder under results/datasets."
         raise BadParameter(why, param_hint="--set divide")

@@ -14,6 +14,7 @@ from workflow_lib.controller.project import create_project
 from workflow_lib.controller.starter_config import build_starter_config
 from workflow_lib.controller.starter_splits import assign_files
 from workflow_lib.formats.detection import guess_common_format
+from workflow_lib.sources.patterns import expand_pattern
 
 
 def init(
@@ -46,6 +47,7 @@ def init(
 
 def _build_config(folder: Path, paths: list[Path], format: str | None, options: list[str] | None) -> str:
     notes: list[str] = []
+    paths = [Path(name) for path in paths for name in expand_pattern(str(path))]
     splits, given = assign_files(paths, notes), dataset_options.parse_overrides(options)
     format = (
         given.pop("format", None) or format or guess_common_format([path for each in splits.values() for path in each])

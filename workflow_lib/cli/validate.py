@@ -22,7 +22,7 @@ from workflow_lib.tagging.spans import find_first_tag_error, tags_to_spans
 
 
 def validate(
-    path: Annotated[Path | None, Argument(help="Raw files, a folder of shards, or a brace pattern of tars.")] = None,
+    path: Annotated[Path | None, Argument(help="Raw files, a folder of shards, or a pattern in quotes.")] = None,
     tags: Annotated[str | None, Option(help="Check one tag sequence, such as B-X,I-X,O, instead of a path.")] = None,
     format: dataset_options.FormatOption = None,
     encoding: dataset_options.EncodingOption = None,

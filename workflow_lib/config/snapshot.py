@@ -28,7 +28,7 @@ from workflow_lib.formats.base import TRAIN_SPLIT, DatasetSettings
 from workflow_lib.models.files import CONFIG_FILES, TOKENIZER_FILES, list_model_files, list_weight_names
 from workflow_lib.models.settings import PROVENANCE_FILE
 from workflow_lib.sources.hashing import MIN_ANNOUNCED_BYTES, SidecarLister, digest_sources
-from workflow_lib.sources.patterns import expand_pattern
+from workflow_lib.sources.patterns import expand_pattern, is_pattern
 from workflow_lib.sources.settings import HubSplit, Source
 from workflow_lib.training.spec import PlanMetadata
 
@@ -208,16 +208,19 @@ def _resolve_raw_inputs(
     dataset: DatasetSettings, sources: list[Source], keys: KeyPath, digests: DigestCache, problems: list[ConfigProblem]
 ) -> list[RawInput]:
     """Returns a split's downloads and its hashed local files. A missing file is added to `problems`, at `keys`."""
-    inputs = []
+    inputs, named, matched = [], set[Path](), set[Path]()
     for source in sources:
         if not isinstance(source, str):
             is_hub = isinstance(source, HubSplit)
             inputs.append(RawInput(name=source.public_url, sha256=source.sha256, is_download=True, is_from_hub=is_hub))
             continue
         try:
-            # A pattern may match a folder and its files, or both files of a pair such as brat's.
             files = dict.fromkeys(file for name in expand_pattern(source) for file in _list_source_files(dataset, name))
-            inputs += digests.describe(list(files), dataset.list_sidecar_files, dataset.get_source_split(source))
+            # A file that a pattern matches is read once. Only one that the user names twice is read twice.
+            repeated = named | matched if is_pattern(source) else matched
+            new = [file for file in files if file.absolute() not in repeated]
+            (matched if is_pattern(source) else named).update(file.absolute() for file in new)
+            inputs += digests.describe(new, dataset.list_sidecar_files, dataset.get_source_split(source))
         except ShardlineError as error:
             problems.append(ConfigProblem("assets", keys, str(error)))
     return inputs

@@ -156,8 +156,8 @@ class DatasetSettings(Settings):
     leaks: DuplicatePolicy = "drop"
     """What to do with a text or group that occurs in two splits. `drop` leaves it out of training; `warn` keeps it."""
     similarity: Annotated[float, Field(ge=0.5, le=1, strict=True)] | None = None
-    """Makes `duplicates` and `leaks` act on near copies too: texts that share this much of their word trigrams, such as
-    0.8. A held-out text inside a training document is then a leak as well."""
+    """Makes `duplicates` and `leaks` act on near copies too: texts that share this much of their word trigrams, from
+    0.5 to 1. A held-out text inside a training document is then a leak as well."""
     sensitive: bool = False
     """Keeps the dataset's text out of logs and reports, makes its files private, and removes its staged copies."""
     parts: Annotated[PositiveInt | Literal["auto"], BeforeValidator(_check_parts)] = "auto"

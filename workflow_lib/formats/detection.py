@@ -100,6 +100,16 @@ def guess_common_format(paths: Sequence[Path]) -> str:
     return _require_one({str(path): guess_format(path) for path in paths})
 
 
+def guess_pattern_format(source: str) -> str:
+    """Returns the format of a path, or of the paths that a pattern stands for."""
+    return guess_common_format(_list_examples(source))
+
+
+def _list_examples(source: str) -> list[Path]:
+    """Returns the first path of each suffix among those that a source stands for."""
+    return list({uncompressed_suffix(name): Path(name).expanduser() for name in expand_pattern(source)[::-1]}.values())
+
+
 def _require_one(format_by_source: dict[str, str]) -> str:
     """Returns the format of all the sources, or raises an error that names two that differ."""
     by_reader = {
@@ -177,14 +187,11 @@ def _guess_source_format(source: Any) -> tuple[str, str] | None:
     """Returns a source's name and format, or None for one that is missing or invalid, which a later check reports."""
     if isinstance(source, str):
         try:
-            paths = [Path(name).expanduser() for name in expand_pattern(source)[:_MAX_FILES_INSPECTED]]
+            paths = _list_examples(source)
         except ShardlineError:
             return None
-        found = (
-            path for path in reversed(paths) if path.exists() or path.suffix == ".tar" or Path(f"{path}.bin").exists()
-        )
-        first_by_suffix = {uncompressed_suffix(path): path for path in found}
-        return (source, guess_common_format(list(first_by_suffix.values()))) if first_by_suffix else None
+        found = [path for path in paths if path.exists() or path.suffix == ".tar" or Path(f"{path}.bin").exists()]
+        return (source, guess_common_format(found)) if found else None
     if isinstance(source, dict) and "hub" in source:
         return "the hub's dataset", "hf"
     if isinstance(source, dict) and isinstance(url := source.get("url"), str):

@@ -23,6 +23,7 @@ from workflow_lib.formats.sharding import ShardAssigner
 from workflow_lib.shards.sketches import SketchFiles, write_sketches
 from workflow_lib.shards.stats import DatasetStats, Fingerprints, SplitStats
 from workflow_lib.shards.validation import REJECTED_RECORD, ValidationReport
+from workflow_lib.sources.patterns import expand_pattern
 from workflow_lib.sources.text import UnreadableFileError
 from workflow_lib.tagging.schemes import TagScheme
 
@@ -196,12 +197,14 @@ def _normalize_id(value: Any) -> str | None:
 
 
 def open_raw_source(settings: DatasetSettings, source: Path) -> tuple[SplitReader, list[str]]:
-    """Opens a file or folder that is in no config. Returns a reader, and the file names by `Record.file_index`."""
-    source = settings.resolve_path(str(source))
-    if not source.exists():
-        raise ShardlineError(f"There is no file or folder {source}.")
-    if not (paths := [source] if settings.unpacks(source, source.name) else settings.list_files(source)):
-        raise UnreadableFileError(str(source), f"holds no {settings.format} files.")
+    """Opens a path or pattern that is in no config. Returns a reader, and the file names by `Record.file_index`."""
+    paths: dict[Path, None] = {}
+    for path in map(settings.resolve_path, expand_pattern(str(source))):
+        if not path.exists():
+            raise ShardlineError(f"There is no file or folder {path}.")
+        if not (found := [path] if settings.unpacks(path, path.name) else settings.list_files(path)):
+            raise UnreadableFileError(str(path), f"holds no {settings.format} files.")
+        paths |= dict.fromkeys(found)
     folder = tempfile.mkdtemp(prefix="shardline-unpacked-")
     try:
         files, _, notes = unpack_archives(settings, [(path, str(path)) for path in paths], Path(folder))

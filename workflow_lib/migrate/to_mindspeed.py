@@ -15,6 +15,7 @@ from workflow_lib.migrate import translation
 from workflow_lib.migrate.mindspeed import BASIC_PARAMS, DATALOADER_PARAM, DATASET_PARAM, STAGE_TO_TASK_KIND
 from workflow_lib.migrate.request import MigrationRequest
 from workflow_lib.migrate.translation import ALL_LAYERS_PATTERN, MappingOutcome, sanitize_name
+from workflow_lib.sources.patterns import expand_pattern
 from workflow_lib.training.spec import PlanMetadata
 
 _FSDP_PLAN = "parallel.fsdp_plan"
@@ -153,7 +154,8 @@ class MindSpeedConfigBuilder:
             sources = [source for data in datasets.values() for source in data.splits.get(split, ())]
             if urls := [source.public_url for source in sources if not isinstance(source, str)]:
                 self.problems.append(f"{urls[0]} is not a local file. Download the data, and give --dataset PATH.")
-            if files := [_abspath_if_exists(source) for source in sources if isinstance(source, str)]:
+            local = (name for source in sources if isinstance(source, str) for name in expand_pattern(source))
+            if files := list(map(_abspath_if_exists, local)):
                 self._set(f"{BASIC_PARAMS}.{target}", files, " ".join(f"{key}.splits.{split}" for key in datasets))
         for key, data in datasets.items():
             self._outcomes[key] = MappingOutcome("unsupported", [], _NO_SUCH_SETTING)

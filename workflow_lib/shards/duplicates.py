@@ -91,7 +91,10 @@ def _report(findings: Findings, kind: str, location: str, message: str, policy: 
     if policy == "fail":
         findings.error(kind, location, f"{message}. Remove them, or set `{kind}s: drop`.")
     else:
-        findings.warn(kind, location, f"{message}; they are dropped from training" if policy == "drop" else message)
+        dropped = "the matching records of train" if kind == "leak" else "they"
+        findings.warn(
+            kind, location, f"{message}; {dropped} are dropped from training" if policy == "drop" else message
+        )
 
 
 def find_held_out_records(train: Fingerprints, held_out: Iterable[Fingerprints]) -> NDArray[np.int64]:

@@ -13,12 +13,17 @@ from workflow_lib.core.files import list_dir
 _WILDCARD = re.compile(r"[*?]|\[.+\]")
 
 
+def is_pattern(source: str) -> bool:
+    """Returns whether a source has wildcards or braces, and is not the name of a path that exists."""
+    return bool(_WILDCARD.search(source) or "{" in source) and not Path(source).expanduser().exists()
+
+
 def expand_pattern(source: str) -> list[str]:
     """Returns the paths that a source stands for: its braces in their order, and each glob's matches in name order.
 
-    A path that exists is never a pattern. Raises if a glob matches nothing.
+    Raises if a glob matches nothing.
     """
-    if Path(source).expanduser().exists():
+    if not is_pattern(source):
         return [source]
     try:
         names = list(braceexpand(source, escape=False))
@@ -32,7 +37,8 @@ def _expand_glob(name: str) -> list[str]:
     if not _WILDCARD.search(name) or path.exists():
         return [name]
     if not (matches := sorted(set(_iter_matches(Path(), path.parts)))):
-        raise ShardlineError(f"no file or folder matches {name}. Give the pattern from {Path.cwd()}.")
+        fix = "Check the pattern" if path.is_absolute() else f"Give the pattern from {Path.cwd()}"
+        raise ShardlineError(f"no file or folder matches {name}. {fix}.")
     return list(map(str, matches))
 
 

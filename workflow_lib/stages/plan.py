@@ -55,7 +55,7 @@ def plan(job: PlanJob, context: JobContext) -> None:
     steps, samples, tokens = (format_count(count, noun.removesuffix("s")) for noun, count in counts.items())
     log.info("%s is %s: %s (%s), %s, %s; %s.", job.run, store.identity, steps, per_epoch, samples, tokens, start)
     if len(passes) > 1 or (passes and not job.training.epochs):
-        each = [f"{count:.3g} over {name}" for name, count in passes.items()]
+        each = [f"{count:,.2f} over {name}" for name, count in passes.items()]
         log.info("The passes of %s are %s.", job.run, join_with_and(each))
 
 

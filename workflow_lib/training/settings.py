@@ -29,7 +29,7 @@ def _parse_token_count(value: object) -> object:
         return value
     if not (match := re.fullmatch(r"(\d+(?:\.\d+)?(?:E\+?\d\d?)?) ?([KMBT]?)", str(value).upper())):
         raise ValueError("give a number of tokens, such as 2000000000, 2e9 or 2B")
-    return Decimal(match[1]) * 1000 ** ["", "K", "M", "B", "T"].index(match[2])
+    return float(Decimal(match[1]) * 1000 ** ["", "K", "M", "B", "T"].index(match[2]))
 
 
 def _check_compile_choice(value: object) -> object:
