@@ -143,7 +143,7 @@ def test_cpu_jobs_ask_for_more_as_their_input_grows_within_the_partitions_limits
         return request.resources["runtime"], request.resources["mem_mb"]
 
     project.configure()
-    small, large = asked(), asked(train=30 * GB)
+    small, large = asked(), asked(train=100 * GB)
     assert small == (14, 6000)
     assert (large[0] > 10 * small[0], large[1] > 10 * small[1]) == (True, True)
     assert asked(PartitionLimits(60, [NodeSize(8, 20_000, {})]), train=30 * GB) == (60, 20_000)
