@@ -14,8 +14,8 @@ from workflow_lib.controller.project import WORKFLOW_DIR
 from workflow_lib.formats.base import FORMATS
 
 PAGES = [WORKFLOW_DIR / "README.md", WORKFLOW_DIR / "CONTRIBUTING.md", *sorted(WORKFLOW_DIR.glob("docs/**/*.md"))]
-SKIPPED_PREFIXES = ("source ", "cd ", "pip install", "micromamba ")
-"""Commands that change the shell or the environment. test_install.py covers installing."""
+SKIPPED_PREFIXES = ("source ", "cd ", "pip install", "micromamba ", "apptainer build")
+"""Commands that change the shell or the environment. test_install.py covers installing, but builds no image."""
 
 
 def commands(page):
