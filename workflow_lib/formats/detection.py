@@ -24,7 +24,8 @@ from workflow_lib.formats.rows.header import KNOWN_COLUMNS
 from workflow_lib.formats.rows.schema import FIELD_ALIASES, is_blank, lowercase_keys
 from workflow_lib.formats.webdataset.manifests import MANIFEST_NAMES
 from workflow_lib.media.images import IMAGE_SUFFIXES
-from workflow_lib.sources.archives import TAR_ERRORS, is_archive
+from workflow_lib.shards.tar_reader import TAR_ERRORS
+from workflow_lib.sources.archives import is_archive
 from workflow_lib.sources.patterns import expand_pattern
 from workflow_lib.sources.text import UnreadableFileError, decode_line_chunks, uncompressed_suffix
 from workflow_lib.tagging.schemes import OUTSIDE_TAG, is_tag

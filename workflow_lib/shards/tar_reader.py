@@ -8,6 +8,8 @@ from typing import Any, BinaryIO, NamedTuple
 
 from workflow_lib.core import limits
 
+TAR_ERRORS = (tarfile.TarError, ValueError, OverflowError, MemoryError)
+"""What tarfile raises for a damaged tar, since it trusts the sizes in a header."""
 _END_OF_ARCHIVE = 2 * tarfile.BLOCKSIZE
 _MAX_PADDING = _END_OF_ARCHIVE + tarfile.RECORDSIZE
 """Tar writers pad the last record with zeros. More zeros than this are space that an unfinished copy never filled."""
@@ -84,7 +86,7 @@ def read_tar_samples(path: Path) -> Iterator[TarSample]:
             headers = {suffix: value for suffix, value in sample.items() if isinstance(value, tarfile.TarInfo)}
             members = {suffix: TarMember(path, suffix, info.offset_data, info.size) for suffix, info in headers.items()}
             yield TarSample(sample["__key__"], min(header.offset for header in headers.values()), members)
-    except (tarfile.TarError, ValueError, OverflowError, MemoryError) as error:  # tarfile trusts a header's sizes
+    except TAR_ERRORS as error:
         problem = "the tar is cut short or corrupt here" if key else "is cut short, or no uncompressed tar"
         raise CorruptTarError(key, f"{problem} ({error})") from None
 

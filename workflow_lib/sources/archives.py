@@ -19,13 +19,12 @@ from typing import IO, Any, NamedTuple
 
 from workflow_lib.core import limits
 from workflow_lib.core.formatting import format_bytes
+from workflow_lib.shards.tar_reader import TAR_ERRORS
 from workflow_lib.sources.compression import DecompressionError, open_decompressed
 from workflow_lib.sources.text import UnreadableFileError, uncompressed_suffix
 
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".tbz2", ".txz")
 """What `uncompressed_suffix` gives for an archive. Spreadsheets and NumPy's arrays are zip files under other names."""
-TAR_ERRORS = (tarfile.TarError, ValueError, OverflowError, MemoryError)
-"""What tarfile raises for a damaged tar, since it trusts the sizes in a header."""
 _DAMAGE = (*TAR_ERRORS, zipfile.BadZipFile, zlib.error, LZMAError, EOFError, UnicodeError, NotImplementedError)
 
 
