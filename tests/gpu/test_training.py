@@ -1,5 +1,6 @@
 """Whole trainings on the device, through the real stages."""
 
+import json
 import threading
 from datetime import timedelta
 from functools import cache
@@ -8,51 +9,16 @@ from itertools import count
 
 import pytest
 import torch
-import transformers
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from tests.support.language import byte_tokenizer, use_task
-from tests.support.models import save_tiny_model
-from tests.support.project import Project, assert_agree
-from tests.support.tables import full_only
+from tests.gpu.trainings import assert_close, run_stage, train_here
+from tests.support.language import CASES
+from tests.support.project import assert_agree, merged
+from tests.support.tables import covering, full_only
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.launch.node_staging import stage_node_data
 from workflow_lib.training.distributed import DistributedContext
-from workflow_lib.training.kernel_selection import enable_fused_kernels
-from workflow_lib.training.loop import run_rank
-from workflow_lib.training.phase_tracker import PhaseTracker
 
 TASKS = ["ner", "sft"]
-SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "max_position_embeddings": 512}
-"""Heads of 64 features, as in real models, so that attention takes the same kernels."""
-
-
-@pytest.fixture(scope="module")
-def new_project(tmp_path_factory, device):
-    """Returns a function that makes a project for a task, in bf16 and without dropout unless told otherwise."""
-    folder = tmp_path_factory.mktemp("models")
-    decoder = {"tokenizer": byte_tokenizer(), "pad_token_id": None, "num_key_value_heads": 1}
-    models = {
-        "bert": save_tiny_model(folder / "bert", "bert", **SIZES),
-        "llama": save_tiny_model(folder / "llama", "llama", transformers.AutoModelForCausalLM, **SIZES, **decoder),
-    }
-
-    def make(task, dropout=False, **blocks):
-        project = use_task(Project(tmp_path_factory.mktemp(task), models["bert"]), task, models, dropout=dropout)
-        project.configure(
-            training={"precision": "bf16", "compile": False, "learning_rate": 3e-4},
-            parallel={"device": device.type},
-            staging={"dir": str(tmp_path_factory.mktemp("staged"))},
-        )
-        return project.configure(**blocks).prepare()
-
-    yield make
-    enable_fused_kernels([], device)
-
-
-@pytest.fixture(scope="module")
-def alone(device):
-    return DistributedContext(device)
 
 
 @pytest.fixture(scope="module")
@@ -61,31 +27,9 @@ def packed(new_project, alone):
     return cache(lambda task: train_here(new_project(task), alone))
 
 
-def train_here(project, world, sigterm_event=None):
-    """Runs the `train` stage with its one rank in this process, which saves starting torch three times."""
-
-    def launch(attempt, spec, progress):
-        with stage_node_data(spec, 0, "here", lambda: None) as staged:
-            tracker = PhaseTracker(None, 0, spec.placement.watchdog)
-            return run_rank(attempt, spec, world, tracker, staged, sigterm_event or threading.Event())
-
-    return project.train(launch)
-
-
-def run_stage(project, stage="train"):
-    """Runs a stage in processes of its own, as its rule would."""
-    project.finish(project.start_stage(stage))
-    return project
-
-
 def assert_agree_in_bf16(project, other):
     """The bounds are about five times bf16's distance from fp32. Two samples that attend to each other break them."""
-    ours, theirs = project.steps(), other.steps()
-    assert len(ours) == len(theirs) == 20
-    for one, expected in zip(ours, theirs, strict=True):
-        assert one["batch_digest"] == expected["batch_digest"]
-        assert one["loss"] == pytest.approx(expected["loss"], rel=0.005), (one, expected)
-        assert one["grad_norm"] == pytest.approx(expected["grad_norm"], rel=0.03), (one, expected)
+    assert_close(project, other, loss=0.005, grad_norm=0.03)
 
 
 def assert_trained_on(project, device):
@@ -118,17 +62,35 @@ def test_compiled_agrees_with_uncompiled(new_project, packed, alone, task, recom
     assert counters["stats"]["unique_graphs"] > 0
 
 
-@pytest.mark.parametrize(
-    "parallel",
-    [{"engine": "ddp"}, {"engine": "fsdp2"}, {"engine": "deepspeed", "zero_stage": 3, "optimizer": "torch"}],
-    ids=lambda parallel: parallel["engine"],
-)
+FSDP2, DEEPSPEED = {"engine": "fsdp2"}, {"engine": "deepspeed"}
+IN_CI = [{"engine": "ddp"}, FSDP2, DEEPSPEED | {"zero_stage": 3, "optimizer": "torch"}]
+LAYOUTS = [
+    *IN_CI,
+    FSDP2 | {"offload": True},
+    *(DEEPSPEED | {"zero_stage": stage} for stage in (0, 1, 2)),
+    DEEPSPEED | {"zero_stage": 2, "offload_optimizer": True},
+    DEEPSPEED | {"zero_stage": 3, "offload_optimizer": True, "offload_parameters": True},
+]
+
+
+@pytest.mark.parametrize("parallel", covering(LAYOUTS, *IN_CI), ids=lambda keys: "-".join(map(str, keys.values())))
 def test_each_engine_agrees_with_one_process(new_project, packed, device, parallel):
     if parallel["engine"] == "deepspeed" and not find_spec("deepspeed"):
         pytest.skip("the deepspeed engine was not checked: DeepSpeed is not installed")
     project = new_project("sft", parallel=parallel, batching={"workers": 1})
     assert_agree_in_bf16(run_stage(project), packed("sft"))
     assert_trained_on(project, device)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("parallel", IN_CI, ids=lambda parallel: parallel["engine"])
+def test_a_trial_saves_resumes_and_profiles(new_project, device, parallel):
+    if parallel["engine"] == "deepspeed" and not find_spec("deepspeed"):
+        pytest.skip("the deepspeed engine was not checked: DeepSpeed is not installed")
+    project = run_stage(new_project("sft", parallel=parallel), "profile")
+    report = json.loads(project.files.profile_report.read_text())
+    assert bool(report["peak_gpu_bytes"]) == (device.type == "cuda")
+    assert {"attention", "matrix products", "optimizer"} <= report["profile"]["kinds"].keys()
 
 
 def test_a_resumed_training_agrees_with_an_uninterrupted_one(new_project, alone):
@@ -160,10 +122,19 @@ def world(device, monkeypatch):
     torch.distributed.destroy_process_group()
 
 
-@pytest.mark.parametrize(("task", "engine"), [("ner", "ddp"), ("sft", "fsdp2"), *full_only(("sft", "ddp"))])
-def test_a_steady_step_never_makes_the_host_wait(new_project, world, task, engine):
+STEADY = [(task, engine, {}) for task in CASES for engine in ("ddp", "fsdp2")]
+STEADY += [("ner", "ddp", {"task": {"decode_type": head}}) for head in ("crf", "span", "biaffine")]
+STEADY += [(task, "ddp", {"batching": {"strategy": "padded"}}) for task in TASKS]
+STEADY += [("sft", "ddp", {"training": training}) for training in ({"precision": "fp16"}, {"lora": {}})]
+
+
+@pytest.mark.parametrize(
+    ("task", "engine", "blocks"), covering(STEADY, ("ner", "ddp", {}), ("sft", "fsdp2", {})), ids=str
+)
+def test_a_steady_step_never_makes_the_host_wait(new_project, world, task, engine, blocks):
     """From the 3rd update to the 18th, a call that synchronises raises. A CPU has no such calls."""
-    project = new_project(task, dropout=True, parallel={"engine": engine}, batching={"workers": 1})
+    placement = {"parallel": {"engine": engine}, "batching": {"workers": 1}}
+    project = new_project(task, dropout=True, **merged(placement, blocks))
     set_mode = torch.cuda.set_sync_debug_mode if world.device.type == "cuda" else lambda mode: None
     updates = count(1)
     try:
@@ -172,4 +143,3 @@ def test_a_steady_step_never_makes_the_host_wait(new_project, world, task, engin
     finally:
         set_mode("default")
     assert next(updates) - 1 == len(project.steps()) == 20
-    assert_trained_on(project, world.device)

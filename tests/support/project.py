@@ -56,7 +56,7 @@ def merged(base, update):
     return result
 
 
-def in_this_process(terminated=None):
+def in_this_process(terminated=None, world=None):
     """A launcher that runs the one rank here, without the seconds that starting torch takes."""
 
     def launch(attempt, launch_spec, progress):
@@ -65,7 +65,7 @@ def in_this_process(terminated=None):
             return run_rank(
                 attempt,
                 launch_spec,
-                DistributedContext(torch.device("cpu")),
+                world or DistributedContext(torch.device("cpu")),
                 tracker,
                 staged,
                 terminated or threading.Event(),
