@@ -289,6 +289,14 @@ PROJECT_EXPORT = ["annotation/a.txt/INITIAL_CAS.tsv", "annotation/a.txt/ana.tsv"
             ),
             {"sheet": "ours"},
         ),
+        (
+            "f.xlsx",
+            write.as_xlsx(
+                about=[["Read me"], ["Exported on Monday"]],
+                data=[["sentence", "word", "tag"], [1, "Ana", "B-PER"], [2, "Oslo", "B-LOC"]],
+            ),
+            {},
+        ),
     ],
 )
 def test_layouts_of_tables(tmp_path, name, content, options):

@@ -154,7 +154,7 @@ class ExcelSettings(TableSettings):
     """The settings of Excel workbooks."""
 
     sheet: Annotated[str, Field(coerce_numbers_to_str=True)] | None = None
-    """The sheet to read. By default the only one with content, or the one that is named like the split."""
+    """The sheet to read. By default the only one with a known column, or the one that is named like the split."""
 
     def read_rows(self, reader: "RowReader") -> Iterator[Entry[Any]]:
         """Yields each row as a dict by lower-case column name."""

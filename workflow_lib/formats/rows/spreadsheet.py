@@ -67,30 +67,41 @@ def _open_workbook(path: Path, name: str) -> Iterator[Any]:
 def _iter_cells(path: Path, name: str, settings: ExcelSettings) -> Iterator[list[str]]:
     try:
         with _open_workbook(path, name) as workbook:
-            sheet = _choose_sheet(workbook, name, settings)
-            sheet.reset_dimensions()  # which some programs write wrongly
-            yield from ([_format_cell(value) for value in row] for row in sheet.iter_rows(values_only=True))
+            yield from _format_rows(_choose_sheet(workbook, name, settings))
     except _DAMAGE as error:
         message = f"is not a whole .xlsx workbook ({error}). Save it again as .xlsx or as CSV."
         raise UnreadableFileError(name, message) from None
 
 
 def _choose_sheet(workbook: Any, name: str, settings: ExcelSettings) -> Any:
-    """Returns the sheet that `sheet` names, or the only one with content, or the one that is named for the split."""
+    """Returns the sheet that `sheet` names, or the only one with a table, or the one that is named for the split."""
     sheets = {sheet.title: sheet for sheet in workbook.worksheets}
+    for sheet in sheets.values():
+        sheet.reset_dimensions()  # which some programs write wrongly
     if settings.sheet:
         if settings.sheet not in sheets:
             raise UnreadableFileError(name, f"has no sheet '{settings.sheet}'. {did_you_mean(settings.sheet, sheets)}")
         return sheets[settings.sheet]
-    filled = [title for title, sheet in sheets.items() if any(map(any, sheet.iter_rows(values_only=True)))] or list(
-        sheets
-    )[:1]
+    tables = [title for title, sheet in sheets.items() if _has_header(sheet, settings)]
+    filled = tables or [title for title, sheet in sheets.items() if any(map(any, sheet.values))] or list(sheets)[:1]
     by_split = {split: title for title in filled if (split := find_split_name(title))}
     if len(filled) == 1:
         return sheets[filled[0]]
     if split := match_source_split(settings.get_source_split(name), by_split, name):
         return sheets[by_split[split]]
     raise UnreadableFileError(name, f"has the sheets {', '.join(filled)}. Choose one with `sheet`.")
+
+
+def _has_header(sheet: Any, settings: ExcelSettings) -> bool:
+    """Returns whether a sheet has a header with a known column. A sheet of notes has none."""
+    rows = list(islice(_format_rows(sheet), MAX_DETECTION_LINES))
+    with suppress(UnreadableFileError):
+        return bool(find_header({"": rows}, sheet.title, settings, Counter())[2])
+    return False
+
+
+def _format_rows(sheet: Any) -> Iterator[list[str]]:
+    return ([_format_cell(value) for value in row] for row in sheet.values)
 
 
 def _format_cell(value: Any) -> str:
