@@ -21,7 +21,8 @@ from benchmarks.harness import configure, example, judge, options, scratch_proje
 from benchmarks.synthetic import text_config, write_texts
 from workflow_lib.api import PreparedRun
 from workflow_lib.config.loading import load_config
-from workflow_lib.config.snapshot import ConfigSnapshot, DigestCache
+from workflow_lib.config.raw_inputs import DigestCache
+from workflow_lib.config.snapshot import ConfigSnapshot
 from workflow_lib.core.files import remove_folder
 from workflow_lib.stages.jobs import JOB_CLASSES, JobContext, iter_dataset_jobs, iter_run_jobs
 

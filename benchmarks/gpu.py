@@ -24,7 +24,8 @@ from benchmarks.harness import call, configure, scratch_project, stages
 from benchmarks.peers.gpu_trainer import find_padding_free_attention
 from benchmarks.training import LAYOUT, export_samples
 from workflow_lib.config.loading import load_config
-from workflow_lib.config.snapshot import ConfigSnapshot, DigestCache
+from workflow_lib.config.raw_inputs import DigestCache
+from workflow_lib.config.snapshot import ConfigSnapshot
 from workflow_lib.stages.jobs import JOB_CLASSES, JobContext, iter_dataset_jobs, iter_run_jobs
 from workflow_lib.training.flops import get_peak_flops
 from workflow_lib.training.steplog import read_step_log

@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 import yaml
 
 from workflow_lib.config.loading import load_config
-from workflow_lib.config.snapshot import ConfigSnapshot, DigestCache
+from workflow_lib.config.raw_inputs import DigestCache
+from workflow_lib.config.snapshot import ConfigSnapshot
 from workflow_lib.controller.project import create_project
 
 ROOT = Path(__file__).parents[1]

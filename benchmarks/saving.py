@@ -19,7 +19,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from benchmarks.harness import example, judge, options, scratch_project, spread, take_turns
 from benchmarks.training import prepare, restoring_store
 from workflow_lib.config.loading import load_config
-from workflow_lib.config.snapshot import ConfigSnapshot, DigestCache
+from workflow_lib.config.raw_inputs import DigestCache
+from workflow_lib.config.snapshot import ConfigSnapshot
 from workflow_lib.stages import train as train_stage
 from workflow_lib.stages.jobs import JobContext
 from workflow_lib.stages.jobs.runs import TrainJob

@@ -24,7 +24,7 @@ rule convert:
 
 
 rule manifest:
-    """Lists the shards of all of a split's parts in one manifest."""
+    """Joins the pieces of all of a split's parts into one folder of shards with a manifest."""
     input:
         parts=converted_parts,
         rerun=pipeline.rerun_marker("manifest"),
@@ -50,8 +50,7 @@ rule validate_part:
         manifest=rules.convert.output,
         rerun=pipeline.rerun_marker("validate_part"),
     output:
-        report=layout.validated_part("{dataset}", "{split}", "{part}"),
-        fingerprints=layout.dedup_hashes("{dataset}", "{split}", "{part}"),
+        layout.validated_part("{dataset}", "{split}", "{part}"),
     log:
         layout.log("validate_part", "{dataset}", "{split}", "{part}"),
     benchmark:

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from workflow_lib.config.loading import load_config
-from workflow_lib.config.snapshot import ConfigSnapshot, DigestCache
+from workflow_lib.config.raw_inputs import DigestCache
+from workflow_lib.config.snapshot import ConfigSnapshot
 from workflow_lib.controller.project import WORKFLOW_DIR
 from workflow_lib.controller.resources import compute_allocation, to_executor_resources
 from workflow_lib.core.code_digests import PluginDigests, digest_code

@@ -7,10 +7,11 @@ import pytest
 
 from workflow_lib.checks.run_checks import check_config
 from workflow_lib.cli.dataset_options import build_dataset_settings
-from workflow_lib.config import snapshot
+from workflow_lib.config import raw_inputs
 from workflow_lib.config.loading import document_from_dict, parse_config
 from workflow_lib.config.problems import ConfigError
-from workflow_lib.config.snapshot import ConfigSnapshot, DigestCache
+from workflow_lib.config.raw_inputs import DigestCache
+from workflow_lib.config.snapshot import ConfigSnapshot
 from workflow_lib.formats.split_reader import validate_raw_source
 from workflow_lib.sources import hashing
 
@@ -66,8 +67,8 @@ def test_a_pattern_that_lacks_a_file_is_an_error(source, message):
 
 
 def test_large_files_are_announced_and_hashed_once_even_if_the_config_has_an_error(monkeypatch, capsys):
-    monkeypatch.setattr(snapshot, "MIN_CACHEABLE_AGE_SECONDS", -1)
-    for module in (snapshot, hashing):
+    monkeypatch.setattr(raw_inputs, "MIN_CACHEABLE_AGE_SECONDS", -1)
+    for module in (raw_inputs, hashing):
         monkeypatch.setattr(module, "MIN_ANNOUNCED_BYTES", 1)
     with pytest.raises(ConfigError):
         resolve(["web/*.jsonl", "missing.jsonl"])
@@ -83,5 +84,5 @@ def test_a_pattern_is_validated_without_a_config():
 
 
 def test_check_hashes_nothing(monkeypatch):
-    monkeypatch.setattr(snapshot, "digest_sources", None)
+    monkeypatch.setattr(raw_inputs, "digest_sources", None)
     assert not check_config(describe("web")).problems

@@ -71,18 +71,25 @@ def cut_at_a_member(path):
         cut_at_a_member,
         lambda path: path.write_bytes(path.read_bytes()[:700]),
         lambda path: path.write_bytes(b""),
-        lambda path: path.unlink(),
         lambda path: path.with_suffix(".index.npy").write_bytes(b"junk"),
     ],
 )
 def test_a_damaged_shard_fails_validation_by_name_and_the_report_stays(project, damage):
     damage(train_folder(project.configure(SMALL_SHARDS).convert()) / "shard-000001.tar")
-    with pytest.raises(ShardlineError, match=r"shard-000001(.|\n)*Delete results/datasets/news/train and rerun"):
+    with pytest.raises(ShardlineError, match=r"train/.pieces/\w+_1(.|\n)*Delete results/datasets/news/train and rerun"):
         project.validate()
     errors = json.loads(project.layout.validation_report("news").read_text())["errors"]
-    assert {"shard-000001" in error["place"] for error in errors} == {True}
+    assert {"_1." in error["place"] for error in errors} == {True}
     assert not project.layout.validation_marker("news").exists()
     assert "shard-000001" in validate_shards(train_folder(project)).errors[0].place
+
+
+def test_a_deleted_shard_is_linked_again(project):
+    before = contents(project.configure(SMALL_SHARDS).convert())
+    (train_folder(project) / "shard-000001.tar").unlink()
+    assert "shard-000001" in validate_shards(train_folder(project)).errors[0].place
+    project.execute("manifest", dataset="news", split="train")
+    assert contents(project) == before
 
 
 def test_duplicates_leaks_and_lookalike_labels_warn_with_both_places(project):

@@ -15,17 +15,26 @@ def in_parts(project, parts, **settings):
     return project.configure({"datasets": {"news": {"parts": parts, "shard_samples": 10, **settings}}})
 
 
+def write_train(project, *texts):
+    project.config["datasets"]["news"]["splits"]["train"] = "data/train"
+    for number, text in enumerate(texts):
+        project.write(f"data/train/{number}.tsv", text)
+    return project
+
+
 @pytest.mark.parametrize("settings", [{}, {"duplicates": "drop"}, {"leaks": "warn"}])
 def test_entities_with_a_rare_type_leaks_and_empty_parts(make_project, settings):
-    projects = [in_parts(make_project(str(parts)), parts, **settings) for parts in (1, 3, 12)]
+    texts = [sample_text("train", 8), sample_text("train", 21, 8), sample_text("train", 12, 29), RARE]
+    texts.append(sample_text("train", 2))
+    projects = [write_train(make_project("whole"), "".join(texts)).configure({"datasets": {"news": settings}})]
+    projects += [in_parts(write_train(make_project(str(parts)), *texts), parts, **settings) for parts in (1, 3, 12)]
     for project in projects:
-        project.write("data/train.tsv", sample_text("train", 41) + RARE + sample_text("train", 2))
         project.write("data/test.tsv", sample_text("test", 4) + sample_text("train", 3, start=9))
-    whole, *others = (project.prepare().store.spec for project in projects)
+    whole, *others = (project.prepare().store for project in projects)
     for other in others:
-        assert (other.identity, other.data[0].cache.counts) == (whole.identity, whole.data[0].cache.counts)
-        assert any(chunk.name.endswith("relabelled") for chunk in other.data[0].cache.chunks)
-    assert len(projects[1].configure(training={"epochs": 1}).prepare().train().steps()) >= 5
+        assert (other.identity, other.spec.data[0].cache.counts) == (whole.identity, whole.spec.data[0].cache.counts)
+        assert [sample.key for sample in other.train_readers[0]] == [sample.key for sample in whole.train_readers[0]]
+    assert len(projects[2].configure(training={"epochs": 1}).prepare().train().steps()) >= 5
 
 
 def test_classes_that_each_lie_in_one_part(make_project):
@@ -40,11 +49,11 @@ def test_classes_that_each_lie_in_one_part(make_project):
 
 
 def test_a_part_with_errors_leaves_them_for_validate_to_report(project):
-    project.write("data/train.tsv", sample_text("train", 12) + "a\tX-PER\n")
+    write_train(project, sample_text("train", 12), sample_text("train", 12, 12) + "a\tX-PER\n")
     snapshot = in_parts(project, 2).convert().snapshot()
-    with pytest.raises(ShardlineError, match=r"train.tsv:\d+"):
+    with pytest.raises(ShardlineError, match=r"train/1.tsv:\d+"):
         project.validate()
     project.execute("fetch_tokenizer", source=snapshot.config.tokenizer_source("tagger").slug)
     encoding = EncodingSpec.for_run(snapshot.config, "tagger").slug
     project.execute("encode", dataset="news", split="train", part="1", encoding=encoding)
-    assert json.loads(project.layout.encoded_part("news", encoding, "train", 1).read_text())["chunks"] == []
+    assert json.loads(project.layout.encoded_part("news", encoding, "train", 1).read_text())["caches"] == [None]

@@ -19,7 +19,8 @@ from safetensors.torch import load_file
 from tests.support.models import SAMPLE
 from workflow_lib.config.cluster import MemoryRequest
 from workflow_lib.config.loading import load_config
-from workflow_lib.config.snapshot import ConfigSnapshot, DigestCache
+from workflow_lib.config.raw_inputs import DigestCache
+from workflow_lib.config.snapshot import ConfigSnapshot
 from workflow_lib.controller.project import create_project
 from workflow_lib.controller.staleness import JobGraph
 from workflow_lib.controller.summary import print_results

@@ -27,7 +27,7 @@ from workflow_lib.shards.cache import ORIGIN_FIELD, CacheChunk, CacheManifest, S
 from workflow_lib.shards.cache_reader import CacheReader
 from workflow_lib.shards.chunks import MEDIA_DTYPES, encode_media_fields, get_media, write_chunks
 from workflow_lib.shards.manifest import RawFile, ShardInfo
-from workflow_lib.shards.stats import DatasetStats, SplitStats
+from workflow_lib.shards.stats import DatasetStats, RecordHashes, SplitStats
 from workflow_lib.shards.tars import shard_name
 from workflow_lib.shards.validation import ValidationReport
 from workflow_lib.sources.patterns import expand_pattern
@@ -73,7 +73,7 @@ def decode_record(sample: Sample) -> Record:
 
 def _build_index(settings: DatasetSettings, tars: Sequence[Path], folder: Path) -> CacheManifest:
     """Writes the index's chunks into `folder` and returns its manifest. Raises if the tars fail validation."""
-    reader = SplitReader(settings, [(tar, str(tar)) for tar in tars])
+    reader = SplitReader.from_files(settings, [(tar, str(tar)) for tar in tars])
     sources, chunks = [RawFile(name=str(tar), sha256=digest_file(tar)) for tar in tars], list[CacheChunk]()
     parts = [DatasetStats.compute([], Findings())]
     for number, group in groupby(reader.iter_shard_records(), key=itemgetter(0)):
@@ -81,8 +81,9 @@ def _build_index(settings: DatasetSettings, tars: Sequence[Path], folder: Path) 
         parts.append(DatasetStats.compute(records, Findings()))
         unwritten = ShardInfo(name=shard_name(number), samples=len(records), bytes=0, sha256="")
         chunks += write_chunks(folder, folder, unwritten, records, _encode_records, _DTYPES, sources)
+    reader.check_whole_split()
     stats, fingerprints = zip(*parts, strict=True)
-    splits = {"all": SplitStats(DatasetStats.merge(stats), fingerprints, list(map(str, tars)))}
+    splits = {"all": SplitStats(DatasetStats.merge(stats), list(map(RecordHashes, fingerprints)), list(map(str, tars)))}
     if errors := ValidationReport.from_splits(splits, [reader.findings], rules=settings.checks).errors:
         raise ShardlineError("\n  ".join(["These shards are not fit to use.", *map(str, errors)]))
     counts = Counter(reader.findings.totals)

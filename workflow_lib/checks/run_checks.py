@@ -5,13 +5,14 @@ from pathlib import Path
 
 from workflow_lib.checks.report import CheckReport
 from workflow_lib.config.problems import CheckGate, ConfigError, ConfigProblem, KeyPath
+from workflow_lib.config.raw_inputs import DigestCache, RawInput
 from workflow_lib.config.schema import Config
-from workflow_lib.config.snapshot import ConfigSnapshot, DigestCache, RawInput
+from workflow_lib.config.snapshot import ConfigSnapshot
 from workflow_lib.config.validation import PLACEHOLDER, validate_document
 from workflow_lib.config.yaml_documents import ConfigDocument
 from workflow_lib.core.formatting import format_count, join_with_and
 from workflow_lib.core.plugins import installed_plugins
-from workflow_lib.sources.hashing import SidecarLister
+from workflow_lib.formats.base import DatasetSettings
 
 _CHECKS_NEEDING_MODEL: tuple[CheckGate, ...] = ("assets", "parallelism", "memory")
 
@@ -19,7 +20,7 @@ _CHECKS_NEEDING_MODEL: tuple[CheckGate, ...] = ("assets", "parallelism", "memory
 class _NullDigestCache(DigestCache):
     """Hashes nothing, so that a snapshot finds the raw files without reading them."""
 
-    def describe(self, files: Sequence[Path], sidecar_files: SidecarLister, split: str | None = None) -> list[RawInput]:
+    def describe(self, files: Sequence[Path], dataset: DatasetSettings, split: str | None = None) -> list[RawInput]:
         """Returns an entry with an empty digest for each file, without opening any."""
         return [RawInput(name=str(file), sha256="", size=file.stat().st_size) for file in files]
 

@@ -8,7 +8,8 @@ from typing import Annotated
 from typer import Option
 
 from workflow_lib.cli.common import ConfigFilesOption, JsonOption, print_json, stdout
-from workflow_lib.config.snapshot import ConfigSnapshot, DigestCache
+from workflow_lib.config.raw_inputs import DigestCache
+from workflow_lib.config.snapshot import ConfigSnapshot
 from workflow_lib.controller.garbage_collection import find_garbage
 from workflow_lib.core.formatting import format_bytes
 

@@ -8,7 +8,8 @@ import typer
 
 from workflow_lib.cli import dataset_options
 from workflow_lib.cli.common import ConfigFilesOption, stdout
-from workflow_lib.config.snapshot import ConfigSnapshot, DigestCache
+from workflow_lib.config.raw_inputs import DigestCache
+from workflow_lib.config.snapshot import ConfigSnapshot
 from workflow_lib.controller import controller_job
 from workflow_lib.controller.project import create_project
 from workflow_lib.controller.starter_config import build_starter_config

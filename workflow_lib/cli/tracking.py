@@ -3,7 +3,8 @@
 import typer
 
 from workflow_lib.cli.common import ConfigFilesOption, stdout
-from workflow_lib.config.snapshot import ConfigSnapshot, DigestCache
+from workflow_lib.config.raw_inputs import DigestCache
+from workflow_lib.config.snapshot import ConfigSnapshot
 from workflow_lib.core.console import console
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.formatting import join_with_and

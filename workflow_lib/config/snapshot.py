@@ -1,103 +1,36 @@
 """Captures a config with the digests of its input files. Jobs read this snapshot, and never the config's files.
 
 A run's plan is the output of the `plan` stage, which fixes the order of its samples and its identity: the digest of all
-that determines the trained model. Sidecar files are those that a raw file needs, such as the images that a table names.
+that determines the trained model.
 """
 
 import json
 import re
-import time
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
 from importlib.util import find_spec
-from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
 from workflow_lib.config.loading import DEFAULT_CONFIG, load_config, make_config_name
+from workflow_lib.config.pieces import Piece, list_pieces
 from workflow_lib.config.problems import ConfigError, ConfigProblem, KeyPath
+from workflow_lib.config.raw_inputs import STATE_DIR, DigestCache, RawInput
 from workflow_lib.config.schema import Config
-from workflow_lib.core.digests import digest_value, stat_signature
+from workflow_lib.core.digests import digest_value
 from workflow_lib.core.errors import ShardlineError, did_you_mean
 from workflow_lib.core.extras import missing_extra_message
-from workflow_lib.core.files import atomic_write_text, list_dir, private_umask
+from workflow_lib.core.files import list_dir, private_umask
 from workflow_lib.core.layout import ResultsLayout
 from workflow_lib.core.plugins import import_plugins
-from workflow_lib.core.settings import FrozenModel, VersionedModel
+from workflow_lib.core.settings import VersionedModel
 from workflow_lib.formats.base import TRAIN_SPLIT, DatasetSettings
 from workflow_lib.models.files import CONFIG_FILES, TOKENIZER_FILES, list_model_files, list_weight_names
 from workflow_lib.models.settings import PROVENANCE_FILE
-from workflow_lib.sources.hashing import MIN_ANNOUNCED_BYTES, SidecarLister, digest_sources
 from workflow_lib.sources.patterns import expand_pattern, is_pattern
 from workflow_lib.sources.settings import HubSplit, Source
 from workflow_lib.training.spec import PlanMetadata
-
-STATE_DIR = Path(".snakemake/shardline")
-"""The folder for the state of the controlling `snakemake` process, such as snapshots and cached digests."""
-MIN_CACHEABLE_AGE_SECONDS = 2
-"""A younger file's digest is not cached, since the file could change again unnoticed within the same clock tick."""
-
-
-class RawInput(FrozenModel):
-    """Identifies one raw file, folder or download of a split."""
-
-    name: str
-    """The path of a local file or folder, or a download's URL in a form that shows no secret."""
-    sha256: str
-    """The digest of a local input's content with its sidecar files. For a URL, it is the one that the config gives."""
-    size: int | None = None
-    """The bytes of a local input with its sidecar files, or None for a download."""
-    is_download: bool = False
-    is_from_hub: bool = False
-    """Whether this is a hub dataset. `sha256` is then the digest of its settings, and not of its content."""
-
-    def path(self, layout: ResultsLayout) -> Path:
-        """Returns where the input lies on disk, which for a download is under `results`."""
-        return layout.download_path(self.sha256) if self.is_download else Path(self.name)
-
-
-class DigestCache:
-    """Caches file digests on disk, and hashes a file again only when its size, times or inode change.
-
-    The ctime catches an edit after which the mtime was restored.
-    """
-
-    def __init__(self, path: Path = STATE_DIR / "digests.json") -> None:
-        self._path = path
-        self._entries: dict[str, list[Any]] = {}
-        self._is_dirty = False
-        with suppress(OSError, ValueError):
-            self._entries = json.loads(path.read_bytes())
-
-    def digest(self, file: Path) -> str:
-        """Returns a file's digest."""
-        return self.describe([file], lambda file: ())[0].sha256
-
-    def describe(self, files: Sequence[Path], sidecar_files: SidecarLister, split: str | None = None) -> list[RawInput]:
-        """Returns the digest and size of each file or folder, together with its sidecar files.
-
-        `split` separates the cache entries of splits that read one folder with different sidecar files.
-        """
-        signatures = {file: stat_signature(chain([file], sidecar_files(file))) for file in files}
-        keys = {file: f"{file.absolute()}#{split}" if file.is_dir() else str(file.absolute()) for file in files}
-        cached = {file: self._entries.get(key, [None, None]) for file, key in keys.items()}
-        digests = {file: digest for file, (signature, digest) in cached.items() if signature == signatures[file].digest}
-        if new := [file for file in signatures if file not in digests]:
-            started, total_bytes = time.time(), sum(signatures[file].size for file in new)
-            try:
-                for file, digest in zip(new, digest_sources(new, sidecar_files, total_bytes), strict=True):
-                    digests[file] = digest
-                    if started - signatures[file].changed > MIN_CACHEABLE_AGE_SECONDS:
-                        self._entries[keys[file]], self._is_dirty = [signatures[file].digest, digest], True
-            finally:
-                if total_bytes >= MIN_ANNOUNCED_BYTES:  # so that Ctrl-C, or a later error in the config, loses none
-                    self.save()
-        return [RawInput(name=str(file), sha256=digests[file], size=signatures[file].size) for file in files]
-
-    def save(self) -> None:
-        """Writes the cache to disk if it has new entries."""
-        if self._is_dirty:
-            atomic_write_text(self._path, json.dumps(self._entries))
 
 
 class ConfigSnapshot(VersionedModel):
@@ -157,6 +90,16 @@ class ConfigSnapshot(VersionedModel):
     def layout(self) -> ResultsLayout:
         """Returns the paths of the config's results."""
         return self.config.layout
+
+    @cached_property
+    def pieces(self) -> dict[tuple[str, str], list[Piece]]:
+        """The pieces of each dataset and split, which are the units in which raw files are converted."""
+        return {(name, split): list_pieces(files) for name, raw in self.raw.items() for split, files in raw.items()}
+
+    @cached_property
+    def dealt_pieces(self) -> dict[tuple[str, str], list[list[Piece]]]:
+        """Holds the results of `deal_split`, which each of a split's many jobs asks for."""
+        return {}
 
     def plan_fingerprint(self, run: str) -> str:
         """Returns a digest of the training settings, training data and local models of a run and those it starts from.
@@ -220,7 +163,7 @@ def _resolve_raw_inputs(
             repeated = named | matched if is_pattern(source) else matched
             new = [file for file in files if file.absolute() not in repeated]
             (matched if is_pattern(source) else named).update(file.absolute() for file in new)
-            inputs += digests.describe(new, dataset.list_sidecar_files, dataset.get_source_split(source))
+            inputs += digests.describe(new, dataset, dataset.get_source_split(source))
         except ShardlineError as error:
             problems.append(ConfigProblem("assets", keys, str(error)))
     return inputs

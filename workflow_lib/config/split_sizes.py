@@ -1,4 +1,4 @@
-"""Estimates how large a split is from its raw files, and decides how many parts it has.
+"""Estimates how large a split is from its raw files, and divides it into parts.
 
 A part is the share of a split that one of several parallel jobs converts, validates and encodes.
 """
@@ -6,6 +6,7 @@ A part is the share of a split that one of several parallel jobs converts, valid
 import math
 from pathlib import PurePath
 
+from workflow_lib.config.pieces import Piece, deal_pieces
 from workflow_lib.config.snapshot import ConfigSnapshot
 from workflow_lib.formats.base import TRAIN_SPLIT
 from workflow_lib.sources.compression import COMPRESSION_SUFFIXES
@@ -13,7 +14,7 @@ from workflow_lib.sources.compression import COMPRESSION_SUFFIXES
 PART_BYTES = 500_000_000
 """The uncompressed raw data in a part, under `parts: auto`."""
 MAX_AUTO_PARTS = 64
-"""Every part scans all the raw files of its split, so many more parts would only load the shared filesystem."""
+"""Sites limit the jobs that a user may have in the queue."""
 COMPRESSION_RATIO = 4
 """How much larger text is taken to be than its compressed file."""
 _COMPRESSED_SUFFIXES = (*COMPRESSION_SUFFIXES, ".parquet", ".zip", ".tgz", ".xlsx")
@@ -49,6 +50,17 @@ def count_parts(snapshot: ConfigSnapshot, dataset: str, split: str) -> int:
 
     by_size = max(1, math.ceil(size(split) / PART_BYTES))
     if settings.parts == "auto":
-        return min(by_size, MAX_AUTO_PARTS)
+        pieces = snapshot.pieces[dataset, split]
+        is_shared = not settings.divide and any(piece.can_be_shared for piece in pieces)
+        return min(by_size, MAX_AUTO_PARTS, by_size if is_shared else len(pieces))
     main_split = TRAIN_SPLIT if TRAIN_SPLIT in settings.sources else max(settings.sources, key=size)
     return settings.parts if split == main_split else min(by_size, settings.parts)
+
+
+def deal_split(snapshot: ConfigSnapshot, dataset: str, split: str) -> list[list[Piece]]:
+    """Returns the pieces of each of a split's parts."""
+    if (key := (dataset, split)) not in snapshot.dealt_pieces:
+        # With `divide`, only parsing a record shows which shard it is in, so a share would parse everything.
+        may_share = not snapshot.config.datasets[dataset].divide
+        snapshot.dealt_pieces[key] = deal_pieces(snapshot.pieces[key], count_parts(snapshot, *key), may_share)
+    return snapshot.dealt_pieces[key]

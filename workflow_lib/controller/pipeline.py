@@ -17,7 +17,8 @@ from snakemake.io import ancient
 
 from workflow_lib.config.loading import document_from_dict, load_document, make_config_name, parse_config
 from workflow_lib.config.problems import ConfigError
-from workflow_lib.config.snapshot import ConfigSnapshot, DigestCache
+from workflow_lib.config.raw_inputs import DigestCache
+from workflow_lib.config.snapshot import ConfigSnapshot
 from workflow_lib.config.yaml_documents import ConfigDocument
 from workflow_lib.controller import recovery, resources, snakemake_internals, summary
 from workflow_lib.controller.group_scheduler import GroupScheduler

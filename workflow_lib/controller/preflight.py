@@ -3,7 +3,8 @@
 A shard is a tar file of converted records. A run's store is the folder that keeps its training's checkpoints.
 """
 
-from workflow_lib.config.snapshot import ConfigSnapshot, DigestCache
+from workflow_lib.config.raw_inputs import DigestCache
+from workflow_lib.config.snapshot import ConfigSnapshot
 from workflow_lib.controller.staleness import JobGraph
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.models.settings import WeightsMetadata

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from workflow_lib.config.snapshot import STATE_DIR
+from workflow_lib.config.raw_inputs import STATE_DIR
 from workflow_lib.controller.snakemake_internals import JOB_COMMENT_PREFIX, LOCKS
 from workflow_lib.core import slurm
 from workflow_lib.core.console import console

@@ -11,7 +11,8 @@ from collections.abc import Iterable
 from functools import cache, cached_property
 from pathlib import Path
 
-from workflow_lib.config.snapshot import STATE_DIR, ConfigSnapshot, DigestCache
+from workflow_lib.config.raw_inputs import STATE_DIR, DigestCache
+from workflow_lib.config.snapshot import ConfigSnapshot
 from workflow_lib.core.digests import digest_value
 from workflow_lib.core.files import atomic_write_text, list_dir
 from workflow_lib.stages.jobs import JOB_CLASSES, Job, iter_dataset_jobs, iter_run_jobs

@@ -6,7 +6,8 @@ from shutil import which
 from statistics import fmean, median
 from typing import Literal
 
-from workflow_lib.config.snapshot import ConfigSnapshot, DigestCache
+from workflow_lib.config.raw_inputs import DigestCache
+from workflow_lib.config.snapshot import ConfigSnapshot
 from workflow_lib.controller import recovery
 from workflow_lib.controller.preflight import check_results
 from workflow_lib.controller.retrain_reasons import find_retrain_reasons

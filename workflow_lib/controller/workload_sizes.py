@@ -9,10 +9,10 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from workflow_lib.config.snapshot import ConfigSnapshot
-from workflow_lib.config.split_sizes import PART_BYTES, estimate_source_bytes, estimate_split_bytes
+from workflow_lib.config.split_sizes import PART_BYTES, deal_split, estimate_source_bytes, estimate_split_bytes
 from workflow_lib.core.settings import CorruptFileError
 from workflow_lib.formats.base import TRAIN_SPLIT
-from workflow_lib.shards.manifest import Manifest
+from workflow_lib.shards.pieces import read_pieces
 from workflow_lib.stages.jobs import Job
 from workflow_lib.stages.jobs.data import DatasetSplit, SplitJob, ValidateJob
 
@@ -25,8 +25,8 @@ SHARD_MEMORY_GB = 4
 BYTES_PER_RECORD = 100
 """The size of a short record, by which records are counted until they have been converted."""
 BYTES_PER_TOKEN = 4
-SCAN_BYTES_PER_SECOND = 20e6
-"""How fast `convert` hashes its raw files and passes over the records of other parts."""
+SCAN_BYTES_PER_SECOND = 2e6
+"""How fast `convert` passes over the records that `divide` gives to other splits."""
 HASH_BYTES_PER_SECOND = 100e6
 """How fast `plan` verifies a token cache, in bytes of the raw data."""
 NEAR_COPY_SECONDS_PER_RECORD, NEAR_COPY_BYTES_PER_SECOND = 3e-4, 10e6
@@ -52,10 +52,11 @@ def estimate_cpu_needs(snapshot: ConfigSnapshot, job: Job) -> CpuNeeds:
     """Returns what a job of a CPU stage should ask for."""
     size, seconds, memory_gb = estimate_input_bytes(snapshot, job), 0.0, 0.0
     if isinstance(job, SplitJob) and job.stage in _PART_BYTES_PER_SECOND:
-        share = size / job.split.num_parts
+        share = size * _estimate_part_share(snapshot, job)
         seconds, memory_gb = share / _PART_BYTES_PER_SECOND[job.stage], SHARD_MEMORY_GB * min(share / PART_BYTES, 1)
-        if job.stage == "convert":
-            seconds += estimate_source_bytes(snapshot, job.split.dataset, job.split.name) / SCAN_BYTES_PER_SECOND
+        if job.stage == "convert" and snapshot.config.datasets[job.split.dataset].divide:
+            source_bytes = estimate_source_bytes(snapshot, job.split.dataset, job.split.name)
+            seconds += source_bytes / job.split.num_parts / SCAN_BYTES_PER_SECOND
     elif job.stage in _SECONDS_AND_BYTES_PER_RECORD:
         records = sum(_count_records(snapshot, split) for split in _list_splits(snapshot, job))
         if not isinstance(job, ValidateJob):  # a plan has a place for each record in each epoch
@@ -86,6 +87,12 @@ def estimate_training_tokens(snapshot: ConfigSnapshot, run: str) -> int:
     return round(size / BYTES_PER_TOKEN * (training.epochs or 1))
 
 
+def _estimate_part_share(snapshot: ConfigSnapshot, job: SplitJob) -> float:
+    """Returns the job's share of its split's bytes. A piece, such as a compressed file, may exceed an even share."""
+    sizes = [sum(piece.size for piece in part) for part in deal_split(snapshot, job.split.dataset, job.split.name)]
+    return sizes[int(job.wildcards["part"])] / max(sum(sizes), 1)
+
+
 def _list_splits(snapshot: ConfigSnapshot, job: Job) -> list[DatasetSplit]:
     if isinstance(job, SplitJob):
         return [job.split]
@@ -98,7 +105,9 @@ def _list_splits(snapshot: ConfigSnapshot, job: Job) -> list[DatasetSplit]:
 
 
 def _count_records(snapshot: ConfigSnapshot, split: DatasetSplit) -> int:
-    """Counts by the first part once that is converted, since shards are dealt to the parts in turn."""
+    """Counts by the first part once that is converted, since the parts are of about equal size."""
     with suppress(FileNotFoundError, CorruptFileError):
-        return Manifest.read(snapshot.layout.converted_part(split.dataset, split.name, 0)).samples * split.num_parts
+        pieces = read_pieces([snapshot.layout.converted_part(split.dataset, split.name, 0)])
+        if samples := sum(piece.samples for piece in pieces):
+            return samples * split.num_parts
     return estimate_split_bytes(snapshot, split.dataset, split.name) // BYTES_PER_RECORD

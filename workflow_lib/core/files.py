@@ -74,6 +74,14 @@ def remove_folder(path: Path) -> None:
         shutil.rmtree(path.rename(make_partial_path(path)))
 
 
+def remove_path(path: Path) -> None:
+    """Deletes a file, a link or a folder, if it exists."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
 def remove_partials(folder: Path, prefix: str = "") -> None:
     """Deletes the temporary files and folders that killed writers left for names that start with `prefix`.
 
@@ -81,7 +89,7 @@ def remove_partials(folder: Path, prefix: str = "") -> None:
     """
     for path in list_dir(folder):
         if path.name.startswith(f".{prefix}") and path.name.endswith(PARTIAL_SUFFIX):
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
+            remove_path(path)
 
 
 def list_dir(folder: Path, name_filter: Callable[[str], bool] = bool) -> list[Path]:
@@ -132,6 +140,11 @@ def symlink_file(source: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     (link := make_partial_path(target)).symlink_to(source.resolve())
     link.replace(target)
+
+
+def link_file(source: Path, target: Path) -> None:
+    """Hard-links a file. A symlink stays a symlink, so that a corpus that is read in place is not copied."""
+    (symlink_file if source.is_symlink() else hardlink_or_copy)(source, target)
 
 
 def fsync_path(path: Path) -> None:

@@ -83,25 +83,12 @@ class ResultsLayout:
         return self.shards_dir(dataset, split) / "manifest.json"
 
     def converted_part(self, dataset: str, split: str, part: int | str) -> Path:
-        """Returns the JSON manifest of the shards that `convert` wrote for one part of a split."""
+        """Returns the file that lists the pieces that `convert` has converted for one part of a split."""
         return self.shards_dir(dataset, split) / "parts" / f"{part}.converted.json"
-
-    def rejects_file(self, dataset: str, split: str, part: int) -> Path:
-        """Returns the file of the raw entries in one part that could not be converted."""
-        return self.shards_dir(dataset, split) / "parts" / f"{part}.rejects.jsonl"
 
     def validated_part(self, dataset: str, split: str, part: int | str) -> Path:
         """Returns the validation report for one part of a split."""
         return self.shards_dir(dataset, split) / "parts" / f"{part}.validated.json"
-
-    def dedup_hashes(self, dataset: str, split: str, part: int | str) -> Path:
-        """Returns the file of one part's record hashes, with which duplicates and leaks are found."""
-        return self.shards_dir(dataset, split) / "parts" / f"{part}.fingerprints.npy"
-
-    def sketches(self, dataset: str, split: str, part: int) -> tuple[Path, Path]:
-        """Returns the files of one part's MinHash signatures and passage hashes, with which near copies are found."""
-        folder = self.shards_dir(dataset, split) / "parts"
-        return folder / f"{part}.signatures.bin", folder / f"{part}.passages.bin"
 
     def near_copies(self, dataset: str) -> Path:
         """Returns the table of all the pairs of near copies in a dataset that sets `similarity`."""

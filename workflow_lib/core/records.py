@@ -41,9 +41,10 @@ class Record(Generic[ContentT]):
 
     @staticmethod
     def from_json(key: str, fields: dict[str, Any]) -> "Record":
-        """Rebuilds a record from its key in the tar and its stored JSON."""
+        """Rebuilds a record from its stored JSON and its key, which is its number after any prefix."""
         source, content = fields["source"], CONTENT_TYPES[fields["kind"]].from_json(fields)
-        return Record(int(key), source["file"], source["line"], content, *map(fields.get, _OPTIONAL_ID_FIELDS))
+        number = int(key.rpartition("-")[2])
+        return Record(number, source["file"], source["line"], content, *map(fields.get, _OPTIONAL_ID_FIELDS))
 
 
 def format_location(file: str, line: int, item: str | None = None) -> str:

@@ -3,6 +3,8 @@
 A reader's problems go into `Findings`, a list of errors and warnings, so that one pass reports them all.
 """
 
+import codecs
+import copy
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -25,6 +27,7 @@ from workflow_lib.shards.duplicates import DuplicatePolicy
 from workflow_lib.shards.validation import ValidationRules
 from workflow_lib.sources.archives import is_archive
 from workflow_lib.sources.settings import HubSplit, Source, Sources, SplitName
+from workflow_lib.sources.spans import Span
 from workflow_lib.tagging.schemes import TagScheme
 
 TRAIN_SPLIT = "train"
@@ -77,6 +80,8 @@ class Reader(ABC, Generic[Raw]):
         """How many things `entries` skipped or treated specially, keyed by a singular noun such as "comment"."""
         self.scheme: TagScheme | None = None
         """The tag scheme of a file of tags. It is set once `entries` has yielded its first entry."""
+        self.span: Span | None = None
+        """The run of lines that `entries` is limited to, in a reader from `for_span`."""
 
     @abstractmethod
     def entries(self) -> Iterator[Entry[Raw]]:
@@ -89,6 +94,19 @@ class Reader(ABC, Generic[Raw]):
     @abstractmethod
     def describe(self) -> str:
         """Returns a phrase on what was detected, such as columns and tag scheme. Call it after reading the file."""
+
+    def read_head(self) -> int | None:
+        """Detects the file's layout for `for_span`, and returns the last line that this depends on.
+
+        Returns None if the file can only be read whole.
+        """
+        return None
+
+    def for_span(self, span: Span) -> Self:
+        """Returns a reader of only this run of lines. Call `read_head` first."""
+        reader = copy.copy(self)
+        reader.span, reader.counts = span, Counter()
+        return reader
 
     def find_content_error(self, content: RecordContent) -> str | None:
         """Runs slow checks on a record and returns the error, if any. Only the job that keeps the record calls it."""
@@ -164,7 +182,7 @@ class DatasetSettings(Settings):
     """How many parallel jobs share the train split. `auto` gives a split one for each 500 MB of local files, up to 64.
     The other splits always go by their size, up to this number. The shards and their keys do not depend on it."""
     shard_samples: PositiveInt = 10_000
-    """The number of records in a shard."""
+    """The most records in a shard, and the number of lines in a piece of a file."""
     shard_mb: PositiveFloat = 384
     """A shard also ends once it holds this many megabytes of media. An episode is never split between shards."""
 
@@ -200,6 +218,15 @@ class DatasetSettings(Settings):
         """The settings that the `validate` stage needs, such as what to do with duplicates and leaks."""
         rules = {key: getattr(self, key) for key in _VALIDATION_KEYS}
         return ValidationRules(labels_declared=self.labels is not None, **rules)
+
+    @property
+    def span_lines(self) -> int | None:
+        """How many lines or rows are cut from a file as one piece, or None in a format that reads only whole files."""
+        return None
+
+    def reports_files(self, split: str | None) -> bool:
+        """Returns whether a split reports what is no record. Of those that `divide` generates, only the first does."""
+        return not self.divide or split not in self.divide or split == next(iter(self.divide))
 
     def for_split(self, split: str) -> Self:
         """Returns a copy that knows which split it reads, for sources that hold several splits themselves."""
@@ -259,6 +286,10 @@ class TextFileSettings(DatasetSettings):
 
     encoding: Annotated[str, AfterValidator(_check_encoding)] = "utf-8"
     """The encoding of text files that have no byte-order mark."""
+
+    def _get_utf8_span_lines(self) -> int | None:
+        """In other encodings, a span from the middle of a file may not be decoded as it is within the whole."""
+        return self.shard_samples if codecs.lookup(self.encoding).name == "utf-8" else None
 
 
 def list_paired_files(paths: Sequence[Path], suffixes: tuple[str, str], hint: str) -> list[Path]:

@@ -1,4 +1,4 @@
-"""Assigns records to shards, and so to conversion jobs, from their unparsed entries alone."""
+"""Assigns records to shards from their unparsed entries alone."""
 
 from typing import Any
 
@@ -11,6 +11,11 @@ class ShardAssigner:
     def __init__(self, settings: DatasetSettings) -> None:
         self._max_samples, self._max_bytes = settings.shard_samples, settings.shard_mb * 1e6
         self._shard = self._num_samples = self._num_bytes = 0
+
+    @property
+    def num_shards(self) -> int:
+        """The number of shards that have an entry so far."""
+        return self._shard + bool(self._num_samples)
 
     def assign(self, entry: Entry[Any]) -> int:
         """Returns the shard number of the next entry. A shard exceeds its limits to keep an episode together."""

@@ -2,37 +2,39 @@
 
 import json
 import shutil
+import sys
 import tempfile
 import weakref
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from workflow_lib.core import limits
 from workflow_lib.core.content import PlainText, RecordContent
 from workflow_lib.core.errors import ShardlineError, did_you_mean
 from workflow_lib.core.findings import Findings
-from workflow_lib.core.formatting import format_count
 from workflow_lib.core.nested_dicts import flatten_dict
 from workflow_lib.core.records import Record
 from workflow_lib.formats.archived import unpack_archives
 from workflow_lib.formats.base import DOCUMENT_KEY, EMPTY_RECORD, UNANNOTATED_TASK, DatasetSettings, Entry, Reader
 from workflow_lib.formats.generated_splits import assign_split
 from workflow_lib.formats.sharding import ShardAssigner
+from workflow_lib.shards.pieces import FileSummary, format_summaries
 from workflow_lib.shards.sketches import SketchFiles, write_sketches
-from workflow_lib.shards.stats import DatasetStats, Fingerprints, SplitStats
+from workflow_lib.shards.stats import DatasetStats, Fingerprints, RecordHashes, SplitStats
 from workflow_lib.shards.validation import REJECTED_RECORD, ValidationReport
 from workflow_lib.sources.patterns import expand_pattern
 from workflow_lib.sources.text import UnreadableFileError
 from workflow_lib.tagging.schemes import TagScheme
 
+ALL_SHARDS = range(sys.maxsize)
+
 
 class SplitReader:
-    """Reads a split's files once, in order. Errors and warnings are collected in `findings`, and not raised.
+    """Reads some of a split's files once, in order. Errors and warnings are collected in `findings`, and not raised.
 
-    `files` holds each file's path and its name in messages. With `on_error: skip`, `write_reject` gets a JSON line for
-    each skipped record. To read only some files of a split, pass `first_file_index` and `has_all_files=False`.
+    `readers` has each file's reader, or None for a file that is read along with another. With `on_error: skip`,
+    `write_reject` gets a JSON line for each skipped record. Records are numbered from `first_number`.
 
     `split` matters only if the `divide` setting generates that split. The reader then keeps the records that hash
     to it, and leaves bad entries and unreadable files to the reader of `divide`'s first split.
@@ -41,65 +43,70 @@ class SplitReader:
     def __init__(
         self,
         settings: DatasetSettings,
-        files: Sequence[tuple[Path, str]],
+        readers: Sequence[Reader[Any] | None],
         split: str | None = None,
         write_reject: Callable[[bytes], object] | None = None,
-        first_file_index: int = 0,
-        has_all_files: bool = True,
+        first_number: int = 0,
     ) -> None:
         self._settings, self._split = settings, split
-        self._write_reject, self._has_all_files = write_reject, has_all_files
-        numbered = enumerate(files, first_file_index)
-        self._readers = {index: reader for index, file in numbered if (reader := settings.reader(*file))}
+        self._write_reject, self._first_number = write_reject, first_number
+        self._readers = {index: reader for index, reader in enumerate(readers) if reader}
         self._shard_assigner = ShardAssigner(settings)
         self._split_ratios = settings.divide if split in (settings.divide or ()) else None
-        self._empty_files: list[str] = []
-        self._finished_readers: list[tuple[str, Reader[Any]]] = []  # each with its description
+        self.reports_files = settings.reports_files(split)
+        """Whether this reader reports on whole files, which only one reader of each file does."""
+        self.summaries: list[FileSummary] = []
+        """What was detected and counted in each file that has been read to its end."""
         self.archive_notes: list[str] = []
         """Lines on the members of archives that are not read, which the caller may add."""
         self.findings = Findings()
         self.num_entries = 0
-        """How many entries of the split have been seen so far, valid or not. It gives each `Record.index`."""
+        """How many entries of the split have been seen so far, valid or not."""
+        self.num_passed = self.num_taken = 0
+        """How many of those lie before the shards that are read, and how many in them."""
+
+    @classmethod
+    def from_files(cls, settings: DatasetSettings, files: Iterable[tuple[Path, str]]) -> Self:
+        """Returns a reader of whole files. `files` holds each file's path and its name in messages."""
+        return cls(settings, [settings.reader(*file) for file in files])
 
     def iter_records(self) -> Iterator[Record]:
-        """Yields every valid record of the split."""
-        return (record for _, record in self.iter_shard_records())
+        """Yields every valid record, and then checks the files as one whole split."""
+        yield from (record for _, record in self.iter_shard_records())
+        self.check_whole_split()
 
-    def iter_shard_records(self, part: int = 0, num_parts: int = 1) -> Iterator[tuple[int, Record]]:
-        """Yields the shard number and the record, for the shards whose number modulo `num_parts` is `part`.
-
-        Only part 0 reports errors about whole files, so that each is reported once.
-        Each of `num_parts` parallel jobs calls this with its own `part`, and so converts other shards.
-        """
-        reports_files = not part and self._belongs_to_split(None)
+    def iter_shard_records(self, shards: range = ALL_SHARDS) -> Iterator[tuple[int, Record]]:
+        """Yields the shard number and the record, for these shards. The reader of shard 0 reports on whole files."""
+        self.reports_files &= 0 in shards
         for file_index in self._readers:
             try:
-                yield from self._read_file(file_index, part, num_parts)
+                yield from self._read_file(file_index, shards)
             except UnreadableFileError as error:
-                if reports_files:
+                if self.reports_files:
                     self.findings.error("unreadable file", error.place, error.message)
-        for name in self._empty_files if reports_files else ():
-            self.findings.warn("empty file", name, "holds no records.")
-        if reports_files and self._has_all_files:
-            self._settings.check_across_files([reader.path for reader in self._readers.values()], self.findings)
-        if not self.num_entries and not part and self._finished_readers and self._has_all_files:
-            message = "and the split's other files hold only empty or unannotated records. Add records to the split."
-            if self._split_ratios:
-                message = f"`divide` gives '{self._split}' nothing. Raise that split's ratio"
-                message += ", or make `group_by` finer." if self._settings.group_by else "."
-            self.findings.error("empty split", next(iter(self._readers.values())).name, message)
+
+    def count_shards(self) -> int:
+        """Passes over all entries without parsing them, and returns how many shards they fill."""
+        list(self.iter_shard_records(range(0)))
+        return self._shard_assigner.num_shards
+
+    def check_whole_split(self) -> None:
+        """Adds the errors that show only once all of a split's files have been read."""
+        self._settings.check_across_files([reader.path for reader in self._readers.values()], self.findings)
+        if not self.num_entries and self.summaries:
+            report_empty_split(self._settings, self._split, self.summaries[0].name, self.findings)
 
     @property
     def notes(self) -> list[str]:
-        """The lines of `summarize_files` for this split. With `divide`, only the first split has any."""
-        return [*self.archive_notes, *summarize_files([self])] if self._belongs_to_split(None) else []
+        """Lines for the user on what was detected, counted and left out."""
+        return [*self.archive_notes, *format_summaries(self.summaries)]
 
     @property
     def schemes(self) -> set[TagScheme]:
         """The tag schemes of the files that have been read."""
         return {reader.scheme for reader in self._readers.values() if reader.scheme}
 
-    def _read_file(self, file_index: int, part: int, num_parts: int) -> Iterator[tuple[int, Record]]:
+    def _read_file(self, file_index: int, shards: range) -> Iterator[tuple[int, Record]]:
         reader, findings = self._readers[file_index], Findings()
         for entry in self._iter_entries(reader):
             findings = Findings() if findings.listed else findings  # making one takes longer than parsing a record
@@ -108,7 +115,9 @@ class SplitReader:
             if not self._belongs_to_split(record):
                 continue
             shard = self._shard_assigner.assign(entry)
-            if shard % num_parts == part:
+            self.num_passed += shard < shards.start
+            if shard in shards:
+                self.num_taken += 1
                 if not self._split_ratios:
                     record = self._parse_record(file_index, entry, findings)
                 if record and (problem := _find_record_error(reader, record.content)):
@@ -124,12 +133,16 @@ class SplitReader:
         entries = reader.entries()
         if first := next(entries, None):
             yield first
+        elif reader.span:
+            pass
         elif self._settings.allows_empty_files:
-            self._empty_files.append(reader.name)
+            if self.reports_files:
+                self.findings.warn("empty file", reader.name, "holds no records.")
         elif not reader.counts[EMPTY_RECORD] and not reader.counts[UNANNOTATED_TASK]:
             raise UnreadableFileError(reader.name, "holds no records. Fill the file, or take it out of the config.")
         yield from entries
-        self._finished_readers.append((reader.describe() if first else "no records", reader))
+        description = reader.describe() if first or reader.span else "no records"
+        self.summaries.append(FileSummary(name=reader.name, description=description, counts=reader.counts))
 
     def _parse_record(self, file_index: int, entry: Entry[Any], findings: Findings) -> Record | None:
         reader, group_by = self._readers[file_index], self._settings.group_by or ""
@@ -143,7 +156,8 @@ class SplitReader:
             findings.error("no group", reader.place(entry), message)
             return None
         document = _normalize_id(parsed.metadata.get(DOCUMENT_KEY))
-        return Record(self.num_entries, file_index, entry.line, parsed.content, document, group, entry.item)
+        number = self._first_number + self.num_entries
+        return Record(number, file_index, entry.line, parsed.content, document, group, entry.item)
 
     def _report_findings(self, findings: Findings, reader: Reader[Any], entry: Entry[Any]) -> None:
         """Adds one entry's findings to the split's. With `on_error: skip`, its errors become one warning."""
@@ -164,19 +178,13 @@ class SplitReader:
         return owner == self._split
 
 
-def summarize_files(splits: Iterable[SplitReader]) -> list[str]:
-    """Returns what the readers detected and counted, with one line for all files that have the same description."""
-    by_description: dict[str, list[Reader[Any]]] = {}
-    for split in splits:
-        for description, reader in split._finished_readers:
-            by_description.setdefault(description, []).append(reader)
-    notes = []
-    for description, readers in by_description.items():
-        others = f" and {len(readers) - 1:,} more" if len(readers) > 1 else ""
-        counts = sum((reader.counts for reader in readers), Counter[str]())
-        details = [description, *(format_count(count, noun) for noun, count in counts.items())]
-        notes.append(f"{readers[0].name}{others}: {', '.join(details)}")
-    return notes
+def report_empty_split(settings: DatasetSettings, split: str | None, first_file: str, findings: Findings) -> None:
+    """Adds the error for a split that has no entry."""
+    message = "and the split's other files hold only empty or unannotated records. Add records to the split."
+    if split in (settings.divide or ()):
+        message = f"`divide` gives '{split}' nothing. Raise that split's ratio"
+        message += ", or make `group_by` finer." if settings.group_by else "."
+    findings.error("empty split", first_file, message)
 
 
 def _find_record_error(reader: Reader[Any], content: RecordContent) -> str | None:
@@ -211,28 +219,28 @@ def open_raw_source(settings: DatasetSettings, source: Path) -> tuple[SplitReade
     except BaseException:
         shutil.rmtree(folder)
         raise
-    weakref.finalize(reader := SplitReader(settings, files), shutil.rmtree, folder, ignore_errors=True)
+    weakref.finalize(reader := SplitReader.from_files(settings, files), shutil.rmtree, folder, ignore_errors=True)
     reader.archive_notes = notes
     return reader, [name for _, name in files]
 
 
 def compute_dataset_stats(
-    reader: SplitReader, sketches: SketchFiles | None = None
+    records: Iterable[Record], sketches: SketchFiles | None = None
 ) -> tuple[DatasetStats, Fingerprints, dict[tuple[int, int], str]]:
-    """Reads a split. Returns its statistics, its fingerprints, and each record's `item` by file index and line.
+    """Returns the records' statistics, their fingerprints, and each record's `item` by file index and line.
 
     A fingerprint is a row of hashes by which duplicates and leaks are found. An `item` is a record's name within a
     folder or a tar. With `sketches`, it also writes the files from which near copies are found.
     """
     items = {}
 
-    def records() -> Iterator[Record]:
-        for record in reader.iter_records():
+    def collect_items() -> Iterator[Record]:
+        for record in records:
             if record.item:
                 items[record.file_index, record.line] = record.item
             yield record
 
-    passed = write_sketches(records(), sketches, is_train=True) if sketches else records()
+    passed = write_sketches(collect_items(), sketches, is_train=True) if sketches else collect_items()
     return *DatasetStats.compute(passed, Findings()), items
 
 
@@ -240,7 +248,7 @@ def validate_raw_source(settings: DatasetSettings, source: Path) -> ValidationRe
     """Reads a file or folder that is in no config as one split, and returns its validation report."""
     reader, names = open_raw_source(settings, source)
     with tempfile.TemporaryDirectory() as folder:
-        sketches = [SketchFiles(Path(folder, "signatures"), Path(folder, "passages"))] if settings.similarity else []
-        stats, fingerprints, items = compute_dataset_stats(reader, *sketches)
-        splits = {"all": SplitStats(stats, [fingerprints], names, items.get, sketches)}
+        sketches = SketchFiles(Path(folder, "signatures"), Path(folder, "passages")) if settings.similarity else None
+        stats, fingerprints, items = compute_dataset_stats(reader.iter_records(), sketches)
+        splits = {"all": SplitStats(stats, [RecordHashes(fingerprints, sketches)], names, items.get)}
         return ValidationReport.from_splits(splits, [reader.findings], reader.notes, settings.checks)

@@ -52,7 +52,7 @@ def iter_gallery_items(shard_dir: Path, predictions: Path | None) -> Iterator[Ga
     shard, num_records = shard_dir / manifest.shards[0].name, manifest.shards[0].samples
     chosen = slice(0, num_records, -(-num_records // NUM_GALLERY_ITEMS))
     rows = islice(read_predictions(predictions), chosen.start, chosen.stop, chosen.step) if predictions else iter(())
-    for record in read_records(shard, chosen):
+    for record in read_records(shard_dir, manifest.shards[0], chosen):
         if not isinstance(content := record.content, MediaContent):
             return
         file, media = manifest.sources[record.file_index].name, content.media[:MAX_THUMBNAILS_PER_ITEM]

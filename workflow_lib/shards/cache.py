@@ -1,14 +1,14 @@
 """Defines the token cache: a split's records as tokenized samples, which training reads in place of the shards.
 
 The cache has a chunk, a set of files, for each shard. A chunk has one ragged array for each field, such as `input_ids`,
-with a row for each sample. A part is the share of a split's shards that one parallel job encodes.
+with a row for each sample. A piece is a file, a span of a file's lines, or several small files.
 """
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 from pydantic import Field
@@ -17,7 +17,7 @@ from workflow_lib.core.arrays import Array
 from workflow_lib.core.digests import derive_seed
 from workflow_lib.core.records import format_location, format_record_key
 from workflow_lib.core.settings import FrozenModel, VersionedModel
-from workflow_lib.shards.manifest import RawFile, ShardInfo
+from workflow_lib.shards.manifest import Offsets, RawFile, ShardInfo
 
 INPUT_IDS = "input_ids"
 """The field with a sample's token ids."""
@@ -74,6 +74,14 @@ class CacheChunk(FrozenModel):
     """The name of a link to the pre-tokenized `.bin` that holds the chunk's tokens, or None if they were copied."""
     tar: str | None = None
     """The name of a link to the tar that holds the chunk's media, or None if it has no media."""
+    offsets: Offsets = Offsets()
+    """What to add to the record numbers and file indices in the chunk's `origin` field."""
+
+
+def shift_origins(values: Array, offsets: Offsets) -> Array:
+    """Returns the values of a chunk's `origin` field with the numbers that they have in the whole split."""
+    shift = SampleOrigin(offsets.record, 0, offsets.file, 0)
+    return (values.reshape(-1, len(shift)) + shift).ravel() if any(offsets) else values
 
 
 class ByteRange(FrozenModel):
@@ -86,8 +94,9 @@ class ByteRange(FrozenModel):
 
 
 class CacheManifest(VersionedModel):
-    """Describes one split, or one part of a split, as one tokenizer and task encoded it."""
+    """Describes one split, or one piece of a split, as one tokenizer and task encoded it."""
 
+    format_version: int = 2
     dataset: str
     split: str
     holds: str = ""
@@ -109,16 +118,6 @@ class CacheManifest(VersionedModel):
     """How many times the task had to split, truncate, replace or leave out something, by a description of each."""
     noted: dict[str, list[tuple[int, int]]] = Field(default_factory=dict)
     """The index in `sources` and the line of the first records behind each of the `counts`."""
-
-    @classmethod
-    def merge(cls, parts: Sequence[Self]) -> Self:
-        """Combines the manifests of a split's parts into the manifest of the whole split."""
-        chunks = sorted((chunk for part in parts for chunk in part.chunks), key=lambda chunk: chunk.name)
-        counts = sum((part.counts for part in parts), Counter[str]())
-        locations = {name: sorted(at for part in parts for at in part.noted.get(name, ())) for name in counts}
-        noted = {name: locations[name][:MAX_STORED_LOCATIONS] for name in counts}
-        shards = sorted((shard for part in parts for shard in part.shards), key=lambda shard: shard.name)
-        return parts[0].model_copy(update={"shards": shards, "chunks": chunks, "counts": counts, "noted": noted})
 
     def locations(self, count_name: str) -> list[str]:
         """Returns `file:line` for the first records behind one of the `counts`."""

@@ -15,21 +15,31 @@ from workflow_lib.core.arrays import Array, concat_lazily
 from workflow_lib.core.digests import digest_value, find_changed_files
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.shards import cache as schema
-from workflow_lib.shards.cache import CORPUS_SPANS_FIELD, INPUT_IDS, ByteRange, CacheChunk, CacheManifest, Sample
+from workflow_lib.shards.cache import (
+    CORPUS_SPANS_FIELD,
+    INPUT_IDS,
+    ORIGIN_FIELD,
+    ByteRange,
+    CacheChunk,
+    CacheManifest,
+    Sample,
+)
 from workflow_lib.shards.indexed import INDEX_HEADER, LENGTH_DTYPE
+from workflow_lib.shards.manifest import Offsets
 
-_LOCATION_FIELDS = {schema.ORIGIN_FIELD, schema.CORPUS_SPANS_FIELD, schema.MEDIA_FIELD, schema.ITEM_NAME_FIELD}
+_LOCATION_FIELDS = {ORIGIN_FIELD, schema.CORPUS_SPANS_FIELD, schema.MEDIA_FIELD, schema.ITEM_NAME_FIELD}
 
 
 class SampleRange:
     """Gives consecutive samples of a chunk by index, from the bytes that `CacheReader.byte_ranges` names.
 
     `buffers` has the lengths and then the values of each field, followed by the media's bytes if there are any.
-    `cache` is the manifest of the samples' cache, and `split_name` its name as `dataset/split`.
+    `cache` is the manifest of the samples' cache, and `split_name` its name as `dataset/split`. `offsets` are the
+    chunk's.
     """
 
-    def __init__(self, cache: CacheManifest, buffers: Sequence[Array]) -> None:
-        self.cache, self.split_name = cache, cache.name
+    def __init__(self, cache: CacheManifest, buffers: Sequence[Array], offsets: Offsets) -> None:
+        self.cache, self.split_name, self.offsets = cache, cache.name, offsets
         *buffers, self._tar = buffers if len(buffers) % 2 else [*buffers, np.empty(0)]
         arrays = [raw.view(dtype) for dtype, raw in zip(cache.dtypes.values(), buffers[1::2], strict=True)]
         self._values = dict(zip(cache.dtypes, arrays, strict=True))
@@ -45,6 +55,7 @@ class SampleRange:
 
     def __getitem__(self, index: int) -> Sample:
         fields = {field: values[bounds[index] : bounds[index + 1]] for field, bounds, values in self._fields}
+        fields[ORIGIN_FIELD] = schema.shift_origins(fields[ORIGIN_FIELD], self.offsets)
         if CORPUS_SPANS_FIELD in fields:
             spans = (fields[CORPUS_SPANS_FIELD] - self._values[CORPUS_SPANS_FIELD][0]).reshape(-1, 2)
             fields[INPUT_IDS] = np.concatenate([self._values[INPUT_IDS][start:end] for start, end in spans])
@@ -104,13 +115,11 @@ class CacheReader:
 
     def iter_values(self, field: str) -> Iterator[Array]:
         """Yields what `read_values` returns, a chunk at a time."""
-        files = (self.folder / f"{chunk.name}.{field}.bin" for chunk in self.cache.chunks)
-        return (np.fromfile(file, dtype=self.cache.dtypes[field]) for file in files)
+        return (self._read_chunk_values(chunk, field) for chunk in self.cache.chunks)
 
     def read_ragged(self, chunk: CacheChunk, field: str) -> tuple[Array, Array]:
         """Returns one field of one chunk: the offsets that bound each sample's values, and all the values."""
-        values = np.fromfile(self.folder / f"{chunk.name}.{field}.bin", dtype=self.cache.dtypes[field])
-        return np.append(0, np.cumsum(self._read_chunk_lengths(chunk, field))), values
+        return np.append(0, np.cumsum(self._read_chunk_lengths(chunk, field))), self._read_chunk_values(chunk, field)
 
     def content_digest(self) -> str:
         """Returns a digest of what a model would learn from, which ignores names, line numbers and chunk bounds."""
@@ -154,7 +163,7 @@ class CacheReader:
 
     def _open_chunk(self, chunk: CacheChunk) -> SampleRange:
         buffers = [mmap_byte_range(self.folder, byte_range) for byte_range in self.byte_ranges(chunk, 0, chunk.samples)]
-        return SampleRange(self.cache, buffers)
+        return SampleRange(self.cache, buffers, chunk.offsets)
 
     def read_chunk(self, chunk: CacheChunk) -> list[Sample]:
         """Returns all the samples of a chunk."""
@@ -164,6 +173,10 @@ class CacheReader:
     def __iter__(self) -> Iterator[Sample]:
         for chunk in self.cache.chunks:
             yield from self.read_chunk(chunk)
+
+    def _read_chunk_values(self, chunk: CacheChunk, field: str) -> Array:
+        values = np.fromfile(self.folder / f"{chunk.name}.{field}.bin", dtype=self.cache.dtypes[field])
+        return schema.shift_origins(values, chunk.offsets) if field == ORIGIN_FIELD else values
 
     def _read_chunk_lengths(self, chunk: CacheChunk, field: str) -> Array:
         path = self.folder / f"{chunk.name}.{field}.idx"

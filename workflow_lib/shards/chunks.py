@@ -11,7 +11,7 @@ import numpy as np
 
 from workflow_lib.core.content import RecordContent
 from workflow_lib.core.digests import digest_file
-from workflow_lib.core.files import hardlink_or_copy, remove_partials, symlink_file
+from workflow_lib.core.files import hardlink_or_copy, symlink_file
 from workflow_lib.core.media import MediaContent, MediaItem
 from workflow_lib.core.records import Record
 from workflow_lib.shards import cache
@@ -83,7 +83,6 @@ def write_chunk(
     `link` is the name and digest of a corpus or tar in `folder`. The tokens or media that it holds are not written.
     """
     corpus, tar = (link[0] if link and field in dtypes else None for field in (CORPUS_SPANS_FIELD, MEDIA_FIELD))
-    remove_partials(folder, f"{name}.")
     files = []
     for field, dtype in dtypes.items():
         sequences, write_values = [sample[field] for sample in samples], not corpus or field != cache.INPUT_IDS

@@ -53,7 +53,7 @@ def inspect_shard(folder: Path, shard: ShardInfo, findings: Findings, options: I
                     problem = episodes.check_step(step.episode, step.step, step.steps) if step else None
                     if problem and options.require_whole_episodes:
                         findings.error("broken episode", location, problem)
-                    yield record
+                    yield shard.offsets.apply(record)
     except CorruptTarError as error:
         findings.error("damaged shard", error.location(path), str(error))
         return

@@ -7,6 +7,7 @@ split. Each `pair_` method fills the table `pairs`, with a record's `number` and
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -41,7 +42,7 @@ class SplitDatabase:
         for name, split in splits.items():
             table = self.get_table(name)
             connection.execute(f"CREATE TABLE {table} ({', '.join(f'{c} BIGINT' for c in FINGERPRINT_COLUMNS)})")
-            for rows in split.iter_fingerprints():
+            for rows in chain.from_iterable(hashes.iter_fingerprints() for hashes in split.hashes):
                 self.insert(table, dict(zip(FINGERPRINT_COLUMNS, rows.T, strict=True)))
 
     def get_table(self, split: str, kind: str = "records") -> str:

@@ -1,22 +1,17 @@
-"""Defines the manifest, which says what a folder of shards holds and which raw files it was made from.
+"""Defines the manifest, which says what a folder of shards holds and which raw files it was made from."""
 
-A part is the share of a split's shards that one of several parallel jobs writes.
-"""
+from dataclasses import replace
+from typing import NamedTuple
 
-from collections import Counter
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Self, TypeVar
-
-from workflow_lib.core.files import list_dir
 from workflow_lib.core.findings import Findings
+from workflow_lib.core.records import Record
 from workflow_lib.core.settings import FrozenModel, VersionedModel
 
 MANIFEST_FILE = "manifest.json"
+PIECES_FOLDER = ".pieces"
+"""The folder beside a split's tars, or token files, that holds the pieces' own files, to which those are links."""
 REJECTS_FILE = "rejects.jsonl"
 """The file that lists the bad records which `on_error: skip` left out."""
-
-Item = TypeVar("Item")
 
 
 class RawFile(FrozenModel):
@@ -37,6 +32,24 @@ class RawFile(FrozenModel):
         return self.name.startswith(("http://", "https://"))
 
 
+class Offsets(NamedTuple):
+    """Holds what to add to the numbers that a piece of a split stores, to get those in the whole split.
+
+    A piece is a file, a run of a file's lines, or several small files. It counts from its own first file on.
+    """
+
+    record: int = 0
+    """What to add to the number in a record's key."""
+    file: int = 0
+    """What to add to a record's `source.file`."""
+
+    def apply(self, record: Record) -> Record:
+        """Returns the record with its numbers in the whole split."""
+        if not any(self):
+            return record
+        return replace(record, index=record.index + self.record, file_index=record.file_index + self.file)
+
+
 class ShardInfo(FrozenModel):
     """Holds one tar's file name, number of samples, size and digest."""
 
@@ -44,11 +57,13 @@ class ShardInfo(FrozenModel):
     samples: int
     bytes: int
     sha256: str
+    offsets: Offsets = Offsets()
 
 
 class Manifest(VersionedModel):
-    """Describes the shards of one split, or of one part of a split."""
+    """Describes the shards of one split."""
 
+    format_version: int = 2
     samples: int
     """The number of records in all the shards."""
     shards: list[ShardInfo]
@@ -60,31 +75,3 @@ class Manifest(VersionedModel):
     """Lines for the user on what the reader detected, such as columns and tag scheme."""
     findings: Findings
     """The problems found in the raw files. A record with an error is in no shard, and makes validation fail."""
-
-    @classmethod
-    def merge(cls, parts: Sequence["Manifest"]) -> Self:
-        """Combines the manifests of a split's parts into the manifest of the whole split."""
-        labels = sum((Counter(part.labels) for part in parts), Counter[str]())
-        return cls(
-            samples=sum(part.samples for part in parts),
-            shards=sorted((shard for part in parts for shard in part.shards), key=lambda shard: shard.name),
-            sources=parts[0].sources,
-            labels=dict(sorted(labels.items())),
-            notes=parts[0].notes,
-            findings=Findings.merge(part.findings for part in parts),
-        )
-
-
-def select_part(items: Sequence[Item], part: int, num_parts: int) -> Sequence[Item]:
-    """Returns the items that one of `num_parts` parallel jobs handles: every `num_parts`-th, starting at `part`."""
-    return items[part::num_parts]
-
-
-def remove_extra_parts(folder: Path, num_parts: int) -> None:
-    """Deletes the files in `folder` that are named for a part number of `num_parts` or more.
-
-    They are left from a higher `parts` setting, and list files that the remaining parts are about to rewrite.
-    """
-    for path in list_dir(folder):
-        if (number := path.name.lstrip(".").partition(".")[0]).isdigit() and int(number) >= num_parts:
-            path.unlink(missing_ok=True)

@@ -53,15 +53,16 @@ class NearCopyFinder:
             self._load(name)
 
     def _load(self, split: str) -> None:
-        database, sketches = self._database, self._database.splits[split].sketches
+        database = self._database
+        sketches = [(files, offsets.record) for _, files, offsets in database.splits[split].hashes if files]
         signatures, passages = database.get_table(split, "signatures"), database.get_table(split, "passages")
         hashes = ", ".join(f"{column} USMALLINT" for column in _HASH_COLUMNS)
         self._execute(f"CREATE TABLE {signatures} (number BIGINT, of_input BOOLEAN, of_content BOOLEAN, {hashes})")
-        for rows in _read_rows((files.signatures for files in sketches), SIGNATURE_DTYPE):
+        for rows in _read_rows(((files.signatures, offset) for files, offset in sketches), SIGNATURE_DTYPE):
             keys = {name: rows[name] for name in ("number", "of_input", "of_content")}
             database.insert(signatures, keys | dict(zip(_HASH_COLUMNS, rows["hashes"].T, strict=True)))
         self._execute(f"CREATE TABLE {passages} (number BIGINT, hash UBIGINT)")
-        for rows in _read_rows((files.passages for files in sketches), PASSAGE_DTYPE):
+        for rows in _read_rows(((files.passages, offset) for files, offset in sketches), PASSAGE_DTYPE):
             database.insert(passages, {"number": rows["number"], "hash": rows["hash"]})
 
     def pair_similar(self, split: str, other: str) -> None:
@@ -143,7 +144,10 @@ def choose_band_width(similarity: float) -> int:
     return max(width for width in widths if 1 - (1 - jaccard**width) ** (NUM_HASHES // width) >= MIN_CANDIDATE_CHANCE)
 
 
-def _read_rows(paths: Iterable[Path], dtype: np.dtype) -> Iterator[Array]:
-    for path in paths:
+def _read_rows(files: Iterable[tuple[Path, int]], dtype: np.dtype) -> Iterator[Array]:
+    """`files` has each path with the offset to add to its records' numbers."""
+    for path, offset in files:
         for span in iter_slices(path.stat().st_size // dtype.itemsize, _READ_BYTES // dtype.itemsize):
-            yield np.fromfile(path, dtype, span.stop - span.start, offset=span.start * dtype.itemsize)
+            rows = np.fromfile(path, dtype, span.stop - span.start, offset=span.start * dtype.itemsize)
+            rows["number"] += offset
+            yield rows

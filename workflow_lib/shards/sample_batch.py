@@ -40,7 +40,7 @@ class LazySampleBatch(Sequence[Sample]):
     def keys(self) -> list[str]:
         """Returns each sample's `Sample.key`, its id among all datasets, without building the samples."""
         return [
-            sample_key(samples.split_name, origins[bounds[index]], origins[bounds[index] + 1])
+            sample_key(samples.split_name, origins[bounds[index]] + samples.offsets.record, origins[bounds[index] + 1])
             for samples, index in self.locations
             for bounds, origins in [samples.columns[ORIGIN_FIELD]]
         ]

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,7 @@ from workflow_lib.core.digests import hash_text
 from workflow_lib.core.findings import Findings
 from workflow_lib.core.records import Record, format_location
 from workflow_lib.core.settings import VersionedModel
+from workflow_lib.shards.manifest import Offsets
 from workflow_lib.shards.sketches import SketchFiles
 
 Fingerprints = NDArray[np.int64]
@@ -67,6 +68,12 @@ class DatasetStats(VersionedModel):
         stats = cls(counts=counts, labels=labels, first_use=first_use, kinds=kinds, forms=forms, findings=findings)
         return stats, np.array(rows, dtype=np.int64).reshape(-1, LINE_COL + 1)
 
+    def shift_files(self, offset: int) -> Self:
+        """Returns the statistics with `offset` added to each file index."""
+        uses = {field: getattr(self, field).items() for field in ("first_use", "kinds", "forms")}
+        shifted = {field: {name: (file + offset, line) for name, (file, line) in uses[field]} for field in uses}
+        return self.model_copy(update=shifted)
+
     @classmethod
     def merge(cls, parts: Sequence["DatasetStats"]) -> Self:
         """Combines the statistics of several sets of records."""
@@ -83,31 +90,41 @@ class DatasetStats(VersionedModel):
         )
 
 
+class RecordHashes(NamedTuple):
+    """Holds the fingerprints and sketches of some of a split's records, and the offsets for the numbers in them."""
+
+    fingerprints: Fingerprints | Path
+    """A table, or its `.npy` file."""
+    sketches: SketchFiles | None = None
+    """The files from which near copies are found, if the dataset sets `similarity`."""
+    offsets: Offsets = Offsets()
+
+    def iter_fingerprints(self) -> Iterator[Fingerprints]:
+        """Yields the fingerprints with their numbers in the whole split, a slice at a time."""
+
+        def open_table() -> Fingerprints:  # anew for each slice, so that its pages are freed
+            return np.load(table, mmap_mode="r") if isinstance(table := self.fingerprints, Path) else table
+
+        shift = np.zeros(len(FINGERPRINT_COLUMNS), dtype=np.int64)
+        shift[[RECORD_NUMBER_COL, FILE_COL]] = self.offsets
+        return (open_table()[span] + shift for span in iter_slices(len(open_table())))
+
+
 @dataclass(frozen=True)
 class SplitStats:
     """Holds a whole split's statistics and fingerprints, and the names of its raw files."""
 
     stats: DatasetStats
-    fingerprints: Sequence[Fingerprints | Path]
-    """Tables or `.npy` files of fingerprints, in any order. No two records have the same number."""
+    hashes: Sequence[RecordHashes]
+    """The hashes of all the records, in any order. No two records have the same number."""
     files: Sequence[str]
     get_item_name: Callable[[tuple[int, int]], str | None] = lambda location: None
     """Returns the name within its raw file of the record at a (file index, line), if the record has one."""
-    sketches: Sequence[SketchFiles] = ()
-    """The files from which near copies are found, if the dataset sets `similarity`."""
 
     @property
     def num_records(self) -> int:
         """The number of valid records."""
         return self.stats.counts["samples"]
-
-    def iter_fingerprints(self) -> Iterator[Fingerprints]:
-        """Yields all the fingerprints, a slice at a time."""
-
-        def open_table(part: Fingerprints | Path) -> Fingerprints:  # anew for each slice, so that its pages are freed
-            return np.load(part, mmap_mode="r") if isinstance(part, Path) else part
-
-        return (open_table(part)[span] for part in self.fingerprints for span in iter_slices(len(open_table(part))))
 
     def location(self, file: int, line: int) -> str:
         """Formats a record's location for a message. `file` is an index into `files`."""

@@ -13,11 +13,11 @@ import numpy as np
 
 from workflow_lib.core.digests import canonical_json, digest_file
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.core.files import atomic_file, remove_partials
+from workflow_lib.core.files import atomic_file
 from workflow_lib.core.media import MediaContent, MediaItem, RobotStep
 from workflow_lib.core.records import Record, format_record_key
 from workflow_lib.media.arrays import encode_array
-from workflow_lib.shards.manifest import MANIFEST_FILE, Manifest, ShardInfo
+from workflow_lib.shards.manifest import MANIFEST_FILE, PIECES_FOLDER, Manifest, ShardInfo
 
 _FIXED_HEADER = {"user": "", "group": "", "mode": 0o644, "mtime": 0}
 
@@ -45,24 +45,22 @@ def build_sidecar_members(content: MediaContent) -> dict[str, bytes]:
     return {name: encode_array(vector) for name, vector in vectors.items()} | {"instruction.txt": content.text.encode()}
 
 
-def write_shard(path: Path, records: Iterable[Record]) -> ShardInfo:
+def write_shard(path: Path, records: Iterable[Record], key_prefix: str = "") -> ShardInfo:
     """Writes the records as a tar, with its index. Headers have no time or owner, so equal records give equal bytes."""
     from workflow_lib.shards.webdataset_import import TarWriter  # here, so that reading the Snakefile stays quick
 
-    remove_partials(path.parent, path.stem)
     offsets = []
     with atomic_file(path) as file, TarWriter(file, encoder=False, keep_meta=True, **_FIXED_HEADER) as writer:
         for record in records:
             offsets.append(writer.tarstream.offset)
-            _add_record(writer, record)
+            _add_record(writer, key_prefix + format_record_key(record.index), record)
     with atomic_file(index_path(path)) as file:
         np.save(file, np.array(offsets, dtype="<i8"))
     return ShardInfo(name=path.name, samples=len(offsets), bytes=path.stat().st_size, sha256=digest_file(path))
 
 
-def _add_record(writer: Any, record: Record) -> None:
+def _add_record(writer: Any, key: str, record: Record) -> None:
     """Writes one record's members. The JSON comes last, since it holds the offsets of the media."""
-    key = format_record_key(record.index)
     if isinstance(content := record.content, MediaContent):
         media = [
             item if item.in_source else replace(item, offset=_add_member(writer, key, item.member, item.payload))
@@ -88,17 +86,18 @@ def read_shard(folder: Path, shard: ShardInfo) -> Generator[Record, None, None]:
     path = folder / shard.name
     if not path.is_file() or digest_file(path) != shard.sha256:
         raise ShardlineError(f"{path} is missing or damaged. {format_rebuild_hint(folder)}")
-    yield from read_records(path)
+    yield from read_records(folder, shard)
 
 
-def read_records(path: Path, record_slice: slice = slice(None)) -> Iterator[Record]:
+def read_records(folder: Path, shard: ShardInfo, record_slice: slice = slice(None)) -> Iterator[Record]:
     """Yields a shard's records, or a slice of them, without reading their media or checking the digest."""
-    with path.open("rb") as file:
+    with (path := folder / shard.name).open("rb") as file:
         for offset in np.load(index_path(path))[record_slice].tolist():
             file.seek(offset)
             while not (member := TarInfo.frombuf(file.read(BLOCKSIZE), "utf-8", "strict")).name.endswith(".json"):
                 file.seek(member.size + -member.size % BLOCKSIZE, os.SEEK_CUR)
-            yield Record.from_json(member.name.removesuffix(".json"), json.loads(file.read(member.size).decode()))
+            fields = json.loads(file.read(member.size).decode())
+            yield shard.offsets.apply(Record.from_json(member.name.removesuffix(".json"), fields))
 
 
 def read_split(folder: Path) -> Generator[Record, None, None]:
@@ -120,16 +119,18 @@ def find_item_name(folder: Path, shards: Sequence[ShardInfo], file: int, line: i
     The record is looked up in the shards by the index of its raw `file` and its `line` there.
     """
     with suppress(OSError, ValueError, KeyError, EOFError, TarError):  # damage is reported by another finding
-        for path in (folder / shard.name for shard in shards):
-            (last,) = read_records(path, slice(-1, None))
+        for shard in shards:
+            (last,) = read_records(folder, shard, slice(-1, None))
             if last.item is None:
                 return None
             if (last.file_index, last.line) >= (file, line):
-                matches = (record for record in read_records(path) if (record.file_index, record.line) == (file, line))
+                records = read_records(folder, shard)
+                matches = (record for record in records if (record.file_index, record.line) == (file, line))
                 return next((record.item for record in matches), None)
     return None
 
 
 def format_rebuild_hint(folder: Path) -> str:
     """Returns the sentence that tells a user how to rebuild a damaged folder of shards."""
+    folder = folder.parent if folder.name == PIECES_FOLDER else folder
     return f"Delete {folder} and rerun: it is rebuilt from the raw files, and no finished training is repeated."

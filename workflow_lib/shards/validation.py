@@ -18,10 +18,10 @@ from workflow_lib.shards import checks
 from workflow_lib.shards.duplicates import DuplicatePolicy, find_duplicates, find_leaks
 from workflow_lib.shards.inspection import InspectionOptions, inspect_shard
 from workflow_lib.shards.joins import SplitDatabase, open_split_database
-from workflow_lib.shards.manifest import MANIFEST_FILE, REJECTS_FILE, Manifest, ShardInfo, select_part
+from workflow_lib.shards.manifest import MANIFEST_FILE, REJECTS_FILE, Manifest, ShardInfo
 from workflow_lib.shards.near_copies import NearCopy, NearCopyFinder
 from workflow_lib.shards.sketches import SketchFiles, write_sketches
-from workflow_lib.shards.stats import DatasetStats, Fingerprints, SplitStats
+from workflow_lib.shards.stats import DatasetStats, Fingerprints, RecordHashes, SplitStats
 from workflow_lib.shards.tars import find_item_name
 
 REJECTED_RECORD = "rejected record"
@@ -166,32 +166,29 @@ def compute_shard_stats(
     shards: Sequence[ShardInfo],
     decode_images: bool = False,
     sketches: SketchFiles | None = None,
+    is_train: bool = False,
 ) -> tuple[DatasetStats, Fingerprints]:
     """Inspects some of a split's shards, and returns the statistics and fingerprints of their valid records.
 
     A fingerprint is a row of hashes by which duplicates and leaks are found. Faults go into the statistics' findings.
-    With `sketches`, it also writes the files from which near copies are found. `folder` has the split's name.
+    With `sketches`, it also writes the files from which near copies are found.
     """
     findings, has_rejects = Findings(), manifest.findings.totals[REJECTED_RECORD] > 0
     options = InspectionOptions(decode_images=decode_images, require_whole_episodes=not has_rejects)
     records = (record for shard in shards for record in inspect_shard(folder, shard, findings, options))
-    passed = write_sketches(records, sketches, is_train=folder.name == "train") if sketches else records
+    passed = write_sketches(records, sketches, is_train) if sketches else records
     return DatasetStats.compute(passed, findings)
 
 
 def merge_split_stats(
-    folder: Path,
-    manifest: Manifest,
-    parts: Sequence[tuple[DatasetStats, Fingerprints | Path]],
-    sketches: Sequence[SketchFiles] = (),
+    folder: Path, manifest: Manifest, parts: Sequence[tuple[DatasetStats, RecordHashes]]
 ) -> SplitStats:
     """Combines the results of `compute_shard_stats` for all of a split's shards."""
     return SplitStats(
-        DatasetStats.merge([stats for stats, _ in parts]),
-        [fingerprints for _, fingerprints in parts],
+        DatasetStats.merge([stats.shift_files(hashes.offsets.file) for stats, hashes in parts]),
+        [hashes for _, hashes in parts],
         [source.name for source in manifest.sources],
         lambda location: find_item_name(folder, manifest.shards, *location),
-        sketches,
     )
 
 
@@ -207,8 +204,9 @@ def validate_shards(folder: Path, decode_images: bool = False, jobs: int = 1) ->
     for split_dir in find_manifest_folders(folder):
         manifest = Manifest.read(split_dir / MANIFEST_FILE)
         inspect = partial(compute_shard_stats, split_dir, manifest, decode_images=decode_images)
-        parts = [select_part(manifest.shards, job, jobs) for job in range(max(1, min(jobs, len(manifest.shards))))]
-        split = merge_split_stats(split_dir, manifest, list(map_in_processes(inspect, parts, jobs)))
+        parts = [manifest.shards[job::jobs] for job in range(max(1, min(jobs, len(manifest.shards))))]
+        results = [(stats, RecordHashes(hashes)) for stats, hashes in map_in_processes(inspect, parts, jobs)]
+        split = merge_split_stats(split_dir, manifest, results)
         listed = {shard.name for shard in manifest.shards}
         for tar in list_dir(split_dir, lambda name: name.endswith(".tar")):
             if tar.name not in listed:

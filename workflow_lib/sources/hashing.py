@@ -10,6 +10,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColu
 from workflow_lib.core.console import console
 from workflow_lib.core.digests import digest_source
 from workflow_lib.core.formatting import format_bytes, format_count
+from workflow_lib.sources.spans import Span, cut_file
 
 MAX_THREADS = 8
 """Enough to keep a shared filesystem busy, and few enough for a login node."""
@@ -19,8 +20,10 @@ SidecarLister = Callable[[Path], Iterable[Path]]
 """Returns the files that are read along with a raw file, such as the images that a table names."""
 
 
-def digest_sources(paths: Sequence[Path], list_sidecar_files: SidecarLister, total_bytes: int) -> Iterator[str]:
-    """Yields the `digest_source` of each path, in order."""
+def digest_sources(
+    paths: Sequence[Path], list_sidecar_files: SidecarLister, span_lines: int | None, total_bytes: int
+) -> Iterator[tuple[str, list[Span]]]:
+    """Yields the `digest_source` of each path in order, and with `span_lines` its spans of that many lines."""
     is_long, stopped = total_bytes >= MIN_ANNOUNCED_BYTES, threading.Event()
     if is_long:
         files = format_count(len(paths), "new or changed file")
@@ -34,8 +37,13 @@ def digest_sources(paths: Sequence[Path], list_sidecar_files: SidecarLister, tot
             raise CancelledError
         progress.advance(task, size)
 
+    def digest(path: Path) -> tuple[str, list[Span]]:
+        if span_lines and path.is_file():
+            return cut_file(path, span_lines, on_read)
+        return digest_source(path, list_sidecar_files(path), on_read), []
+
     with progress, ThreadPoolExecutor(MAX_THREADS) as pool:
         try:
-            yield from pool.map(lambda path: digest_source(path, list_sidecar_files(path), on_read), paths)
+            yield from pool.map(digest, paths)
         finally:
             stopped.set()

@@ -17,6 +17,7 @@ from workflow_lib.sources.compression import (
     check_expansion,
     open_decompressed,
 )
+from workflow_lib.sources.spans import Span
 
 _BINARY_SIGNATURES = {
     b"PK\x03\x04": "a spreadsheet or a zip file. Set `format: xlsx`, or give an archive the suffix .zip",
@@ -41,18 +42,23 @@ def uncompressed_suffix(name: str | Path) -> str:
     return next((s for s in reversed(Path(str(name).lower()).suffixes) if s not in COMPRESSION_SUFFIXES), "")
 
 
-def read_lines(path: Path, name: str, encoding: str) -> Iterator[tuple[int, str]]:
+def read_lines(path: Path, name: str, encoding: str, span: Span | None = None) -> Iterator[tuple[int, str]]:
     """Yields a text file's lines with their numbers, from 1, and without line ends. It may be compressed.
 
-    Raises `UnreadableFileError`, which calls the file `name`, at a line that is undecodable or too long.
+    With `span`, it reads only that run of lines. Raises `UnreadableFileError`, which calls the file `name`, at a line
+    that is undecodable or too long.
     """
     with path.open("rb") as file:
-        yield from decode_lines(file, name, encoding)
+        if span:
+            file.seek(span.start)
+            yield from decode_lines(io.BytesIO(file.read(span.stop - span.start)), name, encoding, span.first_line)
+        else:
+            yield from decode_lines(file, name, encoding)
 
 
-def decode_lines(file: BinaryIO, name: str, encoding: str) -> Iterator[tuple[int, str]]:
+def decode_lines(file: BinaryIO, name: str, encoding: str, first_line: int = 1) -> Iterator[tuple[int, str]]:
     """Does the same as `read_lines` for an open, seekable binary file."""
-    for number, chunk in decode_line_chunks(file, name, encoding, limits.MAX_RECORD_CHARS + len("\r\n")):
+    for number, chunk in decode_line_chunks(file, name, encoding, limits.MAX_RECORD_CHARS + len("\r\n"), first_line):
         line = chunk.rstrip("\r\n")
         if len(line) > limits.MAX_RECORD_CHARS:
             raise record_too_long_error(f"{name}:{number}", "Check that its lines end, and split this line.")
@@ -65,12 +71,14 @@ def record_too_long_error(place: str, hint: str) -> UnreadableFileError:
     return UnreadableFileError(place, f"begins a record of more than {limit}. {hint}")
 
 
-def decode_line_chunks(file: BinaryIO, name: str, encoding: str, max_chars: int) -> Iterator[tuple[int, str]]:
+def decode_line_chunks(
+    file: BinaryIO, name: str, encoding: str, max_chars: int, first_line: int = 1
+) -> Iterator[tuple[int, str]]:
     """Yields each line's number and its text with the line end. A line over `max_chars` comes in several chunks.
 
     A byte-order mark overrules `encoding`, and is removed.
     """
-    number, starts_line = 1, True
+    number, starts_line = first_line, True
     try:
         check_expansion(file)
         encoding = _detect_encoding(open_decompressed(file).read(_SNIFF_BYTES), name, encoding)

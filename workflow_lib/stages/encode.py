@@ -1,22 +1,23 @@
 """The `encode` stage: tokenizes a split's shards into the token cache.
 
-The token cache keeps each shard's samples in files called chunks. A part is one parallel job's share of the shards.
+The token cache keeps each shard's samples in files called chunks. A piece is a file, a span of a file's lines, or
+several small files, and is encoded again only when it changes. A part is one parallel job's share of the pieces.
 """
 
 import hashlib
 import logging
-import re
-from collections import Counter
-from contextlib import closing, suppress
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
 
 import numpy as np
+from tokenizers import Tokenizer
 
 from workflow_lib.core.arrays import Array
 from workflow_lib.core.content import RecordContent
 from workflow_lib.core.digests import digest_file, digest_value, find_changed_files
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.core.files import list_dir
+from workflow_lib.core.findings import Findings
 from workflow_lib.core.formatting import format_count
 from workflow_lib.core.layout import ResultsLayout
 from workflow_lib.core.settings import CorruptFileError, VersionedModel
@@ -26,139 +27,155 @@ from workflow_lib.models.tokenizer import load_fast_tokenizer
 from workflow_lib.shards.cache import NUM_TARGETS_FIELD, ORIGIN_FIELD, CacheChunk, CacheManifest
 from workflow_lib.shards.chunks import write_chunks
 from workflow_lib.shards.duplicates import find_held_out_records
-from workflow_lib.shards.manifest import Manifest, remove_extra_parts
-from workflow_lib.shards.stats import DatasetStats
+from workflow_lib.shards.manifest import MANIFEST_FILE, PIECES_FOLDER
+from workflow_lib.shards.pieces import (
+    PieceFiles,
+    PieceManifest,
+    compute_offsets,
+    format_summaries,
+    read_pieces,
+    remove_partial_files,
+)
+from workflow_lib.shards.stats import DatasetStats, Fingerprints
 from workflow_lib.shards.tars import read_shard
 from workflow_lib.stages.jobs.base import JobContext
-from workflow_lib.stages.jobs.tokens import EncodeJob
+from workflow_lib.stages.jobs.data import DatasetSplit
+from workflow_lib.stages.jobs.tokens import EncodedPart, EncodeJob
+from workflow_lib.stages.merge_tokens import PIECE_CACHE_SUFFIX, write_split_cache
 from workflow_lib.tasks.encoder import EncoderSetup
 
 log = logging.getLogger(__name__)
 
 
-class _CachedEncodeResult(VersionedModel):
-    """Holds a copy of the job's output, which Snakemake does not delete, and a digest of the job's inputs."""
+class _EncodedPiece(VersionedModel):
+    """Holds a piece's token cache, and a digest of all that decides its content."""
 
     made_from: str
     cache: CacheManifest
 
 
 def encode(job: EncodeJob, context: JobContext) -> None:
-    """Tokenizes one part of a split, or reuses the chunks of the last time if the inputs have the same content.
+    """Tokenizes those of a part's pieces that are new or have changed. A split's only part also joins their caches.
 
     Any change to a held-out split reruns this job for the train split, whose chunks change only if other records leak.
-    The files of parts and shards that the split no longer has are deleted.
     """
     layout, (output,) = context.layout, job.outputs(context.layout)
-    inputs = [layout.converted_part(*job.part_key), layout.tokenizer_metadata(job.encoding.tokenizer.slug)]
-    manifest, dropped = Manifest.read(inputs[0]), _find_dropped_records(job, layout)
-    digests = [*map(digest_file, inputs), hashlib.sha256(dropped.tobytes()).hexdigest()]
-    inputs_digest = digest_value([job.snakemake_param(), *digests])
-    result_path, cache = output.with_name(f".{job.part}.kept.json"), None
-    remove_extra_parts(output.parent, job.split.num_parts)
+    pieces = read_pieces([layout.converted_part(*job.part_key)])
+    remove_partial_files(output.parent / PIECES_FOLDER, (piece.name for piece in pieces))
     layout.merged_tokens(job.split.dataset, job.encoding.slug, job.split.name).unlink(missing_ok=True)
-    if not job.waits_for_dataset and _has_errors(job, layout, manifest):
+    if not job.waits_for_dataset and _has_errors(job, layout, pieces):
         log.warning("%s: part %d has errors, and is not encoded. `validate` reports them.", job.split, job.part)
-        _build_empty_cache(job, manifest).write(output)
+        EncodedPart(caches=[None] * len(pieces)).write(output)
         return
-    with suppress(FileNotFoundError, CorruptFileError):
-        last = _CachedEncodeResult.read(result_path)
-        if last.made_from == inputs_digest and not find_changed_files(output.parent, last.cache.files):
-            cache = last.cache
-    if cache is None:
-        _remove_chunks(job, output.parent)
-        cache = _encode(job, layout, manifest, dropped)
-        _CachedEncodeResult(made_from=inputs_digest, cache=cache).write(result_path)
-    cache.write(output)
-    log.info("%s: encoded %s.", job.split, format_count(cache.num_samples, "sample"))
+    caches = list(map(_PieceEncoder(job, layout), pieces, _iter_dropped_records(job, layout, pieces)))
+    if job.split.num_parts == 1:
+        write_split_cache(job.split, layout, caches, output)
+    else:
+        EncodedPart(caches=caches).write(output)
+    log.info("%s: encoded %s.", job.split, format_count(sum(cache.num_samples for cache in caches if cache), "sample"))
 
 
-def _find_dropped_records(job: EncodeJob, layout: ResultsLayout) -> Array:
-    """Returns the numbers of the duplicates and leaks to leave out."""
-    if not job.drops_records:
-        return np.empty(0)
-    if job.waits_for_dataset:
-        dropped: Array = np.load(layout.dropped_records(job.split.dataset))
-        return dropped
-    held_out = (np.load(layout.dedup_hashes(*key)) for split in job.leak_splits for key in split.part_keys())
-    return find_held_out_records(np.load(layout.dedup_hashes(*job.part_key)), held_out)
+def _iter_dropped_records(job: EncodeJob, layout: ResultsLayout, pieces: Sequence[PieceManifest]) -> Iterator[Array]:
+    """Yields each piece's duplicates and leaks to leave out, by the numbers that they have in its shards."""
+
+    def load_fingerprints(split: DatasetSplit, piece: PieceManifest) -> Fingerprints:
+        return np.load(PieceFiles.locate(split.shard_dir(layout), piece.name).fingerprints)  # type: ignore[no-any-return]
+
+    if job.drops_records and job.waits_for_dataset:
+        dropped, every = (
+            np.load(layout.dropped_records(job.split.dataset), mmap_mode="r"),
+            job.split.read_pieces(layout),
+        )
+        offsets = {piece.name: each.record for piece, each in zip(every, compute_offsets(every), strict=True)}
+        for piece in pieces:
+            start, stop = np.searchsorted(dropped, np.add(piece.numbers, offsets[piece.name]))
+            yield dropped[start:stop] - offsets[piece.name]
+    else:
+        tables = [load_fingerprints(split, piece) for split in job.leak_splits for piece in split.read_pieces(layout)]
+        held_out = [np.concatenate(tables)] if tables else []
+        for piece in pieces:
+            yield find_held_out_records(load_fingerprints(job.split, piece), held_out) if tables else np.empty(0)
 
 
-def _has_errors(job: EncodeJob, layout: ResultsLayout, manifest: Manifest) -> bool:
+def _has_errors(job: EncodeJob, layout: ResultsLayout, pieces: Sequence[PieceManifest]) -> bool:
     """Returns whether this part alone makes the dataset's validation fail."""
     stats = DatasetStats.read(layout.validated_part(*job.part_key))
-    errors = [*manifest.findings.with_severity("error"), *stats.findings.with_severity("error")]
-    return bool(errors) or len(stats.kinds) > 1 or len(stats.forms) > 1
+    has_error = bool(Findings.merge([stats.findings, *(piece.findings for piece in pieces)]).with_severity("error"))
+    return has_error or len(stats.kinds) > 1 or len(stats.forms) > 1
 
 
-def _build_empty_cache(job: EncodeJob, manifest: Manifest) -> CacheManifest:
-    names = {"dataset": job.split.dataset, "split": job.split.name}
-    return CacheManifest(**names, sources=manifest.sources, labels=[], dtypes={}, chunks=[], counts=Counter())
+class _PieceEncoder:
+    """Returns a piece's token cache: that of the last time if its inputs have the same content, or else a new one."""
 
+    def __init__(self, job: EncodeJob, layout: ResultsLayout) -> None:
+        self._job, self._folder = job, job.outputs(layout)[0].parent / PIECES_FOLDER
+        self._shard_dir = job.split.shard_dir(layout) / PIECES_FOLDER
+        self._tokenizer_path = layout.tokenizer_metadata(job.encoding.tokenizer.slug)
+        self._job_digests = [job.encoding.model_dump(mode="json"), job.code_digest(), digest_file(self._tokenizer_path)]
 
-def _encode(job: EncodeJob, layout: ResultsLayout, manifest: Manifest, dropped: Array) -> CacheManifest:
-    split, encoding, shard_dir = job.split, job.encoding, job.split.shard_dir(layout)
-    if not manifest.shards:
-        if split.num_parts == 1:
-            raise ShardlineError(f"{split} has no record left. See its rejects.jsonl.")
-        return _build_empty_cache(job, manifest)
-    folder = layout.token_cache_dir(split.dataset, encoding.slug, split.name)
-    tokenizer_path = layout.tokenizer_metadata(encoding.tokenizer.slug)
-    example = _read_first_content(job, layout, manifest)
-    setup = EncoderSetup(
-        load_fast_tokenizer(tokenizer_path.parent),
-        TokenizerMetadata.read(tokenizer_path),
-        encoding.cutoff_len,
-        labels=list(manifest.labels),
-        for_training=split.name == TRAIN_SPLIT,
-        files=[file.name for file in manifest.sources],
-        sensitive=job.sensitive,
-        first_content=example,
-    )
-    encoder = encoding.task.encoder(setup)
-    dtypes = {**encoder.dtypes, NUM_TARGETS_FIELD: "int32", ORIGIN_FIELD: "int64"}
-    chunks = list[CacheChunk]()
-    for shard in manifest.shards:
-        records = list(read_shard(shard_dir, shard))
-        drop_mask = np.isin([record.index for record in records], dropped)
-        for row in np.flatnonzero(drop_mask):
-            encoder.report_issue("duplicates and leaks, left out", records[row])
-        records = [record for record, is_dropped in zip(records, drop_mask, strict=True) if not is_dropped]
-        chunks += write_chunks(folder, shard_dir, shard, records, encoder.build_samples, dtypes, manifest.sources)
-    return CacheManifest(
-        dataset=split.dataset,
-        split=split.name,
-        holds=example.kind,
-        form=example.shape_description,
-        sources=manifest.sources,
-        shards=manifest.shards,
-        labels=setup.labels,
-        label_fields=encoder.label_fields,
-        dtypes=dtypes,
-        chunks=chunks,
-        counts=encoder.issue_counts,
-        noted=encoder.issue_locations,
-    )
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return load_fast_tokenizer(self._tokenizer_path.parent)
 
+    def __call__(self, piece: PieceManifest, dropped: Array) -> CacheManifest | None:
+        if not piece.shards:
+            return None
+        inputs = [shard.sha256 for shard in piece.shards] + [file.name for file in piece.sources]
+        made_from = digest_value([*self._job_digests, inputs, hashlib.sha256(dropped.tobytes()).hexdigest()])
+        path = self._folder / f"{piece.name}{PIECE_CACHE_SUFFIX}"
+        with suppress(FileNotFoundError, CorruptFileError):
+            kept = _EncodedPiece.read(path)
+            if kept.made_from == made_from and not find_changed_files(self._folder, kept.cache.files):
+                return kept.cache
+        _EncodedPiece(made_from=made_from, cache=(cache := self._encode(piece, dropped))).write(path)
+        return cache
 
-def _remove_chunks(job: EncodeJob, folder: Path) -> None:
-    """Deletes the chunks of all shard numbers that fall to this part, also of shards that the split no longer has."""
-    for path in list_dir(folder):
-        if (shard := re.match(r"shard-(\d+)", path.name)) and int(shard[1]) % job.split.num_parts == job.part:
-            path.unlink(missing_ok=True)
-
-
-def _read_first_content(job: EncodeJob, layout: ResultsLayout, manifest: Manifest) -> RecordContent:
-    """Returns the first record's content, or raises if the task cannot read it. All records are of one kind."""
-    with closing(read_shard(job.split.shard_dir(layout), manifest.shards[0])) as records:
-        first, task = next(records), job.encoding.task
-    if not isinstance(first.content, task.reads):
-        read_as = [f"see the notes in {layout.converted_part(*job.part_key)}"] if job.sensitive else manifest.notes
-        notes = "".join(f"  {note}\n" for note in read_as)
-        raise ShardlineError(
-            f"{job.split} holds {first.content.display_name}, but `kind: {task.kind}` takes "
-            f"{' or '.join(kind.display_name for kind in task.reads)}. The split was read as:\n{notes}"
-            "Change the task, or say what the files hold with the dataset's `format`, `holds` and `fields`."
+    def _encode(self, piece: PieceManifest, dropped: Array) -> CacheManifest:
+        job, chunks = self._job, list[CacheChunk]()
+        example = next(read_shard(self._shard_dir, piece.shards[0])).content
+        self._check_task_reads(example, piece)
+        setup = EncoderSetup(
+            self._tokenizer,
+            TokenizerMetadata.read(self._tokenizer_path),
+            job.encoding.cutoff_len,
+            labels=list(piece.labels),
+            for_training=job.split.name == TRAIN_SPLIT,
+            files=[file.name for file in piece.sources],
+            sensitive=job.sensitive,
+            first_content=example,
         )
-    content: RecordContent = first.content
-    return content
+        encoder = job.encoding.task.encoder(setup)
+        dtypes = {**encoder.dtypes, NUM_TARGETS_FIELD: "int32", ORIGIN_FIELD: "int64"}
+        for shard in piece.shards:
+            records = list(read_shard(self._shard_dir, shard))
+            drop_mask = np.isin([record.index for record in records], dropped)
+            for row in np.flatnonzero(drop_mask):
+                encoder.report_issue("duplicates and leaks, left out", records[row])
+            records = [record for record, is_dropped in zip(records, drop_mask, strict=True) if not is_dropped]
+            build = encoder.build_samples
+            chunks += write_chunks(self._folder, self._shard_dir, shard, records, build, dtypes, piece.sources)
+        return CacheManifest(
+            dataset=job.split.dataset,
+            split=job.split.name,
+            holds=example.kind,
+            form=example.shape_description,
+            sources=[],
+            labels=setup.labels,
+            label_fields=encoder.label_fields,
+            dtypes=dtypes,
+            chunks=chunks,
+            counts=encoder.issue_counts,
+            noted=encoder.issue_locations,
+        )
+
+    def _check_task_reads(self, content: RecordContent, piece: PieceManifest) -> None:
+        """Raises if the task cannot read a piece's first record. All records are of one kind."""
+        job, task = self._job, self._job.encoding.task
+        if not isinstance(content, task.reads):
+            private = [f"see the notes in {self._shard_dir.parent / MANIFEST_FILE}"]
+            notes = "".join(f"  {note}\n" for note in (private if job.sensitive else format_summaries(piece.summaries)))
+            raise ShardlineError(
+                f"{job.split} holds {content.display_name}, but `kind: {task.kind}` takes "
+                f"{' or '.join(kind.display_name for kind in task.reads)}. The split was read as:\n{notes}"
+                "Change the task, or say what the files hold with the dataset's `format`, `holds` and `fields`."
+            )

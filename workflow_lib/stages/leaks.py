@@ -6,18 +6,19 @@ that validation left out of a train split.
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import count, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from workflow_lib.core.arrays import Array
-from workflow_lib.core.files import list_dir
 from workflow_lib.core.layout import ResultsLayout
 from workflow_lib.formats.base import TRAIN_SPLIT
 from workflow_lib.shards.duplicates import find_known_hashes
 from workflow_lib.shards.manifest import Manifest
-from workflow_lib.shards.stats import GROUP_HASH_COL, INPUT_HASH_COL, RECORD_NUMBER_COL, Fingerprints
+from workflow_lib.shards.pieces import PieceFiles, compute_offsets, read_pieces
+from workflow_lib.shards.stats import GROUP_HASH_COL, INPUT_HASH_COL, RECORD_NUMBER_COL, Fingerprints, RecordHashes
 from workflow_lib.stages.jobs.data import DatasetSplit
 from workflow_lib.training.provenance import Provenance
 
@@ -44,7 +45,8 @@ def find_training_datasets(
         for data in ancestor.datasets:
             has_shards = False
             with suppress(FileNotFoundError):
-                has_shards = Manifest.read(layout.manifest(data.name, TRAIN_SPLIT)).shards == data.shards
+                manifest = Manifest.read(layout.manifest(data.name, TRAIN_SPLIT))
+                has_shards = manifest.shards == data.shards and manifest.format_version > 1  # with hashes by piece
             if has_shards:
                 settings, dropped = ancestor.config["datasets"][data.name], layout.dropped_records(data.name)
                 drops = "drop" in (settings["leaks"], settings["duplicates"]) and dropped.exists()
@@ -84,9 +86,11 @@ def _read_near_copies(path: Path, split: str, dropped: Array) -> list[int]:
 
 
 def _load_fingerprints(layout: ResultsLayout, dataset: str, split: str) -> Iterator[Fingerprints]:
-    """Yields, for each part (one parallel job's share) of a split, the table of hashes that `validate_part` wrote.
+    """Yields the tables of hashes that `validate_part` wrote for a split, with the records' numbers in the split.
 
-    Every table in the folder is current: `convert` deletes those of the extra parts when `parts` is lowered.
+    Every part's manifest is current: the `manifest` stage deletes those of the extra parts when `parts` is lowered.
     """
-    folder = layout.dedup_hashes(dataset, split, 0).parent
-    return map(np.load, list_dir(folder, lambda name: name.endswith(".fingerprints.npy")))
+    parts = takewhile(Path.exists, (layout.converted_part(dataset, split, part) for part in count()))
+    pieces, folder = read_pieces(parts), layout.shards_dir(dataset, split)
+    for piece, offsets in zip(pieces, compute_offsets(pieces), strict=True):
+        yield from RecordHashes(PieceFiles.locate(folder, piece.name).fingerprints, None, offsets).iter_fingerprints()

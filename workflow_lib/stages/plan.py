@@ -22,7 +22,12 @@ from workflow_lib.stages.resume import ResumeCheckpoint
 from workflow_lib.training.current_trainings import record_current_training
 from workflow_lib.training.spec import PlanMetadata, RunLocation, RunSpec, TokenizedDataset
 from workflow_lib.training.store import RunStore
-from workflow_lib.training.upgrades import find_known_bugs, resolve_spec_against_store, upgrade_v1_provenance
+from workflow_lib.training.upgrades import (
+    find_earlier_tokens,
+    find_known_bugs,
+    resolve_spec_against_store,
+    upgrade_v1_provenance,
+)
 from workflow_lib.training.validation_monitor import ValidationMonitor
 
 log = logging.getLogger(__name__)
@@ -68,6 +73,7 @@ def _create_store(job: PlanJob, layout: ResultsLayout) -> RunStore:
     if problems := list(find_incompatible_settings(job.model, weights, tokenizer, encoding.cutoff_len)):
         raise ShardlineError("\n".join(map(" ".join, problems)))
     readers = [encoding.open_reader(layout, split) for split in mixture.splits]
+    readers = [find_earlier_tokens(reader, job.config, job.run, tokenizer, layout) for reader in readers]
     held_out = [encoding.open_reader(layout, split) for split in job.validation_splits]
     data, corpus = list(map(_verify_and_describe, readers)), mixture.build_corpus(readers)
     if 0 < (samples := sum(corpus.dataset_sizes)) < job.step_rule.lanes:

@@ -10,7 +10,7 @@ import shlex
 from pathlib import Path
 
 from workflow_lib.config.cluster import MemoryRequest
-from workflow_lib.config.snapshot import DigestCache
+from workflow_lib.config.raw_inputs import DigestCache
 from workflow_lib.core import slurm
 from workflow_lib.core.errors import ShardlineError, TrainingStoppedError
 from workflow_lib.core.files import atomic_write_text, copy_file, remove_partials

@@ -1,20 +1,26 @@
 """The `validate_part` stage, which reads shards back, and the `validate` stage, which checks a whole dataset.
 
-A part is one parallel job's share of a split's shards. A leak is a training record that is also held out.
+A piece is a file, a span of a file's lines, or several small files. A part is one parallel job's share of a split's
+pieces. A leak is a training record that is also held out.
 """
 
 import logging
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 
+from workflow_lib.core.digests import digest_value
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import atomic_file, atomic_write_text, remove_partials
+from workflow_lib.core.settings import CorruptFileError, VersionedModel
+from workflow_lib.formats.base import TRAIN_SPLIT
 from workflow_lib.shards.joins import open_split_database
-from workflow_lib.shards.manifest import Manifest
+from workflow_lib.shards.manifest import PIECES_FOLDER, Manifest
 from workflow_lib.shards.near_copies import NearCopyFinder
-from workflow_lib.shards.sketches import SketchFiles
-from workflow_lib.shards.stats import DatasetStats
-from workflow_lib.shards.tars import format_rebuild_hint
+from workflow_lib.shards.pieces import PieceFiles, PieceManifest, compute_offsets, read_pieces, remove_partial_files
+from workflow_lib.shards.stats import DatasetStats, RecordHashes
+from workflow_lib.shards.tars import format_rebuild_hint, index_path
 from workflow_lib.shards.validation import ValidationReport, compute_shard_stats, merge_split_stats
 from workflow_lib.stages.jobs.base import JobContext
 from workflow_lib.stages.jobs.data import ValidateJob, ValidatePartJob
@@ -22,23 +28,39 @@ from workflow_lib.stages.jobs.data import ValidateJob, ValidatePartJob
 log = logging.getLogger(__name__)
 
 
+class _ValidatedPiece(VersionedModel):
+    """Holds a piece's statistics, and a digest of the code and the shards that they are from."""
+
+    made_from: str
+    stats: DatasetStats
+
+
 def validate_part(job: ValidatePartJob, context: JobContext) -> None:
-    """Reads one part's shards, and writes their statistics and the record hashes that reveal duplicates and leaks."""
-    layout, split = context.layout, job.split
-    manifest, sketches = (
-        Manifest.read(*job.inputs(layout)),
-        SketchFiles(*layout.sketches(split.dataset, split.name, job.part)),
-    )
-    for path in sketches:
+    """Reads back the shards of a part's new and changed pieces, and writes their statistics and record hashes."""
+    layout, folder = context.layout, job.split.shard_dir(context.layout)
+    pieces = read_pieces(job.inputs(layout))
+    remove_partial_files(folder / PIECES_FOLDER, (piece.name for piece in pieces))
+    DatasetStats.merge([_validate_piece(job, folder, piece) for piece in pieces]).write(*job.outputs(layout))
+
+
+def _validate_piece(job: ValidatePartJob, folder: Path, piece: PieceManifest) -> DatasetStats:
+    paths, tars = PieceFiles.locate(folder, piece.name), [folder / PIECES_FOLDER / shard.name for shard in piece.shards]
+    # A shard that was written to since has another time. Its ctime would also change with each link to it.
+    times = [file.exists() and file.stat().st_mtime_ns for tar in tars for file in (tar, index_path(tar))]
+    shards = [shard.sha256 for shard in piece.shards]
+    made_from = digest_value([job.code_digest(), job.minhash_version, shards, times])
+    with suppress(FileNotFoundError, CorruptFileError):
+        kept = _ValidatedPiece.read(paths.validated)
+        if kept.made_from == made_from and all(map(Path.exists, job.list_hash_files(paths))):
+            return kept.stats
+    for path in (paths.validated, *paths.sketches):
         path.unlink(missing_ok=True)
-        remove_partials(path.parent, path.name)
-    stats, fingerprints = compute_shard_stats(
-        split.shard_dir(layout), manifest, manifest.shards, sketches=sketches if job.minhash_version else None
-    )
-    stats_path, fingerprints_path = job.outputs(layout)
-    with atomic_file(fingerprints_path) as file:
+    sketches, is_train = paths.sketches if job.minhash_version else None, job.split.name == TRAIN_SPLIT
+    stats, fingerprints = compute_shard_stats(folder / PIECES_FOLDER, piece, piece.shards, False, sketches, is_train)
+    with atomic_file(paths.fingerprints) as file:
         np.save(file, fingerprints)
-    stats.write(stats_path)
+    _ValidatedPiece(made_from=made_from, stats=stats).write(paths.validated)
+    return stats
 
 
 def validate(job: ValidateJob, context: JobContext) -> None:
@@ -49,10 +71,12 @@ def validate(job: ValidateJob, context: JobContext) -> None:
     layout, splits = context.layout, {}
     manifests = [Manifest.read(split.manifest_path(layout)) for split in job.splits]
     for split, manifest in zip(job.splits, manifests, strict=True):
-        keys = split.part_keys()
-        parts = [(DatasetStats.read(layout.validated_part(*key)), layout.dedup_hashes(*key)) for key in keys]
-        sketches = [SketchFiles(*layout.sketches(*key)) for key in keys]
-        splits[split.name] = merge_split_stats(split.shard_dir(layout), manifest, parts, sketches)
+        folder, pieces, parts = split.shard_dir(layout), split.read_pieces(layout), []
+        for piece, offsets in zip(pieces, compute_offsets(pieces), strict=True):
+            paths = PieceFiles.locate(folder, piece.name)
+            hashes = RecordHashes(paths.fingerprints, paths.sketches, offsets)
+            parts.append((_ValidatedPiece.read(paths.validated).stats, hashes))
+        splits[split.name] = merge_split_stats(folder, manifest, parts)
     notes = [note for manifest in manifests for note in manifest.notes]
     layout.near_copies(job.dataset).unlink(missing_ok=True)
     remove_partials(layout.dataset_dir(job.dataset))

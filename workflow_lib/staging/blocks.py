@@ -103,6 +103,8 @@ class BlockReader:
         self._folders = [reader.folder for reader in readers]
         self._caches: list[CacheManifest] = [reader.cache for reader in readers]
         self._joinable = find_joinable_dtypes(self._caches)
+        self._chunks = [chunk for cache in self._caches for chunk in cache.chunks]
+        self._chunk_starts = [0, *accumulate(chunk.samples for chunk in self._chunks)]
         self._blocks = blocks
         self._block_starts = [block.first_sample for block in blocks]
         self._staged_dir = staged_dir
@@ -128,4 +130,5 @@ class BlockReader:
             buffers = np.split(whole, list(accumulate(extent.size for extent in block.extents))[:-1])
         else:
             buffers = [mmap_byte_range(self._folders[block.dataset], extent) for extent in block.extents]
-        return SampleRange(self._caches[block.dataset], buffers)
+        chunk = self._chunks[bisect_right(self._chunk_starts, block.first_sample) - 1]
+        return SampleRange(self._caches[block.dataset], buffers, chunk.offsets)

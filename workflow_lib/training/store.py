@@ -106,7 +106,7 @@ class RunStore:
             plan.save(folder / "plan")
             for source, (target, digests) in zip(source_dirs, new._training_inputs(), strict=True):
                 for name in digests:
-                    _link_input(source / name, target / name)
+                    files.link_file(source / name, target / name)
             if spec.parent:
                 source, target = source_dirs[2], new.checkpoint_dir(spec.parent.step)
                 Provenance.read(source / PROVENANCE_FILE).write(target / PROVENANCE_FILE)
@@ -333,11 +333,6 @@ class RunStore:
         return [(reader.folder, reader.cache.files) for reader in readers]
 
 
-def _link_input(source: Path, target: Path) -> None:
-    """Hard-links a file. A symlink stays a symlink, so that a corpus that is read in place is not copied."""
-    (files.symlink_file if source.is_symlink() else files.hardlink_or_copy)(source, target)
-
-
 def _link_missing_or_damaged(source: Path, target: Path, digests: dict[str, str]) -> None:
     """Links each file that is missing or damaged in `target`, if `source` has an intact copy."""
     for name in find_changed_files(target, digests):
@@ -345,7 +340,7 @@ def _link_missing_or_damaged(source: Path, target: Path, digests: dict[str, str]
             if (target / name).exists():
                 log.warning("Restoring %s, which was damaged.", target / name)
             partial = files.make_partial_path(target / name)
-            _link_input(source / name, partial)
+            files.link_file(source / name, partial)
             partial.replace(target / name)
 
 

@@ -7,22 +7,28 @@ one launch trained.
 """
 
 import json
+import logging
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from workflow_lib.core.content import PlainText, TokenizedDocument
 from workflow_lib.core.files import atomic_write_text, list_dir
 from workflow_lib.core.layout import ResultsLayout
+from workflow_lib.core.nested_dicts import flatten_dict
 from workflow_lib.core.settings import CorruptFileError
 from workflow_lib.models.router_config import get_router_loss_coefficient
-from workflow_lib.models.settings import PROVENANCE_FILE
+from workflow_lib.models.settings import PROVENANCE_FILE, TokenizerMetadata
+from workflow_lib.shards.cache_reader import CacheReader
 from workflow_lib.tasks.language import LanguageTaskSettings
 from workflow_lib.tasks.language.reply_spans import REPLY_WEIGHTS
 from workflow_lib.training.provenance import Provenance
 from workflow_lib.training.spec import RunSpec
 from workflow_lib.training.store import RunStore
+
+log = logging.getLogger(__name__)
 
 
 def resolve_spec_against_store(spec: RunSpec, layout: ResultsLayout) -> RunSpec:
@@ -36,6 +42,50 @@ def resolve_spec_against_store(spec: RunSpec, layout: ResultsLayout) -> RunSpec:
             spec = earlier
     store, successor = RunStore(layout.store_dir(spec.identity)), spec.model_copy(update={"replaces": spec.identity})
     return successor if layout.store_dir(successor.identity).exists() or any(find_known_bugs(store)) else spec
+
+
+def find_earlier_tokens(
+    reader: CacheReader, config: dict[str, Any], run: str, tokenizer: TokenizerMetadata, layout: ResultsLayout
+) -> CacheReader:
+    """Returns a launched training's tokens if the first release made them of the same input, and else `reader`.
+
+    That release filled shards across the bounds of files. Text is packed into samples, and dealt to lanes, by shard, so
+    the same documents would now give another identity. `config` is the run's resolved config.
+    """
+    cache, wanted = reader.cache, _describe_encoding(config, run, reader.cache.dataset)
+    for store in map(RunStore, layout.list_store_dirs() if len(cache.shards) > 1 else ()):
+        if not store.attempts_dir.exists() or not store.spec_path.exists():
+            continue
+        with suppress(CorruptFileError):
+            for earlier in store.train_readers:
+                if earlier.cache.format_version == 1 and _holds_same_documents(earlier, reader):
+                    stored = json.loads(store.spec_path.read_bytes())
+                    made_with = _describe_encoding(stored["config"], stored["run"], earlier.cache.dataset)
+                    same_tokenizer = stored["tokenizer"]["files"]["tokenizer.json"] == tokenizer.files["tokenizer.json"]
+                    if same_tokenizer and all(wanted.get(key) == value for key, value in made_with.items()):
+                        log.info("%s keeps the samples that the training %s has.", cache.name, store.identity)
+                        return CacheReader(earlier.folder, earlier.cache.model_copy(update={"sources": cache.sources}))
+    return reader
+
+
+def _describe_encoding(config: dict[str, Any], run: str, dataset: str) -> dict[str, Any]:
+    """Returns the settings that decide a dataset's samples, by their dotted names."""
+    settings = config["runs"][run]
+    reading = {key: value for key, value in config["datasets"][dataset].items() if key not in ("splits", "parts")}
+    return flatten_dict({"dataset": reading, "task": settings["task"], "cutoff": settings["batching"]["cutoff_len"]})
+
+
+def _holds_same_documents(earlier: CacheReader, reader: CacheReader) -> bool:
+    """Returns whether two caches are of the same records, in other shards."""
+    facts = [
+        (cache.name, [file.sha256 for file in cache.sources], sum(shard.samples for shard in cache.shards), cache.noted)
+        for cache in (earlier.cache, reader.cache)
+    ]
+    sizes = [[shard.samples for shard in cache.shards] for cache in (earlier.cache, reader.cache)]
+    if facts[0] != facts[1] or sizes[0] == sizes[1] or earlier.cache.counts != reader.cache.counts:
+        return False
+    is_packed = reader.cache.holds in (PlainText.kind, TokenizedDocument.kind)
+    return is_packed or earlier.content_digest() == reader.content_digest()
 
 
 def find_known_bugs(store: RunStore) -> Iterator[str]:

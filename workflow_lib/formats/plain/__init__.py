@@ -19,6 +19,11 @@ class PlainTextSettings(TextFileSettings):
     record: Literal["line", "paragraph", "file"] = "line"
     """The unit of text that makes one document. A paragraph ends at a blank line."""
 
+    @property
+    def span_lines(self) -> int | None:
+        """Only a file with a document on each line is cut."""
+        return self._get_utf8_span_lines() if self.record == "line" else None
+
     def reader(self, path: Path, name: str) -> Reader[Any]:
         """Returns a reader for the text file at `path`, which messages call `name`."""
         return PlainTextReader(path, name, self)
@@ -34,7 +39,7 @@ class PlainTextReader(Reader[str]):
     def entries(self) -> Iterator[Entry[str]]:
         """Yields the text of each record that is not blank, with the number of its first line."""
         if self._unit == "line":
-            lines = read_lines(self.path, self.name, self._encoding)
+            lines = read_lines(self.path, self.name, self._encoding, self.span)
             yield from (Entry(number, line) for number, line in lines if line.strip())
             return
         limiter = RecordSizeLimiter(self.path, self.name, self._encoding, "Split the text, or set `record: line`.")
@@ -43,6 +48,10 @@ class PlainTextReader(Reader[str]):
             limiter.begin_record()
             if (text := "\n".join(texts)).strip():
                 yield Entry(numbers[0], text.strip("\n"))
+
+    def read_head(self) -> int:
+        """Returns 0, since there is nothing to detect."""
+        return 0
 
     def parse(self, entry: Entry[str], findings: Findings) -> Parsed:
         """Returns the entry's text unchanged, as a `PlainText` without metadata. It never adds to `findings`."""

@@ -124,11 +124,19 @@ class RowSettings(TagSettings, SpanSettings):
 class JsonSettings(RowSettings):
     """The settings of files that hold one JSON record per line, or one JSON array of records."""
 
+    @property
+    def span_lines(self) -> int | None:
+        """A file of JSON Lines is cut."""
+        return self._get_utf8_span_lines()
+
     def read_rows(self, reader: "RowReader") -> Iterator[Entry[Any]]:
         """Yields each JSON value of the reader's file, or each item if the file is one array."""
-        from workflow_lib.formats.rows.jsonl import read_json_rows
+        from workflow_lib.formats.rows.jsonl import is_json_lines, read_json_lines, read_json_stream
 
-        return read_json_rows(reader.path, reader.name, self.encoding)
+        reader.rows_have_spans = bool(reader.span) or is_json_lines(reader.path, reader.name, self.encoding)
+        if reader.rows_have_spans:
+            return read_json_lines(reader.path, reader.name, self.encoding, reader.span)
+        return read_json_stream(reader.path, reader.name, self.encoding)
 
 
 @FORMATS.register("dict_lines")
@@ -185,6 +193,11 @@ class CsvSettings(TableSettings):
 class ArrowSettings(RowSettings):
     """The settings of Parquet files, and of Hugging Face datasets from the hub or from `save_to_disk`."""
 
+    @property
+    def span_lines(self) -> int | None:
+        """A Parquet file is cut between row groups."""
+        return self.shard_samples
+
     def list_files(self, source: Path) -> list[Path]:
         """Returns the file, or a folder's Arrow and Parquet files. Raises for a folder that holds several splits."""
         return _find_arrow_files(source) if source.is_dir() else [source]
@@ -193,7 +206,8 @@ class ArrowSettings(RowSettings):
         """Yields each row as a dict, and fills `reader.class_labels` with the names of each `ClassLabel` column."""
         from workflow_lib.formats.rows.arrow import read_arrow_rows
 
-        return read_arrow_rows(reader.path, reader.name, reader.class_labels, reader.settings.arrow_batch_size)
+        reader.rows_have_spans, batch_size = True, reader.settings.arrow_batch_size
+        return read_arrow_rows(reader.path, reader.name, reader.class_labels, batch_size, reader.span)
 
 
 def _find_arrow_files(folder: Path) -> list[Path]:
@@ -225,3 +239,8 @@ class AutoFormatSettings(CsvSettings):
 @FORMATS.register("messages")
 class ChatSettings(AutoFormatSettings):
     """The settings of conversations or preference pairs. The three names read alike, since the fields decide."""
+
+    @property
+    def span_lines(self) -> int | None:
+        """A file of JSON Lines or Parquet is cut."""
+        return self._get_utf8_span_lines()

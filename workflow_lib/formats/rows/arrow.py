@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +11,18 @@ from pyarrow import parquet
 
 from workflow_lib.core import limits
 from workflow_lib.formats.base import Entry
+from workflow_lib.sources.spans import Span
 from workflow_lib.sources.text import UnreadableFileError
 
 
 def read_arrow_rows(
-    path: Path, name: str, class_labels: dict[str, list[str]], batch_size: int = 1000
+    path: Path, name: str, class_labels: dict[str, list[str]], batch_size: int = 1000, span: Span | None = None
 ) -> Iterator[Entry[Any]]:
     """Yields each row as a dict. An entry's `line` is its row number, from 1.
 
     Before the first row, the class names of each `ClassLabel` field are added to `class_labels`.
-    `name` is the file's name in messages. At most `batch_size` rows are converted at a time.
+    `name` is the file's name in messages. At most `batch_size` rows are converted at a time. With `span`, only the
+    row groups of that run of rows are read.
     """
     try:
         with path.open("rb") as file:
@@ -27,7 +30,9 @@ def read_arrow_rows(
             file.seek(0)
             if is_parquet:
                 table = parquet.ParquetFile(file, pre_buffer=False, buffer_size=1 << 20)
-                schema, batches = table.schema_arrow, table.iter_batches(_limit_batch_size(table, name, batch_size))
+                groups = _list_row_groups(table, span) if span else None
+                schema = table.schema_arrow
+                batches = table.iter_batches(_limit_batch_size(table, name, batch_size), groups)
             else:
                 batches = pyarrow.ipc.open_stream(file)
                 schema = batches.schema
@@ -36,12 +41,20 @@ def read_arrow_rows(
             class_labels.update(_get_class_labels(features))
             json_fields = [field for field, feature in features.items() if '"_type": "Json"' in json.dumps(feature)]
             slices = (batch.slice(start, batch_size) for batch in batches for start in range(0, len(batch), batch_size))
-            for number, row in enumerate((row for rows in slices for row in rows.to_pylist()), start=1):
+            first = span.first_line if span else 1
+            for number, row in enumerate((row for rows in slices for row in rows.to_pylist()), first):
                 decoded = {field: _decode_json_features(row.get(field), features[field]) for field in json_fields}
                 yield Entry(number, row | decoded)
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         message = f"is not a whole Arrow or Parquet file ({str(error).strip()[:200]})."
         raise UnreadableFileError(name, f"{message} Copy it again, or name a folder from `save_to_disk`.") from None
+
+
+def _list_row_groups(table: Any, span: Span) -> list[int]:
+    starts = accumulate(
+        (table.metadata.row_group(index).num_rows for index in range(table.num_row_groups - 1)), initial=1
+    )
+    return [index for index, start in enumerate(starts) if 0 <= start - span.first_line < span.num_lines]
 
 
 def _limit_batch_size(table: Any, name: str, batch_size: int) -> int:

@@ -11,6 +11,7 @@ from typing import Any
 from workflow_lib.core import limits
 from workflow_lib.formats.base import Entry
 from workflow_lib.formats.rows.schema import BadRow
+from workflow_lib.sources.spans import Span
 from workflow_lib.sources.text import UnreadableFileError, decode_line_chunks, read_lines, record_too_long_error
 
 CHUNK_CHARS = 1 << 16
@@ -23,19 +24,26 @@ _MAX_TOKEN_CHARS = 16
 """A syntax error this close to the end of the buffer may only mean that the rest of a token is still unread."""
 
 
-def read_json_rows(path: Path, name: str, encoding: str) -> Iterator[Entry[Any]]:
-    """Yields the values of a JSON Lines file, of a JSON array, or of a series of indented JSON objects.
-
-    An invalid line of JSON Lines becomes a `BadRow`. In the other layouts an error raises `UnreadableFileError`.
-    """
+def is_json_lines(path: Path, name: str, encoding: str) -> bool:
+    """Returns whether a file has a value on each line, and is not an array or a series of indented objects."""
     with path.open("rb") as file:
         chunks = decode_line_chunks(file, name, encoding, CHUNK_CHARS)
-        number, first = next((chunk for chunk in chunks if chunk[1].strip()), (0, ""))
-        if first.strip() == "{" or (_ARRAY_OF_RECORDS.match(first) and not _BARE_MESSAGES.match(first)):
-            yield from _JsonStreamParser(name, number, first, (text for _, text in chunks)).entries()
-            return
-    lines = read_lines(path, name, encoding)
-    yield from (Entry(number, _parse_json_line(line)) for number, line in lines if line.strip())
+        first = next((text for _, text in chunks if text.strip()), "")
+    return first.strip() != "{" and not (_ARRAY_OF_RECORDS.match(first) and not _BARE_MESSAGES.match(first))
+
+
+def read_json_lines(path: Path, name: str, encoding: str, span: Span | None = None) -> Iterator[Entry[Any]]:
+    """Yields the value on each non-blank line of the file or of `span`, or a `BadRow` for an invalid line."""
+    lines = read_lines(path, name, encoding, span)
+    return (Entry(number, _parse_json_line(line)) for number, line in lines if line.strip())
+
+
+def read_json_stream(path: Path, name: str, encoding: str) -> Iterator[Entry[Any]]:
+    """Yields the values of a JSON array, or of a series of indented objects. An error raises `UnreadableFileError`."""
+    with path.open("rb") as file:
+        chunks = decode_line_chunks(file, name, encoding, CHUNK_CHARS)
+        number, first = next(chunk for chunk in chunks if chunk[1].strip())
+        yield from _JsonStreamParser(name, number, first, (text for _, text in chunks)).entries()
 
 
 def read_literal_rows(path: Path, name: str, encoding: str) -> Iterator[Entry[Any]]:

@@ -4,7 +4,9 @@ A schema turns each row into one kind of record, such as a conversation or a lab
 """
 
 import re
+import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
@@ -64,24 +66,39 @@ class RowReader(Reader[Any]):
         self.settings, self._layout = settings, ""
         self.class_labels: dict[str, list[str]] = {}
         """The class names of each `ClassLabel` field, which an Arrow or Parquet file fills in."""
+        self.rows_have_spans = False
+        """Whether the settings' `read_rows` can limit itself to `span`, as it says on opening the file."""
+        self._last_head_line: int | None = None
 
-    def entries(self) -> Iterator[Entry[Any]]:
-        """Detects the schema, and yields each row that it does not skip. Raises `UnreadableFileError` if none fits."""
-        rows = self._iter_nonblank_rows()
+    def read_head(self) -> int | None:
+        """Detects the schema. A file that needs an adapter is read whole, since its rows may depend on each other."""
+        with suppress(UnreadableFileError):  # which reading the whole file reports
+            self._detect_layout(self._iter_nonblank_rows())
+        return self._last_head_line if self.rows_have_spans else None
+
+    def _detect_layout(self, rows: Iterator[Entry[Any]]) -> Iterator[Entry[Any]]:
+        """Sets `schema` from the first rows. Returns all the rows, converted by an adapter if they need one."""
         if not (first := list(_take_detection_rows(rows))):
-            return
+            return iter(())
         try:
             if adapter := find_adapter(first, self.settings, self.name, self.counts):
                 fields = self.settings.fields.model_copy(update=adapter.fields)
                 self.settings, self._layout = self.settings.model_copy(update={"fields": fields}), adapter.description
                 rows = adapter.convert(chain(first, rows))
                 if not (first := list(_take_detection_rows(rows))):
-                    return
+                    return iter(())
             self.schema = self._detect_schema([entry.raw for entry in first])
         except RowError as error:
             raise UnreadableFileError(self.place(first[0]), str(error)) from None
-        self.scheme = self.schema.scheme
-        for entry in chain(first, rows):
+        self.scheme, following = self.schema.scheme, list(islice(rows, 1))
+        if not adapter and not any(entry.item for entry in first):
+            self._last_head_line = first[-1].line if following else sys.maxsize
+        return chain(first, following, rows)
+
+    def entries(self) -> Iterator[Entry[Any]]:
+        """Detects the schema, and yields each row that it does not skip. Raises `UnreadableFileError` if none fits."""
+        rows = self._iter_nonblank_rows()
+        for entry in rows if self.span else self._detect_layout(rows):
             if isinstance(entry.raw, BadRow):
                 yield entry
             elif reason := self.schema.get_skip_reason(entry.raw):

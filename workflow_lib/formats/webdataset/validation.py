@@ -1,5 +1,6 @@
 """Validates WebDataset shards from another tool for `shardline validate`, reading the tars in parallel."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -9,11 +10,12 @@ import numpy as np
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.findings import Findings
 from workflow_lib.core.parallel import map_in_processes
-from workflow_lib.formats.split_reader import SplitReader, compute_dataset_stats, summarize_files
+from workflow_lib.formats.split_reader import SplitReader, compute_dataset_stats
 from workflow_lib.formats.webdataset import WebDatasetSettings
 from workflow_lib.formats.webdataset.consistency import check_tar_consistency
 from workflow_lib.formats.webdataset.manifests import find_manifest_problems, find_split_folders, find_tars
-from workflow_lib.shards.stats import RECORD_NUMBER_COL, DatasetStats, Fingerprints, SplitStats
+from workflow_lib.shards.pieces import format_summaries
+from workflow_lib.shards.stats import RECORD_NUMBER_COL, DatasetStats, Fingerprints, RecordHashes, SplitStats
 from workflow_lib.shards.validation import ValidationReport
 from workflow_lib.sources.patterns import expand_pattern
 
@@ -39,7 +41,7 @@ def validate_tars(settings: WebDatasetSettings, source: str, num_workers: int) -
         stats = DatasetStats.merge([part.stats for part in parts])
         fingerprints = np.concatenate([part.fingerprints for part in parts])
         fingerprints[:, RECORD_NUMBER_COL] = np.arange(len(fingerprints))  # each tar's reader counted from 0
-        splits[name] = SplitStats(stats, [fingerprints], list(map(str, tars)), keys.get)
+        splits[name] = SplitStats(stats, [RecordHashes(fingerprints)], list(map(str, tars)), keys.get)
         readers += [part.reader for part in parts]
     if not splits:
         findings.error("no shards", source, "holds no .tar shards.")
@@ -47,7 +49,8 @@ def validate_tars(settings: WebDatasetSettings, source: str, num_workers: int) -
         findings.error("empty split", source, "holds no samples. Add some.")
     rules = settings.checks.model_copy(update={"labels_declared": True})
     all_findings = [findings, *(reader.findings for reader in readers)]
-    return ValidationReport.from_splits(splits, all_findings, summarize_files(readers), rules)
+    notes = format_summaries(summary for reader in readers for summary in reader.summaries)
+    return ValidationReport.from_splits(splits, all_findings, notes, rules)
 
 
 def _group_tars_by_split(settings: WebDatasetSettings, source: str, findings: Findings) -> dict[str, list[Path]]:
@@ -72,5 +75,6 @@ def _group_tars_by_split(settings: WebDatasetSettings, source: str, findings: Fi
 
 def _compute_tar_stats(settings: WebDatasetSettings, work: tuple[int, Path]) -> _TarStats:
     file_index, tar = work
-    reader = SplitReader(settings, [(tar, str(tar))], first_file_index=file_index, has_all_files=False)
-    return _TarStats(*compute_dataset_stats(reader), reader)
+    reader = SplitReader.from_files(settings, [(tar, str(tar))])
+    records = (replace(record, file_index=file_index) for _, record in reader.iter_shard_records())
+    return _TarStats(*compute_dataset_stats(records), reader)

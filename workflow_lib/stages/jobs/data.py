@@ -1,8 +1,8 @@
 """Jobs that turn a dataset's raw files into validated shards.
 
 In each job, `stage` names its Snakemake rule and the function that does the work, and `module` names the module of
-`workflow_lib.stages` that has that function. A part is one parallel job's share of a split's shards. A leak is a
-training record that is also held out.
+`workflow_lib.stages` that has that function. A piece is a file, a span of a file's lines, or several small files. A
+part is one parallel job's share of a split's pieces. A leak is a training record that is also held out.
 
 A change to one of a job's `inputs` reruns the job, while its `order_only_inputs` need only exist. The job also reruns
 if one of its `undeclared_outputs` goes missing. Only the owner may read its `private_paths`.
@@ -13,12 +13,18 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
 
-from workflow_lib.config.snapshot import ConfigSnapshot, RawInput
-from workflow_lib.config.split_sizes import count_parts
+from pydantic import InstanceOf
+
+from workflow_lib.config.pieces import Piece
+from workflow_lib.config.raw_inputs import RawInput
+from workflow_lib.config.snapshot import ConfigSnapshot
+from workflow_lib.config.split_sizes import count_parts, deal_split
+from workflow_lib.core.digests import digest_value
 from workflow_lib.core.layout import ResultsLayout
 from workflow_lib.core.settings import FrozenModel
 from workflow_lib.formats.base import AnyDataset
-from workflow_lib.shards.manifest import REJECTS_FILE, Manifest
+from workflow_lib.shards.manifest import PIECES_FOLDER, REJECTS_FILE, Manifest
+from workflow_lib.shards.pieces import PieceFiles, PieceManifest, read_pieces
 from workflow_lib.shards.tars import index_path
 from workflow_lib.shards.validation import ValidationRules
 from workflow_lib.stages.jobs.base import Job, no_rerun_field
@@ -31,7 +37,7 @@ class DatasetSplit(FrozenModel):
     name: str
     """The split's name, such as `train`."""
     num_parts: int
-    """How many parallel jobs share the split's shards, in each of `convert`, `validate_part` and `encode`."""
+    """How many parallel jobs share the split's pieces, in each of `convert`, `validate_part` and `encode`."""
 
     @classmethod
     def from_snapshot(cls, snapshot: ConfigSnapshot, dataset: str, split: str) -> Self:
@@ -49,6 +55,10 @@ class DatasetSplit(FrozenModel):
     def manifest_path(self, layout: ResultsLayout) -> Path:
         """Returns the path of the manifest that lists the split's shards."""
         return layout.manifest(self.dataset, self.name)
+
+    def read_pieces(self, layout: ResultsLayout) -> list[PieceManifest]:
+        """Returns the converted pieces of all the split's parts, in order."""
+        return read_pieces(layout.converted_part(*key) for key in self.part_keys())
 
     def __str__(self) -> str:
         return f"{self.dataset}/{self.name}"
@@ -88,14 +98,24 @@ class ConvertJob(SplitJob):
     """The index of the part, from 0."""
     settings: AnyDataset
     """The dataset's format and the settings with which this split is read."""
-    files: list[RawInput]
-    """All the split's raw files, whichever part this is."""
+    pieces: list[InstanceOf[Piece]] = no_rerun_field()
+    pieces_digest: str
+    """The digest of the pieces and their files, which are too many to list in Snakemake's record of the job."""
 
     @classmethod
     def from_snapshot(cls, snapshot: ConfigSnapshot, dataset: str, split: str, **fields: Any) -> Self:
         """Builds the job from the split's settings and raw files. `fields` holds the wildcard `part`."""
         fields["settings"] = snapshot.config.datasets[dataset].for_split(split).for_conversion()
-        return super().from_snapshot(snapshot, dataset, split, files=snapshot.raw[dataset][split], **fields)
+        pieces = deal_split(snapshot, dataset, split)[int(fields["part"])]
+        named = [[piece.name, piece.key_prefix, [(file.name, file.sha256) for file in piece.files]] for piece in pieces]
+        return super().from_snapshot(
+            snapshot, dataset, split, pieces=pieces, pieces_digest=digest_value(named), **fields
+        )
+
+    @property
+    def files(self) -> list[RawInput]:
+        """The raw files that the part's pieces are from."""
+        return list({(file.name, file.sha256): file for piece in self.pieces for file in piece.files}.values())
 
     def inputs(self, layout: ResultsLayout) -> list[Path]:
         """Returns the downloads of the split's hub datasets, whose paths name the request and not the content."""
@@ -106,22 +126,32 @@ class ConvertJob(SplitJob):
         return [file.path(layout) for file in self.files if file.is_download and not file.is_from_hub]
 
     def outputs(self, layout: ResultsLayout) -> list[Path]:
-        """Returns the manifest of this part's shards."""
+        """Returns the file that lists this part's converted pieces."""
         return [layout.converted_part(self.split.dataset, self.split.name, self.part)]
 
     def undeclared_outputs(self, layout: ResultsLayout) -> Iterator[Path]:
-        """Yields this part's file of rejected records, and each of its shards with the shard's index."""
-        yield layout.rejects_file(self.split.dataset, self.split.name, self.part)
-        for shard in Manifest.read(self.outputs(layout)[0]).shards:
-            path = self.split.shard_dir(layout) / shard.name
-            yield from (path, index_path(path))
+        """Yields each piece's file of rejected records, and each of its shards with the shard's index."""
+        folder = self.split.shard_dir(layout)
+        for piece in read_pieces(self.outputs(layout)):
+            yield PieceFiles.locate(folder, piece.name).rejects
+            yield from _list_shard_files(folder / PIECES_FOLDER, piece)
 
 
 class ManifestJob(SplitJob):
-    """Merges the manifests of a split's converted parts into one."""
+    """Joins the converted pieces of a split's parts into one folder of shards with a manifest."""
 
     stage = "manifest"
-    module = "convert"
+    module = "manifest"
+
+    settings: AnyDataset
+    files: list[RawInput] = no_rerun_field()
+    """The split's raw files. A change to one reruns `convert`, and so this job."""
+
+    @classmethod
+    def from_snapshot(cls, snapshot: ConfigSnapshot, dataset: str, split: str, **fields: Any) -> Self:
+        """Builds the job from the split's settings and raw files."""
+        settings = snapshot.config.datasets[dataset].for_split(split).for_conversion()
+        return super().from_snapshot(snapshot, dataset, split, settings=settings, files=snapshot.raw[dataset][split])
 
     def inputs(self, layout: ResultsLayout) -> list[Path]:
         """Returns the manifest of each of the split's converted parts."""
@@ -132,8 +162,14 @@ class ManifestJob(SplitJob):
         return [self.split.manifest_path(layout)]
 
     def undeclared_outputs(self, layout: ResultsLayout) -> Iterable[Path]:
-        """Returns the split's merged file of rejected records, if any record was rejected."""
-        return filter(Path.exists, [self.split.shard_dir(layout) / REJECTS_FILE])
+        """Yields the split's shards with their indexes, and its file of rejected records if it has one."""
+        folder = self.split.shard_dir(layout)
+        yield from _list_shard_files(folder, Manifest.read(*self.outputs(layout)))
+        yield from filter(Path.exists, [folder / REJECTS_FILE])
+
+
+def _list_shard_files(folder: Path, manifest: Manifest) -> list[Path]:
+    return [path for shard in manifest.shards for path in (folder / shard.name, index_path(folder / shard.name))]
 
 
 class ValidatePartJob(SplitJob):
@@ -158,13 +194,18 @@ class ValidatePartJob(SplitJob):
         return [layout.converted_part(self.split.dataset, self.split.name, self.part)]
 
     def outputs(self, layout: ResultsLayout) -> list[Path]:
-        """Returns this part's validation report, and the file of its records' hashes."""
-        key = (self.split.dataset, self.split.name, self.part)
-        return [layout.validated_part(*key), layout.dedup_hashes(*key)]
+        """Returns this part's statistics."""
+        return [layout.validated_part(self.split.dataset, self.split.name, self.part)]
 
     def undeclared_outputs(self, layout: ResultsLayout) -> Iterable[Path]:
-        """Returns the files from which near copies are found, if the dataset sets `similarity`."""
-        return layout.sketches(self.split.dataset, self.split.name, self.part) if self.minhash_version else ()
+        """Yields the statistics and the record hashes of each of the part's pieces."""
+        for piece in read_pieces(self.inputs(layout)):
+            paths = PieceFiles.locate(self.split.shard_dir(layout), piece.name)
+            yield from (paths.validated, *self.list_hash_files(paths))
+
+    def list_hash_files(self, paths: PieceFiles) -> list[Path]:
+        """Returns a piece's fingerprints, and its sketches if the dataset sets `similarity`."""
+        return [paths.fingerprints, *(paths.sketches if self.minhash_version else ())]
 
 
 class ValidateJob(Job):

@@ -1,8 +1,8 @@
 """Jobs that tokenize a dataset's shards into token caches.
 
 In each job, `stage` names its Snakemake rule and the function that does the work, and `module` names the module of
-`workflow_lib.stages` that has that function. A part is one parallel job's share of a split's shards. A leak is a
-training record that is also held out.
+`workflow_lib.stages` that has that function. A piece is a file, a span of a file's lines, or several small files. A
+part is one parallel job's share of a split's pieces. A leak is a training record that is also held out.
 
 A change to one of a job's `inputs` reruns the job, while its `order_only_inputs` need only exist. The job also reruns
 if one of its `undeclared_outputs` goes missing.
@@ -17,11 +17,12 @@ from workflow_lib.config.snapshot import ConfigSnapshot
 from workflow_lib.core.digests import digest_value
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.layout import ResultsLayout
-from workflow_lib.core.settings import FrozenModel
+from workflow_lib.core.settings import FrozenModel, VersionedModel
 from workflow_lib.formats.base import TRAIN_SPLIT
 from workflow_lib.models.settings import TokenizerSource
 from workflow_lib.shards.cache import CacheManifest
 from workflow_lib.shards.cache_reader import CacheReader
+from workflow_lib.shards.manifest import PIECES_FOLDER
 from workflow_lib.stages.jobs.data import DatasetSplit, SplitJob
 from workflow_lib.tasks.base import AnyTask
 
@@ -68,6 +69,13 @@ class EncodingSpec(FrozenModel):
             why = "".join(f"\n  {note}" for note in cache.format_counts())
             raise ShardlineError(f"No sample of {split} is left, with `cutoff_len: {self.cutoff_len}`. Raise it.{why}")
         return CacheReader(path.parent, cache)
+
+
+class EncodedPart(VersionedModel):
+    """Lists what one of a split's several parts has encoded."""
+
+    caches: list[CacheManifest | None]
+    """The token cache of each of the part's pieces, or None for a piece without records or with errors."""
 
 
 class EncodeJob(SplitJob):
@@ -127,7 +135,11 @@ class EncodeJob(SplitJob):
 
     def undeclared_outputs(self, layout: ResultsLayout) -> Iterable[Path]:
         """Returns the token files that this part's manifest lists."""
-        return _list_token_files(*self.outputs(layout))
+        (output,) = self.outputs(layout)
+        if self.split.num_parts == 1:
+            return map(output.with_name, CacheManifest.read(output).files)
+        caches = filter(None, EncodedPart.read(output).caches)
+        return [output.parent / PIECES_FOLDER / name for cache in caches for name in cache.files]
 
 
 class MergeTokensJob(SplitJob):
@@ -154,8 +166,5 @@ class MergeTokensJob(SplitJob):
 
     def undeclared_outputs(self, layout: ResultsLayout) -> Iterable[Path]:
         """Returns the token files that the manifest lists."""
-        return _list_token_files(*self.outputs(layout))
-
-
-def _list_token_files(manifest: Path) -> Iterable[Path]:
-    return map(manifest.with_name, CacheManifest.read(manifest).files)
+        (output,) = self.outputs(layout)
+        return map(output.with_name, CacheManifest.read(output).files)
