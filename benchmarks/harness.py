@@ -27,6 +27,8 @@ class Usage(NamedTuple):
     seconds: float
     peak_bytes: int
     """Resident, of the largest process."""
+    cpu_seconds: float
+    """Of the command and all the processes that it waited for."""
     output: str
 
 

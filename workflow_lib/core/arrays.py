@@ -47,3 +47,10 @@ def concat_arrays(arrays: Iterable[Array], *row_shape: int, dtype: type = np.int
     The result is cast to `dtype`, whatever the arrays' own is. With no arrays, its shape is `(0, *row_shape)`.
     """
     return np.concatenate([np.empty((0, *row_shape), dtype=dtype), *arrays], dtype=dtype)
+
+
+def find_arrays_with(arrays: Sequence[Array], values: Sequence[int]) -> list[int]:
+    """Returns the indices of the arrays that hold any of `values`."""
+    positions = np.flatnonzero(np.isin(np.concatenate(arrays) if arrays else [], values))
+    indices: list[int] = np.unique(np.cumsum(list(map(len, arrays))).searchsorted(positions, side="right")).tolist()
+    return indices

@@ -1,16 +1,21 @@
 """Loads a fetched tokenizer without importing transformers, and keeps a user's text from becoming special tokens."""
 
-from collections.abc import Sequence
-from functools import cached_property, partial
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from tokenizers import Encoding, Tokenizer
 
+from workflow_lib.core.arrays import Array, find_arrays_with
+from workflow_lib.models.bulk_tokenizer import BulkTokenizer
 from workflow_lib.models.word_cache import WordCache, tokenizes_words_independently
 
 ENCODE_BATCH_SIZE = 500
 """How many texts are encoded in one call. `Encoding` objects are large, so only that many are held at a time."""
+MIN_BULK_CHARS = 100_000
+"""A smaller batch is tokenized sooner than a faster tokenizer is loaded."""
 
 
 def load_fast_tokenizer(folder: Path) -> Tokenizer:
@@ -42,6 +47,18 @@ def decode(tokenizer: Tokenizer, ids: Sequence[int]) -> str:
     return str(tokenizer.decode(list(map(int, ids)), skip_special_tokens=False))
 
 
+@lru_cache(1)
+def _load_bulk_encoder(tokenizer: Tokenizer) -> Callable[[Sequence[str]], Sequence[Array | list[int]]]:
+    """Returns the fastest function that gives this tokenizer's ids for many texts."""
+    plain = partial(_encode_in_batches, tokenizer)
+    return WordCache(plain) if tokenizes_words_independently(tokenizer) else BulkTokenizer.load(tokenizer) or plain
+
+
+def _encode_in_batches(tokenizer: Tokenizer, texts: Sequence[str]) -> list[list[int]]:
+    batches = (texts[start : start + ENCODE_BATCH_SIZE] for start in range(0, len(texts), ENCODE_BATCH_SIZE))
+    return [each.ids for batch in batches for each in tokenizer.encode_batch_fast(batch, add_special_tokens=False)]
+
+
 class TokenizedText(NamedTuple):
     """Holds, for each token of a text, its id, its start and end in characters, and the index of its word.
 
@@ -71,20 +88,14 @@ class PlainTextTokenizer:
         encodings = self._tokenizer.encode_batch(texts, add_special_tokens=False)
         return list(map(self._split_special_tokens, texts, encodings))
 
-    def encode_ids(self, texts: Sequence[str]) -> list[list[int]]:
+    def encode_ids(self, texts: Sequence[str]) -> list[Array]:
         """Returns only each text's token ids, which is faster than computing the offsets too."""
-        encoded = self._word_cache(texts) if self._word_cache else self._encode_uncached(texts)
-        is_plain = set(self._special_tokens).isdisjoint
-        return [ids if is_plain(ids) else self([text])[0].ids for text, ids in zip(texts, encoded, strict=True)]
-
-    @cached_property
-    def _word_cache(self) -> WordCache | None:
-        return WordCache(self._encode_uncached) if tokenizes_words_independently(self._tokenizer) else None
-
-    def _encode_uncached(self, texts: Sequence[str]) -> list[list[int]]:
-        batches = (texts[start : start + ENCODE_BATCH_SIZE] for start in range(0, len(texts), ENCODE_BATCH_SIZE))
-        encode = partial(self._tokenizer.encode_batch_fast, add_special_tokens=False)
-        return [encoding.ids for batch in batches for encoding in encode(batch)]
+        is_large = sum(map(len, texts)) >= MIN_BULK_CHARS
+        encode = _load_bulk_encoder(self._tokenizer) if is_large else partial(_encode_in_batches, self._tokenizer)
+        encoded = [np.asarray(ids, dtype=np.int32) for ids in encode(texts)]
+        for index in find_arrays_with(encoded, list(self._special_tokens)):
+            encoded[index] = np.array(self([texts[index]])[0].ids, dtype=np.int32)
+        return encoded
 
     def _split_special_tokens(self, text: str, encoding: Encoding) -> TokenizedText:
         """Splits special tokens that the text spells out into characters: SentencePiece finds `</s>` in any text."""

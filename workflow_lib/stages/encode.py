@@ -111,7 +111,8 @@ class _PieceEncoder:
         self._job, self._folder = job, job.outputs(layout)[0].parent / PIECES_FOLDER
         self._shard_dir = job.split.shard_dir(layout) / PIECES_FOLDER
         self._tokenizer_path = layout.tokenizer_metadata(job.encoding.tokenizer.slug)
-        self._job_digests = [job.encoding.model_dump(mode="json"), job.code_digest(), digest_file(self._tokenizer_path)]
+        settings = job.model_dump(mode="json", include={"encoding", "fastokens_version"})
+        self._job_digests = [settings, job.code_digest(), digest_file(self._tokenizer_path)]
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:

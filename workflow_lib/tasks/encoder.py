@@ -11,9 +11,10 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple
 
+import numpy as np
 from tokenizers import Tokenizer
 
-from workflow_lib.core.arrays import Array
+from workflow_lib.core.arrays import Array, find_arrays_with
 from workflow_lib.core.content import RecordContent
 from workflow_lib.core.records import Record, format_location
 from workflow_lib.models.settings import TokenizerMetadata
@@ -118,20 +119,19 @@ class SampleEncoder(ABC):
     def tokenize(self, texts: Sequence[str], records: Sequence[Record], noun: str = "texts") -> list[TokenizedText]:
         """Tokenizes one text per record, with offsets. Texts with unknown tokens are reported, as `noun`."""
         tokenized = self.plain_tokenizer(texts)
-        self._report_unknown_tokens([tokens.ids for tokens in tokenized], records, noun)
+        self._report_unknown_tokens([np.array(tokens.ids, dtype=np.int32) for tokens in tokenized], records, noun)
         return tokenized
 
-    def tokenize_to_ids(self, texts: Sequence[str], records: Sequence[Record], noun: str = "texts") -> list[list[int]]:
+    def tokenize_to_ids(self, texts: Sequence[str], records: Sequence[Record], noun: str = "texts") -> list[Array]:
         """Does the same as `tokenize`, but returns only the token ids, which is faster."""
         ids_by_text = self.plain_tokenizer.encode_ids(texts)
         self._report_unknown_tokens(ids_by_text, records, noun)
         return ids_by_text
 
-    def _report_unknown_tokens(self, ids_by_text: list[list[int]], records: Sequence[Record], noun: str) -> None:
+    def _report_unknown_tokens(self, ids_by_text: list[Array], records: Sequence[Record], noun: str) -> None:
         if "unk_token" in self.metadata.named_tokens:
-            for ids, record in zip(ids_by_text, records, strict=True):
-                if self.metadata.unknown_id in ids:
-                    self.report_issue(f"{noun} with characters that the tokenizer does not know", record)
+            for index in find_arrays_with(ids_by_text, [self.metadata.unknown_id]):
+                self.report_issue(f"{noun} with characters that the tokenizer does not know", records[index])
 
     def add_special_tokens(self, ids: Iterable[int]) -> list[int]:
         """Returns the ids between the tokenizer's prefix and suffix."""

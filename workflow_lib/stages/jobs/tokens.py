@@ -12,6 +12,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
 
+from pydantic import Field
+
 from workflow_lib.config.schema import Config
 from workflow_lib.config.snapshot import ConfigSnapshot
 from workflow_lib.core.digests import digest_value
@@ -19,6 +21,7 @@ from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.layout import ResultsLayout
 from workflow_lib.core.settings import FrozenModel, VersionedModel
 from workflow_lib.formats.base import TRAIN_SPLIT
+from workflow_lib.models.bulk_tokenizer import get_fastokens_version
 from workflow_lib.models.settings import TokenizerSource
 from workflow_lib.shards.cache import CacheManifest
 from workflow_lib.shards.cache_reader import CacheReader
@@ -87,6 +90,8 @@ class EncodeJob(SplitJob):
     part: int
     """The index of the part, from 0."""
     encoding: EncodingSpec
+    fastokens_version: str | None = Field(default_factory=get_fastokens_version)
+    """Removing or upgrading that library tokenizes again, since only a sample of its ids has been checked."""
     waits_for_dataset: bool
     """Whether the job starts only once the whole dataset is valid.
 

@@ -34,7 +34,8 @@ class ClassificationEncoder(SampleEncoder):
         pairs = [record for record in records if record.content.text_pair]
         seconds = iter(self.tokenize_to_ids([pair.content.text_pair or "" for pair in pairs], pairs, "second texts"))
         for record, first in zip(records, firsts, strict=True):
-            texts = [first or [self.metadata.unknown_id], *([next(seconds)] if record.content.text_pair else [])]
+            texts = [first.tolist() or [self.metadata.unknown_id]]
+            texts += [next(seconds).tolist()] if record.content.text_pair else []
             budget = self.setup.cutoff_len - self._num_special[len(texts)]
             if sum(map(len, texts)) > budget:
                 self.report_issue("texts cut to cutoff_len", record)

@@ -23,7 +23,8 @@ def tokenize_documents(
     first = encoder.setup.first_content
     if not isinstance(first, TokenizedDocument):
         ids_by_text = encoder.tokenize_to_ids([record.content.input_key for record in records], records)
-        return [np.array([*prefix, *ids, *suffix], dtype=np.int32) for ids in ids_by_text]
+        before, after = np.array(prefix, dtype=np.int32), np.array(suffix, dtype=np.int32)
+        return [np.concatenate((before, ids, after)) for ids in ids_by_text]
 
     @cache
     def open_corpus(file_index: int) -> Array:
