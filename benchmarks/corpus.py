@@ -50,7 +50,7 @@ def write_file(path: Path, documents: Iterator[str], size: float) -> None:
 
 def set_parts(parts: int | str) -> None:
     run = {"model": {"name": MODEL}, "task": {"kind": "causal_lm"}, "data": {"datasets": ["web"]}}
-    run |= {"batching": {"cutoff_len": 2048, "global_batch_size": 8}, "training": {"epochs": 1, "lora": {}}}
+    run |= {"batching": {"cutoff_len": 1024, "micro_batch_size": 2}, "training": {"epochs": 1}}
     configure({"datasets": {"web": {"splits": {"train": "web"}, "parts": parts}}, "runs": {"lm": run}})
 
 

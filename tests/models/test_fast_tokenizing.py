@@ -63,7 +63,8 @@ def assert_agrees(tokenizer, texts=TEXTS):
 
 def test_ids_by_word_are_those_of_the_whole_text(make_tokenizer, monkeypatch):
     monkeypatch.setattr(word_cache, "MAX_CACHED_CHARACTERS", 200)
-    assert word_cache.tokenizes_words_independently(tokenizer := make_tokenizer("bert"))
+    tokenizer = make_tokenizer("bert")
+    assert word_cache.tokenizes_words_independently(tokenizer)
     assert_agrees(tokenizer)
 
 
@@ -85,7 +86,18 @@ def rebuild_as(name):
 
 @pytest.mark.parametrize("name", ["GPT2", "Roberta", "GPTNeoX", "Qwen2", "Qwen3_5", "Llama", "Gemma"])
 def test_the_tokenizers_of_the_families_give_their_own_ids(name):
-    assert_agrees(rebuild_as(f"{name}Tokenizer"))
+    tokenizer = rebuild_as(f"{name}Tokenizer")
+    assert BulkTokenizer.load(tokenizer) or name in ("Llama", "Gemma")
+    assert_agrees(tokenizer)
+
+
+def test_a_byte_that_the_vocabulary_lacks_is_left_to_the_models_own_tokenizer(make_tokenizer):
+    definition = json.loads(make_tokenizer("bytes").to_str())
+    vocab = definition["model"]["vocab"]
+    vocab["unused"] = vocab.pop(RAW_BYTES.pre_tokenize_str("\x1c")[0][0])
+    tokenizer = configure_for_plain_text(Tokenizer.from_str(json.dumps(definition)))
+    texts = ["a b", "c\x1cd", "e", "f"]
+    assert [ids.tolist() for ids in BulkTokenizer.load(tokenizer)(texts)] == whole_ids(tokenizer, texts)
 
 
 @pytest.mark.parametrize("steps", [[pre_tokenizers.Digits(True), BYTES], [LLAMA3_SPLIT, RAW_BYTES]])

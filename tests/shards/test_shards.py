@@ -13,6 +13,7 @@ import webdataset
 from tests.support.project import sample_text
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.shards.indexed import write_indexed_dataset
+from workflow_lib.shards.tar_reader import read_own_samples, read_tar_samples
 from workflow_lib.shards.validation import validate_shards
 
 SMALL_SHARDS = {"datasets": {"news": {"shard_samples": 20}}}
@@ -31,6 +32,15 @@ def test_two_conversions_give_the_same_bytes_whatever_the_parts(make_project):
     three = make_project("three", top=SMALL_SHARDS).configure({"datasets": {"news": {"parts": 3}}}).convert()
     assert len(contents(one)) == 2 * 4 + 1
     assert contents(one) == contents(three)
+
+
+def test_a_shard_has_the_bytes_that_webdataset_would_write(project):
+    tar, expected = train_folder(project.convert()) / "shard-000000.tar", io.BytesIO()
+    with webdataset.TarWriter(expected, encoder=False, user="", group="", mode=0o644, mtime=0) as writer:
+        for sample in webdataset.WebDataset(str(tar), shardshuffle=False):
+            writer.write({"__key__": sample["__key__"], "json": sample["json"]})
+    assert tar.read_bytes() == expected.getvalue()
+    assert read_own_samples(tar) == list(read_tar_samples(tar))
 
 
 def test_the_stock_webdataset_reader_reads_them(project):

@@ -107,6 +107,11 @@ class PlainText(RecordContent):
         return self.text
 
     @property
+    def dedup_keys(self) -> tuple[str, str]:
+        """Returns the text, as both the input and the whole record."""
+        return self.text, self.text
+
+    @property
     def comparable_texts(self) -> tuple[str, str]:
         """Returns the text, as both the input and the whole record."""
         return self.text, self.text

@@ -4,6 +4,7 @@ The model's own tokenizer decides what is right. fastokens is used only if it ag
 a sample of every batch is compared too. tokenizers 1.0 is as fast, but transformers does not yet run with it.
 """
 
+import json
 import logging
 from collections.abc import Sequence
 from importlib import metadata
@@ -50,8 +51,10 @@ class BulkTokenizer:
             import fastokens
 
             added = [f"a {token.content} b{token.content}c" for token in tokenizer.get_added_tokens_decoder().values()]
+            # fastokens lacks some post-processors and decoders, and neither is needed.
+            definition = json.dumps(json.loads(tokenizer.to_str()) | {"post_processor": None, "decoder": None})
             try:
-                bulk, texts = cls(tokenizer, fastokens.Tokenizer.from_json_str(tokenizer.to_str())), [*_PROBES, *added]
+                bulk, texts = cls(tokenizer, fastokens.Tokenizer.from_json_str(definition)), [*_PROBES, *added]
                 if bulk._agrees(texts, bulk._encode(texts)):
                     return bulk
                 reason = "it gives other ids for this tokenizer"
@@ -71,7 +74,12 @@ class BulkTokenizer:
         return ids
 
     def _encode(self, texts: Sequence[str]) -> list[Array]:
-        values, bounds = self._fast.encode_batch_flat(list(texts), add_special_tokens=False, split_special_tokens=True)
+        try:
+            values, bounds = self._fast.encode_batch_flat(texts, add_special_tokens=False, split_special_tokens=True)
+        except ValueError:  # as for a byte that the vocabulary lacks, which the model's own tokenizer leaves out
+            if half := len(texts) // 2:
+                return self._encode(texts[:half]) + self._encode(texts[half:])
+            return [np.array(self._tokenizer.encode(texts[0], add_special_tokens=False).ids, dtype=np.int32)]
         ids = np.frombuffer(values, "<i4")
         return [ids[start:stop] for start, stop in pairwise(np.frombuffer(bounds, "<u8").tolist())]
 

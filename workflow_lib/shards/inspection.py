@@ -18,7 +18,7 @@ from workflow_lib.media.decoding import read_media_shape
 from workflow_lib.media.images import verify_image
 from workflow_lib.shards.episodes import EpisodeOrderChecker
 from workflow_lib.shards.manifest import ShardInfo
-from workflow_lib.shards.tar_reader import CorruptTarError, TarSample, read_tar_samples
+from workflow_lib.shards.tar_reader import CorruptTarError, TarSample, read_own_samples, read_tar_samples
 from workflow_lib.shards.tars import build_sidecar_members, index_path
 
 
@@ -45,7 +45,7 @@ def inspect_shard(folder: Path, shard: ShardInfo, findings: Findings, options: I
     offsets, episodes, location = [], EpisodeOrderChecker(), str(path)
     try:
         with path.open("rb") as tar:
-            for sample in read_tar_samples(path):
+            for sample in read_own_samples(path) or read_tar_samples(path):
                 offsets.append(sample.offset)
                 location = f"{path}, key {sample.key}"
                 if record := _read_valid_record(tar, sample, location, findings, options):

@@ -64,7 +64,10 @@ class DatasetStats(VersionedModel):
                 labels[label] += 1
                 first_use.setdefault(label, location)
             group = hash_text(record.group) if record.group else 0
-            rows.extend((*map(hash_text, content.dedup_keys), group, record.index, *location))
+            input_key, content_key = content.dedup_keys
+            input_hash = hash_text(input_key)
+            content_hash = input_hash if content_key is input_key else hash_text(content_key)
+            rows.extend((input_hash, content_hash, group, record.index, *location))
         stats = cls(counts=counts, labels=labels, first_use=first_use, kinds=kinds, forms=forms, findings=findings)
         return stats, np.array(rows, dtype=np.int64).reshape(-1, LINE_COL + 1)
 

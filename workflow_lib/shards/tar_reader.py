@@ -2,11 +2,13 @@
 
 import tarfile
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from workflow_lib.core import limits
+from workflow_lib.shards.tar_headers import build_end, build_header, count_padding, parse_header
 
 TAR_ERRORS = (tarfile.TarError, ValueError, OverflowError, MemoryError)
 """What tarfile raises for a damaged tar, since it trusts the sizes in a header."""
@@ -15,7 +17,7 @@ _MAX_PADDING = _END_OF_ARCHIVE + tarfile.RECORDSIZE
 """Tar writers pad the last record with zeros. More zeros than this are space that an unfinished copy never filled."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # a frozen one takes three times as long to make
 class TarMember:
     """Says where the bytes of one file lie within a tar."""
 
@@ -89,6 +91,24 @@ def read_tar_samples(path: Path) -> Iterator[TarSample]:
     except TAR_ERRORS as error:
         problem = "the tar is cut short or corrupt here" if key else "is cut short, or no uncompressed tar"
         raise CorruptTarError(key, f"{problem} ({error})") from None
+
+
+def read_own_samples(path: Path) -> list[TarSample] | None:
+    """Returns what `read_tar_samples` would, but sooner, for an intact tar that Shardline wrote. Else returns None."""
+    samples, offset = list[TarSample](), 0
+    with path.open("rb") as file, suppress(ValueError):
+        while (header := file.read(tarfile.BLOCKSIZE))[:1].strip(b"\0"):
+            name, size = parse_header(header)
+            key, _, suffix = name.partition(".")
+            if not samples or key != samples[-1].key:
+                samples.append(TarSample(key, offset, {}))
+            if header != build_header(name, size) or size < 0 or (suffix := suffix.lower()) in samples[-1].members:
+                return None
+            samples[-1].members[suffix] = TarMember(path, suffix, offset + tarfile.BLOCKSIZE, size)
+            offset = file.seek(offset + tarfile.BLOCKSIZE + size + count_padding(size))
+        has_end = header + file.read(_MAX_PADDING) == build_end(offset)
+        return samples if has_end and len({sample.key for sample in samples}) == len(samples) else None
+    return None
 
 
 def _file_headers(path: Path) -> Iterator[tarfile.TarInfo]:

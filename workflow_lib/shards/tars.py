@@ -6,8 +6,8 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from tarfile import BLOCKSIZE, LENGTH_NAME, TarError, TarInfo
-from typing import Any
+from tarfile import BLOCKSIZE
+from typing import BinaryIO
 
 import numpy as np
 
@@ -18,8 +18,7 @@ from workflow_lib.core.media import MediaContent, MediaItem, RobotStep
 from workflow_lib.core.records import Record, format_record_key
 from workflow_lib.media.arrays import encode_array
 from workflow_lib.shards.manifest import MANIFEST_FILE, PIECES_FOLDER, Manifest, ShardInfo
-
-_FIXED_HEADER = {"user": "", "group": "", "mode": 0o644, "mtime": 0}
+from workflow_lib.shards.tar_headers import build_end, build_header, count_padding, parse_header
 
 
 def shard_name(number: int) -> str:
@@ -45,40 +44,43 @@ def build_sidecar_members(content: MediaContent) -> dict[str, bytes]:
     return {name: encode_array(vector) for name, vector in vectors.items()} | {"instruction.txt": content.text.encode()}
 
 
+class _TarWriter:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self.size = file, 0
+
+    def add(self, name: str, payload: bytes) -> int:
+        """Writes one member, and returns its payload's offset."""
+        offset, padding = self.size + BLOCKSIZE, bytes(count_padding(len(payload)))
+        self._file.writelines((build_header(name, len(payload)), payload, padding))
+        self.size = offset + len(payload) + len(padding)
+        return offset
+
+
 def write_shard(path: Path, records: Iterable[Record], key_prefix: str = "") -> ShardInfo:
     """Writes the records as a tar, with its index. Headers have no time or owner, so equal records give equal bytes."""
-    from workflow_lib.shards.webdataset_import import TarWriter  # here, so that reading the Snakefile stays quick
-
     offsets = []
-    with atomic_file(path) as file, TarWriter(file, encoder=False, keep_meta=True, **_FIXED_HEADER) as writer:
+    with atomic_file(path) as file:
+        writer = _TarWriter(file)
         for record in records:
-            offsets.append(writer.tarstream.offset)
+            offsets.append(writer.size)
             _add_record(writer, key_prefix + format_record_key(record.index), record)
+        file.write(build_end(writer.size))
     with atomic_file(index_path(path)) as file:
         np.save(file, np.array(offsets, dtype="<i8"))
     return ShardInfo(name=path.name, samples=len(offsets), bytes=path.stat().st_size, sha256=digest_file(path))
 
 
-def _add_record(writer: Any, key: str, record: Record) -> None:
+def _add_record(writer: _TarWriter, key: str, record: Record) -> None:
     """Writes one record's members. The JSON comes last, since it holds the offsets of the media."""
     if isinstance(content := record.content, MediaContent):
         media = [
-            item if item.in_source else replace(item, offset=_add_member(writer, key, item.member, item.payload))
+            item if item.in_source else replace(item, offset=writer.add(f"{key}.{item.member}", item.payload))
             for item in content.media
         ]
         for suffix, payload in build_sidecar_members(content).items():
-            _add_member(writer, key, suffix, payload)
+            writer.add(f"{key}.{suffix}", payload)
         record = replace(record, content=replace(content, media=media))
-    _add_member(writer, key, "json", canonical_json(record.to_json()).encode())
-
-
-def _add_member(writer: Any, key: str, suffix: str, payload: bytes) -> int:
-    """Writes one member, and returns its payload's offset. Given a whole sample, TarWriter would sort the members."""
-    if len(f"{key}.{suffix}".encode()) > LENGTH_NAME:
-        raise ShardlineError(f"'{key}.{suffix}' is too long for a name in a tar. Shorten the name of its field.")
-    offset: int = writer.tarstream.offset + BLOCKSIZE
-    writer.write({"__key__": key, suffix: payload})
-    return offset
+    writer.add(f"{key}.json", canonical_json(record.to_json()).encode())
 
 
 def read_shard(folder: Path, shard: ShardInfo) -> Generator[Record, None, None]:
@@ -94,10 +96,13 @@ def read_records(folder: Path, shard: ShardInfo, record_slice: slice = slice(Non
     with (path := folder / shard.name).open("rb") as file:
         for offset in np.load(index_path(path))[record_slice].tolist():
             file.seek(offset)
-            while not (member := TarInfo.frombuf(file.read(BLOCKSIZE), "utf-8", "strict")).name.endswith(".json"):
-                file.seek(member.size + -member.size % BLOCKSIZE, os.SEEK_CUR)
-            fields = json.loads(file.read(member.size).decode())
-            yield shard.offsets.apply(Record.from_json(member.name.removesuffix(".json"), fields))
+            name, size = parse_header(file.read(BLOCKSIZE))
+            while not name.endswith(".json"):
+                file.seek(size + count_padding(size), os.SEEK_CUR)
+                name, size = parse_header(file.read(BLOCKSIZE))
+            yield shard.offsets.apply(
+                Record.from_json(name.removesuffix(".json"), json.loads(file.read(size).decode()))
+            )
 
 
 def read_split(folder: Path) -> Generator[Record, None, None]:
@@ -118,7 +123,7 @@ def find_item_name(folder: Path, shards: Sequence[ShardInfo], file: int, line: i
 
     The record is looked up in the shards by the index of its raw `file` and its `line` there.
     """
-    with suppress(OSError, ValueError, KeyError, EOFError, TarError):  # damage is reported by another finding
+    with suppress(OSError, ValueError, KeyError, EOFError):  # damage is reported by another finding
         for shard in shards:
             (last,) = read_records(folder, shard, slice(-1, None))
             if last.item is None:
