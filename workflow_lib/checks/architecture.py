@@ -18,6 +18,8 @@ from workflow_lib.training.store import RunStore
 
 MAX_PARAMS_FOR_FULL_CHECK = 4 * 10**8
 """A larger model is checked on its first layer and a few tokens, or not at all if the tests cover its type."""
+NUM_TESTED_LAYERS = 6
+"""In a model whose type the tests cover, these first layers include every kind, and the others only repeat them."""
 NUM_PROBE_TOKENS = 16
 """A task's check uses only token ids below this."""
 MAX_PROBE_LENGTH = 128
@@ -34,6 +36,8 @@ def check_architecture(store: RunStore, packed: bool) -> None:
             return
         del find_layer_list(model.net)[1][1:]
         _shrink_vocabulary(model.net)
+    elif spec.hf_config["model_type"] in TESTED_TYPES and not model.net.config.is_encoder_decoder:
+        del find_layer_list(model.net)[1][NUM_TESTED_LAYERS:]
     load_weights(model)
     model.check_architecture(spec.weights.name)
     candidates = islice(store.train_readers[0], NUM_CANDIDATES)
