@@ -1,8 +1,8 @@
 """Time and peak memory of each CPU stage at one size and at ten times that, and of the last stages at 100 million."""
 
+import json
 import sys
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -20,7 +20,7 @@ from workflow_lib.core.arrays import iter_slices
 from workflow_lib.core.files import remove_folder
 from workflow_lib.core.layout import ResultsLayout
 from workflow_lib.shards.cache import CacheManifest
-from workflow_lib.shards.stats import DatasetStats
+from workflow_lib.shards.pieces import PieceFiles, read_pieces
 from workflow_lib.stages.jobs.tokens import EncodingSpec
 from workflow_lib.training.store import RunStore
 
@@ -32,15 +32,25 @@ CLUSTER = BatchingSettings(global_batch_size=2048 * 8, lanes=256)
 def stages_of(name: str) -> dict[str, list[Callable[[], Usage]]]:
     stage, split = stages(), {"dataset": name, "split": "train"}
 
+    config = load_config()
+    encoding = EncodingSpec.for_run(config, name).slug
+
+    def convert() -> Usage:
+        remove_folder(config.layout.dataset_dir(name))  # or a second run would keep the pieces
+        return stage("convert", **split, part=0)
+
+    def validate_part() -> Usage:
+        for path in config.layout.shards_dir(name, "train").glob(".pieces/*.validated.json"):
+            path.unlink()
+        return stage("validate_part", **split, part=0)
+
     def encode() -> Usage:
-        config = load_config()
-        encoding = EncodingSpec.for_run(config, name).slug
-        remove_folder(config.layout.token_cache_dir(name, encoding, "train"))  # or a second run would reuse it
+        remove_folder(config.layout.token_cache_dir(name, encoding, "train"))
         return stage("encode", **split, part=0, encoding=encoding)
 
     return {
-        "convert": [partial(stage, "convert", **split, part=0), partial(stage, "manifest", **split)],
-        "validate": [partial(stage, "validate_part", **split, part=0), partial(stage, "validate", dataset=name)],
+        "convert": [convert, partial(stage, "manifest", **split)],
+        "validate": [validate_part, partial(stage, "validate", dataset=name)],
         "encode": [encode],
         "analyze": [partial(stage, "analyze", run=name)],
         "plan": [partial(stage, "plan", run=name)],
@@ -66,14 +76,17 @@ def judge_stages(count: int) -> Iterator[bool]:
 
 def write_fingerprints(layout: ResultsLayout, split: str, count: int) -> None:
     """Made-up hashes in place of the split's. 1% of them are from a million that all splits draw on."""
-    table = np.lib.format.open_memmap(layout.dedup_hashes("huge", split, 0), "w+", np.int64, (count, 6))
+    (piece,) = read_pieces([layout.converted_part("huge", split, 0)])
+    paths = PieceFiles.locate(layout.shards_dir("huge", split), piece.name)
+    table = np.lib.format.open_memmap(paths.fingerprints, "w+", np.int64, (count, 6))
     random = np.random.default_rng(count)
     for span in iter_slices(count):
         numbers = np.arange(span.start, span.stop)
         hashes = random.integers(1, np.where(numbers % 100, 2**62, 10**6))
         table[span] = np.stack([hashes, hashes, 0 * numbers, numbers, 0 * numbers, numbers + 1], axis=1)
-    stats = DatasetStats.read(path := layout.validated_part("huge", split, 0))
-    stats.model_copy(update={"counts": Counter(samples=count)}).write(path)
+    validated = json.loads(paths.validated.read_text())
+    validated["stats"]["counts"]["samples"] = count
+    paths.validated.write_text(json.dumps(validated))
 
 
 def judge_huge(count: int) -> Iterator[bool]:

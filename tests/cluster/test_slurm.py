@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import sys
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -15,6 +16,7 @@ import yaml
 from tests.cluster.slurm import Cluster
 from tests.support.language import CASES, rows_of, use_images, use_rows, use_task
 from tests.support.project import NO_DROPOUT, assert_agree, merged, sample_text, wait_for
+from workflow_lib.config.raw_inputs import MIN_CACHEABLE_AGE_SECONDS
 from workflow_lib.controller.project import WORKFLOW_DIR
 from workflow_lib.controller.recovery import job_record_path
 from workflow_lib.core.digests import digest_file
@@ -103,6 +105,9 @@ def test_each_of_eight_parts_is_prepared_in_one_job(cluster, make_project):
     whole = make_project("whole", top=small_shards)
     for each in (project, whole):
         each.write("data/test.tsv", sample_text("test", 9) + sample_text("train", 3, start=20))
+    for number in range(8):
+        project.write(f"data/train/{number}.tsv", sample_text("train", 9 + (number == 7), start=9 * number))
+    project.configure({"datasets": {"news": {"splits": {"train": "data/train"}}}})
     project.finish(submit(project, "results/runs/tagger/staging.json"))
     first, *parts, last = (job["name"] for job in jobs_of(cluster, project))
     assert (first, sorted(parts), last) == (
@@ -111,6 +116,20 @@ def test_each_of_eight_parts_is_prepared_in_one_job(cluster, make_project):
         "tagger:prepare",
     )
     assert (project.store.identity, len(project.store.plan.lengths)) == (whole.prepare().store.identity, 70)
+
+
+def test_large_new_files_are_hashed_in_a_job_and_not_in_a_dry_run(cluster, project):
+    with project.write("huge.txt", "").open("wb") as file:
+        file.truncate(2_100_000_000)  # a hole, which takes no space
+    move_to(cluster, project.configure({"datasets": {"huge": {"format": "text", "splits": {"train": "huge.txt"}}}}))
+    time.sleep(MIN_CACHEABLE_AGE_SECONDS)
+    target = project.layout.converted_part("news", "test", "0").relative_to(project.root)
+    assert "does not hash 1 new or changed file (2.1 GB)" in project.finish(submit(project, target, "-n"))
+    output = project.finish(submit(project, target))
+    assert (output.count("Hashing"), output.count("(2.1 GB) in SLURM job")) == (1, 1)
+    assert "hash" not in project.finish(submit(project, target)).lower().replace(str(project.root), "")
+    jobs = [job for job in cluster.jobs("") if job["workdir"] == str(project.root) and job["name"] == "shardline:hash"]
+    assert [(job["state"], job["partition"]) for job in jobs] == [("COMPLETED", "cpu")]
 
 
 def test_a_sweep_shares_an_allocation_and_one_runs_failure_leaves_the_others(cluster, project):

@@ -12,7 +12,7 @@ from workflow_lib.core.errors import ShardlineError
 from workflow_lib.formats.base import FORMATS, DatasetSettings
 from workflow_lib.shards.manifest import RawFile
 from workflow_lib.sources.archives import unpack
-from workflow_lib.sources.settings import HubSplit
+from workflow_lib.sources.settings import HubSplit, digest_object_name
 from workflow_lib.sources.text import read_lines
 from workflow_lib.training.provenance import DatasetProvenance
 
@@ -75,7 +75,8 @@ class RecordedRawFile:
             return self.path_override or Path(self.file.name)
         sources = (source for split in self._parse_settings().splits.values() for source in split)
         hub_digests = {source.public_url: source.sha256 for source in sources if isinstance(source, HubSplit)}
-        return self.checkpoint.layout.download_path(hub_digests.get(self.file.name, self.file.sha256))
+        own = digest_object_name(self.file.name, self.file.commit) if self.file.commit else self.file.sha256
+        return self.checkpoint.layout.download_path(hub_digests.get(self.file.name, own))
 
     def _parse_settings(self) -> DatasetSettings:
         recorded = self.settings or self.checkpoint.provenance.config["datasets"].get(self.dataset.name)

@@ -11,7 +11,7 @@ from workflow_lib.audit.checkpoint import AuditedCheckpoint
 from workflow_lib.core.formatting import format_count
 from workflow_lib.sources.patterns import is_pattern
 from workflow_lib.sources.settings import get_download_urls
-from workflow_lib.training.provenance import Provenance
+from workflow_lib.training.provenance import DatasetProvenance, Provenance
 
 
 def build_reproduction_config(checkpoint: AuditedCheckpoint, full_paths: bool = True) -> str:
@@ -31,6 +31,8 @@ def build_reproduction_config(checkpoint: AuditedCheckpoint, full_paths: bool = 
         commits = {file.name: file.commit for data in [*trained.datasets, *trained.selected_on] for file in data.files}
         for dataset in config["datasets"].values():
             _pin_data(dataset, commits, urls, root)
+    for data in provenance.datasets:
+        _pin_objects(config["datasets"][data.name], data)
     if not provenance.final:  # keep the checkpoint of this step to the end of the training
         saving = {"every_steps": provenance.step, "keep_last": provenance.steps // provenance.step + 1}
         config["runs"][provenance.run]["checkpoint"] |= saving
@@ -75,6 +77,8 @@ def _pin_data(dataset: dict[str, Any], commits: dict[str, str | None], urls: dic
     def pin(source: Any) -> Any:
         if isinstance(source, str):
             return source if source.startswith("~") else str(root / source)
+        if "uri" in source:
+            return source
         if "url" in source:
             return source | {"url": urls.get(source["sha256"], source["url"])}
         prefix = f"hf://datasets/{source.get('hub')}/"
@@ -84,6 +88,15 @@ def _pin_data(dataset: dict[str, Any], commits: dict[str, str | None], urls: dic
     dataset["splits"] = {split: list(map(pin, sources)) for split, sources in dataset["splits"].items()}
     if dataset.get("image_root"):
         dataset["image_root"] = pin(dataset["image_root"])
+
+
+def _pin_objects(dataset: dict[str, Any], trained: DatasetProvenance) -> None:
+    """Replaces a split that is all in cloud storage by the objects that it had, each with its version."""
+    split = trained.split if trained.split in dataset["splits"] else next(iter(dataset["splits"]))
+    if all(isinstance(source, dict) and "uri" in source for source in dataset["splits"][split]):
+        anonymous = all(source["anonymous"] for source in dataset["splits"][split])
+        versions = {file.name: file.commit for file in (file.archive or file for file in trained.files)}
+        dataset["splits"][split] = [{"uri": uri, "anonymous": anonymous, "version": v} for uri, v in versions.items()]
 
 
 def _header_comments(provenance: Provenance) -> Iterator[str]:

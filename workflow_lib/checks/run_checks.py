@@ -20,7 +20,7 @@ _CHECKS_NEEDING_MODEL: tuple[CheckGate, ...] = ("assets", "parallelism", "memory
 class _NullDigestCache(DigestCache):
     """Hashes nothing, so that a snapshot finds the raw files without reading them."""
 
-    def describe(self, files: Sequence[Path], dataset: DatasetSettings, split: str | None = None) -> list[RawInput]:
+    def describe(self, files: Sequence[Path], dataset: DatasetSettings) -> list[RawInput]:
         """Returns an entry with an empty digest for each file, without opening any."""
         return [RawInput(name=str(file), sha256="", size=file.stat().st_size) for file in files]
 

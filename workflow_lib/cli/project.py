@@ -8,7 +8,7 @@ import typer
 
 from workflow_lib.cli import dataset_options
 from workflow_lib.cli.common import ConfigFilesOption, stdout
-from workflow_lib.config.raw_inputs import DigestCache
+from workflow_lib.config.raw_inputs import MAX_QUICK_HASH_BYTES, DigestCache
 from workflow_lib.config.snapshot import ConfigSnapshot
 from workflow_lib.controller import controller_job
 from workflow_lib.controller.project import create_project
@@ -64,7 +64,7 @@ def _build_config(folder: Path, paths: list[Path], format: str | None, options: 
 
 def submit(context: typer.Context, configfile: ConfigFilesOption = None) -> None:
     """Run `snakemake --profile slurm` as a SLURM job that outlives its time limit. Other arguments go to Snakemake."""
-    digests = DigestCache()
+    digests = DigestCache(max_bytes=MAX_QUICK_HASH_BYTES)
     snapshot = ConfigSnapshot.from_files(configfile or [], digests)  # a missing file shows now, not after the queue
     digests.save()
     files = ["--configfile", *map(str, configfile)] if configfile else []

@@ -176,6 +176,13 @@ class Allocation:
     gpu_type: str | None = None
     constraint: str | None = None
 
+    @property
+    def sbatch_options(self) -> list[str]:
+        """The account, partition, QOS, memory and further flags, for a job that is submitted without Snakemake."""
+        site = {"account": self.account, "partition": self.partition, "qos": self.qos}
+        options = [f"--{name}={value}" for name, value in site.items() if value]
+        return [*options, f"--mem={round(self.memory_gb * 1000)}", *shlex.split(self.sbatch)]
+
 
 class ClusterSettings(Settings):
     """Describes a site's SLURM cluster: the config's `cluster` block, or `slurm/cluster.yaml`."""

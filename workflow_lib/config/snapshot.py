@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
@@ -16,7 +16,7 @@ from typing import Any, Self
 from workflow_lib.config.loading import DEFAULT_CONFIG, load_config, make_config_name
 from workflow_lib.config.pieces import Piece, list_pieces
 from workflow_lib.config.problems import ConfigError, ConfigProblem, KeyPath
-from workflow_lib.config.raw_inputs import STATE_DIR, DigestCache, RawInput
+from workflow_lib.config.raw_inputs import STATE_DIR, UNHASHED, DigestCache, RawInput
 from workflow_lib.config.schema import Config
 from workflow_lib.core.digests import digest_value
 from workflow_lib.core.errors import ShardlineError, did_you_mean
@@ -28,8 +28,9 @@ from workflow_lib.core.settings import VersionedModel
 from workflow_lib.formats.base import TRAIN_SPLIT, DatasetSettings
 from workflow_lib.models.files import CONFIG_FILES, TOKENIZER_FILES, list_model_files, list_weight_names
 from workflow_lib.models.settings import PROVENANCE_FILE
+from workflow_lib.sources.object_storage import list_objects
 from workflow_lib.sources.patterns import expand_pattern, is_pattern
-from workflow_lib.sources.settings import HubSplit, Source
+from workflow_lib.sources.settings import HubSplit, ObjectSource, Source, UrlSource, digest_object_name
 from workflow_lib.training.spec import PlanMetadata
 
 
@@ -91,6 +92,24 @@ class ConfigSnapshot(VersionedModel):
         """Returns the paths of the config's results."""
         return self.config.layout
 
+    def list_unhashed(self) -> list[tuple[str, str, RawInput]]:
+        """Returns each raw file that the `DigestCache` left unhashed, after its dataset and split."""
+        splits = ((name, split, files) for name, raw in self.raw.items() for split, files in raw.items())
+        return [(name, split, file) for name, split, files in splits for file in files if file.sha256 == UNHASHED]
+
+    @cached_property
+    def downloads(self) -> dict[str, tuple[DatasetSettings, UrlSource | HubSplit | ObjectSource]]:
+        """The first dataset and source that name each download, by the download's `sha256`."""
+        found: dict[str, tuple[DatasetSettings, UrlSource | HubSplit | ObjectSource]] = {}
+        for name, dataset in self.config.datasets.items():
+            for split, sources in dataset.sources.items():
+                for source in (source for source in sources if isinstance(source, UrlSource | HubSplit)):
+                    found.setdefault(source.sha256, (dataset, source))
+                for file in (file for file in self.raw[name][split] if file.version):
+                    stored = ObjectSource(uri=file.name, anonymous=file.is_public, version=file.version)
+                    found.setdefault(file.sha256, (dataset, stored))
+        return found
+
     @cached_property
     def pieces(self) -> dict[tuple[str, str], list[Piece]]:
         """The pieces of each dataset and split, which are the units in which raw files are converted."""
@@ -151,22 +170,34 @@ def _resolve_raw_inputs(
     dataset: DatasetSettings, sources: list[Source], keys: KeyPath, digests: DigestCache, problems: list[ConfigProblem]
 ) -> list[RawInput]:
     """Returns a split's downloads and its hashed local files. A missing file is added to `problems`, at `keys`."""
-    inputs, named, matched = [], set[Path](), set[Path]()
+    inputs, named, matched = list[RawInput](), set[Path](), set[Path]()
     for source in sources:
-        if not isinstance(source, str):
+        if isinstance(source, UrlSource | HubSplit):
             is_hub = isinstance(source, HubSplit)
             inputs.append(RawInput(name=source.public_url, sha256=source.sha256, is_download=True, is_from_hub=is_hub))
             continue
         try:
+            if isinstance(source, ObjectSource):
+                inputs += _list_stored_inputs(source, skip={file.name for file in inputs})
+                continue
             files = dict.fromkeys(file for name in expand_pattern(source) for file in _list_source_files(dataset, name))
             # A file that a pattern matches is read once. Only one that the user names twice is read twice.
             repeated = named | matched if is_pattern(source) else matched
             new = [file for file in files if file.absolute() not in repeated]
             (matched if is_pattern(source) else named).update(file.absolute() for file in new)
-            inputs += digests.describe(new, dataset, dataset.get_source_split(source))
+            inputs += digests.describe(new, dataset)
         except ShardlineError as error:
             problems.append(ConfigProblem("assets", keys, str(error)))
     return inputs
+
+
+def _list_stored_inputs(source: ObjectSource, skip: set[str]) -> list[RawInput]:
+    stored = partial(RawInput, is_download=True, is_public=source.anonymous)
+    return [
+        stored(name=uri, sha256=digest_object_name(uri, version), size=size, version=version)
+        for uri, version, size in list_objects(source, STATE_DIR / "listings")
+        if uri not in skip
+    ]
 
 
 def _list_source_files(dataset: DatasetSettings, source: str) -> list[Path]:

@@ -7,6 +7,7 @@ import math
 from pathlib import PurePath
 
 from workflow_lib.config.pieces import Piece, deal_pieces
+from workflow_lib.config.raw_inputs import UNHASHED
 from workflow_lib.config.snapshot import ConfigSnapshot
 from workflow_lib.formats.base import TRAIN_SPLIT
 from workflow_lib.sources.compression import COMPRESSION_SUFFIXES
@@ -21,7 +22,7 @@ _COMPRESSED_SUFFIXES = (*COMPRESSION_SUFFIXES, ".parquet", ".zip", ".tgz", ".xls
 
 
 def estimate_source_bytes(snapshot: ConfigSnapshot, dataset: str, split: str, with_downloads: bool = True) -> int:
-    """Returns the uncompressed size of the files that a split is read from. A download counts once it is fetched."""
+    """Returns the uncompressed size of the files that a split is read from. A URL counts once it is fetched."""
     total = 0
     for file in snapshot.raw[dataset][split]:
         path = file.path(snapshot.layout)
@@ -39,7 +40,7 @@ def estimate_split_bytes(snapshot: ConfigSnapshot, dataset: str, split: str, wit
 
 
 def count_parts(snapshot: ConfigSnapshot, dataset: str, split: str) -> int:
-    """Returns a split's number of parts. Downloads are not measured, so that fetching one leaves the number as it was.
+    """Returns a split's number of parts. A URL is not measured, so that fetching one leaves the number as it was.
 
     A number in `parts` is for the train split, or without one for the largest. The others have at most as many.
     """
@@ -52,7 +53,8 @@ def count_parts(snapshot: ConfigSnapshot, dataset: str, split: str) -> int:
     if settings.parts == "auto":
         pieces = snapshot.pieces[dataset, split]
         is_shared = not settings.divide and any(piece.can_be_shared for piece in pieces)
-        return min(by_size, MAX_AUTO_PARTS, by_size if is_shared else len(pieces))
+        may_be_cut = any(file.sha256 == UNHASHED for file in snapshot.raw[dataset][split])
+        return min(by_size, MAX_AUTO_PARTS, by_size if is_shared or may_be_cut else len(pieces))
     main_split = TRAIN_SPLIT if TRAIN_SPLIT in settings.sources else max(settings.sources, key=size)
     return settings.parts if split == main_split else min(by_size, settings.parts)
 

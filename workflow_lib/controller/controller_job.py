@@ -40,12 +40,7 @@ def submit_controller(cluster: ClusterSettings, arguments: Sequence[str]) -> str
     """
     if ids := [job.id for job in recovery.list_workflow_jobs(JOB_NAME) if job.comment == JOB_NAME]:
         raise ShardlineError(f"Job {ids[0]} already controls this folder. Follow it with `tail -f {CONTROLLER_LOG}`.")
-    allocation = cluster.cpu_allocation()
-    site = {"account": allocation.account, "partition": allocation.partition, "qos": allocation.qos}
-    options = [f"--{name}={value}" for name, value in site.items() if value]
-    options += [f"--time={cluster.controller_time}", f"--mem={round(allocation.memory_gb * 1000)}"]
-    options += shlex.split(allocation.sbatch)
-    return _sbatch(options, arguments)
+    return _sbatch([f"--time={cluster.controller_time}", *cluster.cpu_allocation().sbatch_options], arguments)
 
 
 def _sbatch(options: Sequence[str], arguments: Sequence[str], after: str | None = None) -> str:

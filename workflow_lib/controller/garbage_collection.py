@@ -22,7 +22,7 @@ from workflow_lib.core.files import iter_visible_files, list_dir, remove_folder
 from workflow_lib.core.formatting import format_count
 from workflow_lib.core.layout import ResultsLayout
 from workflow_lib.models.settings import METADATA_FILE, PROVENANCE_FILE, ModelSource
-from workflow_lib.sources.settings import HubSplit, get_download_urls
+from workflow_lib.sources.settings import HubSplit, digest_object_name, get_download_urls
 from workflow_lib.stages.jobs.tokens import EncodingSpec
 from workflow_lib.training.attempts import Attempt
 from workflow_lib.training.spec import PartialRunSpec
@@ -73,12 +73,10 @@ class RetainedPaths:
         """
 
     def add_config(self, config: Config) -> None:
-        """Keeps the downloads, shards, token caches, models and trainings that a config uses."""
+        """Keeps the shards, token caches, models and trainings that a config uses."""
         layout = self.layout
         for name, dataset in config.datasets.items():
             self.paths |= {layout.shards_dir(name, split) for split in dataset.sources}
-            for download in (item for split in dataset.splits.values() for item in split if not isinstance(item, str)):
-                self._add_download(download.sha256)
         for name, run in config.runs.items():
             self.paths.add(layout.run(name).root)
             encoding = EncodingSpec.for_run(config, name).slug
@@ -104,7 +102,9 @@ class RetainedPaths:
             self._add_download(sha256)
 
     def add_inputs(self, snapshot: ConfigSnapshot) -> None:
-        """Keeps a config's raw files and local models if they lie under `results`, as an old dataset's shards may."""
+        """Keeps a config's downloads, and its raw files and models that lie under `results`, as old shards may."""
+        for sha256 in snapshot.downloads:
+            self._add_download(sha256)
         raw = (file.name for splits in snapshot.raw.values() for files in splits.values() for file in files)
         root = self.layout.root.resolve()
         for path in (Path(name).resolve() for name in [*raw, *snapshot.model_folders]):
@@ -129,8 +129,8 @@ class RetainedPaths:
         spec = PartialRunSpec.read(store.spec_path)
         for data in [*spec.data, *(store.monitor.data if store.monitor else ())]:
             self.paths.add(self.layout.shards_dir(data.cache.dataset, data.cache.split))
-            for file in data.cache.sources:
-                self._add_download(file.sha256)
+            for file in (file.archive or file for file in data.cache.sources):
+                self._add_download(digest_object_name(file.name, file.commit) if file.commit else file.sha256)
         splits = (split for dataset in spec.config["datasets"].values() for split in dataset["splits"].values())
         for source in (source for split in splits for source in split if isinstance(source, dict) and "hub" in source):
             self._add_download(HubSplit(**source).sha256)

@@ -17,11 +17,12 @@ from snakemake.io import ancient
 
 from workflow_lib.config.loading import document_from_dict, load_document, make_config_name, parse_config
 from workflow_lib.config.problems import ConfigError
-from workflow_lib.config.raw_inputs import DigestCache
+from workflow_lib.config.raw_inputs import MAX_QUICK_HASH_BYTES, DigestCache
 from workflow_lib.config.snapshot import ConfigSnapshot
 from workflow_lib.config.yaml_documents import ConfigDocument
 from workflow_lib.controller import recovery, resources, snakemake_internals, summary
 from workflow_lib.controller.group_scheduler import GroupScheduler
+from workflow_lib.controller.hashing_jobs import describe_unhashed, hash_in_jobs
 from workflow_lib.controller.job_groups import Dependencies, Node
 from workflow_lib.controller.preflight import check_results, check_stores
 from workflow_lib.controller.resubmission import ResubmissionPolicy
@@ -30,7 +31,7 @@ from workflow_lib.controller.snakemake_internals import WorkflowState
 from workflow_lib.controller.staleness import RERUN_MARKER, JobGraph
 from workflow_lib.controller.terminal_output import StageLines
 from workflow_lib.core import slurm
-from workflow_lib.core.console import exit_on_user_error
+from workflow_lib.core.console import console, exit_on_user_error
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import atomic_write_text
 from workflow_lib.launch.container import build_module_command
@@ -55,7 +56,7 @@ class Pipeline:
         self._workflow = WorkflowState(workflow)
         self._module_config = config if self._workflow.is_module else None
         self._slurm_job = slurm.current_job_id()  # the executor will clear SLURM's variables
-        self._digests = DigestCache()
+        self._digests = DigestCache(max_bytes=MAX_QUICK_HASH_BYTES)
         with exit_on_user_error():
             if self._workflow.is_main_process:
                 self._snapshot, self._snapshot_path = self._create_snapshot()
@@ -219,12 +220,25 @@ class Pipeline:
                 identity = RunStore.for_run(self.layout, run).identity
                 record_current_training(self.layout, self._snapshot.config_name, run, identity)
 
+    def _hash_remaining(self, snapshot: ConfigSnapshot) -> ConfigSnapshot:
+        """Hashes the large files that are new: in jobs on a cluster, and not at all in a dry run."""
+        if not snapshot.list_unhashed():
+            return snapshot
+        if self._workflow.is_dry_run:
+            console.print(f"A dry run does not hash {describe_unhashed(snapshot)}, and counts all of that as new.")
+            return snapshot
+        self._digests.save()
+        if not snapshot.config.cluster.cpu_jobs.local and self._workflow.will_submit_to_slurm():
+            hash_in_jobs(snapshot)
+        self._digests = DigestCache()
+        return ConfigSnapshot.from_config(snapshot.config, self._digests, snapshot.config_name)
+
     def _create_snapshot(self) -> tuple[ConfigSnapshot, Path]:
         recovery.clear_stale_lock()
         configfiles = self._workflow.configfiles
         document, name = self._load_document(), make_config_name(configfiles, self._workflow.config_overrides)
         try:
-            snapshot = ConfigSnapshot.from_config(parse_config(document), self._digests, name)
+            snapshot = self._hash_remaining(ConfigSnapshot.from_config(parse_config(document), self._digests, name))
         except ConfigError as error:
             problems = (problem.with_default_location(document.locate(problem.keys)) for problem in error.problems)
             raise ConfigError(problems) from None

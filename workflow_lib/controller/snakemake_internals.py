@@ -9,7 +9,9 @@ import logging
 import shlex
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import redirect_stderr
 from functools import cache
+from io import StringIO
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +53,15 @@ class WorkflowState:
     def submits_jobs(self) -> bool:
         """Returns whether jobs go to a cluster. That is known only once the workflow has started."""
         return bool(self._workflow.non_local_exec)
+
+    def will_submit_to_slurm(self) -> bool:
+        """Returns whether the command line or its profile names SLURM's executor, as `workflow` learns only later."""
+        if "snakemake" not in Path(sys.argv[0]).parts[-2:]:  # Snakemake's API, in another program
+            return False
+        from snakemake.cli import parse_args
+
+        with redirect_stderr(StringIO()):  # it would name the profile once more
+            return bool(parse_args(sys.argv[1:])[1].executor == "slurm")
 
     def local_cores(self) -> int:
         """Returns `--cores` in the main process of a local run. Returns 1 on a cluster, and inside any job."""

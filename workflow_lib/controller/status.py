@@ -6,7 +6,7 @@ from shutil import which
 from statistics import fmean, median
 from typing import Literal
 
-from workflow_lib.config.raw_inputs import DigestCache
+from workflow_lib.config.raw_inputs import MAX_QUICK_HASH_BYTES, DigestCache
 from workflow_lib.config.snapshot import ConfigSnapshot
 from workflow_lib.controller import recovery
 from workflow_lib.controller.preflight import check_results
@@ -91,7 +91,7 @@ class RunStatus(FrozenModel):
 
 def collect_run_statuses(configfiles: Sequence[Path]) -> list[RunStatus]:
     """Returns the status of every run in the config, without starting Snakemake."""
-    digests = DigestCache()
+    digests = DigestCache(max_bytes=MAX_QUICK_HASH_BYTES)
     snapshot = ConfigSnapshot.from_files(configfiles, digests)
     graph = JobGraph(snapshot, digests)
     check_results(snapshot, graph, digests)

@@ -31,6 +31,8 @@ def redact_settings(value: Any, key: str = "") -> Any:
     if isinstance(value, dict):
         redacted = {name: redact_settings(inner, str(name)) for name, inner in value.items()}
         is_download = value.keys() == {"url", "sha256"} and all(isinstance(field, str) for field in value.values())
+        if value.keys() == {"uri", "anonymous", "version"}:  # objects in cloud storage, whose names grant no access
+            return value
         return redacted | {"url": redact_download_url(value["url"], value["sha256"])} if is_download else redacted
     if isinstance(value, list):
         return [redact_settings(inner, key) for inner in value]

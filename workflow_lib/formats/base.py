@@ -155,8 +155,8 @@ class DatasetSettings(Settings):
     format: str
     """The format of the raw files. By default it is detected, as `shardline validate` does."""
     splits: Annotated[dict[SplitName, Sources], AfterValidator(_check_has_split)]
-    """Each split's source: a file, a folder, a pattern such as `web/*.jsonl`, `{url, sha256}`, `{hub, split}`, or a
-    list of these. `train` is trained on, and the other splits are scored."""
+    """Each split's source: a file, a folder, a pattern such as `web/*.jsonl`, `s3://...`, `{url, sha256}`,
+    `{hub, split}`, or a list of these. `train` is trained on, and the other splits are scored."""
     divide: SplitRatios | None = None
     """Generates splits from `train`, or from the only split, in these ratios: `8,1,1` or
     `{train: 9, validation: 1}`."""

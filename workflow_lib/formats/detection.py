@@ -27,6 +27,7 @@ from workflow_lib.media.images import IMAGE_SUFFIXES
 from workflow_lib.shards.tar_reader import TAR_ERRORS
 from workflow_lib.sources.archives import is_archive
 from workflow_lib.sources.patterns import expand_pattern
+from workflow_lib.sources.settings import OBJECT_SCHEMES
 from workflow_lib.sources.text import UnreadableFileError, decode_line_chunks, uncompressed_suffix
 from workflow_lib.tagging.schemes import OUTSIDE_TAG, is_tag
 
@@ -186,6 +187,8 @@ def _guess_from_lines(path: Path, lines: Sequence[str], has_blank_line: bool) ->
 
 def _guess_source_format(source: Any) -> tuple[str, str] | None:
     """Returns a source's name and format, or None for one that is missing or invalid, which a later check reports."""
+    if isinstance(source, str) and source.startswith(OBJECT_SCHEMES):
+        source = {"uri": source}
     if isinstance(source, str):
         try:
             paths = _list_examples(source)
@@ -195,8 +198,8 @@ def _guess_source_format(source: Any) -> tuple[str, str] | None:
         return (source, guess_common_format(found)) if found else None
     if isinstance(source, dict) and "hub" in source:
         return "the hub's dataset", "hf"
-    if isinstance(source, dict) and isinstance(url := source.get("url"), str):
-        suffix = uncompressed_suffix(url.partition("?")[0].rpartition("/")[2])
+    if isinstance(source, dict) and isinstance(url := source.get("url", source.get("uri")), str):
+        suffix = uncompressed_suffix((url.partition("?")[0] if "url" in source else url).rpartition("/")[2])
         if not (format := (_FORMAT_BY_SUFFIX | {".parquet": "hf"}).get(suffix)):
             raise ShardlineError("is required here, since the name of a download does not show its format.")
         return f"the {suffix} download", format

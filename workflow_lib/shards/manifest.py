@@ -22,7 +22,7 @@ class RawFile(FrozenModel):
     sha256: str
     """The digest of the file, and of any files that are read along with it, such as the images that a table names."""
     commit: str | None = None
-    """The commit that was fetched, for a dataset from the Hugging Face hub, and else None."""
+    """The commit that was fetched of a hub dataset, or the version of an object in cloud storage, and else None."""
     archive: "RawFile | None" = None
     """The zip or tar that the file is a member of, or None. `name` then starts with the archive's name."""
 

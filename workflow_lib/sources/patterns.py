@@ -13,6 +13,11 @@ from workflow_lib.core.files import list_dir
 _WILDCARD = re.compile(r"[*?]|\[.+\]")
 
 
+def has_wildcard(name: str) -> bool:
+    """Returns whether a name has `*`, `?` or `[...]`."""
+    return bool(_WILDCARD.search(name))
+
+
 def is_pattern(source: str) -> bool:
     """Returns whether a source has wildcards or braces, and is not the name of a path that exists."""
     return bool(_WILDCARD.search(source) or "{" in source) and not Path(source).expanduser().exists()

@@ -1,9 +1,10 @@
-"""The config's types for where a split's raw files come from: local paths, URLs and the Hugging Face hub."""
+"""The config's types for where a split's raw files come from: local paths, URLs, cloud storage and the hub."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, StringConstraints
+from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints
 
 from workflow_lib.core.digests import digest_value
 from workflow_lib.core.redaction import redact_download_url, strip_credentials
@@ -13,6 +14,17 @@ SPLIT_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_-]*"
 """The regex for a split's name. It allows no dot, so that `<dataset>.<split>` is unambiguous."""
 
 SplitName = Annotated[str, StringConstraints(pattern=f"^{SPLIT_PATTERN}$")]
+
+
+OBJECT_SCHEMES = ("s3://", "gs://", "hf://")
+
+
+def _check_uri(uri: str) -> str:
+    if not uri.startswith(OBJECT_SCHEMES):
+        raise ValueError("must start with s3://, gs:// or hf://")
+    if re.search(r"://[^/]*[:@]|\?[\w-]+=", uri):
+        raise ValueError("must hold no credentials and no options. Set those in the environment")
+    return uri
 
 
 class UrlSource(Settings):
@@ -55,18 +67,46 @@ class HubSplit(Settings):
         return digest_value(self.model_dump())
 
 
+class ObjectSource(Settings):
+    """Objects in S3, Google Cloud Storage or the hub. A string such as `s3://bucket/web/*.jsonl` is short for it."""
+
+    uri: Annotated[str, AfterValidator(_check_uri)]
+    """An object, a folder or a pattern, after `s3://`, `gs://` or `hf://`."""
+    anonymous: bool = False
+    """Reads public data without credentials."""
+    version: Annotated[str, Field(coerce_numbers_to_str=True)] | None = None
+    """The ETag, generation or blob id that the object must have. By default, any."""
+
+    @property
+    def scheme(self) -> str:
+        """`s3`, `gs` or `hf`."""
+        return self.uri.partition("://")[0]
+
+    @property
+    def public_url(self) -> str:
+        """The source's name in messages."""
+        return self.uri
+
+
+def digest_object_name(uri: str, version: str) -> str:
+    """Returns the name under which one version of an object is downloaded."""
+    return digest_value([uri, version])
+
+
 def _parse_source(value: Any) -> Any:
     """Picks a source's type from its keys, so that a mistake gives one error and not one for each type."""
+    if isinstance(value, str) and value.startswith(OBJECT_SCHEMES):
+        value = {"uri": value}
     if isinstance(value, dict):
-        return (HubSplit if "hub" in value else UrlSource).model_validate(value)
-    if isinstance(value, UrlSource | HubSplit):
+        return (HubSplit if "hub" in value else ObjectSource if "uri" in value else UrlSource).model_validate(value)
+    if isinstance(value, UrlSource | HubSplit | ObjectSource):
         return value
     if not isinstance(value, str) or not value or "://" in value:
-        raise ValueError("give a file, a folder, or {url: ..., sha256: ...}, or {hub: ..., split: ...}")
+        raise ValueError("give a file, a folder, s3://..., or {url: ..., sha256: ...}, or {hub: ..., split: ...}")
     return value
 
 
-Source = Annotated[str | UrlSource | HubSplit, BeforeValidator(_parse_source)]
+Source = Annotated[str | UrlSource | HubSplit | ObjectSource, BeforeValidator(_parse_source)]
 """A pydantic field type for one source. A string is a local file, folder or pattern."""
 Sources = Annotated[list[Source], BeforeValidator(lambda v: v if isinstance(v, list) else [v]), Field(min_length=1)]
 """A pydantic field type for a split's sources. A single source need not be in a list."""

@@ -149,11 +149,14 @@ class _PieceConverter:
             head = takewhile(lambda span: span.first_line <= last_head_line, piece.files[0].spans)
             content: object = [piece.span, [span.digest for span in head]]
         else:
-            content = [self._describe(file).model_dump() for file in piece.files]
+            # Only the name of a hub dataset's download leaves its content open.
+            content = [self._describe(file).model_dump() if file.is_from_hub else file.sha256 for file in piece.files]
         return digest_value([self._job_digest, [file.name for file in piece.files], content, piece.key_prefix])
 
     def _describe(self, file: RawInput) -> RawFile:
         """Returns the manifest's entry for a raw file."""
+        if file.version:
+            return RawFile(name=file.name, sha256=self._hash(file), commit=file.version)
         if not file.is_from_hub:
             return RawFile(name=file.name, sha256=file.sha256)
         commit = self._layout.download_commit_file(file.sha256).read_text().strip()

@@ -1,4 +1,4 @@
-"""The `fetch` stage: gets a raw file by its sha256 from the mirror or its URL, or gets a dataset from the hub.
+"""The `fetch` stage: gets a raw file by its sha256 from the mirror or its URL, or an object, or a hub dataset.
 
 The mirror is an optional local folder of files that were downloaded beforehand.
 """
@@ -16,7 +16,8 @@ from tenacity import retry, retry_if_exception, stop_after_attempt, wait_exponen
 from workflow_lib.core.digests import digest_file
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import atomic_file, copy_file, list_visible_files, private_umask
-from workflow_lib.sources.settings import HubSplit, UrlSource
+from workflow_lib.sources.object_storage import download_object
+from workflow_lib.sources.settings import HubSplit, ObjectSource, UrlSource
 from workflow_lib.stages.jobs.base import JobContext
 from workflow_lib.stages.jobs.sources import FetchJob
 
@@ -37,6 +38,9 @@ def fetch(job: FetchJob, context: JobContext) -> None:
             from workflow_lib.sources.hub import fetch_from_hub  # `datasets` takes seconds to import
 
             fetch_from_hub(download, context.layout, job.whole_repository)
+        elif isinstance(download, ObjectSource):
+            log.info("Downloading %s.", download.uri)
+            download_object(download, target)
         elif job.mirror and (mirrored := _find_in_mirror(job.mirror, download)):
             copy_file(mirrored, target)
             log.info("Took %s from the mirror: %s.", download.public_url, mirrored)

@@ -15,7 +15,7 @@ from workflow_lib.formats.base import FORMATS, Entry
 from workflow_lib.formats.calvin.lerobot import INFO_FILE, LeRobotMetadata
 from workflow_lib.formats.rows import RowSettings
 from workflow_lib.shards.duplicates import DuplicatePolicy
-from workflow_lib.sources.settings import UrlSource
+from workflow_lib.sources.settings import ObjectSource, UrlSource
 
 if TYPE_CHECKING:
     from workflow_lib.formats.rows.reader import RowReader
@@ -41,7 +41,7 @@ class CalvinSettings(RowSettings):
         if self.group_by:
             raise_validation_errors({("group_by",): "each episode is a group already. Remove this key."})
         for split, sources in self.splits.items():
-            if any(isinstance(source, UrlSource) for source in sources):
+            if any(isinstance(source, UrlSource | ObjectSource) for source in sources):
                 raise_validation_errors({("splits", split): "must be a folder. Download and unpack the dataset first."})
         return self
 

@@ -230,7 +230,8 @@ class AutoFormatSettings(CsvSettings):
         suffix = uncompressed_suffix(reader.name)
         if suffix in (".csv", ".tsv"):
             return super().read_rows(reader)
-        container = ArrowSettings if suffix in ARROW_SUFFIXES or reader.name.startswith("hf://") else JsonSettings
+        is_hub_split = reader.name.startswith("hf://") and suffix not in (".json", ".jsonl", ".ndjson")
+        container = ArrowSettings if suffix in ARROW_SUFFIXES or is_hub_split else JsonSettings
         return container.model_construct(encoding=self.encoding).read_rows(reader)  # type: ignore[call-arg]
 
 

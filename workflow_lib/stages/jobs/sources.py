@@ -17,12 +17,12 @@ from workflow_lib.core.files import list_visible_files
 from workflow_lib.core.layout import ResultsLayout
 from workflow_lib.models.files import TOKENIZER_FILES, WEIGHT_FILES, matches_any
 from workflow_lib.models.settings import VISION_SUBFOLDER, ModelSource, TokenizerSource
-from workflow_lib.sources.settings import HubSplit, UrlSource
+from workflow_lib.sources.settings import HubSplit, ObjectSource, UrlSource
 from workflow_lib.stages.jobs.base import Job, no_rerun_field
 
 
 class FetchJob(Job):
-    """Downloads one URL, or one split of a hub dataset, to a path that is named by its sha256."""
+    """Downloads one URL, object in cloud storage, or split of a hub dataset, to a path that is named by its sha256."""
 
     stage = "fetch"
     module = "fetch"
@@ -30,8 +30,8 @@ class FetchJob(Job):
     """The path names the content, so a file that exists is never downloaded again."""
 
     sha256: str
-    """The digest that the config gives for a URL's file. For a hub dataset, it is a digest of the request instead."""
-    download: UrlSource | HubSplit = no_rerun_field()
+    """The digest that the config gives for a URL's file. For other downloads, it is a digest of the request."""
+    download: UrlSource | HubSplit | ObjectSource = no_rerun_field()
     mirror: Path | None = no_rerun_field()
     """A local folder that is searched for the file before its URL is tried."""
     whole_repository: bool = no_rerun_field()
@@ -43,8 +43,7 @@ class FetchJob(Job):
     def from_snapshot(cls, snapshot: ConfigSnapshot, sha256: str) -> Self:
         """Builds the job for the first download in the config that has this `sha256`."""
         config = snapshot.config
-        sources = ((data, src) for data in config.datasets.values() for split in data.splits.values() for src in split)
-        data, download = next((data, src) for data, src in sources if getattr(src, "sha256", None) == sha256)
+        data, download = snapshot.downloads[sha256]
         mirror = config.mirror and Path(config.mirror).expanduser()
         whole = data.fetches_whole_repository
         return cls(sha256=sha256, download=download, mirror=mirror, whole_repository=whole, sensitive=data.sensitive)
