@@ -133,7 +133,7 @@ def test_the_forecast_is_what_the_run_then_takes(project, caplog):
         json.loads(project.files.staging_manifest.read_text()),
     )
     root = project.layout.root
-    assert disk["shards"] == sum(path.stat().st_size for path in root.glob("datasets/**/*.tar"))
+    assert disk["shards"] == sum(path.stat().st_size for path in root.glob("datasets/*/*/*.tar"))
     assert disk["tokens"] == sum(path.stat().st_size for path in root.glob("tokens/**/shard-*"))
     lanes = [sum(block["bytes"] for block in blocks["blocks"] if block["lane"] == lane) for lane in range(4)]
     assert (disk["per_node"]["1"], disk["per_node"]["4"]) == (sum(lanes), max(lanes))

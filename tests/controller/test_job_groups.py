@@ -14,6 +14,7 @@ from workflow_lib.controller.job_groups import count_waits, plan_groups
 from workflow_lib.controller.resources import compute_allocation, to_executor_resources
 from workflow_lib.core import slurm
 from workflow_lib.core.slurm import NodeSize, PartitionLimits
+from workflow_lib.sources.spans import Span
 from workflow_lib.stages.jobs import JOB_CLASSES, iter_dataset_jobs, iter_run_jobs
 
 LOCAL = ("fetch", "fetch_weights", "fetch_tokenizer", "check_model", "score", "report")
@@ -32,11 +33,16 @@ class Planned(NamedTuple):
 
 
 def snapshot_of(project, **sizes):
-    """As if the named splits' files had these sizes."""
+    """As if the named splits' files had these sizes, and lines of 100 kB."""
+
+    def grow(file, size):
+        spans = [Span(1 + start // 10**5, 100, start, start + 10**7, "0") for start in range(0, size, 10**7)[:1000]]
+        return file.model_copy(update={"size": size, "spans": tuple(spans)})
+
     snapshot = project.snapshot()
     for splits in snapshot.raw.values():
         for split in splits.keys() & sizes.keys():
-            splits[split] = [file.model_copy(update={"size": sizes[split]}) for file in splits[split]]
+            splits[split] = [grow(file, sizes[split]) for file in splits[split]]
     return snapshot
 
 

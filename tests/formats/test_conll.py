@@ -18,7 +18,7 @@ EXPECTED = [(["Ana", "Müller", "left"], [Span("PER", 0, 2)]), (["Oslo", "."], [
 def read(folder, content, **options):
     (folder / "f.tsv").write_bytes(content if isinstance(content, bytes) else content.encode())
     settings = ConllSettings(format="conll", splits={"train": "f.tsv"}, **options)
-    reader = SplitReader(settings, [(folder / "f.tsv", "f.tsv")])
+    reader = SplitReader.from_files(settings, [(folder / "f.tsv", "f.tsv")])
     return [(record.content.words, record.content.spans) for record in reader.iter_records()], reader
 
 

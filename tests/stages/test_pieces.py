@@ -137,9 +137,10 @@ def test_a_file_gives_the_same_records_in_pieces_as_whole(make_project, name):
 
 
 def test_more_row_groups_cost_only_the_tail(project, count_work):
-    for count, cost in ((40, 4), (50, 2)):
+    # The last piece ends with the file's footer, so it is converted again, to the same shard as before.
+    for count, costs in ((40, [4, 4, 4]), (50, [2, 2, 1])):
         pd.DataFrame(rows(0, count)).to_parquet(project.write("web/rows.parquet", ""), row_group_size=10)
-        assert count_work(use_folder(project, {})) == [cost] * 3
+        assert count_work(use_folder(project, {})) == costs
 
 
 def test_a_change_to_the_rows_that_decide_the_layout_converts_every_piece(project):
