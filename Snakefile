@@ -17,6 +17,7 @@ shell.prefix(pipeline.shell_prefix())
 wildcard_constraints:
     dataset=NAME_PATTERN,
     run=NAME_PATTERN,
+    baseline=NAME_PATTERN,
     source=NAME_PATTERN,
     encoding=NAME_PATTERN,
     split=SPLIT_PATTERN,

@@ -88,11 +88,19 @@ def held_out_tokens(wildcards):
 
 def score_inputs(wildcards):
     job = pipeline.job("score", wildcards)
-    datasets, splits = [split.dataset for split in job.splits], [split.name for split in job.splits]
+    datasets = {split.dataset for split in job.splits}
     return {
-        "predictions": expand(rules.predict.output, zip, run=[job.run] * len(splits), dataset=datasets, split=splits),
+        "predictions": list(map(str, job.list_predictions(layout))),
         "validations": expand(rules.validate.output, dataset=sorted({*datasets, *job.drops_by_train_dataset})),
     }
+
+
+def baseline_validations(wildcards):
+    return list(map(str, pipeline.job("score_baseline", wildcards).inputs(layout)))
+
+
+def baseline_scores(wildcards):
+    return expand(rules.score_baseline.output.metrics, baseline=pipeline.job("compare", wildcards).baselines)
 
 
 def run_validations(wildcards):

@@ -48,6 +48,27 @@ rule score:
         "shardline_stage score run={wildcards.run:q} --log {log:q}"
 
 
+rule score_baseline:
+    """Scores another system's predicted entities against the gold records."""
+    input:
+        validations=baseline_validations,
+        rerun=pipeline.rerun_marker("score_baseline"),
+    output:
+        metrics=layout.baseline_metrics("{baseline}"),
+        scorecard=layout.baseline_scorecard("{baseline}"),
+    log:
+        layout.log("score_baseline", "{baseline}"),
+    benchmark:
+        layout.benchmark("score_baseline", "{baseline}")
+    localrule: True
+    conda:
+        pipeline.conda_environment
+    params:
+        job=pipeline.param("score_baseline"),
+    shell:
+        "shardline_stage score_baseline baseline={wildcards.baseline:q} --log {log:q}"
+
+
 rule report:
     """Renders one run's HTML report."""
     input:
@@ -77,10 +98,12 @@ rule compare:
     """Renders the HTML page and the CSV and LaTeX tables that compare all runs."""
     input:
         reports=run_reports,
+        baselines=baseline_scores,
         rerun=pipeline.rerun_marker("compare"),
     output:
         report(layout.report, category="All runs", labels={"as": "page"}),
         report(layout.comparison_table("csv"), category="All runs", labels={"as": "CSV"}),
+        report(layout.breakdown_table, category="All runs", labels={"as": "CSV by type"}),
         report(layout.comparison_table("tex"), category="All runs", labels={"as": "LaTeX"}),
     log:
         layout.log("compare"),

@@ -86,9 +86,10 @@ def test_variants_are_ranked_on_validation_and_tested_against_each_other(project
     assert [(row["rank"], row["seeds"]) for row in (best, worst)] == [("1", "2"), ("2", "2")]
     values, others = ([scores[run] for run in row["runs"].split()] for row in (best, worst))
     assert (fmean(values) > fmean(others), best["variant"]) == (True, "learning_rate-1e-6")
-    assert [float(best[f"news/validation F1 {part}"]) for part in ("mean", "sd")] == [fmean(values), stdev(values)]
+    shown = [float(best[f"news/validation F1 {part}"]) for part in ("mean", "sd")]
+    assert shown == [100 * fmean(values), 100 * stdev(values)]
     assert 0 < float(worst["news/test p against the first"]) <= 1
-    row = rf"learning\_rate-1e-6 & 2 & ${fmean(values):.3f} \pm {stdev(values):.3f}$ & "
+    row = rf"learning\_rate-1e-6 & 2 & ${100 * fmean(values):.2f} \pm {100 * stdev(values):.2f}$ & "
     assert row in project.layout.comparison_table("tex").read_text()
     page = project.layout.report.read_text()
     assert "Ranked on news/validation" in page

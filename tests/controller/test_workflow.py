@@ -47,7 +47,7 @@ def test_one_command_runs_everything_and_a_second_nothing(make_project):
     project.write("data/test.tsv", sample_text("test", 14) + "x\tB-<i>\n\n" * 2)
     output = project.snakemake()
     f1 = json.loads(project.files.metrics.read_text())["news"]["test"]["lenient"]["f1"]
-    for line in (f"F1 {f1:.4f}", "here/runs/tagger/model", "here/runs/tagger/report.html", "duplicate"):
+    for line in (f"F1 {100 * f1:.2f}", "here/runs/tagger/model", "here/runs/tagger/report.html", "duplicate"):
         assert line in output.rpartition("> compare")[2]
     assert re.search(r"> convert \(3 jobs\)\n(.*\n)*> train\n(.*\n)*step 20/20", output)
     assert len(output.splitlines()) < 100

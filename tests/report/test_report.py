@@ -16,14 +16,14 @@ from workflow_lib.scoring.scorecard import Scorecard, SplitScores
 
 def make_variant(name, sweep, split, values, leaked=0):
     """Returns a variant with one seed for each value, or with no scores if `split` is None."""
-    runs = []
+    runs, unmeasured = [], {"confidence_intervals": {}, "breakdowns": {}}
     for seed, value in enumerate(values):
         scores = SplitScores(
             headline={"top_1%": value}, lower_is_better=False, exponential=False, basis="", units=[], leaked=leaked
         )
         scorecard = Scorecard(splits={split: scores} if split else {})
-        runs.append(SimpleNamespace(name=f"{name}.{seed}", task_kind="ner", scorecard=scorecard))
-    return VariantResults(name, sweep, ["my_news/validation"], runs)
+        runs.append(SimpleNamespace(name=f"{name}.{seed}", task_kind="ner", scorecard=scorecard, **unmeasured))
+    return VariantResults(name, runs, sweep, ["my_news/validation"])
 
 
 @pytest.fixture
@@ -60,8 +60,8 @@ def test_no_name_in_the_csv_can_start_as_a_spreadsheet_formula_does(start):
 def test_latex_escapes_names_and_headings_but_not_scores(leaderboards):
     lines = render_latex(leaderboards).splitlines()
     assert r"Variant & Seeds & my\_news/test top\_1\% \\" in lines
-    assert r"better & 2 & $1.000 \pm 0.000$ \\" in lines
-    assert r"a\_b\&c & 1 & $0.500$ (1,200 leaked) \\" in lines
+    assert r"better & 2 & $1.0000 \pm 0.0000$ \\" in lines
+    assert r"a\_b\&c & 1 & $0.5000$ (1,200 leaked) \\" in lines
     assert r"007 & 1 & -- \\" in lines
 
 

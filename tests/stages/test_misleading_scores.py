@@ -71,9 +71,10 @@ def test_where_leaks_remain_every_score_is_also_shown_without_them(leaky, shardl
         "terminal": leaky.summary(),
     }
     for place, text in places.items():
-        expected = (f"{inflated:.4f}", f"{honest:.4f}", "without leaks", "11 of its 19 records")
+        expected = (f"{100 * inflated:.2f}", f"{100 * honest:.2f}", "without leaks", "11 of its 19 records")
         assert [part for part in expected if part not in " ".join(text.split())] == [], place
-    assert f"${inflated:.3f}$ (11 leaked) & ${honest:.3f}$" in leaky.layout.comparison_table("tex").read_text()
+    cells = f"${100 * inflated:.2f}$ (11 leaked) & ${100 * honest:.2f}$"
+    assert cells in leaky.layout.comparison_table("tex").read_text()
     assert f"{dataset}/test without leaks F1 mean" in leaky.layout.comparison_table("csv").read_text()
     on_card = {(r.dataset_split, r.metric_type): r.metric_value for r in ModelCard.load("card.md").data.eval_results}
     assert (on_card["test", "f1"], on_card["test", "f1_without_leaks"]) == (inflated, honest)

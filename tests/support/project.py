@@ -49,6 +49,13 @@ def sample_text(split, count, start=0):
     return "".join(f"{block}\n\n" for block in (SAMPLE / f"{split}.tsv").read_text().split("\n\n")[start:][:count])
 
 
+def easy_text(count, start=0):
+    """Distinct sentences whose entities even the tiny model soon learns."""
+    numbers = range(start, start + count)
+    rows = ([("abc"[n % 3], "B-PER"), ("met", "O"), ("xyz"[n % 2], "B-LOC"), ("q", "B-ORG"), (n, "O")] for n in numbers)
+    return "".join("".join(f"{word}\t{tag}\n" for word, tag in row) + "\n" for row in rows)
+
+
 def merged(base, update):
     result = copy.deepcopy(base)
     for key, value in update.items():
@@ -150,6 +157,11 @@ class Project:
     def with_leaks(self):
         """Trains on what is also held out, as a test of overfitting must."""
         return self.configure({"datasets": {name: {"leaks": "warn"} for name in self.config["datasets"]}})
+
+    def with_easy_data(self):
+        for index, (split, count) in enumerate(SENTENCES.items()):
+            self.write(f"data/{split}.tsv", easy_text(count, start=100 * index))
+        return self.configure(training={"epochs": 4, "head_learning_rate": 3e-2})
 
     def with_plugin(self, **faults):
         """Trains with the task in `faulty.py`, which misbehaves on cue."""
@@ -262,7 +274,7 @@ class Project:
         """What `snakemake prepare` leaves, in a tenth of its time."""
         with contextlib.chdir(self.root):
             snapshot = self.snapshot()
-            for run in self.prepare().config["runs"]:
+            for run in self.prepare().snapshot().config.runs:
                 self.execute("analyze", snapshot, run=run)
                 record_run_inputs(snapshot, "plan", run)
         return self
@@ -277,10 +289,21 @@ class Project:
 
     def evaluate(self, run="tagger"):
         snapshot = self.snapshot()
-        for dataset, split in snapshot.config.held_out_splits(run):
+        for dataset, split in snapshot.config.predicted_splits(run):
             self.execute("predict", snapshot, run=run, dataset=dataset, split=split)
         self.execute("score", snapshot, run=run)
         return json.loads(self.layout.run(run).metrics.read_text())
+
+    def run_all(self):
+        """Runs every stage of every run and baseline, and a run's folds before the run itself."""
+        config = self.prepare_for_snakemake().snapshot().config
+        for run in sorted(config.runs, key=lambda run: not config.fold_parent(run)):
+            self.train(run=run).evaluate(run)
+            self.execute("report", run=run)
+        for name in config.baselines:
+            self.execute("score_baseline", baseline=name)
+        self.execute("compare")
+        return self
 
     def summary(self):
         """What `snakemake` prints last."""

@@ -7,6 +7,7 @@ import statistics
 
 import pytest
 import yaml
+from transformers import AutoModelForTokenClassification
 
 from tests.support.media import MEDIA_EXAMPLES
 from tests.support.tables import covering
@@ -124,3 +125,27 @@ def test_the_examples_run_from_the_mirror_with_every_entity_scored(project, corp
     metrics = json.loads(project.files.metrics.read_text())[dataset]
     assert [scores["lenient"]["support"] for scores in metrics.values()] == [published[2] for published in expected[1:]]
     assert len(project.provenance()["weights"]["commit"]) == 40
+
+
+def test_the_study_of_the_guide_runs_from_one_config(project, corpora, tiny_bert, tmp_path):
+    """With tiny models and two steps. The published tagger is replaced by one with the same labels."""
+    config = yaml.safe_load((WORKFLOW_DIR / "config/examples/wnut17-study.yaml").read_text())
+    labels = ["O", *(f"{prefix}-{label}" for label in ("PER", "LOC", "ORG", "MISC") for prefix in "BI")]
+    tagger = AutoModelForTokenClassification.from_pretrained(tiny_bert, id2label=dict(enumerate(labels)))
+    tagger.save_pretrained(shutil.copytree(tiny_bert, tmp_path / "tagger"))
+    for name, run in config["runs"].items():
+        model, steps = (tmp_path / "tagger", 0) if name == "conll-model" else (tiny_bert, 2)
+        run |= {"model": {"name": str(model)}, "training": {"max_steps": steps}, "parallel": {"device": "cpu"}}
+        run["batching"] = {"cutoff_len": 128, "workers": 0}
+    config["runs"]["curve"]["sweep"] |= {"grid": {"data.datasets.wnut.max_samples": [10, 50]}, "seeds": [0]}
+    config["baselines"] = {"uh-ritual": {"wnut": {"test": str(corpora / "wnut17/submissions/uh_ritual")}}}
+    project.config = config | {"mirror": str(corpora)}
+    project.write("config/config.yaml", yaml.safe_dump(project.config))
+    layout = project.fetch().run_all().layout
+    pooled = json.loads(layout.run("full").metrics.read_text())["wnut"]["out_of_fold"]
+    sizes = [fold["records"] for fold in pooled["folds"]["runs"]]
+    assert (len(sizes), max(sizes) - min(sizes) < 10, pooled["lenient"]["support"]) == (5, True, 1975)
+    assert r"uh-ritual & -- & " in (latex := layout.comparison_table("tex").read_text())
+    assert "$41.86$" in latex
+    assert "training samples" in layout.report.read_text()
+    assert layout.run("full").label_issues.read_text().count("\n") > 1000

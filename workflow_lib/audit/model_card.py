@@ -8,7 +8,7 @@ from huggingface_hub import EvalResult, ModelCardData
 from workflow_lib.audit.checkpoint import AuditedCheckpoint
 from workflow_lib.audit.lineage import LineageNode, build_lineage_tree
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.core.formatting import format_count, format_setting
+from workflow_lib.core.formatting import format_count, format_score, format_setting
 from workflow_lib.models.files import has_placeholder_model_type
 from workflow_lib.scoring.scorecard import WITHOUT_LEAKS_SUFFIX
 from workflow_lib.tasks.base import TASKS
@@ -79,7 +79,7 @@ def _render_body(provenance: Provenance, scores: list[_Score], warnings: list[st
         yield f"Labels: {', '.join(f'`{label}`' for label in provenance.labels)}.\n"
     if scores:
         yield "## Results\n\n| Split | Metric | Value |\n|---|---|---:|"
-        yield "".join(f"| {split} | {metric} | {value:.4f} |\n" for split, metric, value in scores)
+        yield "".join(f"| {split} | {metric} | {format_score(metric, value)} |\n" for split, metric, value in scores)
         yield from (f"**{warning}**\n" for warning in warnings)
     yield "## Training\n\n| Setting | Value |\n|---|---|"
     shown = {key: run[block][key] for block, keys in _CARD_SETTINGS.items() for key in keys}

@@ -63,6 +63,14 @@ def iter_leaf_datasets(mixture: Mapping[str, MixtureEntry]) -> Iterator[tuple[st
         yield from iter_leaf_datasets(entry.datasets) if entry.datasets else [(name, entry)]
 
 
+def remove_size_limits(mixture: Mapping[str, MixtureEntry]) -> dict[str, MixtureEntry]:
+    """Returns the mixture without any `proportion` or `max_samples`."""
+    return {
+        name: MixtureEntry(weight=entry.weight, datasets=entry.datasets and remove_size_limits(entry.datasets))
+        for name, entry in mixture.items()
+    }
+
+
 def apportion(total: int, weights: Sequence[float]) -> list[int]:
     """Divides `total` into whole numbers that are proportional to the weights and add up to `total`."""
     bounds = np.rint(np.cumsum(weights) / (sum(weights) or 1) * total).astype(int)

@@ -37,6 +37,8 @@ class CorpusIndex:
     """The number of samples that each dataset gives to an epoch. By default, its size."""
     subset_sizes: Sequence[int] | None = None
     """The size of each dataset's fixed subset, from which all epochs draw. By default, the whole dataset."""
+    usable: Sequence[Array] | None = None
+    """The indices of each dataset's samples outside a held-out fold. Quotas and subsets are drawn from these."""
 
     @classmethod
     def from_readers(
@@ -153,10 +155,15 @@ def make_plan(corpus: CorpusIndex, batch_spec: GlobalBatchSpec, seed: int, lengt
 
 
 def _draw_epochs(corpus: CorpusIndex, seed: int) -> EpochDraws:
-    sizes, quotas = corpus.dataset_sizes, corpus.samples_per_epoch
+    sizes, quotas = list(map(len, corpus.usable)) if corpus.usable else corpus.dataset_sizes, corpus.samples_per_epoch
     limits = list(enumerate(corpus.subset_sizes or sizes))
+
+    def draw(epoch: int, dataset: int, limit: int) -> Array:
+        drawn = ordering.draw_epoch_samples(sizes[dataset], quotas[dataset], seed, epoch, dataset, limit)
+        return corpus.usable[dataset][drawn] if corpus.usable else drawn
+
     for epoch in count():
-        yield [ordering.draw_epoch_samples(sizes[i], quotas[i], seed, epoch, i, limit) for i, limit in limits]
+        yield [draw(epoch, dataset, limit) for dataset, limit in limits]
 
 
 def build_plan_from_draws(

@@ -24,7 +24,7 @@ from workflow_lib.cli.common import ConfigFilesOption, JsonOption, print_json, p
 from workflow_lib.config.loading import load_partial_config
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import atomic_write_text
-from workflow_lib.core.formatting import format_count, join_with_and
+from workflow_lib.core.formatting import format_count, format_score, join_with_and
 from workflow_lib.core.plugins import import_plugins
 
 CheckpointArgument = Annotated[str, Argument(help="A run, an identity, or the folder of a model or checkpoint.")]
@@ -210,8 +210,9 @@ def _export(subject: AuditedCheckpoint, card: Path | None, crate: Path | None, a
 
 
 def _score_row(score: ScoreDifference) -> list[str]:
-    row = [f"{score.split} {score.metric}", *("" if value is None else f"{value:.4f}" for value in (score.a, score.b))]
+    values = ("" if value is None else format_score(score.metric, value) for value in (score.a, score.b))
+    row = [f"{score.split} {score.metric}", *values]
     if test := score.test:
-        interval = " to ".join(f"{bound:+.4f}" for bound in test.interval or ())
-        row += [f"{test.difference:+.4f}", interval, f"{test.p_value:.4f}"]
+        interval = " to ".join(format_score(score.metric, bound, "+") for bound in test.interval or ())
+        row += [format_score(score.metric, test.difference, "+"), interval, f"{test.p_value:.4f}"]
     return row

@@ -7,12 +7,15 @@ and whose trained model it starts from. A sweep is a run that stands for several
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
+from workflow_lib.batching.folds import OUT_OF_FOLD
 from workflow_lib.batching.mixing import MixtureSpec, iter_leaf_datasets
 from workflow_lib.batching.settings import BatchingSettings
+from workflow_lib.config.baselines import BaselineFiles
 from workflow_lib.config.cluster import ClusterSettings, GpuResources
 from workflow_lib.config.dataset_groups import expand_dataset_groups
+from workflow_lib.config.folds import MAX_FOLDS, name_fold_run
 from workflow_lib.config.sweeps import RunsByVariant, SweepSettings
 from workflow_lib.core.digests import canonical_json
 from workflow_lib.core.errors import ShardlineError, did_you_mean
@@ -45,6 +48,17 @@ class DataSettings(Settings):
     """Datasets or groups to train on: a list, `{name: weight}`, or `{name: {weight or proportion, max_samples}}`."""
     evaluate_on: Annotated[list[str], BeforeValidator(_as_list)] = Field(default_factory=list)
     """Further datasets or groups to score, on every split but `train`. Adding one does not retrain."""
+    folds: Annotated[int, Field(ge=2, le=MAX_FOLDS, strict=True)] | None = None
+    """Cross-validates: one more run for each fold of the training data trains without that fold, and predicts it. The
+    pooled predictions are scored as the split `out_of_fold`. Setting it does not retrain the run itself."""
+    fold: PositiveInt | None = None
+    """The fold that this run leaves out, from 1. `folds` sets it in the runs that it adds."""
+
+    @model_validator(mode="after")
+    def _check_fold(self) -> Self:
+        if self.fold and self.fold > (self.folds or 0):
+            raise_validation_errors({("fold",): "must be one of `folds`. To cross-validate, give only `folds`."})
+        return self
 
     @property
     def train_datasets(self) -> list[str]:
@@ -110,6 +124,12 @@ class RunSettings(Settings):
         for key in ("chat_template", "system_message"):
             if getattr(self.model, key) and not self.task.chats:
                 problems["model", key] = f"is not used by `kind: {self.task.kind}`. Remove it."
+        if self.data.folds and not self.task.cross_validates:
+            problems["data", "folds"] = f"does not work with `kind: {self.task.kind}`. Remove it."
+        elif self.data.folds and not self.training.has_training_steps:
+            problems["data", "folds"] = "has nothing to train, with `max_steps: 0`. Remove it."
+        elif self.data.folds and self.training.resume_from:
+            problems["data", "folds"] = "cannot start from `resume_from`, which may have seen every fold. Remove one."
         metrics = [*self.task.metrics, "loss"]
         if self.validation and (metric := self.validation.metric) and metric not in metrics:
             hint = did_you_mean(metric, metrics)
@@ -131,9 +151,11 @@ class RunSettings(Settings):
         """
         batching = [self.batching.global_batch_spec.model_dump(), self.batching.cutoff_len]
         data = [self.data.model_dump_json(include={"datasets"}), batching] if self.training.has_training_steps else None
+        fold = [self.data.folds, self.data.fold] if self.data.fold else []
         extra = ["validation"] if self.validation and self.validation.affects_final_model else []
         blocks = {"model", "task", "training", *extra}
-        return canonical_json([self.model_dump(mode="json", include=blocks, exclude={"training": {"compile"}}), data])
+        settings = self.model_dump(mode="json", include=blocks, exclude={"training": {"compile"}})
+        return canonical_json([settings, data, *fold])
 
     def training_key(self) -> str:
         """Returns `identity_key` without the task's settings that only `predict` reads, or its vision model's name.
@@ -152,6 +174,8 @@ class Config(Settings):
     """Named mixtures of datasets, each written like a run's `data.datasets`. A run can then use the group's name."""
     runs: Annotated[dict[Name, RunSettings], BeforeValidator(lambda runs: runs or {})] = Field(default_factory=dict)
     """The trainings, by name. With no runs, the datasets are only converted and validated."""
+    baselines: dict[Name, BaselineFiles] = Field(default_factory=dict)
+    """Other systems' predicted entities, as `{NAME: {DATASET: {SPLIT: FILE}}}`. They are compared with the runs."""
     results: str = Field(default="results", pattern=r"^[^{}<>]+$")
     """The folder that all outputs are written to."""
     store: str | None = None
@@ -178,6 +202,7 @@ class Config(Settings):
         for group, members in self.groups.items():
             if unknown := [name for name, _ in iter_leaf_datasets(members) if name not in self.datasets]:
                 problems["groups", group] = self._unknown_dataset_message(unknown[-1])
+        problems |= self._baseline_problems()
         run_by_identity: dict[str, str] = {}
         for name, run in self.runs.items():
             problems |= {("runs", name, "data", key): why for key, why in self._data_problems(run).items()}
@@ -213,8 +238,25 @@ class Config(Settings):
             elif name in run.datasets_trained_on:
                 if TRAIN_SPLIT not in self.datasets[name].sources:
                     problems[key] = f"'{name}' has no `train` split. Add one, or list it under `evaluate_on`."
+                if run.data.folds and OUT_OF_FOLD in self.datasets[name].sources:
+                    problems["folds"] = f"makes the split `{OUT_OF_FOLD}`, which '{name}' has already. Rename that one."
             elif set(self.datasets[name].sources) == {TRAIN_SPLIT}:
                 problems[key] = f"'{name}' has nothing to score. Give it a split other than `train`."
+        return problems
+
+    def _baseline_problems(self) -> ErrorsByKey:
+        problems: ErrorsByKey = {}
+        for name, datasets in self.baselines.items():
+            if name in self.runs or name in self.sweeps:
+                problems["baselines", name] = "is also the name of a run. Rename one."
+            for dataset, files in datasets.items():
+                if dataset not in self.datasets:
+                    problems["baselines", name, dataset] = self._unknown_dataset_message(dataset)
+                    continue
+                held_out = [split for split in self.datasets[dataset].sources if split != TRAIN_SPLIT]
+                for split in files.keys() - held_out:
+                    why = f"is no held-out split of '{dataset}'. {did_you_mean(split, held_out)}"
+                    problems["baselines", name, dataset, split] = why
         return problems
 
     def _unknown_dataset_message(self, name: str) -> str:
@@ -231,7 +273,18 @@ class Config(Settings):
 
     def sweep_of(self, run: str) -> str | None:
         """Returns the name of the sweep that a run was expanded from, or None."""
+        run = self.fold_parent(run) or run
         return next((name for name, sweep in self.sweeps.items() if any(run in runs for runs in sweep.values())), None)
+
+    def fold_runs(self, run: str) -> list[str]:
+        """Returns the runs that a run's `data.folds` has added, in the order of their folds."""
+        data = self.runs[run].data
+        return [] if data.fold else [name_fold_run(run, fold + 1) for fold in range(data.folds or 0)]
+
+    def fold_parent(self, run: str) -> str | None:
+        """Returns the run whose `data.folds` has added this one, or None."""
+        parent = run.rpartition(".")[0]
+        return parent if parent in self.runs and run in self.fold_runs(parent) else None
 
     def run_lineage(self, run: str) -> list[str]:
         """Returns the chain of runs that `run` starts from, oldest first, and then `run` itself."""
@@ -311,6 +364,11 @@ class Config(Settings):
         return dict(redact_settings(dumped))
 
     def held_out_splits(self, run: str) -> list[tuple[str, str]]:
-        """Returns each (dataset, split) that a run's final model is scored on: all splits but `train`."""
-        names = self.runs[run].data.all_datasets
+        """Returns each (dataset, split) that a run's final model is scored on: all but `train`, or none for a fold."""
+        names = [] if self.runs[run].data.fold else self.runs[run].data.all_datasets
         return [(name, split) for name in names for split in self.datasets[name].sources if split != TRAIN_SPLIT]
+
+    def predicted_splits(self, run: str) -> list[tuple[str, str]]:
+        """Returns the `held_out_splits`, or for a fold's run the train splits, of which it predicts that fold."""
+        data = self.runs[run].data
+        return [(name, TRAIN_SPLIT) for name in data.train_datasets] if data.fold else self.held_out_splits(run)

@@ -13,6 +13,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
 
+from pydantic import Field
+
 from workflow_lib.config.loading import DEFAULT_CONFIG, load_config, make_config_name
 from workflow_lib.config.pieces import Piece, list_pieces
 from workflow_lib.config.problems import ConfigError, ConfigProblem, KeyPath
@@ -46,6 +48,8 @@ class ConfigSnapshot(VersionedModel):
     """The digests of the files in each model or tokenizer that is a local folder, by folder and file name."""
     resume_points: dict[str, str]
     """Maps each run that sets `resume_from` to the digest of the provenance file in the checkpoint that it names."""
+    baseline_files: dict[str, str] = Field(default_factory=dict)
+    """The digest of each file that `baselines` names, by its path."""
 
     @classmethod
     def from_config(cls, config: Config, digests: DigestCache, config_name: str = str(DEFAULT_CONFIG)) -> Self:
@@ -72,6 +76,13 @@ class ConfigSnapshot(VersionedModel):
                     folders[source] = {path.name: digests.digest(path) for path in _list_model_inputs(Path(source))}
                 elif source and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source):
                     missing(source, "folder", "runs", name, *key.split("."))
+        baselines = {}
+        for name, datasets in config.baselines.items():
+            for data, split, file in ((data, *item) for data, files in datasets.items() for item in files.items()):
+                if (path := Path(file.path).expanduser()).is_file():
+                    baselines[file.path] = digests.digest(path)
+                else:
+                    missing(file.path, "file", "baselines", name, data, split)
         if config.cluster.setup and not Path(config.cluster.setup).is_file():
             missing(config.cluster.setup, "file", "cluster", "setup")
         if image := config.cluster.image:
@@ -80,7 +91,8 @@ class ConfigSnapshot(VersionedModel):
             problems.append(ConfigProblem("assets", ("tracking",), f"{missing_extra_message(tracker, tracker)}."))
         if problems:
             raise ConfigError(problems)
-        return cls(config=config, config_name=config_name, raw=raw, model_folders=folders, resume_points=points)
+        found = {"raw": raw, "model_folders": folders, "resume_points": points, "baseline_files": baselines}
+        return cls.model_validate({"config": config, "config_name": config_name, **found})
 
     @classmethod
     def from_files(cls, configfiles: Sequence[Path], digests: DigestCache) -> Self:

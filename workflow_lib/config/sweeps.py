@@ -4,11 +4,13 @@ import copy
 import math
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import product
 from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeInt, model_validator
 
+from workflow_lib.batching.mixing import normalize_mixture
 from workflow_lib.config.problems import KeyPath
 from workflow_lib.config.yaml_documents import ConfigDocument
 from workflow_lib.core.digests import canonical_json, digest_value
@@ -109,8 +111,11 @@ def _apply_override(run: dict[str, Any], key: str, value: Any) -> None:
     """Sets a dotted key in a run. A block is merged into the run's block, but a dataset mixture is replaced."""
     if key == "data.datasets":
         set_dotted_key(run, key, value)
-    else:
-        deep_update(run, unflatten_dict({key: value}))
+        return
+    if key.startswith("data.datasets.") and isinstance(data := run.get("data"), dict):
+        with suppress(ValueError):  # validation reports a bad mixture
+            data["datasets"] = normalize_mixture(data.get("datasets"))  # so that a list keeps its other datasets
+    deep_update(run, unflatten_dict({key: value}))
 
 
 def _iter_overrides(block: dict[str, Any], prefix: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:

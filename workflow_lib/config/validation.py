@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from workflow_lib.config.folds import expand_folds
 from workflow_lib.config.options import find_valid_key_paths
 from workflow_lib.config.problems import CheckGate, ConfigProblem, KeyPath
 from workflow_lib.config.schema import Config
@@ -63,11 +64,12 @@ def get_plugin_names(document: ConfigDocument) -> list[str]:
 
 
 def validate_document(document: ConfigDocument) -> ConfigValidationResult:
-    """Imports the document's plugins, expands its sweeps in place, and validates it. Problems are returned."""
+    """Imports the plugins, expands the sweeps and folds in place, and validates the document. Problems are returned."""
     problems, replaced = [*document.problems, *_plugin_problems(document)], set[KeyPath]()
     if "sweeps" in document.content:
         problems.append(ConfigProblem("layering", ("sweeps",), "unknown key. Give a run a `sweep` block."))
     sweeps = _expand_sweeps(document, problems)
+    problems += expand_folds(document)
     content, config = copy.deepcopy(document.content) | {"sweeps": sweeps}, None
     for _ in range(MAX_PASSES):
         try:

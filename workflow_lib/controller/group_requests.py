@@ -108,7 +108,8 @@ def _count_gpus(resources: Resources) -> int:
 def _name_group(snapshot: ConfigSnapshot, jobs: Sequence[Job]) -> str:
     """Names a group by its run, sweep or dataset, and by its stage. Further runs or datasets are counted: `sft+1`."""
     runs = list(dict.fromkeys(job.wildcards["run"] for job in jobs if "run" in job.wildcards))
-    subjects = runs if len(runs) == 1 else list(dict.fromkeys(snapshot.config.sweep_of(run) or run for run in runs))
+    families = (snapshot.config.sweep_of(run) or snapshot.config.fold_parent(run) or run for run in runs)
+    subjects = runs if len(runs) == 1 else list(dict.fromkeys(families))
     first, *others = sorted(subjects or {job.wildcards["dataset"] for job in jobs})
     stages = {job.stage for job in jobs}
     stage = "train" if "train" in stages else "prepare" if len(stages) > 1 else jobs[0].stage

@@ -142,9 +142,10 @@ class Pipeline:
         config, paths = self._snapshot.config, list[Path]()
         for name in config.runs:
             run = self.layout.run(name)
-            predictions = [run.predictions(*split) for split in config.held_out_splits(name)]
+            predictions = [run.predictions(*split) for split in config.predicted_splits(name)]
             paths += [run.plan, run.staging_manifest, run.model, run.step_log, *predictions, run.metrics, run.report]
-        paths += [self.layout.report, *map(self.layout.comparison_table, ("csv", "tex"))] if config.runs else []
+        paths += map(self.layout.baseline_metrics, config.baselines)
+        paths += self._graph.get_job("compare").outputs(self.layout) if config.runs else []
         return [*self.prepare_targets(), *map(str, paths)]
 
     def on_start(self) -> None:

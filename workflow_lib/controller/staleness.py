@@ -65,6 +65,7 @@ class JobGraph:
         snapshot, config = self._snapshot, self._snapshot.config
         listed = [job for dataset in config.datasets for job in iter_dataset_jobs(snapshot, dataset)]
         listed += [job for run in config.runs for job in iter_run_jobs(snapshot, run)]
+        listed += [("score_baseline", {"baseline": name}) for name in config.baselines]
         jobs = [*(self.get_job(stage, **wildcards) for stage, wildcards in listed), self.get_job("compare")]
         return {output: job for job in jobs for output in job.outputs(self._layout)}
 

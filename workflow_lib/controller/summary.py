@@ -11,7 +11,7 @@ from workflow_lib.controller.job_groups import Dependencies, Node, count_waits, 
 from workflow_lib.controller.snakemake_internals import evaluate_resources
 from workflow_lib.controller.staleness import JobGraph
 from workflow_lib.core.console import JOB_START, console
-from workflow_lib.core.formatting import format_count
+from workflow_lib.core.formatting import format_count, format_score
 from workflow_lib.core.slurm import PartitionLimits
 from workflow_lib.report.results import RunResults
 from workflow_lib.shards.validation import ValidationReport
@@ -27,19 +27,27 @@ def print_results(snapshot: ConfigSnapshot, graph: JobGraph) -> None:
             kinds = ", ".join(dict.fromkeys(finding.kind for finding in warnings))
             console.print(f"\nThe dataset {dataset} has warnings ({kinds}). See {report}", style="yellow")
     for name, settings in config.runs.items():
+        if config.fold_parent(name):
+            continue
         run = RunResults(name, layout, settings.task)
         if not graph.is_stale(graph.get_job("report", run=name)):
             console.print(f"\n{name}", style="bold")
             width = max(map(len, ["report", *run.headline_metrics]))
             for split, scores in run.headline_metrics.items():
-                metrics = "  ".join(f"{key} {value:.4f}" for key, value in scores.items())
+                metrics = "  ".join(f"{key} {format_score(key, value)}" for key, value in scores.items())
                 console.print(f"  {split:<{width}}  {metrics}")
+            for split, folds in run.fold_scores.items():
+                metric = next(iter(folds["mean"]))
+                spread = " ± ".join(format_score(metric, folds[key][metric]) for key in ("mean", "sd"))
+                console.print(f"  {split:<{width}}  {metric} {spread} over {len(folds['runs'])} folds")
             for warning in run.scorecard.warnings:
                 console.print(f"  Warning: {warning}", style="yellow")
             console.print(f"  {'model':<{width}}  {run.paths.model}\n  {'report':<{width}}  {run.paths.report}")
+            if run.fold_scores:
+                console.print(f"  {'labels':<{width}}  {run.paths.label_issues}")
         elif not graph.is_stale(graph.get_job("stage", run=name)):
             console.print(f"\n{name} is prepared. See what it will be fed with `shardline peek {name}`.")
-    if len(config.runs) > 1 and not graph.is_stale(graph.get_job("compare")):
+    if config.runs and len(config.runs) + len(config.baselines) > 1 and not graph.is_stale(graph.get_job("compare")):
         console.print(f"\nAll runs: {layout.report}")
     if not config.runs:
         console.print(f"\nThe config has no runs. The shards are in {layout.root / 'datasets'}.")

@@ -37,3 +37,24 @@ def format_count(count: int, noun: str) -> str:
     """Formats a count with its noun in the singular or plural, such as "1 step" or "1,200 entities"."""
     plural = f"{noun[:-1]}ies" if noun.endswith("ty") else f"{noun}s"
     return f"{count:,} {noun if count == 1 else plural}"
+
+
+def is_share(metric: str) -> bool:
+    """Returns whether a metric, by its name, runs from 0 to 1. People are shown such a metric as a percentage."""
+    return bool(re.search(r"(?<![a-z])(f1|precision|recall|accuracy|exact.match|rouge)", metric.lower()))
+
+
+def scale_score(metric: str, value: float) -> float:
+    """Returns a metric's value in the unit that people are shown."""
+    return 100 * value if is_share(metric) else value
+
+
+def format_score(metric: str, value: float, sign: str = "") -> str:
+    """Formats a share as a percentage, such as 58.44, and any other metric to four decimals. `sign` may be "+"."""
+    return f"{scale_score(metric, value):{sign}.{2 if is_share(metric) else 4}f}"
+
+
+def keep_cell_as_text(text: str) -> str:
+    """Puts an apostrophe before a CSV cell that a spreadsheet would take for a formula, a number or a date."""
+    is_converted = text.lstrip().startswith(("=", "+", "-", "@")) or not any(map(str.isalpha, text))
+    return f"'{text}" if text and is_converted else text

@@ -170,6 +170,19 @@ class ResultsLayout:
         """Returns the table that compares all runs. `suffix` is `csv` or `tex`."""
         return self.root / f"comparison.{suffix}"
 
+    @property
+    def breakdown_table(self) -> Path:
+        """Returns the CSV file of all runs' scores by entity type or label."""
+        return self.root / "comparison_by_type.csv"
+
+    def baseline_metrics(self, name: str) -> Path:
+        """Returns another system's scores, by dataset and split."""
+        return self.root / "baselines" / name / "metrics.json"
+
+    def baseline_scorecard(self, name: str) -> Path:
+        """Returns the sums that paired tests against another system need, with the digests of its files."""
+        return self.baseline_metrics(name).with_name("scores.json")
+
 
 class RunLayout:
     """Holds the paths of the files in one run's folder, `results/runs/NAME`."""
@@ -205,6 +218,8 @@ class RunLayout:
         """The final model's scores, by dataset and split."""
         self.analysis = root / "analysis.json"
         """The analysis of the final model's errors, by dataset and split."""
+        self.label_issues = root / "label_issues.csv"
+        """With `data.folds`, the training labels that are most likely to be wrong."""
         self.report = root / "report.html"
 
     def predictions(self, dataset: str, split: str) -> Path:

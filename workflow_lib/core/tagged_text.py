@@ -1,13 +1,19 @@
 """Defines the content type for named entity recognition: words with labelled spans."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, Self
 
 from workflow_lib.core.content import RecordContent
 from workflow_lib.core.words import find_word_offsets, infer_whitespace
+
+UNKNOWN_LABEL = "?"
+"""The tag, or the type of a span, that marks words of which nobody has said whether they are in an entity."""
+
+LabelMap = Mapping[str, str | None]
+"""Gives entity types new names. A type that it maps to None is dropped, and one that it lacks stays as it is."""
 
 
 class Span(NamedTuple):
@@ -32,6 +38,17 @@ def are_disjoint(spans: Iterable[Span]) -> bool:
     return not any(left.overlaps(right) for left, right in pairwise(sort_spans(spans)))
 
 
+def rename_spans(spans: Iterable[Span], label_map: LabelMap) -> dict[Span, Span]:
+    """Maps each span that `label_map` keeps to the same span under its new type."""
+    return {span: span._replace(label=label) for span in spans if (label := label_map.get(span.label, span.label))}
+
+
+def drop_unjudgeable(predicted: Iterable[Span], gold: Iterable[Span], unknown: Iterable[Span]) -> list[Span]:
+    """Returns the predicted spans without those that are not gold and touch an unknown word, which may be right."""
+    gold, unknown = set(gold), list(unknown)
+    return [span for span in predicted if span in gold or not any(map(span.overlaps, unknown))]
+
+
 @dataclass(frozen=True)
 class TaggedText(RecordContent):
     """Holds a text as words, and its entities as spans over those words.
@@ -50,6 +67,8 @@ class TaggedText(RecordContent):
     """The entries of `spans` whose tags broke their tagging scheme. Strict scoring leaves them out."""
     gaps: list[str] | None = None
     """The whitespace before each word, or None if the source had only words and no raw text."""
+    unknown: list[Span] = field(default_factory=list)
+    """The runs of words that may or may not be in an entity, each with the type `UNKNOWN_LABEL`."""
 
     @classmethod
     def from_raw_text(
@@ -69,15 +88,26 @@ class TaggedText(RecordContent):
         return cls(words=[text[start:end] for start, end in bounds], spans=word_spans, ill_formed=[], gaps=gaps)
 
     def to_json(self) -> dict[str, Any]:
-        """Returns `words`, `spans` and `ill_formed`, and also `gaps` unless it is None."""
+        """Returns `words`, `spans` and `ill_formed`, and also `gaps` and `unknown` if the text has them."""
         fields = {"words": self.words, "spans": self.spans, "ill_formed": self.ill_formed}
-        return fields if self.gaps is None else {**fields, "gaps": self.gaps}
+        return fields | {name: value for name, value in (("gaps", self.gaps), ("unknown", self.unknown)) if value}
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
         """Rebuilds the text from what `to_json` returned, and turns the stored lists back into spans."""
         spans, ill_formed = ([Span(*span) for span in fields[name]] for name in ("spans", "ill_formed"))
-        return cls(fields["words"], spans, ill_formed, fields.get("gaps"))
+        unknown = [Span(*span) for span in fields.get("unknown", ())]
+        return cls(fields["words"], spans, ill_formed, fields.get("gaps"), unknown)
+
+    def rename_types(self, label_map: LabelMap) -> Self:
+        """Applies `label_map` to the entities, and then moves those of the type `UNKNOWN_LABEL` to `unknown`."""
+        if not any(span.label in label_map or span.label == UNKNOWN_LABEL for span in self.spans):
+            return self
+        spans = sort_spans(set(rename_spans(self.spans, label_map).values()))
+        known = [span for span in spans if span.label != UNKNOWN_LABEL]
+        ill_formed = [span for span in rename_spans(self.ill_formed, label_map).values() if span in known]
+        unknown = [*self.unknown, *(span for span in spans if span.label == UNKNOWN_LABEL)]
+        return replace(self, spans=known, ill_formed=ill_formed, unknown=unknown)
 
     @cached_property
     def leading_whitespace(self) -> list[str]:
@@ -139,7 +169,8 @@ class TaggedText(RecordContent):
 
     def count_items(self) -> dict[str, int]:
         """Returns the counts that data validation sums over a dataset. `tokens` counts words."""
-        return {"tokens": len(self.words), "entities": len(self.spans)}
+        unknown = {"unknown words": sum(end - start for _, start, end in self.unknown)} if self.unknown else {}
+        return {"tokens": len(self.words), "entities": len(self.spans), **unknown}
 
     def find_problems(self) -> Iterator[str]:
         """Yields a problem for missing or empty words, a wrong number of gaps, and each empty or out-of-range span."""
@@ -147,6 +178,6 @@ class TaggedText(RecordContent):
             yield "has no words, or an empty one"
         if self.gaps is not None and len(self.gaps) != len(self.words):
             yield f"has {len(self.gaps)} gaps for its {len(self.words)} words"
-        for span in self.spans:
+        for span in self.spans + self.unknown:
             if not 0 <= span.start < span.end <= len(self.words):
                 yield f"has the span {list(span)} outside its {len(self.words)} words"

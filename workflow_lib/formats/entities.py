@@ -1,16 +1,18 @@
 """The settings and annotation checks that all readers of named entities share."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
 from workflow_lib.core.errors import did_you_mean
 from workflow_lib.core.findings import Findings
-from workflow_lib.core.tagged_text import Span, TaggedText
+from workflow_lib.core.tagged_text import UNKNOWN_LABEL, Span, TaggedText
 from workflow_lib.core.words import find_word_offsets
 from workflow_lib.formats.base import TextFileSettings
 from workflow_lib.formats.offsets import Mention, OffsetUnit, depends_on_unit, infer_unit, mentions_from_utf16
+from workflow_lib.tagging.label_maps import LabelMapSetting
 from workflow_lib.tagging.schemes import OUTSIDE_TAG, TAG_PREFIXES, SchemeName, TagScheme, is_tag, normalize_scheme_name
 from workflow_lib.tagging.spans import build_tagged_text, describe_invalid_tag
 
@@ -23,6 +25,9 @@ class EntitySettings(TextFileSettings):
 
     ill_formed: Literal["repair", "fail"] = "repair"
     """What to do with an annotation such as `I-X` after `O`, or a span that ends in a space. `repair` also warns."""
+    label_map: LabelMapSetting = Field(default_factory=dict)
+    """Renames entity types as they are read: `{PER: person}`. `null` drops a type, and `"?"` marks its words unknown.
+    `labels` has the names that the files use."""
 
 
 class SpanSettings(EntitySettings):
@@ -48,6 +53,11 @@ class TagSettings(EntitySettings):
         return f"I-{tag}" if self.scheme == "IO" and not is_tag(tag) else tag
 
 
+def name_mapped_count(label: str) -> str:
+    """Returns the key in `Reader.counts` for the entities of a type that `label_map` names."""
+    return f"mapped {label} entity"
+
+
 def _hint_for_tag(tag: str) -> str:
     """Returns the likeliest fix for an invalid tag."""
     if tag.lower() in ("tag", "tags", "label", "labels", "ner", "ner_tag", "ner_tags"):
@@ -71,6 +81,8 @@ class AnnotationValidator:
         self, words: list[str], tags: Sequence[str], scheme: TagScheme, place: Callable[[int], str]
     ) -> TaggedText | None:
         """Returns the words with their entities, or None if a tag is invalid. `place` locates a word by its index."""
+        unknown = [Span(tag, index, index + 1) for index, tag in enumerate(tags) if tag == UNKNOWN_LABEL]
+        tags = [OUTSIDE_TAG if tag == UNKNOWN_LABEL else tag for tag in tags] if unknown else tags
         valid = [self._check_tag(tag, scheme, place(index)) for index, tag in enumerate(tags) if tag != OUTSIDE_TAG]
         if not all(valid):
             return None
@@ -80,7 +92,7 @@ class AnnotationValidator:
         for label, start, end in text.ill_formed:
             problem = f"'{' '.join(tags[start:end])}' is not a whole {scheme.name} entity"
             self.report_ill_formed(place(start), problem, f"Read as one {label}")
-        return text
+        return replace(text, unknown=unknown) if unknown else text
 
     def parse_offsets(
         self, text: str, mentions: Sequence[Mention], unit: OffsetUnit | None, file_unit: OffsetUnit | None = None
@@ -117,7 +129,7 @@ class AnnotationValidator:
         labels = self._settings.labels
         if label == OUTSIDE_TAG:
             message = "has an entity of the type O, which means none. Remove the entity."
-        elif labels is not None and label not in labels:
+        elif labels is not None and label not in (*labels, UNKNOWN_LABEL):
             message = f"'{label}' is not among the dataset's `labels` (or its labels.txt). "
             message += did_you_mean(label, labels)
         else:

@@ -1,4 +1,4 @@
-"""Reads gold and predicted entity files, in any format, and pairs their sentences for `shardline score`."""
+"""Reads gold and predicted entity files, in any format, and pairs their sentences."""
 
 from dataclasses import replace
 from itertools import accumulate, zip_longest
@@ -14,7 +14,7 @@ from workflow_lib.formats.conll import ConllSettings
 from workflow_lib.formats.entities import TagSettings
 from workflow_lib.formats.rows import RowSettings
 from workflow_lib.formats.split_reader import open_raw_source
-from workflow_lib.scoring.entities import EntityPrediction
+from workflow_lib.scoring.entities import EntityPrediction, pair_prediction
 from workflow_lib.shards.manifest import MANIFEST_FILE, Manifest
 from workflow_lib.shards.tars import read_split
 from workflow_lib.tagging.schemes import BIO, TagScheme
@@ -51,11 +51,16 @@ class EntityFile(NamedTuple):
         return self
 
 
+def read_shards_as_entities(folder: Path) -> EntityFile:
+    """Reads all records of a split's folder of shards."""
+    names = [source.name for source in Manifest.read(folder / MANIFEST_FILE).sources]
+    return EntityFile(folder, list(read_split(folder)), names, [], Findings(), set())
+
+
 def read_entity_file(path: Path, settings: DatasetSettings) -> EntityFile:
     """Reads all records of a raw file, a folder of raw files, or a split's folder of shards."""
     if (path / MANIFEST_FILE).is_file():
-        names = [source.name for source in Manifest.read(path / MANIFEST_FILE).sources]
-        return EntityFile(path, list(read_split(path)), names, [], Findings(), set())
+        return read_shards_as_entities(path)
     if isinstance(settings, RowSettings):
         settings = settings.model_copy(update={"holds": "entities"})
     reader, names = open_raw_source(settings, path)
@@ -96,7 +101,7 @@ def pair_sentences(gold: EntityFile, predicted: EntityFile) -> list[EntityPredic
             if word != gold_word:
                 message = f"'{word}' is '{gold_word}' at {gold.format_location(left, index)}"
                 predicted.findings.warn(f"different {unit}", predicted.format_location(right, index), message)
-        pairs.append(EntityPrediction(left, right.content))
+        pairs.append(pair_prediction(left, right.content))
     return pairs
 
 
@@ -104,9 +109,11 @@ def _split_into_characters(record: Record[TaggedText]) -> Record[TaggedText]:
     """Returns the record with each character that is not white space as a word."""
     words = ["".join(word.split()) for word in record.content.words]
     starts, characters = list(accumulate(map(len, words), initial=0)), list("".join(words))
-    spans = [Span(label, starts[start], starts[end]) for label, start, end in record.content.spans]
-    ill_formed = [Span(label, starts[start], starts[end]) for label, start, end in record.content.ill_formed]
-    return replace(record, content=TaggedText(characters, spans, ill_formed, [""] * len(characters)))
+    spans, ill_formed, unknown = (
+        [Span(label, starts[start], starts[end]) for label, start, end in each]
+        for each in (record.content.spans, record.content.ill_formed, record.content.unknown)
+    )
+    return replace(record, content=TaggedText(characters, spans, ill_formed, [""] * len(characters), unknown))
 
 
 def _describe_length(file: EntityFile, record: Record[TaggedText] | None, unit: str) -> str:

@@ -15,8 +15,10 @@ from workflow_lib.core.errors import ShardlineError, did_you_mean
 from workflow_lib.core.findings import Findings
 from workflow_lib.core.nested_dicts import flatten_dict
 from workflow_lib.core.records import Record
+from workflow_lib.core.tagged_text import TaggedText
 from workflow_lib.formats.archived import unpack_archives
 from workflow_lib.formats.base import DOCUMENT_KEY, EMPTY_RECORD, UNANNOTATED_TASK, DatasetSettings, Entry, Reader
+from workflow_lib.formats.entities import EntitySettings, name_mapped_count
 from workflow_lib.formats.generated_splits import assign_split
 from workflow_lib.formats.sharding import ShardAssigner
 from workflow_lib.shards.pieces import FileSummary, format_summaries
@@ -52,6 +54,7 @@ class SplitReader:
         self._write_reject, self._first_number = write_reject, first_number
         self._readers = {index: reader for index, reader in enumerate(readers) if reader}
         self._shard_assigner = ShardAssigner(settings)
+        self._label_map = settings.label_map if isinstance(settings, EntitySettings) else {}
         self._split_ratios = settings.divide if split in (settings.divide or ()) else None
         self.reports_files = settings.reports_files(split)
         """Whether this reader reports on whole files, which only one reader of each file does."""
@@ -157,7 +160,13 @@ class SplitReader:
             return None
         document = _normalize_id(parsed.metadata.get(DOCUMENT_KEY))
         number = self._first_number + self.num_entries
-        return Record(number, file_index, entry.line, parsed.content, document, group, entry.item)
+        if isinstance(content := parsed.content, TaggedText):
+            reader.counts.update(name_mapped_count(label) for label in content.labels if label in self._label_map)
+            content = content.rename_types(self._label_map)
+        elif self._label_map:
+            message = f"holds {content.display_name}, and `label_map` is for entities. Remove that setting."
+            raise UnreadableFileError(reader.name, message)
+        return Record(number, file_index, entry.line, content, document, group, entry.item)
 
     def _report_findings(self, findings: Findings, reader: Reader[Any], entry: Entry[Any]) -> None:
         """Adds one entry's findings to the split's. With `on_error: skip`, its errors become one warning."""

@@ -3,7 +3,7 @@
 A split's samples are stored in chunks. A record, one entry of the raw data, may give several samples or none.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import lru_cache
@@ -75,9 +75,9 @@ class Predictor:
         return autocast(self._device, self._dtype)
 
     def predict_split(
-        self, reader: CacheReader, reference_logprobs: Iterable[Any] | None = None
+        self, reader: CacheReader, reference_logprobs: Iterable[Any] | None = None, only: Container[int] | None = None
     ) -> Iterator[tuple[int, Any]]:
-        """Yields each sample's record index and prediction, in source order.
+        """Yields each sample's record index and prediction, in source order, of all records or of those in `only`.
 
         `reference_logprobs` has the base model's log-probabilities for each sample, for a task such as DPO. A sample
         with media is predicted again with another sample's media, to show how much the model uses them. Its prediction
@@ -85,7 +85,7 @@ class Predictor:
         """
         logprobs, donors = iter(reference_logprobs or ()), _iter_media_donors(reader)
         for chunk in reader.cache.chunks:
-            samples = reader.read_chunk(chunk)
+            samples = [sample for sample in reader.read_chunk(chunk) if only is None or sample.origin.record in only]
             if reference_logprobs:
                 samples = [with_reference_logprobs(sample, next(logprobs)) for sample in samples]
             results = self.predict(samples)

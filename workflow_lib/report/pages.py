@@ -1,6 +1,7 @@
 """Renders the HTML pages. Each page is self-contained, makes no network request, and escapes the user's text."""
 
 from collections.abc import Mapping, Sequence
+from itertools import product
 
 import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -8,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from workflow_lib.audit.lineage import build_lineage_tree
 from workflow_lib.batching.lengths import LengthAnalysis
 from workflow_lib.core.console import shorten_urls
-from workflow_lib.core.formatting import format_bytes, format_duration
+from workflow_lib.core.formatting import format_bytes, format_duration, format_score
 from workflow_lib.report import plots
 from workflow_lib.report.gallery import GalleryItem
 from workflow_lib.report.leaderboard import Leaderboard
@@ -19,10 +20,10 @@ MAX_LOSS_CURVES = 10
 """How many of a leaderboard's best variants get a training curve on the comparison page."""
 
 
-def _format_number(value: float | None) -> str:
+def _format_number(value: float | None, metric: str = "") -> str:
     if value is None:
         return ""
-    return f"{value:,}" if isinstance(value, int) else f"{value:.4f}"
+    return f"{value:,}" if isinstance(value, int) else format_score(metric, value)
 
 
 _loader = PackageLoader("workflow_lib.report")
@@ -60,10 +61,21 @@ def render_run_page(
     )
 
 
+def _plot_learning_curves(table: Leaderboard) -> str | None:
+    panels: dict[tuple[str, str], dict[str, plots.Curve]] = {}
+    for (split, metric), (name, variants) in product(table.metric_columns, table.learning_curves.items()):
+        if all(split in variant.scores for variant in variants):
+            panels.setdefault((split, metric), {})[name] = [
+                (variant.runs[0].num_samples_seen, [seed.primary_value for seed in variant.scores[split]])
+                for variant in variants
+            ]
+    return plots.plot_learning_curves(panels) if panels else None
+
+
 def render_comparison_page(leaderboards: Sequence[Leaderboard]) -> str:
     """Returns the page with every leaderboard, its paired tests, and the loss curve of each variant's first seed."""
     tables = []
     for table in leaderboards:
         logs = {row.name: row.runs[0].step_log for row in table.variants[:MAX_LOSS_CURVES] if row.runs[0].step_log}
-        tables.append((table, plots.plot_losses(logs) if logs else None))
+        tables.append((table, _plot_learning_curves(table), plots.plot_losses(logs) if logs else None))
     return _jinja.get_template("comparison.html").render(tables=tables)

@@ -12,6 +12,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from workflow_lib.batching.lengths import LengthAnalysis
 from workflow_lib.core.arrays import Array
+from workflow_lib.core.formatting import is_share, scale_score
 
 MAX_POINTS = 400
 """A curve with more points than this is averaged down."""
@@ -30,6 +31,8 @@ matplotlib.rc("legend", frameon=False)
 
 LogRecords = Sequence[Mapping[str, Any]]
 """The lines of a JSONL log, each of which has a `step`."""
+Curve = Sequence[tuple[int, Sequence[float]]]
+"""Numbers of training samples in rising order, each with a score for every seed."""
 
 
 def plot_lengths(analysis: LengthAnalysis) -> str:
@@ -102,6 +105,8 @@ def plot_validation(validations: LogRecords) -> str:
     for axes, metric in zip(panels, metrics, strict=True):
         axes.plot(*_downsample_curve([line for line in validations if metric in line], metric, MAX_POINTS), marker=".")
         axes.set(xlabel="step")
+        if is_share(metric):
+            axes.yaxis.set_major_formatter(PercentFormatter(1))
     return _to_svg(figure)
 
 
@@ -112,6 +117,29 @@ def plot_losses(runs: Mapping[str, LogRecords]) -> str:
         loss.plot(*_downsample_curve(steps, "loss", SMOOTHED_POINTS), label=name)
     loss.set(xlabel="step", yscale=_loss_axis_scale([step for steps in runs.values() for step in steps]))
     loss.legend()
+    return _to_svg(figure)
+
+
+def plot_learning_curves(panels: Mapping[tuple[str, str], Mapping[str, Curve]]) -> str:
+    """Plots the mean score against the training samples, in a band of one standard deviation over the seeds.
+
+    `panels` has the curves by name, for each split and metric.
+    """
+    shown = list(panels)[:MAX_PANELS]
+    figure, all_axes = _create_figure(*map(" ".join, shown))
+    for axes, (split, metric) in zip(all_axes, shown, strict=True):
+        for name, curve in panels[split, metric].items():
+            sizes, by_seed = zip(*curve, strict=True)
+            scores = scale_score(metric, 1) * np.array(by_seed)
+            means, spreads = scores.mean(axis=1), scores.std(axis=1, ddof=min(1, scores.shape[1] - 1))
+            (line,) = axes.plot(sizes, means, marker="o", markersize=4, label=name)
+            axes.fill_between(sizes, means - spreads, means + spreads, color=line.get_color(), alpha=0.2, linewidth=0)
+        axes.set(xlabel="training samples", xscale="log")
+        ticks = sorted({size for curve in panels[split, metric].values() for size, _ in curve})
+        axes.set_xticks(ticks, [f"{tick:,}" for tick in ticks])
+        axes.set_xticks([], minor=True)
+    if len(panels[shown[0]]) > 1:
+        all_axes[0].legend()
     return _to_svg(figure)
 
 

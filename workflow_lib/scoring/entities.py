@@ -5,14 +5,16 @@ ill-formed. `overlap` needs only the type to match and the spans to overlap.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.records import Record
-from workflow_lib.core.tagged_text import Span, TaggedText
+from workflow_lib.core.tagged_text import Span, TaggedText, drop_unjudgeable
 from workflow_lib.scoring import resampling
 from workflow_lib.scoring.label_counts import LabelCounts
+from workflow_lib.scoring.scorecard import RecordScore
 
 EXACT_MODES = ("lenient", "strict")
 """The modes in which an entity's boundaries must match exactly."""
@@ -25,6 +27,17 @@ class EntityPrediction(NamedTuple):
     """The record whose `content` is a `TaggedText` with the true entities."""
     predicted: TaggedText
     """The same text with the predicted entities. Its spans count the same words as the gold's."""
+    confidences: Mapping[Span, float] = {}
+    """The model's confidence in each predicted entity, where that is known."""
+
+
+def pair_prediction(
+    gold: Record[TaggedText], predicted: TaggedText, confidences: Mapping[Span, float] | None = None
+) -> EntityPrediction:
+    """Pairs a prediction with its gold record, without the entities that the gold's unknown words leave open."""
+    if unknown := gold.content.unknown:
+        predicted = replace(predicted, spans=drop_unjudgeable(predicted.spans, gold.content.spans, unknown))
+    return EntityPrediction(gold, predicted, confidences or {})
 
 
 class _GroupedCounts(LabelCounts):
@@ -67,6 +80,12 @@ def compute_entity_metrics(pairs: Iterable[EntityPrediction]) -> dict[str, Any]:
     return scores | {"bootstrap": {"unit": unit, "units": len(groups), **settings}}
 
 
+def score_record(pair: EntityPrediction) -> RecordScore:
+    """Returns a record's part in F1: twice its correct entities, over its gold and predicted entities."""
+    expected, predicted = set(pair.gold.content.spans), set(pair.predicted.spans)
+    return RecordScore(pair.gold, 2 * len(expected & predicted), len(expected) + len(predicted))
+
+
 def compare_entity_predictions(
     pairs_a: Iterable[EntityPrediction], pairs_b: Iterable[EntityPrediction]
 ) -> dict[str, resampling.SignificanceResult]:
@@ -93,7 +112,7 @@ def match_overlaps(gold: Iterable[Span], predicted: Iterable[Span]) -> list[Span
 def _count_matches(pairs: Iterable[EntityPrediction]) -> dict[str, _GroupedCounts]:
     """Returns the counts of each mode. `strict` leaves out ill-formed spans on both sides."""
     modes = {name: _GroupedCounts() for name in (*EXACT_MODES, "overlap")}
-    for record, prediction in pairs:
+    for record, prediction, _ in pairs:
         gold, predicted = set(record.content.spans), set(prediction.spans)
         modes["lenient"].add_record(record, gold, predicted, gold & predicted)
         modes["overlap"].add_record(record, gold, predicted, match_overlaps(gold, predicted))
@@ -112,13 +131,13 @@ def check_entity_types_overlap(
     """
     if gold and known and set(gold).isdisjoint(known):
         problem = f"{gold_name} ({_format_types(gold)}) have none in common with {known_name} ({_format_types(known)})"
-        raise ShardlineError(f"The entity types of {problem}. Give the types the same names on both sides.")
+        raise ShardlineError(f"The entity types of {problem}. Give the types the same names, as `label_map` can.")
 
 
 def collect_entity_types(pairs: Iterable[EntityPrediction]) -> tuple[set[str], set[str]]:
     """Returns the set of gold entity types and the set of predicted entity types."""
     gold, predicted = set[str](), set[str]()
-    for record, prediction in pairs:
+    for record, prediction, _ in pairs:
         gold.update(span.label for span in record.content.spans)
         predicted.update(span.label for span in prediction.spans)
     return gold, predicted

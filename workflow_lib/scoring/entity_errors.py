@@ -1,7 +1,9 @@
 """Analyzes entity errors: their kinds, the types that are confused, and the scores on entities unseen in training."""
 
+import heapq
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from workflow_lib.core.tagged_text import Span, TaggedText, sort_spans
@@ -14,8 +16,10 @@ with no prediction, and a prediction with no gold entity.
 """
 NO_ENTITY = ""
 """The label in the confusion matrix for the side that has no entity."""
-EXAMPLES_PER_KIND = 25
-"""The most examples that are quoted for each kind of error. They are the first that are found."""
+EXAMPLES_PER_KIND = 250
+"""The most groups of errors that are quoted for each kind. A group is the errors with the same texts and types."""
+MAX_OTHER_LOCATIONS = 5
+"""How many more of a group's errors are located, besides the one that is quoted."""
 CONTEXT_CHARACTERS = 90
 """How many characters of the sentence an example quotes on each side of its entities."""
 
@@ -58,27 +62,36 @@ def analyze_entity_errors(pairs: Iterable[EntityPrediction], train_texts: Iterab
     """
     known = {_normalized_mention(text, span) for text in train_texts for span in text.spans}
     kinds, confusion = Counter(dict.fromkeys(("correct", *ERROR_KINDS), 0)), Counter[tuple[str, str]]()
-    examples: dict[str, list[dict[str, Any]]] = {kind: [] for kind in ERROR_KINDS}
+    groups: dict[str, dict[object, dict[str, Any]]] = {kind: {} for kind in ERROR_KINDS}
     novelty = {"seen": LabelCounts(), "unseen": LabelCounts()}
-    for record, prediction in pairs:
+    for record, prediction, confidences in pairs:
         text = record.content
         for match in match_spans(text.spans, prediction.spans):
             kind, gold, predicted = match
             kinds[kind] += 1
             confusion[gold.label if gold else NO_ENTITY, predicted.label if predicted else NO_ENTITY] += 1
-            if kind in examples and len(examples[kind]) < EXAMPLES_PER_KIND:
-                examples[kind].append({"file": record.file_index, "line": record.line, **_excerpts(text, match)})
+            if kind in groups:
+                key = tuple(span and (span.label, _normalized_mention(text, span)) for span in (gold, predicted))
+                if group := groups[kind].get(key):
+                    group["others"] = [*group["others"], [record.file_index, record.line]][:MAX_OTHER_LOCATIONS]
+                else:
+                    place = {"kind": kind, "file": record.file_index, "line": record.line, "others": []}
+                    group = groups[kind][key] = {**place, **_excerpts(text, match), "count": 0, "confidence": 0.0}
+                group["count"] += 1
+                if predicted and predicted in confidences:  # a running mean
+                    group["confidence"] += (confidences[predicted] - group["confidence"]) / group["count"]
         all_spans = {*text.spans, *prediction.spans}
         seen = {span for span in all_spans if _normalized_mention(text, span) in known}
         for name, spans in (("seen", seen), ("unseen", all_spans - seen)):
             gold_spans, predicted_spans = spans & set(text.spans), spans & set(prediction.spans)
             novelty[name].add(gold_spans, predicted_spans, gold_spans & predicted_spans)
+    rank = itemgetter("count", "confidence")
     labels = [*sorted({label for cell in confusion for label in cell} - {NO_ENTITY}), NO_ENTITY]
     return {
         "kinds": dict(kinds),
         "confusion": {gold: {predicted: confusion[gold, predicted] for predicted in labels} for gold in labels},
         "novelty": {name: counts.micro_average() for name, counts in novelty.items()} if known else {},
-        "examples": examples,
+        "examples": {kind: heapq.nlargest(EXAMPLES_PER_KIND, found.values(), rank) for kind, found in groups.items()},
     }
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from pydantic import Field
 
+from workflow_lib.core.digests import digest_value
 from workflow_lib.core.records import Record
 from workflow_lib.core.settings import FrozenModel, VersionedModel
 from workflow_lib.scoring.resampling import Counts, SignificanceResult, multi_seed_test, paired_permutation_test
@@ -35,6 +36,13 @@ def sum_by_group(record_scores: Iterable[RecordScore]) -> list[tuple[float, floa
         total_value, total_weight = units.get(key, (0, 0))
         units[key] = (total_value + value, total_weight + weight)
     return list(units.values())
+
+
+def digest_basis(
+    shards: Sequence[str], metric: str, tokens: Sequence[str] | bool = False, excluded: Iterable[int] = ()
+) -> str:
+    """Returns `SplitScores.basis`. `tokens` says what decides the tokens, for a metric that is a mean over them."""
+    return digest_value([shards, metric, tokens, *sorted(excluded)])
 
 
 class SplitScores(FrozenModel):

@@ -117,6 +117,10 @@ class CacheReader:
         """Yields what `read_values` returns, a chunk at a time."""
         return (self._read_chunk_values(chunk, field) for chunk in self.cache.chunks)
 
+    def read_record_indices(self) -> Array:
+        """Returns the index of the record that each sample is from."""
+        return self.read_values(ORIGIN_FIELD)[:: len(schema.SampleOrigin._fields)]
+
     def read_ragged(self, chunk: CacheChunk, field: str) -> tuple[Array, Array]:
         """Returns one field of one chunk: the offsets that bound each sample's values, and all the values."""
         return np.append(0, np.cumsum(self._read_chunk_lengths(chunk, field))), self._read_chunk_values(chunk, field)

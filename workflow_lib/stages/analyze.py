@@ -3,9 +3,11 @@
 import logging
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from workflow_lib.batching import lengths
 from workflow_lib.batching.diagnostics import DataDiagnostics, compute_diagnostics
-from workflow_lib.batching.plan import Plan, make_plan
+from workflow_lib.batching.plan import CorpusIndex, Plan, make_plan
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import atomic_write_text
 from workflow_lib.core.formatting import format_count
@@ -72,12 +74,12 @@ def _analyze(job: AnalyzeJob, context: JobContext) -> lengths.LengthAnalysis:
         batching = configured.without_packing()
     if training:
         # `score` would refuse such a split too, but only after the training.
-        train_types = {label for reader in training for label in reader.cache.labels}
+        train_types = job.task.rename_labels(label for reader in training for label in reader.cache.labels)
         for cache in (reader.cache for reader in held_out if job.task.reads == (TaggedText,)):
             check_entity_types_overlap(cache.labels, train_types, "those of the training data", cache.name)
         by_split = compute_diagnostics(training, held_out, job.task.trained_tokens)
         diagnostics = dict(zip(map(str, splits), by_split, strict=True))
-        corpus = mixture.build_corpus(training)
+        corpus = mixture.build_corpus(training, context.layout)
         strategies = lengths.estimate_strategies(corpus, configured, job.seed)
         if batching != configured:
             strategies[batching.strategy] = lengths.estimate_strategy(corpus, batching, job.seed)
@@ -87,7 +89,7 @@ def _analyze(job: AnalyzeJob, context: JobContext) -> lengths.LengthAnalysis:
         if (padding := strategies[batching.strategy].padding) > PADDING_WARNING_THRESHOLD:
             advice = "The default `strategy` has less." if unpackable_reason else "`strategy: packed` has none."
             warnings.append(f"{padding:.0%} of the computed tokens will be padding. {advice}")
-        warnings += _plan_warnings(plan, sum(corpus.samples_per_epoch), exposures)
+        warnings += _plan_warnings(plan, corpus, exposures)
         warnings += (text for split in diagnostics for text in _diagnostic_warnings(split, diagnostics[split]))
     return lengths.LengthAnalysis(
         cutoff_len=mixture.encoding.cutoff_len,
@@ -113,15 +115,17 @@ def _data_warnings(job: AnalyzeJob, reader: CacheReader) -> Iterator[str]:
     yield from (f"{reader.cache.name}: {line}" for line in reader.cache.format_counts())
 
 
-def _plan_warnings(plan: Plan, samples_per_epoch: int, exposures: dict[str, lengths.DatasetExposure]) -> Iterator[str]:
+def _plan_warnings(plan: Plan, corpus: CorpusIndex, exposures: dict[str, lengths.DatasetExposure]) -> Iterator[str]:
     """Yields warnings about samples that the plan leaves out, and about datasets that it oversamples."""
+    samples_per_epoch, sizes = sum(corpus.samples_per_epoch), corpus.dataset_sizes
+    held_out = np.subtract(sizes, list(map(len, corpus.usable)) if corpus.usable else sizes).tolist()
     if len(plan.epoch_ends) and (num_dropped := samples_per_epoch - int(plan.step_bounds[plan.epoch_ends[0]])):
         dropped = format_count(num_dropped, "sample")
         yield f"`drop_last` leaves out {dropped} of the first epoch, and other samples of each later epoch."
     overall = len(plan.order) / len(plan.lengths)
-    for dataset, exposure in exposures.items():
-        if exposure.unseen:
-            unseen = format_count(exposure.unseen, "sample")
+    for (dataset, exposure), in_fold in zip(exposures.items(), held_out, strict=True):
+        if exposure.unseen > in_fold:
+            unseen = format_count(exposure.unseen - in_fold, "sample")
             yield f"{dataset}: {unseen} never trained on, given the run's length and mixture."
         if exposure.passes > OVERSAMPLING_THRESHOLD * max(overall, 1):
             passes = f"{dataset} is seen {exposure.passes:.1f} times, and the data as a whole {overall:.1f} times."

@@ -9,6 +9,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -51,6 +52,8 @@ class _EncodedPiece(VersionedModel):
     """Holds a piece's token cache, and a digest of all that decides its content."""
 
     made_from: str
+    file_times: str = ""
+    """A digest of the token files' sizes and modification times."""
     cache: CacheManifest
 
 
@@ -67,7 +70,7 @@ def encode(job: EncodeJob, context: JobContext) -> None:
         log.warning("%s: part %d has errors, and is not encoded. `validate` reports them.", job.split, job.part)
         EncodedPart(caches=[None] * len(pieces)).write(output)
         return
-    caches = list(map(_PieceEncoder(job, layout), pieces, _iter_dropped_records(job, layout, pieces)))
+    caches = _PieceEncoder(job, layout)(pieces, list(_iter_dropped_records(job, layout, pieces)))
     if job.split.num_parts == 1:
         write_split_cache(job.split, layout, caches, output)
     else:
@@ -105,7 +108,7 @@ def _has_errors(job: EncodeJob, layout: ResultsLayout, pieces: Sequence[PieceMan
 
 
 class _PieceEncoder:
-    """Returns a piece's token cache: that of the last time if its inputs have the same content, or else a new one."""
+    """Returns each piece's token cache: the last one if its inputs have the same content, or else a new one."""
 
     def __init__(self, job: EncodeJob, layout: ResultsLayout) -> None:
         self._job, self._folder = job, job.outputs(layout)[0].parent / PIECES_FOLDER
@@ -118,18 +121,37 @@ class _PieceEncoder:
     def _tokenizer(self) -> Tokenizer:
         return load_fast_tokenizer(self._tokenizer_path.parent)
 
-    def __call__(self, piece: PieceManifest, dropped: Array) -> CacheManifest | None:
-        if not piece.shards:
-            return None
-        inputs = [shard.sha256 for shard in piece.shards] + [file.name for file in piece.sources]
-        made_from = digest_value([*self._job_digests, inputs, hashlib.sha256(dropped.tobytes()).hexdigest()])
-        path = self._folder / f"{piece.name}{PIECE_CACHE_SUFFIX}"
+    def __call__(self, pieces: Sequence[PieceManifest], dropped: Sequence[Array]) -> list[CacheManifest | None]:
+        work = [(piece, rows) for piece, rows in zip(pieces, dropped, strict=True) if piece.shards]
+        kept = [self._read_kept(*each) for each in work]
+        # New data must not cost a reading of all the old. Without any, the job may have been forced, to repair damage.
+        trusts_times, caches = None in kept, {}
+        for (piece, rows), old in zip(work, kept, strict=True):
+            is_untouched = old and trusts_times and old.file_times == self._digest_times(old.cache)
+            if old and (is_untouched or not find_changed_files(self._folder, old.cache.files)):
+                caches[piece.name] = old.cache
+                continue
+            caches[piece.name] = cache = self._encode(piece, rows)
+            made_from, times = self._digest_inputs(piece, rows), self._digest_times(cache)
+            _EncodedPiece(made_from=made_from, file_times=times, cache=cache).write(self._locate(piece))
+        return [caches.get(piece.name) for piece in pieces]
+
+    def _locate(self, piece: PieceManifest) -> Path:
+        return self._folder / f"{piece.name}{PIECE_CACHE_SUFFIX}"
+
+    def _read_kept(self, piece: PieceManifest, dropped: Array) -> _EncodedPiece | None:
         with suppress(FileNotFoundError, CorruptFileError):
-            kept = _EncodedPiece.read(path)
-            if kept.made_from == made_from and not find_changed_files(self._folder, kept.cache.files):
-                return kept.cache
-        _EncodedPiece(made_from=made_from, cache=(cache := self._encode(piece, dropped))).write(path)
-        return cache
+            if (kept := _EncodedPiece.read(self._locate(piece))).made_from == self._digest_inputs(piece, dropped):
+                return kept
+        return None
+
+    def _digest_inputs(self, piece: PieceManifest, dropped: Array) -> str:
+        inputs = [shard.sha256 for shard in piece.shards] + [file.name for file in piece.sources]
+        return digest_value([*self._job_digests, inputs, hashlib.sha256(dropped.tobytes()).hexdigest()])
+
+    def _digest_times(self, cache: CacheManifest) -> str:
+        statuses = (path.stat() for path in map(self._folder.joinpath, cache.files) if path.exists())
+        return digest_value([(status.st_size, status.st_mtime_ns) for status in statuses])
 
     def _encode(self, piece: PieceManifest, dropped: Array) -> CacheManifest:
         job, chunks = self._job, list[CacheChunk]()

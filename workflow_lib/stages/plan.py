@@ -75,7 +75,7 @@ def _create_store(job: PlanJob, layout: ResultsLayout) -> RunStore:
     readers = [encoding.open_reader(layout, split) for split in mixture.splits]
     readers = [find_earlier_tokens(reader, job.config, job.run, tokenizer, layout) for reader in readers]
     held_out = [encoding.open_reader(layout, split) for split in job.validation_splits]
-    data, corpus = list(map(_verify_and_describe, readers)), mixture.build_corpus(readers)
+    data, corpus = list(map(_verify_and_describe, readers)), mixture.build_corpus(readers, layout)
     if 0 < (samples := sum(corpus.dataset_sizes)) < job.step_rule.lanes:
         raise ShardlineError(f"batching.lanes is {job.step_rule.lanes}, but there are {samples} samples. Lower it.")
     monitor = None

@@ -1,4 +1,4 @@
-"""The `predict` stage: runs a run's final model over one held-out split."""
+"""The `predict` stage: runs a run's final model over one held-out split, or over the fold that it left out."""
 
 import logging
 from collections.abc import Iterator
@@ -28,7 +28,13 @@ def predict(job: PredictJob, context: JobContext) -> None:
     torch.set_num_threads(job.allocation.cpus if context.on_cluster else context.num_cpus)
     store, reader = RunStore.for_run(layout, job.run), job.encoding.open_reader(layout, split)
     reader.verify()
-    learner, tokenizer = job.task.learner(store.spec.head), load_fast_tokenizer(store.tokenizer_dir)
+    task, only = job.task, None
+    if job.mixture_index is not None:
+        labels = {*store.spec.data[job.mixture_index].cache.labels, *reader.cache.labels}
+        task = task.for_dataset(store.spec.head, labels)
+    if mixture := job.fold_mixture:
+        only = {index for index, fold in mixture.assign_folds(layout)[split.dataset].items() if fold == mixture.fold}
+    learner, tokenizer = task.learner(store.spec.head), load_fast_tokenizer(store.tokenizer_dir)
 
     spec, host_bytes = store.spec, job.allocation.memory_gb * 1e9 if context.on_cluster else None
     batching = spec.resolve_batching(job.batching)
@@ -36,13 +42,14 @@ def predict(job: PredictJob, context: JobContext) -> None:
     def run_model(model: TaskModel, references: list[Any] | None = None) -> Iterator[tuple[int, Any]]:
         pad_id, precision = spec.tokenizer.pad_id, spec.training.precision
         predictor = Predictor(learner, model, tokenizer, pad_id, device, precision, batching, host_bytes)
-        return predictor.predict_split(reader, references)
+        return predictor.predict_split(reader, references, only)
 
     references = None
     if job.task.needs_baseline:
         references = [out for _, out in run_model(ModelBuilder.from_store(store, device).build())]
     outputs = run_model(learner.load_model(defer_weights(ModelLoader(store.model_dir), job.task)), references)
-    by_record = group_by_record(read_split(split.shard_dir(layout)), outputs)
+    records = (record for record in read_split(split.shard_dir(layout)) if only is None or record.index in only)
+    by_record = group_by_record(records, outputs)
     path, files = layout.run(job.run).predictions(split.dataset, split.name), reader.cache.sources
     located = ((rec, format_location(files[rec.file_index].name, rec.line, rec.item), out) for rec, out in by_record)
     learner.write_predictions(located, path)

@@ -11,10 +11,12 @@ from pathlib import Path
 import numpy as np
 
 from workflow_lib.core.digests import digest_value
-from workflow_lib.core.errors import ShardlineError
+from workflow_lib.core.errors import ShardlineError, did_you_mean
 from workflow_lib.core.files import atomic_file, atomic_write_text, remove_partials
+from workflow_lib.core.findings import Findings
 from workflow_lib.core.settings import CorruptFileError, VersionedModel
 from workflow_lib.formats.base import TRAIN_SPLIT
+from workflow_lib.formats.entities import name_mapped_count
 from workflow_lib.shards.joins import open_split_database
 from workflow_lib.shards.manifest import PIECES_FOLDER, Manifest
 from workflow_lib.shards.near_copies import NearCopyFinder
@@ -68,7 +70,7 @@ def validate(job: ValidateJob, context: JobContext) -> None:
 
     Otherwise it writes the list of training records to drop, and the marker that later stages wait for.
     """
-    layout, splits = context.layout, {}
+    layout, splits, counted = context.layout, {}, set[str]()
     manifests = [Manifest.read(split.manifest_path(layout)) for split in job.splits]
     for split, manifest in zip(job.splits, manifests, strict=True):
         folder, pieces, parts = split.shard_dir(layout), split.read_pieces(layout), []
@@ -76,14 +78,19 @@ def validate(job: ValidateJob, context: JobContext) -> None:
             paths = PieceFiles.locate(folder, piece.name)
             hashes = RecordHashes(paths.fingerprints, paths.sketches, offsets)
             parts.append((_ValidatedPiece.read(paths.validated).stats, hashes))
+        counted.update(noun for piece in pieces for summary in piece.summaries for noun in summary.counts)
         splits[split.name] = merge_split_stats(folder, manifest, parts)
     notes = [note for manifest in manifests for note in manifest.notes]
+    unused, place = Findings(), f"datasets.{job.dataset}.label_map"
+    for label in (label for label in job.mapped_labels if name_mapped_count(label) not in counted):
+        hint = did_you_mean(label, sorted({name for split in splits.values() for name in split.stats.labels}))
+        unused.warn("unused label_map", place, f"no entity has the type '{label}'. {hint}")
     layout.near_copies(job.dataset).unlink(missing_ok=True)
     remove_partials(layout.dataset_dir(job.dataset))
     with open_split_database(splits, layout.dataset_dir(job.dataset)) as database:
         near = NearCopyFinder(database, job.checks.similarity) if job.checks.similarity else None
         report = ValidationReport.from_database(
-            database, near, [each.findings for each in manifests], notes, job.checks
+            database, near, [*(each.findings for each in manifests), unused], notes, job.checks
         )
         dropped = database.list_dropped()
         if near:

@@ -7,7 +7,7 @@ identity is the digest of all that decides its result, so a change to any part o
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
@@ -21,6 +21,7 @@ from workflow_lib.core.settings import FrozenModel, Settings
 if TYPE_CHECKING:
     from workflow_lib.core.arrays import Array
     from workflow_lib.models.settings import ModelSource, TokenizerMetadata
+    from workflow_lib.scoring.label_issues import LabelIssue
     from workflow_lib.scoring.scorecard import RecordScore
     from workflow_lib.shards.cache import Sample
     from workflow_lib.shards.cache_reader import CacheReader
@@ -75,6 +76,10 @@ class Scorer(ABC):
         """
         return {}
 
+    def find_label_issues(self, gold: Iterable[Record], predictions: Path) -> Iterator[LabelIssue]:
+        """Yields the gold labels that out-of-fold predictions disagree with, each with how likely it is to be wrong."""
+        return iter(())
+
     def warnings(self, gold: Iterable[Record], predictions: Path, head: Head) -> Iterator[str]:
         """Yields each reason why the scores may mislead. Raises `ShardlineError` if they are invalid."""
         return iter(())
@@ -122,6 +127,8 @@ class TaskSettings(Settings):
 
     The loss can always select one, even if it is not listed. Higher is better, except for the loss.
     """
+    cross_validates: ClassVar[bool] = False
+    """Whether the task takes `data.folds`. Every record must then give a sample, and no sample hold two records."""
     encoding_keys: ClassVar[tuple[str, ...]] = ()
     """The names of the settings that `encoder` reads. Runs that agree on these settings share a token cache."""
     prediction_keys: ClassVar[tuple[str, ...]] = ()
@@ -142,9 +149,22 @@ class TaskSettings(Settings):
         """The vision model to fetch along with the base model, or None if the task needs none."""
         return None
 
+    def rename_labels(self, labels: Iterable[str]) -> set[str]:
+        """Returns the names under which the predictions give these labels of the model."""
+        return set(labels)
+
+    def for_dataset(self, head: Head, labels: Collection[str]) -> Self:
+        """Returns the settings that predict a held-out split of a training dataset, which has these labels."""
+        return self
+
     def for_encoding(self) -> Self:
         """Returns a copy in which every setting that does not affect the token cache has its default."""
         return self.model_validate({key: getattr(self, key) for key in ("kind", "extra", *self.encoding_keys)})
+
+    @property
+    def reads_neighbours(self) -> bool:
+        """Whether a sample holds text of its document's other records, so that a fold must take whole documents."""
+        return False
 
     def for_training(self) -> Self:
         """Returns a copy in which the `prediction_keys`, which do not affect training, have their defaults."""

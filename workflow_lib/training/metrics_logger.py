@@ -12,6 +12,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import fsync_path
+from workflow_lib.core.formatting import format_score
 from workflow_lib.training import events
 from workflow_lib.training.attempts import Attempt
 from workflow_lib.training.step_reports import StepReport
@@ -58,7 +59,8 @@ class MetricsLogger:
         self._validations.append({"step": step, "data": data_digest, **scores})
         shown = {name: value for name, value in scores.items() if name != "samples"}
         self._add_scalars("validation", step, shown)
-        log.info("Validation at step %d: %s.", step, ", ".join(f"{name} {value:.4f}" for name, value in shown.items()))
+        listed = ", ".join(f"{name} {format_score(name, value)}" for name, value in shown.items())
+        log.info("Validation at step %d: %s.", step, listed)
 
     def flush(self) -> None:
         """Flushes the logs to disk. Call it before a save, so that no checkpoint is ahead of the logs."""

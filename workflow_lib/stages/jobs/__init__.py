@@ -41,6 +41,6 @@ def iter_run_jobs(snapshot: ConfigSnapshot, run: str) -> Iterator[tuple[str, dic
                 yield "merge_tokens", wildcards
     for stage in ("analyze", "plan", "stage", "check_model", "train", "trial", "profile"):
         yield stage, {"run": run}
-    for dataset, split in config.held_out_splits(run):
+    for dataset, split in config.predicted_splits(run):
         yield "predict", {"run": run, "dataset": dataset, "split": split}
     yield from ((stage, {"run": run}) for stage in ("score", "report"))

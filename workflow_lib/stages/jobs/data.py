@@ -218,6 +218,8 @@ class ValidateJob(Job):
     splits: list[DatasetSplit]
     checks: ValidationRules
     """The dataset's rules, such as what to do about duplicates and leaks."""
+    mapped_labels: list[str]
+    """The entity types that the dataset's `label_map` names."""
     download_digests: list[str] = no_rerun_field()
     """The sha256 of each of the dataset's downloads, which are made private if the dataset is sensitive."""
 
@@ -227,7 +229,8 @@ class ValidateJob(Job):
         settings = snapshot.config.datasets[dataset]
         splits = [DatasetSplit.from_snapshot(snapshot, dataset, split) for split in settings.sources]
         downloads = [file.sha256 for files in snapshot.raw[dataset].values() for file in files if file.is_download]
-        return cls(dataset=dataset, splits=splits, checks=settings.checks, download_digests=downloads)
+        checks, mapped = settings.checks, list(getattr(settings, "label_map", ()))
+        return cls(dataset=dataset, splits=splits, checks=checks, mapped_labels=mapped, download_digests=downloads)
 
     def inputs(self, layout: ResultsLayout) -> list[Path]:
         """Returns the manifest of every split, and the validation report of each of their parts."""

@@ -11,10 +11,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
 
+from workflow_lib.batching.folds import OUT_OF_FOLD
+from workflow_lib.batching.mixing import remove_size_limits
 from workflow_lib.batching.settings import BatchingSettings
+from workflow_lib.config.baselines import BaselineFile
 from workflow_lib.config.cluster import Allocation, MemoryRequest
 from workflow_lib.config.schema import Config
 from workflow_lib.config.snapshot import ConfigSnapshot
+from workflow_lib.core.digests import digest_value
 from workflow_lib.core.files import list_visible_files
 from workflow_lib.core.layout import ResultsLayout
 from workflow_lib.core.settings import FrozenModel
@@ -37,6 +41,10 @@ class PredictJob(Job):
     split: DatasetSplit
     encoding: EncodingSpec
     task: AnyTask
+    mixture_index: int | None
+    """The position of the split's dataset among those that the run trained on, if it is one of them."""
+    fold_mixture: DataMixture | None
+    """In a fold's run, the training data. `split` is then a train split, and only that fold of it is predicted."""
     sensitive: bool = no_rerun_field()
     """Whether the run, or one that it starts from, has a sensitive dataset."""
     batching: BatchingSettings = no_rerun_field()
@@ -50,12 +58,15 @@ class PredictJob(Job):
     def from_snapshot(cls, snapshot: ConfigSnapshot, run: str, dataset: str, split: str) -> Self:
         """Builds the job for one run and split, with the run's resources reduced to those of one rank."""
         settings, cluster = snapshot.config.runs[run], snapshot.config.cluster
+        trained_on = settings.datasets_trained_on
         request = MemoryRequest.read_if_checked(snapshot.layout.run(run).model_check_marker)
         return cls(
             run=run,
             split=DatasetSplit.from_snapshot(snapshot, dataset, split),
             encoding=EncodingSpec.for_run(snapshot.config, run),
             task=settings.task,
+            mixture_index=trained_on.index(dataset) if dataset in trained_on else None,
+            fold_mixture=DataMixture.for_run(snapshot, run) if settings.data.fold else None,
             sensitive=bool(snapshot.config.sensitive_datasets(run)),
             batching=settings.batching,
             device=settings.parallel.device,
@@ -90,8 +101,12 @@ class ScoreJob(Job):
     run: str
     task: AnyTask
     splits: list[DatasetSplit]
-    train_splits: list[DatasetSplit]
-    """The splits that the run trained on, with which the error analysis compares the held-out records."""
+    predicted_splits: list[DatasetSplit]
+    """The same splits, or in a fold's run the train splits, of which only the pooled predictions are scored."""
+    mixture: DataMixture
+    """The data that the run trained on, with which the error analysis compares the held-out records."""
+    fold_runs: list[str]
+    """The runs that `data.folds` has added, whose predictions are pooled."""
     drops_by_train_dataset: dict[str, bool]
     """Maps each training dataset of this run and its base runs to whether its duplicates or leaks are left out."""
     dataset_settings: dict[str, Any] = no_rerun_field()
@@ -110,28 +125,85 @@ class ScoreJob(Job):
             drops_by_train_dataset={name: config.datasets[name].checks.drops_records for name in trained_on},
             dataset_settings=config.dump_resolved(run)["datasets"],
             splits=get_held_out_splits(snapshot, run),
-            train_splits=DataMixture.for_run(snapshot, run).splits,
+            predicted_splits=[DatasetSplit.from_snapshot(snapshot, *names) for names in config.predicted_splits(run)],
+            mixture=DataMixture.for_run(snapshot, run).model_copy(update={"folds": config.runs[run].data.folds}),
+            fold_runs=config.fold_runs(run),
             sensitive_datasets=config.sensitive_datasets(run),
         )
 
     def inputs(self, layout: ResultsLayout) -> list[Path]:
         """Returns the step log, each split's predictions, and the scored and training datasets' validation markers."""
-        run = layout.run(self.run)
-        predictions = [run.predictions(split.dataset, split.name) for split in self.splits]
         datasets = dict.fromkeys([*(split.dataset for split in self.splits), *self.drops_by_train_dataset])
-        return [run.step_log, *predictions, *map(layout.validation_marker, datasets)]
+        markers = map(layout.validation_marker, datasets)
+        return [layout.run(self.run).step_log, *self.list_predictions(layout), *markers]
+
+    def list_predictions(self, layout: ResultsLayout) -> list[Path]:
+        """Returns the predictions of the run, and then those of its folds' runs."""
+        own = [(self.run, split) for split in self.predicted_splits]
+        folds = [(run, split) for run in self.fold_runs for split in self.mixture.splits]
+        return [layout.run(run).predictions(split.dataset, split.name) for run, split in own + folds]
+
+    def list_fold_outputs(self, layout: ResultsLayout) -> list[Path]:
+        """Returns the pooled predictions and the label issues, if the run is cross-validated."""
+        run = layout.run(self.run)
+        pooled = [run.predictions(split.dataset, OUT_OF_FOLD) for split in self.mixture.splits]
+        return [*pooled, run.label_issues] if self.fold_runs else []
 
     def outputs(self, layout: ResultsLayout) -> list[Path]:
         """Returns the run's metrics file and its error analysis."""
         return [layout.run(self.run).metrics, layout.run(self.run).analysis]
 
     def undeclared_outputs(self, layout: ResultsLayout) -> Iterable[Path]:
-        """Returns the copy of the run's scores in the store, the folder that keeps each training's results."""
-        return [RunStore.for_run(layout, self.run).scores_path(self.run)]
+        """Returns the copy of the run's scores in the store, and what a cross-validation adds."""
+        return [RunStore.for_run(layout, self.run).scores_path(self.run), *self.list_fold_outputs(layout)]
 
     def private_paths(self, layout: ResultsLayout) -> list[Path]:
         """Returns the predictions' folder, since this is the job that reruns when `sensitive` is set later."""
         return [layout.run(self.run).predictions_dir] if self.sensitive_datasets else []
+
+
+class BaselineSplit(FrozenModel):
+    """Ties a file of another system's predictions to the split that they are for."""
+
+    split: DatasetSplit
+    file: BaselineFile
+    sha256: str
+    label_map: dict[str, str | None]
+    """The dataset's `label_map`, which renames the predicted types as it does the gold ones."""
+
+
+class ScoreBaselineJob(Job):
+    """Scores another system's predicted entities."""
+
+    stage = "score_baseline"
+    module = "baseline"
+
+    baseline: str
+    """The system's name under `baselines`."""
+    splits: list[BaselineSplit]
+
+    @classmethod
+    def from_snapshot(cls, snapshot: ConfigSnapshot, baseline: str) -> Self:
+        """Builds the job for all of the system's files."""
+        splits = [
+            BaselineSplit(
+                split=DatasetSplit.from_snapshot(snapshot, dataset, split),
+                file=file,
+                sha256=snapshot.baseline_files[file.path],
+                label_map=getattr(snapshot.config.datasets[dataset], "label_map", {}),
+            )
+            for dataset, files in snapshot.config.baselines[baseline].items()
+            for split, file in files.items()
+        ]
+        return cls(baseline=baseline, splits=splits)
+
+    def inputs(self, layout: ResultsLayout) -> list[Path]:
+        """Returns the validation marker of each dataset."""
+        return list(dict.fromkeys(layout.validation_marker(each.split.dataset) for each in self.splits))
+
+    def outputs(self, layout: ResultsLayout) -> list[Path]:
+        """Returns the system's metrics and scorecard."""
+        return [layout.baseline_metrics(self.baseline), layout.baseline_scorecard(self.baseline)]
 
 
 class ReportJob(Job):
@@ -180,13 +252,20 @@ class VariantRuns(FrozenModel):
     runs: list[str]
     ranking_splits: list[str]
     """The validation splits by which the variant is ranked, each as `dataset/split`."""
+    unsized: str
+    """A digest of the settings apart from the amounts of data. Variants that share it form a learning curve."""
 
     @classmethod
     def from_config(cls, config: Config, name: str, sweep: str | None, runs: list[str]) -> Self:
-        """Returns the variant of `runs`, ranked by the first run's validation split, or else by the default one."""
-        validation = config.runs[runs[0]].validation or ValidationSettings()
-        splits = config.find_splits(config.runs[runs[0]].data.all_datasets, validation.split)
-        return cls(name=name, sweep=sweep, runs=runs, ranking_splits=["/".join(split) for split in splits])
+        """Returns the variant of `runs`, ranked by the first run's validation split, or else by its folds."""
+        run = config.runs[runs[0]]
+        splits = config.find_splits(run.data.all_datasets, (run.validation or ValidationSettings()).split)
+        if not splits and run.data.folds:
+            splits = [(dataset, OUT_OF_FOLD) for dataset in run.data.train_datasets]
+        data = run.data.model_copy(update={"datasets": remove_size_limits(run.data.datasets)})
+        unsized = digest_value(run.model_copy(update={"data": data}).identity_key())
+        ranking_splits = ["/".join(split) for split in splits]
+        return cls(name=name, sweep=sweep, runs=runs, ranking_splits=ranking_splits, unsized=unsized)
 
 
 class CompareJob(Job):
@@ -199,6 +278,7 @@ class CompareJob(Job):
     """Maps each run to its task."""
     variants: list[VariantRuns]
     """The variants of every sweep, and then the other runs, grouped where they differ only in their seed."""
+    baselines: list[str]
 
     @classmethod
     def from_snapshot(cls, snapshot: ConfigSnapshot) -> Self:
@@ -208,16 +288,18 @@ class CompareJob(Job):
             variants += [VariantRuns.from_config(config, name, sweep, runs) for name, runs in runs_by_variant.items()]
         swept = {run for variant in variants for run in variant.runs}
         for name, run in config.runs.items():
-            if name not in swept:
+            if name not in swept and not config.fold_parent(name):
                 unseeded = run.model_copy(update={"training": run.training.model_copy(update={"seed": 0})})
-                runs_by_settings.setdefault(f"{unseeded.identity_key()}{config.held_out_splits(name)}", []).append(name)
+                key = f"{unseeded.identity_key()}{config.held_out_splits(name)}{run.data.folds}"
+                runs_by_settings.setdefault(key, []).append(name)
         variants += [VariantRuns.from_config(config, ", ".join(runs), None, runs) for runs in runs_by_settings.values()]
-        return cls(tasks={name: run.task for name, run in config.runs.items()}, variants=variants)
+        tasks = {name: run.task for name, run in config.runs.items()}
+        return cls(tasks=tasks, variants=variants, baselines=list(config.baselines))
 
     def inputs(self, layout: ResultsLayout) -> list[Path]:
-        """Returns the HTML report of every run."""
-        return [layout.run(name).report for name in self.tasks]
+        """Returns the HTML report of every run, and the metrics of every baseline."""
+        return [*(layout.run(name).report for name in self.tasks), *map(layout.baseline_metrics, self.baselines)]
 
     def outputs(self, layout: ResultsLayout) -> list[Path]:
-        """Returns the HTML page, the CSV file and the LaTeX file that compare the runs."""
-        return [layout.report, layout.comparison_table("csv"), layout.comparison_table("tex")]
+        """Returns the HTML page, the CSV files and the LaTeX file that compare the runs."""
+        return [layout.report, layout.comparison_table("csv"), layout.breakdown_table, layout.comparison_table("tex")]

@@ -9,6 +9,7 @@ from workflow_lib.core.content import LabelledText
 from workflow_lib.core.formatting import join_with_and
 from workflow_lib.core.records import Record
 from workflow_lib.scoring.classification import compute_classification_metrics
+from workflow_lib.scoring.label_issues import LabelIssue
 from workflow_lib.scoring.resampling import bootstrap_f1_interval
 from workflow_lib.scoring.scorecard import RecordScore, sum_by_group
 from workflow_lib.tasks.base import Head, Scorer
@@ -52,6 +53,12 @@ class ClassificationScorer(Scorer):
         confused = Counter((record.content.label, row["label"]) for record, row in pairs)
         mistakes = [[*labels, count] for labels, count in confused.most_common() if labels[0] != labels[1]]
         return {"confused": mistakes[:MAX_CONFUSIONS_SHOWN]}
+
+    def find_label_issues(self, gold: Iterable[Record], predictions: Path) -> Iterator[LabelIssue]:
+        """Yields each record that was given another label, with the model's confidence in that label."""
+        for record, row in zip(gold, read_predictions(predictions), strict=True):
+            if (content := record.content).label != row["label"]:
+                yield LabelIssue(record, content.comparable_texts[0], content.label, row["label"], row["confidence"])
 
     def interval(self, metrics: dict[str, Any]) -> list[float] | None:
         """Returns the lower and the upper bound of the accuracy's bootstrap confidence interval."""

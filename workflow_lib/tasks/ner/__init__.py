@@ -9,13 +9,14 @@ whether its pretrained weights are kept. `base_config` is the `config.json` of t
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, NonNegativeInt, model_validator
 
 from workflow_lib.core.settings import raise_validation_errors
-from workflow_lib.core.tagged_text import TaggedText
+from workflow_lib.core.tagged_text import UNKNOWN_LABEL, TaggedText
+from workflow_lib.tagging.label_maps import LabelMapSetting
 from workflow_lib.tagging.schemes import normalize_scheme_name
 from workflow_lib.tasks.base import TASKS, Head, Scorer, TaskSettings
 
@@ -44,9 +45,11 @@ class NerSettings(TaskSettings):
 
     The scorer reports more than these.
     """
-    encoding_keys = ("window_context",)
+    cross_validates = True
+    """The task takes `data.folds`."""
+    encoding_keys = ("window_context", "context")
     """The settings that change the tokenized samples. Runs that agree on them can share a token cache."""
-    prediction_keys = ("constrained",)
+    prediction_keys = ("constrained", "label_map")
     """The settings that affect only predictions, so that changing one does not retrain."""
 
     decode_type: DecodeType = "linear"
@@ -63,6 +66,14 @@ class NerSettings(TaskSettings):
     """
     window_context: float = Field(default=0.125, ge=0, le=0.4)
     """The share of a window, on each side, that is only context, where a text is longer than `cutoff_len`."""
+    context: NonNegativeInt = 0
+    """The most tokens of its document that a sentence gets on each side, within `cutoff_len`. They are not scored."""
+    missing_types: Literal["unknown", "outside"] = "unknown"
+    """What it means that one dataset of a mixture lacks a type that another has. With `unknown`, it does not annotate
+    the type, and is neither trained nor scored on it. With `outside`, its texts have no such entity.
+    """
+    label_map: LabelMapSetting = Field(default_factory=dict)
+    """Renames the types that the model predicts: `{PER: person}`. `null` drops a type."""
 
     @model_validator(mode="after")
     def _check_head_options(self) -> Self:
@@ -73,13 +84,31 @@ class NerSettings(TaskSettings):
             raise_validation_errors({("constrained",): f"`{head}` predicts no ill-formed entity. Remove this key."})
         if head in ("span", "biaffine") and self.scheme != "BIO":
             raise_validation_errors({("scheme",): f"`{head}` predicts spans, not tags. Remove this key."})
+        if UNKNOWN_LABEL in self.label_map.values():
+            raise_validation_errors({("label_map",): 'cannot predict "?". To drop a type, map it to null.'})
         return self
+
+    @property
+    def reads_neighbours(self) -> bool:
+        """Whether a sample holds text of its document's other sentences."""
+        return self.context > 0
+
+    def rename_labels(self, labels: Iterable[str]) -> set[str]:
+        """Returns the types after `label_map`."""
+        return {name for label in labels if (name := self.label_map.get(label, label))}
+
+    def for_dataset(self, head: Head, labels: Collection[str]) -> Self:
+        """Returns settings that also drop the types which the dataset does not annotate, as `missing_types` says."""
+        if not (labels and head.details.get("has_missing_types")):
+            return self
+        missing = [label for label in head.details["types"] if label not in labels]
+        return self.model_copy(update={"label_map": self.label_map | dict.fromkeys(missing)})
 
     def encoder(self, setup: EncoderSetup) -> SampleEncoder:
         """Returns the object that tokenizes words and splits long records into windows, one for each sample."""
         from workflow_lib.tasks.ner.encode import NerEncoder
 
-        return NerEncoder(setup, self.window_context)
+        return NerEncoder(setup, self.window_context, self.context)
 
     def data_warnings(self, data: CacheReader) -> Iterator[str]:
         """Yields a warning if a split has entities that the head cannot represent."""
@@ -121,4 +150,4 @@ class NerSettings(TaskSettings):
         """Returns the scorer of entity-level precision, recall and F1."""
         from workflow_lib.tasks.ner.score import NerScorer
 
-        return NerScorer()
+        return NerScorer(self)

@@ -1,17 +1,20 @@
 """Encodes tagged text as samples. Long text is split into overlapping windows, so that no word is lost.
 
 A window's target words are the ones that it is trained on and predicts. The words around them are only context. A
-word's labelled token is the one at which the model predicts for that word, usually its first.
+word's labelled token is the one at which the model predicts for that word, usually its first. With
+`task.context`, a sample also has tokens of the neighbouring records in its document.
 """
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, chain, groupby, pairwise
 from typing import NamedTuple, Self
+
+import numpy as np
 
 from workflow_lib.core.arrays import Array
 from workflow_lib.core.records import Record
-from workflow_lib.core.tagged_text import Span, TaggedText
+from workflow_lib.core.tagged_text import UNKNOWN_LABEL, Span, TaggedText
 from workflow_lib.shards.cache import INPUT_IDS, NUM_TARGETS_FIELD, Sample, SampleFields
 from workflow_lib.tasks.encoder import EncoderSetup, SampleEncoder, SamplePreview
 from workflow_lib.tasks.ner.word_tokenizer import TokenIdsByWord, WordTokenizer
@@ -27,6 +30,10 @@ SPANS = "spans"
 They are its type's index in the split's labels, its start and its exclusive end, in words from the first target word.
 An entity may start before the target words, so that its start is negative, or end after them.
 """
+UNKNOWN_ID = -1
+"""Stands in `SPANS` for the type of a run of unknown words."""
+CONTEXT_AFTER = "context_after"
+"""The sample field with the number of tokens from later records. A cache has it only with `task.context`."""
 WORDS_AROUND = "words_around"
 """The sample field with the numbers of the record's words that come before and after the target words."""
 
@@ -53,14 +60,26 @@ class SampleWords(NamedTuple):
     """The number of the record's words after the targets, so 0 in the record's last window."""
     spans: list[Span]
     """The entities that overlap the target words, in words from the first target word."""
+    unknown: Sequence[Span] = ()
+    """The runs of words that may or may not be in an entity, counted likewise."""
+    split_types: Sequence[str] = ()
+    """The entity types that occur in the sample's split."""
 
     @classmethod
     def from_sample(cls, sample: Sample) -> Self:
         """Reads the word-level fields of an encoded sample."""
-        fields = sample.fields
-        spans = [Span(sample.cache.labels[label], *extent) for label, *extent in fields[SPANS].reshape(-1, 3).tolist()]
+        fields, types, rows = sample.fields, sample.cache.labels, sample.fields[SPANS].reshape(-1, 3).tolist()
+        spans = [Span(types[label], *extent) for label, *extent in rows if label != UNKNOWN_ID]
+        unknown = [Span(UNKNOWN_LABEL, *extent) for label, *extent in rows if label == UNKNOWN_ID]
         before, after = fields[WORDS_AROUND].tolist()
-        return cls(fields[WORD_STARTS], int(fields[NUM_TARGETS_FIELD][0]), before, after, spans)
+        return cls(fields[WORD_STARTS], int(fields[NUM_TARGETS_FIELD][0]), before, after, spans, unknown, types)
+
+    def mask_unknown(self) -> Array:
+        """Returns whether each word of `token_positions` is unknown."""
+        is_unknown = np.zeros(len(self.token_positions), dtype=bool)
+        for _, start, end in self.unknown:
+            is_unknown[max(start, 0) : end] = True
+        return is_unknown
 
 
 def plan_windows(offsets: Sequence[int], max_tokens: int, context_tokens: int) -> Iterator[WordWindow]:
@@ -78,36 +97,54 @@ def plan_windows(offsets: Sequence[int], max_tokens: int, context_tokens: int) -
         start = stop
 
 
+_Neighbours = tuple[list[int], list[int]]
+"""The tokens that come before and after a record in its document."""
+
+
+def _trim_neighbours(before: list[int], after: list[int], room: int) -> _Neighbours:
+    """Keeps the nearest tokens, `room` in all. Each side gets half, and whatever the other does not need."""
+    num_before = min(len(before), max(room // 2, room - len(after)))
+    return before[len(before) - num_before :], after[: room - num_before]
+
+
 class NerEncoder(SampleEncoder):
     """Tokenizes tagged text word by word. `context_ratio` is the share of a window that is context, on each side.
 
+    `max_neighbour_tokens` is how many tokens of the document's other records a sample may have on each side.
     `dtypes` has the dtype in which each field of a sample is stored.
     """
 
-    def __init__(self, setup: EncoderSetup, context_ratio: float) -> None:
+    def __init__(self, setup: EncoderSetup, context_ratio: float, max_neighbour_tokens: int = 0) -> None:
         super().__init__(setup)
         self.dtypes |= dict.fromkeys((WORD_STARTS, SPANS, WORDS_AROUND), "int32")
-        self._label_ids = self.index_labels(SPANS, stride=3)
+        self.dtypes |= {CONTEXT_AFTER: "int32"} if max_neighbour_tokens else {}
+        self._max_neighbour_tokens = max_neighbour_tokens
+        self._label_ids = self.index_labels(SPANS, stride=3) | {UNKNOWN_LABEL: UNKNOWN_ID}
         self._word_tokenizer = WordTokenizer(setup.tokenizer)
         self._context_tokens = int(self.max_text_tokens * context_ratio)
 
     def encode(self, records: Sequence[Record[TaggedText]]) -> Iterator[list[SampleFields]]:
         """Yields a list for each record, with a sample for each of its windows."""
         texts = [record.content for record in records]
-        for record, text, tokens in zip(records, texts, self._word_tokenizer(texts), strict=True):
+        tokenized = self._word_tokenizer(texts)
+        for record, tokens in zip(records, tokenized, strict=True):
             self._fix_empty_and_long_words(tokens, record)
+        neighbours = self._iter_neighbours(records, tokenized)
+        for record, text, tokens, around in zip(records, texts, tokenized, neighbours, strict=True):
             bounds = [0, *accumulate(map(len, tokens))]
             windows = list(plan_windows(bounds, self.max_text_tokens, self._context_tokens))
             if len(windows) > 1:
                 self.report_issue("records split into windows", record)
-            yield [self._build_sample(text, tokens, bounds, window) for window in windows]
+            yield [self._build_sample(text, tokens, bounds, window, around) for window in windows]
 
     def preview(self, sample: Sample) -> SamplePreview:
         """Decodes the input. The trained text is the target words, with each entity as `[words](LABEL)`."""
         ids, layout = sample.fields[INPUT_IDS].tolist(), SampleWords.from_sample(sample)
-        bounds = [*layout.token_positions.tolist(), len(ids) - len(self.suffix_ids)][: layout.num_targets + 1]
+        last_end = len(ids) - len(self.suffix_ids) - int(sum(sample.fields.get(CONTEXT_AFTER, ())))
+        bounds = [*layout.token_positions.tolist(), last_end][: layout.num_targets + 1]
         words = [self.decode(ids[start:end]).strip() for start, end in pairwise(bounds)]
-        for label, start, end in sorted(layout.spans, key=lambda span: span.end - span.start):
+        unknown = [span for span in layout.unknown if span.start < len(words)]
+        for label, start, end in sorted([*layout.spans, *unknown], key=lambda span: span.end - span.start):
             first, last = max(start, 0), min(end, len(words)) - 1
             words[first] = f"[{words[first]}"
             words[last] = f"{words[last]}]({label})"
@@ -124,17 +161,37 @@ class NerEncoder(SampleEncoder):
                 self.report_issue("words cut to cutoff_len", record)
                 del word[limit:]
 
+    def _iter_neighbours(self, records: Sequence[Record], tokenized: Sequence[TokenIdsByWord]) -> Iterator[_Neighbours]:
+        """Yields the tokens before and after each record in its document, up to `max_neighbour_tokens` of each."""
+        limit, pairs = self._max_neighbour_tokens, zip(records, tokenized, strict=True)
+        for (_, document), group in groupby(pairs, key=lambda pair: (pair[0].file_index, pair[0].document)):
+            members = list(group)
+            if not limit or document is None:
+                for record, _ in members:
+                    if limit:
+                        self.report_issue("records in no document, which get no `context`", record)
+                    yield [], []
+                continue
+            ids = [token for _, tokens in members for word in tokens for token in word]
+            for start, end in pairwise(accumulate((sum(map(len, tokens)) for _, tokens in members), initial=0)):
+                yield ids[max(start - limit, 0) : start], ids[end : end + limit]
+
     def _build_sample(
-        self, text: TaggedText, tokens: TokenIdsByWord, bounds: list[int], window: WordWindow
+        self, text: TaggedText, tokens: TokenIdsByWord, bounds: list[int], window: WordWindow, around: _Neighbours
     ) -> SampleFields:
         inputs, targets = window
-        shift = len(self.prefix_ids) - bounds[inputs.start]
+        own = list(chain.from_iterable(tokens[inputs.start : inputs.stop]))
+        adjacent = around[0] if inputs.start == 0 else [], around[1] if inputs.stop == len(tokens) else []
+        before, after = _trim_neighbours(*adjacent, self.max_text_tokens - len(own))
+        shift = len(self.prefix_ids) + len(before) - bounds[inputs.start]
         overlapping = [span for span in text.spans if span.start < targets.stop and span.end > targets.start]
+        overlapping += [span for span in text.unknown if span.start < inputs.stop and span.end > targets.start]
         spans = [
             (self._label_ids[label], start - targets.start, end - targets.start) for label, start, end in overlapping
         ]
         return {
-            INPUT_IDS: self.add_special_tokens(chain.from_iterable(tokens[inputs.start : inputs.stop])),
+            **({CONTEXT_AFTER: [len(after)]} if self._max_neighbour_tokens else {}),
+            INPUT_IDS: self.add_special_tokens([*before, *own, *after]),
             WORD_STARTS: [
                 shift + bounds[word] + self._word_tokenizer.label_token_index(text.words[word], tokens[word])
                 for word in range(targets.start, inputs.stop)

@@ -9,7 +9,7 @@ from workflow_lib.core.arrays import Array
 from workflow_lib.shards.cache import NUM_TARGETS_FIELD, ORIGIN_FIELD, SampleOrigin
 from workflow_lib.shards.cache_reader import CacheReader
 from workflow_lib.tasks.ner import DecodeType
-from workflow_lib.tasks.ner.encode import SPANS, WORD_STARTS
+from workflow_lib.tasks.ner.encode import SPANS, UNKNOWN_ID, WORD_STARTS
 
 
 class EntityStats:
@@ -18,7 +18,8 @@ class EntityStats:
     def __init__(self, data: CacheReader) -> None:
         self._data = data
         spans, counts = data.read_values(SPANS).reshape(-1, 3), data.read_lengths(SPANS) // 3
-        starts_here = spans[:, 1] >= 0  # an entity that crosses windows is listed again in the later window
+        # An entity that crosses windows is listed again in the later window.
+        starts_here = (spans[:, 1] >= 0) & (spans[:, 0] != UNKNOWN_ID)
         self._sample_index = np.repeat(np.arange(len(counts)), counts)[starts_here]
         self._label, self._start, self._end = spans[starts_here].T
 

@@ -28,11 +28,13 @@ class NerHeadConfig(FrozenModel):
     """For `span` and `biaffine`, the most words in a training entity, and so in a predicted one. Otherwise 0."""
     overlapping: bool = False
     """For `span` and `biaffine`, whether training entities overlap, and so whether predicted ones may."""
+    has_missing_types: bool = False
+    """Whether some training datasets do not annotate all the types, so that their words may be of the others."""
 
     def covers(self, required: "NerHeadConfig") -> bool:
         """Returns whether this head can serve as `required`: it is the same, except that it may be wider."""
-        sizes = {"widest"}
-        return self.model_dump(exclude=sizes) == required.model_dump(exclude=sizes) and self.widest >= required.widest
+        free = {"widest", "has_missing_types"}
+        return self.model_dump(exclude=free) == required.model_dump(exclude=free) and self.widest >= required.widest
 
 
 def choose_head(settings: NerSettings, base_config: dict[str, Any], data: Sequence[CacheReader]) -> Head:
@@ -50,8 +52,14 @@ def choose_head(settings: NerSettings, base_config: dict[str, Any], data: Sequen
             )
         return old
     required = _required_head_config(settings, data)
-    new = build_new_head(required, settings)
-    return old if old and set(old.labels) == set(new.labels) and NerHeadConfig(**old.details).covers(required) else new
+    head = build_new_head(required, settings)
+    if old and set(old.labels) == set(head.labels) and NerHeadConfig(**old.details).covers(required):
+        head = old
+    details = {key: value for key, value in head.details.items() if key != "has_missing_types"}
+    # A dataset without any entity is there to give negative examples of every type.
+    if settings.missing_types == "unknown" and any(0 < len(r.cache.labels) < len(required.types) for r in data):
+        details["has_missing_types"] = True
+    return head.model_copy(update={"details": details})
 
 
 def build_new_head(head_config: NerHeadConfig, settings: NerSettings) -> Head:

@@ -15,8 +15,9 @@ from transformers import AutoModelForTokenClassification, PreTrainedModel
 
 from workflow_lib.batching.generator import Batch
 from workflow_lib.core.arrays import concat_arrays
+from workflow_lib.core.errors import ShardlineError, did_you_mean
 from workflow_lib.core.records import Record
-from workflow_lib.core.tagged_text import Span, TaggedText
+from workflow_lib.core.tagged_text import Span, TaggedText, drop_unjudgeable
 from workflow_lib.models.collator import SequenceCollator
 from workflow_lib.models.initialization import reset_head
 from workflow_lib.models.loading import ModelLoader
@@ -62,6 +63,9 @@ class NerLearner(Learner):
         self._head_spec = head
         config = NerHeadConfig(**head.details)
         self._head = NER_HEADS[config.decode_type](settings, head.labels, config)
+        for label in settings.label_map.keys() - config.types:
+            hint = did_you_mean(label, config.types)
+            raise ShardlineError(f"task.label_map names '{label}', which is no type of the model. {hint}")
 
     def build_model(self, base: ModelLoader) -> TaskModel:
         """Loads the base model, with a newly initialised head unless the pretrained one is kept."""
@@ -98,12 +102,12 @@ class NerLearner(Learner):
         records = list(pairwise([*firsts, len(words)]))
         predictions = self._decode(results[first:stop] for first, stop in records)
         for (first, stop), prediction in zip(records, predictions, strict=True):
-            gold = [
-                Span(label, start + window.num_before, end + window.num_before)
-                for window in words[first:stop]
-                for label, start, end in window.spans
-            ]
-            score.update(gold, prediction.confidences)
+            gold, unknown = list[Span](), list[Span]()
+            for window in words[first:stop]:
+                for joined, spans in ((gold, window.spans), (unknown, window.unknown)):
+                    joined += (Span(label, a + window.num_before, b + window.num_before) for label, a, b in spans)
+            annotated = prediction.rename_types(dict.fromkeys(self._head.list_missing_types(words[first])))
+            score.update(gold, drop_unjudgeable(annotated.confidences, gold, unknown))
         return {name: score.result()[0][name] for name in NerSettings.metrics}
 
     def write_predictions(self, results: Iterable[tuple[Record, str, list[HeadScores]]], path: Path) -> None:
@@ -123,7 +127,7 @@ class NerLearner(Learner):
         """Yields a prediction for each record, from the scores of the record's windows."""
         joined = ((np.concatenate([rows for rows, *_ in windows]), *windows[0][1:]) for windows in records)
         while batch := list(islice(joined, DECODE_BATCH_SIZE)):
-            yield from self._head.decode(batch)
+            yield from (each.rename_types(self._head.settings.label_map) for each in self._head.decode(batch))
 
     def _load_with_head(self, source: ModelLoader, has_head: bool) -> NerModel:
         id2label = dict(enumerate(self._head_spec.labels))

@@ -9,7 +9,7 @@ from typing import Any
 
 from workflow_lib.core.files import atomic_file
 from workflow_lib.core.records import Record
-from workflow_lib.core.tagged_text import Span, TaggedText, are_disjoint, sort_spans
+from workflow_lib.core.tagged_text import LabelMap, Span, TaggedText, are_disjoint, rename_spans, sort_spans
 from workflow_lib.tagging.schemes import BIO
 from workflow_lib.tagging.spans import spans_to_tags
 from workflow_lib.tasks.predictions import read_predictions
@@ -28,8 +28,16 @@ class NerPrediction:
     tags: list[str] | None = None
     """Each word's predicted tag, such as `B-PER`.
 
-    It is None if the head predicts spans directly, or if `expand_to_whole_words` made this prediction.
+    It is None if the head predicts spans directly, or if the entities have been changed since.
     """
+
+    def rename_types(self, label_map: LabelMap) -> "NerPrediction":
+        """Returns the prediction after `label_map`. Two entities that become one keep the higher confidence."""
+        if not any(span.label in label_map for span in self.confidences):
+            return self
+        renamed = rename_spans(sorted(self.confidences, key=self.confidences.__getitem__), label_map)
+        confidences = {new: self.confidences[old] for old, new in renamed.items()}
+        return NerPrediction(confidences, list(rename_spans(self.ill_formed, label_map).values()))
 
     def expand_to_whole_words(self, text: TaggedText) -> "NerPrediction":
         """Returns a prediction in which no entity starts or ends inside a word that only the annotation split.
@@ -83,8 +91,9 @@ def write_ner_predictions(results: Iterable[tuple[Record, str, NerPrediction]], 
         path.with_suffix(".conll").unlink()
 
 
-def read_predicted_entities(path: Path) -> Iterator[TaggedText]:
-    """Yields each record's words and predicted entities from a file that `write_ner_predictions` wrote."""
+def read_predicted_entities(path: Path) -> Iterator[tuple[TaggedText, dict[Span, float]]]:
+    """Yields each record's predicted entities and their confidences, from a file that `write_ner_predictions` wrote."""
     for row in read_predictions(path):
-        spans = {Span(span["label"], span["start"], span["end"]): span["well_formed"] for span in row["spans"]}
-        yield TaggedText(row["words"], list(spans), [span for span, well_formed in spans.items() if not well_formed])
+        spans = {Span(span["label"], span["start"], span["end"]): span for span in row["spans"]}
+        text = TaggedText(row["words"], list(spans), [span for span in spans if not spans[span]["well_formed"]])
+        yield text, {span: fields["confidence"] for span, fields in spans.items()}

@@ -12,8 +12,10 @@ from workflow_lib.core.formatting import join_with_and
 from workflow_lib.core.records import Record
 from workflow_lib.scoring import entities
 from workflow_lib.scoring.entity_errors import analyze_entity_errors
+from workflow_lib.scoring.label_issues import LabelIssue, find_entity_issues
 from workflow_lib.scoring.scorecard import RecordScore
 from workflow_lib.tasks.base import Head, Scorer
+from workflow_lib.tasks.ner import NerSettings
 from workflow_lib.tasks.ner.predictions import read_predicted_entities
 
 
@@ -23,6 +25,9 @@ class NerScorer(Scorer):
     analysis_template = "entity_mistakes.html"
     """The HTML template with which the report shows the result of `analyse`."""
 
+    def __init__(self, settings: NerSettings) -> None:
+        self._settings = settings
+
     def score(self, gold: Iterable[Record], predictions: Path) -> dict[str, Any]:
         """Returns the entity precision, recall and F1 under lenient, strict and any-overlap matching."""
         return entities.compute_entity_metrics(_pair_with_predictions(gold, predictions))
@@ -30,20 +35,23 @@ class NerScorer(Scorer):
     def warnings(self, gold: Iterable[Record], predictions: Path, head: Head) -> Iterator[str]:
         """Warns if either side has no entity, or the model lacks some types. Raises if the model has none of them."""
         expected, predicted = entities.collect_entity_types(_pair_with_predictions(gold, predictions))
-        entities.check_entity_types_overlap(expected, head.details["types"], "the model's")
+        known = self._settings.rename_labels(head.details["types"])
+        entities.check_entity_types_overlap(expected, known, "the model's")
         yield from entities.entity_warnings(expected, predicted)
-        if unknown := sorted(expected - set(head.details["types"])):
+        if unknown := sorted(expected - known):
             yield f"The model has no type {join_with_and(unknown)}, so those entities all count as missed."
 
     def terms(self, gold: Iterable[Record], predictions: Path) -> Iterator[RecordScore]:
         """Yields each record's part in F1: twice its correct entities, over its reference and predicted entities."""
-        for record, text in _pair_with_predictions(gold, predictions):
-            expected, predicted = set(record.content.spans), set(text.spans)
-            yield RecordScore(record, 2 * len(expected & predicted), len(expected) + len(predicted))
+        return map(entities.score_record, _pair_with_predictions(gold, predictions))
 
     def analyse(self, gold: Iterable[Record], predictions: Path, trained_on: Iterable[Record]) -> dict[str, Any]:
         """Returns the kinds of mistakes and examples of them, for the report."""
         return analyze_entity_errors(_pair_with_predictions(gold, predictions), (train.content for train in trained_on))
+
+    def find_label_issues(self, gold: Iterable[Record], predictions: Path) -> Iterator[LabelIssue]:
+        """Yields each place where the predicted entities differ from the gold ones."""
+        return find_entity_issues(list(_pair_with_predictions(gold, predictions)))
 
     def headline(self, metrics: dict[str, Any]) -> dict[str, float]:
         """Returns the summary metrics: the lenient F1, precision and recall, and the strict F1."""
@@ -65,4 +73,4 @@ class NerScorer(Scorer):
 
 def _pair_with_predictions(gold: Iterable[Record], predictions: Path) -> Iterator[entities.EntityPrediction]:
     for record, predicted in zip(gold, read_predicted_entities(predictions), strict=True):
-        yield entities.EntityPrediction(record, predicted)
+        yield entities.pair_prediction(record, *predicted)

@@ -54,6 +54,15 @@ class NerHead(ABC):
     def decode(self, records: Sequence[HeadScores]) -> list[NerPrediction]:
         """Returns the entities of each record, from scores in which the rows of the record's windows are joined."""
 
+    def list_missing_types(self, words: SampleWords) -> list[str]:
+        """Returns the types that a sample's dataset does not annotate, and that any of its words may therefore have."""
+        is_partial = self.config.has_missing_types and words.split_types
+        return [label for label in self.type_ids if label not in words.split_types] if is_partial else []
+
+    def has_partial_labels(self, samples: Iterable[SampleWords]) -> bool:
+        """Returns whether any of the samples has an unknown word, or a type that is not annotated."""
+        return any(words.unknown or self.list_missing_types(words) for words in samples)
+
     def filter_known_types(self, spans: Iterable[Span]) -> list[Span]:
         """Returns the spans whose type the head has. Held-out entities of other types are no target, and are missed."""
         return [span for span in spans if span.label in self.type_ids]

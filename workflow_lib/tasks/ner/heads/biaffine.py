@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -67,13 +68,16 @@ class BiaffineHead(NerHead):
 
         `labels` says which spans are entities, as `(target word, width - 1, type)`. `target_rows` lists the rows of
         `word_outputs` that are target words. `words_left` has, for each target word, the number of words from it to its
-        window's end, itself and the context included.
+        window's end, itself and the context included. Where labels are partial, `known` says which spans count.
         """
         labels = concat_arrays(map(self._span_labels, samples), self.config.widest, len(self.type_ids), dtype=bool)
         is_target = (np.arange(len(words.token_positions)) < words.num_targets for words in samples)
         words_left = concat_arrays(len(words.token_positions) - np.arange(words.num_targets) for words in samples)
         target_rows = np.flatnonzero(concat_arrays(is_target, dtype=bool))
-        return {"labels": labels, "target_rows": target_rows, "words_left": words_left}
+        targets: Batch = {"labels": labels, "target_rows": target_rows, "words_left": words_left}
+        if self.has_partial_labels(samples):
+            targets["known"] = labels | np.concatenate(list(map(self._mask_known, samples)))
+        return targets
 
     def forward(self, word_outputs: Tensor, batch: Batch, module: Any) -> TaskOutput:
         """Returns the summed binary loss of the spans inside their window. The scores are the spans' logits.
@@ -83,7 +87,8 @@ class BiaffineHead(NerHead):
         """
         logits = module(word_outputs)[batch["target_rows"]]
         in_window = torch.arange(self.config.widest, device=word_outputs.device) < batch["words_left"][:, None]
-        loss = binary_loss(logits, batch["labels"], self.settings.loss_type, mask=in_window[:, :, None])
+        counted = in_window[:, :, None] & batch.get("known", True)
+        loss = binary_loss(logits, batch["labels"], self.settings.loss_type, mask=counted)
         return TaskOutput(loss, (logits.detach().masked_fill(~in_window[:, :, None], -torch.inf),))
 
     def decode(self, records: Sequence[HeadScores]) -> list[NerPrediction]:
@@ -98,6 +103,12 @@ class BiaffineHead(NerHead):
         logits = find_positive_spans(scores[0], self.config.types)
         spans = list(logits) if self.config.overlapping else select_non_overlapping(logits)
         return NerPrediction({span: sigmoid(logits[span]) for span in spans})
+
+    def _mask_known(self, words: SampleWords) -> Array:
+        """A span is open only if all its words are unknown, since one that has a word of no entity is none either."""
+        by_width = sliding_window_view(np.pad(words.mask_unknown(), (0, self.config.widest)), self.config.widest)
+        is_open = np.logical_and.accumulate(by_width[: words.num_targets], axis=1)
+        return np.asarray(~(is_open[:, :, None] | np.isin(self.config.types, self.list_missing_types(words))))
 
     def _span_labels(self, words: SampleWords) -> Array:
         labels = np.zeros((words.num_targets, self.config.widest, len(self.type_ids)), dtype=bool)

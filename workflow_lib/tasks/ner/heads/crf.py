@@ -61,7 +61,8 @@ class CrfHead(LinearHead):
     def forward(self, word_outputs: Tensor, batch: Batch, module: Any) -> TaskOutput:
         """Returns the summed negative log-likelihood. The scores are the emissions and the transitions."""
         emissions, transitions = word_outputs.float(), module(word_outputs)
-        losses = negative_log_likelihood(emissions, transitions, batch["labels"], batch["words"], batch["at_edge"])
+        tags = batch["allowed" if "allowed" in batch else "labels"]
+        losses = negative_log_likelihood(emissions, transitions, tags, batch["words"], batch["at_edge"])
         return TaskOutput(losses.sum(), (emissions.detach(), transitions.detach()))
 
     def decode(self, records: Sequence[HeadScores]) -> list[NerPrediction]:
@@ -76,6 +77,7 @@ def negative_log_likelihood(
 ) -> Tensor:
     """Returns the CRF loss of each sequence. The sequences lie back to back, with no padding.
 
+    `tags` has each word's tag id, or else a mask of the tags that it may have, over whose paths the likelihood sums.
     `at_edge` says whether each sequence starts, and whether it ends, its record. Only there do the start and end
     transitions apply, because a window may be cut inside an entity.
     """
@@ -85,6 +87,9 @@ def negative_log_likelihood(
     emissions = emissions.index_add(0, firsts, at_edge[:, :1] * from_start)
     emissions = emissions.index_add(0, firsts + sizes - 1, at_edge[:, 1:] * to_end)
     between = transitions[:BOUNDARY_INDEX, :BOUNDARY_INDEX]
+    if tags.dtype == torch.bool:
+        allowed_paths = log_partition(emissions.masked_fill(~tags, FORBIDDEN_SCORE), between, lengths)
+        return log_partition(emissions, between, lengths) - allowed_paths
 
     steps = between[tags.roll(1), tags].index_fill(0, firsts, 0) + emissions.gather(1, tags[:, None])[:, 0]
     gold = steps.new_zeros(len(sizes)).index_add(0, sequence_index, steps)

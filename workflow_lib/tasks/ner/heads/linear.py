@@ -16,7 +16,7 @@ from workflow_lib.tasks.learner import TaskOutput
 from workflow_lib.tasks.ner.encode import SampleWords
 from workflow_lib.tasks.ner.heads.base import HeadScores, NerHead
 from workflow_lib.tasks.ner.heads.linear_chain import LinearChainDecoder
-from workflow_lib.tasks.ner.heads.losses import multiclass_loss
+from workflow_lib.tasks.ner.heads.losses import multiclass_loss, partial_label_loss
 from workflow_lib.tasks.ner.predictions import NerPrediction
 
 _allowed_transitions = lru_cache(1)(allowed_transitions)  # seconds for thousands of tags, and models are built often
@@ -43,13 +43,22 @@ class LinearHead(NerHead):
         return {tag: index for index, tag in enumerate(self.output_names)}
 
     def collate_targets(self, samples: Sequence[SampleWords]) -> Batch:
-        """Returns the tag ids as `labels`, for all words but those that a sample has only as context."""
-        return {"labels": concat_arrays(map(self._tag_labels, samples))}
+        """Returns the tag ids as `labels`, for all words but those that a sample has only as context.
+
+        Where labels are partial, `allowed` has the tags that each word may have, as `(words, tags)`.
+        """
+        targets: Batch = {"labels": concat_arrays(map(self._tag_labels, samples))}
+        if self.has_partial_labels(samples):
+            targets["allowed"] = np.concatenate(list(map(self._allowed_tags, samples)))
+        return targets
 
     def forward(self, word_outputs: Tensor, batch: Batch, module: Any) -> TaskOutput:
         """Returns the summed loss of the tags. The scores are each word's log-probabilities."""
         logits = word_outputs.float()
-        loss = multiclass_loss(logits, batch["labels"], self.settings.loss_type)
+        if "allowed" in batch:
+            loss = partial_label_loss(logits, batch["allowed"], self.settings.loss_type)
+        else:
+            loss = multiclass_loss(logits, batch["labels"], self.settings.loss_type)
         return TaskOutput(loss, (logits.detach().log_softmax(-1),))
 
     def decode(self, records: Sequence[HeadScores]) -> list[NerPrediction]:
@@ -67,6 +76,14 @@ class LinearHead(NerHead):
         text = build_tagged_text([], tags, self.scheme)
         confidences = {span: float(tag_probs[span.start : span.end].mean()) for span in text.spans}
         return NerPrediction(confidences, text.ill_formed, tags)
+
+    def _allowed_tags(self, words: SampleWords) -> Array:
+        tag_ids, missing = self._tag_labels(words), self.list_missing_types(words)
+        allowed: Array = tag_ids[:, None] == np.arange(len(self.output_names))
+        is_outside = tag_ids == self._tag_ids.get(OUTSIDE_TAG, 0)
+        allowed[is_outside] |= np.array([tag[2:] in missing for tag in self.output_names])
+        allowed[is_outside & words.mask_unknown()[: words.num_targets]] = True
+        return allowed
 
     def _tag_labels(self, words: SampleWords) -> Array:
         spans = remove_overlapping_spans(self.filter_known_types(words.spans))

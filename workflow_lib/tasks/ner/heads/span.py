@@ -31,9 +31,12 @@ class SpanHead(NerHead):
     def collate_targets(self, samples: Sequence[SampleWords]) -> Batch:
         """Returns, as `labels`, whether each word starts and ends an entity of each type, as `(words, 2, types)`.
 
-        Words that a sample has only as context are left out.
+        Words that a sample has only as context are left out. Where labels are partial, `known` says which count.
         """
-        return {"labels": concat_arrays(map(self._boundary_labels, samples), 2, len(self.type_ids), dtype=bool)}
+        labels = concat_arrays(map(self._boundary_labels, samples), 2, len(self.type_ids), dtype=bool)
+        if not self.has_partial_labels(samples):
+            return {"labels": labels}
+        return {"labels": labels, "known": labels | np.concatenate(list(map(self._mask_known, samples)))[:, None]}
 
     def forward(self, word_outputs: Tensor, batch: Batch, module: Any) -> TaskOutput:
         """Returns the summed binary loss of the starts and ends. The scores are their logits, `(words, 2, types)`.
@@ -42,7 +45,8 @@ class SpanHead(NerHead):
         no weights beyond that classifier.
         """
         logits = word_outputs.float().unflatten(1, (2, len(self.type_ids))) + PRIOR_LOGIT
-        return TaskOutput(binary_loss(logits, batch["labels"], self.settings.loss_type), (logits.detach(),))
+        loss = binary_loss(logits, batch["labels"], self.settings.loss_type, mask=batch.get("known"))
+        return TaskOutput(loss, (logits.detach(),))
 
     def decode(self, records: Sequence[HeadScores]) -> list[NerPrediction]:
         """Returns each record's likeliest set of starts and ends that pair up into entities.
@@ -64,6 +68,10 @@ class SpanHead(NerHead):
             label = self.type_ids[span.label]
             confidences[span] = (sigmoid(starts[span.start, label]) + sigmoid(ends[span.end - 1, label])) / 2
         return NerPrediction(confidences)
+
+    def _mask_known(self, words: SampleWords) -> Array:
+        is_missing = np.isin(self.config.types, self.list_missing_types(words))
+        return np.asarray(~(words.mask_unknown()[: words.num_targets, None] | is_missing))
 
     def _boundary_labels(self, words: SampleWords) -> Array:
         edges = np.zeros((words.num_targets, 2, len(self.type_ids)), dtype=bool)
