@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import configure, example, judge, options, scratch_project, snakemake
+from benchmarks.training import PRECISION
 from workflow_lib.config.loading import load_config
 from workflow_lib.core.tagged_text import Span, TaggedText
 from workflow_lib.shards.tars import read_split
@@ -55,7 +56,7 @@ def main() -> None:
     given = options(__doc__, epochs=3, folds=5)
     config: dict[str, Any] = example("ncbi-heads", given.mirror)
     dataset, run = config["datasets"]["ncbi"], config.pop("runs")["crf"]
-    run |= {"validation": None, "training": run["training"] | {"epochs": given.epochs}}
+    run |= {"validation": None, "training": run["training"] | {"epochs": given.epochs, "precision": PRECISION}}
     del dataset["splits"]["test"]
     with scratch_project():
         configure(config)
