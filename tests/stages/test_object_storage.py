@@ -71,6 +71,8 @@ def test_a_folder_a_pattern_and_an_object_are_listed(project, put):
     for source in ("s3://corpus/web", "s3://corpus/web/", "s3://corpus/web/**/*.jsonl", [b, "s3://corpus/w*"]):
         assert names(use(project, source, format="jsonl")) == [b, c]
     assert names(use(project, "s3://corpus/web/{deep/c,b}.jsonl")) == [c, b]
+    put("odd/d [1] {x}.jsonl", ROWS[:3])
+    assert names(use(project, odd := "s3://corpus/odd/d [1] {x}.jsonl").fetch().convert()) == [odd]
     with pytest.raises(ConfigError, match=r"no object matches s3://corpus/web/\*.csv"):
         use(project, "s3://corpus/web/*.csv").snapshot()
 

@@ -136,6 +136,11 @@ def test_a_file_gives_the_same_records_in_pieces_as_whole(make_project, name):
     assert is_cut == (name.partition(".")[0] in ("crlf", "blank", "prodigy", "lines", "groups"))
 
 
+def test_a_second_file_leaves_an_only_files_pieces_as_they_are(project, count_work):
+    count_work(use_folder(project, {"b.jsonl": jsonl(rows(0, 40))}))
+    assert count_work(use_folder(project, {"a.jsonl": jsonl(rows(40, 70))})) == [3] * 3
+
+
 def test_more_row_groups_cost_only_the_tail(project, count_work):
     # The last piece ends with the file's footer, so it is converted again, to the same shard as before.
     for count, costs in ((40, [4, 4, 4]), (50, [2, 2, 1])):
@@ -214,7 +219,7 @@ def test_text_that_the_first_release_packed_across_files_is_not_trained_again(pr
     use_folder(project, {"a.jsonl": jsonl(rows(0, 15)), "b.jsonl": jsonl(rows(15, 32))}, holds="text")
     project.configure(model={"name": str(language_models["llama"])}, task={"kind": "causal_lm"})
     with monkeypatch.context() as patch:
-        patch.setattr(snapshot, "list_pieces", lambda files: [pieces.Piece("all", tuple(files), "")])
+        patch.setattr(snapshot, "list_pieces", lambda files, _: [pieces.Piece("all", tuple(files), "")])
         earlier = project.prepare().train().store
     assert project.prepare().store.identity != earlier.identity
     spec = json.loads(earlier.spec_path.read_text())

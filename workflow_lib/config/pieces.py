@@ -5,7 +5,7 @@ file leaves the other pieces as they are. A part is one parallel job's share of 
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from itertools import accumulate
 from pathlib import PurePath
 from typing import NamedTuple
@@ -17,8 +17,6 @@ from workflow_lib.sources.spans import Span
 SMALL_FILE_BYTES = 1_000_000
 """Smaller files are joined into pieces of about this size, if the split has more than `MAX_SMALL_FILES` of them."""
 MAX_SMALL_FILES = 64
-MAIN_FILE_SHARE = 0.9
-"""A file with this share of a split's bytes has no prefix in its keys, so an only file's keys are its positions."""
 
 
 class Piece(NamedTuple):
@@ -51,16 +49,19 @@ class Piece(NamedTuple):
         return len(self.files) == 1 and self.files[0].has_sidecars
 
 
-def list_pieces(files: Sequence[RawInput]) -> list[Piece]:
-    """Returns a split's pieces in order, none of them shared."""
+def list_pieces(files: Sequence[RawInput], named: Container[str] = ()) -> list[Piece]:
+    """Returns a split's pieces in order, none of them shared. `named` has the files that the config names itself."""
     wholes, pieces, seen = [Piece("", group, "") for group in _group_files(files)], [], Counter[str]()
-    total = sum(whole.size for whole in wholes)
+    # A split of one file has its records' positions as keys. Files in folders always get a prefix, so that what else is
+    # in the folder never changes their shards.
+    alone = (whole for whole in wholes if len(whole.files) == 1 and whole.files[0].name in named)
+    largest = max(alone, key=lambda whole: whole.size, default=None)
     for whole in wholes:
         first = whole.files[0]
         name = digest_value(first.spans[0].digest if first.spans else [file.sha256 for file in whole.files])[:8]
         seen[name] += 1
         name += f"x{seen[name]}" if seen[name] > 1 else ""
-        whole = whole._replace(name=name, key_prefix="" if whole.size >= MAIN_FILE_SHARE * total else f"{name}-")
+        whole = whole._replace(name=name, key_prefix="" if whole is largest else f"{name}-")
         pieces += [whole._replace(name=f"{name}-{span.first_line}", span=span) for span in first.spans] or [whole]
     return pieces
 

@@ -125,7 +125,11 @@ class ConfigSnapshot(VersionedModel):
     @cached_property
     def pieces(self) -> dict[tuple[str, str], list[Piece]]:
         """The pieces of each dataset and split, which are the units in which raw files are converted."""
-        return {(name, split): list_pieces(files) for name, raw in self.raw.items() for split, files in raw.items()}
+        return {
+            (name, split): list_pieces(self.raw[name][split], {_name_source(dataset, source) for source in sources})
+            for name, dataset in self.config.datasets.items()
+            for split, sources in dataset.sources.items()
+        }
 
     @cached_property
     def dealt_pieces(self) -> dict[tuple[str, str], list[list[Piece]]]:
@@ -168,6 +172,13 @@ class ConfigSnapshot(VersionedModel):
         """Reads a saved snapshot, after importing the plugins that its config names."""
         import_plugins(json.loads(path.read_bytes())["config"]["plugins"])
         return cls.read(path)
+
+
+def _name_source(dataset: DatasetSettings, source: Source) -> str:
+    """Returns the `RawInput.name` that a source has if it is one file."""
+    if isinstance(source, str):
+        return str(dataset.resolve_path(source))
+    return source.uri if isinstance(source, ObjectSource) else source.public_url
 
 
 def _list_model_inputs(folder: Path) -> list[Path]:

@@ -15,6 +15,7 @@ from workflow_lib.formats.generated_splits import DEFAULT_SPLITS, assign_split
 from workflow_lib.formats.rows.spreadsheet import list_sheet_names
 from workflow_lib.formats.source_splits import find_split_name
 from workflow_lib.sources.archives import is_archive
+from workflow_lib.sources.patterns import describe_missing_path
 
 _SHARES = ((8, 1, 1), (6, 2, 2), (4, 3, 3), (8, 0, 2), (7, 0, 3), (6, 0, 4), (5, 0, 5), (9, 0, 1), (4, 0, 6), (3, 0, 7))
 """The shares of the train, validation and test splits, best first. Only tiny files need the later ones."""
@@ -26,7 +27,7 @@ def assign_files(paths: Sequence[Path], notes: list[str]) -> dict[str, list[Path
     `notes` gets a line for each folder that has files which are not read.
     """
     if missing := [path for path in paths if not path.exists()]:
-        raise ShardlineError(f"There is no file or folder {missing[0]}.")
+        raise ShardlineError(describe_missing_path(missing[0]))
     groups: dict[str | None, list[Path]] = {}
     for path in paths:
         for split, sources in _split_source(path, notes).items():

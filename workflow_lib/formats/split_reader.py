@@ -25,7 +25,7 @@ from workflow_lib.shards.pieces import FileSummary, format_summaries
 from workflow_lib.shards.sketches import SketchFiles, write_sketches
 from workflow_lib.shards.stats import DatasetStats, Fingerprints, RecordHashes, SplitStats
 from workflow_lib.shards.validation import REJECTED_RECORD, ValidationReport
-from workflow_lib.sources.patterns import expand_pattern
+from workflow_lib.sources.patterns import describe_missing_path, expand_pattern
 from workflow_lib.sources.text import UnreadableFileError
 from workflow_lib.tagging.schemes import TagScheme
 
@@ -218,7 +218,7 @@ def open_raw_source(settings: DatasetSettings, source: Path) -> tuple[SplitReade
     paths: dict[Path, None] = {}
     for path in map(settings.resolve_path, expand_pattern(str(source))):
         if not path.exists():
-            raise ShardlineError(f"There is no file or folder {path}.")
+            raise ShardlineError(describe_missing_path(path))
         if not (found := [path] if settings.unpacks(path, path.name) else settings.list_files(path)):
             raise UnreadableFileError(str(path), f"holds no {settings.format} files.")
         paths |= dict.fromkeys(found)

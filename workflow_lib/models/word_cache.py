@@ -6,6 +6,8 @@ from itertools import chain
 
 from tokenizers import Tokenizer
 
+from workflow_lib.models.bulk_tokenizer import CHECK_EVERY
+
 MAX_CACHED_CHARACTERS = 4_000_000
 """The cache is emptied once its words have more characters than this in all."""
 
@@ -38,4 +40,7 @@ class WordCache:
         unseen = list(set(chain.from_iterable(words_by_text)).difference(self._ids_by_word))
         self._ids_by_word.update(zip(unseen, self._encode(unseen), strict=True))
         self._num_characters += sum(map(len, unseen))
-        return [list(chain.from_iterable(map(self._ids_by_word.__getitem__, words))) for words in words_by_text]
+        ids = [list(chain.from_iterable(map(self._ids_by_word.__getitem__, words))) for words in words_by_text]
+        sampled = self._encode(texts[::CHECK_EVERY])
+        assert ids[::CHECK_EVERY] == sampled, "the ids of a text's words differ from those of the whole text"
+        return ids

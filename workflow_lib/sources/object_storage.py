@@ -49,7 +49,9 @@ def list_objects(source: ObjectSource, listings_dir: Path) -> list[StoredObject]
     """
     kept = listings_dir / f"{digest_value(source.uri)}.json"
     try:
-        objects = [found for uri in braceexpand(source.uri, escape=False) for found in _list(source, uri)]
+        objects = _list_named_object(source) or [
+            found for uri in braceexpand(source.uri, escape=False) for found in _list(source, uri)
+        ]
     except _ServiceError as error:
         if not kept.exists():
             raise
@@ -74,6 +76,15 @@ def download_object(source: ObjectSource, target: Path) -> None:
             version = _get_version(storage.info(source.uri))
         if version != source.version:
             raise ShardlineError(f"{source.uri} has changed since the workflow started. Run the workflow again.")
+
+
+def _list_named_object(source: ObjectSource) -> list[StoredObject]:
+    """As with a local file, the name of an object that exists is not taken for a pattern."""
+    if not has_wildcard(source.uri) and "{" not in source.uri:
+        return []
+    with _connect(source) as storage:
+        info = storage.info(source.uri) if storage.isfile(source.uri) else None
+    return [StoredObject(source.uri, _get_version(info), info["size"])] if info else []
 
 
 def _list(source: ObjectSource, uri: str) -> list[StoredObject]:

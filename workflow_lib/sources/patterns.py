@@ -18,6 +18,13 @@ def has_wildcard(name: str) -> bool:
     return bool(_WILDCARD.search(name))
 
 
+def describe_missing_path(path: Path | str) -> str:
+    """Returns the error for a path that a command was given. A `Path` has lost one of a URL's two slashes."""
+    if re.match(r"(s3|gs|hf|https?):/", str(path)):
+        return "This command reads only local files. Name the URL as a split's source in the config, or download it."
+    return f"There is no file or folder {path}."
+
+
 def is_pattern(source: str) -> bool:
     """Returns whether a source has wildcards or braces, and is not the name of a path that exists."""
     return bool(_WILDCARD.search(source) or "{" in source) and not Path(source).expanduser().exists()

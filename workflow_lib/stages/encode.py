@@ -125,15 +125,17 @@ class _PieceEncoder:
         work = [(piece, rows) for piece, rows in zip(pieces, dropped, strict=True) if piece.shards]
         kept = [self._read_kept(*each) for each in work]
         # New data must not cost a reading of all the old. Without any, the job may have been forced, to repair damage.
-        trusts_times, caches = None in kept, {}
+        trusts_times, caches, num_kept = None in kept, {}, 0
         for (piece, rows), old in zip(work, kept, strict=True):
             is_untouched = old and trusts_times and old.file_times == self._digest_times(old.cache)
             if old and (is_untouched or not find_changed_files(self._folder, old.cache.files)):
-                caches[piece.name] = old.cache
+                caches[piece.name], num_kept = old.cache, num_kept + 1
                 continue
             caches[piece.name] = cache = self._encode(piece, rows)
             made_from, times = self._digest_inputs(piece, rows), self._digest_times(cache)
             _EncodedPiece(made_from=made_from, file_times=times, cache=cache).write(self._locate(piece))
+        if num_kept:
+            log.info("%s: kept %s of %s.", self._job.split, f"{num_kept:,}", format_count(len(work), "encoded piece"))
         return [caches.get(piece.name) for piece in pieces]
 
     def _locate(self, piece: PieceManifest) -> Path:

@@ -17,7 +17,7 @@ from workflow_lib.formats.webdataset.manifests import find_manifest_problems, fi
 from workflow_lib.shards.pieces import format_summaries
 from workflow_lib.shards.stats import RECORD_NUMBER_COL, DatasetStats, Fingerprints, RecordHashes, SplitStats
 from workflow_lib.shards.validation import ValidationReport
-from workflow_lib.sources.patterns import expand_pattern
+from workflow_lib.sources.patterns import describe_missing_path, expand_pattern
 
 
 class _TarStats(NamedTuple):
@@ -59,7 +59,7 @@ def _group_tars_by_split(settings: WebDatasetSettings, source: str, findings: Fi
     if not root.is_dir():
         paths = list(map(settings.resolve_path, expand_pattern(source)))
         if not (tars := list(filter(Path.is_file, paths))):
-            raise ShardlineError(f"There is no file or folder {source}.")
+            raise ShardlineError(describe_missing_path(source))
         for path in paths:
             if not path.is_file():
                 findings.error("missing shard", str(path), "is in the pattern but not on disk.")
