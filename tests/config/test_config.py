@@ -68,7 +68,7 @@ def load(tmp_path, monkeypatch):
         ),
         (
             BASE.replace("train.tsv", "https://example.org/x"),
-            "datasets.news.splits.train.0: give a file, a folder, or {url",
+            "datasets.news.splits.train.0: give a file, a folder, s3://..., or {url",
         ),
         (
             BASE.replace("train.tsv", "{url: 'https://example.org/x'}"),

@@ -109,13 +109,14 @@ def test_the_rules_name_the_inputs_that_the_stamps_record(project, tiny_bert):
     runs = {
         "tagger": {"validation": {"every_steps": 5}, "data": {"evaluate_on": ["web"]}},
         "constrained": tagger | {"task": {"kind": "ner", "constrained": True}, "validation": {"every_steps": 5}},
-        "child": tagger | {"model": {"name": "tagger"}},
+        "child": tagger | {"model": {"name": "tagger"}, "data": {"datasets": ["news"], "folds": 2}},
     }
     url = {"url": "https://example.invalid/a", "sha256": hashlib.sha256(b"never fetched").hexdigest()}
     web = {"test": url, "other": {"hub": "a/b", "split": "test"}}
     datasets = {"news": {"parts": 2}, "web": {"format": "parquet", "splits": web}}
     datasets["unique"] = project.config["datasets"]["news"] | {"parts": 2, "duplicates": "drop"}
-    project.configure({"datasets": datasets, "runs": runs}, data={"evaluate_on": ["web", "unique"]})
+    top = {"datasets": datasets, "runs": runs, "baselines": {"theirs": {"news": {"test": "data/test.tsv"}}}}
+    project.configure(top, data={"evaluate_on": ["web", "unique"]})
     with (project.root / "Snakefile").open("a") as snakefile:
         snakefile.write(COMPARE_INPUTS)
     output = project.snakemake("--dry-run", "--quiet", "all")

@@ -95,6 +95,11 @@ def test_folds_that_cannot_work_are_refused_once(project, blocks, message):
     assert str(raised.value).count(message) == 1
 
 
+def test_the_folds_of_a_run_that_is_named_after_its_model_start_from_that_model(project):
+    config = project.configure(model={"name": "tagger"}, data={"folds": 2}).snapshot().config
+    assert config.base_run("tagger.fold-1") is None
+
+
 def test_label_issues_rank_what_the_rest_of_the_corpus_contradicts_first():
     full, short = Span("D", 1, 3), Span("D", 2, 3)
     gold = [tagged(n, "has breast cancer", full) for n in range(4)]

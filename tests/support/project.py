@@ -259,11 +259,15 @@ class Project:
         return self
 
     def prepare(self, *runs):
-        snapshot = self.convert().validate().snapshot()
+        snapshot, done = self.convert().validate().snapshot(), []
         for name in runs or snapshot.config.runs:
             for stage, wildcards in iter_run_jobs(snapshot, name):
-                if stage in ("fetch_weights", "fetch_tokenizer", "encode", "merge_tokens"):
+                if (
+                    stage in ("fetch_weights", "fetch_tokenizer", "encode", "merge_tokens")
+                    and (stage, wildcards) not in done
+                ):
                     self.execute(stage, snapshot, **wildcards)
+                    done.append((stage, wildcards))
             self.execute("plan", snapshot, run=name)
             self.execute("stage", snapshot, run=name)
             with patch("workflow_lib.stages.check_model._check_memory", return_value=MemoryRequest()):  # for speed

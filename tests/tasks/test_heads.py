@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 
 import pytest
 import torch
@@ -169,7 +170,5 @@ def test_the_reports_show_the_mistakes_and_test_runs_against_the_best(project):
     page = project.files.report.read_text()
     assert all(part in page for part in ("Mistakes on news/test", "unseen", '<mark class="gold">', "data/test.tsv:1<"))
     assert "<b>" not in page
-    assert (
-        '<td>news/test</td><td class="text">longer</td><td class="text">tagger</td><td>0.'
-        in project.layout.report.read_text()
-    )
+    gain = r'<td>news/test</td><td class="text">longer</td><td class="text">tagger</td><td>[1-9]\d*\.\d\d<'
+    assert re.search(gain, project.layout.report.read_text())

@@ -314,7 +314,7 @@ class Config(Settings):
     def base_run(self, run: str) -> str | None:
         """Returns the other run whose model `run` starts from, or None."""
         name = self.runs[run].model.name
-        return name if name in self.runs and name != run else None
+        return name if name in self.runs and name not in (run, self.fold_parent(run)) else None
 
     def weights_source(self, run: str) -> ModelSource:
         """Returns where a run's starting weights come from: a hub model, a folder or another run."""

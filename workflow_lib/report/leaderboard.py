@@ -137,9 +137,10 @@ class Leaderboard:
     def learning_curves(self) -> dict[str, list[VariantResults]]:
         """Groups the variants that differ only in their amounts of data, under what their names have in common."""
         groups, curves = dict[str, list[VariantResults]](), {}
-        for variant in sorted(self.variants, key=lambda variant: variant.runs[0].num_samples_seen):
+        for variant in self.variants:
             groups.setdefault(variant.unsized, []).append(variant)
-        for group in groups.values():
+        for group in (group for group in groups.values() if len(group) > 1):
+            group.sort(key=lambda variant: variant.runs[0].num_samples_seen)
             if len({variant.runs[0].num_samples_seen for variant in group}) > 1:
                 first, *others = (re.split(r"\.(?=[A-Za-z])", variant.name) for variant in group)
                 shared = ".".join(part for part in first if all(part in other for other in others))

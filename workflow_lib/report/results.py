@@ -79,7 +79,7 @@ class RunResults(Scores):
         """The record of how the run's final model was made: its config, its data and the trainings before it."""
         return Provenance.read(self.paths.model / PROVENANCE_FILE)
 
-    @property
+    @cached_property
     def num_samples_seen(self) -> int:
         """The number of distinct samples that the run trained on."""
         lengths = LengthAnalysis.read(self.paths.lengths)
