@@ -53,7 +53,7 @@ def count_planted(path: Path, texts: list[TaggedText], planted: dict[int, list[S
 
 
 def main() -> None:
-    given = options(__doc__, epochs=3, folds=5)
+    given = options(__doc__, epochs=2, folds=3)
     config: dict[str, Any] = example("ncbi-heads", given.mirror)
     dataset, run = config["datasets"]["ncbi"], config.pop("runs")["crf"]
     run |= {"validation": None, "training": run["training"] | {"epochs": given.epochs, "precision": PRECISION}}

@@ -28,6 +28,7 @@ from workflow_lib.stages.jobs import iter_dataset_jobs, iter_run_jobs
 snapshot = pipeline._snapshot
 jobs = [job for name in snapshot.config.datasets for job in iter_dataset_jobs(snapshot, name)]
 jobs += [job for name in snapshot.config.runs for job in iter_run_jobs(snapshot, name)] + [("compare", {})]
+jobs += [("score_baseline", {"baseline": name}) for name in snapshot.config.baselines]
 for stage, wildcards in jobs:
     if stage != "fetch":
         files = [f for f in workflow.get_rule(stage).expand_input(wildcards)[0] if not f.endswith("rerun")]
