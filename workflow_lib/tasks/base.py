@@ -170,6 +170,10 @@ class TaskSettings(Settings):
         """Returns a copy in which the `prediction_keys`, which do not affect training, have their defaults."""
         return self.model_validate(self.model_dump(exclude=set(self.prediction_keys)))
 
+    def for_analysis(self) -> Self:
+        """Returns the settings of `for_training`, and those that `rename_labels` reads."""
+        return self.for_training()
+
     def encoder(self, setup: EncoderSetup) -> SampleEncoder:
         """Returns the object that tokenizes this task's records into samples."""
         raise NotImplementedError

@@ -146,7 +146,7 @@ class AnalyzeJob(Job):
             run=run,
             mixture=DataMixture.for_run(snapshot, run),
             held_out_splits=get_held_out_splits(snapshot, run),
-            task=settings.task,
+            task=settings.task.for_analysis(),
             batching=batching.model_copy(update={"micro_batch_size": None, "micro_batch_tokens": 2**62}),
             strategy=batching.strategy,
             step_rule=batching.global_batch_spec,

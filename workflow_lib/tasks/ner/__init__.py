@@ -97,6 +97,10 @@ class NerSettings(TaskSettings):
         """Returns the types after `label_map`."""
         return {name for label in labels if (name := self.label_map.get(label, label))}
 
+    def for_analysis(self) -> Self:
+        """Returns the settings of the training, and `label_map`."""
+        return self.for_training().model_copy(update={"label_map": self.label_map})
+
     def for_dataset(self, head: Head, labels: Collection[str]) -> Self:
         """Returns settings that also drop the types which the dataset does not annotate, as `missing_types` says."""
         if not (labels and head.details.get("has_missing_types")):
