@@ -16,6 +16,7 @@ from workflow_lib.config.snapshot import ConfigSnapshot
 from workflow_lib.core.digests import digest_value
 from workflow_lib.core.files import atomic_write_text, list_dir
 from workflow_lib.stages.jobs import JOB_CLASSES, Job, iter_dataset_jobs, iter_run_jobs
+from workflow_lib.stages.jobs.data import ConvertJob
 from workflow_lib.stages.jobs.stamps import Stamp, digest_input_stamps, file_signature
 
 RERUN_MARKER = STATE_DIR / "rerun"
@@ -32,6 +33,7 @@ class JobGraph:
         self._read_stamp = cache(Stamp.read_for_output)
         # One listing for each folder, since a parallel filesystem is slow to answer for each file.
         self._list_folder = cache(lambda folder: set(list_dir(folder)))
+        self._has_lost_shard = cache(self._lists_missing_shard)
 
     def get_job(self, stage: str, **wildcards: str) -> Job:
         """Returns the job for these wildcards of a stage, which is named like its Snakemake rule."""
@@ -73,6 +75,9 @@ class JobGraph:
         outputs, inputs = job.outputs(self._layout), job.inputs(self._layout)
         if job.is_content_addressed:
             return all(map(self._exists, outputs))
+        # A shard is a link to a file of `convert`, so one that was deleted for its damage must not be linked again.
+        if isinstance(job, ConvertJob) and self._has_lost_shard(job.split.manifest_path(self._layout)):
+            return False
         stamp = self._read_stamp(outputs[0])
         return (
             stamp is not None
@@ -83,6 +88,10 @@ class JobGraph:
             and not any(self.is_stale(self._job_by_output[path]) for path in inputs)
             and all(self._is_intact(name, digest) for name, digest in stamp.files.items())
         )
+
+    def _lists_missing_shard(self, manifest: Path) -> bool:
+        names = stamp.files if (stamp := self._read_stamp(manifest)) else {}
+        return not all(self._is_intact(name, None) for name in names if name.endswith(".tar"))
 
     def _is_intact(self, name: str, digest: str | None) -> bool:
         file = self._layout.from_portable_name(name)

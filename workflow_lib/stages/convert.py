@@ -19,7 +19,7 @@ from typing import Any
 
 from workflow_lib.config.pieces import Piece
 from workflow_lib.config.raw_inputs import RawInput
-from workflow_lib.core.digests import digest_source, digest_value, stat_signature
+from workflow_lib.core.digests import digest_file, digest_source, digest_value, stat_signature
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import atomic_file, make_partial_path
 from workflow_lib.core.formatting import format_count
@@ -29,7 +29,7 @@ from workflow_lib.core.settings import CorruptFileError, VersionedModel
 from workflow_lib.formats.archived import unpack_archives
 from workflow_lib.formats.base import Reader
 from workflow_lib.formats.split_reader import ALL_SHARDS, SplitReader
-from workflow_lib.shards.manifest import PIECES_FOLDER, RawFile
+from workflow_lib.shards.manifest import PIECES_FOLDER, RawFile, ShardInfo
 from workflow_lib.shards.pieces import PartManifest, PieceFiles, PieceManifest, remove_partial_files
 from workflow_lib.shards.tars import index_path, write_shard
 from workflow_lib.stages.jobs.base import JobContext
@@ -79,8 +79,8 @@ class _PieceConverter:
         paths = PieceFiles.locate(self._split_dir, piece.name)
         with suppress(FileNotFoundError, CorruptFileError):
             kept = _ConvertedPiece.read(paths.converted)
-            tars = {self.folder / shard.name: shard.bytes for shard in kept.manifest.shards}
-            is_whole = all(tar.stat().st_size == size and index_path(tar).exists() for tar, size in tars.items())
+            written = paths.converted.stat().st_mtime
+            is_whole = all(_is_intact(self.folder, shard, written) for shard in kept.manifest.shards)
             if is_whole and paths.rejects.exists() and kept.made_from == self._digest(piece, kept.last_head_line):
                 if piece.span:  # the whole file's digest changes with any of its spans
                     return kept.manifest.model_copy(update={"sources": [self._describe(piece.files[0])]})
@@ -187,6 +187,13 @@ class _PieceConverter:
         if signature not in self._digests:
             self._digests[signature] = digest_source(path, list_sidecars())
         return self._digests[signature]
+
+
+def _is_intact(folder: Path, shard: ShardInfo, written: float) -> bool:
+    """Returns whether a shard and its index are there. Only a tar that was touched after `written` is hashed."""
+    status = (tar := folder / shard.name).stat()
+    is_complete = status.st_size == shard.bytes and index_path(tar).exists()
+    return is_complete and (status.st_mtime <= written or digest_file(tar) == shard.sha256)
 
 
 def _count_labels(numbered_records: Iterable[tuple[int, Record]], labels: Counter[str]) -> Iterator[Record]:
