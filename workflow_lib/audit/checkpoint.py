@@ -57,6 +57,9 @@ class AuditedCheckpoint:
             layout = ResultsLayout(layout.root, resolved.parent.parent)
         return cls(name, folder.absolute(), provenance, project, layout.absolute())
 
+    def __str__(self) -> str:
+        return f"{self.provenance.run} ({self.provenance.identity}) at step {self.provenance.step:,}"
+
     @property
     def store(self) -> RunStore:
         """The folder of this one training in the project's store, with its plan and checkpoints. It may be gone."""
@@ -64,9 +67,8 @@ class AuditedCheckpoint:
 
     def locate_ancestor(self, provenance: Provenance) -> Self:
         """Returns the store's copy of the checkpoint that `provenance` describes. Its folder may be missing."""
-        store = RunStore(self.layout.store_dir(provenance.identity))
-        is_model = provenance.final and any(name.endswith(".safetensors") for name in provenance.files)
-        folder = store.model_dir if is_model else store.root / f"step-{provenance.step}"
+        store, provenance = RunStore(self.layout.store_dir(provenance.identity)), provenance.as_stored()
+        folder = store.model_dir if provenance.is_model else store.root / f"step-{provenance.step}"
         if provenance.location == self.provenance.location:
             return replace(self, name=provenance.identity, folder=folder, provenance=provenance)
         return self._locate(provenance.identity, folder, provenance, self.project_dir, self.layout)
@@ -83,6 +85,8 @@ class AuditedCheckpoint:
         final = self.store.model_dir / PROVENANCE_FILE
         paths = {path.stem: path for path in list_dir(self.store.scores_dir)}
         if not paths or not final.exists() or Provenance.read(final).step != self.provenance.step:
+            return None
+        if self.provenance.exported_from:  # its weights may be rounded otherwise than those that were scored
             return None
         candidates = (self.name, self.folder.parent.name, self.provenance.run, *paths)
         return Scorecard.read(next(paths[run] for run in candidates if run in paths))

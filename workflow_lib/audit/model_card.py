@@ -38,11 +38,13 @@ def render_model_card(checkpoint: AuditedCheckpoint) -> str:
     scores = [(split, metric, value) for split in splits for metric, value in splits[split].headline.items()]
     settings = provenance.config["datasets"]
     sources = (source for data in provenance.datasets for source in settings[data.name]["splits"].get(data.split, ()))
+    is_adapter = "adapter_config.json" in provenance.files
     metadata = ModelCardData(
         model_name=provenance.run,
-        library_name="transformers" if in_transformers else "shardline",
+        library_name="peft" if is_adapter else "transformers" if in_transformers else "shardline",
         pipeline_tag=_HUB_TASKS.get(kind) if in_transformers else None,
         base_model=next((base.weights.name for base in provenance.lineage() if base.weights.commit), None),
+        base_model_relation="adapter" if is_adapter and provenance.weights.commit else None,
         datasets=sorted({source["hub"] for source in sources if isinstance(source, dict) and "hub" in source}) or None,
         tags=["shardline", kind],
         eval_results=[_to_eval_result(_HUB_TASKS.get(kind, kind), *score) for score in scores] or None,
@@ -86,10 +88,23 @@ def _render_body(provenance: Provenance, scores: list[_Score], warnings: list[st
     if shown["global_batch_tokens"] is not None:
         del shown["global_batch_size"]
     yield from (f"| `{key}` | {format_setting(value)} |" for key, value in shown.items() if value is not None)
+    if licenses := dict(_iter_licenses(provenance)):
+        yield "\n## Licences\n\nThese may bind the model too.\n"
+        yield from (f"- {subject}: {name}" for subject, name in licenses.items())
     yield "\n## Made from\n"
     yield from _render_tree(build_lineage_tree(provenance))
     yield "\n`provenance.json` has the whole record."
     yield "In this folder, `shardline audit . --verify --allow-missing` checks the files against that record."
+
+
+def _iter_licenses(provenance: Provenance) -> Iterator[tuple[str, str]]:
+    """Yields each base model and dataset of the lineage whose licence is known, with that licence."""
+    for ancestor in provenance.lineage():
+        if ancestor.weights.license:
+            yield f"the model `{ancestor.weights.name}`", ancestor.weights.license
+        for data in ancestor.datasets:
+            if name := ancestor.config["datasets"][data.name].get("license"):
+                yield f"the dataset `{data.name}`", name
 
 
 def _render_tree(node: LineageNode, depth: int = 0) -> Iterator[str]:

@@ -16,12 +16,9 @@ from workflow_lib.core.digests import find_changed_files
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import list_visible_files
 from workflow_lib.core.settings import CorruptFileError
-from workflow_lib.models.settings import PROVENANCE_FILE
+from workflow_lib.models.settings import MODEL_CARD_FILE, PROVENANCE_FILE
 from workflow_lib.training.provenance import DatasetProvenance, Provenance
 from workflow_lib.training.publishing import is_rewritten_on_publish, select_export_settings
-
-MODEL_CARD_FILE = "README.md"
-"""The one file that may be added to a model's folder without failing the verification."""
 
 FileState = Literal["intact", "changed", "out of reach"]
 """Whether a file has its recorded digest, has another, or is missing or unreadable."""
@@ -64,7 +61,7 @@ def verify_sources(checkpoint: AuditedCheckpoint) -> list[IntegrityCheck]:
 
 def _check_stored_copy(ancestor: AuditedCheckpoint, audited: AuditedCheckpoint) -> Iterator[IntegrityCheck]:
     """Checks the store's copy of `ancestor`, which may be the `audited` checkpoint itself."""
-    provenance, folder = ancestor.provenance, ancestor.locate_ancestor(ancestor.provenance).folder
+    provenance, folder = ancestor.provenance.as_stored(), ancestor.locate_ancestor(ancestor.provenance).folder
     if ancestor is audited and (folder.resolve() == audited.folder.resolve() or not folder.exists()):
         return
     digests, path = provenance.files, folder / PROVENANCE_FILE
@@ -88,8 +85,8 @@ def _comparable_provenance(provenance: Provenance) -> dict[str, Any]:
 
 
 def _immutable_file_digests(provenance: Provenance) -> dict[str, str]:
-    is_model = any(name.endswith(".safetensors") for name in provenance.files)
-    return {name: sha for name, sha in provenance.files.items() if not (is_model and is_rewritten_on_publish(name))}
+    files = provenance.files
+    return {name: sha for name, sha in files.items() if not (provenance.is_model and is_rewritten_on_publish(name))}
 
 
 def _check_scores(checkpoint: AuditedCheckpoint) -> Iterator[IntegrityCheck]:

@@ -26,6 +26,7 @@ from workflow_lib.models.packable import explain_unpackable
 from workflow_lib.models.settings import ModelSource, TokenizerMetadata, WeightsMetadata
 from workflow_lib.tasks.base import HeadNeedsDataError
 from workflow_lib.training.builders import ModelBuilder
+from workflow_lib.training.export import ModelExporter
 
 
 class ModelChecker:
@@ -101,11 +102,14 @@ class ModelChecker:
         if is_pinned and (fetched := self._config.layout.weights_metadata(source.slug)).exists():
             return fetched.parent, WeightsMetadata.read(fetched)
         for model in filter(None, [source, vision]):
-            if model.is_folder and model.pretrained:
+            if model.is_folder and model.pretrained and not model.is_checkpoint:
                 fetching.find_weight_files(model.name, Path(model.name))
         source = _config_only_source(source).model_copy(update={"vision": vision and _config_only_source(vision)})
-        folder = self._root / source.slug
-        return folder, fetching.fetch_weights(source, folder, self._copy_commit_file, None)
+        folder, exported = self._root / source.slug, None
+        if source.is_checkpoint:
+            (exported := self._root / f"{source.slug}.export").mkdir(exist_ok=True)
+            ModelExporter.for_checkpoint(Path(source.name)).write_configs(exported)
+        return folder, fetching.fetch_weights(source, folder, self._copy_commit_file, exported)
 
     def _fetch_tokenizer(self, run_name: str) -> TokenizerMetadata:
         source = self._config.tokenizer_source(run_name)

@@ -6,13 +6,14 @@ An identity is the digest that names one training. A checkpoint's lineage is the
 import logging
 import re
 from contextlib import suppress
+from itertools import groupby
 from pathlib import Path
 from typing import Annotated, Any
 
 import yaml
 from rich.text import Text
 from rich.tree import Tree
-from typer import Argument, BadParameter, Exit, Option
+from typer import BadParameter, Exit, Option
 
 from workflow_lib.audit.checkpoint import AuditedCheckpoint
 from workflow_lib.audit.diff import ScoreDifference, diff_provenance, diff_scores, format_diff_value
@@ -20,14 +21,12 @@ from workflow_lib.audit.lineage import LineageNode, build_lineage_tree
 from workflow_lib.audit.reproduce import build_reproduction_config
 from workflow_lib.audit.samples import RecordUsage, describe_step, trace_record
 from workflow_lib.audit.verify import verify_checkpoint, verify_sources
-from workflow_lib.cli.common import ConfigFilesOption, JsonOption, print_json, print_table, stdout
+from workflow_lib.cli.common import CheckpointArgument, ConfigFilesOption, JsonOption, print_json, print_table, stdout
 from workflow_lib.config.loading import load_partial_config
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import atomic_write_text
 from workflow_lib.core.formatting import format_count, format_score, join_with_and
 from workflow_lib.core.plugins import import_plugins
-
-CheckpointArgument = Annotated[str, Argument(help="A run, an identity, or the folder of a model or checkpoint.")]
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +37,7 @@ def audit(
     allow_missing: Annotated[bool, Option("--allow-missing", help="With --verify: accept purged files.")] = False,
     step: Annotated[int | None, Option(min=1, help="List this step's samples, by file and line.")] = None,
     sample: Annotated[str | None, Option(metavar="FILE:LINE", help="Say when a record was trained on.")] = None,
+    text: Annotated[str | None, Option(help="Find the records that hold this text, and their steps.")] = None,
     config: Annotated[bool, Option("--config", help="Print the config that rebuilds the checkpoint.")] = False,
     card: Annotated[Path | None, Option(help="Write a Hugging Face model card to this file.")] = None,
     crate: Annotated[Path | None, Option(help="Write an RO-Crate to this new folder or .zip file.")] = None,
@@ -45,8 +45,8 @@ def audit(
     as_json: JsonOption = False,
 ) -> None:
     """Show the data, settings and code that a checkpoint was made from."""
-    if sum(map(bool, [verify, step, sample, config, card or crate])) > 1:
-        raise BadParameter("Give one of --verify, --step, --sample, --config, or the exports.")
+    if sum(map(bool, [verify, step, sample, text is not None, config, card or crate])) > 1:
+        raise BadParameter("Give one of --verify, --step, --sample, --text, --config, or the exports.")
     if allow_missing and not verify:
         raise BadParameter("--allow-missing goes with --verify.")
     subject = _find_checkpoint(checkpoint, configfile)
@@ -56,6 +56,8 @@ def audit(
         (print_json if as_json else _print_step)(describe_step(subject, step))
     elif sample:
         _trace_sample(subject, sample, as_json)
+    elif text is not None:
+        _trace_text(subject, text, as_json)
     elif config:
         _print_config(subject, as_json)
     elif card or crate:
@@ -77,7 +79,7 @@ def diff(
         metrics = [score.model_dump() for score in scores]
         print_json({"a": left.provenance.identity, "b": right.provenance.identity, **parts, "metrics": metrics})
         return
-    stdout.print(f"A is {_format_checkpoint(left)}.\nB is {_format_checkpoint(right)}.")
+    stdout.print(f"A is {left}.\nB is {right}.")
     for part, rows in changes.items():
         if rows:
             stdout.print()
@@ -96,10 +98,6 @@ def diff(
             stdout.print(f"{letter}, on {warning}", style="yellow")
     if not scores:
         stdout.print("No scores: only a final model has them, in its store.")
-
-
-def _format_checkpoint(subject: AuditedCheckpoint) -> str:
-    return f"{subject.provenance.run} ({subject.provenance.identity}) at step {subject.provenance.step:,}"
 
 
 def _find_checkpoint(name: str, configfiles: list[Path] | None) -> AuditedCheckpoint:
@@ -133,7 +131,7 @@ def _verify(subject: AuditedCheckpoint, allow_missing: bool, as_json: bool) -> N
             for file in files:
                 stdout.print(f"  {file['kind']:<12}  {file['name']}" + (f" ({file['why']})" if file["why"] else ""))
         counts = f"{intact:,} intact, {len(changed):,} changed, {len(unreachable):,} out of reach"
-        stdout.print(f"{_format_checkpoint(subject)}: {counts}.")
+        stdout.print(f"{subject}: {counts}.")
         if unreachable and not changed and not allow_missing:
             stdout.print("Restore what is out of reach, or give --allow-missing to accept that it is not checked.")
     if changed or (unreachable and not allow_missing):
@@ -177,8 +175,31 @@ def _format_sample_usage(usage: RecordUsage, line: int) -> str:
         return f"{who} never trained on {usage.file}:{line}: no record is there."
     if not usage.steps:
         return f"{who} never trained on the record at {usage.file}:{usage.line}."
-    steps = f"{'steps' if len(usage.steps) > 1 else 'step'} {join_with_and(list(map(str, usage.steps)))}"
-    return f"{who} trained on the record at {usage.file}:{usage.line} at {steps}."
+    return f"{who} trained on the record at {usage.file}:{usage.line} at {_format_steps(usage.steps)}."
+
+
+def _trace_text(subject: AuditedCheckpoint, text: str, as_json: bool) -> None:
+    from workflow_lib.audit.text_history import trace_text
+
+    history = trace_text(subject, text)
+    if as_json:
+        print_json({"text": text, **history.model_dump(mode="json")})
+        return
+    for (run, identity), matches in groupby(history.matches, lambda match: (match.run, match.identity)):
+        stdout.print(f"In the data of {run} ({identity}):", style="bold")
+        for match in matches:
+            steps = _format_steps(match.steps) if match.steps else "not trained on"
+            stdout.print(f"  {match.source}  {steps}{'' if match.is_exact else '  (in one sample with the text)'}")
+    if not history.seen:
+        stdout.print(f"{subject} has not been trained on the text. What its base model saw is not known.")
+    elif history.last_unseen_checkpoint:
+        stdout.print(f"The last checkpoint that had not seen the text is {history.last_unseen_checkpoint}.")
+    else:
+        stdout.print("Every checkpoint that is still stored has seen the text.")
+
+
+def _format_steps(steps: list[int]) -> str:
+    return f"{'steps' if len(steps) > 1 else 'step'} {join_with_and(list(map(str, steps)))}"
 
 
 def _print_config(subject: AuditedCheckpoint, as_json: bool) -> None:

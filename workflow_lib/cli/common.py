@@ -7,11 +7,12 @@ from typing import Annotated, Any
 
 from rich.console import Console
 from rich.table import Table
-from typer import Option
+from typer import Argument, Option
 
 stdout = Console(soft_wrap=True, highlight=False, markup=False, emoji=False)
 """Prints a command's results to standard output, without Rich's markup or highlighting."""
 
+CheckpointArgument = Annotated[str, Argument(help="A run, an identity, or the folder of a model or checkpoint.")]
 ConfigFilesOption = Annotated[list[Path] | None, Option("--configfile", help="Read this, not config/config.yaml.")]
 JsonOption = Annotated[bool, Option("--json", help="Print JSON, and nothing else.")]
 

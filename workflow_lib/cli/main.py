@@ -11,6 +11,7 @@ import typer
 from workflow_lib.cli import (
     auditing,
     configs,
+    exporting,
     housekeeping,
     migrating,
     predicting,
@@ -26,7 +27,7 @@ from workflow_lib.core.console import exit_on_user_error, log_to_console
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 """The Typer application that has all commands."""
 _COMMANDS: list[Callable[..., None]] = [project.init, configs.check, configs.options, migrating.migrate]
-_COMMANDS += [validate.validate, scoring.score, predicting.predict, runs.peek, runs.trial]
+_COMMANDS += [validate.validate, scoring.score, predicting.predict, exporting.export, runs.peek, runs.trial]
 _COMMANDS += [status.status, tracking.track, auditing.audit, auditing.diff, housekeeping.gc]
 for command in _COMMANDS:
     app.command()(command)

@@ -5,6 +5,7 @@ and whose trained model it starts from. A sweep is a run that stands for several
 """
 
 from functools import cached_property
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
@@ -30,6 +31,7 @@ from workflow_lib.staging.settings import StagingSettings
 from workflow_lib.tasks.base import AnyTask
 from workflow_lib.training.engines.base import AnyParallelSettings
 from workflow_lib.training.settings import CheckpointSettings, TrainingSettings, ValidationSettings, WatchdogSettings
+from workflow_lib.training.store import RunStore
 
 ErrorsByKey = dict[tuple[str | int, ...], str]
 """Maps the path of each invalid key to its message."""
@@ -331,6 +333,8 @@ class Config(Settings):
         model, base = self.runs[run].model, self.base_run(run)
         if model.tokenizer:
             source = TokenizerSource(name=model.tokenizer)
+        elif self.weights_source(run).is_checkpoint:
+            source = TokenizerSource(name=str(RunStore(Path(model.name).resolve().parent).tokenizer_dir))
         else:
             source = self.tokenizer_source(base) if base else TokenizerSource(name=model.name, revision=model.revision)
         return source.with_extension(model, self.runs[run].task.chats)

@@ -29,11 +29,12 @@ from workflow_lib.core.plugins import import_plugins
 from workflow_lib.core.settings import VersionedModel
 from workflow_lib.formats.base import TRAIN_SPLIT, DatasetSettings
 from workflow_lib.models.files import CONFIG_FILES, TOKENIZER_FILES, list_model_files, list_weight_names
-from workflow_lib.models.settings import PROVENANCE_FILE
+from workflow_lib.models.settings import PROVENANCE_FILE, is_checkpoint
 from workflow_lib.sources.object_storage import list_objects
 from workflow_lib.sources.patterns import expand_pattern, is_pattern
 from workflow_lib.sources.settings import HubSplit, ObjectSource, Source, UrlSource, digest_object_name
 from workflow_lib.training.spec import PlanMetadata
+from workflow_lib.training.store import RunStore
 
 
 class ConfigSnapshot(VersionedModel):
@@ -72,7 +73,13 @@ class ConfigSnapshot(VersionedModel):
                 missing(point, "checkpoint", "runs", name, "training", "resume_from")
             named = {"model.name": run.model.name, "model.tokenizer": run.model.tokenizer}
             for key, source in (named | {"task.image.model": getattr(run.task.vision_source, "name", None)}).items():
-                if source and Path(source).is_dir():
+                if source and is_checkpoint(Path(source)):
+                    folders[source] = {PROVENANCE_FILE: digests.digest(Path(source, PROVENANCE_FILE))}
+                    try:
+                        RunStore.for_checkpoint(Path(source))
+                    except ShardlineError as error:
+                        problems.append(ConfigProblem("assets", ("runs", name, *key.split(".")), str(error)))
+                elif source and Path(source).is_dir():
                     folders[source] = {path.name: digests.digest(path) for path in _list_model_inputs(Path(source))}
                 elif source and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source):
                     missing(source, "folder", "runs", name, *key.split("."))

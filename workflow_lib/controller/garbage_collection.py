@@ -178,11 +178,15 @@ def find_garbage(
     # A running workflow may be writing something that no plan names yet, so all that is newer than its start stays.
     since = min((path.stat().st_mtime for path in controllers), default=float("inf"))
     for store in map(RunStore, layout.list_store_dirs()):
-        if unplanned or _has_running_attempt(store) or _is_shared(store, layout) or store.root.stat().st_mtime >= since:
+        if unplanned or has_running_attempt(store) or _is_shared(store, layout) or store.root.stat().st_mtime >= since:
             retained.add_store(store)
-    unneeded = [*_unneeded_results(retained, since), *_unneeded_in_store(retained, include_checkpoints)]
+    return measure_garbage([*_unneeded_results(retained, since), *_unneeded_in_store(retained, include_checkpoints)])
+
+
+def measure_garbage(reasons: Sequence[tuple[Path, str]]) -> list[GarbageItem]:
+    """Returns an item for each path and its reason, with the bytes that deleting them in this order frees."""
     links = Counter[tuple[int, int]]()
-    return [GarbageItem(path, reason, _count_freed_bytes(path, links)) for path, reason in unneeded]
+    return [GarbageItem(path, reason, _count_freed_bytes(path, links)) for path, reason in reasons]
 
 
 def _unneeded_results(retained: RetainedPaths, since: float) -> Iterator[tuple[Path, str]]:
@@ -212,7 +216,7 @@ def _unneeded_in_store(retained: RetainedPaths, include_checkpoints: bool) -> It
         if store.root not in retained.paths:
             run = PartialRunSpec.read(store.spec_path).run if store.spec_path.exists() else "a run"
             yield store.root, f"an earlier {'finished' if store.is_finished else 'unfinished'} training of {run}"
-        elif not _has_running_attempt(store) and not _is_shared(store, retained.layout):
+        elif not has_running_attempt(store) and not _is_shared(store, retained.layout):
             for path in list_dir(store.root, lambda name: ".damaged-" in name):
                 yield path, "a damaged checkpoint"
             for step in store.checkpoint_steps() if include_checkpoints and store.is_finished else ():
@@ -225,7 +229,8 @@ def _is_shared(store: RunStore, layout: ResultsLayout) -> bool:
     return bool(layout.separate_store and set(store.registered_results_dirs()) - {layout.root.resolve()})
 
 
-def _has_running_attempt(store: RunStore) -> bool:
+def has_running_attempt(store: RunStore) -> bool:
+    """Returns whether a job is training, or running a trial, in this store."""
     folders = (store.attempts_dir, store.trials_dir)
     return any(last.lease_holder() for folder in folders for last in Attempt.list_all(folder)[-1:])
 

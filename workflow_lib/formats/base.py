@@ -178,6 +178,8 @@ class DatasetSettings(Settings):
     0.5 to 1. A held-out text inside a training document is then a leak as well."""
     sensitive: bool = False
     """Keeps the dataset's text out of logs and reports, makes its files private, and removes its staged copies."""
+    license: str | None = None
+    """The data's licence, such as `cc-by-4.0`, for the model card."""
     parts: Annotated[PositiveInt | Literal["auto"], BeforeValidator(_check_parts)] = "auto"
     """How many parallel jobs share the train split. `auto` gives a split one for each 500 MB of local files, up to 64.
     The other splits always go by their size, up to this number. The shards and their keys do not depend on it."""
@@ -247,7 +249,7 @@ class DatasetSettings(Settings):
 
         A change to another split, or to a validation rule, then does not rerun the conversion.
         """
-        defaults = {key: DatasetSettings.model_fields[key].default for key in _VALIDATION_KEYS}
+        defaults = {key: DatasetSettings.model_fields[key].default for key in (*_VALIDATION_KEYS, "license")}
         hubs = [hub for hub in self.splits.get(self._split or "", ()) if isinstance(hub, HubSplit)]
         return self.model_copy(update={"splits": {self._split: hubs} if hubs else {}, "parts": 1, **defaults})
 

@@ -26,13 +26,16 @@ from workflow_lib.models.collator import SequenceCollator
 from workflow_lib.models.packing import enable_packing
 from workflow_lib.shards.cache import INPUT_IDS, Sample
 from workflow_lib.shards.cache_reader import CacheReader
-from workflow_lib.tasks.learner import Learner, MediaAblation, TaskModel
+from workflow_lib.tasks.encoder import SampleEncoder
+from workflow_lib.tasks.learner import InferenceContext, Learner, MediaAblation, TaskModel
 from workflow_lib.training.distributed import DTYPES, resolve_precision
 from workflow_lib.training.reference_logprobs import with_reference_logprobs
 from workflow_lib.training.settings import Precision
 
 MAX_OPEN_CHUNKS = 1024
 """At most this many chunks stay open while media are drawn from all over a split."""
+MAX_EXAMPLE_TOKENS = 128
+"""The most tokens of a reply that is generated for the report."""
 PADDED_BATCHING = BatchingSettings(strategy="padded", micro_batch_tokens=2048)
 """The default batching. Every model can run padded batches, and sorted samples need little padding."""
 
@@ -93,6 +96,14 @@ class Predictor:
                 swapped = [_swap_media(sample, next(donors)) for sample in samples]
                 results = list(map(MediaAblation, results, self.predict(swapped)))
             yield from zip((sample.origin.record for sample in samples), results, strict=True)
+
+    def generate_examples(self, reader: CacheReader, encoder: SampleEncoder, count: int) -> None:
+        """Has the learner generate text for the first `count` records that have a sample."""
+        samples = (sample for chunk in reader.cache.chunks for sample in reader.read_chunk(chunk))
+        firsts = (next(group) for _, group in groupby(samples, lambda sample: sample.origin.record))
+        with self.autocast():
+            context = InferenceContext(self._model.net, encoder, lambda contents: [], MAX_EXAMPLE_TOKENS)
+            self._learner.generate_examples(context, list(islice(firsts, count)))
 
     @torch.inference_mode()
     def predict(self, samples: Sequence[Sample]) -> list[Any]:

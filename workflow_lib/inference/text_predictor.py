@@ -2,8 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from functools import partial
+from itertools import count, islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -11,6 +13,8 @@ import torch
 
 from workflow_lib.chat.templates import setup_chat_template
 from workflow_lib.core.content import RecordContent
+from workflow_lib.core.devices import seed_generators
+from workflow_lib.core.digests import derive_seed
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.plugins import import_plugins
 from workflow_lib.core.records import Record
@@ -18,7 +22,7 @@ from workflow_lib.inference.predictor import Predictor
 from workflow_lib.models.fetching import build_tokenizer_metadata, load_tokenizer
 from workflow_lib.models.files import get_max_sequence_length, merge_text_config, read_config
 from workflow_lib.models.loading import ModelLoader
-from workflow_lib.models.settings import PROVENANCE_FILE
+from workflow_lib.models.settings import PROVENANCE_FILE, is_checkpoint
 from workflow_lib.models.tokenizer import configure_for_plain_text
 from workflow_lib.shards.cache import CacheManifest, Sample, SampleFields
 from workflow_lib.shards.chunks import get_media
@@ -28,6 +32,7 @@ from workflow_lib.tasks.language import has_causal_lm_head
 from workflow_lib.tasks.learner import InferenceContext
 from workflow_lib.training.builders import defer_weights
 from workflow_lib.training.distributed import resolve_device_type
+from workflow_lib.training.export import ModelExporter
 from workflow_lib.training.provenance import Provenance
 from workflow_lib.training.settings import Precision
 
@@ -51,15 +56,31 @@ class TextPredictor:
 
     The task is `task`, or else the one that the model was trained for. For a model that Shardline did not train, it is
     inferred from the architecture's name, and any architecture that is not recognised is taken for `ner`.
-    `max_new_tokens` limits the answer of a task that generates text.
+    `folder` may also be a checkpoint in its store, which is then exported to a temporary folder.
+
+    In a task that generates text, `max_new_tokens` limits the answer. A `temperature` above 0 samples it from the
+    likeliest tokens that make up `top_p`. The same texts and `seed` then give the same answers on the same device.
     """
 
     def __init__(
-        self, folder: str | Path, *, device: str = "auto", task: TaskSettings | None = None, max_new_tokens: int = 256
+        self,
+        folder: str | Path,
+        *,
+        device: str = "auto",
+        task: TaskSettings | None = None,
+        max_new_tokens: int = 256,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        seed: int = 0,
     ) -> None:
-        folder = Path(folder)
+        folder, has_gpu = Path(folder), resolve_device_type(device, 1, False) == "cuda"
+        self._device = torch.device("cuda", 0) if has_gpu else torch.device("cpu")
+        if is_checkpoint(folder):
+            _read_trained_task(folder)  # raises if the task's plugin is not imported
+            self._export = TemporaryDirectory(prefix="shardline-")  # kept, since a large model reads its files again
+            ModelExporter.for_checkpoint(folder, device=self._device).write(folder := Path(self._export.name))
         if not (folder / "config.json").is_file():
-            raise ShardlineError(f"{folder} holds no model: it has no config.json. Name a run's `model` folder.")
+            raise ShardlineError(f"{folder} holds no model. Name a run's `model` folder, or a `step-N` folder.")
         trained, config = _read_trained_task(folder), merge_text_config(read_config(folder))
         hf_tokenizer = load_tokenizer(folder, str(folder))
         default_task, cutoff_len, precision = trained or _RunSettings(
@@ -70,18 +91,27 @@ class TextPredictor:
         metadata = build_tokenizer_metadata(hf_tokenizer, stop_tokens, name=str(folder))
         tokenizer = configure_for_plain_text(hf_tokenizer.backend_tokenizer)
         self._learner = task.learner(task.head(config, [], metadata))
+        if temperature:
+            if not self._learner.decoding:
+                raise ShardlineError(f"The task `{task.kind}` generates no text, so it takes no temperature.")
+            sampling = {"temperature": float(temperature), "top_p": top_p, "top_k": 0}
+            self._learner.decoding = {"do_sample": True, "num_beams": 1, **sampling}
+        self._seeds = map(partial(derive_seed, seed, "sampling"), count())
         max_length = cutoff_len or get_max_sequence_length(config, metadata.max_length) or 512
         self._encoder = task.encoder(EncoderSetup(tokenizer, metadata, max_length))
         model = self._learner.load_model(defer_weights(ModelLoader(folder), task))
-        torch_device = torch.device(resolve_device_type(device, 1, False))
-        self._predictor = Predictor(self._learner, model, tokenizer, metadata.pad_id, torch_device, precision)
+        self._predictor = Predictor(self._learner, model, tokenizer, metadata.pad_id, self._device, precision)
         self._context = InferenceContext(model.net, self._encoder, self._predict_contents, max_new_tokens)
 
     def __call__(self, texts: Iterable[str]) -> Iterator[dict[str, Any]]:
         """Yields a dict for each text, in order, with `text` and the task's answer, such as `entities` or `label`."""
         remaining = iter([texts] if isinstance(texts, str) else texts)
         while chunk := list(islice(remaining, TEXTS_PER_CHUNK)):
-            with self._predictor.autocast():
+            with (
+                self._predictor.autocast(),
+                torch.random.fork_rng([self._device] if self._device.type == "cuda" else []),
+            ):
+                seed_generators(next(self._seeds), self._device)
                 answers = list(self._learner.answer(self._context, chunk))
             for text, answer in zip(chunk, answers, strict=True):
                 yield {"text": text, **answer}

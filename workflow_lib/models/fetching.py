@@ -13,7 +13,8 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import transformers
-from huggingface_hub import snapshot_download
+import yaml
+from huggingface_hub import metadata_load, snapshot_download
 from huggingface_hub.utils.tqdm import disable_progress_bars
 from transformers import AutoTokenizer
 
@@ -47,7 +48,7 @@ def fetch_weights(
 
     Pickled weights are converted to safetensors.
 
-    If the source is another run, `trained_model_dir` is the folder of that run's exported model. Otherwise it is None.
+    If the source is another run or a checkpoint, `trained_model_dir` is the folder of its export, and else None.
     """
     with atomic_folder(target) as folder:
         commit, config = _fetch_model_files(source, folder, get_pin_path(source.revision_slug), trained_model_dir)
@@ -66,7 +67,8 @@ def fetch_weights(
             commit=commit,
             identity=provenance and provenance["identity"],
             files=digests,
-            read_from=_digest_source_files(source, top_level),
+            read_from={} if trained_model_dir else _digest_source_files(source, top_level),
+            license=None if trained_model_dir else _read_license(source, get_pin_path(source.revision_slug)),
             vision=vision_metadata,
             config=config,
             provenance=provenance,
@@ -84,6 +86,16 @@ def _digest_source_files(source: ModelSource, fetched: dict[str, str]) -> dict[s
     paths += find_weight_files(source.name, folder) if source.pretrained else []
     copies = fetched.keys() - {"config.json"}  # the fetched copy of an export's config may have another `model_type`
     return {str(path): fetched[path.name] if path.name in copies else digest_file(path) for path in sorted(paths)}
+
+
+def _read_license(source: ModelSource, pin_path: Path) -> str | None:
+    """Returns the licence in the model's card, if it has one. The card is not kept, since it decides no result."""
+    card = _resolve_snapshot(source, [settings.MODEL_CARD_FILE], pin_path)[0] / settings.MODEL_CARD_FILE
+    with suppress(OSError, ValueError, yaml.YAMLError):
+        header = metadata_load(card) or {}
+        name = header.get("license_name") or header.get("license")
+        return ", ".join(map(str, name)) if isinstance(name, list) else name and str(name)
+    return None
 
 
 def _key_by_source_path(source: ModelSource, digests: dict[str, str]) -> dict[str, str]:

@@ -115,7 +115,6 @@ def save_adapter(model: Any, settings: LoraSettings, trained: Mapping[str, Tenso
     tensors = get_peft_model_state_dict(model, dict(trained), save_embedding_layers=False)
     # A new head and grown embeddings go under their own names, where peft loads them beside the adapter's matrices.
     tensors |= {name: tensor for name, tensor in trained.items() if ".lora_" not in name}
-    folder.mkdir()
     tensors = {f"base_model.model.{name}": tensor for name, tensor in tensors.items()}
     save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
 

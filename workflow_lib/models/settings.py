@@ -16,10 +16,17 @@ METADATA_FILE = "receipt.json"
 """The file in a fetched folder that holds its `FetchMetadata`."""
 PROVENANCE_FILE = "provenance.json"
 """The file in an exported model that records how Shardline trained it."""
+MODEL_CARD_FILE = "README.md"
+"""The one file that may be added to an exported model without failing its verification."""
 VISION_SUBFOLDER = "vision"
 """The subfolder of fetched weights that holds a vision model, and that model's key in `WeightsMetadata.config`."""
 Token = Annotated[str, Field(min_length=1)]
 """The text of a token, which must not be empty."""
+
+
+def is_checkpoint(folder: Path) -> bool:
+    """Returns whether a folder is a `step-N` folder of Shardline's, in torch's distributed checkpoint format."""
+    return (folder / ".metadata").is_file() and (folder / PROVENANCE_FILE).is_file()
 
 
 class ModelSource(FrozenModel):
@@ -39,6 +46,11 @@ class ModelSource(FrozenModel):
     def is_folder(self) -> bool:
         """Whether `name` is a local folder."""
         return not self.is_run and Path(self.name).is_dir()
+
+    @property
+    def is_checkpoint(self) -> bool:
+        """Whether `name` is the folder of a checkpoint, which must be exported before it can be loaded."""
+        return not self.is_run and is_checkpoint(Path(self.name))
 
     @property
     def slug(self) -> str:
@@ -115,7 +127,7 @@ class ModelSettings(Settings):
     """The config's `model` block, which names the model and tokenizer that a run starts from."""
 
     name: str = Field(min_length=1)
-    """A Hugging Face model, a folder that holds one, or another run, which then trains first."""
+    """A Hugging Face model, a folder that holds one, a checkpoint, or another run, which then trains first."""
     revision: str | None = None
     """A hub branch, tag or commit. The commit that the first fetch finds stays pinned."""
     tokenizer: str | None = None
@@ -161,6 +173,8 @@ class FetchMetadata(VersionedModel):
     """The digest of each fetched file, by its path in the fetched folder."""
     read_from: dict[str, str] = Field(default_factory=dict)
     """The digest of each file that was read, by its path, if the source is a folder."""
+    license: str | None = None
+    """The licence that the model card of fetched weights gives, by the hub's identifier."""
     vision: "FetchMetadata | None" = None
     """The vision model that was fetched too. Its files are listed in this model's `files`."""
 

@@ -89,6 +89,8 @@ class SplitEvaluation:
         analysis = {"files": files, **scorer.analyse(self._read_gold(), self.predictions, trained_on)}
         if self.split.dataset in job.sensitive_datasets:
             analysis["examples"] = {}
+        if job.sensitive_datasets:  # a model may repeat its training data
+            analysis.pop("replies", None)
         if not scorer.analysis_template:
             terms = scorer.terms(self._read_gold(), self.predictions)
             means = ((record, value / weight) for record, value, weight in terms if weight)

@@ -1,18 +1,18 @@
 """The `predict` stage: runs a run's final model over one held-out split, or over the fold that it left out."""
 
 import logging
-from collections.abc import Iterator
-from typing import Any
 
 import torch
 
+from workflow_lib.batching.settings import BatchingSettings
 from workflow_lib.core.records import format_location
-from workflow_lib.inference.predictor import Predictor, group_by_record
+from workflow_lib.inference.predictor import PADDED_BATCHING, Predictor, group_by_record
 from workflow_lib.models.loading import ModelLoader
 from workflow_lib.models.tokenizer import load_fast_tokenizer
 from workflow_lib.shards.tars import read_split
 from workflow_lib.stages.jobs.base import JobContext
 from workflow_lib.stages.jobs.results import PredictJob
+from workflow_lib.tasks.encoder import EncoderSetup
 from workflow_lib.tasks.learner import TaskModel
 from workflow_lib.training.builders import ModelBuilder, defer_weights
 from workflow_lib.training.distributed import resolve_device_type
@@ -39,15 +39,21 @@ def predict(job: PredictJob, context: JobContext) -> None:
     spec, host_bytes = store.spec, job.allocation.memory_gb * 1e9 if context.on_cluster else None
     batching = spec.resolve_batching(job.batching)
 
-    def run_model(model: TaskModel, references: list[Any] | None = None) -> Iterator[tuple[int, Any]]:
+    def build_predictor(model: TaskModel, batching: BatchingSettings = batching) -> Predictor:
         pad_id, precision = spec.tokenizer.pad_id, spec.training.precision
-        predictor = Predictor(learner, model, tokenizer, pad_id, device, precision, batching, host_bytes)
-        return predictor.predict_split(reader, references, only)
+        return Predictor(learner, model, tokenizer, pad_id, device, precision, batching, host_bytes)
 
+    def load_model() -> TaskModel:
+        return learner.load_model(defer_weights(ModelLoader(store.model_dir), job.task))
+
+    if count := task.num_generated_examples:  # with a model of its own, since a packed one cannot generate
+        encoder = task.encoder(EncoderSetup(tokenizer, spec.tokenizer, batching.cutoff_len))
+        build_predictor(load_model(), PADDED_BATCHING).generate_examples(reader, encoder, count)
     references = None
     if job.task.needs_baseline:
-        references = [out for _, out in run_model(ModelBuilder.from_store(store, device).build())]
-    outputs = run_model(learner.load_model(defer_weights(ModelLoader(store.model_dir), job.task)), references)
+        base = ModelBuilder.from_store(store, device)
+        references = [out for _, out in build_predictor(base.build()).predict_split(reader, None, only)]
+    outputs = build_predictor(load_model()).predict_split(reader, references, only)
     records = (record for record in read_split(split.shard_dir(layout)) if only is None or record.index in only)
     by_record = group_by_record(records, outputs)
     path, files = layout.run(job.run).predictions(split.dataset, split.name), reader.cache.sources

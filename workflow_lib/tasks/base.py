@@ -149,6 +149,11 @@ class TaskSettings(Settings):
         """The vision model to fetch along with the base model, or None if the task needs none."""
         return None
 
+    @property
+    def num_generated_examples(self) -> int:
+        """For how many of a held-out split's first records `Learner.generate_examples` is called."""
+        return 0
+
     def rename_labels(self, labels: Iterable[str]) -> set[str]:
         """Returns the names under which the predictions give these labels of the model."""
         return set(labels)

@@ -7,9 +7,10 @@ base model is the one that a training starts from, and a head is a model's outpu
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
@@ -105,6 +106,9 @@ class InferenceContext:
 class Learner(ABC):
     """Builds a task's model, collates its batches, and turns the model's scores into metrics and predictions."""
 
+    decoding: Mapping[str, Any] = MappingProxyType({})
+    """The arguments of transformers' `generate` that choose each token. A task that generates no text has none."""
+
     @abstractmethod
     def build_model(self, base: ModelLoader) -> TaskModel:
         """Returns the model that a training starts from: the base model, which `base` loads, with this run's head."""
@@ -139,6 +143,10 @@ class Learner(ABC):
     def predicts_packed(self) -> bool:
         """Whether `predict` takes packed batches. One that is overridden gets padded batches, as generation needs."""
         return getattr(self.predict, "__func__", None) is Learner.predict
+
+    def generate_examples(self, model: InferenceContext, samples: Sequence[Sample]) -> None:
+        """Generates text for a few samples of different records, which `prediction` then adds to their lines."""
+        raise NotImplementedError
 
     def prediction(self, record: Record, results: list[Any]) -> dict[str, Any]:
         """Formats one record's line of the predictions file, from `predict`'s results for the record's samples.

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+EXAMPLE_KEY = "example"
+"""The key of a generated `reply`, with its `prompt` and `reference`, in the lines of the few records that get one."""
 SHUFFLED = "shuffled_media"
 """The key, in a prediction and in the metrics, of the results when the model got another record's media.
 

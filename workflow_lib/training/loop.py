@@ -14,7 +14,7 @@ from workflow_lib.batching.generator import Step
 from workflow_lib.training.attempts import Attempt, AttemptResult, LaunchSpec
 from workflow_lib.training.coordinator import Coordinator, StepDecision, StepSchedule
 from workflow_lib.training.distributed import DistributedContext
-from workflow_lib.training.export import export_model
+from workflow_lib.training.export import export_final_model
 from workflow_lib.training.phase_tracker import PhaseTracker
 from workflow_lib.training.schedule import compute_lr
 from workflow_lib.training.step_reports import StepReporter
@@ -55,7 +55,7 @@ def run_rank(
     phase_tracker.enter("save")
     exported = store.best_steps()[0] if store.exports_best_step else last
     if world.is_main_process:
-        export_model(store, exported, world.device, lambda: phase_tracker.enter("save"))
+        export_final_model(store, exported, world.device, lambda: phase_tracker.enter("save"))
     phase_tracker.enter("done")
     summary = f"Trained all {last:,} steps." if last == store.spec.steps else f"Stopped early, at step {last:,}."
     return "finished", summary + (f" The model is from step {exported:,}, the best." if exported != last else "")

@@ -112,6 +112,13 @@ class DatasetProvenance(FrozenModel):
         )
 
 
+class ExportedCheckpoint(FrozenModel):
+    """Holds the fields of a checkpoint's provenance that differ in the provenance of its export."""
+
+    resumable: bool
+    files: dict[str, str]
+
+
 class Provenance(VersionedModel):
     """Records how the checkpoint or model in the same folder was made, and the digests of its files."""
 
@@ -154,6 +161,8 @@ class Provenance(VersionedModel):
     """A segment for each attempt that led to this step, oldest first, including those of `resumed_from`."""
     files: dict[str, str]
     """The digest of every other file in this folder."""
+    exported_from: ExportedCheckpoint | None = None
+    """The checkpoint that this folder was exported from, unless the folder holds the training's final model."""
     resumed_from: "Provenance | None"
     """The provenance of the checkpoint that `training.resume_from` named."""
     initialised_from: "Provenance | None"
@@ -179,6 +188,22 @@ class Provenance(VersionedModel):
     def run_config(self) -> dict[str, Any]:
         """Returns the run's block of the recorded config."""
         return dict(self.config["runs"][self.run])
+
+    @property
+    def is_model(self) -> bool:
+        """Returns whether the folder is in the format of transformers or peft, and so is no checkpoint."""
+        return any(name.endswith(".safetensors") for name in self.files)
+
+    def for_export(self) -> Self:
+        """Returns the provenance of this checkpoint's export, which has no files yet."""
+        checkpoint = ExportedCheckpoint(resumable=self.resumable, files=self.files)
+        return self.model_copy(update={"resumable": False, "files": {}, "exported_from": checkpoint})
+
+    def as_stored(self) -> Self:
+        """Returns the provenance of what the store has: this one, or for an export, that of its checkpoint."""
+        return (
+            self.model_copy(update={**dict(self.exported_from), "exported_from": None}) if self.exported_from else self
+        )
 
     @property
     def parent_step(self) -> int:

@@ -72,17 +72,20 @@ def publish_model(
 def patch_hf_configs(folder: Path, store: RunStore, task: TaskSettings, cutoff_len: int) -> None:
     """Rewrites the configs of a model, its tokenizer and its adapter, and resets the weight files to the usual mode.
 
-    A model that transformers would run wrongly gets a `model_type` that transformers refuses to load.
+    `folder` may also hold an adapter alone. A model that transformers would run wrongly gets a `model_type` that
+    transformers refuses to load.
     """
-    spec, config, adapter = store.spec, read_config(folder), folder / ADAPTER_DIR
-    if not task.runs_in_transformers(spec.head):
-        config |= {REAL_MODEL_TYPE_KEY: config["model_type"], "model_type": f"shardline_{task.kind}"}
-    files.atomic_write_text(folder / "config.json", format_config_json(config))
-
+    spec, limit = store.spec, cutoff_len
+    if is_model := (folder / "config.json").exists():
+        config = read_config(folder)
+        if not task.runs_in_transformers(spec.head):
+            config |= {REAL_MODEL_TYPE_KEY: config["model_type"], "model_type": f"shardline_{task.kind}"}
+        files.atomic_write_text(folder / "config.json", format_config_json(config))
     # A generative model can run past the length that it was trained on. Any other is given that much text at a time.
-    model_limit = spec.tokenizer.max_length or get_max_sequence_length(config, None) or cutoff_len
-    limit = max(model_limit, cutoff_len) if (folder / "generation_config.json").exists() else cutoff_len
-    for subfolder in (folder, adapter):
+    if (folder / "generation_config.json").exists():
+        limit = max(spec.tokenizer.max_length or get_max_sequence_length(spec.hf_config, None) or 0, cutoff_len)
+    adapter = folder / ADAPTER_DIR if is_model else folder
+    for subfolder in {folder, adapter}:
         _update_json_file(subfolder / "tokenizer_config.json", model_max_length=limit)
     base = _base_model_name_or_path(store)
     _update_json_file(adapter / "adapter_config.json", base_model_name_or_path=base, revision=spec.weights.commit)

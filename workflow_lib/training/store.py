@@ -88,6 +88,14 @@ class RunStore:
             raise ShardlineError(f"{store.root} is gone. {fixes}")
         return store
 
+    @classmethod
+    def for_checkpoint(cls, folder: Path) -> Self:
+        """Returns the store that a `step-N` folder lies in. Raises if the folder has been moved out of it."""
+        if not (store := cls(folder.resolve().parent)).spec_path.exists():
+            fix = "Name the checkpoint in its store, or a folder that `shardline export` wrote."
+            raise ShardlineError(f"{folder} has only the trained weights, and is outside its store. {fix}")
+        return store
+
     def create(self, spec: RunSpec, plan: Plan, source_dirs: Sequence[Path]) -> None:
         """Creates the folder and links the inputs into it. If the folder exists, only restores damaged inputs.
 

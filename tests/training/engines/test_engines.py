@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 
+from tests.support.checkpoints import assert_export_equals
 from tests.support.models import save_tiny_model
 from tests.support.project import NO_DROPOUT, Project, assert_agree, assert_same_bits, merged
 from tests.support.ranks import forked
@@ -114,6 +115,16 @@ def stop(project, parallel, after):
     project.config["runs"]["tagger"]["parallel"] = parallel
     with pytest.raises(ShardlineError, match=f"Saved step {after} of 20 and stopped"):
         project.configure().train(forked(stop_after=after))
+
+
+@pytest.mark.parametrize("parallel", [ddp(2), fsdp2(2), zero(3, 2)], ids=name)
+def test_an_export_of_the_middle_step_equals_its_checkpoint(project, shardline, parallel):
+    project.configure(training={"epochs": 4}, checkpoint={"every_steps": 20}, parallel=parallel).prepare().train(
+        forked()
+    )
+    assert project.store.checkpoint_steps() == [20, 40]
+    assert shardline("export", project.store.checkpoint_dir(20), "--out", project.root / "middle").status == 0
+    assert_export_equals(project.root / "middle", project.store.checkpoint_dir(20))
 
 
 @pytest.mark.parametrize(("family", "parallel"), LAYOUTS, ids=name)

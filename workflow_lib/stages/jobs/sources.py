@@ -16,7 +16,7 @@ from workflow_lib.core.code_digests import digest_code
 from workflow_lib.core.files import list_visible_files
 from workflow_lib.core.layout import ResultsLayout
 from workflow_lib.models.files import TOKENIZER_FILES, WEIGHT_FILES, matches_any
-from workflow_lib.models.settings import VISION_SUBFOLDER, ModelSource, TokenizerSource
+from workflow_lib.models.settings import PROVENANCE_FILE, VISION_SUBFOLDER, ModelSource, TokenizerSource
 from workflow_lib.sources.settings import HubSplit, ObjectSource, UrlSource
 from workflow_lib.stages.jobs.base import Job, no_rerun_field
 
@@ -62,8 +62,6 @@ class FetchJob(Job):
 
 
 class _FetchModelJob(Job):
-    module = "fetch_model"
-
     source: ModelSource
     local_file_digests: dict[str, str] | None
     """Maps each file to copy to its digest. It is None unless the source or its vision model is a local folder."""
@@ -85,14 +83,14 @@ class _FetchModelJob(Job):
 
 
 class FetchWeightsJob(_FetchModelJob):
-    """Gets a base model's config and weights from the hub, a local folder or another run."""
+    """Gets a base model's config and weights from the hub, a local folder, a checkpoint or another run."""
 
-    stage = "fetch_weights"
+    stage = module = "fetch_weights"
 
     @classmethod
     def from_snapshot(cls, snapshot: ConfigSnapshot, source: str) -> Self:
         """Builds the job for the weights whose slug is `source`, which some run must use."""
-        return cls._from_source(snapshot, snapshot.config.weights_source, source, WEIGHT_FILES)
+        return cls._from_source(snapshot, snapshot.config.weights_source, source, [*WEIGHT_FILES, PROVENANCE_FILE])
 
     def inputs(self, layout: ResultsLayout) -> list[Path]:
         """Returns the `model/` folder of the run that gives the weights, or nothing for the hub or a local folder."""
@@ -106,7 +104,7 @@ class FetchWeightsJob(_FetchModelJob):
 class FetchTokenizerJob(_FetchModelJob):
     """Gets a tokenizer from the hub or a local folder."""
 
-    stage = "fetch_tokenizer"
+    stage = module = "fetch_tokenizer"
     source: TokenizerSource
 
     @classmethod

@@ -1,6 +1,7 @@
 """Trains a causal language model on the replies in conversations, and generates replies to new text."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,16 @@ from workflow_lib.core.arrays import Array
 from workflow_lib.core.conversation import Conversation, Message
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.limits import parse_json
+from workflow_lib.core.records import Record
 from workflow_lib.formats.rows.messages import parse_messages, parse_tools
 from workflow_lib.formats.rows.schema import RowError
 from workflow_lib.models.collator import SequenceCollator
-from workflow_lib.shards.cache import Sample
+from workflow_lib.shards.cache import INPUT_IDS, Sample
 from workflow_lib.tasks.language.chat_encoder import ChatEncoder, split_conversations
-from workflow_lib.tasks.language.model import LabelledSequence, LanguageLearner, generate_greedy
+from workflow_lib.tasks.language.model import GREEDY, LabelledSequence, LanguageLearner, generate
+from workflow_lib.tasks.language.reply_spans import REPLY_SPANS
 from workflow_lib.tasks.learner import InferenceContext
+from workflow_lib.tasks.predictions import EXAMPLE_KEY
 
 
 def _label_sequence(ids: Array, weights: Array) -> LabelledSequence:
@@ -28,16 +32,39 @@ def _label_sequence(ids: Array, weights: Array) -> LabelledSequence:
 class ChatLearner(LanguageLearner):
     """The learner of `sft`, and the base of the other chat tasks' learners. A reply's loss is scaled by its weight."""
 
+    decoding = GREEDY
+    _examples: Mapping[int, dict[str, Any]] = MappingProxyType({})
+
     def collate(self, samples: Sequence[Sample], rows: SequenceCollator) -> Batch:
         """Builds a micro-batch whose labels are the tokens of the replies. `rows` packs or pads the token ids."""
         conversations = (sequences for sample in samples for sequences in split_conversations(sample))
         return self.collate_labelled([[_label_sequence(*seq) for seq in group] for group in conversations], rows)
 
+    def generate_examples(self, model: InferenceContext, samples: Sequence[Sample]) -> None:
+        """Generates each sample's first reply, and keeps it with its prompt and the data's own reply."""
+        spans = [(sample.fields[INPUT_IDS].tolist(), *sample.fields[REPLY_SPANS][:2].tolist()) for sample in samples]
+        replies, decode = generate(model, [ids[:start] for ids, start, _ in spans], **GREEDY), model.encoder.decode
+        self._examples = {
+            sample.origin.record: {
+                EXAMPLE_KEY: {
+                    "prompt": decode(ids[:start]),
+                    "reference": decode(ids[start:end]),
+                    "reply": decode(reply),
+                }
+            }
+            for sample, (ids, start, end), reply in zip(samples, spans, replies, strict=True)
+        }
+
+    def prediction(self, record: Record, results: list[Array]) -> dict[str, Any]:
+        """Returns a record's line of the predictions file: its sums, and any reply that was generated for it."""
+        return super().prediction(record, results) | self._examples.get(record.index, {})
+
     def answer(self, model: InferenceContext, texts: Sequence[str]) -> Iterator[dict[str, Any]]:
         """Generates a reply to each text. Yields it raw as `output`, with the parsed `message` or else an `error`."""
         assert isinstance(model.encoder, ChatEncoder)
         renderer = model.encoder.renderer
-        for reply in generate_greedy(model, [renderer.render_prompt(_parse_conversation(text)) for text in texts]):
+        prompts = [renderer.render_prompt(_parse_conversation(text)) for text in texts]
+        for reply in generate(model, prompts, **self.decoding):
             answer: dict[str, Any] = {"output": model.encoder.decode(reply)}
             try:
                 answer["message"] = renderer.parse_message(reply)

@@ -1,6 +1,7 @@
 """Defines the model, the batches and the greedy generation of every task that predicts tokens."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -26,6 +27,10 @@ LOSS_COLUMN, COUNT_COLUMN, CORRECT_COLUMN = range(3)
 They hold the sum of its labels' weighted cross-entropies, its number of labels, and how many of those labels were the
 model's likeliest token. Neither count is weighted. The last is NaN in a training pass, which has no use for it.
 """
+
+
+GREEDY: Mapping[str, Any] = MappingProxyType({"do_sample": False})
+"""The default decoding of the tasks that generate text."""
 
 
 class LabelledSequence(NamedTuple):
@@ -181,6 +186,8 @@ class EncoderDecoderLearner(LanguageLearner):
     model_class = LanguageModel
     """The class that wraps the loaded model with the loss. It has no router loss and no check of causality."""
 
+    decoding = GREEDY
+
     def __init__(self, decoder_start_id: int) -> None:
         self._decoder_start_id = decoder_start_id
 
@@ -191,8 +198,8 @@ class EncoderDecoderLearner(LanguageLearner):
         return rows.collate([source for source, _ in pairs])[0] | self.collate_labelled(targets, rows, "decoder_")
 
 
-def generate_greedy(model: InferenceContext, prompts: Sequence[list[int]]) -> Iterator[list[int]]:
-    """Yields the token ids that greedy decoding generates for each prompt, without the prompt and the stop token.
+def generate(model: InferenceContext, prompts: Sequence[list[int]], **decoding: Any) -> Iterator[list[int]]:
+    """Yields the token ids that the model generates for each prompt, without the prompt and the stop token.
 
     An encoder-decoder reads the prompt with its encoder. Raises if a prompt fills all the model's positions.
     """
@@ -209,9 +216,9 @@ def generate_greedy(model: InferenceContext, prompts: Sequence[list[int]]) -> It
             ids,
             attention_mask=torch.ones_like(ids),
             max_new_tokens=min(model.max_new_tokens, limit - prefix_len),
-            do_sample=False,
             eos_token_id=list(stop_ids) or None,
             pad_token_id=metadata.pad_id,
+            **decoding,
         )
         new_ids = output[0, prefix_len:].tolist()
         yield new_ids[:-1] if new_ids[-1] in stop_ids else new_ids

@@ -13,7 +13,7 @@ from typing import Any
 from workflow_lib.core.records import Record
 from workflow_lib.scoring.scorecard import RecordScore
 from workflow_lib.tasks.base import Scorer
-from workflow_lib.tasks.predictions import read_predictions
+from workflow_lib.tasks.predictions import EXAMPLE_KEY, read_predictions
 
 _MAX_EXPONENT = 700
 """A larger loss would overflow `math.exp`."""
@@ -52,13 +52,20 @@ class LossScorer(Scorer):
         """
         sums = Counter[str]()
         for row in read_predictions(predictions):
-            sums.update({key: value for key, value in row.items() if key != "source"})
+            sums.update({key: value for key, value in row.items() if key not in ("source", EXAMPLE_KEY)})
             sums["records" if row["tokens"] else "left_out"] += 1
         loss, accuracy = sums["summed_loss"] / sums["tokens"], sums["correct"] / sums["tokens"]
         scores = {"loss": loss, "perplexity": math.exp(min(loss, _MAX_EXPONENT)), "accuracy": accuracy}
         if sums["ordered"]:
             scores["sentence_order_accuracy"] = sums["order_correct"] / sums["ordered"]
         return scores | {key: sums[key] for key in ("tokens", "records", "left_out")}
+
+    def analyse(self, gold: Iterable[Record], predictions: Path, trained_on: Iterable[Record]) -> dict[str, Any]:
+        """Returns the replies that were generated, if any, under `replies`."""
+        rows = (row for row in read_predictions(predictions) if EXAMPLE_KEY in row)
+        return (
+            {"replies": replies} if (replies := [{"source": row["source"], **row[EXAMPLE_KEY]} for row in rows]) else {}
+        )
 
     def headline(self, metrics: dict[str, Any]) -> dict[str, float]:
         """Returns the summary metrics that the constructor named: by default, the loss and the accuracy."""

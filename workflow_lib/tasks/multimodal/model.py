@@ -107,7 +107,7 @@ class MultimodalLearner(MediaLearner, ChatLearner):
             inputs_embeds=torch.take_along_dim(embeddings, columns.clamp(min=0)[..., None], dim=1),
             attention_mask=(columns >= 0).long(),
             max_new_tokens=min(self._max_answer_len, budget),
-            do_sample=False,
+            **self.decoding,
         )
         return list(generated.tolist())
 

@@ -55,10 +55,9 @@ class Seq2SeqLearner(EncoderDecoderLearner):
             batch["input_ids"],
             attention_mask=batch["attention_mask"],
             max_new_tokens=self._settings.max_target_len,
-            num_beams=self._settings.beams,
-            do_sample=False,
             decoder_start_token_id=self._decoder_start_id,
             eos_token_id=int(samples[0].fields[LABELS][-1]),
+            **{"num_beams": self._settings.beams, **self.decoding},
             **(constraints if self._settings.choices else {}),
         )[:, 1:].tolist()
         outputs = [

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from pydantic import NonNegativeInt
+
 from workflow_lib.core.content import Example
 from workflow_lib.core.conversation import Conversation, PreferencePair
 from workflow_lib.tasks.base import TASKS, Head
@@ -28,10 +30,19 @@ class SftSettings(ChatTaskSettings):
     """
     encoding_keys = ("prompt",)
     """The settings that change the tokenized samples. Runs that agree on them can share a token cache."""
+    prediction_keys = ("shown_replies",)
+    """The settings that affect only predictions, so that changing one does not retrain."""
 
+    shown_replies: NonNegativeInt = 4
+    """For how many records of each held-out split the model writes a reply, which the report shows."""
     prompt: PromptTemplate | None = None
     """The user's message for a question-and-answer record, such as `{context} {question}`. By default, the record's
     only input field."""
+
+    @property
+    def num_generated_examples(self) -> int:
+        """For how many of a held-out split's first records `Learner.generate_examples` is called."""
+        return self.shown_replies
 
     def encoder(self, setup: EncoderSetup) -> SampleEncoder:
         """Returns the encoder that turns conversations into samples."""

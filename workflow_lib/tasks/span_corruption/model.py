@@ -8,7 +8,7 @@ from workflow_lib.batching.generator import Batch
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.models.collator import SequenceCollator
 from workflow_lib.shards.cache import Sample
-from workflow_lib.tasks.language.model import EncoderDecoderLearner, generate_greedy
+from workflow_lib.tasks.language.model import EncoderDecoderLearner, generate
 from workflow_lib.tasks.learner import InferenceContext
 from workflow_lib.tasks.span_corruption.encode import SpanCorruptor
 
@@ -33,4 +33,4 @@ class SpanCorruptionLearner(EncoderDecoderLearner):
                 raise ShardlineError(f"'{text[:60]}' has more gaps than the model's {len(sentinel_ids)} sentinels.")
             gaps = zip(sentinel_ids, others, strict=False)
             prompts.append([*first.ids, *(n for gap, after in gaps for n in (gap, *after.ids)), self._corruptor.eos_id])
-        return ({"output": model.encoder.decode(ids).strip()} for ids in generate_greedy(model, prompts))
+        return ({"output": model.encoder.decode(ids).strip()} for ids in generate(model, prompts, **self.decoding))
