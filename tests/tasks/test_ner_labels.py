@@ -1,17 +1,21 @@
 """Tests renamed types, partial labels and document context in the NER task."""
 
 import json
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
 import pytest
 import torch
+import transformers
 
 from tests.support.project import NO_DROPOUT, SENTENCES, easy_text, sample_text
 from tests.tasks.test_ner import METADATA
+from workflow_lib.api import TextPredictor
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.records import Record
 from workflow_lib.core.tagged_text import Span, TaggedText
+from workflow_lib.models.collator import SequenceCollator
 from workflow_lib.models.tokenizer import load_fast_tokenizer
 from workflow_lib.shards.tars import read_split
 from workflow_lib.tasks.encoder import EncoderSetup
@@ -20,7 +24,9 @@ from workflow_lib.tasks.ner.encode import NerEncoder, SampleWords
 from workflow_lib.tasks.ner.head_config import NerHeadConfig, build_new_head
 from workflow_lib.tasks.ner.heads import NER_HEADS
 from workflow_lib.tasks.ner.heads.losses import multiclass_loss, partial_label_loss
+from workflow_lib.training.optimizer import build_param_groups
 from workflow_lib.training.peek import decode_step_samples
+from workflow_lib.training.settings import TrainingSettings
 
 HEADS = ("linear", "crf", "span", "biaffine")
 
@@ -159,3 +165,65 @@ def test_every_head_trains_packed_as_padded_with_context_and_unknown_words(make_
     assert losses[0] == pytest.approx(losses[1], abs=1e-4)
     for _, _, (segments, trained) in decode_step_samples(project.store, 1):
         assert len(trained.split()) + 6 < len(segments[0][0].split())
+
+
+@pytest.mark.parametrize("strategy", ["packed", "padded"])
+@pytest.mark.parametrize("head", ["span", "biaffine"])
+def test_ends_are_read_at_each_words_last_token(project, head, strategy):
+    project.write("data/train.tsv", "-DOCSTART-\tO\n\nAna\tB-PER\nleft\tO\n\nto\tO\nOslo\tB-LOC\n")
+    task = {"decode_type": head, "end_subword": "last", "context": 2}
+    store = (
+        project.configure({"datasets": {"news": {"labels": ["PER", "LOC", "ORG", "MISC"]}}}, task=task).prepare().store
+    )
+    rows = SequenceCollator(strategy == "packed", 0)
+    batch = store.spec.task.learner(store.spec.head).collate(list(store.train_readers[0]), rows)
+    ids, tokenizer = batch["input_ids"].ravel(), load_fast_tokenizer(store.tokenizer_dir)
+    words = [tokenizer.encode(word, add_special_tokens=False).ids for word in ("Ana", "left", "to", "Oslo")]
+    assert max(map(len, words)) > 1
+    assert ids[batch["word_positions"]].tolist() == [word[0] for word in words]
+    assert ids[batch["end_positions"]].tolist() == [word[-1] for word in words]
+
+
+def test_word_dropout_masks_whole_words_in_training_alone(project):
+    store = project.configure(task={"word_dropout": 0.25}).prepare().store
+    learner, rows, mask = (
+        store.spec.task.learner(store.spec.head),
+        SequenceCollator(True, 0),
+        store.spec.tokenizer.mask_id,
+    )
+    samples = list(store.train_readers[0])
+
+    def collate(*key):
+        noisy = [replace(sample, rng_key=(*key, n) if key else ()) for n, sample in enumerate(samples)]
+        return learner.collate(noisy, rows)
+
+    plain, noisy = collate(), collate(0, 1)
+    ids, is_masked = plain["input_ids"][0], noisy["input_ids"][0] == mask
+    is_special = np.isin(
+        ids, [token for token in store.spec.tokenizer.special_ids if token != store.spec.tokenizer.unknown_id]
+    )
+    assert mask not in ids
+    assert not is_masked[is_special].any()
+    assert (noisy["input_ids"][0] == ids)[~is_masked].all()
+    assert is_masked[plain["word_positions"]].mean() == pytest.approx(0.25, abs=0.06)
+    inner = np.setdiff1d(np.flatnonzero(~is_special), plain["word_positions"])
+    assert (is_masked[inner] == is_masked[inner - 1]).all()
+    assert (collate(0, 1)["input_ids"] == noisy["input_ids"]).all()
+    assert (collate(0, 2)["input_ids"] != noisy["input_ids"]).any()
+
+
+def test_the_recipe_learns_and_its_model_predicts_from_its_folder_alone(project):
+    task = {"decode_type": "span", "end_subword": "last", "word_dropout": 0.05}
+    project.with_easy_data().configure(task=task, training={"layer_decay": 0.8, "epochs": 8})
+    assert project.prepare().train().evaluate()["news"]["test"]["lenient"]["f1"] == 1
+    (project.files.model / "provenance.json").unlink()
+    (answer,) = TextPredictor(project.files.model)("a met x q 777")
+    assert [entity["label"] for entity in answer["entities"]] == ["PER", "LOC", "ORG"]
+
+
+def test_each_layer_learns_at_a_fraction_of_the_next_ones_rate(tiny_bert):
+    net = transformers.AutoModelForTokenClassification.from_pretrained(tiny_bert)
+    groups = build_param_groups(net, TrainingSettings(learning_rate=1, head_learning_rate=3, layer_decay=0.5))
+    factors = {weight: group["rate_factor"] for group in groups for weight in group["params"]}
+    modules = [net.bert.embeddings, *net.bert.encoder.layer, net.classifier]
+    assert [{factors[weight] for weight in module.parameters()} for module in modules] == [{0.25}, {0.5}, {1}, {3}]

@@ -53,6 +53,26 @@ def get_backbone_parameters(model: Any) -> set[nn.Parameter]:
     return set(model.base_model.parameters()) - set(towers.parameters()) | set(vision)
 
 
+def count_layers_above(model: nn.Module) -> dict[nn.Parameter, int]:
+    """Returns how many layers follow each parameter of the layers and of the embeddings, in its own stack of layers."""
+    depths, longest = dict[nn.Parameter, int](), 0
+    for layers in (module for module in model.modules() if isinstance(module, nn.ModuleList)):
+        # Outer lists come first, so a list within a layer, such as its experts, changes nothing.
+        new = {
+            weight: len(layers) - 1 - n
+            for n, layer in enumerate(layers)
+            for weight in layer.parameters()
+            if weight not in depths
+        }
+        depths, longest = depths | new, max(longest, len(layers) if new else 0)
+    embeddings = (
+        module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Embedding) or name.endswith("embeddings")
+    )
+    return {weight: longest for module in embeddings for weight in module.parameters()} | depths
+
+
 def find_layer_list(
     model: nn.Module, config_key: str = "parallel.engine", fix: str = "Use `engine: ddp`"
 ) -> tuple[str, nn.ModuleList]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from workflow_lib.models.modules import get_backbone_parameters
+from workflow_lib.models.modules import count_layers_above, get_backbone_parameters
 from workflow_lib.training.settings import TrainingSettings
 
 ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -57,12 +57,14 @@ def build_param_groups(net: Any, settings: TrainingSettings) -> list[dict[str, A
     """
     groups: dict[tuple[float, float, object], list[nn.Parameter]] = {}
     backbone = get_backbone_parameters(net)
+    depths = count_layers_above(net) if settings.layer_decay < 1 else {}
     head_factor = (settings.head_learning_rate or settings.learning_rate) / settings.learning_rate
     for param in net.parameters():
         if param.requires_grad:
             is_vector = len(getattr(param, "ds_shape", param.shape)) < 2  # ZeRO-3 empties the tensor itself
             mesh = param.device_mesh if isinstance(param, DTensor) else None  # one fused call takes one mesh
-            decay, factor = 0.0 if is_vector else settings.weight_decay, 1.0 if param in backbone else head_factor
+            decay = 0.0 if is_vector else settings.weight_decay
+            factor = settings.layer_decay ** depths.get(param, 0) if param in backbone else head_factor
             groups.setdefault((decay, factor, mesh), []).append(param)
     return [{"params": params, "weight_decay": wd, "rate_factor": factor} for (wd, factor, _), params in groups.items()]
 

@@ -72,6 +72,9 @@ class TrainingSettings(Settings):
     """The peak learning rate."""
     head_learning_rate: PositiveFloat | None = None
     """The peak learning rate outside the pretrained backbone, on the same schedule. The default is `learning_rate`."""
+    layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Each layer's learning rate, as a fraction of the next layer's. The last layer has `learning_rate`, and the
+    embeddings count as a layer before the first."""
     schedule: LrSchedule = "linear"
     """How the learning rate changes after the warmup."""
     warmup_ratio: Ratio = DEFAULT_WARMUP_RATIO

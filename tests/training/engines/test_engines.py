@@ -23,7 +23,7 @@ pytestmark = pytest.mark.slow
 # Accumulation, clipping that bites, decay, and steps 10 and 20 with one sample, which leaves ranks empty.
 COMMON = {
     "batching": {"micro_batch_size": 2},
-    "training": {"max_grad_norm": 0.5, "weight_decay": 0.1, "learning_rate": 1e-3},
+    "training": {"max_grad_norm": 0.5, "weight_decay": 0.1, "learning_rate": 1e-3, "layer_decay": 0.7},
     "validation": {"every_steps": 7},
 }
 LAYERS = {"bert": "bert.encoder.layer.{*}", "llama": "model.layers.{*}"}

@@ -60,6 +60,10 @@ class NerSettings(TaskSettings):
     """The tag scheme that `linear` and `crf` learn, whatever the files use. `transformers.pipeline` reads only BIO."""
     constrained: bool = False
     """Whether `linear` predicts a sentence's likeliest well-formed tags, in place of each word's likeliest tag."""
+    end_subword: Literal["first", "last"] = "first"
+    """For `span` and `biaffine`: at which of a word's tokens the model predicts that an entity ends there."""
+    word_dropout: float = Field(default=0.0, ge=0, lt=1)
+    """The share of words whose tokens are replaced by the mask token in training, so that the model uses context."""
     out_of_reach: Literal["fail", "warn"] = "fail"
     """What to do if the head cannot represent some training entities, such as nested ones under `linear`. `fail` stops
     the run before training. `warn` trains anyway, and such entities still count in the scores.
@@ -84,6 +88,8 @@ class NerSettings(TaskSettings):
             raise_validation_errors({("constrained",): f"`{head}` predicts no ill-formed entity. Remove this key."})
         if head in ("span", "biaffine") and self.scheme != "BIO":
             raise_validation_errors({("scheme",): f"`{head}` predicts spans, not tags. Remove this key."})
+        if head in ("linear", "crf") and self.end_subword != "first":
+            raise_validation_errors({("end_subword",): f"`{head}` predicts tags, not ends. Remove this key."})
         if UNKNOWN_LABEL in self.label_map.values():
             raise_validation_errors({("label_map",): 'cannot predict "?". To drop a type, map it to null.'})
         return self
@@ -128,7 +134,7 @@ class NerSettings(TaskSettings):
         """
         from workflow_lib.tasks.ner.head_config import choose_head
 
-        return choose_head(self, base_config, data)
+        return choose_head(self, base_config, data, tokenizer)
 
     def stand_in_head(self, base_config: dict[str, Any], tokenizer: TokenizerMetadata) -> Head:
         """Returns a `Head` record for `shardline check`, which reads no data: the configured kind, with one type."""

@@ -82,6 +82,12 @@ class SampleWords(NamedTuple):
         return is_unknown
 
 
+def find_word_bounds(sample: Sample, num_suffix_tokens: int) -> Array:
+    """Returns the position of each word of `WORD_STARTS`, and then the position after the last word's tokens."""
+    num_after = num_suffix_tokens + int(sum(sample.fields.get(CONTEXT_AFTER, ())))
+    return np.append(sample.fields[WORD_STARTS], len(sample.fields[INPUT_IDS]) - num_after)
+
+
 def plan_windows(offsets: Sequence[int], max_tokens: int, context_tokens: int) -> Iterator[WordWindow]:
     """Yields windows of at most `max_tokens` tokens, such that each word is a target in exactly one window.
 
@@ -140,8 +146,7 @@ class NerEncoder(SampleEncoder):
     def preview(self, sample: Sample) -> SamplePreview:
         """Decodes the input. The trained text is the target words, with each entity as `[words](LABEL)`."""
         ids, layout = sample.fields[INPUT_IDS].tolist(), SampleWords.from_sample(sample)
-        last_end = len(ids) - len(self.suffix_ids) - int(sum(sample.fields.get(CONTEXT_AFTER, ())))
-        bounds = [*layout.token_positions.tolist(), last_end][: layout.num_targets + 1]
+        bounds = find_word_bounds(sample, len(self.suffix_ids))[: layout.num_targets + 1].tolist()
         words = [self.decode(ids[start:end]).strip() for start, end in pairwise(bounds)]
         unknown = [span for span in layout.unknown if span.start < len(words)]
         for label, start, end in sorted([*layout.spans, *unknown], key=lambda span: span.end - span.start):

@@ -1,10 +1,13 @@
 """Chooses the NER head of a run's model, and names each output of that head."""
 
 from collections.abc import Sequence
-from typing import Any
+from itertools import takewhile
+from typing import Any, Literal
 
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.settings import FrozenModel
+from workflow_lib.models.settings import TokenizerMetadata
+from workflow_lib.shards.cache import INPUT_IDS
 from workflow_lib.shards.cache_reader import CacheReader
 from workflow_lib.tagging.schemes import OUTSIDE_TAG, SCHEMES, is_tag
 from workflow_lib.tasks.base import Head
@@ -15,6 +18,7 @@ HEAD_CONFIG_KEY = "shardline_head"
 """The key of the `NerHeadConfig` in an exported model's config. A model without the key is a plain tagger."""
 BIAFFINE_SIZE = 128
 """The number of features that the biaffine head has for a word as a start, and as an end."""
+_SET_BY_EACH_RUN = ("has_missing_types", "num_suffix_tokens", "mask_id")
 
 
 class NerHeadConfig(FrozenModel):
@@ -31,13 +35,22 @@ class NerHeadConfig(FrozenModel):
     has_missing_types: bool = False
     """Whether some training datasets do not annotate all the types, so that their words may be of the others."""
 
+    end_subword: Literal["first", "last"] = "first"
+    """For `span` and `biaffine`, the token of a word whose outputs say whether an entity ends there."""
+    num_suffix_tokens: int = 0
+    """How many special tokens end a sample. It is set only where words' last tokens must be found."""
+    mask_id: int = 0
+    """The token that `word_dropout` puts in a word's place. It is set only with that setting."""
+
     def covers(self, required: "NerHeadConfig") -> bool:
         """Returns whether this head can serve as `required`: it is the same, except that it may be wider."""
-        free = {"widest", "has_missing_types"}
+        free = {"widest", *_SET_BY_EACH_RUN}
         return self.model_dump(exclude=free) == required.model_dump(exclude=free) and self.widest >= required.widest
 
 
-def choose_head(settings: NerSettings, base_config: dict[str, Any], data: Sequence[CacheReader]) -> Head:
+def choose_head(
+    settings: NerSettings, base_config: dict[str, Any], data: Sequence[CacheReader], tokenizer: TokenizerMetadata
+) -> Head:
     """Returns the base model's head if it is of the right kind, with exactly the right labels, or else a new head.
 
     With no training data, returns the base model's head, and raises if there is none.
@@ -55,11 +68,21 @@ def choose_head(settings: NerSettings, base_config: dict[str, Any], data: Sequen
     head = build_new_head(required, settings)
     if old and set(old.labels) == set(head.labels) and NerHeadConfig(**old.details).covers(required):
         head = old
-    details = {key: value for key, value in head.details.items() if key != "has_missing_types"}
+    details = {key: value for key, value in head.details.items() if key not in _SET_BY_EACH_RUN}
     # A dataset without any entity is there to give negative examples of every type.
     if settings.missing_types == "unknown" and any(0 < len(r.cache.labels) < len(required.types) for r in data):
         details["has_missing_types"] = True
+    if settings.word_dropout or settings.end_subword == "last":
+        details["num_suffix_tokens"] = _count_suffix_tokens(data[0], tokenizer)
+    if settings.word_dropout:
+        details["mask_id"] = tokenizer.unknown_id if tokenizer.mask_id is None else tokenizer.mask_id
     return head.model_copy(update={"details": details})
+
+
+def _count_suffix_tokens(reader: CacheReader, tokenizer: TokenizerMetadata) -> int:
+    """Counts the special tokens at the end of a sample. Text gives no special token but the unknown one."""
+    special = set(tokenizer.special_ids) - {tokenizer.unknown_id}
+    return len(list(takewhile(special.__contains__, next(iter(reader)).fields[INPUT_IDS][::-1].tolist())))
 
 
 def build_new_head(head_config: NerHeadConfig, settings: NerSettings) -> Head:
@@ -88,7 +111,9 @@ def _required_head_config(settings: NerSettings, data: Sequence[CacheReader]) ->
     if head in ("linear", "crf"):
         return NerHeadConfig(decode_type=head, types=types)
     widest, overlapping = max(stats.max_width for stats in all_stats), any(stats.has_overlaps for stats in all_stats)
-    return NerHeadConfig(decode_type=head, types=types, widest=widest, overlapping=overlapping)
+    return NerHeadConfig(
+        decode_type=head, types=types, widest=widest, overlapping=overlapping, end_subword=settings.end_subword
+    )
 
 
 def _output_names(config: NerHeadConfig, settings: NerSettings) -> list[str]:

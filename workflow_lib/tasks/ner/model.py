@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from transformers import AutoModelForTokenClassification, PreTrainedModel
 
 from workflow_lib.batching.generator import Batch
-from workflow_lib.core.arrays import concat_arrays
+from workflow_lib.core.arrays import Array, concat_arrays
 from workflow_lib.core.errors import ShardlineError, did_you_mean
 from workflow_lib.core.records import Record
 from workflow_lib.core.tagged_text import Span, TaggedText, drop_unjudgeable
@@ -27,7 +28,7 @@ from workflow_lib.shards.cache import INPUT_IDS, Sample
 from workflow_lib.tasks.base import Head
 from workflow_lib.tasks.learner import InferenceContext, Learner, TaskModel, TaskOutput
 from workflow_lib.tasks.ner import NerSettings
-from workflow_lib.tasks.ner.encode import SampleWords
+from workflow_lib.tasks.ner.encode import SampleWords, find_word_bounds
 from workflow_lib.tasks.ner.head_config import HEAD_CONFIG_KEY, NerHeadConfig
 from workflow_lib.tasks.ner.heads import NER_HEADS
 from workflow_lib.tasks.ner.heads.base import HeadScores, NerHead
@@ -48,7 +49,11 @@ class NerModel(TaskModel):
 
     def forward(self, batch: Batch) -> TaskOutput:
         """Returns the head's summed loss and scores."""
-        rows = self.net(**build_model_inputs(self.net, batch)).logits.flatten(0, 1)[batch["word_positions"]]
+        outputs = self.net(**build_model_inputs(self.net, batch)).logits.flatten(0, 1)
+        rows = outputs[batch["word_positions"]]
+        if "end_positions" in batch:  # the first half of the outputs is about starts, and the second about ends
+            half = outputs.shape[1] // 2
+            rows = torch.cat([rows[:, :half], outputs[batch["end_positions"], half:]], dim=1)
         return self._head.forward(rows, batch, getattr(self.net, HEAD_MODULE_NAME, None))
 
 
@@ -78,13 +83,32 @@ class NerLearner(Learner):
     def collate(self, samples: Sequence[Sample], rows: SequenceCollator) -> Batch:
         """Builds a micro-batch with the token ids, packed or padded by `rows`, and the labels that the head needs.
 
-        `word_positions` has the position of each word's labelled token in the flattened input.
+        `word_positions` has the position of each word's labelled token in the flattened input. With `end_subword: last`,
+        `end_positions` has that of its last token.
         """
-        batch, offsets = rows.collate([sample.fields[INPUT_IDS] for sample in samples])
-        words = list(map(SampleWords.from_sample, samples))
-        starts = (w.token_positions[: None if self._head.uses_right_context else w.num_targets] for w in words)
-        positions = concat_arrays(offset + start for offset, start in zip(offsets, starts, strict=True))
-        return batch | {"word_positions": positions} | self._head.collate_targets(words)
+        batch, offsets = rows.collate(list(map(self._drop_words, samples)))
+        words, config = list(map(SampleWords.from_sample, samples)), self._head.config
+
+        def flatten(positions: Iterable[Array]) -> Array:
+            counts = (None if self._head.uses_right_context else each.num_targets for each in words)
+            return concat_arrays(at + own[:count] for at, own, count in zip(offsets, positions, counts, strict=True))
+
+        batch["word_positions"] = flatten(each.token_positions for each in words)
+        if config.end_subword == "last":
+            batch["end_positions"] = flatten(
+                find_word_bounds(each, config.num_suffix_tokens)[1:] - 1 for each in samples
+            )
+        return batch | self._head.collate_targets(words)
+
+    def _drop_words(self, sample: Sample) -> Array:
+        """Returns the sample's token ids. In training, `word_dropout` masks some of its words."""
+        ids, config, rate = sample.fields[INPUT_IDS], self._head.config, self._head.settings.word_dropout
+        if not (rate and sample.rng_key):
+            return ids
+        bounds, ids = find_word_bounds(sample, config.num_suffix_tokens), ids.copy()
+        is_dropped = sample.make_rng().random(len(bounds) - 1) < rate
+        ids[bounds[0] : bounds[-1]][np.repeat(is_dropped, np.diff(bounds))] = config.mask_id
+        return ids
 
     def split_scores(self, samples: Sequence[Sample], scores: Sequence[Tensor]) -> list[HeadScores]:
         """Returns, per sample, its target words' rows of the first tensor, and then the other tensors whole.
