@@ -83,8 +83,8 @@ class NerLearner(Learner):
     def collate(self, samples: Sequence[Sample], rows: SequenceCollator) -> Batch:
         """Builds a micro-batch with the token ids, packed or padded by `rows`, and the labels that the head needs.
 
-        `word_positions` has the position of each word's labelled token in the flattened input. With `end_subword: last`,
-        `end_positions` has that of its last token.
+        `word_positions` has the position of each word's labelled token in the flattened input. With
+        `end_subword: last`, `end_positions` has that of its last token.
         """
         batch, offsets = rows.collate(list(map(self._drop_words, samples)))
         words, config = list(map(SampleWords.from_sample, samples)), self._head.config
