@@ -9,6 +9,7 @@ from tests.formats.test_tool_exports import EXPORTS
 from tests.support.entity_writers import as_xlsx, as_zip
 from tests.support.language import jsonl, rows_of
 from tests.support.project import sample_text
+from workflow_lib.controller.project import WORKFLOW_DIR
 
 
 @pytest.fixture
@@ -89,3 +90,11 @@ def test_bad_files_write_nothing_and_a_setting_is_kept(shardline, tmp_path, monk
     dataset = yaml.safe_load((tmp_path / "config/config.yaml").read_text())["datasets"]["mine"]
     assert dataset == {"format": "csv", "splits": {"train": "f.csv"}, "encoding": "cp1252"}
     assert shardline("init", "new", "f.csv").status == 2
+
+
+def test_a_tagger_gets_the_measured_recipe(init, tmp_path):
+    (tmp_path / "all.conll").write_text("".join(f"w{n} B-X\n\n" for n in range(1000)))
+    written = init("all.conll")["runs"]["tagger"]
+    measured = yaml.safe_load((WORKFLOW_DIR / "config/examples/ncbi-recipe.yaml").read_text())["runs"]["recipe"]
+    assert written["task"] == measured["task"]
+    assert written["training"] == {key: float(value) for key, value in measured["training"].items()}

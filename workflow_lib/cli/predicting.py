@@ -3,33 +3,38 @@
 For a model that takes images, a text may also be the path of an image.
 """
 
-import io
 import json
 import sys
 import textwrap
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
+from itertools import tee
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
 from workflow_lib.cli.common import ConfigFilesOption, stdout
-from workflow_lib.cli.dataset_options import EncodingOption, build_dataset_settings
+from workflow_lib.cli.dataset_options import EncodingOption, FormatOption, OverridesOption, build_dataset_settings
+from workflow_lib.cli.predict_inputs import check_texts, read_file, read_texts
 from workflow_lib.config.loading import DEFAULT_CONFIG, load_config, load_partial_config
 from workflow_lib.core.console import console
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.plugins import import_plugins
-from workflow_lib.media.images import IMAGE_SUFFIXES
 from workflow_lib.models.settings import is_checkpoint
-from workflow_lib.sources.text import decode_lines, read_lines
+from workflow_lib.sources.patterns import describe_missing_path, is_pattern
 from workflow_lib.tasks.base import TaskSettings
 from workflow_lib.training.store import RunStore
+
+PROGRESS_SECONDS = 10
 
 
 def predict(
     run_or_model: Annotated[str, Argument(help="A run of the config, or the folder of a model or checkpoint.")],
     texts: Annotated[list[str] | None, Argument(help="The texts. By default, the lines of standard input.")] = None,
-    file: Annotated[Path | None, Option(help="Read the lines of this file.")] = None,
+    file: Annotated[Path | None, Option(help="Read this file: prose by line, or else by record.")] = None,
+    format: FormatOption = None,
+    options: OverridesOption = None,
     encoding: EncodingOption = None,
     device: Annotated[str, Option(help="auto, cuda or cpu.")] = "auto",
     max_new_tokens: Annotated[int, Option(min=1, help="The most tokens in a reply or a continuation.")] = 256,
@@ -39,27 +44,38 @@ def predict(
     configfile: ConfigFilesOption = None,
     as_json: Annotated[bool, Option("--json", help="Print a line of JSON for each text.")] = False,
 ) -> None:
-    """Run a trained model on plain text. Its task decides the output: entities, a label, a reply or a continuation."""
+    """Run a trained model on texts or a file. It gives entities, a label, a reply or a continuation."""
     if texts and file:
         raise BadParameter("Give texts or --file, not both.")
+    if (format or options) and not file:
+        raise BadParameter("--format and --set go with --file.")
     if device not in ("auto", "cuda", "cpu"):
         raise BadParameter("is not auto, cuda or cpu.", param_hint="--device")
     if not temperature and (top_p < 1 or seed):
         raise BadParameter("--top-p and --seed are for sampling. Give --temperature too, such as 0.7.")
     build_dataset_settings(Path(), "conll", None, encoding=encoding)  # refuses an unknown encoding
     folder, task = _find_model(run_or_model, configfile or [])
-    lines = list(_read_input_lines(texts, file, encoding or "utf-8"))
+    if not file:
+        check_texts(texts or [])
+    elif not file.exists() and not is_pattern(str(file)):
+        raise ShardlineError(describe_missing_path(file))
 
     from workflow_lib.inference.text_predictor import TextPredictor  # torch takes seconds to import
 
     predictor = TextPredictor(
         folder, device=device, task=task, max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p, seed=seed
     )
-    for prediction in predictor(lines):
+    if file:
+        inputs = read_file(file, format, options, encoding, predictor.task)
+    else:
+        inputs = read_texts(texts or [], encoding or "utf-8", predictor.task)
+    for_origins, for_model = tee(inputs)
+    answers = _show_progress(predictor(each.content for each in for_model))
+    for answer, (_, origin) in zip(answers, for_origins, strict=True):
         if as_json:
-            print(json.dumps(prediction, ensure_ascii=False))
+            print(json.dumps(origin | answer, ensure_ascii=False))
         else:
-            _print_prediction(prediction)
+            _print_prediction(answer)
     for warning, count in predictor.counts.items():
         console.print(f"Warning: {warning}: {count:,}.", style="yellow")
 
@@ -84,21 +100,14 @@ def _find_model(name: str, configfiles: list[Path]) -> tuple[Path, TaskSettings 
     return store.checkpoint_dir(steps[-1]), task
 
 
-def _read_input_lines(texts: list[str] | None, file: Path | None, encoding: str) -> Iterator[str]:
-    if texts:
-        if len(texts) == 1 and "\n" not in texts[0] and len(texts[0]) < 256 and _is_text_file(Path(texts[0])):
-            raise BadParameter(f"{texts[0]} is a file. To read it, give --file {texts[0]}.")
-        yield from (text.encode(errors="replace").decode() for text in texts)
-    elif file:
-        yield from (line for _, line in read_lines(file, str(file), encoding))
-    elif sys.stdin.isatty():
-        raise BadParameter("Give some text, or --file, or pipe lines in.")
-    else:
-        yield from (line for _, line in decode_lines(io.BytesIO(sys.stdin.buffer.read()), "standard input", encoding))
-
-
-def _is_text_file(path: Path) -> bool:
-    return path.suffix.lower()[1:] not in IMAGE_SUFFIXES and path.is_file()
+def _show_progress(answers: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Yields the answers, and counts them on standard error now and then, unless they go to the terminal too."""
+    began = shown = time.monotonic()
+    for count, answer in enumerate(answers, 1):
+        if (now := time.monotonic()) - shown > PROGRESS_SECONDS and not sys.stdout.isatty():
+            console.print(f"{count:,} texts, {count / (now - began):,.1f} a second.")
+            shown = now
+        yield answer
 
 
 def _print_prediction(prediction: dict[str, Any]) -> None:

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -36,10 +36,18 @@ class _Recipe(NamedTuple):
     task: dict[str, Any]
     learning_rate: float
     epochs: int = 3
+    other_training: Mapping[str, Any] = {}
 
 
 _RECIPES = {
-    "tagged_text": _Recipe("tagger", _ENCODER, {"kind": "ner"}, 2e-4),
+    "tagged_text": _Recipe(
+        "tagger",
+        _ENCODER,
+        {"kind": "ner", "decode_type": "span", "end_subword": "last", "word_dropout": 0.1},
+        3e-4,
+        epochs=8,
+        other_training={"head_learning_rate": 2e-3, "layer_decay": 0.8},
+    ),
     "labelled_text": _Recipe("classifier", _ENCODER, {"kind": "classification"}, 1e-4),
     "text": _Recipe("lm", _DECODER, {"kind": "causal_lm"}, 1e-4, epochs=1),
     "example": _Recipe("writer", "google/flan-t5-small", {"kind": "seq2seq"}, 3e-4),
@@ -110,7 +118,7 @@ def build_starter_config(
         "task": recipe.task,
         "data": {"datasets": ["mine"]},
         "batching": {"global_batch_size": BATCH_SIZE},
-        "training": {"epochs": epochs, "learning_rate": recipe.learning_rate},
+        "training": {"epochs": epochs, "learning_rate": recipe.learning_rate, **recipe.other_training},
     }
     length = format_count(epochs, "epoch")
     notes.append(f"The run `{recipe.run}` trains {recipe.model} for `{recipe.task['kind']}`, for {length}.")

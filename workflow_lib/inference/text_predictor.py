@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from itertools import count, islice
+from itertools import count, groupby, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal, NamedTuple
@@ -86,7 +86,7 @@ class TextPredictor:
         default_task, cutoff_len, precision = trained or _RunSettings(
             _infer_task(config, bool(hf_tokenizer.chat_template))
         )
-        task = task or default_task
+        self.task = task = task or default_task
         stop_tokens = setup_chat_template(hf_tokenizer, "auto") if task.chats else []
         metadata = build_tokenizer_metadata(hf_tokenizer, stop_tokens, name=str(folder))
         tokenizer = configure_for_plain_text(hf_tokenizer.backend_tokenizer)
@@ -103,18 +103,22 @@ class TextPredictor:
         self._predictor = Predictor(self._learner, model, tokenizer, metadata.pad_id, self._device, precision)
         self._context = InferenceContext(model.net, self._encoder, self._predict_contents, max_new_tokens)
 
-    def __call__(self, texts: Iterable[str]) -> Iterator[dict[str, Any]]:
-        """Yields a dict for each text, in order, with `text` and the task's answer, such as `entities` or `label`."""
-        remaining = iter([texts] if isinstance(texts, str) else texts)
-        while chunk := list(islice(remaining, TEXTS_PER_CHUNK)):
-            with (
-                self._predictor.autocast(),
-                torch.random.fork_rng([self._device] if self._device.type == "cuda" else []),
-            ):
-                seed_generators(next(self._seeds), self._device)
-                answers = list(self._learner.answer(self._context, chunk))
-            for text, answer in zip(chunk, answers, strict=True):
-                yield {"text": text, **answer}
+    def __call__(self, texts: Iterable[str | RecordContent]) -> Iterator[dict[str, Any]]:
+        """Yields a dict for each text, in order, with `text` and the task's answer, such as `entities` or `label`.
+
+        A record's content may stand in place of a text. Its own labels or reply are then not used.
+        """
+        for is_text, group in groupby([texts] if isinstance(texts, str) else texts, lambda each: isinstance(each, str)):
+            while chunk := list(islice(group, TEXTS_PER_CHUNK)):
+                yield from self._answer(chunk, is_text)
+
+    def _answer(self, chunk: list[Any], is_text: bool) -> list[dict[str, Any]]:
+        with self._predictor.autocast(), torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
+            seed_generators(next(self._seeds), self._device)
+            if not is_text:
+                return list(self._learner.answer_records(self._context, chunk))
+            answers = zip(chunk, self._learner.answer(self._context, chunk), strict=True)
+            return [{"text": text, **answer} for text, answer in answers]
 
     @property
     def counts(self) -> Counter[str]:

@@ -154,6 +154,10 @@ class TaskSettings(Settings):
         """For how many of a held-out split's first records `Learner.generate_examples` is called."""
         return 0
 
+    def takes_json(self, row: dict[str, Any]) -> bool:
+        """Returns whether `Learner.answer` reads a text that is this JSON object by its fields, and not as prose."""
+        return bool(self.modalities)
+
     def rename_labels(self, labels: Iterable[str]) -> set[str]:
         """Returns the names under which the predictions give these labels of the model."""
         return set(labels)

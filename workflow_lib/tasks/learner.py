@@ -18,9 +18,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from workflow_lib.batching.generator import Batch
-from workflow_lib.core.content import RecordContent
+from workflow_lib.core.content import LabelledText, PlainText, RecordContent
+from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import atomic_file
 from workflow_lib.core.records import Record
+from workflow_lib.core.tagged_text import TaggedText
 from workflow_lib.models.collator import SequenceCollator
 from workflow_lib.models.loading import ModelLoader
 from workflow_lib.models.router_loss import RouterLoss
@@ -173,3 +175,17 @@ class Learner(ABC):
     @abstractmethod
     def answer(self, model: InferenceContext, texts: Sequence[str]) -> Iterator[dict[str, Any]]:
         """Runs the model on raw texts, and yields for each text the fields that `shardline predict` prints."""
+
+    def answer_records(self, model: InferenceContext, contents: Sequence[RecordContent]) -> Iterator[dict[str, Any]]:
+        """Yields each record's input as `text`, with the fields of `answer`. The records' own labels are not used."""
+        texts = list(map(self.format_input, contents))
+        return ({"text": text, **answer} for text, answer in zip(texts, self.answer(model, texts), strict=True))
+
+    def format_input(self, content: RecordContent) -> str:
+        """Returns the text that `answer` takes for a record. Raises if the task takes no such record."""
+        if isinstance(content, LabelledText):
+            return "\t".join(text.replace("\t", " ") for text in (content.text, content.text_pair) if text)
+        if isinstance(content, PlainText | TaggedText):
+            return content.text
+        fix = "Name the field of the text with `--set fields.text=NAME`, or give one input on each line."
+        raise ShardlineError(f"The file holds {content.display_name}, which this model does not take. {fix}")

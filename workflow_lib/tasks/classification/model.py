@@ -10,7 +10,7 @@ from transformers import AutoModelForSequenceClassification
 
 from workflow_lib.batching.generator import Batch
 from workflow_lib.core.arrays import Array
-from workflow_lib.core.content import LabelledText
+from workflow_lib.core.content import LabelledText, RecordContent
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.records import Record
 from workflow_lib.models.collator import IGNORE_INDEX, SequenceCollator
@@ -107,6 +107,11 @@ class ClassificationLearner(Learner):
         pairs = (text.partition("\t") for text in texts)
         contents = [LabelledText(first, second or None, "") for first, _, second in pairs]
         return (self._top_prediction(probs) for (probs,) in model.predict_contents(contents))
+
+    def format_input(self, content: RecordContent) -> str:
+        """Returns a record's text, in which a tab stands only between the two texts of a pair."""
+        text = super().format_input(content)
+        return text if isinstance(content, LabelledText) else text.replace("\t", " ")
 
     def _top_prediction(self, probs: Array) -> dict[str, Any]:
         return {"label": self._head.labels[int(probs.argmax())], "confidence": round(float(probs.max()), 4)}

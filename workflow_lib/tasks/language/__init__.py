@@ -84,6 +84,10 @@ class ChatTaskSettings(LanguageTaskSettings):
     chats = True
     """The task renders conversations, so its tokenizer is given a chat template."""
 
+    def takes_json(self, row: dict[str, Any]) -> bool:
+        """Returns whether the JSON object is a conversation, or a record with media."""
+        return "messages" in row or super().takes_json(row)
+
     def trained_tokens(self, sample: Sample) -> Sequence[Array]:
         """Returns the token ids of each reply that is in the loss."""
         return reply_token_ids(sample)

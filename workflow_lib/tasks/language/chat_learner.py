@@ -8,7 +8,8 @@ import numpy as np
 
 from workflow_lib.batching.generator import Batch
 from workflow_lib.core.arrays import Array
-from workflow_lib.core.conversation import Conversation, Message
+from workflow_lib.core.content import RecordContent
+from workflow_lib.core.conversation import Conversation, Message, PreferencePair
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.limits import parse_json
 from workflow_lib.core.records import Record
@@ -61,9 +62,25 @@ class ChatLearner(LanguageLearner):
 
     def answer(self, model: InferenceContext, texts: Sequence[str]) -> Iterator[dict[str, Any]]:
         """Generates a reply to each text. Yields it raw as `output`, with the parsed `message` or else an `error`."""
+        return self._reply(model, list(map(_parse_conversation, texts)))
+
+    def answer_records(self, model: InferenceContext, contents: Sequence[RecordContent]) -> Iterator[dict[str, Any]]:
+        """Yields each record's last message before its reply as `text`, and the model's own reply."""
+        prompts = list(map(self._extract_prompt, contents))
+        replies = zip(prompts, self._reply(model, prompts), strict=True)
+        return ({"text": prompt.messages[-1].text, **reply} for prompt, reply in replies)
+
+    def _extract_prompt(self, content: RecordContent) -> Conversation:
+        if isinstance(content, PreferencePair):
+            return Conversation(content.prompt, content.chosen.tools)
+        if isinstance(content, Conversation):
+            return _drop_last_reply(content)
+        return Conversation([Message("user", self.format_input(content))])
+
+    def _reply(self, model: InferenceContext, conversations: Sequence[Conversation]) -> Iterator[dict[str, Any]]:
         assert isinstance(model.encoder, ChatEncoder)
         renderer = model.encoder.renderer
-        prompts = [renderer.render_prompt(_parse_conversation(text)) for text in texts]
+        prompts = list(map(renderer.render_prompt, conversations))
         for reply in generate(model, prompts, **self.decoding):
             answer: dict[str, Any] = {"output": model.encoder.decode(reply)}
             try:
@@ -71,6 +88,12 @@ class ChatLearner(LanguageLearner):
             except ShardlineError as error:
                 answer["error"] = str(error)
             yield answer
+
+
+def _drop_last_reply(conversation: Conversation) -> Conversation:
+    """Returns the conversation without the assistant's message that ends it, if one does and is not the only one."""
+    *earlier, last = conversation.messages
+    return Conversation(earlier, conversation.tools) if earlier and last.role == "assistant" else conversation
 
 
 def _parse_conversation(text: str) -> Conversation:
@@ -82,6 +105,6 @@ def _parse_conversation(text: str) -> Conversation:
     if not isinstance(row, dict) or "messages" not in row:
         return Conversation([Message("user", text)])
     try:
-        return Conversation(parse_messages(row["messages"], {}), parse_tools(row.get("tools")))
+        return _drop_last_reply(Conversation(parse_messages(row["messages"], {}), parse_tools(row.get("tools"))))
     except RowError as error:
         raise ShardlineError(f"The conversation {text[:60]} {error}") from None

@@ -86,6 +86,10 @@ class MultimodalLearner(MediaLearner, ChatLearner):
             answer = answer | {"reply": sum(generated["reply"] for _, generated in results)}
         return answer | super().prediction(record, [sums for sums, _ in results])
 
+    def answer_records(self, model: InferenceContext, contents: Sequence[RecordContent]) -> Iterator[dict[str, Any]]:
+        """Raises, since a record of a file has its answer where the model's would go."""
+        raise ShardlineError("This model takes an image's path or a JSON record on each line, and no other format.")
+
     def answer(self, model: InferenceContext, texts: Sequence[str]) -> Iterator[dict[str, Any]]:
         """Yields the generated reply to each text as `output`.
 

@@ -16,6 +16,7 @@ from transformers import AutoModelForTokenClassification, PreTrainedModel
 
 from workflow_lib.batching.generator import Batch
 from workflow_lib.core.arrays import Array, concat_arrays
+from workflow_lib.core.content import RecordContent
 from workflow_lib.core.errors import ShardlineError, did_you_mean
 from workflow_lib.core.records import Record
 from workflow_lib.core.tagged_text import Span, TaggedText, drop_unjudgeable
@@ -142,7 +143,22 @@ class NerLearner(Learner):
 
     def answer(self, model: InferenceContext, texts: Sequence[str]) -> Iterator[dict[str, Any]]:
         """Yields the `entities` that are found in each text, with character offsets."""
-        contents = list(map(TaggedText.from_raw_text, texts))
+        return self._find_entities(model, list(map(TaggedText.from_raw_text, texts)))
+
+    def answer_records(self, model: InferenceContext, contents: Sequence[RecordContent]) -> Iterator[dict[str, Any]]:
+        """Yields each record's `text` and `entities`. A file of words, such as CoNLL, keeps its own words."""
+        texts = list(map(self.format_input, contents))
+        unlabelled = [
+            TaggedText(content.words, [], [])
+            if isinstance(content, TaggedText) and content.gaps is None
+            else TaggedText.from_raw_text(text)
+            for content, text in zip(contents, texts, strict=True)
+        ]
+        return (
+            {"text": text, **found} for text, found in zip(texts, self._find_entities(model, unlabelled), strict=True)
+        )
+
+    def _find_entities(self, model: InferenceContext, contents: Sequence[TaggedText]) -> Iterator[dict[str, Any]]:
         predictions = self._decode(model.predict_contents([content for content in contents if content.words]))
         for content in contents:
             yield {"entities": next(predictions).to_char_spans(content) if content.words else []}

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pydantic import Field, PositiveInt
 
@@ -48,6 +48,10 @@ class Seq2SeqSettings(LanguageTaskSettings):
     """The most target tokens that are trained on, or generated, for one record."""
     beams: PositiveInt = 1
     """The number of beams with which predictions are generated. 1 is greedy decoding."""
+
+    def takes_json(self, row: dict[str, Any]) -> bool:
+        """Returns True, since any JSON object is read as the prompt's fields."""
+        return True
 
     def encoder(self, setup: EncoderSetup) -> SampleEncoder:
         """Returns the object that tokenizes each example into a prompt and a target. It is no part of the network."""

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from workflow_lib.batching.generator import Batch
-from workflow_lib.core.content import Example
+from workflow_lib.core.content import Example, RecordContent
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.limits import parse_json
 from workflow_lib.core.records import Record
@@ -78,6 +78,10 @@ class Seq2SeqLearner(EncoderDecoderLearner):
         examples = list(map(self._parse_example, texts))
         for example, ((_, output),) in zip(examples, model.predict_contents(examples), strict=True):
             yield {"output": self._output_to_text(output, example)}
+
+    def format_input(self, content: RecordContent) -> str:
+        """Returns an example's input fields as JSON, or another record's text."""
+        return content.input_key if isinstance(content, Example) else super().format_input(content)
 
     def _output_to_text(self, output: str | int, example: Example) -> str:
         return output if isinstance(output, str) else example.inputs[str(self._settings.choices).lower()][output]
