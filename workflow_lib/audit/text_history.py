@@ -111,7 +111,7 @@ def _iter_matches(checkpoint: AuditedCheckpoint, search: TextSearch) -> Iterator
 
 def _search_shards(checkpoint: AuditedCheckpoint, reader: CacheReader, search: TextSearch) -> dict[_Place, str | None]:
     """Returns the records that hold the text, each with its name in a folder or tar, from the unchanged shards."""
-    folder, found = checkpoint.layout.shards_dir(reader.cache.dataset, reader.cache.split), {}
+    folder, found = checkpoint.layout.shards_dir(reader.cache.dataset, reader.cache.split), dict[_Place, str | None]()
     for shard in reader.cache.shards:
         with suppress(ShardlineError):  # the raw file has changed since, and the store's tokens answer alone
             records = filter(search.is_in_record, read_shard(folder, shard))
