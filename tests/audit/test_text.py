@@ -100,8 +100,8 @@ def test_a_text_that_packing_cuts_in_two_is_found(here, shardline, language_mode
 
 def test_after_a_correction_nothing_is_left_of_the_text_or_of_the_models_that_saw_it(here, shardline):
     here.write("data/other.tsv", sample_text("train", 20, start=80))
-    run = here.config["runs"]["tagger"] | {"training": {"max_steps": 2}, "validation": {}}
-    clean = run | {"data": {"datasets": ["other"]}, "validation": None}
+    run = here.config["runs"]["tagger"] | {"training": {"epochs": 1}, "validation": {}}
+    clean = run | {"data": {"datasets": ["other"]}, "validation": None, "training": {"max_steps": 2}}
     runs = {"tagger": run, "child": clean | {"model": {"name": "tagger"}}, "clean": clean}
     here.config["runs"] = {}
     here.configure({"datasets": {"other": {"format": "conll", "splits": {"train": "data/other.tsv"}}}, "runs": runs})
@@ -136,6 +136,40 @@ def test_after_a_correction_nothing_is_left_of_the_text_or_of_the_models_that_sa
     assert all(shardline("audit", name, "--verify").status == 0 for name in runs)
 
 
+def test_a_name_with_an_unknown_letter_is_found_and_a_longer_word_is_not(here, shardline):
+    path = here.root / "data/train.tsv"
+    original = path.read_text()
+    path.write_text(f"Søren\tB-PER\nQwop\tI-PER\n\nCarolina\tB-LOC\nLina\tB-PER\n\n{original}")
+    store = here.configure(training={"epochs": 1}).prepare().train().store
+    assert store.spec.tokenizer.unknown_id == next(iter(store.train_readers[0])).fields["input_ids"][1]
+    assert ask(shardline, "gc", "--containing", "Li Na")["garbage"] == []
+    assert ask(shardline, "gc", "--containing", "Bjørn Qwop")["garbage"] == []
+    path.write_text(original)
+    here.prepare()
+    (match,) = ask(shardline, "audit", store.identity, "--text", "Søren Qwop")["matches"]
+    assert (match["source"], len(match["steps"]), match["is_exact"]) == ("data/train.tsv:1", 1, False)
+    ask(shardline, "gc", "--containing", "Søren Qwop", "--delete")
+    assert not store.root.exists()
+
+
+def test_what_never_saw_the_text_is_kept_and_so_are_the_users_files(here, shardline):
+    original = (path := here.root / "data/train.tsv").read_text()
+    plant(here, "train", 5, 40)
+    store = here.configure(**EVERY_STEP).prepare().train().store
+    clean = ask(shardline, "audit", "tagger", "--text", NAME)["last_unseen_checkpoint"]
+    path.write_text(original)
+    here.configure(model={"name": clean}, training={"epochs": 1}).prepare().train()
+    names = ("datasets/news/raw.conll", "datasets/own/train/manifest.json", "baselines/mine/a.conll", "downloads/a.txt")
+    own = {here.write(f"results/{name}", PLANTED) for name in (*names, "tokens/a/b/c/d.txt", "logs/notes.txt")}
+    ask(shardline, "gc", "--containing", NAME, "--delete")
+    assert set(files_with_name(here)) == own
+    assert (store.is_finished, str(store.checkpoint_dir(store.checkpoint_steps()[-1]))) == (False, clean)
+    assert here.prepare().train().outcomes() == ["finished"]
+    assert shardline("export", clean, "--out", "clean").status == 0
+    assert shardline("gc", "--containing", NAME).out == "Nothing holds the text.\n"
+    assert shardline("gc").status == shardline("status").status == 0
+
+
 def test_a_training_that_only_validated_on_the_text_is_kept(here, shardline):
     path = here.root / "data/validation.tsv"
     original = path.read_text()
@@ -151,7 +185,7 @@ def test_a_training_that_only_validated_on_the_text_is_kept(here, shardline):
 
 @pytest.mark.parametrize(
     "content",
-    [json.dumps([NAME]), PLANTED, "<b>Zyx&eacute;</b> O&#39;Qwop", "x" * (2**22 - 5) + NAME],
+    [json.dumps([NAME]), PLANTED, "<b>Zyx&eacute;</b> O&#39;Qwop", " " * (2**22 - 5) + NAME],
     ids=["json", "conll", "html", "across blocks"],
 )
 def test_a_file_is_searched_through_its_markup(tmp_path, content):

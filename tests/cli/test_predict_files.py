@@ -58,12 +58,26 @@ def test_conll_keeps_its_words_and_short_prose_is_no_conll(tagger, predict, tmp_
     ]
 
 
+def test_a_tagger_needs_no_labels(tagger, shardline, predict, tmp_path):
+    words = ["a", "met", "x", "q", "1.5-2"]
+    rows = [{"id": 1, "text": "a met x", "label": [[0, 1, "PER"]]}, {"id": 2, "text": ""}, {"id": 3, "tokens": words}]
+    (path := tmp_path / "new.jsonl").write_text(jsonl(rows))
+    answers = predict(tagger, "--file", path)
+    assert [(each["id"], each["text"]) for each in answers] == [(1, "a met x"), (2, ""), (3, " ".join(words))]
+    (path := tmp_path / "words.txt").write_text("\n".join([*words, "", *words]))
+    assert "--format conll" in shardline("predict", tagger.files.model, "--file", path).err
+    assert [each["entities"] for each in predict(tagger, "--file", path, "--format", "conll")] == [
+        answers[2]["entities"]
+    ] * 2
+
+
 def test_json_is_never_tagged_as_prose(tagger, shardline, predict, tmp_path, monkeypatch):
-    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(jsonl(ROWS).encode())))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(jsonl([{"body": "a met x"}]).encode())))
     assert "standard input:1 is a JSON object" in shardline("predict", tagger.files.model).err
     (path := tmp_path / "new.jsonl").write_text(jsonl([{"words of note": "a met x"}]))
     assert shardline("predict", tagger.files.model, "--file", path).status == 1
     assert predict(tagger, "--file", path, "--set", "fields.text=words of note")[0]["text"] == "a met x"
+    assert predict(tagger, "--file", path, "--format", "text")[0]["text"] == path.read_text().strip()
     path.write_text(jsonl(ROWS) + "{broken\n")
     assert f"{path}:4" in shardline("predict", tagger.files.model, "--file", path).err
 

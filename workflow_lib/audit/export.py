@@ -49,6 +49,8 @@ def _write_from_checkpoint(
             f"{store.root}, which has the base model, is out of reach. Set `store` to where it is now."
         )
     checkpoint = store.checkpoint_dir(provenance.step) if provenance.is_model else subject.folder
+    if not provenance.step:
+        raise ShardlineError("The run trained no step, so it has only its base model. Leave out --dtype and --adapter.")
     if not is_checkpoint(checkpoint):
         fix = "Leave out --dtype and --adapter, to copy the model as it is."
         raise ShardlineError(f"There is no {checkpoint}, which would have the weights in full precision. {fix}")

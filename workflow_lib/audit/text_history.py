@@ -6,7 +6,6 @@ checkpoint's lineage is the chain of trainings that led to it.
 
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +17,7 @@ from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.records import format_location
 from workflow_lib.core.settings import FrozenModel
 from workflow_lib.models.tokenizer import load_fast_tokenizer
-from workflow_lib.shards.cache import ORIGIN_FIELD, SampleOrigin
+from workflow_lib.shards.cache import INPUT_IDS, ORIGIN_FIELD, SampleOrigin
 from workflow_lib.shards.cache_reader import CacheReader
 from workflow_lib.shards.tars import read_shard
 
@@ -34,7 +33,7 @@ class TextMatch(FrozenModel):
     steps: list[int]
     """The steps up to the checkpoint's. It is empty if the record was dropped, or its turn had not come."""
     is_exact: bool
-    """False if only the tokens are left, and show no more than that this record shares a sample with the text."""
+    """False if only the tokens are left, and they may be those of a neighbour or of an unknown word."""
     run: str
     identity: str
 
@@ -76,15 +75,18 @@ def _iter_matches(checkpoint: AuditedCheckpoint, search: TextSearch) -> Iterator
     history, provenance, first_sample = SampleHistory(checkpoint.store), checkpoint.provenance, 0
     tokenizer = load_fast_tokenizer(checkpoint.store.tokenizer_dir)
     for dataset_index, reader in enumerate(checkpoint.store.train_readers):
+        if not reader.folder.exists():
+            raise ShardlineError(f"{reader.folder} is gone, so what {checkpoint} was trained on cannot be searched.")
         reader.verify()
-        records, samples = _search_shards(checkpoint, reader, search), defaultdict[_Place, list[int]](list)
+        records, has_all_shards = _search_shards(checkpoint, reader, search)
+        samples = defaultdict[_Place, list[int]](list)
         exact = set(records)
         for file in {file for file, _ in records}:
             for indices, lines in history.iter_sample_lines(dataset_index, file):
                 held = np.isin(lines, [line for each, line in records if each == file])
                 for index, line in zip(indices[held].tolist(), lines[held].tolist(), strict=True):
                     samples[file, line].append(index)
-        for index, sample in search.iter_samples(reader, tokenizer):
+        for index, sample in search.iter_samples(reader, tokenizer, with_unknown=not has_all_shards):
             origins = sample.fields[ORIGIN_FIELD].reshape(-1, len(SampleOrigin._fields)).tolist()
             places = [(file, line) for *_, file, line in origins]
             if not records.keys().isdisjoint(places):
@@ -95,7 +97,8 @@ def _iter_matches(checkpoint: AuditedCheckpoint, search: TextSearch) -> Iterator
                 places = [min(near, key=lambda place: abs(place[1] - origins[0][-1]))]
             for place in places:
                 samples[place].append(first_sample + index)
-            exact.update(places if len(places) == 1 and not has_context else ())
+            is_spelled_out = search.is_in_text(tokenizer.decode(sample.fields[INPUT_IDS].tolist()))
+            exact.update(places if len(places) == 1 and is_spelled_out and not has_context else ())
         for place in sorted(records.keys() | samples.keys()):
             yield TextMatch(
                 source=format_location(
@@ -109,11 +112,16 @@ def _iter_matches(checkpoint: AuditedCheckpoint, search: TextSearch) -> Iterator
         first_sample += reader.cache.num_samples
 
 
-def _search_shards(checkpoint: AuditedCheckpoint, reader: CacheReader, search: TextSearch) -> dict[_Place, str | None]:
-    """Returns the records that hold the text, each with its name in a folder or tar, from the unchanged shards."""
-    folder, found = checkpoint.layout.shards_dir(reader.cache.dataset, reader.cache.split), dict[_Place, str | None]()
+def _search_shards(
+    checkpoint: AuditedCheckpoint, reader: CacheReader, search: TextSearch
+) -> tuple[dict[_Place, str | None], bool]:
+    """Returns the records that hold the text, each with any name in its folder or tar, and whether all were read."""
+    folder = checkpoint.layout.shards_dir(reader.cache.dataset, reader.cache.split)
+    found, is_complete = dict[_Place, str | None](), bool(reader.cache.shards)
     for shard in reader.cache.shards:
-        with suppress(ShardlineError):  # the raw file has changed since, and the store's tokens answer alone
+        try:
             records = filter(search.is_in_record, read_shard(folder, shard))
             found |= {(record.file_index, record.line): record.item for record in records}
-    return found
+        except ShardlineError:  # the raw file has changed since, and the store's tokens answer alone
+            is_complete = False
+    return found, is_complete

@@ -23,9 +23,11 @@ MAX_MARKUP = 80
 BLOCK_CHARS = 2**22
 
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}"
-_WORD = regex.compile(rf"[^\W_{_UNSPACED}]+|\S")
+_LETTER = rf"[^\W_{_UNSPACED}]"
+_WORD = regex.compile(rf"{_LETTER}+|\S")
+_SAMPLE_END = "\0"
 _IGNORED = regex.compile(r"[\p{Mn}\p{Cf}]+| ##")
-_JSON_ESCAPES = regex.compile(r"(?:\\u[0-9a-fA-F]{4})+")
+_JSON_ESCAPES = regex.compile(r"(?:\\u[0-9a-fA-F]{4})+|\\[nrt]")
 _QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 
 
@@ -36,33 +38,54 @@ def _fold(text: str) -> str:
     return _IGNORED.sub("", unicodedata.normalize("NFKD", text).casefold()).translate(_QUOTES)
 
 
+def _compile(text: str, gap: str, between_letters: str = "") -> regex.Pattern[str]:
+    """Returns a pattern of the text's whole words and punctuation marks, with `gap` between any two."""
+    pieces = []
+    for word in _WORD.findall(_fold(text)):
+        piece = between_letters.join(map(regex.escape, word))
+        pieces.append(f"(?<!{_LETTER}){piece}(?!{_LETTER})" if regex.match(_LETTER, word) else piece)
+    return regex.compile(gap.join(pieces), regex.DOTALL)
+
+
 class TextSearch:
-    """Finds one text, also inside a longer word. Any spaces may stand between its words and punctuation marks."""
+    """Finds one text, as whole words. Any spaces may stand between its words and punctuation marks."""
 
     def __init__(self, text: str) -> None:
-        words = list(map(regex.escape, _WORD.findall(_fold(text))))
-        if not words:
+        if not (words := _WORD.findall(_fold(text))):
             raise ShardlineError("The text to search for is blank. Give some words.")
-        self._pattern = regex.compile(r"\s*".join(words))
-        self._with_markup = regex.compile(f".{{0,{MAX_MARKUP}}}?".join(words), regex.DOTALL)
+        self._text, self._pattern = text, _compile(text, r"\s*")
+        self._with_markup = _compile(text, f".{{0,{MAX_MARKUP}}}?")
         self._overlap = len(text) * 6 + len(words) * MAX_MARKUP
+
+    def is_in_text(self, text: str) -> bool:
+        """Returns whether a string holds the text."""
+        return bool(self._pattern.search(_fold(text)))
 
     def is_in_record(self, record: Record) -> bool:
         """Returns whether any field of the record holds the text."""
         fields = record.to_json()
         del fields["kind"]
-        return any(self._pattern.search(_fold(text)) for text in _iter_strings(fields))
+        return any(map(self.is_in_text, _iter_strings(fields)))
 
-    def iter_samples(self, reader: CacheReader, tokenizer: Tokenizer) -> Iterator[tuple[int, Sample]]:
-        """Yields each sample whose tokens hold the text, or a part that the next sample completes, with its index."""
-        first = 0
+    def iter_samples(
+        self, reader: CacheReader, tokenizer: Tokenizer, with_unknown: bool
+    ) -> Iterator[tuple[int, Sample]]:
+        """Yields each sample whose tokens hold the text, or a part that the next sample completes, with its index.
+
+        `with_unknown` also finds the text where the tokenizer has made some of it the unknown token. Other texts may
+        have the same tokens then.
+        """
+        spellings, ids, first = [self._text], tokenizer.encode(self._text, add_special_tokens=False).ids, 0
+        if with_unknown and regex.search(r"\w", tokenizer.decode(ids)):  # or else it is all unknown
+            spellings.append(tokenizer.decode(ids, skip_special_tokens=False))
+        patterns = {_compile(text, rf"[\s{_SAMPLE_END}]*", f"{_SAMPLE_END}?") for text in spellings}
         for chunk in reader.cache.chunks:
             samples, found = reader.read_chunk(chunk), set[int]()
             for field in (field for field in TEXT_FIELDS if samples and field in samples[0].fields):
-                ids = [np.maximum(sample.fields[field], 0).astype(np.int64).tolist() for sample in samples]
-                texts = list(map(_fold, tokenizer.decode_batch(ids, skip_special_tokens=False)))
+                rows = [np.maximum(sample.fields[field], 0).astype(np.int64).tolist() for sample in samples]
+                texts = [_fold(text) + _SAMPLE_END for text in tokenizer.decode_batch(rows, skip_special_tokens=False)]
                 ends = list(accumulate(map(len, texts)))
-                for match in self._pattern.finditer("".join(texts)):
+                for match in (match for pattern in patterns for match in pattern.finditer("".join(texts))):
                     found.update(range(bisect_right(ends, match.start()), bisect_right(ends, match.end() - 1) + 1))
             yield from ((first + index, samples[index]) for index in sorted(found))
             first += chunk.samples
@@ -79,6 +102,8 @@ class TextSearch:
 
 
 def _unescape_json(match: regex.Match[str]) -> str:
+    if not match[0].startswith("\\u"):
+        return " "
     return bytes.fromhex(match[0].replace("\\u", "")).decode("utf-16-be", "replace")
 
 

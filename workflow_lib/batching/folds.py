@@ -53,8 +53,11 @@ def assign_folds(
             folds[dataset][index] = fold + 1
     for dataset, assigned in folds.items():
         if (filled := len(set(assigned.values()))) < num_folds:
-            why = f"The records of '{dataset}' fill only {filled} of {num_folds} folds, since copies and groups"
-            raise ShardlineError(f"{why}, and with `context` documents, stay together. Lower `data.folds`.")
+            raise ShardlineError(
+                f"The records of '{dataset}' fill only {filled} of {num_folds} folds, since copies and groups stay "
+                "together. With `context`, so do documents, and a CoNLL file without -DOCSTART- lines is one document. "
+                "Give it more groups or documents, or lower `data.folds`."
+            )
     return folds
 
 

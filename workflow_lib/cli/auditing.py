@@ -189,7 +189,9 @@ def _trace_text(subject: AuditedCheckpoint, text: str, as_json: bool) -> None:
         stdout.print(f"In the data of {run} ({identity}):", style="bold")
         for match in matches:
             steps = _format_steps(match.steps) if match.steps else "not trained on"
-            stdout.print(f"  {match.source}  {steps}{'' if match.is_exact else '  (in one sample with the text)'}")
+            stdout.print(
+                f"  {match.source}  {steps}{'' if match.is_exact else '  (uncertain: only the tokens are left)'}"
+            )
     if not history.seen:
         stdout.print(f"{subject} has not been trained on the text. What its base model saw is not known.")
     elif history.last_unseen_checkpoint:

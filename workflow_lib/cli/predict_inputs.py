@@ -5,7 +5,7 @@ import logging
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from workflow_lib.core.content import RecordContent
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.limits import parse_json
 from workflow_lib.core.records import format_location
+from workflow_lib.core.tagged_text import TaggedText
 from workflow_lib.formats.detection import guess_pattern_format
 from workflow_lib.formats.split_reader import SplitReader, open_raw_source
 from workflow_lib.media.images import IMAGE_SUFFIXES
@@ -61,39 +62,89 @@ def read_file(
     path: Path, format: str | None, options: list[str] | None, encoding: str | None, task: TaskSettings
 ) -> Iterator[PredictInput]:
     """Yields the lines of a file of prose or of the task's own JSON, and the records of any other file or folder."""
-    if format is None and not options and _is_read_by_line(path, encoding or "utf-8", task):
+    if format == "text" and path.is_file() and not options:
+        for number, line in read_lines(path, str(path), encoding or "utf-8"):
+            yield PredictInput(line, {"source": format_location(str(path), number)})
+        return
+    if format is None and not options and _is_read_by_line(path, encoding, task):
         yield from _parse_lines(read_lines(path, str(path), encoding or "utf-8"), str(path), task)
         return
-    reader, names = open_raw_source(build_dataset_settings(path, format, options, encoding=encoding), path)
+    settings = build_dataset_settings(path, format, options, encoding=encoding)
+    if settings.format == "conll" and path.is_file() and _has_one_column(_read_first_lines(path, encoding)):
+        yield from _read_words(path, encoding)
+        return
+    reader, names = open_raw_source(settings, path)
+    has_ids = settings.format not in ("conll", "bmes")  # whose documents get made-up ids
     for record in reader.iter_records():
         _raise_first_error(reader)
         origin = {"source": format_location(names[record.file_index], record.line, record.item)}
-        yield PredictInput(record.content, origin | ({"id": record.document} if record.document else {}))
+        yield PredictInput(record.content, origin | ({"id": record.document} if record.document and has_ids else {}))
     _raise_first_error(reader)
+    for note in reader.notes:  # which also count the empty records that were left out
+        log.info("%s.", note)
     for warning in reader.findings.with_severity("warning"):
         log.warning("%s", warning)
 
 
-def _is_read_by_line(path: Path, encoding: str, task: TaskSettings) -> bool:
+def _is_read_by_line(path: Path, encoding: str | None, task: TaskSettings) -> bool:
     if not path.is_file() or is_archive(path, path.name):
         return False
     if (format := guess_pattern_format(str(path))) not in ("text", "conll", "jsonl") and not task.modalities:
         return False
-    lines = [line for _, line in islice(read_lines(path, str(path), encoding), NUM_LINES_INSPECTED) if line.strip()]
-    if lines and (row := _parse_row(lines[0])) is not None:
-        return task.takes_json(row)
+    first_lines = _read_first_lines(path, encoding)
+    if (lines := list(filter(None, first_lines))) and (row := _parse_row(lines[0])) is not None:
+        return task.takes_json(row) or _parse_words(row, task) is not None
+    if format == "conll" and _has_one_column(first_lines) and "" in first_lines[1:-1] and TaggedText in task.reads:
+        fix = "Give `--format conll` for sentences, or `--format text` for a text on each line."
+        raise ShardlineError(f"{path} has a word on each line, and blank lines between some. {fix}")
     # Detection takes lines of one or two words for CoNLL, even if they have no tags.
     is_tagged = 2 * sum(any(map(is_tag, line.split()[1:])) for line in lines) > len(lines)
     return format == "text" or (format == "conll" and not is_tagged)
 
 
 def _parse_lines(lines: Iterable[tuple[int, str]], name: str, task: TaskSettings) -> Iterator[PredictInput]:
+    has_rows = False
     for number, line in lines:
         source, row = format_location(name, number), _parse_row(line)
-        if row is not None and not task.takes_json(row):
+        if has_rows and row is None:
+            if not line.strip():
+                continue
+            raise ShardlineError(f"{source} is no JSON object, unlike the first line. Correct it, or delete it.")
+        has_rows |= number == 1 and row is not None and not task.takes_json(row)
+        content = line if row is None or task.takes_json(row) else _parse_words(row, task)
+        if content is None:
             fix = "Give a file of records as `--file FILE`, or prose that looks like JSON with `--format text`."
             raise ShardlineError(f"{source} is a JSON object, which `{task.kind}` would take for prose. {fix}")
-        yield PredictInput(line, {"source": source} | ({"id": row["id"]} if row and "id" in row else {}))
+        yield PredictInput(content, {"source": source} | ({"id": row["id"]} if row and "id" in row else {}))
+
+
+def _parse_words(row: dict[str, Any], task: TaskSettings) -> TaggedText | None:
+    """Returns a row's `text`, `tokens` or `words` for a tagger, so that the row needs no labels."""
+    words = row.get("tokens", row.get("words"))
+    if TaggedText not in task.reads:
+        return None
+    if isinstance(words, list) and all(isinstance(word, str) and word for word in words):
+        return TaggedText(words, [], [])
+    return TaggedText.from_raw_text(row["text"]) if isinstance(row.get("text"), str) else None
+
+
+def _read_first_lines(path: Path, encoding: str | None) -> list[str]:
+    return [line.strip() for _, line in islice(read_lines(path, str(path), encoding or "utf-8"), NUM_LINES_INSPECTED)]
+
+
+def _has_one_column(lines: list[str]) -> bool:
+    return max((len(line.split()) for line in lines), default=0) == 1
+
+
+def _read_words(path: Path, encoding: str | None) -> Iterator[PredictInput]:
+    """Yields the sentences of a CoNLL file without tags, which no dataset may be."""
+    for has_word, group in groupby(
+        read_lines(path, str(path), encoding or "utf-8"), lambda pair: bool(pair[1].strip())
+    ):
+        numbers, lines = zip(*group, strict=True)
+        if has_word:
+            words = [line.strip() for line in lines]
+            yield PredictInput(TaggedText(words, [], []), {"source": format_location(str(path), numbers[0])})
 
 
 def _parse_row(line: str) -> dict[str, Any] | None:

@@ -4,16 +4,19 @@ For a model that takes images, a text may also be the path of an image.
 """
 
 import json
+import re
 import sys
 import textwrap
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import tee
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
+from workflow_lib.audit.checkpoint import AuditedCheckpoint
 from workflow_lib.cli.common import ConfigFilesOption, stdout
 from workflow_lib.cli.dataset_options import EncodingOption, FormatOption, OverridesOption, build_dataset_settings
 from workflow_lib.cli.predict_inputs import check_texts, read_file, read_texts
@@ -27,6 +30,7 @@ from workflow_lib.tasks.base import TaskSettings
 from workflow_lib.training.store import RunStore
 
 PROGRESS_SECONDS = 10
+_IDENTITY = re.compile("[0-9a-f]{6,16}")
 
 
 def predict(
@@ -82,13 +86,12 @@ def predict(
 
 def _find_model(name: str, configfiles: list[Path]) -> tuple[Path, TaskSettings | None]:
     """Returns the model's folder, and for a run of the config also the run's current task settings."""
-    if (
-        (Path(name) / "config.json").is_file()
-        or is_checkpoint(Path(name))
-        or "/" in name
-        or not (configfiles or DEFAULT_CONFIG.is_file())
-    ):
-        import_plugins(load_partial_config(configfiles).plugins)
+    is_folder = (Path(name) / "config.json").is_file() or is_checkpoint(Path(name))
+    if is_folder or "/" in name or _IDENTITY.fullmatch(name) or not (configfiles or DEFAULT_CONFIG.is_file()):
+        partial_config = load_partial_config(configfiles)
+        import_plugins(partial_config.plugins)
+        with suppress(ShardlineError):  # `TextPredictor` says what is wrong with the folder
+            return Path(name) if is_folder else AuditedCheckpoint.find(name, partial_config.layout).folder, None
         return Path(name), None
     config = load_config(configfiles)
     task, folder = config.get_run(name).task, config.layout.run(name).model

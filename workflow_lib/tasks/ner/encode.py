@@ -36,6 +36,10 @@ CONTEXT_AFTER = "context_after"
 """The sample field with the number of tokens from later records. A cache has it only with `task.context`."""
 WORDS_AROUND = "words_around"
 """The sample field with the numbers of the record's words that come before and after the target words."""
+MAX_DOCUMENT_RECORDS = 1000
+_LONG_DOCUMENT = (
+    f"records with `context` from a document of over {MAX_DOCUMENT_RECORDS:,}, which may lack -DOCSTART- lines"
+)
 
 
 class WordWindow(NamedTuple):
@@ -177,6 +181,8 @@ class NerEncoder(SampleEncoder):
                         self.report_issue("records in no document, which get no `context`", record)
                     yield [], []
                 continue
+            for record, _ in members if len(members) > MAX_DOCUMENT_RECORDS else ():
+                self.report_issue(_LONG_DOCUMENT, record)
             ids = [token for _, tokens in members for word in tokens for token in word]
             for start, end in pairwise(accumulate((sum(map(len, tokens)) for _, tokens in members), initial=0)):
                 yield ids[max(start - limit, 0) : start], ids[end : end + limit]
