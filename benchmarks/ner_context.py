@@ -33,7 +33,7 @@ def main() -> None:
         documents = Path(given.corpus, "ned.train").read_text().split(DOCUMENT_START)
         Path("train.conll").write_text(DOCUMENT_START.join(documents[: given.documents + 1]))
         configure({"datasets": {"dutch": {"format": "conll", "splits": splits}}, "runs": runs})
-        print(snakemake().output)
+        snakemake()
         print(measure(Path(sys.executable).with_name("shardline"), "diff", "with", "without").output)
 
 
