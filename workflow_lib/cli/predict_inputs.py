@@ -17,12 +17,11 @@ from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.limits import parse_json
 from workflow_lib.core.records import format_location
 from workflow_lib.core.tagged_text import TaggedText
-from workflow_lib.formats.detection import guess_pattern_format
+from workflow_lib.formats.detection import are_mostly_tagged, guess_pattern_format
 from workflow_lib.formats.split_reader import SplitReader, open_raw_source
 from workflow_lib.media.images import IMAGE_SUFFIXES
 from workflow_lib.sources.archives import is_archive
 from workflow_lib.sources.text import decode_lines, read_lines
-from workflow_lib.tagging.schemes import is_tag
 from workflow_lib.tasks.base import TaskSettings
 
 STDIN_NAME = "standard input"
@@ -98,8 +97,7 @@ def _is_read_by_line(path: Path, encoding: str | None, task: TaskSettings) -> bo
         fix = "Give `--format conll` for sentences, or `--format text` for a text on each line."
         raise ShardlineError(f"{path} has a word on each line, and blank lines between some. {fix}")
     # Detection takes lines of one or two words for CoNLL, even if they have no tags.
-    is_tagged = 2 * sum(any(map(is_tag, line.split()[1:])) for line in lines) > len(lines)
-    return format == "text" or (format == "conll" and not is_tagged)
+    return format == "text" or (format == "conll" and not are_mostly_tagged(lines))
 
 
 def _parse_lines(lines: Iterable[tuple[int, str]], name: str, task: TaskSettings) -> Iterator[PredictInput]:

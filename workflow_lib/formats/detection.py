@@ -168,9 +168,14 @@ def _guess_from_content(path: Path) -> str:
     )
 
 
+def are_mostly_tagged(lines: Sequence[str]) -> bool:
+    """Returns whether over half of the lines have a tag after their first word."""
+    return 2 * sum(any(map(is_tag, line.split()[1:])) for line in lines) > len(lines)
+
+
 def _guess_from_lines(path: Path, lines: Sequence[str], has_blank_line: bool) -> str:
     tags = [list(filter(is_tag, line.split()[1:])) for line in lines]
-    is_tagged = 2 * sum(map(bool, tags)) > len(lines)
+    is_tagged = are_mostly_tagged(lines)
     headers = [KNOWN_COLUMNS.intersection(line.lower().strip().split("\t")) for line in lines[:5] if "\t" in line]
     # In a file of tagged words, a line such as `text<tab>O` is a word and no header.
     if any(len(header) > is_tagged for header in headers):

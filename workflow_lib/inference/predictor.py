@@ -99,8 +99,7 @@ class Predictor:
 
     def generate_examples(self, reader: CacheReader, encoder: SampleEncoder, count: int) -> None:
         """Has the learner generate text for the first `count` records that have a sample."""
-        samples = (sample for chunk in reader.cache.chunks for sample in reader.read_chunk(chunk))
-        firsts = (next(group) for _, group in groupby(samples, lambda sample: sample.origin.record))
+        firsts = (next(group) for _, group in groupby(reader, lambda sample: sample.origin.record))
         with self.autocast():
             context = InferenceContext(self._model.net, encoder, lambda contents: [], MAX_EXAMPLE_TOKENS)
             self._learner.generate_examples(context, list(islice(firsts, count)))

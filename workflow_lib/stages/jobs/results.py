@@ -24,7 +24,8 @@ from workflow_lib.core.layout import ResultsLayout
 from workflow_lib.core.settings import FrozenModel
 from workflow_lib.stages.jobs.base import Job, no_rerun_field
 from workflow_lib.stages.jobs.data import DatasetSplit
-from workflow_lib.stages.jobs.runs import DataMixture, get_held_out_splits
+from workflow_lib.stages.jobs.mixture import DataMixture
+from workflow_lib.stages.jobs.runs import get_held_out_splits
 from workflow_lib.stages.jobs.tokens import EncodingSpec
 from workflow_lib.tasks.base import AnyTask
 from workflow_lib.training.settings import ValidationSettings

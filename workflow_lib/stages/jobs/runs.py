@@ -11,17 +11,11 @@ if one of its `undeclared_outputs` goes missing. Only the owner may read its `pr
 """
 
 import inspect
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
-
-from workflow_lib.batching.folds import assign_folds
-from workflow_lib.batching.mixing import MixtureEntry, compute_nonzero_quotas, compute_subset_sizes
-from workflow_lib.batching.plan import CorpusIndex
 from workflow_lib.batching.settings import BatchingSettings, GlobalBatchSpec, PlanLength
 from workflow_lib.config.cluster import ClusterSettings
 from workflow_lib.config.schema import RunSettings
@@ -30,76 +24,19 @@ from workflow_lib.core.code_digests import PluginDigests, digest_code, find_impo
 from workflow_lib.core.digests import PACKAGE_DIR
 from workflow_lib.core.files import list_visible_files
 from workflow_lib.core.layout import ResultsLayout
-from workflow_lib.core.records import Record
-from workflow_lib.core.settings import FrozenModel
-from workflow_lib.formats.base import TRAIN_SPLIT
 from workflow_lib.models.files import read_config
 from workflow_lib.models.plugins import MODELS
 from workflow_lib.models.settings import ModelSettings, ModelSource
-from workflow_lib.shards.cache_reader import CacheReader
-from workflow_lib.shards.tars import read_split
 from workflow_lib.sources.settings import get_download_urls
 from workflow_lib.stages.jobs.base import Job, no_rerun_field
 from workflow_lib.stages.jobs.data import DatasetSplit
-from workflow_lib.stages.jobs.tokens import EncodingSpec
+from workflow_lib.stages.jobs.mixture import DataMixture
 from workflow_lib.tasks.base import AnyTask
 from workflow_lib.training.engines.base import AnyParallelSettings
 from workflow_lib.training.publishing import select_export_settings
 from workflow_lib.training.settings import TrainingSettings, ValidationSettings
 from workflow_lib.training.spec import RESULT_VERSION
 from workflow_lib.training.store import RunStore
-
-
-class DataMixture(FrozenModel):
-    """Describes a run's training data: the train splits, how they are mixed, and how they are tokenized."""
-
-    splits: list[DatasetSplit]
-    """The train split of each dataset. It is empty if the run trains no step."""
-    portions: dict[str, MixtureEntry]
-    """The run's `data.datasets`: the weight or proportion, and the sample limit, of each dataset or group of them."""
-    encoding: EncodingSpec
-    """The tokenizer, task settings and `cutoff_len` that select the token caches, those of held-out splits too."""
-    folds: int | None = None
-    """The number of folds of a cross-validation."""
-    fold: int | None = None
-    """The fold that is not trained on, from 1."""
-
-    @classmethod
-    def for_run(cls, snapshot: ConfigSnapshot, run: str) -> Self:
-        """Returns a run's mixture, which has no splits and no portions if the run trains no step."""
-        settings = snapshot.config.runs[run]
-        splits = [DatasetSplit.from_snapshot(snapshot, name, TRAIN_SPLIT) for name in settings.datasets_trained_on]
-        portions = settings.data.datasets if splits else {}
-        encoding, fold = EncodingSpec.for_run(snapshot.config, run), settings.data.fold
-        return cls(splits=splits, portions=portions, encoding=encoding, folds=fold and settings.data.folds, fold=fold)
-
-    def assign_folds(self, layout: ResultsLayout) -> dict[str, dict[int, int]]:
-        """Returns the fold of each record that has samples, by its dataset and index, in the records' order."""
-        assert self.folds
-
-        def read_encoded(split: DatasetSplit) -> Iterator[Record]:
-            encoded = set(self.encoding.open_reader(layout, split).read_record_indices().tolist())
-            return (record for record in read_split(split.shard_dir(layout)) if record.index in encoded)
-
-        records = {split.dataset: read_encoded(split) for split in self.splits}
-        folds = assign_folds(records, self.folds, self.encoding.task.reads_neighbours)
-        return {dataset: dict(sorted(assigned.items())) for dataset, assigned in folds.items()}
-
-    def build_corpus(self, readers: Sequence[CacheReader], layout: ResultsLayout) -> CorpusIndex:
-        """Returns the index of all training samples, and how many each dataset gives to an epoch.
-
-        `readers` has one for each split.
-        """
-        whole = {split.dataset: reader.cache.num_samples for split, reader in zip(self.splits, readers, strict=True)}
-        sizes, usable = whole, None
-        if self.fold:
-            pairs = zip(self.assign_folds(layout).values(), readers, strict=True)
-            folds = ([assigned[index] for index in reader.read_record_indices().tolist()] for assigned, reader in pairs)
-            usable = [np.flatnonzero(np.not_equal(by_sample, self.fold)) for by_sample in folds]
-            sizes = dict(zip(whole, map(len, usable), strict=True))
-        quotas, subsets = compute_nonzero_quotas(self.portions, sizes), compute_subset_sizes(self.portions, sizes)
-        samples_per_epoch = None if quotas == whole else list(quotas.values())
-        return replace(CorpusIndex.from_readers(readers, samples_per_epoch, list(subsets.values())), usable=usable)
 
 
 def get_held_out_splits(snapshot: ConfigSnapshot, run: str) -> list[DatasetSplit]:
