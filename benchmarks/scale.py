@@ -24,7 +24,7 @@ from workflow_lib.shards.pieces import PieceFiles, read_pieces
 from workflow_lib.stages.jobs.tokens import EncodingSpec
 from workflow_lib.training.store import RunStore
 
-MOST_GB, MOST_HUGE_GB = 4, 2
+MOST_GB = 4
 CHUNK_SAMPLES = 10_000
 CLUSTER = BatchingSettings(global_batch_size=2048 * 8, lanes=256)
 
@@ -89,7 +89,7 @@ def write_fingerprints(layout: ResultsLayout, split: str, count: int) -> None:
     paths.validated.write_text(json.dumps(validated))
 
 
-def judge_huge(count: int) -> Iterator[bool]:
+def judge_huge(count: int, validated: int) -> Iterator[bool]:
     """The real stages, on made-up hashes, and on a token cache that lists one chunk many times."""
     write_texts("huge.jsonl", CHUNK_SAMPLES, median_words=12)
     Path("test.jsonl").write_text('{"text": "A held-out text.", "label": "a"}\n')
@@ -103,12 +103,12 @@ def judge_huge(count: int) -> Iterator[bool]:
         path := layout.encoded_part("huge", EncodingSpec.for_run(load_config(), "huge").slug, "train", 0)
     )
     cache.model_copy(update={"chunks": cache.chunks * (count // cache.num_samples)}).write(path)
-    write_fingerprints(layout, "train", count)
-    write_fingerprints(layout, "test", count // 100)
-    for name, wildcard in (("validate", "dataset"), ("analyze", "run"), ("plan", "run")):
+    write_fingerprints(layout, "train", validated)
+    write_fingerprints(layout, "test", validated // 100)
+    for name, wildcard, size in (("validate", "dataset", validated), ("analyze", "run", count), ("plan", "run", count)):
         usage = stage(name, **{wildcard: "huge"})
         print(f"  {name}: {usage.seconds:.0f} s")
-        yield judge(f"{count:,} samples, {name}, GB", [usage.peak_bytes / 1e9], [1], at_most=MOST_HUGE_GB)
+        yield judge(f"{size:,} samples, {name}, GB", [usage.peak_bytes / 1e9], [1], at_most=2 if size <= 10**8 else 8)
     Path("plan").symlink_to(RunStore.for_run(layout, "huge").root / "plan")
 
 
@@ -131,11 +131,11 @@ def judge_rank() -> bool:
 
 
 def main() -> None:
-    given = options(__doc__, samples=1_000_000, planned=100_000_000)
+    given = options(__doc__, samples=1_000_000, planned=100_000_000, validated=100_000_000)
     with scratch_project():
         verdicts = list(judge_stages(given.samples)) if given.samples else []
     with scratch_project():
-        verdicts += [*judge_huge(given.planned), judge_rank()]
+        verdicts += [*judge_huge(given.planned, given.validated), judge_rank()]
     sys.exit(not all(verdicts))
 
 

@@ -1,20 +1,26 @@
 """The plan, its division among ranks, and the statistics that `analyze` computes from it."""
 
+import errno
 from collections import Counter
+from dataclasses import replace
 from itertools import chain
 from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
+import psutil
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from workflow_lib.batching.lengths import SplitLengthStats, compute_exposure, estimate_strategies
+from workflow_lib.batching.continuation import compute_progress, continue_plan
+from workflow_lib.batching.lengths import SplitLengthStats, compute_exposure, estimate_strategies, limit_corpus
 from workflow_lib.batching.placement import Topology, assign_microbatches, estimate_cost
 from workflow_lib.batching.plan import CorpusIndex, Plan, make_plan
 from workflow_lib.batching.settings import BatchingSettings, GlobalBatchSpec, PlanLength
 from workflow_lib.core import arrays
+from workflow_lib.core.errors import ShardlineError
+from workflow_lib.core.mapped_arrays import concat_to_disk
 
 
 def corpus_of(chunks, quotas=None):
@@ -51,6 +57,49 @@ def test_a_plan_that_is_made_in_slices_is_the_same(chunks, spec, quota, slice_si
     with mock.patch.object(arrays, "SLICE_SIZE", slice_size):
         sliced = make_plan(corpus, spec, 0, PlanLength(epochs=2))
         assert (sliced.digest, sliced.sum_per_step(sliced.lengths).tolist()) == (digest, totals)
+
+
+@given(chunks=CHUNKS, spec=BATCH_SPECS, quota=st.integers(1, 200), slice_size=st.integers(1, 9))
+def test_a_continued_plan_that_is_made_in_slices_is_the_same(chunks, spec, quota, slice_size):
+    corpus = replace(corpus_of(chunks, [quota] * len(chunks)), subset_sizes=[1 + sum(each) // 2 for each in chunks])
+
+    def continue_halfway():
+        parent = make_plan(corpus, spec, 0, PlanLength(epochs=2))
+        past = compute_progress(parent, 1 + parent.num_steps // 3, 0, 0)
+        plan = continue_plan(corpus, spec, 1, past, PlanLength(epochs=3))
+        return plan.digest, plan.earlier_visits.tolist()
+
+    whole = continue_halfway()
+    with mock.patch.object(arrays, "SLICE_SIZE", slice_size):
+        assert continue_halfway() == whole
+
+
+def test_a_plan_of_many_samples_is_not_in_memory():
+    size = 20_000_000
+    lengths = concat_to_disk([np.broadcast_to(np.int32(7), size)], np.int32)
+    before = psutil.Process().memory_info().rss
+    plan = make_plan(CorpusIndex([[size]], lengths, lengths), GlobalBatchSpec(size=16384), 0)
+    assert plan.count_consumed(plan.num_steps, [size]) == [(size, 7 * size)]
+    assert psutil.Process().memory_info().rss - before < plan.order.nbytes
+
+
+def test_a_full_temporary_folder_is_named_with_the_fix():
+    full = OSError(errno.ENOSPC, "No space left on device")
+    with (
+        mock.patch("tempfile.TemporaryFile", side_effect=full),
+        mock.patch.object(arrays, "SLICE_SIZE", 1),
+        pytest.raises(ShardlineError, match=r"No space left on device\. Point TMPDIR"),
+    ):
+        make_plan(corpus_of([[50]]), GlobalBatchSpec(size=4), 0)
+
+
+def test_strategies_are_compared_on_the_first_samples_of_a_large_corpus():
+    corpus, settings = corpus_of([[20_000]]), BatchingSettings(global_batch_size=32)
+    with mock.patch("workflow_lib.batching.lengths.MAX_COMPARED_SAMPLES", 5000):
+        drawn = limit_corpus(corpus, make_plan(corpus, settings.global_batch_spec, 0))
+    whole, part = (estimate_strategies(each, settings, 0)["padded"].padding for each in (corpus, drawn))
+    assert len(drawn.lengths) == 5000
+    assert part == pytest.approx(whole, abs=0.02)
 
 
 @given(chunks=CHUNKS, spec=BATCH_SPECS, budget=st.integers(1, 5000))

@@ -11,7 +11,8 @@ from workflow_lib.batching.disk import DiskUsageEstimate
 from workflow_lib.batching.placement import Topology, assign_microbatches, estimate_cost
 from workflow_lib.batching.plan import CorpusIndex, Plan, make_plan
 from workflow_lib.batching.settings import BatchingSettings, BatchingStrategy
-from workflow_lib.core.arrays import Array, iter_slices
+from workflow_lib.core.arrays import Array
+from workflow_lib.core.mapped_arrays import gather, iter_parts
 from workflow_lib.core.settings import FrozenModel, VersionedModel
 from workflow_lib.shards.cache_reader import CacheReader
 
@@ -19,6 +20,8 @@ MAX_SIMULATED_STEPS = 500
 """The most steps, evenly spaced over the first epoch, from which a strategy's cost is estimated."""
 MAX_SIMULATED_SAMPLES, MIN_SIMULATED_STEPS = 100_000, 10
 """Where steps are large, fewer of them are simulated."""
+MAX_COMPARED_SAMPLES = 10_000_000
+"""The most samples that are planned again for each strategy."""
 SIMULATED_WORLD_SIZES = (2, 8, 64)
 """The numbers of ranks for which the imbalance is estimated."""
 
@@ -116,6 +119,14 @@ class LengthAnalysis(VersionedModel):
     """Sentences for the user on problems such as truncation, heavy padding, oversampling and leaks."""
 
 
+def limit_corpus(corpus: CorpusIndex, plan: Plan) -> CorpusIndex:
+    """Returns the corpus or, if it is very large, the samples that `plan` starts with, which are a random draw."""
+    if len(corpus.lengths) <= MAX_COMPARED_SAMPLES:
+        return corpus
+    lengths = gather(plan.lengths, plan.order[:MAX_COMPARED_SAMPLES])
+    return CorpusIndex([[len(lengths)]], lengths, target_counts=lengths)
+
+
 def estimate_strategies(
     corpus: CorpusIndex, settings: BatchingSettings, seed: int
 ) -> dict[BatchingStrategy, StrategyEstimate]:
@@ -153,8 +164,8 @@ def compute_exposure(plan: Plan, dataset_sizes: dict[str, int]) -> dict[str, Dat
     `dataset_sizes` must be in the plan's order of datasets.
     """
     is_seen, sizes = np.zeros(len(plan.lengths), dtype=bool), list(dataset_sizes.values())
-    for span in iter_slices(len(plan.order)):
-        is_seen[plan.order[span]] = True
+    for samples in iter_parts(plan.order):
+        is_seen[samples] = True
     consumed, exposure = plan.count_consumed(plan.num_steps, sizes), {}
     all_samples, all_tokens = map(sum, zip(*consumed, strict=True))
     by_dataset = zip(dataset_sizes, consumed, np.split(is_seen, np.cumsum(sizes)[:-1]), strict=True)

@@ -4,13 +4,14 @@ A quota is how many samples a dataset gives to an epoch. A chunk is the tokenize
 of consecutive samples that is copied to a node as a unit. A lane is a fixed set of blocks, which one node holds under
 `partition_by: local`.
 
-An epoch may have a billion samples, so the functions work in place or a slice at a time, on 32-bit indices.
+An epoch may have a billion samples, so the functions work a slice at a time, on 32-bit indices that are kept on disk.
+Only a shuffle has a whole array in memory.
 """
 
 import heapq
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -19,6 +20,7 @@ from workflow_lib.batching.settings import GlobalBatchSpec
 from workflow_lib.core import arrays
 from workflow_lib.core.arrays import Array, concat_lazily, iter_slices
 from workflow_lib.core.digests import derive_seed
+from workflow_lib.core.mapped_arrays import concat_to_disk, iter_parts, iter_spans, release
 
 BLOCKS_PER_LANE = 16
 """With several lanes, each lane gets at least about this many blocks of every dataset, so that lanes are even."""
@@ -33,13 +35,13 @@ def get_index_dtype(size: int) -> type[np.integer]:
 
 def seeded_permutation(size: int, *key: int | str) -> Array:
     """Returns a permutation of `range(size)` that depends only on `size` and `key`."""
-    _shuffle(indices := np.arange(size, dtype=get_index_dtype(size)), *key)
-    return indices
+    return _shuffle(np.arange(size, dtype=get_index_dtype(size)), *key)
 
 
-def _shuffle(values: Array, *key: int | str) -> None:
+def _shuffle(values: Array, *key: int | str) -> Array:
     # NumPy promises to keep RandomState's stream, unlike Generator's. A plan must outlive upgrades.
     np.random.RandomState(np.random.PCG64(derive_seed(*key))).shuffle(values)
+    return values
 
 
 def sample_subset(size: int, count: int, seed: int, dataset: int) -> Array:
@@ -47,7 +49,7 @@ def sample_subset(size: int, count: int, seed: int, dataset: int) -> Array:
 
     `size` is the dataset's number of samples. `dataset` is its position in the mixture, and only varies the seed.
     """
-    return seeded_permutation(size, seed, "turns", dataset)[:count]
+    return concat_to_disk([seeded_permutation(size, seed, "turns", dataset)[:count]], get_index_dtype(size))
 
 
 def draw_epoch_samples(
@@ -58,27 +60,29 @@ def draw_epoch_samples(
     They are shuffled whole passes, then a remainder that starts where the last epoch's ended, so every sample is seen.
     The indices are within the dataset, which has `size` samples. `epoch` and `dataset` are positions, counted from 0.
     """
-    count = subset_size or size
+    count, dtype = subset_size or size, get_index_dtype(size)
     passes, extra = (0, quota) if quota <= count < size else divmod(quota, count)
-    drawn = np.empty(quota, dtype=get_index_dtype(size))
-    subset = sample_subset(size, count, seed, dataset) if extra or count < size else drawn[:0]
-    for index, whole_pass in enumerate(drawn[: passes * count].reshape(passes, count)):
-        for span in iter_slices(count):
-            whole_pass[span] = subset[span] if count < size else np.arange(span.start, span.stop)
-        _shuffle(whole_pass, seed, "pass", epoch, dataset, index)
-    remainder = drawn[passes * count :]
-    for span in iter_slices(extra):
-        remainder[span] = subset[(epoch * extra + np.arange(span.start, span.stop)) % count]
-    _shuffle(remainder, seed, "extra", epoch, dataset)
-    return drawn
+    subset = sample_subset(size, count, seed, dataset) if extra or count < size else np.empty(0, dtype)
+
+    def read_subset(start: int, length: int) -> Array:
+        pieces = subset[start : start + length], subset[: max(start + length - count, 0)]
+        return concat_lazily((part for piece in pieces for part in iter_parts(piece)), dtype)
+
+    def iter_draws() -> Iterator[Array]:
+        for index in range(passes):
+            key = (seed, "pass", epoch, dataset, index)
+            yield _shuffle(read_subset(0, count), *key) if count < size else seeded_permutation(size, *key)
+        yield _shuffle(read_subset(epoch * extra % count, extra), seed, "extra", epoch, dataset)
+
+    return concat_to_disk(iter_draws(), dtype)
 
 
-def interleave(streams: Sequence[Array], out: Array) -> Array:
-    """Merges arrays into `out`, keeping the order within each array and spreading each evenly over the result.
+def interleave(streams: Sequence[Array]) -> Iterator[Array]:
+    """Yields, in parts, a merger of arrays that keeps the order within each array and spreads each evenly.
 
     Element i of a stream of n has the position (i + 0.5) / n. The positions from 0 to 1 are sorted a range at a time.
     """
-    num_ranges, done = math.ceil(len(out) / arrays.SLICE_SIZE), 0
+    num_ranges = math.ceil(sum(map(len, streams)) / arrays.SLICE_SIZE)
     cuts = [
         [_count_positions_below(end / num_ranges, len(stream)) for stream in streams] for end in range(1, num_ranges)
     ]
@@ -86,8 +90,8 @@ def interleave(streams: Sequence[Array], out: Array) -> Array:
         spans = list(zip(streams, starts, stops, strict=True))
         positions = np.concatenate([(np.arange(start, stop) + 0.5) / max(len(s), 1) for s, start, stop in spans])
         values = np.concatenate([stream[start:stop] for stream, start, stop in spans])
-        out[done : (done := done + len(values))] = values[np.argsort(positions, kind="stable")]
-    return out
+        release(*streams)
+        yield values[np.argsort(positions, kind="stable")]
 
 
 def _count_positions_below(limit: float, length: int) -> int:
@@ -117,18 +121,18 @@ def assign_blocks_to_lanes(chunks: Sequence[Sequence[int]], num_lanes: int, seed
     return np.cumsum([0, *sizes]), np.array(all_lanes, dtype=np.int64)
 
 
-def interleave_lanes(order: Array, sample_lanes: Array, num_lanes: int) -> None:
-    """Reorders an epoch in place, so that any span of it draws from the lanes in proportion to their size.
+def interleave_lanes(order: Array, sample_lanes: Array, num_lanes: int) -> Array:
+    """Returns an epoch reordered, so that any span of it draws from the lanes in proportion to their size.
 
     `order` has the epoch's sample indices, and `sample_lanes` has each sample's lane, by the sample's index.
     """
-    counts = [np.bincount(sample_lanes[order[span]], minlength=num_lanes) for span in iter_slices(len(order))]
+    counts = [np.bincount(sample_lanes[part], minlength=num_lanes) for part in iter_parts(order)]
     bounds = np.append(0, np.cumsum(sum(counts, np.zeros(num_lanes, dtype=np.int64))))
-    by_lane, starts = np.empty_like(order), bounds[:-1].copy()
-    for span, sizes in zip(iter_slices(len(order)), counts, strict=True):
+    by_lane, starts = concat_to_disk([order], order.dtype), bounds[:-1].copy()
+    for span, sizes in zip(iter_spans(order, by_lane), counts, strict=True):
         by_lane[_expand_ranges(starts, sizes)] = order[span][np.argsort(sample_lanes[order[span]], kind="stable")]
         starts += sizes
-    interleave(np.split(by_lane, bounds[1:-1]), out=order)
+    return concat_to_disk(interleave(np.split(by_lane, bounds[1:-1])), order.dtype)
 
 
 def _expand_ranges(starts: Array, sizes: Array) -> Array:
@@ -143,6 +147,7 @@ def compute_step_sizes(order: Array, lengths: Array, batch_spec: GlobalBatchSpec
     bounds, window = [0], arrays.SLICE_SIZE
     while (first := bounds[-1]) < len(order):
         totals = np.append(0, np.cumsum(lengths[order[first : first + window]], dtype=np.int64))
+        release(order)
         while (start := bounds[-1] - first) < len(totals) - 1:
             end = max(start + 1, int(np.searchsorted(totals, totals[start] + batch_spec.tokens, side="right")) - 1)
             if end == window and first + end < len(order):  # samples beyond the window may fit in this step
@@ -152,11 +157,13 @@ def compute_step_sizes(order: Array, lengths: Array, batch_spec: GlobalBatchSpec
     return np.diff(bounds)
 
 
-def sum_per_step(order: Array, step_bounds: Array, per_sample: Array) -> Array:
-    """Returns, for each step, the sum of its samples' values in `per_sample`."""
+def sum_per_step(
+    order: Array, step_bounds: Array, per_sample: Array, transform: Callable[[Array], Array] = np.asarray
+) -> Array:
+    """Returns, for each step, the sum of its samples' values in `per_sample`, each after `transform`."""
     at_bounds, before = np.zeros(len(step_bounds), dtype=np.int64), 0
-    for span in iter_slices(len(order)):
-        totals = before + np.cumsum(per_sample[order[span]], dtype=np.int64)
+    for span in iter_spans(order):
+        totals = before + np.cumsum(transform(per_sample[order[span]]), dtype=np.int64)
         inside = slice(*np.searchsorted(step_bounds, [span.start, span.stop], side="right"))
         at_bounds[inside], before = totals[step_bounds[inside] - span.start - 1], totals[-1]
     return np.diff(at_bounds)
@@ -184,9 +191,16 @@ def bucket_by_length(
     for window in np.split(order, np.cumsum(sizes)[STEPS_PER_BUCKET_WINDOW - 1 :: STEPS_PER_BUCKET_WINDOW]):
         lanes = sample_lanes[window]
         window[np.argsort(lanes, kind="stable")] = window[np.lexsort((lengths[window], lanes))]
+        release(order)
     sizes = compute_step_sizes(order, lengths, batch_spec)
     num_full = len(sizes) - bool(batch_spec.tokens or sizes[-1] < batch_spec.size)
     shuffled = np.append(seeded_permutation(num_full, seed, "steps", epoch), np.arange(num_full, len(sizes)))
     starts, spans = np.cumsum(sizes) - sizes, iter_slices(len(sizes), 1 + arrays.SLICE_SIZE // int(sizes.max()))
-    pieces = (order[_expand_ranges(starts[shuffled[span]], sizes[shuffled[span]])] for span in spans)
-    return concat_lazily(pieces, order.dtype), sizes[shuffled]
+
+    def iter_steps() -> Iterator[Array]:
+        for span in spans:
+            yield order[_expand_ranges(starts[shuffled[span]], sizes[shuffled[span]])]
+            release(order)
+
+    release(lengths)
+    return concat_to_disk(iter_steps(), order.dtype), sizes[shuffled]

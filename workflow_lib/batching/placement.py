@@ -41,6 +41,11 @@ def estimate_cost(lengths: Array) -> Array:
     return np.asarray(lengths * (1 + lengths / ATTENTION_BREAK_EVEN_LENGTH))
 
 
+def estimate_step_costs(plan: Plan) -> Array:
+    """Returns the sum of `estimate_cost` over each step's samples, as whole numbers."""
+    return plan.sum_per_step(plan.lengths, lambda lengths: np.ceil(estimate_cost(lengths)))
+
+
 def assign_microbatches(plan: Plan, step: int, topology: Topology, settings: BatchingSettings) -> list[MicroBatches]:
     """Splits the samples of one step, counted from 1, into micro-batches for each data-parallel rank.
 

@@ -6,7 +6,7 @@ that under `partition_by: local` a node needs to stage only its own.
 """
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from itertools import accumulate, count
@@ -17,8 +17,9 @@ import numpy as np
 
 from workflow_lib.batching import order as ordering
 from workflow_lib.batching.settings import GlobalBatchSpec, PlanLength
-from workflow_lib.core.arrays import Array, concat_lazily, iter_slices
+from workflow_lib.core.arrays import Array
 from workflow_lib.core.errors import ShardlineError
+from workflow_lib.core.mapped_arrays import concat_to_disk, iter_parts, iter_spans, release
 from workflow_lib.shards.cache import NUM_TARGETS_FIELD
 from workflow_lib.shards.cache_reader import CacheReader
 
@@ -48,8 +49,8 @@ class CorpusIndex:
         targets = (values for reader in readers for values in reader.iter_values(NUM_TARGETS_FIELD))
         return cls(
             chunk_sizes=[[chunk.samples for chunk in reader.cache.chunks] for reader in readers],
-            lengths=concat_lazily((lengths for reader in readers for lengths in reader.iter_lengths()), np.int32),
-            target_counts=concat_lazily(targets, np.int32),
+            lengths=concat_to_disk((lengths for reader in readers for lengths in reader.iter_lengths()), np.int32),
+            target_counts=concat_to_disk(targets, np.int32),
             quotas=quotas,
             subset_sizes=subsets,
         )
@@ -106,18 +107,18 @@ class Plan:
         """Returns the lane of each of these samples."""
         return np.asarray(self.block_lanes[np.searchsorted(self.block_bounds, samples, side="right") - 1])
 
-    def sum_per_step(self, per_sample: Array) -> Array:
-        """Returns, for each step, the sum of its samples' values in `per_sample`."""
-        return ordering.sum_per_step(self.order, self.step_bounds, per_sample)
+    def sum_per_step(self, per_sample: Array, transform: Callable[[Array], Array] = np.asarray) -> Array:
+        """Returns, for each step, the sum of its samples' values in `per_sample`, each after `transform`."""
+        return ordering.sum_per_step(self.order, self.step_bounds, per_sample, transform)
 
     def count_consumed(self, step: int, dataset_sizes: Sequence[int]) -> list[tuple[int, int]]:
         """Returns `(samples, tokens)` for each dataset: how much of it this plan has used by the end of `step`."""
         totals, ends = np.zeros((2, len(dataset_sizes)), dtype=np.int64), np.cumsum(dataset_sizes)
-        for span in iter_slices(self.step_bounds[step]):
-            samples = self.order[span]
+        for samples in iter_parts(self.order[: self.step_bounds[step]]):
             datasets = np.searchsorted(ends, samples, side="right")
             totals[0] += np.bincount(datasets, minlength=len(dataset_sizes))
             totals[1] += np.bincount(datasets, self.lengths[samples], len(dataset_sizes)).astype(np.int64)
+        release(self.lengths)
         return [(samples, tokens) for samples, tokens in totals.T.tolist()]
 
     @cached_property
@@ -129,15 +130,18 @@ class Plan:
         """
         digest = hashlib.sha256()
         for array in (self.order, self.step_bounds):
-            for span in iter_slices(len(array)):
-                digest.update(np.ascontiguousarray(array[span], dtype="<i8").data)
+            for part in iter_parts(array):
+                digest.update(np.ascontiguousarray(part, dtype="<i8").data)
         return digest.hexdigest()
 
     def save(self, folder: Path) -> None:
         """Writes the plan into a new folder."""
         folder.mkdir(parents=True)
         for field in fields(self):
-            np.save(folder / f"{field.name}.npy", getattr(self, field.name))
+            with (folder / f"{field.name}.npy").open("wb") as file:
+                array = getattr(self, field.name)
+                np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(array))
+                file.writelines(part.tobytes() for part in iter_parts(array))
 
     @classmethod
     def load(cls, folder: Path) -> Self:
@@ -188,6 +192,7 @@ def build_plan_from_draws(
     def iter_orders() -> Iterator[Array]:
         steps, tokens = num_empty_steps, earlier_tokens
         while not length.is_reached(len(ends), steps, tokens):
+            release(corpus.lengths)  # to make room for the shuffle
             order, step_sizes = _order_epoch(next(draws), corpus, batch_spec, sample_lanes, seed, len(ends))
             ends.append(steps + len(step_sizes))
             if length.max_tokens is not None:
@@ -201,7 +206,7 @@ def build_plan_from_draws(
             yield order[: step_sizes.sum()]
             del order  # before the next epoch's is made
 
-    order = concat_lazily(iter_orders(), ordering.get_index_dtype(len(corpus.lengths)))
+    order = concat_to_disk(iter_orders(), ordering.get_index_dtype(len(corpus.lengths)))
     step_bounds = np.append(0, np.cumsum(np.concatenate(sizes)))
     return Plan(
         order=order,
@@ -221,7 +226,7 @@ def _order_epoch(
     """Returns an epoch's samples in order, and the size of each of its steps."""
     num_drawn = len(order := _merge_draws(draws, corpus))
     if spec.lanes > 1:
-        ordering.interleave_lanes(order, sample_lanes, spec.lanes)
+        order = ordering.interleave_lanes(order, sample_lanes, spec.lanes)
     if spec.drop_last and len(order):  # before bucketing, or it would always be the longest that are dropped
         order = ordering.drop_last_partial_step(order, corpus.lengths, spec)
     if not len(order) and num_drawn >= sum(corpus.samples_per_epoch):
@@ -236,5 +241,6 @@ def _merge_draws(draws: list[Array], corpus: CorpusIndex) -> Array:
     dtype, streams = ordering.get_index_dtype(len(corpus.lengths)), []
     for offset in accumulate(corpus.dataset_sizes[:-1], initial=0):
         streams.append(draws.pop(0).astype(dtype, copy=False))
-        streams[-1] += offset
-    return streams[0] if len(streams) == 1 else ordering.interleave(streams, np.empty(sum(map(len, streams)), dtype))
+        for span in iter_spans(streams[-1]) if offset else ():
+            streams[-1][span] += offset
+    return streams[0] if len(streams) == 1 else concat_to_disk(ordering.interleave(streams), dtype)

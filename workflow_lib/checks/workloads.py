@@ -10,7 +10,12 @@ import numpy as np
 import torch
 
 from workflow_lib.batching.generator import Batch
-from workflow_lib.batching.placement import Topology, assign_microbatches, estimate_cost, split_microbatches
+from workflow_lib.batching.placement import (
+    Topology,
+    assign_microbatches,
+    estimate_step_costs,
+    split_microbatches,
+)
 from workflow_lib.batching.settings import BatchingSettings
 from workflow_lib.config.schema import RunSettings
 from workflow_lib.core.formatting import format_count
@@ -104,8 +109,8 @@ class PlannedWorkload(Workload):
     @cached_property
     def _candidate_steps(self) -> list[int]:
         plan = self._store.plan
-        costs = plan.sum_per_step(np.ceil(estimate_cost(plan.lengths)).astype(np.int64))
-        with_longest = plan.sum_per_step((plan.lengths == plan.lengths.max()).astype(np.int64)).argmax()
+        costs, longest = estimate_step_costs(plan), plan.lengths.max()
+        with_longest = plan.sum_per_step(plan.lengths, lambda lengths: lengths == longest).argmax()
         return sorted({int(index) + 1 for index in (*costs.argsort()[-NUM_CANDIDATE_STEPS:], with_longest)})
 
 

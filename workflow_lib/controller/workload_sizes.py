@@ -35,9 +35,9 @@ NEAR_COPY_SECONDS_PER_RECORD, NEAR_COPY_BYTES_PER_SECOND = 3e-4, 10e6
 _PART_BYTES_PER_SECOND = {"convert": 0.5e6, "validate_part": 1e6, "encode": 0.25e6}
 _SECONDS_AND_BYTES_PER_RECORD = {
     "validate": (1e-5, 10),
-    "analyze": (1e-4, 30),
-    "plan": (5e-6, 60),
-    "stage": (1e-6, 20),
+    "analyze": (1e-4, 10),
+    "plan": (5e-6, 10),
+    "stage": (1e-6, 10),
 }
 
 

@@ -97,12 +97,8 @@ class CacheReader:
             hint = "Rebuild the token cache with `snakemake --forcerun encode`."
             raise ShardlineError(f"{self.folder / changed[0]} is missing or damaged. {hint}")
 
-    def read_lengths(self, field: str = INPUT_IDS) -> Array:
-        """Returns how many values each sample has in a field: by default, its number of tokens."""
-        return concat_lazily(self.iter_lengths(field), LENGTH_DTYPE)
-
     def iter_lengths(self, field: str = INPUT_IDS) -> Iterator[Array]:
-        """Yields what `read_lengths` returns, a chunk at a time."""
+        """Yields, a chunk at a time, how many values each sample has in a field: by default, its number of tokens."""
         return (self._read_chunk_lengths(chunk, field) for chunk in self.cache.chunks)
 
     def find_max_length(self) -> int:

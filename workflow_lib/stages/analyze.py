@@ -80,10 +80,11 @@ def _analyze(job: AnalyzeJob, context: JobContext) -> lengths.LengthAnalysis:
         by_split = compute_diagnostics(training, held_out, job.task.trained_tokens)
         diagnostics = dict(zip(map(str, splits), by_split, strict=True))
         corpus = mixture.build_corpus(training, context.layout)
-        strategies = lengths.estimate_strategies(corpus, configured, job.seed)
-        if batching != configured:
-            strategies[batching.strategy] = lengths.estimate_strategy(corpus, batching, job.seed)
         plan = make_plan(corpus, job.step_rule, job.seed, job.length)
+        compared = lengths.limit_corpus(corpus, plan)
+        strategies = lengths.estimate_strategies(compared, configured, job.seed)
+        if batching != configured:
+            strategies[batching.strategy] = lengths.estimate_strategy(compared, batching, job.seed)
         sizes = {split.dataset: size for split, size in zip(mixture.splits, corpus.dataset_sizes, strict=True)}
         exposures = lengths.compute_exposure(plan, sizes)
         if (padding := strategies[batching.strategy].padding) > PADDING_WARNING_THRESHOLD:

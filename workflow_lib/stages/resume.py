@@ -9,8 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from workflow_lib.batching.continuation import PlanProgress, compute_progress
+from workflow_lib.batching.continuation import VISITS_DTYPE, PlanProgress, compute_progress
 from workflow_lib.core.errors import ShardlineError
+from workflow_lib.core.mapped_arrays import concat_to_disk
 from workflow_lib.models.settings import PROVENANCE_FILE
 from workflow_lib.training.provenance import Provenance
 from workflow_lib.training.spec import ParentCheckpoint, RunSpec, TokenizedDataset
@@ -51,8 +52,8 @@ class ResumeCheckpoint:
         progress = compute_progress(self._store.plan, self.parent.step, skip_steps, self._num_tokens)
         old_counts = np.split(progress.visit_counts, np.cumsum([old.cache.num_samples for old in spec.data])[:-1])
         by_content = {old.content: counts for old, counts in zip(spec.data, old_counts, strict=True)}
-        new_counts = [by_content.get(new.content, np.zeros(new.cache.num_samples, dtype=np.int64)) for new in data]
-        return replace(progress, visit_counts=np.concatenate(new_counts))
+        new_counts = [by_content.get(new.content, np.zeros(new.cache.num_samples, VISITS_DTYPE)) for new in data]
+        return replace(progress, visit_counts=concat_to_disk(new_counts, VISITS_DTYPE))
 
     def check_same_model(self, spec: RunSpec) -> None:
         """Raises if the checkpoint's weights and optimizer state do not fit `spec`, or if no step is left to train."""

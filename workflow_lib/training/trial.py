@@ -8,7 +8,7 @@ import time
 import numpy as np
 import torch
 
-from workflow_lib.batching.placement import estimate_cost
+from workflow_lib.batching.placement import estimate_step_costs
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import list_visible_files, remove_folder
 from workflow_lib.training.attempts import Attempt, AttemptResult, TrialReport
@@ -29,7 +29,7 @@ def run_trial(trainer: Trainer, attempt: Attempt, profile: bool) -> AttemptResul
     With `profile`, rank 0 also runs one more step under torch's profiler, and writes the trace.
     """
     plan, spec, world = trainer.store.plan, trainer.store.spec, trainer.world
-    costs = plan.sum_per_step(np.ceil(estimate_cost(plan.lengths)).astype(np.int64))
+    costs = estimate_step_costs(plan)
     heaviest = int(costs.argmax()) + 1
     ordinary = np.linspace(spec.parent_step + 1, plan.num_steps, NUM_TIMED_STEPS).astype(int).tolist()
 

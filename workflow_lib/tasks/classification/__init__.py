@@ -48,7 +48,8 @@ class ClassificationSettings(TaskSettings):
 
     def data_warnings(self, data: CacheReader) -> Iterator[str]:
         """Yields a warning if nearly all of a split's samples have the same label."""
-        counts, cache = np.bincount(data.read_values(LABEL)), data.cache
+        cache = data.cache
+        counts = np.sum([np.bincount(ids, minlength=len(cache.labels)) for ids in data.iter_values(LABEL)], axis=0)
         if (share := counts.max() / counts.sum()) >= IMBALANCE_THRESHOLD:
             label = cache.labels[counts.argmax()]
             yield f"{cache.name}: {share:.0%} are '{label}', so always saying that scores well."
