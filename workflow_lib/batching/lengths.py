@@ -164,8 +164,8 @@ def compute_exposure(plan: Plan, dataset_sizes: dict[str, int]) -> dict[str, Dat
     `dataset_sizes` must be in the plan's order of datasets.
     """
     is_seen, sizes = np.zeros(len(plan.lengths), dtype=bool), list(dataset_sizes.values())
-    for samples in iter_parts(plan.order):
-        is_seen[samples] = True
+    for part in iter_parts(plan.order):
+        is_seen[part] = True
     consumed, exposure = plan.count_consumed(plan.num_steps, sizes), {}
     all_samples, all_tokens = map(sum, zip(*consumed, strict=True))
     by_dataset = zip(dataset_sizes, consumed, np.split(is_seen, np.cumsum(sizes)[:-1]), strict=True)
