@@ -30,6 +30,7 @@ include: "rules/fetch.smk"
 include: "rules/data.smk"
 include: "rules/train.smk"
 include: "rules/evaluate.smk"
+include: "rules/apply.smk"
 
 
 rule all:

@@ -95,6 +95,10 @@ def score_inputs(wildcards):
     }
 
 
+def applied_parts(wildcards):
+    return list(map(str, pipeline.job("apply", wildcards).inputs(layout)))
+
+
 def baseline_validations(wildcards):
     return list(map(str, pipeline.job("score_baseline", wildcards).inputs(layout)))
 

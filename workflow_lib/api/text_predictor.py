@@ -12,8 +12,8 @@ class TextPredictor(text_predictor.TextPredictor):
     """Runs a trained model on new text, after importing the installed plugins and those of config/config.yaml.
 
     `folder` holds the model, or is a checkpoint. `options` are `device`, `max_new_tokens`, `temperature`, `top_p`,
-    `seed` and `task`, a `TaskSettings` to use in place of the model's own task. Calling the predictor with texts yields
-    a dict for each text, with `text` and the task's answer, such as `entities` or `label`.
+    `seed`, `min_confidence`, `precision` and `task`, a `TaskSettings` to use in place of the model's own task. Calling
+    the predictor with texts yields a dict for each, with `text` and the task's answer, such as `entities` or `label`.
     """
 
     def __init__(self, folder: str | Path, **options: Any) -> None:

@@ -65,7 +65,11 @@ class TextSearch:
         """Returns whether any field of the record holds the text."""
         fields = record.to_json()
         del fields["kind"]
-        return any(map(self.is_in_text, _iter_strings(fields)))
+        return self.is_in_value(fields)
+
+    def is_in_value(self, value: object) -> bool:
+        """Returns whether any string in a JSON value holds the text."""
+        return any(map(self.is_in_text, _iter_strings(value)))
 
     def iter_samples(
         self, reader: CacheReader, tokenizer: Tokenizer, with_unknown: bool

@@ -15,7 +15,7 @@ from workflow_lib.cli.dataset_options import build_dataset_settings
 from workflow_lib.core.content import RecordContent
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.limits import parse_json
-from workflow_lib.core.records import format_location
+from workflow_lib.core.records import Record, format_location
 from workflow_lib.core.tagged_text import TaggedText
 from workflow_lib.formats.detection import are_mostly_tagged, guess_pattern_format
 from workflow_lib.formats.split_reader import SplitReader, open_raw_source
@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 class PredictInput(NamedTuple):
     """Holds one text or record, and the fields that say in the output which one it was."""
 
-    content: str | RecordContent
+    content: str | RecordContent | Record
     origin: dict[str, Any]
     """For a file, the `source` as file and line, and the `id` if the record has one."""
 
@@ -73,11 +73,11 @@ def read_file(
         yield from _read_words(path, encoding)
         return
     reader, names = open_raw_source(settings, path)
-    has_ids = settings.format not in ("conll", "bmes")  # whose documents get made-up ids
+    has_ids = not settings.makes_up_ids
     for record in reader.iter_records():
         _raise_first_error(reader)
         origin = {"source": format_location(names[record.file_index], record.line, record.item)}
-        yield PredictInput(record.content, origin | ({"id": record.document} if record.document and has_ids else {}))
+        yield PredictInput(record, origin | ({"id": record.document} if record.document and has_ids else {}))
     _raise_first_error(reader)
     for note in reader.notes:  # which also count the empty records that were left out
         log.info("%s.", note)

@@ -23,8 +23,9 @@ def _expand_run(run: Any, groups: dict[str, Any]) -> Any:
     if not isinstance(run, dict) or not isinstance(data := run.get("data"), dict):
         return run
     expanded = {"datasets": _expand_members(data["datasets"], groups, ())} if "datasets" in data else {}
-    if isinstance(scored := data.get("evaluate_on"), str | list):
-        expanded["evaluate_on"] = _dataset_names(_expand_members(scored, groups, ()))
+    for key in ("evaluate_on", "apply_to"):
+        if isinstance(names := data.get(key), str | list):
+            expanded[key] = _dataset_names(_expand_members(names, groups, ()))
     return run | {"data": data | expanded}
 
 

@@ -26,6 +26,7 @@ from workflow_lib.core.settings import Name, Settings, raise_validation_errors
 from workflow_lib.formats.base import TRAIN_SPLIT
 from workflow_lib.formats.detection import ConfiguredDataset
 from workflow_lib.formats.source_splits import find_validation_split
+from workflow_lib.inference.settings import InferenceSettings
 from workflow_lib.models.settings import ModelSettings, ModelSource, TokenizerSource
 from workflow_lib.staging.settings import StagingSettings
 from workflow_lib.tasks.base import AnyTask
@@ -50,6 +51,9 @@ class DataSettings(Settings):
     """Datasets or groups to train on: a list, `{name: weight}`, or `{name: {weight or proportion, max_samples}}`."""
     evaluate_on: Annotated[list[str], BeforeValidator(_as_list)] = Field(default_factory=list)
     """Further datasets or groups to score, on every split but `train`. Adding one does not retrain."""
+    apply_to: Annotated[list[str], BeforeValidator(_as_list)] = Field(default_factory=list)
+    """Datasets or groups that need no labels. The final model answers every record of all their splits, into Parquet
+    files under the run's `applied/`. Adding one does not retrain."""
     folds: Annotated[int, Field(ge=2, le=MAX_FOLDS, strict=True)] | None = None
     """Cross-validates: one more run for each fold of the training data trains without that fold, and predicts it. The
     pooled predictions are scored as the split `out_of_fold`. Setting it does not retrain the run itself."""
@@ -72,6 +76,11 @@ class DataSettings(Settings):
         """Returns the training datasets and then those of `evaluate_on`, each once."""
         return list(dict.fromkeys([*self.train_datasets, *self.evaluate_on]))
 
+    @property
+    def applied_datasets(self) -> list[str]:
+        """Returns the datasets of `apply_to`, each once, or none for a fold's run."""
+        return [] if self.fold else list(dict.fromkeys(self.apply_to))
+
 
 class RunSettings(Settings):
     """Holds all settings of one run: one entry of the config's `runs`."""
@@ -88,6 +97,8 @@ class RunSettings(Settings):
     """The optimizer, its schedule, and the length of the training."""
     validation: ValidationSettings | None = None
     """Scoring on held-out data during training. Without this block, the model is scored only after training."""
+    inference: InferenceSettings = InferenceSettings()
+    """How the trained model is run."""
     checkpoint: CheckpointSettings = CheckpointSettings()
     """When checkpoints are saved, and how many are kept."""
     parallel: AnyParallelSettings = Field(default=None, validate_default=True)
@@ -132,6 +143,12 @@ class RunSettings(Settings):
             problems["data", "folds"] = "has nothing to train, with `max_steps: 0`. Remove it."
         elif self.data.folds and self.training.resume_from:
             problems["data", "folds"] = "cannot start from `resume_from`, which may have seen every fold. Remove one."
+        if self.data.apply_to and (self.task.modalities or self.task.kind == "masked_lm"):
+            problems["data", "apply_to"] = f"does not work with `kind: {self.task.kind}`. Use `shardline predict`."
+        if self.inference.precision == "int8" and not self.task.has_confidences:
+            problems["inference", "precision"] = "can be int8 only for a tagger or a classifier. Remove it."
+        elif self.inference.precision == "int8" and self.parallel.device != "cpu":
+            problems["inference", "precision"] = "is int8, which runs on CPUs only. Set `parallel.device: cpu`."
         metrics = [*self.task.metrics, "loss"]
         if self.validation and (metric := self.validation.metric) and metric not in metrics:
             hint = did_you_mean(metric, metrics)
@@ -155,16 +172,19 @@ class RunSettings(Settings):
         data = [self.data.model_dump_json(include={"datasets"}), batching] if self.training.has_training_steps else None
         fold = [self.data.folds, self.data.fold] if self.data.fold else []
         extra = ["validation"] if self.validation and self.validation.affects_final_model else []
+        extra += ["inference"] if self.inference.precision else []
         blocks = {"model", "task", "training", *extra}
         settings = self.model_dump(mode="json", include=blocks, exclude={"training": {"compile"}})
         return canonical_json([settings, data, *fold])
 
     def training_key(self) -> str:
-        """Returns `identity_key` without the task's settings that only `predict` reads, or its vision model's name.
+        """Returns `identity_key` without the settings that only `predict` reads, or its vision model's name.
 
         Runs with equal keys share one training, unless their vision models have different weights.
         """
-        return self.model_copy(update={"task": self.task.for_training()}).identity_key()
+        return self.model_copy(
+            update={"task": self.task.for_training(), "inference": InferenceSettings()}
+        ).identity_key()
 
 
 class Config(Settings):
@@ -233,6 +253,8 @@ class Config(Settings):
 
     def _data_problems(self, run: RunSettings) -> dict[str, str]:
         problems = {}
+        if unknown := [name for name in run.data.apply_to if name not in self.datasets]:
+            problems["apply_to"] = self._unknown_dataset_message(unknown[0])
         for name in run.data.all_datasets:
             key = "datasets" if name in run.data.train_datasets else "evaluate_on"
             if name not in self.datasets:
@@ -346,6 +368,11 @@ class Config(Settings):
             return []
         return self.find_splits(settings.datasets_trained_on, split)
 
+    def selection_splits(self, run: str) -> list[tuple[str, str]]:
+        """Returns each scored (dataset, split) that choices may be made on, such as a ranking or a calibration."""
+        settings = self.runs[run]
+        return self.find_splits(settings.data.all_datasets, (settings.validation or ValidationSettings()).split)
+
     def find_splits(self, datasets: list[str], split: str) -> list[tuple[str, str]]:
         """Returns the split of each dataset that has it. A split such as `dev` stands in for a missing `validation`."""
         found = ((name, find_validation_split(split, self.datasets[name].sources)) for name in datasets)
@@ -364,7 +391,8 @@ class Config(Settings):
         lineage = self.run_lineage(run)
         names = {name for ancestor in lineage for name in self.runs[ancestor].data.all_datasets}
         parts = {"datasets": names, "runs": set(lineage), "plugins": True}
-        dumped = self.model_dump(mode="json", include=parts, exclude={"runs": {"__all__": {"sweep"}}})  # type: ignore[arg-type]
+        unrelated = {"sweep": True, "data": {"apply_to"}}
+        dumped = self.model_dump(mode="json", include=parts, exclude={"runs": {"__all__": unrelated}})  # type: ignore[arg-type]
         return dict(redact_settings(dumped))
 
     def held_out_splits(self, run: str) -> list[tuple[str, str]]:

@@ -3,6 +3,7 @@
 - Where a split has several parts, each part's `convert`, `validate_part` and `encode` form a group.
 - All other CPU jobs that wait for the same rounds of parts, and for the same trainings, form a group.
 - A training and its predictions form a group, and short trainings on one GPU each join one another.
+- Each part of a dataset that a model is applied to has a SLURM job of its own.
 
 A node is one of Snakemake's jobs, and a `Job` is Shardline's description of the work that it does.
 """
@@ -20,7 +21,7 @@ from workflow_lib.stages.jobs import Job
 from workflow_lib.stages.jobs.data import SplitJob
 from workflow_lib.stages.jobs.tokens import EncodeJob
 
-GPU_STAGES = ("train", "predict", "trial", "profile")
+GPU_STAGES = ("train", "predict", "apply_part", "trial", "profile")
 """The stages whose jobs ask for a run's `resources`, and not for `cpu_jobs`."""
 MAX_LOCAL_BYTES = 2e9
 """The most raw data that a job may work on if it is to run on the controller's machine."""

@@ -144,6 +144,7 @@ class Pipeline:
             run = self.layout.run(name)
             predictions = [run.predictions(*split) for split in config.predicted_splits(name)]
             paths += [run.plan, run.staging_manifest, run.model, run.step_log, *predictions, run.metrics, run.report]
+            paths += map(run.applied_manifest, config.runs[name].data.applied_datasets)
         paths += map(self.layout.baseline_metrics, config.baselines)
         paths += self._graph.get_job("compare").outputs(self.layout) if config.runs else []
         return [*self.prepare_targets(), *map(str, paths)]

@@ -43,7 +43,8 @@ def compute_allocation(snapshot: ConfigSnapshot, job: Job) -> Allocation:
         return replace(allocation, minutes=min(allocation.minutes, PUBLISHING_NEEDS.minutes))
     # This is asked again when the job is submitted, and by then `plan` and `check_model` have run.
     request = MemoryRequest.read_if_checked(snapshot.layout.run(run).model_check_marker)
-    allocation = cluster.gpu_allocation(settings.resources, settings.parallel, request, one_rank=job.stage == "predict")
+    one_rank = job.stage in ("predict", "apply_part")
+    allocation = cluster.gpu_allocation(settings.resources, settings.parallel, request, one_rank=one_rank)
     is_trial = job.stage in ("trial", "profile")
     return replace(allocation, minutes=min(allocation.minutes, TRIAL_MINUTES)) if is_trial else allocation
 

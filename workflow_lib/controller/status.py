@@ -26,9 +26,9 @@ from workflow_lib.training.spec import PartialRunSpec
 from workflow_lib.training.steplog import read_last_steps
 from workflow_lib.training.store import RunStore
 
-STAGES = ("convert", "validate", "encode", "analyze", "plan", "train", "predict", "score", "report")
+STAGES = ("convert", "validate", "encode", "analyze", "plan", "train", "predict", "score", "report", "apply")
 """The Snakemake rules that a status can name, in the order in which they run. Others, such as `fetch`, are omitted."""
-EXPENSIVE_STAGES = ("convert", "encode", "train", "predict", "score")
+EXPENSIVE_STAGES = ("convert", "encode", "train", "predict", "score", "apply")
 """`RunStatus.reason` names only these stages, unless none of them would run."""
 RECENT_STEPS = 50
 """The loss and the speed are taken over this many steps."""
@@ -105,7 +105,7 @@ def collect_run_statuses(configfiles: Sequence[Path]) -> list[RunStatus]:
 
 def _stale_stages(snapshot: ConfigSnapshot, graph: JobGraph, run: str) -> list[str]:
     """Returns the stages that the next `snakemake` would run for a run and its datasets."""
-    datasets = snapshot.config.runs[run].data.all_datasets
+    datasets = [*(data := snapshot.config.runs[run].data).all_datasets, *data.applied_datasets]
     jobs = [*(job for name in datasets for job in iter_dataset_jobs(snapshot, name)), *iter_run_jobs(snapshot, run)]
     stale = {stage for stage, wildcards in jobs if graph.is_stale(graph.get_job(stage, **wildcards))}
     return [stage for stage in STAGES if stage in stale]
@@ -115,7 +115,7 @@ def _build_status(
     snapshot: ConfigSnapshot, run: str, reruns: list[str], jobs: Mapping[slurm.SlurmJob, recovery.JobRecord]
 ) -> RunStatus:
     training_job = next((job for job, record in jobs.items() if run in record.trainings), None)
-    datasets = set(snapshot.config.runs[run].data.all_datasets)
+    datasets = {*(data := snapshot.config.runs[run].data).all_datasets, *data.applied_datasets}
     store = RunStore.for_run_if_planned(snapshot.layout, run)
     state, reason = _compute_state(snapshot, run, store, reruns, training_job)
     store = store if store and store.spec_path.exists() else None

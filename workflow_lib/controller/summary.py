@@ -32,7 +32,7 @@ def print_results(snapshot: ConfigSnapshot, graph: JobGraph) -> None:
         run = RunResults(name, layout, settings.task)
         if not graph.is_stale(graph.get_job("report", run=name)):
             console.print(f"\n{name}", style="bold")
-            width = max(map(len, ["report", *run.headline_metrics]))
+            width = max(map(len, ["applied", *run.headline_metrics]))
             for split, scores in run.headline_metrics.items():
                 metrics = "  ".join(f"{key} {format_score(key, value)}" for key, value in scores.items())
                 console.print(f"  {split:<{width}}  {metrics}")
@@ -43,6 +43,9 @@ def print_results(snapshot: ConfigSnapshot, graph: JobGraph) -> None:
             for warning in run.scorecard.warnings:
                 console.print(f"  Warning: {warning}", style="yellow")
             console.print(f"  {'model':<{width}}  {run.paths.model}\n  {'report':<{width}}  {run.paths.report}")
+            for dataset in settings.data.applied_datasets:
+                if not graph.is_stale(graph.get_job("apply", run=name, dataset=dataset)):
+                    console.print(f"  {'applied':<{width}}  {run.paths.applied(dataset)}")
             if run.fold_scores:
                 console.print(f"  {'labels':<{width}}  {run.paths.label_issues}")
         elif not graph.is_stale(graph.get_job("stage", run=name)):

@@ -26,6 +26,7 @@ from workflow_lib.shards.cache_reader import CacheReader
 from workflow_lib.shards.manifest import MANIFEST_FILE, PIECES_FOLDER, Manifest, RawFile
 from workflow_lib.shards.tars import read_split
 from workflow_lib.sources.settings import digest_object_name
+from workflow_lib.tagging.word_rule import WORD_RULE_FILE
 from workflow_lib.training.provenance import Provenance
 from workflow_lib.training.spec import PartialRunSpec
 from workflow_lib.training.store import RunStore
@@ -33,7 +34,7 @@ from workflow_lib.training.store import RunStore
 HOLDS, UNSEARCHABLE = "holds the text", "is unfinished or out of date, and so cannot be searched"
 _BINARY_SUFFIXES = (".tar", ".npy", ".bin", ".idx", ".safetensors")
 _DOWNLOAD_NAME = re.compile(r"[0-9a-f]{64}(\.files)?")
-_NEEDED_BY_CHECKPOINTS = ("base", "parent", "plan", "planned-by")
+_NEEDED_BY_CHECKPOINTS = ("base", "parent", "plan", "planned-by", WORD_RULE_FILE)
 _Found = Iterator[tuple[Path, str]]
 """Paths, each with the reason to delete it."""
 
@@ -166,6 +167,18 @@ class _HolderFinder:
             quoting = [run.predictions_dir, run.analysis, run.label_issues, run.report, run.lengths]
             if any(self._search_files(quoting)):
                 yield from ((path, "holds the text, or quotes its split") for path in quoting if path.exists())
+            yield from self._search_answers(run.applied_dir)
+
+    def _search_answers(self, folder: Path) -> _Found:
+        """Yields the Parquet files of `data.apply_to` that hold the text, or that cannot be read."""
+        from pyarrow import ArrowException, parquet
+
+        for file in (file for file in _walk(folder) if ".parquet" in file.name):
+            try:
+                if self._search.is_in_value(parquet.read_table(file).to_pylist()):
+                    yield file, HOLDS
+            except (ArrowException, OSError):
+                yield file, UNSEARCHABLE
 
     def base_models(self) -> _Found:
         """Yields the fetched copies of those trainings' models."""

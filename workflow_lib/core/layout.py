@@ -220,7 +220,23 @@ class RunLayout:
         """The analysis of the final model's errors, by dataset and split."""
         self.label_issues = root / "label_issues.csv"
         """With `data.folds`, the training labels that are most likely to be wrong."""
+        self.calibration = root / "calibration.json"
+        """How the model's confidences are calibrated, if its task has any and its validation split suffices."""
         self.report = root / "report.html"
+        self.applied_dir = root / "applied"
+        """The model's answers to the datasets of `data.apply_to`."""
+
+    def applied(self, dataset: str) -> Path:
+        """Returns the folder of the Parquet files with the model's answers to a dataset."""
+        return self.applied_dir / dataset
+
+    def applied_manifest(self, dataset: str) -> Path:
+        """Returns the list of those files, which is outside their folder so that the folder opens as one table."""
+        return self.applied_dir / ".lists" / f"{dataset}.json"
+
+    def applied_part(self, dataset: str, split: str, part: int | str) -> Path:
+        """Returns the list of one part's Parquet files, which lie beside it under the digests of their inputs."""
+        return self.applied_dir / ".parts" / dataset / split / f"{part}.json"
 
     def predictions(self, dataset: str, split: str) -> Path:
         """Returns the file of the run's predictions for one split."""

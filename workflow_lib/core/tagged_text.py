@@ -84,8 +84,13 @@ class TaggedText(RecordContent):
         first = {start: number for number, (start, _) in enumerate(bounds)}
         last = {end: number for number, (_, end) in enumerate(bounds)}
         word_spans = [Span(label, first[start], last[end] + 1) for label, start, end in spans]
+        return replace(cls.from_offsets(text, bounds), spans=word_spans)
+
+    @classmethod
+    def from_offsets(cls, text: str, bounds: list[tuple[int, int]]) -> Self:
+        """Returns the words that have these starts and ends in raw text, without entities."""
         gaps = [text[end:start] for (_, end), (start, _) in pairwise([(0, 0), *bounds])]
-        return cls(words=[text[start:end] for start, end in bounds], spans=word_spans, ill_formed=[], gaps=gaps)
+        return cls(words=[text[start:end] for start, end in bounds], spans=[], ill_formed=[], gaps=gaps)
 
     def to_json(self) -> dict[str, Any]:
         """Returns `words`, `spans` and `ill_formed`, and also `gaps` and `unknown` if the text has them."""

@@ -150,6 +150,8 @@ class DatasetSettings(Settings):
     """The error message for a URL or hub source, in a format that reads only local paths."""
     allows_empty_files: ClassVar[bool] = False
     """Whether a file without records is only a warning, since the format's tools write such files."""
+    makes_up_ids: ClassVar[bool] = False
+    """Whether a document that has no id in its file gets one, so that the ids mean nothing to the user."""
     _split: str | None = None
 
     format: str

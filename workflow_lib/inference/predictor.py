@@ -4,11 +4,12 @@ A split's samples are stored in chunks. A record, one entry of the raw data, may
 """
 
 from collections.abc import Container, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import lru_cache
 from itertools import cycle, groupby, islice
-from typing import Any, Literal
+from threading import Lock
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,9 +21,11 @@ from workflow_lib.batching.placement import split_microbatches
 from workflow_lib.batching.settings import BatchingSettings
 from workflow_lib.core.records import Record
 from workflow_lib.inference.device_map import get_weight_budgets, load_for_inference
+from workflow_lib.inference.settings import InferencePrecision
 from workflow_lib.kernels.attention.sdpa import disable_cudnn_attention
 from workflow_lib.models.autocast import autocast
 from workflow_lib.models.collator import SequenceCollator
+from workflow_lib.models.int8 import quantize_linear_layers
 from workflow_lib.models.packing import enable_packing
 from workflow_lib.shards.cache import INPUT_IDS, Sample
 from workflow_lib.shards.cache_reader import CacheReader
@@ -30,14 +33,15 @@ from workflow_lib.tasks.encoder import SampleEncoder
 from workflow_lib.tasks.learner import InferenceContext, Learner, MediaAblation, TaskModel
 from workflow_lib.training.distributed import DTYPES, resolve_precision
 from workflow_lib.training.reference_logprobs import with_reference_logprobs
-from workflow_lib.training.settings import Precision
 
 MAX_OPEN_CHUNKS = 1024
 """At most this many chunks stay open while media are drawn from all over a split."""
 MAX_EXAMPLE_TOKENS = 128
 """The most tokens of a reply that is generated for the report."""
-PADDED_BATCHING = BatchingSettings(strategy="padded", micro_batch_tokens=2048)
-"""The default batching. Every model can run padded batches, and sorted samples need little padding."""
+SMALL_BATCH_TOKENS = 2048
+"""The most tokens in a padded batch, so that sorted samples need little padding, and on a CPU, whose cache they fit."""
+PADDED_BATCHING = BatchingSettings(strategy="padded")
+"""The default batching, which every model can run."""
 
 
 class Predictor:
@@ -54,24 +58,31 @@ class Predictor:
         tokenizer: Tokenizer,
         pad_id: int,
         device: torch.device,
-        precision: Literal["auto"] | Precision,
+        precision: InferencePrecision,
         batching: BatchingSettings = PADDED_BATCHING,
         host_bytes: float | None = None,
     ) -> None:
         self._learner = learner
         self._model = model.eval()
         self._tokenizer = tokenizer
-        self._batching = batching
-        if not (batching.packed and learner.predicts_packed):
-            tokens = min(batching.micro_batch_tokens, PADDED_BATCHING.micro_batch_tokens)
-            self._batching = batching.model_copy(update={"strategy": "padded", "micro_batch_tokens": tokens})
+        is_packed = batching.packed and learner.predicts_packed
+        tokens = batching.micro_batch_tokens
+        tokens = tokens if is_packed and device.type != "cpu" else min(tokens, SMALL_BATCH_TOKENS)
+        strategy = "packed" if is_packed else "padded"
+        self._batching = batching.model_copy(update={"strategy": strategy, "micro_batch_tokens": tokens})
         self._collator = SequenceCollator(self._batching.packed, pad_id)
         self._device = device
-        self._dtype = DTYPES[resolve_precision(precision, device)]
+        self._dtype = torch.float32 if precision == "int8" else DTYPES[resolve_precision(precision, device)]
         disable_cudnn_attention()
         if self._batching.packed:
             enable_packing(model.net)
         load_for_inference(model.net, self._dtype, get_weight_budgets(device, host_bytes))
+        if precision == "int8":
+            quantize_linear_layers(model.net.base_model)
+        is_offloaded = any(weight.is_meta for weight in model.parameters())
+        self.runs_side_by_side = device.type == "cpu" and learner.is_thread_safe and not is_offloaded
+        """Whether the forward passes of two threads run at once. Otherwise they take turns."""
+        self._turn: AbstractContextManager[Any] = nullcontext() if self.runs_side_by_side else Lock()
 
     def autocast(self) -> AbstractContextManager[Any]:
         """Returns the context in which the model must run."""
@@ -112,7 +123,7 @@ class Predictor:
         for indices in split_microbatches(np.argsort(-lengths, kind="stable").tolist(), lengths, self._batching):
             batch = [samples[index] for index in indices]
             inputs = to_device(self._learner.collate(batch, self._collator), self._device)
-            with self.autocast():
+            with self._turn, self.autocast():
                 results |= zip(indices, self._learner.predict(self._model, batch, inputs, self._tokenizer), strict=True)
         return [results[index] for index in range(len(samples))]
 

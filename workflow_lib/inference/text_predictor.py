@@ -1,16 +1,20 @@
 """Runs a trained model on new text, from the model's folder alone."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
-from itertools import count, groupby, islice
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import lru_cache, partial
+from itertools import count, groupby, islice, zip_longest
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Literal, NamedTuple
+from threading import Lock
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from workflow_lib.batching.settings import BatchingSettings
 from workflow_lib.chat.templates import setup_chat_template
 from workflow_lib.core.content import RecordContent
 from workflow_lib.core.devices import seed_generators
@@ -19,13 +23,17 @@ from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.plugins import import_plugins
 from workflow_lib.core.records import Record
 from workflow_lib.inference.predictor import Predictor
+from workflow_lib.inference.settings import InferencePrecision
 from workflow_lib.models.fetching import build_tokenizer_metadata, load_tokenizer
 from workflow_lib.models.files import get_max_sequence_length, merge_text_config, read_config
 from workflow_lib.models.loading import ModelLoader
+from workflow_lib.models.packable import explain_unpackable
 from workflow_lib.models.settings import PROVENANCE_FILE, is_checkpoint
 from workflow_lib.models.tokenizer import configure_for_plain_text
+from workflow_lib.scoring.calibration import Calibration, calibrate_answer, drop_unsure
 from workflow_lib.shards.cache import CacheManifest, Sample, SampleFields
 from workflow_lib.shards.chunks import get_media
+from workflow_lib.tagging.word_rule import WordRule
 from workflow_lib.tasks.base import TASKS, TaskSettings
 from workflow_lib.tasks.encoder import EncoderSetup
 from workflow_lib.tasks.language import has_causal_lm_head
@@ -34,21 +42,26 @@ from workflow_lib.training.builders import defer_weights
 from workflow_lib.training.distributed import resolve_device_type
 from workflow_lib.training.export import ModelExporter
 from workflow_lib.training.provenance import Provenance
-from workflow_lib.training.settings import Precision
 
 TEXTS_PER_CHUNK = 256
 """This many texts are read and batched together."""
+MAX_TEXTS_PER_CHUNK = 10_000
+"""A chunk grows up to this size to end with a document, if the model reads a sentence's neighbours."""
+NUM_THREADS = 2
+"""This many chunks are worked on at once, so that one is tokenized or decoded while the model runs on another."""
 _TASKS_BY_HEAD = {
     "ForSequenceClassification": "classification",
     "ForMaskedLM": "masked_lm",
     "ForConditionalGeneration": "seq2seq",
 }
 
+Input = str | RecordContent | Record
+
 
 class _RunSettings(NamedTuple):
     task: TaskSettings
     cutoff_len: int | None = None
-    precision: Literal["auto"] | Precision = "auto"
+    precision: InferencePrecision = "auto"
 
 
 class TextPredictor:
@@ -60,6 +73,9 @@ class TextPredictor:
 
     In a task that generates text, `max_new_tokens` limits the answer. A `temperature` above 0 samples it from the
     likeliest tokens that make up `top_p`. The same texts and `seed` then give the same answers on the same device.
+
+    A tagger or a classifier leaves out the entities or the label with a confidence below `min_confidence`. `precision`
+    is by default the training's. `batching` limits a forward pass, and `host_bytes` is the job's memory, if known.
     """
 
     def __init__(
@@ -72,9 +88,15 @@ class TextPredictor:
         temperature: float = 0.0,
         top_p: float = 1.0,
         seed: int = 0,
+        min_confidence: float = 0.0,
+        precision: InferencePrecision | None = None,
+        batching: BatchingSettings | None = None,
+        host_bytes: float | None = None,
     ) -> None:
         folder, has_gpu = Path(folder), resolve_device_type(device, 1, False) == "cuda"
-        self._device = torch.device("cuda", 0) if has_gpu else torch.device("cpu")
+        if precision == "int8" and device == "cuda":
+            raise ShardlineError("int8 runs on CPUs only. Leave out the precision, or the device.")
+        self._device = torch.device("cuda", 0) if has_gpu and precision != "int8" else torch.device("cpu")
         if is_checkpoint(folder):
             _read_trained_task(folder)  # raises if the task's plugin is not imported
             self._export = TemporaryDirectory(prefix="shardline-")  # kept, since a large model reads its files again
@@ -83,10 +105,17 @@ class TextPredictor:
             raise ShardlineError(f"{folder} holds no model. Name a run's `model` folder, or a `step-N` folder.")
         trained, config = _read_trained_task(folder), merge_text_config(read_config(folder))
         hf_tokenizer = load_tokenizer(folder, str(folder))
-        default_task, cutoff_len, precision = trained or _RunSettings(
+        default_task, cutoff_len, trained_precision = trained or _RunSettings(
             _infer_task(config, bool(hf_tokenizer.chat_template))
         )
         self.task = task = task or default_task
+        if (min_confidence or precision == "int8") and not task.has_confidences:
+            option = "a least confidence" if min_confidence else "int8"
+            raise ShardlineError(f"Only a tagger or a classifier takes {option}. This model's task is `{task.kind}`.")
+        origin = Provenance.read(folder / PROVENANCE_FILE) if trained else None
+        self.calibration = Calibration.find(folder, origin.identity, origin.step) if origin else None
+        """The calibration that the confidences get, or None if they are the model's own probabilities."""
+        self._min_confidence, self._encoding = min_confidence, Lock()
         stop_tokens = setup_chat_template(hf_tokenizer, "auto") if task.chats else []
         metadata = build_tokenizer_metadata(hf_tokenizer, stop_tokens, name=str(folder))
         tokenizer = configure_for_plain_text(hf_tokenizer.backend_tokenizer)
@@ -100,25 +129,76 @@ class TextPredictor:
         max_length = cutoff_len or get_max_sequence_length(config, metadata.max_length) or 512
         self._encoder = task.encoder(EncoderSetup(tokenizer, metadata, max_length))
         model = self._learner.load_model(defer_weights(ModelLoader(folder), task))
-        self._predictor = Predictor(self._learner, model, tokenizer, metadata.pad_id, self._device, precision)
-        self._context = InferenceContext(model.net, self._encoder, self._predict_contents, max_new_tokens)
+        can_pack = task.has_confidences and not explain_unpackable(config, max_length)
+        batching = batching or BatchingSettings()
+        batching = batching if can_pack else batching.model_copy(update={"strategy": "padded"})
+        settings = (self._device, precision or trained_precision, batching, host_bytes)
+        self._predictor = Predictor(self._learner, model, tokenizer, metadata.pad_id, *settings)
+        word_rule = WordRule.read_for_model(folder)
+        self._context = InferenceContext(model.net, self._encoder, self._predict_contents, max_new_tokens, word_rule)
 
-    def __call__(self, texts: Iterable[str | RecordContent]) -> Iterator[dict[str, Any]]:
+    def __call__(self, texts: Iterable[Input]) -> Iterator[dict[str, Any]]:
         """Yields a dict for each text, in order, with `text` and the task's answer, such as `entities` or `label`.
 
-        A record's content may stand in place of a text. Its own labels or reply are then not used.
+        A record, or its content, may stand in place of a text. Its own labels or reply are then not used.
         """
-        for is_text, group in groupby([texts] if isinstance(texts, str) else texts, lambda each: isinstance(each, str)):
-            while chunk := list(islice(group, TEXTS_PER_CHUNK)):
-                yield from self._answer(chunk, is_text)
+        chunks = self._iter_chunks([texts] if isinstance(texts, str) else texts)
+        for answers in self._answer_in_threads(chunks) if self.task.has_confidences else map(self._generate, chunks):
+            yield from answers
 
-    def _answer(self, chunk: list[Any], is_text: bool) -> list[dict[str, Any]]:
+    def _iter_chunks(self, texts: Iterable[Input]) -> Iterator[list[Input]]:
+        for _, group in groupby(texts, lambda each: isinstance(each, str)):
+            chunk: list[Input] = []
+            for each in group:
+                if len(chunk) >= TEXTS_PER_CHUNK and not self._needs_chunk(each, chunk):
+                    yield chunk
+                    chunk = []
+                chunk.append(each)
+            yield chunk
+
+    def _needs_chunk(self, text: Input, chunk: list[Input]) -> bool:
+        """Returns whether the text goes on with the chunk's last document, from which it gets its context."""
+        document, previous = (each.document if isinstance(each, Record) else None for each in (text, chunk[-1]))
+        continues = document is not None and document == previous
+        return self.task.reads_neighbours and continues and len(chunk) < MAX_TEXTS_PER_CHUNK
+
+    def _answer_in_threads(self, chunks: Iterator[list[Input]]) -> Iterator[list[dict[str, Any]]]:
+        """Yields each chunk's answers in order, and reads only a few chunks ahead."""
+        cores, num_threads = torch.get_num_threads(), NUM_THREADS
+        cores_each = cores
+        if self._predictor.runs_side_by_side:  # small products gain more from that than from sharing all the cores
+            cores_each = cores // (num_threads := min(num_threads, cores))
+        pool = ThreadPoolExecutor(num_threads, initializer=torch.set_num_threads, initargs=(cores_each,))
+        try:
+            futures = (pool.submit(self._classify, chunk) for chunk in chunks)
+            pending = deque(islice(futures, NUM_THREADS))
+            while pending:
+                pending.extend(islice(futures, 1))
+                yield pending.popleft().result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+            torch.set_num_threads(cores)
+
+    def _classify(self, chunk: list[Input]) -> list[dict[str, Any]]:
+        for answer in (answers := self._answer(chunk)):
+            calibrate_answer(answer, self.calibration.scaling if self.calibration else None)
+            drop_unsure(answer, self._min_confidence)
+        return answers
+
+    def _generate(self, chunk: list[Input]) -> list[dict[str, Any]]:
         with self._predictor.autocast(), torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
             seed_generators(next(self._seeds), self._device)
-            if not is_text:
-                return list(self._learner.answer_records(self._context, chunk))
+            return self._answer(chunk)
+
+    def _answer(self, chunk: list[Any]) -> list[dict[str, Any]]:
+        if isinstance(chunk[0], str):
             answers = zip(chunk, self._learner.answer(self._context, chunk), strict=True)
             return [{"text": text, **answer} for text, answer in answers]
+        context = self._context
+        if self.task.reads_neighbours:
+            context = replace(context, predict_contents=partial(self._predict_contents, origins=chunk))
+        contents = [each.content if isinstance(each, Record) else each for each in chunk]
+        return list(self._learner.answer_records(context, contents))
 
     @property
     def counts(self) -> Counter[str]:
@@ -128,22 +208,35 @@ class TextPredictor:
         """
         return self._encoder.issue_counts
 
-    def _predict_contents(self, contents: Sequence[RecordContent]) -> list[list[Any]]:
-        """Returns the predictions for each content's samples. A long text may be split into several samples."""
-        encoded = list(self._encoder.encode([Record(index, 0, 0, content) for index, content in enumerate(contents)]))
+    def _predict_contents(self, contents: Sequence[RecordContent], origins: Sequence[Input] = ()) -> list[list[Any]]:
+        """Returns the predictions for each content's samples. A long text may be split into several samples.
+
+        Where `origins` has the record that a content is from, the content is in that record's document.
+        """
+        records = [
+            replace(origin, content=content) if isinstance(origin, Record) else Record(index, 0, 0, content)
+            for index, (content, origin) in enumerate(zip_longest(contents, origins))
+        ]
+        with self._encoding:  # the encoder keeps counts
+            encoded = list(self._encoder.encode(records))
         pairs = zip(contents, encoded, strict=True)
-        samples = [self._build_sample(fields, content) for content, windows in pairs for fields in windows]
+        samples = [sample for content, windows in pairs for sample in self._build_samples(windows, content)]
         results = iter(self._predictor.predict(samples) if samples else ())
         return [list(islice(results, len(windows))) for windows in encoded]
 
-    def _build_sample(self, fields: SampleFields, content: RecordContent) -> Sample:
-        """Returns a sample as a token cache would give it, with an empty manifest in place of that cache's."""
-        kind = {"holds": content.kind, "form": content.shape_description}
-        cache = CacheManifest(
-            dataset="", split="", sources=[], labels=[], dtypes={}, chunks=[], counts=Counter(), **kind
-        )
-        arrays = {name: np.array(values, self._encoder.dtypes.get(name, "int64")) for name, values in fields.items()}
-        return Sample(arrays, cache, media=tuple(np.frombuffer(item.payload, np.uint8) for item in get_media(content)))
+    def _build_samples(self, windows: list[SampleFields], content: RecordContent) -> Iterator[Sample]:
+        """Yields samples as a token cache would give them, with an empty manifest in place of that cache's."""
+        cache, dtypes = _make_empty_manifest(content.kind, content.shape_description), self._encoder.dtypes
+        media = tuple(np.frombuffer(item.payload, np.uint8) for item in get_media(content))
+        for fields in windows:
+            arrays = {name: np.array(values, dtypes.get(name, "int64")) for name, values in fields.items()}
+            yield Sample(arrays, cache, media=media)
+
+
+@lru_cache
+def _make_empty_manifest(holds: str, form: str | None) -> CacheManifest:
+    empty: dict[str, Any] = {"sources": [], "labels": [], "dtypes": {}, "chunks": [], "counts": Counter()}
+    return CacheManifest(dataset="", split="", holds=holds, form=form, **empty)
 
 
 def _read_trained_task(folder: Path) -> _RunSettings | None:

@@ -14,6 +14,7 @@ from workflow_lib.report import plots
 from workflow_lib.report.gallery import GalleryItem
 from workflow_lib.report.leaderboard import Leaderboard
 from workflow_lib.report.results import RunResults
+from workflow_lib.scoring.calibration import MIN_PREDICTIONS
 from workflow_lib.shards.validation import ValidationReport
 
 MAX_LOSS_CURVES = 10
@@ -54,6 +55,8 @@ def render_run_page(
         lengths_plot=plots.plot_lengths(lengths),
         training_plot=plots.plot_training(run.step_log) if run.step_log else None,
         validation_plot=plots.plot_validation(run.validation_log) if run.validation_log else None,
+        reliability_plot=plots.plot_reliability(run.calibration) if run.calibration else None,
+        min_predictions=MIN_PREDICTIONS,
         balance_plot=plots.plot_rank_balance(run.rank_times) if has_several_ranks else None,
         lineage=build_lineage_tree(run.provenance),
         sensitive=sensitive_datasets,

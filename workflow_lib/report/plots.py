@@ -13,6 +13,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from workflow_lib.batching.lengths import LengthAnalysis
 from workflow_lib.core.arrays import Array
 from workflow_lib.core.formatting import is_share, scale_score
+from workflow_lib.scoring.calibration import Calibration
 
 MAX_POINTS = 400
 """A curve with more points than this is averaged down."""
@@ -140,6 +141,21 @@ def plot_learning_curves(panels: Mapping[tuple[str, str], Mapping[str, Curve]]) 
         axes.set_xticks([], minor=True)
     if len(panels[shown[0]]) > 1:
         all_axes[0].legend()
+    return _to_svg(figure)
+
+
+def plot_reliability(calibration: Calibration) -> str:
+    """Plots how often predictions of each confidence are right, for the first splits. A dot's area is its count."""
+    splits = list(calibration.splits)[:MAX_PANELS]
+    figure, panels = _create_figure(*splits)
+    for axes, split in zip(panels, splits, strict=True):
+        axes.plot([0, 1], [0, 1], color="grey", linestyle=":", linewidth=1)
+        for name, each, color in (("raw", calibration.raw_splits, "C1"), ("calibrated", calibration.splits, "C0")):
+            confidence, share, count = np.reshape(each[split].bins, (-1, 3)).T
+            axes.plot(confidence, share, color=color, linewidth=1, label=f"{name}, error {each[split].error:.3f}")
+            axes.scatter(confidence, share, 6 + 200 * count / max(count.sum(), 1), color=color, clip_on=False)
+        axes.set(xlim=(0, 1.03), ylim=(0, 1.03), xlabel="confidence", ylabel="share that is right")
+        axes.legend(loc="upper left")
     return _to_svg(figure)
 
 

@@ -13,6 +13,7 @@ from workflow_lib.batching.lengths import LengthAnalysis
 from workflow_lib.core.layout import ResultsLayout
 from workflow_lib.formats.base import TRAIN_SPLIT
 from workflow_lib.models.settings import PROVENANCE_FILE
+from workflow_lib.scoring.calibration import Calibration
 from workflow_lib.scoring.scorecard import WITHOUT_LEAKS_SUFFIX, Scorecard
 from workflow_lib.tasks.base import TaskSettings
 from workflow_lib.training.attempts import Attempt
@@ -71,13 +72,18 @@ class RunResults(Scores):
     """
 
     def __init__(self, name: str, layout: ResultsLayout, task: TaskSettings) -> None:
-        self.paths, self._layout = layout.run(name), layout
+        self.paths, self._layout, self.has_confidences = layout.run(name), layout, task.has_confidences
         super().__init__(name, task, self.paths.metrics, lambda: RunStore.for_run(layout, name).scores_path(name))
 
     @cached_property
     def provenance(self) -> Provenance:
         """The record of how the run's final model was made: its config, its data and the trainings before it."""
         return Provenance.read(self.paths.model / PROVENANCE_FILE)
+
+    @cached_property
+    def calibration(self) -> Calibration | None:
+        """The calibration of the model's confidences, or None if it has none."""
+        return Calibration.read(self.paths.calibration) if self.paths.calibration.exists() else None
 
     @cached_property
     def num_samples_seen(self) -> int:

@@ -13,6 +13,7 @@ from workflow_lib.core.digests import digest_value
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.layout import ResultsLayout
 from workflow_lib.core.records import Record, format_location
+from workflow_lib.scoring.calibration import JudgedPredictions
 from workflow_lib.scoring.label_issues import LabelIssue
 from workflow_lib.scoring.scorecard import SplitScores, digest_basis, sum_by_group
 from workflow_lib.shards.manifest import Manifest
@@ -81,6 +82,10 @@ class SplitEvaluation:
         if num_leaked:
             total = self._num_records
             yield f"{num_leaked:,} of its {total:,} records are also in the training data, which inflates its score."
+
+    def judge_predictions(self) -> JudgedPredictions:
+        """Returns each prediction's confidence, and whether it is right."""
+        return self._job.task.scorer().judge_predictions(self._read_gold(), self.predictions)
 
     def analyze_errors(self) -> dict[str, Any]:
         """Returns the split's entry for analysis.json. It quotes no example from a sensitive dataset."""

@@ -4,6 +4,7 @@ The identity is a hash of the training's inputs. It names the folder in the stor
 """
 
 import logging
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -13,12 +14,15 @@ from workflow_lib.batching.plan import make_plan
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.formatting import format_count, join_with_and
 from workflow_lib.core.layout import ResultsLayout
+from workflow_lib.core.tagged_text import TaggedText
 from workflow_lib.models.files import find_incompatible_settings
 from workflow_lib.models.settings import TokenizerMetadata, WeightsMetadata
 from workflow_lib.shards.cache_reader import CacheReader
+from workflow_lib.shards.tars import read_split
 from workflow_lib.stages.jobs.base import JobContext
 from workflow_lib.stages.jobs.runs import PlanJob
 from workflow_lib.stages.resume import ResumeCheckpoint
+from workflow_lib.tagging.word_rule import WordRule
 from workflow_lib.training.current_trainings import record_current_training
 from workflow_lib.training.spec import PlanMetadata, RunLocation, RunSpec, TokenizedDataset
 from workflow_lib.training.store import RunStore
@@ -29,6 +33,9 @@ from workflow_lib.training.upgrades import (
     upgrade_v1_provenance,
 )
 from workflow_lib.training.validation_monitor import ValidationMonitor
+
+MAX_WORD_RULE_RECORDS = 20_000
+"""From how many of each dataset's first records a tagger learns how to split text into words."""
 
 log = logging.getLogger(__name__)
 
@@ -121,6 +128,9 @@ def _create_store(job: PlanJob, layout: ResultsLayout) -> RunStore:
     model_dirs = [weights_path.parent, tokenizer_path.parent, *([resumed.folder] if resumed else [])]
     store.create(spec, steps, [*model_dirs, *(reader.folder for reader in readers)])
     store.set_monitor(monitor, [reader.folder for reader in held_out])
+    if TaggedText in job.task.reads and mixture.splits:
+        records = (islice(read_split(split.shard_dir(layout)), MAX_WORD_RULE_RECORDS) for split in mixture.splits)
+        WordRule.fit(record.content for record in chain.from_iterable(records)).write(store.word_rule_path)
     if job.sensitive:  # the folder alone: its base weights are links to files that are not this run's
         store.root.chmod(0o700)
     upgrade_v1_provenance(store)

@@ -40,7 +40,7 @@ def predict(job: PredictJob, context: JobContext) -> None:
     batching = spec.resolve_batching(job.batching)
 
     def build_predictor(model: TaskModel, batching: BatchingSettings = batching) -> Predictor:
-        pad_id, precision = spec.tokenizer.pad_id, spec.training.precision
+        pad_id, precision = spec.tokenizer.pad_id, job.precision or spec.training.precision
         return Predictor(learner, model, tokenizer, pad_id, device, precision, batching, host_bytes)
 
     def load_model() -> TaskModel:

@@ -12,8 +12,11 @@ from workflow_lib.stages.jobs import JOB_CLASSES, Job, iter_dataset_jobs, iter_r
 
 MAX_LISTED_FILES = 3
 """The most files that a phrase of `describe_changes` names. The rest are only counted."""
+_OPTIONAL_STAGES = ("trial", "profile", "apply_part", "apply")
+"""The stages that a run's report does not depend on."""
 _EXECUTION_SETTINGS: dict[str, Any] = {
     **dict.fromkeys(("parallel", "checkpoint", "staging", "watchdog", "resources"), True),
+    "data": {"apply_to"},
     "training": {"compile"},
     "batching": {"micro_batch_size", "micro_batch_tokens", "micro_batch_padding", "workers"},
 }
@@ -88,6 +91,6 @@ def _representative_jobs(snapshot: ConfigSnapshot, run: str) -> Iterator[Job]:
     datasets = snapshot.config.runs[run].data.all_datasets
     jobs = [*(job for name in datasets for job in iter_dataset_jobs(snapshot, name)), *iter_run_jobs(snapshot, run)]
     chosen = {
-        (stage, wildcards.get("dataset")): wildcards for stage, wildcards in jobs if stage not in ("trial", "profile")
+        (stage, wildcards.get("dataset")): wildcards for stage, wildcards in jobs if stage not in _OPTIONAL_STAGES
     }
     return (JOB_CLASSES[stage].from_snapshot(snapshot, **wildcards) for (stage, _), wildcards in chosen.items())

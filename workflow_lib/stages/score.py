@@ -11,6 +11,7 @@ from workflow_lib.core.files import atomic_write_text, list_visible_files, priva
 from workflow_lib.core.formatting import format_score, join_with_and
 from workflow_lib.core.layout import ResultsLayout
 from workflow_lib.models.settings import PROVENANCE_FILE
+from workflow_lib.scoring.calibration import Calibration
 from workflow_lib.scoring.scorecard import WITHOUT_LEAKS_SUFFIX, Scorecard, SplitScores
 from workflow_lib.stages.evaluations import PooledEvaluation, SplitEvaluation
 from workflow_lib.stages.jobs.base import JobContext
@@ -29,7 +30,8 @@ def score(job: ScoreJob, context: JobContext) -> None:
 
     The scorecard has what the comparison of runs and `audit` need. A split that shares records with the training data
     is scored twice: whole, and without those leaked records. Predictions for splits that the run is no longer scored on
-    are deleted. With `data.folds`, the folds' predictions are pooled and scored too.
+    are deleted. With `data.folds`, the folds' predictions are pooled and scored too. A task with confidences also gets
+    its calibration.
     """
     layout = context.layout
     run, store = layout.run(job.run), RunStore.for_run(layout, job.run)
@@ -68,6 +70,9 @@ def score(job: ScoreJob, context: JobContext) -> None:
     if pooled:
         with private_umask(bool(job.sensitive_datasets)):
             write_label_issues((issue for each in pooled for issue in each.iter_label_issues()), run.label_issues)
+    if job.precision and job.precision != store.spec.training.precision and split_scores:
+        warnings.append(f"all splits: predicted in {job.precision}, as `inference.precision` says.")
+    _write_calibration(job, held_out, provenance, metrics, run.calibration)
     for name, scores in split_scores.items():
         value = format_score(scores.primary_metric, scores.primary_value)
         log.info("%s on %s: %s %s", job.run, name, scores.primary_metric, value)
@@ -80,6 +85,20 @@ def score(job: ScoreJob, context: JobContext) -> None:
     files = {str(file.relative_to(run.root)): digest_file(file) for file in [provenance_path, *predicted, run.metrics]}
     scorecard = Scorecard(run=job.run, splits=split_scores, warnings=warnings, gold=gold, files=files)
     scorecard.write(store.scores_path(job.run))
+
+
+def _write_calibration(
+    job: ScoreJob, held_out: list[SplitEvaluation], provenance: Provenance, metrics: dict[str, Any], path: Path
+) -> None:
+    """Fits the confidences on the validation splits, and adds each split's `calibration_error` to `metrics`."""
+    judged = {str(each.split): each.judge_predictions() for each in held_out if job.task.has_confidences}
+    fitted_on = [split for split in job.calibration_splits if split in judged]
+    if not (calibration := Calibration.fit(judged, fitted_on, provenance.identity, provenance.step)):
+        path.unlink(missing_ok=True)
+        return
+    calibration.write(path)
+    for split in (each.split for each in held_out):
+        metrics[split.dataset][split.name]["calibration_error"] = calibration.splits[str(split)].error
 
 
 def _remove_predictions(outputs: set[Path], layout: ResultsLayout) -> None:

@@ -21,6 +21,7 @@ from workflow_lib.core.settings import FrozenModel, Settings
 if TYPE_CHECKING:
     from workflow_lib.core.arrays import Array
     from workflow_lib.models.settings import ModelSource, TokenizerMetadata
+    from workflow_lib.scoring.calibration import JudgedPredictions
     from workflow_lib.scoring.label_issues import LabelIssue
     from workflow_lib.scoring.scorecard import RecordScore
     from workflow_lib.shards.cache import Sample
@@ -80,6 +81,10 @@ class Scorer(ABC):
         """Yields the gold labels that out-of-fold predictions disagree with, each with how likely it is to be wrong."""
         return iter(())
 
+    def judge_predictions(self, gold: Iterable[Record], predictions: Path) -> JudgedPredictions:
+        """Returns each prediction's confidence and whether it is right, in a task that has confidences."""
+        raise NotImplementedError
+
     def warnings(self, gold: Iterable[Record], predictions: Path, head: Head) -> Iterator[str]:
         """Yields each reason why the scores may mislead. Raises `ShardlineError` if they are invalid."""
         return iter(())
@@ -129,6 +134,11 @@ class TaskSettings(Settings):
     """
     cross_validates: ClassVar[bool] = False
     """Whether the task takes `data.folds`. Every record must then give a sample, and no sample hold two records."""
+    has_confidences: ClassVar[bool] = False
+    """Whether the task's answers are entities or a label with a confidence, which one forward pass gives.
+
+    Its scorer must then have `judge_predictions`, and its `Learner.answer` must use only `predict_contents`.
+    """
     encoding_keys: ClassVar[tuple[str, ...]] = ()
     """The names of the settings that `encoder` reads. Runs that agree on these settings share a token cache."""
     prediction_keys: ClassVar[tuple[str, ...]] = ()

@@ -8,7 +8,7 @@ base model is the one that a training starts from, and a head is a model's outpu
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -27,6 +27,7 @@ from workflow_lib.models.collator import SequenceCollator
 from workflow_lib.models.loading import ModelLoader
 from workflow_lib.models.router_loss import RouterLoss
 from workflow_lib.shards.cache import Sample
+from workflow_lib.tagging.word_rule import WordRule
 from workflow_lib.tasks.encoder import SampleEncoder
 from workflow_lib.tasks.predictions import SHUFFLED
 
@@ -103,6 +104,8 @@ class InferenceContext:
     """Encodes record contents and runs the model. Returns, per content, `Learner.predict`'s result for each sample."""
     max_new_tokens: int
     """The most tokens that are generated for a reply or a continuation."""
+    word_rule: WordRule = field(default_factory=lambda: WordRule(joins=[]))
+    """Splits raw text into words as the training data does."""
 
 
 class Learner(ABC):
@@ -110,6 +113,8 @@ class Learner(ABC):
 
     decoding: Mapping[str, Any] = MappingProxyType({})
     """The arguments of transformers' `generate` that choose each token. A task that generates no text has none."""
+    is_thread_safe = False
+    """Whether two threads may call `predict` on one model at once."""
 
     @abstractmethod
     def build_model(self, base: ModelLoader) -> TaskModel:

@@ -73,7 +73,7 @@ def patch_hf_configs(folder: Path, store: RunStore, task: TaskSettings, cutoff_l
     """Rewrites the configs of a model, its tokenizer and its adapter, and resets the weight files to the usual mode.
 
     `folder` may also hold an adapter alone. A model that transformers would run wrongly gets a `model_type` that
-    transformers refuses to load.
+    transformers refuses to load. A tagger also gets the rule by which it splits text into words.
     """
     spec, limit = store.spec, cutoff_len
     if is_model := (folder / "config.json").exists():
@@ -81,6 +81,8 @@ def patch_hf_configs(folder: Path, store: RunStore, task: TaskSettings, cutoff_l
         if not task.runs_in_transformers(spec.head):
             config |= {REAL_MODEL_TYPE_KEY: config["model_type"], "model_type": f"shardline_{task.kind}"}
         files.atomic_write_text(folder / "config.json", format_config_json(config))
+        if store.word_rule_path.exists():
+            files.copy_file(store.word_rule_path, folder / store.word_rule_path.name)
     # A generative model can run past the length that it was trained on. Any other is given that much text at a time.
     if (folder / "generation_config.json").exists():
         limit = max(spec.tokenizer.max_length or get_max_sequence_length(spec.hf_config, None) or 0, cutoff_len)

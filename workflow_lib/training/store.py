@@ -25,6 +25,7 @@ from workflow_lib.models.settings import PROVENANCE_FILE
 from workflow_lib.shards.cache_reader import CacheReader
 from workflow_lib.sources.settings import get_download_urls
 from workflow_lib.staging.blocks import BlockReader, StagingManifest
+from workflow_lib.tagging.word_rule import WORD_RULE_FILE
 from workflow_lib.training.private_folder import PrivateFolder
 from workflow_lib.training.provenance import DatasetProvenance, Provenance, TrainingSegment
 from workflow_lib.training.spec import PartialRunSpec, PlanMetadata, RunSpec
@@ -212,6 +213,11 @@ class RunStore:
         if not self.staging_path.exists():
             raise ShardlineError("The run is planned but not staged. Finish with `snakemake --cores 2 prepare`.")
         return BlockReader(self.train_readers, StagingManifest.read(self.staging_path).blocks, staged_dir)
+
+    @property
+    def word_rule_path(self) -> Path:
+        """Returns the file that says how a tagger's training data splits text into words."""
+        return self.root / WORD_RULE_FILE
 
     @cached_property
     def monitor(self) -> ValidationMonitor | None:

@@ -17,6 +17,9 @@ from workflow_lib.formats.labels import LABELS_FILE
 class ConllSettings(TagSettings):
     """The settings of a dataset of CoNLL files. A `labels.txt` in a folder is not read as data."""
 
+    makes_up_ids = True
+    """A document without an id gets a hash of its first sentences."""
+
     word_column: PositiveInt | None = None
     """The column of words, counted from 1. By default the first, or the second if the first numbers the words."""
     tag_column: PositiveInt | None = None

@@ -22,13 +22,13 @@ from workflow_lib.core.digests import digest_value
 from workflow_lib.core.files import list_visible_files
 from workflow_lib.core.layout import ResultsLayout
 from workflow_lib.core.settings import FrozenModel
+from workflow_lib.inference.settings import InferencePrecision
 from workflow_lib.stages.jobs.base import Job, no_rerun_field
 from workflow_lib.stages.jobs.data import DatasetSplit
 from workflow_lib.stages.jobs.mixture import DataMixture
 from workflow_lib.stages.jobs.runs import get_held_out_splits
 from workflow_lib.stages.jobs.tokens import EncodingSpec
 from workflow_lib.tasks.base import AnyTask
-from workflow_lib.training.settings import ValidationSettings
 from workflow_lib.training.store import RunStore
 
 
@@ -42,6 +42,7 @@ class PredictJob(Job):
     split: DatasetSplit
     encoding: EncodingSpec
     task: AnyTask
+    precision: InferencePrecision | None
     mixture_index: int | None
     """The position of the split's dataset among those that the run trained on, if it is one of them."""
     fold_mixture: DataMixture | None
@@ -66,6 +67,7 @@ class PredictJob(Job):
             split=DatasetSplit.from_snapshot(snapshot, dataset, split),
             encoding=EncodingSpec.for_run(snapshot.config, run),
             task=settings.task,
+            precision=settings.inference.precision,
             mixture_index=trained_on.index(dataset) if dataset in trained_on else None,
             fold_mixture=DataMixture.for_run(snapshot, run) if settings.data.fold else None,
             sensitive=bool(snapshot.config.sensitive_datasets(run)),
@@ -106,6 +108,9 @@ class ScoreJob(Job):
     """The same splits, or in a fold's run the train splits, of which only the pooled predictions are scored."""
     mixture: DataMixture
     """The data that the run trained on, with which the error analysis compares the held-out records."""
+    calibration_splits: list[str]
+    """The validation splits, each as `dataset/split`, on which the confidences are calibrated."""
+    precision: InferencePrecision | None
     fold_runs: list[str]
     """The runs that `data.folds` has added, whose predictions are pooled."""
     drops_by_train_dataset: dict[str, bool]
@@ -128,6 +133,8 @@ class ScoreJob(Job):
             splits=get_held_out_splits(snapshot, run),
             predicted_splits=[DatasetSplit.from_snapshot(snapshot, *names) for names in config.predicted_splits(run)],
             mixture=DataMixture.for_run(snapshot, run).model_copy(update={"folds": config.runs[run].data.folds}),
+            calibration_splits=["/".join(split) for split in config.selection_splits(run)],
+            precision=config.runs[run].inference.precision,
             fold_runs=config.fold_runs(run),
             sensitive_datasets=config.sensitive_datasets(run),
         )
@@ -155,8 +162,9 @@ class ScoreJob(Job):
         return [layout.run(self.run).metrics, layout.run(self.run).analysis]
 
     def undeclared_outputs(self, layout: ResultsLayout) -> Iterable[Path]:
-        """Returns the copy of the run's scores in the store, and what a cross-validation adds."""
-        return [RunStore.for_run(layout, self.run).scores_path(self.run), *self.list_fold_outputs(layout)]
+        """Returns the copy of the run's scores in the store, any calibration, and what a cross-validation adds."""
+        scores, calibration = RunStore.for_run(layout, self.run).scores_path(self.run), layout.run(self.run).calibration
+        return [scores, *filter(Path.exists, [calibration]), *self.list_fold_outputs(layout)]
 
     def private_paths(self, layout: ResultsLayout) -> list[Path]:
         """Returns the predictions' folder, since this is the job that reruns when `sensitive` is set later."""
@@ -260,7 +268,7 @@ class VariantRuns(FrozenModel):
     def from_config(cls, config: Config, name: str, sweep: str | None, runs: list[str]) -> Self:
         """Returns the variant of `runs`, ranked by the first run's validation split, or else by its folds."""
         run = config.runs[runs[0]]
-        splits = config.find_splits(run.data.all_datasets, (run.validation or ValidationSettings()).split)
+        splits = config.selection_splits(runs[0])
         if not splits and run.data.folds:
             splits = [(dataset, OUT_OF_FOLD) for dataset in run.data.train_datasets]
         data = run.data.model_copy(update={"datasets": remove_size_limits(run.data.datasets)})

@@ -16,9 +16,9 @@ _BULK_SUFFIXES = ("", ".tar", ".npy", ".bin", ".idx")
 def file_signature(file: Path, digest: Callable[[Path], str] = digest_file) -> str | None:
     """Returns a string that changes when a file is edited, or None for a folder or bulk data.
 
-    The string is the file's digest. For weights, which are large, it is their size and modification time.
+    The string is the file's digest. For weights and tables, which are large, it is their size and modification time.
     """
-    if file.suffix == ".safetensors":
+    if file.suffix in (".safetensors", ".parquet"):
         status = file.stat()
         return f"{status.st_size} {int(status.st_mtime)}"
     return None if file.suffix in _BULK_SUFFIXES else digest(file)

@@ -32,6 +32,8 @@ class ClassificationSettings(TaskSettings):
 
     reads = (LabelledText,)
     """The types of record that the task accepts. A dataset of any other type is refused."""
+    has_confidences = True
+    """The predicted label has a confidence."""
     cross_validates = True
     """The task takes `data.folds`."""
     metrics = ("accuracy", "macro_f1")

@@ -8,6 +8,7 @@ from typing import Any
 from workflow_lib.core.content import LabelledText
 from workflow_lib.core.formatting import join_with_and
 from workflow_lib.core.records import Record
+from workflow_lib.scoring.calibration import JudgedPredictions
 from workflow_lib.scoring.classification import compute_classification_metrics
 from workflow_lib.scoring.label_issues import LabelIssue
 from workflow_lib.scoring.resampling import bootstrap_f1_interval
@@ -59,6 +60,13 @@ class ClassificationScorer(Scorer):
         for record, row in zip(gold, read_predictions(predictions), strict=True):
             if (content := record.content).label != row["label"]:
                 yield LabelIssue(record, content.comparable_texts[0], content.label, row["label"], row["confidence"])
+
+    def judge_predictions(self, gold: Iterable[Record], predictions: Path) -> JudgedPredictions:
+        """Returns each predicted label's confidence, and whether it is right."""
+        is_correct = [bool(term.value) for term in self.terms(gold, predictions)]
+        return JudgedPredictions(
+            [row["confidence"] for row in read_predictions(predictions)], is_correct, len(is_correct)
+        )
 
     def interval(self, metrics: dict[str, Any]) -> list[float] | None:
         """Returns the lower and the upper bound of the accuracy's bootstrap confidence interval."""

@@ -47,6 +47,8 @@ class NerSettings(TaskSettings):
     """
     cross_validates = True
     """The task takes `data.folds`."""
+    has_confidences = True
+    """Each entity has a confidence."""
     encoding_keys = ("window_context", "context")
     """The settings that change the tokenized samples. Runs that agree on them can share a token cache."""
     prediction_keys = ("constrained", "label_map")

@@ -65,6 +65,9 @@ class NerLearner(Learner):
     pretrained weights are kept. The `NerHead` that computes the loss and decodes entities is built from that record.
     """
 
+    is_thread_safe = True
+    """A forward pass changes nothing in the model."""
+
     def __init__(self, settings: NerSettings, head: Head) -> None:
         self._head_spec = head
         config = NerHeadConfig(**head.details)
@@ -143,7 +146,7 @@ class NerLearner(Learner):
 
     def answer(self, model: InferenceContext, texts: Sequence[str]) -> Iterator[dict[str, Any]]:
         """Yields the `entities` that are found in each text, with character offsets."""
-        return self._find_entities(model, list(map(TaggedText.from_raw_text, texts)))
+        return self._find_entities(model, list(map(model.word_rule.split, texts)))
 
     def answer_records(self, model: InferenceContext, contents: Sequence[RecordContent]) -> Iterator[dict[str, Any]]:
         """Yields each record's `text` and `entities`. A file of words, such as CoNLL, keeps its own words."""
@@ -151,7 +154,7 @@ class NerLearner(Learner):
         unlabelled = [
             TaggedText(content.words, [], [])
             if isinstance(content, TaggedText) and content.gaps is None
-            else TaggedText.from_raw_text(text)
+            else model.word_rule.split(text)
             for content, text in zip(contents, texts, strict=True)
         ]
         return (
@@ -159,7 +162,7 @@ class NerLearner(Learner):
         )
 
     def _find_entities(self, model: InferenceContext, contents: Sequence[TaggedText]) -> Iterator[dict[str, Any]]:
-        predictions = self._decode(model.predict_contents([content for content in contents if content.words]))
+        predictions = self._decode(windows for windows in model.predict_contents(contents) if windows)
         for content in contents:
             yield {"entities": next(predictions).to_char_spans(content) if content.words else []}
 

@@ -11,6 +11,7 @@ from typing import Any
 from workflow_lib.core.formatting import join_with_and
 from workflow_lib.core.records import Record
 from workflow_lib.scoring import entities
+from workflow_lib.scoring.calibration import JudgedPredictions
 from workflow_lib.scoring.entity_errors import analyze_entity_errors
 from workflow_lib.scoring.label_issues import LabelIssue, find_entity_issues
 from workflow_lib.scoring.scorecard import RecordScore
@@ -52,6 +53,15 @@ class NerScorer(Scorer):
     def find_label_issues(self, gold: Iterable[Record], predictions: Path) -> Iterator[LabelIssue]:
         """Yields each place where the predicted entities differ from the gold ones."""
         return find_entity_issues(list(_pair_with_predictions(gold, predictions)))
+
+    def judge_predictions(self, gold: Iterable[Record], predictions: Path) -> JudgedPredictions:
+        """Returns each predicted entity's confidence, and whether its type and boundaries are right."""
+        parts = []
+        for record, predicted, confidences in _pair_with_predictions(gold, predictions):
+            spans, expected = predicted.spans, set(record.content.spans)
+            judged = [confidences[span] for span in spans], [span in expected for span in spans]
+            parts.append(JudgedPredictions(*judged, len(expected)))
+        return JudgedPredictions.concat(parts)
 
     def headline(self, metrics: dict[str, Any]) -> dict[str, float]:
         """Returns the summary metrics: the lenient F1, precision and recall, and the strict F1."""
