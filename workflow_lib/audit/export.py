@@ -3,34 +3,116 @@
 The store is the folder of the training, which has the checkpoints and the base model.
 """
 
+import logging
+from collections.abc import Iterator
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 import torch
 
 from workflow_lib.audit.checkpoint import AuditedCheckpoint
 from workflow_lib.audit.model_card import render_model_card
+from workflow_lib.config.schema import DataSettings
+from workflow_lib.core.digests import digest_file
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.core.files import atomic_folder, atomic_write_text, copy_file, list_dir
+from workflow_lib.core.extras import missing_extra_message
+from workflow_lib.core.files import atomic_folder, atomic_write_text, copy_file, list_dir, list_visible_files
+from workflow_lib.core.formatting import format_score
+from workflow_lib.core.records import Record
+from workflow_lib.formats.source_splits import find_validation_split
 from workflow_lib.models.settings import MODEL_CARD_FILE, PROVENANCE_FILE, is_checkpoint
+from workflow_lib.scoring.calibration import CALIBRATION_FILE, Calibration
+from workflow_lib.shards.manifest import MANIFEST_FILE
+from workflow_lib.shards.tars import read_split
 from workflow_lib.training.distributed import DTYPES, resolve_device_type
 from workflow_lib.training.export import ModelExporter
 from workflow_lib.training.provenance import Provenance
-from workflow_lib.training.settings import Precision
+from workflow_lib.training.settings import Precision, ValidationSettings
 from workflow_lib.training.store import find_checkpoint_damage
 
+OnnxPrecision = Literal["fp32", "int8"]
 
-def export_checkpoint(subject: AuditedCheckpoint, target: Path, dtype: Precision | None, as_adapter: bool) -> None:
-    """Writes the model, or only its LoRA adapter, to a new or empty folder. By default the dtype is the base's."""
+log = logging.getLogger(__name__)
+
+
+class QuantizationCost(NamedTuple):
+    """Holds the primary metric of an ONNX export on one validation split, before and after it was quantised."""
+
+    split: str
+    metric: str
+    fp32: float
+    int8: float
+
+    def __str__(self) -> str:
+        before, after = (format_score(self.metric, value) for value in (self.fp32, self.int8))
+        return f"On {self.split}, {self.metric} is {after} in int8 and {before} in fp32."
+
+
+def export_checkpoint(
+    subject: AuditedCheckpoint, target: Path, dtype: Precision | None, as_adapter: bool, onnx: OnnxPrecision | None
+) -> list[QuantizationCost]:
+    """Writes the model, or only its LoRA adapter, to a new or empty folder. By default the dtype is the base's.
+
+    With `onnx`, the folder also gets an ONNX graph in that precision. Returns what int8 costs on each validation split.
+    """
     if target.exists() and (not target.is_dir() or list_dir(target)):
         raise ShardlineError(f"{target} exists, and is no empty folder. Remove it, or give another name.")
+    if onnx:
+        _check_onnx_export(subject)
     with atomic_folder(target.resolve()) as folder:
         if subject.provenance.is_model and not (dtype or as_adapter):
             _copy_model(subject, folder)
         else:
             _write_from_checkpoint(subject, folder, DTYPES[dtype] if dtype else None, as_adapter)
-        exported = replace(subject, provenance=Provenance.read(folder / PROVENANCE_FILE))
-        atomic_write_text(folder / MODEL_CARD_FILE, render_model_card(exported))
+        provenance = Provenance.read(folder / PROVENANCE_FILE)
+        if calibration := Calibration.find(subject.folder, provenance.identity, provenance.step):
+            calibration.write(folder / CALIBRATION_FILE)
+        costs = _add_onnx(subject, folder, onnx) if onnx else []
+        added = {str(path.relative_to(folder)) for path in list_visible_files(folder)} - {
+            *provenance.files,
+            PROVENANCE_FILE,
+        }
+        digests = provenance.files | {name: digest_file(folder / name) for name in sorted(added)}
+        (provenance := provenance.model_copy(update={"files": digests})).write(folder / PROVENANCE_FILE)
+        card = render_model_card(replace(subject, provenance=provenance), list(map(str, costs)))
+        atomic_write_text(folder / MODEL_CARD_FILE, card)
+    return costs
+
+
+def _check_onnx_export(subject: AuditedCheckpoint) -> None:
+    if (kind := subject.provenance.run_config["task"]["kind"]) not in ("ner", "classification"):
+        raise ShardlineError(
+            f"Only `ner` and `classification` go into ONNX, and the task is `{kind}`. Leave out --onnx."
+        )
+    if missing := [name for name in ("onnx", "onnxruntime", "onnxscript") if not find_spec(name)]:
+        raise ShardlineError(f"{missing_extra_message(missing[0], 'onnx')}.")
+    if "model.onnx" in subject.provenance.files:
+        raise ShardlineError(f"{subject.folder} is an ONNX export already. Name the run or the checkpoint instead.")
+
+
+def _add_onnx(subject: AuditedCheckpoint, folder: Path, precision: OnnxPrecision) -> list[QuantizationCost]:
+    from workflow_lib.inference.onnx.export import quantize, write_onnx
+    from workflow_lib.inference.onnx.scoring import score_export
+
+    write_onnx(folder)
+    if precision == "fp32":
+        return []
+    if not (splits := dict(_read_validation_splits(subject))):
+        log.warning("What int8 costs is not measured, since the shards of no validation split are here.")
+    before = {name: score_export(folder, records) for name, records in splits.items()}
+    quantize(folder)
+    return [QuantizationCost(name, *before[name], score_export(folder, records)[1]) for name, records in splits.items()]
+
+
+def _read_validation_splits(subject: AuditedCheckpoint) -> Iterator[tuple[str, list[Record]]]:
+    run, layout = subject.provenance.run_config, subject.layout
+    wanted = ValidationSettings(**run.get("validation") or {}).split
+    for dataset in DataSettings(**run["data"]).all_datasets:
+        names = [path.name for path in list_dir(layout.dataset_dir(dataset)) if (path / MANIFEST_FILE).exists()]
+        if split := find_validation_split(wanted, names):
+            yield f"{dataset}/{split}", list(read_split(layout.shards_dir(dataset, split)))
 
 
 def _copy_model(subject: AuditedCheckpoint, folder: Path) -> None:

@@ -1,6 +1,6 @@
 """Renders a checkpoint's Hugging Face model card. The card quotes no text from the data."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from huggingface_hub import EvalResult, ModelCardData
@@ -30,8 +30,11 @@ _Score = tuple[str, str, float]
 """A `dataset/split`, a metric and its value."""
 
 
-def render_model_card(checkpoint: AuditedCheckpoint) -> str:
-    """Returns the card as Markdown with the hub's YAML header: the scores, the main settings and the lineage."""
+def render_model_card(checkpoint: AuditedCheckpoint, int8_costs: Sequence[str] = ()) -> str:
+    """Returns the card as Markdown with the hub's YAML header: the scores, the main settings and the lineage.
+
+    `int8_costs` has a sentence for each split on which a quantised ONNX graph was scored.
+    """
     provenance, scorecard = checkpoint.provenance, checkpoint.load_scorecard()
     kind, in_transformers = provenance.run_config["task"]["kind"], _runs_in_transformers(checkpoint)
     splits, warnings = (scorecard.splits, scorecard.warnings) if scorecard else ({}, [])
@@ -49,7 +52,7 @@ def render_model_card(checkpoint: AuditedCheckpoint) -> str:
         tags=["shardline", kind],
         eval_results=[_to_eval_result(_HUB_TASKS.get(kind, kind), *score) for score in scores] or None,
     )
-    body = "\n".join(_render_body(provenance, scores, warnings, in_transformers))
+    body = "\n".join(_render_body(provenance, scores, warnings, in_transformers, int8_costs))
     return f"---\n{metadata.to_yaml()}\n---\n\n{body}\n"
 
 
@@ -69,7 +72,9 @@ def _runs_in_transformers(checkpoint: AuditedCheckpoint) -> bool:
     return not has_placeholder_model_type(checkpoint.folder)
 
 
-def _render_body(provenance: Provenance, scores: list[_Score], warnings: list[str], portable: bool) -> Iterator[str]:
+def _render_body(
+    provenance: Provenance, scores: list[_Score], warnings: list[str], portable: bool, int8_costs: Sequence[str]
+) -> Iterator[str]:
     """Yields the lines of the card. A `portable` model runs in plain transformers."""
     run, steps = provenance.run_config, format_count(provenance.step, "step")
     start = "from" if run["model"]["pretrained"] else "from random weights in the shape of"
@@ -77,6 +82,11 @@ def _render_body(provenance: Provenance, scores: list[_Score], warnings: list[st
     yield f"A `{run['task']['kind']}` model, trained with Shardline for {steps} {start} `{provenance.weights}`.\n"
     if not portable:
         yield "Run it with `shardline predict`. Plain transformers cannot decode its outputs.\n"
+    if "model.onnx" in provenance.files:
+        usage = (
+            '`python predict.py "A text."` runs `model.onnx`, with only numpy, onnxruntime and tokenizers installed.'
+        )
+        yield " ".join([usage, *int8_costs]) + "\n"
     if provenance.labels:
         yield f"Labels: {', '.join(f'`{label}`' for label in provenance.labels)}.\n"
     if scores:

@@ -1,6 +1,7 @@
 """Splits raw text into words, and infers the whitespace between words. Chinese and Japanese split by character."""
 
 import re
+import sys
 import unicodedata
 from collections.abc import Collection, Sequence
 from itertools import pairwise
@@ -48,4 +49,18 @@ def infer_whitespace(words: Sequence[str]) -> list[str]:
     if len(joined) == len(words) and _UNSPACED_LETTER.search(joined):
         return [""] * len(words)
     touches = (is_unspaced_script(left[-1]) and is_unspaced_script(right[0]) for left, right in pairwise(words))
-    return ["", *("" if touching else " " for touching in touches)]
+    return ["", *("" if touching else " " for touching in touches)][: len(words)]
+
+
+def spell_out_patterns() -> dict[str, str]:
+    """Returns the patterns of `find_word_offsets` for tokenizers' `Regex`, whose classes hold other characters."""
+    every = "".join(map(chr, range(sys.maxunicode + 1)))
+
+    def spell(one_of: str) -> str:
+        runs = regex.finditer(f"(?:{one_of})+", every, regex.V1)
+        return "[" + "".join(rf"\x{{{run.start():x}}}-\x{{{run.end() - 1:x}}}" for run in runs) + "]"
+
+    spaced_word, character = spell(_SPACED_WORD.pattern) + "+", "(?!" + spell(r"\s") + r")\X"
+    unspaced = {"unspaced_letter": _UNSPACED_LETTER, "unspaced_character": _UNSPACED_CHARACTER}
+    patterns = {"spaced_word": spaced_word, "character": character, "word": f"{spaced_word}|{character}"}
+    return patterns | {name: spell(pattern.pattern) for name, pattern in unspaced.items()}

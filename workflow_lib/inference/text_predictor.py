@@ -7,41 +7,27 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import count, groupby, islice, zip_longest
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from threading import Lock
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from workflow_lib.batching.settings import BatchingSettings
-from workflow_lib.chat.templates import setup_chat_template
 from workflow_lib.core.content import RecordContent
 from workflow_lib.core.devices import seed_generators
 from workflow_lib.core.digests import derive_seed
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.core.plugins import import_plugins
 from workflow_lib.core.records import Record
 from workflow_lib.inference.predictor import Predictor
+from workflow_lib.inference.saved_model import SavedModel
 from workflow_lib.inference.settings import InferencePrecision
-from workflow_lib.models.fetching import build_tokenizer_metadata, load_tokenizer
-from workflow_lib.models.files import get_max_sequence_length, merge_text_config, read_config
-from workflow_lib.models.loading import ModelLoader
-from workflow_lib.models.packable import explain_unpackable
-from workflow_lib.models.settings import PROVENANCE_FILE, is_checkpoint
-from workflow_lib.models.tokenizer import configure_for_plain_text
-from workflow_lib.scoring.calibration import Calibration, calibrate_answer, drop_unsure
+from workflow_lib.scoring.calibration import calibrate_answer, drop_unsure
 from workflow_lib.shards.cache import CacheManifest, Sample, SampleFields
 from workflow_lib.shards.chunks import get_media
-from workflow_lib.tagging.word_rule import WordRule
-from workflow_lib.tasks.base import TASKS, TaskSettings
-from workflow_lib.tasks.encoder import EncoderSetup
-from workflow_lib.tasks.language import has_causal_lm_head
+from workflow_lib.tasks.base import TaskSettings
 from workflow_lib.tasks.learner import InferenceContext
-from workflow_lib.training.builders import defer_weights
 from workflow_lib.training.distributed import resolve_device_type
-from workflow_lib.training.export import ModelExporter
-from workflow_lib.training.provenance import Provenance
 
 TEXTS_PER_CHUNK = 256
 """This many texts are read and batched together."""
@@ -49,27 +35,14 @@ MAX_TEXTS_PER_CHUNK = 10_000
 """A chunk grows up to this size to end with a document, if the model reads a sentence's neighbours."""
 NUM_THREADS = 2
 """This many chunks are worked on at once, so that one is tokenized or decoded while the model runs on another."""
-_TASKS_BY_HEAD = {
-    "ForSequenceClassification": "classification",
-    "ForMaskedLM": "masked_lm",
-    "ForConditionalGeneration": "seq2seq",
-}
 
 Input = str | RecordContent | Record
-
-
-class _RunSettings(NamedTuple):
-    task: TaskSettings
-    cutoff_len: int | None = None
-    precision: InferencePrecision = "auto"
 
 
 class TextPredictor:
     """Loads a model's folder, and answers texts when it is called.
 
-    The task is `task`, or else the one that the model was trained for. For a model that Shardline did not train, it is
-    inferred from the architecture's name, and any architecture that is not recognised is taken for `ner`.
-    `folder` may also be a checkpoint in its store, which is then exported to a temporary folder.
+    `folder` may also be a checkpoint in its store. `task` replaces the one that the model was trained for.
 
     In a task that generates text, `max_new_tokens` limits the answer. A `temperature` above 0 samples it from the
     likeliest tokens that make up `top_p`. The same texts and `seed` then give the same answers on the same device.
@@ -97,45 +70,30 @@ class TextPredictor:
         if precision == "int8" and device == "cuda":
             raise ShardlineError("int8 runs on CPUs only. Leave out the precision, or the device.")
         self._device = torch.device("cuda", 0) if has_gpu and precision != "int8" else torch.device("cpu")
-        if is_checkpoint(folder):
-            _read_trained_task(folder)  # raises if the task's plugin is not imported
-            self._export = TemporaryDirectory(prefix="shardline-")  # kept, since a large model reads its files again
-            ModelExporter.for_checkpoint(folder, device=self._device).write(folder := Path(self._export.name))
-        if not (folder / "config.json").is_file():
-            raise ShardlineError(f"{folder} holds no model. Name a run's `model` folder, or a `step-N` folder.")
-        trained, config = _read_trained_task(folder), merge_text_config(read_config(folder))
-        hf_tokenizer = load_tokenizer(folder, str(folder))
-        default_task, cutoff_len, trained_precision = trained or _RunSettings(
-            _infer_task(config, bool(hf_tokenizer.chat_template))
-        )
-        self.task = task = task or default_task
+        self._saved = saved = SavedModel(folder, task, self._device)
+        self.task = task = saved.task
+        self._learner, self._encoder = saved.learner, saved.encoder
         if (min_confidence or precision == "int8") and not task.has_confidences:
             option = "a least confidence" if min_confidence else "int8"
             raise ShardlineError(f"Only a tagger or a classifier takes {option}. This model's task is `{task.kind}`.")
-        origin = Provenance.read(folder / PROVENANCE_FILE) if trained else None
-        self.calibration = Calibration.find(folder, origin.identity, origin.step) if origin else None
+        self.calibration = saved.calibration
         """The calibration that the confidences get, or None if they are the model's own probabilities."""
         self._min_confidence, self._encoding = min_confidence, Lock()
-        stop_tokens = setup_chat_template(hf_tokenizer, "auto") if task.chats else []
-        metadata = build_tokenizer_metadata(hf_tokenizer, stop_tokens, name=str(folder))
-        tokenizer = configure_for_plain_text(hf_tokenizer.backend_tokenizer)
-        self._learner = task.learner(task.head(config, [], metadata))
         if temperature:
             if not self._learner.decoding:
                 raise ShardlineError(f"The task `{task.kind}` generates no text, so it takes no temperature.")
             sampling = {"temperature": float(temperature), "top_p": top_p, "top_k": 0}
             self._learner.decoding = {"do_sample": True, "num_beams": 1, **sampling}
         self._seeds = map(partial(derive_seed, seed, "sampling"), count())
-        max_length = cutoff_len or get_max_sequence_length(config, metadata.max_length) or 512
-        self._encoder = task.encoder(EncoderSetup(tokenizer, metadata, max_length))
-        model = self._learner.load_model(defer_weights(ModelLoader(folder), task))
-        can_pack = task.has_confidences and not explain_unpackable(config, max_length)
         batching = batching or BatchingSettings()
-        batching = batching if can_pack else batching.model_copy(update={"strategy": "padded"})
-        settings = (self._device, precision or trained_precision, batching, host_bytes)
-        self._predictor = Predictor(self._learner, model, tokenizer, metadata.pad_id, *settings)
-        word_rule = WordRule.read_for_model(folder)
-        self._context = InferenceContext(model.net, self._encoder, self._predict_contents, max_new_tokens, word_rule)
+        if not (task.has_confidences and saved.can_pack):  # generating needs a model that is not packed
+            batching = batching.model_copy(update={"strategy": "padded"})
+        model, tokenizer, pad_id = saved.load(), saved.encoder.setup.tokenizer, saved.encoder.metadata.pad_id
+        settings = (self._device, precision or saved.precision, batching, host_bytes)
+        self._predictor = Predictor(self._learner, model, tokenizer, pad_id, *settings)
+        self._context = InferenceContext(
+            model.net, saved.encoder, self._predict_contents, max_new_tokens, saved.word_rule
+        )
 
     def __call__(self, texts: Iterable[Input]) -> Iterator[dict[str, Any]]:
         """Yields a dict for each text, in order, with `text` and the task's answer, such as `entities` or `label`.
@@ -237,33 +195,3 @@ class TextPredictor:
 def _make_empty_manifest(holds: str, form: str | None) -> CacheManifest:
     empty: dict[str, Any] = {"sources": [], "labels": [], "dtypes": {}, "chunks": [], "counts": Counter()}
     return CacheManifest(dataset="", split="", holds=holds, form=form, **empty)
-
-
-def _read_trained_task(folder: Path) -> _RunSettings | None:
-    """Returns the task, `cutoff_len` and precision of the model's training, or None if Shardline did not train it."""
-    if not (folder / PROVENANCE_FILE).is_file():
-        return None
-    provenance = Provenance.read(folder / PROVENANCE_FILE)
-    import_plugins([])  # only the installed plugins
-    if (kind := provenance.run_config["task"]["kind"]) not in TASKS.entries():
-        # Whoever wrote the folder chose the plugins' names, so importing them would run their code.
-        plugins = ", ".join(provenance.config["plugins"])
-        raise ShardlineError(
-            f"{folder} was trained for the task '{kind}', with the plugins {plugins}. "
-            "If you trust these plugins, name them in your config's `plugins`, or import them first."
-        )
-    run = provenance.run_config
-    return _RunSettings(TASKS.parse(run["task"]), run["batching"]["cutoff_len"], run["training"]["precision"])
-
-
-def _infer_task(config: dict[str, Any], has_template: bool) -> TaskSettings:
-    """Returns the task that the architecture's name suggests, or `ner` if the name is missing or not recognised.
-
-    A causal model with a chat template gets `sft`.
-    """
-    name = (config.get("architectures") or [""])[0]
-    kind = next((kind for head, kind in _TASKS_BY_HEAD.items() if name.endswith(head)), "ner")
-    if has_causal_lm_head(config):
-        kind = "sft" if has_template else "causal_lm"
-    task: TaskSettings = TASKS.parse({"kind": kind})
-    return task

@@ -128,7 +128,7 @@ def _create_store(job: PlanJob, layout: ResultsLayout) -> RunStore:
     model_dirs = [weights_path.parent, tokenizer_path.parent, *([resumed.folder] if resumed else [])]
     store.create(spec, steps, [*model_dirs, *(reader.folder for reader in readers)])
     store.set_monitor(monitor, [reader.folder for reader in held_out])
-    if TaggedText in job.task.reads and mixture.splits:
+    if job.task.reads == (TaggedText,) and mixture.splits:
         records = (islice(read_split(split.shard_dir(layout)), MAX_WORD_RULE_RECORDS) for split in mixture.splits)
         WordRule.fit(record.content for record in chain.from_iterable(records)).write(store.word_rule_path)
     if job.sensitive:  # the folder alone: its base weights are links to files that are not this run's

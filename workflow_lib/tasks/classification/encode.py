@@ -25,8 +25,8 @@ class ClassificationEncoder(SampleEncoder):
         super().__init__(setup)
         self.dtypes |= {TOKEN_TYPE_IDS: "uint8", LABEL: "int32"}
         self._label_ids = self.index_labels(LABEL)
-        self._templates = {1: self._infer_template(None), 2: self._infer_template("a")}
-        self._num_special = {n: sum(len(ids) for _, ids, _ in template) for n, template in self._templates.items()}
+        self.templates = {1: self._infer_template(None), 2: self._infer_template("a")}
+        self._num_special = {n: sum(len(ids) for _, ids, _ in template) for n, template in self.templates.items()}
 
     def encode(self, records: Sequence[Record[LabelledText]]) -> Iterator[list[SampleFields]]:
         """Yields one sample for each record. The label index is -1 for a record that has no known label."""
@@ -43,7 +43,7 @@ class ClassificationEncoder(SampleEncoder):
                 texts[0] = texts[0][: shorter if len(texts[0]) == shorter else budget - min(shorter, len(texts[-1]))]
                 texts[1:] = [ids[: budget - len(texts[0])] for ids in texts[1:]]
             ids, types = list[int](), bytearray()
-            for text_index, special_ids, token_type in self._templates[len(texts)]:
+            for text_index, special_ids, token_type in self.templates[len(texts)]:
                 part = special_ids if text_index is None else texts[text_index]
                 ids += part
                 types += bytes([token_type]) * len(part)

@@ -130,19 +130,19 @@ class NerEncoder(SampleEncoder):
         self.dtypes |= {CONTEXT_AFTER: "int32"} if max_neighbour_tokens else {}
         self._max_neighbour_tokens = max_neighbour_tokens
         self._label_ids = self.index_labels(SPANS, stride=3) | {UNKNOWN_LABEL: UNKNOWN_ID}
-        self._word_tokenizer = WordTokenizer(setup.tokenizer)
-        self._context_tokens = int(self.max_text_tokens * context_ratio)
+        self.word_tokenizer = WordTokenizer(setup.tokenizer)
+        self.window_context_tokens = int(self.max_text_tokens * context_ratio)
 
     def encode(self, records: Sequence[Record[TaggedText]]) -> Iterator[list[SampleFields]]:
         """Yields a list for each record, with a sample for each of its windows."""
         texts = [record.content for record in records]
-        tokenized = self._word_tokenizer(texts)
+        tokenized = self.word_tokenizer(texts)
         for record, tokens in zip(records, tokenized, strict=True):
             self._fix_empty_and_long_words(tokens, record)
         neighbours = self._iter_neighbours(records, tokenized)
         for record, text, tokens, around in zip(records, texts, tokenized, neighbours, strict=True):
             bounds = [0, *accumulate(map(len, tokens))]
-            windows = list(plan_windows(bounds, self.max_text_tokens, self._context_tokens))
+            windows = list(plan_windows(bounds, self.max_text_tokens, self.window_context_tokens))
             if len(windows) > 1:
                 self.report_issue("records split into windows", record)
             yield [self._build_sample(text, tokens, bounds, window, around) for window in windows]
@@ -204,7 +204,7 @@ class NerEncoder(SampleEncoder):
             **({CONTEXT_AFTER: [len(after)]} if self._max_neighbour_tokens else {}),
             INPUT_IDS: self.add_special_tokens([*before, *own, *after]),
             WORD_STARTS: [
-                shift + bounds[word] + self._word_tokenizer.label_token_index(text.words[word], tokens[word])
+                shift + bounds[word] + self.word_tokenizer.label_token_index(text.words[word], tokens[word])
                 for word in range(targets.start, inputs.stop)
             ],
             SPANS: list(chain.from_iterable(spans)),

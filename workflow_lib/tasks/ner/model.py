@@ -46,7 +46,7 @@ class NerModel(TaskModel):
 
     def __init__(self, net: PreTrainedModel, head: NerHead) -> None:
         super().__init__(net)
-        self._head = head
+        self.entity_head = head
 
     def forward(self, batch: Batch) -> TaskOutput:
         """Returns the head's summed loss and scores."""
@@ -55,7 +55,7 @@ class NerModel(TaskModel):
         if "end_positions" in batch:  # the first half of the outputs is about starts, and the second about ends
             half = outputs.shape[1] // 2
             rows = torch.cat([rows[:, :half], outputs[batch["end_positions"], half:]], dim=1)
-        return self._head.forward(rows, batch, getattr(self.net, HEAD_MODULE_NAME, None))
+        return self.entity_head.forward(rows, batch, getattr(self.net, HEAD_MODULE_NAME, None))
 
 
 class NerLearner(Learner):
@@ -71,7 +71,7 @@ class NerLearner(Learner):
     def __init__(self, settings: NerSettings, head: Head) -> None:
         self._head_spec = head
         config = NerHeadConfig(**head.details)
-        self._head = NER_HEADS[config.decode_type](settings, head.labels, config)
+        self.entity_head = NER_HEADS[config.decode_type](settings, head.labels, config)
         for label in settings.label_map.keys() - config.types:
             hint = did_you_mean(label, config.types)
             raise ShardlineError(f"task.label_map names '{label}', which is no type of the model. {hint}")
@@ -91,10 +91,10 @@ class NerLearner(Learner):
         `end_subword: last`, `end_positions` has that of its last token.
         """
         batch, offsets = rows.collate(list(map(self._drop_words, samples)))
-        words, config = list(map(SampleWords.from_sample, samples)), self._head.config
+        words, config = list(map(SampleWords.from_sample, samples)), self.entity_head.config
 
         def flatten(positions: Iterable[Array]) -> Array:
-            counts = (None if self._head.uses_right_context else each.num_targets for each in words)
+            counts = (None if self.entity_head.uses_right_context else each.num_targets for each in words)
             return concat_arrays(at + own[:count] for at, own, count in zip(offsets, positions, counts, strict=True))
 
         batch["word_positions"] = flatten(each.token_positions for each in words)
@@ -102,11 +102,11 @@ class NerLearner(Learner):
             batch["end_positions"] = flatten(
                 find_word_bounds(each, config.num_suffix_tokens)[1:] - 1 for each in samples
             )
-        return batch | self._head.collate_targets(words)
+        return batch | self.entity_head.collate_targets(words)
 
     def _drop_words(self, sample: Sample) -> Array:
         """Returns the sample's token ids. In training, `word_dropout` masks some of its words."""
-        ids, config, rate = sample.fields[INPUT_IDS], self._head.config, self._head.settings.word_dropout
+        ids, config, rate = sample.fields[INPUT_IDS], self.entity_head.config, self.entity_head.settings.word_dropout
         if not (rate and sample.rng_key):
             return ids
         bounds, ids = find_word_bounds(sample, config.num_suffix_tokens), ids.copy()
@@ -134,7 +134,7 @@ class NerLearner(Learner):
             for window in words[first:stop]:
                 for joined, spans in ((gold, window.spans), (unknown, window.unknown)):
                     joined += (Span(label, a + window.num_before, b + window.num_before) for label, a, b in spans)
-            annotated = prediction.rename_types(dict.fromkeys(self._head.list_missing_types(words[first])))
+            annotated = prediction.rename_types(dict.fromkeys(self.entity_head.list_missing_types(words[first])))
             score.update(gold, drop_unjudgeable(annotated.confidences, gold, unknown))
         return {name: score.result()[0][name] for name in NerSettings.metrics}
 
@@ -170,7 +170,9 @@ class NerLearner(Learner):
         """Yields a prediction for each record, from the scores of the record's windows."""
         joined = ((np.concatenate([rows for rows, *_ in windows]), *windows[0][1:]) for windows in records)
         while batch := list(islice(joined, DECODE_BATCH_SIZE)):
-            yield from (each.rename_types(self._head.settings.label_map) for each in self._head.decode(batch))
+            yield from (
+                each.rename_types(self.entity_head.settings.label_map) for each in self.entity_head.decode(batch)
+            )
 
     def _load_with_head(self, source: ModelLoader, has_head: bool) -> NerModel:
         id2label = dict(enumerate(self._head_spec.labels))
@@ -178,8 +180,8 @@ class NerLearner(Learner):
         net = source.load(AutoModelForTokenClassification, **names, **{HEAD_CONFIG_KEY: self._head_spec.details})
         if not has_head:  # transformers loads a classifier of the same size even if its labels differ
             reset_head(net)
-        if module := self._head.build_module():
+        if module := self.entity_head.build_module():
             net.add_module(HEAD_MODULE_NAME, module)
             if has_head:
                 source.load_submodule_weights(module, HEAD_MODULE_NAME)
-        return NerModel(net, self._head)
+        return NerModel(net, self.entity_head)

@@ -19,10 +19,10 @@ class WordTokenizer:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._space_token_ids = {tokenizer.token_to_id(mark) for mark in ("\u2581", "\u0120")}
+        self.space_token_ids = {tokenizer.token_to_id(mark) for mark in ("\u2581", "\u0120")} - {None}
         # Byte-level tokenizers mark a word's start by the space before it, which split words have lost.
         running = tokenizer.encode("in it").ids
-        self._word_prefix = "" if tokenizer.encode(["in", "it"], is_pretokenized=True).ids == running else " "
+        self.word_prefix = "" if tokenizer.encode(["in", "it"], is_pretokenized=True).ids == running else " "
 
     def __call__(self, texts: Sequence[TaggedText]) -> list[TokenIdsByWord]:
         """Returns the token ids of each word of each text, with no special tokens.
@@ -31,8 +31,8 @@ class WordTokenizer:
         """
         ids_by_text = _encode_words(self._tokenizer, list(map(self._restore_spaces, texts)))
         touching = [index for index, text in enumerate(texts) if not all(text.leading_whitespace[1:])]
-        if touching and self._no_prefix_tokenizer:
-            unspaced = _encode_words(self._no_prefix_tokenizer, [texts[index].words for index in touching])
+        if touching and self.no_prefix_tokenizer:
+            unspaced = _encode_words(self.no_prefix_tokenizer, [texts[index].words for index in touching])
             for index, ids_by_word in zip(touching, unspaced, strict=True):
                 for word, gap in enumerate(texts[index].leading_whitespace[1:], start=1):
                     if not gap:
@@ -44,14 +44,14 @@ class WordTokenizer:
 
         The index is 1 where SentencePiece opens Chinese text with a space token that is not in the text.
         """
-        return int(len(token_ids) > 1 and token_ids[0] in self._space_token_ids and is_unspaced_script(word[0]))
+        return int(len(token_ids) > 1 and token_ids[0] in self.space_token_ids and is_unspaced_script(word[0]))
 
     def _restore_spaces(self, text: TaggedText) -> list[str]:
         gaps_and_words = zip(text.leading_whitespace, text.words, strict=True)
-        return [self._word_prefix + word if gap else word for gap, word in gaps_and_words]
+        return [self.word_prefix + word if gap else word for gap, word in gaps_and_words]
 
     @cached_property
-    def _no_prefix_tokenizer(self) -> Tokenizer | None:
+    def no_prefix_tokenizer(self) -> Tokenizer | None:
         """A copy of the tokenizer that adds no space before a word, or None if the tokenizer adds none anyway."""
         definition = json.loads(self._tokenizer.to_str())
         changed = {stage: _disable_prefix_space(definition[stage]) for stage in ("normalizer", "pre_tokenizer")}

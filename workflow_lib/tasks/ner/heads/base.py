@@ -54,6 +54,10 @@ class NerHead(ABC):
     def decode(self, records: Sequence[HeadScores]) -> list[NerPrediction]:
         """Returns the entities of each record, from scores in which the rows of the record's windows are joined."""
 
+    @abstractmethod
+    def describe_decoding(self, module: Any) -> dict[str, Any]:
+        """Returns, as JSON values, the numbers that an ONNX export needs to decode the classifier's outputs."""
+
     def list_missing_types(self, words: SampleWords) -> list[str]:
         """Returns the types that a sample's dataset does not annotate, and that any of its words may therefore have."""
         is_partial = self.config.has_missing_types and words.split_types

@@ -38,12 +38,17 @@ class Biaffine(nn.Module):
         """A learned bias for each width and type of span, flattened."""
         self._num_types, self._max_width = num_types, max_width
 
+    def project(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns each word's vectors as a start, one for each type, and as an end. Their product is a span's score."""
+        first, last = functional.gelu(features).chunk(2, dim=-1)
+        queries = self.pairing(first).unflatten(-1, (self._num_types, last.shape[-1] + 1))
+        return queries, functional.pad(last, (0, 1), value=1)
+
     def forward(self, features: Tensor) -> Tensor:
         """Maps start and end features, `(words, 2 * hidden_size)`, to logits, `(first word, width - 1, type)`."""
-        first, last = functional.gelu(features).chunk(2, dim=1)
-        queries = self.pairing(first).unflatten(1, (self._num_types, last.shape[1] + 1))
-        last = functional.pad(functional.pad(last, (0, 1), value=1), (0, 0, 0, self._max_width))[:, :, None]
-        band = [(queries @ last[extra : extra + len(first)])[:, :, 0] for extra in range(self._max_width)]
+        queries, last = self.project(features)
+        last = functional.pad(last, (0, 0, 0, self._max_width))[:, :, None]
+        band = [(queries @ last[extra : extra + len(queries)])[:, :, 0] for extra in range(self._max_width)]
         return torch.stack(band, dim=1).float() + self.width_bias.view(self._max_width, self._num_types) + PRIOR_LOGIT
 
 
@@ -98,6 +103,10 @@ class BiaffineHead(NerHead):
         set of those spans that has the greatest sum of logits.
         """
         return list(map(self._decode_record, records))
+
+    def describe_decoding(self, module: Any) -> dict[str, Any]:
+        """Returns the `span_bias` of each width and type."""
+        return {"span_bias": (module.width_bias.view(self.config.widest, -1) + PRIOR_LOGIT).tolist()}
 
     def _decode_record(self, scores: HeadScores) -> NerPrediction:
         logits = find_positive_spans(scores[0], self.config.types)

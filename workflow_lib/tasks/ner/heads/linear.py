@@ -70,6 +70,13 @@ class LinearHead(NerHead):
             paths = [rows.argmax(axis=1).tolist() for rows in log_probs]
         return list(map(self.path_to_prediction, paths, map(np.exp, log_probs)))
 
+    def describe_decoding(self, module: Any) -> dict[str, Any]:
+        """Returns the `transitions`, with None for a forbidden one, or None if each word is tagged alone."""
+        if not (module or self.settings.constrained):
+            return {"transitions": None}
+        scores = module.weight.numpy() if module else np.zeros(self.transition_mask.shape)
+        return {"transitions": np.where(self.transition_mask, scores, np.array(None)).tolist()}
+
     def path_to_prediction(self, path: list[int], probabilities: Array) -> NerPrediction:
         """Converts a path of tag ids into entities. An entity's confidence is the mean probability of its tags."""
         tags, tag_probs = [self.output_names[index] for index in path], probabilities[np.arange(len(path)), path]

@@ -56,6 +56,10 @@ class SpanHead(NerHead):
         """
         return list(map(self._decode_record, records))
 
+    def describe_decoding(self, module: Any) -> dict[str, Any]:
+        """Returns the `span_bias` that each start's and end's logit gets."""
+        return {"span_bias": PRIOR_LOGIT}
+
     def _decode_record(self, scores: HeadScores) -> NerPrediction:
         starts, ends, max_width = scores[0][:, START], scores[0][:, END], self.config.widest
         ends_by_width = sliding_window_view(np.pad(ends, ((0, max_width - 1), (0, 0))), max_width, axis=0)
