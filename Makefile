@@ -16,7 +16,8 @@ PYTEST := pytest --numprocesses $(WORKERS) --dist worksteal --durations 5
 CORPORA ?=
 MIRROR := $(if $(CORPORA),--mirror "$(CORPORA)")
 BENCH ?= ner_throughput sft_throughput saving loading conversion balance tagging dry_run scale \
-	fast_paths ner_quality engine_memory lora_memory rehearsal image_conversion near_copies corpus ner_labels
+	fast_paths ner_quality engine_memory lora_memory rehearsal image_conversion near_copies corpus ner_labels \
+	ner_inference corpus_tagging
 
 # `cpu` runs the GPU targets at a tiny size. ARGS go to pytest, or to the benchmark.
 DEVICE ?= cuda

@@ -89,7 +89,7 @@ class _ShardAnswerer:
 
     @cached_property
     def _takes_pairs(self) -> bool:
-        splits = self._job.train_splits if LabelledText in self._job.task.reads else []
+        splits = self._job.train_splits if self._job.task.reads == (LabelledText,) else []
         return any(next(read_split(split.shard_dir(self._context.layout))).content.text_pair for split in splits)
 
     @cached_property
