@@ -9,7 +9,7 @@ from contextlib import chdir
 from pathlib import Path
 
 from benchmarks.entities import compute_f1, list_spans, read_gold
-from benchmarks.harness import ROOT, configure, example, measure, options, scratch_project, snakemake
+from benchmarks.harness import configure, example, measure, options, scratch_project, snakemake
 from workflow_lib.core.files import remove_folder
 from workflow_lib.core.tagged_text import TaggedText
 from workflow_lib.scoring.calibration import Calibration
@@ -27,8 +27,7 @@ def find_entities(gold: list[TaggedText], *command: object) -> list[list[tuple[s
 
 def check_heads(heads: list[str]) -> Iterator[bool]:
     venv.create("bare", with_pip=True, clear=True)
-    pins = ("--constraint", ROOT / "envs/constraints.txt")
-    measure("bare/bin/pip", "install", *pins, "numpy", "onnxruntime", "tokenizers")
+    measure("bare/bin/pip", "install", "numpy", "onnxruntime", "tokenizers")
     gold = read_gold("ncbi", "test")
     for head in heads:
         for name in ("onnx", "int8"):

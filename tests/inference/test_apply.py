@@ -87,6 +87,26 @@ def test_only_what_is_new_or_unfinished_is_answered(tagger):
     assert sum(len(pd.read_parquet(path)) for path in tagger.files.applied_dir.rglob(".parts/*/*/*.parquet")) == 12
 
 
+@pytest.mark.parametrize(
+    ("format", "content"), [("conll", "a\nmet\n1.5-2\n"), ("jsonl", '{"tokens": ["a", "met", "1.5-2"]}')]
+)
+def test_words_need_no_tags(tagger, format, content):
+    tagger.write("words", content)
+    tagger.configure({"datasets": {"web": {"format": format, "splits": {"all": "words"}, "unlabelled": True}}})
+    assert list(apply(tagger)[0].text) == ["a met 1.5-2"]
+    with pytest.raises(ConfigError, match="can only be listed under `apply_to`"):
+        tagger.configure(data={"evaluate_on": "web"}).snapshot()
+
+
+def test_gc_frees_the_answers_to_a_dataset_that_is_no_longer_listed(tagger, shardline):
+    apply(tagger)
+    with contextlib.chdir(tagger.root):
+        assert "applied" not in shardline("gc", "--json").out
+        tagger.configure(data={"apply_to": []})
+        assert shardline("gc", "--delete").status == 0
+    assert not list(tagger.files.applied_dir.rglob("*.parquet"))
+
+
 def test_removing_a_text_reaches_the_answers(tagger, shardline):
     tagger.write("web/a.jsonl", jsonl([{"text": "a met Zebulon Quill"}]))
     apply(tagger)
@@ -94,14 +114,20 @@ def test_removing_a_text_reaches_the_answers(tagger, shardline):
         assert "applied/web/all-000000.parquet" in shardline("gc", "--containing", "Zebulon Quill", "--json").out
 
 
-@pytest.mark.parametrize(("task", "column"), [("classification", "label"), ("causal_lm", "output")])
+@pytest.mark.parametrize(("task", "column"), [("classification", "label"), ("causal_lm", "output"), ("sft", "output")])
 def test_other_tasks_have_their_own_columns(project, language_models, task, column):
     add_corpus(use_task(project, task, language_models)).write("web/a.jsonl", jsonl(make_rows(0, 2)))
     project.configure(training={"max_steps": 1}).prepare().train().evaluate()
     if task == "classification":
         with pytest.raises(ShardlineError, match="classifies pairs"):
             apply(project)
-        project.write("web/a.jsonl", jsonl(row | {"text_pair": "b", "label": "-"} for row in make_rows(0, 2)))
+        project.write("web/a.jsonl", jsonl(row | {"text_pair": "b"} for row in make_rows(0, 2)))
+        project.configure({"datasets": {"web": {"unlabelled": True}}})
+    elif task == "sft":  # the second prompt is longer than the model's positions
+        asked = ({"messages": [{"role": "user", "content": text}]} for text in ("Hi", "Hi there " * 400))
+        project.configure({"datasets": {"web": {"unlabelled": True}}}).write("web/a.jsonl", jsonl(asked))
+        assert apply(project)[0].output[1] == ""
+        assert "left unanswered" in project.files.applied_manifest("web").read_text()
     assert [type(value) for value in apply(project)[0][column]] == [str, str]
 
 
@@ -137,12 +163,18 @@ def test_a_least_confidence_drops_entities_and_says_what_it_buys(tagger, shardli
     assert "not calibrated" in predict(shardline, tagger, text, "--min-confidence", 0.5)[1]
 
 
-def test_new_text_is_split_into_the_words_of_the_training_data(project):
+def test_new_text_is_split_into_the_words_of_the_training_data(project, make_project):
     project.with_easy_data().write("data/train.tsv", easy_text(73).replace("q\t", "@q\t"))
     project.prepare().train()
     for folder in (project.files.model, project.store.checkpoint_dir(project.store.spec.steps)):
         (answer,) = TextPredictor(folder)("a met x @q 7")
         assert answer["entities"][-1]["text"] == "@q"
+
+    # A run that only applies the model needs no labelled data.
+    other = add_corpus(make_project("other", model={"name": str(project.files.model)}))
+    other.config["runs"]["tagger"] |= {"data": {"apply_to": "web"}, "training": {"max_steps": 0}}
+    other.configure().write("web/a.jsonl", jsonl([{"text": "a met x @q 7"}]))
+    assert apply(other.run_all())[0].entities[0][-1]["text"] == "@q"
 
 
 def test_a_file_gives_each_sentence_its_context_as_a_held_out_split_does(project, shardline):

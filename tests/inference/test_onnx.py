@@ -31,16 +31,20 @@ TEXTS = [
 
 @pytest.fixture(scope="module")
 def bare_python(tmp_path_factory):
-    """A Python that can import only the three packages."""
-    folder = tmp_path_factory.mktemp("packages")
+    """Runs a script where only the three packages can be imported: with our tokenizers, and with the next major one."""
+    folder, newer = tmp_path_factory.mktemp("packages"), tmp_path_factory.mktemp("newer")
     for package in map(metadata.distribution, ("numpy", "onnxruntime", "tokenizers")):
         for name in {file.parts[0] for file in package.files} - {".."}:
             (folder / name).symlink_to(package.locate_file(name))
+    install = ["pip", "install", "--quiet", "--no-deps", "--target", newer, "tokenizers==1.0.1"]
+    subprocess.run([sys.executable, "-m", *install], check=True)
 
     def run(script, texts):
         command, lines = [sys.executable, "-S", script], "".join(f"{text}\n" for text in texts).encode()
-        done = subprocess.run(command, input=lines, env={"PYTHONPATH": folder}, stdout=subprocess.PIPE, check=True)
-        return list(map(json.loads, done.stdout.splitlines()))
+        paths = (folder, f"{newer}:{folder}")
+        old, new = (subprocess.check_output(command, input=lines, env={"PYTHONPATH": path}) for path in paths)
+        assert old == new
+        return list(map(json.loads, new.splitlines()))
 
     return run
 

@@ -14,7 +14,7 @@ from workflow_lib.batching.order import get_index_dtype, sample_subset, seeded_p
 from workflow_lib.batching.plan import CorpusIndex, EpochDraws, Plan, build_plan_from_draws
 from workflow_lib.batching.settings import GlobalBatchSpec, PlanLength
 from workflow_lib.core.arrays import Array, concat_lazily, iter_slices
-from workflow_lib.core.mapped_arrays import add_counts, concat_to_disk, gather, iter_parts, iter_spans
+from workflow_lib.core.mapped_arrays import add_counts, concat_to_disk, gather, iter_parts, iter_spans, move_to_disk
 
 VISITS_DTYPE = np.uint32
 
@@ -65,8 +65,9 @@ def _draw_remaining_epochs(corpus: CorpusIndex, seed: int, past: PlanProgress) -
     visits = np.split(past.visit_counts, np.cumsum(corpus.dataset_sizes)[:-1])
     quotas = _remaining_quotas(corpus, visits) if past.mid_epoch else corpus.samples_per_epoch
     sizes = zip(corpus.dataset_sizes, corpus.subset_sizes or corpus.dataset_sizes, strict=True)
-    subsets = [_sort_subset(size, limit, seed, dataset) for dataset, (size, limit) in enumerate(sizes)]
-    visits = list(map(gather, visits, subsets))
+    dtype = get_index_dtype(len(corpus.lengths))
+    subsets = move_to_disk((_sort_subset(*size, seed, dataset) for dataset, size in enumerate(sizes)), dtype)
+    visits = move_to_disk(map(gather, visits, subsets), VISITS_DTYPE)
 
     def iter_passes(epoch: int, dataset: int, quota: int) -> Iterator[Array]:
         seen, subset = visits[dataset], subsets[dataset]
@@ -78,7 +79,7 @@ def _draw_remaining_epochs(corpus: CorpusIndex, seed: int, past: PlanProgress) -
             yield gather(subset, chosen)
 
     for epoch in count(len(past.epoch_ends)):
-        yield [concat_to_disk(iter_passes(epoch, at, quota), subsets[at].dtype) for at, quota in enumerate(quotas)]
+        yield move_to_disk((concat_to_disk(iter_passes(epoch, *quota), dtype) for quota in enumerate(quotas)), dtype)
         quotas = corpus.samples_per_epoch
 
 

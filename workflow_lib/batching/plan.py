@@ -19,7 +19,7 @@ from workflow_lib.batching import order as ordering
 from workflow_lib.batching.settings import GlobalBatchSpec, PlanLength
 from workflow_lib.core.arrays import Array
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.core.mapped_arrays import concat_to_disk, iter_parts, iter_spans, release
+from workflow_lib.core.mapped_arrays import concat_to_disk, iter_parts, iter_spans, move_to_disk, release
 from workflow_lib.shards.cache import NUM_TARGETS_FIELD
 from workflow_lib.shards.cache_reader import CacheReader
 
@@ -167,7 +167,7 @@ def _draw_epochs(corpus: CorpusIndex, seed: int) -> EpochDraws:
         return corpus.usable[dataset][drawn] if corpus.usable else drawn
 
     for epoch in count():
-        yield [draw(epoch, dataset, limit) for dataset, limit in limits]
+        yield move_to_disk((draw(epoch, *limit) for limit in limits), ordering.get_index_dtype(len(corpus.lengths)))
 
 
 def build_plan_from_draws(

@@ -5,14 +5,14 @@ import logging
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import groupby, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from typer import BadParameter
 
 from workflow_lib.cli.dataset_options import build_dataset_settings
-from workflow_lib.core.content import RecordContent
+from workflow_lib.core.content import LabelledText, RecordContent
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.limits import parse_json
 from workflow_lib.core.records import Record, format_location
@@ -69,9 +69,8 @@ def read_file(
         yield from _parse_lines(read_lines(path, str(path), encoding or "utf-8"), str(path), task)
         return
     settings = build_dataset_settings(path, format, options, encoding=encoding)
-    if settings.format == "conll" and path.is_file() and _has_one_column(_read_first_lines(path, encoding)):
-        yield from _read_words(path, encoding)
-        return
+    if TaggedText in task.reads or task.reads == (LabelledText,) or task.chats:
+        settings = settings.model_copy(update={"unlabelled": True})
     reader, names = open_raw_source(settings, path)
     has_ids = not settings.makes_up_ids
     for record in reader.iter_records():
@@ -132,17 +131,6 @@ def _read_first_lines(path: Path, encoding: str | None) -> list[str]:
 
 def _has_one_column(lines: list[str]) -> bool:
     return max((len(line.split()) for line in lines), default=0) == 1
-
-
-def _read_words(path: Path, encoding: str | None) -> Iterator[PredictInput]:
-    """Yields the sentences of a CoNLL file without tags, which no dataset may be."""
-    for has_word, group in groupby(
-        read_lines(path, str(path), encoding or "utf-8"), lambda pair: bool(pair[1].strip())
-    ):
-        numbers, lines = zip(*group, strict=True)
-        if has_word:
-            words = [line.strip() for line in lines]
-            yield PredictInput(TaggedText(words, [], []), {"source": format_location(str(path), numbers[0])})
 
 
 def _parse_row(line: str) -> dict[str, Any] | None:

@@ -24,7 +24,7 @@ from workflow_lib.config.loading import DEFAULT_CONFIG, load_config, load_partia
 from workflow_lib.config.schema import RunSettings
 from workflow_lib.core.console import console
 from workflow_lib.core.errors import ShardlineError
-from workflow_lib.core.formatting import join_with_and
+from workflow_lib.core.formatting import format_count, join_with_and
 from workflow_lib.core.plugins import import_plugins
 from workflow_lib.inference.settings import InferencePrecision
 from workflow_lib.models.settings import is_checkpoint
@@ -138,7 +138,7 @@ def _show_progress(answers: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]
     began = shown = time.monotonic()
     for count, answer in enumerate(answers, 1):
         if (now := time.monotonic()) - shown > PROGRESS_SECONDS and not sys.stdout.isatty():
-            console.print(f"{count:,} texts, {count / (now - began):,.1f} a second.")
+            console.print(f"{format_count(count, 'text')}, {count / (now - began):,.1f} a second.")
             shown = now
         yield answer
 

@@ -47,8 +47,9 @@ def _as_list(value: Any) -> Any:
 class DataSettings(Settings):
     """Names the datasets that a run is trained on and scored on."""
 
-    datasets: MixtureSpec
-    """Datasets or groups to train on: a list, `{name: weight}`, or `{name: {weight or proportion, max_samples}}`."""
+    datasets: MixtureSpec = Field(default_factory=dict)
+    """Datasets or groups to train on: a list, `{name: weight}`, or `{name: {weight or proportion, max_samples}}`.
+    Only a run with `max_steps: 0` and `apply_to` needs none."""
     evaluate_on: Annotated[list[str], BeforeValidator(_as_list)] = Field(default_factory=list)
     """Further datasets or groups to score, on every split but `train`. Adding one does not retrain."""
     apply_to: Annotated[list[str], BeforeValidator(_as_list)] = Field(default_factory=list)
@@ -143,6 +144,8 @@ class RunSettings(Settings):
             problems["data", "folds"] = "has nothing to train, with `max_steps: 0`. Remove it."
         elif self.data.folds and self.training.resume_from:
             problems["data", "folds"] = "cannot start from `resume_from`, which may have seen every fold. Remove one."
+        if not self.data.datasets and (self.training.has_training_steps or not self.data.apply_to):
+            problems["data", "datasets"] = "is required, unless the run has `max_steps: 0` and `apply_to`."
         if self.data.apply_to and (self.task.modalities or self.task.kind == "masked_lm"):
             problems["data", "apply_to"] = f"does not work with `kind: {self.task.kind}`. Use `shardline predict`."
         if self.inference.precision == "int8" and not self.task.has_confidences:
@@ -259,6 +262,8 @@ class Config(Settings):
             key = "datasets" if name in run.data.train_datasets else "evaluate_on"
             if name not in self.datasets:
                 problems[key] = self._unknown_dataset_message(name)
+            elif self.datasets[name].unlabelled:
+                problems[key] = f"'{name}' is `unlabelled`, so it can only be listed under `apply_to`."
             elif name in run.datasets_trained_on:
                 if TRAIN_SPLIT not in self.datasets[name].sources:
                     problems[key] = f"'{name}' has no `train` split. Add one, or list it under `evaluate_on`."

@@ -180,7 +180,8 @@ def find_garbage(
     for store in map(RunStore, layout.list_store_dirs()):
         if unplanned or has_running_attempt(store) or _is_shared(store, layout) or store.root.stat().st_mtime >= since:
             retained.add_store(store)
-    return measure_garbage([*_unneeded_results(retained, since), *_unneeded_in_store(retained, include_checkpoints)])
+    results = [*_unneeded_results(retained, since), *(() if controllers else _unneeded_answers(snapshot.config))]
+    return measure_garbage([*results, *_unneeded_in_store(retained, include_checkpoints)])
 
 
 def measure_garbage(reasons: Sequence[tuple[Path, str]]) -> list[GarbageItem]:
@@ -201,6 +202,15 @@ def _unneeded_results(retained: RetainedPaths, since: float) -> Iterator[tuple[P
 
     for kind, (reason, _) in _RESULT_KINDS.items():
         yield from ((path, reason) for path in walk(retained.layout.root / kind) if _is_shardline_output(path, kind))
+
+
+def _unneeded_answers(config: Config) -> Iterator[tuple[Path, str]]:
+    for name, settings in config.runs.items():
+        run = config.layout.run(name)
+        for parts in list_dir(run.applied_parts_dir):
+            if (dataset := parts.name) not in settings.data.applied_datasets:
+                paths = filter(Path.exists, [run.applied(dataset), run.applied_manifest(dataset), parts])
+                yield from ((path, "the answers to a dataset that has left `apply_to`") for path in paths)
 
 
 def _is_shardline_output(path: Path, kind: str) -> bool:

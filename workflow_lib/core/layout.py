@@ -225,6 +225,7 @@ class RunLayout:
         self.report = root / "report.html"
         self.applied_dir = root / "applied"
         """The model's answers to the datasets of `data.apply_to`."""
+        self.applied_parts_dir = self.applied_dir / ".parts"
 
     def applied(self, dataset: str) -> Path:
         """Returns the folder of the Parquet files with the model's answers to a dataset."""
@@ -236,7 +237,7 @@ class RunLayout:
 
     def applied_part(self, dataset: str, split: str, part: int | str) -> Path:
         """Returns the list of one part's Parquet files, which lie beside it under the digests of their inputs."""
-        return self.applied_dir / ".parts" / dataset / split / f"{part}.json"
+        return self.applied_parts_dir / dataset / split / f"{part}.json"
 
     def predictions(self, dataset: str, split: str) -> Path:
         """Returns the file of the run's predictions for one split."""

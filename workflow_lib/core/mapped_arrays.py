@@ -39,6 +39,19 @@ def concat_to_disk(parts: Iterable[Array], dtype: DTypeLike) -> Array:
         return np.frombuffer(bytearray(file.read()), dtype)
 
 
+def move_to_disk(members: Iterable[Array], dtype: DTypeLike) -> list[Array]:
+    """Returns the arrays as parts of one `concat_to_disk`, since many short ones can fill the memory too."""
+    ends = [0]
+
+    def iter_members() -> Iterator[Array]:
+        for member in members:
+            ends.append(ends[-1] + len(member))
+            yield member
+            del member  # before the next one is made
+
+    return np.split(concat_to_disk(iter_members(), dtype), ends[1:-1])
+
+
 def release(*values: Array) -> None:
     """Takes memory-mapped arrays out of the process's memory. They keep their values, and other arrays are ignored."""
     for array in values:

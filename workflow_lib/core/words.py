@@ -53,14 +53,18 @@ def infer_whitespace(words: Sequence[str]) -> list[str]:
 
 
 def spell_out_patterns() -> dict[str, str]:
-    """Returns the patterns of `find_word_offsets` for tokenizers' `Regex`, whose classes hold other characters."""
+    """Returns the patterns of `find_word_offsets` for Python's own `re`, which knows no Unicode properties."""
     every = "".join(map(chr, range(sys.maxunicode + 1)))
 
     def spell(one_of: str) -> str:
         runs = regex.finditer(f"(?:{one_of})+", every, regex.V1)
-        return "[" + "".join(rf"\x{{{run.start():x}}}-\x{{{run.end() - 1:x}}}" for run in runs) + "]"
+        return "[" + "".join(rf"\U{run.start():08x}-\U{run.end() - 1:08x}" for run in runs) + "]"
 
-    spaced_word, character = spell(_SPACED_WORD.pattern) + "+", "(?!" + spell(r"\s") + r")\X"
+    names = ("GCB=Control", "GCB=Regional_Indicator", "Extended_Pictographic", "GCB=Extend", "GCB=SpacingMark")
+    control, flag, emoji, extend, mark = (spell(rf"\p{{{name}}}") for name in names)
+    # `\X`, without its rules for Indic conjuncts, Hangul jamo and prefixed signs.
+    cluster = rf"{control}|(?:{flag}{{2}}|{emoji}(?:{extend}*\u200d{emoji})*|.)(?:{extend}|{mark}|\u200d)*"
+    spaced_word, character = spell(_SPACED_WORD.pattern) + "+", "(?!" + spell(r"\s") + f")(?:{cluster})"
     unspaced = {"unspaced_letter": _UNSPACED_LETTER, "unspaced_character": _UNSPACED_CHARACTER}
     patterns = {"spaced_word": spaced_word, "character": character, "word": f"{spaced_word}|{character}"}
     return patterns | {name: spell(pattern.pattern) for name, pattern in unspaced.items()}

@@ -167,6 +167,8 @@ class DatasetSettings(Settings):
     treat each group as one unit."""
     labels: Annotated[list[str] | None, BeforeValidator(read_label_types)] = None
     """Every label that may occur, as a list or a file with one label a line. By default, the train split's labels."""
+    unlabelled: bool = False
+    """For `data.apply_to` alone: lets words have no tags, pairs of texts no label, and conversations no reply."""
     on_error: Literal["fail", "skip"] = "fail"
     """What to do with a bad record. `skip` counts the record and writes it to its split's `rejects.jsonl`."""
     max_rejected: PositiveFloat = 0.01

@@ -39,7 +39,7 @@ Curve = Sequence[tuple[int, Sequence[float]]]
 def plot_lengths(analysis: LengthAnalysis) -> str:
     """Plots the histogram and the cumulative distribution of each split's sample lengths."""
     figure, (shares, cumulative) = _create_figure("Sample lengths", "Share of samples up to a length")
-    longest = max(split.max for split in analysis.splits)
+    longest = max((split.max for split in analysis.splits), default=1)
     width = -(-longest // MAX_BINS)
     edges = np.arange(0, longest + 2 * width, width) + 0.5
     for split in analysis.splits:
@@ -53,7 +53,8 @@ def plot_lengths(analysis: LengthAnalysis) -> str:
     for axes in (shares, cumulative):
         axes.set_xlabel("tokens")
         axes.yaxis.set_major_formatter(PercentFormatter(1))
-    cumulative.legend()
+    if analysis.splits:
+        cumulative.legend()
     return _to_svg(figure)
 
 

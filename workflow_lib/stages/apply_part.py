@@ -9,6 +9,7 @@ import time
 from collections import Counter, defaultdict
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -17,6 +18,7 @@ from workflow_lib.core.digests import digest_value
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import list_dir
 from workflow_lib.core.formatting import format_count
+from workflow_lib.core.records import Record
 from workflow_lib.inference import answer_files
 from workflow_lib.inference.text_predictor import TextPredictor
 from workflow_lib.models.settings import PROVENANCE_FILE
@@ -72,13 +74,13 @@ class _ShardAnswerer:
             return path
         records = list(read_shard(self._job.split.shard_dir(self._context.layout) / PIECES_FOLDER, shard))
         if self._takes_pairs and isinstance(records[0].content, PlainText):
-            fix = "Give its table a `label` column with any one value, so that both texts are read."
+            fix = "Set `unlabelled: true` on the dataset, so that a table's second text is read."
             raise ShardlineError(f"{self._job.run} classifies pairs, but {self._job.split} holds single texts. {fix}")
         counted, began = self._predictor.counts.copy(), time.monotonic()
         rows = [
             {"id": record.document if self._job.keeps_ids else None, "file": names[record.file_index]}
             | {"line": record.line, **answer, "model": self._identity}
-            for record, answer in zip(records, self._predictor(records), strict=True)
+            for record, answer in zip(records, self._answer(records, names), strict=True)
         ]
         answer_files.write_answers(path, rows, self._predictor.counts - counted, self._scaling)
         speed = len(rows) / (time.monotonic() - began)
@@ -86,6 +88,14 @@ class _ShardAnswerer:
             "%s:%d: %s, %.1f a second.", rows[0]["file"], rows[0]["line"], format_count(len(rows), "record"), speed
         )
         return path
+
+    def _answer(self, records: list[Record], names: list[str]) -> list[dict[str, Any]]:
+        """Raises, with the place where the shard starts, if the model refuses its records."""
+        try:
+            return list(self._predictor(records))
+        except ShardlineError as error:
+            problem = f"{self._job.run} cannot be applied to {self._job.split}"
+            raise ShardlineError(f"{problem}, from {names[records[0].file_index]}:{records[0].line}. {error}") from None
 
     @cached_property
     def _takes_pairs(self) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 from workflow_lib.batching.continuation import continue_plan
 from workflow_lib.batching.plan import make_plan
 from workflow_lib.core.errors import ShardlineError
+from workflow_lib.core.files import copy_file
 from workflow_lib.core.formatting import format_count, join_with_and
 from workflow_lib.core.layout import ResultsLayout
 from workflow_lib.core.tagged_text import TaggedText
@@ -22,7 +23,7 @@ from workflow_lib.shards.tars import read_split
 from workflow_lib.stages.jobs.base import JobContext
 from workflow_lib.stages.jobs.runs import PlanJob
 from workflow_lib.stages.resume import ResumeCheckpoint
-from workflow_lib.tagging.word_rule import WordRule
+from workflow_lib.tagging.word_rule import WORD_RULE_FILE, WordRule
 from workflow_lib.training.current_trainings import record_current_training
 from workflow_lib.training.spec import PlanMetadata, RunLocation, RunSpec, TokenizedDataset
 from workflow_lib.training.store import RunStore
@@ -131,6 +132,8 @@ def _create_store(job: PlanJob, layout: ResultsLayout) -> RunStore:
     if job.task.reads == (TaggedText,) and mixture.splits:
         records = (islice(read_split(split.shard_dir(layout)), MAX_WORD_RULE_RECORDS) for split in mixture.splits)
         WordRule.fit(record.content for record in chain.from_iterable(records)).write(store.word_rule_path)
+    elif not mixture.splits and (rule := _find_base_dir(job, layout) / WORD_RULE_FILE).is_file():
+        copy_file(rule, store.word_rule_path)
     if job.sensitive:  # the folder alone: its base weights are links to files that are not this run's
         store.root.chmod(0o700)
     upgrade_v1_provenance(store)
@@ -138,6 +141,14 @@ def _create_store(job: PlanJob, layout: ResultsLayout) -> RunStore:
     store.register_results_dir(layout)
     record_current_training(layout, job.config_name, job.run, store.identity)
     return store
+
+
+def _find_base_dir(job: PlanJob, layout: ResultsLayout) -> Path:
+    """Returns the folder in which a base model that Shardline has trained keeps its word rule."""
+    if job.weights.is_run:
+        return layout.run(job.weights.name).model
+    folder = Path(job.weights.name).expanduser()
+    return folder.resolve().parent if job.weights.is_checkpoint else folder
 
 
 def _verify_and_describe(reader: CacheReader) -> TokenizedDataset:

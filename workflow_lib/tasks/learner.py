@@ -194,5 +194,7 @@ class Learner(ABC):
             return "\t".join(text.replace("\t", " ") for text in (content.text, content.text_pair) if text)
         if isinstance(content, PlainText | TaggedText):
             return content.text
-        fix = "Name the field of the text with `--set fields.text=NAME`, or give one input on each line."
-        raise ShardlineError(f"The file holds {content.display_name}, which this model does not take. {fix}")
+        fix = (
+            "Give one input on each line, or name the field of the text with `fields.text`, in `--set` or the dataset."
+        )
+        raise ShardlineError(f"The data holds {content.display_name}, which this model does not take. {fix}")

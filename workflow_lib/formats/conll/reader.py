@@ -39,6 +39,8 @@ class ConllReader(Reader[Sentence]):
         if first := list(islice(sentences, MAX_DETECTION_RECORDS)):
             if _WEBANNO_TOKEN.match(first[0].lines[0]):
                 raise UnreadableFileError(self.name, "is WebAnno TSV 3, and not CoNLL. Set `format: webanno`.")
+            if self._settings.unlabelled and all(len(line.split()) == 1 for each in first for line in each.lines):
+                first, sentences = list(map(_add_outside_tags, first)), map(_add_outside_tags, sentences)
             self._dialect = detect_dialect(
                 [sentence.lines for sentence in first], self._settings, f"{self.name}:{first[0].line}"
             )
@@ -69,3 +71,7 @@ class ConllReader(Reader[Sentence]):
     def describe(self) -> str:
         """Returns a phrase on the detected columns and tag scheme."""
         return str(self._dialect)
+
+
+def _add_outside_tags(sentence: Sentence) -> Sentence:
+    return sentence._replace(lines=[f"{line.strip()}\tO" for line in sentence.lines])

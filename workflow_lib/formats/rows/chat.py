@@ -28,7 +28,8 @@ class ConversationSchema(RowSchema):
     display_name = Conversation.display_name
     """The words for this kind of record in the note on which fields are read."""
 
-    def __init__(self, fields: FieldFinder, roles: Mapping[str, Role]) -> None:
+    def __init__(self, fields: FieldFinder, roles: Mapping[str, Role], needs_reply: bool = True) -> None:
+        self._needs_reply = needs_reply
         self._speaker_roles, self.document_field = roles, fields.find("document")
         turns = ("messages",) if fields.find("messages") else ("history", "prompt", "input")
         context = ("system", *turns, "tools", "reasoning")
@@ -50,6 +51,8 @@ class ConversationSchema(RowSchema):
         messages = self._build_context(values)
         if "response" in values:
             messages = self._append_reply(messages, values, "response")
+        if not self._needs_reply and messages and messages[-1].role != "assistant":
+            messages.append(Message("assistant", ""))  # the place of the model's own reply
         require_reply(messages)
         if not is_blank(values.get("reasoning")) and messages[-1].role == "assistant":
             messages[-1] = replace(messages[-1], reasoning=as_text(values["reasoning"], "reasoning"))

@@ -34,6 +34,7 @@ from workflow_lib.formats.rows.schema import (
 )
 from workflow_lib.formats.rows.tagged import EntitySchema
 from workflow_lib.formats.rows.texts import InputTargetSchema, LabelledTextSchema, PlainTextSchema
+from workflow_lib.formats.rows.unlabelled import find_unlabelled_schema
 from workflow_lib.media import InvalidMediaError
 from workflow_lib.media.images import verify_image
 from workflow_lib.sources.text import UnreadableFileError
@@ -157,6 +158,8 @@ class RowReader(Reader[Any]):
         settings, fields = self.settings, FieldFinder(rows, self.settings.fields)
         if schema := settings.build_schema(fields, self):
             return schema
+        if settings.unlabelled and not settings.holds and (schema := find_unlabelled_schema(fields)):
+            return schema
         match settings.holds or _guess_record_kind(fields, is_chat=isinstance(settings, ChatSettings)):
             case "entities":
                 return EntitySchema(rows, settings, self.class_labels)
@@ -167,7 +170,7 @@ class RowReader(Reader[Any]):
             case "examples":
                 return InputTargetSchema(fields)
             case "conversations":
-                return ConversationSchema(fields, settings.roles)
+                return ConversationSchema(fields, settings.roles, needs_reply=not settings.unlabelled)
             case "preferences":
                 return PreferenceSchema(fields, settings.roles)
 

@@ -7,12 +7,15 @@ Each text gives a line of JSON, as from `shardline predict --json`. In Python, `
 `decoding.json` has the settings that the code below reads.
 """
 
+import argparse
 import json
 import math
+import re
 import sys
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import accumulate, chain, islice, pairwise
 from pathlib import Path
 from typing import Any
@@ -20,7 +23,7 @@ from typing import Any
 import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
-from tokenizers import Regex, Tokenizer, pre_tokenizers
+from tokenizers import Tokenizer
 
 BATCH_TOKENS = 1024
 """The most tokens, padding included, that the model runs on at once."""
@@ -36,7 +39,7 @@ class Model:
 
     def __init__(self, folder: Path) -> None:
         self.settings = json.loads((folder / "decoding.json").read_bytes())
-        self.tokenizer = load_tokenizer(folder / "tokenizer.json")
+        self.tokenize = load_tokenizer(folder / "tokenizer.json")
         self.session = onnxruntime.InferenceSession(folder / "model.onnx")
 
     def run(self, samples: Sequence[dict[str, list[int]]]) -> list[Array]:
@@ -75,9 +78,7 @@ class Classifier(Model):
 
     def _encode(self, text: str) -> dict[str, list[int]]:
         first, _, second = text.partition("\t")
-        texts = [
-            self.tokenizer.encode(each, add_special_tokens=False).ids for each in [first, second][: 1 + bool(second)]
-        ]
+        texts = [self.tokenize(first), *([self.tokenize(second)] if second else [])]
         texts[0] = texts[0] or [self.settings["unknown_id"]]
         template = self.settings["templates"][len(texts) - 1]
         room = self.settings["cutoff_len"] - sum(len(special) for _, special, _ in template)
@@ -96,7 +97,7 @@ class WordSplitter:
 
     def __init__(self, patterns: dict[str, str], joins: list[str]) -> None:
         self._joins = set(joins)
-        self._finders = {name: pre_tokenizers.Split(Regex(each), "removed", True) for name, each in patterns.items()}
+        self._patterns = {name: re.compile(pattern) for name, pattern in patterns.items()}
 
     def __call__(self, text: str) -> Offsets:
         """Returns the start and end of each word. In text that is mostly Chinese or Japanese, a character is a word."""
@@ -128,7 +129,7 @@ class WordSplitter:
         )
 
     def _find(self, pattern: str, text: str) -> Offsets:
-        return [offsets for _, offsets in self._finders[pattern].pre_tokenize_str(text)]
+        return [match.span() for match in self._patterns[pattern].finditer(text)]
 
 
 class Tagger(Model):
@@ -138,7 +139,7 @@ class Tagger(Model):
         super().__init__(folder)
         self._split = WordSplitter(self.settings["word_patterns"], self.settings["joins"])
         path = folder / "tokenizer_no_prefix.json"
-        self._touching_tokenizer = load_tokenizer(path) if path.exists() else self.tokenizer
+        self._tokenize_touching = load_tokenizer(path) if path.exists() else self.tokenize
 
     def __call__(self, texts: Sequence[str]) -> list[dict[str, Any]]:
         """Returns each text with its `entities`, whose `start` and `end` count characters."""
@@ -175,9 +176,8 @@ class Tagger(Model):
         prefix, suffix, context = (self.settings[key] for key in ("prefix_ids", "suffix_ids", "window_context"))
         room, tokens = self.settings["cutoff_len"] - len(prefix) - len(suffix), []
         for index, (word, has_space) in enumerate(words):
-            tokenizer = self.tokenizer if has_space or not index else self._touching_tokenizer
-            spelled = [self.settings["word_prefix"] * has_space + word]
-            ids = tokenizer.encode(spelled, is_pretokenized=True, add_special_tokens=False).ids
+            tokenize = self.tokenize if has_space or not index else self._tokenize_touching
+            ids = tokenize(self.settings["word_prefix"] * has_space + word)
             tokens.append(ids[:room] or [self.settings["unknown_id"]])
         # SentencePiece opens Chinese text with a space token that is not in the text.
         skips = [
@@ -303,13 +303,15 @@ def sigmoid(logit: float) -> float:
     return 0.5 + math.tanh(logit / 2) / 2
 
 
-def load_tokenizer(path: Path) -> Tokenizer:
-    """Loads a tokenizer that cuts and pads nothing, and reads "[SEP]" in a text as text."""
-    tokenizer = Tokenizer.from_file(str(path))
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    tokenizer.encode_special_tokens = True
-    return tokenizer
+def load_tokenizer(path: Path) -> Callable[[str], list[int]]:
+    """Returns a function from a text to its token ids. It cuts and adds nothing, and reads "[SEP]" as text."""
+    definition = json.loads(path.read_bytes()) | {"truncation": None, "padding": None}
+    tokenizer = Tokenizer.from_str(json.dumps(definition))
+    if hasattr(tokenizer, "compile"):  # from tokenizers 1.0
+        encode: Callable[..., Any] = partial(tokenizer.compile().encode, encode_special_tokens=True)
+    else:
+        tokenizer.encode_special_tokens, encode = True, tokenizer.encode
+    return lambda text: list(encode(text, add_special_tokens=False).ids)
 
 
 def load(folder: str | Path) -> Tagger | Classifier:
@@ -319,7 +321,9 @@ def load(folder: str | Path) -> Tagger | Classifier:
 
 
 if __name__ == "__main__":
-    model = load(Path(__file__).parent)
-    lines = iter(sys.argv[1:] or (line.rstrip("\r\n") for line in open(0, encoding="utf-8-sig")))  # noqa: SIM115
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("texts", nargs="*", help="by default, the lines of standard input")
+    given, model = parser.parse_args().texts, load(Path(__file__).parent)
+    lines = iter(given or (line.rstrip("\r\n") for line in open(0, encoding="utf-8-sig")))  # noqa: SIM115
     while chunk := list(islice(lines, 256)):
         print("\n".join(json.dumps(answer, ensure_ascii=False) for answer in model(chunk)))

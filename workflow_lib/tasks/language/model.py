@@ -201,7 +201,8 @@ class EncoderDecoderLearner(LanguageLearner):
 def generate(model: InferenceContext, prompts: Sequence[list[int]], **decoding: Any) -> Iterator[list[int]]:
     """Yields the token ids that the model generates for each prompt, without the prompt and the stop token.
 
-    An encoder-decoder reads the prompt with its encoder. Raises if a prompt fills all the model's positions.
+    An encoder-decoder reads the prompt with its encoder. A prompt that fills all the model's positions is counted, and
+    gets no tokens.
     """
     net, metadata = model.net, model.encoder.metadata
     limit = getattr(net.config.get_text_config(), "max_position_embeddings", None) or 10**9
@@ -210,7 +211,9 @@ def generate(model: InferenceContext, prompts: Sequence[list[int]], **decoding: 
     for prompt in prompts:
         prefix_len = 1 if net.config.is_encoder_decoder else len(prompt)
         if len(prompt) >= limit:
-            raise ShardlineError(f"A prompt has {len(prompt):,} tokens, but the model has {limit:,} positions.")
+            model.encoder.issue_counts[f"prompts that fill the model's {limit:,} positions, left unanswered"] += 1
+            yield []
+            continue
         ids = torch.tensor([prompt], device=net.device)
         output = net.generate(  # type: ignore[operator]
             ids,
