@@ -20,7 +20,7 @@ datasets:
 runs:
   recipe:
     model: {name: sentence-transformers/all-MiniLM-L6-v2}
-    task: {kind: ner, decode_type: span, end_subword: last, word_dropout: 0.1, vote_window: 10}
+    task: {kind: ner, decode_type: span, end_subword: last, word_dropout: 0.1}
     data: {datasets: [ncbi]}
     batching: {global_batch_size: 16, cutoff_len: 256}
     training: {epochs: 8, learning_rate: 3e-4, head_learning_rate: 2e-3, layer_decay: 0.8}

@@ -19,7 +19,7 @@ from workflow_lib.tagging.word_rule import WordRule
 HEADS = {
     "linear": {"label_map": {"PER": "person", "ORG": None}},
     "crf": {"scheme": "BIOES"},
-    "span": {"end_subword": "last", "vote_window": 2},
+    "span": {"end_subword": "last"},
     "biaffine": {},
 }
 JOINS = ["@a", "a' inside", "'a inside", "0. inside", ".0 inside", "!!"]

@@ -43,7 +43,7 @@ _RECIPES = {
     "tagged_text": _Recipe(
         "tagger",
         _ENCODER,
-        {"kind": "ner", "decode_type": "span", "end_subword": "last", "word_dropout": 0.1, "vote_window": 10},
+        {"kind": "ner", "decode_type": "span", "end_subword": "last", "word_dropout": 0.1},
         3e-4,
         epochs=8,
         other_training={"head_learning_rate": 2e-3, "layer_decay": 0.8},

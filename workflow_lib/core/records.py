@@ -33,11 +33,6 @@ class Record(Generic[ContentT]):
     item: str | None = None
     """The record's name inside a raw folder or tar, where `line` is only a running number."""
 
-    @property
-    def document_key(self) -> tuple[int, str] | None:
-        """What the records of one document have in common, or None if the record is in no document."""
-        return None if self.document is None else (self.file_index, self.document)
-
     def to_json(self) -> dict[str, Any]:
         """Returns the JSON that a shard stores. The index is left out, since it is the sample's key in the tar."""
         ids = {name: value for name in _OPTIONAL_ID_FIELDS if (value := getattr(self, name)) is not None}

@@ -115,9 +115,10 @@ class TextPredictor:
             yield chunk
 
     def _needs_chunk(self, text: Input, chunk: list[Input]) -> bool:
-        """Returns whether the text goes on with the chunk's last document, and must be answered with that."""
-        continues = (document := _get_document(text)) is not None and document == _get_document(chunk[-1])
-        return self.task.answers_by_document and continues and len(chunk) < MAX_TEXTS_PER_CHUNK
+        """Returns whether the text goes on with the chunk's last document, from which it gets its context."""
+        document, previous = (each.document if isinstance(each, Record) else None for each in (text, chunk[-1]))
+        continues = document is not None and document == previous
+        return self.task.reads_neighbours and continues and len(chunk) < MAX_TEXTS_PER_CHUNK
 
     def _answer_in_threads(self, chunks: Iterator[list[Input]]) -> Iterator[list[dict[str, Any]]]:
         """Yields each chunk's answers in order, and reads only a few chunks ahead."""
@@ -152,9 +153,8 @@ class TextPredictor:
             answers = zip(chunk, self._learner.answer(self._context, chunk), strict=True)
             return [{"text": text, **answer} for text, answer in answers]
         context = self._context
-        if self.task.answers_by_document:
-            predict = partial(self._predict_contents, origins=chunk)
-            context = replace(context, predict_contents=predict, documents=list(map(_get_document, chunk)))
+        if self.task.reads_neighbours:
+            context = replace(context, predict_contents=partial(self._predict_contents, origins=chunk))
         contents = [each.content if isinstance(each, Record) else each for each in chunk]
         return list(self._learner.answer_records(context, contents))
 
@@ -189,10 +189,6 @@ class TextPredictor:
         for fields in windows:
             arrays = {name: np.array(values, dtypes.get(name, "int64")) for name, values in fields.items()}
             yield Sample(arrays, cache, media=media)
-
-
-def _get_document(text: Input) -> tuple[int, str] | None:
-    return text.document_key if isinstance(text, Record) else None
 
 
 @lru_cache

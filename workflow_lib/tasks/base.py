@@ -185,11 +185,6 @@ class TaskSettings(Settings):
         """Whether a sample holds text of its document's other records, so that a fold must take whole documents."""
         return False
 
-    @property
-    def answers_by_document(self) -> bool:
-        """Whether a record's answer depends on its document's other records, so that they must be answered together."""
-        return self.reads_neighbours
-
     def for_training(self) -> Self:
         """Returns a copy in which the `prediction_keys`, which do not affect training, have their defaults."""
         return self.model_validate(self.model_dump(exclude=set(self.prediction_keys)))

@@ -7,7 +7,7 @@ base model is the one that a training starts from, and a head is a model's outpu
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import MappingProxyType
@@ -106,8 +106,6 @@ class InferenceContext:
     """The most tokens that are generated for a reply or a continuation."""
     word_rule: WordRule = field(default_factory=lambda: WordRule(joins=[]))
     """Splits raw text into words as the training data does."""
-    documents: Sequence[Hashable] = ()
-    """For `Learner.answer_records`, each record's `document_key`. It is empty unless the task answers by document."""
 
 
 class Learner(ABC):

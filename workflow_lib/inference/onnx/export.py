@@ -123,7 +123,6 @@ def _describe_tagger(saved: SavedModel, module: nn.Module | None) -> dict[str, A
         **head.config.model_dump(include={"types", "widest", "overlapping", "end_subword"}),
         **head.describe_decoding(module),
         "label_map": head.settings.label_map,
-        "votes": head.settings.vote_window is not None,
         "prefix_ids": encoder.prefix_ids,
         "suffix_ids": encoder.suffix_ids,
         "window_context": encoder.window_context_tokens,

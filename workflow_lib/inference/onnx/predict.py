@@ -13,7 +13,6 @@ import math
 import re
 import sys
 from bisect import bisect_left, bisect_right
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate, chain, islice, pairwise
@@ -161,15 +160,14 @@ class Tagger(Model):
         """Yields the entities of texts that are given as words, each with whether a space comes before it."""
         by_text = [list(self._iter_windows(words)) for words in sentences]
         outputs = iter(self.run([{"input_ids": ids} for windows in by_text for ids, *_ in windows]))
-        for words, windows in zip(sentences, by_text, strict=True):
+        for windows in by_text:
             scores = [self._score_words(next(outputs), *positions) for _, *positions in windows]
             found = self._decode(np.concatenate(scores)) if scores else {}
             renamed = (
                 ((first, stop, self.settings["label_map"].get(label, label)), confidence)
                 for (first, stop, label), confidence in sorted(found.items(), key=lambda item: item[1])
             )
-            found = {entity: confidence for entity, confidence in renamed if entity[2]}
-            yield vote(tuple(word for word, _ in words), found) if self.settings["votes"] else found
+            yield {entity: confidence for entity, confidence in renamed if entity[2]}
 
     def _iter_windows(self, words: Sequence[tuple[str, bool]]) -> Iterator[tuple[Any, ...]]:
         """Yields token ids, each word's first and last position in them, and how many of those words are no context."""
@@ -248,23 +246,6 @@ class Tagger(Model):
         )
         runs = pairwise([0, *changes, len(tags)])
         return {(first, stop, tags[first][2:]): chosen[first:stop].mean() for first, stop in runs if tags[first] != "O"}
-
-
-def vote(words: tuple[str, ...], found: Entities) -> Entities:
-    """Gives all occurrences of an entity's words in a text the type that most of them have, or none."""
-    labels, result = {entity[:2]: entity[2] for entity in found}, dict(found)
-    taken = {index for first, stop in labels for index in range(first, stop)}
-    for phrase in sorted({words[first:stop] for first, stop in labels}, key=lambda each: (-len(each), each)):
-        places = [(at, at + len(phrase)) for at in range(len(words)) if words[at : at + len(phrase)] == phrase]
-        votes = {place: labels.get(place, "") for place in places if place in labels or taken.isdisjoint(range(*place))}
-        ((winner, count),) = Counter(votes.values()).most_common(1)
-        support = sum(found.get((*place, winner), 0) for place in votes) / len(votes)
-        for (first, stop), label in votes.items():
-            if label != winner and 2 * count > len(votes):
-                result.pop((first, stop, label), None)
-                if winner and (label or not any(other[0] < stop and first < other[1] for other in result)):
-                    result.setdefault((first, stop, winner), support)
-    return result
 
 
 def decode_chain(emissions: Array, transitions: Array) -> tuple[list[int], Array]:

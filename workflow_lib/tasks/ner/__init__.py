@@ -51,7 +51,7 @@ class NerSettings(TaskSettings):
     """Each entity has a confidence."""
     encoding_keys = ("window_context", "context")
     """The settings that change the tokenized samples. Runs that agree on them can share a token cache."""
-    prediction_keys = ("constrained", "label_map", "vote_window")
+    prediction_keys = ("constrained", "label_map")
     """The settings that affect only predictions, so that changing one does not retrain."""
 
     decode_type: DecodeType = "linear"
@@ -74,9 +74,6 @@ class NerSettings(TaskSettings):
     """The share of a window, on each side, that is only context, where a text is longer than `cutoff_len`."""
     context: NonNegativeInt = 0
     """The most tokens of its document that a sentence gets on each side, within `cutoff_len`. They are not scored."""
-    vote_window: NonNegativeInt | None = None
-    """Where the same words occur several times in a record, and in this many records of its document on each side, all
-    get the type that most of them were given, or none. By default there is no vote. Changing it does not retrain."""
     missing_types: Literal["unknown", "outside"] = "unknown"
     """What it means that one dataset of a mixture lacks a type that another has. With `unknown`, it does not annotate
     the type, and is neither trained nor scored on it. With `outside`, its texts have no such entity.
@@ -103,11 +100,6 @@ class NerSettings(TaskSettings):
     def reads_neighbours(self) -> bool:
         """Whether a sample holds text of its document's other sentences."""
         return self.context > 0
-
-    @property
-    def answers_by_document(self) -> bool:
-        """Whether a sentence's entities depend on its document's other sentences."""
-        return self.reads_neighbours or bool(self.vote_window)
 
     def rename_labels(self, labels: Iterable[str]) -> set[str]:
         """Returns the types after `label_map`."""
@@ -157,9 +149,8 @@ class NerSettings(TaskSettings):
 
         If not, the model is exported so that plain transformers refuses to load it.
         """
-        is_per_word = not self.constrained and self.vote_window is None
         is_bio = all(label == "O" or label.startswith(("B-", "I-")) for label in head.labels)
-        return is_bio and head.details.get("decode_type", "linear") == "linear" and is_per_word
+        return is_bio and head.details.get("decode_type", "linear") == "linear" and not self.constrained
 
     def learner(self, head: Head) -> Learner:
         """Returns the object that builds the model that `head` describes, collates its batches and decodes entities."""

@@ -4,8 +4,8 @@ A long record is split into windows, one for each sample, and each word is a tar
 labelled token is the one at which the model predicts for that word, usually its first.
 """
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from itertools import islice, pairwise, tee, zip_longest
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice, pairwise, tee
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,6 @@ from workflow_lib.tasks.ner.head_config import HEAD_CONFIG_KEY, NerHeadConfig
 from workflow_lib.tasks.ner.heads import NER_HEADS
 from workflow_lib.tasks.ner.heads.base import HeadScores, NerHead
 from workflow_lib.tasks.ner.predictions import NerPrediction, write_ner_predictions
-from workflow_lib.tasks.ner.voting import vote
 
 HEAD_MODULE_NAME = "entity_head"
 """The name of a head's extra module inside the transformers model, and so in checkpoints and in the export."""
@@ -141,10 +140,8 @@ class NerLearner(Learner):
 
     def write_predictions(self, results: Iterable[tuple[Record, str, list[HeadScores]]], path: Path) -> None:
         """Decodes each record's scores into entities, and writes them as JSON Lines and, if possible, as CoNLL."""
-        for_records, for_vote, for_scores = tee(results, 3)
-        decoded = zip(for_vote, self._decode(windows for *_, windows in for_scores), strict=True)
-        voted = self._vote((record.document_key, record.content.words, found) for (record, *_), found in decoded)
-        pairs = zip(for_records, voted, strict=True)
+        for_records, for_scores = tee(results)
+        pairs = zip(for_records, self._decode(windows for *_, windows in for_scores), strict=True)
         write_ner_predictions(((record, source, prediction) for (record, source, _), prediction in pairs), path)
 
     def answer(self, model: InferenceContext, texts: Sequence[str]) -> Iterator[dict[str, Any]]:
@@ -166,16 +163,8 @@ class NerLearner(Learner):
 
     def _find_entities(self, model: InferenceContext, contents: Sequence[TaggedText]) -> Iterator[dict[str, Any]]:
         predictions = self._decode(windows for windows in model.predict_contents(contents) if windows)
-        decoded = (
-            (document, content.words, next(predictions) if content.words else NerPrediction({}))
-            for content, document in zip_longest(contents, model.documents)
-        )
-        for content, prediction in zip(contents, self._vote(decoded), strict=True):
-            yield {"entities": prediction.to_char_spans(content)}
-
-    def _vote(self, records: Iterable[tuple[Hashable, list[str], NerPrediction]]) -> Iterator[NerPrediction]:
-        window = self.entity_head.settings.vote_window
-        return (prediction for *_, prediction in records) if window is None else vote(records, window)
+        for content in contents:
+            yield {"entities": next(predictions).to_char_spans(content) if content.words else []}
 
     def _decode(self, records: Iterable[Sequence[HeadScores]]) -> Iterator[NerPrediction]:
         """Yields a prediction for each record, from the scores of the record's windows."""
