@@ -117,7 +117,7 @@ def test_the_rules_name_the_inputs_that_the_stamps_record(project, tiny_bert):
     datasets = {"news": {"parts": 2}, "web": {"format": "parquet", "splits": web}}
     datasets["unique"] = project.config["datasets"]["news"] | {"parts": 2, "duplicates": "drop"}
     top = {"datasets": datasets, "runs": runs, "baselines": {"theirs": {"news": {"test": "data/test.tsv"}}}}
-    project.configure(top, data={"evaluate_on": ["web", "unique"]})
+    project.configure(top, data={"evaluate_on": ["web", "unique"], "apply_to": ["web", "unique"]})
     with (project.root / "Snakefile").open("a") as snakefile:
         snakefile.write(COMPARE_INPUTS)
     output = project.snakemake("--dry-run", "--quiet", "all")

@@ -65,7 +65,7 @@ def transformers_loss(reference, task, learner, samples):
         ids = batch["input_ids"]
         if task == "ner":
             logits = reference(ids).logits[0, batch["word_positions"]]
-            total += learner._head.forward(logits, batch, None).loss
+            total += learner.entity_head.forward(logits, batch, None).loss
         elif task == "classification":
             types = (
                 {"token_type_ids": batch["token_type_ids"]}

@@ -40,6 +40,8 @@ MAX_EXAMPLE_TOKENS = 128
 """The most tokens of a reply that is generated for the report."""
 SMALL_BATCH_TOKENS = 2048
 """The most tokens in a padded batch, so that sorted samples need little padding, and on a CPU, whose cache they fit."""
+INT8_BATCH_TOKENS = 512
+"""int8 passes over its activations more often, and so gains more from the cache."""
 PADDED_BATCHING = BatchingSettings(strategy="padded")
 """The default batching, which every model can run."""
 
@@ -68,6 +70,7 @@ class Predictor:
         is_packed = batching.packed and learner.predicts_packed
         tokens = batching.micro_batch_tokens
         tokens = tokens if is_packed and device.type != "cpu" else min(tokens, SMALL_BATCH_TOKENS)
+        tokens = min(tokens, INT8_BATCH_TOKENS) if precision == "int8" else tokens
         strategy = "packed" if is_packed else "padded"
         self._batching = batching.model_copy(update={"strategy": strategy, "micro_batch_tokens": tokens})
         self._collator = SequenceCollator(self._batching.packed, pad_id)

@@ -1,0 +1,24 @@
+"""Tests that a model in int8 computes nearly what it does in fp32."""
+
+import pytest
+import torch
+from transformers import AutoModel
+
+from tests.support.models import save_tiny_model
+from workflow_lib.models.int8 import Int8Linear, quantize_linear_layers
+
+
+@pytest.mark.parametrize("family", ["bert", "distilbert", "modernbert", "gpt2", "llama"])
+@torch.inference_mode()
+def test_every_family_is_rounded_and_stays_close(tmp_path, family):
+    model, ids = AutoModel.from_pretrained(save_tiny_model(tmp_path, family)), torch.arange(5, 45)[None]
+    expected = model(ids)[0]
+    quantize_linear_layers(model)
+    assert 0 < (model(ids)[0] - expected).norm() / expected.norm() < 0.03
+
+
+def test_a_token_with_large_activations_does_not_blur_the_others():
+    torch.manual_seed(0)
+    weight, inputs = torch.randn(16, 64), torch.randn(4, 64) * torch.tensor([[1e4], [1], [1e-3], [0]])
+    expected = inputs @ weight.T
+    assert ((Int8Linear(weight, None)(inputs) - expected).norm(dim=1) <= 0.03 * expected.norm(dim=1)).all()
