@@ -16,7 +16,7 @@ SWEEP_SENTENCES = 500
 MOST_F1_APART = 0.3
 
 
-def compare(count: int, mirror: str | None) -> list[bool]:
+def compare(count: int, mirror: str | None, with_fp32: bool) -> list[bool]:
     config = example("ncbi-disease", mirror)
     (run := config["runs"]["ncbi"])["parallel"] = {"device": "cpu"}
     configure(config)
@@ -39,7 +39,7 @@ def compare(count: int, mirror: str | None) -> list[bool]:
     print(f"pipeline: {peer_usage.seconds:.0f} s, F1 {(peer_f1 := compute_f1(gold, peer['entities'])):.2f}", flush=True)
 
     verdicts = []
-    for precision, target in (("int8", 3), ("fp32", 0)):
+    for precision, target in [("int8", 3), *[("fp32", 0)] * with_fp32]:
         configure(config | {"runs": {"ncbi": run | {"inference": {"precision": precision}}}})
         snakemake("results/runs/ncbi/metrics.json", "results/datasets/few/.valid", "results/datasets/many/.valid")
         remove_folder(Path("results/runs/ncbi/applied"))
@@ -58,10 +58,10 @@ def compare(count: int, mirror: str | None) -> list[bool]:
 
 def main() -> None:
     given = options(
-        __doc__, {"project": "a project folder to work in, which keeps the trained model"}, sentences=100_000
+        __doc__, {"project": "a project folder to work in, which keeps the trained model"}, sentences=100_000, fp32=1
     )
     with chdir(given.project) if given.project else scratch_project():
-        sys.exit(not all(compare(given.sentences, given.mirror)))
+        sys.exit(not all(compare(given.sentences, given.mirror, bool(given.fp32))))
 
 
 if __name__ == "__main__":

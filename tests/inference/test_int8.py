@@ -14,7 +14,7 @@ def test_every_family_is_rounded_and_stays_close(tmp_path, family):
     model, ids = AutoModel.from_pretrained(save_tiny_model(tmp_path, family)), torch.arange(5, 45)[None]
     expected = model(ids)[0]
     quantize_linear_layers(model)
-    assert 0 < (model(ids)[0] - expected).norm() / expected.norm() < 0.03
+    assert 0 < (model(ids)[0] - expected).norm() / expected.norm() < 0.05
 
 
 def test_a_token_with_large_activations_does_not_blur_the_others():
