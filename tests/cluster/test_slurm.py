@@ -10,6 +10,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import yaml
 
@@ -97,6 +98,13 @@ def test_raw_files_become_a_report_in_two_jobs_from_a_folder_with_an_awkward_nam
     project.files.predictions("news", "test").unlink()
     project.finish(submit(project, PREDICTED))
     assert [job["name"] for job in jobs_of(cluster, project)[2:]] == ["tagger:predict"]
+
+    project.write("web.txt", "".join(f"a met x {number}\n" for number in range(20)))
+    web = {"format": "text", "splits": {"all": "web.txt"}, "parts": 2, "shard_samples": 10}
+    project.finish(submit(project.configure({"datasets": {"web": web}}, data={"apply_to": "web"})), seconds=1200)
+    applying = sorted(job["name"] for job in jobs_of(cluster, project)[3:] if job["name"].startswith("tagger:"))
+    assert applying == ["tagger:apply_part:all.0", "tagger:apply_part:all.1"]
+    assert list(pd.read_parquet(project.files.applied("web")).line) == list(range(1, 21))
 
 
 def test_each_of_eight_parts_is_prepared_in_one_job(cluster, make_project):

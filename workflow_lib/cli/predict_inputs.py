@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from typer import BadParameter
 
 from workflow_lib.cli.dataset_options import build_dataset_settings
-from workflow_lib.core.content import LabelledText, RecordContent
+from workflow_lib.core.content import RecordContent
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.limits import parse_json
 from workflow_lib.core.records import Record, format_location
@@ -68,9 +68,7 @@ def read_file(
     if format is None and not options and _is_read_by_line(path, encoding, task):
         yield from _parse_lines(read_lines(path, str(path), encoding or "utf-8"), str(path), task)
         return
-    settings = build_dataset_settings(path, format, options, encoding=encoding)
-    if TaggedText in task.reads or task.reads == (LabelledText,) or task.chats:
-        settings = settings.model_copy(update={"unlabelled": True})
+    settings = build_dataset_settings(path, format, options, encoding=encoding).model_copy(update={"unlabelled": True})
     reader, names = open_raw_source(settings, path)
     has_ids = not settings.makes_up_ids
     for record in reader.iter_records():

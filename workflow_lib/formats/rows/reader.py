@@ -158,9 +158,10 @@ class RowReader(Reader[Any]):
         settings, fields = self.settings, FieldFinder(rows, self.settings.fields)
         if schema := settings.build_schema(fields, self):
             return schema
-        if settings.unlabelled and not settings.holds and (schema := find_unlabelled_schema(fields)):
+        kind = settings.holds or _guess_record_kind(fields, is_chat=isinstance(settings, ChatSettings))
+        if settings.unlabelled and (schema := find_unlabelled_schema(fields, kind)):
             return schema
-        match settings.holds or _guess_record_kind(fields, is_chat=isinstance(settings, ChatSettings)):
+        match kind:
             case "entities":
                 return EntitySchema(rows, settings, self.class_labels)
             case "text":

@@ -3,20 +3,21 @@
 from workflow_lib.core.content import LabelledText
 from workflow_lib.core.findings import Findings
 from workflow_lib.core.tagged_text import UNKNOWN_LABEL, TaggedText
+from workflow_lib.formats.rows import RecordKind
 from workflow_lib.formats.rows.entity_fields import ALIASES
 from workflow_lib.formats.rows.schema import FieldFinder, Row, RowError, RowSchema, as_text, is_blank, lowercase_keys
-from workflow_lib.formats.rows.texts import PlainTextSchema
 
 
-def find_unlabelled_schema(fields: FieldFinder) -> RowSchema | None:
-    """Returns the schema for words, a pair or a text, or None if the rows have none of these."""
+def find_unlabelled_schema(fields: FieldFinder, kind: RecordKind) -> RowSchema | None:
+    """Returns the schema for words or for a pair, or None if the usual schema of that kind of record serves."""
+    if kind == "text" and fields.find("text_pair"):
+        return _PairSchema(fields)
     names = [fields.configured.words.strip().lower()] if fields.configured.words else ALIASES["words"]
-    for name in names:
-        if any(isinstance(lowercase_keys(row).get(name), list) for row in fields.rows):
+    for name in names if kind == "entities" else ():
+        values = (lowercase_keys(row).get(name) for row in fields.rows)
+        if any(isinstance(words, list) and words and isinstance(words[0], str) for words in values):
             return _WordsSchema(fields, name)
-    if not fields.find("text") or fields.find("messages"):
-        return None
-    return _PairSchema(fields) if fields.find("text_pair") else PlainTextSchema(fields)
+    return None
 
 
 class _WordsSchema(RowSchema):
