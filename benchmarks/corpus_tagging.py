@@ -39,7 +39,7 @@ def compare(count: int, mirror: str | None, with_fp32: bool) -> list[bool]:
     print(f"pipeline: {peer_usage.seconds:.0f} s, F1 {(peer_f1 := compute_f1(gold, peer['entities'])):.2f}", flush=True)
 
     verdicts = []
-    for precision, target in [("int8", 3), *[("fp32", 0)] * with_fp32]:
+    for precision in ["int8", "fp32"] if with_fp32 else ["int8"]:
         configure(config | {"runs": {"ncbi": run | {"inference": {"precision": precision}}}})
         snakemake("results/runs/ncbi/metrics.json", "results/datasets/few/.valid", "results/datasets/many/.valid")
         remove_folder(Path("results/runs/ncbi/applied"))
@@ -50,7 +50,7 @@ def compare(count: int, mirror: str | None, with_fp32: bool) -> list[bool]:
         print(f"{precision}: {many.seconds:.0f} s, F1 {f1:.2f}, {many.peak_bytes / 1e9:.2f} GB")
         verdicts += [
             len(table) == count and abs(f1 - peer_f1) <= MOST_F1_APART,
-            judge(f"{precision}, speed over pipeline's", [peer_usage.seconds], [many.seconds], at_least=target),
+            judge(f"{precision}, speed over pipeline's", [peer_usage.seconds], [many.seconds], at_least=3),
             judge(f"{precision}, memory at ten times the input", [many.peak_bytes], [few.peak_bytes], at_most=1.1),
         ]
     return verdicts
