@@ -153,7 +153,7 @@ def test_cpu_jobs_ask_for_more_as_their_input_grows_within_the_partitions_limits
     assert small == (14, 6000)
     assert large[0] > 10 * small[0]
     assert large[1] == 44_000  # two jobs, each with 2 GB and 10 bytes for each of a billion records in two epochs
-    assert asked(PartitionLimits(60, [NodeSize(8, 20_000, {})]), train=30 * GB) == (60, 20_000)
+    assert asked(PartitionLimits(60, [NodeSize(8, 20_000, {})]), train=100 * GB) == (60, 20_000)
     project.configure({"cluster": {"cpu_jobs": {"time": "1h", "memory_gb": 3}}})
     assert asked() == asked(train=30 * GB) == (60, 3000)
 

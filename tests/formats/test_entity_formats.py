@@ -273,6 +273,7 @@ def test_generated_splits_keep_groups_whole_and_move_no_old_record(project, shar
     scores = project.configure(training={"epochs": None, "max_steps": 1}).prepare().train().evaluate()["news"]["test"]
     assert (scores["bootstrap"]["unit"], 4 * scores["bootstrap"]["units"]) == ("group", scores["lenient"]["support"])
     gold, predicted = project.layout.shards_dir("news", "test"), project.files.predictions("news", "test")
+    del scores["calibration_error"]  # needs the run's validation split
     assert shardline("score", gold, predicted, "--json").json | {"leaked": 0} == scores
 
 
