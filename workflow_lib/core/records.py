@@ -12,6 +12,7 @@ from workflow_lib.core import conversation, media, tagged_text  # noqa: F401 - i
 from workflow_lib.core.content import CONTENT_TYPES, RecordContent
 
 ContentT = TypeVar("ContentT", bound=RecordContent, default=Any, covariant=True)
+KEY_DIGITS = 9
 _OPTIONAL_ID_FIELDS = ("document", "group", "item")
 
 
@@ -54,4 +55,4 @@ def format_location(file: str, line: int, item: str | None = None) -> str:
 
 def format_record_key(index: int) -> str:
     """Returns a record's WebDataset key: its index, padded to nine digits."""
-    return str(index).zfill(9)
+    return str(index).zfill(KEY_DIGITS)

@@ -10,10 +10,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt, SerializeAsAny, model_validator
 
+from workflow_lib.core.arrays import Array
 from workflow_lib.core.content import RecordContent
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import list_visible_files
@@ -29,6 +30,9 @@ from workflow_lib.sources.archives import is_archive
 from workflow_lib.sources.settings import HubSplit, Source, Sources, SplitName
 from workflow_lib.sources.spans import Span
 from workflow_lib.tagging.schemes import TagScheme
+
+if TYPE_CHECKING:
+    import pyarrow
 
 TRAIN_SPLIT = "train"
 """The name of the split that is trained on."""
@@ -60,6 +64,29 @@ class Entry(Generic[Raw]):
     """Whether the record must share a shard with the one before, as the steps of an episode do."""
 
 
+class TextColumns(NamedTuple):
+    """Holds many records of plain text in Arrow arrays. As an entry's `raw`, it stands for all of their entries."""
+
+    lines: Array
+    texts: "pyarrow.Array"
+    documents: "pyarrow.Array"
+    """Each record's document id, or null."""
+
+
+class TextFields(NamedTuple):
+    """Names the fields from which `TextColumns` are read, as the file spells them."""
+
+    text: str
+    document: str | None
+    has_integer_ids: bool
+    """Whether the document ids are integers, and not strings."""
+
+    @property
+    def names(self) -> list[str]:
+        """The text's field, and then the document's if there is one."""
+        return [self.text] if self.document is None else [self.text, self.document]
+
+
 class Parsed(NamedTuple):
     """The result of parsing one entry."""
 
@@ -82,6 +109,8 @@ class Reader(ABC, Generic[Raw]):
         """The tag scheme of a file of tags. It is set once `entries` has yielded its first entry."""
         self.span: Span | None = None
         """The run of lines that `entries` is limited to, in a reader from `for_span`."""
+        self.may_yield_columns = False
+        """Whether the caller of `entries` takes entries that hold `TextColumns`, which it does not pass to `parse`."""
 
     @abstractmethod
     def entries(self) -> Iterator[Entry[Raw]]:

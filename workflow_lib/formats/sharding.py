@@ -1,5 +1,6 @@
 """Assigns records to shards from their unparsed entries alone."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from workflow_lib.formats.base import DatasetSettings, Entry
@@ -19,9 +20,21 @@ class ShardAssigner:
 
     def assign(self, entry: Entry[Any]) -> int:
         """Returns the shard number of the next entry. A shard exceeds its limits to keep an episode together."""
-        is_full = self._num_samples >= self._max_samples or self._num_bytes >= self._max_bytes
-        if is_full and not entry.same_shard_as_previous:
-            self._shard, self._num_samples, self._num_bytes = self._shard + 1, 0, 0
+        if not entry.same_shard_as_previous:
+            self._leave_full_shard()
         self._num_samples += 1
         self._num_bytes += entry.media_bytes
         return self._shard
+
+    def assign_texts(self, count: int) -> Iterator[tuple[int, slice]]:
+        """Yields each shard that the next `count` texts go to, with the slice of them that it takes."""
+        start = 0
+        while start < count:
+            self._leave_full_shard()
+            taken = min(count - start, self._max_samples - self._num_samples)
+            self._num_samples += taken
+            yield self._shard, slice(start, start := start + taken)
+
+    def _leave_full_shard(self) -> None:
+        if self._num_samples >= self._max_samples or self._num_bytes >= self._max_bytes:
+            self._shard, self._num_samples, self._num_bytes = self._shard + 1, 0, 0

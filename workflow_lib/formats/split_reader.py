@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+
 from workflow_lib.core import limits
 from workflow_lib.core.content import PlainText, RecordContent
 from workflow_lib.core.errors import ShardlineError, did_you_mean
@@ -16,8 +18,17 @@ from workflow_lib.core.findings import Findings
 from workflow_lib.core.nested_dicts import flatten_dict
 from workflow_lib.core.records import Record
 from workflow_lib.core.tagged_text import TaggedText
+from workflow_lib.core.text_batch import TextBatch, unbatch
 from workflow_lib.formats.archived import unpack_archives
-from workflow_lib.formats.base import DOCUMENT_KEY, EMPTY_RECORD, UNANNOTATED_TASK, DatasetSettings, Entry, Reader
+from workflow_lib.formats.base import (
+    DOCUMENT_KEY,
+    EMPTY_RECORD,
+    UNANNOTATED_TASK,
+    DatasetSettings,
+    Entry,
+    Reader,
+    TextColumns,
+)
 from workflow_lib.formats.entities import EntitySettings, name_mapped_count
 from workflow_lib.formats.generated_splits import assign_split
 from workflow_lib.formats.sharding import ShardAssigner
@@ -80,17 +91,17 @@ class SplitReader:
 
     def iter_shard_records(self, shards: range = ALL_SHARDS) -> Iterator[tuple[int, Record]]:
         """Yields the shard number and the record, for these shards. The reader of shard 0 reports on whole files."""
-        self.reports_files &= 0 in shards
-        for file_index in self._readers:
-            try:
-                yield from self._read_file(file_index, shards)
-            except UnreadableFileError as error:
-                if self.reports_files:
-                    self.findings.error("unreadable file", error.place, error.message)
+        return ((shard, record) for shard, each in self._read_files(shards) for record in unbatch([each]))
+
+    def iter_shard_batches(self, shards: range = ALL_SHARDS) -> Iterator[tuple[int, Record | TextBatch]]:
+        """Does the same, but yields plain text in batches, unless a setting needs a look at each record."""
+        for reader in self._readers.values():
+            reader.may_yield_columns = not (self._split_ratios or self._settings.group_by or self._label_map)
+        return self._read_files(shards)
 
     def count_shards(self) -> int:
         """Passes over all entries without parsing them, and returns how many shards they fill."""
-        list(self.iter_shard_records(range(0)))
+        list(self.iter_shard_batches(range(0)))
         return self._shard_assigner.num_shards
 
     def check_whole_split(self) -> None:
@@ -109,9 +120,21 @@ class SplitReader:
         """The tag schemes of the files that have been read."""
         return {reader.scheme for reader in self._readers.values() if reader.scheme}
 
-    def _read_file(self, file_index: int, shards: range) -> Iterator[tuple[int, Record]]:
+    def _read_files(self, shards: range) -> Iterator[tuple[int, Record | TextBatch]]:
+        self.reports_files &= 0 in shards
+        for file_index in self._readers:
+            try:
+                yield from self._read_file(file_index, shards)
+            except UnreadableFileError as error:
+                if self.reports_files:
+                    self.findings.error("unreadable file", error.place, error.message)
+
+    def _read_file(self, file_index: int, shards: range) -> Iterator[tuple[int, Record | TextBatch]]:
         reader, findings = self._readers[file_index], Findings()
         for entry in self._iter_entries(reader):
+            if isinstance(entry.raw, TextColumns):
+                yield from self._assign_columns(file_index, entry.raw, shards)
+                continue
             findings = Findings() if findings.listed else findings  # making one takes longer than parsing a record
             # With `divide` a record's content decides its split, so every job must parse every record.
             record = self._parse_record(file_index, entry, findings) if self._split_ratios else None
@@ -132,8 +155,21 @@ class SplitReader:
                     yield shard, record
             self.num_entries += 1
 
+    def _assign_columns(self, file_index: int, columns: TextColumns, shards: range) -> Iterator[tuple[int, TextBatch]]:
+        count = len(columns.lines)
+        numbers = self._first_number + self.num_entries + np.arange(count)
+        origins = np.column_stack([numbers, np.full(count, file_index), columns.lines])
+        batch = TextBatch(origins, columns.texts, columns.documents)
+        for shard, rows in self._shard_assigner.assign_texts(count):
+            part = batch[rows]
+            self.num_entries += len(part)
+            self.num_passed += len(part) * (shard < shards.start)
+            if shard in shards:
+                self.num_taken += len(part)
+                yield shard, part
+
     def _iter_entries(self, reader: Reader[Any]) -> Iterator[Entry[Any]]:
-        entries = reader.entries()
+        entries = (each for each in reader.entries() if not isinstance(each.raw, TextColumns) or len(each.raw.lines))
         if first := next(entries, None):
             yield first
         elif reader.span:

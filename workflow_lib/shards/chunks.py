@@ -49,7 +49,7 @@ def write_chunks(
     shards_dir: Path,
     shard: ShardInfo,
     records: Sequence[Record],
-    encode: Callable[[list[Record]], Sequence[SampleFields]],
+    encode: Callable[[Sequence[Record]], Sequence[SampleFields]],
     dtypes: Mapping[str, str],
     sources: Sequence[RawFile],
 ) -> Iterator[CacheChunk]:
@@ -60,8 +60,9 @@ def write_chunks(
     """
     name, media = shard.name.removesuffix(".tar"), get_media(records[0].content) if records else []
     in_raw_files = CORPUS_SPANS_FIELD in dtypes or any(item.in_source for item in media)
-    for file, group in groupby(records, key=lambda record: record.file_index if in_raw_files else 0):
-        if not (samples := encode(list(group))):
+    by_file = ((file, list(group)) for file, group in groupby(records, key=lambda record: record.file_index))
+    for file, group in by_file if in_raw_files else [(0, records)]:
+        if not (group and (samples := encode(group))):
             continue
         if in_raw_files:
             raw = sources[file]

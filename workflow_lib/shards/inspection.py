@@ -12,6 +12,7 @@ from workflow_lib.core.findings import Findings
 from workflow_lib.core.media import MediaContent, RobotStep, short_digest
 from workflow_lib.core.records import Record
 from workflow_lib.core.settings import FrozenModel
+from workflow_lib.core.text_batch import RecordStream
 from workflow_lib.media import InvalidMediaError
 from workflow_lib.media.arrays import decode_array, to_float32_array
 from workflow_lib.media.decoding import read_media_shape
@@ -19,7 +20,7 @@ from workflow_lib.media.images import verify_image
 from workflow_lib.shards.episodes import EpisodeOrderChecker
 from workflow_lib.shards.manifest import ShardInfo
 from workflow_lib.shards.tar_reader import CorruptTarError, TarSample, read_own_samples, read_tar_samples
-from workflow_lib.shards.tars import build_sidecar_members, index_path
+from workflow_lib.shards.tars import build_sidecar_members, index_path, iter_text_batches
 
 
 class InspectionOptions(FrozenModel):
@@ -31,7 +32,7 @@ class InspectionOptions(FrozenModel):
     """Whether a gap in a robot episode is an error. Callers turn it off if `on_error: skip` has left records out."""
 
 
-def inspect_shard(folder: Path, shard: ShardInfo, findings: Findings, options: InspectionOptions) -> Iterator[Record]:
+def inspect_shard(folder: Path, shard: ShardInfo, findings: Findings, options: InspectionOptions) -> RecordStream:
     """Yields a shard's valid records, and adds an error to `findings` for each fault in the shard or its index."""
     path = folder / shard.name
     if not path.is_file():
@@ -42,13 +43,22 @@ def inspect_shard(folder: Path, shard: ShardInfo, findings: Findings, options: I
     elif digest_file(path) != shard.sha256:
         findings.error("damaged shard", str(path), "its bytes have changed since the manifest was written")
 
+    num_batched = 0
+    for batch in iter_text_batches(folder, shard):
+        num_batched += len(batch)
+        yield batch
+    if num_batched and num_batched == shard.samples == len(np.load(index_path(path))):
+        return
+
     offsets, episodes, location = [], EpisodeOrderChecker(), str(path)
     try:
         with path.open("rb") as tar:
             for sample in read_own_samples(path) or read_tar_samples(path):
                 offsets.append(sample.offset)
                 location = f"{path}, key {sample.key}"
-                if record := _read_valid_record(tar, sample, location, findings, options):
+                if len(offsets) > num_batched and (
+                    record := _read_valid_record(tar, sample, location, findings, options)
+                ):
                     step = record.content if isinstance(record.content, RobotStep) else None
                     problem = episodes.check_step(step.episode, step.step, step.steps) if step else None
                     if problem and options.require_whole_episodes:

@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from workflow_lib.core.arrays import iter_slices
-from workflow_lib.core.content import CONTENT_TYPES
+from workflow_lib.core.content import CONTENT_TYPES, PlainText
 from workflow_lib.core.digests import hash_text
 from workflow_lib.core.findings import Findings
-from workflow_lib.core.records import Record, format_location
+from workflow_lib.core.records import format_location
 from workflow_lib.core.settings import VersionedModel
+from workflow_lib.core.text_batch import RecordStream, TextBatch, list_input_keys
 from workflow_lib.shards.manifest import Offsets
 from workflow_lib.shards.sketches import SketchFiles
 
@@ -48,11 +49,17 @@ class DatasetStats(VersionedModel):
     findings: Findings
 
     @classmethod
-    def compute(cls, records: Iterable[Record], findings: Findings) -> tuple[Self, Fingerprints]:
+    def compute(cls, records: RecordStream, findings: Findings) -> tuple[Self, Fingerprints]:
         """Returns the records' statistics and their fingerprints. Reading `records` may add to `findings`."""
         counts, labels, first_use, rows = Counter(samples=0), Counter[str](), dict[str, tuple[int, int]](), array("q")
         kinds, forms = dict[str, tuple[int, int]](), dict[str, tuple[int, int]]()
         for record in records:
+            if isinstance(record, TextBatch):
+                kinds.setdefault(PlainText.kind, tuple(record.origins[0, 1:].tolist()))
+                counts["samples"] += len(record)
+                hashes = np.fromiter(map(hash_text, list_input_keys(record)), np.int64, len(record))
+                rows.frombytes(np.column_stack([hashes, hashes, np.zeros_like(hashes), record.origins]).tobytes())
+                continue
             content, location = record.content, (record.file_index, record.line)
             kinds.setdefault(content.kind, location)
             if shape := content.shape_description:

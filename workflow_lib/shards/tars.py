@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -11,11 +11,13 @@ from typing import BinaryIO
 
 import numpy as np
 
+from workflow_lib.core.content import PlainText
 from workflow_lib.core.digests import canonical_json, digest_file
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import atomic_file
 from workflow_lib.core.media import MediaContent, MediaItem, RobotStep
 from workflow_lib.core.records import Record, format_record_key
+from workflow_lib.core.text_batch import RecordStream, TextBatch
 from workflow_lib.media.arrays import encode_array
 from workflow_lib.shards.manifest import MANIFEST_FILE, PIECES_FOLDER, Manifest, ShardInfo
 from workflow_lib.shards.tar_headers import build_end, build_header, count_padding, parse_header
@@ -55,15 +57,27 @@ class _TarWriter:
         self.size = offset + len(payload) + len(padding)
         return offset
 
+    def add_batch(self, batch: TextBatch, key_prefix: str) -> list[int]:
+        """Writes a member for each record, and returns the offsets of their headers."""
+        from workflow_lib.shards.text_tars import format_members
 
-def write_shard(path: Path, records: Iterable[Record], key_prefix: str = "") -> ShardInfo:
+        data, sizes = format_members(batch, key_prefix)
+        self._file.write(data.data)
+        self.size += len(data)
+        return list((self.size - sizes[::-1].cumsum()[::-1]).tolist())
+
+
+def write_shard(path: Path, records: RecordStream, key_prefix: str = "") -> ShardInfo:
     """Writes the records as a tar, with its index. Headers have no time or owner, so equal records give equal bytes."""
     offsets = []
     with atomic_file(path) as file:
         writer = _TarWriter(file)
         for record in records:
-            offsets.append(writer.size)
-            _add_record(writer, key_prefix + format_record_key(record.index), record)
+            if isinstance(record, TextBatch):
+                offsets += writer.add_batch(record, key_prefix)
+            else:
+                offsets.append(writer.size)
+                _add_record(writer, key_prefix + format_record_key(record.index), record)
         file.write(build_end(writer.size))
     with atomic_file(index_path(path)) as file:
         np.save(file, np.array(offsets, dtype="<i8"))
@@ -85,10 +99,37 @@ def _add_record(writer: _TarWriter, key: str, record: Record) -> None:
 
 def read_shard(folder: Path, shard: ShardInfo) -> Generator[Record, None, None]:
     """Yields a shard's records. Raises if the shard is missing or differs from its digest."""
-    path = folder / shard.name
-    if not path.is_file() or digest_file(path) != shard.sha256:
-        raise ShardlineError(f"{path} is missing or damaged. {format_rebuild_hint(folder)}")
+    _check_digest(folder, shard)
     yield from read_records(folder, shard)
+
+
+def load_shard(folder: Path, shard: ShardInfo) -> Sequence[Record]:
+    """Returns what `read_shard` yields. Plain text comes as one `TextBatch`."""
+    _check_digest(folder, shard)
+    batches = list(iter_text_batches(folder, shard))
+    if not batches or sum(map(len, batches)) < shard.samples:
+        return list(read_records(folder, shard))
+    from workflow_lib.shards.text_tars import concat_batches
+
+    return concat_batches(batches)
+
+
+def iter_text_batches(folder: Path, shard: ShardInfo) -> Iterator[TextBatch]:
+    """Yields a shard's records in batches, for as long as they are valid plain text. The caller reads the rest."""
+    try:
+        (first,) = read_records(folder, shard, slice(1))
+    except (OSError, ValueError, KeyError, TypeError, EOFError):  # reading the rest reports the damage
+        return
+    if isinstance(first.content, PlainText):
+        from workflow_lib.shards.text_tars import read_text_batches  # other kinds of record need no Arrow
+
+        for batch in read_text_batches(folder / shard.name, index_path(folder / shard.name)):
+            yield replace(batch, origins=batch.origins + np.array([*shard.offsets, 0]))
+
+
+def _check_digest(folder: Path, shard: ShardInfo) -> None:
+    if not (path := folder / shard.name).is_file() or digest_file(path) != shard.sha256:
+        raise ShardlineError(f"{path} is missing or damaged. {format_rebuild_hint(folder)}")
 
 
 def read_records(folder: Path, shard: ShardInfo, record_slice: slice = slice(None)) -> Iterator[Record]:

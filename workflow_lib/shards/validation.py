@@ -14,6 +14,7 @@ from workflow_lib.core.findings import Finding, Findings
 from workflow_lib.core.formatting import format_count
 from workflow_lib.core.parallel import map_in_processes
 from workflow_lib.core.settings import FrozenModel, VersionedModel
+from workflow_lib.core.text_batch import unbatch
 from workflow_lib.shards import checks
 from workflow_lib.shards.duplicates import DuplicatePolicy, find_duplicates, find_leaks
 from workflow_lib.shards.inspection import InspectionOptions, inspect_shard
@@ -176,7 +177,7 @@ def compute_shard_stats(
     findings, has_rejects = Findings(), manifest.findings.totals[REJECTED_RECORD] > 0
     options = InspectionOptions(decode_images=decode_images, require_whole_episodes=not has_rejects)
     records = (record for shard in shards for record in inspect_shard(folder, shard, findings, options))
-    passed = write_sketches(records, sketches, is_train) if sketches else records
+    passed = write_sketches(unbatch(records), sketches, is_train) if sketches else records
     return DatasetStats.compute(passed, findings)
 
 

@@ -4,7 +4,7 @@ import codecs
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
@@ -25,6 +25,7 @@ _BINARY_SIGNATURES = {
     b"PAR1\x15": "a Parquet file. Set `format: parquet`",
 }
 """A regex for the start of each kind of binary file that is mistaken for text, with the fix."""
+BATCH_CHARS = 1 << 20
 _SNIFF_BYTES = 1 << 16
 _UNDECODABLE_CHAR = re.compile("[\x00\udc80-\udcff]")
 
@@ -63,6 +64,23 @@ def decode_lines(file: BinaryIO, name: str, encoding: str, first_line: int = 1) 
         if len(line) > limits.MAX_RECORD_CHARS:
             raise record_too_long_error(f"{name}:{number}", "Check that its lines end, and split this line.")
         yield number, line
+
+
+def batch_lines(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, list[str]]]:
+    """Yields consecutive numbered lines in lists of about `BATCH_CHARS`, each with the number of its first line."""
+    batch, num_chars, number = list[str](), 0, 0
+    try:
+        for number, line in lines:
+            batch.append(line)
+            if (num_chars := num_chars + len(line) + 1) >= BATCH_CHARS:
+                yield number - len(batch) + 1, batch
+                batch, num_chars = [], 0
+    except UnreadableFileError:
+        if batch:  # the faults in the lines before are reported too
+            yield number - len(batch) + 1, batch
+        raise
+    if batch:
+        yield number - len(batch) + 1, batch
 
 
 def record_too_long_error(place: str, hint: str) -> UnreadableFileError:

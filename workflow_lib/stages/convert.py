@@ -9,7 +9,7 @@ import logging
 import shutil
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
 from itertools import chain, groupby, takewhile
@@ -26,6 +26,7 @@ from workflow_lib.core.formatting import format_count
 from workflow_lib.core.layout import ResultsLayout
 from workflow_lib.core.records import Record
 from workflow_lib.core.settings import CorruptFileError, VersionedModel
+from workflow_lib.core.text_batch import RecordStream, TextBatch
 from workflow_lib.formats.archived import unpack_archives
 from workflow_lib.formats.base import Reader
 from workflow_lib.formats.split_reader import ALL_SHARDS, SplitReader
@@ -100,7 +101,7 @@ class _PieceConverter:
             with atomic_file(paths.rejects) as rejects:
                 reader = SplitReader(self._settings, readers, self._split, rejects.write, first_number)
                 labels, shards = Counter[str](), []
-                groups = groupby(reader.iter_shard_records(self._choose_shards(piece, files)), key=itemgetter(0))
+                groups = groupby(reader.iter_shard_batches(self._choose_shards(piece, files)), key=itemgetter(0))
                 for number, group in groups:
                     tar = self.folder / f"{piece.name}_{number}.tar"
                     shards.append(write_shard(tar, _count_labels(group, labels), piece.key_prefix))
@@ -196,8 +197,8 @@ def _is_intact(folder: Path, shard: ShardInfo, written: float) -> bool:
     return is_complete and (status.st_mtime <= written or digest_file(tar) == shard.sha256)
 
 
-def _count_labels(numbered_records: Iterable[tuple[int, Record]], labels: Counter[str]) -> Iterator[Record]:
+def _count_labels(numbered_records: Iterable[tuple[int, Record | TextBatch]], labels: Counter[str]) -> RecordStream:
     for _, record in numbered_records:
-        if found := record.content.labels:
+        if isinstance(record, Record) and (found := record.content.labels):
             labels.update(found)
         yield record

@@ -22,6 +22,7 @@ from workflow_lib.core.findings import Findings
 from workflow_lib.core.formatting import format_count
 from workflow_lib.core.layout import ResultsLayout
 from workflow_lib.core.settings import CorruptFileError, VersionedModel
+from workflow_lib.core.text_batch import filter_records, get_origins
 from workflow_lib.formats.base import TRAIN_SPLIT
 from workflow_lib.models.settings import TokenizerMetadata
 from workflow_lib.models.tokenizer import load_fast_tokenizer
@@ -38,7 +39,7 @@ from workflow_lib.shards.pieces import (
     remove_partial_files,
 )
 from workflow_lib.shards.stats import DatasetStats, Fingerprints
-from workflow_lib.shards.tars import read_shard
+from workflow_lib.shards.tars import load_shard, read_shard
 from workflow_lib.stages.jobs.base import JobContext
 from workflow_lib.stages.jobs.data import DatasetSplit
 from workflow_lib.stages.jobs.tokens import EncodedPart, EncodeJob
@@ -172,11 +173,11 @@ class _PieceEncoder:
         encoder = job.encoding.task.encoder(setup)
         dtypes = {**encoder.dtypes, NUM_TARGETS_FIELD: "int32", ORIGIN_FIELD: "int64"}
         for shard in piece.shards:
-            records = list(read_shard(self._shard_dir, shard))
-            drop_mask = np.isin([record.index for record in records], dropped)
+            records = load_shard(self._shard_dir, shard)
+            drop_mask = np.isin(get_origins(records)[:, 0], dropped)
             for row in np.flatnonzero(drop_mask):
                 encoder.report_issue("duplicates and leaks, left out", records[row])
-            records = [record for record, is_dropped in zip(records, drop_mask, strict=True) if not is_dropped]
+            records = filter_records(records, ~drop_mask)
             build = encoder.build_samples
             chunks += write_chunks(self._folder, self._shard_dir, shard, records, build, dtypes, piece.sources)
         return CacheManifest(

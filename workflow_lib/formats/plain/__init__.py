@@ -9,7 +9,7 @@ from workflow_lib.core.content import PlainText
 from workflow_lib.core.findings import Findings
 from workflow_lib.formats.base import FORMATS, Entry, Parsed, Reader, TextFileSettings
 from workflow_lib.formats.record_limits import RecordSizeLimiter
-from workflow_lib.sources.text import read_lines
+from workflow_lib.sources.text import batch_lines, read_lines
 
 
 @FORMATS.register("text")
@@ -36,11 +36,16 @@ class PlainTextReader(Reader[str]):
         super().__init__(path, name)
         self._unit, self._encoding = settings.record, settings.encoding
 
-    def entries(self) -> Iterator[Entry[str]]:
+    def entries(self) -> Iterator[Entry[Any]]:
         """Yields the text of each record that is not blank, with the number of its first line."""
         if self._unit == "line":
             lines = read_lines(self.path, self.name, self._encoding, self.span)
-            yield from (Entry(number, line) for number, line in lines if line.strip())
+            if self.may_yield_columns:
+                from workflow_lib.formats.text_columns import read_text_lines
+
+                yield from (Entry(first, read_text_lines(first, batch)) for first, batch in batch_lines(lines))
+            else:
+                yield from (Entry(number, line) for number, line in lines if line.strip())
             return
         limiter = RecordSizeLimiter(self.path, self.name, self._encoding, "Split the text, or set `record: line`.")
         for _, group in groupby(limiter, key=lambda line: self._unit == "paragraph" and not line[1].strip()):

@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
+from workflow_lib.core.arrays import Array
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import iter_visible_files, list_dir
 from workflow_lib.core.settings import Settings
-from workflow_lib.formats.base import FORMATS, Entry
+from workflow_lib.formats.base import FORMATS, Entry, TextColumns
 from workflow_lib.formats.entities import SpanSettings, TagSettings
 from workflow_lib.formats.labels import read_label_file
 from workflow_lib.sources.text import uncompressed_suffix
@@ -135,7 +136,7 @@ class JsonSettings(RowSettings):
 
         reader.rows_have_spans = bool(reader.span) or is_json_lines(reader.path, reader.name, self.encoding)
         if reader.rows_have_spans:
-            return read_json_lines(reader.path, reader.name, self.encoding, reader.span)
+            return read_json_lines(reader, self.encoding)
         return read_json_stream(reader.path, reader.name, self.encoding)
 
 
@@ -205,9 +206,13 @@ class ArrowSettings(RowSettings):
     def read_rows(self, reader: "RowReader") -> Iterator[Entry[Any]]:
         """Yields each row as a dict, and fills `reader.class_labels` with the names of each `ClassLabel` column."""
         from workflow_lib.formats.rows.arrow import read_arrow_rows
+        from workflow_lib.formats.text_columns import read_table_texts
+
+        def read_columns(lines: Array, rows: Any) -> TextColumns | None:
+            return read_table_texts(lines, rows, fields, reader.counts) if (fields := reader.text_fields) else None
 
         reader.rows_have_spans, batch_size = True, reader.settings.arrow_batch_size
-        return read_arrow_rows(reader.path, reader.name, reader.class_labels, batch_size, reader.span)
+        return read_arrow_rows(reader.path, reader.name, reader.class_labels, batch_size, reader.span, read_columns)
 
 
 def _find_arrow_files(folder: Path) -> list[Path]:

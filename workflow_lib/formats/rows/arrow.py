@@ -1,28 +1,38 @@
 """Streams rows from Parquet files and from the Arrow files of a saved Hugging Face dataset."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow
 from pyarrow import parquet
 
 from workflow_lib.core import limits
-from workflow_lib.formats.base import Entry
+from workflow_lib.core.arrays import Array
+from workflow_lib.formats.base import Entry, TextColumns
 from workflow_lib.sources.spans import Span
 from workflow_lib.sources.text import UnreadableFileError
 
+ColumnReader = Callable[[Array, pyarrow.RecordBatch], TextColumns | None]
+"""Takes the numbers of some rows and the rows, and returns their texts, or None to have them one by one."""
+
 
 def read_arrow_rows(
-    path: Path, name: str, class_labels: dict[str, list[str]], batch_size: int = 1000, span: Span | None = None
+    path: Path,
+    name: str,
+    class_labels: dict[str, list[str]],
+    batch_size: int = 1000,
+    span: Span | None = None,
+    read_columns: ColumnReader | None = None,
 ) -> Iterator[Entry[Any]]:
     """Yields each row as a dict. An entry's `line` is its row number, from 1.
 
     Before the first row, the class names of each `ClassLabel` field are added to `class_labels`.
     `name` is the file's name in messages. At most `batch_size` rows are converted at a time. With `span`, only the
-    row groups of that run of rows are read.
+    row groups of that run of rows are read. `read_columns` is offered each batch first, and may take it whole.
     """
     try:
         with path.open("rb") as file:
@@ -42,9 +52,14 @@ def read_arrow_rows(
             json_fields = [field for field, feature in features.items() if '"_type": "Json"' in json.dumps(feature)]
             slices = (batch.slice(start, batch_size) for batch in batches for start in range(0, len(batch), batch_size))
             first = span.first_line if span else 1
-            for number, row in enumerate((row for rows in slices for row in rows.to_pylist()), first):
-                decoded = {field: _decode_json_features(row.get(field), features[field]) for field in json_fields}
-                yield Entry(number, row | decoded)
+            for rows in slices:
+                lines, first = np.arange(len(rows)) + first, first + len(rows)
+                if read_columns and not json_fields and (columns := read_columns(lines, rows)):
+                    yield Entry(int(lines[0]), columns)
+                    continue
+                for number, row in zip(lines.tolist(), rows.to_pylist(), strict=True):
+                    decoded = {field: _decode_json_features(row.get(field), features[field]) for field in json_fields}
+                    yield Entry(number, row | decoded)
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         message = f"is not a whole Arrow or Parquet file ({str(error).strip()[:200]})."
         raise UnreadableFileError(name, f"{message} Copy it again, or name a folder from `save_to_disk`.") from None

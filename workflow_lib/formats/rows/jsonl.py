@@ -4,15 +4,23 @@ import ast
 import json
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from workflow_lib.core import limits
 from workflow_lib.formats.base import Entry
 from workflow_lib.formats.rows.schema import BadRow
-from workflow_lib.sources.spans import Span
-from workflow_lib.sources.text import UnreadableFileError, decode_line_chunks, read_lines, record_too_long_error
+from workflow_lib.sources.text import (
+    UnreadableFileError,
+    batch_lines,
+    decode_line_chunks,
+    read_lines,
+    record_too_long_error,
+)
+
+if TYPE_CHECKING:
+    from workflow_lib.formats.rows.reader import RowReader
 
 CHUNK_CHARS = 1 << 16
 """How many characters of a JSON array are read at a time."""
@@ -32,10 +40,25 @@ def is_json_lines(path: Path, name: str, encoding: str) -> bool:
     return first.strip() != "{" and not (_ARRAY_OF_RECORDS.match(first) and not _BARE_MESSAGES.match(first))
 
 
-def read_json_lines(path: Path, name: str, encoding: str, span: Span | None = None) -> Iterator[Entry[Any]]:
-    """Yields the value on each non-blank line of the file or of `span`, or a `BadRow` for an invalid line."""
-    lines = read_lines(path, name, encoding, span)
-    return (Entry(number, _parse_json_line(line)) for number, line in lines if line.strip())
+def read_json_lines(reader: "RowReader", encoding: str) -> Iterator[Entry[Any]]:
+    """Yields the value on each non-blank line of the reader's file or span, or a `BadRow` for an invalid line.
+
+    Once the reader has `text_fields`, it yields `TextColumns` for the batches of lines that are regular.
+    """
+    lines = read_lines(reader.path, reader.name, encoding, reader.span)
+    while not (fields := reader.text_fields):
+        if not (numbered := next(lines, None)):
+            return
+        yield from _parse_json_lines([numbered])
+    from workflow_lib.formats.text_columns import read_json_texts
+
+    for first, batch in batch_lines(lines):
+        columns = read_json_texts(first, batch, fields, reader.counts)
+        yield from [Entry(first, columns)] if columns else _parse_json_lines(enumerate(batch, first))
+
+
+def _parse_json_lines(lines: Iterable[tuple[int, str]]) -> list[Entry[Any]]:
+    return [Entry(number, _parse_json_line(line)) for number, line in lines if line.strip()]
 
 
 def read_json_stream(path: Path, name: str, encoding: str) -> Iterator[Entry[Any]]:

@@ -16,7 +16,7 @@ from workflow_lib.core.content import RecordContent
 from workflow_lib.core.digests import canonical_json
 from workflow_lib.core.findings import Findings
 from workflow_lib.core.media import MediaContent
-from workflow_lib.formats.base import DOCUMENT_KEY, EMPTY_RECORD, Entry, Parsed, Reader
+from workflow_lib.formats.base import DOCUMENT_KEY, EMPTY_RECORD, Entry, Parsed, Reader, TextColumns, TextFields
 from workflow_lib.formats.entities import MAX_DETECTION_RECORDS
 from workflow_lib.formats.rows import ChatSettings, RecordKind, RowSettings
 from workflow_lib.formats.rows.chat import ConversationSchema, PreferenceSchema
@@ -71,6 +71,11 @@ class RowReader(Reader[Any]):
         """Whether the settings' `read_rows` can limit itself to `span`, as it says on opening the file."""
         self._last_head_line: int | None = None
 
+    @property
+    def text_fields(self) -> TextFields | None:
+        """The fields from which `read_rows` may yield `TextColumns`. None until the rows are known to be plain text."""
+        return self.schema.text_fields if self.may_yield_columns and self._last_head_line is not None else None
+
     def read_head(self) -> int | None:
         """Detects the schema. A file that needs an adapter is read whole, since its rows may depend on each other."""
         with suppress(UnreadableFileError):  # which reading the whole file reports
@@ -100,7 +105,7 @@ class RowReader(Reader[Any]):
         """Detects the schema, and yields each row that it does not skip. Raises `UnreadableFileError` if none fits."""
         rows = self._iter_nonblank_rows()
         for entry in rows if self.span else self._detect_layout(rows):
-            if isinstance(entry.raw, BadRow):
+            if isinstance(entry.raw, BadRow | TextColumns):
                 yield entry
             elif reason := self.schema.get_skip_reason(entry.raw):
                 self.counts[reason] += 1
@@ -224,7 +229,7 @@ def _take_detection_rows(rows: Iterator[Entry[Any]]) -> Iterator[Entry[Any]]:
 def _normalize_row(row: Any) -> Any:
     """Returns a decoded value as a dict of fields, or as a `BadRow` if it cannot be a record."""
     match row:
-        case BadRow() | dict():
+        case dict() | BadRow() | TextColumns():
             return row
         case [str(text), dict(annotations)]:  # spaCy's training tuples
             return {"text": text, **annotations}

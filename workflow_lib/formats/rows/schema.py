@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from workflow_lib.core.content import RecordContent
 from workflow_lib.core.errors import did_you_mean
 from workflow_lib.core.findings import Findings
+from workflow_lib.formats.base import TextFields
 from workflow_lib.formats.rows import FieldNames
 from workflow_lib.tagging.schemes import TagScheme
 
@@ -62,6 +63,8 @@ class RowSchema(ABC):
     """The tag scheme, for rows of tagged words."""
     document_field: str | None = None
     """The field that holds the id of a row's document, or None if the rows have none."""
+    text_fields: TextFields | None = None
+    """The fields from which many rows can be read at once, for rows of plain text."""
 
     @abstractmethod
     def parse_row(self, row: Row, place: str, findings: Findings) -> RecordContent | None:
@@ -112,6 +115,11 @@ class FieldFinder:
         """Returns a suffix such as " (not read: id, url)" that lists the fields not in `used`, or ""."""
         unused = [key for key in self.keys if key not in used]
         return f" (not read: {', '.join(unused)})" if unused else ""
+
+    def list_spellings(self, field: str) -> list[str]:
+        """Returns the ways in which the rows write a field's name, such as `text` and `Text`."""
+        keys = dict.fromkeys(key for row in self.rows for key in row)
+        return [key for key in keys if str(key).strip().lower() == field]
 
     def values(self, role: str) -> list[Any]:
         """Returns the value of the role's field in each row that has one."""

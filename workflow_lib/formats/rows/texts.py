@@ -9,7 +9,7 @@ from typing import Any
 from workflow_lib.core.content import Example, LabelledText, PlainText
 from workflow_lib.core.errors import did_you_mean
 from workflow_lib.core.findings import Findings
-from workflow_lib.formats.base import EMPTY_RECORD
+from workflow_lib.formats.base import EMPTY_RECORD, TextFields
 from workflow_lib.formats.rows import RowSettings, schema
 from workflow_lib.formats.rows.schema import FieldFinder, Row, RowError, as_list, as_text, is_blank, lowercase_keys
 
@@ -27,18 +27,28 @@ class PlainTextSchema(schema.RowSchema):
     def __init__(self, fields: FieldFinder) -> None:
         self._text_field, self.document_field = fields.require("text"), fields.find("document")
         self._unused_note = fields.describe_unused(self._text_field, self.document_field)
+        texts = fields.list_spellings(self._text_field)
+        documents = fields.list_spellings(self.document_field) if self.document_field else []
+        if len(texts) == 1 and len(documents) <= 1 and texts != documents:
+            has_integer_ids = all(isinstance(value, int) for value in fields.values("document"))
+            self.text_fields = TextFields(texts[0], next(iter(documents), None), has_integer_ids)
 
     def __str__(self) -> str:
         return f"plain text in `{self._text_field}`{self._unused_note}"
 
     def get_skip_reason(self, row: Row) -> str | None:
         """Returns the name under which a row with blank text is counted and skipped, or None for any other row."""
-        text = lowercase_keys(row).get(self._text_field)
+        text = self._get_text(row)
         return EMPTY_RECORD if isinstance(text, str) and not text.strip() else None
 
     def parse_row(self, row: Row, place: str, findings: Findings) -> PlainText:
         """Returns the text field as a `PlainText`. Raises `RowError` if it is missing or is not a scalar."""
-        return PlainText(as_text(lowercase_keys(row).get(self._text_field), self._text_field))
+        return PlainText(as_text(self._get_text(row), self._text_field))
+
+    def _get_text(self, row: Row) -> Any:
+        if self.text_fields and self.text_fields.text in row:
+            return row[self.text_fields.text]
+        return lowercase_keys(row).get(self._text_field)
 
 
 class LabelledTextSchema(schema.RowSchema):

@@ -1,16 +1,17 @@
 """Packs documents into samples of `cutoff_len` tokens. Every token but a document's first is a target exactly once."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from itertools import pairwise
 
 import numpy as np
 
-from workflow_lib.core.arrays import Array
+from workflow_lib.core.arrays import Array, concat_arrays
 from workflow_lib.core.content import TokenizedDocument
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.records import Record
+from workflow_lib.core.text_batch import get_origins
 from workflow_lib.shards import cache
-from workflow_lib.shards.cache import CORPUS_SPANS_FIELD, INPUT_IDS, Sample, SampleFields, SampleOrigin
+from workflow_lib.shards.cache import CORPUS_SPANS_FIELD, INPUT_IDS, Sample, SampleFields
 from workflow_lib.tasks.encoder import EncoderSetup, SampleEncoder, SamplePreview
 from workflow_lib.tasks.language.documents import tokenize_documents
 
@@ -18,17 +19,6 @@ SEGMENT_LENGTHS = "segments"
 """The sample field with the length of each segment. A segment is the part of one document that lies in the sample."""
 NEXT_TOKEN = "next"
 """The sample field with the id of the token that follows the sample in its last document. Empty if that one ends."""
-
-
-class DocumentSegment(NamedTuple):
-    """The tokens `document[start:end]` that go into one sample. `window` numbers a document's segments from 0."""
-
-    record: Record
-    window: int
-    document: Array
-    """The token ids of the record's whole document."""
-    start: int
-    end: int
 
 
 def split_segments(sample: Sample) -> Iterator[tuple[Array, Array]]:
@@ -56,14 +46,14 @@ class CausalLmEncoder(SampleEncoder):
 
     def encode(self, records: Sequence[Record]) -> Iterator[list[SampleFields]]:
         """Yields each document's samples without packing, so that its score does not depend on its neighbours."""
-        for record, document in zip(records, self._tokenize_documents(records), strict=True):
-            yield list(self._pack_documents([record], [document]))
+        samples: list[list[SampleFields]] = [[] for _ in range(len(records))]
+        for row, sample in self._cut_documents(records, is_packed=False):
+            samples[row].append(sample)
+        return iter(samples)
 
     def build_samples(self, records: Sequence[Record]) -> list[SampleFields]:
         """Returns the samples of all the records. Only in the training split do documents share a sample."""
-        if not self.setup.for_training:
-            return super().build_samples(records)
-        return list(self._pack_documents(records, self._tokenize_documents(records)))
+        return [sample for _, sample in self._cut_documents(records, is_packed=self.setup.for_training)]
 
     def preview(self, sample: Sample) -> SamplePreview:
         """Decodes the sample, with every token but each segment's first marked as trained."""
@@ -71,38 +61,51 @@ class CausalLmEncoder(SampleEncoder):
         texts = [text for ids, _ in segments for text in self.decode_segments(ids, np.arange(len(ids)) > 0)]
         return SamplePreview(texts, "".join(self.decode(labels) for _, labels in segments))
 
-    def _tokenize_documents(self, records: Sequence[Record]) -> list[Array]:
+    def _join_documents(self, records: Sequence[Record]) -> tuple[Array, Array]:
+        """Returns all the documents' token ids end to end, special tokens included, and each document's length."""
         if self.metadata.eos_id is None and CORPUS_SPANS_FIELD not in self.dtypes:
             raise ShardlineError(f"{self.metadata.name} has no token to end a text with. Choose a decoder.")
-        return tokenize_documents(self, records, self.prefix_ids, [self.end_id])
+        documents = tokenize_documents(self, records)
+        ids, lengths = concat_arrays(documents, dtype=np.int32), np.fromiter(map(len, documents), np.int64)
+        if CORPUS_SPANS_FIELD in self.dtypes:
+            return ids, lengths
+        ends, special = lengths.cumsum(), [*self.prefix_ids, self.end_id]
+        places = np.column_stack([*[ends - lengths] * len(self.prefix_ids), ends]).ravel()
+        return np.insert(ids, places, np.tile(special, len(ends))), lengths + len(special)
 
-    def _pack_documents(self, records: Sequence[Record], documents: list[Array]) -> Iterator[SampleFields]:
-        segments, budget = list[DocumentSegment](), self.setup.cutoff_len
-        for record, document in zip(records, documents, strict=True):
-            if len(document) < 2:
-                self.report_issue("documents of one token, left out", record)
-                continue
-            start = window = 0
-            while start < len(document):
-                end = min(start + budget, len(document))
-                segments.append(DocumentSegment(record, window, document, start, end))
-                start, window, budget = end, window + 1, budget - (end - start)
-                if not budget:
-                    yield self._build_sample(segments)
-                    segments, budget = [], self.setup.cutoff_len
-        if any(seg.end - seg.start > 1 for seg in segments):  # a lone last token has been a target already
-            yield self._build_sample(segments)
+    def _cut_documents(self, records: Sequence[Record], is_packed: bool) -> Iterator[tuple[int, SampleFields]]:
+        """Yields each sample, with the position in `records` of its first document."""
+        ids, lengths = self._join_documents(records)
+        for row in np.flatnonzero(lengths < 2):
+            self.report_issue("documents of one token, left out", records[row])
+        ids, rows = ids[np.repeat(lengths >= 2, lengths)], np.flatnonzero(lengths >= 2)
+        ends = lengths[rows].cumsum()
+        starts = ends - lengths[rows]
+        runs = [(0, len(ids))] if is_packed else zip(starts, ends, strict=True)
+        cuts = concat_arrays(np.arange(start, end, self.setup.cutoff_len) for start, end in runs)
 
-    def _build_sample(self, segments: list[DocumentSegment]) -> SampleFields:
-        ids = np.concatenate([seg.document[seg.start : seg.end] for seg in segments])
-        next_token = segments[-1].document[segments[-1].end :][:1]
-        in_corpus = segments if CORPUS_SPANS_FIELD in self.dtypes else []
-        origins = [SampleOrigin(rec.index, window, rec.file_index, rec.line) for rec, window, *_ in segments]
-        return {
-            INPUT_IDS: ids,
-            SEGMENT_LENGTHS: [seg.end - seg.start for seg in segments],
-            NEXT_TOKEN: next_token,
-            CORPUS_SPANS_FIELD: [seg.record.content.start + edge for seg in in_corpus for edge in (seg.start, seg.end)],
-            cache.NUM_TARGETS_FIELD: [len(ids) - len(segments) + len(next_token)],
-            cache.ORIGIN_FIELD: [value for origin in origins for value in origin],
-        }
+        # A segment starts wherever a document or a sample does.
+        bounds = np.append(np.union1d(starts, cuts), len(ids))
+        document = starts.searchsorted(bounds[:-1], side="right") - 1
+        windows = np.arange(len(document)) - bounds.searchsorted(starts)[document]
+        origins = np.insert(get_origins(records)[rows[document]], 1, windows, axis=1)
+        spans = np.empty((len(document), 0), np.int64)
+        if CORPUS_SPANS_FIELD in self.dtypes:
+            shifts = np.array([records[row].content.start for row in rows], np.int64) - starts
+            spans = np.column_stack([bounds[:-1], bounds[1:]]) + shifts[document, None]
+        segment_lengths = np.diff(bounds)
+        for first, stop in pairwise([*bounds.searchsorted(cuts).tolist(), len(document)]):
+            start, end = int(bounds[first]), int(bounds[stop])
+            next_token = ids[end : min(end + 1, ends[document[stop - 1]])]
+            if end - start > 1:  # a lone last token has been a target already
+                yield (
+                    rows[document[first]],
+                    {
+                        INPUT_IDS: ids[start:end],
+                        SEGMENT_LENGTHS: segment_lengths[first:stop],
+                        NEXT_TOKEN: next_token,
+                        CORPUS_SPANS_FIELD: spans[first:stop].ravel(),
+                        cache.NUM_TARGETS_FIELD: [end - start - (stop - first) + len(next_token)],
+                        cache.ORIGIN_FIELD: origins[first:stop].ravel(),
+                    },
+                )

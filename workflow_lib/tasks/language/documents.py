@@ -9,22 +9,19 @@ from workflow_lib.core.arrays import Array
 from workflow_lib.core.content import TokenizedDocument
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.records import Record
+from workflow_lib.core.text_batch import list_input_keys
 from workflow_lib.tasks.encoder import SampleEncoder
 
 
-def tokenize_documents(
-    encoder: SampleEncoder, records: Sequence[Record], prefix: Sequence[int] = (), suffix: Sequence[int] = ()
-) -> list[Array]:
+def tokenize_documents(encoder: SampleEncoder, records: Sequence[Record]) -> list[Array]:
     """Returns each record's token ids, with no truncation.
 
-    A text is tokenized, and put between the token ids `prefix` and `suffix`. A document of a tokenized corpus is read
-    from its file unchanged. Raises if such a document has another dtype than the first, or ids outside the vocabulary.
+    A text is tokenized without special tokens. A document of a tokenized corpus is read from its file unchanged.
+    Raises if such a document has another dtype than the first, or ids outside the vocabulary.
     """
     first = encoder.setup.first_content
     if not isinstance(first, TokenizedDocument):
-        ids_by_text = encoder.tokenize_to_ids([record.content.input_key for record in records], records)
-        before, after = np.array(prefix, dtype=np.int32), np.array(suffix, dtype=np.int32)
-        return [np.concatenate((before, ids, after)) for ids in ids_by_text]
+        return encoder.tokenize_to_ids(list_input_keys(records), records)
 
     @cache
     def open_corpus(file_index: int) -> Array:
