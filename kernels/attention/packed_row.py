@@ -31,10 +31,10 @@ class LengthGroup:
 
 class _GroupLayout(NamedTuple):
     groups: list[LengthGroup]
-    pad_indices: Tensor
-    """For each slot of the padded groups, the row's token that fills it."""
-    unpad_indices: Tensor
-    """For each token of the row, its slot in the padded groups."""
+    pad_indices: Tensor | None
+    """For each slot of the padded groups, the row's token that fills it. None if the groups are slices of the row."""
+    unpad_indices: Tensor | None
+    """For each token of the row, its slot in the padded groups. None in the same case."""
 
 
 class PackedRow:
@@ -75,7 +75,11 @@ class PackedRow:
 
     @cached_property
     def _members(self) -> list[NDArray[np.intp]]:
-        return self._group_like._members if self._group_like else list(_group_by_length(self._lengths))
+        if self._group_like:
+            return self._group_like._members
+        if self._device.type == "cpu" and torch.is_inference_mode_enabled():  # there, a call costs less than a copy
+            return np.split(np.arange(len(self._lengths)), np.flatnonzero(np.diff(self._lengths)) + 1)
+        return list(_group_by_length(self._lengths))
 
     @cached_property
     def _layout(self) -> _GroupLayout:
@@ -90,6 +94,8 @@ class PackedRow:
             mask = None if is_token.all() else copy_to_device(is_token[:, None, None], self._device)
             groups.append(LengthGroup(len(members), width, mask))
         pad_indices, token_slots = np.concatenate(indices), np.flatnonzero(np.concatenate(token_masks))
+        if torch.is_inference_mode_enabled() and np.array_equal(pad_indices, np.arange(sizes.sum())):
+            return _GroupLayout(groups, None, None)
         unpad_indices = token_slots[np.argsort(pad_indices[token_slots])]
         return _GroupLayout(
             groups, copy_to_device(pad_indices, self._device), copy_to_device(unpad_indices, self._device)
@@ -110,7 +116,7 @@ class PackedRow:
 
     def pad_groups(self, states: Tensor) -> list[Tensor]:
         """Splits (1, heads, tokens, size) into a padded (samples, heads, max_length, size) for each group."""
-        padded = states.squeeze(0).transpose(0, 1).index_select(0, self._layout.pad_indices)
+        padded = _select_rows(states.squeeze(0).transpose(0, 1), self._layout.pad_indices)
         shapes = [(group.num_samples, group.max_length) for group in self.groups]
         parts = padded.split([samples * length for samples, length in shapes])
         return [part.unflatten(0, shape).transpose(1, 2) for shape, part in zip(shapes, parts, strict=True)]
@@ -118,7 +124,11 @@ class PackedRow:
     def unpad_groups(self, parts: Sequence[Tensor]) -> Tensor:
         """Joins the groups' outputs into (1, tokens, heads, size), as transformers expects of attention."""
         padded = torch.cat([part.transpose(1, 2).flatten(0, 1) for part in parts])
-        return padded.index_select(0, self._layout.unpad_indices)[None]
+        return _select_rows(padded, self._layout.unpad_indices)[None]
+
+
+def _select_rows(states: Tensor, indices: Tensor | None) -> Tensor:
+    return states if indices is None else states.index_select(0, indices)
 
 
 def _group_by_length(sizes: NDArray[np.intp]) -> Iterator[NDArray[np.intp]]:

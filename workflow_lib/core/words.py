@@ -37,8 +37,11 @@ def find_word_offsets(text: str, extra_boundaries: Collection[int] = ()) -> list
     character is a word, as in the tagged corpora of those languages.
     """
     by_character = not text.isascii() and len(_UNSPACED_LETTER.findall(text)) > len(_SPACED_WORD.findall(text))
+    whole = [match.span() for match in (_CHARACTER if by_character else _WORD).finditer(text)]
+    if not extra_boundaries:
+        return whole
     offsets: list[tuple[int, int]] = []
-    for start, end in (match.span() for match in (_CHARACTER if by_character else _WORD).finditer(text)):
+    for start, end in whole:
         offsets += pairwise([start, *(at for at in range(start + 1, end) if at in extra_boundaries), end])
     return offsets
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from tokenizers import Encoding, Tokenizer
+from tokenizers import Tokenizer
 
 from workflow_lib.core.tagged_text import TaggedText
 from workflow_lib.core.words import is_unspaced_script
@@ -72,13 +72,11 @@ def _disable_prefix_space(node: Any) -> Any:
 
 
 def _encode_words(tokenizer: Tokenizer, texts: list[list[str]]) -> list[TokenIdsByWord]:
-    encodings = tokenizer.encode_batch(texts, is_pretokenized=True, add_special_tokens=False)
-    return [_group_by_word(encoding, len(words)) for words, encoding in zip(texts, encodings, strict=True)]
-
-
-def _group_by_word(encoding: Encoding, num_words: int) -> TokenIdsByWord:
-    ids_by_word: TokenIdsByWord = [[] for _ in range(num_words)]
-    for token, word in zip(encoding.ids, encoding.word_ids, strict=True):
-        assert word is not None, "only special tokens have no word, and none was added"
-        ids_by_word[word].append(token)
-    return ids_by_word
+    """Tokenizes each distinct word once, since a word's tokens do not depend on its neighbours."""
+    ids_by_word: dict[str, list[int]] = {word: [] for words in texts for word in words}
+    encoding = tokenizer.encode(list(ids_by_word), is_pretokenized=True, add_special_tokens=False)
+    ids_by_index = list(ids_by_word.values())
+    for token, index in zip(encoding.ids, encoding.word_ids, strict=True):
+        assert index is not None, "only special tokens have no word, and none was added"
+        ids_by_index[index].append(token)
+    return [[ids_by_word[word].copy() for word in words] for words in texts]
