@@ -13,7 +13,7 @@ from tests.support.project import Project
 from workflow_lib.batching.generator import Step, as_tensors
 from workflow_lib.checks.memory_needs import MemoryEstimator
 from workflow_lib.checks.workloads import PlannedWorkload
-from workflow_lib.config.schema import RunSettings
+from workflow_lib.config.run_settings import RunSettings
 from workflow_lib.training.builders import CPU, ModelBuilder
 from workflow_lib.training.distributed import DistributedContext
 from workflow_lib.training.engines.interface import EngineSetup

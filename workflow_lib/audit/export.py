@@ -14,7 +14,7 @@ import torch
 
 from workflow_lib.audit.checkpoint import AuditedCheckpoint
 from workflow_lib.audit.model_card import render_model_card
-from workflow_lib.config.schema import DataSettings
+from workflow_lib.config.run_settings import DataSettings
 from workflow_lib.core.digests import digest_file
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.extras import missing_extra_message

@@ -14,7 +14,7 @@ from workflow_lib.checks.report import CheckReport
 from workflow_lib.checks.workloads import SyntheticWorkload, Workload
 from workflow_lib.config.cluster import ClusterSettings, MemoryRequest
 from workflow_lib.config.problems import ConfigProblem
-from workflow_lib.config.schema import RunSettings
+from workflow_lib.config.run_settings import RunSettings
 from workflow_lib.core.findings import Severity
 from workflow_lib.core.formatting import format_bytes, format_count
 from workflow_lib.inference.device_map import WEIGHTS_SHARE

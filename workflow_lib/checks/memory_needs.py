@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from workflow_lib.checks.rehearsal import Rehearsal
 from workflow_lib.checks.workloads import MicroBatch, Workload
-from workflow_lib.config.schema import RunSettings
+from workflow_lib.config.run_settings import RunSettings
 from workflow_lib.core.formatting import format_bytes
 from workflow_lib.inference.predictor import PADDED_BATCHING
 from workflow_lib.models.loading import MAX_PARAMS_DRAWN_AT_ONCE

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from workflow_lib.config.schema import RunSettings
+from workflow_lib.config.run_settings import RunSettings
 from workflow_lib.core.formatting import join_with_and
 from workflow_lib.core.nested_dicts import set_dotted_key, unflatten_dict
 from workflow_lib.training.engines.base import ENGINES

@@ -10,7 +10,7 @@ from torch import nn
 
 from workflow_lib.checks.report import CheckReport
 from workflow_lib.config.problems import CheckGate, ConfigProblem
-from workflow_lib.config.schema import RunSettings
+from workflow_lib.config.run_settings import RunSettings
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.formatting import format_count, join_with_and
 from workflow_lib.models.modules import find_layer_list, freeze_modules, select_callable_modules, select_modules

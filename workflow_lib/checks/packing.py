@@ -1,7 +1,7 @@
 """Says, before any job is queued, that a run which would be packed is padded instead."""
 
 from workflow_lib.checks.report import CheckReport
-from workflow_lib.config.schema import RunSettings
+from workflow_lib.config.run_settings import RunSettings
 from workflow_lib.models.packable import describe_padding_fallback
 
 

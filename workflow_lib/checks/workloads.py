@@ -17,7 +17,7 @@ from workflow_lib.batching.placement import (
     split_microbatches,
 )
 from workflow_lib.batching.settings import BatchingSettings
-from workflow_lib.config.schema import RunSettings
+from workflow_lib.config.run_settings import RunSettings
 from workflow_lib.core.formatting import format_count
 from workflow_lib.models.chunked_lm_head import score_labels
 from workflow_lib.models.collator import SequenceCollator

@@ -21,7 +21,7 @@ from workflow_lib.cli.common import ConfigFilesOption, stdout
 from workflow_lib.cli.dataset_options import EncodingOption, FormatOption, OverridesOption, build_dataset_settings
 from workflow_lib.cli.predict_inputs import check_texts, read_file, read_texts
 from workflow_lib.config.loading import DEFAULT_CONFIG, load_config, load_partial_config
-from workflow_lib.config.schema import RunSettings
+from workflow_lib.config.run_settings import RunSettings
 from workflow_lib.core.console import console
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.formatting import format_count, join_with_and

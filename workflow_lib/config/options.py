@@ -8,7 +8,8 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from workflow_lib.config.problems import KeyPath
-from workflow_lib.config.schema import DERIVED, Config, RunSettings
+from workflow_lib.config.run_settings import RunSettings
+from workflow_lib.config.schema import DERIVED, Config
 from workflow_lib.core.registry import Registry
 from workflow_lib.core.settings import Settings
 from workflow_lib.formats.base import FORMATS, DatasetSettings

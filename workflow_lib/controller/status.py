@@ -105,7 +105,7 @@ def collect_run_statuses(configfiles: Sequence[Path]) -> list[RunStatus]:
 
 def _stale_stages(snapshot: ConfigSnapshot, graph: JobGraph, run: str) -> list[str]:
     """Returns the stages that the next `snakemake` would run for a run and its datasets."""
-    datasets = [*(data := snapshot.config.runs[run].data).all_datasets, *data.applied_datasets]
+    datasets = snapshot.config.runs[run].data.needed_datasets
     jobs = [*(job for name in datasets for job in iter_dataset_jobs(snapshot, name)), *iter_run_jobs(snapshot, run)]
     stale = {stage for stage, wildcards in jobs if graph.is_stale(graph.get_job(stage, **wildcards))}
     return [stage for stage in STAGES if stage in stale]
@@ -115,7 +115,7 @@ def _build_status(
     snapshot: ConfigSnapshot, run: str, reruns: list[str], jobs: Mapping[slurm.SlurmJob, recovery.JobRecord]
 ) -> RunStatus:
     training_job = next((job for job, record in jobs.items() if run in record.trainings), None)
-    datasets = {*(data := snapshot.config.runs[run].data).all_datasets, *data.applied_datasets}
+    datasets = set(snapshot.config.runs[run].data.needed_datasets)
     store = RunStore.for_run_if_planned(snapshot.layout, run)
     state, reason = _compute_state(snapshot, run, store, reruns, training_job)
     store = store if store and store.spec_path.exists() else None

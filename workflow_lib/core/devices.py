@@ -1,5 +1,7 @@
 """Copies values to a device, and seeds it, without making the host wait. Importing this module imports torch."""
 
+import ctypes
+
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
@@ -24,3 +26,8 @@ def seed_generators(seed: int, device: torch.device) -> None:
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(seed)
+
+
+def trim_host_memory() -> None:
+    """Returns the heap's free pages to the system. Tensors of ever-changing shapes leave hundreds of MB of gaps."""
+    ctypes.CDLL(None).malloc_trim(0)

@@ -66,4 +66,4 @@ def filter_records(records: Sequence[Record], is_kept: Array) -> Sequence[Record
         return records
     if isinstance(records, TextBatch):
         return TextBatch(records.origins[is_kept], records.texts.filter(is_kept), records.documents.filter(is_kept))
-    return [records[row] for row in np.flatnonzero(is_kept)]
+    return [records[row] for row in np.flatnonzero(is_kept).tolist()]

@@ -41,7 +41,7 @@ class _FusedProjections(nn.Module):
     def __init__(self, layers: list[nn.Linear]) -> None:
         super().__init__()
         biases = [torch.zeros(layer.out_features) if layer.bias is None else layer.bias for layer in layers]
-        self._linear = Int8Linear(torch.cat([layer.weight for layer in layers]), torch.cat(biases))
+        self._linear = Int8Linear(torch.cat([layer.weight for layer in layers]), torch.cat(tuple(biases)))
         self._sizes, self._thread = [layer.out_features for layer in layers], threading.local()
 
     def forward(self, inputs: Tensor, index: int) -> Tensor:

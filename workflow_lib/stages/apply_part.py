@@ -11,9 +11,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import pyarrow
 import torch
 
 from workflow_lib.core.content import LabelledText, PlainText
+from workflow_lib.core.devices import trim_host_memory
 from workflow_lib.core.digests import digest_value
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.files import list_dir
@@ -25,7 +27,7 @@ from workflow_lib.models.settings import PROVENANCE_FILE
 from workflow_lib.scoring.calibration import Calibration
 from workflow_lib.shards.manifest import PIECES_FOLDER, ShardInfo
 from workflow_lib.shards.pieces import PieceManifest, read_pieces
-from workflow_lib.shards.tars import read_shard, read_split
+from workflow_lib.shards.tars import load_shard, read_split
 from workflow_lib.stages.jobs.applying import AppliedFiles, ApplyPartJob
 from workflow_lib.stages.jobs.base import JobContext
 from workflow_lib.training.distributed import resolve_device_type
@@ -36,10 +38,15 @@ log = logging.getLogger(__name__)
 
 def apply_part(job: ApplyPartJob, context: JobContext) -> None:
     """Writes a Parquet file for each of the part's shards that has none, and lists them all."""
-    torch.set_num_threads(job.allocation.cpus if context.on_cluster else context.num_cpus)
+    torch.set_num_threads(job.get_num_cpus(context))
     answerer, (output,) = _ShardAnswerer(job, context), job.outputs(context.layout)
     pieces = read_pieces([context.layout.converted_part(job.split.dataset, job.split.name, job.part)])
-    files = [answerer.ensure_answers(piece, shard) for piece in pieces for shard in piece.shards]
+    files = []
+    for piece in pieces:
+        for shard in piece.shards:
+            files.append(answerer.ensure_answers(piece, shard))
+            pyarrow.default_memory_pool().release_unused()  # so that the next shard starts as the first did
+            trim_host_memory()
     counts = sum(map(answer_files.read_counts, files), Counter[str]())
     records = sum(piece.samples for piece in pieces)
     AppliedFiles(files=[file.name for file in files], records=records, counts=counts).write(output)
@@ -72,7 +79,7 @@ class _ShardAnswerer:
                 answer_files.recalibrate(earlier[0], path, self._scaling)
             self.num_kept += 1
             return path
-        records = list(read_shard(self._job.split.shard_dir(self._context.layout) / PIECES_FOLDER, shard))
+        records = list(load_shard(self._job.split.shard_dir(self._context.layout) / PIECES_FOLDER, shard))
         if self._takes_pairs and isinstance(records[0].content, PlainText):
             fix = "Set `unlabelled: true` on the dataset, so that a table's second text is read."
             raise ShardlineError(f"{self._job.run} classifies pairs, but {self._job.split} holds single texts. {fix}")
@@ -104,12 +111,12 @@ class _ShardAnswerer:
 
     @cached_property
     def _predictor(self) -> TextPredictor:
-        job, on_cluster = self._job, self._context.on_cluster
+        job, context = self._job, self._context
         return TextPredictor(
             self._model_dir,
-            device=resolve_device_type(job.device, 1, on_cluster and job.allocation.gpus > 0),
+            device=resolve_device_type(job.device, 1, job.expects_gpu(context)),
             task=job.task,
             precision=job.precision,
             batching=job.batching,
-            host_bytes=job.allocation.memory_gb * 1e9 if on_cluster else None,
+            host_bytes=job.get_host_bytes(context),
         )

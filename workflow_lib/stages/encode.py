@@ -175,7 +175,7 @@ class _PieceEncoder:
         for shard in piece.shards:
             records = load_shard(self._shard_dir, shard)
             drop_mask = np.isin(get_origins(records)[:, 0], dropped)
-            for row in np.flatnonzero(drop_mask):
+            for row in np.flatnonzero(drop_mask).tolist():
                 encoder.report_issue("duplicates and leaks, left out", records[row])
             records = filter_records(records, ~drop_mask)
             build = encoder.build_samples

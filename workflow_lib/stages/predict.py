@@ -24,8 +24,8 @@ log = logging.getLogger(__name__)
 def predict(job: PredictJob, context: JobContext) -> None:
     """Writes the split's predictions. A task that needs a reference, such as DPO, first runs the base model."""
     layout, split = context.layout, job.split
-    device = torch.device(resolve_device_type(job.device, 1, context.on_cluster and job.allocation.gpus > 0))
-    torch.set_num_threads(job.allocation.cpus if context.on_cluster else context.num_cpus)
+    device = torch.device(resolve_device_type(job.device, 1, job.expects_gpu(context)))
+    torch.set_num_threads(job.get_num_cpus(context))
     store, reader = RunStore.for_run(layout, job.run), job.encoding.open_reader(layout, split)
     reader.verify()
     task, only = job.task, None
@@ -36,7 +36,7 @@ def predict(job: PredictJob, context: JobContext) -> None:
         only = {index for index, fold in mixture.assign_folds(layout)[split.dataset].items() if fold == mixture.fold}
     learner, tokenizer = task.learner(store.spec.head), load_fast_tokenizer(store.tokenizer_dir)
 
-    spec, host_bytes = store.spec, job.allocation.memory_gb * 1e9 if context.on_cluster else None
+    spec, host_bytes = store.spec, job.get_host_bytes(context)
     batching = spec.resolve_batching(job.batching)
 
     def build_predictor(model: TaskModel, batching: BatchingSettings = batching) -> Predictor:

@@ -12,16 +12,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Self
 
-from workflow_lib.batching.settings import BatchingSettings
-from workflow_lib.config.cluster import Allocation, MemoryRequest
 from workflow_lib.config.snapshot import ConfigSnapshot
 from workflow_lib.core.layout import ResultsLayout
 from workflow_lib.core.settings import VersionedModel
-from workflow_lib.inference.settings import InferencePrecision
 from workflow_lib.stages.jobs.base import Job, no_rerun_field
 from workflow_lib.stages.jobs.data import DatasetSplit
+from workflow_lib.stages.jobs.inference import InferenceJob
 from workflow_lib.stages.jobs.mixture import DataMixture
-from workflow_lib.tasks.base import AnyTask
 
 
 class AppliedFiles(VersionedModel):
@@ -37,43 +34,27 @@ def _is_sensitive(snapshot: ConfigSnapshot, run: str, dataset: str) -> bool:
     return snapshot.config.datasets[dataset].sensitive or bool(snapshot.config.sensitive_datasets(run))
 
 
-class ApplyPartJob(Job):
+class ApplyPartJob(InferenceJob):
     """Answers the records of one part of a split."""
 
     stage = "apply_part"
     module = "apply_part"
 
-    run: str
-    split: DatasetSplit
     part: int
-    task: AnyTask
-    precision: InferencePrecision | None
     keeps_ids: bool
     """Whether the records' document ids are from the raw files."""
     sensitive: bool
     train_splits: list[DatasetSplit] = no_rerun_field()
-    batching: BatchingSettings = no_rerun_field()
-    device: str = no_rerun_field()
-    allocation: Allocation = no_rerun_field()
-    """The CPUs, GPUs and memory that the job gets on a cluster, where it runs as a single rank."""
 
     @classmethod
     def from_snapshot(cls, snapshot: ConfigSnapshot, run: str, dataset: str, split: str, part: str) -> Self:
-        """Builds the job, with the run's resources reduced to those of one rank."""
-        settings, cluster = snapshot.config.runs[run], snapshot.config.cluster
-        request = MemoryRequest.read_if_checked(snapshot.layout.run(run).model_check_marker)
+        """Builds the job for one run and one part of a split."""
         return cls(
-            run=run,
-            split=DatasetSplit.from_snapshot(snapshot, dataset, split),
+            **cls._get_shared_fields(snapshot, run, dataset, split),
             part=int(part),
-            task=settings.task,
-            precision=settings.inference.precision,
             sensitive=_is_sensitive(snapshot, run, dataset),
             keeps_ids=not snapshot.config.datasets[dataset].makes_up_ids,
             train_splits=DataMixture.for_run(snapshot, run).splits,
-            batching=settings.batching,
-            device=settings.parallel.device,
-            allocation=cluster.gpu_allocation(settings.resources, settings.parallel, request, one_rank=True),
         )
 
     def inputs(self, layout: ResultsLayout) -> list[Path]:

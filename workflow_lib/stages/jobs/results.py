@@ -13,9 +13,7 @@ from typing import Any, Self
 
 from workflow_lib.batching.folds import OUT_OF_FOLD
 from workflow_lib.batching.mixing import remove_size_limits
-from workflow_lib.batching.settings import BatchingSettings
 from workflow_lib.config.baselines import BaselineFile
-from workflow_lib.config.cluster import Allocation, MemoryRequest
 from workflow_lib.config.schema import Config
 from workflow_lib.config.snapshot import ConfigSnapshot
 from workflow_lib.core.digests import digest_value
@@ -25,6 +23,7 @@ from workflow_lib.core.settings import FrozenModel
 from workflow_lib.inference.settings import InferencePrecision
 from workflow_lib.stages.jobs.base import Job, no_rerun_field
 from workflow_lib.stages.jobs.data import DatasetSplit
+from workflow_lib.stages.jobs.inference import InferenceJob
 from workflow_lib.stages.jobs.mixture import DataMixture
 from workflow_lib.stages.jobs.runs import get_held_out_splits
 from workflow_lib.stages.jobs.tokens import EncodingSpec
@@ -32,48 +31,31 @@ from workflow_lib.tasks.base import AnyTask
 from workflow_lib.training.store import RunStore
 
 
-class PredictJob(Job):
+class PredictJob(InferenceJob):
     """Writes the predictions of a run's final model for one held-out split."""
 
     stage = "predict"
     module = "predict"
 
-    run: str
-    split: DatasetSplit
     encoding: EncodingSpec
-    task: AnyTask
-    precision: InferencePrecision | None
     mixture_index: int | None
     """The position of the split's dataset among those that the run trained on, if it is one of them."""
     fold_mixture: DataMixture | None
     """In a fold's run, the training data. `split` is then a train split, and only that fold of it is predicted."""
     sensitive: bool = no_rerun_field()
     """Whether the run, or one that it starts from, has a sensitive dataset."""
-    batching: BatchingSettings = no_rerun_field()
-    """Says whether samples are packed, and how large a micro-batch is."""
-    device: str = no_rerun_field()
-    """The run's `parallel.device`: `auto`, `cuda` or `cpu`."""
-    allocation: Allocation = no_rerun_field()
-    """The CPUs, GPUs and memory that the job gets on a cluster, where it runs as a single rank."""
 
     @classmethod
     def from_snapshot(cls, snapshot: ConfigSnapshot, run: str, dataset: str, split: str) -> Self:
-        """Builds the job for one run and split, with the run's resources reduced to those of one rank."""
-        settings, cluster = snapshot.config.runs[run], snapshot.config.cluster
+        """Builds the job for one run and split."""
+        settings = snapshot.config.runs[run]
         trained_on = settings.datasets_trained_on
-        request = MemoryRequest.read_if_checked(snapshot.layout.run(run).model_check_marker)
         return cls(
-            run=run,
-            split=DatasetSplit.from_snapshot(snapshot, dataset, split),
+            **cls._get_shared_fields(snapshot, run, dataset, split),
             encoding=EncodingSpec.for_run(snapshot.config, run),
-            task=settings.task,
-            precision=settings.inference.precision,
             mixture_index=trained_on.index(dataset) if dataset in trained_on else None,
             fold_mixture=DataMixture.for_run(snapshot, run) if settings.data.fold else None,
             sensitive=bool(snapshot.config.sensitive_datasets(run)),
-            batching=settings.batching,
-            device=settings.parallel.device,
-            allocation=cluster.gpu_allocation(settings.resources, settings.parallel, request, one_rank=True),
         )
 
     def inputs(self, layout: ResultsLayout) -> list[Path]:

@@ -18,7 +18,7 @@ from typing import Any, Self
 
 from workflow_lib.batching.settings import BatchingSettings, GlobalBatchSpec, PlanLength
 from workflow_lib.config.cluster import ClusterSettings
-from workflow_lib.config.schema import RunSettings
+from workflow_lib.config.run_settings import RunSettings
 from workflow_lib.config.snapshot import ConfigSnapshot
 from workflow_lib.core.code_digests import PluginDigests, digest_code, find_imported_files
 from workflow_lib.core.digests import PACKAGE_DIR

@@ -76,7 +76,7 @@ class CausalLmEncoder(SampleEncoder):
     def _cut_documents(self, records: Sequence[Record], is_packed: bool) -> Iterator[tuple[int, SampleFields]]:
         """Yields each sample, with the position in `records` of its first document."""
         ids, lengths = self._join_documents(records)
-        for row in np.flatnonzero(lengths < 2):
+        for row in np.flatnonzero(lengths < 2).tolist():
             self.report_issue("documents of one token, left out", records[row])
         ids, rows = ids[np.repeat(lengths >= 2, lengths)], np.flatnonzero(lengths >= 2)
         ends = lengths[rows].cumsum()
@@ -91,7 +91,7 @@ class CausalLmEncoder(SampleEncoder):
         origins = np.insert(get_origins(records)[rows[document]], 1, windows, axis=1)
         spans = np.empty((len(document), 0), np.int64)
         if CORPUS_SPANS_FIELD in self.dtypes:
-            shifts = np.array([records[row].content.start for row in rows], np.int64) - starts
+            shifts = np.array([records[row].content.start for row in rows.tolist()], np.int64) - starts
             spans = np.column_stack([bounds[:-1], bounds[1:]]) + shifts[document, None]
         segment_lengths = np.diff(bounds)
         for first, stop in pairwise([*bounds.searchsorted(cuts).tolist(), len(document)]):
