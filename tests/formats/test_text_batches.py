@@ -8,9 +8,11 @@ from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from pyarrow import parquet
 
 from tests.support.language import jsonl, sentences, use_rows, use_task
 from workflow_lib.core.content import LabelledText, PlainText
@@ -112,6 +114,13 @@ def test_parquet_compressed_json_and_lines_of_text_come_in_batches(tmp_path):
     assert convert_both_ways(tmp_path / "a.jsonl.gz", "jsonl") == 195
     (tmp_path / "a.txt.gz").write_bytes(gzip.compress("\r\n".join(table.text[:200]).encode("utf-16")))
     assert convert_both_ways(tmp_path / "a.txt.gz", "text") == 198
+
+
+@pytest.mark.parametrize("name", ["text", "url"])
+def test_a_repeated_column_or_undecodable_cell_of_parquet_gives_the_same(tmp_path, name):
+    other = pa.array([b"a"] * 2500 + [b"b" if name == "text" else b"\xff"]).view(pa.string())
+    parquet.write_table(pa.table([pa.array(["c"] * 2501), other], ["text", name]), tmp_path / "a.parquet")
+    assert convert_both_ways(tmp_path / "a.parquet", "parquet", shard_samples=700) == (0 if name == "text" else 1000)
 
 
 def test_group_by_sees_every_record(tmp_path):

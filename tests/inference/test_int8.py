@@ -3,16 +3,17 @@
 import pytest
 import torch
 from torch import nn
-from transformers import AutoModel
+from transformers import AutoModel, T5EncoderModel
 
 from tests.support.models import save_tiny_model
 from workflow_lib.models.int8 import Int8Linear, quantize_linear_layers
 
 
-@pytest.mark.parametrize("family", ["bert", "distilbert", "modernbert", "gpt2", "llama"])
+@pytest.mark.parametrize("family", ["bert", "distilbert", "modernbert", "gpt2", "llama", "t5"])
 @torch.inference_mode()
 def test_every_family_is_rounded_and_stays_close(tmp_path, family):
-    model, ids = AutoModel.from_pretrained(save_tiny_model(tmp_path, family)), torch.arange(5, 45)[None]
+    model_class = T5EncoderModel if family == "t5" else AutoModel
+    model, ids = model_class.from_pretrained(save_tiny_model(tmp_path, family)), torch.arange(5, 45)[None]
     expected = model(ids)[0]
     quantize_linear_layers(model)
     assert 0 < (model(ids)[0] - expected).norm() / expected.norm() < 0.05

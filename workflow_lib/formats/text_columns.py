@@ -43,11 +43,14 @@ def read_table_texts(
     lines: Array, rows: pa.RecordBatch, fields: TextFields, counts: Counter[str]
 ) -> TextColumns | None:
     """Returns the texts of a table's rows. Records with a blank text are left out, and added to `counts`."""
-    columns = [rows[name] for name in fields.names]
+    try:
+        rows.validate(full=True)  # a Parquet file's strings need not be UTF-8
+        columns = [rows[name] for name in fields.names]
+    except (pa.ArrowInvalid, KeyError):  # the second is for two columns of one name
+        return None
     is_usual = (pa.types.is_string, pa.types.is_large_string, pa.types.is_integer)
     if any(column.null_count or not any(check(column.type) for check in is_usual) for column in columns):
         return None
-    rows.select(fields.names).validate(full=True)  # a Parquet file's strings need not be UTF-8
     texts, *ids = (column.cast(STRING) for column in columns)
     if pc.max(pc.binary_length(texts)).as_py() > limits.MAX_RECORD_CHARS:
         return None

@@ -21,6 +21,9 @@ _quantize_and_multiply = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_o
 class Int8Linear(nn.Module):
     """Computes a linear layer in int8, with a scale for each output's weights and for each token's input."""
 
+    weight = None
+    """T5 reads this, and would cast the input to the dtype of a tensor."""
+
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
         scales, zeros = weight.abs().amax(1).clamp(min=1e-12) / MAX_WEIGHT, torch.zeros(len(weight))
