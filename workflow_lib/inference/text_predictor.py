@@ -1,7 +1,8 @@
 """Runs a trained model on new text, from the model's folder alone."""
 
+import math
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -31,6 +32,8 @@ from workflow_lib.training.distributed import resolve_device_type
 
 TEXTS_PER_CHUNK = 256
 """This many texts are read and batched together."""
+MIN_TEXTS_PER_CHUNK = 32
+"""Chunks shrink to this size towards the end of a list, so that the threads finish together."""
 MAX_TEXTS_PER_CHUNK = 10_000
 """A chunk grows up to this size to end with a document, if the model reads a sentence's neighbours."""
 NUM_THREADS = 2
@@ -105,10 +108,12 @@ class TextPredictor:
             yield from answers
 
     def _iter_chunks(self, texts: Iterable[Input]) -> Iterator[list[Input]]:
+        num_left = len(texts) if isinstance(texts, Sized) and self.task.has_confidences else math.inf
         for _, group in groupby(texts, lambda each: isinstance(each, str)):
             chunk: list[Input] = []
             for each in group:
-                if len(chunk) >= TEXTS_PER_CHUNK and not self._needs_chunk(each, chunk):
+                size = min(TEXTS_PER_CHUNK, max(MIN_TEXTS_PER_CHUNK, (num_left := num_left - 1) / NUM_THREADS))
+                if len(chunk) >= size and not self._needs_chunk(each, chunk):
                     yield chunk
                     chunk = []
                 chunk.append(each)
