@@ -40,7 +40,7 @@ MAX_EXAMPLE_TOKENS = 128
 """The most tokens of a reply that is generated for the report."""
 SMALL_BATCH_TOKENS = 2048
 """The most tokens in a padded batch, so that sorted samples need little padding, and on a CPU, whose cache they fit."""
-INT8_BATCH_TOKENS = 768
+INT8_BATCH_TOKENS = 1024
 """int8 passes over its activations more often, and so gains more from the cache."""
 PADDED_BATCHING = BatchingSettings(strategy="padded")
 """The default batching, which every model can run."""

@@ -1,12 +1,11 @@
 """Runs a trained model on new text, from the model's folder alone."""
 
-import math
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import lru_cache, partial
-from itertools import count, groupby, islice, zip_longest
+from itertools import count, groupby, islice, repeat, zip_longest
 from pathlib import Path
 from threading import Lock
 from typing import Any
@@ -32,8 +31,9 @@ from workflow_lib.training.distributed import resolve_device_type
 
 TEXTS_PER_CHUNK = 256
 """This many texts are read and batched together."""
-MIN_TEXTS_PER_CHUNK = 32
-"""Chunks shrink to this size towards the end of a list, so that the threads finish together."""
+LIST_CHUNK_SIZES = (32, 1024)
+"""The least and the most for a list that is tagged or classified. Large chunks give batches of equal lengths, and the
+chunks shrink towards the list's end, so that the threads finish together."""
 MAX_TEXTS_PER_CHUNK = 10_000
 """A chunk grows up to this size to end with a document, if the model reads a sentence's neighbours."""
 NUM_THREADS = 2
@@ -108,16 +108,22 @@ class TextPredictor:
             yield from answers
 
     def _iter_chunks(self, texts: Iterable[Input]) -> Iterator[list[Input]]:
-        num_left = len(texts) if isinstance(texts, Sized) and self.task.has_confidences else math.inf
+        sizes = self._iter_chunk_sizes(texts)
         for _, group in groupby(texts, lambda each: isinstance(each, str)):
             chunk: list[Input] = []
             for each in group:
-                size = min(TEXTS_PER_CHUNK, max(MIN_TEXTS_PER_CHUNK, (num_left := num_left - 1) / NUM_THREADS))
-                if len(chunk) >= size and not self._needs_chunk(each, chunk):
+                if len(chunk) >= next(sizes) and not self._needs_chunk(each, chunk):
                     yield chunk
                     chunk = []
                 chunk.append(each)
             yield chunk
+
+    def _iter_chunk_sizes(self, texts: Iterable[Input]) -> Iterator[int]:
+        """Yields, for each text, the size from which the chunk before it is full."""
+        if not (isinstance(texts, Sized) and self.task.has_confidences):
+            return repeat(TEXTS_PER_CHUNK)
+        least, most = LIST_CHUNK_SIZES
+        return (min(max(left // NUM_THREADS, least), most) for left in range(len(texts), 0, -1))
 
     def _needs_chunk(self, text: Input, chunk: list[Input]) -> bool:
         """Returns whether the text goes on with the chunk's last document, from which it gets its context."""
