@@ -16,7 +16,19 @@ SWEEP_SENTENCES = 500
 MOST_F1_APART = 0.3
 
 
-def compare(count: int, mirror: str | None, with_fp32: bool) -> list[bool]:
+def time_pipeline(count: int, gold: list) -> tuple[float, float]:
+    """Returns the peer's seconds and F1 at its fastest batch size."""
+    given = {"model": "results/runs/ncbi/model", "path": "many.txt"}
+    sweep = call("peers.ner_pipeline:tag", **given, count=SWEEP_SENTENCES, batch_sizes=BATCH_SIZES)[0]["seconds"]
+    speeds = (f"{SWEEP_SENTENCES / s:.0f} at {n};" for n, s in zip(BATCH_SIZES, sweep, strict=True))
+    print("pipeline, sentences a second:", *speeds)
+    fastest = BATCH_SIZES[sweep.index(min(sweep))]
+    peer, usage = call("peers.ner_pipeline:tag", **given, count=count, batch_sizes=[fastest], keep=len(gold))
+    print(f"pipeline: {usage.seconds:.0f} s, F1 {(f1 := compute_f1(gold, peer['entities'])):.2f}", flush=True)
+    return usage.seconds, f1
+
+
+def compare(count: int, mirror: str | None, with_fp32: bool, with_peer: bool) -> list[bool]:
     config = example("ncbi-disease", mirror)
     (run := config["runs"]["ncbi"])["parallel"] = {"device": "cpu"}
     configure(config)
@@ -28,15 +40,7 @@ def compare(count: int, mirror: str | None, with_fp32: bool) -> list[bool]:
         config["datasets"][name] = {"format": "text", "splits": {"all": f"{name}.txt"}}
     run["data"]["apply_to"] = ["few", "many"]
 
-    given = {"model": "results/runs/ncbi/model", "path": "many.txt"}
-    sweep = call("peers.ner_pipeline:tag", **given, count=SWEEP_SENTENCES, batch_sizes=BATCH_SIZES)[0]["seconds"]
-    print(
-        "pipeline, sentences a second:",
-        *(f"{SWEEP_SENTENCES / s:.0f} at {n};" for n, s in zip(BATCH_SIZES, sweep, strict=True)),
-    )
-    fastest = BATCH_SIZES[sweep.index(min(sweep))]
-    peer, peer_usage = call("peers.ner_pipeline:tag", **given, count=count, batch_sizes=[fastest], keep=len(gold))
-    print(f"pipeline: {peer_usage.seconds:.0f} s, F1 {(peer_f1 := compute_f1(gold, peer['entities'])):.2f}", flush=True)
+    peer = time_pipeline(count, gold) if with_peer else None
 
     verdicts = []
     for precision in ["int8", "fp32"] if with_fp32 else ["int8"]:
@@ -49,19 +53,26 @@ def compare(count: int, mirror: str | None, with_fp32: bool) -> list[bool]:
         f1 = compute_f1(gold, map(list_spans, table.entities[: len(gold)]))
         print(f"{precision}: {many.seconds:.0f} s, F1 {f1:.2f}, {many.peak_bytes / 1e9:.2f} GB")
         verdicts += [
-            len(table) == count and abs(f1 - peer_f1) <= MOST_F1_APART,
-            judge(f"{precision}, speed over pipeline's", [peer_usage.seconds], [many.seconds], at_least=3),
+            len(table) == count,
             judge(f"{precision}, memory at ten times the input", [many.peak_bytes], [few.peak_bytes], at_most=1.1),
         ]
+        if peer:
+            peer_seconds, peer_f1 = peer
+            speed = judge(f"{precision}, speed over pipeline's", [peer_seconds], [many.seconds], at_least=3)
+            verdicts += [speed, abs(f1 - peer_f1) <= MOST_F1_APART]
     return verdicts
 
 
 def main() -> None:
     given = options(
-        __doc__, {"project": "a project folder to work in, which keeps the trained model"}, sentences=100_000, fp32=1
+        __doc__,
+        {"project": "a project folder to work in, which keeps the trained model"},
+        sentences=100_000,
+        fp32=1,
+        peer=1,
     )
     with chdir(given.project) if given.project else scratch_project():
-        sys.exit(not all(compare(given.sentences, given.mirror, bool(given.fp32))))
+        sys.exit(not all(compare(given.sentences, given.mirror, bool(given.fp32), bool(given.peer))))
 
 
 if __name__ == "__main__":

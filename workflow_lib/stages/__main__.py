@@ -6,6 +6,7 @@ A stage is the work of one Snakemake rule, and SNAPSHOT is the file with the con
 import argparse
 import gc
 import logging
+import os
 import sys
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from workflow_lib.stages.run_inputs import record_run_inputs
 
 GC_THRESHOLD = 100_000
 """New objects between garbage collections. At Python's 700, a stage spends much time rescanning a shard's records."""
+_TCACHE_TUNABLE = "glibc.malloc.tcache_count"
 
 log = logging.getLogger("workflow_lib.stages")
 
@@ -67,7 +69,19 @@ def _link_to_lasting_log(path: Path) -> None:
     path.symlink_to(f".{path.name}")
 
 
+def _restart_without_tcache() -> None:
+    """Starts this process again without malloc's thread cache, which glibc can turn off only at the start.
+
+    The small blocks in that cache keep freed tensors from merging, so a long inference's heap would grow by chance.
+    """
+    if _TCACHE_TUNABLE not in (tunables := os.environ.get("GLIBC_TUNABLES", "")):
+        tunables = f"{tunables}:{_TCACHE_TUNABLE}=0:glibc.malloc.mxfast=0".lstrip(":")
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"GLIBC_TUNABLES": tunables})
+
+
 if __name__ == "__main__":
+    if "apply_part" in sys.argv:
+        _restart_without_tcache()
     status = main()
     gc.freeze()  # or Python would search all of torch for garbage on its way out
     sys.exit(status)

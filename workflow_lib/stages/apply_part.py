@@ -4,7 +4,6 @@ A shard's Parquet file is named by a digest of all that decides its answers. A j
 stopped, and a rerun answers only the shards that are new.
 """
 
-import gc
 import logging
 import time
 from collections import Counter, defaultdict
@@ -99,14 +98,11 @@ class _ShardAnswerer:
 
     def _answer(self, records: list[Record], names: list[str]) -> list[dict[str, Any]]:
         """Raises, with the place where the shard starts, if the model refuses its records."""
-        gc.freeze()  # a full collection would walk all of torch's and transformers' objects, and stop every thread
         try:
             return list(self._predictor(records))
         except ShardlineError as error:
             problem = f"{self._job.run} cannot be applied to {self._job.split}"
             raise ShardlineError(f"{problem}, from {names[records[0].file_index]}:{records[0].line}. {error}") from None
-        finally:
-            gc.unfreeze()
 
     @cached_property
     def _takes_pairs(self) -> bool:
