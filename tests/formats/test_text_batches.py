@@ -76,6 +76,7 @@ def test_arrow_and_python_agree_on_every_control_character_and_space(tmp_path):
 
 
 @pytest.mark.parametrize("on_error", ["fail", "skip"])
+@pytest.mark.parametrize("detection_rows", [2, 20])
 @pytest.mark.parametrize(
     "line",
     [
@@ -100,9 +101,21 @@ def test_arrow_and_python_agree_on_every_control_character_and_space(tmp_path):
         pytest.param(f'{{"Text": "a", "id": "x", "deep": {"[" * 200_000}{"]" * 200_000}}}', id="deep"),
     ],
 )
-def test_an_odd_line_gives_the_same_record_or_message(tmp_path, line, on_error):
+def test_an_odd_line_gives_the_same_record_or_message(tmp_path, monkeypatch, line, detection_rows, on_error):
+    monkeypatch.setattr(reader, "MAX_DETECTION_RECORDS", detection_rows)
+    monkeypatch.setattr(reader, "MIN_BATCH_ROWS", 3)
     (path := tmp_path / "a.jsonl").write_text(jsonl(HEAD) + f"{GOOD}\n" * 10 + f"{line}\n" + f"{GOOD}\r\n" * 20)
     assert convert_both_ways(path, "jsonl", on_error=on_error) >= 8
+
+
+@pytest.mark.parametrize("ids", [range(1100), [*range(1099), 2**70], [*range(1099), True], [*range(1099), 1.5]])
+def test_the_rows_that_decide_the_fields_come_in_a_batch_too(tmp_path, monkeypatch, ids):
+    monkeypatch.setattr(reader, "MAX_DETECTION_RECORDS", 5000)
+    rows = [{"id": name, "text": f" a,\n{n}" if n % 100 else " "} for n, name in enumerate(ids)]
+    (tmp_path / "a.jsonl").write_text(jsonl(rows))
+    assert convert_both_ways(tmp_path / "a.jsonl", "jsonl", shard_samples=700) == 1089 * isinstance(ids, range)
+    pd.DataFrame(rows).to_csv(tmp_path / "a.csv", index=False)
+    assert convert_both_ways(tmp_path / "a.csv", "csv", shard_samples=700) == 1089
 
 
 def test_parquet_compressed_json_and_lines_of_text_come_in_batches(tmp_path):

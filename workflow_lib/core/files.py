@@ -130,7 +130,7 @@ def hardlink_or_copy(source: Path, target: Path) -> None:
     """Makes `target` a hard link to `source`, or a copy where the filesystem refuses the link."""
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
-        os.link(source.resolve(), target)
+        os.link(source.resolve() if source.is_symlink() else source, target)
     except OSError:
         copy_file(source, target)
 

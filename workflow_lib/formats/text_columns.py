@@ -5,6 +5,8 @@ returns None. The reader then parses that batch row by row, which gives the same
 """
 
 from collections import Counter
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +15,8 @@ import pyarrow.compute as pc
 from workflow_lib.core import limits
 from workflow_lib.core.arrays import Array
 from workflow_lib.core.arrow import STRING, parse_json_objects
-from workflow_lib.formats.base import EMPTY_RECORD, TextColumns, TextFields
+from workflow_lib.formats.base import EMPTY_RECORD, Entry, TextColumns, TextFields
+from workflow_lib.formats.rows.schema import WARNING_KEY
 
 
 def read_text_lines(first_line: int, lines: list[str]) -> TextColumns:
@@ -37,6 +40,18 @@ def read_json_texts(first_line: int, lines: list[str], fields: TextFields, count
     except ValueError:
         return None
     return read_table_texts(numbers + first_line, rows, fields, counts)
+
+
+def read_row_texts(entries: Sequence[Entry[Any]], fields: TextFields, counts: Counter[str]) -> TextColumns | None:
+    """Returns the texts of decoded rows. Records with a blank text are left out, and added to `counts`."""
+    rows = [entry.raw for entry in entries]
+    if not all(isinstance(row, dict) and WARNING_KEY not in row for row in rows):
+        return None
+    try:
+        table = pa.record_batch({name: [row.get(name) for row in rows] for name in fields.names})
+    except (pa.ArrowException, UnicodeEncodeError, OverflowError):  # mixed types, a lone surrogate or a huge integer
+        return None
+    return read_table_texts(np.array([entry.line for entry in entries]), table, fields, counts)
 
 
 def read_table_texts(

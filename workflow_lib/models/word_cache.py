@@ -1,10 +1,12 @@
 """Speeds up BERT's WordPiece, which fastokens lacks, by encoding each distinct word of a large corpus once."""
 
-import json
 from collections.abc import Callable, Sequence
 from itertools import chain
 
 from tokenizers import Tokenizer
+from tokenizers.models import WordPiece
+from tokenizers.normalizers import BertNormalizer
+from tokenizers.pre_tokenizers import BertPreTokenizer
 
 from workflow_lib.models.bulk_tokenizer import CHECK_EVERY
 
@@ -14,13 +16,12 @@ MAX_CACHED_CHARACTERS = 4_000_000
 
 def tokenizes_words_independently(tokenizer: Tokenizer) -> bool:
     """Returns whether the tokenizer's definition shows that no word's ids depend on another word."""
-    definition = json.loads(tokenizer.to_str())
     return (
-        (definition["pre_tokenizer"] or {}).get("type") == "BertPreTokenizer"
-        and (definition["normalizer"] or {}).get("type") in (None, "BertNormalizer")
-        and definition["model"]["type"] == "WordPiece"
+        isinstance(tokenizer.model, WordPiece)
+        and isinstance(tokenizer.pre_tokenizer, BertPreTokenizer)
+        and isinstance(tokenizer.normalizer, BertNormalizer | None)
         and tokenizer.encode_special_tokens
-        and all(token["special"] for token in definition["added_tokens"])
+        and all(token.special for token in tokenizer.get_added_tokens_decoder().values())
     )
 
 

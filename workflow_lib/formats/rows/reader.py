@@ -41,6 +41,8 @@ from workflow_lib.sources.text import UnreadableFileError
 
 MAX_DETECTION_CHARS = 4_000_000
 """Schema detection stops collecting rows after this many characters, to bound its memory."""
+MIN_BATCH_ROWS = 1000
+"""Fewer rows are parsed sooner than pyarrow is imported."""
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ROLES_BY_KIND: dict[RecordKind, tuple[str, ...]] = {
     "preferences": ("chosen", "rejected"),
@@ -99,7 +101,16 @@ class RowReader(Reader[Any]):
         self.scheme, following = self.schema.scheme, list(islice(rows, 1))
         if not adapter and not any(entry.item for entry in first):
             self._last_head_line = first[-1].line if following else sys.maxsize
-        return chain(first, following, rows)
+        return chain(self._batch_texts(first), following, rows)
+
+    def _batch_texts(self, entries: list[Entry[Any]]) -> Iterator[Entry[Any]]:
+        """Yields the entries, as one that holds `TextColumns` if they are many and all regular plain text."""
+        columns = None
+        if (fields := self.text_fields) and len(entries) >= MIN_BATCH_ROWS:
+            from workflow_lib.formats.text_columns import read_row_texts
+
+            columns = read_row_texts(entries, fields, self.counts)
+        yield from [Entry(entries[0].line, columns)] if columns else entries
 
     def entries(self) -> Iterator[Entry[Any]]:
         """Detects the schema, and yields each row that it does not skip. Raises `UnreadableFileError` if none fits."""
