@@ -1,9 +1,10 @@
 """What `prepare` costs on real text, beside datatrove; how many raw bytes 16 parts read; and what a 1% file costs.
 
-The text is that of Debian's dictionaries: dict-gcide, dict-wn, dict-de-en, dict-freedict-deu-eng and -eng-deu. The
-count of bytes needs strace.
+The text is that of Debian's dictionaries: dict-gcide, dict-wn, dict-de-en, dict-freedict-deu-eng, -eng-deu and
+-jpn-eng. The count of bytes needs strace.
 """
 
+import gc
 import gzip
 import json
 import os
@@ -20,6 +21,7 @@ from workflow_lib.config.loading import load_config
 from workflow_lib.config.raw_inputs import MIN_CACHEABLE_AGE_SECONDS, STATE_DIR, DigestCache
 from workflow_lib.config.snapshot import ConfigSnapshot
 from workflow_lib.core.files import list_dir, remove_folder
+from workflow_lib.stages.__main__ import GC_THRESHOLD
 from workflow_lib.stages.jobs import JOB_CLASSES, JobContext, iter_dataset_jobs, iter_run_jobs
 from workflow_lib.training.spec import PlanMetadata
 
@@ -56,6 +58,7 @@ def set_parts(parts: int | str) -> None:
 
 def time_stages(stages: tuple[str, ...]) -> Counter[str]:
     """Returns the CPU-seconds of hashing and of these stages, in this process and so without start-up."""
+    gc.set_threshold(GC_THRESHOLD)  # as every job does
     seconds, began = Counter[str](), time.process_time()
     snapshot = ConfigSnapshot.from_config(load_config(), digests := DigestCache())
     digests.save()
