@@ -75,37 +75,43 @@ def test_arrow_and_python_agree_on_every_control_character_and_space(tmp_path):
     assert convert_both_ways(path, "jsonl") > 300
 
 
+ODD_LINES = [
+    "",
+    "\xa0",
+    f" {GOOD}\t",
+    f"\ufeff{GOOD}",
+    GOOD + GOOD,
+    f'{GOOD} {GOOD}\n{{"Text": "on two lines", "id": "x", "meta": {{}}\n}}',
+    GOOD[:-1],
+    "null",
+    "{}",
+    "[1]",
+    '{"Text": "\0", "id": "x"}',
+    '{"Text": "a\tb", "id": "x"}',
+    *(f'{{"Text": {value}, "id": "x"}}' for value in ("null", "1.0", "true", '["a"]', r'"\ud83d"', r'"\udc00"')),
+    *(f'{{"Text": "a", "id": {value}}}' for value in ("null", "7", "7.0", '" "', r'"\udc00"', '"2020-01-01"')),
+    '{"text": "a", "ID": "x"}',
+    '{"Text": "a", "text": "b", "id": "x"}',
+    '{"Text": "a", "Text": "b", "id": "x"}',
+    '{"Text": "a", "id": "x", "score": NaN}',
+    pytest.param(f'{{"Text": "a", "id": "x", "deep": {"[" * 200_000}{"]" * 200_000}}}', id="deep"),
+]
+
+
 @pytest.mark.parametrize("on_error", ["fail", "skip"])
-@pytest.mark.parametrize("detection_rows", [2, 20])
-@pytest.mark.parametrize(
-    "line",
-    [
-        "",
-        "\xa0",
-        f" {GOOD}\t",
-        f"\ufeff{GOOD}",
-        GOOD + GOOD,
-        f'{GOOD} {GOOD}\n{{"Text": "on two lines", "id": "x", "meta": {{}}\n}}',
-        GOOD[:-1],
-        "null",
-        "{}",
-        "[1]",
-        '{"Text": "\0", "id": "x"}',
-        '{"Text": "a\tb", "id": "x"}',
-        *(f'{{"Text": {value}, "id": "x"}}' for value in ("null", "1.0", "true", '["a"]', r'"\ud83d"', r'"\udc00"')),
-        *(f'{{"Text": "a", "id": {value}}}' for value in ("null", "7", "7.0", '" "', r'"\udc00"', '"2020-01-01"')),
-        '{"text": "a", "ID": "x"}',
-        '{"Text": "a", "text": "b", "id": "x"}',
-        '{"Text": "a", "Text": "b", "id": "x"}',
-        '{"Text": "a", "id": "x", "score": NaN}',
-        pytest.param(f'{{"Text": "a", "id": "x", "deep": {"[" * 200_000}{"]" * 200_000}}}', id="deep"),
-    ],
-)
-def test_an_odd_line_gives_the_same_record_or_message(tmp_path, monkeypatch, line, detection_rows, on_error):
-    monkeypatch.setattr(reader, "MAX_DETECTION_RECORDS", detection_rows)
-    monkeypatch.setattr(reader, "MIN_BATCH_ROWS", 3)
+@pytest.mark.parametrize("line", ODD_LINES)
+def test_an_odd_line_gives_the_same_record_or_message(tmp_path, line, on_error):
     (path := tmp_path / "a.jsonl").write_text(jsonl(HEAD) + f"{GOOD}\n" * 10 + f"{line}\n" + f"{GOOD}\r\n" * 20)
     assert convert_both_ways(path, "jsonl", on_error=on_error) >= 8
+
+
+@pytest.mark.parametrize("line", ODD_LINES)
+def test_so_does_an_odd_line_among_the_rows_that_decide_the_fields(tmp_path, monkeypatch, line):
+    monkeypatch.setattr(reader, "MAX_DETECTION_RECORDS", 20)
+    monkeypatch.setattr(reader, "MIN_BATCH_ROWS", 1)
+    (path := tmp_path / "a.jsonl").write_text(jsonl(HEAD) + f"{line}\n{GOOD}\n")
+    num_batched = convert_both_ways(path, "jsonl", on_error="skip")
+    assert num_batched in (0, 5, 6)  # none of the rows, or all that hold a text
 
 
 @pytest.mark.parametrize("ids", [range(1100), [*range(1099), 2**70], [*range(1099), True], [*range(1099), 1.5]])
