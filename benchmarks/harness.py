@@ -59,11 +59,12 @@ def configure(config: Mapping[str, Any]) -> None:
 
 def measure(*command: object) -> Usage:
     """Through a small parent, since a process starts with the peak memory of the one that forked it."""
+    import_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     done = subprocess.run(
         [sys.executable, ROOT / "benchmarks/usage.py", *map(str, command)],
         capture_output=True,
         text=True,
-        env=os.environ | {"PYTHONPATH": str(ROOT), "PYTHONDONTWRITEBYTECODE": ""},
+        env=os.environ | {"PYTHONPATH": import_path, "PYTHONDONTWRITEBYTECODE": ""},
     )
     if done.returncode:
         sys.exit(f"{' '.join(map(str, command))} failed:\n{done.stdout}{done.stderr}")
