@@ -40,6 +40,9 @@ LLAMA4 |= {"no_rope_layer_interval": 2, "attention_chunk_size": WINDOW, "floor_s
 QWEN3_5 = DECODER | {"layer_types": ["linear_attention", "full_attention"], "head_dim": 32}
 QWEN3_5 |= {f"linear_{key}": 8 for key in ("key_head_dim", "value_head_dim")}
 QWEN3_5 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+# These small heads' outputs can be nearly zero. Under the default epsilon their norm magnifies bf16's rounding, which
+# then moves the gradient by a third, in plain transformers too.
+QWEN3_5 |= {"rms_norm_eps": 1e-3}
 QWEN3_5 |= {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}}
 VISION = ENCODER | {"num_hidden_layers": 1, "image_size": 28, "patch_size": 14}
 LLAMA4_VISION = VISION | {"intermediate_size": 128, "vision_output_dim": 32}
