@@ -1,4 +1,6 @@
-"""Trains BERT-base NER and a 1B SFT on one GPU, beside Hugging Face's Trainer at its best, and times the kernels.
+"""Trains BERT-base NER and a 1B SFT on one GPU, beside Hugging Face's Trainer at its best.
+
+It also times the kernels, and checks the estimates of memory.
 
 Each contestant has a fresh process, the same samples, the same samples a step, fp32 weights under bf16 autocast, and
 fused AdamW. It trains for two epochs, and the second is timed, so that compilation is not. It needs no network and no
@@ -15,23 +17,22 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
 
+from benchmarks.gpu_memory import CASES, check_memory
 from benchmarks.gpu_workloads import MODEL_DIR, WORKLOADS, TrainingWorkload
-from benchmarks.harness import call, configure, scratch_project, stages
+from benchmarks.harness import call, scratch_project, stages
 from benchmarks.peers.gpu_trainer import find_padding_free_attention
 from benchmarks.training import LAYOUT, export_samples
-from workflow_lib.config.loading import load_config
-from workflow_lib.config.raw_inputs import DigestCache
-from workflow_lib.config.snapshot import ConfigSnapshot
-from workflow_lib.stages.jobs import JOB_CLASSES, JobContext, iter_dataset_jobs, iter_run_jobs
+from workflow_lib.launch.node import GPU_ALLOCATOR_OPTIONS
 from workflow_lib.training.flops import get_peak_flops
 from workflow_lib.training.steplog import read_step_log
 from workflow_lib.training.store import RunStore
 
-PARTS = ("ner", "sft", "kernels")
+PARTS = ("ner", "sft", "kernels", "memory")
 RUNS = {"eager": False, "compiled": True}
 """Shardline's runs, with their `training.compile`."""
 
@@ -53,27 +54,6 @@ class Result:
         return self.epoch_seconds[1]
 
 
-def prepare(workload: TrainingWorkload, device: str, runs: list[str]) -> None:
-    """Writes the workload's files and config, and runs the stages that `train` needs in this process."""
-    config: dict[str, Any] = {"datasets": {"text": workload.write_files()}, "runs": {}}
-    for replica, run in enumerate(runs):  # or both would be one training
-        config["runs"][run] = {
-            "model": {"name": str(MODEL_DIR), "pretrained": False},
-            "task": {"kind": workload.task},
-            "data": {"datasets": ["text"]},
-            "batching": {"global_batch_size": workload.batch_size, "cutoff_len": workload.cutoff_len},
-            "training": {"epochs": 2, "precision": "bf16", "compile": RUNS[run], "replica": replica},
-            "checkpoint": {"weights_only": True},
-            "parallel": {"device": device},
-        }
-    configure(config)
-    snapshot = ConfigSnapshot.from_config(load_config(), DigestCache())
-    jobs = [*iter_dataset_jobs(snapshot, "text"), *(job for run in runs for job in iter_run_jobs(snapshot, run))]
-    for stage, wildcards in {str(job): job for job in jobs}.values():  # the runs share their first jobs
-        if stage not in ("analyze", "check_model", "train", "trial", "profile", "score", "report"):
-            JOB_CLASSES[stage].from_snapshot(snapshot, **wildcards).execute(JobContext(snapshot.layout))
-
-
 def train_shardline(run: str, workload: TrainingWorkload) -> Result:
     """Runs the `train` stage, and returns what its step log says, data wait and bookkeeping included."""
     stages()("train", run=run)
@@ -90,8 +70,9 @@ def train_shardline(run: str, workload: TrainingWorkload) -> Result:
 
 
 def train_peer(**settings: Any) -> Result:
-    """Runs the Trainer in a fresh process of this environment."""
-    found, usage = call("peers.gpu_trainer:train", **settings)
+    """Runs the Trainer in a fresh process of this environment, with the allocator's options of Shardline's ranks."""
+    with patch.dict(os.environ, PYTORCH_CUDA_ALLOC_CONF=GPU_ALLOCATOR_OPTIONS):
+        found, usage = call("peers.gpu_trainer:train", **settings)
     return Result(found["epoch_seconds"], found["peak_memory"] or usage.peak_bytes, found["note"])
 
 
@@ -117,7 +98,7 @@ def compare(workload: TrainingWorkload, device: str, with_compiled: bool) -> lis
     print(f"{workload.title}:", flush=True)
     runs, results, failed = list(RUNS) if with_compiled else ["eager"], dict[str, Result](), []
     with scratch_project():
-        prepare(workload, device, runs)
+        workload.prepare(device, {run: {"training": {"compile": RUNS[run]}} for run in runs}, epochs=2)
         store = RunStore.for_run(LAYOUT, runs[0])
         tokens, indices = int(store.plan.lengths.sum()), list(range(len(store.plan.lengths)))
         positions = ("word_positions", 0) if workload.task == "ner" else ("label_positions", 1)
@@ -177,6 +158,7 @@ def main() -> None:
     parser.add_argument("--device", choices=WORKLOADS, default="cuda", help="`cpu` runs tiny models, uncompiled")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--no-compile", action="store_true", help="leave out both sides' compiled contestants")
+    parser.add_argument("--cases", nargs="+", choices=CASES, help="those of the part `memory`; on a CPU only `ner`")
     given = parser.parse_args()
     on_gpu = given.device == "cuda"
     if on_gpu and not torch.cuda.is_available():
@@ -192,6 +174,9 @@ def main() -> None:
     for workload in WORKLOADS[given.device]:
         if workload.task in given.parts:
             problems += compare(workload, given.device, with_compiled=on_gpu and not given.no_compile)
+    if "memory" in given.parts:
+        print("Memory:", flush=True)
+        problems += check_memory(WORKLOADS[given.device], given.device, given.cases or (CASES if on_gpu else ["ner"]))
     if not on_gpu:
         print("NO GPU WAS USED. This tiny run shows only that the benchmark works, and its figures mean nothing.")
     if problems:

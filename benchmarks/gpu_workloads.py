@@ -9,6 +9,12 @@ import numpy as np
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from benchmarks.harness import configure
+from workflow_lib.config.loading import load_config
+from workflow_lib.config.raw_inputs import DigestCache
+from workflow_lib.config.snapshot import ConfigSnapshot
+from workflow_lib.stages.jobs import JOB_CLASSES, JobContext, iter_dataset_jobs, iter_run_jobs
+
 MODEL_DIR = Path("model")
 TAGS = ["O"] * 20 + ["B-PER", "B-ORG", "B-LOC", "B-MISC"]
 """The tags to draw from. As in CoNLL-2003, about one word in six is in an entity."""
@@ -28,6 +34,30 @@ class TrainingWorkload:
     """The number of steps in an epoch."""
     median_words: int
     cutoff_len: int
+
+    def prepare(self, device: str, runs: dict[str, dict[str, Any]], epochs: int) -> None:
+        """Writes the files and a config, and runs the stages that `train` needs. `runs` has each run's own settings."""
+        config: dict[str, Any] = {"datasets": {"text": self.write_files()}, "runs": {}}
+        for replica, (run, own) in enumerate(runs.items()):  # or runs that only compile differently would be one
+            shared = {
+                "model": {"name": str(MODEL_DIR), "pretrained": False},
+                "task": {"kind": self.task},
+                "data": {"datasets": ["text"]},
+                "batching": {"global_batch_size": self.batch_size, "cutoff_len": self.cutoff_len},
+                "training": {"epochs": epochs, "precision": "bf16", "compile": False, "replica": replica},
+                "checkpoint": {"weights_only": True},
+                "parallel": {"device": device},
+            }
+            config["runs"][run] = {block: settings | own.get(block, {}) for block, settings in shared.items()}
+        if any(run["model"]["pretrained"] for run in config["runs"].values()):  # LoRA needs stored weights
+            shape = transformers.AutoConfig.from_pretrained(MODEL_DIR)
+            transformers.AutoModelForCausalLM.from_config(shape, dtype="bfloat16").save_pretrained(MODEL_DIR)
+        configure(config)
+        snapshot = ConfigSnapshot.from_config(load_config(), DigestCache())
+        jobs = [*iter_dataset_jobs(snapshot, "text"), *(job for run in runs for job in iter_run_jobs(snapshot, run))]
+        for stage, wildcards in {str(job): job for job in jobs}.values():  # the runs share their first jobs
+            if stage not in ("analyze", "check_model", "train", "trial", "profile", "score", "report"):
+                JOB_CLASSES[stage].from_snapshot(snapshot, **wildcards).execute(JobContext(snapshot.layout))
 
     def write_files(self) -> dict[str, Any]:
         """Writes the model's config, its tokenizer and the data into the working folder, and returns the dataset."""

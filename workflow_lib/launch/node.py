@@ -35,6 +35,10 @@ CPU_ENVIRONMENT = {
     "LRU_CACHE_CAPACITY": "64",
 }
 """The variables that ranks on CPUs start with, unless the user has set them."""
+GPU_ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+"""torch reads its allocator's options from either of these. If the user has set one, the ranks keep it."""
+GPU_ALLOCATOR_OPTIONS = "expandable_segments:True"
+"""Micro-batches vary in size, and torch's fixed segments then waste more than the memory check allows for."""
 
 
 def run_node(attempt: Attempt, launch_spec: LaunchSpec, node_rank: int, host: str) -> None:
@@ -50,6 +54,8 @@ def run_node(attempt: Attempt, launch_spec: LaunchSpec, node_rank: int, host: st
     parallel.prepare_node(device := _resolve_device(launch_spec))
     if device == "cpu":
         os.environ.update(CPU_ENVIRONMENT | os.environ)
+    elif not any(map(os.environ.get, GPU_ALLOCATOR_VARIABLES)):
+        os.environ[GPU_ALLOCATOR_VARIABLES[0]] = GPU_ALLOCATOR_OPTIONS
     with tempfile.NamedTemporaryFile(prefix="shardline-progress-") as file:
         table = SharedProgressTable.create(Path(file.name), parallel.ranks_per_node)
         threading.Thread(target=_send_heartbeats, args=(table, node_rank, host), daemon=True).start()
