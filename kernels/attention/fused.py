@@ -24,7 +24,8 @@ def varlen_attention(
     """
     # Under autocast, rotary positions leave the query and the key in fp32.
     dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else value.dtype
-    query, key, value = (states[0].transpose(0, 1).to(dtype) for states in (query, key, value))
+    # Not `states[0]`, whose backward pass would fill a new tensor and copy the gradient into it.
+    query, key, value = (states.squeeze(0).transpose(0, 1).to(dtype) for states in (query, key, value))
     sizes = q_row.cu_seqlens, k_row.cu_seqlens, q_row.max_length, k_row.max_length
     reach = window - 1 if window else -1  # the kernel's bounds are inclusive, and -1 is no bound
     bounds = {"window_size_left": reach, "window_size_right": 0 if causal else reach}
