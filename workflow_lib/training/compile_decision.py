@@ -19,8 +19,8 @@ from workflow_lib.training.attempts import ExecutionConfig
 from workflow_lib.training.flops import FlopsEstimator
 from workflow_lib.training.store import RunStore
 
-SECONDS_PER_GRAPH = 60
-"""The time that is allowed for compiling one layer, forward and backward, for one size of row."""
+SECONDS_PER_GRAPH = 20
+"""The time that is allowed for compiling one layer for one size of row. An H100's host with 16 cores takes 5 s."""
 AUTO_DEVICES = ("cuda",)
 """Where `auto` compiles. On a CPU, compiled steps were measured to be no faster."""
 ASSUMED_SAVING = 0.15
