@@ -20,8 +20,14 @@ datasets:
 runs:
   recipe:
     model: {name: sentence-transformers/all-MiniLM-L6-v2}
-    task: {kind: ner, decode_type: span, end_subword: last, word_dropout: 0.1}
+    task:
+      kind: ner
+      decode_type: span
+      end_subword: last
+      word_dropout: 0.1
+      letter_case: true
+      adversarial_epsilon: 0.08
     data: {datasets: [ncbi]}
     batching: {global_batch_size: 16, cutoff_len: 256}
-    training: {epochs: 8, learning_rate: 3e-4, head_learning_rate: 2e-3, layer_decay: 0.8}
+    training: {epochs: 12, learning_rate: 3e-4, head_learning_rate: 2e-3, layer_decay: 0.8}
     sweep: {seeds: [0, 1, 2]}

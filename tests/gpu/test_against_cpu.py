@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from tests.gpu.trainings import assert_close, train_here
+from tests.gpu.trainings import ADVERSARIAL, assert_close, train_here
 from tests.support.families import FAMILIES, save_family
 from tests.support.language import CASES, sentences
 from tests.support.project import merged
@@ -19,6 +19,7 @@ FP32_BOUNDS, HALF_BOUNDS = {"loss": 1e-3, "grad_norm": 5e-3}, {"loss": 0.02, "gr
 TASKS = [(case, {}) for case in CASES]
 TASKS += [("ner", {"task": {"decode_type": head}}) for head in ("crf", "span", "biaffine")]
 TASKS += [("ner", {"parallel": {"attention": "softmax"}}), ("sft", {"training": {"lora": {"dropout": 0.0}}})]
+TASKS += [("ner", {"task": ADVERSARIAL})]
 TASKS += [("sft", {"training": {"lora": {"dropout": 0.0, "quantize": "nf4"}}})]
 
 

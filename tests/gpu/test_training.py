@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from tests.gpu.trainings import assert_close, run_stage, train_here
+from tests.gpu.trainings import ADVERSARIAL, assert_close, run_stage, train_here
 from tests.support.language import CASES
 from tests.support.project import assert_agree, merged
 from tests.support.tables import covering, full_only
@@ -124,6 +124,7 @@ def world(device, monkeypatch):
 
 STEADY = [(task, engine, {}) for task in CASES for engine in ("ddp", "fsdp2")]
 STEADY += [("ner", "ddp", {"task": {"decode_type": head}}) for head in ("crf", "span", "biaffine")]
+STEADY += [("ner", engine, {"task": ADVERSARIAL}) for engine in ("ddp", "fsdp2")]
 STEADY += [(task, "ddp", {"batching": {"strategy": "padded"}}) for task in TASKS]
 STEADY += [("sft", "ddp", {"training": training}) for training in ({"precision": "fp16"}, {"lora": {}})]
 

@@ -2,6 +2,9 @@
 
 from tests.support.project import in_this_process
 
+ADVERSARIAL = {"decode_type": "span", "letter_case": True, "adversarial_epsilon": 0.01}
+"""The NER settings under which the model computes its own input embeddings."""
+
 
 def train_here(project, world, sigterm_event=None):
     """Runs the `train` stage with its one rank in this process, which saves starting torch three times."""

@@ -19,13 +19,14 @@ from workflow_lib.tagging.word_rule import WordRule
 HEADS = {
     "linear": {"label_map": {"PER": "person", "ORG": None}},
     "crf": {"scheme": "BIOES"},
-    "span": {"end_subword": "last"},
+    "span": {"end_subword": "last", "letter_case": True},
     "biaffine": {},
 }
 JOINS = ["@a", "a' inside", "'a inside", "0. inside", ".0 inside", "!!"]
 TEXTS = [
     *(f"{'abc'[n % 3]} met {'xyz'[n % 2]} q {n}" for n in range(6)),
     *("", " ", "a", "@b met y,q: don't [SEP] 3.5!!", "\u5317\u4eac a met x \u200b q", "a met x q 1 " * 60, "a" * 90),
+    "A MET x Q 1 Met mEt " * 30,
 ]
 
 

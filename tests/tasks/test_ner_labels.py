@@ -214,6 +214,7 @@ def test_word_dropout_masks_whole_words_in_training_alone(project):
 
 def test_the_recipe_learns_and_its_model_predicts_from_its_folder_alone(project):
     task = {"decode_type": "span", "end_subword": "last", "word_dropout": 0.05}
+    task |= {"letter_case": True, "adversarial_epsilon": 0.01}
     project.with_easy_data().configure(task=task, training={"layer_decay": 0.8, "epochs": 8})
     assert project.prepare().train().evaluate()["news"]["test"]["lenient"]["f1"] == 1
     (project.files.model / "provenance.json").unlink()

@@ -153,7 +153,8 @@ class MemoryEstimator:
         states = self._count_states(run, parallel, on_gpu=False)
         # Where the real layout keeps its gradients elsewhere, they must be there throughout, to be subtracted.
         real_gradients = self._count_states(run, run.parallel, self.on_gpu)["gradients"]
-        accumulates = batch.accumulates or parallel.engine != run.parallel.engine or not real_gradients
+        accumulates = batch.accumulates or run.task.passes_per_batch > 1
+        accumulates = accumulates or parallel.engine != run.parallel.engine or not real_gradients
         key = parallel.model_dump_json(), run.training.model_dump_json(), batch.lengths, accumulates
         if key not in self._peaks:
             peak = self._try(lambda: self._prepare(run, parallel, batch).train(parallel, run.training, accumulates))

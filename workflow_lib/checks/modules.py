@@ -96,7 +96,7 @@ def check_modules(
 
 
 def _check_wrap_patterns(
-    name: str, run: RunSettings, model: nn.Module, report: CheckReport, match_patterns: Callable[..., list[str]]
+    name: str, run: RunSettings, model: Any, report: CheckReport, match_patterns: Callable[..., list[str]]
 ) -> list[ConfigProblem]:
     """Reports the large modules that FSDP2's `wrap` leaves out. Returns the problems of the patterns themselves."""
     if not hasattr(run.parallel, "wrap"):
@@ -104,6 +104,12 @@ def _check_wrap_patterns(
     num_problems, wrap = len(report.problems), run.parallel.wrap
     patterns = [report.layer_patterns[name]] if wrap is None and name in report.layer_patterns else wrap
     wrapped = match_patterns("parallel.wrap", patterns, select_callable_modules)
+    if run.task.changes_embeddings:  # the task calls them itself, before FSDP would gather the module around them
+        embeddings = model.get_input_embeddings()
+        for path in wrapped:
+            if (unit := model.get_submodule(path)) is not embeddings and embeddings in unit.modules():
+                why = f"'{path}' holds the input embeddings, which this task uses first. Name the modules inside it."
+                report.problems.append(ConfigProblem("parallelism", ("runs", name, "parallel", "wrap"), why))
     problems = report.problems[num_problems:]
     if not problems and (uncovered := _describe_uncovered_modules(model, wrapped)):
         if wrap is None:

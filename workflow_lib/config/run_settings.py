@@ -120,6 +120,9 @@ class RunSettings(Settings):
             problems["validation",] = "has no training to watch, with `max_steps: 0`. Remove it."
         if self.training.lora and self.parallel.tensor_parallel_size > 1:
             problems["parallel", "tensor_parallel_size"] = "cannot split LoRA's layers. Use FSDP2 or ZeRO-3 alone."
+        if self.task.changes_embeddings and self.parallel.pipeline_parallel_size > 1:
+            why = "cannot run `task.letter_case` or `task.adversarial_epsilon`. Use FSDP2 or ZeRO-3."
+            problems["parallel", "pipeline_parallel_size"] = why
         if self.task.modalities and self.parallel.pipeline_parallel_size > 1:
             problems["parallel", "pipeline_parallel_size"] = "cannot place the media's encoders. Use FSDP2 or ZeRO-3."
         if self.training.compile is True and (cause := self.parallel.compile_unsupported_reason):

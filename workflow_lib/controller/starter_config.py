@@ -43,9 +43,16 @@ _RECIPES = {
     "tagged_text": _Recipe(
         "tagger",
         _ENCODER,
-        {"kind": "ner", "decode_type": "span", "end_subword": "last", "word_dropout": 0.1},
+        {
+            "kind": "ner",
+            "decode_type": "span",
+            "end_subword": "last",
+            "word_dropout": 0.1,
+            "letter_case": True,
+            "adversarial_epsilon": 0.08,
+        },
         3e-4,
-        epochs=8,
+        epochs=12,
         other_training={"head_learning_rate": 2e-3, "layer_decay": 0.8},
     ),
     "labelled_text": _Recipe("classifier", _ENCODER, {"kind": "classification"}, 1e-4),

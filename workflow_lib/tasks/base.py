@@ -185,6 +185,16 @@ class TaskSettings(Settings):
         """Whether a sample holds text of its document's other records, so that a fold must take whole documents."""
         return False
 
+    @property
+    def passes_per_batch(self) -> int:
+        """How many forward and backward passes `Learner.list_passes` makes of a micro-batch."""
+        return 1
+
+    @property
+    def changes_embeddings(self) -> bool:
+        """Whether the task's model computes the `inputs_embeds` of text itself, which a pipeline's stages cannot."""
+        return False
+
     def for_training(self) -> Self:
         """Returns a copy in which the `prediction_keys`, which do not affect training, have their defaults."""
         return self.model_validate(self.model_dump(exclude=set(self.prediction_keys)))

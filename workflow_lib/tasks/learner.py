@@ -131,6 +131,10 @@ class Learner(ABC):
         With no samples, it must return a batch whose loss is zero.
         """
 
+    def list_passes(self, batch: Batch) -> list[Batch]:
+        """Returns the input of each pass that training makes over a micro-batch. Their gradients add up."""
+        return [batch]
+
     def split_scores(self, samples: Sequence[Sample], scores: Sequence[Tensor]) -> list[Any]:
         """Splits `TaskOutput.scores` into a small, picklable value per sample: by default, the first tensor's rows."""
         return list(scores[0].float().cpu().numpy())

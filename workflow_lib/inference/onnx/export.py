@@ -22,7 +22,8 @@ from workflow_lib.inference.onnx import predict
 from workflow_lib.inference.saved_model import SavedModel
 from workflow_lib.scoring.calibration import LEAST_DOUBT
 from workflow_lib.tasks.classification.encode import ClassificationEncoder
-from workflow_lib.tasks.ner.encode import NerEncoder
+from workflow_lib.tasks.ner.embeddings import embed_tokens
+from workflow_lib.tasks.ner.encode import LETTER_CASE_IDS, LetterCase, NerEncoder
 from workflow_lib.tasks.ner.heads.biaffine import Biaffine
 from workflow_lib.tasks.ner.model import HEAD_MODULE_NAME, NerLearner
 
@@ -40,9 +41,17 @@ class _Graph(nn.Module):
         super().__init__()
         self.net, self._is_tagger = net, is_tagger
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None) -> Any:
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor,
+        token_type_ids: Tensor | None = None,
+        letter_case_ids: Tensor | None = None,
+    ) -> Any:
         inputs: dict[str, Any] = {"input_ids": input_ids, "attention_mask": attention_mask}
         inputs |= {} if token_type_ids is None else {"token_type_ids": token_type_ids}
+        if letter_case_ids is not None:
+            inputs["inputs_embeds"] = embed_tokens(self.net, inputs.pop("input_ids"), letter_case_ids)
         inputs |= {"use_cache": False} if getattr(self.net.config, "use_cache", False) else {}
         if not self._is_tagger and hasattr(self.net, "score"):  # a decoder would find the last token by the padding id
             states = self.net.base_model(**inputs)[0]
@@ -75,7 +84,7 @@ def write_onnx(folder: Path) -> None:
 
     has_types = "templates" in settings and getattr(net.config, "type_vocab_size", 0) > 1
     graph, cutoff_len = _Graph(net, "head" in settings).eval(), encoder.setup.cutoff_len
-    example = _make_probe([7, 5], settings["pad_id"], has_types)
+    example = _make_probe([7, 5], settings, has_types)
     axes = {0: torch.export.Dim("batch"), 1: torch.export.Dim.DYNAMIC}
     try:
         with _silence():
@@ -95,9 +104,7 @@ def write_onnx(folder: Path) -> None:
     program.save(
         folder / GRAPH_FILE, external_data=sum(each.nbytes for each in net.parameters()) > MAX_SINGLE_FILE_BYTES
     )
-    _check_graph(
-        graph, folder, [_make_probe(each, settings["pad_id"], has_types) for each in ([cutoff_len, 3, 8], [4])]
-    )
+    _check_graph(graph, folder, [_make_probe(each, settings, has_types) for each in ([cutoff_len, 3, 8], [4])])
 
 
 def quantize(folder: Path) -> None:
@@ -120,7 +127,7 @@ def _describe_tagger(saved: SavedModel, module: nn.Module | None) -> dict[str, A
         words.no_prefix_tokenizer.save(str(saved.folder / "tokenizer_no_prefix.json"))
     return {
         "head": head.config.decode_type,
-        **head.config.model_dump(include={"types", "widest", "overlapping", "end_subword"}),
+        **head.config.model_dump(include={"types", "widest", "overlapping", "end_subword", "letter_case"}),
         **head.describe_decoding(module),
         "label_map": head.settings.label_map,
         "prefix_ids": encoder.prefix_ids,
@@ -133,10 +140,11 @@ def _describe_tagger(saved: SavedModel, module: nn.Module | None) -> dict[str, A
     }
 
 
-def _make_probe(lengths: list[int], pad_id: int, has_types: bool) -> dict[str, Tensor]:
+def _make_probe(lengths: list[int], settings: dict[str, Any], has_types: bool) -> dict[str, Tensor]:
     positions = torch.arange(max(lengths)).repeat(len(lengths), 1)
     mask = positions < torch.tensor(lengths)[:, None]
-    probe = {"input_ids": (positions % 17 + 5).where(mask, pad_id), "attention_mask": mask.long()}
+    probe = {"input_ids": (positions % 17 + 5).where(mask, settings["pad_id"]), "attention_mask": mask.long()}
+    probe |= {LETTER_CASE_IDS: positions % len(LetterCase)} if settings.get("letter_case") else {}
     return probe | ({"token_type_ids": (positions > 2).long()} if has_types else {})
 
 

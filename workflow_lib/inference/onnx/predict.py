@@ -159,7 +159,7 @@ class Tagger(Model):
     def tag_words(self, sentences: Sequence[Sequence[tuple[str, bool]]]) -> Iterator[Entities]:
         """Yields the entities of texts that are given as words, each with whether a space comes before it."""
         by_text = [list(self._iter_windows(words)) for words in sentences]
-        outputs = iter(self.run([{"input_ids": ids} for windows in by_text for ids, *_ in windows]))
+        outputs = iter(self.run([inputs for windows in by_text for inputs, *_ in windows]))
         for windows in by_text:
             scores = [self._score_words(next(outputs), *positions) for _, *positions in windows]
             found = self._decode(np.concatenate(scores)) if scores else {}
@@ -170,7 +170,7 @@ class Tagger(Model):
             yield {entity: confidence for entity, confidence in renamed if entity[2]}
 
     def _iter_windows(self, words: Sequence[tuple[str, bool]]) -> Iterator[tuple[Any, ...]]:
-        """Yields token ids, each word's first and last position in them, and how many of those words are no context."""
+        """Yields the inputs, each word's first and last position in them, and how many of the words are no context."""
         prefix, suffix, context = (self.settings[key] for key in ("prefix_ids", "suffix_ids", "window_context"))
         room, tokens = self.settings["cutoff_len"] - len(prefix) - len(suffix), []
         for index, (word, has_space) in enumerate(words):
@@ -190,7 +190,11 @@ class Tagger(Model):
             positions = np.array(bounds[start : last + 1]) + len(prefix) - bounds[first]
             firsts = positions[:-1] + skips[start:last]
             lasts = np.append(firsts[1:], positions[-1]) - 1 if self.settings["end_subword"] == "last" else firsts
-            yield [*prefix, *chain.from_iterable(tokens[first:last]), *suffix], firsts, lasts, stop - start
+            inputs = {"input_ids": [*prefix, *chain.from_iterable(tokens[first:last]), *suffix]}
+            if self.settings["letter_case"]:
+                cases = [classify_case(words[index][0]) for index in range(first, last) for _ in tokens[index]]
+                inputs["letter_case_ids"] = [0] * len(prefix) + cases + [0] * len(suffix)
+            yield inputs, firsts, lasts, stop - start
             start = stop
 
     def _score_words(self, outputs: Array, firsts: Array, lasts: Array, count: int) -> Array:
@@ -246,6 +250,13 @@ class Tagger(Model):
         )
         runs = pairwise([0, *changes, len(tags)])
         return {(first, stop, tags[first][2:]): chosen[first:stop].mean() for first, stop in runs if tags[first] != "O"}
+
+
+def classify_case(word: str) -> int:
+    """Returns 0 for a word without letter case, and 1 to 4 for lower case, upper case, capitalised and mixed."""
+    if word.islower() or word.isupper():
+        return 1 if word.islower() else 2
+    return 0 if word.lower() == word.upper() else 3 if word[1:].islower() else 4
 
 
 def decode_chain(emissions: Array, transitions: Array) -> tuple[list[int], Array]:

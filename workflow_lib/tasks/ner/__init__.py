@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, model_validator
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, model_validator
 
 from workflow_lib.core.settings import raise_validation_errors
 from workflow_lib.core.tagged_text import UNKNOWN_LABEL, TaggedText
@@ -49,7 +49,7 @@ class NerSettings(TaskSettings):
     """The task takes `data.folds`."""
     has_confidences = True
     """Each entity has a confidence."""
-    encoding_keys = ("window_context", "context")
+    encoding_keys = ("window_context", "context", "letter_case")
     """The settings that change the tokenized samples. Runs that agree on them can share a token cache."""
     prediction_keys = ("constrained", "label_map")
     """The settings that affect only predictions, so that changing one does not retrain."""
@@ -66,6 +66,10 @@ class NerSettings(TaskSettings):
     """For `span` and `biaffine`: at which of a word's tokens the model predicts that an entity ends there."""
     word_dropout: float = Field(default=0.0, ge=0, lt=1)
     """The share of words whose tokens are replaced by the mask token in training, so that the model uses context."""
+    letter_case: bool = False
+    """Whether each token also gets an embedding of how its word is capitalised, which an uncased tokenizer loses."""
+    adversarial_epsilon: NonNegativeFloat = 0.0
+    """Above 0, each batch is trained on again, with each token's embedding moved this far to raise the loss (FGM)."""
     out_of_reach: Literal["fail", "warn"] = "fail"
     """What to do if the head cannot represent some training entities, such as nested ones under `linear`. `fail` stops
     the run before training. `warn` trains anyway, and such entities still count in the scores.
@@ -101,6 +105,16 @@ class NerSettings(TaskSettings):
         """Whether a sample holds text of its document's other sentences."""
         return self.context > 0
 
+    @property
+    def passes_per_batch(self) -> int:
+        """Adversarial training has a clean pass and a perturbed one."""
+        return 2 if self.adversarial_epsilon else 1
+
+    @property
+    def changes_embeddings(self) -> bool:
+        """Whether the model adds letter cases or a perturbation to the input embeddings."""
+        return self.letter_case or self.adversarial_epsilon > 0
+
     def rename_labels(self, labels: Iterable[str]) -> set[str]:
         """Returns the types after `label_map`."""
         return {name for label in labels if (name := self.label_map.get(label, label))}
@@ -120,7 +134,7 @@ class NerSettings(TaskSettings):
         """Returns the object that tokenizes words and splits long records into windows, one for each sample."""
         from workflow_lib.tasks.ner.encode import NerEncoder
 
-        return NerEncoder(setup, self.window_context, self.context)
+        return NerEncoder(setup, self.window_context, self.context, self.letter_case)
 
     def data_warnings(self, data: CacheReader) -> Iterator[str]:
         """Yields a warning if a split has entities that the head cannot represent."""
@@ -142,7 +156,8 @@ class NerSettings(TaskSettings):
         """Returns a `Head` record for `shardline check`, which reads no data: the configured kind, with one type."""
         from workflow_lib.tasks.ner.head_config import NerHeadConfig, build_new_head
 
-        return build_new_head(NerHeadConfig(decode_type=self.decode_type, types=["X"], widest=1), self)
+        config = NerHeadConfig(decode_type=self.decode_type, types=["X"], widest=1, letter_case=self.letter_case)
+        return build_new_head(config, self)
 
     def runs_in_transformers(self, head: Head) -> bool:
         """Returns whether `transformers.pipeline`, which takes each word's likeliest BIO tag, finds the same entities.
@@ -150,7 +165,8 @@ class NerSettings(TaskSettings):
         If not, the model is exported so that plain transformers refuses to load it.
         """
         is_bio = all(label == "O" or label.startswith(("B-", "I-")) for label in head.labels)
-        return is_bio and head.details.get("decode_type", "linear") == "linear" and not self.constrained
+        is_plain = head.details.get("decode_type", "linear") == "linear" and not head.details.get("letter_case")
+        return is_bio and is_plain and not self.constrained
 
     def learner(self, head: Head) -> Learner:
         """Returns the object that builds the model that `head` describes, collates its batches and decodes entities."""

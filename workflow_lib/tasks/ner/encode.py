@@ -7,6 +7,8 @@ word's labelled token is the one at which the model predicts for that word, usua
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
+from enum import IntEnum
+from functools import partial
 from itertools import accumulate, chain, groupby, pairwise
 from typing import NamedTuple, Self
 
@@ -34,12 +36,29 @@ UNKNOWN_ID = -1
 """Stands in `SPANS` for the type of a run of unknown words."""
 CONTEXT_AFTER = "context_after"
 """The sample field with the number of tokens from later records. A cache has it only with `task.context`."""
+LETTER_CASE_IDS = "letter_case_ids"
+"""The sample field with the `LetterCase` of each token's word. A cache has it only with `task.letter_case`."""
 WORDS_AROUND = "words_around"
 """The sample field with the numbers of the record's words that come before and after the target words."""
 MAX_DOCUMENT_RECORDS = 1000
 _LONG_DOCUMENT = (
     f"records with `context` from a document of over {MAX_DOCUMENT_RECORDS:,}, which may lack -DOCSTART- lines"
 )
+
+
+class LetterCase(IntEnum):
+    """How a word is capitalised. Models store an embedding for each value, so the values must not change."""
+
+    NONE, LOWER, UPPER, CAPITALISED, MIXED = range(5)
+
+    @classmethod
+    def of(cls, word: str) -> "LetterCase":
+        """Returns the case of a word's letters. Digits, punctuation and scripts without case have `NONE`."""
+        if word.islower() or word.isupper():
+            return cls.LOWER if word.islower() else cls.UPPER
+        if word.lower() == word.upper():
+            return cls.NONE
+        return cls.CAPITALISED if word[1:].islower() else cls.MIXED
 
 
 class WordWindow(NamedTuple):
@@ -108,13 +127,24 @@ def plan_windows(offsets: Sequence[int], max_tokens: int, context_tokens: int) -
 
 
 _Neighbours = tuple[list[int], list[int]]
-"""The tokens that come before and after a record in its document."""
+"""The tokens, or their letter cases, that come before and after a record in its document."""
 
 
 def _trim_neighbours(before: list[int], after: list[int], room: int) -> _Neighbours:
     """Keeps the nearest tokens, `room` in all. Each side gets half, and whatever the other does not need."""
     num_before = min(len(before), max(room // 2, room - len(after)))
     return before[len(before) - num_before :], after[: room - num_before]
+
+
+def _list_letter_cases(text: TaggedText, tokens: TokenIdsByWord) -> TokenIdsByWord:
+    """Returns the words' tokens, each replaced by its word's letter case."""
+    return [[LetterCase.of(word)] * len(ids) for word, ids in zip(text.words, tokens, strict=True)]
+
+
+def _group_by_document(records: Sequence[Record]) -> Iterator[list[int]]:
+    """Yields the indices of each run of records that have the same document, or that have none."""
+    runs = groupby(range(len(records)), key=lambda index: (records[index].file_index, records[index].document))
+    return (list(indices) for _, indices in runs)
 
 
 class NerEncoder(SampleEncoder):
@@ -124,10 +154,13 @@ class NerEncoder(SampleEncoder):
     `dtypes` has the dtype in which each field of a sample is stored.
     """
 
-    def __init__(self, setup: EncoderSetup, context_ratio: float, max_neighbour_tokens: int = 0) -> None:
+    def __init__(
+        self, setup: EncoderSetup, context_ratio: float, max_neighbour_tokens: int = 0, letter_case: bool = False
+    ) -> None:
         super().__init__(setup)
         self.dtypes |= dict.fromkeys((WORD_STARTS, SPANS, WORDS_AROUND), "int32")
         self.dtypes |= {CONTEXT_AFTER: "int32"} if max_neighbour_tokens else {}
+        self.dtypes |= {LETTER_CASE_IDS: "uint8"} if letter_case else {}
         self._max_neighbour_tokens = max_neighbour_tokens
         self._label_ids = self.index_labels(SPANS, stride=3) | {UNKNOWN_LABEL: UNKNOWN_ID}
         self.word_tokenizer = WordTokenizer(setup.tokenizer)
@@ -139,13 +172,20 @@ class NerEncoder(SampleEncoder):
         tokenized = self.word_tokenizer(texts)
         for record, tokens in zip(records, tokenized, strict=True):
             self._fix_empty_and_long_words(tokens, record)
+        self._report_missing_context(records)
         neighbours = self._iter_neighbours(records, tokenized)
-        for record, text, tokens, around in zip(records, texts, tokenized, neighbours, strict=True):
+        cases = list(map(_list_letter_cases, texts, tokenized)) if LETTER_CASE_IDS in self.dtypes else []
+        neighbours_cases = self._iter_neighbours(records, cases)
+        for index, (record, tokens, around) in enumerate(zip(records, tokenized, neighbours, strict=True)):
             bounds = [0, *accumulate(map(len, tokens))]
             windows = list(plan_windows(bounds, self.max_text_tokens, self.window_context_tokens))
             if len(windows) > 1:
                 self.report_issue("records split into windows", record)
-            yield [self._build_sample(text, tokens, bounds, window, around) for window in windows]
+            samples = [self._build_sample(record.content, tokens, bounds, window, around) for window in windows]
+            if cases:
+                add_cases = partial(self._add_letter_cases, cases[index], next(neighbours_cases))
+                samples = list(map(add_cases, windows, samples))
+            yield samples
 
     def preview(self, sample: Sample) -> SamplePreview:
         """Decodes the input. The trained text is the target words, with each entity as `[words](LABEL)`."""
@@ -170,30 +210,38 @@ class NerEncoder(SampleEncoder):
                 self.report_issue("words cut to cutoff_len", record)
                 del word[limit:]
 
+    def _report_missing_context(self, records: Sequence[Record]) -> None:
+        for indices in _group_by_document(records) if self._max_neighbour_tokens else ():
+            for record in (records[index] for index in indices):
+                if record.document is None:
+                    self.report_issue("records in no document, which get no `context`", record)
+                elif len(indices) > MAX_DOCUMENT_RECORDS:
+                    self.report_issue(_LONG_DOCUMENT, record)
+
     def _iter_neighbours(self, records: Sequence[Record], tokenized: Sequence[TokenIdsByWord]) -> Iterator[_Neighbours]:
         """Yields the tokens before and after each record in its document, up to `max_neighbour_tokens` of each."""
-        limit, pairs = self._max_neighbour_tokens, zip(records, tokenized, strict=True)
-        for (_, document), group in groupby(pairs, key=lambda pair: (pair[0].file_index, pair[0].document)):
-            members = list(group)
-            if not limit or document is None:
-                for record, _ in members:
-                    if limit:
-                        self.report_issue("records in no document, which get no `context`", record)
-                    yield [], []
+        limit = self._max_neighbour_tokens
+        for indices in _group_by_document(records):
+            if not limit or records[indices[0]].document is None:
+                yield from (([], []) for _ in indices)
                 continue
-            for record, _ in members if len(members) > MAX_DOCUMENT_RECORDS else ():
-                self.report_issue(_LONG_DOCUMENT, record)
-            ids = [token for _, tokens in members for word in tokens for token in word]
-            for start, end in pairwise(accumulate((sum(map(len, tokens)) for _, tokens in members), initial=0)):
+            ids = [token for index in indices for word in tokenized[index] for token in word]
+            for start, end in pairwise(accumulate((sum(map(len, tokenized[index])) for index in indices), initial=0)):
                 yield ids[max(start - limit, 0) : start], ids[end : end + limit]
+
+    def _select_tokens(self, tokens: TokenIdsByWord, window: WordWindow, around: _Neighbours) -> tuple[list[int], ...]:
+        """Returns a sample's tokens in three parts: of earlier records, of its own record, and of later records."""
+        inputs = window.input_words
+        own = list(chain.from_iterable(tokens[inputs.start : inputs.stop]))
+        adjacent = around[0] if inputs.start == 0 else [], around[1] if inputs.stop == len(tokens) else []
+        before, after = _trim_neighbours(*adjacent, self.max_text_tokens - len(own))
+        return before, own, after
 
     def _build_sample(
         self, text: TaggedText, tokens: TokenIdsByWord, bounds: list[int], window: WordWindow, around: _Neighbours
     ) -> SampleFields:
         inputs, targets = window
-        own = list(chain.from_iterable(tokens[inputs.start : inputs.stop]))
-        adjacent = around[0] if inputs.start == 0 else [], around[1] if inputs.stop == len(tokens) else []
-        before, after = _trim_neighbours(*adjacent, self.max_text_tokens - len(own))
+        before, own, after = self._select_tokens(tokens, window, around)
         shift = len(self.prefix_ids) + len(before) - bounds[inputs.start]
         overlapping = [span for span in text.spans if span.start < targets.stop and span.end > targets.start]
         overlapping += [span for span in text.unknown if span.start < inputs.stop and span.end > targets.start]
@@ -211,3 +259,9 @@ class NerEncoder(SampleEncoder):
             WORDS_AROUND: [targets.start, len(tokens) - targets.stop],
             NUM_TARGETS_FIELD: [len(targets)],
         }
+
+    def _add_letter_cases(
+        self, cases: TokenIdsByWord, around: _Neighbours, window: WordWindow, sample: SampleFields
+    ) -> SampleFields:
+        prefix, suffix = ([LetterCase.NONE] * len(ids) for ids in (self.prefix_ids, self.suffix_ids))
+        return {**sample, LETTER_CASE_IDS: [*prefix, *chain(*self._select_tokens(cases, window, around)), *suffix]}

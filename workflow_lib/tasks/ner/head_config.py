@@ -37,6 +37,8 @@ class NerHeadConfig(FrozenModel):
 
     end_subword: Literal["first", "last"] = "first"
     """For `span` and `biaffine`, the token of a word whose outputs say whether an entity ends there."""
+    letter_case: bool = False
+    """Whether the model has embeddings of letter case, and so needs each token's."""
     num_suffix_tokens: int = 0
     """How many special tokens end a sample. It is set only where words' last tokens must be found."""
     mask_id: int = 0
@@ -63,6 +65,8 @@ def choose_head(
                 f"The model has no trained NER head: its labels are {labels}, not tags such as B-PER. "
                 "Name a trained tagger, or train this one for some steps."
             )
+        if old.details.get("letter_case") and not settings.letter_case:
+            raise ShardlineError("The model was trained with each word's letter case. Set `task.letter_case: true`.")
         return old
     required = _required_head_config(settings, data)
     head = build_new_head(required, settings)
@@ -109,10 +113,15 @@ def _required_head_config(settings: NerSettings, data: Sequence[CacheReader]) ->
         if settings.out_of_reach == "fail" and (problem := stats.describe_unrepresentable(head)):
             raise ShardlineError(f"{problem} To train anyway, set `out_of_reach: warn` in the `task` block.")
     if head in ("linear", "crf"):
-        return NerHeadConfig(decode_type=head, types=types)
+        return NerHeadConfig(decode_type=head, types=types, letter_case=settings.letter_case)
     widest, overlapping = max(stats.max_width for stats in all_stats), any(stats.has_overlaps for stats in all_stats)
     return NerHeadConfig(
-        decode_type=head, types=types, widest=widest, overlapping=overlapping, end_subword=settings.end_subword
+        decode_type=head,
+        types=types,
+        widest=widest,
+        overlapping=overlapping,
+        end_subword=settings.end_subword,
+        letter_case=settings.letter_case,
     )
 
 

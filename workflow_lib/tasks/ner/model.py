@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 from transformers import AutoModelForTokenClassification, PreTrainedModel
 
 from workflow_lib.batching.generator import Batch
@@ -29,7 +30,13 @@ from workflow_lib.shards.cache import INPUT_IDS, Sample
 from workflow_lib.tasks.base import Head
 from workflow_lib.tasks.learner import InferenceContext, Learner, TaskModel, TaskOutput
 from workflow_lib.tasks.ner import NerSettings
-from workflow_lib.tasks.ner.encode import SampleWords, find_word_bounds
+from workflow_lib.tasks.ner.embeddings import (
+    LETTER_CASE_MODULE_NAME,
+    AdversarialPerturbation,
+    build_letter_case_embeddings,
+    embed_tokens,
+)
+from workflow_lib.tasks.ner.encode import LETTER_CASE_IDS, LetterCase, SampleWords, find_word_bounds
 from workflow_lib.tasks.ner.head_config import HEAD_CONFIG_KEY, NerHeadConfig
 from workflow_lib.tasks.ner.heads import NER_HEADS
 from workflow_lib.tasks.ner.heads.base import HeadScores, NerHead
@@ -50,12 +57,30 @@ class NerModel(TaskModel):
 
     def forward(self, batch: Batch) -> TaskOutput:
         """Returns the head's summed loss and scores."""
-        outputs = self.net(**build_model_inputs(self.net, batch)).logits.flatten(0, 1)
-        rows = outputs[batch["word_positions"]]
+        perturbation: AdversarialPerturbation | None = batch.get("perturbation")
+        rows = self._compute_word_outputs(batch, perturbation)
+        clean_scores = perturbation.clean_scores if perturbation else None
+        module = getattr(self.net, HEAD_MODULE_NAME, None)
+        output = self.entity_head.forward(rows, batch | {"clean_scores": clean_scores}, module)
+        if clean_scores is not None:  # the perturbed pass gives a gradient, and adds nothing to the logged loss
+            return output._replace(loss=output.loss - output.loss.detach())
+        if perturbation:
+            perturbation.clean_scores = output.scores[0]
+        return output
+
+    def _compute_word_outputs(self, batch: Batch, perturbation: AdversarialPerturbation | None) -> Tensor:
+        inputs, cases = build_model_inputs(self.net, batch), batch.get(LETTER_CASE_IDS)
+        if cases is not None:  # a compiled run's row has been padded to a fixed size
+            cases = functional.pad(cases, (0, inputs["input_ids"].shape[1] - cases.shape[1]))
+        if perturbation or cases is not None:
+            embeds = embed_tokens(self.net, inputs.pop("input_ids"), cases)
+            inputs["inputs_embeds"] = perturbation.apply(embeds) if perturbation else embeds
+        outputs = self.net(**inputs).logits.flatten(0, 1)
+        rows: Tensor = outputs[batch["word_positions"]]
         if "end_positions" in batch:  # the first half of the outputs is about starts, and the second about ends
             half = outputs.shape[1] // 2
             rows = torch.cat([rows[:, :half], outputs[batch["end_positions"], half:]], dim=1)
-        return self.entity_head.forward(rows, batch, getattr(self.net, HEAD_MODULE_NAME, None))
+        return rows
 
 
 class NerLearner(Learner):
@@ -102,7 +127,15 @@ class NerLearner(Learner):
             batch["end_positions"] = flatten(
                 find_word_bounds(each, config.num_suffix_tokens)[1:] - 1 for each in samples
             )
+        if config.letter_case:
+            cases = [each.fields[LETTER_CASE_IDS] for each in samples]
+            batch[LETTER_CASE_IDS] = SequenceCollator(rows.packed, LetterCase.NONE).collate(cases)[0]["input_ids"]
         return batch | self.entity_head.collate_targets(words)
+
+    def list_passes(self, batch: Batch) -> list[Batch]:
+        """Returns the batch, or in adversarial training, its clean and its perturbed pass."""
+        epsilon = self.entity_head.settings.adversarial_epsilon
+        return [batch | {"perturbation": AdversarialPerturbation(epsilon)}] * 2 if epsilon else [batch]
 
     def _drop_words(self, sample: Sample) -> Array:
         """Returns the sample's token ids. In training, `word_dropout` masks some of its words."""
@@ -180,8 +213,10 @@ class NerLearner(Learner):
         net = source.load(AutoModelForTokenClassification, **names, **{HEAD_CONFIG_KEY: self._head_spec.details})
         if not has_head:  # transformers loads a classifier of the same size even if its labels differ
             reset_head(net)
-        if module := self.entity_head.build_module():
-            net.add_module(HEAD_MODULE_NAME, module)
-            if has_head:
-                source.load_submodule_weights(module, HEAD_MODULE_NAME)
+        cases = build_letter_case_embeddings(net) if self.entity_head.config.letter_case else None
+        for name, module in ((HEAD_MODULE_NAME, self.entity_head.build_module()), (LETTER_CASE_MODULE_NAME, cases)):
+            if module:
+                net.add_module(name, module)
+                if has_head:
+                    source.load_submodule_weights(module, name)
         return NerModel(net, self.entity_head)

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
+from torch.nn import functional
 
 from workflow_lib.batching.generator import Batch
 from workflow_lib.core.arrays import Array, concat_arrays
@@ -19,6 +21,8 @@ from workflow_lib.tasks.ner.predictions import NerPrediction
 
 START, END = 0, 1
 """The indices of an entity's first and last word along axis 1 of the logits and labels, `(words, 2, types)`."""
+CLEAN_SCORES_WEIGHT = 0.6
+"""The share of a perturbed pass's loss that has the clean pass's probabilities as targets, in place of the labels."""
 
 
 class SpanHead(NerHead):
@@ -42,10 +46,13 @@ class SpanHead(NerHead):
         """Returns the summed binary loss of the starts and ends. The scores are their logits, `(words, 2, types)`.
 
         `word_outputs` has the token classifier's outputs, one row for each word. `module` is None, since this head has
-        no weights beyond that classifier.
+        no weights beyond that classifier. In adversarial training, the perturbed pass has `clean_scores` in its batch.
         """
         logits = word_outputs.float().unflatten(1, (2, len(self.type_ids))) + PRIOR_LOGIT
         loss = binary_loss(logits, batch["labels"], self.settings.loss_type, mask=batch.get("known"))
+        if (clean := batch.get("clean_scores")) is not None:
+            losses = functional.binary_cross_entropy_with_logits(logits, clean.sigmoid(), reduction="none")
+            loss = torch.lerp(loss, (losses * batch.get("known", True)).sum(), CLEAN_SCORES_WEIGHT)
         return TaskOutput(loss, (logits.detach(),))
 
     def decode(self, records: Sequence[HeadScores]) -> list[NerPrediction]:
