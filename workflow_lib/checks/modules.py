@@ -104,7 +104,8 @@ def _check_wrap_patterns(
     num_problems, wrap = len(report.problems), run.parallel.wrap
     patterns = [report.layer_patterns[name]] if wrap is None and name in report.layer_patterns else wrap
     wrapped = match_patterns("parallel.wrap", patterns, select_callable_modules)
-    if run.task.changes_embeddings:  # the task calls them itself, before FSDP would gather the module around them
+    # Such a task calls the embeddings itself, before FSDP would gather a module around them.
+    if run.task.changes_embeddings or run.task.modalities:
         embeddings = model.get_input_embeddings()
         for path in wrapped:
             if (unit := model.get_submodule(path)) is not embeddings and embeddings in unit.modules():
