@@ -110,16 +110,16 @@ def compare(workload: TrainingWorkload, device: str, with_compiled: bool) -> lis
         }
         for name, settings in list_peer_settings(workload.task, device, with_compiled).items():
             contestants[name] = partial(train_peer, **shared, **settings)
+        print(f"  A step has {tokens // workload.steps:,} tokens.", *format_table({}, tokens), sep="\n")
         for name, run in contestants.items():
             # Inductor's cache would let a contestant skip the compilation that an earlier one paid for.
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path("inductor", str(len(results) + len(failed))).absolute())
             try:
                 results[name] = run()
-                print(f"  {name}: {tokens / results[name].seconds:,.0f} tokens/s", flush=True)
+                print(format_table(results, tokens)[-1], flush=True)  # a job's time limit may come before the end
             except SystemExit as failure:  # the harness exits with the process's output
                 failed.append(name)
                 print(f"  {name} FAILED: {str(failure)[-3000:]}", flush=True)
-    print(f"{workload.title}, {tokens // workload.steps:,} tokens a step:", *format_table(results, tokens), sep="\n")
     problems = [f"{workload.title}: '{name}' failed, so the comparison is incomplete." for name in failed]
     ours, theirs = (find_fastest(results, side) for side in ("Shardline", "Trainer"))
     if ours and theirs:
