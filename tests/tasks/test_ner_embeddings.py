@@ -11,7 +11,7 @@ from tests.support.project import NO_DROPOUT, SENTENCES, assert_agree, assert_sa
 from tests.support.ranks import forked
 from tests.support.tables import covering
 from tests.tasks.test_ner import METADATA
-from workflow_lib.api import TextPredictor
+from workflow_lib.api import PreparedRun, TextPredictor
 from workflow_lib.batching.generator import as_tensors
 from workflow_lib.core.errors import ShardlineError
 from workflow_lib.core.records import Record
@@ -115,7 +115,24 @@ def test_the_two_passes_give_fgms_gradient_and_the_clean_loss(project, head):
 def test_a_gradient_that_overflowed_moves_no_embedding_to_nan():
     perturbation = AdversarialPerturbation(0.5)
     perturbation.apply(torch.zeros(3, 2)).backward(torch.tensor([[torch.inf, 1], [0, 0], [0, 1e-9]]))
+    perturbation.finish_clean_pass(torch.zeros(3))
     assert perturbation.apply(torch.zeros(3, 2)).tolist() == [[0, 0], [0, 0], [0, 0.5]]
+
+
+def test_a_users_own_loop_trains_adversarially_too_or_is_told_how(project, monkeypatch):
+    project.configure(**NO_DROPOUT, task=BOTH, batching={"micro_batch_size": 3, "workers": 1})
+    logged = project.configure(training={"epochs": None, "max_steps": 1}).prepare().train().steps()[0]
+    monkeypatch.chdir(project.root)
+    run = PreparedRun("tagger")
+    model, step = run.model(), next(iter(run.batches()))
+    for _ in range(2):  # the profiler trains on one step twice
+        model.zero_grad()
+        for batch in step:
+            (model(batch).loss / step.targets).backward()
+        norm = torch.nn.utils.get_total_norm([weight.grad for weight in model.parameters()])
+        assert norm.item() == pytest.approx(logged["grad_norm"], rel=1e-5)
+    with pytest.raises(ShardlineError, match="Call `backward` on each loss in turn"):
+        sum(model(batch).loss for batch in step)
 
 
 def test_a_resume_repeats_the_bits_also_with_lora(make_project):

@@ -76,6 +76,7 @@ class BatchGenerator:
 
     `identity` is a hash of the run's data and settings, by which the state of another run is refused. `seed` seeds each
     sample's random numbers. The generator's length is the number of steps in the plan, including those already done.
+    `list_passes` may repeat a collated micro-batch, for a task that trains on it more than once.
     """
 
     def __init__(
@@ -89,12 +90,14 @@ class BatchGenerator:
         topology: Topology,
         identity: str,
         seed: int,
+        list_passes: Callable[[Batch], list[Batch]] = lambda batch: [batch],
     ) -> None:
         if not 0 <= rank < topology.num_ranks:
             raise ShardlineError(f"Rank {rank} is not one of {topology.num_ranks}. Ranks are counted from 0.")
         self._plan = plan
         self._reader = reader
         self._collate = collate
+        self._list_passes = list_passes
         self._settings = settings
         self._rank = rank
         self._topology = topology
@@ -129,7 +132,7 @@ class BatchGenerator:
         batches = [self._reader.select(indices, self._seed, number) for indices in microbatches]
         return Step(
             number=number,
-            micro_batches=[self._collate(batch) for batch in batches],
+            micro_batches=[each for batch in batches for each in self._list_passes(self._collate(batch))],
             targets=sum(self._plan.targets.take(self._plan.step_samples(number)).tolist()),
             keys=list(chain.from_iterable(map(LazySampleBatch.keys, batches))),
             tokens=sum(map(self._plan.lengths.item, chain(*microbatches))),

@@ -145,7 +145,8 @@ def build_batch_generator(
     """
     spec, reference = store.spec, ReferenceLogProbs(store)
     collator = SequenceCollator(settings.packed, spec.tokenizer.pad_id)
-    collate_samples = partial(spec.task.learner(spec.head).collate, rows=collator)
+    learner = spec.task.learner(spec.head)
+    collate_samples = partial(learner.collate, rows=collator)
 
     def collate_with_logprobs(samples: Sequence[Sample]) -> Batch:
         return collate_samples([reference.attach(TRAIN_KEY, sample.rng_key[-1], sample) for sample in samples])
@@ -153,7 +154,15 @@ def build_batch_generator(
     collate: Callable[..., Batch] = collate_with_logprobs if spec.task.needs_baseline else collate_samples
     read, seed = store.open_sample_reader(staged_dir), spec.training.seed
     batches = BatchGenerator(
-        store.plan, read, collate, settings, rank=rank, topology=topology, identity=store.identity, seed=seed
+        store.plan,
+        read,
+        collate,
+        settings,
+        rank=rank,
+        topology=topology,
+        identity=store.identity,
+        seed=seed,
+        list_passes=learner.list_passes,
     )
     batches.seek(spec.parent_step)
     return batches

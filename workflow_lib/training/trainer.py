@@ -157,15 +157,13 @@ class Trainer:
         if self._row_sizes:
             step = replace(step, micro_batches=[self._row_sizes.pad(as_tensors(batch)) for batch in step])
         with explain_compiler_errors(), self._build_masks_without_reads():
-            step = self._attach_expert_counts(self._copier(step))
-            passes = [each for batch in step for each in self.learner.list_passes(batch)]
-            result = self.engine.train_step(replace(step, micro_batches=passes), lr, on_phase)
+            result = self.engine.train_step(self._attach_expert_counts(self._copier(step)), lr, on_phase)
         self.phase_timer.enter("sync")
         return result
 
     def count_flops(self, step: Step) -> float:
         """Returns the model's floating-point operations on this rank's share of a step."""
-        return self.store.spec.task.passes_per_batch * sum(map(self._flops.count_batch, step)) if step.tokens else 0.0
+        return sum(map(self._flops.count_batch, step)) if step.tokens else 0.0
 
     def collect_stats(self, step: Step, wants_pause: bool) -> RankStats:
         """Returns this rank's measurements of the step that it has just queued."""

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from workflow_lib.core.errors import ShardlineError
 from workflow_lib.tasks.ner.encode import LetterCase
 
 LETTER_CASE_MODULE_NAME = "letter_case_embeddings"
@@ -30,22 +31,35 @@ def embed_tokens(net: Any, input_ids: Tensor, letter_case_ids: Tensor | None) ->
 class AdversarialPerturbation:
     """Carries what a micro-batch's clean pass found to its perturbed pass, as in FGM (Miyato et al., 2017).
 
-    An engine runs the two passes as it runs any two micro-batches, so the clean backward pass is over before the
-    perturbed forward pass begins.
+    A step has the two passes as consecutive micro-batches, so that any engine or loop runs them as it runs all others.
     """
 
     def __init__(self, epsilon: float) -> None:
         self._epsilon = epsilon
         self._offsets: Tensor | None = None
-        self.clean_scores: Tensor | None = None
-        """The head's scores in the clean pass, or None until that has run."""
+        self._clean_scores: Tensor | None = None
 
     def apply(self, embeds: Tensor) -> Tensor:
         """Returns the embeddings: unchanged in the clean pass, and then each moved by `epsilon` along its gradient."""
-        if self._offsets is not None:
-            return embeds + self._offsets
-        embeds.requires_grad_().register_hook(self._keep_direction)  # the embeddings may be frozen
-        return embeds
+        if self._clean_scores is None:
+            embeds.requires_grad_().register_hook(self._keep_direction)  # the embeddings may be frozen
+            return embeds
+        if self._offsets is None:
+            raise ShardlineError(
+                "task.adversarial_epsilon needs each micro-batch's gradient before the next micro-batch runs. "
+                "Call `backward` on each loss in turn, or remove the setting."
+            )
+        offsets, self._offsets = self._offsets, None
+        return embeds + offsets
+
+    def finish_clean_pass(self, scores: Tensor) -> None:
+        """Keeps the head's scores, and makes the next pass the perturbed one."""
+        self._clean_scores = scores
+
+    def pop_clean_scores(self) -> Tensor | None:
+        """Returns the clean pass's scores, or None during that pass. The next pass is then a clean one."""
+        scores, self._clean_scores = self._clean_scores, None
+        return scores
 
     def _keep_direction(self, grad: Tensor) -> None:
         # A gradient that overflowed in fp16 must give no NaN loss, since that would end the training.

@@ -59,13 +59,13 @@ class NerModel(TaskModel):
         """Returns the head's summed loss and scores."""
         perturbation: AdversarialPerturbation | None = batch.get("perturbation")
         rows = self._compute_word_outputs(batch, perturbation)
-        clean_scores = perturbation.clean_scores if perturbation else None
+        clean_scores = perturbation.pop_clean_scores() if perturbation else None
         module = getattr(self.net, HEAD_MODULE_NAME, None)
         output = self.entity_head.forward(rows, batch | {"clean_scores": clean_scores}, module)
         if clean_scores is not None:  # the perturbed pass gives a gradient, and adds nothing to the logged loss
             return output._replace(loss=output.loss - output.loss.detach())
         if perturbation:
-            perturbation.clean_scores = output.scores[0]
+            perturbation.finish_clean_pass(output.scores[0])
         return output
 
     def _compute_word_outputs(self, batch: Batch, perturbation: AdversarialPerturbation | None) -> Tensor:
