@@ -62,9 +62,33 @@ def test_an_uncased_model_learns_entities_that_only_their_case_shows(project):
     (project.files.model / "provenance.json").unlink()
     answers = TextPredictor(project.files.model)(["7 Q q", "7 q Q", "7 q q"])
     assert [[entity["start"] for entity in answer["entities"]] for answer in answers] == [[2], [4], []]
-    only_scores = {"model": {"name": str(project.files.model)}, "training": {"epochs": None, "max_steps": 0}}
+
+
+def test_a_later_run_keeps_the_head_and_the_letter_cases_that_were_trained(make_project, shardline, monkeypatch):
+    def start_from(base, name, **task):
+        return make_project(name, model={"name": str(base.files.model)}, task=task, training=short)
+
+    short = {"epochs": None, "max_steps": 2}
+    plain = make_project("plain", training=short).prepare().train()
+    cased = start_from(plain, "cased", letter_case=True).prepare().train()
+    assert cased.store.spec.head.inherited
+    assert (trained := cased.weights()["letter_case_embeddings.weight"]).any()
+    for head in ("linear", "crf"):
+        store = start_from(cased, head, letter_case=True, decode_type=head).prepare().store
+        assert store.spec.head.inherited == (head == "linear")
+        assert torch.equal(build_model(store, True).net.letter_case_embeddings.weight, trained)
+
+    monkeypatch.chdir((without := start_from(cased, "without")).root)
+    assert "Set `task.letter_case: true`" in " ".join(f"{(result := shardline('check')).out}{result.err}".split())
+    assert result.status == 1
     with pytest.raises(ShardlineError, match=r"Set `task\.letter_case: true`"):
-        project.configure(task={"letter_case": False}, **only_scores).prepare()
+        without.prepare()
+
+
+@pytest.mark.parametrize(("block", "key"), [("task", "adversarial_epsilon"), ("training", "weight_decay")])
+def test_true_is_not_taken_for_the_number_one(project, block, key):
+    with pytest.raises(ShardlineError, match=rf"{block}\.{key}: is a number, not a switch"):
+        project.configure(**{block: {key: True}}).snapshot()
 
 
 def build_with_batch(project, packed=True):

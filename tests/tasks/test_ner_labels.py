@@ -150,6 +150,15 @@ def test_context_comes_from_the_same_document_and_fits(tiny_bert, limit, cutoff_
     assert encoder.issue_counts == {"records in no document, which get no `context`": 2}
 
 
+def test_a_sentence_in_its_neighbours_context_is_no_repeat(project, caplog):
+    sentences = [np.random.default_rng(n).choice(list("abcdefgh"), 20) for n in range(30)]
+    text = "".join("".join(f"{word}\tB-PER\n" for word in words) + "\n" for words in [*sentences, sentences[3]])
+    project.config["datasets"]["news"]["splits"] = {"train": "data/train.tsv"}
+    project.write("data/train.tsv", f"-DOCSTART-\tO\n\n{text}")
+    project.configure(task={"context": 40}, batching={"cutoff_len": 64}).prepare().execute("analyze", run="tagger")
+    assert "3% of the samples repeat earlier training samples, first data/train.tsv:633" in caplog.text
+
+
 @pytest.mark.parametrize("decode_type", HEADS)
 def test_every_head_trains_packed_as_padded_with_context_and_unknown_words(make_project, decode_type):
     losses = []

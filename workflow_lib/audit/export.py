@@ -44,10 +44,13 @@ class QuantizationCost(NamedTuple):
     metric: str
     fp32: float
     int8: float
+    lacks_context: bool = False
+    """Whether the model was trained with `task.context`, which the export's script does not give a sentence."""
 
     def __str__(self) -> str:
         before, after = (format_score(self.metric, value) for value in (self.fp32, self.int8))
-        return f"On {self.split}, {self.metric} is {after} in int8 and {before} in fp32."
+        note = ", both without the `context` that the run's own scores have" if self.lacks_context else ""
+        return f"On {self.split}, {self.metric} is {after} in int8 and {before} in fp32{note}."
 
 
 def export_checkpoint(
@@ -103,7 +106,9 @@ def _add_onnx(subject: AuditedCheckpoint, folder: Path, precision: OnnxPrecision
         log.warning("What int8 costs is not measured, since the shards of no validation split are here.")
     before = {name: score_export(folder, records) for name, records in splits.items()}
     quantize(folder)
-    return [QuantizationCost(name, *before[name], score_export(folder, records)[1]) for name, records in splits.items()]
+    after = {name: score_export(folder, records)[1] for name, records in splits.items()}
+    lacks_context = bool(subject.provenance.run_config["task"].get("context"))
+    return [QuantizationCost(name, *before[name], after[name], lacks_context) for name in splits]
 
 
 def _read_validation_splits(subject: AuditedCheckpoint) -> Iterator[tuple[str, list[Record]]]:

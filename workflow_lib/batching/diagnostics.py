@@ -8,7 +8,7 @@ import numpy as np
 
 from workflow_lib.core.arrays import Array, concat_lazily
 from workflow_lib.core.settings import FrozenModel
-from workflow_lib.shards.cache import INPUT_IDS, Sample
+from workflow_lib.shards.cache import Sample
 from workflow_lib.shards.cache_reader import CacheReader
 from workflow_lib.shards.chunks import MEDIA_DIGESTS_FIELD
 
@@ -24,6 +24,8 @@ NEAR_DUPLICATE_THRESHOLD = 0.8
 _HASH_MULTIPLIERS = np.uint64(0x9E3779B97F4A7C15) ** np.arange(1, NGRAM_SIZE + 1, dtype=np.uint64)
 _SAMPLE_MASK = np.uint64(2**26 - 1)
 
+TokensFn = Callable[[Sample], Array]
+"""Returns a sample's token ids, without any that it borrows from other records."""
 TargetSpansFn = Callable[[Sample], Sequence[Array]]
 """Returns each run of a sample's token ids that the model learns to produce, or none if the task predicts no text."""
 
@@ -60,12 +62,15 @@ class _HashedSamples(NamedTuple):
 
 
 def compute_diagnostics(
-    training: Sequence[CacheReader], held_out: Sequence[CacheReader], get_target_spans: TargetSpansFn
+    training: Sequence[CacheReader],
+    held_out: Sequence[CacheReader],
+    get_tokens: TokensFn,
+    get_target_spans: TargetSpansFn,
 ) -> list[DataDiagnostics]:
     """Returns the diagnostics of each training split, followed by those of each held-out split."""
     splits: list[_HashedSamples] = []
     for reader in training:
-        splits.append(_hash_samples(reader, get_target_spans, sum(len(split.sources) for split in splits)))
+        splits.append(_hash_samples(reader, get_tokens, get_target_spans, sum(len(split.sources) for split in splits)))
     keys = np.concatenate([split.keys for split in splits]) if len(splits) > 1 else splits[0].keys
     keys.sort(kind="stable")  # which only merges the splits' sorted keys
     contents = np.concatenate([split.content_hashes for split in splits])
@@ -81,7 +86,7 @@ def compute_diagnostics(
             templated = _templated_fraction(split.keys[~is_repeat[split.keys & _SAMPLE_MASK]], int((~repeats).sum()))
         results.append(DataDiagnostics(**_summarize(split, repeats), repeated=repeats.mean(), templated=templated))
     for reader in held_out:
-        split = _hash_samples(reader, get_target_spans, 0)
+        split = _hash_samples(reader, get_tokens, get_target_spans, 0)
         num_shared = np.bincount(_get_samples(split.keys[_has_ngrams(keys, split.keys)]), minlength=len(split.sources))
         leaks = np.isin(split.content_hashes, contents) | (2 * num_shared > split.ngram_counts)
         results.append(DataDiagnostics(**_summarize(split, leaks), overlap=leaks.mean()))
@@ -100,13 +105,15 @@ def _subsample(reader: CacheReader) -> Iterator[Sample]:
         yield from reader.read_chunk(chunk)[:: math.ceil(stride / chunk_stride)]
 
 
-def _hash_samples(reader: CacheReader, get_target_spans: TargetSpansFn, first_number: int) -> _HashedSamples:
+def _hash_samples(
+    reader: CacheReader, get_tokens: TokensFn, get_target_spans: TargetSpansFn, first_number: int
+) -> _HashedSamples:
     """Hashes the samples' contents and n-grams. A span that is shorter than an n-gram, such as "Yes.", has none."""
     sources, contents, counts = [], [], []
 
     def iter_keys() -> Iterator[Array]:
         for number, sample in enumerate(_subsample(reader), first_number):
-            ids, spans = sample.fields[INPUT_IDS], get_target_spans(sample)
+            ids, spans = get_tokens(sample), get_target_spans(sample)
             content = [sample.fields[MEDIA_DIGESTS_FIELD]] if sample.media else spans
             sources.append(sample.source)
             contents.append(hash(tuple(span.astype(np.int64).tobytes() for span in (ids, *content))))

@@ -4,7 +4,14 @@ import json
 from pathlib import Path
 from typing import Annotated, Any, NoReturn, Self
 
-from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    ModelWrapValidatorHandler,
+    StringConstraints,
+    ValidationError,
+    model_validator,
+)
 from pydantic_core import InitErrorDetails, PydanticCustomError
 
 from workflow_lib.core.errors import ShardlineError, did_you_mean
@@ -36,6 +43,16 @@ class Settings(FrozenModel):
             hints = {key: did_you_mean(str(key), cls.model_fields) for key in unknown}
             raise_validation_errors({(key,): f"unknown key. {hint}" for key, hint in hints.items()})
         return block
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _reject_true_as_float(cls, block: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
+        """pydantic would read `true` as 1.0, which is far too much for a rate or an epsilon."""
+        settings = handler(block)
+        given = block if isinstance(block, dict) else {}
+        if keys := [key for key in given if given[key] is True and isinstance(getattr(settings, key, None), float)]:
+            raise_validation_errors({(key,): "is a number, not a switch. Give its value." for key in keys})
+        return settings
 
 
 def raise_validation_errors(problems: dict[tuple[str | int, ...], str]) -> NoReturn:

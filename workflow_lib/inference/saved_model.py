@@ -22,7 +22,7 @@ from workflow_lib.tasks.base import TASKS, TaskSettings
 from workflow_lib.tasks.encoder import EncoderSetup
 from workflow_lib.tasks.language import has_causal_lm_head
 from workflow_lib.tasks.learner import TaskModel
-from workflow_lib.tasks.ner.head_config import HEAD_CONFIG_KEY
+from workflow_lib.tasks.ner.head_config import has_letter_case
 from workflow_lib.training.builders import CPU, defer_weights
 from workflow_lib.training.export import ModelExporter
 from workflow_lib.training.provenance import Provenance
@@ -102,6 +102,6 @@ def _infer_task(config: dict[str, Any], has_template: bool) -> TaskSettings:
     kind = next((kind for head, kind in _TASKS_BY_HEAD.items() if name.endswith(head)), "ner")
     if has_causal_lm_head(config):
         kind = "sft" if has_template else "causal_lm"
-    letter_case = {"letter_case": True} if config.get(HEAD_CONFIG_KEY, {}).get("letter_case") and kind == "ner" else {}
+    letter_case = {"letter_case": True} if kind == "ner" and has_letter_case(config) else {}
     task: TaskSettings = TASKS.parse({"kind": kind, **letter_case})
     return task

@@ -77,7 +77,7 @@ def _analyze(job: AnalyzeJob, context: JobContext) -> lengths.LengthAnalysis:
         train_types = job.task.rename_labels(label for reader in training for label in reader.cache.labels)
         for cache in (reader.cache for reader in held_out if job.task.reads == (TaggedText,)):
             check_entity_types_overlap(cache.labels, train_types, "those of the training data", cache.name)
-        by_split = compute_diagnostics(training, held_out, job.task.trained_tokens)
+        by_split = compute_diagnostics(training, held_out, job.task.own_tokens, job.task.trained_tokens)
         diagnostics = dict(zip(map(str, splits), by_split, strict=True))
         corpus = mixture.build_corpus(training, context.layout)
         plan = make_plan(corpus, job.step_rule, job.seed, job.length)

@@ -207,6 +207,12 @@ class TaskSettings(Settings):
         """Returns the object that tokenizes this task's records into samples."""
         raise NotImplementedError
 
+    def own_tokens(self, sample: Sample) -> Array:
+        """Returns the token ids by which the data diagnostics compare a sample with others: by default, all."""
+        from workflow_lib.shards.cache import INPUT_IDS
+
+        return sample.fields[INPUT_IDS]
+
     def trained_tokens(self, sample: Sample) -> Sequence[Array]:
         """Returns the runs of token ids that the model learns to produce for a sample, for the data diagnostics.
 

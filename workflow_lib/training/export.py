@@ -117,7 +117,7 @@ class ModelExporter:
         if changes := [key for key in spec.overrides if not any(word in key for word in ("drop", "router"))]:
             return f"the base model lacks model.overrides.{changes[0]}"
         is_plain = not spec.task.modalities and spec.task.runs_in_transformers(spec.head)
-        return None if is_plain else "peft cannot build this task's model"
+        return None if is_plain else "peft cannot build this task's model, which does not run in plain transformers"
 
     def write_adapter(self, folder: Path, dtype: torch.dtype = torch.float32) -> None:
         """Writes all trained weights in peft's format, and the tokenizer, into an existing folder."""

@@ -21,7 +21,9 @@ from workflow_lib.tagging.schemes import normalize_scheme_name
 from workflow_lib.tasks.base import TASKS, Head, Scorer, TaskSettings
 
 if TYPE_CHECKING:
+    from workflow_lib.core.arrays import Array
     from workflow_lib.models.settings import TokenizerMetadata
+    from workflow_lib.shards.cache import Sample
     from workflow_lib.shards.cache_reader import CacheReader
     from workflow_lib.tasks.encoder import EncoderSetup, SampleEncoder
     from workflow_lib.tasks.learner import Learner
@@ -136,6 +138,13 @@ class NerSettings(TaskSettings):
 
         return NerEncoder(setup, self.window_context, self.context, self.letter_case)
 
+    def own_tokens(self, sample: Sample) -> Array:
+        """Returns a sample's token ids without those of the neighbouring records, which `context` adds."""
+        from workflow_lib.tasks.ner.encode import WORD_STARTS
+
+        ids, starts = super().own_tokens(sample), sample.fields[WORD_STARTS]
+        return ids[starts[0] : starts[-1] + 1] if self.context else ids
+
     def data_warnings(self, data: CacheReader) -> Iterator[str]:
         """Yields a warning if a split has entities that the head cannot represent."""
         from workflow_lib.tasks.ner.entity_stats import EntityStats
@@ -154,8 +163,9 @@ class NerSettings(TaskSettings):
 
     def stand_in_head(self, base_config: dict[str, Any], tokenizer: TokenizerMetadata) -> Head:
         """Returns a `Head` record for `shardline check`, which reads no data: the configured kind, with one type."""
-        from workflow_lib.tasks.ner.head_config import NerHeadConfig, build_new_head
+        from workflow_lib.tasks.ner.head_config import NerHeadConfig, build_new_head, check_letter_case
 
+        check_letter_case(self, base_config)
         config = NerHeadConfig(decode_type=self.decode_type, types=["X"], widest=1, letter_case=self.letter_case)
         return build_new_head(config, self)
 

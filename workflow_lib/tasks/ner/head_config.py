@@ -18,7 +18,7 @@ HEAD_CONFIG_KEY = "shardline_head"
 """The key of the `NerHeadConfig` in an exported model's config. A model without the key is a plain tagger."""
 BIAFFINE_SIZE = 128
 """The number of features that the biaffine head has for a word as a start, and as an end."""
-_SET_BY_EACH_RUN = ("has_missing_types", "num_suffix_tokens", "mask_id")
+_SET_BY_EACH_RUN = ("has_missing_types", "letter_case", "num_suffix_tokens", "mask_id")
 
 
 class NerHeadConfig(FrozenModel):
@@ -57,6 +57,7 @@ def choose_head(
 
     With no training data, returns the base model's head, and raises if there is none.
     """
+    check_letter_case(settings, base_config)
     old = _read_pretrained_head(base_config)
     if not data:
         if old is None:
@@ -65,8 +66,6 @@ def choose_head(
                 f"The model has no trained NER head: its labels are {labels}, not tags such as B-PER. "
                 "Name a trained tagger, or train this one for some steps."
             )
-        if old.details.get("letter_case") and not settings.letter_case:
-            raise ShardlineError("The model was trained with each word's letter case. Set `task.letter_case: true`.")
         return old
     required = _required_head_config(settings, data)
     head = build_new_head(required, settings)
@@ -76,11 +75,24 @@ def choose_head(
     # A dataset without any entity is there to give negative examples of every type.
     if settings.missing_types == "unknown" and any(0 < len(r.cache.labels) < len(required.types) for r in data):
         details["has_missing_types"] = True
+    if settings.letter_case:
+        details["letter_case"] = True
     if settings.word_dropout or settings.end_subword == "last":
         details["num_suffix_tokens"] = _count_suffix_tokens(data[0], tokenizer)
     if settings.word_dropout:
         details["mask_id"] = tokenizer.unknown_id if tokenizer.mask_id is None else tokenizer.mask_id
     return head.model_copy(update={"details": details})
+
+
+def has_letter_case(model_config: dict[str, Any]) -> bool:
+    """Returns whether the model with this config.json has embeddings of letter case."""
+    return bool(model_config.get(HEAD_CONFIG_KEY, {}).get("letter_case"))
+
+
+def check_letter_case(settings: NerSettings, base_config: dict[str, Any]) -> None:
+    """Raises if the run would leave out the base model's embeddings of letter case, on which its layers rely."""
+    if has_letter_case(base_config) and not settings.letter_case:
+        raise ShardlineError("The base model was trained with each word's letter case. Set `task.letter_case: true`.")
 
 
 def _count_suffix_tokens(reader: CacheReader, tokenizer: TokenizerMetadata) -> int:
@@ -113,7 +125,7 @@ def _required_head_config(settings: NerSettings, data: Sequence[CacheReader]) ->
         if settings.out_of_reach == "fail" and (problem := stats.describe_unrepresentable(head)):
             raise ShardlineError(f"{problem} To train anyway, set `out_of_reach: warn` in the `task` block.")
     if head in ("linear", "crf"):
-        return NerHeadConfig(decode_type=head, types=types, letter_case=settings.letter_case)
+        return NerHeadConfig(decode_type=head, types=types)
     widest, overlapping = max(stats.max_width for stats in all_stats), any(stats.has_overlaps for stats in all_stats)
     return NerHeadConfig(
         decode_type=head,
@@ -121,7 +133,6 @@ def _required_head_config(settings: NerSettings, data: Sequence[CacheReader]) ->
         widest=widest,
         overlapping=overlapping,
         end_subword=settings.end_subword,
-        letter_case=settings.letter_case,
     )
 
 

@@ -22,6 +22,7 @@ from workflow_lib.core.errors import ShardlineError, did_you_mean
 from workflow_lib.core.records import Record
 from workflow_lib.core.tagged_text import Span, TaggedText, drop_unjudgeable
 from workflow_lib.models.collator import SequenceCollator
+from workflow_lib.models.files import read_config
 from workflow_lib.models.initialization import reset_head
 from workflow_lib.models.loading import ModelLoader
 from workflow_lib.models.packing import build_model_inputs
@@ -37,7 +38,7 @@ from workflow_lib.tasks.ner.embeddings import (
     embed_tokens,
 )
 from workflow_lib.tasks.ner.encode import LETTER_CASE_IDS, LetterCase, SampleWords, find_word_bounds
-from workflow_lib.tasks.ner.head_config import HEAD_CONFIG_KEY, NerHeadConfig
+from workflow_lib.tasks.ner.head_config import HEAD_CONFIG_KEY, NerHeadConfig, has_letter_case
 from workflow_lib.tasks.ner.heads import NER_HEADS
 from workflow_lib.tasks.ner.heads.base import HeadScores, NerHead
 from workflow_lib.tasks.ner.predictions import NerPrediction, write_ner_predictions
@@ -213,10 +214,12 @@ class NerLearner(Learner):
         net = source.load(AutoModelForTokenClassification, **names, **{HEAD_CONFIG_KEY: self._head_spec.details})
         if not has_head:  # transformers loads a classifier of the same size even if its labels differ
             reset_head(net)
-        cases = build_letter_case_embeddings(net) if self.entity_head.config.letter_case else None
-        for name, module in ((HEAD_MODULE_NAME, self.entity_head.build_module()), (LETTER_CASE_MODULE_NAME, cases)):
-            if module:
-                net.add_module(name, module)
-                if has_head:
-                    source.load_submodule_weights(module, name)
+        if module := self.entity_head.build_module():
+            net.add_module(HEAD_MODULE_NAME, module)
+            if has_head:
+                source.load_submodule_weights(module, HEAD_MODULE_NAME)
+        if self.entity_head.config.letter_case:
+            net.add_module(LETTER_CASE_MODULE_NAME, cases := build_letter_case_embeddings(net))
+            if not source.random_init and has_letter_case(read_config(source.folder)):  # also under a new head
+                source.load_submodule_weights(cases, LETTER_CASE_MODULE_NAME)
         return NerModel(net, self.entity_head)
