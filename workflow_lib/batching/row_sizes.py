@@ -17,6 +17,7 @@ from workflow_lib.batching.placement import Topology, assign_microbatches
 from workflow_lib.batching.plan import Plan
 from workflow_lib.batching.settings import BatchingSettings
 from workflow_lib.core.arrays import Array
+from workflow_lib.shards.cache import LETTER_CASE_IDS, TOKEN_TYPE_IDS
 
 MAX_ROW_SIZES = 6
 """The most sizes that are chosen. Each costs one compilation."""
@@ -76,7 +77,8 @@ class RowSizes:
 
     def pad(self, batch: Batch, at_least: int = 0) -> Batch:
         """Returns a packed micro-batch of tensors with zeros after its samples. `lengths` does not list the padding."""
-        length, names = batch["input_ids"].shape[1], batch.keys() & {"input_ids", "position_ids", "token_type_ids"}
+        length = batch["input_ids"].shape[1]
+        names = batch.keys() & {"input_ids", "position_ids", TOKEN_TYPE_IDS, LETTER_CASE_IDS}
         extra = self.round_up(max(length, at_least)) - length
         return (
             batch | {name: functional.pad(batch[name], (0, extra)) for name in names} | {"max_length": self.max_length}

@@ -44,7 +44,11 @@ class SequenceCollator:
         return inputs, starts[: len(ragged.lengths)]
 
     def collate_token_types(self, types: RaggedArray) -> dict[str, Array]:
-        """Returns the `token_type_ids` input, in the layout that `collate` gives the tokens and padded with 0."""
-        if self.packed and types.lengths:
-            return {TOKEN_TYPE_IDS: types.values.astype(np.int64)[None]}
-        return {TOKEN_TYPE_IDS: SequenceCollator(self.packed, 0).collate(types)[0]["input_ids"]}
+        """Returns the `token_type_ids` input."""
+        return {TOKEN_TYPE_IDS: self.collate_per_token(types)}
+
+    def collate_per_token(self, values: RaggedArray) -> Array:
+        """Returns a number for each token, in the layout that `collate` gives the tokens and padded with 0."""
+        if self.packed and values.lengths:
+            return values.values.astype(np.int64)[None]
+        return np.asarray(SequenceCollator(self.packed, 0).collate(values)[0]["input_ids"])

@@ -21,6 +21,8 @@ from workflow_lib.shards.manifest import Offsets, RawFile, ShardInfo
 
 INPUT_IDS = "input_ids"
 """The field with a sample's token ids."""
+LETTER_CASE_IDS = "letter_case_ids"
+"""The field with how each token's word is capitalised. Only a cache for NER with `task.letter_case` has it."""
 TOKEN_TYPE_IDS = "token_type_ids"
 """The field with each token's type id, which the tokenizer uses to tell the texts of a pair apart.
 

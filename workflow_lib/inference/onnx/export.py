@@ -21,9 +21,10 @@ from workflow_lib.inference.device_map import load_for_inference
 from workflow_lib.inference.onnx import predict
 from workflow_lib.inference.saved_model import SavedModel
 from workflow_lib.scoring.calibration import LEAST_DOUBT
+from workflow_lib.shards.cache import LETTER_CASE_IDS
 from workflow_lib.tasks.classification.encode import ClassificationEncoder
 from workflow_lib.tasks.ner.embeddings import embed_tokens
-from workflow_lib.tasks.ner.encode import LETTER_CASE_IDS, LetterCase, NerEncoder
+from workflow_lib.tasks.ner.encode import LetterCase, NerEncoder
 from workflow_lib.tasks.ner.heads.biaffine import Biaffine
 from workflow_lib.tasks.ner.model import HEAD_MODULE_NAME, NerLearner
 

@@ -17,7 +17,7 @@ import numpy as np
 from workflow_lib.core.arrays import Array
 from workflow_lib.core.records import Record
 from workflow_lib.core.tagged_text import UNKNOWN_LABEL, Span, TaggedText
-from workflow_lib.shards.cache import INPUT_IDS, NUM_TARGETS_FIELD, Sample, SampleFields
+from workflow_lib.shards.cache import INPUT_IDS, LETTER_CASE_IDS, NUM_TARGETS_FIELD, Sample, SampleFields
 from workflow_lib.tasks.encoder import EncoderSetup, SampleEncoder, SamplePreview
 from workflow_lib.tasks.ner.word_tokenizer import TokenIdsByWord, WordTokenizer
 
@@ -36,8 +36,6 @@ UNKNOWN_ID = -1
 """Stands in `SPANS` for the type of a run of unknown words."""
 CONTEXT_AFTER = "context_after"
 """The sample field with the number of tokens from later records. A cache has it only with `task.context`."""
-LETTER_CASE_IDS = "letter_case_ids"
-"""The sample field with the `LetterCase` of each token's word. A cache has it only with `task.letter_case`."""
 WORDS_AROUND = "words_around"
 """The sample field with the numbers of the record's words that come before and after the target words."""
 MAX_DOCUMENT_RECORDS = 1000

@@ -128,11 +128,7 @@ def _required_head_config(settings: NerSettings, data: Sequence[CacheReader]) ->
         return NerHeadConfig(decode_type=head, types=types)
     widest, overlapping = max(stats.max_width for stats in all_stats), any(stats.has_overlaps for stats in all_stats)
     return NerHeadConfig(
-        decode_type=head,
-        types=types,
-        widest=widest,
-        overlapping=overlapping,
-        end_subword=settings.end_subword,
+        decode_type=head, types=types, widest=widest, overlapping=overlapping, end_subword=settings.end_subword
     )
 
 

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 from transformers import AutoModelForTokenClassification, PreTrainedModel
 
 from workflow_lib.batching.generator import Batch
@@ -27,7 +26,8 @@ from workflow_lib.models.initialization import reset_head
 from workflow_lib.models.loading import ModelLoader
 from workflow_lib.models.packing import build_model_inputs
 from workflow_lib.scoring.accumulators import EntityScore
-from workflow_lib.shards.cache import INPUT_IDS, Sample
+from workflow_lib.shards.cache import INPUT_IDS, LETTER_CASE_IDS, Sample
+from workflow_lib.shards.sample_batch import gather_field
 from workflow_lib.tasks.base import Head
 from workflow_lib.tasks.learner import InferenceContext, Learner, TaskModel, TaskOutput
 from workflow_lib.tasks.ner import NerSettings
@@ -37,7 +37,7 @@ from workflow_lib.tasks.ner.embeddings import (
     build_letter_case_embeddings,
     embed_tokens,
 )
-from workflow_lib.tasks.ner.encode import LETTER_CASE_IDS, LetterCase, SampleWords, find_word_bounds
+from workflow_lib.tasks.ner.encode import SampleWords, find_word_bounds
 from workflow_lib.tasks.ner.head_config import HEAD_CONFIG_KEY, NerHeadConfig, has_letter_case
 from workflow_lib.tasks.ner.heads import NER_HEADS
 from workflow_lib.tasks.ner.heads.base import HeadScores, NerHead
@@ -71,8 +71,6 @@ class NerModel(TaskModel):
 
     def _compute_word_outputs(self, batch: Batch, perturbation: AdversarialPerturbation | None) -> Tensor:
         inputs, cases = build_model_inputs(self.net, batch), batch.get(LETTER_CASE_IDS)
-        if cases is not None:  # a compiled run's row has been padded to a fixed size
-            cases = functional.pad(cases, (0, inputs["input_ids"].shape[1] - cases.shape[1]))
         if perturbation or cases is not None:
             embeds = embed_tokens(self.net, inputs.pop("input_ids"), cases)
             inputs["inputs_embeds"] = perturbation.apply(embeds) if perturbation else embeds
@@ -129,8 +127,7 @@ class NerLearner(Learner):
                 find_word_bounds(each, config.num_suffix_tokens)[1:] - 1 for each in samples
             )
         if config.letter_case:
-            cases = [each.fields[LETTER_CASE_IDS] for each in samples]
-            batch[LETTER_CASE_IDS] = SequenceCollator(rows.packed, LetterCase.NONE).collate(cases)[0]["input_ids"]
+            batch[LETTER_CASE_IDS] = rows.collate_per_token(gather_field(samples, LETTER_CASE_IDS))
         return batch | self.entity_head.collate_targets(words)
 
     def list_passes(self, batch: Batch) -> list[Batch]:
