@@ -35,6 +35,7 @@ from workflow_lib.training.store import RunStore
 PARTS = ("ner", "sft", "kernels", "memory")
 RUNS = {"eager": False, "compiled": True}
 """Shardline's runs, with their `training.compile`."""
+HEADER = f"  {'':<48}{'tokens/s':>10}{'MFU':>8}{'peak GB':>9}{'epoch 1':>9}{'epoch 2':>9}"
 
 
 @dataclass(frozen=True)
@@ -110,13 +111,13 @@ def compare(workload: TrainingWorkload, device: str, with_compiled: bool) -> lis
         }
         for name, settings in list_peer_settings(workload.task, device, with_compiled).items():
             contestants[name] = partial(train_peer, **shared, **settings)
-        print(f"  A step has {tokens // workload.steps:,} tokens.", *format_table({}, tokens), sep="\n")
+        print(f"  A step has {tokens // workload.steps:,} tokens.", HEADER, sep="\n")
         for name, run in contestants.items():
             # Inductor's cache would let a contestant skip the compilation that an earlier one paid for.
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path("inductor", str(len(results) + len(failed))).absolute())
             try:
                 results[name] = run()
-                print(format_table(results, tokens)[-1], flush=True)  # a job's time limit may come before the end
+                print(format_row(name, results, tokens), flush=True)  # a job's time limit may come before the end
             except SystemExit as failure:  # the harness exits with the process's output
                 failed.append(name)
                 print(f"  {name} FAILED: {str(failure)[-3000:]}", flush=True)
@@ -140,16 +141,14 @@ def find_fastest(results: dict[str, Result], side: str) -> str | None:
     )
 
 
-def format_table(results: dict[str, Result], tokens: int) -> list[str]:
-    """Returns a row for each contestant. An epoch counts as the same FLOPs for all, so padding earns no MFU."""
-    seconds_at_peak = next((result.mfu * result.seconds for result in results.values() if result.mfu), None)
-    rows = [f"  {'':<48}{'tokens/s':>10}{'MFU':>8}{'peak GB':>9}{'epoch 1':>9}{'epoch 2':>9}"]
-    for name, result in results.items():
-        mfu = f"{seconds_at_peak / result.seconds:.1%}" if seconds_at_peak else "n/a"
-        epochs = "".join(f"{seconds:>8.1f}s" for seconds in result.epoch_seconds)
-        figures = f"{tokens / result.seconds:>10,.0f}{mfu:>8}{result.peak_memory / 1e9:>9.2f}{epochs}"
-        rows.append(f"  {name:<48}{figures}  {result.note}")
-    return rows
+def format_row(name: str, results: dict[str, Result], tokens: int) -> str:
+    """Returns a contestant's row. An epoch counts as the same FLOPs for all, so padding earns no MFU."""
+    result = results[name]
+    seconds_at_peak = next((each.mfu * each.seconds for each in results.values() if each.mfu), None)
+    mfu = f"{seconds_at_peak / result.seconds:.1%}" if seconds_at_peak else "n/a"
+    epochs = "".join(f"{seconds:>8.1f}s" for seconds in result.epoch_seconds)
+    figures = f"{tokens / result.seconds:>10,.0f}{mfu:>8}{result.peak_memory / 1e9:>9.2f}{epochs}"
+    return f"  {name:<48}{figures}  {result.note}"
 
 
 def main() -> None:

@@ -13,6 +13,7 @@ from benchmarks.harness import configure
 from workflow_lib.config.loading import load_config
 from workflow_lib.config.raw_inputs import DigestCache
 from workflow_lib.config.snapshot import ConfigSnapshot
+from workflow_lib.core.nested_dicts import deep_update
 from workflow_lib.stages.jobs import JOB_CLASSES, JobContext, iter_dataset_jobs, iter_run_jobs
 
 MODEL_DIR = Path("model")
@@ -39,7 +40,7 @@ class TrainingWorkload:
         """Writes the files and a config, and runs the stages that `train` needs. `runs` has each run's own settings."""
         config: dict[str, Any] = {"datasets": {"text": self.write_files()}, "runs": {}}
         for replica, (run, own) in enumerate(runs.items()):  # or runs that only compile differently would be one
-            shared = {
+            config["runs"][run] = {
                 "model": {"name": str(MODEL_DIR), "pretrained": False},
                 "task": {"kind": self.task},
                 "data": {"datasets": ["text"]},
@@ -48,7 +49,7 @@ class TrainingWorkload:
                 "checkpoint": {"weights_only": True},
                 "parallel": {"device": device},
             }
-            config["runs"][run] = {block: settings | own.get(block, {}) for block, settings in shared.items()}
+            deep_update(config["runs"][run], own)
         if any(run["model"]["pretrained"] for run in config["runs"].values()):  # LoRA needs stored weights
             shape = transformers.AutoConfig.from_pretrained(MODEL_DIR)
             transformers.AutoModelForCausalLM.from_config(shape, dtype="bfloat16").save_pretrained(MODEL_DIR)
